@@ -1,0 +1,5 @@
+"""The commands render, fetch, build, run, export and prune."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""The commands bake, matrix and catalog."""
+
+import typer
+
+commands = typer.Typer()

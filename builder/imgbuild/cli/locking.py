@@ -1,0 +1,5 @@
+"""The commands lock and show."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,61 @@
+"""Arguments, options and output that several commands share."""
+
+import json
+from collections.abc import Sequence
+from enum import StrEnum
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from imgbuild.errors import BadInput
+
+if TYPE_CHECKING:
+    from imgbuild.spec.model import Spec
+
+
+class EngineName(StrEnum):
+    docker = "docker"
+    podman = "podman"
+
+
+def complete_names(incomplete: str) -> list[str]:
+    from imgbuild.spec import spec_names
+
+    return [name for name in spec_names() if name.startswith(incomplete)]
+
+
+SpecArgument = Annotated[
+    str,
+    typer.Argument(metavar="SPEC", help="An image's name, or a .yaml file.", autocompletion=complete_names),
+]
+SpecsArgument = Annotated[
+    list[str] | None,
+    typer.Argument(metavar="SPEC...", help="Image names or .yaml files.", autocompletion=complete_names),
+]
+AllOption = Annotated[
+    bool, typer.Option("--all", help="Every spec in ./images, or the shipped catalog if there is none.")
+]
+JsonOption = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+EngineOption = Annotated[
+    EngineName | None,
+    typer.Option("--engine", envvar="IMGBUILD_ENGINE", help="Found automatically if unset."),
+]
+
+
+def chosen_specs(names: Sequence[str] | None, everything: bool) -> "list[Spec]":
+    from imgbuild.spec import load_spec, project_specs
+
+    if everything == bool(names):
+        raise BadInput("name one or more specs, or pass --all", "`imgbuild list` shows the names.")
+    return project_specs() if everything else [load_spec(name) for name in names or ()]
+
+
+def print_json(value: object) -> None:
+    print(json.dumps(value, indent=2, ensure_ascii=False))
+
+
+def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
+    """Plain aligned columns, which read the same in a terminal and in a log."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

@@ -1,0 +1,5 @@
+"""The commands probe, audit and doctor."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""The commands publish, verify and pull."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,5 @@
+"""The commands list, new and schema."""
+
+import typer
+
+commands = typer.Typer()

@@ -1,0 +1,97 @@
+"""What imgbuild asks of a container engine."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from imgbuild.oci.model import Image, Json
+from imgbuild.oci.store import Store
+
+
+@dataclass(frozen=True)
+class Build:
+    context: Path
+    """A folder with a Dockerfile. Every FROM names an image that the engine has; nothing is pulled."""
+    tag: str
+    platform: str
+    target: str | None = None
+    args: Mapping[str, str] = field(default_factory=dict)
+    secrets: Mapping[str, Path] = field(default_factory=dict)
+    network: bool = True
+    cache: bool = True
+
+
+@dataclass(frozen=True)
+class Run:
+    """A command for a container that is removed afterwards, whatever happens."""
+
+    command: Sequence[str]
+    """Replaces the image's entrypoint and command."""
+    env: Mapping[str, str] = field(default_factory=dict)
+    user: str | None = None
+    """None is the image's own."""
+    send: Path | None = None
+    """A tar that is unpacked at / before the start."""
+    receive: tuple[str, Path] | None = None
+    """A path in the container, and the host file that gets it as a tar after a successful run."""
+    gpu: bool = False
+    network: bool = False
+    read_only: bool = False
+    timeout: float | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: int
+    stdout: str
+    stderr: str
+    timed_out: bool = False
+
+
+@dataclass(frozen=True)
+class ImageInfo:
+    id: str
+    """The config digest, on every engine."""
+    handle: str
+    """Names exactly this image to this engine, even if its tags move."""
+    platform: str
+    config: Json
+    """Env, Labels, User and so on."""
+    diff_ids: tuple[str, ...]
+
+
+class Engine(Protocol):
+    name: str
+    """docker or podman."""
+
+    def describe(self) -> str:
+        """Such as "Podman 5.8.0 (embedded)"."""
+
+    def cli(self) -> list[str]:
+        """The command that a user types to reach this engine."""
+
+    def build(self, build: Build) -> None: ...
+
+    def load(self, store: Store, image: Image, tag: str) -> None:
+        """Import `image` as `tag`, sending only the layers that the engine lacks."""
+
+    def export(self, reference: str, store: Store) -> Image:
+        """Copy an image into `store` with its ID intact, keeping only layers whose diff ID it lacks."""
+
+    def pull(self, reference: str) -> None: ...
+
+    def inspect(self, reference: str) -> ImageInfo | None: ...
+
+    def tag(self, reference: str, tag: str) -> None: ...
+
+    def remove(self, reference: str) -> None:
+        """Drop a tag or an image. One that does not exist is no error."""
+
+    def run(self, reference: str, run: Run) -> Outcome: ...
+
+    def attach(self, reference: str, command: Sequence[str], *, gpu: bool) -> int:
+        """Run with this process's standard streams and the image's entrypoint; return the exit status."""
+
+    def has_gpu(self) -> bool:
+        """Whether this engine can give a container a GPU."""

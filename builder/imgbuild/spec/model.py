@@ -1,0 +1,86 @@
+"""A spec with its parents merged in and its values checked."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Literal
+
+DEFAULT_BASE = "debian:bookworm-slim"
+DEFAULT_PLATFORM = "linux/amd64"
+
+
+@dataclass(frozen=True)
+class Origin:
+    """Where a value was typed."""
+
+    file: Path
+    line: int
+
+    def __str__(self) -> str:
+        here = Path.cwd()
+        file = self.file.relative_to(here) if self.file.is_relative_to(here) else self.file
+        return f"{file}:{self.line}"
+
+
+@dataclass(frozen=True)
+class Package:
+    """One entry of `packages`, or one line of a `requirements` file."""
+
+    name: str
+    """Normalised as PEP 503 says."""
+    requirement: str
+    """PEP 508 text, with the normalised name. For a local wheel, `name==version`."""
+    origin: Origin = field(compare=False)
+    wheel: Path | None = None
+    """The absolute path of a local wheel."""
+
+
+@dataclass(frozen=True)
+class Copy:
+    source: Path
+    """Absolute, and inside the folder of the spec that named it."""
+    target: str
+
+
+@dataclass(frozen=True)
+class Spec:
+    name: str
+    path: Path
+    parent: "Spec | None" = None
+    description: str = ""
+    base: str = DEFAULT_BASE
+    python: str | None = None
+    cuda: str | None = None
+    cudnn: str | None = None
+    """A version as typed, "none", or None to follow the packages."""
+    flavor: Literal["runtime", "devel"] = "runtime"
+    libraries: tuple[str, ...] | None = None
+    """None is the default set."""
+    packages: tuple[Package, ...] = ()
+    indexes: dict[str, str] = field(default_factory=dict)
+    apt: tuple[str, ...] = ()
+    gpus: tuple[str, ...] = ()
+    tested_on: tuple[str, ...] = ()
+    driver: str | None = None
+    platforms: tuple[str, ...] = (DEFAULT_PLATFORM,)
+    env: dict[str, str] = field(default_factory=dict)
+    search_path: tuple[str, ...] = ()
+    """The `path` key."""
+    library_paths: tuple[str, ...] = ()
+    labels: dict[str, str] = field(default_factory=dict)
+    user: str | None = None
+    workdir: str | None = None
+    copy: tuple[Copy, ...] = ()
+    run: tuple[str, ...] = ()
+    entrypoint: tuple[str, ...] | None = None
+    cmd: tuple[str, ...] | None = None
+    probes: dict[str, str] = field(default_factory=dict)
+    template: Path | None = None
+    origins: dict[str, Origin] = field(default_factory=dict, compare=False)
+    """For each key that is set, the line whose value won."""
+
+    @property
+    def lock_path(self) -> Path:
+        return self.path.with_suffix(".lock")
+
+    def origin(self, key: str) -> Origin:
+        return self.origins.get(key, Origin(self.path, 1))

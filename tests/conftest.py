@@ -1,0 +1,38 @@
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+pytest_plugins = ["support.engines", "support.images", "support.indexes", "support.registries"]
+
+settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def shared_cache():
+    """One cache for the run, so that each download happens once; never the user's own.
+
+    IMGBUILD_TEST_CACHE names a folder to keep between runs. No test asks a public registry for a base.
+    """
+    kept = os.environ.get("IMGBUILD_TEST_CACHE")
+    cache = Path(kept or tempfile.mkdtemp(prefix="imgbuild-test-"))
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith("IMGBUILD_")]:
+            if not name.startswith("IMGBUILD_TEST_"):
+                patch.delenv(name)
+        patch.setenv("IMGBUILD_CACHE", str(cache))
+        patch.setenv("IMGBUILD_BASE_SOURCE", "bootstrap")
+        yield cache
+    if not kept:
+        shutil.rmtree(cache, ignore_errors=True)
+
+
+@pytest.fixture
+def empty_cache(tmp_path, monkeypatch):
+    cache = tmp_path / "cache"
+    monkeypatch.setenv("IMGBUILD_CACHE", str(cache))
+    return cache

@@ -1,0 +1,1 @@
+"""Fixtures and factories that the tests share."""

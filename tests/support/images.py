@@ -1,0 +1,1 @@
+"""Small images, built by imgbuild."""

@@ -1,0 +1,41 @@
+"""Tiny wheels."""
+
+import base64
+import hashlib
+import zipfile
+
+
+def make_wheel(
+    folder, name, version="1.0", files=None, *, requires=(), tag="py3-none-any", scripts=None, metadata=""
+):
+    """Write a valid wheel and return its path. `files` maps paths to text or bytes."""
+    stem = f"{name.replace('-', '_')}-{version}"
+    info = f"{stem}.dist-info"
+    members = (
+        {f"{name.replace('-', '_')}/__init__.py": f"VERSION = {version!r}\n"} if files is None else files
+    )
+    needs = "".join(f"Requires-Dist: {requirement}\n" for requirement in requires)
+    members = {
+        **members,
+        f"{info}/METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n{needs}{metadata}",
+        f"{info}/WHEEL": f"Wheel-Version: 1.0\nGenerator: tests\nRoot-Is-Purelib: true\nTag: {tag}\n",
+    }
+    if scripts:
+        lines = "".join(f"{script} = {target}\n" for script, target in scripts.items())
+        members[f"{info}/entry_points.txt"] = f"[console_scripts]\n{lines}"
+    contents = {path: data.encode() if isinstance(data, str) else data for path, data in members.items()}
+    record = "".join(f"{path},sha256={_hash(data)},{len(data)}\n" for path, data in contents.items())
+    contents[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n".encode()
+
+    folder.mkdir(parents=True, exist_ok=True)
+    wheel = folder / f"{stem}-{tag}.whl"
+    with zipfile.ZipFile(wheel, "w") as archive:
+        for path, data in contents.items():
+            member = zipfile.ZipInfo(path)
+            member.external_attr = 0o100644 << 16
+            archive.writestr(member, data, zipfile.ZIP_DEFLATED)
+    return wheel
+
+
+def _hash(data):
+    return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
