@@ -5,8 +5,13 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
+from imgbuild.errors import Refused
 from imgbuild.oci.model import Image, Json
 from imgbuild.oci.store import Store
+
+
+class StepFailed(Refused):
+    """A Dockerfile is at fault. A full disk, a dead network or a broken engine is a SurroundingsError."""
 
 
 @dataclass(frozen=True)

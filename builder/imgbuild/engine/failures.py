@@ -1,0 +1,73 @@
+"""Tells from an engine's output whose fault a failure is."""
+
+import re
+
+from imgbuild import fetch
+from imgbuild.engine.model import StepFailed
+from imgbuild.errors import ImgbuildError, SurroundingsError
+
+TAIL_LINES = 40
+
+# What the output says, the cause, and the remedy. The first match wins.
+_SURROUNDINGS = (
+    (
+        r"no space left on device|disk quota exceeded|don't have enough free space|database or disk is full",
+        "the disk is full",
+        "Free space with `imgbuild prune` or by removing images from the engine. The next run carries on.",
+    ),
+    (
+        r"cannot connect to (the docker daemon|podman)|error during connect|error reading from server",
+        "the engine stopped answering",
+        "Start it, then run the command again.",
+    ),
+    (
+        r"temporary failure (resolving|in name resolution)|could not resolve|name or service not known"
+        r"|no such host|network is unreachable|no route to host|connection (refused|timed out|reset by)"
+        r"|(unable to|could not|failed to) connect to|i/o timeout|read timed out",
+        "the network failed",
+        "Check the connection and the proxy variables. The next run carries on.",
+    ),
+    (
+        r"certificate verif(y|ication) failed|certificate signed by unknown authority",
+        "a server's certificate is not trusted",
+        "Behind a proxy that inspects TLS, name its CA bundle in SSL_CERT_FILE, and give it to the engine.",
+    ),
+    (
+        r"exec format error",
+        "this engine cannot run programs of the image's architecture",
+        "Install QEMU's binfmt handlers (Debian: qemu-user-static), or use a host of that architecture.",
+    ),
+    (
+        r"(runc|crun) (run|create) failed|error running container: from \S*(runc|crun)|error setting rlimit",
+        "the engine could not start a container",
+        "See docs/engines.md for what each engine needs.",
+    ),
+)
+# A runtime reports a missing program as its own failure, though the Dockerfile named it.
+_MISSING_PROGRAM = r"exec: .*(no such file or directory|executable file not found)"
+
+
+def engine_error(doing: str, output: str) -> SurroundingsError:
+    """The error for an engine command that failed while `doing` something ("loading IMAGE")."""
+    tail = _tail(output)
+    return _surroundings(doing, tail) or SurroundingsError(f"{doing} failed:\n{tail}")
+
+
+def build_error(tag: str, output: str, *, network: bool) -> ImgbuildError:
+    doing, tail = f"building {tag}", _tail(output)
+    error = None if re.search(_MISSING_PROGRAM, tail) else _surroundings(doing, tail, network)
+    return error or StepFailed(f"{doing} failed:\n{tail}", "Mend the step that failed, then build again.")
+
+
+def _surroundings(doing: str, tail: str, network: bool = True) -> SurroundingsError | None:
+    for pattern, cause, remedy in _SURROUNDINGS:
+        if re.search(pattern, tail, re.IGNORECASE):
+            if cause == "the network failed" and not network:
+                remedy = "This build had no network, and a step needs it. Build once while online."
+            return SurroundingsError(f"{doing} failed because {cause}:\n{tail}", remedy)
+    return None
+
+
+def _tail(output: str) -> str:
+    lines = [line for line in fetch.redact(output).splitlines() if line.strip()]
+    return "\n".join(f"  {line[:500]}" for line in lines[-TAIL_LINES:])

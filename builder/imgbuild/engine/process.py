@@ -1,0 +1,132 @@
+"""Runs an engine's command line so that no child outlives an interruption."""
+
+import os
+import re
+import secrets
+import signal
+import subprocess
+import sys
+import threading
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from imgbuild import fetch, progress
+from imgbuild.engine.failures import TAIL_LINES, build_error, engine_error
+from imgbuild.engine.model import Build
+
+_GRACE = 10.0
+_STEP = re.compile(r"(?:\[\d+/\d+\] )?STEP (\d+/\d+: .*)|#\d+ (\[(?!internal)[^]]*\d+/\d+\] .*)")
+
+
+@contextmanager
+def child(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
+    """A process that is ended with the block, along with what it started.
+
+    It has a session of its own, so Ctrl-C reaches it once, from here, and never cuts a clean-up short.
+    """
+    options.setdefault("stdin", subprocess.DEVNULL)
+    with subprocess.Popen(command, start_new_session=True, **options) as process:
+        try:
+            yield process
+        finally:
+            for ending in (signal.SIGTERM, signal.SIGKILL):
+                if process.poll() is None:
+                    with suppress(ProcessLookupError, PermissionError, subprocess.TimeoutExpired):
+                        os.killpg(process.pid, ending)
+                        process.wait(_GRACE)
+
+
+def attempt(
+    command: Sequence[str], *, timeout: float | None = None, **options: Any
+) -> "subprocess.CompletedProcess[str]":
+    """Run a command that may fail."""
+    options.setdefault("stdout", subprocess.PIPE)
+    with child(command, stderr=subprocess.PIPE, **options) as process:
+        stdout, stderr = process.communicate(timeout=timeout)
+    return subprocess.CompletedProcess(command, process.returncode, text(stdout), text(stderr))
+
+
+def output(doing: str, command: Sequence[str], **options: Any) -> str:
+    """Run a command that must succeed."""
+    result = attempt(command, **options)
+    if result.returncode:
+        raise engine_error(doing, result.stderr or result.stdout)
+    return result.stdout
+
+
+def text(data: bytes | None) -> str:
+    return (data or b"").decode(errors="replace")
+
+
+def container_name() -> str:
+    """Chosen before the container is made, so that it can be removed even if that call is interrupted."""
+    return f"imgbuild-{secrets.token_hex(8)}"
+
+
+@contextmanager
+def uninterrupted() -> Iterator[None]:
+    """Hold Ctrl-C and SIGTERM back until the block has ended."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    held: list[int] = []
+    handlers = {
+        number: signal.signal(number, lambda received, _: held.append(received))
+        for number in (signal.SIGINT, signal.SIGTERM)
+    }
+    try:
+        yield
+    finally:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+        if held:
+            signal.raise_signal(held[0])
+
+
+def run_build(command: Sequence[str], build: Build, env: Mapping[str, str] | None = None) -> None:
+    """Finish a `build` command with the options that both engines share, and report its steps."""
+    command = [*command, "--tag", build.tag, "--platform", build.platform]
+    command += ["--network", "host" if build.network else "none"]
+    command += ["--target", build.target] if build.target else []
+    command += [] if build.cache else ["--no-cache"]
+    for name, value in build.args.items():
+        command += ["--build-arg", f"{name}={value}"]
+    for name, path in build.secrets.items():
+        command += ["--secret", f"id={name},src={path.absolute()}"]
+    command.append(str(build.context.absolute()))
+
+    tail: deque[str] = deque(maxlen=2 * TAIL_LINES)
+    announced = set()
+    with (
+        progress.step(f"Building {build.tag}"),
+        child(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env) as process,
+    ):
+        assert process.stdout
+        while line := text(process.stdout.readline(1 << 16)):
+            tail.append(line)
+            if (step := _STEP.match(line)) and step[0] not in announced:
+                announced.add(step[0])
+                progress.say("  " + " ".join(fetch.redact(step[1] or step[2]).split())[:100])
+        if process.wait():
+            raise build_error(build.tag, "".join(tail), network=build.network)
+
+
+def run_attached(command: Sequence[str], options: Sequence[str], reference: str, args: Sequence[str]) -> int:
+    """`docker run` or `podman run` on this process's standard streams."""
+    name = container_name()
+    terminal = ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
+    start = [*command, "run", "--rm", "--interactive", "--pull=never", f"--name={name}", *terminal, *options]
+    with subprocess.Popen([*start, "--", reference, *args]) as process:
+        try:
+            return process.wait()
+        except BaseException:
+            # The command is the container's first process, which ignores signals that it has no handler for.
+            with uninterrupted():
+                attempt([*command, "kill", name])
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(2)
+                process.kill()
+                attempt([*command, "rm", "--force", "--volumes", name])
+            raise
