@@ -1,0 +1,29 @@
+"""A client for OCI registries."""
+
+from imgbuild.registry.connection import is_plain_allowed
+from imgbuild.registry.images import pull_image, push_image, resolve_digest
+from imgbuild.registry.manifests import RemoteImage, read_images
+from imgbuild.registry.reference import Reference
+from imgbuild.registry.referrers import Artifact, attach, list_referrers, read_artifact
+from imgbuild.registry.repository import Manifest, Repository
+from imgbuild.registry.session import NoAnswer
+from imgbuild.registry.uploads import missing_blobs, upload_blobs
+
+__all__ = [
+    "Artifact",
+    "Manifest",
+    "NoAnswer",
+    "Reference",
+    "RemoteImage",
+    "Repository",
+    "attach",
+    "is_plain_allowed",
+    "list_referrers",
+    "missing_blobs",
+    "pull_image",
+    "push_image",
+    "read_artifact",
+    "read_images",
+    "resolve_digest",
+    "upload_blobs",
+]

@@ -1,0 +1,75 @@
+"""Reads an image's description, without its layers."""
+
+import json
+from dataclasses import dataclass
+
+from imgbuild.errors import BadInput
+from imgbuild.oci.model import Descriptor, Image, Json, Layer
+from imgbuild.registry.reference import DIGEST
+from imgbuild.registry.repository import IMAGE_TYPES, INDEX_TYPES, Manifest, Repository
+
+_CONFIG_TYPES = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
+
+
+@dataclass(frozen=True)
+class RemoteImage:
+    image: Image
+    config_data: bytes
+
+
+def read_descriptor(entry: Json) -> Descriptor:
+    """Digests become paths and URLs, so one from outside is checked first."""
+    blob = Descriptor.from_json(entry)
+    if not (
+        DIGEST.fullmatch(blob.digest) and isinstance(blob.size, int) and isinstance(blob.media_type, str)
+    ):
+        raise ValueError("not a sha256 descriptor")
+    return blob
+
+
+def read_images(repository: Repository, top: Manifest, platform: str | None = None) -> list[RemoteImage]:
+    """The images under a manifest or an index: all of them, or the best one for `platform`."""
+    try:
+        if top.media_type not in INDEX_TYPES:
+            found = _read_image(repository, top)
+            offered = [found.image.platform]
+            if platform is None or found.image.platform.split("/") == platform.split("/")[:2]:
+                return [found]
+        else:
+            # BuildKit files its attestations under the platform unknown/unknown.
+            entries = [entry for entry in top.content["manifests"] if "unknown" not in _platform(entry)]
+            offered = [_platform(entry) for entry in entries]
+            if platform is not None:
+                fitting = [entry for entry in entries if f"{_platform(entry)}/".startswith(f"{platform}/")]
+                entries = sorted(fitting, key=_platform)[:1]  # the oldest variant runs everywhere
+            if entries:
+                digests = [read_descriptor(entry).digest for entry in entries]
+                return [_read_image(repository, repository.require_manifest(digest)) for digest in digests]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise repository.damaged(f"{top.digest} is not a well-formed image") from None
+    raise BadInput(
+        f"{repository.reference} has no {platform or 'runnable'} image under {top.digest[:19]}",
+        f"It offers: {', '.join(offered) or 'nothing'}.",
+    )
+
+
+def _platform(entry: Json) -> str:
+    platform = entry.get("platform") or {"os": "unknown"}
+    return "/".join(filter(None, (platform.get(key) for key in ("os", "architecture", "variant"))))
+
+
+def _read_image(repository: Repository, manifest: Manifest) -> RemoteImage:
+    kind = manifest.content["config"]["mediaType"] if manifest.media_type in IMAGE_TYPES else None
+    if kind not in _CONFIG_TYPES:
+        raise BadInput(
+            f"{repository.reference}@{manifest.digest} is a {kind or manifest.media_type}",
+            "Name an OCI image, or a Docker image of schema 2.",
+        )
+    config = read_descriptor(manifest.content["config"])
+    data = repository.read_blob(config)
+    settings = json.loads(data)
+    pairs = zip(manifest.content["layers"], settings["rootfs"]["diff_ids"], strict=True)
+    layers = tuple(Layer(read_descriptor(blob), diff_id) for blob, diff_id in pairs)
+    if not all(DIGEST.fullmatch(layer.diff_id) for layer in layers) or {"os", "architecture"} - set(settings):
+        raise ValueError("not an image config")
+    return RemoteImage(Image(manifest.descriptor, config, settings, layers), data)

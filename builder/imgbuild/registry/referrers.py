@@ -1,0 +1,140 @@
+"""Files that travel with an image, as OCI referrers of its manifest."""
+
+import hashlib
+import json
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import httpx
+from filelock import FileLock
+
+from imgbuild.errors import SurroundingsError
+from imgbuild.oci import model
+from imgbuild.oci.model import Descriptor, Json, digest_of
+from imgbuild.paths import cache_dir
+from imgbuild.registry.manifests import read_descriptor
+from imgbuild.registry.repository import Manifest, Repository
+from imgbuild.registry.uploads import upload_blob
+
+_EMPTY = Descriptor("application/vnd.oci.empty.v1+json", digest_of(b"{}"), 2)
+_NO_API = (400, 404, 405, 406, 501)
+_MAX_WRITES = 8
+_SHORTEST_SETTLE = 0.1
+
+
+@dataclass(frozen=True)
+class Artifact:
+    """One file. Its manifest holds no time, so attaching it again changes nothing."""
+
+    media_type: str
+    filename: str
+    data: bytes
+
+    @property
+    def blob(self) -> Descriptor:
+        return Descriptor(self.media_type, digest_of(self.data), len(self.data))
+
+    def manifest(self, subject: Descriptor) -> Manifest:
+        layer = {**self.blob.to_json(), "annotations": {"org.opencontainers.image.title": self.filename}}
+        return Manifest.of(
+            model.MANIFEST,
+            artifactType=self.media_type,
+            config=_EMPTY.to_json(),
+            layers=[layer],
+            subject=subject.to_json(),
+        )
+
+
+def list_referrers(repository: Repository, subject: Descriptor) -> list[tuple[str, Descriptor]]:
+    """The artifact type and manifest of each. A registry that gained the API may still have the tag."""
+    entries = _listed_by_api(repository, subject) + _listed_by_tag(repository, subject)
+    return list(dict.fromkeys((str(entry.get("artifactType")), read_descriptor(entry)) for entry in entries))
+
+
+def read_artifact(repository: Repository, subject: Descriptor, referrer: Descriptor) -> Artifact | None:
+    """None if it was deleted, has another shape, or was made for another subject."""
+    manifest = repository.get_manifest(referrer.digest)
+    try:
+        if manifest is None or manifest.content["subject"]["digest"] != subject.digest:
+            return None
+        (layer,) = manifest.content["layers"]
+        blob = read_descriptor(layer)
+        filename = layer.get("annotations", {}).get("org.opencontainers.image.title", "")
+    except (ValueError, KeyError, TypeError, AttributeError):
+        return None
+    return Artifact(blob.media_type, filename, repository.read_blob(blob))
+
+
+def attach(repository: Repository, subject: Descriptor, artifacts: Sequence[Artifact]) -> None:
+    """Makes each artifact a referrer of `subject`, unless it is one."""
+    listed = {referrer.digest for _, referrer in list_referrers(repository, subject)}
+
+    def push(artifact: Artifact) -> Json | None:
+        """Returns the entry for the fallback tag, if it needs one."""
+        manifest = artifact.manifest(subject)
+        if manifest.digest in listed and repository.get_manifest(manifest.digest):
+            return None
+        for blob, data in ((_EMPTY, b"{}"), (artifact.blob, artifact.data)):
+            if not repository.has_blob(blob):
+                upload_blob(repository, blob, data)
+        if "OCI-Subject" in repository.put_manifest(manifest):
+            return None
+        return {**manifest.descriptor.to_json(), "artifactType": artifact.media_type}
+
+    if entries := [entry for artifact in dict.fromkeys(artifacts) if (entry := push(artifact))]:
+        _extend_tag(repository, subject, entries)
+
+
+def _extend_tag(repository: Repository, subject: Descriptor, entries: list[Json]) -> None:
+    """A tag has no compare-and-swap, so write, wait out any rival that read before that, and look again."""
+    key = hashlib.sha256(f"{repository.reference}@{subject.digest}".encode()).hexdigest()
+    wanted = {entry["digest"]: entry for entry in entries}
+    with FileLock(cache_dir("locks") / f"referrers-{key}"):
+        for _ in range(_MAX_WRITES):
+            started = time.monotonic()
+            current = {entry["digest"]: entry for entry in _listed_by_tag(repository, subject)}
+            if wanted.keys() <= current.keys():
+                return
+            wanted = {**current, **wanted}
+            kept = [
+                entry
+                for digest, entry in wanted.items()
+                if entry in entries or repository.get_manifest(digest)
+            ]
+            wanted = {entry["digest"]: entry for entry in kept}
+            repository.put_manifest(Manifest.of(model.INDEX, manifests=kept), _fallback_tag(subject))
+            time.sleep(max(2 * (time.monotonic() - started), _SHORTEST_SETTLE))
+    raise SurroundingsError(
+        f"other clients keep overwriting the attachments of {repository.reference}@{subject.digest}",
+        "Run the command again when they have finished.",
+    )
+
+
+def _fallback_tag(subject: Descriptor) -> str:
+    return subject.digest.replace(":", "-")
+
+
+def _listed_by_tag(repository: Repository, subject: Descriptor) -> list[Json]:
+    index = repository.get_manifest(_fallback_tag(subject))
+    return _entries(repository, index.data) if index else []
+
+
+def _listed_by_api(repository: Repository, subject: Descriptor) -> list[Json]:
+    entries: list[Json] = []
+    url: str | httpx.URL = f"{repository.path}/referrers/{subject.digest}"
+    while found := repository.get(url, {"Accept": model.INDEX}, absent=_NO_API):
+        response, data = found
+        page = [entry for entry in _entries(repository, data) if entry not in entries]
+        entries += page
+        if not page or "next" not in response.links:
+            break
+        url = response.url.join(response.links["next"]["url"])
+    return entries
+
+
+def _entries(repository: Repository, index: bytes) -> list[Json]:
+    try:
+        return [entry for entry in json.loads(index).get("manifests") or () if read_descriptor(entry)]
+    except (ValueError, KeyError, TypeError, AttributeError):
+        raise repository.damaged("a list of referrers is malformed") from None

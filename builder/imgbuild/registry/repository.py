@@ -1,0 +1,180 @@
+"""Manifests and blobs of one repository. Whatever is read is checked against its digest."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self, TypeVar
+
+import httpx
+
+from imgbuild.errors import SurroundingsError
+from imgbuild.oci import model
+from imgbuild.oci.model import Descriptor, Json, canonical_json, digest_of
+from imgbuild.registry.reference import DIGEST, Reference
+from imgbuild.registry.session import Session
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+INDEX_TYPES = (model.INDEX, "application/vnd.docker.distribution.manifest.list.v2+json")
+IMAGE_TYPES = (model.MANIFEST, "application/vnd.docker.distribution.manifest.v2+json")
+CHUNK = 1 << 20
+_MAX_DOCUMENT = 32 << 20
+_PARALLEL = 4
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """An image manifest or an index, with its exact bytes."""
+
+    media_type: str
+    data: bytes
+
+    @staticmethod
+    def of(media_type: str, **fields: object) -> "Manifest":
+        return Manifest(media_type, canonical_json({"schemaVersion": 2, "mediaType": media_type, **fields}))
+
+    @cached_property
+    def content(self) -> Json:
+        return dict(json.loads(self.data))
+
+    @property
+    def digest(self) -> str:
+        return digest_of(self.data)
+
+    @property
+    def descriptor(self) -> Descriptor:
+        return Descriptor(self.media_type, self.digest, len(self.data))
+
+
+class Repository:
+    def __init__(self, reference: Reference, *, push: bool = False) -> None:
+        self.reference = Reference(reference.registry, reference.repository)
+        self.session = Session(self.reference, "pull,push" if push else "pull")
+        self.path = f"/v2/{reference.repository}"
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.session.close()
+
+    def get_manifest(self, target: str) -> Manifest | None:
+        """The manifest under a tag or a digest, if there is one."""
+        accept = {"Accept": ", ".join(INDEX_TYPES + IMAGE_TYPES)}
+        found = self.get(f"{self.path}/manifests/{target}", accept)
+        if found is None:
+            return None
+        response, data = found
+        expected = target if ":" in target else response.headers.get("Docker-Content-Digest", "")
+        if DIGEST.fullmatch(expected) and digest_of(data) != expected:
+            raise self.damaged(f"the manifest {target} does not match its digest")
+        try:
+            media_type = json.loads(data).get("mediaType") or response.headers["Content-Type"]
+            return Manifest(media_type.partition(";")[0], data)
+        except (ValueError, AttributeError, KeyError):
+            raise self.damaged(f"the answer for {target} is not a manifest") from None
+
+    def require_manifest(self, target: str) -> Manifest:
+        if manifest := self.get_manifest(target):
+            return manifest
+        raise SurroundingsError(
+            f"{self.reference}{'@' if ':' in target else ':'}{target} does not exist (404)",
+            "Check the repository and the tag.",
+        )
+
+    def put_manifest(self, manifest: Manifest, tag: str | None = None) -> httpx.Headers:
+        target = tag or manifest.digest
+
+        def attempt() -> httpx.Headers:
+            url, headers = f"{self.path}/manifests/{target}", {"Content-Type": manifest.media_type}
+            with closing(self.session.send("PUT", url, headers=headers, body=manifest.data)) as response:
+                if not response.is_success:
+                    raise self.session.failure(response, f"take the manifest {target}")
+                response.read()
+                return response.headers
+
+        return self.session.retry(attempt)
+
+    def has_blob(self, blob: Descriptor) -> bool:
+        def attempt() -> bool:
+            with closing(self.session.send("HEAD", f"{self.path}/blobs/{blob.digest}")) as response:
+                if response.status_code not in (200, 404):
+                    raise self.session.failure(response, f"look for the blob {blob.digest}")
+                response.read()
+                size = response.headers.get("Content-Length", str(blob.size))
+                return response.status_code == 200 and size == str(blob.size)
+
+        return self.session.retry(attempt)
+
+    def read_blob(self, blob: Descriptor) -> bytes:
+        """A config or an attachment, in memory."""
+        if blob.size > _MAX_DOCUMENT:
+            raise self.damaged(f"{blob.digest} is too large for a {blob.media_type}")
+        return self.stream_blob(blob, b"".join)
+
+    def stream_blob(self, blob: Descriptor, consume: Callable[[Iterator[bytes]], T]) -> T:
+        """Give `consume` the blob's chunks, anew if the connection drops. Wrong bytes raise at the end."""
+
+        def checked(response: httpx.Response) -> Iterator[bytes]:
+            sha, size = hashlib.sha256(), 0
+            for chunk in response.iter_bytes(CHUNK):
+                self.session.check_cancelled()
+                sha.update(chunk)
+                size += len(chunk)
+                if size > blob.size:
+                    break
+                yield chunk
+            if (f"sha256:{sha.hexdigest()}", size) != (blob.digest, blob.size):
+                raise self.damaged(f"the blob {blob.digest} does not match its digest and size")
+
+        def attempt() -> T:
+            with closing(self.session.send("GET", f"{self.path}/blobs/{blob.digest}")) as response:
+                if response.status_code != 200:
+                    raise self.session.failure(response, f"send the blob {blob.digest}")
+                return consume(checked(response))
+
+        return self.session.retry(attempt)
+
+    def get(
+        self, url: str | httpx.URL, headers: Mapping[str, str], absent: tuple[int, ...] = (404,)
+    ) -> tuple[httpx.Response, bytes] | None:
+        """A small document, or None if the status is one of `absent`."""
+
+        def attempt() -> tuple[httpx.Response, bytes] | None:
+            with closing(self.session.send("GET", url, headers=headers)) as response:
+                if response.status_code not in (200, *absent):
+                    raise self.session.failure(response, f"answer for {httpx.URL(url).path}")
+                data = bytearray()
+                for chunk in response.iter_bytes():
+                    data += chunk
+                    if len(data) > _MAX_DOCUMENT:
+                        raise self.damaged(f"{httpx.URL(url).path} is too large")
+                return (response, bytes(data)) if response.status_code == 200 else None
+
+        return self.session.retry(attempt)
+
+    def in_parallel(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        """Results in order. The first failure, or Ctrl-C, stops the transfers that are under way."""
+        pool = ThreadPoolExecutor(_PARALLEL)
+        try:
+            futures = [pool.submit(work, item) for item in items]
+            for future in as_completed(futures):
+                future.result()
+            return [future.result() for future in futures]
+        except BaseException:
+            self.session.cancelled.set()
+            raise
+        finally:
+            pool.shutdown(cancel_futures=True)
+            self.session.cancelled.clear()
+
+    def damaged(self, fault: str) -> SurroundingsError:
+        return SurroundingsError(
+            f"{self.reference}: {fault}",
+            "The registry, or a proxy before it, holds damaged data. Push the image again.",
+        )

@@ -1,0 +1,205 @@
+"""Requests to one registry: the scheme, logins, redirects and retries."""
+
+import ssl
+import threading
+from collections.abc import Callable, Iterable, Mapping
+from typing import TypeVar
+
+import httpx
+
+import imgbuild
+from imgbuild.errors import SurroundingsError
+from imgbuild.progress import say
+from imgbuild.registry.connection import INSECURE_VARIABLE, UPLOAD_TIMEOUT, is_plain_allowed, open_client
+from imgbuild.registry.reference import HUB, Reference
+from imgbuild.registry.tokens import Authoriser, Scopes
+
+T = TypeVar("T")
+Body = bytes | Callable[[], Iterable[bytes]] | None
+"""A stream comes as a function, so that it can be sent again."""
+
+PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)
+"""Seconds before each new attempt, unless the registry says how long to wait."""
+_LONGEST_PAUSE = 60.0
+_MAX_REDIRECTS = 10
+_MAX_LOGINS = 3
+
+
+class NoAnswer(SurroundingsError):
+    """No registry answered at all. A 401, a 404 and a 429 are answers."""
+
+
+class Transient(Exception):
+    """A fault that another attempt may not meet."""
+
+    def __init__(self, reason: str, pause: float = 0) -> None:
+        super().__init__(reason)
+        self.pause = pause
+
+
+class Session:
+    """Safe to share between threads."""
+
+    def __init__(self, reference: Reference, actions: str) -> None:
+        self.registry = reference.registry
+        self.host = "registry-1.docker.io" if self.registry == HUB else self.registry
+        self.scheme = "https"
+        self.cancelled = threading.Event()
+        self._scope = f"repository:{reference.repository}:{actions}"
+        self._client = open_client(self.registry)
+        self._authoriser = Authoriser(reference, self._send_login)
+        self._answered = False
+
+    def close(self) -> None:
+        self.cancelled.set()
+        self._client.close()
+
+    def retry(self, attempt: Callable[[], T]) -> T:
+        """Call `attempt` until it meets no 429, 5xx or dropped connection, or the pauses run out."""
+        pauses = iter(PAUSES)
+        while True:
+            self.check_cancelled()
+            try:
+                return attempt()
+            except Transient as fault:
+                reason, asked = str(fault), fault.pause
+            except httpx.RequestError as error:
+                reason, asked = str(error) or type(error).__name__, 0
+                self._raise_if_lasting(error, reason)
+            pause = next(pauses, None)
+            if pause is None or asked > _LONGEST_PAUSE:
+                raise (SurroundingsError if self._answered else NoAnswer)(
+                    f"{self.registry} keeps failing: {reason}",
+                    "Run the command again when the registry is back; finished transfers are kept.",
+                )
+            if max(pause, asked) >= 1:
+                say(f"{self.registry}: {reason}; trying again in {max(pause, asked):.0f} s")
+            self.cancelled.wait(max(pause, asked))
+
+    def check_cancelled(self) -> None:
+        if self.cancelled.is_set():
+            raise SurroundingsError("the transfer was cancelled")
+
+    def send(
+        self,
+        method: str,
+        target: str | httpx.URL,
+        *,
+        headers: Mapping[str, str] | None = None,
+        body: Body = None,
+        scopes: Scopes = (),
+    ) -> httpx.Response:
+        """One attempt, logged in, with redirects followed. The caller reads and closes the response."""
+        logins = 0
+        for _ in range(_MAX_REDIRECTS + _MAX_LOGINS):
+            home = httpx.URL(f"{self.scheme}://{self.host}")
+            url = home.join(target)
+            at_home = (url.scheme, url.netloc) == (home.scheme, home.netloc)
+            self._require_tls(url)
+            request = httpx.Request(method, url, headers=headers, content=body() if callable(body) else body)
+            if callable(body):
+                request.extensions["timeout"] = UPLOAD_TIMEOUT.as_dict()
+            if at_home and (authorization := self._authoriser.header((self._scope, *scopes))):
+                request.headers["Authorization"] = authorization
+            try:
+                response = self._exchange(request)
+            except httpx.ConnectError as error:
+                # Another thread may have found the scheme meanwhile. TLS that has worked is never given up.
+                settled = self._answered and self.scheme == "https"
+                if settled or url.scheme == "http" or not at_home or not self._may_be_plain(error):
+                    raise
+                self.scheme = "http"
+                continue
+            if response.has_redirect_location:
+                response.close()
+                target = url.join(response.headers["Location"])
+            elif response.status_code == 401 and at_home and logins < _MAX_LOGINS:
+                # Only the registry itself may say where the login goes.
+                response.close()
+                logins += 1
+                self._authoriser.challenged(response)
+            else:
+                return response
+        raise SurroundingsError(f"{self.registry} redirects without end", "Check the registry's proxy.")
+
+    def failure(self, response: httpx.Response, doing: str) -> SurroundingsError:
+        """The error for an answer that the caller did not expect."""
+        detail = describe(response)
+        if response.status_code in (401, 403):
+            return self._authoriser.refusal(detail)
+        return SurroundingsError(
+            f"{self.registry} would not {doing} ({detail})",
+            "Check that this is an OCI registry, and that the repository exists and allows it.",
+        )
+
+    def _send_login(self, request: httpx.Request) -> httpx.Response:
+        """Follows redirects within the token service's own origin, and no others."""
+        for _ in range(_MAX_REDIRECTS):
+            response = self._exchange(request)
+            response.read()
+            following = response.next_request
+            if not following or following.url.copy_with(raw_path=b"/") != request.url.copy_with(
+                raw_path=b"/"
+            ):
+                break
+            request = following
+        return response
+
+    def _exchange(self, request: httpx.Request) -> httpx.Response:
+        request.headers["User-Agent"] = f"imgbuild/{imgbuild.__version__}"
+        response = self._client.send(request, stream=True)
+        self._answered = True
+        if response.status_code in (408, 429) or (response.is_server_error and response.status_code != 501):
+            asked = response.headers.get("Retry-After", "")
+            raise Transient(describe(response), float(asked) if asked.isdecimal() else 0)
+        return response
+
+    def _require_tls(self, url: httpx.URL) -> None:
+        host = url.netloc.decode()
+        if url.scheme != "https" and not (is_plain_allowed(self.registry) and is_plain_allowed(host)):
+            raise SurroundingsError(
+                f"{self.registry} sends its clients to {host} without TLS",
+                f"If that is intended, name both hosts in {INSECURE_VARIABLE}.",
+            )
+
+    def _may_be_plain(self, error: httpx.ConnectError) -> bool:
+        return is_plain_allowed(self.registry) and not _caused_by(error, ssl.SSLCertVerificationError)
+
+    def _raise_if_lasting(self, error: httpx.RequestError, reason: str) -> None:
+        if _caused_by(error, ssl.SSLCertVerificationError):
+            raise SurroundingsError(
+                f"cannot trust the certificate of {error.request.url.host}: {reason}",
+                f"Put its CA in /etc/docker/certs.d/{self.registry}/ca.crt, or in SSL_CERT_FILE.",
+            ) from None
+        if self._answered:
+            return
+        if "WRONG_VERSION_NUMBER" in reason or "RECORD_LAYER_FAILURE" in reason:
+            raise SurroundingsError(
+                f"{self.registry} does not speak TLS",
+                f"To use it over plain HTTP, set {INSECURE_VARIABLE}={self.registry}.",
+            ) from None
+        if isinstance(error, httpx.ConnectError | httpx.TimeoutException | httpx.ProxyError):
+            raise NoAnswer(
+                f"no registry answered at {self.registry}: {reason}",
+                "Check the name, the network and HTTPS_PROXY.",
+            ) from None
+
+
+def describe(response: httpx.Response) -> str:
+    """The status, and the registry's own words if it sent any. Closes the response."""
+    status = f"{response.status_code} {response.reason_phrase}".strip()
+    try:
+        response.read()
+        error = response.json()["errors"][0]
+        words = "".join(filter(str.isprintable, f"{error['code']}: {error.get('message', '')}"))
+        return f"{status}, {words[:300]}"
+    except (ValueError, LookupError, TypeError, httpx.HTTPError):
+        return status
+    finally:
+        response.close()
+
+
+def _caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:
+    while error is not None and not isinstance(error, kind):
+        error = error.__cause__ or error.__context__
+    return error is not None

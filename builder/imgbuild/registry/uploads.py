@@ -1,0 +1,121 @@
+"""Gets blobs into a repository: skipped if they are there, mounted if a neighbour has them, else sent."""
+
+import hashlib
+from collections.abc import Iterable, Iterator
+from contextlib import closing
+from pathlib import Path
+
+import httpx
+
+from imgbuild.errors import SurroundingsError
+from imgbuild.files import write_atomic
+from imgbuild.oci.model import Descriptor
+from imgbuild.oci.store import Store
+from imgbuild.paths import cache_dir
+from imgbuild.progress import Advance, step
+from imgbuild.registry.reference import Reference
+from imgbuild.registry.repository import CHUNK, Repository
+from imgbuild.registry.session import Transient, describe
+
+
+def missing_blobs(repository: Repository, blobs: Iterable[Descriptor]) -> list[Descriptor]:
+    """Largest first, so that the longest upload does not start last."""
+    unique = sorted({blob.digest: blob for blob in blobs}.values(), key=lambda blob: -blob.size)
+    present = repository.in_parallel(repository.has_blob, unique)
+    return [blob for blob, found in zip(unique, present, strict=True) if not found]
+
+
+def upload_blobs(repository: Repository, store: Store, blobs: Iterable[Descriptor]) -> list[Descriptor]:
+    """Returns the blobs whose bytes had to be sent."""
+    missing = missing_blobs(repository, blobs)
+    if not missing:
+        return []
+    with step(f"Uploading to {repository.reference}", sum(blob.size for blob in missing)) as advance:
+        sent = repository.in_parallel(
+            lambda blob: upload_blob(repository, blob, store.path(blob.digest), advance), missing
+        )
+    return [blob for blob, was_sent in zip(missing, sent, strict=True) if was_sent]
+
+
+def upload_blob(
+    repository: Repository, blob: Descriptor, source: Path | bytes, advance: Advance = lambda count: None
+) -> bool:
+    """Whether the bytes were sent, and not mounted."""
+    session = repository.session
+    counted = 0
+
+    def chunks() -> Iterator[bytes]:
+        nonlocal counted
+        assert isinstance(source, Path)
+        with source.open("rb") as stream:
+            while chunk := stream.read(CHUNK):
+                session.check_cancelled()
+                yield chunk
+                advance(max(stream.tell() - counted, 0))
+                counted = max(stream.tell(), counted)
+
+    def attempt() -> bool:
+        location = session.retry(lambda: _begin(repository, blob))
+        if location is None:
+            return False
+        # The location's own query is the registry's signed state, which must not be encoded anew.
+        url = f"{location}{'&' if location.query else '?'}digest={blob.digest}"
+        headers = {"Content-Type": "application/octet-stream", "Content-Length": str(blob.size)}
+        body = source if isinstance(source, bytes) else chunks
+        with closing(session.send("PUT", url, headers=headers, body=body)) as response:
+            if response.status_code in (404, 416):  # a restarted registry has forgotten the upload
+                raise Transient(describe(response))
+            if response.status_code == 400 and isinstance(source, Path):
+                _discard_if_damaged(source, blob)
+            if not response.is_success:
+                raise session.failure(response, f"take the blob {blob.digest}")
+            response.read()
+        return True
+
+    sent = session.retry(attempt)
+    if isinstance(source, Path):
+        remember_home(repository.reference, blob)
+    return sent
+
+
+def remember_home(reference: Reference, blob: Descriptor) -> None:
+    """A mount has to name a repository that holds the blob."""
+    write_atomic(_home_note(reference, blob), reference.repository)
+
+
+def _home_note(reference: Reference, blob: Descriptor) -> Path:
+    return cache_dir("blob-homes", reference.registry.replace(":", "_")) / blob.digest.partition(":")[2]
+
+
+def _begin(repository: Repository, blob: Descriptor) -> httpx.URL | None:
+    """Where to send the blob, or None if it could be mounted."""
+    session, url = repository.session, f"{repository.path}/blobs/uploads/"
+    note = _home_note(repository.reference, blob)
+    home = note.read_text() if note.exists() else None
+    response = None
+    if home and home != repository.reference.repository:
+        mount = httpx.URL(url, params={"mount": blob.digest, "from": home})
+        try:
+            response = session.send("POST", mount, scopes=(f"repository:{home}:pull",))
+            response.read()
+        except SurroundingsError:
+            pass  # This login may not read the neighbour. Any wider fault shows again below.
+    if response is None or not response.is_success:
+        response = session.send("POST", url)
+        response.read()
+    elif response.status_code == 201:
+        return None
+    if response.status_code != 202 or "Location" not in response.headers:
+        raise session.failure(response, "start an upload")
+    return response.url.join(response.headers["Location"])
+
+
+def _discard_if_damaged(path: Path, blob: Descriptor) -> None:
+    with path.open("rb") as stream:
+        if f"sha256:{hashlib.file_digest(stream, 'sha256').hexdigest()}" == blob.digest:
+            return
+    path.unlink()
+    raise SurroundingsError(
+        f"the cache's copy of {blob.digest} was damaged, and has been removed",
+        "Run `imgbuild build` to make it again, then publish.",
+    )
