@@ -1,0 +1,217 @@
+"""One spec file's keys. The JSON Schema and the reference table are generated from this model."""
+
+from enum import Enum
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+
+from imgbuild.spec import shapes, values
+from imgbuild.spec.model import DEFAULT_BASE, DEFAULT_PLATFORM, Origin
+from imgbuild.spec.problems import Invalid, Problem, nearest, shown
+from imgbuild.spec.reading import QUOTE, Data, Node
+
+if TYPE_CHECKING:
+    from pydantic_core import ErrorDetails
+
+
+class Merge(Enum):
+    """What a child's value does to its parent's."""
+
+    REPLACE = "replaces"
+    APPEND = "appends"
+    BY_KEY = "merges"
+    BY_PACKAGE = "appends; replaces the same package"
+
+
+Text = Annotated[str, AfterValidator(values.line)]
+Word = Annotated[str, AfterValidator(values.trimmed)]
+Script = Annotated[str, AfterValidator(values.script)]
+Folder = Annotated[str, AfterValidator(values.absolute_path)]
+Gpu = Annotated[str, AfterValidator(values.gpu)]
+
+_MANY = BeforeValidator(shapes.one_or_many)
+_WORDS = BeforeValidator(shapes.separated_by(r"[\s,]"))
+_COMMAS = BeforeValidator(shapes.separated_by(r"[\n,]"))
+_COLONS = BeforeValidator(shapes.separated_by(r"[\n:]"))
+_ARGUMENTS = BeforeValidator(shapes.arguments)
+_ASSIGNMENTS = BeforeValidator(shapes.assignments)
+
+
+def _key(description: str, example: str) -> Any:
+    return Field(default=None, description=description, examples=[example])
+
+
+class Document(BaseModel):
+    """An imgbuild spec. It needs `cuda`, `packages` or `extends`; every other key is optional."""
+
+    # Only the keys in model_fields_set are ever read, so the defaults need not fit the types.
+    model_config = ConfigDict(extra="forbid", frozen=True, title="imgbuild spec")
+
+    extends: Word = _key("The parent: an image's name, or a path from this file.", "cu121-cudnn8-runtime")
+    description: Annotated[str, AfterValidator(values.paragraph)] = _key(
+        "Shown in the catalog and in a label. Several lines are joined into one.", "Speech stack"
+    )
+    base: Annotated[str, AfterValidator(values.image_reference)] = _key(
+        f"Any glibc image without CUDA. The default is `{DEFAULT_BASE}`.", "ubuntu:24.04"
+    )
+    python: Annotated[str, AfterValidator(values.python_version)] = _key(
+        "Python's minor version. Left out, it is the base's own.", "3.11"
+    )
+    cuda: Annotated[str, AfterValidator(values.cuda_version)] = _key(
+        "A CUDA release, as `12.1`, `12.1.1` or `cu121`. Left out, it follows from the packages.", "12.1"
+    )
+    cudnn: Annotated[str, AfterValidator(values.cudnn_version)] = _key(
+        "`8`, `8.9`, `8.9.2.26` or `none`. Left out, it follows from the packages.", "8"
+    )
+    flavor: Annotated[str, AfterValidator(values.flavor)] = _key(
+        "`runtime`, the default, or `devel`, which adds nvcc and a host compiler.", "devel"
+    )
+    libraries: Annotated[list[Annotated[str, AfterValidator(values.library)]], _WORDS] = _key(
+        "Narrows the default set of CUDA libraries.", "[cublas, nvrtc]"
+    )
+    packages: Annotated[list[str], _MANY, Merge.BY_PACKAGE] = _key(
+        "PEP 508 requirements, or paths of local wheels.", "[torch==2.3.1, ctranslate2<4.6]"
+    )
+    requirements: Annotated[list[Word], _COMMAS, Merge.BY_PACKAGE] = _key(
+        "Files of more packages, one a line.", "[requirements.txt]"
+    )
+    indexes: Annotated[
+        dict[
+            Annotated[str, AfterValidator(values.package_glob)],
+            Annotated[str, AfterValidator(values.index_url)],
+        ],
+        Merge.BY_KEY,
+    ] = _key(
+        "Sends a package, or a glob of packages, to an index.", "{torch: 'https://mirror.example/simple'}"
+    )
+    apt: Annotated[list[Annotated[str, AfterValidator(values.apt_package)]], _WORDS, Merge.APPEND] = _key(
+        "More OS packages.", "[ffmpeg]"
+    )
+    gpus: Annotated[list[Gpu], _COMMAS] = _key(
+        "Models or architectures that the stack must have code for.", "[A10G, sm_90]"
+    )
+    tested_on: Annotated[list[Gpu], _COMMAS] = _key(
+        "Publishing needs a GPU receipt from each of these architectures.", "[A10G]"
+    )
+    driver: Annotated[str, AfterValidator(values.driver_version)] = _key(
+        "The oldest host driver that the image must run on.", "535"
+    )
+    platforms: Annotated[list[Annotated[str, AfterValidator(values.platform)]], _WORDS] = _key(
+        f"The platforms to lock. The default is `{DEFAULT_PLATFORM}`.", "[linux/amd64, linux/arm64]"
+    )
+    env: Annotated[
+        dict[Annotated[str, AfterValidator(values.env_name)], Text], _ASSIGNMENTS, Merge.BY_KEY
+    ] = _key("Environment variables, exactly as typed: `$` expands nothing.", "{HF_HOME: /srv/models}")
+    path: Annotated[list[Annotated[str, AfterValidator(values.search_folder)]], _COLONS, Merge.APPEND] = _key(
+        "Folders to put before `PATH`.", "[/srv/bin]"
+    )
+    library_paths: Annotated[
+        list[Annotated[str, AfterValidator(values.library_folder)]], _COLONS, Merge.APPEND
+    ] = _key("Folders to register with the loader, after the stack's.", "[/srv/lib]")
+    labels: Annotated[
+        dict[Annotated[str, AfterValidator(values.label_name)], Text], _ASSIGNMENTS, Merge.BY_KEY
+    ] = _key("Image labels, exactly as typed.", "{com.example.team: speech}")
+    user: Annotated[str, AfterValidator(values.user)] = _key("The user that containers run as.", "app")
+    workdir: Folder = _key("The folder that containers start in.", "/srv")
+    copy_: Annotated[dict[Word, Word], Merge.BY_KEY] = Field(
+        default_factory=dict,
+        alias="copy",  # BaseModel has a method of that name.
+        description="Files and folders inside this file's folder, each to its place in the image.",
+        examples=["{certs/: /usr/local/share/ca-certificates/}"],
+    )
+    run: Annotated[list[Script], _MANY, Merge.APPEND] = _key(
+        "Shell steps, run as root once the stack is in place.", "[update-ca-certificates]"
+    )
+    entrypoint: Annotated[list[Text], _ARGUMENTS] = _key(
+        "The image's entrypoint, as words. `[]` clears it.", "[python, -m, server]"
+    )
+    cmd: Annotated[list[Text], _ARGUMENTS] = _key(
+        "The image's command, as words. `[]` clears it.", "[--help]"
+    )
+    probes: Annotated[dict[Annotated[str, AfterValidator(values.probe_name)], Script], Merge.BY_KEY] = _key(
+        "Checks of your own: shell commands that must succeed in the image.", "{ffmpeg: ffmpeg -version}"
+    )
+    template: Word = _key("A Jinja template that extends the stock one.", "Dockerfile.j2")
+
+
+FIELDS = {field.alias or name: field for name, field in Document.model_fields.items()}
+MERGES = {
+    key: next((rule for rule in field.metadata if isinstance(rule, Merge)), Merge.REPLACE)
+    for key, field in FIELDS.items()
+}
+
+# Words from Dockerfiles, Compose and conda, which no spelling distance would find.
+_SYNONYMS = {
+    "from": "extends",
+    "parent": "extends",
+    "image": "base",
+    "base_image": "base",
+    "environment": "env",
+    "command": "cmd",
+    "pip": "packages",
+    "dependencies": "packages",
+    "index_url": "indexes",
+    "apt_packages": "apt",
+    "cuda_version": "cuda",
+    "cudnn_version": "cudnn",
+}
+
+
+def check_keys(nodes: dict[str, Node], path: Path, problems: list[Problem]) -> dict[str, Node]:
+    """The known keys that have a value, under their usual spelling."""
+    known: dict[str, Node] = {}
+    for typed, node in nodes.items():
+        key = typed.strip().lower().replace("-", "_").replace(" ", "_")
+        origin = Origin(path, node.line)
+        if key not in FIELDS:
+            problems.append(Problem(origin, f"unknown key {shown(typed)}", _key_remedy(key, len(problems))))
+        elif key in known:
+            message = f"duplicate key {shown(typed)}, first on line {known[key].line}"
+            problems.append(Problem(origin, message, "Keep one of the two, or join their values."))
+        else:
+            known[key] = node
+    return {
+        key: node
+        for key, node in known.items()
+        if not node.null and (node.value != "" or key == "description")
+    }
+
+
+def _key_remedy(key: str, earlier: int) -> str:
+    if key == "name":
+        return "Remove it: an image takes the name of its file."
+    close = _SYNONYMS.get(key) or (nearest(key, FIELDS) if earlier < 100 else None)
+    return f"Did you mean `{close}`?" if close else f"The keys are {', '.join(FIELDS)}."
+
+
+def check_values(nodes: dict[str, Node], path: Path, problems: list[Problem]) -> dict[str, Any]:
+    """The values that are valid. The others become problems, and the caller reads on."""
+    data: dict[str, Data] = {key: node.data() for key, node in nodes.items()}
+    try:
+        document = Document.model_validate(data)
+    except ValidationError as error:
+        faults = error.errors(include_url=False)
+        problems += [_explain(fault, nodes, path) for fault in faults]
+        bad = {fault["loc"][0] for fault in faults}
+        document = Document.model_validate({key: data[key] for key in data if key not in bad})
+    return document.model_dump(by_alias=True, exclude_unset=True)
+
+
+def _explain(fault: "ErrorDetails", nodes: dict[str, Node], path: Path) -> Problem:
+    key, *inside = fault["loc"]
+    node = nodes[str(key)]
+    where = str(key)
+    if inside and isinstance(node.value, list) and isinstance(inside[0], int):
+        node = node.value[inside[0]]
+    elif inside and isinstance(node.value, dict):
+        node = node.value.get(str(inside[0]), node)
+        where += f" {shown(str(inside[0]))}" if len(inside) == 1 else ""
+    origin = Origin(path, node.line)
+    if isinstance(cause := fault.get("ctx", {}).get("error"), Invalid):
+        return Problem(origin, f"{where}: {cause.message}", cause.remedy)
+    wanted = {"list_type": "a list", "dict_type": "a map of names to values"}.get(fault["type"], "text")
+    found = {list: "a list", dict: "a map"}.get(type(fault["input"]), "text")
+    example = f"For example, `{key}: {(FIELDS[str(key)].examples or [''])[0]}`."
+    remedy = f"{example} {QUOTE}" if wanted == "text" else example
+    return Problem(origin, f"{where}: expected {wanted}, but YAML reads this as {found}", remedy)

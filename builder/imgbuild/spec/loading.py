@@ -1,0 +1,45 @@
+"""Loading one spec, or a folder of them."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from imgbuild.errors import BadInput
+from imgbuild.paths import shipped
+from imgbuild.spec.finding import find_spec, project_folder, spec_files, spec_names
+from imgbuild.spec.model import Spec
+from imgbuild.spec.problems import Invalid, Problem, report
+
+
+def load_spec(name_or_path: str | Path) -> Spec:
+    """The spec with its parents merged in. Raises BadInput with every fault found."""
+    return _load([str(name_or_path)])[0]
+
+
+def all_specs() -> list[Spec]:
+    """Those in ./images and the shipped catalog, parents before children."""
+    return _load(spec_names())
+
+
+def project_specs() -> list[Spec]:
+    """Those in ./images, or the shipped catalog if there are none; parents before children."""
+    files = spec_files(project_folder()) or spec_files(shipped("images"))
+    return _load(path.stem for path in files)
+
+
+def _load(references: Iterable[str]) -> list[Spec]:
+    # Imported here because pydantic is slow to start, and `list` and completion do without it.
+    from imgbuild.spec.merging import read_spec
+
+    try:
+        paths = [find_spec(reference) for reference in references]
+    except Invalid as fault:
+        raise BadInput(fault.message, fault.remedy) from None
+    problems: list[Problem] = []
+    specs = [read_spec(path, problems) for path in paths]
+    if problems:
+        raise report(problems)
+    return sorted(specs, key=_lineage)
+
+
+def _lineage(spec: Spec) -> tuple[str, ...]:
+    return (*_lineage(spec.parent), spec.name) if spec.parent else (spec.name,)

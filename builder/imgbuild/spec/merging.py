@@ -1,0 +1,113 @@
+"""From one file's keys and its parent to a Spec."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from imgbuild.spec import limits
+from imgbuild.spec.copying import checked_copy
+from imgbuild.spec.document import MERGES, Merge, check_keys, check_values
+from imgbuild.spec.finding import find_spec, image_name
+from imgbuild.spec.model import Origin, Package, Spec
+from imgbuild.spec.packages import existing_file, listed_packages, required_packages
+from imgbuild.spec.problems import Invalid, Problem
+from imgbuild.spec.reading import Node, read_keys
+
+# In these lists a repeated entry means something.
+_ORDERED = ("run", "entrypoint", "cmd")
+
+
+def read_spec(path: Path, problems: list[Problem], children: tuple[Path, ...] = ()) -> Spec:
+    """The spec as far as it can be read. It is whole only if `problems` stays empty."""
+    name = path.stem
+    with _gathering(problems, Origin(path, 1)):
+        name = image_name(path.stem)
+    before = len(problems)
+    nodes = check_keys(read_keys(path, problems) or {}, path, problems)
+    keys = check_values(nodes, path, problems)
+    origins = {key: Origin(path, node.line) for key, node in nodes.items()}
+    if len(problems) == before and not any(map(keys.get, ("cuda", "packages", "requirements", "extends"))):
+        message = "a spec needs `cuda`, `packages` or `extends`"
+        problems.append(Problem(Origin(path, 1), message, "Add one, such as `cuda: 12.1`."))
+
+    parent = None
+    if "extends" in keys:
+        with _gathering(problems, origins["extends"], "extends"):
+            chain = (*children, path)
+            parent = read_spec(_parent_file(keys.pop("extends"), chain), problems, chain)
+    inherited = parent or Spec(name, path)
+    if not keys.get("platforms"):
+        keys.pop("platforms", None)
+
+    own = _own_packages(keys, nodes, path, problems)
+    replaced = {package.name for package in own}
+    changes: dict[str, Any] = {"packages": (*(p for p in inherited.packages if p.name not in replaced), *own)}
+
+    # Two specs' `certs/` are one entry only if they are one folder.
+    copies = {copy.source: copy for copy in inherited.copy}
+    for source, target in keys.pop("copy", {}).items():
+        with _gathering(problems, Origin(path, _line_of(nodes["copy"], source)), "copy"):
+            copy = checked_copy(source, target, path.parent, keys.get("workdir", inherited.workdir))
+            copies[copy.source] = copy
+    changes["copy"] = tuple(copies.values())
+
+    if "template" in keys:
+        with _gathering(problems, origins["template"], "template"):
+            changes["template"] = existing_file(keys.pop("template"), path.parent).resolve()
+
+    for key, value in keys.items():
+        field = "search_path" if key == "path" else key
+        changes[field] = _merged(key, getattr(inherited, field), value)
+    return replace(
+        inherited, name=name, path=path, parent=parent, origins=inherited.origins | origins, **changes
+    )
+
+
+def _merged(key: str, old: Any, new: Any) -> Any:
+    if MERGES[key] is Merge.BY_KEY:
+        return old | new
+    if not isinstance(new, list):
+        return new
+    items = (*old, *new) if MERGES[key] is Merge.APPEND else new
+    return tuple(items if key in _ORDERED else dict.fromkeys(items))
+
+
+def _parent_file(reference: str, chain: tuple[Path, ...]) -> Path:
+    parent = find_spec(reference, child=chain[-1])
+    if parent in chain:
+        cycle = " -> ".join(path.stem for path in (*chain[chain.index(parent) :], parent))
+        raise Invalid(f"these specs form a cycle: {cycle}", "Make one of them extend another spec, or none.")
+    if len(chain) > limits.EXTENDS_DEPTH:
+        raise Invalid(f"the chain is over the limit of {limits.EXTENDS_DEPTH} parents", "Join some of them.")
+    return parent
+
+
+def _own_packages(
+    keys: dict[str, Any], nodes: dict[str, Node], path: Path, problems: list[Problem]
+) -> list[Package]:
+    def entries(key: str) -> list[tuple[str, Origin]]:
+        return [(text, Origin(path, _line_of(nodes[key], at))) for at, text in enumerate(keys.pop(key, []))]
+
+    found = listed_packages(entries("packages"), problems)
+    seen: set[Path] = set()
+    for name, origin in entries("requirements"):
+        found += required_packages(name, origin, seen, problems)
+    return list(dict.fromkeys(found))
+
+
+def _line_of(node: Node, member: int | str) -> int:
+    if isinstance(node.value, list) and isinstance(member, int):
+        return node.value[member].line
+    if isinstance(node.value, dict) and isinstance(member, str):
+        return node.value.get(member, node).line
+    return node.line
+
+
+@contextmanager
+def _gathering(problems: list[Problem], origin: Origin, key: str = "") -> Iterator[None]:
+    try:
+        yield
+    except Invalid as fault:
+        problems.append(Problem(origin, f"{key}: {fault.message}" if key else fault.message, fault.remedy))

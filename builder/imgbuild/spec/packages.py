@@ -1,0 +1,157 @@
+"""The `packages` key and `requirements` files, as Package values."""
+
+import os
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name, parse_wheel_filename
+
+from imgbuild.spec import limits, values
+from imgbuild.spec.model import Origin, Package
+from imgbuild.spec.problems import Invalid, Problem, shown
+from imgbuild.spec.text import InvalidAt, read_text
+
+_COMMENT = re.compile(r"(^|\s)#.*")
+_LOCAL_WHEEL = re.compile(r"(?:[\w.-]+(?P<extras>\[[^]]*\])?\s*@\s*)?(?P<path>.+\.whl)(?P<more>\[[^]]*\])?")
+_BUILD_A_WHEEL = "Make a wheel of it (`pip wheel` or `pip download`), and give that file's path."
+_INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--trusted-host")
+# imgbuild installs nothing but wheels, and always by hash.
+_ALREADY_SO = ("--only-binary", "--prefer-binary", "--require-hashes")
+
+
+def listed_packages(entries: list[tuple[str, Origin]], problems: list[Problem]) -> list[Package]:
+    joined: list[tuple[str, Origin]] = []
+    for text, origin in entries:
+        # In [torch>=2.3,<2.5] YAML ends the entry at the comma.
+        if joined and re.match(r"\s*([<>]|[=!~]=)", text):
+            joined[-1] = (f"{joined[-1][0]},{text}", joined[-1][1])
+        else:
+            joined += [(_COMMENT.sub("", part), origin) for part in text.split("\n")]
+    found: list[Package] = []
+    for text, origin in joined:
+        try:
+            found += _entry(text, origin) if text.strip() else []
+        except Invalid as fault:
+            problems.append(Problem(origin, f"packages: {fault.message}", fault.remedy))
+    return found
+
+
+def _entry(text: str, origin: Origin) -> list[Package]:
+    """One requirement, or several as on pip's command line."""
+    try:
+        return [_package(text, origin)]
+    except Invalid as fault:
+        words = re.split(r",?\s+|,(?=[A-Za-z][^\]]*(?:\[|$))", values.trimmed(text))
+        # `torch 2.3.1` is a missing ==, and not a package named 2.3.1.
+        if len(words) < 2 or not all(re.match(r"(?!v[0-9])[A-Za-z]", word) for word in words):
+            raise
+        try:
+            return [_package(word, origin) for word in words]
+        except Invalid:
+            raise fault from None
+
+
+def _package(text: str, origin: Origin) -> Package:
+    text = values.trimmed(text.replace("\t", " ").replace("\xa0", " "))
+    if text.startswith("-"):
+        raise _option_refused(text)
+    if re.search(r"(?<!file)://|^git\+", text):
+        raise Invalid(
+            f"{shown(text)} is an address, and a lock holds none",
+            f"{_BUILD_A_WHEEL} Or name its index under `indexes`.",
+        )
+    target, semicolon, marker = text.partition(";")
+    wheel = None
+    if local := _LOCAL_WHEEL.fullmatch(target.strip()):
+        wheel = _wheel_path(local["path"], origin.file.parent)
+        try:
+            name, version, _, _ = parse_wheel_filename(wheel.name)
+        except ValueError:
+            remedy = "Give it back the name it was built with, such as tool-1.0-py3-none-any.whl."
+            raise Invalid(f"{shown(wheel.name)} is not a wheel's file name", remedy) from None
+        text = f"{name}{local['extras'] or local['more'] or ''}=={version}{semicolon}{marker}"
+    elif re.search(r"^[.~]|[/@]|\.(tar\.gz|zip)$", target.strip()):
+        raise Invalid(f"{shown(text)} is not a wheel, and imgbuild builds no source", _BUILD_A_WHEEL)
+    elif target.strip().endswith(".txt"):
+        raise Invalid(f"{shown(text)} looks like a file of packages", "List it under `requirements`.")
+    try:
+        requirement = Requirement(text)
+    except (InvalidRequirement, RecursionError):
+        pin = re.fullmatch(r"([\w.-]+)(?: *[=:] *| +)v?([0-9][\w.+*]*)", text)
+        remedy = (
+            f"Did you mean {pin[1]}=={pin[2]}?" if pin else "Write it as pip takes it, such as torch==2.3.1."
+        )
+        raise Invalid(f"{shown(text)} is not a requirement", remedy) from None
+    requirement.name = canonicalize_name(requirement.name)
+    requirement.extras = {canonicalize_name(extra) for extra in requirement.extras}
+    return Package(requirement.name, str(requirement), origin, wheel)
+
+
+def _wheel_path(text: str, folder: Path) -> Path:
+    text = unquote(urlsplit(text).path) if text.startswith("file:") else text
+    path = existing_file(text, folder)
+    return path.parent.resolve() / path.name
+
+
+def existing_file(text: str, folder: Path) -> Path:
+    path = folder / os.path.expanduser(text)
+    if not os.path.isfile(path):
+        raise Invalid(f"there is no file {shown(text)}", f"Paths start from {folder}.")
+    return path
+
+
+def _option_refused(text: str) -> Invalid:
+    option = re.split(r"[\s=]", text)[0] if text.startswith("--") else text[:2]
+    if option in _INDEX_OPTIONS:
+        remedy = "Name the index under `indexes` in the spec, or in your pip or uv configuration."
+    elif option in ("-e", "--editable"):
+        remedy = _BUILD_A_WHEEL
+    else:
+        remedy = "Remove it. Versions go in the requirements themselves, and files under `requirements`."
+    return Invalid(f"pip's option {shown(option)} cannot be used here", remedy)
+
+
+def required_packages(name: str, named_at: Origin, seen: set[Path], problems: list[Problem]) -> list[Package]:
+    """The packages of a requirements file and of those that it includes with -r, each file once."""
+    try:
+        path = existing_file(name, named_at.file.parent).resolve()
+        if path in seen:
+            return []
+        if len(seen) >= limits.REQUIREMENTS_FILES:
+            raise Invalid(
+                f"this is over the limit of {limits.REQUIREMENTS_FILES} files", "Join some of them."
+            )
+        seen.add(path)
+        lines = list(_logical_lines(read_text(path, limits.REQUIREMENTS_BYTES)))
+        if len(lines) > limits.VALUES:
+            raise InvalidAt(1, f"the file is over the limit of {limits.VALUES:,} packages", "Shorten it.")
+    except Invalid as fault:
+        origin = Origin(path, fault.line) if isinstance(fault, InvalidAt) else named_at
+        problems.append(Problem(origin, f"requirements: {fault.message}", fault.remedy))
+        return []
+
+    found: list[Package] = []
+    for number, text in lines:
+        origin = Origin(path, number)
+        try:
+            if included := re.fullmatch(r"(?:-r|--requirement)[\s=]*(.+)", text):
+                found += required_packages(values.trimmed(included[1]), origin, seen, problems)
+            elif not text.startswith(_ALREADY_SO):
+                found.append(_package(re.sub(r"\s--hash[= ]\S+", "", text), origin))
+        except Invalid as fault:
+            problems.append(Problem(origin, fault.message, fault.remedy))
+    return found
+
+
+def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
+    parts: list[str] = []
+    for number, raw in enumerate(f"{text}\n".split("\n"), 1):
+        line = _COMMENT.sub("", raw).rstrip()
+        parts.append(line.removesuffix("\\"))
+        if not line.endswith("\\"):
+            if whole := "".join(parts).strip():
+                yield number - len(parts) + 1, whole
+            parts = []

@@ -1,0 +1,220 @@
+"""YAML to lists, maps and text, with the line of each.
+
+The tree is built from the parser's events. So no scalar is ever converted (3.10 stays 3.10, yes stays
+yes), duplicate keys are seen, and the limits apply before anything large is made.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from imgbuild.spec import limits
+from imgbuild.spec.model import Origin
+from imgbuild.spec.problems import Problem, shown
+from imgbuild.spec.text import InvalidAt, line_at, read_text
+
+QUOTE = "Put text that holds any of : , [ ] { } * & ! in single quotes."
+
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
+_HARMLESS_TAGS = {None, *(f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "float", "map", "seq"))}
+# YAML either forbids these or, without a word, takes them for line breaks.
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
+
+Data = str | list["Data"] | dict[str, "Data"]
+
+
+@dataclass
+class Node:
+    value: "str | list[Node] | dict[str, Node]"
+    line: int
+    """For a map's value, the line of its key."""
+    null: bool = False
+    """Whether YAML would read it as nothing: empty, `~` or `null`, without quotes."""
+
+    def data(self) -> Data:
+        if isinstance(self.value, list):
+            return [item.data() for item in self.value]
+        if isinstance(self.value, dict):
+            return {key: item.data() for key, item in self.value.items()}
+        return self.value
+
+
+def read_keys(path: Path, problems: list[Problem]) -> dict[str, Node] | None:
+    """The file's top-level map, or None if it cannot be read as one."""
+    try:
+        root = _parse(read_text(path, limits.SPEC_BYTES), path, problems)
+        if root.null:
+            return {}
+        if not isinstance(root.value, dict):
+            raise InvalidAt(
+                root.line,
+                "a spec is a map of keys",
+                "Write one key a line, with a space after the colon, such as `cuda: 12.1`.",
+            )
+    except InvalidAt as fault:
+        problems.append(Problem(Origin(path, fault.line), fault.message, fault.remedy))
+        return None
+    return root.value
+
+
+def _parse(text: str, path: Path, problems: list[Problem]) -> Node:
+    if odd := _UNPRINTABLE.search(text):
+        character = f"U+{ord(odd[0]):04X}"
+        raise InvalidAt(
+            line_at(text, odd.start()), f"this line holds the control character {character}", "Delete it."
+        )
+    # Text pasted from a web page is often indented with no-break spaces, which YAML takes for letters.
+    text = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)
+    found: list[Problem] = []
+    try:
+        root = _Builder(text, path, found).document()
+    except yaml.MarkedYAMLError as error:
+        tabs = list(re.finditer(r"(?m)^ *\t[ \t]*", text))
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        tabbed = {line_at(text, tab.start()) for tab in tabs[:100]}
+        if line not in tabbed:
+            raise _syntax_error(error, text) from None
+        # Read on with spaces, so that the file's other faults are reported in the same run.
+        lines = text.split("\n")
+        problems += [
+            Problem(Origin(path, number), "this line is indented with a tab", "YAML indents with spaces.")
+            for number in tabbed
+            if lines[number - 1].strip()[:1] not in ("", "#")
+        ]
+        return _parse(re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(2), text), path, problems)
+    problems += found
+    return root
+
+
+def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> InvalidAt:
+    last = text.rstrip("\n").count("\n") + 1
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    opened = error.context_mark.line + 1 if error.context_mark else line
+    # An unclosed quote or bracket, or a key with no colon, is noticed only further on.
+    if "simple key" in (error.context or "") or line > last:
+        line = opened
+    context = f" {error.context}" if error.context else ""
+    since = f" that starts on line {opened}" if opened != line and "block" not in context else ""
+    return InvalidAt(
+        min(line, last),
+        f"this is not valid YAML: {error.problem}{context}{since}",
+        f"Check the indentation, and the space after each colon. {QUOTE}",
+    )
+
+
+class _Builder:
+    def __init__(self, text: str, path: Path, problems: list[Problem]) -> None:
+        self.text = text
+        self.path = path
+        self.problems = problems
+        self.events: Iterator[yaml.Event] = yaml.parse(text, _LOADER)
+        self.anchors: dict[str, tuple[Node, int, int]] = {}
+        self.values = 0
+        self.characters = 0
+
+    def document(self) -> Node:
+        nodes = (self.node(event, 0) for event in self.events if isinstance(event, yaml.NodeEvent))
+        documents = (node for node in nodes if not node.null)
+        root = next(documents, Node("", 1, null=True))
+        if second := next(documents, None):
+            raise InvalidAt(second.line, "a second YAML document starts here", "Keep one spec in a file.")
+        return root
+
+    def node(self, event: yaml.Event, depth: int) -> Node:
+        assert isinstance(event, yaml.NodeEvent) and event.start_mark
+        line = event.start_mark.line + 1
+        if depth > limits.NESTING:
+            raise _too_deep(line)
+        if isinstance(event, yaml.AliasEvent):
+            return self.alias(event.anchor or "", line, depth)
+        if getattr(event, "tag", None) not in _HARMLESS_TAGS:
+            self.complain(line, "YAML reads a leading ! as a tag, and would drop it", QUOTE)
+
+        values, characters = self.values, self.characters
+        if isinstance(event, yaml.ScalarEvent):
+            # The line break that ends a `|` or `>` block is layout, and no part of the value.
+            text = event.value.rstrip("\n") if event.style in ("|", ">") else event.value
+            node = Node(text, line, null=not event.style and text in ("", "~", "null", "Null", "NULL"))
+        elif isinstance(event, yaml.SequenceStartEvent):
+            items = [self.node(item, depth + 1) for item in self.members()]
+            node = Node([item for item in items if item.value or not item.null], line)
+        else:
+            node = Node(self.mapping(depth + 1, bool(getattr(event, "flow_style", False))), line)
+        self.spend(1, len(node.value) if isinstance(node.value, str) else 0, line)
+        if event.anchor:
+            self.anchors[event.anchor] = (node, self.values - values, self.characters - characters)
+        return node
+
+    def members(self) -> Iterator[yaml.Event]:
+        while not isinstance(event := next(self.events), yaml.CollectionEndEvent):
+            yield event
+
+    def alias(self, name: str, line: int, depth: int) -> Node:
+        if name not in self.anchors:
+            raise InvalidAt(line, f"the alias *{name} has no complete anchor &{name} before it", QUOTE)
+        node, values, characters = self.anchors[name]
+        self.spend(values, characters, line)
+        if depth + _height(node) > limits.NESTING:
+            raise _too_deep(line)
+        return node
+
+    def mapping(self, depth: int, flow: bool) -> dict[str, Node]:
+        own: dict[str, Node] = {}
+        merged: dict[str, Node] = {}
+        for key_event in self.members():
+            key = self.node(key_event, depth)
+            value_event = next(self.events)
+            value = self.node(value_event, depth)
+            if not isinstance(key.value, str):
+                raise InvalidAt(key.line, "YAML reads these brackets as a key that is not text", QUOTE)
+            if key.value == "<<":
+                for source in value.value if isinstance(value.value, list) else [value]:
+                    if not isinstance(source.value, dict):
+                        raise InvalidAt(key.line, "`<<` merges maps only", "Give it the alias of a map.")
+                    merged = source.value | merged
+            elif flow and value.null and ":" not in self.between(key_event, value_event):
+                # {A: x,y} is the two keys A and y, and {A:x} is one key.
+                message = "an entry between these braces has no value"
+                self.complain(key.line, message, f"Write `name: value`, with the space. {QUOTE}")
+            elif key.value in own:
+                message = f"duplicate key {shown(key.value)}, first on line {own[key.value].line}"
+                self.complain(key.line, message, "Keep one of the two, or join their values.")
+            else:
+                own[key.value] = Node(value.value, key.line, value.null)
+        return merged | own
+
+    def between(self, key: yaml.Event, value: yaml.Event) -> str:
+        assert key.end_mark and value.start_mark
+        return self.text[key.end_mark.index : value.start_mark.index]
+
+    def spend(self, values: int, characters: int, line: int) -> None:
+        self.values += values
+        self.characters += characters
+        if self.values > limits.VALUES or self.characters > limits.EXPANDED_CHARACTERS:
+            raise InvalidAt(
+                line,
+                f"with its aliases expanded, the spec is over the limit of {limits.VALUES:,} values "
+                f"or {limits.EXPANDED_CHARACTERS:,} characters",
+                "Use fewer aliases, and move long package lists to `requirements` files.",
+            )
+
+    def complain(self, line: int, message: str, remedy: str) -> None:
+        self.problems.append(Problem(Origin(self.path, line), message, remedy))
+
+
+def _height(node: Node) -> int:
+    if isinstance(node.value, str):
+        return 0
+    children = node.value.values() if isinstance(node.value, dict) else node.value
+    return 1 + max(map(_height, children), default=0)
+
+
+def _too_deep(line: int) -> InvalidAt:
+    return InvalidAt(
+        line,
+        f"the nesting here is over the limit of {limits.NESTING} levels",
+        "Each key takes text, a list of text or a map of text.",
+    )

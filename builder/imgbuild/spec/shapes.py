@@ -1,0 +1,49 @@
+"""The shapes in which people write a list or a map, brought to one."""
+
+import re
+import shlex
+from collections.abc import Callable
+
+from imgbuild.spec.problems import Invalid
+from imgbuild.spec.reading import Data
+
+Shape = Callable[[Data], Data]
+
+
+def one_or_many(value: Data) -> Data:
+    return [value] if isinstance(value, str) else value
+
+
+def separated_by(separators: str) -> Shape:
+    """For names that cannot hold the separator, so that `apt: git curl` is two packages."""
+
+    def split(value: Data) -> Data:
+        if not isinstance(value, str):
+            return value
+        return [part for part in re.split(separators, value) if part.strip()]
+
+    return split
+
+
+def arguments(value: Data) -> Data:
+    """One string is split into words as a shell would, but no shell runs it."""
+    if not isinstance(value, str):
+        return value
+    remedy = "Write a list. For a shell, use [sh, -c, 'COMMAND']."
+    try:
+        words = shlex.split(value)
+    except ValueError as error:
+        raise Invalid(f"cannot split the command into words: {str(error).lower()}", remedy) from None
+    if re.search(r"[|&;<>$`]", re.sub(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", "", value)):
+        raise Invalid("the command has shell syntax, but no shell will run it", remedy)
+    return [*words]
+
+
+def assignments(value: Data) -> Data:
+    """Compose's `[NAME=value]`, which many type from habit."""
+    if isinstance(value, dict):
+        return value
+    items = value.split("\n") if isinstance(value, str) else value
+    pairs = [item.partition("=") for item in items if isinstance(item, str) and "=" in item]
+    found: dict[str, Data] = {name: text for name, _, text in pairs}
+    return found if len(found) == len(items) else value

@@ -1,0 +1,57 @@
+"""Text files as editors on any system save them."""
+
+import codecs
+import re
+from pathlib import Path
+
+from imgbuild.spec.problems import Invalid
+
+# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+)
+
+
+class InvalidAt(Invalid):
+    """A fault after which the rest of the file cannot be read."""
+
+    def __init__(self, line: int, message: str, remedy: str) -> None:
+        super().__init__(message, remedy)
+        self.line = line
+
+
+def read_text(path: Path, limit: int) -> str:
+    """The file's text, without a byte-order mark and with Unix line ends."""
+    try:
+        with path.open("rb") as stream:
+            data = stream.read(limit + 1)
+    except OSError as error:
+        raise InvalidAt(1, f"cannot read the file: {error.strerror}", "Check its permissions.") from None
+    if len(data) > limit:
+        raise InvalidAt(1, f"the file is over the limit of {limit // 1024} KiB", "Split it, or shorten it.")
+    try:
+        text = data.decode(_encoding(data))
+    except UnicodeDecodeError as error:
+        # Guessing a code page would put the wrong letters into an image without a word.
+        line = data.count(b"\n", 0, error.start) + 1
+        raise InvalidAt(line, "this line is not UTF-8 or UTF-16 text", "Save the file as UTF-8.") from None
+    text = re.sub(r"\r\r?\n|\r", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
+    if marker := re.search(r"^(<{7}|>{7})( |$)", text, re.MULTILINE):
+        raise InvalidAt(line_at(text, marker.start()), "this is a merge marker", "Finish the merge.")
+    return text
+
+
+def line_at(text: str, offset: int) -> int:
+    return text.count("\n", 0, offset) + 1
+
+
+def _encoding(data: bytes) -> str:
+    for mark, encoding in _MARKS:
+        if data.startswith(mark):
+            return encoding
+    if b"\0" in data[:2] and len(data) % 2 == 0:
+        return "utf-16-be" if data[0] == 0 else "utf-16-le"
+    return "utf-8"

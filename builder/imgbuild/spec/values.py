@@ -1,0 +1,194 @@
+"""The kinds of text that a spec holds. Each function returns the usual spelling, or raises Invalid."""
+
+import re
+from urllib.parse import urlsplit
+
+from imgbuild.spec import limits
+from imgbuild.spec.problems import Invalid, nearest, shown
+
+_CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
+_REPOSITORY_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
+_REFERENCE = (
+    r"(?:(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-fA-F:]+\])(?::[0-9]+)?/)?"
+    rf"{_REPOSITORY_PART}(?:/{_REPOSITORY_PART})*(?::\w[\w.-]{{0,127}})?(?:@sha256:[0-9a-f]{{64}})?"
+)
+_ARCHITECTURES = {
+    "amd64": "amd64",
+    "x86_64": "amd64",
+    "arm64": "arm64",
+    "aarch64": "arm64",
+    "arm64/v8": "arm64",
+}
+_EXTENDED_BY = {"PATH": "path", "LD_LIBRARY_PATH": "library_paths"}
+
+
+def line(text: str) -> str:
+    """Any text that one line of a Dockerfile can hold. Messages leave it out: it may be a secret."""
+    if odd := _CONTROL.search(text):
+        what = {"\n": "a line break", "\t": "a tab"}.get(odd[0], f"the control character U+{ord(odd[0]):04X}")
+        raise Invalid(
+            f"a Dockerfile cannot hold {what} here",
+            "Remove it. For a backslash, use single quotes: between double quotes it starts an escape.",
+        )
+    if len(text.encode()) > limits.VALUE_BYTES:
+        raise Invalid(
+            f"the value is over the limit of {limits.VALUE_BYTES // 1024} KiB",
+            "Put long text in a file, and name it in `copy`.",
+        )
+    return text
+
+
+def trimmed(text: str) -> str:
+    if not text.strip():
+        raise Invalid("the value is empty", "Fill it in, or remove the entry.")
+    return line(text.strip())
+
+
+def paragraph(text: str) -> str:
+    """A label is one line, so the lines of a description are joined."""
+    if "\n" in text:
+        text = " ".join(filter(None, map(str.strip, text.split("\n"))))
+    return line(text)
+
+
+def script(text: str) -> str:
+    trimmed(re.sub("[\n\t]", " ", text))
+    return text
+
+
+def _match(pattern: str, text: str, what: str, remedy: str) -> re.Match[str]:
+    if match := re.fullmatch(pattern, trimmed(text), re.ASCII):
+        return match
+    raise Invalid(f"{shown(text)} is not {what}", remedy)
+
+
+def python_version(text: str) -> str:
+    pattern = r"(?i)(?:python|py|cp|v)?[ -]?3\.?([0-9]{1,2})(?:\.[x*])?"
+    return "3." + _match(pattern, text, "a minor version of Python", "Write two numbers, such as 3.11.")[1]
+
+
+def cuda_version(text: str) -> str:
+    pattern = r"(?i)(?:cuda|cu|v)?[ -]?([0-9]{1,3}(?:\.[0-9]{1,3}){0,2})(?:\.[x*])?"
+    version = _match(pattern, text, "a CUDA version", "Write it as 12.1, 12.1.1 or cu121.")[1]
+    return f"{version[:2]}.{version[2]}" if version.isdigit() and len(version) == 3 else version
+
+
+def cudnn_version(text: str) -> str:
+    if text.strip().lower() in ("none", "no", "false", "off"):
+        return "none"
+    pattern = r"(?i)(?:cudnn|v)?[ -]?([0-9]{1,2}(?:\.[0-9]{1,4}){0,3})(?:\.[x*])?"
+    return _match(pattern, text, "a cuDNN version", "Write it as 8, 8.9, 8.9.2.26 or none.")[1]
+
+
+def driver_version(text: str) -> str:
+    pattern = r"(?i)(?:r|v|>= ?)?([0-9]{3,4}(?:\.[0-9]{1,3}){0,2})\+?"
+    return _match(pattern, text, "a driver version", "Write it as nvidia-smi does: 535 or 535.104.05.")[1]
+
+
+def flavor(text: str) -> str:
+    choices = ("runtime", "devel")
+    if (word := text.strip().lower()) in choices:
+        return word
+    close = nearest(word, choices)
+    raise Invalid(
+        f"{shown(text)} is not a flavor", f"Did you mean {close}?" if close else "Write runtime or devel."
+    )
+
+
+def platform(text: str) -> str:
+    if architecture := _ARCHITECTURES.get(text.strip().lower().removeprefix("linux/")):
+        return f"linux/{architecture}"
+    raise Invalid(f"{shown(text)} is not a platform with CUDA wheels", "Write linux/amd64 or linux/arm64.")
+
+
+def library(text: str) -> str:
+    return _match(r"\w[\w.-]*", text, "a library's name", "Write names such as cublas or nvrtc.")[0].lower()
+
+
+def gpu(text: str) -> str:
+    remedy = "Write a model such as A100 or RTX 4090, or an architecture such as sm_86 or 8.6."
+    return _match(r"\w[\w .+-]*", " ".join(text.split()), "a GPU's name", remedy)[0].lower()
+
+
+def image_reference(text: str) -> str:
+    remedy = "Write [REGISTRY/]NAME[:TAG][@sha256:DIGEST], with the name in lower case and no password."
+    if re.search(r"@(?!sha256:)", text):
+        raise Invalid("only a sha256 digest may follow @ in an image reference", remedy)
+    return _match(_REFERENCE, text, "an image reference", remedy)[0]
+
+
+def apt_package(text: str) -> str:
+    # To apt, a leading hyphen makes an option and a trailing one a removal.
+    pattern = r"([A-Za-z0-9][A-Za-z0-9+.-]*[A-Za-z0-9+])((?::[a-z0-9]+)?(?:[=/][A-Za-z0-9][\w.+:~-]*(?<!-))?)"
+    remedy = "Write NAME, NAME=VERSION or NAME/SUITE. Commands and options go in `run`."
+    name, rest = _match(pattern, text.replace("_", "-"), "an apt package", remedy).groups()
+    return name.lower() + rest
+
+
+def user(text: str) -> str:
+    return _match(r"\w[\w.-]*(:\w[\w.-]*)?", text, "a user", "Write NAME, UID, NAME:GROUP or UID:GID.")[0]
+
+
+def env_name(text: str) -> str:
+    remedy = "Use letters, digits and underscores, and do not start with a digit."
+    name = _match(r"[A-Za-z_]\w*", text, "a variable's name", remedy)[0]
+    if name in _EXTENDED_BY:
+        raise Invalid(
+            f"setting {name} would hide the stack, and `env` does not expand ${name}",
+            f"List the folders to add under `{_EXTENDED_BY[name]}`.",
+        )
+    return name
+
+
+def label_name(text: str) -> str:
+    remedy = "Use letters, digits and . _ - /, such as com.example.team."
+    name = _match(r"\w[\w./-]*", text, "a label's name", remedy)[0]
+    if name.lower().startswith("imgbuild."):
+        raise Invalid(f"{name} is reserved for what imgbuild finds in the image", "Use a prefix of your own.")
+    return name
+
+
+def probe_name(text: str) -> str:
+    return _match(r"\w[\w .+-]*", text, "a probe's name", "Use letters, digits, spaces and . _ + -")[0]
+
+
+def absolute_path(text: str) -> str:
+    if not trimmed(text).startswith("/"):
+        raise Invalid(
+            f"{shown(text)} is not an absolute path", "Start it with /. Variables and ~ are not expanded."
+        )
+    return text.strip()
+
+
+def search_folder(text: str) -> str:
+    if re.search(r":|^\$\{?(LD_LIBRARY_)?PATH", text):
+        raise Invalid(f"{shown(text)} is not one folder", "List only the folders to add, one an entry.")
+    return absolute_path(text)
+
+
+def library_folder(text: str) -> str:
+    if odd := re.search("[#=]", text):
+        raise Invalid(f"the loader's configuration cannot hold {odd[0]} in a path", "Rename the folder.")
+    return search_folder(text)
+
+
+def package_glob(text: str) -> str:
+    remedy = "Write a name such as torch, or a pattern such as 'nvidia-*'."
+    return re.sub(r"[-_.]+", "-", _match(r"[\w.*?!\[\]-]+", text, "a package's name", remedy)[0]).lower()
+
+
+def index_url(text: str) -> str:
+    text = trimmed(text)
+    try:
+        url = urlsplit(text)
+        usable = url.scheme == "file" or (url.scheme in ("http", "https") and url.hostname and url.port != 0)
+    except ValueError:
+        usable = False
+    if "?" in text or re.search(r"^(\w+://)?[^/]*@", text) or (not usable and "@" in text):
+        raise Invalid(
+            "an index's address must hold no password or token, since specs are committed",
+            "Put the credentials in ~/.netrc, or in your pip or uv configuration for the same host.",
+        )
+    if not usable or re.search(r"[\s\"'`$\\#<>|;]", text):
+        raise Invalid(f"{shown(text)} is not an index's address", "Write it as https://HOST/simple.")
+    return text
