@@ -1,10 +1,22 @@
 """The lock: every file of an image by name, size and hash, and no address."""
 
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 FORMAT = 1
+
+# These values reach Dockerfiles, shells and paths, and a lock may come from anyone's pull request.
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+-]*$", max_length=200)]
+Release = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+!-]*$", max_length=200)]
+FileName = Annotated[
+    str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+!-]*\.(whl|conda|tar\.bz2)$", max_length=255)
+]
+Dotted = Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)*$", max_length=40)]
+Minor = Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+$", max_length=10)]
+Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.+-]*$", max_length=200)]
+Constraint = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]*[<>=!][A-Za-z0-9<>=!.,*+]+$")]
+Platform = Annotated[str, Field(pattern=r"^linux/[a-z0-9]+$")]
 
 
 class _Value(BaseModel):
@@ -12,11 +24,11 @@ class _Value(BaseModel):
 
 
 class LockedFile(_Value):
-    name: str
-    version: str
-    filename: str
-    size: int
-    sha256: str
+    name: Name
+    version: Release
+    filename: FileName
+    size: int = Field(ge=0)
+    sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
 
 
 class Wheel(LockedFile):
@@ -27,50 +39,73 @@ class Wheel(LockedFile):
 
 class CondaPackage(LockedFile):
     role: Literal["python", "nvcc"]
-    build: str
-    subdir: str
-    license: str = ""
+    build: Name
+    subdir: Name
+    license: str = Field(default="", pattern=r"^[^\x00-\x1f]*$")
 
 
 class Base(_Value):
-    reference: str
+    reference: str = Field(pattern=r"^[A-Za-z0-9\[][A-Za-z0-9_.:/@\[\]-]*$")
     """As the spec names it, never a mirror's name for it."""
-    digest: str | None = None
+    digest: str | None = Field(default=None, pattern=r"^sha256:[0-9a-f]{64}$")
     """Of the manifest or index. None when no registry answered at lock time."""
-    distro: str
+    distro: Word
     """`ID` in os-release."""
-    suite: str = ""
+    suite: Word = ""
     """`VERSION_CODENAME` in os-release."""
-    glibc: str
+    glibc: Dotted
     apt: bool
-    python: str | None = None
+    python: Minor | None = None
     """The minor version that the base's own packages offer."""
 
 
 class Stack(_Value):
     """What one platform's image holds."""
 
-    cuda: str
-    cudnn: str | None
-    python: str
+    cuda: Dotted
+    cudnn: Release | None
+    python: Minor
     """The minor version. It is the base's own unless `conda` has packages in the python role."""
     wheels: tuple[Wheel, ...]
     """In layer order: the parent's first, then CUDA, cuDNN, frameworks, and the rest by falling size."""
     conda: tuple[CondaPackage, ...] = ()
-    system: tuple[str, ...] = ()
+    system: tuple[Name, ...] = ()
     """Debian packages that the stack needs beyond the `os` stage, such as a compiler."""
-    constraints: tuple[str, ...] = ()
+    constraints: tuple[Constraint, ...] = ()
     """The lines of the constraints file that guards a child image's installs."""
-    driver: str
+    driver: Dotted
     """The oldest host driver that runs this stack."""
-    ptx_driver: str | None = None
+    ptx_driver: Dotted | None = None
     """The oldest that can also compile its PTX."""
-    gpus: tuple[str, ...] = ()
+    gpus: tuple[Annotated[str, Field(pattern=r"^sm_[0-9]+$")], ...] = ()
     """The architectures served, such as sm_86."""
+
+    @property
+    def files(self) -> tuple[Wheel | CondaPackage, ...]:
+        return (*self.wheels, *self.conda)
+
+    @property
+    def packages(self) -> dict[str, str]:
+        """Each wheel's version, by name."""
+        return {wheel.name: wheel.version for wheel in self.wheels}
+
+    @property
+    def download_size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+class Parent(_Value):
+    """What a fork must remember to tell, with no network, that its parent has moved since."""
+
+    shipped_digest: str | None = None
+    """The spec digest of the nearest ancestor that comes with imgbuild."""
+    differs: tuple[Name, ...] = ()
+    """The parent's pins that the fork did not take: package names, and `base`."""
 
 
 class Lock(_Value):
     format: int = FORMAT
     spec_digest: str
+    parent: Parent | None = None
     base: Base
-    platforms: dict[str, Stack]
+    platforms: dict[Platform, Stack] = Field(min_length=1)

@@ -1,0 +1,100 @@
+"""A lock as text: JSON with one line for each file, so that a diff shows one line for each change."""
+
+import json
+import re
+from pathlib import Path
+
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import InvalidVersion, Version
+from pydantic import ValidationError
+
+from imgbuild.errors import BadInput
+from imgbuild.files import write_atomic
+from imgbuild.lock.model import FORMAT, Lock, Stack
+
+_MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
+_ONE_LINE_EACH = {"wheels", "conda", "constraints"}
+
+
+def dump_lock(lock: Lock) -> str:
+    return _dump(lock.model_dump(mode="json"), "", "") + "\n"
+
+
+def write_lock(path: Path, lock: Lock) -> None:
+    write_atomic(path, dump_lock(lock))
+
+
+def read_lock(path: Path) -> Lock:
+    redo = f"Restore it from version control, or delete it and run `imgbuild lock {path.stem}`."
+    try:
+        # Bytes, so that json finds the encoding: editors and PowerShell add BOMs.
+        data = path.read_bytes()
+        text = data.decode(json.detect_encoding(data))
+    except FileNotFoundError:
+        raise BadInput(f"{path} does not exist", f"Run `imgbuild lock {path.stem}`.") from None
+    except (IsADirectoryError, UnicodeDecodeError):
+        raise BadInput(f"{path}:1: the lock is damaged: it is not a text file", redo) from None
+
+    if marker := _MERGE_MARKER.search(text):
+        line = text.count("\n", 0, marker.start()) + 1
+        raise BadInput(
+            f"{path}:{line}: the lock has merge conflict markers",
+            f"Take either side whole (`git checkout --ours {path}`), then run `imgbuild lock {path.stem}`.",
+        )
+    try:
+        document = json.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise BadInput(f"{path}:{getattr(error, 'lineno', 1)}: the lock is damaged: {error}", redo) from None
+
+    version = document.get("format") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise BadInput(
+            f"{path}:{_line_of(text, 'format')}: a newer imgbuild wrote this lock "
+            f"(format {version}; this one reads format {FORMAT})",
+            "Upgrade imgbuild.",
+        )
+    if version != FORMAT:
+        raise BadInput(f"{path}:1: the lock is damaged: it has no format version", redo)
+    try:
+        lock = Lock.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        line = _line_of(text, first["input"])
+        raise BadInput(f"{path}:{line}: the lock is damaged: {place}: {first['msg']}", redo) from None
+
+    for stack in lock.platforms.values():
+        if filename := _inconsistent_wheel(stack):
+            raise BadInput(
+                f"{path}:{_line_of(text, filename)}: the lock is damaged: "
+                f"{filename} is listed twice, or under another name or version",
+                redo,
+            )
+    return lock
+
+
+def _inconsistent_wheel(stack: Stack) -> str | None:
+    seen = set()
+    for wheel in stack.wheels:
+        try:
+            name, version, _, _ = parse_wheel_filename(wheel.filename)
+            if name in seen or (name, version) != (wheel.name, Version(wheel.version)):
+                return wheel.filename
+        except (InvalidWheelFilename, InvalidVersion):
+            return wheel.filename
+        seen.add(name)
+    return None
+
+
+def _line_of(text: str, value: object) -> int:
+    return text.count("\n", 0, max(text.find(json.dumps(value)), 0)) + 1
+
+
+def _dump(value: object, key: str, indent: str) -> str:
+    inner = indent + "  "
+    if isinstance(value, dict):
+        rows = [f"{inner}{json.dumps(name)}: {_dump(item, name, inner)}" for name, item in value.items()]
+        return "{\n" + ",\n".join(rows) + f"\n{indent}}}"
+    if isinstance(value, list) and value and key in _ONE_LINE_EACH:
+        return "[\n" + ",\n".join(inner + json.dumps(item) for item in value) + f"\n{indent}]"
+    return json.dumps(value)
