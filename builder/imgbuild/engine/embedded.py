@@ -24,7 +24,6 @@ def embedded_podman(home: Path | None = None) -> Podman:
         "storage.conf": f'[storage]\ndriver = "overlay"\ngraphroot = {q(home/"storage")}\nrunroot = {q(home/"run/storage")}\n',
         "containers.conf": f"""[containers]
 netns = "host"
-cgroups = "disabled"
 log_driver = "none"
 default_sysctls = []
 default_ulimits = {json.dumps(limits)}
@@ -43,7 +42,7 @@ tmp_dir = {q(home / "run/libpod")}
 runc = [{q(prefix / "bin/runc")}]
 """,
         "bin/podman": f"""#!/bin/sh
-export HOME={shlex.quote(str(home))}
+export PODMAN_IGNORE_CGROUPSV1_WARNING=1 HOME={shlex.quote(str(home))}
 export CONTAINERS_CONF="$HOME/containers.conf" CONTAINERS_STORAGE_CONF="$HOME/storage.conf" TMPDIR="$HOME/tmp" XDG_RUNTIME_DIR="$HOME/run"
 exec {shlex.quote(str(prefix / "bin/podman"))} "$@"
 """,
