@@ -24,7 +24,7 @@ def lock_changes(old: Lock, new: Lock) -> list[Change]:
     for platform in dict.fromkeys([*old.platforms, *new.platforms]):
         before, after = old.platforms.get(platform), new.platforms.get(platform)
         if before is None or after is None:
-            changes.append(Change("platform", before and platform, after and platform))
+            changes.append(Change("platform", platform if before else None, platform if after else None))
             continue
         suffix = f" ({platform})" if len(new.platforms) > 1 else ""
         changes += [Change(each.name + suffix, each.old, each.new) for each in stack_changes(before, after)]
@@ -59,7 +59,7 @@ def file_change(
     name: str, old: Wheel | CondaPackage | None, new: Wheel | CondaPackage | None
 ) -> Change | None:
     if old is None or new is None or old.version != new.version:
-        return Change(name, old and old.version, new and new.version)
+        return Change(name, old.version if old else None, new.version if new else None)
     if old.sha256 != new.sha256:
         return Change(name, f"{old.version} ({old.sha256[:8]})", f"{new.version} ({new.sha256[:8]})")
     return None

@@ -57,6 +57,8 @@ class Base(_Value):
     apt: bool
     python: Minor | None = None
     """The minor version that the base's own packages offer."""
+    user: str = Field(default="", pattern=r"^[A-Za-z0-9_.:@-]*$")
+    """The base's own USER, which the Dockerfile restores."""
 
 
 class Stack(_Value):
