@@ -1,6 +1,20 @@
 """Docker and Podman behind one interface."""
 
-from imgbuild.engine.discovery import embedded_podman, find_engine
+from imgbuild.engine.discovery import find_engine
+from imgbuild.engine.embedded import embedded_podman
+from imgbuild.engine.jobs import layer_from_container, loaded, temporary_tag
 from imgbuild.engine.model import Build, Engine, ImageInfo, Outcome, Run, StepFailed
 
-__all__ = ["Build", "Engine", "ImageInfo", "Outcome", "Run", "StepFailed", "embedded_podman", "find_engine"]
+__all__ = [
+    "Build",
+    "Engine",
+    "ImageInfo",
+    "Outcome",
+    "Run",
+    "StepFailed",
+    "embedded_podman",
+    "find_engine",
+    "layer_from_container",
+    "loaded",
+    "temporary_tag",
+]

@@ -2,11 +2,11 @@
 
 import hashlib
 import json
-import posixpath
+import shutil
 import tarfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO
+from typing import IO, cast
 
 from isal import igzip
 
@@ -15,11 +15,12 @@ from imgbuild.files import scratch_dir
 from imgbuild.oci import model
 from imgbuild.oci.model import Image, Json, Layer, canonical_json
 from imgbuild.oci.store import Store
+from imgbuild.progress import Advance
 
 CHUNK = 1 << 20
+LAYOUT_MARKER = b'{"imageLayoutVersion":"1.0.0"}'
 _GZIP = b"\x1f\x8b"
-_ZSTD = b"\x28\xb5\x2f\xfd"
-_LARGEST_DOCUMENT = 4 << 20
+_LARGEST_CONFIG = 4 << 20
 
 
 def chunks_of(stream: IO[bytes]) -> Iterator[bytes]:
@@ -31,44 +32,34 @@ def layout_index(image: Image, annotations: Json) -> bytes:
     return canonical_json({"schemaVersion": 2, "manifests": [entry]})
 
 
+def blob_name(digest: str) -> str:
+    return "blobs/" + digest.replace(":", "/")
+
+
 def write_archive(
-    store: Store, image: Image, tag: str, layers: Iterable[Layer], advance: Callable[[int], None]
+    store: Store, image: Image, tag: str, layers: Iterable[Layer], advance: Advance
 ) -> Iterator[bytes]:
     """An archive that is both an OCI layout and Docker's older format, with the blobs of `layers` alone."""
     legacy = {
-        "Config": _blob_name(image.id),
+        "Config": blob_name(image.id),
         "RepoTags": [tag],
-        "Layers": [_blob_name(layer.blob.digest) for layer in image.layers],
+        "Layers": [blob_name(layer.blob.digest) for layer in image.layers],
     }
     documents = {
-        "oci-layout": b'{"imageLayoutVersion":"1.0.0"}',
+        "oci-layout": LAYOUT_MARKER,
         "index.json": layout_index(image, {"io.containerd.image.name": tag, model.REF_NAME: tag}),
         "manifest.json": canonical_json([legacy]),
-        _blob_name(image.manifest.digest): store.path(image.manifest.digest).read_bytes(),
-        _blob_name(image.id): store.path(image.id).read_bytes(),
+        blob_name(image.manifest.digest): store.path(image.manifest.digest).read_bytes(),
+        blob_name(image.id): store.path(image.id).read_bytes(),
     }
     for name, data in documents.items():
         yield from _member(name, len(data), [data])
     for blob in dict.fromkeys(layer.blob for layer in layers):
         with store.path(blob.digest).open("rb") as stream:
-            for chunk in _member(_blob_name(blob.digest), blob.size, chunks_of(stream)):
+            for chunk in _member(blob_name(blob.digest), blob.size, chunks_of(stream)):
                 yield chunk
                 advance(len(chunk))
     yield bytes(2 * tarfile.BLOCKSIZE)
-
-
-def read_archive(stream: IO[bytes], store: Store, diff_ids: Collection[str]) -> Image:
-    """Copy a saved image with these layers into `store`."""
-    raise NotImplementedError
-
-
-def keep_layer(store: Store, path: Path) -> Layer:
-    with path.open("rb") as stream:
-        return store.put_tar(chunks_of(stream))
-
-
-def _blob_name(digest: str) -> str:
-    return "blobs/" + digest.replace(":", "/")
 
 
 def _member(name: str, size: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
@@ -78,3 +69,86 @@ def _member(name: str, size: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
     yield from chunks
     if size % tarfile.BLOCKSIZE:
         yield bytes(-size % tarfile.BLOCKSIZE)
+
+
+def read_archive(stream: IO[bytes], store: Store, diff_ids: Sequence[str], advance: Advance) -> Image:
+    """Copy the saved image that has these layers into `store`, and stop reading once nothing is missing.
+
+    Engines name and order the members differently, so each is known by its content.
+    """
+    layers = {diff_id: layer for diff_id in diff_ids if (layer := store.recall(diff_id))}
+    known = {digest for layer in layers.values() for digest in (layer.diff_id, layer.blob.digest)}
+    missing = set(diff_ids) - layers.keys()
+    config = None
+    with scratch_dir() as scratch:
+        for member, head, rest in _files(stream):
+            if _is_document(member, head):
+                config = config or _as_config(head + rest.read(), diff_ids)
+            elif missing and f"sha256:{Path(member.name).stem}" not in known:
+                with (scratch / "layer").open("wb") as spool:
+                    spool.write(head)
+                    shutil.copyfileobj(rest, spool, CHUNK)
+                if (diff_id := _diff_id(scratch / "layer")) in missing:
+                    layers[diff_id] = keep_layer(store, scratch / "layer", diff_id)
+                    missing.remove(diff_id)
+            advance(member.size)
+            if config and not missing:
+                return store.put_config(config, [layers[diff_id] for diff_id in diff_ids])
+    raise _incomplete()
+
+
+def read_config(stream: IO[bytes], diff_ids: Sequence[str]) -> bytes:
+    """The config of the saved image that has these layers."""
+    for member, head, rest in _files(stream):
+        if _is_document(member, head) and (config := _as_config(head + rest.read(), diff_ids)):
+            return config
+    raise _incomplete()
+
+
+def keep_layer(store: Store, path: Path, diff_id: str) -> Layer:
+    """Store a layer's file, compressing it unless the engine already has."""
+    with path.open("rb") as stream:
+        if _is_gzip(path):
+            return Layer(store.put(model.LAYER_GZIP, chunks_of(stream)), diff_id)
+        return store.put_tar(chunks_of(stream))
+
+
+def _files(stream: IO[bytes]) -> Iterator[tuple[tarfile.TarInfo, bytes, IO[bytes]]]:
+    """Each file with its first two bytes, which tell JSON from a layer, and the rest."""
+    try:
+        with tarfile.open(fileobj=stream, mode="r|", bufsize=CHUNK) as tar:
+            for member in tar:
+                if member.isfile():
+                    content = cast(IO[bytes], tar.extractfile(member))
+                    yield member, content.read(2), content
+    except tarfile.TarError as error:
+        raise _incomplete() from error
+
+
+def _is_document(member: tarfile.TarInfo, head: bytes) -> bool:
+    return head in (b'{"', b"{\n", b"{ ", b"{\r", b"{\t") and member.size <= _LARGEST_CONFIG
+
+
+def _as_config(document: bytes, diff_ids: Sequence[str]) -> bytes | None:
+    rootfs = json.loads(document).get("rootfs")
+    return document if rootfs and (rootfs.get("diff_ids") or []) == list(diff_ids) else None
+
+
+def _is_gzip(path: Path) -> bool:
+    with path.open("rb") as stream:
+        return stream.read(2) == _GZIP
+
+
+def _diff_id(path: Path) -> str:
+    sha = hashlib.sha256()
+    with cast(IO[bytes], igzip.open(path)) if _is_gzip(path) else path.open("rb") as stream:
+        for chunk in chunks_of(stream):
+            sha.update(chunk)
+    return f"sha256:{sha.hexdigest()}"
+
+
+def _incomplete() -> SurroundingsError:
+    return SurroundingsError(
+        "the engine's copy of the image lacks a part, or has a layer that is neither plain nor gzip",
+        "Build or pull the image again, with gzip compression.",
+    )

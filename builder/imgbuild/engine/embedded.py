@@ -14,14 +14,22 @@ from imgbuild.paths import cache_dir
 PACKAGES = ["podman >=5.8,<6", "runc >=1.2", "libsqlite", "isa-l"]
 
 
+def is_set_up() -> bool:
+    return (cache_dir() / "podman/bin/podman").exists()
+
+
 def embedded_podman(home: Path | None = None) -> Podman:
     prefix = fetch.conda_environment("podman", PACKAGES)
     home = home or cache_dir("podman")
     q = lambda value: json.dumps(str(value), ensure_ascii=False)
-    limits = [f"{n}={h}:{h}" for n, r in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC)) for h in [resource.getrlimit(r)[1]]]
+    limits = [
+        f"{n}={h}:{h}"
+        for n, r in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC))
+        for h in [resource.getrlimit(r)[1]]
+    ]
     files = {
         ".config/containers/policy.json": '{"default": [{"type": "insecureAcceptAnything"}]}',
-        "storage.conf": f'[storage]\ndriver = "overlay"\ngraphroot = {q(home/"storage")}\nrunroot = {q(home/"run/storage")}\n',
+        "storage.conf": f'[storage]\ndriver = "overlay"\ngraphroot = {q(home / "storage")}\nrunroot = {q(home / "run/storage")}\n',
         "containers.conf": f"""[containers]
 netns = "host"
 log_driver = "none"

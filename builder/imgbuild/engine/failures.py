@@ -3,7 +3,7 @@
 import re
 
 from imgbuild import fetch
-from imgbuild.engine.model import StepFailed
+from imgbuild.engine.model import Outcome, StepFailed
 from imgbuild.errors import ImgbuildError, SurroundingsError
 
 TAIL_LINES = 40
@@ -19,6 +19,19 @@ _SURROUNDINGS = (
         r"cannot connect to (the docker daemon|podman)|error during connect|error reading from server",
         "the engine stopped answering",
         "Start it, then run the command again.",
+    ),
+    (
+        r"buildx component is missing|'buildx' is not a docker command",
+        "Docker's client has no buildx plug-in",
+        "Install it (docker-buildx-plugin from Docker, or docker-buildx from Debian or Ubuntu), "
+        "or use --engine podman.",
+    ),
+    (
+        r"could not select device driver|unresolvable CDI devices|failed to discover GPU vendor"
+        r"|nvidia-container-cli: ",
+        "the engine cannot give a container a GPU",
+        "Check `nvidia-smi`, and install the NVIDIA Container Toolkit. Podman also needs "
+        "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, again after each new driver.",
     ),
     (
         r"temporary failure (resolving|in name resolution)|could not resolve|name or service not known"
@@ -44,7 +57,22 @@ _SURROUNDINGS = (
     ),
 )
 # A runtime reports a missing program as its own failure, though the Dockerfile named it.
-_MISSING_PROGRAM = r"exec: .*(no such file or directory|executable file not found)"
+_MISSING_PROGRAM = (
+    r"exec: .*(no such file or directory|executable file not found)|executable file `.*` not found"
+)
+
+
+class NotDocker(SurroundingsError):
+    """Podman is standing in for Docker's client or its daemon."""
+
+
+def start_failure(output: str) -> Outcome | None:
+    """What a shell would report, if a container did not start because its command cannot be run."""
+    if re.search(_MISSING_PROGRAM, output, re.IGNORECASE):
+        return Outcome(127, "", output)
+    return (
+        Outcome(126, "", output) if re.search(r"exec: .*(permission denied|is a directory)", output) else None
+    )
 
 
 def engine_error(doing: str, output: str) -> SurroundingsError:

@@ -33,6 +33,9 @@ class Podman:
         info: Json = json.loads(self._podman("asking Podman about itself", "info", "--format=json"))
         return info
 
+    def check(self) -> None:
+        self.describe()
+
     def describe(self) -> str:
         return f"Podman {self._info['version']['Version']}" + (f" ({self._kind})" if self._kind else "")
 
@@ -61,7 +64,7 @@ class Podman:
                 (blobs / diff_id[7:]).touch()
             save = [self._program, "save", "-q", "--format=oci-dir", "--uncompressed", "-o", ".", info.handle]
             process.output(f"exporting {reference}", save, cwd=layout)
-            layers = [store.recall(d) or archive.keep_layer(store, blobs / d[7:]) for d in info.diff_ids]
+            layers = [store.recall(d) or archive.keep_layer(store, blobs / d[7:], d) for d in info.diff_ids]
             return store.put_config((blobs / info.id[7:]).read_bytes(), layers)
 
     def pull(self, reference: str) -> None:
@@ -97,7 +100,9 @@ class Podman:
             self._podman(doing, "create", *options, "--", reference)
             if run.send:
                 with run.send.open("rb") as tar:
-                    process.output(doing, [self._program, "cp", "--archive=false", "-", f"{name}:/"], stdin=tar)
+                    process.output(
+                        doing, [self._program, "cp", "--archive=false", "-", f"{name}:/"], stdin=tar
+                    )
             start = [self._program, "start", "--attach", name]
             timed_out = False
             with process.child(start, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as client:
@@ -116,7 +121,7 @@ class Podman:
             process.attempt([self._program, "rm", "--force", "--time=0", "--volumes", name])
 
     def attach(self, reference: str, command: Sequence[str], *, gpu: bool) -> int:
-        return process.run_attached(self.cli(), [_GPU] if gpu else [], reference, command)
+        return process.run_attached(self._program, [_GPU] if gpu else [], reference, command)
 
     def has_gpu(self) -> bool:
         return any(Path("/etc/cdi").glob("nvidia*"))

@@ -5,7 +5,6 @@ import re
 import secrets
 import signal
 import subprocess
-import sys
 import threading
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
@@ -113,20 +112,26 @@ def run_build(command: Sequence[str], build: Build, env: Mapping[str, str] | Non
             raise build_error(build.tag, "".join(tail), network=build.network)
 
 
-def run_attached(command: Sequence[str], options: Sequence[str], reference: str, args: Sequence[str]) -> int:
+def run_attached(
+    program: str,
+    options: Sequence[str],
+    reference: str,
+    command: Sequence[str],
+    env: Mapping[str, str] | None = None,
+) -> int:
     """`docker run` or `podman run` on this process's standard streams."""
     name = container_name()
-    terminal = ["--tty"] if sys.stdin.isatty() and sys.stdout.isatty() else []
-    start = [*command, "run", "--rm", "--interactive", "--pull=never", f"--name={name}", *terminal, *options]
-    with subprocess.Popen([*start, "--", reference, *args]) as process:
+    terminal = ["--tty"] if os.isatty(0) and os.isatty(1) else []
+    start = [program, "run", "--rm", "--interactive", "--pull=never", f"--name={name}", *terminal, *options]
+    with subprocess.Popen([*start, "--", reference, *command], env=env) as client:
         try:
-            return process.wait()
+            return client.wait()
         except BaseException:
             # The command is the container's first process, which ignores signals that it has no handler for.
             with uninterrupted():
-                attempt([*command, "kill", name])
+                attempt([program, "kill", name], env=env)
                 with suppress(subprocess.TimeoutExpired):
-                    process.wait(2)
-                process.kill()
-                attempt([*command, "rm", "--force", "--volumes", name])
+                    client.wait(2)
+                client.kill()
+                attempt([program, "rm", "--force", "--volumes", name], env=env)
             raise

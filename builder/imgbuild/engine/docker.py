@@ -1,0 +1,190 @@
+"""Docker, with either image store: the Engine API for images and containers, BuildKit for builds."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO
+
+from docker.errors import NotFound
+from docker.utils import parse_repository_tag
+
+from imgbuild import progress
+from imgbuild.engine import archive, gpus, images, process
+from imgbuild.engine.docker_api import Daemon, explained
+from imgbuild.engine.docker_run import run_container
+from imgbuild.engine.failures import engine_error
+from imgbuild.engine.model import Build, ImageInfo, Outcome, Run
+from imgbuild.errors import SurroundingsError
+from imgbuild.files import write_atomic
+from imgbuild.oci.model import Image, Json, Layer, digest_of
+from imgbuild.oci.store import Store
+from imgbuild.paths import cache_dir
+
+# BuildKit gives these to RUN steps, and keeps them out of the cache key, the image and its history.
+_PROXIES = {"http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy"}
+
+
+class Docker:
+    name = "docker"
+
+    def __init__(self, daemon: Daemon) -> None:
+        self._daemon = daemon
+        self._api = daemon.api
+        self._containerd = "io.containerd.snapshotter" in str(daemon.info.get("DriverStatus"))
+
+    def describe(self) -> str:
+        store = "containerd" if self._containerd else "classic"
+        return f"Docker {self._daemon.info['ServerVersion'].partition('+')[0]} ({store} store)"
+
+    def cli(self) -> list[str]:
+        return ["docker"]
+
+    def build(self, build: Build) -> None:
+        env = {
+            **self._daemon.environment(),
+            "DOCKER_BUILDKIT": "1",
+            # The builder named after the context is the daemon's own, and no other sees its images.
+            "BUILDX_BUILDER": self._daemon.context,
+            "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
+        }
+        # By name alone, so that a proxy's password is not in the list of processes.
+        proxies = [f"--build-arg={name}" for name in os.environ if name.lower() in _PROXIES]
+        with images.replacing(build.tag, self._look, self.remove):
+            process.run_build([self._daemon.program, "build", "--progress=plain", *proxies], build, env)
+
+    def load(self, store: Store, image: Image, tag: str) -> None:
+        handle = image.manifest.digest if self._containerd else image.id
+        with images.replacing(tag, self._look, self.remove):
+            if self._look(handle):
+                self._tag(handle, tag)
+            else:
+                lacking = self._lacking(image)
+                try:
+                    self._send(store, image, tag, lacking)
+                except SurroundingsError:
+                    if len(lacking) == len(image.layers):
+                        raise
+                    # Another process may have removed the layers that were left out.
+                    self._send(store, image, tag, image.layers)
+            if self._containerd:
+                _write_note(handle, image.id, [layer.blob.digest for layer in image.layers])
+
+    def _lacking(self, image: Image) -> Sequence[Layer]:
+        with explained("listing images"):
+            handles = set(self._api.images(quiet=True))
+        if self._containerd:
+            # This store keeps blobs, and accepts an archive without those that it has.
+            held = {digest for handle in handles for digest in _read_note(handle).get("blobs", ())}
+            return [layer for layer in image.layers if layer.blob.digest not in held]
+        # This one keeps chains of layers, and never opens the file of a layer whose chain it has.
+        wanted = [layer.diff_id for layer in image.layers]
+        chains = (list(images.diff_ids_of(found)) for found in map(self._look, handles) if found)
+        shared = max((len(os.path.commonprefix([wanted, chain])) for chain in chains), default=0)
+        return image.layers[shared:]
+
+    def _send(self, store: Store, image: Image, tag: str, layers: Sequence[Layer]) -> None:
+        size = sum(blob.size for blob in {layer.blob for layer in layers})
+        with progress.step(f"Loading {tag} into Docker", size) as advance, explained(f"loading {tag}"):
+            content = archive.write_archive(store, image, tag, layers, advance)
+            for message in self._api.load_image(content, quiet=True):
+                said = message.get("error") or message.get("stream", "")
+                if "error" in message or said.startswith("Error unpacking"):
+                    if self._containerd:
+                        # It records the image before it unpacks it.
+                        with suppress(SurroundingsError):
+                            self.remove(image.manifest.digest)
+                    raise engine_error(f"loading {tag}", said)
+
+    def export(self, reference: str, store: Store) -> Image:
+        found = self._require(reference)
+        with progress.step(f"Reading {reference} from Docker") as advance, self._saved(found) as stream:
+            image = archive.read_archive(stream, store, images.diff_ids_of(found), advance)
+        if self._containerd and not _read_note(found["Id"]):
+            _write_note(found["Id"], image.id)
+        return image
+
+    @contextmanager
+    def _saved(self, found: Json) -> Iterator[IO[bytes]]:
+        """`docker save`. The SDK's own call gives no way to hang up early."""
+        url = f"{self._api.base_url}/v{self._api.api_version}/images/{found['Id']}/get"
+        with explained("saving an image"), self._api.get(url, stream=True) as response:
+            if not response.ok:
+                raise engine_error("saving an image", response.text)
+            yield response.raw
+
+    def pull(self, reference: str) -> None:
+        # The client, unlike the SDK, knows every kind of credential store.
+        command = [self._daemon.program, "pull", "--quiet", "--", reference]
+        with progress.step(f"Pulling {reference}"):
+            process.output(f"pulling {reference}", command, env=self._daemon.environment())
+
+    def inspect(self, reference: str) -> ImageInfo | None:
+        found = self._look(reference)
+        if found is None:
+            return None
+        if not self._containerd:
+            return images.image_info(found, found["Id"])
+        if not _read_note(found["Id"]):
+            with self._saved(found) as stream:
+                _write_note(found["Id"], digest_of(archive.read_config(stream, images.diff_ids_of(found))))
+        return images.image_info(found, _read_note(found["Id"])["config"])
+
+    def tag(self, reference: str, tag: str) -> None:
+        with images.replacing(tag, self._look, self.remove):
+            self._tag(reference, tag)
+
+    def _tag(self, reference: str, tag: str) -> None:
+        with explained(f"tagging {reference}"):
+            self._api.tag(reference, *parse_repository_tag(tag))
+
+    def remove(self, reference: str) -> None:
+        with explained(f"removing {reference}"), suppress(NotFound):
+            self._api.remove_image(reference)
+
+    def run(self, reference: str, run: Run) -> Outcome:
+        found = self._require(reference)
+        with explained(f"running {reference}"):
+            return run_container(self._api, found["Id"], images.platform_of(found), run)
+
+    def attach(self, reference: str, command: Sequence[str], *, gpu: bool) -> int:
+        options = [f"--platform={images.platform_of(self._require(reference))}"]
+        options += ["--gpus=all"] if gpu else []
+        return process.run_attached(
+            self._daemon.program, options, reference, command, self._daemon.environment()
+        )
+
+    def has_gpu(self) -> bool:
+        return gpus.docker_has_gpu(self._daemon.info, local=self._daemon.local)
+
+    def _look(self, reference: str) -> Json | None:
+        images.check_reference(reference)
+        with explained(f"inspecting {reference}"), suppress(NotFound):
+            found: Json = self._api.inspect_image(reference)
+            return found
+        return None
+
+    def _require(self, reference: str) -> Json:
+        if found := self._look(reference):
+            return found
+        raise images.absent(reference)
+
+
+# The containerd store names an image by its manifest's digest, and tells neither the config's digest nor
+# the blobs'. A note holds both. They follow from the manifest, so it is true of every daemon, for ever.
+
+
+def _note(handle: str) -> Path:
+    return cache_dir("docker") / f"{handle.removeprefix('sha256:')}.json"
+
+
+def _read_note(handle: str) -> Json:
+    try:
+        return dict(json.loads(_note(handle).read_bytes()))
+    except (FileNotFoundError, ValueError):
+        return {}
+
+
+def _write_note(handle: str, config: str, blobs: Sequence[str] = ()) -> None:
+    write_atomic(_note(handle), json.dumps({"config": config, "blobs": blobs}))

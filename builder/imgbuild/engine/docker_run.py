@@ -1,0 +1,94 @@
+"""Runs one command in a Docker container."""
+
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+
+import requests
+from docker.errors import APIError
+from docker.types import DeviceRequest
+
+from imgbuild.engine import process
+from imgbuild.engine.archive import CHUNK
+from imgbuild.engine.failures import start_failure
+from imgbuild.engine.model import Outcome, Run
+from imgbuild.files import atomic_file
+
+
+def run_container(api: Any, image: str, platform: str, run: Run) -> Outcome:
+    with ExitStack() as stack:
+        if run.send and run.read_only:
+            # Docker refuses to copy into a read-only root, so the files become a layer first.
+            carrier = stack.enter_context(_container(api, image, platform, Run(run.command, send=run.send)))
+            with process.uninterrupted():
+                image = api.commit(carrier)["Id"]
+                stack.callback(_quietly, api.remove_image, image, noprune=True)
+        container = stack.enter_context(_container(api, image, platform, run))
+        outcome = _finish(api, container, run.timeout)
+        if run.receive and outcome.status == 0:
+            with atomic_file(run.receive[1]) as tar:
+                tar.writelines(api.get_archive(container, run.receive[0], CHUNK)[0])
+        return outcome
+
+
+@contextmanager
+def _container(api: Any, image: str, platform: str, run: Run) -> Iterator[str]:
+    name = process.container_name()
+    host = api.create_host_config(
+        network_mode="host" if run.network else "none",
+        read_only=run.read_only,
+        tmpfs={"/tmp": "exec,mode=1777"} if run.read_only else None,
+        device_requests=[DeviceRequest(count=-1, capabilities=[["gpu"]])] if run.gpu else None,
+        # The daemon's default driver may keep nothing that can be read back.
+        log_config={"type": "json-file"},
+    )
+    try:
+        with process.uninterrupted():
+            api.create_container(
+                image,
+                name=name,
+                platform=platform,
+                entrypoint=list(run.command),
+                environment=dict(run.env),
+                user=run.user,
+                healthcheck={"test": ["NONE"]},
+                host_config=host,
+                use_config_proxy=run.network,
+            )
+        if run.send and not run.read_only:
+            with run.send.open("rb") as tar:
+                api.put_archive(name, "/", tar)
+        yield name
+    finally:
+        _quietly(api.remove_container, name, force=True, v=True)
+
+
+def _finish(api: Any, container: str, timeout: float | None) -> Outcome:
+    try:
+        api.start(container)
+    except APIError as error:
+        if outcome := start_failure(str(error.explanation)):
+            return outcome
+        raise
+    expired = threading.Event()
+
+    def expire() -> None:
+        expired.set()
+        _quietly(api.kill, container)
+
+    timer = threading.Timer(threading.TIMEOUT_MAX if timeout is None else timeout, expire)
+    try:
+        timer.start()
+        status = api.wait(container)["StatusCode"]
+    finally:
+        timer.cancel()
+    stdout = process.text(api.logs(container, stdout=True, stderr=False))
+    stderr = process.text(api.logs(container, stdout=False, stderr=True))
+    return Outcome(status, stdout, stderr, expired.is_set() and status != 0)
+
+
+def _quietly(call: Any, *args: object, **options: object) -> None:
+    """A clean-up, which must finish and must not hide the error that led to it."""
+    with process.uninterrupted(), suppress(requests.RequestException):
+        call(*args, **options)

@@ -1,0 +1,57 @@
+"""What Docker's and Podman's descriptions of an image have in common."""
+
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+
+from imgbuild.engine.model import ImageInfo
+from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.oci.model import Json
+
+_OWN = "localhost/imgbuild"
+
+
+def handle_of(found: Json) -> str:
+    return "sha256:" + str(found["Id"]).removeprefix("sha256:")
+
+
+def diff_ids_of(found: Json) -> tuple[str, ...]:
+    return tuple(found["RootFS"].get("Layers") or ())
+
+
+def platform_of(found: Json) -> str:
+    return f"{found['Os']}/{found['Architecture']}"
+
+
+def image_info(found: Json, image_id: str) -> ImageInfo:
+    return ImageInfo(
+        image_id, handle_of(found), platform_of(found), found["Config"] or {}, diff_ids_of(found)
+    )
+
+
+def check_reference(reference: str) -> None:
+    if not re.fullmatch(r"[A-Za-z0-9\[][\w.:/@\[\]-]*", reference) or ".." in reference.split("/"):
+        raise BadInput(
+            f"{reference!r} is not the name of an image", "Write it as REPOSITORY:TAG, or give its ID."
+        )
+
+
+def absent(reference: str) -> SurroundingsError:
+    return SurroundingsError(f"the engine has no image {reference}", "Build or pull it first.")
+
+
+@contextmanager
+def replacing(tag: str, look: Callable[[str], Json | None], remove: Callable[[str], None]) -> Iterator[None]:
+    """Around a step that moves one of imgbuild's own tags: drop the image that this leaves with no name.
+
+    That comes last, so the new image has by then taken over the layers that the two share.
+    """
+    before = look(tag) if tag.startswith(_OWN) else None
+    yield
+    after = look(handle_of(before)) if before else None
+    if after and not after.get("RepoTags"):
+        pinned = [name for name in after.get("RepoDigests") or () if not name.startswith((_OWN, "moby-"))]
+        if not pinned:
+            # The engine refuses while a container or another image needs it.
+            with suppress(SurroundingsError):
+                remove(handle_of(after))

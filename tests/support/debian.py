@@ -1,0 +1,61 @@
+"""Debian's programs, unpacked in the cache and never installed in the system."""
+
+import os
+import platform
+import subprocess
+from pathlib import Path
+
+from filelock import FileLock
+
+from imgbuild.files import scratch_dir
+from imgbuild.paths import cache_dir
+
+_KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+
+
+def debian_program(package, program, suite=None):
+    """The path of `program` in `package`. Only that package is unpacked, not what it depends on."""
+    root = debian_packages([package], suite)
+    for folder in ("usr/bin", "usr/sbin", "bin", "sbin"):
+        if (root / folder / program).exists():
+            return root / folder / program
+    raise FileNotFoundError(f"Debian's {package} has no program called {program}")
+
+
+def debian_packages(packages, suite=None):
+    """A folder that holds the files of `packages`, from the host's suite unless another is named."""
+    suite = suite or _host_suite()
+    home = cache_dir("tools", f"debian-{suite}")
+    root = home / "+".join(packages)
+    with FileLock(home / "lock"):
+        if not root.exists():
+            with scratch_dir() as scratch:
+                subprocess.run([*_apt(home, suite), "download", *packages], cwd=scratch, check=True)
+                for deb in scratch.glob("*.deb"):
+                    subprocess.run(["dpkg-deb", "--extract", deb, scratch / "root"], check=True)
+                (scratch / "root").rename(root)
+    return root
+
+
+def _host_suite():
+    return platform.freedesktop_os_release()["VERSION_CODENAME"]
+
+
+def _apt(home: Path, suite):
+    """apt-get with fresh lists of its own, from the mirror that the host takes its suite from."""
+    listing = ["apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"]
+    sources = (line.split() for line in subprocess.check_output(listing, text=True).splitlines())
+    mirror = next(uri for release, uri in sources if release == _host_suite())
+    (home / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {mirror} {suite} main\n")
+    (home / "lists" / "partial").mkdir(parents=True, exist_ok=True)
+    settings = {
+        "Dir::Etc::SourceList": home / "sources.list",
+        "Dir::Etc::SourceParts": "-",
+        "Dir::State::Lists": home / "lists",
+        "Dir::State::status": os.devnull,
+        "Dir::Cache": home,
+        "APT::Sandbox::User": "root",
+    }
+    apt = ["apt-get", "-qq", *(f"-o{name}={value}" for name, value in settings.items())]
+    subprocess.run([*apt, "update", "--error-on=any"], check=True)
+    return apt
