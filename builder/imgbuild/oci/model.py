@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
@@ -16,6 +17,11 @@ Json = dict[str, Any]
 
 def digest_of(data: bytes) -> str:
     return "sha256:" + hashlib.sha256(data).hexdigest()
+
+
+def digest_of_file(path: Path) -> str:
+    with path.open("rb") as stream:
+        return "sha256:" + hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 def canonical_json(value: object) -> bytes:
@@ -54,6 +60,11 @@ class Image:
     @property
     def id(self) -> str:
         return self.config.digest
+
+    @property
+    def blobs(self) -> tuple[Descriptor, ...]:
+        """Each blob once, with the manifest after all that it names."""
+        return tuple(dict.fromkeys([*(layer.blob for layer in self.layers), self.config, self.manifest]))
 
     @property
     def platform(self) -> str:

@@ -1,48 +1,30 @@
-"""The cache's OCI layout, which holds the images of record."""
+"""The cache's OCI layout, which holds the images of record.
+
+Every file appears by a rename, blobs before whatever names them, so processes can share the store and be
+killed at any moment. Beside the layout lie notes, one file each, that say which recipe gave which layer.
+"""
 
 import hashlib
 import json
-import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from imgbuild.files import write_atomic
+from imgbuild.errors import SurroundingsError
 from imgbuild.oci import model
+from imgbuild.oci.blobs import Blobs
+from imgbuild.oci.index import LAYOUT_MARKER, MALFORMED, checked_descriptor, read_index, write_index
 from imgbuild.oci.model import Descriptor, Image, Json, Layer, canonical_json
 from imgbuild.paths import cache_dir
 
 
-class Store:
+class Store(Blobs):
     def __init__(self, root: Path | None = None) -> None:
-        self.root = root or cache_dir("oci")
-        for folder in ("blobs/sha256", "incoming", "layers"):
-            (self.root / folder).mkdir(parents=True, exist_ok=True)
-        if not (self.root / "oci-layout").exists():
-            write_atomic(self.root / "oci-layout", '{"imageLayoutVersion":"1.0.0"}')
-
-    def path(self, digest: str) -> Path:
-        return self.root / "blobs" / "sha256" / digest.removeprefix("sha256:")
-
-    def has(self, blob: Descriptor) -> bool:
-        path = self.path(blob.digest)
-        return path.exists() and path.stat().st_size == blob.size
-
-    def put(self, media_type: str, chunks: Iterable[bytes]) -> Descriptor:
-        """Store a blob. If `chunks` raises, nothing is kept."""
-        partial = self.root / "incoming" / secrets.token_hex(8)
-        sha = hashlib.sha256()
-        try:
-            with partial.open("xb") as stream:
-                for chunk in chunks:
-                    sha.update(chunk)
-                    stream.write(chunk)
-            blob = Descriptor(media_type, f"sha256:{sha.hexdigest()}", partial.stat().st_size)
-            partial.replace(self.path(blob.digest))
-        finally:
-            partial.unlink(missing_ok=True)
-        return blob
+        super().__init__(root or cache_dir("oci"))
+        (self.root / "layers").mkdir(exist_ok=True)
+        self._ensure(self.root / "oci-layout", LAYOUT_MARKER)
 
     def put_tar(self, chunks: Iterable[bytes]) -> Layer:
         """Compress an uncompressed tar stream into a layer."""
@@ -59,19 +41,38 @@ class Store:
 
         layer = Layer(self.put(model.LAYER_GZIP, compressed()), f"sha256:{sha.hexdigest()}")
         self.remember(layer.diff_id, layer)
-        return layer
+        return self.recall(layer.diff_id) or layer
 
-    def remember(self, key: str, layer: Layer) -> None:
-        """Note that `key` (a diff ID, or any text that names a recipe) gives `layer`."""
-        write_atomic(self._note(key), canonical_json({**layer.blob.to_json(), "diffID": layer.diff_id}))
+    def remember(self, key: str, layer: Layer, *, preferred: bool = False) -> None:
+        """Note that `key` (a diff ID, or any text that names a recipe) gives `layer`.
+
+        One tar can be compressed in many ways. Its diff ID keeps the blob that it has, which a registry
+        may already hold, unless the new one is `preferred`.
+        """
+        if preferred or key != layer.diff_id or self.recall(key) is None:
+            self.write_note(key, layer.blob, {"diffID": layer.diff_id})
 
     def recall(self, key: str) -> Layer | None:
         """The layer remembered under `key`, if its blob is still here and whole."""
-        if not self._note(key).exists():
+        note = self.read_note(key)
+        if note is None or "diffID" not in note:
             return None
-        note = json.loads(self._note(key).read_bytes())
         layer = Layer(Descriptor.from_json(note), note["diffID"])
         return layer if self.has(layer.blob) else None
+
+    def write_note(self, key: str, blob: Descriptor, facts: Json) -> None:
+        """Keep facts about a blob for as long as the blob is kept."""
+        note = {**facts, **blob.to_json()}
+        self._ensure(self._note(key), canonical_json({**note, "check": _checksum(note)}))
+
+    def read_note(self, key: str) -> Json | None:
+        return _parse_note(self._note(key))
+
+    def drop_stale_notes(self) -> None:
+        for path in (self.root / "layers").iterdir():
+            note = _parse_note(path)
+            if note is None or not self.path(note["digest"]).exists():
+                path.unlink(missing_ok=True)
 
     def put_image(self, settings: Json, layers: Sequence[Layer]) -> Image:
         """Write a config (`settings` with the layers' diff IDs) and a manifest."""
@@ -91,35 +92,71 @@ class Store:
         return self.read_image(self.put(model.MANIFEST, [canonical_json(manifest)]))
 
     def read_image(self, manifest: Descriptor) -> Image:
-        content = json.loads(self.path(manifest.digest).read_bytes())
-        config = Descriptor.from_json(content["config"])
-        settings = json.loads(self.path(config.digest).read_bytes())
-        pairs = zip(content["layers"], settings["rootfs"]["diff_ids"], strict=True)
-        layers = tuple(Layer(Descriptor.from_json(blob), diff_id) for blob, diff_id in pairs)
+        try:
+            content = json.loads(self.read(manifest))
+            config = checked_descriptor(content["config"])
+            settings = json.loads(self.read(config))
+            pairs = zip(content["layers"], settings["rootfs"]["diff_ids"], strict=True)
+            layers = tuple(Layer(checked_descriptor(blob), diff_id) for blob, diff_id in pairs)
+        except MALFORMED as error:
+            raise SurroundingsError(f"{manifest.digest[:19]} is not a valid image: {error!r}") from error
         return Image(manifest, config, settings, layers)
 
     def tag(self, name: str, image: Image) -> None:
-        with FileLock(self.root / "index.lock"):
-            entries = {**self._entries(), name: image.manifest}
-            manifests = [
-                {**blob.to_json(), "annotations": {model.REF_NAME: key}} for key, blob in entries.items()
-            ]
-            write_atomic(
-                self.root / "index.json", canonical_json({"schemaVersion": 2, "manifests": manifests})
-            )
+        with self._editing_tags() as tags:
+            tags[name] = image.manifest
+
+    def untag(self, name: str) -> None:
+        with self._editing_tags() as tags:
+            tags.pop(name, None)
+
+    def tags(self) -> dict[str, Descriptor]:
+        return read_index(self.root)
 
     def get(self, name: str) -> Image | None:
         """The image tagged `name`, if all of it is here and whole."""
-        manifest = self._entries().get(name)
-        if manifest is None or not self.has(manifest):
-            return None
-        image = self.read_image(manifest)
-        return image if all(self.has(layer.blob) for layer in image.layers) else None
+        if manifest := self.tags().get(name):
+            with suppress(SurroundingsError):
+                image = self.read_image(manifest)
+                if all(self.has(blob) for blob in image.blobs):
+                    return image
+        return None
 
-    def _entries(self) -> dict[str, Descriptor]:
-        index = self.root / "index.json"
-        manifests = json.loads(index.read_bytes())["manifests"] if index.exists() else []
-        return {entry["annotations"][model.REF_NAME]: Descriptor.from_json(entry) for entry in manifests}
+    def verify(self, image: Image) -> bool:
+        """Hash all of an image, evicting what is damaged. False means: build it again.
+
+        Stamps miss damage beneath the file system, so call this when an engine or a registry rejects a blob.
+        """
+        failed = [blob for blob in image.blobs if not self.rehash(blob.digest)]
+        return not failed
+
+    @contextmanager
+    def _editing_tags(self) -> Iterator[dict[str, Descriptor]]:
+        with FileLock(self.root / "index.lock"):
+            before = self.tags()
+            tags = dict(before)
+            yield tags
+            if tags != before:
+                write_index(self.root, tags)
+
+    def _ensure(self, path: Path, data: bytes) -> None:
+        with suppress(FileNotFoundError):
+            if path.read_bytes() == data:
+                return
+        self.write(path, data)
 
     def _note(self, key: str) -> Path:
         return self.root / "layers" / hashlib.sha256(key.encode()).hexdigest()
+
+
+def _checksum(note: Json) -> str:
+    """A wrong diff ID would spoil every image that is put together from the note."""
+    return hashlib.sha256(canonical_json(note)).hexdigest()[:16]
+
+
+def _parse_note(path: Path) -> Json | None:
+    try:
+        note: Json = json.loads(path.read_bytes())
+        return note if note.pop("check") == _checksum(note) else None
+    except (FileNotFoundError, *MALFORMED):
+        return None

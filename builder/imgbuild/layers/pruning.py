@@ -1,0 +1,148 @@
+"""Freeing the cache's disk."""
+
+import os
+import re
+import shutil
+import time
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from functools import partial
+from pathlib import Path
+
+from imgbuild import oci
+from imgbuild.errors import SurroundingsError
+from imgbuild.oci import Image, Store
+from imgbuild.paths import cache_dir
+
+_BUILT = re.compile(r"localhost/imgbuild/[^/]+:latest")
+# Commands that only read images use scratch folders without holding the cache.
+_SCRATCH_GRACE = 3600
+
+
+@dataclass(frozen=True)
+class Pruned:
+    freed: int
+    """Bytes."""
+    kept: int
+    """The bytes of downloads, scratch and store that remain. Built images can hold it above `max_size`."""
+    removed: int
+    """How many blobs, downloads and scratch folders went."""
+    tags: tuple[str, ...]
+    """The store's tags that went. None is that of a built image."""
+
+
+@dataclass(frozen=True)
+class _Item:
+    name: str
+    size: int
+    used: float
+    remove: Callable[[], None]
+
+
+def prune(older_than: timedelta | None = None, max_size: int | None = None, dry_run: bool = False) -> Pruned:
+    """Remove what was last used before `older_than`, then the least recently used down to `max_size` bytes.
+
+    With neither limit, all goes that may. What a built image needs always stays, and this waits for
+    whoever holds `cache_in_use`.
+    """
+    with nullcontext() if dry_run else oci.cache_to_itself():
+        store, now = Store(), time.time()
+        if older_than is not None:
+            cutoff = now - older_than.total_seconds()
+        else:
+            cutoff = float("inf") if max_size is None else float("-inf")
+        images = _tagged(store)
+        blobs, downloads, scratch = list(_blobs(store)), list(_downloads()), list(_scratch())
+        total = sum(item.size for item in (*blobs, *downloads, *scratch))
+
+        built = {name for name in images if _BUILT.fullmatch(name)}
+        needed = {blob.digest for name in built for blob in images[name].blobs}
+        # Manifests and configs are tiny, and go only with their tag.
+        documents = {blob.digest for image in images.values() for blob in (image.manifest, image.config)}
+        doomed = [item for item in scratch if item.used < now - _SCRATCH_GRACE]
+        left = total - sum(item.size for item in doomed)
+        candidates = [
+            *downloads,
+            *(item for item in blobs if item.name not in needed and item.name not in documents),
+        ]
+        for item in sorted(candidates, key=lambda item: item.used):
+            if item.used < cutoff or (max_size is not None and left > max_size):
+                doomed.append(item)
+                left -= item.size
+
+        gone = {item.name for item in doomed}
+        surviving = {
+            name: image
+            for name, image in images.items()
+            if name in built
+            or (
+                store.last_used(image.manifest.digest) >= cutoff
+                and gone.isdisjoint(b.digest for b in image.blobs)
+            )
+        }
+        documents -= {blob.digest for image in surviving.values() for blob in image.blobs}
+        doomed += [item for item in blobs if item.name in documents]
+        tags = sorted(store.tags().keys() - surviving.keys())
+        if not dry_run:
+            _remove(store, tags, doomed)
+    freed = sum(item.size for item in doomed)
+    return Pruned(freed, total - freed, len(doomed), tuple(tags))
+
+
+def _remove(store: Store, tags: list[str], items: list[_Item]) -> None:
+    # Space comes first: on a full disk the index cannot be written before that.
+    for item in items:
+        item.remove()
+    for name in tags:
+        store.untag(name)
+    store.drop_stale_notes()
+
+
+def _tagged(store: Store) -> dict[str, Image]:
+    """Reading these does not count as using them."""
+    images = {}
+    for name, manifest in store.tags().items():
+        with suppress(SurroundingsError):
+            images[name] = store.read_image(manifest)
+    return images
+
+
+def _blobs(store: Store) -> Iterator[_Item]:
+    for digest in store.digests():
+        yield _Item(
+            digest, _measure(store.path(digest))[0], store.last_used(digest), partial(store.evict, digest)
+        )
+
+
+def _downloads() -> Iterator[_Item]:
+    return _children(cache_dir("downloads"))
+
+
+def _scratch() -> Iterator[_Item]:
+    return _children(cache_dir("tmp"))
+
+
+def _children(folder: Path) -> Iterator[_Item]:
+    for path in folder.iterdir():
+        yield _Item(str(path), *_measure(path), partial(_delete, path))
+
+
+def _measure(path: Path) -> tuple[int, float]:
+    """The bytes in a file or a tree, and when any of it was last written."""
+    size, used = 0, 0.0
+    inside = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
+    for part in (path, *(() if path.is_symlink() else inside)):
+        with suppress(FileNotFoundError):
+            status = part.lstat()
+            size += 0 if part.is_dir() else status.st_size
+            used = max(used, status.st_mtime)
+    return size, used
+
+
+def _delete(path: Path) -> None:
+    if path.is_dir() and not path.is_symlink():
+        shutil.rmtree(path, ignore_errors=True)
+    else:
+        path.unlink(missing_ok=True)

@@ -1,0 +1,134 @@
+"""Ordinary layers: one made from a few files, and an engine's made reproducible."""
+
+import copy
+import posixpath
+import struct
+import tarfile
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+from imgbuild import oci
+from imgbuild.layers.deflate import CHUNK
+from imgbuild.oci import Layer, Store
+
+_FORMAT = 1
+_PYC_HEADER = struct.Struct("<4sII")
+
+# Engines create these in order to mount over them, and some leave them in the layer.
+_MOUNT_POINTS = frozenset(
+    {"/dev", "/dev/console", "/dev/pts", "/dev/shm", "/proc", "/sys", "/.dockerenv"}
+    | {"/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/run/.containerenv", "/run/secrets"}
+)
+
+
+@dataclass(frozen=True)
+class Entry:
+    """A file if it has `data`, a symbolic link if it has `link`, and otherwise a folder. Root owns it."""
+
+    path: str
+    data: bytes | None = None
+    link: str | None = None
+    mode: int | None = None
+    """By default 644 for a file and 755 for a folder."""
+
+
+def files_layer(store: Store, entries: Iterable[Entry], epoch: int) -> Layer:
+    """A layer of exactly these entries. It names no other folder, as that would reset the base's."""
+    by_path = {oci.member_path(entry.path): entry for entry in entries}
+
+    def members() -> Iterator[tuple[tarfile.TarInfo, Iterable[bytes]]]:
+        for path, entry in sorted(by_path.items()):
+            member = tarfile.TarInfo(path[1:])
+            member.mtime = epoch
+            if entry.data is not None:
+                member.size, member.mode = len(entry.data), 0o644
+            elif entry.link is not None:
+                member.type, member.linkname, member.mode = tarfile.SYMTYPE, entry.link, 0o777
+            else:
+                member.type, member.mode = tarfile.DIRTYPE, 0o755
+            if entry.mode is not None:
+                member.mode = entry.mode
+            yield member, [entry.data or b""]
+
+    return store.put_tar(_tar(members()))
+
+
+def normalise_layer(store: Store, layer: Layer, epoch: int) -> Layer:
+    """The same files, with no time after `epoch` and nothing that only says how or where they were built."""
+    key = f"normalised {_FORMAT} {epoch} {layer.diff_id}"
+    if cached := store.recall(key):
+        return cached
+    with oci.read_layer(store, layer) as archive:
+        listing = {oci.member_path(member.name): member for member in archive}
+    litter = _litter(listing)
+
+    def members() -> Iterator[tuple[tarfile.TarInfo, Iterable[bytes]]]:
+        with oci.read_layer(store, layer) as archive:
+            for member in archive:
+                if oci.member_path(member.name) not in litter:
+                    content = _content(archive, member, listing, epoch) if member.isreg() else ()
+                    yield _normalised(member, epoch), content
+
+    result = store.put_tar(_tar(members()))
+    store.remember(key, result)
+    return result
+
+
+def _litter(listing: dict[str, tarfile.TarInfo]) -> set[str]:
+    """Empty mount points, and the plain folders that are in the layer only for their sake."""
+    litter = {"/"}
+    holds_files: set[str] = set()
+    holds_litter: set[str] = set()
+    for path in sorted(listing.keys() - litter, reverse=True):
+        member = listing[path]
+        empty = (member.isdir() and path not in holds_files) or (member.isreg() and member.size == 0)
+        plain = path in holds_litter and (member.mode & 0o7777, member.uid, member.gid) == (0o755, 0, 0)
+        if empty and (plain or path in _MOUNT_POINTS or posixpath.dirname(path) == "/run/secrets"):
+            litter.add(path)
+        (holds_litter if path in litter else holds_files).add(posixpath.dirname(path))
+    return litter - {oci.member_path(member.linkname) for member in listing.values() if member.islnk()}
+
+
+def _normalised(member: tarfile.TarInfo, epoch: int) -> tarfile.TarInfo:
+    member = copy.copy(member)
+    member.name = oci.member_path(member.name)[1:]
+    if member.islnk():
+        member.linkname = oci.member_path(member.linkname)[1:]
+    if member.isreg():
+        member.type = tarfile.REGTYPE
+    else:
+        member.size = 0
+    # Engines give whiteouts the time of the build, or none.
+    is_whiteout = posixpath.basename(member.name).startswith(oci.WHITEOUT)
+    member.mtime = 0 if is_whiteout else min(int(member.mtime), epoch)
+    member.uname = member.gname = ""
+    # SELinux labels are the build host's.
+    member.pax_headers = {
+        name: value
+        for name, value in sorted(member.pax_headers.items())
+        if ".xattr." in name and not name.endswith(".security.selinux")
+    }
+    return member
+
+
+def _content(
+    archive: tarfile.TarFile, member: tarfile.TarInfo, listing: dict[str, tarfile.TarInfo], epoch: int
+) -> Iterator[bytes]:
+    stream = oci.member_content(archive, member)
+    folder, name = posixpath.split(oci.member_path(member.name))
+    if folder.endswith("/__pycache__") and name.endswith(".pyc") and member.size >= _PYC_HEADER.size:
+        # Bytecode records its source's time. Left alone, it would be stale once that time is clamped.
+        magic, flags, mtime = _PYC_HEADER.unpack(stream.read(_PYC_HEADER.size))
+        source = listing.get(f"{posixpath.dirname(folder)}/{name.partition('.')[0]}.py")
+        current = flags == 0 and source is not None and (source.issym() or int(source.mtime) == mtime)
+        yield _PYC_HEADER.pack(magic, flags, min(mtime, epoch) if current else mtime)
+    while chunk := stream.read(CHUNK):
+        yield chunk
+
+
+def _tar(members: Iterable[tuple[tarfile.TarInfo, Iterable[bytes]]]) -> Iterator[bytes]:
+    for member, content in members:
+        yield member.tobuf(tarfile.PAX_FORMAT, "utf-8")
+        yield from content
+        yield bytes(-member.size % tarfile.BLOCKSIZE)
+    yield bytes(2 * tarfile.BLOCKSIZE)

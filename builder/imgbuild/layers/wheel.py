@@ -1,0 +1,228 @@
+"""Installing a wheel into a layer, by the rules of the `installer` library."""
+
+import configparser
+import csv
+import hashlib
+import lzma
+import posixpath
+import stat
+import zipfile
+import zlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import IO
+
+from installer.records import Hash, RecordEntry
+from installer.scripts import Script
+from installer.utils import Scheme, construct_record_file, parse_entrypoints, parse_metadata_file
+from packaging.utils import canonicalize_name
+
+from imgbuild.errors import Refused
+from imgbuild.layers import record, splice, venv
+from imgbuild.layers.record import BadWheel
+from imgbuild.layers.splice import Content, File
+from imgbuild.layers.zips import zip_content
+from imgbuild.lock.model import Wheel
+from imgbuild.oci import WHITEOUT, Layer, Store
+
+INSTALLER = b"imgbuild\n"
+
+_MOST_IN_MEMORY = 64 << 20
+_METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
+_UNREADABLE = (
+    ValueError,
+    EOFError,
+    NotImplementedError,
+    csv.Error,
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+)
+
+
+def spliced(store: Store, wheel: Wheel) -> Layer | None:
+    """The wheel's layer, if the store has it whole."""
+    return splice.recall_spliced(store, _key(wheel))
+
+
+def splice_wheel(store: Store, wheel: Wheel, path: Path) -> Layer:
+    """Make the layer for the wheel at `path`, whose hash the caller has checked. Threads may call this."""
+    try:
+        with path.open("rb") as raw, zipfile.ZipFile(raw) as archive:
+            return splice.write_spliced(store, _key(wheel), _Installation(archive, raw, wheel.name).files())
+    except _UNREADABLE as error:
+        raise Refused(
+            f"{wheel.filename} cannot be installed: {error}",
+            f"Pin another version of {wheel.name}, or rebuild the wheel (`wheel unpack`, then `wheel pack`).",
+        ) from error
+
+
+def _key(wheel: Wheel) -> str:
+    return f"wheel {splice.FORMAT} {wheel.sha256}"
+
+
+@dataclass(slots=True)
+class _Row:
+    """A line of the installed RECORD."""
+
+    scheme: str
+    path: str
+    size: int
+    sha256: bytes = bytes(32)
+
+
+class _Installation:
+    def __init__(self, archive: zipfile.ZipFile, raw: IO[bytes], name: str) -> None:
+        self.archive, self.raw = archive, raw
+        self.members = _members(archive)
+        self.info = _dist_info(self.members, name)
+        self.scheme = venv.scheme(canonicalize_name(name))
+        unlisted = [f"{self.info}/RECORD{suffix}" for suffix in ("", ".jws", ".p7s")]
+        self.promises: dict[str, record.Promise] = {}
+        self.promises = record.read_promises(self._text("RECORD"), self.members, unlisted)
+        self.rows: dict[str, _Row] = {}
+
+    def files(self) -> Iterator[File]:
+        version = parse_metadata_file(self._text("WHEEL"))["Wheel-Version"]
+        if not (version or "").startswith("1."):
+            raise BadWheel(f"its Wheel-Version is {version}, and only 1.x is known")
+        for name, member in self.members.items():
+            if name not in (f"{self.info}/RECORD", f"{self.info}/INSTALLER"):
+                yield self._copied(member)
+        # As with pip, an entry point replaces a script of the same name.
+        for name, data in self._entry_points():
+            yield self._generated("scripts", _checked_path(name), data, executable=True)
+        yield self._generated("purelib", f"{self.info}/INSTALLER", INSTALLER)
+        yield self._record()
+
+    def _copied(self, member: zipfile.ZipInfo) -> File:
+        scheme, path = self._place(member.filename)
+        target = self._target(scheme, path)
+        if target in self.rows:
+            raise BadWheel(f"two of its files would both be installed as {target}")
+        mode = member.external_attr >> 16
+        executable = stat.S_ISREG(mode) and bool(mode & 0o111)
+        if scheme == "scripts" and self._starts_with(member, b"#!python"):
+            body = self._read(member).partition(b"\n")[2]
+            return self._generated(scheme, path, f"#!{venv.PYTHON}\n".encode() + body, executable=executable)
+        row = self.rows[target] = _Row(scheme, path, member.file_size)
+        return File(target, member.file_size, partial(self._content, member, row), executable)
+
+    def _generated(self, scheme: str, path: str, data: bytes, *, executable: bool = False) -> File:
+        target = self._target(scheme, path)
+        self.rows[target] = _Row(scheme, path, len(data), hashlib.sha256(data).digest())
+        return splice.file_of(target, data, executable=executable)
+
+    def _record(self) -> File:
+        """RECORD is written last. Its size is known before its hashes are, as they all have one length."""
+        path = f"{self.info}/RECORD"
+        prefixes = {
+            name: None
+            if folder == venv.SITE_PACKAGES
+            else posixpath.relpath(folder, venv.SITE_PACKAGES) + "/"
+            for name, folder in self.scheme.items()
+        }
+
+        def text() -> bytes:
+            entries = [
+                (
+                    Scheme(row.scheme),
+                    RecordEntry(row.path, Hash("sha256", record.encode_hash(row.sha256)), row.size),
+                )
+                for row in self.rows.values()
+            ]
+            entries.append((Scheme("purelib"), RecordEntry(path, None, None)))
+            return construct_record_file(entries, prefixes.get).read()
+
+        return File(self._target("purelib", path), len(text()), lambda: splice.stored([text()]), last=True)
+
+    def _place(self, name: str) -> tuple[str, str]:
+        top, _, rest = name.partition("/")
+        # Tools differ in how they spell the project's name here, even within one wheel.
+        if not rest or canonicalize_name(top) != canonicalize_name(
+            self.info.removesuffix("dist-info") + "data"
+        ):
+            return "purelib", name
+        scheme, _, path = rest.partition("/")
+        if scheme not in self.scheme or not path:
+            raise BadWheel(f"{name!r} is in none of the .data folders ({', '.join(self.scheme)})")
+        return scheme, path
+
+    def _target(self, scheme: str, path: str) -> str:
+        target = venv.real_path(posixpath.normpath(f"{self.scheme[scheme]}/{path}"))
+        if venv.is_own(target):
+            raise BadWheel(f"it would replace {target}, which belongs to the virtual environment")
+        return target
+
+    def _entry_points(self) -> list[tuple[str, bytes]]:
+        if f"{self.info}/entry_points.txt" not in self.members:
+            return []
+        try:
+            points = list(parse_entrypoints(self._text("entry_points.txt")))
+        except (AssertionError, configparser.Error) as error:
+            raise BadWheel(
+                "its entry_points.txt has a script that is not `name = module:function`"
+            ) from error
+        return [Script(*point).generate(venv.PYTHON, "posix") for point in points]
+
+    def _content(self, member: zipfile.ZipInfo, row: _Row | None = None) -> Content:
+        def keep(sha256: bytes) -> None:
+            if row:
+                row.sha256 = sha256
+
+        content = zip_content(self.archive, self.raw, member)
+        try:
+            yield from record.checked(content, self.promises.get(member.filename), keep)
+        except _UNREADABLE as error:
+            raise BadWheel(f"{member.filename!r}: {error}") from error
+
+    def _starts_with(self, member: zipfile.ZipInfo, prefix: bytes) -> bool:
+        with self.archive.open(member) as stream:
+            return stream.read(len(prefix)) == prefix
+
+    def _read(self, member: zipfile.ZipInfo) -> bytes:
+        if member.file_size > _MOST_IN_MEMORY:
+            raise BadWheel(f"{member.filename!r} is over {_MOST_IN_MEMORY >> 20} MiB")
+        return b"".join(plain for _, plain in self._content(member))
+
+    def _text(self, name: str) -> str:
+        if member := self.members.get(f"{self.info}/{name}"):
+            return self._read(member).decode()
+        raise BadWheel(f"it has no {self.info}/{name}")
+
+
+def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
+    members = {}
+    for member in archive.infolist():
+        name = member.orig_filename
+        if name.endswith("/") or record.is_bytecode_cache(_checked_path(name)):
+            continue
+        if name in members:
+            raise BadWheel(f"it holds {name!r} twice")
+        if member.flag_bits & 1:
+            raise BadWheel(f"{name!r} is encrypted")
+        if member.compress_type not in _METHODS:
+            raise BadWheel(f"{name!r} uses compression method {member.compress_type}, which is not supported")
+        members[name] = member
+    return members
+
+
+def _checked_path(name: str) -> str:
+    parts = name.split("/")
+    if not parts[0] or ".." in parts or parts[-1] == "." or "\0" in name:
+        raise BadWheel(f"the path {name!r} leaves the folder that it is installed to")
+    if any(part.startswith(WHITEOUT) for part in parts):
+        raise BadWheel(f"the path {name!r} is a whiteout, which would delete files from the image")
+    return name
+
+
+def _dist_info(members: dict[str, zipfile.ZipInfo], name: str) -> str:
+    tops = {path.partition("/")[0] for path in members if "/" in path}
+    found = sorted(top for top in tops if top.endswith(".dist-info"))
+    if len(found) != 1:
+        raise BadWheel(f"it must have one .dist-info folder, and has {len(found)}")
+    if canonicalize_name(found[0].rsplit("-", 2)[0]) != canonicalize_name(name):
+        raise BadWheel(f"its {found[0]} is not that of {name}")
+    return found[0]

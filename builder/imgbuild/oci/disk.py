@@ -1,0 +1,52 @@
+"""Room on the cache's disk, and who may free it."""
+
+import errno
+import fcntl
+import shutil
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager
+from pathlib import Path
+
+from imgbuild import progress
+from imgbuild.errors import SurroundingsError
+from imgbuild.paths import cache_dir
+
+_REMEDY = "Free some space (`imgbuild prune` clears the cache), or set IMGBUILD_CACHE to a larger disk."
+
+
+def require_free_space(path: Path, size: int) -> None:
+    """Refuse to start work that needs `size` bytes on the disk of `path`, which need not exist yet."""
+    path = path.absolute()
+    free = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
+    if free < size:
+        needed, left = progress.format_size(size), progress.format_size(free)
+        raise SurroundingsError(f"{path} needs about {needed} of free disk, and has {left}", _REMEDY)
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)
+
+
+def disk_full(path: Path) -> SurroundingsError:
+    return SurroundingsError(f"the disk that holds {path} is full", _REMEDY)
+
+
+def cache_in_use() -> AbstractContextManager[None]:
+    """Keep `prune` away. Any number of processes may hold this, and one process may nest it."""
+    return _locked(fcntl.LOCK_SH, "Waiting for `imgbuild prune` to finish ...")
+
+
+def cache_to_itself() -> AbstractContextManager[None]:
+    """Wait until nothing holds `cache_in_use`, and keep it so."""
+    return _locked(fcntl.LOCK_EX, "Waiting for the imgbuild commands that are using the cache ...")
+
+
+@contextmanager
+def _locked(kind: int, waiting: str) -> Iterator[None]:
+    with (cache_dir() / "use.lock").open("a+b") as guard:
+        try:
+            fcntl.flock(guard, kind | fcntl.LOCK_NB)
+        except BlockingIOError:
+            progress.say(waiting)
+            fcntl.flock(guard, kind)
+        yield

@@ -1,0 +1,109 @@
+"""Copying an image out of the store, as an OCI layout of its own."""
+
+import json
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+
+from imgbuild import progress
+from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.files import atomic_file, write_atomic
+from imgbuild.oci import model
+from imgbuild.oci.blobs import damaged
+from imgbuild.oci.disk import cache_in_use, require_free_space
+from imgbuild.oci.index import LAYOUT_MARKER, MALFORMED, write_index_entries
+from imgbuild.oci.model import Descriptor, Image, Json
+from imgbuild.oci.store import Store
+
+_CONTAINERD_NAME = "io.containerd.image.name"
+
+
+def export_layout(store: Store, image: Image, name: str, folder: Path) -> None:
+    """Write `image`, which engines will call `name`, into an empty folder or an existing layout."""
+    try:
+        _check_target(store, folder)
+        with cache_in_use(), _removed_on_failure(folder):
+            write_atomic(folder / "oci-layout", LAYOUT_MARKER)
+            _copy_blobs(store, image, folder)
+            # Exports into one layout take turns here, so that none drops another's entry.
+            with FileLock(store.root / "export.lock"):
+                _write_names(image, name, folder)
+    except OSError as error:
+        raise SurroundingsError(f"could not write the layout {folder}: {error}") from error
+
+
+def _check_target(store: Store, folder: Path) -> None:
+    remedy = "Name a new or empty folder, or an earlier export."
+    if folder.resolve() == store.root.resolve():
+        raise BadInput(f"{folder} is imgbuild's own cache", remedy)
+    if folder.exists() and not folder.is_dir():
+        raise BadInput(f"{folder} is not a folder", remedy)
+    if folder.exists() and any(folder.iterdir()) and not (folder / "oci-layout").is_file():
+        raise BadInput(f"{folder} holds other files, and is not an OCI layout", remedy)
+    try:
+        _entries(folder)
+    except MALFORMED:
+        raise BadInput(f"{folder / 'index.json'} is not an OCI index", remedy) from None
+
+
+@contextmanager
+def _removed_on_failure(folder: Path) -> Iterator[None]:
+    is_new = not folder.exists()
+    try:
+        yield
+    except BaseException:
+        if is_new:
+            shutil.rmtree(folder, ignore_errors=True)
+        raise
+
+
+def _copy_blobs(store: Store, image: Image, folder: Path) -> None:
+    """Copies, not links: a change to an export must not reach the cache."""
+
+    def target(blob: Descriptor) -> Path:
+        return folder / store.path(blob.digest).relative_to(store.root)
+
+    missing = [blob for blob in image.blobs if not _holds(target(blob), blob)]
+    total = sum(blob.size for blob in missing)
+    require_free_space(folder, total)
+    with progress.step(f"Writing {folder}", total) as advance:
+        for blob in missing:
+            if not store.has(blob):
+                raise damaged(blob)
+            with store.path(blob.digest).open("rb") as source, atomic_file(target(blob)) as copy:
+                while chunk := source.read(1 << 20):
+                    advance(copy.write(chunk))
+
+
+def _holds(path: Path, blob: Descriptor) -> bool:
+    return path.is_file() and model.digest_of_file(path) == blob.digest
+
+
+def _write_names(image: Image, name: str, folder: Path) -> None:
+    def name_of(entry: Json) -> str | None:
+        annotations: dict[str, str] = entry.get("annotations", {})
+        return annotations.get(model.REF_NAME)
+
+    entry = {**image.manifest.to_json(), "annotations": {model.REF_NAME: name, _CONTAINERD_NAME: name}}
+    write_index_entries(folder, [*(other for other in _entries(folder) if name_of(other) != name), entry])
+
+    # Docker's classic store reads this file in place of the index.
+    legacy = folder / "manifest.json"
+    try:
+        others = [other for other in json.loads(legacy.read_bytes()) if name not in (other["RepoTags"] or [])]
+    except (FileNotFoundError, *MALFORMED):
+        others = []
+    paths = [
+        f"blobs/{blob.digest.replace(':', '/')}" for blob in (image.config, *(x.blob for x in image.layers))
+    ]
+    write_atomic(legacy, json.dumps([*others, {"Config": paths[0], "RepoTags": [name], "Layers": paths[1:]}]))
+
+
+def _entries(folder: Path) -> list[Json]:
+    index = folder / "index.json"
+    return (
+        [dict(entry) for entry in json.loads(index.read_bytes())["manifests"] or []] if index.exists() else []
+    )
