@@ -1,0 +1,77 @@
+"""The download cache. A file is at downloads/SHA256/FILENAME only once its hash has been checked."""
+
+import fcntl
+import hashlib
+import os
+import re
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from imgbuild.errors import BadInput
+from imgbuild.fetch.network import Stopped
+from imgbuild.lock.model import LockedFile
+from imgbuild.paths import cache_dir
+
+PARTIAL = ".partial"
+
+
+def cached_path(file: LockedFile) -> Path:
+    if not re.fullmatch(r"[0-9a-f]{64}", file.sha256) or not re.fullmatch(r"\w[\w.+!=~-]*", file.filename):
+        raise BadInput(
+            f"the lock has no valid file name and sha256 for {file.name!r}",
+            "Restore the lock, or delete it and run `imgbuild lock`.",
+        )
+    return cache_dir("downloads") / file.sha256 / file.filename
+
+
+def is_cached(file: LockedFile) -> bool:
+    return cached_path(file).is_file()
+
+
+def discard(file: LockedFile) -> None:
+    with claim(file, threading.Event()) as path:
+        path.unlink(missing_ok=True)
+        path.with_name(PARTIAL).unlink(missing_ok=True)
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+@contextmanager
+def claim(file: LockedFile, stop: threading.Event) -> Iterator[Path]:
+    """The file's place, kept from other threads and processes.
+
+    The lock is on the folder itself, which goes away if it ends up empty, so a failure leaves nothing.
+    """
+    path = cached_path(file)
+    while True:
+        path.parent.mkdir(exist_ok=True)
+        try:
+            descriptor = os.open(path.parent, os.O_RDONLY)
+        except FileNotFoundError:
+            continue
+        try:
+            if _take(descriptor, path.parent):
+                try:
+                    yield path
+                    return
+                finally:
+                    with suppress(OSError):
+                        path.parent.rmdir()
+        finally:
+            os.close(descriptor)
+        if stop.wait(0.05):
+            raise Stopped
+
+
+def _take(descriptor: int, folder: Path) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The last holder may have removed the folder since it was opened.
+        return os.path.samestat(os.fstat(descriptor), folder.stat())
+    except (BlockingIOError, FileNotFoundError):
+        return False

@@ -1,0 +1,182 @@
+"""Solving against conda-forge, and installing its programs into the cache."""
+
+import asyncio
+import json
+import os
+import shutil
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from filelock import FileLock
+
+from imgbuild import progress
+from imgbuild.errors import Refused, SurroundingsError
+from imgbuild.fetch.cache import discard, sha256_of
+from imgbuild.fetch.channel import channel_index
+from imgbuild.fetch.credentials import origin, redact
+from imgbuild.fetch.fetching import fetch_files
+from imgbuild.fetch.user_config import index_settings
+from imgbuild.files import scratch_dir, write_atomic
+from imgbuild.lock.model import CondaPackage
+from imgbuild.paths import cache_dir
+
+if TYPE_CHECKING:
+    from rattler import Client, RepoDataRecord
+
+_environment_lock = threading.Lock()
+
+
+def conda_channel() -> str:
+    """Its address, without credentials or a final slash."""
+    return channel_index().url.rstrip("/")
+
+
+def conda_solve(specs: Sequence[str], **options: Any) -> "list[RepoDataRecord]":
+    """`rattler.solve` on the user's channel and network settings, with errors explained."""
+    from rattler import Gateway, exceptions, solve
+
+    channel = conda_channel()
+    try:
+        gateway = Gateway(cache_dir("conda-index"), client=_client())
+        return asyncio.run(solve([channel], specs, gateway=gateway, **options))
+    except exceptions.SolverError as error:
+        raise Refused(
+            redact(f"conda-forge has no set of packages for {', '.join(specs)}\n{error}".rstrip()),
+            "If IMGBUILD_CONDA_CHANNEL or your conda configuration names a mirror, check that it is complete.",
+        ) from None
+    except (exceptions.GatewayError, exceptions.FetchRepoDataError) as error:
+        raise SurroundingsError(
+            redact(f"cannot read the conda channel {channel} ({error})"),
+            "Check the network, or name a mirror of conda-forge in IMGBUILD_CONDA_CHANNEL.",
+        ) from None
+
+
+def _client() -> "Client":
+    from rattler import Client
+    from rattler.networking import AddHeadersMiddleware, AuthenticationMiddleware, RetryMiddleware
+
+    settings = index_settings()
+    channel = channel_index()
+    login = channel.login or settings.login_for(channel.url)
+
+    def sign(host: str, path: str) -> dict[str, str] | None:
+        return (
+            {"Authorization": f"Basic {login.basic()}"} if login and host == origin(channel.url)[1] else None
+        )
+
+    with _variables(settings.network_environment()):
+        return Client(
+            [
+                RetryMiddleware(min(settings.retries, 2)),
+                AuthenticationMiddleware(),
+                AddHeadersMiddleware(sign),
+            ]
+        )
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    """rattler takes its proxy and its CA bundle from the environment, when a client is made."""
+    with _environment_lock:
+        before = {name: os.environ[name] for name in values if name in os.environ}
+        os.environ.update(values)
+        try:
+            yield
+        finally:
+            for name in values:
+                del os.environ[name]
+            os.environ.update(before)
+
+
+def conda_environment(name: str, specs: Sequence[str], *, offline: bool = False) -> Path:
+    """A prefix with those packages, installed on first use.
+
+    conda writes the prefix's own path into its files. So the archives stay beside it, and a cache that has
+    moved is installed again from them, with no network.
+    """
+    from rattler import Subdir
+
+    folder = cache_dir("tools", name)
+    prefix, stamp = folder / "prefix", folder / "installed.json"
+    request = {"specs": sorted(specs), "subdir": str(Subdir.current())}
+    installed = {**request, "prefix": str(prefix)}
+    with FileLock(folder / "lock"):
+        if _read(stamp) == installed and prefix.is_dir():
+            return prefix
+        kept = _read(folder / "packages.json")
+        archives = folder / "packages"
+        if kept.get("request") != request or not all(_is_whole(archives, entry) for entry in kept["records"]):
+            if offline:
+                raise SurroundingsError(
+                    f"{name} is not in the cache, and --offline forbids fetching it",
+                    "Run `imgbuild fetch SPEC` where there is a network.",
+                )
+            kept = {"request": request, "records": _download(name, specs, archives)}
+            write_atomic(folder / "packages.json", json.dumps(kept))
+        stamp.unlink(missing_ok=True)
+        shutil.rmtree(prefix, ignore_errors=True)
+        with progress.step(f"Installing {name}"):
+            _install(kept["records"], archives, prefix)
+        write_atomic(stamp, json.dumps(installed))
+    return prefix
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError):
+        return {}
+
+
+def _is_whole(archives: Path, entry: dict[str, Any]) -> bool:
+    path = archives / entry["filename"]
+    return bool(path.is_file() and sha256_of(path) == entry["sha256"])
+
+
+def _download(name: str, specs: Sequence[str], archives: Path) -> list[dict[str, Any]]:
+    from rattler import VirtualPackage
+
+    with progress.step(f"Solving {name} from conda-forge"):
+        records = conda_solve(specs, virtual_packages=VirtualPackage.detect())
+    files = [
+        CondaPackage.model_construct(
+            name=record.name.normalized,
+            version=str(record.version),
+            filename=record.file_name,
+            size=record.size or 0,
+            sha256=(record.sha256 or b"").hex(),
+            subdir=record.subdir,
+        )
+        for record in records
+    ]
+    paths = fetch_files(files, None)
+    shutil.rmtree(archives, ignore_errors=True)
+    archives.mkdir()
+    for file in files:
+        shutil.copyfile(paths[file.sha256], archives / file.filename)
+    for file in files:
+        discard(file)
+    return [{"filename": file.filename, "sha256": file.sha256} for file in files]
+
+
+def _install(entries: list[dict[str, Any]], archives: Path, prefix: Path) -> None:
+    from rattler import RepoDataRecord, exceptions, install
+
+    async def run(unpacked: Path) -> None:
+        records = [
+            await RepoDataRecord.from_package_archive(archives / entry["filename"]) for entry in entries
+        ]
+        await install(records, prefix, cache_dir=unpacked, show_progress=False)
+
+    try:
+        with scratch_dir() as unpacked:
+            asyncio.run(run(unpacked))
+    except (exceptions.InstallerError, exceptions.IoError) as error:
+        shutil.rmtree(prefix, ignore_errors=True)
+        raise SurroundingsError(
+            f"cannot install into {prefix}: {error}",
+            "Check that its disk has room, then run the command again.",
+        ) from None

@@ -1,0 +1,81 @@
+"""Keeping passwords apart from addresses, and out of messages."""
+
+import base64
+import netrc
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
+
+from imgbuild.errors import BadInput
+
+# Every secret that this process has read, in each spelling in which a tool might echo it.
+_secrets: set[str] = set()
+# Masking a shorter one would only garble messages, and show where it occurs.
+_SHORTEST_SECRET = 6
+
+
+@dataclass(frozen=True)
+class Login:
+    user: str = field(repr=False)
+    password: str = field(repr=False)
+
+    def __post_init__(self) -> None:
+        secret = self.password or self.user  # Some indexes take a token as the user.
+        if len(secret) >= _SHORTEST_SECRET:
+            _secrets.update((secret, quote(secret, safe=""), self.basic()))
+
+    def basic(self) -> str:
+        return base64.b64encode(f"{self.user}:{self.password}".encode()).decode()
+
+
+def redact(text: str) -> str:
+    """The text without URLs' credentials, their query strings, or any password from the configuration."""
+    for secret in sorted(_secrets.copy(), key=len, reverse=True):
+        text = text.replace(secret, "****")
+    text = re.sub(r"(?<=://)[^/\s]*@", "****@", text)
+    text = re.sub(r"(://[^\s/]+/t/)[^\s/]+", r"\1****", text)  # A conda channel's token.
+    return re.sub(r"(://[^\s?]+\?)[^\s'\"`)]+", r"\1****", text)
+
+
+def split_login(url: str) -> tuple[str, Login | None]:
+    """The address without its credentials, and those."""
+    try:
+        parts = urlsplit(url)
+        valid = parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise BadInput(
+            "an index or proxy address in your configuration is not a valid URL",
+            "Check `pip config list` and the UV_* variables. In a password, write / as %2F, # as %23, ? as %3F.",
+        )
+    if "@" not in parts.netloc:
+        return url, None
+    bare = parts._replace(netloc=parts.netloc.rpartition("@")[2]).geturl()
+    return bare, Login(unquote(parts.username or ""), unquote(parts.password or ""))
+
+
+def with_login(url: str, login: Login | None) -> str:
+    if login is None:
+        return url
+    return url.replace("://", f"://{quote(login.user, safe='')}:{quote(login.password, safe='')}@", 1)
+
+
+def origin(url: str) -> tuple[str, str, int]:
+    parts = urlsplit(url)
+    return parts.scheme, parts.hostname or "", parts.port or (443 if parts.scheme == "https" else 80)
+
+
+def read_netrc() -> dict[str, Login]:
+    """Logins by host name. As for pip, a file that cannot be read or parsed counts as empty."""
+    path = Path(os.environ.get("NETRC") or os.path.expanduser("~/.netrc"))
+    try:
+        hosts = netrc.netrc(path).hosts
+    except (OSError, UnicodeError, netrc.NetrcParseError):
+        return {}
+    return {
+        host.lower(): Login(user or account or "", word or "")
+        for host, (user, account, word) in hosts.items()
+    }

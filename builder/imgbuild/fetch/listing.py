@@ -1,0 +1,137 @@
+"""What an index offers for a project, by the simple repository API, in HTML or JSON."""
+
+import json
+import threading
+from collections.abc import Mapping
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from html.parser import HTMLParser
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urldefrag, urljoin, urlsplit
+
+import httpx
+from packaging.utils import canonicalize_name
+
+from imgbuild.errors import SurroundingsError
+from imgbuild.fetch.credentials import redact
+from imgbuild.fetch.network import http_client, retrying
+from imgbuild.fetch.settings import IndexSettings
+from imgbuild.fetch.user_config import index_settings
+
+_ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
+
+
+@dataclass(frozen=True)
+class IndexFile:
+    filename: str
+    url: str
+    sha256: str | None = None
+    size: int | None = None
+    requires_python: str | None = None
+    yanked: bool = False
+
+
+def index_for(name: str, indexes: Mapping[str, str]) -> str | None:
+    """The index that a spec's `indexes` gives a package: by its name, or else by the longest pattern."""
+    name = canonicalize_name(name)
+    patterns = [pattern for pattern in indexes if fnmatchcase(name, pattern)]
+    return indexes[max(patterns, key=lambda pattern: (pattern == name, len(pattern)))] if patterns else None
+
+
+def project_files(name: str, index: str | None = None) -> list[IndexFile]:
+    """The project's files on that index, or else on the first of the user's that has any, as uv chooses."""
+    settings = index_settings()
+    with http_client(settings) as client:
+        for url in [index] if index else [known.url for known in settings.solving_indexes()]:
+            if files := read_page(project_page(url, name), client, settings):
+                return files
+    return []
+
+
+def project_page(index: str, name: str) -> str:
+    return f"{index.rstrip('/')}/{canonicalize_name(name)}/"
+
+
+def local_path(url: str) -> Path:
+    return Path(unquote(urlsplit(url).path))
+
+
+def read_page(
+    url: str, client: httpx.Client, settings: IndexSettings, stop: threading.Event | None = None
+) -> list[IndexFile]:
+    """The files that a project's page, or a find-links page or folder, lists. None if there is no page."""
+    if url.startswith("file:"):
+        return _read_folder(local_path(url))
+
+    def get() -> httpx.Response:
+        response = client.get(url, headers={"Accept": _ACCEPT})
+        return response if response.status_code in (404, 410) else response.raise_for_status()
+
+    response = retrying(get, url, settings, stop)
+    if not response.is_success:
+        return []
+    try:
+        if "json" in response.headers.get("Content-Type", ""):
+            files = [_from_json(entry, str(response.url)) for entry in json.loads(response.content)["files"]]
+        else:
+            files = _Links(str(response.url)).read(response.text)
+    except (ValueError, LookupError, TypeError, AttributeError, AssertionError):
+        raise SurroundingsError(
+            redact(f"{url} did not answer as a package index does"),
+            "Check the index's address, which usually ends in /simple.",
+        ) from None
+    # A server has no business naming files on this machine.
+    return [file for file in files if file.url.startswith(("http://", "https://"))]
+
+
+def _read_folder(path: Path) -> list[IndexFile]:
+    page = path / "index.html" if path.is_dir() else path
+    files = (
+        [IndexFile(wheel.name, wheel.as_uri()) for wheel in sorted(path.glob("*.whl"))]
+        if path.is_dir()
+        else []
+    )
+    linked = _Links(page.as_uri()).read(page.read_text(errors="replace")) if page.is_file() else []
+    return list({file.filename: file for file in files + linked}.values())
+
+
+def _from_json(entry: dict[str, Any], page: str) -> IndexFile:
+    return IndexFile(
+        filename=entry["filename"],
+        url=urldefrag(urljoin(page, entry["url"])).url,
+        sha256=entry.get("hashes", {}).get("sha256", "").lower() or None,
+        size=entry.get("size"),
+        requires_python=entry.get("requires-python") or None,
+        yanked=bool(entry.get("yanked")),
+    )
+
+
+class _Links(HTMLParser):
+    def __init__(self, base: str) -> None:
+        super().__init__()
+        self._base = base
+        self._files: list[IndexFile] = []
+
+    def read(self, html: str) -> list[IndexFile]:
+        self.feed(html)
+        return self._files
+
+    def handle_starttag(self, tag: str, attrs: list[tuple[str, str | None]]) -> None:
+        attributes = dict(attrs)
+        if tag not in ("a", "base") or not (href := attributes.get("href")):
+            return
+        url, fragment = urldefrag(urljoin(self._base, href))
+        if tag == "base":
+            self._base = url
+            return
+        algorithm, _, digest = fragment.partition("=")
+        self._files.append(
+            IndexFile(
+                filename=unquote(urlsplit(url).path.rpartition("/")[2]),
+                url=url,
+                sha256=digest.lower() if algorithm == "sha256" else None,
+                requires_python=attributes.get("data-requires-python") or None,
+                yanked="data-yanked" in attributes,
+            )
+        )

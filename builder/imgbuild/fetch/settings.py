@@ -1,0 +1,156 @@
+"""The user's indexes and network settings, and how to hand them to uv and pip."""
+
+import hashlib
+import os
+import re
+import ssl
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from imgbuild.fetch.credentials import Login, origin, with_login
+from imgbuild.files import write_atomic
+from imgbuild.paths import cache_dir
+
+# uv's other variables would add packages or constraints of this machine's to a lock.
+_UV_KEPT = re.compile(
+    r"UV_(HTTP_\w+|CONCURRENT_\w+|NATIVE_TLS|SYSTEM_CERTS|KEYRING_PROVIDER|INDEX_STRATEGY|CACHE_DIR|OFFLINE)"
+)
+
+
+@dataclass(frozen=True)
+class Index:
+    url: str
+    """Without credentials."""
+    login: Login | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return self.url.startswith("file:")
+
+
+@dataclass(frozen=True)
+class IndexSettings:
+    default: Index
+    extras: tuple[Index, ...] = ()
+    find_links: tuple[Index, ...] = ()
+    others: tuple[Index, ...] = ()
+    """Known only for their credentials, such as uv's explicit indexes."""
+    no_index: bool = False
+    netrc: Mapping[str, Login] = field(default_factory=dict)
+    proxies: Mapping[str, str] = field(default_factory=dict, repr=False)
+    """By scheme, with "no" for the hosts that are reached directly."""
+    authorities: tuple[Path, ...] = ()
+    """Files and folders of CA certificates, trusted besides the system's."""
+    client_cert: Path | None = None
+    trusted_hosts: tuple[str, ...] = ()
+    timeout: float = 30.0
+    retries: int = 4
+
+    def solving_indexes(self) -> tuple[Index, ...]:
+        """Where a lock's files may come from. A local folder's builds may exist on this machine only."""
+        return (*(index for index in self.extras if not index.is_local), self.default)
+
+    def login_for(self, url: str) -> Login | None:
+        """The credentials for that scheme, host and port, and never another's."""
+        known = (self.default, *self.extras, *self.find_links, *self.others)
+        same_host = [index for index in known if origin(index.url) == origin(url)]
+        if holders := [index for index in same_host if index.login]:
+            closest = max(holders, key=lambda index: len(os.path.commonprefix([index.url, url])))
+            if closest.login and (closest.login.password or origin(url)[1] not in self.netrc):
+                return closest.login
+        # netrc's `default` entry would otherwise go to any host that an index links to.
+        return self.netrc.get(origin(url)[1]) or (self.netrc.get("default") if same_host else None)
+
+    def ca_bundle(self) -> Path | None:
+        """One file with the system's authorities and the user's, for programs that take only one."""
+        if not self.authorities:
+            return None
+        system = ssl.get_default_verify_paths().openssl_cafile
+        files = [Path(system)] if os.path.isfile(system) else [_certifi()]
+        for path in self.authorities:
+            files += sorted(path.glob("*.[0-9]")) if path.is_dir() else [path]
+        pattern = re.compile(rb"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
+        found = (block for file in files if file.is_file() for block in pattern.findall(file.read_bytes()))
+        content = b"\n".join(dict.fromkeys(found)) + b"\n"
+        bundle = cache_dir("certificates") / f"{hashlib.sha256(content).hexdigest()[:16]}.pem"
+        if not bundle.exists():
+            write_atomic(bundle, content)
+        return bundle
+
+    def network_environment(self) -> dict[str, str]:
+        """The proxy and the certificates, as variables that most programs read."""
+        variables: dict[str, str] = {}
+        for scheme, value in self.proxies.items():
+            variables[f"{scheme}_proxy"] = variables[f"{scheme.upper()}_PROXY"] = value
+        if bundle := self.ca_bundle():
+            variables["SSL_CERT_FILE"] = str(bundle)
+        if self.client_cert:
+            variables["SSL_CLIENT_CERT"] = str(self.client_cert)
+        return variables
+
+    def uv_arguments(self) -> list[str]:
+        """For `uv pip compile`. They hold no credentials, since any user can read a command line."""
+        arguments = ["--no-config"]
+        for name, index in self._named().items():
+            arguments += ["--default-index" if index is self.default else "--index", f"{name}={index.url}"]
+        for host in self.trusted_hosts:
+            arguments += ["--allow-insecure-host", host]
+        return arguments
+
+    def uv_environment(self, indexes: Mapping[str, str] | None = None) -> dict[str, str]:
+        """The whole environment to run uv in. `indexes` are more of them, by name, that need credentials."""
+        variables = {
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(("UV_", "PIP_")) or _UV_KEPT.fullmatch(name)
+        }
+        variables |= self.network_environment()
+        variables.setdefault("UV_HTTP_TIMEOUT", str(max(1, round(self.timeout))))
+        variables.setdefault("UV_HTTP_RETRIES", str(min(self.retries, 3)))
+        for name, url in {
+            **{name: index.url for name, index in self._named().items()},
+            **(indexes or {}),
+        }.items():
+            if login := self.login_for(url):
+                prefix = f"UV_INDEX_{re.sub(r'[^A-Z0-9]', '_', name.upper())}"
+                variables |= {f"{prefix}_USERNAME": login.user, f"{prefix}_PASSWORD": login.password}
+        return variables
+
+    def pip_conf(self, indexes: Mapping[str, str] | None = None) -> str:
+        """A pip.conf for a build secret: it holds passwords, and no path of this machine.
+
+        `indexes` is a spec's, and adds its addresses as extra indexes.
+        """
+
+        def remote(urls: list[str]) -> str:
+            kept = (url for url in dict.fromkeys(urls) if not url.startswith("file:"))
+            return " ".join(with_login(url, self.login_for(url)) for url in kept)
+
+        options = {
+            "index-url": remote([self.default.url]),
+            "extra-index-url": remote([*(index.url for index in self.extras), *(indexes or {}).values()]),
+            "find-links": remote([index.url for index in self.find_links]),
+            "trusted-host": " ".join(self.trusted_hosts),
+            "proxy": self.proxy_for(self.default.url) or "",
+            "timeout": f"{self.timeout:g}",
+        }
+        return "[global]\n" + "".join(f"{key} = {value}\n" for key, value in options.items() if value)
+
+    def proxy_for(self, url: str) -> str | None:
+        from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+
+        parts = urlsplit(url)
+        if proxy_bypass_environment(parts.netloc.rpartition("@")[2], self.proxies):
+            return None
+        return self.proxies.get(parts.scheme) or self.proxies.get("all")
+
+    def _named(self) -> dict[str, Index]:
+        return {f"user{number}": index for number, index in enumerate(self.solving_indexes())}
+
+
+def _certifi() -> Path:
+    import certifi
+
+    return Path(certifi.where())

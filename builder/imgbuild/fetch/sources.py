@@ -1,0 +1,103 @@
+"""Where a locked file may be found. A lock holds no address, so this is decided at fetch time."""
+
+import hashlib
+from collections.abc import Iterator
+from pathlib import Path
+
+from imgbuild.errors import Refused, SurroundingsError
+from imgbuild.fetch.channel import channel_index
+from imgbuild.fetch.credentials import redact
+from imgbuild.fetch.listing import index_for, project_page, read_page
+from imgbuild.fetch.placeholders import placeholder_wheel
+from imgbuild.fetch.transfer import Transfer, WrongHash
+from imgbuild.files import write_atomic
+from imgbuild.lock.model import CondaPackage, LockedFile, Wheel
+from imgbuild.spec.model import Spec
+
+
+def obtain(transfer: Transfer, spec: Spec | None, offline: bool) -> None:
+    file = transfer.file
+    if isinstance(file, CondaPackage):
+        channel = channel_index().url
+        if offline and not channel.startswith("file:"):
+            raise _not_offline(file, spec)
+        transfer.run(f"{channel.rstrip('/')}/{file.subdir}/{file.filename}")
+    elif isinstance(file, Wheel) and file.source == "placeholder":
+        _write_placeholder(file, transfer.path)
+    elif isinstance(file, Wheel) and file.source == "local":
+        transfer.run(_local_wheel(file, spec).as_uri())
+    else:
+        _search_indexes(transfer, spec, offline)
+
+
+def _write_placeholder(file: Wheel, path: Path) -> None:
+    _, content = placeholder_wheel(file.name, file.version)
+    if (found := hashlib.sha256(content).hexdigest()) != file.sha256:
+        raise WrongHash(file, "imgbuild's own placeholder", found)
+    write_atomic(path, content)
+
+
+def _local_wheel(file: Wheel, spec: Spec | None) -> Path:
+    for package in spec.packages if spec else ():
+        if package.wheel and package.wheel.name == file.filename:
+            return package.wheel
+    raise Refused(
+        f"the lock has the local wheel {file.filename}, which the spec does not name",
+        "Run `imgbuild lock` to bring the lock up to date.",
+    )
+
+
+def _search_indexes(transfer: Transfer, spec: Spec | None, offline: bool) -> None:
+    """The hash says which build is meant, so any source that has that one will do."""
+    file = transfer.file
+    pages = [page for page in _pages(transfer, spec) if page.startswith("file:") or not offline]
+    failures: list[SurroundingsError] = []
+    # Folders cost no traffic, so they go first.
+    for page in sorted(pages, key=lambda page: not page.startswith("file:")):
+        try:
+            offers = read_page(page, transfer.client, transfer.settings, transfer.stop)
+            for offer in offers:
+                if offer.sha256 == file.sha256 or (offer.filename == file.filename and not offer.sha256):
+                    if offer.url.startswith("file:") or not offline:
+                        return transfer.run(offer.url)
+            if other := next((offer for offer in offers if offer.filename == file.filename), None):
+                raise WrongHash(file, other.url, other.sha256) if other.sha256 else _not_offline(file, spec)
+        except FileNotFoundError:
+            continue  # A folder's page has a dead link.
+        except SurroundingsError as failure:
+            if isinstance(failure.__context__, OSError):
+                raise  # The disk failed, and another source cannot help.
+            failures.append(failure)
+
+    if offline:
+        raise _not_offline(file, spec)
+    if failures:
+        # A folder's own build of the same name explains less than what happened on the network.
+        remote = [failure for failure in failures if "file:" not in failure.message] or failures
+        failure = next((each for each in remote if isinstance(each, WrongHash)), remote[0])
+        named = failure.message if file.filename in failure.message else f"{file.filename}: {failure.message}"
+        raise SurroundingsError(named, failure.remedy)
+    raise SurroundingsError(
+        "\n  ".join([f"no index has {file.filename}; these were searched:", *map(redact, pages)]),
+        "Name the index that has it under `indexes` or in your pip configuration, "
+        f"or run `imgbuild lock --upgrade-package {file.name}`.",
+    )
+
+
+def _pages(transfer: Transfer, spec: Spec | None) -> Iterator[str]:
+    settings, name = transfer.settings, transfer.file.name
+    chosen = index_for(name, spec.indexes) if spec else None
+    if chosen:
+        yield project_page(chosen, name)
+    # A package with an index of its own may be private, so no other server hears its name.
+    for index in () if settings.no_index else (*settings.extras, settings.default):
+        if index.is_local or not chosen:
+            yield project_page(index.url, name)
+    yield from (links.url for links in settings.find_links)
+
+
+def _not_offline(file: LockedFile, spec: Spec | None) -> SurroundingsError:
+    return SurroundingsError(
+        f"{file.filename} is not in the cache, and --offline forbids fetching it",
+        f"Run `imgbuild fetch {spec.name if spec else 'SPEC'}` where there is a network.",
+    )

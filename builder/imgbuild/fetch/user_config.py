@@ -1,0 +1,220 @@
+"""Reads the settings that the user's pip and uv have, from the places that their manuals name."""
+
+import configparser
+import os
+import re
+import sys
+import tomllib
+from pathlib import Path
+from typing import Any
+from urllib.request import getproxies
+
+from imgbuild.errors import BadInput
+from imgbuild.fetch.credentials import Login, read_netrc, split_login
+from imgbuild.fetch.settings import Index, IndexSettings
+
+
+def index_settings() -> IndexSettings:
+    """Variables win over files, and at the same level uv wins over pip."""
+    from pip._internal.models.index import PyPI
+
+    pip_variables = {
+        _option(name.removeprefix("PIP_")): value
+        for name, value in os.environ.items()
+        if name.startswith("PIP_") and value
+    }
+    pip = _pip_files() | pip_variables
+    uv = [_uv_variables(), *_uv_files()]
+
+    defaults = [
+        *_uv_indexes(uv[:1], "default"),
+        *map(as_index, pip_variables.get("index-url", "").split()),
+        *_uv_indexes(uv[1:], "default"),
+        *map(as_index, pip.get("index-url", "").split()),
+        Index(PyPI.simple_url),
+    ]
+    extras = [*_uv_indexes(uv, "extra"), *map(as_index, pip.get("extra-index-url", "").split())]
+    find_links = [*_uv_indexes(uv, "flat"), *map(as_index, pip.get("find-links", "").split())]
+    insecure = [host for table in uv for host in table.get("allow-insecure-host", [])]
+    authorities = [
+        pip.get("cert"),
+        *map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")),
+    ]
+    client_cert = pip.get("client-cert") or os.environ.get("SSL_CLIENT_CERT")
+    return IndexSettings(
+        default=defaults[0],
+        extras=tuple(dict.fromkeys(index for index in extras if index != defaults[0])),
+        find_links=tuple(dict.fromkeys(find_links)),
+        others=(*defaults[1:], *_uv_indexes(uv, "explicit")),
+        no_index=_is_true(pip.get("no-index")) or any(table.get("no-index") for table in uv),
+        netrc=read_netrc(),
+        proxies=_proxies(pip.get("proxy")),
+        authorities=tuple(dict.fromkeys(_certificate(path) for path in authorities if path)),
+        client_cert=_certificate(client_cert) if client_cert else None,
+        trusted_hosts=(*pip.get("trusted-host", "").split(), *(host.split("://")[-1] for host in insecure)),
+        timeout=_number(
+            "timeout", os.environ.get("UV_HTTP_TIMEOUT") or pip.get("timeout"), IndexSettings.timeout
+        ),
+        retries=int(
+            _number("retries", os.environ.get("UV_HTTP_RETRIES") or pip.get("retries"), IndexSettings.retries)
+        ),
+    )
+
+
+def as_index(location: str, folder: Path | None = None) -> Index:
+    if not re.match(r"\w+://|file:", location):
+        return Index(((folder or Path.cwd()) / os.path.expanduser(location)).absolute().as_uri())
+    return Index(*split_login(location))
+
+
+def _option(name: str) -> str:
+    name = name.lower().replace("_", "-").removeprefix("--")
+    return {"default-timeout": "timeout", "pypi-url": "index-url"}.get(name, name)
+
+
+def _config_folders() -> tuple[list[Path], Path]:
+    system = [Path(folder) for folder in (os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg").split(":")]
+    return system, Path(os.environ.get("XDG_CONFIG_HOME") or os.path.expanduser("~/.config"))
+
+
+def _pip_files() -> dict[str, str]:
+    chosen = os.environ.get("PIP_CONFIG_FILE", "")
+    if chosen == os.devnull:
+        return {}
+    system, user = _config_folders()
+    home = Path(os.path.expanduser("~"))
+    macos = "Library/Application Support/pip"
+    folders = [*(folder / "pip" for folder in system), Path("/etc"), Path("/", macos)]
+    if not os.path.exists(chosen):
+        folders += [home / ".pip", user / "pip", home / macos]
+    folders += [Path(sys.prefix), Path(os.environ.get("VIRTUAL_ENV") or sys.prefix)]
+
+    parser = configparser.RawConfigParser()
+    for file in [*(folder / "pip.conf" for folder in folders), Path(chosen)]:
+        try:
+            parser.read(file, encoding="utf-8-sig")
+        except (configparser.Error, UnicodeError):
+            # The parser's own message quotes the line, which may hold a password.
+            raise BadInput(
+                f"{file} is not a valid pip configuration", "`pip config list` says why."
+            ) from None
+    sections = (section for section in ("global", "download", "install") if parser.has_section(section))
+    return {_option(name): value for section in sections for name, value in parser.items(section)}
+
+
+def _uv_variables() -> dict[str, Any]:
+    """The variables, in the shape of a uv.toml."""
+
+    def entry(text: str, default: bool) -> dict[str, Any]:
+        named = re.fullmatch(r"(?:([\w.-]+)=)?(.*)", text)
+        assert named
+        return {"name": named[1], "url": named[2], "default": default}
+
+    def words(name: str) -> list[str]:
+        return os.environ.get(name, "").split()
+
+    return {
+        "index": [
+            *(entry(text, True) for text in words("UV_DEFAULT_INDEX") + words("UV_INDEX_URL")),
+            *(entry(text, False) for text in words("UV_INDEX") + words("UV_EXTRA_INDEX_URL")),
+        ],
+        "find-links": [link for link in os.environ.get("UV_FIND_LINKS", "").split(",") if link],
+        "allow-insecure-host": words("UV_INSECURE_HOST"),
+    }
+
+
+def _uv_files() -> list[dict[str, Any]]:
+    """The project's, the user's and the system's settings, in that order, each with its `folder`."""
+    if chosen := os.environ.get("UV_CONFIG_FILE"):
+        return _uv_tables(Path(chosen))
+    if _is_true(os.environ.get("UV_NO_CONFIG")):
+        return []
+    system, user = _config_folders()
+    project = [
+        folder / name
+        for folder in (Path.cwd(), *Path.cwd().parents)
+        for name in ("uv.toml", "pyproject.toml")
+    ]
+    levels = (project, [user / "uv/uv.toml"], [folder / "uv/uv.toml" for folder in (*system, Path("/etc"))])
+    return [table for files in levels for table in next(filter(None, map(_uv_tables, files)), [])]
+
+
+def _uv_tables(file: Path) -> list[dict[str, Any]]:
+    try:
+        table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+    except OSError:
+        return []
+    except ValueError as error:
+        if file.name == "pyproject.toml":
+            return []  # As for uv, a broken project nearby is no reason to stop.
+        raise BadInput(f"{file} is not valid TOML: {error}", "Mend it, or set UV_NO_CONFIG=1.") from None
+    if file.name == "pyproject.toml":
+        table = table.get("tool", {}).get("uv")
+    if table is None:
+        return []
+    return [{**part, "folder": file.absolute().parent} for part in (table.get("pip", {}), table)]
+
+
+def _uv_indexes(tables: list[dict[str, Any]], wanted: str) -> list[Index]:
+    """Those of one kind: default, extra, flat or explicit."""
+    found = []
+    for table in tables:
+        try:
+            entries = [
+                *table.get("index", []),
+                *([{"url": table["index-url"], "default": True}] if "index-url" in table else []),
+                *({"url": url} for url in table.get("extra-index-url", [])),
+                *({"url": url, "format": "flat"} for url in table.get("find-links", [])),
+            ]
+            found += [_uv_index(entry, table.get("folder")) for entry in entries if _kind(entry) == wanted]
+        except (AttributeError, KeyError, TypeError):
+            raise BadInput(
+                f"uv's configuration in {table.get('folder')} has an index that cannot be read",
+                "Give each [[index]] table a `url`, or set UV_NO_CONFIG=1.",
+            ) from None
+    return found
+
+
+def _kind(entry: dict[str, Any]) -> str:
+    if entry.get("format") == "flat":
+        return "flat"
+    return next((kind for kind in ("explicit", "default") if entry.get(kind)), "extra")
+
+
+def _uv_index(entry: dict[str, Any], folder: Path | None) -> Index:
+    index = as_index(entry["url"], folder)
+    prefix = "UV_INDEX_" + re.sub(r"[^A-Z0-9]", "_", (entry.get("name") or "").upper())
+    user, password = (os.environ.get(f"{prefix}_{part}", "") for part in ("USERNAME", "PASSWORD"))
+    if not user and not password:
+        return index
+    return Index(index.url, Login(user or (index.login.user if index.login else ""), password))
+
+
+def _proxies(pip_proxy: str | None) -> dict[str, str]:
+    found = {scheme: url for scheme, url in getproxies().items() if scheme in ("http", "https", "all", "no")}
+    if pip_proxy:
+        found |= {"http": pip_proxy, "https": pip_proxy}
+    for scheme in found.keys() - {"no"}:
+        found[scheme] = found[scheme] if "://" in found[scheme] else f"http://{found[scheme]}"
+        split_login(found[scheme])  # So that redact() knows the password.
+    return found
+
+
+def _certificate(location: str) -> Path:
+    path = Path(os.path.expanduser(location)).absolute()
+    if not path.exists():
+        raise BadInput(
+            f"the certificate file {path} does not exist",
+            "Mend `cert` or `client-cert` in pip's configuration, or the SSL_* or *_CA_BUNDLE variable.",
+        )
+    return path
+
+
+def _number(option: str, text: str | None, default: float) -> float:
+    if text and not re.fullmatch(r"[0-9]+(\.[0-9]*)?", text):
+        raise BadInput(f"pip's or uv's {option} is {text!r}, which is not a number", "Mend that setting.")
+    return float(text) if text else default
+
+
+def _is_true(text: str | None) -> bool:
+    return (text or "").lower() in ("1", "true", "yes", "on", "y", "t")
