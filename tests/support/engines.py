@@ -58,7 +58,9 @@ def running_podman(folder: Path):
         subprocess.run([program, "rm", "--all", "--force", "--time=0"], capture_output=True)
         if os.geteuid() != 0:
             # Files may belong to subordinate IDs, and a process holds the user namespace open.
-            subprocess.run([program, "unshare", "rm", "-rf", folder / "storage"], capture_output=True)
+            subprocess.run(
+                [program, "unshare", "rm", "-rf", folder / "rootless" / "storage"], capture_output=True
+            )
             subprocess.run([program, "system", "migrate"], capture_output=True)
         remove_storage(folder)
 

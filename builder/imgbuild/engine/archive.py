@@ -11,7 +11,7 @@ from typing import IO, cast
 from isal import igzip
 
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import scratch_dir
+from imgbuild.files import read_chunks, scratch_dir
 from imgbuild.oci import model
 from imgbuild.oci.model import Image, Json, Layer, canonical_json
 from imgbuild.oci.store import Store
@@ -21,10 +21,6 @@ CHUNK = 1 << 20
 LAYOUT_MARKER = b'{"imageLayoutVersion":"1.0.0"}'
 _GZIP = b"\x1f\x8b"
 _LARGEST_CONFIG = 4 << 20
-
-
-def chunks_of(stream: IO[bytes]) -> Iterator[bytes]:
-    return iter(lambda: stream.read(CHUNK), b"")
 
 
 def layout_index(image: Image, annotations: Json) -> bytes:
@@ -56,7 +52,7 @@ def write_archive(
         yield from _member(name, len(data), [data])
     for blob in dict.fromkeys(layer.blob for layer in layers):
         with store.path(blob.digest).open("rb") as stream:
-            for chunk in _member(blob_name(blob.digest), blob.size, chunks_of(stream)):
+            for chunk in _member(blob_name(blob.digest), blob.size, read_chunks(stream)):
                 yield chunk
                 advance(len(chunk))
     yield bytes(2 * tarfile.BLOCKSIZE)
@@ -109,8 +105,8 @@ def keep_layer(store: Store, path: Path, diff_id: str) -> Layer:
     """Store a layer's file, compressing it unless the engine already has."""
     with path.open("rb") as stream:
         if _is_gzip(path):
-            return Layer(store.put(model.LAYER_GZIP, chunks_of(stream)), diff_id)
-        return store.put_tar(chunks_of(stream))
+            return Layer(store.put(model.LAYER_GZIP, read_chunks(stream)), diff_id)
+        return store.put_tar(read_chunks(stream))
 
 
 def _files(stream: IO[bytes]) -> Iterator[tuple[tarfile.TarInfo, bytes, IO[bytes]]]:
@@ -142,7 +138,7 @@ def _is_gzip(path: Path) -> bool:
 def _diff_id(path: Path) -> str:
     sha = hashlib.sha256()
     with cast(IO[bytes], igzip.open(path)) if _is_gzip(path) else path.open("rb") as stream:
-        for chunk in chunks_of(stream):
+        for chunk in read_chunks(stream):
             sha.update(chunk)
     return f"sha256:{sha.hexdigest()}"
 

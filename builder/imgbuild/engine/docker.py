@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import IO
 
@@ -60,14 +61,7 @@ class Docker:
             if self._look(handle):
                 self._tag(handle, tag)
             else:
-                lacking = self._lacking(image)
-                try:
-                    self._send(store, image, tag, lacking)
-                except SurroundingsError:
-                    if len(lacking) == len(image.layers):
-                        raise
-                    # Another process may have removed the layers that were left out.
-                    self._send(store, image, tag, image.layers)
+                images.send_lacking(image, self._lacking(image), partial(self._send, store, image, tag))
             if self._containerd:
                 _write_note(handle, image.id, [layer.blob.digest for layer in image.layers])
 
@@ -79,10 +73,8 @@ class Docker:
             held = {digest for handle in handles for digest in _read_note(handle).get("blobs", ())}
             return [layer for layer in image.layers if layer.blob.digest not in held]
         # This one keeps chains of layers, and never opens the file of a layer whose chain it has.
-        wanted = [layer.diff_id for layer in image.layers]
-        chains = (list(images.diff_ids_of(found)) for found in map(self._look, handles) if found)
-        shared = max((len(os.path.commonprefix([wanted, chain])) for chain in chains), default=0)
-        return image.layers[shared:]
+        found = filter(None, map(self._look, handles))
+        return images.beyond_chains(image, map(images.diff_ids_of, found))
 
     def _send(self, store: Store, image: Image, tag: str, layers: Sequence[Layer]) -> None:
         size = sum(blob.size for blob in {layer.blob for layer in layers})

@@ -2,63 +2,162 @@
 
 import json
 import os
-import resource
+import re
 import shlex
+import sys
 from pathlib import Path
 
-from imgbuild import fetch
-from imgbuild.engine.podman import Podman
-from imgbuild.files import write_atomic
+from imgbuild import fetch, progress
+from imgbuild.engine.identities import Mode, current_mode, single_id_profile
+from imgbuild.engine.podman import Podman, own_limits
+from imgbuild.errors import SurroundingsError
+from imgbuild.files import atomic_file
 from imgbuild.paths import cache_dir
 
-PACKAGES = ["podman >=5.8,<6", "runc >=1.2", "libsqlite", "isa-l"]
+# Podman links to SQLite without saying so. It uses fuse-overlayfs only where the kernel's overlay cannot work.
+PACKAGES = ["podman >=5.8,<6", "runc >=1.2", "libsqlite", "fuse-overlayfs", "isa-l"]
+
+_INSTALL = "Install Docker or Podman from your distribution"
+_NO_NAMESPACES = (
+    r"user namespaces|cannot clone|cannot re-?exec|failed to reexec|uid_map|cannot set up namespace"
+)
+_NOTICES = {
+    "root": "As root, Podman also keeps a little state in /run and in /var/lib/containers/cache.",
+    "rootless": "One idle Podman process stays behind, to hold its user namespace.",
+    "single-id": "One idle Podman process stays behind, to hold its user namespace.\n"
+    "warning: this user has no subordinate IDs, so containers run as root alone and every file that a build "
+    "step makes belongs to root. To lift that, install uidmap and give the user ranges in /etc/subuid and "
+    "/etc/subgid.",
+}
+
+_WRAPPER = """\
+#!/bin/sh
+# The embedded Podman, with its settings and storage in imgbuild's cache. imgbuild rewrites this file.
+home={home} prefix={prefix} state={state}
+[ ! -f "$HOME/.docker/config.json" ] || export DOCKER_CONFIG="${{DOCKER_CONFIG:-$HOME/.docker}}"
+# Podman looks for its signature policy under HOME, and no setting moves it.
+export HOME="$home" PATH="$home/helpers:$PATH" XDG_RUNTIME_DIR="$state/run" PODMAN_IGNORE_CGROUPSV1_WARNING=1
+export CONTAINERS_CONF="$home/containers.conf" CONTAINERS_STORAGE_CONF="$home/storage.conf"
+unset XDG_CONFIG_HOME XDG_DATA_HOME XDG_CACHE_HOME CONTAINER_HOST CONTAINER_CONNECTION
+# Podman expects a reboot to empty its runtime folder.
+read -r boot < /proc/sys/kernel/random/boot_id
+if [ ! -d "$state/boot/$boot" ]; then
+    mkdir -p "$state/boot" "$home/tmp"
+    (flock 9; [ -d "$state/boot/$boot" ] || {{ rm -rf "$state/run"; mkdir -m 700 "$state/run" "$state/boot/$boot"; }}) 9> "$state/boot/lock"
+fi
+{user}exec "$prefix/bin/podman" "$@"
+"""
+_SINGLE_USER = """\
+# Podman fails if it finds ranges for this name in /etc/subuid and cannot use them.
+export USER=imgbuild-single-id
+"""
 
 
 def is_set_up() -> bool:
-    return (cache_dir() / "podman/bin/podman").exists()
+    return (cache_dir() / "podman" / "bin" / "podman").exists()
 
 
 def embedded_podman(home: Path | None = None) -> Podman:
-    prefix = fetch.conda_environment("podman", PACKAGES)
-    home = home or cache_dir("podman")
-    q = lambda value: json.dumps(str(value), ensure_ascii=False)
-    limits = [
-        f"{n}={h}:{h}"
-        for n, r in (("nofile", resource.RLIMIT_NOFILE), ("nproc", resource.RLIMIT_NPROC))
-        for h in [resource.getrlimit(r)[1]]
-    ]
-    files = {
-        ".config/containers/policy.json": '{"default": [{"type": "insecureAcceptAnything"}]}',
-        "storage.conf": f'[storage]\ndriver = "overlay"\ngraphroot = {q(home / "storage")}\nrunroot = {q(home / "run/storage")}\n',
-        "containers.conf": f"""[containers]
-netns = "host"
-log_driver = "none"
-default_sysctls = []
-default_ulimits = {json.dumps(limits)}
-seccomp_profile = {q(prefix / "share/containers/seccomp.json")}
-[network]
-network_config_dir = {q(home / "networks")}
-[engine]
-cgroup_manager = "cgroupfs"
-events_logger = "none"
-lock_type = "file"
-runtime = "runc"
-conmon_path = [{q(prefix / "bin/conmon")}]
-helper_binaries_dir = [{q(prefix / "lib/podman")}]
-tmp_dir = {q(home / "run/libpod")}
-[engine.runtimes]
-runc = [{q(prefix / "bin/runc")}]
-""",
-        "bin/podman": f"""#!/bin/sh
-export PODMAN_IGNORE_CGROUPSV1_WARNING=1 HOME={shlex.quote(str(home))}
-export CONTAINERS_CONF="$HOME/containers.conf" CONTAINERS_STORAGE_CONF="$HOME/storage.conf" TMPDIR="$HOME/tmp" XDG_RUNTIME_DIR="$HOME/run"
-exec {shlex.quote(str(prefix / "bin/podman"))} "$@"
-""",
+    """Set it up, if need be, with its settings and storage in `home`: by default, in the cache."""
+    if sys.platform != "linux":
+        raise SurroundingsError(
+            "the embedded Podman runs on Linux alone",
+            "Install Docker Desktop, or Podman (`brew install podman`, `podman machine init --now`).",
+        )
+    home = (home or cache_dir("podman")).resolve()
+    if re.search(r'[:,"\\\n]', str(home)):
+        raise SurroundingsError(
+            f"Podman cannot mount images under {home}",
+            "Set IMGBUILD_CACHE to a path with no colon, comma, quotation mark or backslash.",
+        )
+    prefix, mode = fetch.conda_environment("podman", PACKAGES), current_mode()
+    new = not (home / mode).exists()
+    for name, text in _files(home, prefix, mode).items():
+        _write(home / name, text)
+    engine = Podman(home / "bin" / "podman", embedded=True, single_id=mode == "single-id")
+    try:
+        engine.check()
+    except SurroundingsError as error:
+        raise _cannot_start(error) from error
+    if new:
+        progress.say(f"Set up the embedded Podman in {home}. {_NOTICES[mode]}")
+    return engine
+
+
+def _files(home: Path, prefix: Path, mode: Mode) -> dict[str, str]:
+    # Files unpacked with one mapping of IDs have the wrong owners under another.
+    state = home / mode
+    seccomp = json.loads((prefix / "share/containers/seccomp.json").read_bytes())
+    settings: dict[str, dict[str, object]] = {
+        "containers": {
+            # A network of its own would need firewall rules on the host.
+            "netns": "host",
+            "default_sysctls": [],
+            "default_ulimits": own_limits(),
+            "log_driver": "k8s-file",
+            "seccomp_profile": home / "seccomp.json",
+        },
+        "network": {"network_backend": "netavark", "network_config_dir": state / "networks"},
+        "engine": {
+            "cgroup_manager": "cgroupfs",
+            "conmon_path": [prefix / "bin/conmon"],
+            "events_logger": "none",
+            "helper_binaries_dir": [prefix / "lib/podman", prefix / "libexec/podman", prefix / "bin"],
+            "image_copy_tmp_dir": home / "tmp",
+            "lock_type": "file",
+            "runtime": prefix / "bin/runc",
+            "tmp_dir": state / "run/libpod",
+        },
     }
-    for name, text in files.items():
-        if not (home / name).exists() or (home / name).read_text() != text:
-            write_atomic(home / name, text)
-    for name in ("tmp", "run"):
-        (home / name).mkdir(exist_ok=True)
-    (home / "bin/podman").chmod(0o755)
-    return Podman(home / "bin/podman", "embedded")
+    storage: dict[str, dict[str, object]] = {
+        "storage": {"driver": "overlay", "graphroot": state / "storage", "runroot": state / "run/containers"},
+        "storage.options.overlay": {
+            "skip_mount_home": "true",
+            "ignore_chown_errors": str(mode == "single-id").lower(),
+        },
+    }
+    paths = {"home": home, "prefix": prefix, "state": state}
+    quoted = {name: shlex.quote(str(path)) for name, path in paths.items()}
+    return {
+        "containers.conf": _toml(settings),
+        "storage.conf": _toml(storage),
+        "seccomp.json": json.dumps(single_id_profile(seccomp) if mode == "single-id" else seccomp),
+        ".config/containers/policy.json": '{"default": [{"type": "insecureAcceptAnything"}]}\n',
+        ".config/containers/registries.conf.d/short-names.conf": 'unqualified-search-registries = ["docker.io"]\n',
+        "helpers/fuse-overlayfs": f'#!/bin/sh\nexec {quoted["prefix"]}/bin/fuse-overlayfs "$@"\n',
+        "bin/podman": _WRAPPER.format(**quoted, user=_SINGLE_USER if mode == "single-id" else ""),
+    }
+
+
+def _toml(tables: dict[str, dict[str, object]]) -> str:
+    """JSON's strings and lists are TOML's too."""
+    lines = []
+    for table, values in tables.items():
+        lines.append(f"[{table}]")
+        lines += [
+            f"{key} = {json.dumps(value, default=str, ensure_ascii=False)}" for key, value in values.items()
+        ]
+    return "\n".join(lines) + "\n"
+
+
+def _write(path: Path, text: str) -> None:
+    if not path.exists() or path.read_bytes() != text.encode():
+        with atomic_file(path) as stream:
+            stream.write(text.encode())
+            if text.startswith("#!"):
+                os.fchmod(stream.fileno(), 0o755)
+
+
+def _cannot_start(error: SurroundingsError) -> SurroundingsError:
+    if re.search(_NO_NAMESPACES, error.message):
+        return SurroundingsError(
+            f"the embedded Podman needs user namespaces, which this host denies to this user; {error.message}",
+            f"{_INSTALL}, or allow them: see user.max_user_namespaces, kernel.unprivileged_userns_clone and, "
+            "on Ubuntu, kernel.apparmor_restrict_unprivileged_userns in sysctl.",
+        )
+    return SurroundingsError(
+        f"the embedded Podman cannot work here; {error.message}",
+        error.remedy
+        or f"{_INSTALL}. The embedded one needs IMGBUILD_CACHE on a local disk and, inside a container, "
+        "that the container is privileged.",
+    )

@@ -15,7 +15,7 @@ _ROOT = Path("/")
 
 
 def docker_has_gpu(info: Json, *, local: bool) -> bool:
-    toolkit = "nvidia" in (info.get("Runtimes") or {}) or _lists_gpu(info.get("DiscoveredDevices") or ())
+    toolkit = "nvidia" in (info.get("Runtimes") or {}) or lists_gpu(info.get("DiscoveredDevices"))
     if not local:
         return toolkit
     # Docker serves a device request through this hook, whether or not the runtime is registered.
@@ -23,19 +23,16 @@ def docker_has_gpu(info: Json, *, local: bool) -> bool:
     return _usable(toolkit, "Install the NVIDIA Container Toolkit, then restart Docker.")
 
 
-def podman_has_gpu(info: Json, *, local: bool) -> bool:
-    listed = _lists_gpu(info["host"].get("discoveredDevices") or ())
-    if not local:
-        return listed
+def local_podman_has_gpu() -> bool:
     return _usable(
-        listed or _has_cdi_spec(),
+        _has_cdi_spec(),
         "Install the NVIDIA Container Toolkit, then run "
         "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`.",
     )
 
 
-def _lists_gpu(devices: Iterable[Json]) -> bool:
-    return any(str(device.get("ID") or device.get("id")).startswith(CDI_KIND) for device in devices)
+def lists_gpu(devices: Iterable[Json] | None) -> bool:
+    return any(str(device.get("ID") or device.get("id")).startswith(CDI_KIND) for device in devices or ())
 
 
 def _has_cdi_spec() -> bool:

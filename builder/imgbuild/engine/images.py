@@ -1,12 +1,13 @@
 """What Docker's and Podman's descriptions of an image have in common."""
 
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from imgbuild.engine.model import ImageInfo
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.oci.model import Json
+from imgbuild.oci.model import Image, Json, Layer
 
 _OWN = "localhost/imgbuild"
 
@@ -38,6 +39,23 @@ def check_reference(reference: str) -> None:
 
 def absent(reference: str) -> SurroundingsError:
     return SurroundingsError(f"the engine has no image {reference}", "Build or pull it first.")
+
+
+def beyond_chains(image: Image, chains: Iterable[Sequence[str]]) -> Sequence[Layer]:
+    """The layers after the longest prefix that `image` shares with one of these lists of diff IDs."""
+    wanted = [layer.diff_id for layer in image.layers]
+    shared = max((len(os.path.commonprefix([wanted, list(chain)])) for chain in chains), default=0)
+    return image.layers[shared:]
+
+
+def send_lacking(image: Image, lacking: Sequence[Layer], send: Callable[[Sequence[Layer]], None]) -> None:
+    try:
+        send(lacking)
+    except SurroundingsError:
+        if len(lacking) == len(image.layers):
+            raise
+        # Another process may have removed the layers that were left out.
+        send(image.layers)
 
 
 @contextmanager

@@ -1,130 +1,211 @@
 """Podman, through its command line: the user's, local or remote, or the embedded one."""
 
 import json
+import os
+import re
+import resource
 import subprocess
-import tempfile
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import cached_property
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 
 from imgbuild import progress
-from imgbuild.engine import archive, process
+from imgbuild.engine import archive, gpus, images, process
 from imgbuild.engine.failures import engine_error
 from imgbuild.engine.model import Build, ImageInfo, Outcome, Run
+from imgbuild.engine.podman_run import GPU_OPTIONS, run_container
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import atomic_file, scratch_dir
+from imgbuild.files import scratch_dir
 from imgbuild.oci import model
-from imgbuild.oci.model import Image, Json
+from imgbuild.oci.model import Image, Json, Layer
 from imgbuild.oci.store import Store
 
-_GPU = "--device=nvidia.com/gpu=all"
+_PATIENCE = 60
+_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\]):\d+/")
 
 
 class Podman:
     name = "podman"
 
-    def __init__(self, program: Path | str, kind: str = "") -> None:
+    def __init__(self, program: Path | str, *, embedded: bool = False, single_id: bool = False) -> None:
         self._program = str(program)
-        self._kind = kind
-
-    @cached_property
-    def _info(self) -> Json:
-        info: Json = json.loads(self._podman("asking Podman about itself", "info", "--format=json"))
-        return info
+        self._embedded = embedded
+        self._single_id = single_id
+        self._version: Json = {}
 
     def check(self) -> None:
-        self.describe()
+        """Raise unless Podman answers. This opens its storage, and is much quicker than `podman info`."""
+        try:
+            answer = process.output(
+                "starting Podman", [self._program, "version", "--format=json"], timeout=_PATIENCE
+            )
+            self._version = json.loads(answer)
+        except (subprocess.TimeoutExpired, ValueError) as error:
+            raise SurroundingsError(f"{self._program} does not answer", "Try `podman info`.") from error
+
+    @property
+    def _remote(self) -> bool:
+        return bool(self._version.get("Server"))
 
     def describe(self) -> str:
-        return f"Podman {self._info['version']['Version']}" + (f" ({self._kind})" if self._kind else "")
+        kind = " (embedded)" if self._embedded else " (remote)" if self._remote else ""
+        return f"Podman {self._version['Server' if self._remote else 'Client']['Version']}{kind}"
 
     def cli(self) -> list[str]:
-        return [self._program]
+        return [self._program if self._embedded else "podman"]
 
     def build(self, build: Build) -> None:
-        process.run_build([self._program, "build", "--layers", "--force-rm", "--pull=never"], build)
+        command = [self._program, "build", "--layers", "--force-rm", "--pull=never"]
+        if not self._remote:
+            command += [f"--ulimit={limit}" for limit in own_limits()]
+        with images.replacing(build.tag, self._look, self.remove), _scratch() as (_, env):
+            process.run_build(command, build, env)
 
     def load(self, store: Store, image: Image, tag: str) -> None:
-        if self.inspect(image.id) is None:
-            with progress.step(f"Loading {tag} into Podman"), scratch_dir() as layout:
-                (layout / "blobs").symlink_to(store.root / "blobs")
-                (layout / "oci-layout").symlink_to(store.root / "oci-layout")
-                (layout / "index.json").write_bytes(archive.layout_index(image, {model.REF_NAME: tag}))
-                process.output(f"loading {tag}", [self._program, "pull", "-q", f"oci:.:{tag}"], cwd=layout)
-        self.tag(image.id, tag)
+        with images.replacing(tag, self._look, self.remove):
+            if not self._look(image.id):
+                if self._remote:
+                    lacking = images.beyond_chains(image, self._chains())
+                    images.send_lacking(image, lacking, partial(self._send, store, image, tag))
+                else:
+                    self._pull_layout(store, image, tag)
+            self._podman(f"tagging {tag}", "tag", "--", image.id, tag)
+
+    def _pull_layout(self, store: Store, image: Image, tag: str) -> None:
+        """Podman opens only the blobs that it lacks."""
+        with progress.step(f"Loading {tag} into Podman"), _scratch() as (layout, env):
+            (layout / "blobs").symlink_to(store.root.absolute() / "blobs")
+            (layout / "oci-layout").write_bytes(archive.LAYOUT_MARKER)
+            (layout / "index.json").write_bytes(archive.layout_index(image, {model.REF_NAME: tag}))
+            process.output(
+                f"loading {tag}", [self._program, "pull", "-q", f"oci:.:{tag}"], cwd=layout, env=env
+            )
+
+    def _chains(self) -> list[tuple[str, ...]]:
+        handles = set(self._podman("listing images", "images", "--quiet").split())
+        # An image may go between the two calls, and the others are still printed.
+        listing = process.attempt([self._program, "image", "inspect", *handles]).stdout
+        return [images.diff_ids_of(found) for found in json.loads(listing or "[]")]
+
+    def _send(self, store: Store, image: Image, tag: str, layers: Sequence[Layer]) -> None:
+        with progress.step(f"Loading {tag} into Podman") as advance, scratch_dir() as scratch:
+            # The remote client sends only files, and would spool a stream to /var/tmp.
+            with (scratch / "image.tar").open("wb") as tar:
+                tar.writelines(archive.write_archive(store, image, tag, layers, advance))
+            self._podman(f"loading {tag}", "load", "--quiet", f"--input={scratch / 'image.tar'}")
 
     def export(self, reference: str, store: Store) -> Image:
-        info = self.inspect(reference)
-        assert info
-        with progress.step(f"Reading {reference} from Podman"), scratch_dir() as layout:
-            blobs = layout / "blobs" / "sha256"
-            blobs.mkdir(parents=True)
-            for diff_id in filter(store.recall, info.diff_ids):
-                (blobs / diff_id[7:]).touch()
-            save = [self._program, "save", "-q", "--format=oci-dir", "--uncompressed", "-o", ".", info.handle]
-            process.output(f"exporting {reference}", save, cwd=layout)
-            layers = [store.recall(d) or archive.keep_layer(store, blobs / d[7:], d) for d in info.diff_ids]
-            return store.put_config((blobs / info.id[7:]).read_bytes(), layers)
+        found = self._require(reference)
+        with progress.step(f"Reading {reference} from Podman") as advance, _scratch() as (scratch, env):
+            # Saving an image of Docker's format as a layout would rewrite its config.
+            if not self._remote and found.get("ManifestType") == model.MANIFEST:
+                return self._export_layout(found, store, scratch, env)
+            save = [self._program, "save", "--quiet", "--format=docker-archive", found["Id"]]
+            with (
+                (scratch / "errors").open("wb") as errors,
+                process.child(save, stdout=subprocess.PIPE, stderr=errors, env=env) as saving,
+            ):
+                assert saving.stdout
+                if not saving.stdout.peek(1):  # type: ignore[attr-defined]
+                    raise engine_error(f"saving {reference}", (scratch / "errors").read_text())
+                return archive.read_archive(saving.stdout, store, images.diff_ids_of(found), advance)
+
+    def _export_layout(self, found: Json, store: Store, layout: Path, env: dict[str, str]) -> Image:
+        """Podman skips a blob whose file is already in the layout, so an empty one stands for each known layer."""
+        diff_ids = images.diff_ids_of(found)
+        known = {diff_id: layer for diff_id in diff_ids if (layer := store.recall(diff_id))}
+        (layout / "blobs" / "sha256").mkdir(parents=True)
+        for diff_id in known:
+            (layout / archive.blob_name(diff_id)).touch()
+        save = [
+            self._program,
+            "save",
+            "--quiet",
+            "--format=oci-dir",
+            "--uncompressed",
+            "-o",
+            ".",
+            found["Id"],
+        ]
+        process.output("saving an image", save, cwd=layout, env=env)
+        layers = [
+            known.get(diff_id) or archive.keep_layer(store, layout / archive.blob_name(diff_id), diff_id)
+            for diff_id in diff_ids
+        ]
+        return store.put_config((layout / archive.blob_name(images.handle_of(found))).read_bytes(), layers)
 
     def pull(self, reference: str) -> None:
-        self._podman(f"pulling {reference}", "pull", "-q", "--", reference)
+        images.check_reference(reference)
+        # As Docker does, trust a registry on this host without TLS.
+        plain = ["--tls-verify=false"] if _LOOPBACK.match(reference) else []
+        with progress.step(f"Pulling {reference}"), _scratch() as (_, env):
+            process.output(f"pulling {reference}", [self._program, "pull", "-q", *plain, reference], env=env)
 
     def inspect(self, reference: str) -> ImageInfo | None:
-        result = process.attempt([self._program, "image", "inspect", "--", reference])
-        if result.returncode:
-            if "image not known" in result.stderr:
-                return None
-            raise engine_error(f"inspecting {reference}", result.stderr)
-        found = json.loads(result.stdout)[0]
-        image_id = f"sha256:{found['Id']}"
-        platform = f"{found['Os']}/{found['Architecture']}"
-        diff_ids = tuple(found["RootFS"].get("Layers") or ())
-        return ImageInfo(image_id, image_id, platform, found.get("Config") or {}, diff_ids)
+        found = self._look(reference)
+        return images.image_info(found, images.handle_of(found)) if found else None
 
     def tag(self, reference: str, tag: str) -> None:
-        self._podman(f"tagging {reference}", "tag", "--", reference, tag)
+        with images.replacing(tag, self._look, self.remove):
+            self._podman(f"tagging {reference}", "tag", "--", reference, tag)
 
     def remove(self, reference: str) -> None:
-        self._podman(f"removing {reference}", "rmi", "--ignore", "--no-prune", "--", reference)
+        self._podman(f"removing {reference}", "rmi", "--ignore", "--", reference)
 
     def run(self, reference: str, run: Run) -> Outcome:
-        name, doing = process.container_name(), f"running {reference}"
-        options = [f"--name={name}", "--pull=never", f"--entrypoint={json.dumps(list(run.command))}"]
-        options += ["--network=host"] if run.network else ["--network=none", "--http-proxy=false"]
-        options += [f"--env={key}={value}" for key, value in run.env.items()]
-        options += [f"--user={run.user}"] if run.user else []
-        options += ["--read-only"] if run.read_only else []
-        options += [_GPU] if run.gpu else []
-        try:
-            self._podman(doing, "create", *options, "--", reference)
-            if run.send:
-                with run.send.open("rb") as tar:
-                    process.output(
-                        doing, [self._program, "cp", "--archive=false", "-", f"{name}:/"], stdin=tar
-                    )
-            start = [self._program, "start", "--attach", name]
-            timed_out = False
-            with process.child(start, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as client:
-                try:
-                    stdout, stderr = client.communicate(timeout=run.timeout)
-                except subprocess.TimeoutExpired:
-                    timed_out = True
-                    process.attempt([self._program, "kill", name])
-                    stdout, stderr = client.communicate()
-            outcome = Outcome(client.returncode, process.text(stdout), process.text(stderr), timed_out)
-            if run.receive and outcome.status == 0:
-                with atomic_file(run.receive[1]) as tar:
-                    process.output(doing, [self._program, "cp", f"{name}:{run.receive[0]}", "-"], stdout=tar)
-            return outcome
-        finally:
-            process.attempt([self._program, "rm", "--force", "--time=0", "--volumes", name])
+        found = self._require(reference)
+        return run_container(
+            self._program, found["Id"], run, self._as_user(found, run.user), f"running {reference}"
+        )
 
     def attach(self, reference: str, command: Sequence[str], *, gpu: bool) -> int:
-        return process.run_attached(self._program, [_GPU] if gpu else [], reference, command)
+        options = [*self._as_user(self._require(reference), None), *(GPU_OPTIONS if gpu else ())]
+        return process.run_attached(self._program, options, reference, command)
+
+    def _as_user(self, found: Json, user: str | None) -> list[str]:
+        wanted = user or (found["Config"] or {}).get("User") or "0"
+        if not self._single_id:
+            return [f"--user={user}"] if user else []
+        if set(wanted.split(":")) <= {"0", "root"}:
+            return ["--user=0:0"]
+        progress.warn(
+            f"with no subordinate IDs, the container runs as a root without privileges, not as {wanted}"
+        )
+        return ["--user=0:0", "--cap-drop=all"]
 
     def has_gpu(self) -> bool:
-        return any(Path("/etc/cdi").glob("nvidia*"))
+        if self._remote:
+            info = json.loads(self._podman("asking Podman for its devices", "info", "--format=json"))
+            return gpus.lists_gpu(info["host"].get("discoveredDevices"))
+        return gpus.local_podman_has_gpu()
+
+    def _look(self, reference: str) -> Json | None:
+        images.check_reference(reference)
+        result = process.attempt([self._program, "image", "inspect", reference])
+        if result.returncode == 0:
+            return dict(json.loads(result.stdout)[0])
+        if re.search("image not known|no such (image|object)", result.stderr, re.IGNORECASE):
+            return None
+        raise engine_error(f"inspecting {reference}", result.stderr)
+
+    def _require(self, reference: str) -> Json:
+        if found := self._look(reference):
+            return found
+        raise images.absent(reference)
 
     def _podman(self, doing: str, *args: str) -> str:
         return process.output(doing, [self._program, *args])
+
+
+def own_limits() -> list[str]:
+    """This process's hard limits. Podman's defaults are above what many hosts allow."""
+    kinds = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
+    return ["{0}={1}:{1}".format(name, resource.getrlimit(kind)[1]) for name, kind in kinds.items()]
+
+
+@contextmanager
+def _scratch() -> Iterator[tuple[Path, dict[str, str]]]:
+    """A folder, and an environment that keeps Podman's temporary files in it: they are large, and stay if it is interrupted."""
+    with scratch_dir() as folder:
+        yield folder, {**os.environ, "TMPDIR": str(folder)}

@@ -1,0 +1,60 @@
+"""Runs one command in a Podman container."""
+
+import json
+import subprocess
+from collections.abc import Sequence
+
+from imgbuild.engine import process
+from imgbuild.engine.failures import engine_error, start_failure
+from imgbuild.engine.gpus import CDI_KIND
+from imgbuild.engine.model import Outcome, Run
+from imgbuild.files import atomic_file
+
+# SELinux keeps a labelled container from the driver's devices.
+GPU_OPTIONS = (f"--device={CDI_KIND}=all", "--security-opt=label=disable")
+_PODMAN_FAILED = 125
+
+
+def run_container(podman: str, image: str, run: Run, options: Sequence[str], doing: str) -> Outcome:
+    name = process.container_name()
+    create = [podman, "create", f"--name={name}", "--pull=never", "--no-healthcheck", *options]
+    create += [f"--entrypoint={json.dumps(list(run.command))}"]
+    create += ["--network=host"] if run.network else ["--network=none", "--http-proxy=false"]
+    create += [f"--env={key}={value}" for key, value in run.env.items()]
+    create += ["--read-only"] if run.read_only else []
+    create += GPU_OPTIONS if run.gpu else ()
+    try:
+        with process.uninterrupted():
+            process.output(doing, [*create, image])
+        if run.send:
+            with run.send.open("rb") as tar:
+                process.output(doing, [podman, "cp", "--archive=false", "-", f"{name}:/"], stdin=tar)
+        outcome = _finish(podman, name, run.timeout)
+        if outcome.status == _PODMAN_FAILED and "Error: unable to start container" in outcome.stderr:
+            if failure := start_failure(outcome.stderr):
+                return failure
+            raise engine_error(doing, outcome.stderr)
+        if run.receive and outcome.status == 0:
+            with atomic_file(run.receive[1]) as tar:
+                process.output(doing, [podman, "cp", f"{name}:{run.receive[0]}", "-"], stdout=tar)
+        return outcome
+    finally:
+        _remove(podman, name)
+
+
+def _finish(podman: str, name: str, timeout: float | None) -> Outcome:
+    start = [podman, "start", "--attach", "--sig-proxy=false", name]
+    with process.child(start, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as client:
+        try:
+            stdout, stderr = client.communicate(timeout=timeout)
+        except subprocess.TimeoutExpired:
+            # Removal, unlike a signal, also ends a container that has not started yet.
+            _remove(podman, name)
+            stdout, stderr = client.communicate()
+            return Outcome(137, process.text(stdout), process.text(stderr), timed_out=True)
+    return Outcome(client.returncode, process.text(stdout), process.text(stderr))
+
+
+def _remove(podman: str, name: str) -> None:
+    with process.uninterrupted():
+        process.attempt([podman, "rm", "--force", "--time=0", "--volumes", name])
