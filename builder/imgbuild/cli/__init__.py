@@ -34,7 +34,7 @@ def explain_os_error(error: OSError) -> SurroundingsError:
     if error.errno in (errno.ENOSPC, errno.EDQUOT):
         return SurroundingsError(
             f"the disk is full{where}",
-            "Free space with `imgbuild prune`, or set IMGBUILD_CACHE to a larger disk. The next run carries on.",
+            "Run `imgbuild prune`, or set IMGBUILD_CACHE to a larger disk. The next run carries on.",
         )
     return SurroundingsError(f"{error.strerror or error}{where}", "Mend that, then run the command again.")
 

@@ -1,5 +1,195 @@
 """The commands render, fetch, build, run, export and prune."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from imgbuild.cli.options import (
+    AllOption,
+    EngineOption,
+    JsonOption,
+    SpecArgument,
+    SpecsArgument,
+    chosen_specs,
+    print_json,
+)
+from imgbuild.errors import ImgbuildError
+
+if TYPE_CHECKING:
+    from imgbuild.build import Built
+
 commands = typer.Typer()
+
+Locked = Annotated[bool, typer.Option("--locked", help="Refuse a missing or stale lock.")]
+RefreshOs = Annotated[
+    bool, typer.Option("--refresh-os", help="Build the os stage again, for security updates.")
+]
+Platform = Annotated[
+    str | None, typer.Option(help="One of the spec's platforms. The default is linux/amd64, on every host.")
+]
+
+
+@commands.command()
+def render(
+    name: SpecArgument,
+    output: Annotated[
+        Path | None, typer.Option("--output", "-o", metavar="DIR", help="The default is build/NAME.")
+    ] = None,
+    locked: Locked = False,
+    platform: Platform = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write a build context that plain `docker build` accepts."""
+    from imgbuild.render import render_context, write_context
+    from imgbuild.solve import ensure_lock
+    from imgbuild.spec import load_spec
+
+    spec = load_spec(name)
+    files = render_context(spec, ensure_lock(spec, locked=locked), platform=platform)
+    folder = output or Path("build", spec.name)
+    write_context(files, folder)
+    if as_json:
+        print_json({"name": spec.name, "context": str(folder), "files": sorted(files)})
+    else:
+        print(folder)
+
+
+@commands.command()
+def fetch(
+    names: SpecsArgument = None,
+    everything: AllOption = False,
+    locked: Locked = False,
+    refresh_os: RefreshOs = False,
+    platform: Platform = None,
+    engine: EngineOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Fill the cache, for `build --offline`."""
+    from imgbuild.build import Options, fetch_inputs
+    from imgbuild.engine import find_engine
+    from imgbuild.paths import cache_dir
+
+    specs = chosen_specs(names, everything)
+    options = Options(locked=locked, refresh_os=refresh_os, platform=platform)
+    found = find_engine(engine)
+    fetched = [fetch_inputs(spec, found, options).spec.name for spec in specs]
+    if as_json:
+        print_json({"cache": str(cache_dir()), "names": fetched})
+    else:
+        print(f"{cache_dir()} has all that `imgbuild build --offline` needs for {', '.join(fetched)}.")
+
+
+@commands.command()
+def build(
+    names: SpecsArgument = None,
+    everything: AllOption = False,
+    locked: Locked = False,
+    no_probe: Annotated[bool, typer.Option("--no-probe", help="Skip the probes.")] = False,
+    offline: Annotated[bool, typer.Option("--offline", help="Use only the cache.")] = False,
+    refresh_os: RefreshOs = False,
+    platform: Platform = None,
+    engine: EngineOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Lock if needed, build, and probe."""
+    from imgbuild.build import Options, build_image, build_images
+    from imgbuild.cli.summaries import outcome_json, print_built, print_outcomes
+    from imgbuild.engine import find_engine
+
+    specs = chosen_specs(names, everything)
+    options = Options(locked, offline, refresh_os, not no_probe, platform)
+    found = find_engine(engine)
+    outcomes: dict[str, Built | ImgbuildError]
+    if len(specs) == 1 and not everything:
+        built = build_image(specs[0], found, options)
+        outcomes = {specs[0].name: built}
+        if as_json:
+            print_json(built.to_json())
+        else:
+            print_built(built, found)
+    else:
+        outcomes = build_images(specs, found, options)
+        if as_json:
+            print_json([outcome_json(name, outcome) for name, outcome in outcomes.items()])
+        else:
+            print_outcomes(outcomes)
+    raise typer.Exit(max((outcome.exit_code for outcome in outcomes.values()), default=0))
+
+
+@commands.command()
+def run(
+    name: SpecArgument,
+    command: Annotated[
+        list[str] | None, typer.Argument(metavar="-- CMD...", help="The default is the image's own.")
+    ] = None,
+    platform: Platform = None,
+    engine: EngineOption = None,
+) -> None:
+    """Run a command in the built image, with the GPU if there is one."""
+    from imgbuild.build import run_image
+    from imgbuild.engine import find_engine
+    from imgbuild.spec import load_spec
+
+    raise typer.Exit(run_image(load_spec(name), find_engine(engine), command or [], platform))
+
+
+@commands.command()
+def export(
+    name: SpecArgument,
+    oci: Annotated[Path, typer.Option(metavar="DIR", help="An empty folder, or an OCI layout to add to.")],
+    platform: Platform = None,
+    engine: EngineOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write the built image as an OCI layout."""
+    from imgbuild.build import export_image
+    from imgbuild.engine import find_engine
+    from imgbuild.spec import load_spec
+
+    image = export_image(load_spec(name), lambda: find_engine(engine), oci, platform)
+    if as_json:
+        print_json({"layout": str(oci), "image_id": image.id, "digest": image.manifest.digest})
+    else:
+        print(f"{oci} holds {image.manifest.digest}")
+
+
+@commands.command()
+def prune(
+    older_than: Annotated[
+        str | None, typer.Option(metavar="AGE", help="Remove what was last used before this: 12h, 30d, 2w.")
+    ] = None,
+    max_size: Annotated[
+        str | None, typer.Option(metavar="SIZE", help="Remove the least recently used, down to this: 20GB.")
+    ] = None,
+    images: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--image", metavar="NAME", help="First drop this built image from the cache and the engine."
+        ),
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Remove nothing.")] = False,
+    engine: EngineOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Free space in the cache. With no limit, all goes that no built image needs."""
+    from dataclasses import asdict
+
+    from imgbuild import layers
+    from imgbuild.build import drop_image
+    from imgbuild.cli.quantities import parse_age, parse_size
+    from imgbuild.engine import find_engine
+    from imgbuild.progress import format_size
+
+    age = parse_age(older_than) if older_than is not None else None
+    size = parse_size(max_size) if max_size is not None else None
+    if images and dry_run:
+        raise typer.BadParameter("--image cannot be combined with --dry-run")
+    for name in images or ():
+        drop_image(name, find_engine(engine))
+    pruned = layers.prune(age, size, dry_run)
+    if as_json:
+        print_json(asdict(pruned))
+    else:
+        verb = "Would free" if dry_run else "Freed"
+        print(f"{verb} {format_size(pruned.freed)}; {format_size(pruned.kept)} stays in the cache.")

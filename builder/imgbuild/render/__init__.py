@@ -1,0 +1,17 @@
+"""Turns a spec and its lock into a Dockerfile and its build context. Nothing here needs an engine."""
+
+from imgbuild.render.context import Context, render, render_context
+from imgbuild.render.folders import context_drift, files_digest, write_context
+from imgbuild.render.model import SECRET_IDS, Recipe, image_tag
+
+__all__ = [
+    "SECRET_IDS",
+    "Context",
+    "Recipe",
+    "context_drift",
+    "files_digest",
+    "image_tag",
+    "render",
+    "render_context",
+    "write_context",
+]

@@ -1,0 +1,106 @@
+"""Chooses between pulling a base and bootstrapping it."""
+
+import os
+from collections.abc import Sequence
+
+from imgbuild import progress
+from imgbuild.base.bootstrap import bootstrap
+from imgbuild.base.examine import examine, refuse_by_name
+from imgbuild.base.official import can_bootstrap, official_base
+from imgbuild.engine.model import Engine
+from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.lock.model import Base
+from imgbuild.oci.model import Image
+from imgbuild.oci.store import Store
+from imgbuild.registry import NoAnswer, Reference, pull_image, resolve_digest
+
+SOURCE_LABEL = "imgbuild.base.source"
+_SOURCES = ("auto", "pull", "bootstrap")
+
+
+def resolve_base(reference: str, platforms: Sequence[str]) -> Base:
+    """The base's facts for a lock, with its digest whenever a registry answers."""
+    refuse_by_name(reference)
+    official = official_base(reference)
+    if official is None:
+        digest = resolve_digest(_location(reference, None))
+        store = Store()
+        found = [
+            examine(reference, digest, store, _pull(reference, digest, platform, store))
+            for platform in platforms
+        ]
+        return found[0]
+    if official.digest or (can_bootstrap(reference) and _source() == "bootstrap"):
+        return official
+    try:
+        return official.model_copy(update={"digest": resolve_digest(_location(reference, None))})
+    except NoAnswer:
+        if not can_bootstrap(reference) or _source() == "pull":
+            raise
+        progress.say(f"No registry answered for {reference}, so the lock pins no digest for it.")
+        return official
+
+
+def base_image(base: Base, platform: str, store: Store, engine: Engine, *, offline: bool = False) -> Image:
+    """The base in the cache, pulled or bootstrapped if it is not there yet."""
+    source = _source() if can_bootstrap(base.reference) and base.digest is None else "pull"
+    pulled_tag = _pulled_tag(base.reference, base.digest, platform)
+    made_tag = f"base/bootstrap/{base.suite}/{platform}"
+    usable = {"auto": (pulled_tag, made_tag), "pull": (pulled_tag,), "bootstrap": (made_tag,)}[source]
+    if cached := next(filter(None, map(store.get, usable)), None):
+        return cached
+    if offline:
+        raise SurroundingsError(
+            f"the base {base.reference} is not in the cache", "Run `imgbuild fetch` with the network first."
+        )
+
+    if source == "bootstrap":
+        why = "IMGBUILD_BASE_SOURCE is bootstrap"
+    else:
+        try:
+            return _pull(base.reference, base.digest, platform, store)
+        except NoAnswer as error:
+            if source == "pull":
+                raise _not_substituted(base, error) from error
+        why = f"No registry answered for {base.reference}"
+    progress.say(
+        f"{why}: making the base from Debian's {base.suite} packages, labelled {SOURCE_LABEL}=bootstrap."
+    )
+    image = bootstrap(base, platform, store, engine, {SOURCE_LABEL: "bootstrap"})
+    store.tag(made_tag, image)
+    return image
+
+
+def _pull(reference: str, digest: str | None, platform: str, store: Store) -> Image:
+    tag = _pulled_tag(reference, digest, platform)
+    image = (store.get(tag) if digest else None) or pull_image(_location(reference, digest), platform, store)
+    store.tag(tag, image)
+    return image
+
+
+def _pulled_tag(reference: str, digest: str | None, platform: str) -> str:
+    return f"base/{digest or reference}/{platform}"
+
+
+def _not_substituted(base: Base, error: NoAnswer) -> SurroundingsError:
+    reason = "The lock pins it, so nothing stands in for it. " if base.digest else ""
+    return SurroundingsError(
+        f"cannot pull the base {base.reference}: {error.message}",
+        f"{reason}Check the network. IMGBUILD_BASE_MIRROR names a registry to use for Docker Hub.",
+    )
+
+
+def _source() -> str:
+    source = os.environ.get("IMGBUILD_BASE_SOURCE") or "auto"
+    if source not in _SOURCES:
+        raise BadInput(f"IMGBUILD_BASE_SOURCE is {source!r}", f"Set it to one of {', '.join(_SOURCES)}.")
+    return source
+
+
+def _location(reference: str, digest: str | None) -> Reference:
+    """Where to ask for the base: at its digest if pinned, and on the mirror in place of Docker Hub."""
+    parsed = Reference.parse(f"{reference.partition('@')[0]}@{digest}" if digest else reference)
+    mirror = os.environ.get("IMGBUILD_BASE_MIRROR", "").split("://")[-1].rstrip("/")
+    if mirror and parsed.registry == "docker.io":
+        return Reference.parse(mirror + str(parsed).removeprefix("docker.io"))
+    return parsed

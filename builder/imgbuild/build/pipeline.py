@@ -1,0 +1,136 @@
+"""From a spec to a probed image."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import imgbuild
+from imgbuild import probe, progress
+from imgbuild.build.assemble import Parts, assemble
+from imgbuild.build.conda import conda_layer
+from imgbuild.build.config import source_date_epoch
+from imgbuild.build.stages import Job, os_image, packages_image
+from imgbuild.build.wheels import missing_wheels, wheel_layers
+from imgbuild.engine import Engine
+from imgbuild.engine.jobs import DamagedLayer, load_checked
+from imgbuild.errors import ImgbuildError, Refused
+from imgbuild.oci import Image, Store, cache_in_use, require_free_space
+from imgbuild.render import Recipe, files_digest, render
+from imgbuild.render.model import choose_platform
+from imgbuild.solve import ensure_lock
+from imgbuild.spec.model import Spec
+
+# A new wheel takes its own size as a layer, and about twice that unpacked in the engine.
+_DISK_PER_WHEEL_BYTE = 3.2
+_DISK_FOR_THE_REST = 500_000_000
+
+
+@dataclass(frozen=True)
+class Options:
+    locked: bool = False
+    """Refuse a missing or stale lock, and do not write one."""
+    offline: bool = False
+    refresh_os: bool = False
+    probe: bool = True
+    platform: str | None = None
+    started: float = field(default_factory=time.time)
+    """Images built with one Options share one refreshed os stage: any made since then counts as fresh."""
+
+
+@dataclass(frozen=True)
+class Built:
+    recipe: Recipe
+    image: Image
+    receipt: probe.Receipt | None
+    """None if probing was turned off. A failed probe is a receipt, not an exception."""
+
+    @property
+    def size(self) -> int:
+        """Compressed: what a registry stores and a host downloads."""
+        return sum(layer.blob.size for layer in self.image.layers)
+
+    @property
+    def exit_code(self) -> int:
+        return Refused.exit_code if self.receipt and self.receipt.status == "failed" else 0
+
+    def to_json(self) -> dict[str, object]:
+        unprobed = {"status": "not-run", "gpu": "not-run", "checks": []}
+        return {
+            "name": self.recipe.spec.name,
+            "image": self.recipe.tag,
+            "image_id": self.image.id,
+            "size": self.size,
+            **(self.receipt.to_json() if self.receipt else unprobed),
+        }
+
+
+def build_image(spec: Spec, engine: Engine, options: Options | None = None) -> Built:
+    """Lock if needed, build, tag the image in `engine` and in the cache, and probe it."""
+    options = options or Options()
+    epoch = source_date_epoch()
+    with cache_in_use():
+        job = _job(spec, engine, options)
+        try:
+            image = _image(job, _parts(job, options), epoch)
+        except DamagedLayer as error:
+            progress.warn(f"{error.message}; making it again")
+            image = _image(job, _parts(job, options), epoch)
+    receipt = None
+    if options.probe:
+        receipt = probe.reusable_receipt(image.id, engine) or probe.probe_image(engine, job.recipe.tag)
+    return Built(job.recipe, image, receipt)
+
+
+def build_images(
+    specs: Sequence[Spec], engine: Engine, options: Options | None = None
+) -> dict[str, Built | ImgbuildError]:
+    """Build each spec in turn, carrying on past a failure."""
+    outcomes: dict[str, Built | ImgbuildError] = {}
+    for number, spec in enumerate(specs, 1):
+        progress.say(f"[{number}/{len(specs)}] {spec.name}")
+        try:
+            outcomes[spec.name] = build_image(spec, engine, options)
+        except ImgbuildError as error:
+            progress.say(f"error: {error}")
+            outcomes[spec.name] = error
+    return outcomes
+
+
+def fetch_inputs(spec: Spec, engine: Engine, options: Options | None = None) -> Recipe:
+    """Put all that an offline build needs into the cache. The engine installs the OS packages."""
+    options = options or Options()
+    with cache_in_use():
+        job = _job(spec, engine, options)
+        _parts(job, options)
+    return job.recipe
+
+
+def _job(spec: Spec, engine: Engine, options: Options) -> Job:
+    platform = choose_platform(spec, options.platform)
+    recipe = Recipe(spec, ensure_lock(spec, locked=options.locked, offline=options.offline), platform)
+    return Job(recipe, render(recipe), Store(), engine, options.offline)
+
+
+def _parts(job: Job, options: Options) -> Parts:
+    recipe, store = job.recipe, job.store
+    if missing := sum(wheel.size for wheel in missing_wheels(store, recipe.stack.wheels)):
+        require_free_space(store.root, int(missing * _DISK_PER_WHEEL_BYTE) + _DISK_FOR_THE_REST)
+    wheels = wheel_layers(store, recipe, offline=job.offline)
+    nvcc = conda_layer(store, recipe, "nvcc", offline=job.offline) if "nvcc" in recipe.conda else None
+    os_stage = os_image(job, int(options.started) if options.refresh_os else None)
+    return Parts(os_stage, wheels, nvcc, packages_image(job, os_stage).layers[len(os_stage.layers) :])
+
+
+def _image(job: Job, parts: Parts, epoch: int | None) -> Image:
+    store, tag = job.store, job.recipe.tag
+    inputs = [imgbuild.__version__, epoch, parts.os.id, *(layer.diff_id for layer in parts.packages)]
+    key = f"build {files_digest(job.context.files)} {inputs}"
+    image, note = store.get(tag), store.read_note(key)
+    if image and note and note["id"] == image.id:
+        progress.say(f"{job.recipe.spec.name} is up to date.")
+        load_checked(job.engine, store, image, tag)
+        return image
+    image = assemble(job, parts, epoch)
+    store.tag(tag, image)
+    store.write_note(key, image.manifest, {"id": image.id})
+    return image

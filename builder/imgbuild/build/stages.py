@@ -1,0 +1,99 @@
+"""The parts of the Dockerfile that only an engine can run, each on the least that it needs."""
+
+import time
+from dataclasses import dataclass
+
+from imgbuild import progress
+from imgbuild.base import SOURCE_LABEL, base_image
+from imgbuild.build.conda import conda_layer
+from imgbuild.build.config import age_in_days, created_at, dated, stacked
+from imgbuild.build.secrets import build_secrets
+from imgbuild.engine import Build, Engine
+from imgbuild.engine.jobs import loaded, temporary_tag
+from imgbuild.errors import SurroundingsError
+from imgbuild.files import scratch_dir
+from imgbuild.oci import Image, Store
+from imgbuild.render import Context, Recipe, files_digest, write_context
+from imgbuild.render.folders import Files
+
+_OLD_AFTER_DAYS = 30
+
+
+@dataclass(frozen=True)
+class Job:
+    """All that the steps of one build share."""
+
+    recipe: Recipe
+    context: Context
+    store: Store
+    engine: Engine
+    offline: bool
+
+
+def os_image(job: Job, newer_than: int | None) -> Image:
+    """The cached os stage; or, if that was made before `newer_than`, a new one."""
+    recipe = job.recipe
+    base = base_image(recipe.lock.base, recipe.platform, job.store, job.engine, offline=job.offline)
+    if "python" in recipe.conda:
+        python = conda_layer(job.store, recipe, "python", offline=job.offline)
+        base = stacked(job.store, base, [(f"Python {recipe.stack.python} from conda-forge", python)])
+    image = _cached_section(job, base, "os", "Building the os stage", newer_than or 0)
+    if (days := age_in_days(image)) > _OLD_AFTER_DAYS:
+        progress.say(
+            f"The os stage is {days} days old. `build --refresh-os` takes the current security updates."
+        )
+    return image
+
+
+def packages_image(job: Job, os_stage: Image) -> Image:
+    """The extra OS packages, installed on the os stage alone.
+
+    They touch none of the stack's files, so their layer fits on top of any stack, and outlives changes to it.
+    """
+    if not job.recipe.packages:
+        return os_stage
+    return _cached_section(job, os_stage, "packages", f"Installing {', '.join(job.recipe.packages)}")
+
+
+def steps_image(job: Job, wired: Image) -> Image:
+    with progress.step("Running the spec's own steps"):
+        return _build_section(job, wired, "steps", job.context.under("tools/os/", "tools/image/", "copy/"))
+
+
+def _cached_section(job: Job, parent: Image, section: str, title: str, newer_than: int = 0) -> Image:
+    tools = job.context.under("tools/os/")
+    key = files_digest(
+        {**tools, "text": job.context.sections[section].encode(), "parent": parent.id.encode()}
+    )
+    tag = f"stage/{section}/{key}"
+    if (cached := job.store.get(tag)) and created_at(cached.settings) >= newer_than:
+        return cached
+    if job.offline and job.recipe.lock.base.apt:
+        raise SurroundingsError(
+            f"the OS packages for {job.recipe.spec.name} are not in the cache",
+            f"Run `imgbuild fetch {job.recipe.spec.name}` with the network first.",
+        )
+    with progress.step(title):
+        image = _build_section(job, parent, section, tools)
+    # Engines date an image by SOURCE_DATE_EPOCH, but this date must tell the packages' age.
+    image = dated(job.store, image, int(time.time()))
+    job.store.tag(tag, image)
+    return image
+
+
+def _build_section(job: Job, parent: Image, section: str, files: Files) -> Image:
+    bootstrapped = parent.labels.get(SOURCE_LABEL) == "bootstrap"
+    with (
+        loaded(job.engine, job.store, parent) as start,
+        temporary_tag(job.engine) as tag,
+        scratch_dir() as folder,
+        build_secrets(job.recipe, bootstrapped=bootstrapped) as secrets,
+    ):
+        write_context(
+            {**files, "Dockerfile": f"FROM {start}\n{job.context.sections[section]}".encode()}, folder
+        )
+        # The store is the cache. The engine's own would serve stale OS packages, and pin gigabytes.
+        job.engine.build(
+            Build(folder, tag, job.recipe.platform, secrets=secrets, network=not job.offline, cache=False)
+        )
+        return job.engine.export(tag, job.store)

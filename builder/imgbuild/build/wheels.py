@@ -1,0 +1,67 @@
+"""Takes each locked wheel from the index to a layer, and checks what its binaries need."""
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor, as_completed
+from itertools import pairwise
+from threading import Event
+
+from filelock import FileLock
+
+from imgbuild import fetch, layers, progress, solve
+from imgbuild.lock.model import Wheel
+from imgbuild.oci import Layer, Store
+from imgbuild.paths import cache_dir
+from imgbuild.render import Recipe
+
+_WORKERS = 4
+_ROLES = ("cuda", "cudnn", "framework", "other")
+
+
+def missing_wheels(store: Store, wheels: Sequence[Wheel]) -> list[Wheel]:
+    return [wheel for wheel in wheels if not (layers.spliced(store, wheel) and solve.is_scanned(wheel))]
+
+
+def wheel_layers(store: Store, recipe: Recipe, *, offline: bool) -> dict[Wheel, Layer]:
+    """Each wheel is spliced as soon as it arrives, and then dropped: the layer holds the same bytes."""
+    missing = sorted(missing_wheels(store, recipe.stack.wheels), key=lambda wheel: -wheel.size)
+    if missing:
+        title = f"Fetching and splicing {len(missing)} wheel{'s' * (len(missing) > 1)}"
+        with progress.step(title, sum(wheel.size for wheel in missing)) as advance:
+            _splice_all(store, recipe, missing, offline, advance)
+    solve.check_binaries(recipe.spec, recipe.stack)
+    return {wheel: layer for wheel in recipe.stack.wheels if (layer := layers.spliced(store, wheel))}
+
+
+def _splice_all(
+    store: Store, recipe: Recipe, wheels: Sequence[Wheel], offline: bool, advance: progress.Advance
+) -> None:
+    stop = Event()
+
+    def splice(wheel: Wheel) -> None:
+        # Another process may be at the same wheel, and would drop the download under this one.
+        with FileLock(cache_dir("locks") / f"splice-{wheel.sha256[:16]}").acquire(cancel_check=stop.is_set):
+            if missing_wheels(store, [wheel]):
+                path = fetch.fetch_file(wheel, recipe.spec, offline=offline, advance=advance, stop=stop)
+                solve.scan_wheel(wheel, path)
+                layers.splice_wheel(store, wheel, path)
+                fetch.discard(wheel)
+
+    pool = ThreadPoolExecutor(_WORKERS)
+    try:
+        for done in as_completed([pool.submit(splice, wheel) for wheel in wheels]):
+            done.result()
+    finally:
+        stop.set()
+        pool.shutdown(cancel_futures=True)
+
+
+def generations(wheels: Sequence[Wheel]) -> list[int]:
+    """Where each ancestor's wheels end: there the lock's order starts over.
+
+    Reading this from the lock, and not from the ancestors' own, keeps the image a function of its lock.
+    """
+
+    def rank(wheel: Wheel) -> tuple[int, int]:
+        return _ROLES.index(wheel.role), -wheel.size if wheel.role == "other" else 0
+
+    return [n for n, (before, after) in enumerate(pairwise(wheels), 1) if rank(after) < rank(before)]

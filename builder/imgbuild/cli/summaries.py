@@ -1,0 +1,65 @@
+"""What `build` prints when it ends."""
+
+import shlex
+from collections.abc import Mapping
+
+from imgbuild.build import Built
+from imgbuild.cli.options import print_table
+from imgbuild.cli.probing import print_receipt
+from imgbuild.engine import Engine
+from imgbuild.errors import ImgbuildError
+from imgbuild.progress import format_size
+
+
+def print_built(built: Built, engine: Engine) -> None:
+    stack, tag = built.recipe.stack, built.recipe.tag
+    frameworks = [f"{wheel.name} {wheel.version}" for wheel in stack.wheels if wheel.role == "framework"]
+    versions = [f"CUDA {stack.cuda}", f"cuDNN {stack.cudnn or 'none'}", f"Python {stack.python}", *frameworks]
+    print(f"Built {tag}")
+    print_table(
+        [
+            ("ID", built.image.id),
+            ("Size", f"{format_size(built.size)} compressed, in {len(built.image.layers)} layers"),
+            ("Versions", ", ".join(versions)),
+            ("Driver", f"{stack.driver} or newer"),
+        ],
+        indent="  ",
+    )
+    print()
+    if built.receipt is None:
+        print("No probe ran, and neither did the GPU checks. `imgbuild probe` runs them.")
+    else:
+        print_receipt(built.receipt)
+    if built.exit_code == 0:
+        gpu = ["--gpus", "all"] if engine.name == "docker" else ["--device", "nvidia.com/gpu=all"]
+        print(f"\nRun it:\n  imgbuild run {_typed(built)} -- python")
+        print(f"or, on a host with a GPU:\n  {shlex.join([*engine.cli(), 'run', '--rm', '-it', *gpu, tag])}")
+
+
+def _typed(built: Built) -> str:
+    """A spec outside an images folder is found only by its path."""
+    spec = built.recipe.spec
+    return spec.name if spec.path.parent.name == "images" else shlex.quote(str(spec.path))
+
+
+def outcome_json(name: str, outcome: Built | ImgbuildError) -> dict[str, object]:
+    if isinstance(outcome, Built):
+        return outcome.to_json()
+    check = {"id": "build", "status": "failed", "summary": outcome.message, "remedy": outcome.remedy}
+    return {"name": name, "status": "failed", "gpu": "not-run", "checks": [check]}
+
+
+def print_outcomes(outcomes: Mapping[str, Built | ImgbuildError]) -> None:
+    rows = [("IMAGE", "SIZE", "PROBES", "GPU", "")]
+    for name, outcome in outcomes.items():
+        if isinstance(outcome, ImgbuildError):
+            rows.append((name, "-", "not built", "not-run", outcome.message.splitlines()[0]))
+        elif outcome.receipt is None:
+            rows.append((name, format_size(outcome.size), "not-run", "not-run", ""))
+        else:
+            if outcome.exit_code:
+                print(f"{name}:")
+                print_receipt(outcome.receipt)
+                print()
+            rows.append((name, format_size(outcome.size), outcome.receipt.status, outcome.receipt.gpu, ""))
+    print_table(rows)

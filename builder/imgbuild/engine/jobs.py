@@ -1,0 +1,66 @@
+"""Short jobs that any engine does for an image in the cache."""
+
+import secrets
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+
+from imgbuild.engine.model import Engine, Run
+from imgbuild.errors import ImgbuildError, SurroundingsError
+from imgbuild.files import read_chunks, scratch_dir
+from imgbuild.oci.model import Image, Layer
+from imgbuild.oci.store import Store
+
+
+class DamagedLayer(SurroundingsError):
+    """The cache held a damaged blob and has dropped it, so the same build will now succeed."""
+
+
+def load_checked(engine: Engine, store: Store, image: Image, tag: str) -> None:
+    """Load an image. Damage that left a blob's size and times alone shows only when an engine rejects it."""
+    try:
+        engine.load(store, image, tag)
+    except SurroundingsError as error:
+        if store.verify(image):
+            raise
+        raise DamagedLayer(
+            "a layer in the cache was damaged, and has been dropped", "Build again."
+        ) from error
+
+
+@contextmanager
+def temporary_tag(engine: Engine) -> Iterator[str]:
+    """A tag that no other process uses, removed afterwards with the layers that only it holds."""
+    tag = f"localhost/imgbuild-stage/{secrets.token_hex(6)}:latest"
+    try:
+        yield tag
+    finally:
+        # A failure here must not hide the one that brought us here.
+        with suppress(ImgbuildError):
+            engine.remove(tag)
+
+
+@contextmanager
+def loaded(engine: Engine, store: Store, image: Image) -> Iterator[str]:
+    with temporary_tag(engine) as tag:
+        load_checked(engine, store, image, tag)
+        yield tag
+
+
+def layer_from_container(
+    engine: Engine, store: Store, reference: str, run: Run, tar: str, what: str
+) -> Layer:
+    """Run a command as root, and keep the file `tar` that it writes as a layer."""
+    with scratch_dir() as work:
+        outcome = engine.run(reference, replace(run, user="0:0", receive=(tar, work / "received.tar")))
+        if outcome.status:
+            tail = "\n".join(f"  {line}" for line in (outcome.stdout + outcome.stderr).splitlines()[-15:])
+            raise SurroundingsError(
+                f"{what} failed in the container with status {outcome.status}\n{tail}",
+                "Check the engine's free disk. Another platform's image also needs qemu-user-static.",
+            )
+        with tarfile.open(work / "received.tar") as received:
+            stream = received.extractfile(received.getmembers()[0])
+            assert stream is not None
+            return store.put_tar(read_chunks(stream))
