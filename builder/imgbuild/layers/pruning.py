@@ -1,10 +1,11 @@
 """Freeing the cache's disk."""
 
+import fcntl
 import os
 import re
 import shutil
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
 from dataclasses import dataclass
 from datetime import timedelta
@@ -54,41 +55,44 @@ def prune(older_than: timedelta | None = None, max_size: int | None = None, dry_
         else:
             cutoff = float("inf") if max_size is None else float("-inf")
         images = _tagged(store)
-        blobs, downloads, scratch = list(_blobs(store)), list(_downloads()), list(_scratch())
-        total = sum(item.size for item in (*blobs, *downloads, *scratch))
-
         built = {name for name in images if _BUILT.fullmatch(name)}
-        needed = {blob.digest for name in built for blob in images[name].blobs}
+        stored, scratch = [*_blobs(store), *_children("downloads")], list(_children("tmp"))
+        total = _size([*stored, *scratch])
+
         # Manifests and configs are tiny, and go only with their tag.
         documents = {blob.digest for image in images.values() for blob in (image.manifest, image.config)}
+        spared = documents | _digests(images[name] for name in built)
         doomed = [item for item in scratch if item.used < now - _SCRATCH_GRACE]
-        left = total - sum(item.size for item in doomed)
-        candidates = [
-            *downloads,
-            *(item for item in blobs if item.name not in needed and item.name not in documents),
-        ]
-        for item in sorted(candidates, key=lambda item: item.used):
-            if item.used < cutoff or (max_size is not None and left > max_size):
-                doomed.append(item)
-                left -= item.size
+        excess = 0 if max_size is None else total - _size(doomed) - max_size
+        doomed += _least_used([item for item in stored if item.name not in spared], cutoff, excess)
 
         gone = {item.name for item in doomed}
-        surviving = {
-            name: image
+        kept = built | {
+            name
             for name, image in images.items()
-            if name in built
-            or (
-                store.last_used(image.manifest.digest) >= cutoff
-                and gone.isdisjoint(b.digest for b in image.blobs)
-            )
+            if store.last_used(image.manifest.digest) >= cutoff and gone.isdisjoint(_digests([image]))
         }
-        documents -= {blob.digest for image in surviving.values() for blob in image.blobs}
-        doomed += [item for item in blobs if item.name in documents]
-        tags = sorted(store.tags().keys() - surviving.keys())
+        documents -= _digests(images[name] for name in kept)
+        doomed += [item for item in stored if item.name in documents]
+        tags = sorted(store.tags().keys() - kept)
         if not dry_run:
             _remove(store, tags, doomed)
-    freed = sum(item.size for item in doomed)
-    return Pruned(freed, total - freed, len(doomed), tuple(tags))
+    return Pruned(_size(doomed), total - _size(doomed), len(doomed), tuple(tags))
+
+
+def _least_used(items: list[_Item], cutoff: float, excess: int) -> Iterator[_Item]:
+    for item in sorted(items, key=lambda item: item.used):
+        if item.used < cutoff or excess > 0:
+            excess -= item.size
+            yield item
+
+
+def _size(items: Iterable[_Item]) -> int:
+    return sum(item.size for item in items)
+
+
+def _digests(images: Iterable[Image]) -> set[str]:
+    return {blob.digest for image in images for blob in image.blobs}
 
 
 def _remove(store: Store, tags: list[str], items: list[_Item]) -> None:
@@ -116,16 +120,8 @@ def _blobs(store: Store) -> Iterator[_Item]:
         )
 
 
-def _downloads() -> Iterator[_Item]:
-    return _children(cache_dir("downloads"))
-
-
-def _scratch() -> Iterator[_Item]:
-    return _children(cache_dir("tmp"))
-
-
-def _children(folder: Path) -> Iterator[_Item]:
-    for path in folder.iterdir():
+def _children(folder: str) -> Iterator[_Item]:
+    for path in cache_dir(folder).iterdir():
         yield _Item(str(path), *_measure(path), partial(_delete, path))
 
 
@@ -142,7 +138,14 @@ def _measure(path: Path) -> tuple[int, float]:
 
 
 def _delete(path: Path) -> None:
-    if path.is_dir() and not path.is_symlink():
-        shutil.rmtree(path, ignore_errors=True)
-    else:
+    if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
+        return
+    # A download in flight locks its folder.
+    with suppress(FileNotFoundError, BlockingIOError):
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            shutil.rmtree(path, ignore_errors=True)
+        finally:
+            os.close(folder)

@@ -1,0 +1,106 @@
+import os
+import random
+import threading
+import time
+from datetime import timedelta
+
+from imgbuild import layers, progress
+from imgbuild.paths import cache_dir
+from support.layers import SETTINGS, member, tar_layer
+
+BUILT = "localhost/imgbuild/demo:latest"
+WEEK = timedelta(days=7)
+
+
+def layer_of(store, seed):
+    return tar_layer(store, member("data", random.Random(seed).randbytes(100_000)))
+
+
+def tagged(store, name, *parts):
+    image = store.put_image({**SETTINGS, "author": name}, parts)
+    store.tag(name, image)
+    return image
+
+
+def file_in(*folder):
+    path = cache_dir(*folder) / "file"
+    path.write_bytes(bytes(100_000))
+    return path
+
+
+def wait_a_month(cache):
+    for path in [*cache.glob("oci/stamps/*"), *cache.glob("downloads/**/*"), *cache.glob("tmp/**/*")]:
+        os.utime(path, (time.time() - 30 * 86400,) * 2)
+
+
+def test_a_built_image_survives_any_limit(store, empty_cache):
+    image, loose = tagged(store, BUILT, layer_of(store, 1)), layer_of(store, 2)
+    wait_a_month(empty_cache)
+
+    pruned = layers.prune(timedelta(0), 0)
+
+    assert store.get(BUILT) == image
+    assert store.recall(image.layers[0].diff_id) == image.layers[0]
+    assert (pruned.freed, pruned.kept) == (loose.blob.size, sum(blob.size for blob in image.blobs))
+    assert len(list((store.root / "layers").iterdir())) == 1
+
+
+def test_age_counts_from_the_last_use(store, empty_cache):
+    used, unused = layer_of(store, 1), layer_of(store, 2)
+    old = [file_in("downloads", "a"), file_in("tmp", "a")]
+    wait_a_month(empty_cache)
+    new = [file_in("downloads", "b"), file_in("tmp", "b")]
+    store.recall(used.diff_id)
+
+    pruned = layers.prune(WEEK)
+
+    assert store.digests() == [used.blob.digest]
+    assert [path.exists() for path in old + new] == [False, False, True, True]
+    assert (pruned.freed, pruned.removed) == (unused.blob.size + 200_000, 3)
+
+
+def test_size_takes_the_least_recently_used_and_no_more(store, empty_cache):
+    stage = tagged(store, "stage/old", layer_of(store, 1))
+    wait_a_month(empty_cache)
+    recent = tagged(store, "stage/new", layer_of(store, 2))
+
+    pruned = layers.prune(max_size=150_000)
+
+    assert (pruned.tags, pruned.freed) == (("stage/old",), sum(blob.size for blob in stage.blobs))
+    assert store.get("stage/new") == recent
+
+
+def test_an_old_stage_goes_but_not_the_layers_that_it_shares(store, empty_cache):
+    shared = layer_of(store, 1)
+    tagged(store, "stage/os", shared)
+    image = tagged(store, BUILT, shared)
+    wait_a_month(empty_cache)
+
+    assert layers.prune(max_size=0).tags == ()
+    assert layers.prune(WEEK).tags == ("stage/os",)
+    assert set(store.digests()) == {blob.digest for blob in image.blobs}
+
+
+def test_a_dry_run_tells_the_same_and_removes_nothing(store):
+    image, download = tagged(store, "base/x", layer_of(store, 1)), file_in("downloads", "a")
+
+    foreseen = layers.prune(dry_run=True)
+
+    assert store.get("base/x") == image and download.exists()
+    assert layers.prune() == foreseen
+    assert store.digests() == [] and not download.exists()
+
+
+def test_prune_waits_for_a_running_build(store, monkeypatch):
+    waiting = threading.Event()
+    monkeypatch.setattr(progress, "say", lambda _: waiting.set())
+    pruning = threading.Thread(target=layers.prune)
+
+    with layers.cache_in_use(), layers.cache_in_use():
+        layer = layer_of(store, 1)
+        pruning.start()
+        assert waiting.wait(60)
+        image = tagged(store, BUILT, layer)
+    pruning.join()
+
+    assert store.get(BUILT) == image

@@ -1,0 +1,3 @@
+from support.layers import store
+
+__all__ = ["store"]
