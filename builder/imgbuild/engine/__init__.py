@@ -1,6 +1,6 @@
 """Docker and Podman behind one interface."""
 
-from imgbuild.engine.discovery import find_engine
+from imgbuild.engine.discovery import existing_engine, find_engine
 from imgbuild.engine.embedded import embedded_podman
 from imgbuild.engine.jobs import layer_from_container, loaded, temporary_tag
 from imgbuild.engine.model import Build, Engine, ImageInfo, Outcome, Run, StepFailed
@@ -13,6 +13,7 @@ __all__ = [
     "Run",
     "StepFailed",
     "embedded_podman",
+    "existing_engine",
     "find_engine",
     "layer_from_container",
     "loaded",

@@ -3,53 +3,67 @@
 import os
 import shutil
 from collections.abc import Callable
+from pathlib import Path
 
 from imgbuild import progress
-from imgbuild.engine.embedded import embedded_podman, is_set_up
+from imgbuild.engine.embedded import embedded_podman, is_set_up, wrapper_home
 from imgbuild.engine.failures import NotDocker
 from imgbuild.engine.model import Engine
 from imgbuild.engine.podman import Podman
 from imgbuild.errors import BadInput, SurroundingsError
 
 
-def find_engine(name: str | None = None) -> Engine:
-    """The engine called `name` or IMGBUILD_ENGINE; otherwise the first that works."""
+def find_engine(name: str | None = None, *, offline: bool = False) -> Engine:
+    """The engine called `name` or IMGBUILD_ENGINE; otherwise the first that works.
+
+    The last resort is the embedded Podman, which is installed on first use unless `offline`.
+    """
+    engine, failures = _installed(name)
+    if engine:
+        return engine
+    if not is_set_up():
+        for failure in failures:
+            progress.say(f"Falling back to the embedded Podman: {failure.message}")
+    try:
+        return embedded_podman(offline=offline)
+    except SurroundingsError as error:
+        # Starting what is installed is the shorter way out.
+        if failures:
+            raise SurroundingsError(f"{failures[0]}\nThere is no other engine: {error}") from error
+        raise
+
+
+def existing_engine(name: str | None = None) -> Engine | None:
+    """As `find_engine`, but None where that would have to install one."""
+    engine, _ = _installed(name)
+    return engine or (embedded_podman() if is_set_up() else None)
+
+
+def _installed(name: str | None) -> tuple[Engine | None, list[SurroundingsError]]:
+    """The first of the user's engines that works, and why those before it do not."""
     name = name or os.environ.get("IMGBUILD_ENGINE")
     if name == "docker":
-        return _docker()
+        return _docker(), []
     if name and name != "podman":
         raise BadInput(f"there is no engine called {name!r}", "Choose docker or podman.")
 
     # Each with the variables by which a user points at one daemon: then no other may stand in for it.
-    installed: list[tuple[str, Callable[[], Engine], tuple[str, ...]]] = [
+    candidates: list[tuple[str, Callable[[], Engine], tuple[str, ...]]] = [
         ("docker", _docker, ("DOCKER_HOST", "DOCKER_CONTEXT")),
         ("podman", _podman, ("CONTAINER_HOST", "CONTAINER_CONNECTION")),
     ]
     failures = []
-    for program, connect, variables in installed:
-        if name in (None, "", program) and shutil.which(program):
+    for program, connect, variables in candidates:
+        if (not name or name == program) and shutil.which(program):
             try:
-                return connect()
+                return connect(), failures
             except NotDocker:
                 continue
             except SurroundingsError as error:
                 if any(map(os.environ.get, variables)):
                     raise
                 failures.append(error)
-    return _fall_back(failures)
-
-
-def _fall_back(failures: list[SurroundingsError]) -> Engine:
-    if not is_set_up():
-        for failure in failures:
-            progress.say(f"Falling back to the embedded Podman: {failure.message}")
-    try:
-        return embedded_podman()
-    except SurroundingsError as error:
-        # Starting what is installed is the shorter way out.
-        if failures:
-            raise SurroundingsError(f"{failures[0]}\nThere is no other engine: {error}") from error
-        raise
+    return None, failures
 
 
 def _docker() -> Engine:
@@ -66,6 +80,9 @@ def _docker() -> Engine:
 
 
 def _podman() -> Engine:
-    engine = Podman(str(shutil.which("podman")))
+    program = Path(str(shutil.which("podman")))
+    if home := wrapper_home(program):
+        return embedded_podman(home)
+    engine = Podman(program)
     engine.check()
     return engine

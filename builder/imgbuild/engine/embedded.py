@@ -57,7 +57,13 @@ def is_set_up() -> bool:
     return (cache_dir() / "podman" / "bin" / "podman").exists()
 
 
-def embedded_podman(home: Path | None = None) -> Podman:
+def wrapper_home(program: Path) -> Path | None:
+    """The embedded Podman's folder, if a user has put its wrapper on PATH as `program`."""
+    with program.open("rb") as stream:
+        return program.resolve().parents[1] if stream.read(64) == _WRAPPER.encode()[:64] else None
+
+
+def embedded_podman(home: Path | None = None, *, offline: bool = False) -> Podman:
     """Set it up, if need be, with its settings and storage in `home`: by default, in the cache."""
     if sys.platform != "linux":
         raise SurroundingsError(
@@ -70,7 +76,7 @@ def embedded_podman(home: Path | None = None) -> Podman:
             f"Podman cannot mount images under {home}",
             "Set IMGBUILD_CACHE to a path with no colon, comma, quotation mark or backslash.",
         )
-    prefix, mode = fetch.conda_environment("podman", PACKAGES), current_mode()
+    prefix, mode = fetch.conda_environment("podman", PACKAGES, offline=offline), current_mode()
     new = not (home / mode).exists()
     for name, text in _files(home, prefix, mode).items():
         _write(home / name, text)

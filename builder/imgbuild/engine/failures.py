@@ -17,8 +17,8 @@ _SURROUNDINGS = (
     ),
     (
         r"cannot connect to (the docker daemon|podman)|error during connect|error reading from server",
-        "the engine stopped answering",
-        "Start it, then run the command again.",
+        "the engine does not answer",
+        "Start it (on macOS: Docker Desktop, or `podman machine start`), then run the command again.",
     ),
     (
         r"buildx component is missing|'buildx' is not a docker command",

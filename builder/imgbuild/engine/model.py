@@ -37,18 +37,22 @@ class Run:
     user: str | None = None
     """None is the image's own."""
     send: Path | None = None
-    """A tar that is unpacked at / before the start."""
+    """A tar that is unpacked at / before the start, with its own owners and modes. It needs nothing of the
+    image, and works with `read_only` unless it goes to /tmp."""
     receive: tuple[str, Path] | None = None
     """A path in the container, and the host file that gets it as a tar after a successful run."""
     gpu: bool = False
     network: bool = False
+    """The host's network; otherwise none."""
     read_only: bool = False
+    """/tmp stays writable."""
     timeout: float | None = None
 
 
 @dataclass(frozen=True)
 class Outcome:
     status: int
+    """127 if the image lacks the command, and 126 if it cannot be run."""
     stdout: str
     stderr: str
     timed_out: bool = False
@@ -76,10 +80,15 @@ class Engine(Protocol):
     def cli(self) -> list[str]:
         """The command that a user types to reach this engine."""
 
-    def build(self, build: Build) -> None: ...
+    def build(self, build: Build) -> None:
+        """Raises StepFailed if the Dockerfile is at fault, and SurroundingsError if anything else is."""
 
     def load(self, store: Store, image: Image, tag: str) -> None:
-        """Import `image` as `tag`, sending only the layers that the engine lacks."""
+        """Import `image` as `tag`, sending only the layers that the engine lacks.
+
+        When this, `build` or `tag` moves a tag under localhost/imgbuild, and so leaves an image with no name
+        and no container, that image is removed.
+        """
 
     def export(self, reference: str, store: Store) -> Image:
         """Copy an image into `store` with its ID intact, keeping only layers whose diff ID it lacks."""

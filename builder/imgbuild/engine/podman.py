@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 
-from imgbuild import progress
+from imgbuild import progress, registry
 from imgbuild.engine import archive, gpus, images, process
 from imgbuild.engine.failures import engine_error
 from imgbuild.engine.model import Build, ImageInfo, Outcome, Run
@@ -22,7 +22,6 @@ from imgbuild.oci.model import Image, Json, Layer
 from imgbuild.oci.store import Store
 
 _PATIENCE = 60
-_LOOPBACK = re.compile(r"(localhost|127(\.\d+){3}|\[::1\]):\d+/")
 
 
 class Podman:
@@ -41,7 +40,7 @@ class Podman:
                 "starting Podman", [self._program, "version", "--format=json"], timeout=_PATIENCE
             )
             self._version = json.loads(answer)
-        except (subprocess.TimeoutExpired, ValueError) as error:
+        except (subprocess.TimeoutExpired, ValueError, OSError) as error:
             raise SurroundingsError(f"{self._program} does not answer", "Try `podman info`.") from error
 
     @property
@@ -137,8 +136,8 @@ class Podman:
 
     def pull(self, reference: str) -> None:
         images.check_reference(reference)
-        # As Docker does, trust a registry on this host without TLS.
-        plain = ["--tls-verify=false"] if _LOOPBACK.match(reference) else []
+        host, slash, _ = reference.partition("/")
+        plain = ["--tls-verify=false"] if slash and registry.is_plain_allowed(host) else []
         with progress.step(f"Pulling {reference}"), _scratch() as (_, env):
             process.output(f"pulling {reference}", [self._program, "pull", "-q", *plain, reference], env=env)
 

@@ -1,0 +1,119 @@
+import json
+import subprocess
+
+import pytest
+
+from imgbuild.engine import Build, Run, StepFailed
+from imgbuild.engine.failures import build_error
+from imgbuild.errors import SurroundingsError
+
+
+@pytest.fixture
+def build(engine, shell, maker, new_tag, tmp_path):
+    def build(steps, **options):
+        context, tag = tmp_path / "a context", new_tag()
+        context.mkdir(exist_ok=True)
+        (context / "Dockerfile").write_text(f"FROM {shell} AS first\nUSER 0\n{steps}\n")
+        engine.build(Build(context, tag, maker.image().platform, **options))
+        return tag
+
+    return build
+
+
+@pytest.mark.engine
+def test_secrets_and_proxies_reach_a_step_but_not_the_image(engine, build, maker, tmp_path, monkeypatch):
+    (tmp_path / "key").write_text("opensesame")
+    monkeypatch.setenv("ftp_proxy", "http://someone:hunter2@127.0.0.1:9")
+    tag = build(
+        "RUN --mount=type=secret,id=key key=$(cat /run/secrets/key); echo ${#key} ${#ftp_proxy} > /lengths",
+        secrets={"key": tmp_path / "key"},
+    )
+    assert (
+        engine.run(tag, Run(["sh", "-c", "cat /lengths /run/secrets/key; echo $ftp_proxy"])).stdout
+        == "10 34\n\n"
+    )
+    config = json.dumps(engine.export(tag, maker.store).settings)
+    assert "/lengths" in config
+    assert "hunter2" not in config and "opensesame" not in config
+
+
+@pytest.mark.engine
+def test_target_and_arguments_are_passed_and_steps_are_reported(engine, build, capsys):
+    tag = build("ARG WORD\nLABEL word=$WORD\nFROM first\nRUN exit 1", target="first", args={"WORD": "a b"})
+    assert engine.inspect(tag).config["Labels"]["word"] == "a b"
+    assert "FROM localhost/imgbuild-tests/shell" in capsys.readouterr().err
+
+
+@pytest.mark.engine
+def test_a_step_reaches_the_hosts_loopback_only_with_network(build, listener):
+    step = f'RUN ["bash", "-c", "echo hello > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}"]'
+    with pytest.raises(SurroundingsError, match="This build had no network"):
+        build(step, network=False)
+    build(step)
+    with listener.accept()[0] as connection:
+        assert connection.recv(5) == b"hello"
+
+
+@pytest.mark.engine
+def test_a_failed_step_shows_its_output_without_passwords(build, containers):
+    with pytest.raises(StepFailed) as caught:
+        build("RUN echo broke at https://me:$((6 * 7))secret@mirror.example/ $((1000 + 1)); exit 3")
+    assert "mirror.example/ 1001" in caught.value.message
+    assert "42secret" not in str(caught.value)
+    assert containers() == []
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
+def test_a_full_disk_is_not_the_steps_fault(build):
+    with pytest.raises(SurroundingsError, match="the disk is full"):
+        build("RUN cat /bin/sh > /dev/full")
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("running", ["podman", "docker_classic"], indirect=True)
+def test_steps_are_cached_unless_asked_otherwise(engine, build):
+    step = "RUN cat /proc/sys/kernel/random/uuid > /uuid"
+    first, again, fresh = (engine.inspect(build(step, cache=cache)).diff_ids for cache in (True, True, False))
+    assert first == again != fresh
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("running", ["docker_containerd"], indirect=True)
+def test_dockers_own_builder_is_used_whichever_the_user_chose(engine, build, monkeypatch):
+    monkeypatch.setenv("BUILDX_BUILDER", "one-that-sees-no-images")
+    assert engine.inspect(build("LABEL a=b")).config["Labels"] == {"a": "b"}
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("running", ["podman"], indirect=True)
+def test_the_embedded_podman_builds_with_no_options(engine, shell, new_tag, listener, tmp_path):
+    step = f'RUN ["bash", "-c", "echo > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}"]'
+    (tmp_path / "Dockerfile").write_text(f"FROM {shell}\n{step}\n")
+    subprocess.run(["podman", "build", "-q", "-t", tag := new_tag(), tmp_path], check=True)
+    assert engine.inspect(tag)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("E: You don't have enough free space in /var/cache/apt/archives/.", "the disk is full"),
+        ("  Temporary failure resolving 'mirror.example'", "the network failed"),
+        ("exec /bin/sh: exec format error", "architecture"),
+        ("SSL: CERTIFICATE_VERIFY_FAILED] certificate verify failed: self-signed", "not trusted"),
+    ],
+)
+def test_faults_of_the_surroundings_exit_3(line, cause):
+    error = build_error("app", f"STEP 2/2: RUN install\n{line}\nexit status 100\n", network=True)
+    assert (error.exit_code, cause in error.message) == (3, True)
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "E: Unable to locate package ffmpegg",
+        'runc run failed: unable to start container process: exec: "nope": executable file not found in $PATH',
+    ],
+)
+def test_faults_of_the_dockerfile_exit_1(line):
+    assert build_error("app", line, network=True).exit_code == 1

@@ -1,0 +1,128 @@
+import os
+import pty
+import signal
+import subprocess
+import sys
+import tarfile
+
+import pytest
+
+from imgbuild.engine import Outcome, Run
+from imgbuild.errors import SurroundingsError
+
+pytestmark = pytest.mark.engine
+
+PROGRAM = """
+import signal, sys
+from pathlib import Path
+from imgbuild.engine import *
+signal.signal(signal.SIGTERM, signal.default_int_handler)
+engine = find_engine()
+sys.exit({})
+"""
+
+
+def python(call):
+    return [sys.executable, "-c", PROGRAM.format(call)]
+
+
+def test_run_gives_the_status_and_both_streams(engine, shell, containers):
+    script = 'echo "$# $(id -u) $WORD"; echo trouble >&2; exit 7'
+    outcome = engine.run(shell, Run(["sh", "-c", script], env={"WORD": "a b,$c"}))
+    assert outcome == Outcome(7, "0 1234 a b,$c\n", "trouble\n")
+    assert containers() == []
+
+
+def test_files_reach_a_read_only_container_of_any_user(engine, shell, maker, tmp_path):
+    (tmp_path / "in.tar").write_bytes(maker.tar({"bin/sent": b"sent\n"}))
+    listing = [*engine.cli(), "images", "-aq"]
+    before = sorted(subprocess.check_output(listing).split())
+    script = "cat /bin/sent; stat -c %u /bin/sent; id -u; echo > /tmp/scratch && echo > /bin/new"
+    outcome = engine.run(
+        shell, Run(["sh", "-c", script], user="55", send=tmp_path / "in.tar", read_only=True)
+    )
+    assert outcome.stdout == "sent\n0\n55\n"
+    assert "/bin/new: Read-only file system" in outcome.stderr
+    assert sorted(subprocess.check_output(listing).split()) == before
+
+
+def test_files_go_into_and_out_of_an_image_with_no_shell(engine, maker, new_tag, tmp_path):
+    image = maker.store.put_image({**maker.image().settings, "history": []}, [maker.layer({"data": b"own"})])
+    engine.load(maker.store, image, tag := new_tag())
+    assert engine.run(tag, Run(["sh"])).status == 127
+
+    programs = maker.store.path(maker.shell.blob.digest)
+    run = Run(["/bin/cat", "/data"], send=programs, receive=("/data", tmp_path / "out.tar"))
+    assert engine.run(tag, run).stdout == "own"
+    with tarfile.open(tmp_path / "out.tar") as tar:
+        assert tar.extractfile("data").read() == b"own"
+
+
+def test_a_timeout_ends_the_container_and_keeps_its_output(engine, shell, containers):
+    for timeout in (0.5, 2, 8):
+        outcome = engine.run(shell, Run(["sh", "-c", "echo begun; sleep 600"], timeout=timeout))
+        assert outcome.timed_out and outcome.status != 0
+        assert containers() == []
+        if outcome.stdout:
+            break
+    assert outcome.stdout == "begun\n"
+
+
+def test_the_gpu_is_asked_for_in_the_engines_own_way(engine, shell, containers):
+    if engine.has_gpu():
+        assert engine.run(shell, Run(["sh", "-c", "test -e /dev/nvidiactl"], gpu=True)).status == 0
+        return
+    with pytest.raises(SurroundingsError, match="cannot give a container a GPU") as caught:
+        engine.run(shell, Run(["sh", "-c", "true"], gpu=True))
+    assert {"docker": "[[gpu]]", "podman": "nvidia.com/gpu=all"}[engine.name] in caught.value.message
+    assert containers() == []
+
+
+def test_attach_forwards_input_and_status_through_the_entrypoint(shell):
+    call = f"engine.attach({shell!r}, ['test ! -t 0 && cat; exit 5'], gpu=False)"
+    result = subprocess.run(python(call), input="typed\n", capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (5, "typed\n"), result.stderr
+
+
+@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
+def test_attach_gives_a_terminal_if_there_is_one(shell):
+    ours, theirs = pty.openpty()
+    try:
+        call = f"engine.attach({shell!r}, ['test -t 0 && test -t 1 && exit 6'], gpu=False)"
+        assert subprocess.run(python(call), stdin=theirs, stdout=theirs).returncode == 6
+    finally:
+        os.close(ours)
+        os.close(theirs)
+
+
+CALLS = {
+    "run": "engine.run({tag!r}, Run(['bash', '-c', {script!r}], network=True))",
+    "attach": "engine.attach({tag!r}, ['bash -c \"' + {script!r} + '\"'], gpu=False)",
+    "build": "engine.build(Build(Path.cwd(), 'localhost/imgbuild-tests/never', {platform!r}))",
+}
+
+
+@pytest.mark.parametrize(
+    ("running", "call", "ending"),
+    [
+        *((name, "run", signal.SIGINT) for name in ("podman", "docker_classic", "podman_remote")),
+        *((name, "build", signal.SIGTERM) for name in ("podman", "docker_containerd")),
+        ("podman", "attach", signal.SIGTERM),
+    ],
+    indirect=["running"],
+)
+def test_an_interruption_leaves_nothing(shell, maker, containers, listener, tmp_path, call, ending):
+    """The container's connection shows when it has started, and when its last process has gone."""
+    script = f"exec 3<> /dev/tcp/127.0.0.1/{listener.getsockname()[1]}; sleep 600; true"
+    (tmp_path / "Dockerfile").write_text(f'FROM {shell}\nRUN ["bash", "-c", "{script}"]\n')
+    code = CALLS[call].format(tag=shell, script=script, platform=maker.image().platform)
+    with subprocess.Popen(
+        python(code), cwd=tmp_path, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE
+    ) as client:
+        connection, _ = listener.accept()
+        client.send_signal(ending)
+        assert b"KeyboardInterrupt" in client.communicate()[1]
+    with connection:
+        connection.settimeout(60)
+        assert connection.recv(1) == b""
+    assert containers() == []
