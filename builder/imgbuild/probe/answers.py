@@ -1,0 +1,37 @@
+"""Reads what the program printed."""
+
+import json
+from contextlib import suppress
+from typing import Any, TypeVar
+
+from imgbuild.probe.imgbuild_check.process import ending, last_lines
+from imgbuild.probe.imgbuild_check.results import GPU_REQUIRED
+from imgbuild.probe.model import Check, Findings
+
+_Result = TypeVar("_Result", bound=Findings)
+
+
+def read_answer(status: int | None, stdout: str, stderr: str) -> dict[str, Any]:
+    """The program's JSON, or a failure if it did not get to the end. A status of None is a timeout."""
+    # An image's sitecustomize or .pth files may print before the program does.
+    start = ("\n" + stdout).rfind("\n{\n")
+    if status in (0, 1) and start >= 0:
+        with suppress(ValueError):
+            answer: dict[str, Any] = json.JSONDecoder().raw_decode(stdout, start)[0]
+            if (Findings.model_validate(answer).status == "passed") == (status == 0):
+                return answer
+    failure = Check(
+        id="probe.run",
+        status="failed",
+        summary=f"the probe {ending(status)} and gave no result",
+        remedy="See its output. Python must start, with its standard library, and the run needs enough memory.",
+        output=last_lines(stdout + stderr),
+    )
+    return {"status": "failed", "gpu": "not-run", "checks": [failure]}
+
+
+def requiring_gpu(result: _Result) -> _Result:
+    if result.gpu != "not-run":
+        return result
+    demand = Check.model_validate(GPU_REQUIRED.to_json())
+    return result.model_copy(update={"status": "failed", "checks": (*result.checks, demand)})

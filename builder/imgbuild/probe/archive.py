@@ -1,0 +1,50 @@
+"""Packs the `imgbuild_check` package into one executable file."""
+
+import hashlib
+import io
+import zipfile
+from functools import cache
+from pathlib import Path
+
+import imgbuild
+
+PYTHON = "/opt/venv/bin/python"
+TOO_OLD = 96
+"""The program's exit status under a Python older than 3.8."""
+
+# Any Python, 2.7 included, can parse this far.
+_MAIN = f"""\
+import sys
+
+if sys.version_info < (3, 8):
+    sys.stderr.write("imgbuild-check needs Python 3.8 or newer\\n")
+    sys.exit({TOO_OLD})
+
+from imgbuild_check.main import main
+
+sys.exit(main())
+"""
+
+
+@cache
+def program() -> bytes:
+    """A zipapp with the same bytes on every machine. It is not compressed, as an image may lack zlib."""
+    here = Path(__file__).parent
+    members = {
+        path.relative_to(here).as_posix(): path.read_bytes() for path in here.glob("imgbuild_check/**/*.py")
+    }
+    members["__main__.py"] = _MAIN.encode()
+    stream = io.BytesIO()
+    stream.write(f"#!{PYTHON}\n".encode())
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name in sorted(members):
+            member = zipfile.ZipInfo(name)
+            member.create_system = 3
+            member.external_attr = 0o100644 << 16
+            archive.writestr(member, members[name])
+    return stream.getvalue()
+
+
+def probe_version() -> str:
+    """Changes with any change to a check, so that an old receipt is never taken for a new one."""
+    return f"{imgbuild.__version__}+{hashlib.sha256(program()).hexdigest()[:12]}"

@@ -1,0 +1,58 @@
+"""Runs the checks on a Python environment of this host."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from imgbuild import progress
+from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.files import scratch_dir
+from imgbuild.probe.answers import read_answer, requiring_gpu
+from imgbuild.probe.archive import TOO_OLD, program
+from imgbuild.probe.host import host_checks
+from imgbuild.probe.model import Report
+
+
+def check_environment(python: str | None = None, *, require_gpu: bool = False) -> Report:
+    """Check that interpreter or environment folder (by default the active one), and the host's driver."""
+    if sys.platform != "linux":
+        raise SurroundingsError("doctor checks Linux environments only", "Use `imgbuild audit` on an image.")
+    interpreter = _find_python(python)
+    with progress.step(f"Checking {interpreter}"), scratch_dir() as scratch:
+        archive = scratch / "imgbuild-check"
+        archive.write_bytes(program())
+        status, stdout, stderr = _run([interpreter, str(archive), "--json"])
+    if status == TOO_OLD:
+        raise BadInput(f"{interpreter} is older than Python 3.8", "Pass a newer one with --python.")
+    answer = read_answer(status, stdout, stderr)
+    host = host_checks()
+    if any(check.status == "failed" for check in host):
+        answer["status"] = "failed"
+    report = Report.model_validate(answer | {"checks": [*answer["checks"], *host]})
+    return requiring_gpu(report) if require_gpu else report
+
+
+def _find_python(python: str | None) -> str:
+    # Not sys.executable: that is imgbuild's own environment, and seldom the one that the user works in.
+    wanted = python or os.environ.get("VIRTUAL_ENV") or "python3"
+    found = shutil.which(Path(wanted, "bin", "python")) or shutil.which(wanted)
+    if found is None:
+        raise BadInput(
+            f"{wanted} is not a Python", "Pass --python an interpreter or an environment's folder."
+        )
+    return os.path.abspath(found)
+
+
+def _run(command: list[str]) -> tuple[int, str, str]:
+    pipe = subprocess.PIPE
+    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, errors="replace") as process:
+        try:
+            stdout, stderr = process.communicate()
+        except BaseException:
+            # Not kill: the program must get to end the processes of its checks.
+            process.terminate()
+            process.wait()
+            raise
+    return process.returncode, stdout, stderr

@@ -1,0 +1,98 @@
+"""The host's NVIDIA driver and container toolkit."""
+
+import shutil
+import subprocess
+from pathlib import Path
+from typing import NamedTuple
+
+from imgbuild.probe.model import Check
+
+CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
+PCI_DEVICES = Path("/sys/bus/pci/devices")
+_NVIDIA_VENDOR = "0x10de"
+_DISPLAY_CLASS = "0x03"
+
+
+class _HostGpu(NamedTuple):
+    name: str
+    architecture: str
+    driver: str
+
+
+def host_architectures() -> set[str]:
+    return {gpu.architecture for gpu in _ask_driver()[0]}
+
+
+def host_checks() -> list[Check]:
+    driver = _check_driver()
+    return [driver, _check_toolkit(has_gpu=driver.status != "skipped")]
+
+
+def _ask_driver() -> tuple[list[_HostGpu], str]:
+    """The GPUs that nvidia-smi lists, or else what it complained of."""
+    query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
+    try:
+        done = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=30)
+    except FileNotFoundError:
+        return [], ""
+    except (OSError, subprocess.TimeoutExpired) as error:
+        return [], str(error)
+    if done.returncode:
+        return [], (done.stdout + done.stderr).strip() or f"exit status {done.returncode}"
+    rows = [line.rsplit(", ", 2) for line in done.stdout.splitlines()]
+    return [_HostGpu(row[0], "sm_" + row[1].replace(".", ""), row[2]) for row in rows if len(row) == 3], ""
+
+
+def _has_card() -> bool:
+    return any(
+        (device / "vendor").read_text().strip() == _NVIDIA_VENDOR
+        and (device / "class").read_text().startswith(_DISPLAY_CLASS)
+        for device in PCI_DEVICES.glob("*")
+    )
+
+
+def _check_driver() -> Check:
+    gpus, complaint = _ask_driver()
+    if gpus:
+        names = ", ".join(dict.fromkeys(f"{gpu.name} ({gpu.architecture})" for gpu in gpus))
+        return Check(id="host.driver", status="passed", summary=f"driver {gpus[0].driver}: {names}")
+    if "version mismatch" in complaint:
+        return Check(
+            id="host.driver",
+            status="failed",
+            summary="the driver's libraries and its kernel module are of different versions",
+            remedy="Reboot: the driver was upgraded while the old module was loaded.",
+            output=complaint,
+        )
+    if _has_card():
+        return Check(
+            id="host.driver",
+            status="failed",
+            summary="this host has an NVIDIA GPU, but no working driver",
+            remedy="Install NVIDIA's driver and load its kernel module, until `nvidia-smi` lists the GPU.",
+            output=complaint,
+        )
+    return Check(id="host.driver", status="skipped", summary="this host has no NVIDIA GPU")
+
+
+def _check_toolkit(*, has_gpu: bool) -> Check:
+    specs = [path for folder in CDI_FOLDERS for path in sorted(folder.glob("*")) if path.is_file()]
+    cdi = [path for path in specs if b"nvidia.com/gpu" in path.read_bytes()]
+    if cdi:
+        return Check(id="host.toolkit", status="passed", summary=f"{cdi[0]} offers the GPUs to containers")
+    if not has_gpu:
+        return Check(id="host.toolkit", status="skipped", summary="no GPU to offer to containers")
+    generate = "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
+    if not shutil.which("nvidia-container-runtime-hook"):
+        return Check(
+            id="host.toolkit",
+            status="warning",
+            summary="the NVIDIA Container Toolkit is not installed, so containers get no GPU",
+            remedy=f"Install nvidia-container-toolkit, then run {generate}.",
+        )
+    return Check(
+        id="host.toolkit",
+        status="warning",
+        summary="Docker can use the toolkit's hook, but Podman needs a CDI specification and there is none",
+        remedy=f"Run {generate}.",
+    )

@@ -1,0 +1,5 @@
+"""The program that checks a CUDA stack from inside.
+
+It runs in other people's images, so it uses the standard library of Python 3.8 alone, and relative imports.
+`checks` judge and never load a library; `workers` and `frameworks` load, each in a process of its own.
+"""

@@ -1,0 +1,1 @@
+"""The checks. Each takes the inventory and returns a verdict with its remedy."""

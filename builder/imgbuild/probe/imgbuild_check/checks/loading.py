@@ -1,0 +1,173 @@
+"""The load tier: each library and each framework, in a process of its own."""
+
+from __future__ import annotations
+
+import os
+import re
+from functools import partial
+from typing import Callable, Iterator, Mapping, Sequence
+
+from .. import fixes
+from ..components import COMPONENTS, Component, component_of_wheel, identify
+from ..diagnosis import explain, off_the_path, shadowing
+from ..elf import Damaged, read_elf
+from ..frameworks import Framework
+from ..inventory import Inventory, Library
+from ..loader import resolve
+from ..packages import matches_record
+from ..process import Answer, Runner
+from ..results import FAILED, SKIPPED, WARNING, Check, Finding, conclude
+
+REPLACED = {"LD_LIBRARY_PATH": "/nonexistent/cluster/lib"}
+"""As on a cluster that sets its own."""
+
+
+def load_checks(
+    inventory: Inventory, runner: Runner, env: Mapping[str, str]
+) -> dict[str, Callable[[], Check]]:
+    """The checks of the libraries, and of each framework alone, to be run with `env` added."""
+    locked = [component_of_wheel(name) for name in inventory.stack.packages] if inventory.stack else []
+    checks: dict[str, Callable[[], Check]] = {}
+    for component in COMPONENTS:
+        if component in locked or inventory.main_libraries(component.name):
+            checks[f"load.{component.name}"] = partial(check_component, inventory, runner, component, env)
+    for framework in inventory.frameworks:
+        checks[f"load.{framework.name}"] = partial(check_framework, inventory, runner, framework, env)
+    return checks
+
+
+def name_to_open(inventory: Inventory, library: Library) -> str:
+    """imgbuild promises that every program finds the library by name; other stacks rely on RPATHs."""
+    try:
+        return read_elf(library.path).soname if inventory.stack else library.path
+    except Damaged:
+        return library.path
+
+
+def check_component(
+    inventory: Inventory, runner: Runner, component: Component, env: Mapping[str, str]
+) -> Check:
+    libraries = inventory.main_libraries(component.name)
+    findings, versions = [], []
+    if not libraries:
+        lost = [
+            path for path, owner in inventory.binaries.items() if component_of_wheel(owner.name) == component
+        ]
+        what = next((path for path in lost if identify(path) and not os.path.exists(path)), component.wheel)
+        if lost or not any(component_of_wheel(name) == component for name in inventory.packages):
+            findings.append(
+                Finding(f"{what} is missing", f"Reinstall {component.wheel} at its locked version.")
+            )
+    for library in libraries:
+        cuda = inventory.cuda_major() if inventory.stack else None
+        answer = runner.worker("workers.libraries.load", name_to_open(inventory, library), cuda, env=env)
+        findings += _judge_library(inventory, library, answer)
+        versions.append(f"{answer.value or 'loads'} from {library.owner or os.path.dirname(library.path)}")
+    return conclude(f"load.{component.name}", findings, ", ".join(versions) or "headers only")
+
+
+def _judge_library(inventory: Inventory, library: Library, answer: Answer) -> Iterator[Finding]:
+    who = library.name.component.name
+    owner = library.owner
+    if answer.error:
+        found = explain(inventory, who, answer, f"Reinstall {owner or library.path}.")
+        # A spare copy that no search path leads to breaks nothing.
+        spare = not owner and inventory.frameworks and resolve(os.path.basename(library.path)) != library.path
+        yield found._replace(status=WARNING) if spare else found
+    if owner:
+        # Outside imgbuild's images it is a framework's own check that shows whether it is harmed.
+        status = FAILED if inventory.stack or not inventory.frameworks else WARNING
+        shadows = list(shadowing(inventory, who, answer.mapped))
+        yield from (finding._replace(status=status) for finding in shadows)
+        differs = answer.value and not f"{owner.version}.".startswith(f"{answer.value}.")
+        # A few releases number the library and its wheel differently, so the hash has the last word.
+        if (
+            differs
+            and library.is_wheel
+            and not shadows
+            and not matches_record(library.path, owner.files[library.path])
+        ):
+            yield Finding(
+                f"{library.path} reports version {answer.value}, but {owner} is installed",
+                f"Something overwrote it. Reinstall {owner.name}=={owner.version}.",
+                (fixes.reinstall(owner.name, owner.version),),
+            )
+    elif not answer.error:
+        yield from shadowing(
+            inventory,
+            who,
+            [
+                path
+                for path in answer.mapped
+                if who == "cudnn" and "cudnn" in path and not _owned(inventory, path)
+            ],
+        )
+        if (
+            not inventory.frameworks
+            and who in ("cudart", "cublas", "cudnn")
+            and not resolve(read_elf(library.path).soname)
+        ):
+            yield off_the_path(inventory, "a program without an RPATH", library)._replace(status=WARNING)
+
+
+def _owned(inventory: Inventory, path: str) -> bool:
+    name = identify(path)
+    return name is not None and any(library.owner for library in inventory.copies_of(name))
+
+
+def uses_gpu(inventory: Inventory, framework: Framework) -> bool:
+    return not framework.gpu_package or any(
+        re.fullmatch(framework.gpu_package, name) for name in inventory.packages
+    )
+
+
+def check_framework(
+    inventory: Inventory, runner: Runner, framework: Framework, env: Mapping[str, str]
+) -> Check:
+    check_id, package = f"load.{framework.name}", inventory.frameworks[framework]
+    if not uses_gpu(inventory, framework):
+        return Check(check_id, SKIPPED, f"{package} is for the CPU")
+    answer = runner.worker("workers.frameworks.load", framework.name, env=env)
+    findings = _judge_frameworks(inventory, str(package), answer)
+    return conclude(check_id, findings, f"{package.version}, {answer.value[0]}" if answer.value else "")
+
+
+def _judge_frameworks(inventory: Inventory, who: str, answer: Answer) -> list[Finding]:
+    # A second copy is the cause, and any error only its symptom.
+    findings = list(shadowing(inventory, who, answer.mapped))
+    if answer.error:
+        findings.append(
+            explain(inventory, who, answer, "Mend the other failed checks first, then reinstall it.")
+        )
+    return findings
+
+
+def check_together(inventory: Inventory, runner: Runner, names: Sequence[str]) -> Check:
+    """Forwards and backwards, which puts every pair in both orders."""
+    findings = []
+    for order in (names, names[::-1]):
+        answer = runner.worker("workers.frameworks.load", *order)
+        for finding in _judge_frameworks(inventory, f"import {', '.join(order)}", answer):
+            unknown = finding.remedy.startswith("Mend")
+            advice = "Each loads alone. Use the other import order, separate processes, or other releases."
+            findings.append(finding._replace(remedy=advice) if unknown else finding)
+    return conclude("load.together", findings, f"{', '.join(names)} load in one process, in both orders")
+
+
+def check_replaced_path(inventory: Inventory, again: Sequence[Check]) -> Check:
+    """`again` holds the load checks that had passed, as run once more under REPLACED."""
+    folders = dict.fromkeys(os.path.dirname(library.path) for library in inventory.stack_libraries())
+    findings = [
+        Finding(
+            f"{check.id} fails when LD_LIBRARY_PATH is replaced, as some clusters do",
+            "List the libraries' folders in /etc/ld.so.conf.d and run ldconfig (`library_paths` in a spec).",
+            tuple(map(fixes.register, folders)),
+            FAILED if inventory.stack else WARNING,
+            check.output,
+        )
+        for check in again
+        if check.status == FAILED
+    ]
+    return conclude(
+        "load.replaced-path", findings, f"{len(again)} checks also pass with LD_LIBRARY_PATH replaced"
+    )

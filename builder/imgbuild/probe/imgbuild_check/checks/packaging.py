@@ -1,0 +1,191 @@
+"""The files tier's checks of what the installers recorded."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Iterator
+
+from .. import fixes
+from ..components import component_of_wheel
+from ..diagnosis import same_library
+from ..frameworks import framework_of
+from ..inventory import Inventory, Library, is_gpu_package
+from ..loader import is_shared_object
+from ..packages import Package, normalise
+from ..results import FAILED, WARNING, Check, Finding, conclude
+
+_STRAY = re.compile(r"-packages/(tests?|docs?|examples?|scripts|benchmarks?)/")
+"""Top-level folders that careless wheels ship and nothing imports."""
+
+
+def check_stack(inventory: Inventory) -> Check:
+    """The GPU packages against the image's record, and against each other's pins."""
+    findings = [*_changes(inventory), *_broken_pins(inventory)]
+    if inventory.stack:
+        return conclude(
+            "files.stack", findings, f"the GPU packages are the locked ones, for CUDA {inventory.stack.cuda}"
+        )
+    if not inventory.frameworks and not inventory.stack_libraries():
+        remedy = "If there should be one, check that the right Python is first on PATH."
+        findings.append(Finding("found no CUDA library and no GPU framework", remedy, status=WARNING))
+    found = ", ".join(
+        [*map(str, inventory.frameworks.values()), f"{len(inventory.stack_libraries())} CUDA libraries"]
+    )
+    return conclude("files.stack", findings, f"found {found}")
+
+
+def _changes(inventory: Inventory) -> Iterator[Finding]:
+    if inventory.stack is None:
+        return
+    for name, version in inventory.stack.packages.items():
+        now = inventory.packages.get(name)
+        if is_gpu_package(name) and (now is None or now.version != version):
+            yield Finding(
+                f"{name} was locked at {version}, and is now {now.version if now else 'gone'}",
+                "Install with -c /opt/imgbuild/constraints.txt, or change the version in a spec and lock it.",
+                (fixes.reinstall(name, version),),
+                # The constraints let a framework move within a range; its load check then judges it.
+                WARNING if now and framework_of(name) else FAILED,
+            )
+    major = inventory.cuda_major()
+    for name, package in inventory.packages.items():
+        family = re.search(r"-cu(\d+)$", name)
+        if component_of_wheel(name) and name not in inventory.stack.packages:
+            wheel_major = int(family[1]) if family else 13
+            if wheel_major != major and (family or (major or 0) < 13) and len(package.files) > 10:
+                yield Finding(
+                    f"{package} is for another CUDA than this image's {major}",
+                    "Uninstall it with the package that brought it, and use a build for this CUDA.",
+                )
+
+
+def _broken_pins(inventory: Inventory) -> Iterator[Finding]:
+    for package in inventory.frameworks.values():
+        for requirement in package.requires:
+            pin = re.match(r"(nvidia[\w-]+) *\(?== *([\d.]+)\)? *(;|$)", requirement)
+            have = inventory.packages.get(normalise(pin[1])) if pin else None
+            if pin and have and have.version != pin[2] and not re.search("extra|Windows|win32", requirement):
+                yield Finding(
+                    f"{package} was built with {have.name} {pin[2]}, and {have.version} is installed",
+                    f"Install {have.name}=={pin[2]}.",
+                    (fixes.reinstall(have.name, pin[2]),),
+                    WARNING,
+                )
+
+
+def _is_code(path: str) -> bool:
+    return (path.endswith(".py") or is_shared_object(path)) and not _STRAY.search(path)
+
+
+def _only_marks_a_package(path: str) -> bool:
+    """The wheels of a namespace share its __init__.py, and differ at most in comments."""
+    if not path.endswith("/__init__.py") or not os.path.isfile(path):
+        return False
+    with open(path, errors="replace") as stream:
+        code = re.sub(r"#.*", "", stream.read(4096)).strip()
+    return not code or "extend_path" in code or "declare_namespace" in code
+
+
+def check_owners(inventory: Inventory) -> Check:
+    first: dict[str, Package] = {}
+    clashes: dict[tuple[Package, Package], list[str]] = {}
+    for package in inventory.packages.values():
+        for path, recorded in package.files.items():
+            other = first.setdefault(path, package)
+            digests = {recorded.digest, other.files[path].digest}
+            if len(digests - {""}) > 1 and _is_code(path) and not _only_marks_a_package(path):
+                clashes.setdefault((other, package), []).append(path)
+    findings = [_clash(inventory, pair, paths) for pair, paths in clashes.items()]
+    return conclude(
+        "files.owners",
+        findings,
+        f"{len(first)} files of {len(inventory.packages)} packages have one owner each",
+    )
+
+
+def _clash(inventory: Inventory, pair: tuple[Package, Package], paths: list[str]) -> Finding:
+    locked = inventory.stack.packages if inventory.stack else {}
+    wanted = [p for p in pair if p in inventory.frameworks.values() or locked.get(p.name) == p.version]
+    example = min(paths, key=lambda path: not is_shared_object(path))
+    more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
+    summary = f"{pair[0]} and {pair[1]} both own {example}{more}, with different contents"
+    if len(wanted) != 1:
+        return Finding(summary, "Uninstall both, then install only one of them.")
+    keep, drop = pair if wanted[0] is pair[0] else pair[::-1]
+    return Finding(
+        summary,
+        f"Uninstall {drop.name}, then reinstall {keep.name}=={keep.version} with --force-reinstall --no-deps.",
+        (fixes.pip("uninstall", "-y", drop.name), fixes.reinstall(keep.name, keep.version)),
+    )
+
+
+def check_intact(inventory: Inventory) -> Check:
+    """By presence and size: hashing a whole stack would take longer than every other check together."""
+    findings = []
+    packages = [
+        package
+        for package in inventory.packages.values()
+        if is_gpu_package(package.name) and not package.conda
+    ]
+    for package in packages:
+        faults = []
+        for path, recorded in package.files.items():
+            if not _is_code(path) or "/test" in path.rpartition("-packages/")[2]:
+                continue
+            if not os.path.exists(path):
+                faults.append(f"{path} is missing")
+            elif not os.access(path, os.R_OK):
+                faults.append(f"{path} cannot be read by user {os.getuid()}")
+            # Other people's images may strip their binaries.
+            elif (
+                inventory.stack
+                and is_shared_object(path)
+                and recorded.size not in (None, os.path.getsize(path))
+            ):
+                faults.append(f"{path} is not the file that was installed")
+        if faults:
+            more = f", and {len(faults) - 1} more" if len(faults) > 1 else ""
+            findings.append(
+                Finding(
+                    f"{package}: {min(faults, key=lambda fault: '.so' not in fault)}{more}",
+                    f"Reinstall {package.name}=={package.version} with --force-reinstall --no-deps.",
+                    (fixes.reinstall(package.name, package.version),),
+                )
+            )
+    return conclude("files.intact", findings, f"{len(packages)} GPU packages have all their code")
+
+
+def spare_copies(inventory: Inventory) -> list[tuple[Library, Library]]:
+    """Each second copy of a CUDA library, with the copy that is kept. Links take no room and do not count."""
+    libraries = inventory.libraries if inventory.in_image else inventory.stack_libraries()
+    kept: dict[object, Library] = {}
+    inodes = set()
+    spares = []
+    for library in sorted(libraries, key=lambda library: (not library.is_wheel, library.owner is None)):
+        status = os.stat(library.path)
+        # Some wheels, such as triton, need a private copy of a small library.
+        private = library.is_bundled and library.owner not in inventory.frameworks.values()
+        if not private and (status.st_dev, status.st_ino) not in inodes:
+            inodes.add((status.st_dev, status.st_ino))
+            original = kept.setdefault(library.name, library)
+            if original is not library and (original.owner is None or original.owner is not library.owner):
+                spares.append((library, original))
+    return spares
+
+
+def wasted_bytes(inventory: Inventory) -> int:
+    return sum(os.path.getsize(spare.path) for spare, _ in spare_copies(inventory))
+
+
+def check_copies(inventory: Inventory) -> Check:
+    spares = sorted(spare_copies(inventory), key=lambda pair: -os.path.getsize(pair[0].path))
+    remedy = "Keep one copy: use a base without CUDA under NVIDIA's wheels. Deleting in a later layer saves nothing."
+    lines = (
+        [f"second copies of CUDA libraries waste {wasted_bytes(inventory) / 1e6:,.1f} MB"] if spares else []
+    )
+    for spare, kept in spares[:3]:
+        relation = "repeats" if same_library(spare.path, kept.path) else "is another build of"
+        lines.append(f"{spare.path} {relation} {kept.path}")
+    findings = [Finding(line, remedy, status=WARNING) for line in lines]
+    return conclude("files.copies", findings, "one copy of each CUDA library")

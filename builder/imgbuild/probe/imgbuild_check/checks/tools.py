@@ -1,0 +1,112 @@
+"""The load tier's checks of compilers, and a spec's own probes."""
+
+from __future__ import annotations
+
+import os
+import shlex
+import shutil
+import sys
+import sysconfig
+from glob import escape, glob
+
+from .. import fixes
+from ..inventory import Inventory
+from ..process import Runner, ending, last_lines
+from ..results import FAILED, PASSED, SKIPPED, WARNING, Check, Finding, conclude
+from ..workers import kernel
+
+
+def check_triton(runner: Runner) -> Check:
+    """triton builds a C extension at its first launch, so `torch.compile` fails only in production."""
+    compiler = shlex.split(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or "")
+    # Debian's default scheme names a folder under /usr/local that does not exist.
+    headers = sysconfig.get_paths("posix_prefix")["include"]
+    findings = []
+    if not compiler:
+        findings.append(
+            Finding(
+                "triton finds no C compiler on PATH, so torch.compile will fail",
+                "Install gcc and libc6-dev, or set CC.",
+                (fixes.apt("gcc"), fixes.apt("libc6-dev")),
+            )
+        )
+    if not os.path.exists(f"{headers}/Python.h"):
+        package = "libpython{}.{}-dev".format(*sys.version_info)
+        summary = f"triton needs {headers}/Python.h, which is missing"
+        findings.append(Finding(summary, f"Install {package}.", (fixes.apt(package),)))
+    if not findings:
+        output = (
+            ["-shared", "-fPIC", "-o", f"{runner.scratch}/triton.so"] if runner.scratch else ["-fsyntax-only"]
+        )
+        done = runner.command([*compiler, f"-I{headers}", "-include", "Python.h", *output, "-xc", os.devnull])
+        if done.status != 0:
+            summary = f"{compiler[0]} cannot build a Python extension for triton: it {ending(done.status)}"
+            remedy = "Install gcc and libc6-dev, and check CC."
+            findings.append(
+                Finding(summary, remedy, (fixes.apt("libc6-dev"),), output=last_lines(done.output))
+            )
+    return conclude("load.triton", findings, f"{' '.join(compiler)} builds Python extensions")
+
+
+def check_nvcc(inventory: Inventory, runner: Runner) -> Check:
+    if runner.scratch is None:
+        return Check("load.nvcc", SKIPPED, "no folder is writable, and nvcc needs one")
+    source = f"{runner.scratch}/probe.cu"
+    with open(source, "wb") as stream:
+        stream.write(kernel.SOURCE + b"int main() { square_add<<<1, 1>>>(0, 0); }\n")
+    done = runner.command(["nvcc", source, "-o", f"{runner.scratch}/probe"])
+    if done.status == 0:
+        return Check("load.nvcc", PASSED, "nvcc compiles and links a program")
+    return Check(
+        "load.nvcc",
+        FAILED if inventory.stack else WARNING,
+        f"nvcc cannot build a small program: it {ending(done.status)}",
+        "Keep /usr/local/cuda/bin on PATH, with a g++ that this nvcc accepts.",
+        last_lines(done.output),
+    )
+
+
+def check_ptxas(inventory: Inventory, runner: Runner) -> Check:
+    """XLA compiles every GPU program at run time, with ptxas and libdevice from one of these places."""
+    roots = [f"{folder}/nvidia/{name}" for folder in sys.path for name in ("cuda_nvcc", "cu13")]
+    flags = os.environ.get("XLA_FLAGS", "").split()
+    roots += [flag.partition("=")[2] for flag in flags if flag.startswith("--xla_gpu_cuda_data_dir=")]
+    roots += [os.environ.get("CUDA_HOME", ""), "/usr/local/cuda", sys.prefix]
+
+    def find(pattern: str) -> str | None:
+        return next(
+            (path for root in filter(None, roots) for path in glob(f"{escape(root)}/{pattern}")), None
+        )
+
+    ptxas = find("bin/ptxas") or shutil.which("ptxas")
+    wheel = "nvidia-cuda-nvcc" + (
+        "" if (inventory.cuda_major() or 12) > 12 else f"-cu{inventory.cuda_major() or 12}"
+    )
+    remedy = f"Install {wheel}, which has both ptxas and libdevice."
+    problem, output = "", ""
+    if ptxas is None:
+        problem = "XLA finds no ptxas"
+    elif find("nvvm/libdevice/libdevice*.bc") is None:
+        problem = "XLA finds no nvvm/libdevice/libdevice.10.bc"
+    else:
+        done = runner.command(
+            [ptxas, "-arch=sm_75", "-o", os.devnull, "--input-as-string", kernel.PTX.decode()]
+        )
+        if done.status != 0:
+            problem, output = f"{ptxas} {ending(done.status)}", last_lines(done.output)
+    findings = [Finding(problem, remedy, output=output)] if problem else []
+    return conclude("load.ptxas", findings, "ptxas compiles, and libdevice is present")
+
+
+def check_spec_probe(runner: Runner, name: str, command: str) -> Check:
+    # Neither the command nor its successful output is reported: a receipt is published.
+    done = runner.command(["/bin/sh", "-c", command])
+    if done.status == 0:
+        return Check(f"spec.{name}", PASSED, "the spec's own probe succeeds")
+    return Check(
+        f"spec.{name}",
+        FAILED,
+        f"the spec's probe {name} {ending(done.status)}",
+        f"Mend the image, or `probes: {name}:` in the spec or its parents. It runs as the image's user, offline.",
+        last_lines(done.output),
+    )

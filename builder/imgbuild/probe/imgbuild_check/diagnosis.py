@@ -1,0 +1,175 @@
+"""Turns what a worker printed, and the files that it mapped, into causes and remedies."""
+
+from __future__ import annotations
+
+import filecmp
+import os
+import re
+from typing import Iterator, Sequence
+
+from . import fixes
+from .components import LibraryName, identify
+from .inventory import Inventory, Library
+from .loader import entries_offering, resolve
+from .process import Answer
+from .results import Finding, Fix
+
+SYSTEM_PACKAGES = {
+    # Debian's and Ubuntu's package for each library that wheels commonly expect of the system.
+    "libz.so.1": "zlib1g",
+    "libgomp.so.1": "libgomp1",
+    "libstdc++.so.6": "libstdc++6",
+    "libgcc_s.so.1": "libgcc-s1",
+    "libatomic.so.1": "libatomic1",
+    "libnuma.so.1": "libnuma1",
+    "libexpat.so.1": "libexpat1",
+    "libGL.so.1": "libgl1",
+    "libglib-2.0.so.0": "libglib2.0-0",
+    "libgthread-2.0.so.0": "libglib2.0-0",
+    "libxcb.so.1": "libxcb1",
+    "libX11.so.6": "libx11-6",
+    "libXext.so.6": "libxext6",
+    "libSM.so.6": "libsm6",
+    "libICE.so.6": "libice6",
+    "libsndfile.so.1": "libsndfile1",
+}
+
+_NOT_FOUND = (
+    r"Unable to load any of \{[^}]*?(lib\w+\.so\.\d+),",
+    r"(lib[\w.+-]+): cannot open shared object file",
+    r"failed to open (lib[\w.+-]+\d)",
+    r"Could not load library (lib[\w.+-]+\d)",
+)
+_NUMPY_BREAK = (
+    r"_ARRAY_API not found|compiled using NumPy 1\.x|numpy\.dtype size changed|multiarray failed to import"
+)
+
+
+def explain(inventory: Inventory, who: str, answer: Answer, fallback: str) -> Finding:
+    """Why a worker failed. `fallback` is the remedy when the cause is not a known one."""
+    text = f"{answer.error}\n{answer.output}"
+    finding = Finding(f"{who}: {answer.error}", answer.remedy or fallback)
+    missing = next(
+        (match[1] for match in (re.search(pattern, text) for pattern in _NOT_FOUND) if match), None
+    )
+    symbol = re.search(r"(/\S+): undefined symbol: (\w+)", text)
+    if re.search(_NUMPY_BREAK, text):
+        finding = Finding(
+            f"{who} was built for NumPy 1, and {inventory.packages.get('numpy', 'NumPy 2')} is installed",
+            "Install 'numpy<2', or a release that was built for NumPy 2.",
+            (fixes.pip("install", "--no-cache-dir", "numpy<2"),),
+        )
+    elif answer.remedy:
+        pass
+    elif missing:
+        finding = missing_library(inventory, who, missing)
+    elif symbol:
+        finding = Finding(
+            f"{who}: {symbol[1]} needs the symbol {symbol[2]}, which no loaded library has",
+            "A library that it needs is too old; files.symbols names it.",
+        )
+    elif "cannot enable executable stack" in text:
+        finding = finding._replace(
+            remedy="Use a newer release of it, or a base with a glibc older than 2.41."
+        )
+    return finding._replace(output=answer.output)
+
+
+def missing_library(inventory: Inventory, who: str, soname: str) -> Finding:
+    name = identify(soname)
+    found = resolve(soname)
+    if found:
+        # cuDNN says the same when it finds a part that cannot load.
+        return Finding(
+            f"{who} cannot load {found}: it lacks a library that it needs, or is mixed with another release",
+            "See files.needs and files.copies, and keep one release of it on the loader's path.",
+        )
+    if name is None:
+        package = SYSTEM_PACKAGES.get(soname)
+        return Finding(
+            f"{who} needs {soname}, which is not installed",
+            f"Install {f'the OS package {package}' if package else 'the package that has it'} (`apt:` in a spec).",
+            (fixes.apt(package),) if package else (),
+        )
+    for library in inventory.copies_of(name):
+        if not library.is_bundled:
+            return off_the_path(inventory, who, library)
+    for path, package_ in inventory.binaries.items():
+        if os.path.basename(path) == soname and not os.path.exists(path):
+            return Finding(
+                f"{who} needs {path}, which is missing from {package_}",
+                f"Reinstall {package_.name}=={package_.version}, and remove the step that deletes the file.",
+                (fixes.reinstall(package_.name, package_.version),),
+            )
+    return _not_installed(inventory, who, soname, name)
+
+
+def off_the_path(inventory: Inventory, who: str, library: Library) -> Finding:
+    folder = os.path.dirname(library.path)
+    return Finding(
+        f"{who} cannot find {library.path}: it is not on the loader's search path",
+        f"List {folder} in a file in /etc/ld.so.conf.d and run ldconfig, or start with it in LD_LIBRARY_PATH.",
+        _register(inventory, library),
+    )
+
+
+def _register(inventory: Inventory, library: Library) -> tuple[Fix, ...]:
+    """With one wheel's folder go all the others', or the next lazy library would fail in its turn."""
+    peers = [peer for peer in inventory.libraries if peer.is_wheel] if library.is_wheel else [library]
+    return tuple(fixes.register(os.path.dirname(peer.path)) for peer in peers)
+
+
+def _not_installed(inventory: Inventory, who: str, soname: str, name: LibraryName) -> Finding:
+    component = name.component
+    present = inventory.main_libraries(component.name)
+    summary = f"{who} needs {soname}, which is not installed"
+    if present and all(library.name.major != name.major for library in present):
+        has = present[0]
+        return Finding(
+            f"{summary}: {has.owner or has.path} has {has.name.stem}.so.{has.name.major}",
+            f"Install a release that is built for {component.name} {has.name.major}, or change to {component.name} "
+            f"{name.major}. `imgbuild lock` finds a set of versions that agree.",
+        )
+    return Finding(
+        summary, f"Install the whole of {component.wheel} {name.major}.x, and put it on the loader's path."
+    )
+
+
+def same_library(first: str, second: str) -> bool:
+    return first == second or filecmp.cmp(first, second, shallow=False)
+
+
+def shadowing(inventory: Inventory, who: str, mapped: Sequence[str]) -> Iterator[Finding]:
+    """Each CUDA library in memory must be the installed one, and all of cuDNN must be one release."""
+    folders: dict[str, str] = {}
+    for path in mapped:
+        name = identify(path)
+        if name is None:
+            continue
+        own = [library for library in inventory.copies_of(name) if library.owner]
+        shared = [library for library in own if not library.is_bundled]
+        if shared and not any(same_library(path, library.path) for library in own):
+            yield displaced(inventory, who, path, shared[0])
+            return
+        if name.component.name == "cudnn":
+            folders.setdefault(f"{os.path.dirname(path)} (cuDNN {name.major})", path)
+            first = next(iter(folders.values()))
+            twin = os.path.join(os.path.dirname(first), os.path.basename(path))
+            if len(folders) > 1 and not (os.path.exists(twin) and same_library(path, twin)):
+                yield Finding(
+                    f"{who} mixes two cuDNNs: {first} and {path}", "Keep one cuDNN, and remove the other."
+                )
+                return
+
+
+def displaced(inventory: Inventory, who: str, intruder: str, library: Library) -> Finding:
+    summary = f"{who} loads {intruder} instead of {library.path} from {library.owner}"
+    entries = entries_offering(intruder)
+    if intruder in map(os.path.realpath, re.split("[: ]", os.environ.get("LD_PRELOAD", ""))):
+        return Finding(summary, "Take that file out of LD_PRELOAD.")
+    if entries:
+        return Finding(
+            summary, f"Take {entries[0]} out of LD_LIBRARY_PATH.", tuple(map(fixes.unlist, entries))
+        )
+    remedy = f"Remove that copy, or list {os.path.dirname(library.path)} first in /etc/ld.so.conf.d."
+    return Finding(summary, remedy, _register(inventory, library))

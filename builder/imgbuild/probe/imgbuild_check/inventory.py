@@ -1,0 +1,148 @@
+"""What is installed, and what the image's own record says should be."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+from typing import Any, Iterable, Iterator, NamedTuple
+
+from .components import LibraryName, component_of_wheel, identify
+from .elf import is_native
+from .frameworks import FRAMEWORKS, Framework, framework_of
+from .loader import cached_libraries, default_folders, files_in, is_shared_object, path_entries
+from .packages import Package, installed_packages
+
+STACK_FILE = "/opt/imgbuild/stack.json"
+_NEVER_WALKED = {"/proc", "/sys", "/dev", "/run", "/usr/share", "/usr/include", "/.imgbuild-probe"}
+
+
+class Stack(NamedTuple):
+    """The record that imgbuild leaves in an image."""
+
+    flavor: str
+    cuda: str
+    driver: str
+    packages: dict[str, str]
+    gpus: list[str]
+    probes: dict[str, str]
+
+
+class Library(NamedTuple):
+    path: str
+    name: LibraryName
+    owner: Package | None
+
+    @property
+    def is_wheel(self) -> bool:
+        """Whether it comes from NVIDIA's wheel of it."""
+        return self.owner is not None and component_of_wheel(self.owner.name) == self.name.component
+
+    @property
+    def is_bundled(self) -> bool:
+        """Whether it is some other wheel's private copy."""
+        return self.owner is not None and not self.owner.conda and not self.is_wheel
+
+
+def read_stack(path: str) -> Stack:
+    """Raises ValueError, with the reason, if the file is not such a record."""
+    try:
+        with open(path, encoding="utf-8") as stream:
+            data: dict[str, Any] = json.load(stream)
+        if data["format"] != 1:
+            raise ValueError(f"its format is {data['format']}, and this probe reads 1")
+        gpus = list(dict.fromkeys([*data["gpus"], *data["tested_on"]]))
+        return Stack(
+            data["flavor"], data["cuda"], data["driver"], dict(data["packages"]), gpus, dict(data["probes"])
+        )
+    except OSError as error:
+        raise ValueError(error.strerror) from None
+    except (KeyError, TypeError) as error:
+        raise ValueError(f"{error} is missing or wrong") from None
+
+
+def is_gpu_package(name: str) -> bool:
+    return component_of_wheel(name) is not None or framework_of(name) is not None
+
+
+def walk_image() -> list[str]:
+    """Every shared object and program outside the OS's own data, without following links."""
+    found = []
+    for folder, subfolders, names in os.walk("/"):
+        subfolders[:] = sorted(name for name in subfolders if os.path.join(folder, name) not in _NEVER_WALKED)
+        paths = (
+            os.path.join(folder, name) for name in sorted(names) if not name.endswith((".py", ".pyc", ".h"))
+        )
+        found += [path for path in paths if is_shared_object(path) or os.access(path, os.X_OK)]
+    return found
+
+
+class Inventory:
+    def __init__(self, stack: Stack | None, *, in_image: bool, walked: Iterable[str] = ()) -> None:
+        self.stack = stack
+        """With one, every locked library must load by name, and nothing else may take its place."""
+        self.in_image = in_image
+        """False on a host, whose driver and other software are not the environment's business."""
+        self.walked = list(walked)
+        self.packages = {package.name: package for package in installed_packages()}
+        self.frameworks: dict[Framework, Package] = {}
+        for framework in FRAMEWORKS:
+            # Of a CPU and a GPU build, such as onnxruntime and onnxruntime-gpu, the GPU one is meant.
+            builds = [self.packages[name] for name in self.packages if framework_of(name) == framework]
+            if builds:
+                self.frameworks[framework] = max(builds, key=lambda package: len(package.name))
+        self.binaries = {
+            path: package
+            for package in self.packages.values()
+            for path in package.files
+            if is_shared_object(path) or ("/bin/" in path and "." not in os.path.basename(path))
+        }
+        self.libraries = list(self._find_libraries())
+
+    def _find_libraries(self) -> Iterator[Library]:
+        folders = [*path_entries(), *default_folders(), "/usr/local/cuda/lib64"]
+        cached = [path for paths in cached_libraries().values() for path in paths]
+        nearby = [path for folder in folders for path in files_in(folder)]
+        seen = set()
+        for path in (*self.binaries, *nearby, *cached, *self.walked):
+            name = identify(path)
+            real = os.path.realpath(path) if name else ""
+            if name and real not in seen and "/stubs/" not in real and os.path.isfile(real):
+                seen.add(real)
+                yield Library(real, name, self.binaries.get(path))
+
+    def stack_libraries(self) -> list[Library]:
+        """The libraries under test: the environment's own, or failing those the system's."""
+        shared = [library for library in self.libraries if not library.is_bundled]
+        own = [library for library in shared if library.owner]
+        if self.stack:
+            return own
+        # conda's download cache holds libraries apart from the ones that they need.
+        return [lib for lib in shared if "/pkgs/" not in lib.path] if self.walked else own or shared
+
+    def main_libraries(self, component: str) -> list[Library]:
+        return [
+            lib for lib in self.stack_libraries() if lib.name.component.name == component and lib.name.is_main
+        ]
+
+    def copies_of(self, name: LibraryName) -> list[Library]:
+        return [library for library in self.libraries if library.name == name]
+
+    def cuda_major(self) -> int | None:
+        if self.stack:
+            return int(self.stack.cuda.split(".")[0])
+        named = (lib for part in ("cudart", "cublas", "nvrtc") for lib in self.main_libraries(part))
+        return next((library.name.major for library in named), None)
+
+    def loose_binaries(self) -> list[str]:
+        """Programs and libraries in an image that neither a Python package nor the OS put there."""
+        if not self.in_image:
+            return []
+        cached = {os.path.dirname(path) for paths in cached_libraries().values() for path in paths}
+        folders = [*os.environ.get("PATH", "").split(":"), *path_entries(), *sorted(cached)]
+        paths = [*(path for folder in filter(None, folders) for path in files_in(folder)), *self.walked]
+        loose = dict.fromkeys(os.path.realpath(path) for path in paths)
+        os_own = re.compile(r"(/usr)?/(s?bin|lib\w*)/")
+        return [
+            path for path in loose if path not in self.binaries and not os_own.match(path) and is_native(path)
+        ]

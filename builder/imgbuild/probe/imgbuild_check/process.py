@@ -1,0 +1,124 @@
+"""Runs commands and workers in processes of their own, with a time limit."""
+
+from __future__ import annotations
+
+import json
+import os
+import re
+import select
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+
+from .workers import ANSWER
+
+_KEPT_BYTES = 256 * 1024
+_START_WORKER = (
+    # The working folder leaves sys.path, or a file there called torch.py would be checked instead.
+    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]];"
+    "from imgbuild_check.workers import serve; serve(*sys.argv[2:])"
+)
+
+
+class Done(NamedTuple):
+    status: int | None
+    """None if the time ran out; negative for a signal."""
+    output: str
+
+
+class Answer(NamedTuple):
+    value: Any
+    error: str
+    """Empty if the worker's function returned."""
+    remedy: str
+    output: str
+    mapped: Sequence[str] = ()
+    """The shared objects in the worker's memory at its end."""
+
+
+def ending(status: int | None) -> str:
+    if status is None:
+        return "did not finish in time"
+    if -status in set(signal.Signals):
+        return f"crashed with {signal.Signals(-status).name}"
+    return f"exited with status {status}"
+
+
+def last_lines(output: str) -> str:
+    """The end of some output, fit for a receipt: without colours, or the passwords of addresses."""
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", output)
+    plain = re.sub(r"://[^/\s]*@", "://***@", plain)
+    return "\n".join(line[:500] for line in plain.strip().splitlines()[-20:])
+
+
+class Runner:
+    def __init__(self, timeout: float, scratch: str | None, flags: Sequence[str] = ()) -> None:
+        self.timeout = timeout
+        self.scratch = scratch
+        """A folder for the checks' files, unless nothing is writable."""
+        self.cancelled = False
+        self._flags = flags
+
+    def command(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> Done:
+        """Run it with `env` added, and end whatever it leaves running."""
+        temporary = {"TMPDIR": self.scratch} if self.scratch else {}
+        try:
+            process = subprocess.Popen(
+                command,
+                env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1", **temporary, **(env or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except OSError as error:
+            return Done(127, str(error))
+        with process:
+            try:
+                return self._watch(process)
+            finally:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+    def _watch(self, process: subprocess.Popen[bytes]) -> Done:
+        assert process.stdout is not None
+        deadline = time.monotonic() + self.timeout
+        pipes, output, status = [process.stdout.fileno()], b"", None
+        while time.monotonic() < deadline and not self.cancelled:
+            # Not "until the pipe closes": a daemon that the command started may hold it open for ever.
+            status = process.poll()
+            if select.select(pipes, [], [], 0 if status is not None else 0.1 if pipes else 0.005)[0]:
+                chunk = os.read(pipes[0], 65536)
+                output = (output + chunk)[-_KEPT_BYTES:]
+                pipes = pipes if chunk else []
+            elif status is not None:
+                break
+        return Done(status, output.decode(errors="replace"))
+
+    def worker(self, function: str, *arguments: object, env: Mapping[str, str] | None = None) -> Answer:
+        """Call `module.function` of this package in a new interpreter."""
+        root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+        start = [sys.executable, *self._flags, "-B", "-c", _START_WORKER, root]
+        done = self.command([*start, function, json.dumps(arguments)], env)
+        output, marker, rest = done.output.rpartition(ANSWER)
+        if done.status == 0 and marker:
+            return Answer(output=last_lines(output), **json.loads(rest.partition("\n")[0]))
+        return Answer(None, ending(done.status), "", last_lines(done.output))
+
+
+@contextmanager
+def scratch_folder() -> Iterator[str | None]:
+    """On a read-only root, Docker leaves only /dev/shm to write to."""
+    for parent in (os.environ.get("TMPDIR") or "/tmp", "/tmp", "/dev/shm"):
+        try:
+            folder = tempfile.TemporaryDirectory(prefix="imgbuild-check-", dir=parent)
+        except OSError:
+            continue
+        with folder as path:
+            yield path
+        return
+    yield None

@@ -1,0 +1,81 @@
+"""The result of a check, and the verdicts that follow from several."""
+
+from __future__ import annotations
+
+from typing import Iterable, NamedTuple, Sequence
+
+PASSED, WARNING, FAILED, SKIPPED = "passed", "warning", "failed", "skipped"
+_FINDINGS_SHOWN = 5
+
+
+class Fix(NamedTuple):
+    """One step towards a working image; `fixes.dockerfile_lines` knows the kinds."""
+
+    kind: str
+    value: str
+
+
+class Finding(NamedTuple):
+    summary: str
+    remedy: str
+    fixes: tuple[Fix, ...] = ()
+    status: str = FAILED
+    output: str = ""
+
+
+class Check(NamedTuple):
+    id: str
+    status: str
+    summary: str
+    remedy: str = ""
+    output: str = ""
+    fixes: tuple[Fix, ...] = ()
+
+    def to_json(self) -> dict[str, str]:
+        return {key: printable(value) for key, value in self._asdict().items() if key != "fixes"}
+
+
+GPU_REQUIRED = Check(
+    "gpu.required",
+    FAILED,
+    "--require-gpu was given, and no GPU is visible",
+    "Run on a host with an NVIDIA GPU, its driver and the container toolkit; `imgbuild doctor` checks those.",
+)
+
+
+def printable(text: str) -> str:
+    """File names and output come from the image: keep escape sequences out of terminals, JSON and XML."""
+    return "".join(char if char == "\n" or char.isprintable() else " " for char in text)
+
+
+def conclude(check_id: str, findings: Iterable[Finding], healthy: str) -> Check:
+    """One check from all that was found wrong; `healthy` is its summary if nothing was."""
+    found = sorted(dict.fromkeys(findings), key=lambda finding: finding.status != FAILED)
+    if not found:
+        return Check(check_id, PASSED, healthy)
+    shown = found[:_FINDINGS_SHOWN]
+    lines = [finding.summary for finding in shown]
+    if len(found) > len(shown):
+        lines.append(f"and {len(found) - len(shown)} more")
+    return Check(
+        check_id,
+        found[0].status,
+        "\n".join(lines),
+        "\n".join(dict.fromkeys(finding.remedy for finding in shown)),
+        next((finding.output for finding in found if finding.output), ""),
+        tuple(fix for finding in found for fix in finding.fixes),
+    )
+
+
+def overall_status(statuses: Sequence[tuple[str, str]]) -> str:
+    return FAILED if any(status == FAILED for _, status in statuses) else PASSED
+
+
+def gpu_status(statuses: Sequence[tuple[str, str]]) -> str:
+    """Passed only if NVIDIA's driver answered and a kernel gave the right numbers."""
+    tier = [
+        (name, status) for name, status in statuses if name.startswith("gpu.") and name != GPU_REQUIRED.id
+    ]
+    if overall_status(tier) == FAILED:
+        return FAILED
+    return PASSED if {("gpu.driver", PASSED), ("gpu.kernel", PASSED)} <= set(tier) else "not-run"

@@ -1,0 +1,43 @@
+"""Code that loads libraries, and so may abort or hang. `process.Runner.worker` starts it."""
+
+from __future__ import annotations
+
+import importlib
+import json
+import os
+import sys
+
+ANSWER = "\nimgbuild-check answer: "
+
+
+class Fault(Exception):
+    """Something is wrong with the stack. Without a remedy, the caller works one out from the message."""
+
+    def __init__(self, message: str, remedy: str = "") -> None:
+        super().__init__(message)
+        self.remedy = remedy
+
+
+def mapped_files() -> list[str]:
+    with open("/proc/self/maps", errors="surrogateescape") as maps:
+        paths = (line.rstrip("\n").split(None, 5)[-1] for line in maps)
+        return sorted({path for path in paths if ".so" in path})
+
+
+def serve(function: str, arguments: str) -> None:
+    module, _, name = function.rpartition(".")
+    value, error, remedy = None, "", ""
+    try:
+        value = getattr(importlib.import_module(f"..{module}", __name__), name)(*json.loads(arguments))
+    except Fault as fault:
+        error, remedy = str(fault), fault.remedy
+    except Exception as exception:
+        text = str(exception).strip()
+        print(text, file=sys.stderr)
+        first_line = text.partition("\n")[0][:400]
+        error = f"{type(exception).__name__}: {first_line}"
+    answer = {"value": value, "error": error, "remedy": remedy, "mapped": mapped_files()}
+    sys.stderr.flush()
+    print(ANSWER + json.dumps(answer), flush=True)
+    # Without a driver, several frameworks crash in their exit handlers, which is no fault of the stack.
+    os._exit(0)

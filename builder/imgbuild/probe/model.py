@@ -1,0 +1,131 @@
+"""What a run of the checks found, and the receipt that binds that to an image."""
+
+import json
+from datetime import UTC
+from typing import Any, Literal, Self
+
+from pydantic import (
+    AwareDatetime,
+    BaseModel,
+    ConfigDict,
+    Field,
+    ValidationError,
+    field_validator,
+    model_validator,
+)
+
+from imgbuild.errors import BadInput
+from imgbuild.probe.imgbuild_check.results import gpu_status, overall_status
+
+FORMAT = 1
+
+
+class _Value(BaseModel):
+    # Unknown keys are ignored, so that a key can be added without a new format.
+    model_config = ConfigDict(frozen=True)
+
+
+class Check(_Value):
+    id: str
+    status: Literal["passed", "warning", "failed", "skipped"]
+    summary: str
+    remedy: str = ""
+    output: str = ""
+    """The last lines that a failed check printed."""
+
+
+class Gpu(_Value):
+    name: str
+    architecture: str = Field(pattern=r"^sm_[0-9]{2,3}$")
+
+
+class Facts(_Value):
+    """Read from the image's files."""
+
+    cuda: str | None = None
+    cudnn: str | None = None
+    python: str | None = None
+    driver: str | None = None
+    """The oldest host driver that runs the stack."""
+    gpus: dict[str, Literal["native", "ptx", "unsupported"]] = {}
+    packages: dict[str, str] = {}
+
+
+class Findings(_Value):
+    status: Literal["passed", "failed"]
+    gpu: Literal["passed", "failed", "not-run"]
+    gpus: tuple[Gpu, ...] = ()
+    driver: str | None = None
+    """Of the host that ran the gpu tier."""
+    facts: Facts = Facts()
+    checks: tuple[Check, ...] = Field(min_length=1)
+
+    @model_validator(mode="after")
+    def _verdicts_follow_from_the_checks(self) -> Self:
+        statuses = [(check.id, check.status) for check in self.checks]
+        if self.status == "passed" and overall_status(statuses) != "passed":
+            raise ValueError("it says passed, but a check failed")
+        if self.gpu == "passed" and not (self.gpus and gpu_status(statuses) == "passed"):
+            raise ValueError("it claims a GPU pass without a GPU on which gpu.driver and gpu.kernel passed")
+        return self
+
+    @property
+    def architectures(self) -> tuple[str, ...]:
+        """Those of the GPUs that the checks ran on."""
+        return tuple(sorted({gpu.architecture for gpu in self.gpus}))
+
+    @property
+    def lacked_gpu(self) -> bool:
+        """Whether a GPU was demanded of a host that has none. That says nothing against the image."""
+        return any(check.id == "gpu.required" for check in self.checks)
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+
+class Report(Findings):
+    """The result of `audit` or `doctor`."""
+
+    image_id: str | None = None
+    wasted_bytes: int = 0
+    """Taken by second copies of CUDA libraries."""
+    dockerfile: tuple[str, ...] = ()
+    """Lines that fix what can be fixed, to follow the image's own."""
+
+    def to_json(self) -> dict[str, Any]:
+        return self.model_dump(mode="json", exclude=None if self.image_id else {"image_id", "dockerfile"})
+
+
+class Receipt(Findings):
+    format: Literal[1] = 1
+    image_id: str = Field(pattern=r"^sha256:[0-9a-f]{64}$")
+    probe_version: str
+    created: AwareDatetime
+
+    @field_validator("created")
+    @classmethod
+    def _in_utc(cls, created: AwareDatetime) -> AwareDatetime:
+        return created.astimezone(UTC)
+
+
+def parse_receipt(data: bytes) -> Receipt:
+    again = "Run `imgbuild probe` again to make a new one."
+    try:
+        value = json.loads(data)
+    except (ValueError, RecursionError):
+        raise BadInput("the receipt is not JSON", again) from None
+    version = value.get("format") if isinstance(value, dict) else None
+    if not isinstance(version, int):
+        raise BadInput("the receipt has no format version", again)
+    if version > FORMAT:
+        raise BadInput(
+            f"the receipt has format {version}, and this imgbuild reads {FORMAT}", "Upgrade imgbuild."
+        )
+    try:
+        return Receipt.model_validate(value)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"]))
+        raise BadInput(
+            f"the receipt is not valid: {where}{': ' if where else ''}{first['msg']}", again
+        ) from None
