@@ -9,6 +9,7 @@ import yaml
 from imgbuild.errors import BadInput
 from imgbuild.fetch.settings import Index
 from imgbuild.fetch.user_config import as_index
+from imgbuild.lock.model import LockedFile
 
 _NAME = "conda-forge"
 _CONDARC_FILES = (
@@ -18,6 +19,12 @@ _CONDARC_FILES = (
     "~/.config/conda/.condarc",
     "/etc/conda/.condarc",
 )
+
+
+class ToolPackage(LockedFile):
+    """A conda package for the host, which no lock holds."""
+
+    subdir: str
 
 
 def channel_index() -> Index:

@@ -14,13 +14,12 @@ from filelock import FileLock
 
 from imgbuild import progress
 from imgbuild.errors import Refused, SurroundingsError
-from imgbuild.fetch.cache import discard, sha256_of
-from imgbuild.fetch.channel import channel_index
+from imgbuild.fetch.cache import sha256_of
+from imgbuild.fetch.channel import ToolPackage, channel_index
 from imgbuild.fetch.credentials import origin, redact
 from imgbuild.fetch.fetching import fetch_files
 from imgbuild.fetch.user_config import index_settings
 from imgbuild.files import scratch_dir, write_atomic
-from imgbuild.lock.model import CondaPackage
 from imgbuild.paths import cache_dir
 
 if TYPE_CHECKING:
@@ -45,7 +44,7 @@ def conda_solve(specs: Sequence[str], **options: Any) -> "list[RepoDataRecord]":
     except exceptions.SolverError as error:
         raise Refused(
             redact(f"conda-forge has no set of packages for {', '.join(specs)}\n{error}".rstrip()),
-            "If IMGBUILD_CONDA_CHANNEL or your conda configuration names a mirror, check that it is complete.",
+            "If you use a mirror of conda-forge, check that it is complete.",
         ) from None
     except (exceptions.GatewayError, exceptions.FetchRepoDataError) as error:
         raise SurroundingsError(
@@ -56,7 +55,7 @@ def conda_solve(specs: Sequence[str], **options: Any) -> "list[RepoDataRecord]":
 
 def _client() -> "Client":
     from rattler import Client
-    from rattler.networking import AddHeadersMiddleware, AuthenticationMiddleware, RetryMiddleware
+    from rattler.networking import AddHeadersMiddleware, RetryMiddleware
 
     settings = index_settings()
     channel = channel_index()
@@ -68,12 +67,10 @@ def _client() -> "Client":
         )
 
     with _variables(settings.network_environment()):
+        # rattler's limit is on a whole request, not on a silence, and a channel's index may be large.
         return Client(
-            [
-                RetryMiddleware(min(settings.retries, 2)),
-                AuthenticationMiddleware(),
-                AddHeadersMiddleware(sign),
-            ]
+            [RetryMiddleware(min(settings.retries, 2)), AddHeadersMiddleware(sign)],
+            timeout=max(1, round(4 * settings.timeout)),
         )
 
 
@@ -142,7 +139,7 @@ def _download(name: str, specs: Sequence[str], archives: Path) -> list[dict[str,
     with progress.step(f"Solving {name} from conda-forge"):
         records = conda_solve(specs, virtual_packages=VirtualPackage.detect())
     files = [
-        CondaPackage.model_construct(
+        ToolPackage(
             name=record.name.normalized,
             version=str(record.version),
             filename=record.file_name,
@@ -156,9 +153,11 @@ def _download(name: str, specs: Sequence[str], archives: Path) -> list[dict[str,
     shutil.rmtree(archives, ignore_errors=True)
     archives.mkdir()
     for file in files:
-        shutil.copyfile(paths[file.sha256], archives / file.filename)
-    for file in files:
-        discard(file)
+        # A second name, so that pruning the downloads leaves these.
+        try:
+            os.link(paths[file.sha256], archives / file.filename)
+        except OSError:
+            shutil.copyfile(paths[file.sha256], archives / file.filename)
     return [{"filename": file.filename, "sha256": file.sha256} for file in files]
 
 

@@ -49,7 +49,7 @@ def split_login(url: str) -> tuple[str, Login | None]:
     if not valid:
         raise BadInput(
             "an index or proxy address in your configuration is not a valid URL",
-            "Check `pip config list` and the UV_* variables. In a password, write / as %2F, # as %23, ? as %3F.",
+            "Check `pip config list` and the UV_* variables. In a password, percent-encode / # and ?.",
         )
     if "@" not in parts.netloc:
         return url, None

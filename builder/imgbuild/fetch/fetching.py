@@ -10,7 +10,7 @@ from pathlib import Path
 
 from imgbuild import progress
 from imgbuild.fetch.cache import cached_path, claim, is_cached, sha256_of
-from imgbuild.fetch.channel import channel_index
+from imgbuild.fetch.channel import ToolPackage, channel_index
 from imgbuild.fetch.network import Stopped, http_client
 from imgbuild.fetch.sources import obtain
 from imgbuild.fetch.transfer import Transfer
@@ -61,7 +61,7 @@ def _fetch(
     cancelled: threading.Event | None = None,
 ) -> None:
     settings = index_settings()
-    if any(isinstance(file, CondaPackage) for file in files):
+    if any(isinstance(file, CondaPackage | ToolPackage) for file in files):
         settings = replace(settings, others=(*settings.others, channel_index()))
     stop = threading.Event()
     with http_client(settings) as client:

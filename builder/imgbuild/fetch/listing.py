@@ -46,7 +46,11 @@ def project_files(name: str, index: str | None = None) -> list[IndexFile]:
         for url in [index] if index else [known.url for known in settings.solving_indexes()]:
             if files := read_page(project_page(url, name), client, settings):
                 return files
-    return []
+        flat = settings.find_links if settings.no_index and not index else ()
+        files = [file for links in flat for file in read_page(links.url, client, settings)]
+    return [
+        file for file in files if canonicalize_name(file.filename.split("-")[0]) == canonicalize_name(name)
+    ]
 
 
 def project_page(index: str, name: str) -> str:
@@ -60,7 +64,7 @@ def local_path(url: str) -> Path:
 def read_page(
     url: str, client: httpx.Client, settings: IndexSettings, stop: threading.Event | None = None
 ) -> list[IndexFile]:
-    """The files that a project's page, or a find-links page or folder, lists. None if there is no page."""
+    """The files that a project's page, or a find-links page or folder, lists, if it exists."""
     if url.startswith("file:"):
         return _read_folder(local_path(url))
 

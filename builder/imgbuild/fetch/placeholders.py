@@ -18,7 +18,9 @@ def placeholder_wheel(name: str, version: str) -> tuple[str, bytes]:
             f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
             "Summary: Placeholder from imgbuild: another package in this image provides the files\n"
         ),
-        f"{info}/WHEEL": "Wheel-Version: 1.0\nGenerator: imgbuild\nRoot-Is-Purelib: true\nTag: py3-none-any\n",
+        f"{info}/WHEEL": (
+            "Wheel-Version: 1.0\nGenerator: imgbuild\nRoot-Is-Purelib: true\nTag: py3-none-any\n"
+        ),
     }
     record = "".join(f"{path},sha256={_digest(text)},{len(text)}\n" for path, text in members.items())
     members[f"{info}/RECORD"] = f"{record}{info}/RECORD,,\n"

@@ -50,6 +50,8 @@ class IndexSettings:
 
     def solving_indexes(self) -> tuple[Index, ...]:
         """Where a lock's files may come from. A local folder's builds may exist on this machine only."""
+        if self.no_index:
+            return ()
         return (*(index for index in self.extras if not index.is_local), self.default)
 
     def login_for(self, url: str) -> Login | None:
@@ -57,7 +59,7 @@ class IndexSettings:
         known = (self.default, *self.extras, *self.find_links, *self.others)
         same_host = [index for index in known if origin(index.url) == origin(url)]
         if holders := [index for index in same_host if index.login]:
-            closest = max(holders, key=lambda index: len(os.path.commonprefix([index.url, url])))
+            closest = max(holders, key=lambda index: len(os.path.commonpath([index.url, url])))
             if closest.login and (closest.login.password or origin(url)[1] not in self.netrc):
                 return closest.login
         # netrc's `default` entry would otherwise go to any host that an index links to.
@@ -93,6 +95,8 @@ class IndexSettings:
     def uv_arguments(self) -> list[str]:
         """For `uv pip compile`. They hold no credentials, since any user can read a command line."""
         arguments = ["--no-config"]
+        if self.no_index:  # Then these are all that the user has.
+            arguments += ["--no-index", *(f"--find-links={links.url}" for links in self.find_links)]
         for name, index in self._named().items():
             arguments += ["--default-index" if index is self.default else "--index", f"{name}={index.url}"]
         for host in self.trusted_hosts:

@@ -5,11 +5,11 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from imgbuild.errors import Refused, SurroundingsError
-from imgbuild.fetch.channel import channel_index
+from imgbuild.fetch.channel import ToolPackage, channel_index
 from imgbuild.fetch.credentials import redact
-from imgbuild.fetch.listing import index_for, project_page, read_page
+from imgbuild.fetch.listing import index_for, local_path, project_page, read_page
 from imgbuild.fetch.placeholders import placeholder_wheel
-from imgbuild.fetch.transfer import Transfer, WrongHash
+from imgbuild.fetch.transfer import DiskFull, Transfer, WrongHash
 from imgbuild.files import write_atomic
 from imgbuild.lock.model import CondaPackage, LockedFile, Wheel
 from imgbuild.spec.model import Spec
@@ -17,7 +17,7 @@ from imgbuild.spec.model import Spec
 
 def obtain(transfer: Transfer, spec: Spec | None, offline: bool) -> None:
     file = transfer.file
-    if isinstance(file, CondaPackage):
+    if isinstance(file, CondaPackage | ToolPackage):
         channel = channel_index().url
         if offline and not channel.startswith("file:"):
             raise _not_offline(file, spec)
@@ -51,30 +51,22 @@ def _search_indexes(transfer: Transfer, spec: Spec | None, offline: bool) -> Non
     """The hash says which build is meant, so any source that has that one will do."""
     file = transfer.file
     pages = [page for page in _pages(transfer, spec) if page.startswith("file:") or not offline]
-    failures: list[SurroundingsError] = []
+    failures: list[tuple[str, SurroundingsError]] = []
     # Folders cost no traffic, so they go first.
     for page in sorted(pages, key=lambda page: not page.startswith("file:")):
         try:
-            offers = read_page(page, transfer.client, transfer.settings, transfer.stop)
-            for offer in offers:
-                if offer.sha256 == file.sha256 or (offer.filename == file.filename and not offer.sha256):
-                    if offer.url.startswith("file:") or not offline:
-                        return transfer.run(offer.url)
-            if other := next((offer for offer in offers if offer.filename == file.filename), None):
-                raise WrongHash(file, other.url, other.sha256) if other.sha256 else _not_offline(file, spec)
-        except FileNotFoundError:
-            continue  # A folder's page has a dead link.
-        except SurroundingsError as failure:
-            if isinstance(failure.__context__, OSError):
-                raise  # The disk failed, and another source cannot help.
-            failures.append(failure)
+            if _take_from(page, transfer, offline):
+                return
+        except DiskFull:
+            raise
+        except SurroundingsError as error:
+            failures.append((page, error))
 
     if offline:
         raise _not_offline(file, spec)
     if failures:
-        # A folder's own build of the same name explains less than what happened on the network.
-        remote = [failure for failure in failures if "file:" not in failure.message] or failures
-        failure = next((each for each in remote if isinstance(each, WrongHash)), remote[0])
+        # A folder's own build under the same name explains less than what happened on the network.
+        _, failure = min(failures, key=lambda f: (f[0].startswith("file:"), not isinstance(f[1], WrongHash)))
         named = failure.message if file.filename in failure.message else f"{file.filename}: {failure.message}"
         raise SurroundingsError(named, failure.remedy)
     raise SurroundingsError(
@@ -82,6 +74,23 @@ def _search_indexes(transfer: Transfer, spec: Spec | None, offline: bool) -> Non
         "Name the index that has it under `indexes` or in your pip configuration, "
         f"or run `imgbuild lock --upgrade-package {file.name}`.",
     )
+
+
+def _take_from(page: str, transfer: Transfer, offline: bool) -> bool:
+    file = transfer.file
+    offers = [
+        offer
+        for offer in read_page(page, transfer.client, transfer.settings, transfer.stop)
+        if offer.sha256 == file.sha256 or offer.filename == file.filename
+        if (local_path(offer.url).is_file() if offer.url.startswith("file:") else not offline)
+    ]
+    if not offers:
+        return False
+    offer = min(offers, key=lambda offer: (offer.sha256 != file.sha256, offer.sha256 is not None))
+    if offer.sha256 and offer.sha256 != file.sha256:
+        raise WrongHash(file, offer.url, offer.sha256)
+    transfer.run(offer.url)
+    return True
 
 
 def _pages(transfer: Transfer, spec: Spec | None) -> Iterator[str]:

@@ -2,11 +2,11 @@
 
 import errno
 import hashlib
-import os
 import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import BinaryIO
 
 import httpx
 
@@ -16,6 +16,7 @@ from imgbuild.fetch.credentials import redact
 from imgbuild.fetch.listing import local_path
 from imgbuild.fetch.network import Stopped, retrying
 from imgbuild.fetch.settings import IndexSettings
+from imgbuild.files import atomic_file
 from imgbuild.lock.model import LockedFile
 from imgbuild.progress import Advance, format_size
 
@@ -29,6 +30,15 @@ class WrongHash(SurroundingsError):
             f"  locked  {file.sha256}\n  found   {found}\n  at      {redact(url)}",
             "Nothing of it was kept. If that source has another build under the same name, and you trust it, "
             f"run `imgbuild lock --upgrade-package {file.name}`.",
+        )
+
+
+class DiskFull(SurroundingsError):
+    def __init__(self, file: LockedFile, folder: Path) -> None:
+        super().__init__(
+            f"the disk is full: {folder} has no room for {file.filename} ({format_size(file.size)})",
+            "Free space with `imgbuild prune`, or set IMGBUILD_CACHE to a larger disk. "
+            "The next run carries on.",
         )
 
 
@@ -50,67 +60,67 @@ class Transfer:
 
     def run(self, url: str) -> None:
         try:
-            resumed = self._size() > 0
-            found = self._receive(url)
-            if found != self.file.sha256 and resumed:
-                # The fault may lie in what an earlier run left.
-                self.partial.unlink()
-                found = self._receive(url)
+            if url.startswith("file:"):
+                self._copy(url)
+            else:
+                self._resume(url)
         except OSError as error:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             self.partial.unlink(missing_ok=True)
-            raise SurroundingsError(
-                f"the disk is full: no room for {self.file.filename} ({format_size(self.file.size)}) "
-                f"in {self.path.parents[1]}",
-                "Free space with `imgbuild prune`, or set IMGBUILD_CACHE to a larger disk. The next run carries on.",
-            ) from None
-        if found != self.file.sha256:
-            self.partial.unlink()
-            raise WrongHash(self.file, url, found)
-        self.partial.replace(self.path)
+            raise DiskFull(self.file, self.path.parents[1]) from None
 
-    def _receive(self, url: str) -> str:
-        """Fill the partial file, and return its hash."""
-        if url.startswith("file:"):
-            with local_path(url).open("rb") as source:
-                return self._write(iter(lambda: source.read(_CHUNK), b""), 0)
-        return retrying(lambda: self._download(url), url, self.settings, self.stop, self._size)
+    def _copy(self, url: str) -> None:
+        """This keeps off the partial file: a folder's other build must not cost a half-done download."""
+        with local_path(url).open("rb") as source, atomic_file(self.path) as target:
+            found = self._pour(iter(lambda: source.read(_CHUNK), b""), target, hashlib.sha256())
+            if found != self.file.sha256:
+                raise WrongHash(self.file, url, found)
+        self.partial.unlink(missing_ok=True)
+
+    def _resume(self, url: str) -> None:
+        # If an earlier run left something, a wrong hash may be its fault, and earns one fresh start.
+        for _ in range(2 if self._size() else 1):
+            found = retrying(lambda: self._download(url), url, self.settings, self.stop, self._size)
+            if found == self.file.sha256:
+                self.partial.replace(self.path)
+                return
+            self.partial.unlink()
+        raise WrongHash(self.file, url, found)
 
     def _download(self, url: str) -> str:
+        """Complete the partial file, and return its hash."""
         have = self._size()
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
         with self.client.stream("GET", url, headers=headers) as response:
             if have and response.status_code == 416:  # Nothing is missing.
                 return sha256_of(self.partial)
             response.raise_for_status()
-            continues = response.headers.get("Content-Range", "").startswith(f"bytes {have}-")
+            continues = have > 0 and response.headers.get("Content-Range", "").startswith(f"bytes {have}-")
             if have and response.status_code == 206 and not continues:
                 self.partial.unlink()
                 raise httpx.RemoteProtocolError("the server sent another range than the one asked for")
-            found = self._write(response.iter_bytes(), have if continues else 0)
+            with self.partial.open("r+b" if continues else "wb") as target:
+                digest = hashlib.file_digest(target, "sha256") if continues else hashlib.sha256()
+                found = self._pour(response.iter_bytes(), target, digest)
             unframed = {"content-length", "transfer-encoding"}.isdisjoint(response.headers.keys())
             if unframed and found != self.file.sha256 and self._size() < self.file.size:
                 raise httpx.RemoteProtocolError("the connection closed before the end of the file")
             return found
 
-    def _write(self, chunks: Iterable[bytes], offset: int) -> str:
-        with self.partial.open("r+b" if offset else "w+b") as stream:
-            digest = hashlib.file_digest(stream, "sha256")
-            for chunk in chunks:
-                if self.stop.is_set():
-                    raise Stopped
-                stream.write(chunk)
-                digest.update(chunk)
-                offset += len(chunk)
-                # A server that never stops must not fill the disk.
-                if 0 < self.file.size < offset - _CHUNK:
-                    return f"a file larger than the locked {self.file.size} bytes"
-                if offset > self.reported:  # Bytes that a retry fetches again count once.
-                    self.advance(offset - self.reported)
-                    self.reported = offset
-            stream.flush()
-            os.fsync(stream.fileno())
+    def _pour(self, chunks: Iterable[bytes], target: BinaryIO, digest: "hashlib._Hash") -> str:
+        for chunk in chunks:
+            if self.stop.is_set():
+                raise Stopped
+            target.write(chunk)
+            digest.update(chunk)
+            size = target.tell()
+            # A server that never stops must not fill the disk.
+            if 0 < self.file.size < size - _CHUNK:
+                return f"a file larger than the locked {self.file.size} bytes"
+            if size > self.reported:  # Bytes that a retry fetches again count once.
+                self.advance(size - self.reported)
+                self.reported = size
         return digest.hexdigest()
 
     def _size(self) -> int:

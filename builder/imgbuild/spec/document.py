@@ -70,7 +70,7 @@ class Document(BaseModel):
     libraries: Annotated[list[Annotated[str, AfterValidator(values.library)]], _WORDS] = _key(
         "Narrows the default set of CUDA libraries.", "[cublas, nvrtc]"
     )
-    packages: Annotated[list[str], _MANY, Merge.BY_PACKAGE] = _key(
+    packages: Annotated[list[Annotated[str, AfterValidator(values.bounded)]], _MANY, Merge.BY_PACKAGE] = _key(
         "PEP 508 requirements, or paths of local wheels.", "[torch==2.3.1, ctranslate2<4.6]"
     )
     requirements: Annotated[list[Word], _COMMAS, Merge.BY_PACKAGE] = _key(
@@ -211,7 +211,7 @@ def _explain(fault: "ErrorDetails", nodes: dict[str, Node], path: Path) -> Probl
     if isinstance(cause := fault.get("ctx", {}).get("error"), Invalid):
         return Problem(origin, f"{where}: {cause.message}", cause.remedy)
     wanted = {"list_type": "a list", "dict_type": "a map of names to values"}.get(fault["type"], "text")
-    found = {list: "a list", dict: "a map"}.get(type(fault["input"]), "text")
+    found = {"list": "a list", "dict": "a map"}.get(type(fault["input"]).__name__, "text")
     example = f"For example, `{key}: {(FIELDS[str(key)].examples or [''])[0]}`."
     remedy = f"{example} {QUOTE}" if wanted == "text" else example
     return Problem(origin, f"{where}: expected {wanted}, but YAML reads this as {found}", remedy)

@@ -41,6 +41,8 @@ def listed_packages(entries: list[tuple[str, Origin]], problems: list[Problem]) 
 
 def _entry(text: str, origin: Origin) -> list[Package]:
     """One requirement, or several as on pip's command line."""
+    if re.search(r"\bpip3? install\b", text):
+        raise Invalid("this is a command, whose words would be taken for packages", "List only the packages.")
     try:
         return [_package(text, origin)]
     except Invalid as fault:

@@ -23,6 +23,9 @@ _HARMLESS_TAGS = {None, *(f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "
 # YAML either forbids these or, without a word, takes them for line breaks.
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 
+# Text pasted from a web page has no-break spaces in its layout, which YAML takes for letters.
+_LAYOUT = re.compile(r"(?m)^[ \xa0]*(?:(?:-|[\w./*-]+:)[ \xa0]+)?")
+
 Data = str | list["Data"] | dict[str, "Data"]
 
 
@@ -66,8 +69,9 @@ def _parse(text: str, path: Path, problems: list[Problem]) -> Node:
         raise InvalidAt(
             line_at(text, odd.start()), f"this line holds the control character {character}", "Delete it."
         )
-    # Text pasted from a web page is often indented with no-break spaces, which YAML takes for letters.
-    text = re.sub(r"(?m)^[ \xa0]+", lambda indent: " " * len(indent[0]), text)
+    if fence := re.search(r"(?m)^```", text):
+        raise InvalidAt(line_at(text, fence.start()), "this is a Markdown code fence", "Delete the line.")
+    text = _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), text)
     found: list[Problem] = []
     try:
         root = _Builder(text, path, found).document()
@@ -90,6 +94,8 @@ def _parse(text: str, path: Path, problems: list[Problem]) -> Node:
 
 
 def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> InvalidAt:
+    if "nesting depth" in (error.problem or "") and error.problem_mark:  # The parser's own limit.
+        return _too_deep(error.problem_mark.line + 1)
     last = text.rstrip("\n").count("\n") + 1
     line = error.problem_mark.line + 1 if error.problem_mark else 1
     opened = error.context_mark.line + 1 if error.context_mark else line

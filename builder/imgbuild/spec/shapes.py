@@ -6,12 +6,13 @@ from collections.abc import Callable
 
 from imgbuild.spec.problems import Invalid
 from imgbuild.spec.reading import Data
+from imgbuild.spec.values import bounded
 
 Shape = Callable[[Data], Data]
 
 
 def one_or_many(value: Data) -> Data:
-    return [value] if isinstance(value, str) else value
+    return [bounded(value)] if isinstance(value, str) else value
 
 
 def separated_by(separators: str) -> Shape:
@@ -20,7 +21,7 @@ def separated_by(separators: str) -> Shape:
     def split(value: Data) -> Data:
         if not isinstance(value, str):
             return value
-        return [part for part in re.split(separators, value) if part.strip()]
+        return [part for part in re.split(separators, bounded(value)) if part.strip()]
 
     return split
 
@@ -30,6 +31,7 @@ def arguments(value: Data) -> Data:
     if not isinstance(value, str):
         return value
     remedy = "Write a list. For a shell, use [sh, -c, 'COMMAND']."
+    bounded(value)
     try:
         words = shlex.split(value)
     except ValueError as error:
@@ -43,7 +45,7 @@ def assignments(value: Data) -> Data:
     """Compose's `[NAME=value]`, which many type from habit."""
     if isinstance(value, dict):
         return value
-    items = value.split("\n") if isinstance(value, str) else value
+    items = bounded(value).split("\n") if isinstance(value, str) else value
     pairs = [item.partition("=") for item in items if isinstance(item, str) and "=" in item]
     found: dict[str, Data] = {name: text for name, _, text in pairs}
     return found if len(found) == len(items) else value

@@ -30,10 +30,14 @@ def line(text: str) -> str:
             f"a Dockerfile cannot hold {what} here",
             "Remove it. For a backslash, use single quotes: between double quotes it starts an escape.",
         )
-    if len(text.encode()) > limits.VALUE_BYTES:
+    return bounded(text)
+
+
+def bounded(text: str) -> str:
+    if len(text.encode(errors="replace")) > limits.VALUE_BYTES:
         raise Invalid(
             f"the value is over the limit of {limits.VALUE_BYTES // 1024} KiB",
-            "Put long text in a file, and name it in `copy`.",
+            "Split it into a list, or put it in a file for `copy` or `requirements`.",
         )
     return text
 

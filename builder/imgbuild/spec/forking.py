@@ -1,0 +1,66 @@
+"""Starting a fork."""
+
+import json
+import os
+import re
+from pathlib import Path
+
+from imgbuild.errors import BadInput
+from imgbuild.spec.finding import SUFFIXES, find_spec, image_name, name_key, project_folder, visible_files
+from imgbuild.spec.loading import load_spec
+from imgbuild.spec.problems import Invalid
+
+_OVERLAY = """\
+# Uncomment what you need, then run: imgbuild build {name}
+extends: {extends}
+description: {name}, built on {parent}
+
+# packages: [soundfile]               # added to the parent's, whose pins are kept
+# apt: [ffmpeg]
+# env: {{HF_HOME: /srv/models}}
+# run: [useradd --create-home app]    # shell steps, as root
+# user: app
+# probes: {{ffmpeg: ffmpeg -version}}   # must succeed in the image after every build
+# tested_on: [A10G]                   # publish only with a receipt from such a GPU
+"""
+
+
+def new_spec(name: str, parent: str) -> Path:
+    """Write ./images/NAME.yaml, an overlay on `parent`, and return its path."""
+    try:
+        name = image_name(Path(name).stem if name.lower().endswith(SUFFIXES) and "/" not in name else name)
+    except Invalid as fault:
+        raise BadInput(fault.message, fault.remedy) from None
+    original = load_spec(parent)
+    path = project_folder() / f"{name}.yaml"
+    for known, file in visible_files().items():
+        if name_key(known) == name_key(name):
+            raise _taken(file)
+
+    text = _OVERLAY.format(name=name, extends=_reference(original.path, path), parent=original.name)
+    path.parent.mkdir(exist_ok=True)
+    try:
+        stream = path.open("x", encoding="utf-8")
+    except FileExistsError:
+        raise _taken(path) from None
+    try:
+        with stream:
+            stream.write(text)
+    except BaseException:
+        path.unlink()
+        raise
+    return path
+
+
+def _reference(parent: Path, child: Path) -> str:
+    """A name where one finds the parent, since it survives moving the folder or reinstalling imgbuild."""
+    if parent.stem.lower() in visible_files() and find_spec(parent.stem, child) == parent:
+        reference = parent.stem.lower()
+    else:
+        reference = os.path.relpath(parent, child.parent)
+    plain = re.fullmatch(r"[\w./-]+", reference) and reference != "null"
+    return reference if plain else json.dumps(reference, ensure_ascii=False)
+
+
+def _taken(file: Path) -> BadInput:
+    return BadInput(f"{file} already exists", "Choose another name. Nothing was changed.")

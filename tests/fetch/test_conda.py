@@ -1,0 +1,112 @@
+import asyncio
+import io
+import json
+import shutil
+import subprocess
+import tarfile
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import rattler.index
+
+from imgbuild import fetch
+from imgbuild.errors import Refused, SurroundingsError
+from support.indexes import serve_index
+
+BUILT_AT = "/opt/where-it-was-built"
+
+
+def make_package(channel, name, depends=()):
+    """A package whose program prints the prefix that conda wrote into it."""
+    program = f"bin/{name}"
+    about = {
+        "name": name,
+        "version": "1",
+        "build": "0",
+        "build_number": 0,
+        "subdir": "noarch",
+        "noarch": "generic",
+    }
+    paths = [{"_path": program, "path_type": "hardlink", "prefix_placeholder": BUILT_AT, "file_mode": "text"}]
+    members = {
+        program: f"#!/bin/sh\necho {BUILT_AT}\n",
+        "info/index.json": json.dumps({**about, "depends": depends}),
+        "info/paths.json": json.dumps({"paths_version": 1, "paths": paths}),
+    }
+    (channel / "noarch").mkdir(exist_ok=True)
+    with tarfile.open(channel / "noarch" / f"{name}-1-0.tar.bz2", "w:bz2") as archive:
+        for path, text in members.items():
+            member = tarfile.TarInfo(path)
+            member.size, member.mode = len(text), 0o755
+            archive.addfile(member, io.BytesIO(text.encode()))
+
+
+@pytest.fixture
+def channel(tmp_path, configure):
+    """A mirror with a password and a private CA."""
+    with serve_index(tmp_path / "channel", tls=True, password="channel-secret") as server:
+        make_package(server.folder, "helper")
+        make_package(server.folder, "tool", ["helper"])
+        asyncio.run(rattler.index.index_fs(server.folder))
+        configure(IMGBUILD_CONDA_CHANNEL=server.login_url.replace("/simple", "/files"), PIP_CERT=server.ca)
+        yield server
+
+
+def prefix_seen_by(prefix, program="tool"):
+    return subprocess.check_output([prefix / "bin" / program], text=True).strip()
+
+
+def test_concurrent_callers_get_one_installation(channel):
+    with ThreadPoolExecutor(3) as pool:
+        (prefix,) = set(pool.map(lambda _: fetch.conda_environment("tool", ["tool"]), range(3)))
+    assert prefix_seen_by(prefix, "helper") == str(prefix)
+    assert sum(path.endswith("tool-1-0.tar.bz2") for path, _ in channel.requests) == 1
+
+
+def test_a_moved_cache_works_without_a_network(channel, configure, empty_cache, tmp_path):
+    fetch.conda_environment("tool", ["tool"])
+    shutil.rmtree(empty_cache / "downloads")
+    configure(IMGBUILD_CACHE=empty_cache.rename(tmp_path / "moved"))
+    channel.requests.clear()
+    assert prefix_seen_by(fetch.conda_environment("tool", ["tool"])) == str(
+        tmp_path / "moved/tools/tool/prefix"
+    )
+    assert not channel.requests
+
+
+def test_an_interrupted_installation_is_done_again(channel, monkeypatch):
+    async def interrupted(records, prefix, **options):
+        (prefix / "bin").mkdir(parents=True)
+        (prefix / "bin/tool").write_text("half")
+        raise KeyboardInterrupt
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(rattler, "install", interrupted)
+        fetch.conda_environment("tool", ["tool"])
+    prefix = fetch.conda_environment("tool", ["tool"], offline=True)
+    assert prefix_seen_by(prefix) == str(prefix)
+
+
+def test_other_specs_replace_the_environment(channel):
+    fetch.conda_environment("tool", ["tool"])
+    assert [path.name for path in (fetch.conda_environment("tool", ["helper"]) / "bin").iterdir()] == [
+        "helper"
+    ]
+
+
+def test_offline_asks_no_server(channel):
+    with pytest.raises(SurroundingsError, match="imgbuild fetch"):
+        fetch.conda_environment("tool", ["tool"], offline=True)
+    assert not channel.requests
+
+
+def test_a_missing_package_is_refused(channel):
+    with pytest.raises(Refused, match="absent"):
+        fetch.conda_solve(["absent"])
+
+
+def test_a_refused_password_is_not_shown(channel):
+    channel.password = "changed"
+    with pytest.raises(SurroundingsError, match="IMGBUILD_CONDA_CHANNEL") as caught:
+        fetch.conda_solve(["tool"])
+    assert "channel-secret" not in str(caught.value)
