@@ -44,6 +44,13 @@ DRIVER_LIBRARY = re.compile(r"lib(cuda|nvidia-[\w-]+|nvcuvid|nvoptix)\.so")
 DRIVER_FLOORS = {11: "450.80.02", 12: "525.60.13", 13: "580.65.06"}
 """The oldest driver for each CUDA major, from NVIDIA's CUDA compatibility guide."""
 
+SONAMES = {
+    # What the frameworks that use dlopen ask for, for each CUDA major.
+    11: ("libcudart.so.11.0", "libcublas.so.11", "libcufft.so.10", "libcusparse.so.11", "libcusolver.so.11"),
+    12: ("libcudart.so.12", "libcublas.so.12", "libcufft.so.11", "libcusparse.so.12", "libcusolver.so.11"),
+    13: ("libcudart.so.13", "libcublas.so.13", "libcufft.so.12", "libcusparse.so.12", "libcusolver.so.12"),
+}
+
 _FILE = re.compile(r"(lib[\w-]+)\.so\.(\d+)(\.\d+)*")
 
 

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import mmap
 import os
+import re
 import struct
 from functools import lru_cache
 from typing import Any, Iterator, NamedTuple
@@ -162,6 +164,16 @@ class Elf:
     def exports(self) -> set[str]:
         symbols, strings = self._table(_SYMBOLS)
         return {_text(strings, name) for name, section in _records("<I2xH16x", symbols) if section}
+
+    def strings(self, pattern: str) -> set[str]:
+        """Its constant strings that end in that pattern, such as the names that it passes to dlopen."""
+        search = re.compile(f"(?:{pattern})(?=\\x00)".encode())
+        found = set()
+        with open(self.path, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
+            for section in self.sections:
+                if section.name in (".dynstr", ".rodata"):
+                    found.update(search.findall(data, section.offset, section.offset + section.size))
+        return {name.decode() for name in found}
 
 
 @lru_cache(maxsize=None)

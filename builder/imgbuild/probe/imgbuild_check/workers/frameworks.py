@@ -15,8 +15,6 @@ def _module(name: str) -> ModuleType:
 def load(*names: str) -> list[str]:
     """As in a program, all the imports come first, and the lazy libraries are opened afterwards."""
     for name in names:
-        getattr(_module(name), "prepare", lambda: None)()
-    for name in names:
         importlib.import_module(name)
     return [_module(name).load() for name in names]
 

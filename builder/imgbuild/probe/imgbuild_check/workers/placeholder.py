@@ -6,9 +6,7 @@ It lives in one worker's memory, and every function of it fails, so it can prove
 from __future__ import annotations
 
 import ctypes
-import mmap
 import os
-import re
 import struct
 import tempfile
 from contextlib import suppress
@@ -22,12 +20,12 @@ _FAIL = {62: bytes.fromhex("b822000000c3"), 183: bytes.fromhex("40048052c0035fd6
 _PAGE = 0x10000
 
 
-def offer_driver(*users: str) -> None:
-    """Unless there is a driver, load one that has the `cu*` functions named in these files."""
+def offer_driver(user: str) -> None:
+    """Unless there is a driver, load one that has the `cu*` functions named in that file."""
     with suppress(OSError):
         ctypes.CDLL(_SONAME)
         return
-    image = shared_object(sorted({name for path in users for name in _driver_functions(path)}))
+    image = shared_object(sorted(read_elf(user).strings(r"cu[A-Z]\w{2,60}")))
     try:
         # No file is needed this way, so it works on a read-only root and where /tmp is mounted noexec.
         descriptor = os.memfd_create("placeholder")
@@ -36,16 +34,6 @@ def offer_driver(*users: str) -> None:
         os.unlink(path)
     os.write(descriptor, image)
     ctypes.CDLL(f"/proc/self/fd/{descriptor}")
-
-
-def _driver_functions(path: str) -> set[str]:
-    names = set()
-    with open(path, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:
-        for section in read_elf(path).sections:
-            if section.name in (".dynstr", ".rodata"):
-                pattern = re.compile(rb"cu[A-Z]\w{2,60}(?=\0)")
-                names.update(pattern.findall(data, section.offset, section.offset + section.size))
-    return {name.decode() for name in names}
 
 
 def shared_object(functions: Sequence[str]) -> bytes:

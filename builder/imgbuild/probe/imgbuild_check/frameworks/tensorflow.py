@@ -1,0 +1,38 @@
+"""TensorFlow opens every CUDA library lazily, and quietly skips the GPU if one is missing."""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+
+from ..components import SONAMES
+from ..workers import Fault, numbers
+from ..workers.libraries import exercise_cudnn, find_mapped, open_as
+
+
+def load() -> str:
+    tensorflow = import_module("tensorflow")
+    build = tensorflow.sysconfig.get_build_info()
+    if not build.get("is_cuda_build"):
+        raise Fault(f"{tensorflow.__file__} is a CPU-only build", "Install tensorflow[and-cuda] instead.")
+    cuda = int(build["cuda_version"].split(".")[0])
+    library = find_mapped("libtensorflow_framework.so") or ""
+    for soname in SONAMES.get(cuda, ()):
+        open_as(library, soname)
+    cudnn = exercise_cudnn(open_as(library, f"libcudnn.so.{build['cudnn_version'].split('.')[0]}"), cuda)
+    return f"CUDA {build['cuda_version']}, cuDNN {cudnn}"
+
+
+def compute(device: int | None) -> numbers.Trial:
+    # Otherwise it takes all the memory of every GPU.
+    os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
+    tensorflow = import_module("tensorflow")
+    tensorflow.config.set_soft_device_placement(False)
+    image, filters, expected = numbers.convolution()
+    with tensorflow.device("/CPU:0" if device is None else f"/GPU:{device}"):
+        x = tensorflow.transpose(tensorflow.reshape(image, numbers.IMAGE), (0, 2, 3, 1))
+        w = tensorflow.transpose(tensorflow.reshape(filters, numbers.FILTERS), (2, 3, 1, 0))
+        result = tensorflow.nn.conv2d(x, w, strides=1, padding="VALID")
+    place = tensorflow.DeviceSpec.from_string(result.backing_device)
+    got = result.numpy().transpose(0, 3, 1, 2).ravel().tolist()
+    return numbers.Trial(got, expected, place.device_index if place.device_type == "GPU" else None)
