@@ -2,6 +2,7 @@
 
 import base64
 import json
+import secrets
 import shutil
 import socket
 import subprocess
@@ -117,3 +118,29 @@ def registry():
 def secure_registry():
     with running_registry(tls=True, password=True) as server:
         yield server
+
+
+@pytest.fixture(scope="session")
+def shared_registry():
+    """For tests that leave it running. Take a repository of your own from `repository`."""
+    with running_registry() as server:
+        yield server
+
+
+@pytest.fixture
+def repository():
+    return f"tests/r{secrets.token_hex(4)}"
+
+
+@pytest.fixture
+def no_logins(tmp_path, monkeypatch):
+    """Hides the user's own registry logins."""
+    for name in ("DOCKER_CONFIG", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME"):
+        monkeypatch.setenv(name, str(tmp_path / name.lower()))
+    for name in ("DOCKER_AUTH_CONFIG", "REGISTRY_AUTH_FILE"):
+        monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture
+def short_pauses(monkeypatch):
+    monkeypatch.setattr("imgbuild.registry.session.PAUSES", (0.01,) * 6)

@@ -1,6 +1,7 @@
 """Whom to trust: CA bundles, certs.d, proxies, and where plain HTTP is allowed."""
 
 import ipaddress
+import json
 import os
 import ssl
 from pathlib import Path
@@ -9,7 +10,8 @@ from urllib.parse import urlsplit
 import httpx
 
 from imgbuild.errors import SurroundingsError
-from imgbuild.registry.logins import docker_config_dir
+from imgbuild.registry.logins import HUB_SERVER, docker_config_dir, find_login
+from imgbuild.registry.reference import HUB, Reference
 
 INSECURE_VARIABLE = "IMGBUILD_INSECURE_REGISTRIES"
 _BUNDLE_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE")
@@ -24,7 +26,7 @@ def is_plain_allowed(host: str) -> bool:
     return _is_loopback(host) or host in listed
 
 
-def certificate_dirs(host: str) -> list[Path]:
+def _certificate_dirs(host: str) -> list[Path]:
     roots = (
         Path("/etc/docker"),
         docker_config_dir(),
@@ -45,6 +47,21 @@ def open_client(host: str) -> httpx.Client:
         ) from None
 
 
+def tool_environment(reference: Reference, private_folder: Path) -> dict[str, str]:
+    """Variables that give a Go program, such as cosign, the login and the CAs that this client finds."""
+    auths = {}
+    if login := find_login(reference):
+        auths[HUB_SERVER if reference.registry == HUB else reference.registry] = {
+            "auth": login.basic().removeprefix("Basic ") if login.username else "",
+            "identitytoken": login.identity_token,
+            "registrytoken": login.registry_token,
+        }
+    (private_folder / "config.json").write_text(json.dumps({"auths": auths}))
+    authorities = _tls_context(reference.registry).get_ca_certs(binary_form=True)
+    (private_folder / "ca.pem").write_text("".join(map(ssl.DER_cert_to_PEM_cert, authorities)))
+    return {"DOCKER_CONFIG": str(private_folder), "SSL_CERT_FILE": str(private_folder / "ca.pem")}
+
+
 def _is_loopback(host: str) -> bool:
     try:
         name = urlsplit(f"//{host}").hostname or ""
@@ -62,7 +79,7 @@ def _tls_context(host: str) -> ssl.SSLContext:
         import certifi
 
         files.append(Path(certifi.where()))
-    for folder in certificate_dirs(host):
+    for folder in _certificate_dirs(host):
         files += [*folder.glob("*.crt"), *folder.glob("*.cert")]
     for file in files:
         try:

@@ -54,7 +54,7 @@ def push_image(store: Store, image: Image, reference: Reference | str) -> str:
     reference = _parsed(reference)
     with Repository(reference, push=True) as repository:
         upload_blobs(repository, store, [image.config, *(layer.blob for layer in image.layers)])
-        manifest = Manifest(image.manifest.media_type, store.path(image.manifest.digest).read_bytes())
+        manifest = Manifest(image.manifest.media_type, store.read(image.manifest))
         repository.put_manifest(manifest, reference.target)
     return manifest.digest
 

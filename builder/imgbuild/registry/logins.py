@@ -12,7 +12,7 @@ from imgbuild.errors import SurroundingsError
 from imgbuild.oci.model import Json
 from imgbuild.registry.reference import HUB, Reference
 
-_HUB_SERVER = "https://index.docker.io/v1/"
+HUB_SERVER = "https://index.docker.io/v1/"
 _HUB_HOSTS = ("index.docker.io", "registry-1.docker.io")
 _HELPER_TIMEOUT = 120
 """Long enough to unlock a keychain."""
@@ -67,7 +67,7 @@ def _configurations() -> Iterator[tuple[str, str | bytes]]:
 def _login_in(config: Json, reference: Reference) -> Login | None:
     helpers = {_scope(key): helper for key, helper in (config.get("credHelpers") or {}).items()}
     helper = helpers.get(reference.registry, config.get("credsStore"))
-    server = _HUB_SERVER if reference.registry == HUB else reference.registry
+    server = HUB_SERVER if reference.registry == HUB else reference.registry
     if helper and (login := _ask_helper(helper, server)):
         return login
 

@@ -22,6 +22,10 @@ _USED_SHARE = 0.8
 """A token is renewed early, because a 401 in answer to an upload costs the whole upload."""
 
 
+class LoginNeeded(SurroundingsError):
+    """The registry refused, and no login is saved for it."""
+
+
 class Authoriser:
     def __init__(self, reference: Reference, send: Send) -> None:
         self._reference = reference
@@ -59,7 +63,7 @@ class Authoriser:
     def refusal(self, detail: str) -> SurroundingsError:
         registry = self._reference.registry
         who = "the saved login" if self.login else "access without a login"
-        return SurroundingsError(
+        return (SurroundingsError if self.login else LoginNeeded)(
             f"{registry} refused {who} for {self._reference.repository} ({detail})",
             f"Check the repository's name, and run `docker login {registry}` as someone with rights to it.",
         )
