@@ -1,5 +1,148 @@
 """The commands lock and show."""
 
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated, Any
+
 import typer
 
+from imgbuild.cli.options import (
+    AllOption,
+    JsonOption,
+    SpecArgument,
+    SpecsArgument,
+    chosen_specs,
+    print_json,
+    print_table,
+)
+from imgbuild.errors import BadInput, Refused
+
+if TYPE_CHECKING:
+    from imgbuild.lock.model import Stack
+    from imgbuild.solve import Outcome
+    from imgbuild.spec.model import Spec
+
 commands = typer.Typer()
+
+
+@commands.command()
+def lock(
+    names: SpecsArgument = None,
+    everything: AllOption = False,
+    check: Annotated[
+        bool, typer.Option("--check", help="Write nothing; fail if a lock is out of date. Needs no network.")
+    ] = False,
+    upgrade: Annotated[bool, typer.Option("--upgrade", "-U", help="Move every pin that may move.")] = False,
+    packages: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--upgrade-package",
+            "-P",
+            metavar="NAME",
+            help="Move one package, or cudnn, nccl, cuda, nvcc, python or base. May be repeated.",
+        ),
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Solve specs, and write NAME.lock beside each."""
+    from imgbuild.solve import Upgrade, update_locks
+
+    if check and (upgrade or packages):
+        raise BadInput("--check changes nothing, so it cannot upgrade", "Run the two one after the other.")
+    specs = chosen_specs(names, everything)
+    if check:
+        return _check(specs, as_json)
+
+    reports = []
+    try:
+        for spec, outcome in update_locks(specs, Upgrade(upgrade, tuple(packages or ()))):
+            reports.append(_report(spec, outcome))
+            if not as_json:
+                _print_outcome(spec, outcome)
+    finally:
+        if as_json and reports:
+            print_json(reports)
+
+
+def _check(specs: "Sequence[Spec]", as_json: bool) -> None:
+    from imgbuild.solve import lock_status
+
+    found = [(spec.name, lock_status(spec)) for spec in specs]
+    if as_json:
+        print_json(
+            [
+                {"name": name, "status": each.state, "changes": list(map(asdict, each.changes))}
+                for name, each in found
+            ]
+        )
+    else:
+        print("\n".join(str(status) for _, status in found))
+    if drifted := [name for name, status in found if status.state != "current"]:
+        raise Refused(f"out of date: {', '.join(drifted)}", "Run the same command without --check.")
+
+
+def _report(spec: "Spec", outcome: "Outcome") -> dict[str, Any]:
+    return {
+        "name": spec.name,
+        "status": outcome.state,
+        "path": str(spec.lock_path),
+        "changes": list(map(asdict, outcome.changes)),
+        "held": list(map(asdict, outcome.holds)),
+    }
+
+
+def _print_outcome(spec: "Spec", outcome: "Outcome") -> None:
+    stack = outcome.lock.platforms[spec.platforms[0]]
+    versions = f"CUDA {stack.cuda}, cuDNN {stack.cudnn or 'none'}, Python {stack.python}"
+    lines = [f"{spec.name}: {outcome.state} ({versions}, {len(stack.files)} files)"]
+    print("\n".join([*lines, *(f"  {each}" for each in (*outcome.changes, *outcome.holds))]), flush=True)
+
+
+@commands.command()
+def show(name: SpecArgument, as_json: JsonOption = False) -> None:
+    """One image's resolved stack."""
+    from imgbuild.solve import ensure_lock
+    from imgbuild.spec import load_spec
+
+    spec = load_spec(name)
+    found = ensure_lock(spec)
+    if as_json:
+        platforms = {platform: _facts(found.platforms[platform]) for platform in spec.platforms}
+        about = {"name": spec.name, "description": spec.description, "flavor": spec.flavor}
+        base = {"base": found.base.reference, "base_digest": found.base.digest}
+        return print_json(about | base | platforms[spec.platforms[0]] | {"platforms": platforms})
+
+    print(spec.name + (f": {spec.description}" if spec.description else ""))
+    for platform in spec.platforms:
+        base_text = f"{found.base.reference} ({found.base.digest or 'no digest pinned'})"
+        _print_stack(found.platforms[platform], [("Platform", platform), ("Base", base_text)])
+
+
+def _facts(stack: "Stack") -> dict[str, Any]:
+    return {
+        "cuda": stack.cuda,
+        "cudnn": stack.cudnn,
+        "python": stack.python,
+        "driver": stack.driver,
+        "ptx_driver": stack.ptx_driver,
+        "gpus": stack.gpus,
+        "download_size": stack.download_size,
+        "packages": dict(sorted(stack.packages.items())),
+        "conda": {package.name: package.version for package in stack.conda},
+        "system": stack.system,
+    }
+
+
+def _print_stack(stack: "Stack", rows: list[tuple[str, str]]) -> None:
+    from imgbuild.progress import format_size
+    from imgbuild.solve import describe_gpus
+
+    ptx = f"{stack.ptx_driver} to compile PTX" if stack.ptx_driver else "the driver for PTX is not known"
+    rows += [("CUDA", stack.cuda), ("cuDNN", stack.cudnn or "none"), ("Python", stack.python)]
+    rows += [("Driver", f"{stack.driver} or newer; {ptx}"), ("GPUs", describe_gpus(stack.gpus))]
+    rows += [("Download", f"{format_size(stack.download_size)} in {len(stack.files)} files")]
+    rows += [("OS packages", " ".join(stack.system))] if stack.system else []
+    print()
+    print_table(rows, "  ")
+    print()
+    print_table([(file.name, file.version, format_size(file.size), file.role) for file in stack.files], "  ")

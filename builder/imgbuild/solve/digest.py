@@ -1,0 +1,50 @@
+"""The digest of what a lock was solved for."""
+
+import hashlib
+import json
+
+from packaging.requirements import Requirement
+
+from imgbuild.errors import BadInput
+from imgbuild.solve.gpus import gpu_architecture
+from imgbuild.solve.index import measure
+from imgbuild.solve.libraries import named_libraries
+from imgbuild.spec.model import Spec
+
+
+def spec_digest(spec: Spec) -> str:
+    """It covers the keys that affect solving, by meaning: order, spelling and paths do not count."""
+    architectures(spec, "tested_on")
+    keys = {
+        "base": spec.base,
+        "python": spec.python,
+        "cuda": spec.cuda,
+        "cudnn": spec.cudnn,
+        "flavor": spec.flavor,
+        "libraries": None if spec.libraries is None else named_libraries(spec),
+        "packages": sorted({_requirement(package.requirement) for package in spec.packages}),
+        "wheels": sorted(measure(package.wheel)[1] for package in spec.packages if package.wheel),
+        "indexes": {pattern: url.rstrip("/") for pattern, url in spec.indexes.items()},
+        "gpus": architectures(spec, "gpus"),
+        "driver": spec.driver,
+        "platforms": sorted(spec.platforms),
+    }
+    # Unset keys are left out, so that a key added by a later imgbuild makes no lock stale.
+    text = json.dumps(
+        {key: value for key, value in keys.items() if value or key == "libraries"}, sort_keys=True
+    )
+    return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
+
+
+def architectures(spec: Spec, key: str) -> list[str]:
+    try:
+        return sorted({gpu_architecture(name) for name in getattr(spec, key)})
+    except BadInput as error:
+        raise BadInput(f"{spec.origin(key)}: {error.message}", error.remedy) from None
+
+
+def _requirement(text: str) -> str:
+    """Spelt out here, because how packaging prints a requirement has changed between its releases."""
+    requirement = Requirement(text)
+    parts = [requirement.name, *sorted(requirement.extras), *sorted(map(str, requirement.specifier))]
+    return " ".join([*parts, "".join(text.partition(";")[2].split()).replace("'", '"')]).strip()

@@ -1,0 +1,156 @@
+"""Reads what a wheel's binaries link to and open, and keeps the answer by the wheel's hash.
+
+A member can be a gigabyte and can only be read forwards, which rules out an ELF library that seeks. One
+pass does: the program headers come first and say where the dynamic section will be, and every library
+name in the file is noted with its offset, so that the names it points at are known by the end.
+"""
+
+import re
+import struct
+import zipfile
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import BinaryIO
+
+from isal import isal_zlib
+from pydantic import BaseModel, ValidationError
+
+from imgbuild.errors import Refused
+from imgbuild.files import write_atomic
+from imgbuild.lock.model import Wheel
+from imgbuild.paths import cache_dir
+
+_FORMAT = 1
+_CHUNK = 1 << 20
+_LONGEST_NAME = 128
+_LIBRARY = re.compile(r"\.so($|\.\d)")
+_NAME = re.compile(rb"lib(?:cu|nv|nccl|npp)[\w+.-]*?\.so(?:\.\d+)+(?=\0)")
+_PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK = 1, 2, 0x6474E551
+_DT_NEEDED, _DT_STRTAB, _DT_SONAME = 1, 5, 14
+
+
+class Binary(BaseModel):
+    path: str
+    links: list[str] = []
+    """NVIDIA's libraries among its DT_NEEDED entries."""
+    opens: list[str] = []
+    """Those that it names anywhere else, as it does to call dlopen."""
+    executable_stack: bool = False
+
+
+class Scan(BaseModel):
+    libraries: dict[str, int]
+    """The CRC of each shared library, by path."""
+    binaries: list[Binary]
+    """Only those with something to report."""
+
+
+def scan_wheel(wheel: Wheel, path: Path) -> None:
+    if is_scanned(wheel):
+        return
+    try:
+        with zipfile.ZipFile(path) as archive, path.open("rb") as stream:
+            members = [
+                each for each in archive.infolist() if _LIBRARY.search(each.filename.rpartition("/")[2])
+            ]
+            # NVIDIA's wheels are most of the bytes and are what the others need; the probes load them all.
+            read = [] if wheel.role in ("cuda", "cudnn") else members
+            found = [_read_binary(member.filename, _chunks(archive, stream, member)) for member in read]
+    except (zipfile.BadZipFile, isal_zlib.error, struct.error) as error:
+        raise Refused(f"{wheel.filename} is damaged: {error}", "Lock another release of it.") from None
+    scan = Scan(
+        libraries={member.filename: member.CRC for member in members},
+        binaries=[binary for binary in found if binary.links or binary.opens or binary.executable_stack],
+    )
+    write_atomic(_path(wheel), scan.model_dump_json())
+
+
+def is_scanned(wheel: Wheel) -> bool:
+    return stored_scan(wheel) is not None
+
+
+def stored_scan(wheel: Wheel) -> Scan | None:
+    try:
+        return Scan.model_validate_json(_path(wheel).read_bytes())
+    except (FileNotFoundError, ValidationError):
+        return None
+
+
+def _path(wheel: Wheel) -> Path:
+    return cache_dir("scans") / f"{wheel.sha256}-{_FORMAT}.json"
+
+
+def _chunks(archive: zipfile.ZipFile, stream: BinaryIO, member: zipfile.ZipInfo) -> Iterator[bytes]:
+    if member.compress_type != zipfile.ZIP_DEFLATED:
+        with archive.open(member) as opened:
+            yield from iter(lambda: opened.read(_CHUNK), b"")
+        return
+    # zipfile would inflate with zlib, at a third of the speed.
+    stream.seek(member.header_offset + 26)
+    stream.seek(sum(struct.unpack("<HH", stream.read(4))), 1)
+    inflater = isal_zlib.decompressobj(-15)
+    while not inflater.eof:
+        data = inflater.unconsumed_tail or stream.read(_CHUNK // 4)
+        chunk = inflater.decompress(data, _CHUNK)
+        if not data and not chunk:
+            raise zipfile.BadZipFile(f"{member.filename} ends early")
+        yield chunk
+
+
+def _read_binary(path: str, chunks: Iterator[bytes]) -> Binary:
+    head = b""
+    while len(head) < 65536 and (chunk := next(chunks, None)) is not None:
+        head += chunk
+    segments = _segments(head)
+    if not segments:
+        return Binary(path=path)
+    start, size = next(
+        ((offset, size) for kind, _, offset, _, size in segments if kind == _PT_DYNAMIC), (0, 0)
+    )
+    end = start + min(size, _CHUNK)
+
+    names: dict[int, str] = {}
+    dynamic, tail, position = b"", b"", 0
+    for chunk in chain([head], chunks):
+        dynamic += chunk[max(start - position, 0) : max(end - position, 0)]
+        names |= _names(tail + chunk[:_LONGEST_NAME], position - len(tail)) | _names(chunk, position)
+        tail = (tail + chunk[-_LONGEST_NAME:])[-_LONGEST_NAME:]
+        position += len(chunk)
+
+    entries = list(struct.iter_unpack("<qQ", dynamic[: len(dynamic) // 16 * 16]))
+    entries = entries[: next((number for number, (tag, _) in enumerate(entries) if tag == 0), len(entries))]
+    table = next((value for tag, value in entries if tag == _DT_STRTAB), 0)
+    for kind, _, offset, address, size in segments:
+        if kind == _PT_LOAD and address <= table < address + size:
+            table += offset - address
+            break
+    links = {names[table + at] for tag, at in entries if tag == _DT_NEEDED and table + at in names}
+    own = {names.get(table + at) for tag, at in entries if tag == _DT_SONAME}
+    return Binary(
+        path=path,
+        links=sorted(links),
+        opens=sorted(set(names.values()) - links - own),
+        executable_stack=any(kind == _PT_GNU_STACK and flags & 1 for kind, flags, *_ in segments),
+    )
+
+
+def _segments(head: bytes) -> list[tuple[int, ...]]:
+    """Type, flags, offset, address and size of each, for a 64-bit little-endian ELF file."""
+    if len(head) < 64 or not head.startswith(b"\x7fELF\x02\x01"):
+        return []
+    offset, step, count = struct.unpack_from("<32xQ14xHH", head)
+    starts = (offset + step * number for number in range(count))
+    return [struct.unpack_from("<IIQQ8xQ", head, start) for start in starts if start + 40 <= len(head)]
+
+
+def _names(data: bytes, position: int) -> dict[int, str]:
+    """By offset in the file. `find` is several times as fast as the pattern would be alone."""
+    found = {}
+    at = data.find(b".so.")
+    while at >= 0:
+        window = data.rfind(b"\0", max(at - _LONGEST_NAME, 0), at) + 1 or max(at - _LONGEST_NAME, 0)
+        if match := _NAME.search(data, window, at + 32):
+            found[position + match.start()] = match[0].decode()
+        at = data.find(b".so.", at + 4)
+    return found

@@ -1,0 +1,156 @@
+"""Finds the CUDA and cuDNN that a spec's packages can share, and resolves on them."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cache
+
+from packaging.version import Version
+
+from imgbuild.solve import cuda
+from imgbuild.solve.frameworks import PROJECTS
+from imgbuild.solve.lines import candidate_lines, may_hold
+from imgbuild.solve.problem import Line, Problem
+from imgbuild.solve.rule import admits
+from imgbuild.solve.settle import first_request, mend, settle
+from imgbuild.solve.toolkit import PACKAGE, Release
+from imgbuild.solve.uv import Request, Resolution, Unsolvable, resolve
+
+
+@dataclass(frozen=True)
+class Solution:
+    line: Line
+    release: Release
+    request: Request
+    resolution: Resolution
+
+    @property
+    def cudnn(self) -> Version | None:
+        return self.resolution.versions.get(self.line.cudnn_wheel)
+
+
+def search(problem: Problem) -> Solution:
+    """Raises Unsolvable, with no text if the tables alone rule every line out."""
+    lines = candidate_lines(problem)
+    unconstrained = cache(lambda: resolve(problem.request(), problem.target, problem.index))
+    if len(lines) > 1:
+        lines.sort(key=lambda line: _distance(problem, line, unconstrained()))
+
+    solutions, failures = [], []
+    for line in lines:
+        try:
+            solutions.append(_with_extras(problem, _on_family(problem, line), unconstrained))
+        except Unsolvable as failure:
+            failures.append(failure)
+            continue
+        if len(lines) == 1 or not _held_back(problem, solutions[-1], unconstrained()):
+            break
+    if not solutions:
+        raise failures[0] if failures else Unsolvable("")
+    if len(solutions) == 1:
+        return solutions[0]
+    return min(solutions, key=lambda solution: _held_back(problem, solution, unconstrained()))
+
+
+def _distance(problem: Problem, line: Line, free: Resolution) -> tuple[int, bool]:
+    """How much of what uv would choose by itself does not suit the line; then whether it is a new line."""
+    misfits = len(cuda.foreign_wheels(line.major) & set(free.versions))
+    for name, version in free.versions.items():
+        if name in PROJECTS:
+            misfits += not all(map(line.suits, PROJECTS[name].matching(version)))
+    if line.cudnn_wheel in free.versions:
+        misfits += free.versions[line.cudnn_wheel] not in line.cudnns
+    # With nothing to go by, the newest family whose driver most hosts have.
+    return misfits, line.major != (problem.preferred_cuda.major if problem.preferred_cuda else 12)
+
+
+def _held_back(problem: Problem, solution: Solution, free: Resolution) -> int:
+    """uv can suit a line by going back to a release from before its package had GPU needs."""
+    versions = solution.resolution.versions
+    return sum(versions[name] < free.versions[name] for name in problem.requirements if name not in PROJECTS)
+
+
+def _with_extras(problem: Problem, solution: Solution, free: Callable[[], Resolution]) -> Solution:
+    """Likewise it can go back to one from before an extra such as [gpu], and only warn."""
+    found = solution.resolution
+    for name, extra in sorted(found.missing_extras):
+        if (
+            name in problem.requirements
+            and name not in PROJECTS
+            and (name, extra) not in free().missing_extras
+        ):
+            raise Unsolvable(f"Only {name} {found.versions[name]} would fit, which has no extra [{extra}].")
+    return solution
+
+
+def _on_family(problem: Problem, line: Line) -> Solution:
+    if len(line.minors) == 1:
+        return _on_minor(problem, line, ())
+
+    # uv starts from the usual release, so any other in its answer is one that a package asked for.
+    usual = Version(cuda.FAMILIES[line.major].usual)
+    kept = cuda.minor_of(problem.preferred_cuda) if problem.preferred_cuda else None
+    start = next(minor for minor in (kept, usual, line.minors[-1]) if minor in line.minors)
+    request = first_request(problem, line)
+    release = _first_release(problem, start or usual)
+    found = settle(problem, line, replace(request, preferred=_preferred(problem, release))).resolution
+
+    rules = [rule for name, version in found.versions.items() for rule in problem.rules(name, version)]
+    runtime = found.versions.get(cuda.wheel_name("cuda-runtime", line.major))
+    asked = cuda.minor_of(runtime) if runtime and cuda.minor_of(runtime) != start else None
+    built = max((Version(rule.built) for rule in rules if rule.built), default=None)
+    order = dict.fromkeys([asked, kept, None if runtime else built, start, *reversed(line.minors)])
+    minors = [
+        minor
+        for minor in order
+        if minor and minor in line.minors and all(admits(rule.cuda, minor) for rule in rules)
+    ]
+
+    held = tuple(f"{name}=={found.versions[name]}" for name in problem.requirements if name in PROJECTS)
+    failures = []
+    # Frameworks that each suit the family may have no minor release in common, and then one must give way.
+    for minor, constraints in [(minor, held) for minor in minors] + [
+        (each, ()) for each in line.minors[::-1]
+    ]:
+        narrow = replace(line, minors=(minor,))
+        try:
+            if may_hold(problem, narrow):
+                return _on_minor(problem, narrow, constraints)
+        except Unsolvable as failure:
+            failures.append(failure)
+    raise failures[0] if failures else Unsolvable("")
+
+
+def _on_minor(problem: Problem, line: Line, held: tuple[str, ...]) -> Solution:
+    """The packages go first and alone, so that their pins win and the toolkit release supplies the rest."""
+    request = first_request(problem, line)
+    request = replace(request, constraints=request.constraints + held)
+    release = _first_release(problem, line.minors[0])
+    found = settle(problem, line, replace(request, preferred=_preferred(problem, release)))
+    if (closer := _closest_release(problem, release, found.resolution)) is not release:
+        release = closer
+        found = settle(problem, line, replace(request, preferred=_preferred(problem, release)))
+    found = mend(problem, line, found, release)
+    return Solution(line, release, found.request, found.resolution)
+
+
+def _first_release(problem: Problem, minor: Version) -> Release:
+    typed = problem.spec.cuda
+    named = [each for each in problem.toolkit.within(minor) if not typed or cuda.starts_with(each, typed)]
+    kept = problem.preferred_cuda
+    return problem.toolkit.release(kept if kept is not None and kept in named else named[-1])
+
+
+def _closest_release(problem: Problem, current: Release, found: Resolution) -> Release:
+    def agreement(release: Release) -> tuple[bool, int, bool]:
+        named = found.versions.get(PACKAGE, Version("0")).release[:3] == release.version.release
+        equal = sum(found.versions.get(name) == Version(pin) for name, pin in release.pins.items())
+        return named, equal, release is current
+
+    others = problem.toolkit.within(cuda.minor_of(current.version))
+    return max(map(problem.toolkit.release, reversed(others)), key=agreement)
+
+
+def _preferred(problem: Problem, release: Release) -> dict[str, str]:
+    own = {**release.pins, PACKAGE: str(release.version)}
+    kept = problem.preferred
+    return {**own, **kept} if problem.preferred_cuda == release.version else {**kept, **own}

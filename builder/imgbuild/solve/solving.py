@@ -1,0 +1,142 @@
+"""From a spec to a lock, for every platform. This writes nothing."""
+
+import re
+from dataclasses import dataclass, replace
+
+from packaging.version import Version
+
+from imgbuild import progress
+from imgbuild.base import resolve_base
+from imgbuild.errors import Refused
+from imgbuild.lock.model import Base, Lock, Parent, Stack
+from imgbuild.solve import cuda
+from imgbuild.solve.digest import spec_digest
+from imgbuild.solve.explain import refusal
+from imgbuild.solve.frameworks import PROJECTS
+from imgbuild.solve.holders import Hold, holders
+from imgbuild.solve.index import open_index
+from imgbuild.solve.problem import Problem
+from imgbuild.solve.search import search
+from imgbuild.solve.stack import make_stack
+from imgbuild.solve.start import Upgrade, starting_pins
+from imgbuild.solve.status import differences, parent_changes, shipped_ancestor
+from imgbuild.solve.target import Target
+from imgbuild.solve.toolkit import PACKAGE, Toolkit
+from imgbuild.solve.uv import Unsolvable
+from imgbuild.solve.validate import check_spec, choose_python
+from imgbuild.spec.model import Spec
+
+
+@dataclass(frozen=True)
+class Solved:
+    lock: Lock
+    holds: tuple[Hold, ...]
+    """For each package named for an upgrade that is not at its newest release, what holds it back."""
+
+
+def solve_spec(
+    spec: Spec,
+    previous: Lock | None = None,
+    parent: Lock | None = None,
+    upgrade: Upgrade | None = None,
+    *,
+    follow_parent: bool = True,
+) -> Solved:
+    upgrade = upgrade or Upgrade()
+    base = _base(spec, previous, parent, upgrade, follow_parent)
+    python = choose_python(spec, base)
+    stacks: dict[str, Stack] = {}
+    holds: list[Hold] = []
+    with open_index(spec) as index:
+        runtimes = (
+            cuda.wheel_name(stem, major) for stem in ("cudnn", "cuda-runtime") for major in cuda.FAMILIES
+        )
+        index.prefetch([PACKAGE, *PROJECTS, *runtimes])
+        toolkit = Toolkit(index)
+        for platform in spec.platforms:
+            start = starting_pins(platform, previous, parent, upgrade, follow_parent)
+            if stacks and not start.pins:
+                first = next(iter(stacks.values()))
+                start = replace(start, pins=first.packages, cuda=Version(first.cuda))
+            target = Target(platform, Version(base.glibc), python)
+            problem = _with_soft_nccl(Problem(spec, target, index, toolkit, start.pins, start.cuda))
+            check_spec(problem)
+            try:
+                solution = search(problem)
+            except Unsolvable as failure:
+                raise refusal(problem, failure) from None
+            stacks[platform] = make_stack(problem, solution, base, start.order, start.conda)
+            _say_what_gave_way(spec, problem, stacks[platform])
+            holds += holders(replace(problem, spec=spec), solution, upgrade)
+
+    lock = Lock(spec_digest=spec_digest(spec), base=base, platforms=stacks)
+    return Solved(_with_parent(spec, lock, previous, parent, follow_parent), tuple(dict.fromkeys(holds)))
+
+
+def _base(
+    spec: Spec, previous: Lock | None, parent: Lock | None, upgrade: Upgrade, follow_parent: bool
+) -> Base:
+    own_way = previous and previous.parent and "base" in previous.parent.differs
+    locks = (parent, previous) if follow_parent and not own_way else (previous, parent)
+    pinned = next(
+        (lock for lock in locks if lock and lock.base.reference == spec.base and lock.base.digest), None
+    )
+    fresh_wanted = upgrade.everything or upgrade.names("base")
+    if pinned and not fresh_wanted:
+        return pinned.base
+    try:
+        base = resolve_base(spec.base, spec.platforms)
+    except Refused as error:
+        raise Refused(f"{spec.origin('base')}: {error.message}", error.remedy) from None
+    if pinned and not base.digest:
+        progress.warn(f"no registry gave a digest for {spec.base}, so its pin stays")
+        return pinned.base
+    return base
+
+
+def _with_soft_nccl(problem: Problem) -> Problem:
+    """A line's spec pins NCCL as it does the toolkit's libraries, but has only `packages` to do it with.
+
+    So to a fork that pin is what theirs are: a default, which yields to a framework, to `libraries` and to
+    another `cuda`.
+    """
+    spec, preferred = problem.spec, dict(problem.preferred)
+    inherited = spec.parent.packages if spec.parent else ()
+    pins = {
+        package: match[1]
+        for package in spec.packages
+        if (match := re.fullmatch(r"nvidia-nccl-cu\d+==([\d.]+)", package.requirement))
+        and any(package.origin == each.origin for each in inherited)
+    }
+    preferred |= {package.name: version for package, version in pins.items()}
+    rest = tuple(package for package in spec.packages if package not in pins)
+    return replace(problem, spec=replace(spec, packages=rest), preferred=preferred)
+
+
+def _say_what_gave_way(spec: Spec, problem: Problem, stack: Stack) -> None:
+    for package in spec.packages:
+        version = stack.packages.get(package.name)
+        if package not in problem.spec.packages and version and version != problem.preferred[package.name]:
+            progress.say(
+                f"{package.origin}: {package.requirement} gives way to {version}, which a package needs."
+            )
+    if spec.cuda and not cuda.starts_with(Version(stack.cuda), spec.cuda):
+        progress.say(
+            f"{spec.origin('cuda')}: CUDA {spec.cuda} gives way to {stack.cuda}, which a package pins."
+        )
+
+
+def _with_parent(
+    spec: Spec, lock: Lock, previous: Lock | None, parent: Lock | None, follow_parent: bool
+) -> Lock:
+    if spec.parent is None:
+        return lock
+    differs = {change.name for change in differences(lock, parent)} if parent else set()
+    if previous and previous.parent and parent and not follow_parent:
+        # What the fork has yet to take from its parent stays news.
+        differs -= {change.name for change in parent_changes(previous, parent)}
+    ancestor = shipped_ancestor(spec)
+    record = Parent(
+        shipped_digest=spec_digest(ancestor) if ancestor else None, differs=tuple(sorted(differs))
+    )
+    return lock.model_copy(update={"parent": record})
