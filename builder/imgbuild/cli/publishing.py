@@ -1,5 +1,180 @@
 """The commands publish, verify and pull."""
 
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
 import typer
 
+from imgbuild.cli.options import (
+    AllOption,
+    EngineOption,
+    JsonOption,
+    SpecsArgument,
+    chosen_specs,
+    print_json,
+    print_table,
+)
+from imgbuild.errors import BadInput
+from imgbuild.progress import format_size, say
+
+if TYPE_CHECKING:
+    from imgbuild.publish import Publication, Verdict
+
 commands = typer.Typer()
+
+Ref = Annotated[
+    str, typer.Argument(metavar="REF", help="REGISTRY/REPO:NAME, or a NAME in IMGBUILD_REPOSITORY.")
+]
+Key = Annotated[str | None, typer.Option("--key", help="Demand signatures by this cosign public key.")]
+Identity = Annotated[
+    str | None, typer.Option("--identity", help="Demand signatures by this certificate identity.")
+]
+Issuer = Annotated[str | None, typer.Option("--issuer", help="The OIDC issuer of --identity.")]
+Ca = Annotated[
+    Path | None, typer.Option("--ca", help="The private CA of --identity, in place of Sigstore's.")
+]
+Gpu = Annotated[
+    list[str] | None, typer.Option("--gpu", help="Judge for this GPU (a10g, sm_86), not this host's.")
+]
+Driver = Annotated[
+    str | None, typer.Option("--driver", help="Judge for this driver (535.104), not this host's.")
+]
+RequireGpu = Annotated[bool, typer.Option("--require-gpu", help="Refuse an image whose GPU tier was waived.")]
+
+
+@commands.command()
+def publish(
+    names: SpecsArgument = None,
+    to: Annotated[
+        str | None, typer.Option(metavar="REGISTRY/REPO", help="IMGBUILD_REPOSITORY is the default.")
+    ] = None,
+    everything: AllOption = False,
+    allow_no_gpu: Annotated[
+        bool, typer.Option("--allow-no-gpu", help="Waive the GPU tier, and say so in the receipt.")
+    ] = False,
+    stage: Annotated[bool, typer.Option("--stage", help="Push a candidate for a GPU host to probe.")] = False,
+    candidate: Annotated[
+        str | None,
+        typer.Option(metavar="DIGEST", help="Promote this staged digest, or the REF that holds it."),
+    ] = None,
+    sign: Annotated[
+        bool, typer.Option("--sign", help="Sign the image and its receipts with cosign.")
+    ] = False,
+    key: Annotated[
+        str | None,
+        typer.Option(help="The private key for --sign: a file or a KMS address. Default: COSIGN_KEY."),
+    ] = None,
+    certificate: Annotated[
+        Path | None, typer.Option(help="A certificate for --key, to sign as an identity.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be sent.")] = False,
+    engine: EngineOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Push images whose receipts allow it, or promote staged ones."""
+    from imgbuild.engine import existing_engine
+    from imgbuild.publish import Options, find_digest, find_repository, find_signer, publish_specs
+
+    if (key or certificate) and not sign:
+        raise BadInput("--key and --certificate are for --sign", "Pass --sign too.")
+    repository = find_repository(to)
+    options = Options(
+        allow_no_gpu=allow_no_gpu,
+        stage=stage,
+        dry_run=dry_run,
+        signer=find_signer(key, certificate) if sign else None,
+        candidate=find_digest(candidate, repository) if candidate is not None else None,
+    )
+    done = publish_specs(
+        chosen_specs(names, everything), repository, options, lambda: existing_engine(engine)
+    )
+    if as_json:
+        print_json(
+            done[0].to_json() if len(done) == 1 and not everything else [item.to_json() for item in done]
+        )
+        return
+    for publication in done:
+        (_print_plan if dry_run else _print_publication)(publication)
+
+
+@commands.command()
+def verify(
+    ref: Ref,
+    key: Key = None,
+    identity: Identity = None,
+    issuer: Issuer = None,
+    ca: Ca = None,
+    gpu: Gpu = None,
+    driver: Driver = None,
+    platform: Annotated[str | None, typer.Option(help="Such as linux/arm64. Default: this host's.")] = None,
+    require_gpu: RequireGpu = False,
+    as_json: JsonOption = False,
+) -> None:
+    """Check a published image's receipts, signatures and fit with this host. Downloads no layer."""
+    from imgbuild.publish import find_host, find_reference, find_trust, verify_reference
+
+    trust, host = find_trust(key, identity, issuer, ca), find_host(gpu or (), driver, platform)
+    _report(verify_reference(find_reference(ref), host, trust, require_gpu=require_gpu), as_json)
+
+
+@commands.command()
+def pull(
+    ref: Ref,
+    key: Key = None,
+    identity: Identity = None,
+    issuer: Issuer = None,
+    ca: Ca = None,
+    gpu: Gpu = None,
+    driver: Driver = None,
+    require_gpu: RequireGpu = False,
+    engine: EngineOption = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Verify a published image, then pull the very digest that was verified."""
+    from imgbuild.engine import find_engine
+    from imgbuild.publish import find_host, find_reference, find_trust, pull_release, verify_reference
+
+    trust, host = find_trust(key, identity, issuer, ca), find_host(gpu or (), driver, None)
+    verdict = verify_reference(find_reference(ref), host, trust, require_gpu=require_gpu)
+    if verdict.passed:
+        pull_release(verdict, find_engine(engine))
+    _report(verdict, as_json)
+
+
+def _print_publication(publication: "Publication") -> None:
+    """The digest alone goes to stdout, for the next command to take."""
+    if publication.options.stage:
+        say(f"Staged. On each GPU host, run: imgbuild probe {publication.reference} --require-gpu")
+    else:
+        for tag in publication.tags:
+            say(f"Published {publication.reference.name}:{tag}")
+    if publication.gpu_waived:
+        say("The GPU tier was waived, and the published receipt says so.")
+    print(publication.reference)
+
+
+def _print_plan(plan: "Publication") -> None:
+    print(f"Would {'stage' if plan.options.stage else 'publish'} {plan.reference}")
+    rows = [("upload", blob.digest, format_size(blob.size)) for blob in plan.uploads]
+    rows += [("attach", artifact.filename, format_size(artifact.blob.size)) for artifact in plan.attachments]
+    rows += [("waive", "the GPU tier", "")] * plan.gpu_waived
+    rows += [("sign", "the image and its attachments", "")] * bool(plan.options.signer)
+    rows += [("tag", tag, "") for tag in plan.tags]
+    print_table(
+        [*rows, ("total", "to upload or mount", format_size(sum(b.size for b in plan.uploads)))], "  "
+    )
+
+
+def _report(verdict: "Verdict", as_json: bool) -> None:
+    if as_json:
+        print_json(verdict.to_json())
+    else:
+        print(verdict.reference)
+        print_table(verdict.contents(), "  ")
+        print()
+        rows = []
+        for check in verdict.checks:
+            rows += [(check.status, check.id, check.summary)] + [("", "", check.remedy)] * bool(check.remedy)
+        print_table(rows, "  ")
+    if not verdict.passed:
+        raise typer.Exit(1)

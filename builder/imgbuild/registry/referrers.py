@@ -20,7 +20,8 @@ from imgbuild.registry.uploads import upload_blob
 _EMPTY = Descriptor("application/vnd.oci.empty.v1+json", digest_of(b"{}"), 2)
 _NO_API = (400, 404, 405, 406, 501)
 _MAX_WRITES = 8
-_SHORTEST_SETTLE = 0.1
+_SETTLE = 2
+"""How many times its own read and write a writer waits for a rival's."""
 
 
 @dataclass(frozen=True)
@@ -104,7 +105,7 @@ def _extend_tag(repository: Repository, subject: Descriptor, entries: list[Json]
             ]
             wanted = {entry["digest"]: entry for entry in kept}
             repository.put_manifest(Manifest.of(model.INDEX, manifests=kept), _fallback_tag(subject))
-            time.sleep(max(2 * (time.monotonic() - started), _SHORTEST_SETTLE))
+            time.sleep(_SETTLE * max(time.monotonic() - started, 0.05))
     raise SurroundingsError(
         f"other clients keep overwriting the attachments of {repository.reference}@{subject.digest}",
         "Run the command again when they have finished.",

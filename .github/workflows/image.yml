@@ -1,0 +1,97 @@
+# One image's way to a release: build, stage, probe on GPUs, promote. Only a digest passes between the jobs.
+name: Image
+
+on:
+  workflow_call:
+    inputs:
+      name:
+        type: string
+        required: true
+      platforms:
+        type: string
+        required: true
+      runners:
+        description: A JSON list that holds the labels of each GPU runner.
+        type: string
+        required: true
+      revision:
+        type: string
+        required: true
+      refresh-os:
+        type: boolean
+        default: false
+    secrets:
+      COSIGN_PRIVATE_KEY:
+        required: false
+      COSIGN_PASSWORD:
+        required: false
+
+permissions:
+  contents: read
+  packages: write
+
+env:
+  NAME: ${{ inputs.name }}
+
+jobs:
+  stage:
+    runs-on: ${{ vars.BUILD_RUNNER || 'ubuntu-24.04' }}
+    timeout-minutes: 90
+    outputs:
+      candidate: ${{ steps.stage.outputs.candidate }}
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          ref: ${{ inputs.revision }}
+          persist-credentials: false
+      - if: inputs.platforms != 'linux/amd64'
+        uses: docker/setup-qemu-action@v3
+      - name: Build, and probe without a GPU
+        env:
+          PLATFORMS: ${{ inputs.platforms }}
+          REFRESH: ${{ inputs.refresh-os && 'yes' || '' }}
+        run: |
+          for platform in $PLATFORMS; do
+            ./imgbuild build "$NAME" --locked --platform "$platform" ${REFRESH:+--refresh-os}
+          done
+      - uses: ./.github/actions/registry
+      - id: stage
+        run: |
+          candidate=$(./imgbuild publish "$NAME" --stage)
+          echo "candidate=$candidate" >> "$GITHUB_OUTPUT"
+
+  probe:
+    needs: stage
+    strategy:
+      fail-fast: false
+      matrix:
+        runner: ${{ fromJSON(inputs.runners) }}
+    runs-on: ${{ matrix.runner }}
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          ref: ${{ inputs.revision }}
+          persist-credentials: false
+      - uses: ./.github/actions/registry
+      - env:
+          CANDIDATE: ${{ needs.stage.outputs.candidate }}
+        run: ./imgbuild probe "$CANDIDATE" --require-gpu
+
+  promote:
+    needs: [stage, probe]
+    runs-on: ubuntu-24.04
+    timeout-minutes: 15
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          ref: ${{ inputs.revision }}
+          persist-credentials: false
+      - uses: ./.github/actions/registry
+      - name: Promote, signed if there is a key
+        env:
+          CANDIDATE: ${{ needs.stage.outputs.candidate }}
+          COSIGN_KEY: env://COSIGN_PRIVATE_KEY
+          COSIGN_PRIVATE_KEY: ${{ secrets.COSIGN_PRIVATE_KEY }}
+          COSIGN_PASSWORD: ${{ secrets.COSIGN_PASSWORD }}
+        run: ./imgbuild publish "$NAME" --candidate "$CANDIDATE" ${COSIGN_PRIVATE_KEY:+--sign}

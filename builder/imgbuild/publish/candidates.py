@@ -1,0 +1,140 @@
+"""Finds the image that `publish` means, here or in the registry, and everything known about it."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from imgbuild import build
+from imgbuild.engine.model import Engine
+from imgbuild.errors import BadInput, Refused, SurroundingsError
+from imgbuild.oci import model
+from imgbuild.oci.model import Descriptor, Image
+from imgbuild.oci.store import Store
+from imgbuild.progress import warn
+from imgbuild.publish import evidence
+from imgbuild.publish.evidence import Evidence
+from imgbuild.publish.names import candidate_tag
+from imgbuild.registry import Manifest, Repository, missing_blobs, read_images
+from imgbuild.spec.model import Spec
+
+FindEngine = Callable[[], Engine | None]
+
+
+class _NoEngine(SurroundingsError):
+    """A machine that only promotes needs none."""
+
+
+@dataclass(frozen=True)
+class Candidate:
+    top: Manifest
+    """What the tags will name: the one platform's manifest, or an index."""
+    platforms: tuple[Evidence, ...]
+    unsent: tuple[Manifest, ...] = ()
+    """The manifests, if the image comes from this machine."""
+
+    @property
+    def blobs(self) -> list[Descriptor]:
+        return _blobs([item.image for item in self.platforms])
+
+
+def find_candidate(
+    spec: Spec, repository: Repository, store: Store, find_engine: FindEngine, digest: str | None
+) -> Candidate:
+    """The one under `digest`, else the one built here, else the one staged."""
+    if digest:
+        return _from_registry(spec, repository, repository.require_manifest(digest))
+    built = {platform: _built(spec, store, find_engine, platform) for platform in spec.platforms}
+    images = [image for image in built.values() if image]
+    staged = repository.get_manifest(candidate_tag(spec.name))
+    if len(images) == len(built):
+        return _from_store(repository, store, images, [staged, repository.get_manifest(spec.name)])
+    if staged:
+        candidate = _from_registry(spec, repository, staged)
+        if _ids(images) <= _ids([item.image for item in candidate.platforms]):
+            return candidate
+    lacking = next(platform for platform, image in built.items() if not image)
+    option = f" --platform {lacking}" if len(built) > 1 else ""
+    raise BadInput(
+        f"{spec.name} is neither built here for {lacking} nor staged in {repository.reference}",
+        f"Run `imgbuild build {spec.name}{option}`, or `imgbuild publish --stage` where it was built.",
+    )
+
+
+def _built(spec: Spec, store: Store, find_engine: FindEngine, platform: str) -> Image | None:
+    def engine() -> Engine:
+        try:
+            if found := find_engine():
+                return found
+        except SurroundingsError as error:
+            warn(f"cannot look for {spec.name} in the engine: {error.message}")
+        raise _NoEngine("there is no engine")
+
+    try:
+        return build.built_image(spec, engine, platform)
+    except (build.NotBuilt, _NoEngine):
+        return None
+
+
+def _from_store(
+    repository: Repository, store: Store, images: list[Image], pushed: Sequence[Manifest | None]
+) -> Candidate:
+    manifests = [Manifest(image.manifest.media_type, store.read(image.manifest)) for image in images]
+    if len(images) > 1:
+        manifests.append(Manifest.of(model.INDEX, manifests=[_index_entry(image) for image in images]))
+    top, unsent, sent_as = manifests[-1], tuple(manifests), images
+
+    # The same image may have gone up with its layers compressed otherwise. Receipts hang on that digest.
+    for manifest in filter(None, pushed):
+        if manifest.digest == top.digest:
+            break
+        try:
+            theirs = [remote.image for remote in read_images(repository, manifest)]
+        except BadInput:
+            continue
+        if _ids(theirs) == _ids(images) and not missing_blobs(repository, _blobs(theirs)):
+            top, unsent, sent_as = manifest, (), theirs
+            break
+
+    documents = {image.id: evidence.local_evidence(store, image).documents for image in images}
+    platforms = [replace(_gather(repository, image), documents=documents[image.id]) for image in sent_as]
+    return Candidate(top, tuple(platforms), unsent)
+
+
+def _from_registry(spec: Spec, repository: Repository, top: Manifest) -> Candidate:
+    images = [remote.image for remote in read_images(repository, top)]
+    platforms = tuple(_gather(repository, image) for image in images)
+    lacking = set(spec.platforms) - {image.platform for image in images}
+    others = {item.summary.name for item in platforms if item.summary} - {spec.name}
+    if others:
+        fault = f"is a build of {others.pop()}"
+    elif lacking:
+        fault = f"has no image for {lacking.pop()}"
+    elif not all(item.summary and item.lock and evidence.SBOM in item.attached for item in platforms):
+        fault = "lacks its lock, its stack.json or its SBOM"
+    elif missing_blobs(repository, _blobs(images)):
+        fault = "has lost layers"
+    else:
+        return Candidate(top, platforms)
+    raise Refused(
+        f"cannot release {repository.reference.with_digest(top.digest)} as {spec.name}: it {fault}",
+        f"Run `imgbuild publish {spec.name} --stage` where the image was built.",
+    )
+
+
+def _gather(repository: Repository, image: Image) -> Evidence:
+    remote = evidence.remote_evidence(repository, image)
+    return replace(remote, receipts=remote.receipts + evidence.stored_receipts(image))
+
+
+def _index_entry(image: Image) -> model.Json:
+    platform = {
+        key: image.settings[key] for key in ("os", "architecture", "variant") if key in image.settings
+    }
+    return {**image.manifest.to_json(), "platform": platform}
+
+
+def _ids(images: Sequence[Image]) -> set[str]:
+    return {image.id for image in images}
+
+
+def _blobs(images: Sequence[Image]) -> list[Descriptor]:
+    return [blob for image in images for blob in image.blobs if blob != image.manifest]

@@ -1,0 +1,165 @@
+"""What travels with an image: its receipts, its lock, a summary of its stack, and its SBOM."""
+
+import json
+from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TypeVar
+
+from pydantic import BaseModel, ValidationError
+
+from imgbuild import probe
+from imgbuild.errors import BadInput, Refused
+from imgbuild.files import write_atomic
+from imgbuild.lock.model import Lock, Stack
+from imgbuild.oci import read_files
+from imgbuild.oci.model import Image, canonical_json
+from imgbuild.oci.store import Store
+from imgbuild.paths import cache_dir
+from imgbuild.probe import Receipt
+from imgbuild.progress import warn
+from imgbuild.publish.gate import Proof, weigh
+from imgbuild.registry import Artifact, Repository, list_referrers, read_artifact
+
+RECEIPT = "application/vnd.imgbuild.receipt.v1+json"
+LOCK = "application/vnd.imgbuild.lock.v1+json"
+SUMMARY = "application/vnd.imgbuild.stack.v1+json"
+SBOM = "application/vnd.cyclonedx+json"
+
+_FILENAMES = {SUMMARY: "stack.json", LOCK: "lock.json", SBOM: "sbom.cdx.json"}
+_IMAGE_FOLDER = "/opt/imgbuild"
+_WAIVER = "gpu_waived"
+
+M = TypeVar("M", bound=BaseModel)
+Trusted = Callable[[Sequence[str]], Collection[str]]
+"""Picks the manifest digests whose signatures hold."""
+
+
+class Summary(BaseModel):
+    """The part of an image's stack.json that publishing reads."""
+
+    name: str
+    flavor: str
+    cuda: str
+    cudnn: str | None
+    python: str
+    driver: str
+    packages: dict[str, str]
+    tested_on: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Evidence:
+    image: Image
+    documents: dict[str, Artifact]
+    """By media type."""
+    receipts: tuple[Receipt, ...]
+    """Only those made for this image."""
+    waived: bool = False
+    """Whether a publisher waived the GPU tier."""
+    attached: frozenset[str] = frozenset()
+    """The media types that the registry lists for the image."""
+    untrusted: int = 0
+    """Attachments that were left out for want of a signature."""
+
+    @cached_property
+    def summary(self) -> Summary | None:
+        return _parse(Summary, self.documents.get(SUMMARY))
+
+    @cached_property
+    def lock(self) -> Lock | None:
+        return _parse(Lock, self.documents.get(LOCK))
+
+    @property
+    def stack(self) -> Stack | None:
+        return self.lock.platforms.get(self.image.platform) if self.lock else None
+
+    @property
+    def size(self) -> int:
+        """What a first pull downloads."""
+        return sum(blob.size for blob in set(self.image.blobs))
+
+    def proof(self, also_tested_on: Iterable[str] = ()) -> Proof:
+        tested_on = {*also_tested_on, *(self.summary.tested_on if self.summary else ())}
+        return weigh(self.image.id, self.receipts, tested_on)
+
+
+def _parse(model: type[M], document: Artifact | None) -> M | None:
+    try:
+        return model.model_validate_json(document.data) if document else None
+    except ValidationError:
+        return None
+
+
+def receipt_artifact(receipt: Receipt, *, waived: bool = False) -> Artifact:
+    content = {**receipt.to_json(), _WAIVER: waived}
+    return Artifact(RECEIPT, "receipt.json", canonical_json(content))
+
+
+def local_evidence(store: Store, image: Image) -> Evidence:
+    """The documents are read from the image once, and kept under its ID."""
+    folder = cache_dir("attachments", image.id.partition(":")[2])
+    if not all((folder / filename).exists() for filename in _FILENAMES.values()):
+        for media_type, data in _read_documents(store, image).items():
+            write_atomic(folder / _FILENAMES[media_type], data)
+    documents = {
+        kind: Artifact(kind, name, (folder / name).read_bytes()) for kind, name in _FILENAMES.items()
+    }
+    return Evidence(image, documents, stored_receipts(image))
+
+
+def stored_receipts(image: Image) -> tuple[Receipt, ...]:
+    return tuple(probe.receipts_for(image.id))
+
+
+def _read_documents(store: Store, image: Image) -> dict[str, bytes]:
+    from imgbuild.publish.sbom import Inventory, make_sbom  # slow to import, and seldom needed
+
+    paths = [f"{_IMAGE_FOLDER}/{name}.json" for name in ("stack", "lock", "inventory")]
+    found = read_files(store, image, paths)
+    try:
+        summary, lock, inventory = (found[path] for path in paths)
+        name = Summary.model_validate_json(summary).name
+        stack = Lock.model_validate_json(lock).platforms[image.platform]
+        sbom = make_sbom(name, image, stack, Inventory.model_validate_json(inventory))
+    except (KeyError, ValidationError):
+        raise Refused(
+            f"the image {image.id[:19]} lacks a readable stack, lock or inventory in {_IMAGE_FOLDER}",
+            "Build it with `imgbuild build`, or from the Dockerfile that `imgbuild render` writes.",
+        ) from None
+    return {SUMMARY: summary, LOCK: lock, SBOM: sbom}
+
+
+def remote_evidence(repository: Repository, image: Image, trusted: Trusted | None = None) -> Evidence:
+    """Reads every attachment but the SBOM, which nothing here needs."""
+    listed = [
+        (kind, referrer)
+        for kind, referrer in list_referrers(repository, image.manifest)
+        if kind == RECEIPT or kind in _FILENAMES
+    ]
+    count = len(listed)
+    if trusted is not None:
+        signed = trusted([referrer.digest for _, referrer in listed])
+        listed = [(kind, referrer) for kind, referrer in listed if referrer.digest in signed]
+    artifacts = repository.in_parallel(
+        lambda referrer: read_artifact(repository, image.manifest, referrer),
+        [referrer for kind, referrer in listed if kind != SBOM],
+    )
+    documents, receipts, waived = {}, [], False
+    for artifact in filter(None, artifacts):
+        if artifact.media_type != RECEIPT:
+            documents[artifact.media_type] = artifact
+        elif (read := _read_receipt(artifact)) is None:
+            warn(f"{repository.reference} holds a receipt that this imgbuild cannot read; it does not count")
+        elif read[0].image_id == image.id:
+            receipts.append(read[0])
+            waived |= read[1]
+    attached = frozenset(kind for kind, _ in listed)
+    return Evidence(image, documents, tuple(receipts), waived, attached, count - len(listed))
+
+
+def _read_receipt(artifact: Artifact) -> tuple[Receipt, bool] | None:
+    try:
+        return probe.parse_receipt(artifact.data), json.loads(artifact.data).get(_WAIVER) is True
+    except BadInput:
+        return None

@@ -1,0 +1,58 @@
+"""Brings a published image into an engine, always by digest."""
+
+from imgbuild import probe
+from imgbuild.engine.model import Engine
+from imgbuild.errors import SurroundingsError
+from imgbuild.oci.model import Image
+from imgbuild.probe import Receipt
+from imgbuild.progress import say, step, warn
+from imgbuild.publish.evidence import receipt_artifact
+from imgbuild.publish.fit import own_platform
+from imgbuild.publish.names import find_reference
+from imgbuild.publish.verifying import Verdict, choose_image, find_images
+from imgbuild.registry import LoginNeeded, Reference, Repository, attach
+
+
+def pull_release(verdict: Verdict, engine: Engine) -> None:
+    reference = verdict.reference
+    handle = _pull(reference, verdict.evidence.image, engine)
+    if reference.tag:
+        engine.tag(handle, str(reference.with_tag(reference.tag)))
+    say(f"Pulled {reference} into {engine.describe()}")
+
+
+def probe_reference(ref: Reference | str, engine: Engine, require_gpu: bool = False) -> Receipt:
+    """Probe a staged or released image and attach the receipt, be it a pass or a failure."""
+    reference = find_reference(ref) if isinstance(ref, str) else ref
+    with Repository(reference) as repository:
+        image = choose_image(find_images(repository, reference)[1], own_platform())
+    receipt = probe.probe_image(engine, _pull(reference, image, engine), require_gpu=require_gpu)
+    pinned = reference.with_digest(image.manifest.digest)
+    if receipt.lacked_gpu:
+        # A runner that has lost its GPU says nothing about the image.
+        warn(f"no GPU check ran, so no receipt was attached to {pinned}")
+        return receipt
+    try:
+        with Repository(reference, push=True) as repository:
+            attach(repository, image.manifest, [receipt_artifact(receipt)])
+    except LoginNeeded:
+        warn(f"the receipt is kept here only: attaching it needs `docker login {reference.registry}`")
+    except SurroundingsError as error:
+        message = f"the probe {receipt.status}, but its receipt could not be attached: {error.message}"
+        raise SurroundingsError(message, error.remedy) from None
+    else:
+        say(f"Attached the receipt to {pinned}")
+    return receipt
+
+
+def _pull(reference: Reference, image: Image, engine: Engine) -> str:
+    pinned = str(reference.with_digest(image.manifest.digest))
+    with step(f"Pulling {pinned}"):
+        engine.pull(pinned)
+    pulled = engine.inspect(pinned)
+    if pulled is None or pulled.id != image.id:
+        raise SurroundingsError(
+            f"{engine.describe()} did not get the image {image.id} for {pinned}",
+            "Check the engine's registry mirrors.",
+        )
+    return pulled.handle

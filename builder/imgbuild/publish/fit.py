@@ -1,0 +1,102 @@
+"""Whether a host's driver and GPUs can run an image."""
+
+import platform
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from packaging.version import Version
+
+from imgbuild.errors import BadInput
+from imgbuild.probe.host import _ask_driver as _ask
+from imgbuild.publish.evidence import Evidence
+from imgbuild.publish.findings import Finding
+from imgbuild.solve import gpu_architecture, runs_on
+
+_MACHINES = {"x86_64": "amd64", "aarch64": "arm64"}
+_DRIVER = re.compile(r"[0-9]{3,}(?:\.[0-9]+){0,2}")
+_KERNEL_MODULE = Path("/sys/module/nvidia/version")
+
+
+@dataclass(frozen=True)
+class Host:
+    platform: str
+    driver: str | None = None
+    gpus: tuple[str, ...] = ()
+    """Architectures, such as sm_86."""
+
+
+def own_platform() -> str:
+    machine = platform.machine().lower()
+    return f"linux/{_MACHINES.get(machine, machine)}"
+
+
+def find_host(gpus: Sequence[str], driver: str | None, wanted_platform: str | None) -> Host:
+    """This host, except for what the user names."""
+    if driver is not None and not _DRIVER.fullmatch(driver):
+        raise BadInput(
+            f"{driver!r} is not a driver version", "Write it as nvidia-smi does: 535 or 535.104.05."
+        )
+    named = tuple(dict.fromkeys(map(gpu_architecture, gpus)))
+    own_driver, own_gpus = (None, ()) if named and driver else _ask_driver()
+    return Host(wanted_platform or own_platform(), driver or own_driver, named or own_gpus)
+
+
+def _ask_driver() -> tuple[str | None, tuple[str, ...]]:
+    if gpus := [gpu for gpu in _ask()[0] if _DRIVER.fullmatch(gpu.driver)]:
+        return gpus[0].driver, tuple(dict.fromkeys(gpu.architecture for gpu in gpus))
+    # An old driver's nvidia-smi has no compute_cap.
+    found = _DRIVER.search(_KERNEL_MODULE.read_text()) if _KERNEL_MODULE.exists() else None
+    return found[0] if found else None, ()
+
+
+def is_at_least(driver: str, floor: str) -> bool:
+    """Only the parts that are given are compared: `525` stands for that whole branch."""
+    parts = Version(driver).release
+    return parts >= Version(floor).release[: len(parts)]
+
+
+def check_fit(evidence: Evidence, host: Host) -> Iterator[Finding]:
+    assert evidence.summary and evidence.stack
+    if evidence.image.platform.split("/") != host.platform.split("/")[:2]:
+        summary = f"the image is for {evidence.image.platform}, not {host.platform}"
+        yield Finding("platform", "failed", summary, "To judge for another host, pass --platform.")
+
+    floor = evidence.summary.driver
+    if host.driver is None:
+        summary = f"needs driver {floor} or newer; this host has no NVIDIA driver"
+        yield Finding("driver", "skipped", summary, "To judge for another host, pass --driver.")
+    elif is_at_least(host.driver, floor):
+        yield Finding("driver", "passed", f"driver {host.driver} is new enough (it needs {floor})")
+    else:
+        remedy = "Upgrade the driver, or choose an image with an older CUDA."
+        yield Finding("driver", "failed", f"driver {host.driver} is too old: it needs {floor}", remedy)
+
+    if not host.gpus:
+        yield Finding("gpu", "skipped", "this host shows no GPU", "To judge for another host, pass --gpu.")
+    for gpu in host.gpus:
+        yield _check_gpu(evidence, gpu, host.driver)
+
+
+def gpu_code(evidence: Evidence) -> dict[str, str]:
+    """For each architecture: native, ptx or unsupported, as the probe found in the image's binaries."""
+    receipts = sorted(evidence.receipts, key=lambda receipt: receipt.created)
+    return next((dict(found) for receipt in reversed(receipts) if (found := receipt.facts.gpus)), {})
+
+
+def _check_gpu(evidence: Evidence, gpu: str, driver: str | None) -> Finding:
+    stack = evidence.stack
+    assert stack
+    code = gpu_code(evidence).get(gpu) or ("native" if runs_on(stack.gpus, gpu) else "unsupported")
+    if code == "native":
+        return Finding("gpu", "passed", f"the image has code for {gpu}")
+    if code != "ptx":
+        return Finding(
+            "gpu", "failed", f"the image has no code for {gpu}", "`imgbuild catalog` shows which have."
+        )
+    summary = f"{gpu} runs only by compiling the image's PTX"
+    if driver and stack.ptx_driver and not is_at_least(driver, stack.ptx_driver):
+        remedy = "Upgrade the driver, or choose an image with native code for it."
+        return Finding("gpu", "failed", f"{summary}, which needs driver {stack.ptx_driver}", remedy)
+    return Finding("gpu", "warning", f"{summary}, so the first start is slow")

@@ -1,0 +1,70 @@
+"""Decides what an image's receipts prove. No I/O."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass
+
+from imgbuild.probe import Receipt
+
+_NO_GPU = ""
+ANY_GPU = "any GPU"
+
+
+@dataclass(frozen=True)
+class Proof:
+    standing: tuple[Receipt, ...]
+    """The newest receipt from each GPU architecture, and the newest from a host with no GPU."""
+    passed_on: dict[str, str]
+    """Architecture to GPU model."""
+    missing: tuple[str, ...]
+    """The architectures that still owe a pass, or ANY_GPU."""
+
+    @property
+    def failures(self) -> list[str]:
+        return [_describe_failure(receipt) for receipt in self.standing if _has_failed(receipt)]
+
+    def objection(self, *, waive_gpu: bool) -> str | None:
+        """Why the image may not be published, if it may not."""
+        if self.failures:
+            return "a probe failed: " + "; ".join(self.failures)
+        if not any(receipt.status == "passed" for receipt in self.standing):
+            return "it has no passing receipt"
+        if self.missing and not waive_gpu:
+            return f"it has no GPU pass on {', '.join(self.missing)}"
+        return None
+
+
+def weigh(image_id: str, receipts: Iterable[Receipt], tested_on: Collection[str]) -> Proof:
+    """Only a newer run on the same architecture lifts a GPU's failure: no other GPU or CPU vouches for it."""
+    newest: dict[str, Receipt] = {}
+    own = (receipt for receipt in receipts if receipt.image_id == image_id and not receipt.lacked_gpu)
+    for receipt in sorted(own, key=lambda receipt: (receipt.created, _has_failed(receipt))):
+        if receipt.gpus and _NO_GPU in newest and _has_failed(newest[_NO_GPU]):
+            del newest[_NO_GPU]  # a run on a GPU repeats every check of a run without one
+        for architecture in _architectures(receipt):
+            newest[architecture] = receipt
+    passed_on = {
+        gpu.architecture: gpu.name
+        for architecture, receipt in sorted(newest.items())
+        if receipt.status == receipt.gpu == "passed"
+        for gpu in receipt.gpus
+        if gpu.architecture == architecture
+    }
+    missing = sorted(set(tested_on) - passed_on.keys()) if tested_on or passed_on else [ANY_GPU]
+    standing = {id(receipt): receipt for receipt in newest.values()}
+    return Proof(tuple(standing.values()), passed_on, tuple(missing))
+
+
+def _architectures(receipt: Receipt) -> list[str]:
+    """A pass that skipped the GPU tier says nothing about the host's GPUs."""
+    speaks = receipt.gpu != "not-run" or _has_failed(receipt)
+    return list(receipt.architectures) if speaks and receipt.gpus else [_NO_GPU]
+
+
+def _has_failed(receipt: Receipt) -> bool:
+    return "failed" in (receipt.status, receipt.gpu)
+
+
+def _describe_failure(receipt: Receipt) -> str:
+    where = ", ".join(f"{gpu.name} ({gpu.architecture})" for gpu in receipt.gpus) or "a host with no GPU"
+    checks = ", ".join(check.id for check in receipt.checks if check.status == "failed")
+    return f"{checks or 'the run'} on {where}"

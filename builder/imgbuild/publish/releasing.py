@@ -1,0 +1,189 @@
+"""Publishes in an order that is safe to interrupt: blobs, manifests, attachments, signatures, then tags."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+from imgbuild.errors import BadInput, Refused, SurroundingsError
+from imgbuild.lock import read_lock
+from imgbuild.oci import cache_in_use
+from imgbuild.oci.model import Descriptor, Json
+from imgbuild.oci.store import Store
+from imgbuild.progress import warn
+from imgbuild.publish import names
+from imgbuild.publish.candidates import Candidate, FindEngine, find_candidate
+from imgbuild.publish.evidence import Evidence, receipt_artifact, remote_evidence
+from imgbuild.publish.gate import Proof
+from imgbuild.publish.signing import Signer
+from imgbuild.registry import Artifact, Reference, Repository, attach, missing_blobs, upload_blobs
+from imgbuild.solve import gpu_architecture
+from imgbuild.spec.model import Spec
+
+
+@dataclass(frozen=True)
+class Options:
+    allow_no_gpu: bool = False
+    stage: bool = False
+    dry_run: bool = False
+    signer: Signer | None = None
+    candidate: str | None = None
+    """The digest of a staged image, which wins over any that was built here."""
+
+
+@dataclass(frozen=True)
+class Publication:
+    name: str
+    reference: Reference
+    """By digest."""
+    tags: tuple[str, ...]
+    """In the order in which they are set."""
+    image_ids: dict[str, str]
+    passed_on: dict[str, str]
+    gpu_waived: bool
+    attachments: tuple[Artifact, ...]
+    uploads: tuple[Descriptor, ...]
+    """The blobs that were sent, or that a dry run found missing."""
+    options: Options
+
+    def to_json(self) -> Json:
+        return {
+            "name": self.name,
+            "reference": str(self.reference),
+            "digest": self.reference.digest,
+            "tags": list(self.tags),
+            "image_ids": self.image_ids,
+            "passed_on": self.passed_on,
+            "gpu_waived": self.gpu_waived,
+            "attachments": [artifact.blob.to_json() for artifact in self.attachments],
+            "uploads": [blob.to_json() for blob in self.uploads],
+            "staged": self.options.stage,
+            "signed": self.options.signer is not None,
+            "dry_run": self.options.dry_run,
+        }
+
+
+def publish_specs(
+    specs: Sequence[Spec], to: Reference, options: Options, find_engine: FindEngine
+) -> list[Publication]:
+    """Nothing is sent unless the gate admits every one of them."""
+    if options.candidate and len(specs) > 1:
+        raise BadInput("--candidate names one image", "Name the one spec that it was built from.")
+    store = Store()
+    with cache_in_use(), Repository(to, push=not options.dry_run) as repository:
+        planned, refusals = [], []
+        for spec in specs:
+            candidate = find_candidate(spec, repository, store, find_engine, options.candidate)
+            try:
+                planned.append((spec, candidate, _plan(spec, candidate, repository, options)))
+            except Refused as refusal:
+                refusals.append(refusal)
+        if refusals:
+            remedies = dict.fromkeys(refusal.remedy for refusal in refusals)
+            raise Refused("\n".join(refusal.message for refusal in refusals), "\n".join(remedies))
+        if options.dry_run:
+            return [
+                replace(plan, uploads=tuple(missing_blobs(repository, candidate.blobs)))
+                for _, candidate, plan in planned
+            ]
+        return [_send(spec, candidate, plan, repository, store) for spec, candidate, plan in planned]
+
+
+def _plan(spec: Spec, candidate: Candidate, repository: Repository, options: Options) -> Publication:
+    proofs = [_admit(spec, item, options) for item in candidate.platforms]
+    first, digest = candidate.platforms[0], candidate.top.digest
+    assert first.summary and first.stack
+    if first.summary.flavor == "devel":
+        warn(
+            f"{spec.name} is a devel image, and NVIDIA's terms do not list nvcc as redistributable. "
+            "Read docs/licensing.md before you make it public."
+        )
+    if spec.lock_path.exists() and read_lock(spec.lock_path) != first.lock:
+        warn(f"this image of {spec.name} was built from another lock than {spec.lock_path.name} holds now")
+
+    versions = {"cuda": first.summary.cuda, "cudnn": first.summary.cudnn, "py": first.summary.python}
+    immutable = names.immutable_tag(spec.name, versions | names.frameworks(first.stack), digest)
+    tags = (names.candidate_tag(spec.name),) if options.stage else (immutable, spec.name)
+    if not options.stage:
+        _require_unclaimed(repository, immutable, digest)
+    return Publication(
+        name=spec.name,
+        reference=repository.reference.with_digest(digest),
+        tags=tags,
+        image_ids={item.image.platform: item.image.id for item in candidate.platforms},
+        passed_on={architecture: gpu for proof in proofs for architecture, gpu in proof.passed_on.items()},
+        gpu_waived=any(_is_waived(proof, options) for proof in proofs),
+        attachments=tuple(a for item in candidate.platforms for a in _attachments(spec, item, options)),
+        uploads=(),
+        options=options,
+    )
+
+
+def _admit(spec: Spec, item: Evidence, options: Options) -> Proof:
+    """Both the spec as it is now and the one that the image was built from have a say in `tested_on`."""
+    proof = item.proof(map(gpu_architecture, spec.tested_on))
+    objection = proof.objection(waive_gpu=options.allow_no_gpu or options.stage)
+    if objection is None:
+        return proof
+    if proof.failures:
+        remedy = "Nothing waives a failed check. Mend its cause, then probe again on the same kind of host."
+    elif proof.objection(waive_gpu=True):
+        remedy = f"Run `imgbuild probe {spec.name}`. Each new build needs receipts of its own."
+    else:
+        remedy = (
+            "Probe it on such a GPU, or `publish --stage` it and run `imgbuild probe REF` there.\n"
+            "--allow-no-gpu publishes without that proof, and records the waiver."
+        )
+    raise Refused(
+        f"will not publish {spec.name} ({item.image.platform}, {item.image.id[:19]}): {objection}", remedy
+    )
+
+
+def _is_waived(proof: Proof, options: Options) -> bool:
+    return bool(proof.missing) and not options.stage
+
+
+def _attachments(spec: Spec, item: Evidence, options: Options) -> list[Artifact]:
+    proof = _admit(spec, item, options)
+    receipts = [receipt_artifact(receipt, waived=_is_waived(proof, options)) for receipt in proof.standing]
+    return [*receipts, *item.documents.values()]
+
+
+def _send(
+    spec: Spec, candidate: Candidate, plan: Publication, repository: Repository, store: Store
+) -> Publication:
+    options = plan.options
+    sent = upload_blobs(repository, store, candidate.blobs) if candidate.unsent else []
+    for manifest in candidate.unsent:
+        repository.put_manifest(manifest)
+    to_sign = {candidate.top.digest}
+    for item in candidate.platforms:
+        subject, artifacts = item.image.manifest, _attachments(spec, item, options)
+        attach(repository, subject, artifacts)
+        to_sign |= {subject.digest, *(artifact.manifest(subject).digest for artifact in artifacts)}
+    if options.signer:
+        options.signer.sign(repository, sorted(to_sign))
+
+    # Readers see only what the registry holds, and a GPU host may have reported a failure during the upload.
+    for item in candidate.platforms:
+        published = remote_evidence(repository, item.image)
+        if not (published.summary and published.receipts):
+            raise SurroundingsError(
+                f"{repository.reference} does not list the attachments that it has just taken",
+                "No tag has moved. Run the command again.",
+            )
+        _admit(spec, published, options)
+    if not options.stage:
+        _require_unclaimed(repository, plan.tags[0], candidate.top.digest)
+    for tag in plan.tags:
+        current = repository.get_manifest(tag)
+        if current is None or current.digest != candidate.top.digest:
+            repository.put_manifest(candidate.top, tag)
+    return replace(plan, uploads=tuple(sent))
+
+
+def _require_unclaimed(repository: Repository, tag: str, digest: str) -> None:
+    current = repository.get_manifest(tag)
+    if current and current.digest != digest:
+        raise Refused(
+            f"{repository.reference}:{tag} already names {current.digest}, and is never overwritten",
+            "Someone else pushed that tag. Find out who, and remove it in the registry if it is wrong.",
+        )

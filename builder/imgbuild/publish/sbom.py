@@ -1,0 +1,132 @@
+"""A CycloneDX bill of materials. The same image always gives the same bytes."""
+
+import json
+import uuid
+from collections.abc import Iterator
+
+from cyclonedx.contrib.license.factories import LicenseFactory
+from cyclonedx.model import HashAlgorithm, HashType, Property
+from cyclonedx.model.bom import Bom
+from cyclonedx.model.component import Component, ComponentType
+from cyclonedx.output.json import JsonV1Dot6
+from packageurl import PackageURL
+from packaging.utils import canonicalize_name, canonicalize_version
+from pydantic import BaseModel
+
+import imgbuild
+from imgbuild.lock.model import Stack
+from imgbuild.oci.model import Image, canonical_json
+
+_LONGEST_LICENCE = 200
+"""Some wheels put a whole licence text in the field that should name it."""
+
+
+class _Installed(BaseModel):
+    name: str
+    version: str
+    license: str | None = None
+    architecture: str = ""
+    source: str | None = None
+    sha256: str | None = None
+
+
+class _Distro(BaseModel):
+    id: str
+    version: str | None = None
+
+
+class Inventory(BaseModel):
+    """What the build found in the image at its end."""
+
+    wheels: list[_Installed]
+    os: list[_Installed]
+    distro: _Distro
+
+
+def make_sbom(name: str, image: Image, stack: Stack, inventory: Inventory) -> bytes:
+    bom = Bom(serial_number=uuid.uuid5(uuid.NAMESPACE_URL, image.id))
+    bom.metadata.tools.components.add(
+        Component(
+            name="imgbuild", version=imgbuild.__version__, type=ComponentType.APPLICATION, bom_ref="tool"
+        )
+    )
+    root = Component(
+        name=name,
+        version=image.id,
+        type=ComponentType.CONTAINER,
+        bom_ref=image.id,
+        properties=[Property(name="imgbuild:platform", value=image.platform)],
+    )
+    bom.metadata.component = root
+    distro = inventory.distro
+    system = Component(
+        name=distro.id, version=distro.version, type=ComponentType.OPERATING_SYSTEM, bom_ref="os"
+    )
+    packages = (*_os_packages(inventory), *_wheels(stack, inventory), *_conda_packages(stack))
+    components = [system, *{str(package.purl): package for package in packages}.values()]
+    bom.components.update(components)
+    bom.register_dependency(root, components)
+
+    document = json.loads(JsonV1Dot6(bom).output_as_string())
+    del document["metadata"]["timestamp"]  # the library's is the time of this call
+    if created := image.settings.get("created"):
+        document["metadata"]["timestamp"] = created
+    return canonical_json(document)
+
+
+def _os_packages(inventory: Inventory) -> Iterator[Component]:
+    distro = inventory.distro
+    release = f"{distro.id}-{distro.version}" if distro.version else distro.id
+    for package in inventory.os:
+        # Scanners match advisories by the source package.
+        source = (package.source or "").replace(" (", "@").removesuffix(")")
+        qualifiers = {"arch": package.architecture, "distro": release, "upstream": source}
+        purl = PackageURL("deb", distro.id, package.name, package.version, qualifiers)
+        yield _component(purl, package.sha256, package.license)
+
+
+def _wheels(stack: Stack, inventory: Inventory) -> Iterator[Component]:
+    """What is installed decides. A wheel that a fork's own step added has no hash, as no lock pinned it."""
+    locked = {
+        (canonicalize_name(wheel.name), canonicalize_version(wheel.version)): wheel for wheel in stack.wheels
+    }
+    for package in inventory.wheels:
+        name = canonicalize_name(package.name)
+        wheel = locked.get((name, canonicalize_version(package.version)))
+        component = _component(
+            PackageURL("pypi", None, name, package.version), wheel.sha256 if wheel else None, package.license
+        )
+        component.properties.add(
+            Property(name="imgbuild:source", value=wheel.source if wheel else "unlocked")
+        )
+        if wheel:
+            component.properties.add(Property(name="imgbuild:file", value=wheel.filename))
+        yield component
+
+
+def _conda_packages(stack: Stack) -> Iterator[Component]:
+    for package in stack.conda:
+        kind = "conda" if package.filename.endswith(".conda") else "tar.bz2"
+        qualifiers = {
+            "build": package.build,
+            "channel": "conda-forge",
+            "subdir": package.subdir,
+            "type": kind,
+        }
+        yield _component(
+            PackageURL("conda", None, package.name, package.version, qualifiers),
+            package.sha256,
+            package.license,
+        )
+
+
+def _component(purl: PackageURL, sha256: str | None, licence: str | None) -> Component:
+    named = (licence or "").strip().partition("\n")[0][:_LONGEST_LICENCE]
+    return Component(
+        name=purl.name,
+        version=purl.version,
+        purl=purl,
+        bom_ref=str(purl),
+        hashes=[HashType(alg=HashAlgorithm.SHA_256, content=sha256)] if sha256 else [],
+        licenses=[LicenseFactory().make_from_string(named)] if named else [],
+    )

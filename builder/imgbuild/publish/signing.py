@@ -1,0 +1,149 @@
+"""Signatures, made and checked by cosign."""
+
+import getpass
+import os
+import shutil
+import subprocess
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+
+from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.files import scratch_dir
+from imgbuild.progress import step
+from imgbuild.registry import Repository, tool_environment
+
+_CONDA_SPEC = "cosign>=3.0.4,<4"
+_LEGACY_FLAGS = ("--new-bundle-format", "--use-signing-config")
+"""Turned off where cosign has them. Its tag format is the one that cosign 2, cosign 3 and Podman all read."""
+_REJECTIONS = ("no signatures found", "no matching signatures", "no matching attestations")
+
+
+@dataclass(frozen=True)
+class Signer:
+    """Signs with a key, and tells no public service."""
+
+    key: str
+    """A file, or any address that cosign takes (env://NAME, awskms://...)."""
+    certificate: Path | None = None
+    """For the key, from a private CA: it lets readers check an identity."""
+
+    def sign(self, repository: Repository, digests: Sequence[str]) -> None:
+        offered = subprocess.run([find_cosign(), "sign", "--help"], capture_output=True, text=True).stdout
+        options = [f"--key={self.key}", "--tlog-upload=false", "--yes"]
+        options += [f"{flag}=false" for flag in _LEGACY_FLAGS if flag in offered]
+        options += [f"--certificate={self.certificate}"] if self.certificate else []
+        password = _password(self.key)
+        with step("Signing"):
+            result = _run(repository, "sign", options, digests, password)
+        if result.returncode:
+            kind = BadInput if "key" in _last_line(result).lower() else SurroundingsError
+            raise kind(
+                f"cosign could not sign: {_last_line(result)}",
+                "Check --key and COSIGN_PASSWORD, then run the command again. No release tag has moved.",
+            )
+
+
+@dataclass(frozen=True)
+class Trust:
+    """Whose signatures count: a public key's, or those of an identity in a certificate."""
+
+    key: str | None = None
+    identity: str | None = None
+    issuer: str | None = None
+    ca: Path | None = None
+    """A private CA. Without one, cosign checks an identity against Sigstore's public services."""
+
+    def signed(self, repository: Repository, digests: Sequence[str]) -> set[str]:
+        """Those of `digests` that bear a valid signature. cosign stops at the first that does not."""
+        if not digests or self._holds(repository, digests):
+            return set(digests)
+        if len(digests) == 1:
+            return set()
+        held = repository.in_parallel(lambda digest: self._holds(repository, [digest]), digests)
+        return {digest for digest, holds in zip(digests, held, strict=True) if holds}
+
+    def _holds(self, repository: Repository, digests: Sequence[str]) -> bool:
+        if self.key:
+            options = [f"--key={self.key}", "--insecure-ignore-tlog"]
+        else:
+            options = [f"--certificate-identity={self.identity}", f"--certificate-oidc-issuer={self.issuer}"]
+        if self.ca:
+            options += [f"--certificate-chain={self.ca}", "--insecure-ignore-tlog", "--insecure-ignore-sct"]
+        result = _run(repository, "verify", options, digests)
+        if result.returncode and not any(words in result.stderr for words in _REJECTIONS):
+            kind = BadInput if "key" in _last_line(result).lower() else SurroundingsError
+            raise kind(
+                f"cosign could not check the signatures: {_last_line(result)}",
+                "Check that --key is the public key, and that the registry is up.",
+            )
+        return result.returncode == 0
+
+    def __str__(self) -> str:
+        return f"the key {self.key}" if self.key else f"{self.identity} ({self.issuer})"
+
+
+def find_signer(key: str | None, certificate: Path | None) -> Signer:
+    key = key or os.environ.get("COSIGN_KEY")
+    if not key:
+        raise BadInput(
+            "--sign needs a key", "Pass --key, or set COSIGN_KEY. `cosign generate-key-pair` makes one."
+        )
+    _require_files(key, certificate)
+    return Signer(key, certificate)
+
+
+def find_trust(key: str | None, identity: str | None, issuer: str | None, ca: Path | None) -> Trust | None:
+    """An empty value is an error, lest an unset shell variable turn the check off."""
+    if key is identity is issuer is ca is None:
+        return None
+    by_key = key and not (identity or issuer or ca)
+    if not by_key and not (identity and issuer and not key):
+        raise BadInput("cannot tell whom to trust", "Pass --key, or both --identity and --issuer.")
+    _require_files(key, ca)
+    return Trust(key, identity, issuer, ca)
+
+
+def _require_files(*files: str | Path | None) -> None:
+    for file in files:
+        if file and "://" not in str(file) and not Path(file).is_file():
+            # Never repeated: it may be the key itself, pasted in place of its name.
+            shown = "the value given" if "\n" in str(file) else file
+            raise BadInput(f"{shown} is not a file", "`cosign generate-key-pair` makes a key.")
+
+
+@cache
+def _password(key: str) -> str:
+    """Asked for here, because cosign's own prompt would be captured with its output."""
+    if "COSIGN_PASSWORD" in os.environ or not (sys.stdin.isatty() and Path(key).is_file()):
+        return os.environ.get("COSIGN_PASSWORD", "")
+    return getpass.getpass(f"Password for {key}: ")
+
+
+@cache
+def find_cosign() -> str:
+    from imgbuild.fetch import conda_environment
+
+    return shutil.which("cosign") or str(conda_environment("cosign", [_CONDA_SPEC]) / "bin" / "cosign")
+
+
+def _run(
+    repository: Repository, verb: str, options: list[str], digests: Sequence[str], password: str = ""
+) -> "subprocess.CompletedProcess[str]":
+    plain = ["--allow-http-registry"] if repository.session.scheme == "http" else []
+    references = [str(repository.reference.with_digest(digest)) for digest in digests]
+    with scratch_dir() as folder:
+        return subprocess.run(
+            [find_cosign(), verb, *options, *plain, *references],
+            env={**os.environ, **tool_environment(repository.reference, folder), "COSIGN_PASSWORD": password},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+        )
+
+
+def _last_line(result: "subprocess.CompletedProcess[str]") -> str:
+    lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
+    return lines[-1].removeprefix("error during command execution: ")

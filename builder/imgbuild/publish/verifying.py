@@ -1,0 +1,158 @@
+"""Judges a published image by its manifest and its attachments. No layer is read."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass
+from functools import partial
+
+from imgbuild.errors import SurroundingsError
+from imgbuild.oci.model import Image, Json
+from imgbuild.progress import format_size
+from imgbuild.publish.evidence import Evidence, remote_evidence
+from imgbuild.publish.findings import Finding
+from imgbuild.publish.fit import Host, check_fit, gpu_code
+from imgbuild.publish.gate import Proof
+from imgbuild.publish.names import candidate_tag, frameworks
+from imgbuild.publish.signing import Trust
+from imgbuild.registry import Manifest, Reference, Repository, read_images
+
+
+@dataclass(frozen=True)
+class Verdict:
+    reference: Reference
+    """With the digest that its tag named."""
+    platforms: tuple[str, ...]
+    evidence: Evidence
+    """For the host's platform."""
+    checks: tuple[Finding, ...]
+
+    @property
+    def passed(self) -> bool:
+        return all(check.status != "failed" for check in self.checks)
+
+    def to_json(self) -> Json:
+        evidence, proof = self.evidence, self.evidence.proof()
+        return {
+            "status": "passed" if self.passed else "failed",
+            "gpu": _gpu_status(proof),
+            "reference": str(self.reference),
+            "digest": self.reference.digest,
+            "image_id": evidence.image.id,
+            "platform": evidence.image.platform,
+            "platforms": list(self.platforms),
+            "size": evidence.size,
+            **(evidence.summary.model_dump(mode="json") if evidence.summary else {}),
+            "gpus": gpu_code(evidence),
+            "passed_on": proof.passed_on,
+            "gpu_waived": evidence.waived and bool(proof.missing),
+            "attachments": sorted(evidence.attached),
+            "receipts": [receipt.to_json() for receipt in proof.standing],
+            "checks": [asdict(check) for check in self.checks],
+        }
+
+    def contents(self) -> list[tuple[str, str]]:
+        """What is inside, for people."""
+        evidence, summary = self.evidence, self.evidence.summary
+        rows = [("Image ID", evidence.image.id), ("Platforms", ", ".join(self.platforms))]
+        rows += [("Download", format_size(evidence.size))]
+        if summary and evidence.stack:
+            held = ", ".join(f"{name} {version}" for name, version in frameworks(evidence.stack).items())
+            native = [gpu for gpu, code in gpu_code(evidence).items() if code == "native"]
+            rows += [
+                ("Built from", f"{summary.name} ({summary.flavor}, {len(summary.packages)} packages)"),
+                ("CUDA", summary.cuda),
+                ("cuDNN", summary.cudnn or "none"),
+                ("Python", summary.python),
+                ("Frameworks", held or "none"),
+                ("Driver", f"{summary.driver} or newer"),
+                (
+                    "Code for",
+                    " ".join(sorted(native or evidence.stack.gpus, key=lambda gpu: (len(gpu), gpu))),
+                ),
+            ]
+        rows += [("Passed on", _models(evidence.proof()) or "no GPU")]
+        return [(title, "".join(filter(str.isprintable, text))) for title, text in rows]
+
+
+def verify_reference(
+    reference: Reference, host: Host, trust: Trust | None = None, *, require_gpu: bool = False
+) -> Verdict:
+    with Repository(reference) as repository:
+        top, images = find_images(repository, reference)
+        image = choose_image(images, host.platform)
+        # A tag may move meanwhile, so all that follows goes by digest.
+        signed = None if trust is None else partial(trust.signed, repository)
+        evidence = remote_evidence(repository, image, signed)
+        checks = [_check_signatures(repository, top, evidence, trust)]
+    if checks[0].status != "failed":
+        checks += _check_receipts(evidence, require_gpu)
+    if evidence.summary and evidence.stack:
+        checks += check_fit(evidence, host)
+    pinned = Reference(reference.registry, reference.repository, reference.tag, top.digest)
+    return Verdict(pinned, tuple(image.platform for image in images), evidence, tuple(checks))
+
+
+def find_images(repository: Repository, reference: Reference) -> tuple[Manifest, list[Image]]:
+    top = repository.get_manifest(reference.target)
+    if top is None:
+        staged = candidate_tag(reference.tag or "")
+        if reference.tag and repository.get_manifest(staged):
+            raise SurroundingsError(
+                f"{reference} is staged, but not released", f"The candidate is {reference.with_tag(staged)}."
+            )
+        top = repository.require_manifest(reference.target)
+    return top, [remote.image for remote in read_images(repository, top)]
+
+
+def choose_image(images: Sequence[Image], platform: str) -> Image:
+    return next(
+        (image for image in images if image.platform.split("/") == platform.split("/")[:2]), images[0]
+    )
+
+
+def _check_signatures(
+    repository: Repository, top: Manifest, evidence: Evidence, trust: Trust | None
+) -> Finding:
+    if trust is None:
+        return Finding("signature", "skipped", "not checked", "Pass --key, or --identity and --issuer.")
+    if not trust.signed(repository, [top.digest]):
+        remedy = "Check the key with its publisher. `imgbuild publish --sign` signs an image."
+        return Finding("signature", "failed", f"the image is not signed by {trust}", remedy)
+    summary = f"the image and the receipts that count are signed by {trust}"
+    if evidence.untrusted:
+        return Finding(
+            "signature", "warning", f"{summary}; {evidence.untrusted} unsigned attachments were ignored"
+        )
+    return Finding("signature", "passed", summary)
+
+
+def _check_receipts(evidence: Evidence, require_gpu: bool) -> Iterator[Finding]:
+    proof = evidence.proof()
+    if objection := proof.objection(waive_gpu=True):
+        yield Finding("receipt", "failed", objection, "Use an image that `imgbuild publish` released.")
+        return
+    if not (evidence.summary and evidence.stack):
+        remedy = "Publish it again. Plain copies leave attachments behind; `oras cp -r` keeps them."
+        yield Finding("receipt", "failed", "the image's lock or stack.json is missing or unreadable", remedy)
+        return
+    yield Finding("receipt", "passed", "this very image passed its probes")
+
+    lacking = f"no GPU pass on {', '.join(proof.missing)}"
+    if not proof.missing:
+        yield Finding("tested", "passed", f"passed on {_models(proof)}")
+    elif evidence.waived:
+        status = "failed" if require_gpu else "warning"
+        remedy = "`imgbuild probe REF --require-gpu` tries it on this host."
+        yield Finding("tested", status, f"{lacking}: its publisher waived the GPU tier", remedy)
+    else:
+        remedy = "It is only a candidate. Run `imgbuild probe REF --require-gpu` on such a GPU."
+        yield Finding("tested", "failed", lacking, remedy)
+
+
+def _models(proof: Proof) -> str:
+    return ", ".join(f"{model} ({architecture})" for architecture, model in proof.passed_on.items())
+
+
+def _gpu_status(proof: Proof) -> str:
+    if any(receipt.gpu == "failed" for receipt in proof.standing):
+        return "failed"
+    return "passed" if proof.passed_on else "not-run"
