@@ -5,6 +5,7 @@ import io
 import random
 import stat
 import struct
+import threading
 import tracemalloc
 import zipfile
 import zlib
@@ -295,6 +296,15 @@ def test_a_changed_byte_is_refused_or_changes_no_file(store, tmp_path):
             refused += 1
 
     assert refused > len(positions) / 2
+
+
+def test_an_interrupted_splice_leaves_nothing(store, tmp_path):
+    path, stop = make_wheel(tmp_path, "demo"), threading.Event()
+    stop.set()
+
+    with pytest.raises(KeyboardInterrupt):
+        layers.splice_wheel(store, locked(path), path, stop)
+    assert store.digests() == []
 
 
 def test_a_damaged_layer_is_made_again(store, tmp_path):

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
+from threading import Event
 from typing import IO
 
 from installer.records import Hash, RecordEntry
@@ -47,11 +48,15 @@ def spliced(store: Store, wheel: Wheel) -> Layer | None:
     return splice.recall_spliced(store, _key(wheel))
 
 
-def splice_wheel(store: Store, wheel: Wheel, path: Path) -> Layer:
-    """Make the layer for the wheel at `path`, whose hash the caller has checked. Threads may call this."""
+def splice_wheel(store: Store, wheel: Wheel, path: Path, stop: Event | None = None) -> Layer:
+    """Make the layer for the wheel at `path`, whose hash the caller has checked.
+
+    Threads may call this. Setting `stop` ends the call with KeyboardInterrupt.
+    """
     try:
         with path.open("rb") as raw, zipfile.ZipFile(raw) as archive:
-            return splice.write_spliced(store, _key(wheel), _Installation(archive, raw, wheel.name).files())
+            installation = _Installation(archive, raw, wheel.name, stop or Event())
+            return splice.write_spliced(store, _key(wheel), installation.files())
     except _UNREADABLE as error:
         raise Refused(
             f"{wheel.filename} cannot be installed: {error}",
@@ -74,8 +79,8 @@ class _Row:
 
 
 class _Installation:
-    def __init__(self, archive: zipfile.ZipFile, raw: IO[bytes], name: str) -> None:
-        self.archive, self.raw = archive, raw
+    def __init__(self, archive: zipfile.ZipFile, raw: IO[bytes], name: str, stop: Event) -> None:
+        self.archive, self.raw, self.stop = archive, raw, stop
         self.members = _members(archive)
         self.info = _dist_info(self.members, name)
         self.scheme = venv.scheme(canonicalize_name(name))
@@ -174,7 +179,10 @@ class _Installation:
 
         content = zip_content(self.archive, self.raw, member)
         try:
-            yield from record.checked(content, self.promises.get(member.filename), keep)
+            for pair in record.checked(content, self.promises.get(member.filename), keep):
+                if self.stop.is_set():
+                    raise KeyboardInterrupt
+                yield pair
         except _UNREADABLE as error:
             raise BadWheel(f"{member.filename!r}: {error}") from error
 

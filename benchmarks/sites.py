@@ -1,0 +1,190 @@
+"""Where a contender runs: a new engine, registry, cache and project, all removed afterwards."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from benchmarks.report import Report
+from benchmarks.stacks import Keys, Stack
+from benchmarks.traffic import Registry, Traffic, watching
+from imgbuild import fetch, solve
+from imgbuild.build.stages import Job, os_image
+from imgbuild.engine import Engine, Run
+from imgbuild.fetch.cache import cached_path
+from imgbuild.lock.model import Wheel
+from imgbuild.oci import Store
+from imgbuild.render import Recipe, image_tag, render
+from imgbuild.spec import load_spec
+from imgbuild.spec.model import DEFAULT_PLATFORM
+from support import engines, registries  # type: ignore[import-not-found]
+
+ROOT = Path(__file__).resolve().parents[1]
+OS_TAG = "localhost/benchmark/os:latest"
+ENGINES: dict[str, Callable[[Path], AbstractContextManager[Any]]] = {
+    "docker-containerd": engines.running_docker_containerd,
+    "docker-classic": engines.running_docker_classic,
+    "podman": engines.running_podman,
+}
+
+
+class Failed(Exception):
+    pass
+
+
+@dataclass(frozen=True)
+class Bench:
+    """One run. This process's own cache keeps the wheels and the os stage that every site starts from."""
+
+    engine: str
+    stack: Stack
+    cases: list[str]
+    baselines: list[str]
+    work: Path
+    report: Report
+
+
+@dataclass(frozen=True)
+class Command:
+    seconds: float
+    peak: int
+    """The most memory that the process itself held."""
+    output: str
+
+
+@dataclass(frozen=True)
+class Release:
+    """One way from a spec or a Dockerfile to an image in both the engine and the registry."""
+
+    build: float
+    push: float
+    traffic: Traffic
+    digest: str
+    probe: float = 0.0
+    peak: int = 0
+
+    @property
+    def seconds(self) -> float:
+        return self.build + self.push
+
+
+@dataclass
+class Site:
+    folder: Path
+    engine: Engine
+    registry: Registry
+    env: dict[str, str] = field(repr=False)
+
+    @property
+    def repository(self) -> str:
+        return f"{self.registry.host}/benchmark"
+
+    @property
+    def store(self) -> Store:
+        return Store(self.folder / "cache" / "oci")
+
+    def write_spec(self, name: str, keys: Keys) -> Path:
+        path = self.folder / "images" / f"{name}.yaml"
+        path.write_text(yaml.safe_dump(keys))
+        return path
+
+    def recipe(self, name: str) -> Recipe:
+        spec = load_spec(str(self.folder / "images" / f"{name}.yaml"))
+        return Recipe(spec, solve.ensure_lock(spec), DEFAULT_PLATFORM)
+
+    def prepare(self, name: str, keys: Keys) -> Recipe:
+        """Write and lock a spec, and put its os stage into the cache and the engine. None of it is timed."""
+        self.write_spec(name, keys)
+        recipe = self.recipe(name)
+        image = os_image(Job(recipe, render(recipe), Store(), self.engine, offline=False), None)
+        shutil.copytree(Store().root, self.store.root, dirs_exist_ok=True)
+        self.engine.load(self.store, image, OS_TAG)
+        return recipe
+
+    def download(self, recipe: Recipe, wheels: Iterable[Wheel]) -> None:
+        """Put wheels into this site's cache, as links to the copies that the benchmark keeps."""
+        for wheel, path in on_disk(recipe, wheels).items():
+            target = self.folder / "cache" / "downloads" / cached_path(wheel).parent.name / path.name
+            target.parent.mkdir(parents=True, exist_ok=True)
+            if not target.exists():
+                os.link(path, target)
+
+    def imgbuild(self, *arguments: str) -> Command:
+        return timed([str(ROOT / "imgbuild"), *arguments], self.env, self.folder)
+
+    def release(self, name: str, *options: str) -> Release:
+        os.sync()
+        with watching(self.registry) as traffic:
+            build = self.imgbuild("build", name, "--no-probe", *options)
+            started = self.start(image_tag(name))
+            probe = self.imgbuild("probe", name)
+            push = self.imgbuild("publish", name, "--to", self.repository, "--allow-no-gpu")
+        digest, peak = push.output.strip().rpartition("@")[2], max(build.peak, probe.peak, push.peak)
+        return Release(build.seconds + started, push.seconds, traffic, digest, probe.seconds, peak)
+
+    def start(self, reference: str, code: str = "pass") -> float:
+        """An engine may put off unpacking, so an image counts as built once a container has run."""
+        began = time.perf_counter()
+        outcome = self.engine.run(reference, Run(["/opt/venv/bin/python", "-c", code]))
+        if outcome.status:
+            raise Failed(f"{reference} cannot run `{code}`: {outcome.stderr[-500:]}")
+        return time.perf_counter() - began
+
+    def transfer(self, verb: str, reference: str) -> Command:
+        """The engine's own push or pull."""
+        plain_http = ["--tls-verify=false"] if self.engine.name == "podman" else []
+        return timed([*self.engine.cli(), verb, "--quiet", *plain_http, reference], self.env, self.folder)
+
+
+@contextmanager
+def new_site(bench: Bench) -> Iterator[Site]:
+    with tempfile.TemporaryDirectory(dir=bench.work) as name:
+        folder = Path(name)
+        for part in ("images", "engine"):
+            (folder / part).mkdir()
+        with ENGINES[bench.engine](folder / "engine") as running, registries.running_registry() as registry:
+            env = {**os.environ, **running.env, "IMGBUILD_CACHE": str(folder / "cache")}
+            yield Site(folder, running.engine, registry, env)
+
+
+def on_disk(recipe: Recipe, wheels: Iterable[Wheel]) -> dict[Wheel, Path]:
+    wheels = list(wheels)
+    paths = fetch.fetch_files(wheels, recipe.spec)
+    return {wheel: paths[wheel.sha256] for wheel in wheels}
+
+
+def timed(command: list[str], env: dict[str, str], folder: Path) -> Command:
+    print("+", *command, file=sys.stderr)
+    peak, ended = 0, threading.Event()
+
+    def watch(status: Path) -> None:
+        # The kernel's own account at exit would include the engine's client and uv.
+        nonlocal peak
+        while not ended.wait(0.02):
+            with suppress(OSError):
+                peak = max(
+                    [peak, *(1024 * int(kb) for kb in re.findall(r"VmHWM:\s*(\d+)", status.read_text()))]
+                )
+
+    began = time.perf_counter()
+    with subprocess.Popen(command, env=env, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
+        threading.Thread(target=watch, args=[Path(f"/proc/{process.pid}/status")], daemon=True).start()
+        try:
+            output, _ = process.communicate()
+        finally:
+            ended.set()
+    if process.returncode:
+        print(output, file=sys.stderr)
+        raise Failed(f"`{Path(command[0]).name} {' '.join(command[1:3])}` exited with {process.returncode}")
+    return Command(time.perf_counter() - began, peak, output)

@@ -1,0 +1,95 @@
+"""What is built: the flagship stack, and a tiny one for checking the benchmark itself."""
+
+import hashlib
+import random
+import zipfile
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+from isal import isal_zlib
+
+from imgbuild.layers.record import encode_hash
+
+Keys = dict[str, Any]
+
+ADDED = "humanize==4.9.0"
+OTHER_BASE = "debian:trixie-slim"
+LEAST: Keys = {"python": "3.11", "cuda": "12.1", "cudnn": "none", "libraries": ["cudart"]}
+"""What a spec of synthetic wheels stands on."""
+
+
+@dataclass(frozen=True)
+class Stack:
+    title: str
+    spec: Keys
+    module: str
+    """Every contender's image must be able to import this."""
+    parent: Keys
+    child_packages: list[str]
+    large_bytes: int
+    files: int
+    specs: int
+    catalog: dict[str, Keys] | None
+    """None is the shipped catalog."""
+
+
+FLAGSHIP = Stack(
+    title="torch 2.3.1 with ctranslate2 4.4.0",
+    spec={"python": "3.11", "packages": ["torch==2.3.1", "ctranslate2==4.4.0"]},
+    module="torch, ctranslate2",
+    parent={"python": "3.11", "cuda": "12.1.1", "cudnn": "8.9.2.26"},
+    child_packages=["torch==2.3.1"],
+    large_bytes=10_000_000_000,
+    files=3000,
+    specs=20,
+    catalog=None,
+)
+
+TINY = Stack(
+    title="a tiny stack, whose times mean nothing",
+    spec={**LEAST, "packages": ["jinja2==3.1.4"]},
+    module="jinja2",
+    parent=LEAST,
+    child_packages=["jinja2==3.1.4"],
+    large_bytes=40_000_000,
+    files=20,
+    specs=2,
+    catalog={"runtime": LEAST, "templates": {"extends": "runtime", "packages": ["jinja2==3.1.4"]}},
+)
+
+
+def large_wheel(folder: Path, name: str, size: int) -> Path:
+    """One file of `size` bytes, which compresses by half as NVIDIA's libraries do."""
+    block = random.Random(name).randbytes(500_000) + bytes(500_000)
+    # zlib would take minutes over this.
+    with mock.patch.object(zipfile, "zlib", isal_zlib):
+        return _write_wheel(folder, name, {f"{name}/data.bin": [block] * (size // len(block))})
+
+
+def many_file_wheel(folder: Path, name: str, count: int) -> Path:
+    def module(number: int) -> bytes:
+        return "".join(f"def f{line}(x):\n    return x * {number} + {line}\n" for line in range(40)).encode()
+
+    return _write_wheel(folder, name, {f"{name}/p{n // 50}/m{n}.py": [module(n)] for n in range(count)})
+
+
+def _write_wheel(folder: Path, name: str, files: Mapping[str, Iterable[bytes]]) -> Path:
+    info = f"{name}-1.0.dist-info"
+    metadata = {
+        f"{info}/METADATA": [f"Metadata-Version: 2.1\nName: {name}\nVersion: 1.0\n".encode()],
+        f"{info}/WHEEL": [b"Wheel-Version: 1.0\nRoot-Is-Purelib: true\nTag: py3-none-any\n"],
+    }
+    wheel, rows = folder / f"{name}-1.0-py3-none-any.whl", []
+    with zipfile.ZipFile(wheel, "w", zipfile.ZIP_DEFLATED, compresslevel=1) as archive:
+        for path, chunks in {**files, **metadata}.items():
+            sha, size = hashlib.sha256(), 0
+            with archive.open(path, "w", force_zip64=True) as stream:
+                for chunk in chunks:
+                    sha.update(chunk)
+                    size += stream.write(chunk)
+            rows.append(f"{path},sha256={encode_hash(sha.digest())},{size}\n")
+        archive.writestr(f"{info}/RECORD", "".join(rows) + f"{info}/RECORD,,\n")
+    return wheel
