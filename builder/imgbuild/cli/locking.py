@@ -51,7 +51,8 @@ def lock(
         raise BadInput("--check changes nothing, so it cannot upgrade", "Run the two one after the other.")
     specs = chosen_specs(names, everything)
     if check:
-        return _check(specs, as_json)
+        _check(specs, as_json)
+        return
 
     reports = []
     try:
@@ -110,7 +111,8 @@ def show(name: SpecArgument, as_json: JsonOption = False) -> None:
         platforms = {platform: _facts(found.platforms[platform]) for platform in spec.platforms}
         about = {"name": spec.name, "description": spec.description, "flavor": spec.flavor}
         base = {"base": found.base.reference, "base_digest": found.base.digest}
-        return print_json(about | base | platforms[spec.platforms[0]] | {"platforms": platforms})
+        print_json(about | base | platforms[spec.platforms[0]] | {"platforms": platforms})
+        return
 
     print(spec.name + (f": {spec.description}" if spec.description else ""))
     for platform in spec.platforms:

@@ -49,9 +49,10 @@ def nvcc_packages(target: Target, release: Release) -> tuple[CondaPackage, ...]:
 
 def _solve(specs: list[str], target: Target) -> "list[RepoDataRecord]":
     import rattler
+    from rattler.package import BuildString
 
     system = [
-        rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), "0")
+        rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), BuildString("0"))
         for name, version in (("__glibc", str(target.glibc)), ("__linux", "4.18"), ("__unix", "0"))
     ]
     records = fetch.conda_solve(
@@ -70,7 +71,7 @@ def _locked(record: "RepoDataRecord", role: Literal["python", "nvcc"]) -> CondaP
         size=record.size,
         sha256=record.sha256.hex(),
         role=role,
-        build=record.build,
+        build=str(record.build),
         subdir=record.subdir,
         license=" ".join((record.license or "").split()),
     )

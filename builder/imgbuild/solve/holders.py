@@ -112,5 +112,5 @@ def _resolves(problem: Problem, request: Request) -> bool:
 def _uv_reason(problem: Problem, solution: Solution, name: str) -> str:
     newer = f"{name}>{solution.resolution.versions[name]}"
     if not _resolves(problem, Request((newer,))):
-        return f"Python {problem.target.python} and glibc {problem.target.glibc}, for which nothing newer installs"
+        return f"Python {problem.target.python} or glibc {problem.target.glibc}: nothing newer installs"
     return "what its newer releases need in turn; upgrade those packages with it, or use --upgrade"

@@ -27,7 +27,7 @@ def named_libraries(spec: Spec) -> list[str]:
 def wanted_wheels(problem: Problem, line: Line, release: Release, ruled: Mapping[str, Version]) -> set[str]:
     spec = problem.spec
     libraries = {"cudart", *_checked(spec, release)}
-    wheels = set()
+    wheels: set[str] = set()
     for name, version in ruled.items():
         project = PROJECTS[name]
         libraries.update(project.libraries)

@@ -141,9 +141,10 @@ class Problem:
             for gpu, typed in self.gpus.items() if rule.code else ():
                 if not runs_on(rule.code, gpu):
                     yield Fault("gpus", f"has no code for {gpu}" + (f" ({typed})" if typed != gpu else ""))
-                elif self.spec.driver and (needed := _jit_driver(rule, built, gpu)):
-                    if not cuda.driver_suffices(self.spec.driver, needed):
-                        yield Fault("driver", f"has only PTX for {gpu}, which needs driver {needed}")
+                elif (needed := _jit_driver(rule, built, gpu)) and not cuda.driver_suffices(
+                    self.spec.driver or needed, needed
+                ):
+                    yield Fault("driver", f"has only PTX for {gpu}, which needs driver {needed}")
 
 
 def _jit_driver(rule: Rule, built: str | None, gpu: str) -> str | None:

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from isal import isal_zlib
+from isal.igzip_lib import IsalError
 from pydantic import BaseModel, ValidationError
 
 from imgbuild.errors import Refused
@@ -57,7 +58,7 @@ def scan_wheel(wheel: Wheel, path: Path) -> None:
             # NVIDIA's wheels are most of the bytes and are what the others need; the probes load them all.
             read = [] if wheel.role in ("cuda", "cudnn") else members
             found = [_read_binary(member.filename, _chunks(archive, stream, member)) for member in read]
-    except (zipfile.BadZipFile, isal_zlib.error, struct.error) as error:
+    except (zipfile.BadZipFile, IsalError, struct.error) as error:
         raise Refused(f"{wheel.filename} is damaged: {error}", "Lock another release of it.") from None
     scan = Scan(
         libraries={member.filename: member.CRC for member in members},

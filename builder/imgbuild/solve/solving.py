@@ -26,6 +26,8 @@ from imgbuild.solve.uv import Unsolvable
 from imgbuild.solve.validate import check_spec, choose_python
 from imgbuild.spec.model import Spec
 
+_LIBRARY_PIN = rf"nvidia-(?:cuda-)?(?:{'|'.join(cuda.DEFAULT_LIBRARIES)})(?:-cu\d+)?==([\d.]+)"
+
 
 @dataclass(frozen=True)
 class Solved:
@@ -59,7 +61,7 @@ def solve_spec(
                 first = next(iter(stacks.values()))
                 start = replace(start, pins=first.packages, cuda=Version(first.cuda))
             target = Target(platform, Version(base.glibc), python)
-            problem = _with_soft_nccl(Problem(spec, target, index, toolkit, start.pins, start.cuda))
+            problem = _with_soft_pins(Problem(spec, target, index, toolkit, start.pins, start.cuda))
             check_spec(problem)
             try:
                 solution = search(problem)
@@ -94,18 +96,18 @@ def _base(
     return base
 
 
-def _with_soft_nccl(problem: Problem) -> Problem:
-    """A line's spec pins NCCL as it does the toolkit's libraries, but has only `packages` to do it with.
+def _with_soft_pins(problem: Problem) -> Problem:
+    """A line's spec uses `packages` to set the version of NCCL, or of a library that was patched later.
 
-    So to a fork that pin is what theirs are: a default, which yields to a framework, to `libraries` and to
-    another `cuda`.
+    To a fork such a pin is what the toolkit's own are: a default, which yields to a framework, to
+    `libraries` and to another `cuda`.
     """
     spec, preferred = problem.spec, dict(problem.preferred)
-    inherited = spec.parent.packages if spec.parent else ()
+    inherited = spec.parent.packages if spec.parent and spec.parent.libraries is None else ()
     pins = {
         package: match[1]
         for package in spec.packages
-        if (match := re.fullmatch(r"nvidia-nccl-cu\d+==([\d.]+)", package.requirement))
+        if (match := re.fullmatch(_LIBRARY_PIN, package.requirement))
         and any(package.origin == each.origin for each in inherited)
     }
     preferred |= {package.name: version for package, version in pins.items()}

@@ -29,7 +29,7 @@ class Upgrade:
         )
 
     def names(self, word: str) -> bool:
-        return word in map(canonicalize_name, self.packages)
+        return any(canonicalize_name(each) == word for each in self.packages)
 
     def frees(self, wheel: Wheel) -> bool:
         """A package that is released in step with another moves with it."""

@@ -41,7 +41,7 @@ def offers(problem: Problem, suspects: Sequence[str], python_matters: bool) -> l
         jobs.append(trials.python())
     with ThreadPoolExecutor(3) as pool:
         try:
-            found = [offer for some in pool.map(list, jobs) for offer in some]
+            found = [offer for some in pool.map(list[Offer], jobs) for offer in some]
         finally:
             trials.abandoned = True
     trials.abandoned = False

@@ -132,8 +132,7 @@ def _compile(
 
     if index.router and index.router.failures:
         raise index.router.failures[0]
-    lines = (line for line in fetch.redact(result.stderr).splitlines() if not line.startswith("warning:"))
-    text = "\n".join(lines).strip()
+    text = re.sub(r"(?m)^warning:.*\n", "", fetch.redact(result.stderr)).strip()
     if "No solution found" in text and not re.search(r"\b40[13] (Unauthorized|Forbidden)", text):
         raise Unsolvable(_plain(text))
     raise SurroundingsError(
