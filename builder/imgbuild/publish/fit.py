@@ -9,7 +9,7 @@ from pathlib import Path
 from packaging.version import Version
 
 from imgbuild.errors import BadInput
-from imgbuild.probe.host import _ask_driver as _ask
+from imgbuild.probe import host_gpus
 from imgbuild.publish.evidence import Evidence
 from imgbuild.publish.findings import Finding
 from imgbuild.solve import gpu_architecture, runs_on
@@ -44,7 +44,7 @@ def find_host(gpus: Sequence[str], driver: str | None, wanted_platform: str | No
 
 
 def _ask_driver() -> tuple[str | None, tuple[str, ...]]:
-    if gpus := [gpu for gpu in _ask()[0] if _DRIVER.fullmatch(gpu.driver)]:
+    if gpus := [gpu for gpu in host_gpus() if _DRIVER.fullmatch(gpu.driver)]:
         return gpus[0].driver, tuple(dict.fromkeys(gpu.architecture for gpu in gpus))
     # An old driver's nvidia-smi has no compute_cap.
     found = _DRIVER.search(_KERNEL_MODULE.read_text()) if _KERNEL_MODULE.exists() else None

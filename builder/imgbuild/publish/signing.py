@@ -2,6 +2,7 @@
 
 import getpass
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,11 +11,12 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.errors import BadInput, ImgbuildError, SurroundingsError
 from imgbuild.files import scratch_dir
 from imgbuild.progress import step
 from imgbuild.registry import Repository, tool_environment
 
+_ask = cache(getpass.getpass)
 _CONDA_SPEC = "cosign>=3.0.4,<4"
 _LEGACY_FLAGS = ("--new-bundle-format", "--use-signing-config")
 """Turned off where cosign has them. Its tag format is the one that cosign 2, cosign 3 and Podman all read."""
@@ -39,11 +41,7 @@ class Signer:
         with step("Signing"):
             result = _run(repository, "sign", options, digests, password)
         if result.returncode:
-            kind = BadInput if "key" in _last_line(result).lower() else SurroundingsError
-            raise kind(
-                f"cosign could not sign: {_last_line(result)}",
-                "Check --key and COSIGN_PASSWORD, then run the command again. No release tag has moved.",
-            )
+            raise _failure(result, "sign", "Check that --key is the private key, and COSIGN_PASSWORD.")
 
 
 @dataclass(frozen=True)
@@ -74,11 +72,7 @@ class Trust:
             options += [f"--certificate-chain={self.ca}", "--insecure-ignore-tlog", "--insecure-ignore-sct"]
         result = _run(repository, "verify", options, digests)
         if result.returncode and not any(words in result.stderr for words in _REJECTIONS):
-            kind = BadInput if "key" in _last_line(result).lower() else SurroundingsError
-            raise kind(
-                f"cosign could not check the signatures: {_last_line(result)}",
-                "Check that --key is the public key, and that the registry is up.",
-            )
+            raise _failure(result, "check the signatures", "Check that --key is the public key.")
         return result.returncode == 0
 
     def __str__(self) -> str:
@@ -97,7 +91,7 @@ def find_signer(key: str | None, certificate: Path | None) -> Signer:
 
 def find_trust(key: str | None, identity: str | None, issuer: str | None, ca: Path | None) -> Trust | None:
     """An empty value is an error, lest an unset shell variable turn the check off."""
-    if key is identity is issuer is ca is None:
+    if all(value is None for value in (key, identity, issuer, ca)):
         return None
     by_key = key and not (identity or issuer or ca)
     if not by_key and not (identity and issuer and not key):
@@ -114,12 +108,11 @@ def _require_files(*files: str | Path | None) -> None:
             raise BadInput(f"{shown} is not a file", "`cosign generate-key-pair` makes a key.")
 
 
-@cache
 def _password(key: str) -> str:
     """Asked for here, because cosign's own prompt would be captured with its output."""
     if "COSIGN_PASSWORD" in os.environ or not (sys.stdin.isatty() and Path(key).is_file()):
         return os.environ.get("COSIGN_PASSWORD", "")
-    return getpass.getpass(f"Password for {key}: ")
+    return _ask(f"Password for {key}: ")
 
 
 @cache
@@ -144,6 +137,10 @@ def _run(
         )
 
 
-def _last_line(result: "subprocess.CompletedProcess[str]") -> str:
-    lines = result.stderr.strip().splitlines() or [f"exit status {result.returncode}"]
-    return lines[-1].removeprefix("error during command execution: ")
+def _failure(result: "subprocess.CompletedProcess[str]", doing: str, key_remedy: str) -> ImgbuildError:
+    cause = result.stderr.rpartition("error during command execution: ")[2]
+    cause = re.sub(r"^signing \[.*?\]: ", "", " ".join(cause.split()))[-500:]
+    message = f"cosign could not {doing}: {cause or f'exit status {result.returncode}'}"
+    if re.search(r"(reading|loading|public) key|getting signer", cause):
+        return BadInput(message, key_remedy)
+    return SurroundingsError(message, "Run the command again when the registry is back.")

@@ -140,9 +140,9 @@ def _check_receipts(evidence: Evidence, require_gpu: bool) -> Iterator[Finding]:
     if not proof.missing:
         yield Finding("tested", "passed", f"passed on {_models(proof)}")
     elif evidence.waived:
-        status = "failed" if require_gpu else "warning"
         remedy = "`imgbuild probe REF --require-gpu` tries it on this host."
-        yield Finding("tested", status, f"{lacking}: its publisher waived the GPU tier", remedy)
+        summary = f"{lacking}: its publisher waived the GPU tier"
+        yield Finding("tested", "failed" if require_gpu else "warning", summary, remedy)
     else:
         remedy = "It is only a candidate. Run `imgbuild probe REF --require-gpu` on such a GPU."
         yield Finding("tested", "failed", lacking, remedy)
