@@ -1,1 +1,93 @@
 """Small images, built by imgbuild."""
+
+import hashlib
+import json
+import textwrap
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import pytest
+
+from imgbuild.oci import Store, member_path, read_layer
+from support.cli import imgbuild
+
+SMALL = "cuda: 12.1\ncudnn: none\nlibraries: [cudart]\n"
+"""A real stack of under 1 MB."""
+
+
+@dataclass
+class Project:
+    """A user's repository, and the engine that they use. Calling it runs imgbuild there."""
+
+    folder: Path
+    running: object = None
+    env: dict = field(default_factory=dict)
+
+    def spec(self, name, text=""):
+        """Write a spec. One without `extends` or `cuda` gets the small stack."""
+        text = textwrap.dedent(text)
+        path = self.folder / "images" / f"{name}.yaml"
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(text if "extends:" in text or "cuda:" in text else SMALL + text)
+        return path
+
+    def environment(self):
+        return {**(self.running.env if self.running else {}), **self.env}
+
+    def __call__(self, *args, env=None, **options):
+        return imgbuild(*args, cwd=self.folder, env={**self.environment(), **(env or {})}, **options)
+
+    def build(self, name, *args, **options):
+        """Build without probing, and return the image of record."""
+        result = json.loads(self("build", name, "--no-probe", "--json", *args, **options).stdout)
+        image = Store().get(result["image"])
+        assert image.id == result["image_id"]
+        return image
+
+    def shell(self, name, script):
+        return self("run", name, "--", "sh", "-ec", script).stdout
+
+
+@dataclass(frozen=True)
+class SmallImage:
+    name: str
+    tag: str
+    project: Project
+    result: dict
+    """What `build --json` printed."""
+
+
+@pytest.fixture(scope="session")
+def small_image(podman, tmp_path_factory):
+    """Built and probed on the `podman` fixture. It also keeps the os stage's layers in that engine."""
+    project = Project(tmp_path_factory.mktemp("small"), podman)
+    project.spec("small")
+    result = json.loads(project("build", "small", "--json").stdout)
+    return SmallImage("small", result["image"], project, result)
+
+
+@pytest.fixture
+def project(tmp_path, podman, small_image):
+    return Project(tmp_path / "project", podman)
+
+
+def file_tree(image):
+    """Each path in an image, with its type, mode, owner, and its link's target or its content's hash."""
+    tree = {}
+    for layer in image.layers:
+        with read_layer(Store(), layer) as archive:
+            for member in archive:
+                path = member_path(member.name)
+                folder, _, name = path.rpartition("/")
+                if name.startswith(".wh."):
+                    gone = folder if name == ".wh..wh..opq" else f"{folder}/{name[4:]}"
+                    tree = {key: value for key, value in tree.items() if not f"{key}/".startswith(f"{gone}/")}
+                elif member.islnk():
+                    tree[path] = tree[member_path(member.linkname)]
+                else:
+                    content = member.linkname
+                    if member.isreg():
+                        content = hashlib.file_digest(archive.extractfile(member), "sha256").hexdigest()
+                    mode = 0o777 if member.issym() else member.mode & 0o7777
+                    tree[path] = (member.type, mode, member.uid, member.gid, content)
+    return tree

@@ -2,6 +2,8 @@
 
 import shutil
 import subprocess
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 
 from imgbuild.base.mirrors import apt_mirror
@@ -40,6 +42,15 @@ Dir::Etc::PreferencesParts "{root}/none";
 
 
 def download_debs(base: Base, architecture: str, root: Path) -> list[Path]:
+    # Without usr-is-merged, apt meets bookworm's need for a merged /usr with usrmerge and all of Perl.
+    merged = ["usr-is-merged"] if base.suite == "bookworm" else []
+    apt = private_apt(base, architecture, root)
+    apt("install", "--download-only", "--yes", "?essential", "?priority(required)", "apt", *merged)
+    return sorted((root / "archives").glob("*.deb"))
+
+
+def private_apt(base: Base, architecture: str, root: Path) -> Callable[..., None]:
+    """An apt-get for the base's suite, with fresh lists, that keeps all its state in `root`."""
     mirror = apt_mirror(base, from_host=True)
     if mirror is None or not (shutil.which("apt-get") and shutil.which("dpkg-deb") and _KEYRING.exists()):
         raise SurroundingsError(
@@ -52,12 +63,8 @@ def download_debs(base: Base, architecture: str, root: Path) -> list[Path]:
     (root / "status").touch()
     (root / "sources.list").write_text(mirror.sources(base))
     (root / "apt.conf").write_text(_CONFIG.format(root=root, architecture=architecture))
-
-    # Without usr-is-merged, apt meets bookworm's need for a merged /usr with usrmerge and all of Perl.
-    merged = ["usr-is-merged"] if base.suite == "bookworm" else []
     _apt(root, "update")
-    _apt(root, "install", "--download-only", "--yes", "?essential", "?priority(required)", "apt", *merged)
-    return sorted((root / "archives").glob("*.deb"))
+    return partial(_apt, root)
 
 
 def _apt(root: Path, *arguments: str) -> None:

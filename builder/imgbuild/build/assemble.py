@@ -4,7 +4,6 @@ import io
 import json
 import tarfile
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack
 from dataclasses import dataclass
 
 from imgbuild import layers, progress
@@ -12,7 +11,7 @@ from imgbuild.build.config import Step, created_at, finished, runtime_config, st
 from imgbuild.build.stages import Job, steps_image
 from imgbuild.build.wheels import generations
 from imgbuild.engine import Run
-from imgbuild.engine.jobs import layer_from_container, load_checked, loaded
+from imgbuild.engine.jobs import layer_from_container, load_checked
 from imgbuild.files import scratch_dir
 from imgbuild.lock.model import Wheel
 from imgbuild.oci import Image, Layer, read_files
@@ -38,38 +37,35 @@ def assemble(job: Job, parts: Parts, epoch: int | None) -> Image:
     # Every file written from here on is younger than the os stage, so each gets the same time.
     file_time = min(created, created_at(parts.os.settings))
 
-    # Each temporary tag is held to the end, since the engine would drop its layers with it.
-    with ExitStack() as held:
-        bytecode = _bytecode(job, parts, held)
-        image = stacked(store, parts.os, list(_stack_steps(job, parts, bytecode)))
-        stack = held.enter_context(loaded(engine, store, image))
-        with progress.step("Wiring the loader"):
-            wiring = layers.normalise_layer(store, _wiring_layer(job, stack), file_time)
-            image = stacked(store, image, [("loader wiring", wiring)])
+    bytecode = _bytecode(job, parts)
+    image = stacked(store, parts.os, list(_stack_steps(job, parts, bytecode)))
+    stack = job.load(image)
+    with progress.step("Wiring the loader"):
+        wiring = layers.normalise_layer(store, _wiring_layer(job, stack), file_time)
+        image = stacked(store, image, [("loader wiring", wiring)])
 
-        if spec.user or spec.workdir or spec.copy or spec.run or spec.template:
-            built = steps_image(job, image)
-            added = [
-                layers.normalise_layer(store, layer, file_time) for layer in built.layers[len(image.layers) :]
-            ]
-            image = stacked(store, image, [("a step of the spec", layer) for layer in added])
-            config = built.settings["config"]
-        else:
-            config = runtime_config(image.settings.get("config") or {}, job.recipe)
+    if spec.user or spec.workdir or spec.copy or spec.run or spec.template:
+        built = steps_image(job, image)
+        added = [
+            layers.normalise_layer(store, layer, file_time) for layer in built.layers[len(image.layers) :]
+        ]
+        image = stacked(store, image, [("a step of the spec", layer) for layer in added])
+        config = built.settings["config"]
+    else:
+        config = runtime_config(image.settings.get("config") or {}, job.recipe)
 
-        image = finished(store, image, config, _fact_labels(job, image) | spec.labels, created)
-        load_checked(engine, store, image, job.recipe.tag)
+    image = finished(store, image, config, _fact_labels(job, image) | spec.labels, created)
+    load_checked(engine, store, image, job.recipe.tag)
     return image
 
 
-def _bytecode(job: Job, parts: Parts, held: ExitStack) -> Mapping[Wheel, Layer]:
+def _bytecode(job: Job, parts: Parts) -> Mapping[Wheel, Layer]:
     # Bytecode is the same across a minor version's patch releases, and across bases.
     python = f"cpython {job.recipe.stack.python}"
     cached = layers.cached_bytecode(job.store, python, parts.wheels)
     if cached is not None:
         return cached
-    reference = held.enter_context(loaded(job.engine, job.store, parts.os))
-    return layers.bytecode_layers(job.store, job.engine, reference, python, parts.wheels)
+    return layers.bytecode_layers(job.store, job.engine, job.load(parts.os), python, parts.wheels)
 
 
 def _stack_steps(job: Job, parts: Parts, bytecode: Mapping[Wheel, Layer]) -> Iterator[Step]:

@@ -1,7 +1,8 @@
 """From a spec to a probed image."""
 
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 import imgbuild
@@ -68,8 +69,7 @@ def build_image(spec: Spec, engine: Engine, options: Options | None = None) -> B
     """Lock if needed, build, tag the image in `engine` and in the cache, and probe it."""
     options = options or Options()
     epoch = source_date_epoch()
-    with cache_in_use():
-        job = _job(spec, engine, options)
+    with _job(spec, engine, options) as job:
         try:
             image = _image(job, _parts(job, options), epoch)
         except DamagedLayer as error:
@@ -99,16 +99,17 @@ def build_images(
 def fetch_inputs(spec: Spec, engine: Engine, options: Options | None = None) -> Recipe:
     """Put all that an offline build needs into the cache. The engine installs the OS packages."""
     options = options or Options()
-    with cache_in_use():
-        job = _job(spec, engine, options)
+    with _job(spec, engine, options) as job:
         _parts(job, options)
     return job.recipe
 
 
-def _job(spec: Spec, engine: Engine, options: Options) -> Job:
+@contextmanager
+def _job(spec: Spec, engine: Engine, options: Options) -> Iterator[Job]:
     platform = choose_platform(spec, options.platform)
     recipe = Recipe(spec, ensure_lock(spec, locked=options.locked, offline=options.offline), platform)
-    return Job(recipe, render(recipe), Store(), engine, options.offline)
+    with cache_in_use(), ExitStack() as held:
+        yield Job(recipe, render(recipe), Store(), engine, options.offline, held)
 
 
 def _parts(job: Job, options: Options) -> Parts:

@@ -1,6 +1,7 @@
 """The parts of the Dockerfile that only an engine can run, each on the least that it needs."""
 
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass
 
 from imgbuild import progress
@@ -28,6 +29,11 @@ class Job:
     store: Store
     engine: Engine
     offline: bool
+    held: ExitStack
+    """Temporary tags, kept to the end because the engine drops their layers with them."""
+
+    def load(self, image: Image) -> str:
+        return self.held.enter_context(loaded(self.engine, self.store, image))
 
 
 def os_image(job: Job, newer_than: int | None) -> Image:
@@ -83,9 +89,9 @@ def _cached_section(job: Job, parent: Image, section: str, title: str, newer_tha
 
 def _build_section(job: Job, parent: Image, section: str, files: Files) -> Image:
     bootstrapped = parent.labels.get(SOURCE_LABEL) == "bootstrap"
+    start = job.load(parent)
+    tag = job.held.enter_context(temporary_tag(job.engine))
     with (
-        loaded(job.engine, job.store, parent) as start,
-        temporary_tag(job.engine) as tag,
         scratch_dir() as folder,
         build_secrets(job.recipe, bootstrapped=bootstrapped) as secrets,
     ):

@@ -4,6 +4,7 @@ Command modules import the rest of imgbuild inside their functions, so that `--h
 """
 
 import errno
+import io
 import signal
 import sys
 
@@ -15,6 +16,8 @@ INTERRUPTED = 130
 def main() -> None:
     from imgbuild.cli.app import app
 
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     # A cancelled CI job must clean up as Ctrl-C does.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:

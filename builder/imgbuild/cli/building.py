@@ -99,7 +99,7 @@ def build(
 
     specs = chosen_specs(names, everything)
     options = Options(locked, offline, refresh_os, not no_probe, platform)
-    found = find_engine(engine)
+    found = find_engine(engine, offline=offline)
     outcomes: dict[str, Built | ImgbuildError]
     if len(specs) == 1 and not everything:
         built = build_image(specs[0], found, options)

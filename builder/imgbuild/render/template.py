@@ -66,11 +66,7 @@ def _render_fork(environment: jinja2.Environment, path: Path, values: Mapping[st
         lines = [
             frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
         ]
-        reason = (
-            f"only {STOCK} can be included, not {error}"
-            if isinstance(error, jinja2.TemplateNotFound)
-            else error
-        )
+        reason = f"{error} cannot be included" if isinstance(error, jinja2.TemplateNotFound) else error
         raise BadInput(f"{Origin(path, (lines[-1] if lines else 1) or 1)}: {reason}", _HELP) from error
 
 

@@ -1,0 +1,102 @@
+"""The rendered context, built with no imgbuild, against the spliced build."""
+
+import os
+import re
+import subprocess
+
+import pytest
+
+from imgbuild.base import base_image
+from imgbuild.engine.jobs import loaded, temporary_tag
+from imgbuild.oci import Store, read_files
+from support.images import Project, file_tree
+from support.locks import BOOKWORM
+from support.wheels import make_wheel
+
+pytestmark = pytest.mark.engine
+
+AWKWARD = r"""it's "quoted" $HOME ${PATH} {{ x }} %{y} `id` \n back\\slash \ naïve 日本語 #end\ """.strip()
+
+SPEC = r"""
+description: &text >-
+  TEXT
+packages: [./wheels/tool-1.0-py3-none-any.whl, six==1.16.0]
+env: {AWKWARD: *text, EMPTY: ""}
+labels: {awkward: *text}
+path: ["/srv/a b/$bin"]
+library_paths: [/srv/lib]
+entrypoint: [env]
+""".replace("TEXT", AWKWARD)
+
+STEPS = r"""
+extends: plain
+user: app
+workdir: /srv/$work dir
+copy: {"data [1].txt": "/srv/it's $here/"}
+cmd: [printenv, AWKWARD]
+"""
+
+# Each installer writes these in its own way, or the os stage has its own time in them.
+BOOKKEEPING = re.compile(
+    r".*\.dist-info/(RECORD|INSTALLER)|.*\.pyc|/opt/venv/bin/tool|/etc/ssl/certs/ca-certificates\.crt"
+)
+# pip compiles NVIDIA's empty modules too, and engines leave their mount points behind.
+ONLY_IN_ONE = re.compile(
+    r".*\.dist-info/REQUESTED|.*/nvidia/(.*/)?__pycache__.*|/(dev|proc|sys|run)(/.*)?|/etc/(hosts|hostname|resolv\.conf)|/"
+)
+
+
+def comparable(image):
+    return {
+        path: entry[:-1] if BOOKKEEPING.fullmatch(path) else entry
+        for path, entry in file_tree(image).items()
+        if not ONLY_IN_ONE.fullmatch(path)
+    }
+
+
+def settings(image):
+    config = image.settings["config"]
+    env = dict(entry.split("=", 1) for entry in config["Env"])
+    return env, *(config.get(key) or None for key in ("User", "WorkingDir", "Entrypoint", "Cmd"))
+
+
+def plain_build(project, name, tag):
+    engine, store = project.running.engine, Store()
+    project("render", name, "-o", name)
+    ca = ["--secret", f"id=ca,src={os.environ['SSL_CERT_FILE']}"] if "SSL_CERT_FILE" in os.environ else []
+    with loaded(engine, store, base_image(BOOKWORM, "linux/amd64", store, engine)) as base:
+        command = [*engine.cli(), "build", "--network=host", *ca, f"--build-arg=BASE_IMAGE={base}", "-t", tag]
+        env = {**os.environ, **project.environment(), "DOCKER_BUILDKIT": "1"}
+        result = subprocess.run([*command, project.folder / name], env=env, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
+    return engine.export(tag, store)
+
+
+@pytest.mark.parametrize("fixture", ["podman", "docker_classic"])
+def test_the_spliced_image_equals_the_plain_one(request, tmp_path, fixture):
+    project = Project(tmp_path, request.getfixturevalue(fixture))
+    project.spec("plain", SPEC)
+    project.spec("steps", STEPS).with_name("data [1].txt").write_text("data")
+    files = {
+        "tool/__init__.py": "def main():\n    print('tool ran')\n",
+        "tool-1.0.data/data/share/tool/notes.txt": "notes",
+        "tool-1.0.data/headers/tool.h": "int tool;",
+        "tool-1.0.data/scripts/raw": "#!python\nprint('raw ran')\n",
+    }
+    make_wheel(tmp_path / "images/wheels", "tool", files=files, scripts={"tool": "tool:main"})
+
+    for name in ("plain", "steps"):
+        spliced = project.build(name)
+        with temporary_tag(project.running.engine) as tag:
+            plain = plain_build(project, name, tag)
+        assert comparable(spliced) == comparable(plain)
+        assert settings(spliced) == settings(plain)
+        for image in (spliced, plain):
+            assert settings(image)[0]["AWKWARD"] == AWKWARD
+            assert settings(image)[0]["PATH"].startswith("/srv/a b/$bin:/opt/venv/bin:")
+            assert image.labels["awkward"] == image.labels["org.opencontainers.image.description"] == AWKWARD
+
+    assert plain.settings["config"]["WorkingDir"] == "/srv/$work dir"
+    assert read_files(Store(), plain, ["/srv/it's $here/data [1].txt"]).popitem()[1] == b"data"
+    assert project("run", "steps").stdout == f"{AWKWARD}\n"
+    assert project.shell("plain", "tool; pip uninstall -qy tool; ! command -v tool") == "tool ran\n"

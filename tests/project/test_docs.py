@@ -1,0 +1,60 @@
+"""The manual's examples: each spec loads, each command parses, and the walk-throughs run."""
+
+import os
+import re
+import shlex
+import subprocess
+import sys
+
+import pytest
+import typer.main
+
+from imgbuild.cli.app import app
+from imgbuild.render import render_context
+from imgbuild.spec import load_spec
+from support.cli import COMMAND, ROOT
+from support.locks import make_lock
+
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_command_parses(page):
+    group = typer.main.get_command(app)
+    lines = "".join(blocks(page, "sh")).replace("\\\n", " ")
+    for line in re.findall(r"(?m)^(?:\w+=\S+ )*(?:\./)?imgbuild (\w[^|>&\n]*)", lines):
+        name, *arguments = shlex.split(line, comments=True)
+        assert group.commands[name].make_context(name, arguments).args == []
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_each_link_leads_somewhere(page):
+    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text())
+    assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_forking_specs_and_template_render(tmp_path):
+    page = ROOT / "docs/forking.md"
+    (tmp_path / "Dockerfile.j2").write_text(blocks(page, "jinja")[0])
+    for text in blocks(page, "yaml"):
+        (tmp_path / "example.yaml").write_text(text)
+        assert render_context(load_spec(str(tmp_path / "example.yaml")), make_lock())["Dockerfile"]
+
+
+@pytest.mark.engine
+def test_the_walk_throughs_run(project, registry, tmp_path):
+    """As printed, in an empty repository, except that the parent is a small image and the registry local."""
+    project.spec("cu121-cudnn8-runtime")
+    launcher = f'imgbuild() {{ {shlex.join(COMMAND)} "$@"; }}\n'
+    script = launcher + blocks(ROOT / "docs/forking.md", "sh")[0].replace("registry.example", registry.host)
+    env = {**os.environ, **project.environment()}
+    subprocess.run(["sh", "-ec", script], cwd=project.folder, env=env, check=True)
+    assert "acme-base" in registry.tags("gpu")
+
+    program = blocks(ROOT / "docs/commands.md", "python")[0].replace("registry.example", registry.host)
+    printed = subprocess.check_output([sys.executable, "-c", program], cwd=project.folder, env=env, text=True)
+    assert printed.splitlines()[0].endswith("passed not-run")
