@@ -4,6 +4,7 @@ import json
 import shutil
 import subprocess
 import tarfile
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -110,3 +111,14 @@ def test_a_refused_password_is_not_shown(channel):
     with pytest.raises(SurroundingsError, match="IMGBUILD_CONDA_CHANNEL") as caught:
         fetch.conda_solve(["tool"])
     assert "channel-secret" not in str(caught.value)
+
+
+def test_a_silent_channel_is_given_up_on(channel, configure):
+    configure(PIP_TIMEOUT=0.1, PIP_RETRIES=0)
+    ended = threading.Event()
+    channel.intercept = lambda request: ended.wait()
+    try:
+        with pytest.raises(SurroundingsError, match="cannot read the conda channel"):
+            fetch.conda_solve(["tool"])
+    finally:
+        ended.set()

@@ -90,8 +90,9 @@ def test_an_exact_name_wins_over_any_pattern():
     ]
 
 
-def test_another_build_in_a_local_folder_is_passed_over(index, publish, configure, tmp_path):
-    publish(tmp_path / "wheels", build=1)
+@pytest.mark.parametrize("size", [100, 200])
+def test_another_build_in_a_local_folder_is_passed_over(index, publish, configure, tmp_path, size):
+    publish(tmp_path / "wheels", size=size, build=1)
     configure(PIP_FIND_LINKS=tmp_path / "wheels")
     file = publish(index.folder)
     assert fetch.fetch_file(file, SPEC).read_bytes() == (index.folder / file.filename).read_bytes()
@@ -104,6 +105,14 @@ def test_a_local_folder_serves_even_offline(index, publish, configure, tmp_path,
     configure(**{variable: folder.as_uri()})
     assert fetch.fetch_file(file, SPEC, offline=True).is_file()
     assert not index.requests
+
+
+def test_a_local_index_may_link_to_its_files(index, publish, configure, tmp_path):
+    file = publish(tmp_path / "packages")
+    (tmp_path / "simple/tool").mkdir(parents=True)
+    (tmp_path / "simple/tool/index.html").write_text(f'<a href="../../packages/{file.filename}">x</a>')
+    configure(PIP_EXTRA_INDEX_URL=(tmp_path / "simple").as_uri())
+    assert fetch.fetch_file(file, SPEC).is_file()
 
 
 def test_a_failing_extra_index_does_not_hide_the_default_one(index, publish, configure, tmp_path):

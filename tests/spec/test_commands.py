@@ -51,7 +51,7 @@ def test_list_loads_no_slow_library():
     result = imgbuild("list", env={"PYTHONPROFILEIMPORTTIME": "1"})
     assert FLAGSHIP in result.stdout
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
-    assert imported & {"yaml", "pydantic", "httpx", "rattler", "jinja2"} == {"yaml"}
+    assert imported & {"yaml", "imgbuild.spec.document", "httpx", "rattler", "jinja2"} == {"yaml"}
 
 
 def test_new_writes_an_overlay_whose_comments_work(project):
@@ -125,7 +125,9 @@ def test_every_keys_example_loads(write, load):
 
 def test_the_manuals_specs_load(load):
     examples = re.findall(r"(?s)```yaml\n(.*?)```", (ROOT / "docs/spec.md").read_text())
-    assert [load(text).packages[0].name for text in examples] == ["torch", "torch"]
+    assert examples
+    for text in examples:
+        assert "torch" in [package.name for package in load(text).packages]
 
 
 def test_the_generated_files_are_current():

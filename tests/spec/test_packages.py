@@ -26,6 +26,8 @@ def test_requirements_are_normalised(load, typed, expected):
         ("torch 2.3.1", "Did you mean torch==2.3.1?"),
         ("pip install torch", "List only the packages"),
         ("git+https://example.com/a.git", "pip wheel"),
+        ("-torch", "a space after each dash"),
+        ("a @ file://[/a.whl", "there is no file"),
         ("./project", "pip wheel"),
         ("a-1.0.tar.gz", "pip wheel"),
         ("requirements.txt", "under `requirements`"),

@@ -126,6 +126,7 @@ ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n i
         ("apt: " + "[" * 100_000, "16 levels"),
         (ALIAS_TOWER, "16 levels"),
         (LAUGHS, "10,000 values"),
+        (f"packages: [&a {'a ' * 5_000}, {'*a, ' * 50}]", "64 KiB"),
         (f"run: [&a {'x' * 10_000}, {'*a, ' * 200}]", "1,048,576 characters"),
         (f"env: {{A: {'x' * (limits.VALUE_BYTES + 1)}}}", "16 KiB"),
     ],

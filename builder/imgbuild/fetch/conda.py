@@ -1,6 +1,7 @@
 """Solving against conda-forge, and installing its programs into the cache."""
 
 import asyncio
+import errno
 import json
 import os
 import shutil
@@ -18,6 +19,7 @@ from imgbuild.fetch.cache import sha256_of
 from imgbuild.fetch.channel import ToolPackage, channel_index
 from imgbuild.fetch.credentials import origin, redact
 from imgbuild.fetch.fetching import fetch_files
+from imgbuild.fetch.transfer import DiskFull
 from imgbuild.fetch.user_config import index_settings
 from imgbuild.files import scratch_dir, write_atomic
 from imgbuild.paths import cache_dir
@@ -47,10 +49,17 @@ def conda_solve(specs: Sequence[str], **options: Any) -> "list[RepoDataRecord]":
             "If you use a mirror of conda-forge, check that it is complete.",
         ) from None
     except (exceptions.GatewayError, exceptions.FetchRepoDataError) as error:
+        _raise_if_disk_full(error)
         raise SurroundingsError(
             redact(f"cannot read the conda channel {channel} ({error})"),
             "Check the network, or name a mirror of conda-forge in IMGBUILD_CONDA_CHANNEL.",
         ) from None
+
+
+def _raise_if_disk_full(error: Exception) -> None:
+    """rattler's errors carry the system's only as text."""
+    if f"(os error {errno.ENOSPC})" in str(error):
+        raise DiskFull("conda-forge's files") from None
 
 
 def _client() -> "Client":
@@ -175,6 +184,7 @@ def _install(entries: list[dict[str, Any]], archives: Path, prefix: Path) -> Non
             asyncio.run(run(unpacked))
     except (exceptions.InstallerError, exceptions.IoError) as error:
         shutil.rmtree(prefix, ignore_errors=True)
+        _raise_if_disk_full(error)
         raise SurroundingsError(
             f"cannot install into {prefix}: {error}",
             "Check that its disk has room, then run the command again.",

@@ -34,7 +34,7 @@ def redact(text: str) -> str:
     """The text without URLs' credentials, their query strings, or any password from the configuration."""
     for secret in sorted(_secrets.copy(), key=len, reverse=True):
         text = text.replace(secret, "****")
-    text = re.sub(r"(?<=://)[^/\s]*@", "****@", text)
+    text = re.sub(r"(?<=://)[^/\s]*@(?!sha256:)", "****@", text)
     text = re.sub(r"(://[^\s/]+/t/)[^\s/]+", r"\1****", text)  # A conda channel's token.
     return re.sub(r"(://[^\s?]+\?)[^\s'\"`)]+", r"\1****", text)
 

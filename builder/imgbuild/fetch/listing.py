@@ -1,6 +1,7 @@
 """What an index offers for a project, by the simple repository API, in HTML or JSON."""
 
 import json
+import os
 import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -90,14 +91,13 @@ def read_page(
 
 
 def _read_folder(path: Path) -> list[IndexFile]:
-    page = path / "index.html" if path.is_dir() else path
-    files = (
-        [IndexFile(wheel.name, wheel.as_uri()) for wheel in sorted(path.glob("*.whl"))]
-        if path.is_dir()
-        else []
-    )
-    linked = _Links(page.as_uri()).read(page.read_text(errors="replace")) if page.is_file() else []
-    return list({file.filename: file for file in files + linked}.values())
+    """As for pip, a folder that this user cannot read counts as empty."""
+    wheels = sorted(path.glob("*.whl")) if os.path.isdir(path) else []
+    files = [IndexFile(wheel.name, wheel.as_uri()) for wheel in wheels]
+    page = path / "index.html" if os.path.isdir(path) else path
+    if page.suffix in (".html", ".htm") and os.access(page, os.R_OK):
+        files += _Links(page.as_uri()).read(page.read_text(errors="replace"))
+    return list({file.filename: file for file in files}.values())
 
 
 def _from_json(entry: dict[str, Any], page: str) -> IndexFile:

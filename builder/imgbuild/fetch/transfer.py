@@ -18,6 +18,7 @@ from imgbuild.fetch.network import Stopped, retrying
 from imgbuild.fetch.settings import IndexSettings
 from imgbuild.files import atomic_file
 from imgbuild.lock.model import LockedFile
+from imgbuild.paths import cache_dir
 from imgbuild.progress import Advance, format_size
 
 _CHUNK = 1 << 20
@@ -34,9 +35,9 @@ class WrongHash(SurroundingsError):
 
 
 class DiskFull(SurroundingsError):
-    def __init__(self, file: LockedFile, folder: Path) -> None:
+    def __init__(self, what: str) -> None:
         super().__init__(
-            f"the disk is full: {folder} has no room for {file.filename} ({format_size(file.size)})",
+            f"the disk is full: {cache_dir()} has no room for {what}",
             "Free space with `imgbuild prune`, or set IMGBUILD_CACHE to a larger disk. "
             "The next run carries on.",
         )
@@ -68,11 +69,15 @@ class Transfer:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT):
                 raise
             self.partial.unlink(missing_ok=True)
-            raise DiskFull(self.file, self.path.parents[1]) from None
+            raise DiskFull(f"{self.file.filename} ({format_size(self.file.size)})") from None
 
     def _copy(self, url: str) -> None:
         """This keeps off the partial file: a folder's other build must not cost a half-done download."""
-        with local_path(url).open("rb") as source, atomic_file(self.path) as target:
+        original = local_path(url)
+        # Another size means another build, which is not worth copying first.
+        if original.stat().st_size != self.file.size and (found := sha256_of(original)) != self.file.sha256:
+            raise WrongHash(self.file, url, found)
+        with original.open("rb") as source, atomic_file(self.path) as target:
             found = self._pour(iter(lambda: source.read(_CHUNK), b""), target, hashlib.sha256())
             if found != self.file.sha256:
                 raise WrongHash(self.file, url, found)
@@ -100,7 +105,7 @@ class Transfer:
             if have and response.status_code == 206 and not continues:
                 self.partial.unlink()
                 raise httpx.RemoteProtocolError("the server sent another range than the one asked for")
-            with self.partial.open("r+b" if continues else "wb") as target:
+            with self.partial.open("r+b") if continues else self.partial.open("wb") as target:
                 digest = hashlib.file_digest(target, "sha256") if continues else hashlib.sha256()
                 found = self._pour(response.iter_bytes(), target, digest)
             unframed = {"content-length", "transfer-encoding"}.isdisjoint(response.headers.keys())

@@ -1,6 +1,7 @@
 """How large a spec may be. Each limit is far above real use, and bounds the time that a refusal takes."""
 
 SPEC_BYTES = 256 * 1024
+PACKAGES_BYTES = 64 * 1024
 REQUIREMENTS_BYTES = 4 * 1024 * 1024
 NESTING = 16
 VALUES = 10_000

@@ -27,7 +27,7 @@ def project_specs() -> list[Spec]:
 
 
 def _load(references: Iterable[str]) -> list[Spec]:
-    # Imported here because pydantic is slow to start, and `list` and completion do without it.
+    # Imported here because the model is slow to build, and `list` and completion do without it.
     from imgbuild.spec.merging import read_spec
 
     try:

@@ -3,8 +3,9 @@
 import os
 import re
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
@@ -16,6 +17,8 @@ from imgbuild.spec.text import InvalidAt, read_text
 
 _COMMENT = re.compile(r"(^|\s)#.*")
 _LOCAL_WHEEL = re.compile(r"(?:[\w.-]+(?P<extras>\[[^]]*\])?\s*@\s*)?(?P<path>.+\.whl)(?P<more>\[[^]]*\])?")
+# A comma stays in a word between extras, and before another version bound.
+_WORD = re.compile(r"(?:\[[^][]*\]|[^\s,]|,(?=[<>=!~]))+")
 _BUILD_A_WHEEL = "Make a wheel of it (`pip wheel` or `pip download`), and give that file's path."
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--trusted-host")
 # imgbuild installs nothing but wheels, and always by hash.
@@ -23,6 +26,12 @@ _ALREADY_SO = ("--only-binary", "--prefer-binary", "--require-hashes")
 
 
 def listed_packages(entries: list[tuple[str, Origin]], problems: list[Problem]) -> list[Package]:
+    if sum(len(text) for text, _ in entries) > limits.PACKAGES_BYTES:
+        message = f"packages: the list is over the limit of {limits.PACKAGES_BYTES // 1024} KiB"
+        problems.append(
+            Problem(entries[0][1], message, "Move it to a file, and name that under `requirements`.")
+        )
+        return []
     joined: list[tuple[str, Origin]] = []
     for text, origin in entries:
         # In [torch>=2.3,<2.5] YAML ends the entry at the comma.
@@ -46,7 +55,7 @@ def _entry(text: str, origin: Origin) -> list[Package]:
     try:
         return [_package(text, origin)]
     except Invalid as fault:
-        words = re.split(r",?\s+|,(?=[A-Za-z][^\]]*(?:\[|$))", values.trimmed(text))
+        words = _WORD.findall(values.trimmed(text))
         # `torch 2.3.1` is a missing ==, and not a package named 2.3.1.
         if len(words) < 2 or not all(re.match(r"(?!v[0-9])[A-Za-z]", word) for word in words):
             raise
@@ -58,6 +67,8 @@ def _entry(text: str, origin: Origin) -> list[Package]:
 
 def _package(text: str, origin: Origin) -> Package:
     text = values.trimmed(text.replace("\t", " ").replace("\xa0", " "))
+    if re.match(r"-[A-Za-z][\w-]+", text):
+        raise Invalid(f"{shown(text)} is not a requirement", "In a YAML list, put a space after each dash.")
     if text.startswith("-"):
         raise _option_refused(text)
     if re.search(r"(?<!file)://|^git\+", text):
@@ -93,7 +104,7 @@ def _package(text: str, origin: Origin) -> Package:
 
 
 def _wheel_path(text: str, folder: Path) -> Path:
-    text = unquote(urlsplit(text).path) if text.startswith("file:") else text
+    text = unquote(re.sub(r"^file:(//(localhost)?)?", "", text)) if text.startswith("file:") else text
     path = existing_file(text, folder)
     return path.parent.resolve() / path.name
 
@@ -127,7 +138,7 @@ def required_packages(name: str, named_at: Origin, seen: set[Path], problems: li
                 f"this is over the limit of {limits.REQUIREMENTS_FILES} files", "Join some of them."
             )
         seen.add(path)
-        lines = list(_logical_lines(read_text(path, limits.REQUIREMENTS_BYTES)))
+        lines = list(islice(_logical_lines(read_text(path, limits.REQUIREMENTS_BYTES)), limits.VALUES + 1))
         if len(lines) > limits.VALUES:
             raise InvalidAt(1, f"the file is over the limit of {limits.VALUES:,} packages", "Shorten it.")
     except Invalid as fault:
