@@ -1,13 +1,14 @@
 """From a spec to a lock that works, or to the reason why there is none."""
 
 from imgbuild.solve.binaries import check_binaries
-from imgbuild.solve.gpus import describe_gpus, gpu_architecture, runs_on
+from imgbuild.solve.gpus import ARCHITECTURES, describe_gpus, gpu_architecture, runs_on
 from imgbuild.solve.locking import Outcome, ensure_lock, update_lock, update_locks
 from imgbuild.solve.scan import is_scanned, scan_wheel
 from imgbuild.solve.start import Upgrade
 from imgbuild.solve.status import Status, lock_status
 
 __all__ = [
+    "ARCHITECTURES",
     "Outcome",
     "Status",
     "Upgrade",
