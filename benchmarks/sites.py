@@ -2,14 +2,13 @@
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -23,6 +22,7 @@ from imgbuild import fetch, solve
 from imgbuild.build.stages import Job, os_image
 from imgbuild.engine import Engine, Run
 from imgbuild.fetch.cache import cached_path
+from imgbuild.files import read_chunks
 from imgbuild.lock.model import Wheel
 from imgbuild.oci import Store
 from imgbuild.render import Recipe, image_tag, render
@@ -107,8 +107,9 @@ class Site:
         """Write and lock a spec, and put its os stage into the cache and the engine. None of it is timed."""
         self.write_spec(name, keys)
         recipe = self.recipe(name)
-        image = os_image(Job(recipe, render(recipe), Store(), self.engine, offline=False), None)
-        shutil.copytree(Store().root, self.store.root, dirs_exist_ok=True)
+        with ExitStack() as held:
+            image = os_image(Job(recipe, render(recipe), Store(), self.engine, False, held), None)
+        _copy_stages(Store(), self.store)
         self.engine.load(self.store, image, OS_TAG)
         return recipe
 
@@ -156,6 +157,16 @@ def new_site(bench: Bench) -> Iterator[Site]:
         with ENGINES[bench.engine](folder / "engine") as running, registries.running_registry() as registry:
             env = {**os.environ, **running.env, "IMGBUILD_CACHE": str(folder / "cache")}
             yield Site(folder, running.engine, registry, env)
+
+
+def _copy_stages(source: Store, target: Store) -> None:
+    """Bases and os stages alone: a layer of a wheel would give imgbuild a head start."""
+    for name in source.tags():
+        if name.startswith(("base/", "stage/os/")) and (image := source.get(name)):
+            for layer in image.layers:
+                with source.path(layer.blob.digest).open("rb") as stream:
+                    target.put(layer.blob.media_type, read_chunks(stream))
+            target.tag(name, target.put_config(source.read(image.config), image.layers))
 
 
 def on_disk(recipe: Recipe, wheels: Iterable[Wheel]) -> dict[Wheel, Path]:

@@ -40,7 +40,12 @@ FLAGSHIP = Stack(
     title="torch 2.3.1 with ctranslate2 4.4.0",
     spec={"python": "3.11", "packages": ["torch==2.3.1", "ctranslate2==4.4.0"]},
     module="torch, ctranslate2",
-    parent={"python": "3.11", "cuda": "12.1.1", "cudnn": "8.9.2.26"},
+    parent={
+        "python": "3.11",
+        "cuda": "12.1.1",
+        "cudnn": "8.9.2.26",
+        "packages": ["nvidia-nccl-cu12==2.20.5"],
+    },
     child_packages=["torch==2.3.1"],
     large_bytes=10_000_000_000,
     files=3000,
