@@ -2,6 +2,7 @@
 
 from imgbuild.probe.archive import probe_version, program
 from imgbuild.probe.doctor import check_environment
+from imgbuild.probe.host import HostGpu, host_gpus
 from imgbuild.probe.images import audit_image, probe_image
 from imgbuild.probe.imgbuild_check.report import junit as format_junit
 from imgbuild.probe.imgbuild_check.report import table as format_table
@@ -13,12 +14,14 @@ __all__ = [
     "Facts",
     "Findings",
     "Gpu",
+    "HostGpu",
     "Receipt",
     "Report",
     "audit_image",
     "check_environment",
     "format_junit",
     "format_table",
+    "host_gpus",
     "parse_receipt",
     "probe_image",
     "probe_version",

@@ -24,7 +24,7 @@ def read_answer(status: int | None, stdout: str, stderr: str) -> dict[str, Any]:
         id="probe.run",
         status="failed",
         summary=f"the probe {ending(status)} and gave no result",
-        remedy="See its output. Python must start, with its standard library, and the run needs enough memory.",
+        remedy="See its output. Python must start with its standard library, and have enough memory.",
         output=last_lines(stdout + stderr),
     )
     return {"status": "failed", "gpu": "not-run", "checks": [failure]}

@@ -13,14 +13,14 @@ _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
 
 
-class _HostGpu(NamedTuple):
+class HostGpu(NamedTuple):
     name: str
     architecture: str
     driver: str
 
 
-def host_architectures() -> set[str]:
-    return {gpu.architecture for gpu in _ask_driver()[0]}
+def host_gpus() -> list[HostGpu]:
+    return _ask_driver()[0]
 
 
 def host_checks() -> list[Check]:
@@ -28,7 +28,7 @@ def host_checks() -> list[Check]:
     return [driver, _check_toolkit(has_gpu=driver.status != "skipped")]
 
 
-def _ask_driver() -> tuple[list[_HostGpu], str]:
+def _ask_driver() -> tuple[list[HostGpu], str]:
     """The GPUs that nvidia-smi lists, or else what it complained of."""
     query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
     try:
@@ -40,7 +40,7 @@ def _ask_driver() -> tuple[list[_HostGpu], str]:
     if done.returncode:
         return [], (done.stdout + done.stderr).strip() or f"exit status {done.returncode}"
     rows = [line.rsplit(", ", 2) for line in done.stdout.splitlines()]
-    return [_HostGpu(row[0], "sm_" + row[1].replace(".", ""), row[2]) for row in rows if len(row) == 3], ""
+    return [HostGpu(row[0], "sm_" + row[1].replace(".", ""), row[2]) for row in rows if len(row) == 3], ""
 
 
 def _has_card() -> bool:

@@ -55,7 +55,7 @@ def audit_image(engine: Engine, reference: str, *, require_gpu: bool = False) ->
     if outcome.status in _CANNOT_START:
         raise Refused(
             f"no Python starts in {reference}: {outcome.stderr.strip()[-500:]}",
-            "NVIDIA's libraries need glibc 2.17 or newer, as does the probe. Use a base such as Debian or Ubuntu.",
+            "NVIDIA's libraries need glibc 2.17 or newer, as does the probe. Use a base such as Debian.",
         )
     answer = _answer(outcome)
     lines = _as_root(answer.get("dockerfile", []), image.config.get("User") or "")

@@ -8,7 +8,7 @@ from imgbuild.errors import BadInput
 from imgbuild.files import write_atomic
 from imgbuild.paths import cache_dir
 from imgbuild.probe.archive import probe_version
-from imgbuild.probe.host import host_architectures
+from imgbuild.probe.host import host_gpus
 from imgbuild.probe.model import Receipt, parse_receipt
 
 
@@ -43,7 +43,7 @@ def reusable_receipt(image_id: str, engine: Engine) -> Receipt | None:
     on_gpu = [receipt for receipt in current if receipt.gpu == "passed"]
     if engine.has_gpu():
         proven = {architecture for receipt in on_gpu for architecture in receipt.architectures}
-        present = host_architectures()
+        present = {gpu.architecture for gpu in host_gpus()}
         # Where this host's GPUs are not the engine's, only a run can tell which it has.
         if not present or not present <= proven:
             return None

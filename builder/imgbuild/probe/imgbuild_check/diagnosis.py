@@ -5,7 +5,7 @@ from __future__ import annotations
 import filecmp
 import os
 import re
-from typing import Iterator, Sequence
+from typing import Sequence
 
 from . import fixes
 from .components import LibraryName, identify
@@ -72,7 +72,9 @@ def explain(inventory: Inventory, who: str, answer: Answer, fallback: str) -> Fi
         finding = finding._replace(
             remedy="Use a newer release of it, or a base with a glibc older than 2.41."
         )
-    return finding._replace(output=answer.output)
+    # The error itself is what people search for, so it stays even where the summary no longer quotes it.
+    quoted = answer.error in finding.summary or answer.error.partition(": ")[2] in answer.output
+    return finding._replace(output=answer.output if quoted else f"{answer.output}\n{answer.error}".strip())
 
 
 def missing_library(inventory: Inventory, who: str, soname: str) -> Finding:
@@ -88,7 +90,7 @@ def missing_library(inventory: Inventory, who: str, soname: str) -> Finding:
         package = SYSTEM_PACKAGES.get(soname)
         return Finding(
             f"{who} needs {soname}, which is not installed",
-            f"Install {f'the OS package {package}' if package else 'the package that has it'} (`apt:` in a spec).",
+            f"Install {package or 'the OS package that has it'} (`apt:` in a spec).",
             (fixes.apt(package),) if package else (),
         )
     for library in inventory.copies_of(name):
@@ -108,7 +110,7 @@ def off_the_path(inventory: Inventory, who: str, library: Library) -> Finding:
     folder = os.path.dirname(library.path)
     return Finding(
         f"{who} cannot find {library.path}: it is not on the loader's search path",
-        f"List {folder} in a file in /etc/ld.so.conf.d and run ldconfig, or start with it in LD_LIBRARY_PATH.",
+        f"List {folder} in /etc/ld.so.conf.d and run ldconfig, or put it in LD_LIBRARY_PATH.",
         _register(inventory, library),
     )
 
@@ -127,8 +129,8 @@ def _not_installed(inventory: Inventory, who: str, soname: str, name: LibraryNam
         has = present[0]
         return Finding(
             f"{summary}: {has.owner or has.path} has {has.name.stem}.so.{has.name.major}",
-            f"Install a release that is built for {component.name} {has.name.major}, or change to {component.name} "
-            f"{name.major}. `imgbuild lock` finds a set of versions that agree.",
+            f"Install a release that is built for {component.name} {has.name.major}, or change to "
+            f"{component.name} {name.major}. `imgbuild lock` finds a set of versions that agree.",
         )
     return Finding(
         summary, f"Install the whole of {component.wheel} {name.major}.x, and put it on the loader's path."
@@ -139,30 +141,33 @@ def same_library(first: str, second: str) -> bool:
     return first == second or filecmp.cmp(first, second, shallow=False)
 
 
-def shadowing(inventory: Inventory, who: str, mapped: Sequence[str]) -> Iterator[Finding]:
+def shadowing(inventory: Inventory, who: str, mapped: Sequence[str]) -> list[Finding]:
     """Each CUDA library in memory must be the installed one, and all of cuDNN must be one release."""
-    folders: dict[str, str] = {}
     for path in mapped:
         name = identify(path)
-        if name is None:
-            continue
-        own = [library for library in inventory.copies_of(name) if library.owner]
+        own = [library for library in inventory.copies_of(name) if library.owner] if name else []
         shared = [library for library in own if not library.is_bundled]
-        if shared and not any(same_library(path, library.path) for library in own):
-            yield displaced(inventory, who, path, shared[0])
-            return
-        if name.component.name == "cudnn":
-            folders.setdefault(f"{os.path.dirname(path)} (cuDNN {name.major})", path)
-            first = next(iter(folders.values()))
-            twin = os.path.join(os.path.dirname(first), os.path.basename(path))
-            if len(folders) > 1 and not (os.path.exists(twin) and same_library(path, twin)):
-                yield Finding(
-                    f"{who} mixes two cuDNNs: {first} and {path}", "Keep one cuDNN, and remove the other."
-                )
-                return
+        if (
+            shared
+            and path not in (library.path for library in own)
+            and not same_library(path, shared[0].path)
+        ):
+            return [_displaced(inventory, who, path, shared[0])]
+    return mixed_cudnn(who, mapped)
 
 
-def displaced(inventory: Inventory, who: str, intruder: str, library: Library) -> Finding:
+def mixed_cudnn(who: str, mapped: Sequence[str]) -> list[Finding]:
+    names = {path: identify(path) for path in mapped}
+    majors = {path: name.major for path, name in names.items() if name and name.component.name == "cudnn"}
+    first = next(iter(majors), "")
+    for path, major in majors.items():
+        beside_first = os.path.join(os.path.dirname(first), os.path.basename(path))
+        if major != majors[first] or not (os.path.exists(beside_first) and same_library(path, beside_first)):
+            return [Finding(f"{who} mixes two cuDNNs: {first} and {path}", "Keep one, and remove the other.")]
+    return []
+
+
+def _displaced(inventory: Inventory, who: str, intruder: str, library: Library) -> Finding:
     summary = f"{who} loads {intruder} instead of {library.path} from {library.owner}"
     entries = entries_offering(intruder)
     if intruder in map(os.path.realpath, re.split("[: ]", os.environ.get("LD_PRELOAD", ""))):

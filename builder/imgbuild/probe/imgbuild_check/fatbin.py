@@ -92,11 +92,17 @@ def verdict(containers: Counter[Container], gpu: int) -> str:
         usable = [code for code in container if code.runs_on(gpu)]
         return UNSUPPORTED if not usable else PTX if all(code.is_ptx for code in usable) else NATIVE
 
-    widest = max(map(span, containers))
+    # The widest span that is not just a stray file's.
+    total = sum(containers.values())
+    widest = max(
+        width
+        for width in set(map(span, containers))
+        if sum(count for container, count in containers.items() if span(container) >= width) * 200 >= total
+    )
     if widest == 1:
         return min(map(offer, containers), key=VERDICTS.index)
     votes: Counter[str] = Counter()
     for container, count in containers.items():
-        if span(container) == widest:
+        if span(container) >= widest:
             votes[offer(container)] += count
     return max(VERDICTS, key=lambda kind: votes[kind])

@@ -97,7 +97,7 @@ def _guarded(check_id: str, check: Callable[[], Check]) -> Check:
             check_id,
             FAILED,
             f"the check could not finish: {last_lines(f'{type(error).__name__}: {error}')}",
-            "Mend the file that it names. If it names none, this is a fault of imgbuild-check: please report it.",
+            "Mend the file that it names. If it names none, please report this as a fault of imgbuild.",
             f"in {place.name}, {os.path.basename(place.filename)}:{place.lineno}",
         )
 

@@ -15,8 +15,8 @@ from ..results import FAILED, WARNING, Check, Finding, conclude
 GPUS = (50, 52, 60, 61, 70, 75, 80, 86, 89, 90, 100, 103, 110, 120, 121)
 _OLDEST_GPU = {13: 75}
 """CUDA 13 dropped Maxwell, Pascal and Volta."""
-_ESSENTIAL = ("cublas", "cudnn", "cufft", "curand", "cusolver", "cusparse")
-"""Other libraries, such as cuSPARSELt, serve only some GPUs and are optional on the rest."""
+_ESSENTIAL = ("cublas", "cudnn", "curand", "cusolver", "cusparse")
+"""cuFFT keeps its kernels elsewhere. The others, such as cuSPARSELt, are optional on GPUs that they lack."""
 
 
 @lru_cache(maxsize=None)

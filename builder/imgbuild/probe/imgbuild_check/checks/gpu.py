@@ -58,7 +58,7 @@ def _judge_driver(inventory: Inventory, survey: dict[str, Any]) -> Check:
 
 def work_checks(inventory: Inventory, runner: Runner, gpus: Sequence[dict[str, str]]) -> list[Check]:
     def on_each_gpu(name: str, what: str, function: str, *arguments: object) -> Check:
-        findings = []
+        findings: list[Finding] = []
         for ordinal, gpu in enumerate(gpus):
             who = f"{name} on GPU {ordinal} ({gpu['name']}, {gpu['architecture']})"
             answer = runner.worker(function, *arguments, ordinal)

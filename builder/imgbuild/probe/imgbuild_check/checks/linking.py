@@ -20,7 +20,7 @@ from ..results import WARNING, Check, Finding, conclude
 # Only plug-ins link these: TensorRT, MPI and other cluster fabrics, other vendors' GPUs, and media back ends.
 _OPTIONAL_LIBRARIES = re.compile(
     r"lib(nvinfer|nvonnxparser|nvparsers|tensorrt|mpi|open-(pal|rte)|oshmem|pmi|uc[cmpst]\b|fabric|ibverbs|rdmacm|mlx5"
-    r"|efa|gdrapi|doca|cutensor|amdhip|hip|roc|hsa|sycl|ze_|OpenCL|tbb|sox|av(codec|device|filter|format|util)|sw(scale|resample))"
+    r"|nccl_ep|efa|gdrapi|doca|cutensor|amdhip|hip|roc|hsa|sycl|ze_|OpenCL|tbb|sox|av(codec|device|filter|format|util)|sw(scale|resample))"
 )
 _OPTIONAL_FILES = re.compile(
     r"/numba/np/ufunc/omppool|/cupy(_backends|x)?/.*(cudnn|nccl|cusparselt|cutensor)|/(Qt\d?|qt)/|/(tests?|stubs)/"
@@ -42,7 +42,7 @@ def _read_binaries(inventory: Inventory) -> tuple[list[tuple[Elf, Package | None
         for path, package in inventory.binaries.items()
         if not package.conda or "-packages/" in path or identify(path)
     }
-    owners.update({path: None for path in inventory.loose_binaries()})
+    owners.update(dict.fromkeys(inventory.loose_binaries()))
     owners.update({library.path: library.owner for library in inventory.stack_libraries()})
     binaries, damaged = [], []
     for path, owner in owners.items():
@@ -86,7 +86,9 @@ def check_needs(inventory: Inventory) -> Check:
             finding = missing_library(inventory, elf.path, name)
             # A program that is no part of the GPU stack may get its libraries from a wrapper script.
             unrelated = not owner and not inventory.stack and not any(map(identify, [elf.path, *elf.needed]))
-            findings[name] = finding._replace(status=WARNING) if unrelated else finding
+            # Frameworks gain plug-ins faster than the table does, and the load tier tries what is essential.
+            new_plug_in = owner and is_gpu_package(owner.name) and not (identify(name) or name in SYSTEM_PACKAGES)
+            findings[name] = finding._replace(status=WARNING) if unrelated or new_plug_in else finding
     return conclude(
         "files.needs",
         [*damaged, *findings.values()],

@@ -9,7 +9,7 @@ from typing import Callable, Iterator, Mapping, Sequence
 
 from .. import fixes
 from ..components import COMPONENTS, Component, component_of_wheel, identify
-from ..diagnosis import explain, off_the_path, shadowing
+from ..diagnosis import explain, mixed_cudnn, off_the_path, shadowing
 from ..elf import Damaged, read_elf
 from ..frameworks import Framework
 from ..inventory import Inventory, Library
@@ -48,16 +48,10 @@ def check_component(
     inventory: Inventory, runner: Runner, component: Component, env: Mapping[str, str]
 ) -> Check:
     libraries = inventory.main_libraries(component.name)
-    findings, versions = [], []
+    findings: list[Finding] = []
+    versions = []
     if not libraries:
-        lost = [
-            path for path, owner in inventory.binaries.items() if component_of_wheel(owner.name) == component
-        ]
-        what = next((path for path in lost if identify(path) and not os.path.exists(path)), component.wheel)
-        if lost or not any(component_of_wheel(name) == component for name in inventory.packages):
-            findings.append(
-                Finding(f"{what} is missing", f"Reinstall {component.wheel} at its locked version.")
-            )
+        findings += _absent(inventory, component)
     for library in libraries:
         cuda = inventory.cuda_major() if inventory.stack else None
         answer = runner.worker("workers.libraries.load", name_to_open(inventory, library), cuda, env=env)
@@ -66,53 +60,41 @@ def check_component(
     return conclude(f"load.{component.name}", findings, ", ".join(versions) or "headers only")
 
 
+def _absent(inventory: Inventory, component: Component) -> Iterator[Finding]:
+    """A locked wheel has no library here. That is right only if it never had one."""
+    wheels = [
+        package for name, package in inventory.packages.items() if component_of_wheel(name) == component
+    ]
+    lost = [path for wheel in wheels for path in wheel.files if identify(path) and not os.path.exists(path)]
+    if lost or not wheels:
+        what = lost[0] if lost else component.wheel
+        yield Finding(f"{what} is missing", f"Reinstall {component.wheel} at its locked version.")
+
+
 def _judge_library(inventory: Inventory, library: Library, answer: Answer) -> Iterator[Finding]:
-    who = library.name.component.name
-    owner = library.owner
+    who, owner = library.name.component.name, library.owner
+    findings = []
     if answer.error:
-        found = explain(inventory, who, answer, f"Reinstall {owner or library.path}.")
-        # A spare copy that no search path leads to breaks nothing.
-        spare = not owner and inventory.frameworks and resolve(os.path.basename(library.path)) != library.path
-        yield found._replace(status=WARNING) if spare else found
+        findings.append(explain(inventory, who, answer, f"Reinstall {owner or library.path}."))
     if owner:
-        # Outside imgbuild's images it is a framework's own check that shows whether it is harmed.
-        status = FAILED if inventory.stack or not inventory.frameworks else WARNING
-        shadows = list(shadowing(inventory, who, answer.mapped))
-        yield from (finding._replace(status=status) for finding in shadows)
+        findings += shadowing(inventory, who, answer.mapped)
+    else:
+        findings += mixed_cudnn(who, answer.mapped)
+    if findings:
+        # Outside imgbuild's images, a framework's own check shows whether another copy harms it.
+        harmless = inventory.frameworks and not inventory.stack and not (owner and answer.error)
+        yield from (finding._replace(status=WARNING) if harmless else finding for finding in findings)
+    elif owner and library.is_wheel:
         differs = answer.value and not f"{owner.version}.".startswith(f"{answer.value}.")
         # A few releases number the library and its wheel differently, so the hash has the last word.
-        if (
-            differs
-            and library.is_wheel
-            and not shadows
-            and not matches_record(library.path, owner.files[library.path])
-        ):
+        if differs and not matches_record(library.path, owner.files[library.path]):
             yield Finding(
                 f"{library.path} reports version {answer.value}, but {owner} is installed",
                 f"Something overwrote it. Reinstall {owner.name}=={owner.version}.",
                 (fixes.reinstall(owner.name, owner.version),),
             )
-    elif not answer.error:
-        yield from shadowing(
-            inventory,
-            who,
-            [
-                path
-                for path in answer.mapped
-                if who == "cudnn" and "cudnn" in path and not _owned(inventory, path)
-            ],
-        )
-        if (
-            not inventory.frameworks
-            and who in ("cudart", "cublas", "cudnn")
-            and not resolve(read_elf(library.path).soname)
-        ):
-            yield off_the_path(inventory, "a program without an RPATH", library)._replace(status=WARNING)
-
-
-def _owned(inventory: Inventory, path: str) -> bool:
-    name = identify(path)
-    return name is not None and any(library.owner for library in inventory.copies_of(name))
+    elif not owner and not inventory.frameworks and not resolve(read_elf(library.path).soname):
+        yield off_the_path(inventory, "a program without an RPATH", library)._replace(status=WARNING)
 
 
 def uses_gpu(inventory: Inventory, framework: Framework) -> bool:
@@ -128,29 +110,27 @@ def check_framework(
     if not uses_gpu(inventory, framework):
         return Check(check_id, SKIPPED, f"{package} is for the CPU")
     answer = runner.worker("workers.frameworks.load", framework.name, env=env)
-    findings = _judge_frameworks(inventory, str(package), answer)
+    findings = _judge_frameworks(
+        inventory, str(package), answer, "Mend the other failed checks, or reinstall it."
+    )
     return conclude(check_id, findings, f"{package.version}, {answer.value[0]}" if answer.value else "")
 
 
-def _judge_frameworks(inventory: Inventory, who: str, answer: Answer) -> list[Finding]:
+def _judge_frameworks(inventory: Inventory, who: str, answer: Answer, fallback: str) -> list[Finding]:
     # A second copy is the cause, and any error only its symptom.
     findings = list(shadowing(inventory, who, answer.mapped))
     if answer.error:
-        findings.append(
-            explain(inventory, who, answer, "Mend the other failed checks first, then reinstall it.")
-        )
+        findings.append(explain(inventory, who, answer, findings[0].remedy if findings else fallback))
     return findings
 
 
 def check_together(inventory: Inventory, runner: Runner, names: Sequence[str]) -> Check:
     """Forwards and backwards, which puts every pair in both orders."""
+    remedy = "Each loads alone. Use the other import order, separate processes, or other releases."
     findings = []
     for order in (names, names[::-1]):
         answer = runner.worker("workers.frameworks.load", *order)
-        for finding in _judge_frameworks(inventory, f"import {', '.join(order)}", answer):
-            unknown = finding.remedy.startswith("Mend")
-            advice = "Each loads alone. Use the other import order, separate processes, or other releases."
-            findings.append(finding._replace(remedy=advice) if unknown else finding)
+        findings += _judge_frameworks(inventory, f"import {', '.join(order)}", answer, remedy)
     return conclude("load.together", findings, f"{', '.join(names)} load in one process, in both orders")
 
 

@@ -115,7 +115,7 @@ def _clash(inventory: Inventory, pair: tuple[Package, Package], paths: list[str]
     keep, drop = pair if wanted[0] is pair[0] else pair[::-1]
     return Finding(
         summary,
-        f"Uninstall {drop.name}, then reinstall {keep.name}=={keep.version} with --force-reinstall --no-deps.",
+        f"Uninstall {drop.name}, then install {keep.name}=={keep.version} with --force-reinstall --no-deps.",
         (fixes.pip("uninstall", "-y", drop.name), fixes.reinstall(keep.name, keep.version)),
     )
 
@@ -180,7 +180,7 @@ def wasted_bytes(inventory: Inventory) -> int:
 
 def check_copies(inventory: Inventory) -> Check:
     spares = sorted(spare_copies(inventory), key=lambda pair: -os.path.getsize(pair[0].path))
-    remedy = "Keep one copy: use a base without CUDA under NVIDIA's wheels. Deleting in a later layer saves nothing."
+    remedy = "Put NVIDIA's wheels on a base without CUDA. Deleting in a later layer saves nothing."
     lines = (
         [f"second copies of CUDA libraries waste {wasted_bytes(inventory) / 1e6:,.1f} MB"] if spares else []
     )

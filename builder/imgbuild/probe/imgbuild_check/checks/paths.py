@@ -85,7 +85,7 @@ def check_driver_files(inventory: Inventory) -> Check:
                 "where it can hide the host's",
                 f"Take {entries[0]} out of LD_LIBRARY_PATH. For linking, use LIBRARY_PATH or -L."
                 if entries
-                else "Delete it, or move it off the loader's path, and run ldconfig. The host supplies the driver.",
+                else "Delete it and run ldconfig. The host supplies the driver.",
                 tuple(map(fixes.unlist, entries) if entries else map(fixes.delete, [*names, real])),
             )
         )

@@ -107,6 +107,6 @@ def check_spec_probe(runner: Runner, name: str, command: str) -> Check:
         f"spec.{name}",
         FAILED,
         f"the spec's probe {name} {ending(done.status)}",
-        f"Mend the image, or `probes: {name}:` in the spec or its parents. It runs as the image's user, offline.",
+        f"Mend the image, or {name} under `probes` in the spec. It runs as the image's user, offline.",
         last_lines(done.output),
     )

@@ -15,15 +15,19 @@ def load() -> str:
     cupy = import_module("cupy")
     for library in ("cublas", "curand", "cusolver", "cusparse", "cufft"):
         getattr(cupy.cuda, library)
-    compiler = import_module("cupy.cuda.compiler")
-    nvrtc = cupy.cuda.nvrtc
+    nvrtc, core = cupy.cuda.nvrtc, import_module("cupy._core.core")
     version = "{}.{}".format(*nvrtc.getVersion())
-    if hasattr(compiler, "_get_extra_include_dir_opts"):
-        try:
-            program = nvrtc.createProgram(_SOURCE, "probe.cu", [], [])
-            nvrtc.compileProgram(program, ["-arch=sm_75", *compiler._get_extra_include_dir_opts()])
-        except RuntimeError as error:
-            raise Fault(f"cupy cannot compile a kernel that includes CUDA's headers: {error}", "x") from None
+    if not hasattr(core, "add_runtime_include_dirs"):
+        # Older releases ask the GPU before they look for headers.
+        return f"NVRTC {version}"
+    try:
+        options = core.add_runtime_include_dirs(())
+        nvrtc.compileProgram(nvrtc.createProgram(_SOURCE, "probe.cu", [], []), ["-arch=sm_75", *options])
+    except RuntimeError as error:
+        raise Fault(
+            f"it cannot compile a kernel that includes CUDA's headers: {error}",
+            "Install the wheels of the CUDA runtime and NVRTC, with their include folders.",
+        ) from None
     return f"NVRTC {version} compiles with CUDA's headers"
 
 

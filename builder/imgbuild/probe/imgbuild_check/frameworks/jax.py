@@ -36,7 +36,7 @@ def load() -> str:
     cudnn = exercise_cudnn(open_as(versions.__file__ or "", f"libcudnn.so.{major}"), cuda)
     try:
         _call(plugin, "_check_cuda_versions", True)
-    except RuntimeError as error:
+    except (RuntimeError, SystemError) as error:
         # Once the versions have passed it counts the GPUs, which fails without a driver.
         if re.match("Outdated|Unable to load|cuDNN", str(error)):
             raise Fault(

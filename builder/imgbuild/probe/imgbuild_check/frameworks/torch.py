@@ -15,7 +15,7 @@ def load() -> str:
     if not torch.version.cuda:
         raise Fault(
             f"{torch.__file__} is a CPU-only build",
-            "Install a CUDA build of torch: one whose version does not end in +cpu, from an index that has it.",
+            "Install a CUDA build of torch, from an index that has one; its version does not end in +cpu.",
         )
     cuda = int(torch.version.cuda.split(".")[0])
     if find_spec("numpy"):

@@ -45,7 +45,7 @@ def find_mapped(prefix: str) -> str | None:
 
 
 def version_of(library: ctypes.CDLL, call: str) -> str:
-    """Empty if this release has no such call."""
+    """Empty if this release cannot say."""
     if not call or not hasattr(library, call):
         return ""
 
@@ -59,7 +59,10 @@ def version_of(library: ctypes.CDLL, call: str) -> str:
     if call.endswith("GetProperty"):
         parts = [ask(field)[0] for field in range(3)]
     elif call == "cudaRuntimeGetVersion":
-        (number,) = ask()
+        try:
+            (number,) = ask()
+        except Fault:
+            return ""  # CUDA 11 answers only when it has a driver.
         parts = [number // 1000, number % 1000 // 10]
     elif call == "ncclGetVersion":
         (number,) = ask()
