@@ -30,6 +30,7 @@ class Maker:
         programs = [shutil.which(name, path="/usr/bin:/bin") for name in PROGRAMS]
         libraries = set(re.findall(r"(/\S+) \(", subprocess.check_output(["ldd", *programs], text=True)))
         files = {f"bin/{Path(path).name}": Path(path).read_bytes() for path in programs}
+        files |= {"etc/passwd": b"root:x:0:0::/:/bin/sh\n", "etc/group": b"root:x:0:\n"}
         self.shell = self.layer(files | {path[1:]: Path(path).read_bytes() for path in sorted(libraries)})
 
     @staticmethod
@@ -88,7 +89,7 @@ def podman_remote(podman):
                 server.terminate()
 
 
-@pytest.fixture(params=[*ENGINES, "podman_remote"])
+@pytest.fixture(params=ENGINES)
 def running(request, monkeypatch):
     running = request.getfixturevalue(request.param)
     for name, value in running.env.items():

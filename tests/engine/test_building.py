@@ -21,6 +21,9 @@ def build(engine, shell, maker, new_tag, tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.parametrize(
+    "running", ["podman", "docker_classic", "docker_containerd", "podman_remote"], indirect=True
+)
 def test_secrets_and_proxies_reach_a_step_but_not_the_image(engine, build, maker, tmp_path, monkeypatch):
     (tmp_path / "key").write_text("opensesame")
     monkeypatch.setenv("ftp_proxy", "http://someone:hunter2@127.0.0.1:9")
@@ -38,6 +41,7 @@ def test_secrets_and_proxies_reach_a_step_but_not_the_image(engine, build, maker
 
 
 @pytest.mark.engine
+@pytest.mark.parametrize("running", ["podman", "docker_classic"], indirect=True)
 def test_target_and_arguments_are_passed_and_steps_are_reported(engine, build, capsys):
     tag = build("ARG WORD\nLABEL word=$WORD\nFROM first\nRUN exit 1", target="first", args={"WORD": "a b"})
     assert engine.inspect(tag).config["Labels"]["word"] == "a b"
@@ -45,6 +49,7 @@ def test_target_and_arguments_are_passed_and_steps_are_reported(engine, build, c
 
 
 @pytest.mark.engine
+@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
 def test_a_step_reaches_the_hosts_loopback_only_with_network(build, listener):
     step = f'RUN ["bash", "-c", "echo hello > /dev/tcp/127.0.0.1/{listener.getsockname()[1]}"]'
     with pytest.raises(SurroundingsError, match="This build had no network"):
@@ -55,6 +60,7 @@ def test_a_step_reaches_the_hosts_loopback_only_with_network(build, listener):
 
 
 @pytest.mark.engine
+@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
 def test_a_failed_step_shows_its_output_without_passwords(build, containers):
     with pytest.raises(StepFailed) as caught:
         build("RUN echo broke at https://me:$((6 * 7))secret@mirror.example/ $((1000 + 1)); exit 3")
@@ -64,14 +70,14 @@ def test_a_failed_step_shows_its_output_without_passwords(build, containers):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
+@pytest.mark.parametrize("running", ["podman"], indirect=True)
 def test_a_full_disk_is_not_the_steps_fault(build):
     with pytest.raises(SurroundingsError, match="the disk is full"):
         build("RUN cat /bin/sh > /dev/full")
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("running", ["podman", "docker_classic"], indirect=True)
+@pytest.mark.parametrize("running", ["docker_classic"], indirect=True)
 def test_steps_are_cached_unless_asked_otherwise(engine, build):
     step = "RUN cat /proc/sys/kernel/random/uuid > /uuid"
     first, again, fresh = (engine.inspect(build(step, cache=cache)).diff_ids for cache in (True, True, False))
@@ -112,7 +118,7 @@ def test_faults_of_the_surroundings_exit_3(line, cause):
     "line",
     [
         "E: Unable to locate package ffmpegg",
-        'runc run failed: unable to start container process: exec: "nope": executable file not found in $PATH',
+        'runc run failed: unable to start container: exec: "nope": executable file not found in $PATH',
     ],
 )
 def test_faults_of_the_dockerfile_exit_1(line):

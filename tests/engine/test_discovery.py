@@ -37,6 +37,9 @@ def use_context(docker_containerd, programs):
 
 
 @pytest.mark.engine
+@pytest.mark.parametrize(
+    "running", ["podman", "docker_classic", "docker_containerd", "podman_remote"], indirect=True
+)
 def test_each_engine_describes_itself(running, request):
     expected = {
         "podman": ("Podman 5.", "(embedded)"),

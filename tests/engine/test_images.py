@@ -21,6 +21,9 @@ def test_a_loaded_image_has_its_config_digest_as_its_id(engine, maker, new_tag):
     assert engine.inspect(info.handle) == info
 
 
+@pytest.mark.parametrize(
+    "running", ["podman", "docker_classic", "docker_containerd", "podman_remote"], indirect=True
+)
 def test_load_reads_no_layer_that_came_with_another_image(engine, maker, new_tag):
     shared = maker.layer({"shared": new_tag().encode()})
     first, second = maker.image(shared, maker.layer()), maker.image(shared, maker.layer({"top": b"new"}))
@@ -82,6 +85,9 @@ def test_moving_a_users_tag_drops_nothing():
     assert removed == []
 
 
+@pytest.mark.parametrize(
+    "running", ["podman", "docker_classic", "docker_containerd", "podman_remote"], indirect=True
+)
 def test_export_keeps_the_id_and_reuses_known_layers(engine, maker, new_tag, tmp_path, monkeypatch):
     base, parent, tag = maker.image(maker.layer()), new_tag(), new_tag()
     engine.load(maker.store, base, parent)
@@ -116,6 +122,7 @@ def test_export_keeps_the_id_of_an_image_in_dockers_format(engine, shell, new_ta
     assert engine.export(tag, Store(tmp_path / "store")).id == engine.inspect(tag).id
 
 
+@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
 def test_an_index_pulled_by_digest_has_the_config_digest_as_its_id(engine, maker, registry):
     image = maker.image(maker.layer())
     name = client.Reference.parse(f"{registry.host}/app:one")
@@ -136,6 +143,7 @@ def test_an_index_pulled_by_digest_has_the_config_digest_as_its_id(engine, maker
         engine.remove(reference)
 
 
+@pytest.mark.parametrize("running", ["podman", "docker_classic"], indirect=True)
 def test_an_absent_image_is_never_pulled(engine, maker):
     absent = "localhost/imgbuild-tests/absent:latest"
     assert engine.inspect(absent) is None

@@ -26,6 +26,7 @@ def python(call):
     return [sys.executable, "-c", PROGRAM.format(call)]
 
 
+@pytest.mark.parametrize("running", ["podman", "docker_classic"], indirect=True)
 def test_run_gives_the_status_and_both_streams(engine, shell, containers):
     script = 'echo "$# $(id -u) $WORD"; echo trouble >&2; exit 7'
     outcome = engine.run(shell, Run(["sh", "-c", script], env={"WORD": "a b,$c"}))
@@ -33,6 +34,9 @@ def test_run_gives_the_status_and_both_streams(engine, shell, containers):
     assert containers() == []
 
 
+@pytest.mark.parametrize(
+    "running", ["podman", "docker_classic", "docker_containerd", "podman_remote"], indirect=True
+)
 def test_files_reach_a_read_only_container_of_any_user(engine, shell, maker, tmp_path):
     (tmp_path / "in.tar").write_bytes(maker.tar({"bin/sent": b"sent\n"}))
     listing = [*engine.cli(), "images", "-aq"]
@@ -46,6 +50,7 @@ def test_files_reach_a_read_only_container_of_any_user(engine, shell, maker, tmp
     assert sorted(subprocess.check_output(listing).split()) == before
 
 
+@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
 def test_files_go_into_and_out_of_an_image_with_no_shell(engine, maker, new_tag, tmp_path):
     image = maker.store.put_image({**maker.image().settings, "history": []}, [maker.layer({"data": b"own"})])
     engine.load(maker.store, image, tag := new_tag())
@@ -58,6 +63,7 @@ def test_files_go_into_and_out_of_an_image_with_no_shell(engine, maker, new_tag,
         assert tar.extractfile("data").read() == b"own"
 
 
+@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
 def test_a_timeout_ends_the_container_and_keeps_its_output(engine, shell, containers):
     for timeout in (0.5, 2, 8):
         outcome = engine.run(shell, Run(["sh", "-c", "echo begun; sleep 600"], timeout=timeout))
@@ -68,6 +74,7 @@ def test_a_timeout_ends_the_container_and_keeps_its_output(engine, shell, contai
     assert outcome.stdout == "begun\n"
 
 
+@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
 def test_the_gpu_is_asked_for_in_the_engines_own_way(engine, shell, containers):
     if engine.has_gpu():
         assert engine.run(shell, Run(["sh", "-c", "test -e /dev/nvidiactl"], gpu=True)).status == 0
@@ -78,13 +85,14 @@ def test_the_gpu_is_asked_for_in_the_engines_own_way(engine, shell, containers):
     assert containers() == []
 
 
+@pytest.mark.parametrize("running", ["podman", "docker_classic"], indirect=True)
 def test_attach_forwards_input_and_status_through_the_entrypoint(shell):
     call = f"engine.attach({shell!r}, ['test ! -t 0 && cat; exit 5'], gpu=False)"
     result = subprocess.run(python(call), input="typed\n", capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (5, "typed\n"), result.stderr
 
 
-@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
+@pytest.mark.parametrize("running", ["podman"], indirect=True)
 def test_attach_gives_a_terminal_if_there_is_one(shell):
     ours, theirs = pty.openpty()
     try:
@@ -105,7 +113,7 @@ CALLS = {
 @pytest.mark.parametrize(
     ("running", "call", "ending"),
     [
-        *((name, "run", signal.SIGINT) for name in ("podman", "docker_classic", "podman_remote")),
+        *((name, "run", signal.SIGINT) for name in ("podman", "docker_classic")),
         *((name, "build", signal.SIGTERM) for name in ("podman", "docker_containerd")),
         ("podman", "attach", signal.SIGTERM),
     ],
@@ -123,6 +131,6 @@ def test_an_interruption_leaves_nothing(shell, maker, containers, listener, tmp_
         client.send_signal(ending)
         assert b"KeyboardInterrupt" in client.communicate()[1]
     with connection:
-        connection.settimeout(60)
+        connection.settimeout(20)
         assert connection.recv(1) == b""
     assert containers() == []

@@ -137,7 +137,7 @@ def _is_gzip(path: Path) -> bool:
 
 def _diff_id(path: Path) -> str:
     sha = hashlib.sha256()
-    with cast(IO[bytes], igzip.open(path)) if _is_gzip(path) else path.open("rb") as stream:
+    with cast(IO[bytes], igzip.IGzipFile(path, "rb")) if _is_gzip(path) else path.open("rb") as stream:
         for chunk in read_chunks(stream):
             sha.update(chunk)
     return f"sha256:{sha.hexdigest()}"

@@ -52,7 +52,7 @@ def _installed(name: str | None) -> tuple[Engine | None, list[SurroundingsError]
         ("docker", _docker, ("DOCKER_HOST", "DOCKER_CONTEXT")),
         ("podman", _podman, ("CONTAINER_HOST", "CONTAINER_CONNECTION")),
     ]
-    failures = []
+    failures: list[SurroundingsError] = []
     for program, connect, variables in candidates:
         if (not name or name == program) and shutil.which(program):
             try:

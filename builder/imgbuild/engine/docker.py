@@ -1,7 +1,6 @@
 """Docker, with either image store: the Engine API for images and containers, BuildKit for builds."""
 
 import json
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -22,9 +21,6 @@ from imgbuild.files import write_atomic
 from imgbuild.oci.model import Image, Json, Layer, digest_of
 from imgbuild.oci.store import Store
 from imgbuild.paths import cache_dir
-
-# BuildKit gives these to RUN steps, and keeps them out of the cache key, the image and its history.
-_PROXIES = {"http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy"}
 
 
 class Docker:
@@ -50,10 +46,9 @@ class Docker:
             "BUILDX_BUILDER": self._daemon.context,
             "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
         }
-        # By name alone, so that a proxy's password is not in the list of processes.
-        proxies = [f"--build-arg={name}" for name in os.environ if name.lower() in _PROXIES]
+        command = [self._daemon.program, "build", "--progress=plain", *process.proxy_arguments()]
         with images.replacing(build.tag, self._look, self.remove):
-            process.run_build([self._daemon.program, "build", "--progress=plain", *proxies], build, env)
+            process.run_build(command, build, env)
 
     def load(self, store: Store, image: Image, tag: str) -> None:
         handle = image.manifest.digest if self._containerd else image.id
@@ -77,8 +72,7 @@ class Docker:
         return images.beyond_chains(image, map(images.diff_ids_of, found))
 
     def _send(self, store: Store, image: Image, tag: str, layers: Sequence[Layer]) -> None:
-        size = sum(blob.size for blob in {layer.blob for layer in layers})
-        with progress.step(f"Loading {tag} into Docker", size) as advance, explained(f"loading {tag}"):
+        with images.unpacking("Docker", layers, counted=True) as advance, explained(f"loading {tag}"):
             content = archive.write_archive(store, image, tag, layers, advance)
             for message in self._api.load_image(content, quiet=True):
                 said = message.get("error") or message.get("stream", "")
@@ -91,7 +85,7 @@ class Docker:
 
     def export(self, reference: str, store: Store) -> Image:
         found = self._require(reference)
-        with progress.step(f"Reading {reference} from Docker") as advance, self._saved(found) as stream:
+        with progress.step("Reading the image from Docker") as advance, self._saved(found) as stream:
             image = archive.read_archive(stream, store, images.diff_ids_of(found), advance)
         if self._containerd and not _read_note(found["Id"]):
             _write_note(found["Id"], image.id)

@@ -14,7 +14,7 @@ from imgbuild.errors import SurroundingsError
 from imgbuild.files import atomic_file
 from imgbuild.paths import cache_dir
 
-# Podman links to SQLite without saying so. It uses fuse-overlayfs only where the kernel's overlay cannot work.
+# Podman links to SQLite without saying so. fuse-overlayfs is for where the kernel's overlay cannot work.
 PACKAGES = ["podman >=5.8,<6", "runc >=1.2", "libsqlite", "fuse-overlayfs", "isa-l"]
 
 _INSTALL = "Install Docker or Podman from your distribution"
@@ -43,7 +43,12 @@ unset XDG_CONFIG_HOME XDG_DATA_HOME XDG_CACHE_HOME CONTAINER_HOST CONTAINER_CONN
 read -r boot < /proc/sys/kernel/random/boot_id
 if [ ! -d "$state/boot/$boot" ]; then
     mkdir -p "$state/boot" "$home/tmp"
-    (flock 9; [ -d "$state/boot/$boot" ] || {{ rm -rf "$state/run"; mkdir -m 700 "$state/run" "$state/boot/$boot"; }}) 9> "$state/boot/lock"
+    (
+        flock 9
+        [ ! -d "$state/boot/$boot" ] || exit 0
+        rm -rf "$state/run"
+        mkdir -m 700 "$state/run" "$state/boot/$boot"
+    ) 9> "$state/boot/lock"
 fi
 {user}exec "$prefix/bin/podman" "$@"
 """
@@ -129,8 +134,10 @@ def _files(home: Path, prefix: Path, mode: Mode) -> dict[str, str]:
         "storage.conf": _toml(storage),
         "seccomp.json": json.dumps(single_id_profile(seccomp) if mode == "single-id" else seccomp),
         ".config/containers/policy.json": '{"default": [{"type": "insecureAcceptAnything"}]}\n',
-        ".config/containers/registries.conf.d/short-names.conf": 'unqualified-search-registries = ["docker.io"]\n',
+        ".config/containers/registries.conf.d/hub.conf": 'unqualified-search-registries = ["docker.io"]\n',
         "helpers/fuse-overlayfs": f'#!/bin/sh\nexec {quoted["prefix"]}/bin/fuse-overlayfs "$@"\n',
+        # Podman inflates layers through any pigz on PATH, and igzip is quicker than its own code.
+        "helpers/pigz": f'#!/bin/sh\nexec {quoted["prefix"]}/bin/igzip "$@"\n',
         "bin/podman": _WRAPPER.format(**quoted, user=_SINGLE_USER if mode == "single-id" else ""),
     }
 
@@ -157,9 +164,9 @@ def _write(path: Path, text: str) -> None:
 def _cannot_start(error: SurroundingsError) -> SurroundingsError:
     if re.search(_NO_NAMESPACES, error.message):
         return SurroundingsError(
-            f"the embedded Podman needs user namespaces, which this host denies to this user; {error.message}",
-            f"{_INSTALL}, or allow them: see user.max_user_namespaces, kernel.unprivileged_userns_clone and, "
-            "on Ubuntu, kernel.apparmor_restrict_unprivileged_userns in sysctl.",
+            f"the embedded Podman needs user namespaces, which this user is denied; {error.message}",
+            f"{_INSTALL}, or allow them with sysctl: see user.max_user_namespaces, "
+            "kernel.unprivileged_userns_clone and, on Ubuntu, kernel.apparmor_restrict_unprivileged_userns.",
         )
     return SurroundingsError(
         f"the embedded Podman cannot work here; {error.message}",

@@ -1,10 +1,12 @@
 """What Docker's and Podman's descriptions of an image have in common."""
 
-import os
+import operator
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from itertools import takewhile
 
+from imgbuild import progress
 from imgbuild.engine.model import ImageInfo
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.oci.model import Image, Json, Layer
@@ -44,8 +46,20 @@ def absent(reference: str) -> SurroundingsError:
 def beyond_chains(image: Image, chains: Iterable[Sequence[str]]) -> Sequence[Layer]:
     """The layers after the longest prefix that `image` shares with one of these lists of diff IDs."""
     wanted = [layer.diff_id for layer in image.layers]
-    shared = max((len(os.path.commonprefix([wanted, list(chain)])) for chain in chains), default=0)
+    matches = (map(operator.eq, wanted, chain) for chain in chains)
+    shared = max((sum(takewhile(bool, match)) for match in matches), default=0)
     return image.layers[shared:]
+
+
+def unpacking(
+    engine: str, layers: Sequence[Layer], *, counted: bool
+) -> AbstractContextManager[progress.Advance]:
+    """The progress of a load, which is `counted` if the bytes pass through this process."""
+    if not layers:
+        return nullcontext(lambda _: None)
+    size = sum(blob.size for blob in {layer.blob for layer in layers})
+    what = f"{len(layers)} layer{'s' if len(layers) > 1 else ''} ({progress.format_size(size)})"
+    return progress.step(f"Unpacking {what} in {engine}", size if counted else None)
 
 
 def send_lacking(image: Image, lacking: Sequence[Layer], send: Callable[[Sequence[Layer]], None]) -> None:

@@ -14,6 +14,7 @@ from imgbuild import progress, registry
 from imgbuild.engine import archive, gpus, images, process
 from imgbuild.engine.failures import engine_error
 from imgbuild.engine.model import Build, ImageInfo, Outcome, Run
+from imgbuild.engine.podman_abort import abort_build
 from imgbuild.engine.podman_run import GPU_OPTIONS, run_container
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import scratch_dir
@@ -56,24 +57,27 @@ class Podman:
 
     def build(self, build: Build) -> None:
         command = [self._program, "build", "--layers", "--force-rm", "--pull=never"]
-        if not self._remote:
-            command += [f"--ulimit={limit}" for limit in own_limits()]
-        with images.replacing(build.tag, self._look, self.remove), _scratch() as (_, env):
-            process.run_build(command, build, env)
+        with images.replacing(build.tag, self._look, self.remove), _scratch() as (scratch, env):
+            if self._remote:
+                process.run_build([*command, *process.proxy_arguments()], build, env)
+            else:
+                command += [f"--ulimit={limit}" for limit in own_limits()]
+                process.run_build(command, build, env, partial(abort_build, scratch))
 
     def load(self, store: Store, image: Image, tag: str) -> None:
         with images.replacing(tag, self._look, self.remove):
             if not self._look(image.id):
+                lacking = images.beyond_chains(image, self._chains())
                 if self._remote:
-                    lacking = images.beyond_chains(image, self._chains())
                     images.send_lacking(image, lacking, partial(self._send, store, image, tag))
                 else:
-                    self._pull_layout(store, image, tag)
+                    with images.unpacking("Podman", lacking, counted=False):
+                        self._pull_layout(store, image, tag)
             self._podman(f"tagging {tag}", "tag", "--", image.id, tag)
 
     def _pull_layout(self, store: Store, image: Image, tag: str) -> None:
         """Podman opens only the blobs that it lacks."""
-        with progress.step(f"Loading {tag} into Podman"), _scratch() as (layout, env):
+        with _scratch() as (layout, env):
             (layout / "blobs").symlink_to(store.root.absolute() / "blobs")
             (layout / "oci-layout").write_bytes(archive.LAYOUT_MARKER)
             (layout / "index.json").write_bytes(archive.layout_index(image, {model.REF_NAME: tag}))
@@ -83,12 +87,14 @@ class Podman:
 
     def _chains(self) -> list[tuple[str, ...]]:
         handles = set(self._podman("listing images", "images", "--quiet").split())
+        if not handles:
+            return []
         # An image may go between the two calls, and the others are still printed.
         listing = process.attempt([self._program, "image", "inspect", *handles]).stdout
         return [images.diff_ids_of(found) for found in json.loads(listing or "[]")]
 
     def _send(self, store: Store, image: Image, tag: str, layers: Sequence[Layer]) -> None:
-        with progress.step(f"Loading {tag} into Podman") as advance, scratch_dir() as scratch:
+        with images.unpacking("Podman", layers, counted=True) as advance, scratch_dir() as scratch:
             # The remote client sends only files, and would spool a stream to /var/tmp.
             with (scratch / "image.tar").open("wb") as tar:
                 tar.writelines(archive.write_archive(store, image, tag, layers, advance))
@@ -96,7 +102,7 @@ class Podman:
 
     def export(self, reference: str, store: Store) -> Image:
         found = self._require(reference)
-        with progress.step(f"Reading {reference} from Podman") as advance, _scratch() as (scratch, env):
+        with progress.step("Reading the image from Podman") as advance, _scratch() as (scratch, env):
             # Saving an image of Docker's format as a layout would rewrite its config.
             if not self._remote and found.get("ManifestType") == model.MANIFEST:
                 return self._export_layout(found, store, scratch, env)
@@ -111,7 +117,7 @@ class Podman:
                 return archive.read_archive(saving.stdout, store, images.diff_ids_of(found), advance)
 
     def _export_layout(self, found: Json, store: Store, layout: Path, env: dict[str, str]) -> Image:
-        """Podman skips a blob whose file is already in the layout, so an empty one stands for each known layer."""
+        """Podman skips a blob whose file is in the layout, so an empty file stands for each known layer."""
         diff_ids = images.diff_ids_of(found)
         known = {diff_id: layer for diff_id in diff_ids if (layer := store.recall(diff_id))}
         (layout / "blobs" / "sha256").mkdir(parents=True)
@@ -205,6 +211,6 @@ def own_limits() -> list[str]:
 
 @contextmanager
 def _scratch() -> Iterator[tuple[Path, dict[str, str]]]:
-    """A folder, and an environment that keeps Podman's temporary files in it: they are large, and stay if it is interrupted."""
+    """A folder for Podman's temporary files, which are large and outlast an interruption, and its variables."""
     with scratch_dir() as folder:
         yield folder, {**os.environ, "TMPDIR": str(folder)}

@@ -7,7 +7,7 @@ import signal
 import subprocess
 import threading
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -16,6 +16,8 @@ from imgbuild.engine.failures import TAIL_LINES, build_error, engine_error
 from imgbuild.engine.model import Build
 
 _GRACE = 10.0
+_PROXIES = {"http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy"}
+_CHATTER = re.compile(r"#\d+ (DONE |CACHED|\[internal\]|transferring |resolve |building with )")
 _STEP = re.compile(r"(?:\[\d+/\d+\] )?STEP (\d+/\d+: .*)|#\d+ (\[(?!internal)[^]]*\d+/\d+\] .*)")
 
 
@@ -84,7 +86,20 @@ def uninterrupted() -> Iterator[None]:
             signal.raise_signal(held[0])
 
 
-def run_build(command: Sequence[str], build: Build, env: Mapping[str, str] | None = None) -> None:
+def proxy_arguments() -> list[str]:
+    """Engines give these to RUN steps, and keep them out of the cache key, the image and its history.
+
+    They go by name alone, so that a proxy's password is not in the list of processes.
+    """
+    return [f"--build-arg={name}" for name in os.environ if name.lower() in _PROXIES]
+
+
+def run_build(
+    command: Sequence[str],
+    build: Build,
+    env: Mapping[str, str],
+    abort: Callable[["subprocess.Popen[bytes]"], None] = lambda _: None,
+) -> None:
     """Finish a `build` command with the options that both engines share, and report its steps."""
     command = [*command, "--tag", build.tag, "--platform", build.platform]
     command += ["--network", "host" if build.network else "none"]
@@ -98,16 +113,20 @@ def run_build(command: Sequence[str], build: Build, env: Mapping[str, str] | Non
 
     tail: deque[str] = deque(maxlen=2 * TAIL_LINES)
     announced = set()
-    with (
-        progress.step(f"Building {build.tag}"),
-        child(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env) as process,
-    ):
+    with child(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env) as process:
         assert process.stdout
-        while line := text(process.stdout.readline(1 << 16)):
-            tail.append(line)
-            if (step := _STEP.match(line)) and step[0] not in announced:
-                announced.add(step[0])
-                progress.say("  " + " ".join(fetch.redact(step[1] or step[2]).split())[:100])
+        try:
+            while line := text(process.stdout.readline(1 << 16)):
+                if not _CHATTER.match(line):
+                    tail.append(line)
+                if (step := _STEP.match(line)) and step[0] not in announced:
+                    announced.add(step[0])
+                    words = fetch.redact(step[1] or step[2]).split()
+                    progress.say("  " + " ".join(w for w in words if not w.startswith("--mount="))[:100])
+        except BaseException:
+            with uninterrupted():
+                abort(process)
+            raise
         if process.wait():
             raise build_error(build.tag, "".join(tail), network=build.network)
 

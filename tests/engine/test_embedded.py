@@ -1,0 +1,153 @@
+"""The embedded Podman, mostly as a user who is not root and exists only in a private mount namespace."""
+
+import gzip
+import json
+import os
+import shutil
+import site
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from imgbuild import fetch
+from imgbuild.engine.embedded import PACKAGES
+from support.cli import ROOT
+from support.debian import debian_packages
+from support.engines import remove_storage, require_root
+
+pytestmark = pytest.mark.engine
+
+USER = 54321
+
+# Python and the checkout may lie in root's home, so they are mounted where the user can read them.
+AS_USER = """
+mount -t tmpfs tools "$TOOLS"
+for name in PYTHON PACKAGES SOURCE PODMAN; do
+    mkdir "$TOOLS/$name"; mount --bind "$(printenv $name)" "$TOOLS/$name"
+done
+mkdir "$TOOLS/bin" "$TOOLS/etc" "$TOOLS/work"
+ln -s /usr/bin/flock /bin/mkdir /bin/rm "$TOOLS/bin"
+[ -z "$UIDMAP" ] || install -m 4755 "$UIDMAP"/usr/bin/new?idmap "$TOOLS/bin"
+mount -t overlay etc -o "lowerdir=/etc,upperdir=$TOOLS/etc,workdir=$TOOLS/work" /etc
+echo "tester:x:$ID:$ID::/nonexistent:/bin/sh" >> /etc/passwd
+echo tester:3000000:65536 | tee /etc/subuid > /etc/subgid
+exec setpriv --reuid "$ID" --regid "$ID" --clear-groups "$@"
+"""
+
+PROGRAM = """
+import json, os, pty, subprocess, sys
+from pathlib import Path
+from imgbuild import errors, fetch
+from imgbuild.engine import Build, Run, find_engine
+from imgbuild.oci import Store
+
+fetch.conda_environment = lambda *_, **__: Path(sys.argv[1])
+try:
+    engine = find_engine()
+except errors.SurroundingsError as error:
+    sys.exit(print(json.dumps({"error": str(error)})))
+try:
+    store = Store(Path("store").absolute())
+    image = store.get("given")
+    engine.load(store, image, "localhost/given")
+    engine.build(Build(Path("context"), "localhost/built", image.platform))
+    outcome = engine.run("localhost/built", Run(["sh", "-c", "stat -c %u /owned /made; id -u"]))
+    report = {
+        "run": outcome.stdout.split(),
+        "exported": engine.export("localhost/built", store).id == engine.inspect("localhost/built").id,
+    }
+    terminal = pty.openpty()[1]
+    run = [*engine.cli(), "run", "--rm", "-it", "localhost/given", "sh", "-c", "test -t 1 && exit 6"]
+    report["terminal"] = subprocess.run(run, stdin=terminal, stdout=terminal).returncode
+    print(json.dumps(report))
+finally:
+    subprocess.run([*engine.cli(), "system", "migrate"], stdout=sys.stderr)
+"""
+
+
+@pytest.fixture
+def as_user(maker, shared_cache):
+    require_root()
+    folder = Path(tempfile.mkdtemp(dir="/tmp"))
+    tools, home = folder / "tools", folder / "home"
+    cache = home / ("a long cache with spaces " + "x" * 100)
+    for path in (tools, cache, home / "context"):
+        path.mkdir(parents=True)
+    maker.store.tag("given", maker.image(maker.layer({"owned": b""}, owner=42)))
+    shutil.copytree(maker.store.root, home / "store")
+    steps = "FROM localhost/given\nRUN echo > /made && chown 43:43 /made\nUSER 44\n"
+    (home / "context/Dockerfile").write_text(steps)
+    subprocess.run(["chown", "-R", f"{USER}:{USER}", folder], check=True)
+
+    def as_user(*, uidmap=False, within=()):
+        mounts = {
+            "ID": str(USER),
+            "TOOLS": tools,
+            "PYTHON": sys.base_prefix,
+            "PACKAGES": site.getsitepackages()[0],
+            "SOURCE": ROOT / "builder",
+            "PODMAN": fetch.conda_environment("podman", PACKAGES),
+            "UIDMAP": debian_packages(["uidmap"]) if uidmap else "",
+        }
+        variables = {
+            "PATH": tools / "bin",
+            "HOME": home,
+            "USER": "tester",
+            "IMGBUILD_CACHE": cache,
+            "PYTHONHOME": tools / "PYTHON",
+            "PYTHONPATH": f"{tools}/SOURCE:{tools}/PACKAGES",
+            "LD_LIBRARY_PATH": tools / "PYTHON/lib",
+        }
+        python = (
+            tools / "PYTHON" / Path(sys.executable).resolve().relative_to(Path(sys.base_prefix).resolve())
+        )
+        command = ["env", "-i", *(f"{name}={value}" for name, value in variables.items())]
+        command += [python, "-B", "-c", PROGRAM, tools / "PODMAN"]
+        result = subprocess.run(
+            ["unshare", "--mount", "sh", "-ec", AS_USER, "sh", *within, *command],
+            cwd=home,
+            env={**os.environ, **mounts},
+            capture_output=True,
+            text=True,
+        )
+        assert result.returncode == 0, result.stderr
+        assert {path.name for path in home.iterdir()} == {cache.name, "context", "store"}
+        return json.loads(result.stdout), result.stderr
+
+    yield as_user
+    remove_storage(folder)
+
+
+def test_with_subordinate_ids_owners_and_users_are_real(as_user):
+    report, said = as_user(uidmap=True)
+    assert report == {"run": ["42", "43", "44"], "exported": True, "terminal": 6}, said
+    assert "warning:" not in said
+
+
+def test_with_ranges_but_no_uidmap_everything_is_roots_and_the_user_is_told(as_user):
+    report, said = as_user()
+    assert report == {"run": ["0", "0", "0"], "exported": True, "terminal": 6}, said
+    assert "install uidmap" in said
+    assert "not as 44" in said
+
+
+def test_with_no_user_namespaces_the_error_says_what_to_do(as_user):
+    # Each user namespace has a limit of its own, so this changes nothing on the host.
+    limit = (
+        'echo 0 > /proc/sys/user/max_user_namespaces; exec setpriv --inh-caps=-all --ambient-caps=-all "$@"'
+    )
+    report, _ = as_user(within=["unshare", "--map-current-user", "--keep-caps", "sh", "-ec", limit, "sh"])
+    assert "needs user namespaces" in report["error"]
+    assert "Install Docker or Podman" in report["error"]
+
+
+def test_the_inflater_reads_gzip_members_that_straddle_its_buffer(podman):
+    inflater = Path(podman.engine.cli()[0]).parents[1] / "helpers/pigz"
+    rest = [b"one", b"", b"two" * 50, b"three"]
+    for short in range(200):
+        parts = [bytes((1 << 20) - 230 + short), *rest]
+        stream = b"".join(gzip.compress(part, 0 if index % 2 == 0 else 6) for index, part in enumerate(parts))
+        assert subprocess.run([inflater, "-d"], input=stream, capture_output=True).stdout == b"".join(parts)
