@@ -7,14 +7,15 @@ import os
 import re
 from typing import Any, Iterable, Iterator, NamedTuple
 
-from .components import LibraryName, component_of_wheel, identify
-from .elf import is_native
+from .components import DRIVER_LIBRARY, LibraryName, component_of_wheel, identify
 from .frameworks import FRAMEWORKS, Framework, framework_of
 from .loader import cached_libraries, default_folders, files_in, is_shared_object, path_entries
 from .packages import Package, installed_packages
 
 STACK_FILE = "/opt/imgbuild/stack.json"
 _NEVER_WALKED = {"/proc", "/sys", "/dev", "/run", "/usr/share", "/usr/include", "/.imgbuild-probe"}
+_NOT_THE_USERS = re.compile(r"(/usr)?/(s?bin|lib\w*)/|/usr/local/nvidia/|/\.singularity\.d/")
+"""The OS's folders, and those in which a host mounts its driver."""
 
 
 class Stack(NamedTuple):
@@ -135,14 +136,15 @@ class Inventory:
         return next((library.name.major for library in named), None)
 
     def loose_binaries(self) -> list[str]:
-        """Programs and libraries in an image that neither a Python package nor the OS put there."""
+        """The unowned programs on an image's PATH, and the unowned libraries on its loader's path."""
         if not self.in_image:
             return []
         cached = {os.path.dirname(path) for paths in cached_libraries().values() for path in paths}
         folders = [*os.environ.get("PATH", "").split(":"), *path_entries(), *sorted(cached)]
-        paths = [*(path for folder in filter(None, folders) for path in files_in(folder)), *self.walked]
-        loose = dict.fromkeys(os.path.realpath(path) for path in paths)
-        os_own = re.compile(r"(/usr)?/(s?bin|lib\w*)/")
-        return [
-            path for path in loose if path not in self.binaries and not os_own.match(path) and is_native(path)
-        ]
+        files = [path for folder in filter(None, folders) for path in files_in(folder)]
+        return [path for path in self.unowned(files) if not DRIVER_LIBRARY.match(os.path.basename(path))]
+
+    def unowned(self, paths: Iterable[str]) -> list[str]:
+        """The real paths of those files that neither a Python package nor the OS put there."""
+        real = dict.fromkeys(map(os.path.realpath, paths))
+        return [path for path in real if path not in self.binaries and not _NOT_THE_USERS.match(path)]

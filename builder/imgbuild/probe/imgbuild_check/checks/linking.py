@@ -13,24 +13,30 @@ from ..components import DRIVER_LIBRARY, identify
 from ..diagnosis import SYSTEM_PACKAGES, missing_library
 from ..elf import Damaged, Elf, is_native, read_elf
 from ..inventory import Inventory, is_gpu_package
-from ..loader import entries_offering, resolve
+from ..loader import entries_offering, is_shared_object, resolve
 from ..packages import Package, normalise
-from ..results import WARNING, Check, Finding, conclude
+from ..results import FAILED, WARNING, Check, Finding, conclude
 
-# Only plug-ins link these: TensorRT, MPI and other cluster fabrics, other vendors' GPUs, and media back ends.
 _OPTIONAL_LIBRARIES = re.compile(
-    r"lib(nvinfer|nvonnxparser|nvparsers|tensorrt|mpi|open-(pal|rte)|oshmem|pmi|uc[cmpst]\b|fabric|ibverbs|rdmacm|mlx5"
-    r"|nccl_ep|efa|gdrapi|doca|cutensor|amdhip|hip|roc|hsa|sycl|ze_|OpenCL|tbb|sox|av(codec|device|filter|format|util)|sw(scale|resample))"
+    # Only plug-ins link these: NVIDIA's extras, cluster fabrics, other vendors' GPUs, and back ends.
+    r"lib(nvinfer|nvonnxparser|nvparsers|tensorrt|cutensor|nccl_ep"
+    r"|mpi|open-(pal|rte)|oshmem|pmi|uc[cmpst]\b|fabric|ibverbs|rdmacm|mlx5|efa|gdrapi|doca"
+    r"|amdhip|hip|roc|hsa|sycl|ze_|OpenCL"
+    r"|tbb|sox|av(codec|device|filter|format|util)|sw(scale|resample))"
 )
 _OPTIONAL_FILES = re.compile(
-    r"/numba/np/ufunc/omppool|/cupy(_backends|x)?/.*(cudnn|nccl|cusparselt|cutensor)|/(Qt\d?|qt)/|/(tests?|stubs)/"
-    r"|/bitsandbytes/|/torch/bin/|/lib-dynload/|/nsight|/cuda-gdb|/pkgs/|/sysroot/"
+    r"/numba/np/ufunc/omppool|/cupy(_backends|x)?/.*(cudnn|nccl|cusparselt|cutensor)|/bitsandbytes/"
+    r"|/(Qt\d?|qt|tests?|stubs|lib-dynload|pkgs|sysroot)/|/torch/bin/|/nsight|/cuda-gdb"
 )
 
 
-def _is_optional(path: str, elf: Elf) -> bool:
-    inside = path.rpartition("-packages")[2]
-    return bool(_OPTIONAL_FILES.search(inside)) or any(_OPTIONAL_LIBRARIES.match(name) for name in elf.needed)
+def _is_plug_in(elf: Elf) -> bool:
+    optional = (name for name in elf.needed if _OPTIONAL_LIBRARIES.match(name))
+    return is_shared_object(elf.path) and any(not resolve(name, elf) for name in optional)
+
+
+def _uses_cuda(elf: Elf) -> bool:
+    return any(map(identify, [elf.path, *elf.needed]))
 
 
 @lru_cache(maxsize=None)
@@ -44,18 +50,28 @@ def _read_binaries(inventory: Inventory) -> tuple[list[tuple[Elf, Package | None
     }
     owners.update(dict.fromkeys(inventory.loose_binaries()))
     owners.update({library.path: library.owner for library in inventory.stack_libraries()})
+    # What only a search of the image turns up counts if it uses CUDA. Other environments have their own rules.
+    strays = [
+        path
+        for path in inventory.unowned(inventory.walked)
+        if path not in owners and "-packages/" not in path
+    ]
     binaries, damaged = [], []
-    for path, owner in owners.items():
-        if is_native(path) or (identify(path) and os.path.isfile(path)):
-            try:
-                elf = read_elf(path)
-            except Damaged as error:
-                if not _OPTIONAL_FILES.search(path.rpartition("-packages")[2]):
-                    fix = (fixes.reinstall(owner.name, owner.version),) if owner and not owner.conda else ()
-                    damaged.append(Finding(f"{path} is damaged: {error}", f"Reinstall {owner or 'it'}.", fix))
-            else:
-                if not _is_optional(path, elf):
-                    binaries.append((elf, owner))
+    for path in [*owners, *strays]:
+        owner = owners.get(path)
+        if _OPTIONAL_FILES.search(path.rpartition("-packages")[2]):
+            continue
+        if not (is_native(path) or (identify(path) and os.path.isfile(path))):
+            continue
+        try:
+            elf = read_elf(path)
+        except Damaged as error:
+            if path in owners:
+                fix = (fixes.reinstall(owner.name, owner.version),) if owner and not owner.conda else ()
+                damaged.append(Finding(f"{path} is damaged: {error}", f"Reinstall {owner or 'it'}.", fix))
+            continue
+        if not _is_plug_in(elf) and (path in owners or _uses_cuda(elf) or not is_shared_object(path)):
+            binaries.append((elf, owner))
     return binaries, damaged
 
 
@@ -68,42 +84,42 @@ def check_needs(inventory: Inventory) -> Check:
     for elf, owner in binaries:
         if owner:
             offered.setdefault(elf.soname, set()).add(owner.name)
-    elsewhere = {os.path.basename(path) for path in inventory.walked if "-packages/" in path}
     # A wheel may ship one build for each CUDA or FFmpeg release, and try them in turn.
     variants = Counter(_without_digits(elf.path) for elf, _ in binaries)
 
-    findings = {}
+    findings: dict[tuple[str, str], Finding] = {}
     for elf, owner in binaries:
+        is_variant = owner and not is_gpu_package(owner.name) and variants[_without_digits(elf.path)] > 1
         for name in elf.needed:
-            if name in findings or DRIVER_LIBRARY.match(name) or resolve(name, elf):
+            if DRIVER_LIBRARY.match(name) or resolve(name, elf) or _is_preloaded(name, owner, offered):
                 continue
-            if _is_preloaded(name, owner, offered.get(name, set())) or (
-                not owner and "-packages/" in elf.path and name in elsewhere
-            ):
-                continue
-            if owner and not is_gpu_package(owner.name) and variants[_without_digits(elf.path)] > 1:
-                continue
-            finding = missing_library(inventory, elf.path, name)
-            # A program that is no part of the GPU stack may get its libraries from a wrapper script.
-            unrelated = not owner and not inventory.stack and not any(map(identify, [elf.path, *elf.needed]))
-            # Frameworks gain plug-ins faster than the table does, and the load tier tries what is essential.
-            new_plug_in = owner and is_gpu_package(owner.name) and not (identify(name) or name in SYSTEM_PACKAGES)
-            findings[name] = finding._replace(status=WARNING) if unrelated or new_plug_in else finding
-    return conclude(
-        "files.needs",
-        [*damaged, *findings.values()],
-        f"{len(binaries)} binaries find every library that they need",
-    )
+            if not is_variant or name in SYSTEM_PACKAGES:
+                status = _severity(inventory, elf, owner, name)
+                findings.setdefault(
+                    (name, status), missing_library(inventory, elf.path, name)._replace(status=status)
+                )
+    healthy = f"{len(binaries)} binaries find every library that they need"
+    return conclude("files.needs", [*damaged, *findings.values()], healthy)
+
+
+def _severity(inventory: Inventory, elf: Elf, owner: Package | None, missing: str) -> str:
+    if owner is None:
+        # In other people's images, a program apart from the GPU stack may get its libraries from a wrapper.
+        return FAILED if _uses_cuda(elf) or not inventory.walked else WARNING
+    # Frameworks gain plug-ins faster than the table does, and the load tier tries what is essential.
+    is_known = identify(missing) or missing in SYSTEM_PACKAGES
+    return WARNING if is_gpu_package(owner.name) and not is_known else FAILED
 
 
 def _without_digits(path: str) -> str:
     return re.sub(r"\d+", "", path)
 
 
-def _is_preloaded(name: str, owner: Package | None, providers: set[str]) -> bool:
+def _is_preloaded(name: str, owner: Package | None, offered: dict[str, set[str]]) -> bool:
     """Whether an import will have loaded it by then, as `import torch` does for torchvision."""
     if owner is None:
         return False
+    providers = offered.get(name, set())
     if name not in SYSTEM_PACKAGES:
         return bool(providers)
     # An unrelated wheel's private copy of a system library is there only by luck.
@@ -115,7 +131,7 @@ def check_symbols(inventory: Inventory) -> Check:
     binaries, _ = _read_binaries(inventory)
     findings: dict[str, Finding] = {}
     for elf, owner in binaries:
-        if owner or inventory.stack or any(map(identify, [elf.path, *elf.needed])):
+        if owner or not inventory.walked or _uses_cuda(elf):
             try:
                 for provider, what in _unresolved(inventory, elf):
                     findings.setdefault(provider, _too_old(inventory, elf, provider, what))
