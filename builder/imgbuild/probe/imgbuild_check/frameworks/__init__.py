@@ -3,6 +3,7 @@
 `load()` imports it, makes it open all that it opens lazily, and returns a few words about its build.
 `compute(device)` does some work on that GPU, or on the CPU for None, and returns a `numbers.Trial`.
 Both run in a worker process, and raise `workers.Fault` when they know a remedy.
+An optional `prepare()` runs after the imports, and before any framework's `load()`.
 """
 
 from __future__ import annotations

@@ -15,6 +15,16 @@ from ..workers.placeholder import offer_driver
 _CUDA = "CUDAExecutionProvider"
 
 
+def _provider() -> str:
+    return os.path.join(import_module("onnxruntime").__path__[0], "capi", "libonnxruntime_providers_cuda.so")
+
+
+def prepare() -> None:
+    """Without a driver even a healthy provider crashes as it loads. It asks the first placeholder only."""
+    if os.path.exists(_provider()):
+        offer_driver(_provider())
+
+
 def load() -> str:
     runtime = import_module("onnxruntime")
     if _CUDA not in runtime.get_available_providers():
@@ -22,12 +32,10 @@ def load() -> str:
             f"{os.path.dirname(runtime.__file__ or '')} holds a build without {_CUDA}",
             "Uninstall onnxruntime, which overwrites onnxruntime-gpu, and reinstall onnxruntime-gpu.",
         )
-    provider = os.path.join(runtime.__path__[0], "capi", "libonnxruntime_providers_cuda.so")
+    provider = _provider()
     needed = " ".join(read_elf(provider).needed)
     cuda, cudnn = (re.search(rf"{name}\.so\.(\d+)", needed) for name in ("libcublas", "libcudnn"))
     major = int(cuda[1]) if cuda else None
-    # Without a driver even a healthy provider crashes as it loads.
-    offer_driver(provider)
     try:
         open_library(provider)
     except Fault as fault:

@@ -16,6 +16,8 @@ def load(*names: str) -> list[str]:
     """As in a program, all the imports come first, and the lazy libraries are opened afterwards."""
     for name in names:
         importlib.import_module(name)
+    for name in names:
+        getattr(_module(name), "prepare", lambda: None)()
     return [_module(name).load() for name in names]
 
 

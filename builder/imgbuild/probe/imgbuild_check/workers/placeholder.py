@@ -15,6 +15,7 @@ from typing import Sequence
 from ..elf import host_machine, read_elf
 
 _SONAME = "libcuda.so.1"
+_MARK = "imgbuild_placeholder"
 # "return 34", which is CUDA_ERROR_STUB_LIBRARY, for x86-64 and AArch64.
 _FAIL = {62: bytes.fromhex("b822000000c3"), 183: bytes.fromhex("40048052c0035fd6")}
 _PAGE = 0x10000
@@ -23,9 +24,9 @@ _PAGE = 0x10000
 def offer_driver(user: str) -> None:
     """Unless there is a driver, load one that has the `cu*` functions named in that file."""
     with suppress(OSError):
-        ctypes.CDLL(_SONAME)
-        return
-    image = shared_object(sorted(read_elf(user).strings(r"cu[A-Z]\w{2,60}")))
+        if not hasattr(ctypes.CDLL(_SONAME), _MARK):
+            return
+    image = shared_object([_MARK, *read_elf(user).strings(r"cu[A-Z]\w{2,60}")])
     try:
         # No file is needed this way, so it works on a read-only root and where /tmp is mounted noexec.
         descriptor = os.memfd_create("placeholder")
@@ -33,7 +34,8 @@ def offer_driver(user: str) -> None:
         descriptor, path = tempfile.mkstemp()
         os.unlink(path)
     os.write(descriptor, image)
-    ctypes.CDLL(f"/proc/self/fd/{descriptor}")
+    # Global, so that a second placeholder adds to the functions of the first.
+    ctypes.CDLL(f"/proc/self/fd/{descriptor}", os.RTLD_GLOBAL)
 
 
 def shared_object(functions: Sequence[str]) -> bytes:
