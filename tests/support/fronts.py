@@ -75,6 +75,11 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        while "Transfer-Encoding" in self.headers:
+            size = int(self.rfile.readline(), 16)
+            body += self.rfile.read(size + 2)[:size]
+            if size == 0:
+                del self.headers["Transfer-Encoding"]
         request = Request(self.command, self.path, self.headers, body)
         self.server.requests.append(request)
         reply = self.server.hook(request) or self.server.forward(request)
@@ -91,7 +96,7 @@ class _Handler(BaseHTTPRequestHandler):
             self.wfile.write(reply.body)
             self.close_connection |= len(reply.body) < int(headers["Content-Length"])
 
-    do_GET = do_HEAD = do_POST = do_PUT = do_DELETE = do_CONNECT = answer
+    do_GET = do_HEAD = do_POST = do_PUT = do_PATCH = do_DELETE = do_CONNECT = answer
 
     def log_message(self, *arguments):
         pass

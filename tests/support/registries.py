@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import secrets
 import shutil
 import socket
@@ -97,9 +98,9 @@ class Registry:
 
 
 @contextmanager
-def running_registry(*, tls=False, password=False):
+def running_registry(*, tls=False, password=False, parent=None):
     """An empty registry. With `tls`, `.ca` is its CA's file; with `password`, it wants USER and PASSWORD."""
-    with tempfile.TemporaryDirectory(prefix="imgbuild-registry-") as folder:
+    with tempfile.TemporaryDirectory(prefix="imgbuild-registry-", dir=parent) as folder:
         server = Registry(Path(folder), tls, password)
         try:
             server.start()
@@ -123,7 +124,9 @@ def secure_registry():
 @pytest.fixture(scope="session")
 def shared_registry():
     """For tests that leave it running. Take a repository of your own from `repository`."""
-    with running_registry() as server:
+    # The registry syncs each file that it writes, which on a disk takes most of a test's time.
+    roomy = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 1 << 30
+    with running_registry(parent="/dev/shm" if roomy else None) as server:
         yield server
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass, replace
 
 from imgbuild import build
 from imgbuild.engine.model import Engine
-from imgbuild.errors import BadInput, Refused, SurroundingsError
+from imgbuild.errors import BadInput, ImgbuildError, Refused, SurroundingsError
 from imgbuild.oci import model
 from imgbuild.oci.model import Descriptor, Image
 from imgbuild.oci.store import Store
-from imgbuild.progress import warn
+from imgbuild.progress import say, warn
 from imgbuild.publish import evidence
 from imgbuild.publish.evidence import Evidence
 from imgbuild.publish.names import candidate_tag
@@ -30,6 +30,8 @@ class Candidate:
     platforms: tuple[Evidence, ...]
     unsent: tuple[Manifest, ...] = ()
     """The manifests, if the image comes from this machine."""
+    rival: str | None = None
+    """The digest of another build, which is staged and not released."""
 
     @property
     def blobs(self) -> list[Descriptor]:
@@ -46,10 +48,15 @@ def find_candidate(
     images = [image for image in built.values() if image]
     staged = repository.get_manifest(candidate_tag(spec.name))
     if len(images) == len(built):
-        return _from_store(repository, store, images, [staged, repository.get_manifest(spec.name)])
+        released = repository.get_manifest(spec.name)
+        candidate = _from_store(repository, store, images, [staged, released])
+        return replace(
+            candidate, rival=staged.digest if staged and staged not in (candidate.top, released) else None
+        )
     if staged:
         candidate = _from_registry(spec, repository, staged)
         if _ids(images) <= _ids([item.image for item in candidate.platforms]):
+            say(f"{spec.name} is not built here, so this is its staged candidate, {staged.digest[:19]}")
             return candidate
     lacking = next(platform for platform, image in built.items() if not image)
     option = f" --platform {lacking}" if len(built) > 1 else ""
@@ -88,8 +95,8 @@ def _from_store(
             break
         try:
             theirs = [remote.image for remote in read_images(repository, manifest)]
-        except BadInput:
-            continue
+        except ImgbuildError:
+            continue  # a broken release must not block the one that replaces it
         if _ids(theirs) == _ids(images) and not missing_blobs(repository, _blobs(theirs)):
             top, unsent, sent_as = manifest, (), theirs
             break

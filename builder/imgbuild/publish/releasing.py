@@ -68,14 +68,15 @@ def publish_specs(
     if options.candidate and len(specs) > 1:
         raise BadInput("--candidate names one image", "Name the one spec that it was built from.")
     store = Store()
-    with cache_in_use(), Repository(to, push=not options.dry_run) as repository:
+    with cache_in_use(), Repository(to, push=True) as repository:
         planned, refusals = [], []
         for spec in specs:
             candidate = find_candidate(spec, repository, store, find_engine, options.candidate)
             try:
                 planned.append((spec, candidate, _plan(spec, candidate, repository, options)))
             except Refused as refusal:
-                refusals.append(refusal)
+                other = f"\nAnother build is staged: `--candidate {candidate.rival}` promotes that one."
+                refusals.append(Refused(refusal.message, refusal.remedy + (other if candidate.rival else "")))
         if refusals:
             remedies = dict.fromkeys(refusal.remedy for refusal in refusals)
             raise Refused("\n".join(refusal.message for refusal in refusals), "\n".join(remedies))

@@ -2,8 +2,9 @@
 
 import hashlib
 import json
+import threading
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from dataclasses import dataclass
 from functools import cached_property
@@ -25,6 +26,8 @@ IMAGE_TYPES = (model.MANIFEST, "application/vnd.docker.distribution.manifest.v2+
 CHUNK = 1 << 20
 _MAX_DOCUMENT = 32 << 20
 _PARALLEL = 4
+_GRACE = 0.5
+"""Seconds for a cancelled transfer to remove its partial file."""
 
 
 @dataclass(frozen=True)
@@ -159,19 +162,37 @@ class Repository:
         return self.session.retry(attempt)
 
     def in_parallel(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Results in order. The first failure, or Ctrl-C, stops the transfers that are under way."""
-        pool = ThreadPoolExecutor(_PARALLEL)
+        """Results in order. The first failure, or Ctrl-C, stops this repository's transfers for good."""
+        waiting = deque(enumerate(items))
+        results: dict[int, R] = {}
+
+        def drain() -> None:
+            while self.session.fault is None:
+                try:
+                    position, item = waiting.popleft()
+                except IndexError:
+                    return
+                try:
+                    results[position] = work(item)
+                except Exception as error:
+                    self.session.cancel(error)
+
+        # Not an executor, whose threads would hold the process until a silent registry timed out.
+        threads = [threading.Thread(target=drain, daemon=True) for _ in range(min(len(waiting), _PARALLEL))]
         try:
-            futures = [pool.submit(work, item) for item in items]
-            for future in as_completed(futures):
-                future.result()
-            return [future.result() for future in futures]
-        except BaseException:
-            self.session.cancelled.set()
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                while thread.is_alive() and self.session.fault is None:
+                    thread.join(_GRACE)
+        except KeyboardInterrupt:
+            self.session.cancel(SurroundingsError("the transfer was interrupted"))
             raise
         finally:
-            pool.shutdown(cancel_futures=True)
-            self.session.cancelled.clear()
+            for thread in filter(threading.Thread.is_alive, threads):
+                thread.join(_GRACE)
+        self.session.check_cancelled()
+        return [results[position] for position in sorted(results)]
 
     def damaged(self, fault: str) -> SurroundingsError:
         return SurroundingsError(

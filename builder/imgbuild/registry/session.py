@@ -1,8 +1,9 @@
 """Requests to one registry: the scheme, logins, redirects and retries."""
 
+import itertools
 import ssl
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TypeVar
 
 import httpx
@@ -44,19 +45,24 @@ class Session:
         self.registry = reference.registry
         self.host = "registry-1.docker.io" if self.registry == HUB else self.registry
         self.scheme = "https"
-        self.cancelled = threading.Event()
+        self.fault: Exception | None = None
+        self._cancelled = threading.Event()
         self._scope = f"repository:{reference.repository}:{actions}"
         self._client = open_client(self.registry)
         self._authoriser = Authoriser(reference, self._send_login)
         self._answered = False
 
     def close(self) -> None:
-        self.cancelled.set()
         self._client.close()
+
+    def cancel(self, fault: Exception) -> None:
+        """Every thread then raises the first fault."""
+        self.fault = self.fault or fault
+        self._cancelled.set()
 
     def retry(self, attempt: Callable[[], T]) -> T:
         """Call `attempt` until it meets no 429, 5xx or dropped connection, or the pauses run out."""
-        pauses = iter(PAUSES)
+        pauses: Iterator[float] = iter(PAUSES)
         while True:
             self.check_cancelled()
             try:
@@ -66,6 +72,8 @@ class Session:
             except httpx.RequestError as error:
                 reason, asked = str(error) or type(error).__name__, 0
                 self._raise_if_lasting(error, reason)
+                if isinstance(error, httpx.TimeoutException):
+                    pauses = itertools.islice(pauses, 2)  # each further try costs a whole timeout
             pause = next(pauses, None)
             if pause is None or asked > _LONGEST_PAUSE:
                 raise (SurroundingsError if self._answered else NoAnswer)(
@@ -74,11 +82,11 @@ class Session:
                 )
             if max(pause, asked) >= 1:
                 say(f"{self.registry}: {reason}; trying again in {max(pause, asked):.0f} s")
-            self.cancelled.wait(max(pause, asked))
+            self._cancelled.wait(max(pause, asked))
 
     def check_cancelled(self) -> None:
-        if self.cancelled.is_set():
-            raise SurroundingsError("the transfer was cancelled")
+        if self.fault:
+            raise self.fault
 
     def send(
         self,

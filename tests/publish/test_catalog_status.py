@@ -1,0 +1,43 @@
+"""The catalog's view of what was published."""
+
+import json
+
+import pytest
+
+from support.locks import make_lock
+from support.releases import compose_image, prove
+
+
+@pytest.fixture
+def entry(site, monkeypatch):
+    monkeypatch.setattr("imgbuild.catalog.entries.ensure_lock", lambda spec, locked: make_lock())
+    return lambda *options: json.loads(site.run("catalog", "--json", *options)[0])[0]
+
+
+def test_an_unpublished_image_says_so_and_offers_a_build(site, entry):
+    found = entry("--repository", site.to)
+    assert (found["validation"], found["commands"]) == ("not published", ["imgbuild build demo"])
+
+
+def test_a_published_image_shows_its_own_size_stack_and_receipts(site, entry):
+    image = prove(compose_image())
+    site.publish("--allow-no-gpu")
+    found = entry("--repository", site.to)
+    assert found["size"] == image.config.size + image.manifest.size + sum(it.blob.size for it in image.layers)
+    assert (found["frameworks"], found["commands"]) == (
+        {"torch": "2.3.1+cu121"},
+        [f"docker pull {site.to}:demo"],
+    )
+    assert found["validation"] == "passed without a GPU"
+    site.report(image, "sm_86")
+    assert entry("--repository", site.to)["validation"] == "passed on sm_86"
+    site.report(image, "sm_90", failed="gpu.kernel")
+    assert entry("--repository", site.to)["validation"] == "a probe failed"
+
+
+def test_an_image_built_here_counts_only_when_asked_for(entry):
+    prove(compose_image())
+    assert (entry()["validation"], entry("--local")["validation"]) == (
+        "not validated",
+        "built here: passed without a GPU",
+    )

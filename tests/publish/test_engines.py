@@ -1,0 +1,111 @@
+"""A really built image, from the builder through a probing host to those who pull it."""
+
+import json
+import os
+import subprocess
+
+import pytest
+from cyclonedx.schema import SchemaVersion
+from cyclonedx.validation.json import JsonStrictValidator
+
+from imgbuild.fetch import conda_environment
+from imgbuild.oci import Store
+from imgbuild.publish import Host, pull_release, verify_reference
+from imgbuild.publish.evidence import SBOM, local_evidence
+from imgbuild.registry import Reference
+from support.images import Project
+from support.releases import compose_image, prove
+
+pytestmark = pytest.mark.engine
+
+
+def test_stage_probe_and_promote_on_three_machines(small_image, docker_containerd, registry, tmp_path):
+    to, folder = f"{registry.host}/gpu", small_image.project.folder
+    candidate = small_image.project("publish", "small", "--to", to, "--stage").stdout.strip()
+
+    prober = Project(tmp_path, docker_containerd, {"IMGBUILD_CACHE": str(tmp_path / "prober")})
+    try:
+        receipt = json.loads(prober("probe", candidate, "--json").stdout)
+    finally:
+        docker_containerd.engine.remove(candidate)
+    assert receipt["image_id"] == small_image.result["image_id"]
+
+    bare = {"IMGBUILD_CACHE": str(tmp_path / "promoter"), "IMGBUILD_ENGINE": "podman", "PATH": str(tmp_path)}
+    promoter = Project(folder, env=bare)
+    promoted = promoter("publish", "small", "--to", to, "--allow-no-gpu")
+    assert promoted.stdout.strip() == candidate
+    assert "warning" not in promoted.stderr
+    verdict = json.loads(promoter("verify", f"{to}:small", "--json").stdout)
+    assert receipt["created"] in [published["created"] for published in verdict["receipts"]]
+    assert (verdict["cuda"], verdict["gpu"]) == ("12.1.1", receipt["gpu"])
+
+
+def test_a_built_images_sbom_is_valid_and_holds_its_packages(small_image):
+    sbom = local_evidence(Store(), Store().get(small_image.tag)).documents[SBOM].data.decode()
+    assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(sbom) is None
+    components = {component["name"]: component for component in json.loads(sbom)["components"]}
+    assert components["libc6"]["purl"].startswith("pkg:deb/debian/libc6@")
+    assert components["bash"]["licenses"]
+    assert components["nvidia-cuda-runtime-cu12"].keys() >= {"hashes", "licenses"}
+
+
+def test_a_runner_without_its_gpu_attaches_nothing(small_image, registry):
+    if small_image.project.running.engine.has_gpu():
+        pytest.skip("this host has a GPU")
+    to = f"{registry.host}/gpu"
+    candidate = small_image.project("publish", "small", "--to", to, "--stage").stdout.strip()
+    before = registry.tags("gpu")
+    try:
+        assert (
+            "no receipt was attached"
+            in small_image.project("probe", candidate, "--require-gpu", status=1).stderr
+        )
+    finally:
+        small_image.project.running.engine.remove(candidate)
+    assert registry.tags("gpu") == before
+
+
+@pytest.fixture
+def released(small_image, registry):
+    to = f"{registry.host}/gpu"
+    small_image.project("publish", "small", "--to", to, "--allow-no-gpu")
+    return f"{to}:small"
+
+
+def test_pull_docker_podman_and_skopeo_take_a_release(
+    small_image, released, docker_containerd, podman, tmp_path
+):
+    assert "Pulled" in small_image.project("pull", released).stderr
+    podman.engine.remove(released)
+    for running, options in ((docker_containerd, []), (podman, ["--tls-verify=false"])):
+        command = [*running.engine.cli(), "pull", "-q", *options, released]
+        subprocess.run(command, env={**os.environ, **running.env}, check=True)
+        try:
+            assert running.engine.inspect(released).id == small_image.result["image_id"]
+        finally:
+            running.engine.remove(released)
+
+    skopeo = conda_environment("skopeo", ["skopeo"]) / "bin/skopeo"
+    copy = [skopeo, "--insecure-policy", "copy", "-q", "--src-tls-verify=false"]
+    subprocess.run([*copy, f"docker://{released}", f"dir:{tmp_path}"], check=True)
+    assert (
+        json.loads((tmp_path / "manifest.json").read_text())["config"]["digest"]
+        == small_image.result["image_id"]
+    )
+
+
+def test_pull_takes_the_digest_that_it_verified_though_the_tag_moves(any_engine, site):
+    engine, image = any_engine.engine, prove(compose_image(), "sm_86")
+    site.publish()
+    prove(compose_image(), "sm_86")
+    name = f"{site.to}:demo"
+    verdict = verify_reference(Reference.parse(name), Host("linux/amd64"))
+    site.publish()
+    for variable, value in any_engine.env.items():
+        site.monkeypatch.setenv(variable, value)
+    try:
+        pull_release(verdict, engine)
+        assert engine.inspect(name).id == image.id
+    finally:
+        engine.remove(name)
+        engine.remove(str(Reference.parse(name).with_digest(image.manifest.digest)))

@@ -1,0 +1,65 @@
+import pytest
+
+from imgbuild.publish import weigh
+from imgbuild.publish.names import immutable_tag
+from imgbuild.registry import Reference
+from support.releases import make_receipt
+
+IMAGE, OTHER = "sha256:" + "1" * 64, "sha256:" + "2" * 64
+CPU, A100, A10G = (None, None), ("sm_80", None), ("sm_86", None)
+CPU_FAILS, A10G_FAILS = (None, "load.cudnn"), ("sm_86", "gpu.kernel")
+
+
+def objection(runs, tested_on=(), waive=False):
+    receipts = [make_receipt(IMAGE, gpu, failed=failed) for gpu, failed in runs]
+    return weigh(IMAGE, reversed(receipts), tested_on).objection(waive_gpu=waive)
+
+
+@pytest.mark.parametrize(
+    ("runs", "tested_on", "waive"),
+    [
+        ([A100], [], False),
+        ([A100, A10G], ["sm_80", "sm_86"], False),
+        ([A10G, CPU], ["sm_86"], False),
+        ([CPU], ["sm_86"], True),
+        ([A10G_FAILS, A10G], ["sm_86"], False),
+        ([CPU_FAILS, A10G], [], False),
+    ],
+)
+def test_the_gate_admits(runs, tested_on, waive):
+    assert objection(runs, tested_on, waive) is None
+
+
+@pytest.mark.parametrize(
+    ("runs", "tested_on", "waive", "reason"),
+    [
+        ([], [], True, "no passing receipt"),
+        ([CPU], [], False, "no GPU pass on any GPU"),
+        ([A100], ["sm_86"], False, "no GPU pass on sm_86"),
+        ([A10G], ["sm_80", "sm_86"], False, "no GPU pass on sm_80"),
+        ([CPU_FAILS], [], True, "load.cudnn on a host with no GPU"),
+        ([A10G, CPU_FAILS], [], True, "load.cudnn"),
+        ([A10G, A10G_FAILS], [], True, "gpu.kernel on A10G (sm_86)"),
+        ([A10G_FAILS, CPU], [], True, "gpu.kernel"),
+        ([A10G_FAILS, A100], ["sm_80"], True, "gpu.kernel"),
+    ],
+)
+def test_the_gate_refuses(runs, tested_on, waive, reason):
+    assert reason in objection(runs, tested_on, waive)
+
+
+def test_another_images_receipt_proves_nothing():
+    assert weigh(IMAGE, [make_receipt(OTHER, "sm_86")], []).objection(waive_gpu=True)
+
+
+def test_the_immutable_tag_holds_exact_versions_and_a_short_digest():
+    versions = {"cuda": "12.1.1", "cudnn": None, "torch": "2.3.1+cu121", "ctranslate2": "4.4.0"}
+    assert (
+        immutable_tag("a", versions, IMAGE) == "a-cuda12.1.1-torch2.3.1_cu121-ctranslate2_4.4.0-111111111111"
+    )
+
+
+@pytest.mark.parametrize("length", [90, 128])
+def test_a_long_name_still_gives_a_valid_tag_with_the_digest(length):
+    tag = immutable_tag("n" * length, {"cuda": "12.1.1", "onnxruntime-gpu": "1.18.1"}, IMAGE)
+    assert Reference.parse(f"lab.example/a:{tag}").tag.endswith("-111111111111")

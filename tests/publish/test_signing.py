@@ -1,0 +1,122 @@
+"""With the real cosign, keys made here, and no public service."""
+
+import os
+import subprocess
+from datetime import UTC, datetime, timedelta
+
+import pytest
+from cryptography import x509
+from cryptography.hazmat.primitives import hashes, serialization
+from cryptography.hazmat.primitives.asymmetric import ec
+
+from imgbuild.publish.signing import find_cosign
+from support.fronts import Reply, front
+from support.releases import compose_image, prove
+
+IDENTITY, ISSUER = "release@lab.example", "https://login.lab.example"
+
+
+@pytest.fixture(scope="module")
+def keys(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("keys")
+    for name in ("ours", "theirs"):
+        command = [find_cosign(), "generate-key-pair", f"--output-key-prefix={name}"]
+        subprocess.run(
+            command, cwd=folder, env={"COSIGN_PASSWORD": "sesame"}, check=True, capture_output=True
+        )
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def only_loopback(keys, site, monkeypatch):
+    """Anything that cosign sent beyond loopback would stop at this proxy."""
+    with front(None, lambda request: Reply(403)) as proxy:
+        for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+            monkeypatch.delenv(name)
+        for name in ("HTTP_PROXY", "HTTPS_PROXY"):
+            monkeypatch.setenv(name, f"http://{proxy.host}")
+        monkeypatch.setenv("HOME", str(site.folder))
+        monkeypatch.setenv("COSIGN_PASSWORD", "sesame")
+        yield
+    assert proxy.requests == []
+
+
+@pytest.fixture
+def signed(site, keys):
+    image = prove(compose_image(), "sm_86")
+    site.publish("--sign", "--key", keys / "ours.key")
+    return image
+
+
+def test_cosign_itself_verifies_the_image_and_its_receipt(site, keys, signed):
+    (receipt,) = site.attachments(signed, "receipt.json")
+    references = [f"{site.to}:demo", f"{site.to}@{receipt.manifest(signed.manifest).digest}"]
+    command = [find_cosign(), "verify", "--insecure-ignore-tlog", *references, "--key"]
+    assert subprocess.run([*command, keys / "ours.pub"], capture_output=True).returncode == 0
+    assert subprocess.run([*command, keys / "theirs.pub"], capture_output=True).returncode != 0
+
+
+def test_verify_takes_the_right_key_only(site, keys, signed):
+    assert site.verify("--key", keys / "ours.pub")["checks"]["signature"]["status"] == "passed"
+    assert site.verify("--key", keys / "theirs.pub", status=1)["checks"]["signature"]["status"] == "failed"
+
+
+def test_an_unsigned_receipt_does_not_count_under_a_key(site, keys, signed):
+    site.report(signed, "sm_90")
+    verdict = site.verify("--key", keys / "ours.pub")
+    assert (verdict["passed_on"], verdict["checks"]["signature"]["status"]) == ({"sm_86": "A10G"}, "warning")
+
+
+def test_an_unsigned_image_fails_under_a_key(site, keys):
+    prove(compose_image(), "sm_86")
+    site.publish()
+    assert "not signed" in site.verify("--key", keys / "ours.pub", status=1)["checks"]["signature"]["summary"]
+
+
+def test_no_tag_moves_if_signing_fails(site, keys, monkeypatch):
+    prove(compose_image(), "sm_86")
+    monkeypatch.setenv("COSIGN_PASSWORD", "wrong")
+    assert "COSIGN_PASSWORD" in site.refusal("--sign", "--key", keys / "ours.key", status=2)
+    assert site.tags() == {}
+
+
+def test_signing_works_behind_tls_and_a_password(site, keys, secure_registry, monkeypatch):
+    monkeypatch.setenv("DOCKER_CONFIG", secure_registry.client_env(site.folder / "docker")["DOCKER_CONFIG"])
+    prove(compose_image(), "sm_86")
+    site.run("publish", "demo", "--to", f"{secure_registry.host}/gpu", "--sign", "--key", keys / "ours.key")
+    assert (
+        "are signed by"
+        in site.run("verify", f"{secure_registry.host}/gpu:demo", "--key", keys / "ours.pub")[0]
+    )
+
+
+def write_certificates(folder, public_key):
+    """A private CA, and its certificate for IDENTITY in the shape that Sigstore's CA issues."""
+    secret, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)
+    authority = x509.Name.from_rfc4514_string("CN=tests")
+    issuer = x509.UnrecognizedExtension(x509.ObjectIdentifier("1.3.6.1.4.1.57264.1.1"), ISSUER.encode())
+    usage = x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.CODE_SIGNING])
+    for file, subject, key, extensions in (
+        ("ca.pem", authority, secret.public_key(), [x509.BasicConstraints(True, None)]),
+        (
+            "ours.pem",
+            x509.Name([]),
+            public_key,
+            [x509.SubjectAlternativeName([x509.RFC822Name(IDENTITY)]), usage, issuer],
+        ),
+    ):
+        builder = x509.CertificateBuilder(authority, subject, key, 1, now - timedelta(1), now + timedelta(1))
+        for extension in extensions:
+            builder = builder.add_extension(extension, critical=extension is extensions[0])
+        (folder / file).write_bytes(
+            builder.sign(secret, hashes.SHA256()).public_bytes(serialization.Encoding.PEM)
+        )
+
+
+def test_verify_takes_the_right_identity_only(site, keys):
+    write_certificates(site.folder, serialization.load_pem_public_key((keys / "ours.pub").read_bytes()))
+    prove(compose_image(), "sm_86")
+    site.publish("--sign", "--key", keys / "ours.key", "--certificate", "ours.pem")
+    options = ["--ca", "ca.pem", "--issuer", ISSUER, "--identity"]
+    assert site.verify(*options, IDENTITY)["checks"]["signature"]["status"] == "passed"
+    assert site.verify(*options, "other@lab.example", status=1)["checks"]["signature"]["status"] == "failed"

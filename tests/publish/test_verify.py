@@ -1,0 +1,99 @@
+import pytest
+
+from imgbuild.oci import Store
+from imgbuild.registry import push_image
+from support.releases import compose_image, prove
+
+
+@pytest.fixture
+def image(site):
+    image = prove(compose_image(), "sm_86")
+    site.publish()
+    site.move_to("reader")
+    return image
+
+
+def test_it_shows_what_is_inside_without_asking_for_a_layer(site, image):
+    site.server.requests.clear()
+    stdout, _ = site.run("verify", f"{site.to}:demo")
+    assert all(text in stdout for text in ("12.1.1", "8.9.2.26", "torch 2.3.1", "A10G (sm_86)", image.id))
+    asked = "".join(request.path for request in site.server.requests)
+    assert not any(layer.blob.digest in asked for layer in image.layers)
+
+
+def test_a_bare_name_is_looked_up_in_the_default_repository(site, image, monkeypatch):
+    assert "IMGBUILD_REPOSITORY" in site.run("verify", "demo", status=2)[1]
+    monkeypatch.setenv("IMGBUILD_REPOSITORY", site.to)
+    assert image.manifest.digest in site.run("verify", "demo")[0]
+
+
+def test_it_judges_the_gpu_and_driver_that_are_named(site, image):
+    expected = {
+        ("a10g", "535"): ("passed", "passed"),
+        ("a10g", "525"): ("passed", "passed"),
+        ("l4", "525.60.13"): ("passed", "passed"),
+        ("a10g", "525.50"): ("passed", "failed"),
+        ("p100", "535"): ("failed", "passed"),
+        ("b200", "570"): ("failed", "passed"),
+        ("sm_120", "570"): ("warning", "passed"),
+        ("sm_120", "525"): ("failed", "passed"),
+    }
+    for (gpu, driver), statuses in expected.items():
+        checks = site.verify("--gpu", gpu, "--driver", driver, status=int("failed" in statuses))["checks"]
+        assert (checks["gpu"]["status"], checks["driver"]["status"]) == statuses, (gpu, driver)
+
+
+def test_a_host_with_no_gpu_is_told_that_the_fit_is_unknown(site, image):
+    checks = site.verify()["checks"]
+    assert (checks["gpu"]["status"], checks["driver"]["status"]) == ("skipped", "skipped")
+
+
+def test_it_asks_this_hosts_driver(site, image):
+    program = site.folder / "bin/nvidia-smi"
+    program.write_text("#!/bin/sh\necho 'Tesla P100-PCIE-16GB, 6.0, 470.82.01'\n")
+    program.chmod(0o755)
+    checks = site.verify(status=1)["checks"]
+    assert "470.82.01 is too old" in checks["driver"]["summary"]
+    assert "no code for sm_60" in checks["gpu"]["summary"]
+
+
+def test_another_platform_does_not_fit(site, image):
+    assert site.verify("--platform", "linux/arm64", status=1)["checks"]["platform"]["status"] == "failed"
+
+
+def test_a_waiver_is_a_warning_unless_a_gpu_is_required(site):
+    prove(compose_image())
+    site.publish("--allow-no-gpu")
+    verdict = site.verify()
+    assert (verdict["gpu"], verdict["gpu_waived"], verdict["checks"]["tested"]["status"]) == (
+        "not-run",
+        True,
+        "warning",
+    )
+    assert site.verify("--require-gpu", status=1)["checks"]["tested"]["status"] == "failed"
+
+
+def test_a_candidate_does_not_verify(site):
+    prove(compose_image())
+    site.publish("--stage")
+    assert site.verify(tag="_candidate-demo", status=1)["checks"]["tested"]["status"] == "failed"
+    assert "staged, but not released" in site.run("verify", f"{site.to}:demo", status=3)[1]
+
+
+def test_an_image_pushed_over_the_tag_does_not_verify_and_is_not_pulled(site, image):
+    push_image(Store(), compose_image(), f"{site.to}:demo")
+    assert "no passing receipt" in site.run("pull", f"{site.to}:demo", status=1)[0]
+
+
+def test_a_failure_reported_after_the_release_shows(site, image):
+    site.report(image, "sm_80", failed="gpu.kernel")
+    assert site.verify(status=1)["gpu"] == "failed"
+
+
+@pytest.mark.parametrize(
+    "options",
+    [["--driver", "new"], ["--gpu", "voodoo"], ["--key", ""], ["--key", "absent.pub"], ["--identity", "a"]],
+)
+def test_bad_usage_is_caught_before_any_request(site, options):
+    site.run("verify", f"{site.to}:demo", *options, status=2)
+    assert site.server.requests == []
