@@ -43,7 +43,7 @@ def test_a_fork_can_ask_for_the_builds_mirrors(dockerfile):
         ("{% block steps %}{% if %}{% endblock %}", "Expected an expression"),
         ("{% block steps %}{{ 1 / 0 }}{% endblock %}", "division by zero"),
         ("{% block os_ned %}{% endblock %}", "did you mean os_end"),
-        ("RUN lost", "text outside a block"),
+        ("{{ 'RUN lost' }}", "text outside a block"),
         ("{% block steps %}{{ spec.__class__.__mro__ }}{% endblock %}", "unsafe"),
         ("{% block steps %}{{ spec.path.read_text() }}{% endblock %}", "unsafe"),
         ("{% block steps %}{{ base.parse_file('x.yaml') }}{% endblock %}", "unsafe"),

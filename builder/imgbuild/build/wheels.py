@@ -43,7 +43,7 @@ def _splice_all(
             if missing_wheels(store, [wheel]):
                 path = fetch.fetch_file(wheel, recipe.spec, offline=offline, advance=advance, stop=stop)
                 solve.scan_wheel(wheel, path)
-                layers.splice_wheel(store, wheel, path)
+                layers.splice_wheel(store, wheel, path, stop)
                 fetch.discard(wheel)
 
     pool = ThreadPoolExecutor(_WORKERS)

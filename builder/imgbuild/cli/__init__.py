@@ -14,18 +14,29 @@ INTERRUPTED = 130
 
 
 def main() -> None:
-    from imgbuild.cli.app import app
+    interrupted = False
 
+    def interrupt(*_: object) -> None:
+        nonlocal interrupted
+        interrupted = True
+        raise KeyboardInterrupt
+
+    # A cancelled CI job, or a closed terminal, must clean up as Ctrl-C does.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+        if signal.getsignal(number) != signal.SIG_IGN:
+            signal.signal(number, interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    # A cancelled CI job must clean up as Ctrl-C does.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
+        from imgbuild.cli.app import app
+
         app(prog_name="imgbuild")
-    except SystemExit as stop:
-        if stop.code == INTERRUPTED and isinstance(stop.__context__, KeyboardInterrupt):
-            print("Interrupted. Run the command again to carry on.", file=sys.stderr)
-        raise
+    except (SystemExit, KeyboardInterrupt):
+        # typer turns the interrupt into a silent exit.
+        if not interrupted:
+            raise
+        print("Interrupted. Run the command again to carry on.", file=sys.stderr)
+        sys.exit(INTERRUPTED)
     except OSError as error:
         _fail(explain_os_error(error))
     except ImgbuildError as error:

@@ -56,7 +56,8 @@ def _render_fork(environment: jinja2.Environment, path: Path, values: Mapping[st
     try:
         tree = environment.parse(path.read_text("utf-8-sig"), filename=str(path))
         _check_shape(tree, path)
-        code = environment.compile(tree.set_environment(environment), path.name + " (fork)", str(path))
+        tree.set_environment(environment)
+        code = environment.compile(tree, path.name + " (fork)", str(path))
         return jinja2.Template.from_code(environment, code, environment.globals).render(values)
     except jinja2.TemplateSyntaxError as error:
         raise BadInput(f"{Origin(path, error.lineno)}: {error.message}", _HELP) from error
