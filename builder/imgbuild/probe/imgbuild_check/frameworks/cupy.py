@@ -14,7 +14,9 @@ _SOURCE = '#include <cuda_fp16.h>\nextern "C" __global__ void copy(__half *x) { 
 def load() -> str:
     cupy = import_module("cupy")
     for library in ("cublas", "curand", "cusolver", "cusparse", "cufft"):
-        getattr(cupy.cuda, library)
+        # Asking for the attribute is what loads it, except for cuFFT before version 14.
+        if not hasattr(cupy.cuda, library):
+            import_module(f"cupy.cuda.{library}")
     nvrtc, core = cupy.cuda.nvrtc, import_module("cupy._core.core")
     version = "{}.{}".format(*nvrtc.getVersion())
     if not hasattr(core, "add_runtime_include_dirs"):
