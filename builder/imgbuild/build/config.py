@@ -79,7 +79,7 @@ def finished(store: Store, image: Image, config: Json, labels: Mapping[str, str]
     history = [
         {**entry, "created": _timestamp(min(created_at(entry), epoch))} for entry in image.settings["history"]
     ]
-    platform = {
+    platform: Json = {
         key: image.settings[key] for key in ("os", "architecture", "variant") if key in image.settings
     }
     return store.put_image(

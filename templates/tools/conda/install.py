@@ -28,7 +28,7 @@ async def record(package: dict[str, Any], work: Path) -> rattler.RepoDataRecord:
         if hashlib.sha256(path.read_bytes()).hexdigest() != package["sha256"]:
             sys.exit(f"{package['filename']} does not have the hash in the lock")
     fields = rattler.PackageRecord(
-        package["name"], package["version"], package["build"], 0, package["subdir"]
+        package["name"], package["version"], rattler.BuildString(package["build"]), 0, package["subdir"]
     )
     return rattler.RepoDataRecord(fields, package["filename"], path.as_uri(), "conda-forge")
 
