@@ -21,6 +21,8 @@ FAMILIES = {
     12: Family("525.60.13", "12.8"),
     13: Family("580.65.06", "13.0"),
 }
+USUAL_FAMILY = 12
+"""When no package has an opinion: it runs on more drivers and more GPUs than 13."""
 
 
 class Minor(NamedTuple):

@@ -17,6 +17,8 @@ def hints(problem: Problem, names: Sequence[str], detail: str) -> Iterator[str]:
             yield f"The package to ask for is {RENAMED[name]}, not {name}."
         elif not fetch.index_for(name, problem.spec.indexes):
             yield from _other_index(problem, name)
+    if any(name in RENAMED for name in names):
+        return
     if missing := re.search(r"([a-z0-9-]+)\S* ha(?:s|ve) no (?:usable )?wheels", detail):
         yield (
             f"imgbuild installs only wheels. Build one with `pip wheel --no-deps {missing[1]}` and list its "

@@ -24,22 +24,22 @@ def named_libraries(spec: Spec) -> list[str]:
     return sorted({_ALIASES.get(name, name) for name in bare})
 
 
-def wanted_wheels(problem: Problem, line: Line, release: Release, ruled: Mapping[str, Version]) -> set[str]:
+def wanted_wheels(problem: Problem, line: Line, release: Release, found: Mapping[str, Version]) -> set[str]:
     spec = problem.spec
     libraries = {"cudart", *_checked(spec, release)}
     wheels: set[str] = set()
-    for name, version in ruled.items():
-        project = PROJECTS[name]
+    for name in found.keys() & PROJECTS.keys():
+        project, version = PROJECTS[name], found[name]
         libraries.update(project.libraries)
         wheels.update(project.adds)
         # Another build is taken to need cuDNN if the default one does.
         if any(rule.cudnn for rule in project.matching(version)) and line.cudnns:
             libraries.add("cudnn")
-    if spec.cudnn not in (None, "none") or line.cudnn_wheel in problem.requirements or "cudnn" in libraries:
+    if spec.cudnn not in (None, "none") or line.cudnn_wheel in found or "cudnn" in libraries:
         libraries.update(["cudnn", *cuda.CUDNN_LIBRARIES])
     if spec.flavor == "devel":
         libraries.update(["profiler", *(cuda.COMPILER_LIBRARIES if line.major >= 13 else ())])
-        if "torch" in ruled:
+        if "torch" in found:
             wheels.add("ninja")  # torch.utils.cpp_extension builds with it.
 
     for library in libraries:

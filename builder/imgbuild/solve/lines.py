@@ -38,6 +38,9 @@ def minor_faults(problem: Problem, minor: Version) -> Iterator[Fault]:
         yield Fault("platforms", f"has no wheels from NVIDIA for {problem.target.platform}")
     if problem.spec.flavor == "devel" and minor.major < 12:
         yield Fault("flavor", "has no nvcc, as a wheel or on conda-forge")
+    if problem.spec.flavor == "devel" and minor.major < 13 and problem.target.glibc >= Version("2.41"):
+        # Both declare cospi and sinpi, in ways that nvcc cannot reconcile (NVIDIA/cuda-samples#378).
+        yield Fault("base", f"has headers that do not compile with those of glibc {problem.target.glibc}")
 
 
 def cudnn_faults(problem: Problem, version: Version) -> Iterator[Fault]:
@@ -61,10 +64,10 @@ def candidate_lines(problem: Problem) -> list[Line]:
 
 
 def may_hold(problem: Problem, line: Line) -> bool:
-    return all(_has_release(problem, name, line) for name in problem.requirements)
+    return all(has_release(problem, name, line) for name in problem.requirements)
 
 
-def _has_release(problem: Problem, name: str, line: Line) -> bool:
+def has_release(problem: Problem, name: str, line: Line) -> bool:
     if cuda.named_major(name) not in (None, line.major) or line.major not in GPU_PARTS.get(
         name, [line.major]
     ):

@@ -61,10 +61,10 @@ def routing(indexes: Mapping[str, str], files: Callable[[str], list[fetch.IndexF
                     "filename": file.filename,
                     "url": quote(file.filename),
                     "hashes": {"sha256": file.sha256} if file.sha256 else {},
-                    "size": file.size,
                     "requires-python": file.requires_python,
                     "yanked": file.yanked,
                 }
+                | ({"size": file.size} if file.size else {})
                 for file in files(name)
             ]
             body = json.dumps({"meta": {"api-version": "1.1"}, "name": name, "files": entries}).encode()

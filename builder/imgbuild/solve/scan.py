@@ -11,10 +11,9 @@ import zipfile
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, cast
 
 from isal import isal_zlib
-from isal.igzip_lib import IsalError
 from pydantic import BaseModel, ValidationError
 
 from imgbuild.errors import Refused
@@ -27,6 +26,7 @@ _CHUNK = 1 << 20
 _LONGEST_NAME = 128
 _LIBRARY = re.compile(r"\.so($|\.\d)")
 _NAME = re.compile(rb"lib(?:cu|nv|nccl|npp)[\w+.-]*?\.so(?:\.\d+)+(?=\0)")
+_DAMAGE = (zipfile.BadZipFile, struct.error, cast(type[Exception], isal_zlib.error))
 _PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK = 1, 2, 0x6474E551
 _DT_NEEDED, _DT_STRTAB, _DT_SONAME = 1, 5, 14
 
@@ -58,7 +58,7 @@ def scan_wheel(wheel: Wheel, path: Path) -> None:
             # NVIDIA's wheels are most of the bytes and are what the others need; the probes load them all.
             read = [] if wheel.role in ("cuda", "cudnn") else members
             found = [_read_binary(member.filename, _chunks(archive, stream, member)) for member in read]
-    except (zipfile.BadZipFile, IsalError, struct.error) as error:
+    except _DAMAGE as error:
         raise Refused(f"{wheel.filename} is damaged: {error}", "Lock another release of it.") from None
     scan = Scan(
         libraries={member.filename: member.CRC for member in members},

@@ -8,7 +8,7 @@ from packaging.version import Version
 
 from imgbuild.solve import cuda
 from imgbuild.solve.frameworks import PROJECTS
-from imgbuild.solve.lines import candidate_lines, may_hold
+from imgbuild.solve.lines import candidate_lines, has_release, may_hold
 from imgbuild.solve.problem import Line, Problem
 from imgbuild.solve.rule import admits
 from imgbuild.solve.settle import first_request, mend, settle
@@ -51,16 +51,16 @@ def search(problem: Problem) -> Solution:
     return min(solutions, key=lambda solution: _held_back(problem, solution, unconstrained()))
 
 
-def _distance(problem: Problem, line: Line, free: Resolution) -> tuple[int, bool]:
-    """How much of what uv would choose by itself does not suit the line; then whether it is a new line."""
-    misfits = len(cuda.foreign_wheels(line.major) & set(free.versions))
-    for name, version in free.versions.items():
-        if name in PROJECTS:
-            misfits += not all(map(line.suits, PROJECTS[name].matching(version)))
+def _distance(problem: Problem, line: Line, free: Resolution) -> tuple[int, int, bool]:
+    """How badly the line suits what uv would choose by itself."""
+    known = {name: version for name, version in free.versions.items() if name in PROJECTS}
+    impossible = sum(not has_release(problem, name, line) for name in known)
+    misfits = sum(not all(map(line.suits, PROJECTS[name].matching(known[name]))) for name in known)
+    misfits += len(cuda.foreign_wheels(line.major) & set(free.versions))
     if line.cudnn_wheel in free.versions:
         misfits += free.versions[line.cudnn_wheel] not in line.cudnns
-    # With nothing to go by, the newest family whose driver most hosts have.
-    return misfits, line.major != (problem.preferred_cuda.major if problem.preferred_cuda else 12)
+    usual = problem.preferred_cuda.major if problem.preferred_cuda else cuda.USUAL_FAMILY
+    return impossible, misfits, line.major != usual
 
 
 def _held_back(problem: Problem, solution: Solution, free: Resolution) -> int:

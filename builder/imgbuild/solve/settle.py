@@ -68,14 +68,14 @@ def mend(problem: Problem, line: Line, found: Settled, release: Release | None) 
 def _repairs(
     problem: Problem, line: Line, request: Request, found: Resolution, release: Release | None
 ) -> Iterator[_Repair]:
-    ruled = {name: version for name, version in found.versions.items() if name in PROJECTS}
-    for name, version in ruled.items():
-        if name not in request.local or name in problem.local:
+    for name, version in found.versions.items():
+        is_placeholder = name in request.local and name not in problem.local
+        if name in PROJECTS and not is_placeholder:
             yield from _broken_rules(problem, line, request, found, name, version)
     if release is None:
         return
 
-    if missing := sorted(wanted_wheels(problem, line, release, ruled) - set(found.versions)):
+    if missing := sorted(wanted_wheels(problem, line, release, found.versions) - set(found.versions)):
         yield _Repair([replace(request, requirements=(*request.requirements, *missing))])
     yield from _out_of_step(problem, line, request, found)
     yield from _two_owners(request, found)

@@ -1,25 +1,24 @@
 """The smallest changes to a refused spec that make it resolve. Each one is found by resolving it."""
 
-import time
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
-from packaging.requirements import Requirement
 from packaging.version import Version
 
-from imgbuild.errors import BadInput
+from imgbuild.errors import BadInput, Refused
 from imgbuild.solve import cuda
+from imgbuild.solve.conda import nvcc_packages
 from imgbuild.solve.frameworks import PROJECTS
+from imgbuild.solve.libraries import named_libraries
 from imgbuild.solve.problem import Problem
 from imgbuild.solve.search import Solution, search
 from imgbuild.solve.uv import Unsolvable
 from imgbuild.solve.validate import PYTHONS
 
 KEYS = ("cuda", "cudnn", "driver")
-_SECONDS = 15
-"""No trial starts after this long, if there is something to offer by then."""
-_MOST_SECONDS = 120
+_MOST_SERIES = 8
+"""Of a package that the tables do not know. Each costs a resolution."""
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,10 @@ class Offer:
 
 
 def offers(problem: Problem, suspects: Sequence[str], python_matters: bool) -> list[Offer]:
-    trials = _Trials(problem)
+    trials = _Trials(problem, suspects)
     keys = [key for key in KEYS if getattr(problem.spec, key)]
-    jobs = [trials.package(name) for name in suspects] + [trials.freeing([key]) for key in keys]
+    jobs = [side(name) for name in suspects for side in (trials.below, trials.above)]
+    jobs += [trials.freeing([key]) for key in keys]
     if {"cuda", "cudnn"} <= set(keys):
         jobs.append(trials.freeing(["cuda", "cudnn"]))
     if python_matters:
@@ -43,7 +43,7 @@ def offers(problem: Problem, suspects: Sequence[str], python_matters: bool) -> l
         try:
             found = [offer for some in pool.map(list[Offer], jobs) for offer in some]
         finally:
-            trials.abandoned = True
+            trials.abandoned = True  # So that Ctrl-C does not wait for the other threads' trials.
     trials.abandoned = False
     for together in (suspects, [*suspects, *keys]):
         found = found or list(trials.freeing(together))
@@ -53,46 +53,46 @@ def offers(problem: Problem, suspects: Sequence[str], python_matters: bool) -> l
 
 
 class _Trials:
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, suspects: Sequence[str]) -> None:
         self.problem = problem
         self.abandoned = False
-        self._started = time.monotonic()
-        self._successes = 0
+        self._suspects = suspects
 
-    def package(self, name: str) -> Iterator[Offer]:
-        """The nearest release below the spec's range, and the nearest series above it."""
-        problem = self.problem
-        known = problem.versions(name)
-        wanted = problem.wanted_versions(name) or _beside(problem.requirements[name], known)
-        if not wanted:
+    def below(self, name: str) -> Iterator[Offer]:
+        """The newest release under the spec's range."""
+        first, _ = self._range(name)
+        older = [version for version in self.problem.versions(name) if first and version < first]
+        if older and (found := self._moving(name, f"<={older[-1]}")):
+            yield self._offer(found, [name, *self._tied(name)])
+
+    def above(self, name: str) -> Iterator[Offer]:
+        """The newest patch of the first series over the spec's range that resolves."""
+        _, last = self._range(name)
+        newer = [version for version in self.problem.versions(name) if last and version > last]
+        if not newer or not (best := self._moving(name, f">={newer[0]}")):
             return
-        # torchvision cannot stay where it is when torch moves.
-        tied = {
-            other: ""
-            for other in problem.requirements
-            if other in PROJECTS and PROJECTS[other].follows == name
-        }
-        below = [
-            each
-            for each in known
-            if each < wanted[0] or (each == wanted[0] and not problem.wanted_versions(name))
+        newest = best.resolution.versions[name].release[:2]
+        series = list(dict.fromkeys(each.release[:2] for each in newer if each.release[:2] < newest))
+        tried = series if name in PROJECTS else series[:_MOST_SERIES]
+        nearer = (self._moving(name, f">={newer[0]},=={'.'.join(map(str, each))}.*") for each in tried)
+        yield self._offer(next(filter(None, nearer), best), [name, *self._tied(name)])
+
+    def _range(self, name: str) -> tuple[Version | None, Version | None]:
+        """The ends of what the spec admits, or what it typed if the index has no such release."""
+        specifiers = (each for each in self.problem.requirements[name].specifier if each.operator != "===")
+        typed = sorted(Version(each.version.removesuffix(".*")) for each in specifiers)
+        versions = self.problem.wanted_versions(name) or typed
+        return (versions[0], versions[-1]) if versions else (None, None)
+
+    def _tied(self, name: str) -> list[str]:
+        """torchvision cannot stay where it is when torch moves, unless it is the reason to move."""
+        followers = (other for other, project in PROJECTS.items() if project.follows == name)
+        return [
+            other for other in followers if other in self.problem.requirements and other not in self._suspects
         ]
-        if below and (found := self._solve({name: f"<={below[-1]}", **tied})):
-            yield self._offer(found, [name, *tied])
 
-        above = [version for version in known if version > wanted[-1]]
-        if not above or not (best := self._solve({name: f">={above[0]}", **tied})):
-            return
-        newest = best.resolution.versions[name]
-        series = dict.fromkeys(
-            version.release[:2] for version in above if version.release[:2] < newest.release[:2]
-        )
-        for numbers in series:
-            within = f">={above[0]},=={'.'.join(map(str, numbers))}.*"
-            if found := self._solve({name: within, **tied}):
-                best = found
-                break
-        yield self._offer(best, [name, *tied])
+    def _moving(self, name: str, specifier: str) -> Solution | None:
+        return self._solve({name: specifier, **dict.fromkeys(self._tied(name), "")})
 
     def freeing(self, names: Sequence[str]) -> Iterator[Offer]:
         if names and (found := self._solve(dict.fromkeys(names, ""))):
@@ -120,19 +120,24 @@ class _Trials:
         spec = replace(
             spec, packages=packages, cuda=values["cuda"], cudnn=values["cudnn"], driver=values["driver"]
         )
+        if "cudnn" in ranges and problem.spec.cudnn not in (None, "none"):
+            # Another cuDNN is a nearer change than none.
+            spec = replace(spec, libraries=(*named_libraries(spec), "cudnn"))
         preferred = {name: version for name, version in problem.preferred.items() if name not in ranges}
         return self._search(replace(problem, spec=spec, preferred=preferred))
 
     def _search(self, problem: Problem) -> Solution | None:
-        if self.abandoned or time.monotonic() - self._started > (
-            _SECONDS if self._successes else _MOST_SECONDS
-        ):
+        if self.abandoned:
             return None
         try:
             solution = search(problem)
-        except (Unsolvable, BadInput):  # The second, for a library that another CUDA lacks.
+            for platform in problem.spec.platforms:
+                other = replace(problem, target=replace(problem.target, platform=platform))
+                found = solution if platform == problem.target.platform else search(other)
+                if problem.spec.flavor == "devel" and found.line.major < 13:
+                    nvcc_packages(other.target, found.release)
+        except (Unsolvable, Refused, BadInput):  # The last, for a library that another CUDA lacks.
             return None
-        self._successes += 1
         return solution
 
     def _line(self, name: str, specifier: str) -> str:
@@ -149,8 +154,6 @@ class _Trials:
                     edits[name] = self._line(name, f"=={version}")
             elif name == "cuda" and not cuda.starts_with(found.release.version, spec.cuda or ""):
                 edits[name] = f"cuda: {found.line.minors[0]}"
-            elif name == "cudnn" and not found.cudnn and spec.cudnn != "none":
-                edits[name] = "cudnn: none"
             elif name == "cudnn" and found.cudnn:
                 if spec.cudnn == "none" or not cuda.starts_with(found.cudnn, spec.cudnn or ""):
                     same_major = (spec.cudnn or "").partition(".")[0] == str(found.cudnn.major)
@@ -173,11 +176,3 @@ class _Trials:
                     else {"driver": f"driver: {Version(driver).major}"}
                 )
         return {}
-
-
-def _beside(requirement: Requirement, known: Sequence[Version]) -> list[Version]:
-    """For a pin that the index lacks, the release just below it."""
-    typed = [
-        Version(each.version.removesuffix(".*")) for each in requirement.specifier if each.operator != "==="
-    ]
-    return ([version for version in known if typed and version <= max(typed)] or list(known[:1]))[-1:]

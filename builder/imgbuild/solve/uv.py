@@ -92,7 +92,7 @@ def choose_wheels(versions: Mapping[str, Version], target: Target, index: Index)
         }
         filename = max(offers, key=lambda name: target.preference(name) or (-sys.maxsize, ()))
         name, size = package["name"], offers[filename].get("size")
-        sha256 = offers[filename].get("hashes", {}).get("sha256")
+        sha256 = offers[filename].get("hashes", {}).get("sha256", "").lower()
         chosen.append(
             Wheel(name=name, version=package["version"], filename=filename, size=size, sha256=sha256)
             if size and sha256
