@@ -8,7 +8,7 @@ from itertools import groupby
 from packaging.version import Version
 
 from imgbuild.solve import cuda
-from imgbuild.solve.demands import Demand
+from imgbuild.solve.demands import Demand, find_demands
 from imgbuild.solve.frameworks import GPU_PARTS
 from imgbuild.solve.lines import cudnn_faults, minor_faults, open_cudnns, open_minors
 from imgbuild.solve.problem import Fault, Line, Problem
