@@ -18,19 +18,20 @@ from typing import Any
 import rattler
 from rattler.package_streaming import download_to_path
 
+CHANNEL = os.environ.get("CONDA_CHANNEL") or rattler.Channel("conda-forge").base_url
+
 
 async def record(package: dict[str, Any], work: Path) -> rattler.RepoDataRecord:
     path = Path(package.get("path") or work / package["filename"])
     if "path" not in package:
-        channel = os.environ.get("CONDA_CHANNEL") or rattler.Channel("conda-forge").base_url
-        url = f"{channel.rstrip('/')}/{package['subdir']}/{package['filename']}"
+        url = f"{CHANNEL.rstrip('/')}/{package['subdir']}/{package['filename']}"
         await download_to_path(rattler.Client(), url, path)
         if hashlib.sha256(path.read_bytes()).hexdigest() != package["sha256"]:
             sys.exit(f"{package['filename']} does not have the hash in the lock")
     fields = rattler.PackageRecord(
         package["name"], package["version"], rattler.BuildString(package["build"]), 0, package["subdir"]
     )
-    return rattler.RepoDataRecord(fields, package["filename"], path.as_uri(), "conda-forge")
+    return rattler.RepoDataRecord(fields, package["filename"], path.as_uri(), CHANNEL)
 
 
 async def install(packages: list[dict[str, Any]], prefix: str, folder: Path) -> None:
@@ -41,7 +42,7 @@ async def install(packages: list[dict[str, Any]], prefix: str, folder: Path) -> 
             [await record(package, work) for package in packages],
             folder,
             cache_dir=work / "cache",
-            platform=next((p["subdir"] for p in packages if p["subdir"] != "noarch"), None),
+            platform=next((rattler.Subdir(p["subdir"]) for p in packages if p["subdir"] != "noarch"), None),
             alternative_target_prefix=prefix,
             execute_link_scripts=False,
             show_progress=False,
