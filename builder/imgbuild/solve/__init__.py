@@ -3,12 +3,14 @@
 from imgbuild.solve.binaries import check_binaries
 from imgbuild.solve.gpus import ARCHITECTURES, describe_gpus, gpu_architecture, runs_on
 from imgbuild.solve.locking import Outcome, ensure_lock, update_lock, update_locks
+from imgbuild.solve.reference import REFERENCE_TABLES
 from imgbuild.solve.scan import is_scanned, scan_wheel
 from imgbuild.solve.start import Upgrade
 from imgbuild.solve.status import Status, lock_status
 
 __all__ = [
     "ARCHITECTURES",
+    "REFERENCE_TABLES",
     "Outcome",
     "Status",
     "Upgrade",
