@@ -140,5 +140,5 @@ def containers(engine):
 @pytest.fixture
 def listener():
     with create_server(("127.0.0.1", 0)) as server:
-        server.settimeout(60)
+        server.settimeout(30)
         yield server

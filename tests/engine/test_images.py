@@ -19,6 +19,8 @@ def test_a_loaded_image_has_its_config_digest_as_its_id(engine, maker, new_tag):
     assert (info.id, info.platform, info.config["Labels"]) == (image.id, image.platform, {"a": "b"})
     assert info.diff_ids == tuple(layer.diff_id for layer in image.layers)
     assert engine.inspect(info.handle) == info
+    engine.remove(tag)
+    assert engine.inspect(info.handle) is None
 
 
 @pytest.mark.parametrize(

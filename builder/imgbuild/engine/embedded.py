@@ -50,11 +50,16 @@ if [ ! -d "$state/boot/$boot" ]; then
         mkdir -m 700 "$state/run" "$state/boot/$boot"
     ) 9> "$state/boot/lock"
 fi
+# A container's terminal is handed over through a socket in TMPDIR, and the path of a socket must be short.
+case "$1" in run | start | exec) [ ${{#home}} -lt 80 ] || export TMPDIR=/tmp ;; esac
 {user}exec "$prefix/bin/podman" "$@"
 """
 _SINGLE_USER = """\
 # Podman fails if it finds ranges for this name in /etc/subuid and cannot use them.
 export USER=imgbuild-single-id
+# Builds do not take their seccomp profile from containers.conf.
+case "$1 $2" in "image build" | "buildx build") shift ;; esac
+if [ "$1" = build ]; then shift; set -- build --security-opt "seccomp=$home/seccomp.json" "$@"; fi
 """
 
 

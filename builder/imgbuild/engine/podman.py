@@ -4,9 +4,10 @@ import json
 import os
 import re
 import resource
+import secrets
 import subprocess
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -28,8 +29,8 @@ _PATIENCE = 60
 class Podman:
     name = "podman"
 
-    def __init__(self, program: Path | str, *, embedded: bool = False, single_id: bool = False) -> None:
-        self._program = str(program)
+    def __init__(self, program: Path, *, embedded: bool = False, single_id: bool = False) -> None:
+        self._program = str(program.absolute())
         self._embedded = embedded
         self._single_id = single_id
         self._version: Json = {}
@@ -61,29 +62,38 @@ class Podman:
             if self._remote:
                 process.run_build([*command, *process.proxy_arguments()], build, env)
             else:
-                command += [f"--ulimit={limit}" for limit in own_limits()]
-                process.run_build(command, build, env, partial(abort_build, scratch))
+                process.run_build([*command, *self._limits()], build, env, partial(abort_build, scratch))
 
     def load(self, store: Store, image: Image, tag: str) -> None:
         with images.replacing(tag, self._look, self.remove):
-            if not self._look(image.id):
-                lacking = images.beyond_chains(image, self._chains())
-                if self._remote:
-                    images.send_lacking(image, lacking, partial(self._send, store, image, tag))
-                else:
-                    with images.unpacking("Podman", lacking, counted=False):
-                        self._pull_layout(store, image, tag)
-            self._podman(f"tagging {tag}", "tag", "--", image.id, tag)
+            if self._look(image.id):
+                self._tag(image.id, tag)
+                return
+            lacking = images.beyond_chains(image, self._chains())
+            if self._remote:
+                images.send_lacking(image, lacking, partial(self._send, store, image, tag))
+                self._tag(image.id, tag)
+            else:
+                with images.unpacking("Podman", lacking, counted=False):
+                    self._pull_layout(store, image, tag)
 
     def _pull_layout(self, store: Store, image: Image, tag: str) -> None:
         """Podman opens only the blobs that it lacks."""
-        with _scratch() as (layout, env):
+        # Podman 4 names the image after the layout's path and Podman 5 after its entry, so both are this.
+        name = f"localhost/imgbuild-load/{secrets.token_hex(6)}"
+        with _scratch() as (scratch, env):
+            layout = scratch / name
+            layout.mkdir(parents=True)
             (layout / "blobs").symlink_to(store.root.absolute() / "blobs")
             (layout / "oci-layout").write_bytes(archive.LAYOUT_MARKER)
-            (layout / "index.json").write_bytes(archive.layout_index(image, {model.REF_NAME: tag}))
-            process.output(
-                f"loading {tag}", [self._program, "pull", "-q", f"oci:.:{tag}"], cwd=layout, env=env
-            )
+            (layout / "index.json").write_bytes(archive.layout_index(image, {model.REF_NAME: name}))
+            try:
+                pull = [self._program, "pull", "--quiet", f"oci:{name}:{name}"]
+                process.output(f"loading {tag}", pull, cwd=scratch, env=env)
+                self._tag(image.id, tag)
+            finally:
+                with process.uninterrupted():
+                    process.attempt([self._program, "rmi", name])
 
     def _chains(self) -> list[tuple[str, ...]]:
         handles = set(self._podman("listing images", "images", "--quiet").split())
@@ -153,20 +163,26 @@ class Podman:
 
     def tag(self, reference: str, tag: str) -> None:
         with images.replacing(tag, self._look, self.remove):
-            self._podman(f"tagging {reference}", "tag", "--", reference, tag)
+            self._tag(reference, tag)
+
+    def _tag(self, reference: str, tag: str) -> None:
+        self._podman(f"tagging {reference}", "tag", "--", reference, tag)
 
     def remove(self, reference: str) -> None:
         self._podman(f"removing {reference}", "rmi", "--ignore", "--", reference)
 
     def run(self, reference: str, run: Run) -> Outcome:
         found = self._require(reference)
-        return run_container(
-            self._program, found["Id"], run, self._as_user(found, run.user), f"running {reference}"
-        )
+        options = [*self._limits(), *self._as_user(found, run.user)]
+        return run_container(self._program, found["Id"], run, options, f"running {reference}")
 
     def attach(self, reference: str, command: Sequence[str], *, gpu: bool) -> int:
-        options = [*self._as_user(self._require(reference), None), *(GPU_OPTIONS if gpu else ())]
+        options = [*self._limits(), *self._as_user(self._require(reference), None)]
+        options += GPU_OPTIONS if gpu else ()
         return process.run_attached(self._program, options, reference, command)
+
+    def _limits(self) -> list[str]:
+        return [] if self._remote else [f"--ulimit={limit}" for limit in own_limits()]
 
     def _as_user(self, found: Json, user: str | None) -> list[str]:
         wanted = user or (found["Config"] or {}).get("User") or "0"
@@ -205,8 +221,14 @@ class Podman:
 
 def own_limits() -> list[str]:
     """This process's hard limits. Podman's defaults are above what many hosts allow."""
-    kinds = {"nofile": resource.RLIMIT_NOFILE, "nproc": resource.RLIMIT_NPROC}
-    return ["{0}={1}:{1}".format(name, resource.getrlimit(kind)[1]) for name, kind in kinds.items()]
+    files, processes = (
+        resource.getrlimit(kind)[1] for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC)
+    )
+    # Podman 4 lowers its own limit to the number of process IDs, and may not be allowed to raise it again.
+    with suppress(OSError):
+        most = int(Path("/proc/sys/kernel/pid_max").read_text())
+        processes = most if processes < 0 else min(processes, most)
+    return [f"nofile={files}:{files}", f"nproc={processes}:{processes}"]
 
 
 @contextmanager

@@ -17,7 +17,9 @@ from imgbuild.engine.model import Build
 
 _GRACE = 10.0
 _PROXIES = {"http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy"}
-_CHATTER = re.compile(r"#\d+ (DONE |CACHED|\[internal\]|transferring |resolve |building with )")
+_CHATTER = re.compile(
+    r"#\d+ (DONE |CACHED|\[internal\]|transferring |resolve |building with )|.*\(Reading database "
+)
 _STEP = re.compile(r"(?:\[\d+/\d+\] )?STEP (\d+/\d+: .*)|#\d+ (\[(?!internal)[^]]*\d+/\d+\] .*)")
 
 
