@@ -37,6 +37,7 @@ ENGINES: dict[str, Callable[[Path], AbstractContextManager[Any]]] = {
     "docker-classic": engines.running_docker_classic,
     "podman": engines.running_podman,
 }
+_FIND_ENGINE = "import imgbuild.engine; imgbuild.engine.find_engine()"
 
 
 class Failed(Exception):
@@ -156,6 +157,8 @@ def new_site(bench: Bench) -> Iterator[Site]:
             (folder / part).mkdir()
         with ENGINES[bench.engine](folder / "engine") as running, registries.running_registry() as registry:
             env = {**os.environ, **running.env, "IMGBUILD_CACHE": str(folder / "cache")}
+            # A new cache installs the embedded Podman's programs on first use, which must not be timed.
+            subprocess.run([sys.executable, "-c", _FIND_ENGINE], env=env, check=True)
             yield Site(folder, running.engine, registry, env)
 
 

@@ -44,7 +44,7 @@ def bytecode_layers(
     """
     missing = [layer for layer in dict.fromkeys(layers.values()) if not _recall(store, python_key, layer)]
     if missing:
-        with progress.step(f"Compiling bytecode for {len(missing)} packages"), scratch_dir() as scratch:
+        with progress.step("Compiling bytecode"), scratch_dir() as scratch:
             jobs = _write_jobs(store, missing, scratch / "jobs.tar")
             _compile(engine, python_image, scratch / "jobs.tar", scratch / "results.tar")
             _store_results(store, python_key, jobs, scratch / "results.tar")
