@@ -1,13 +1,16 @@
 """Reads what the program printed."""
 
 import json
+import re
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from imgbuild.probe.imgbuild_check.diagnosis import SYSTEM_PACKAGES
 from imgbuild.probe.imgbuild_check.process import ending, last_lines
 from imgbuild.probe.imgbuild_check.results import GPU_REQUIRED
 from imgbuild.probe.model import Check, Findings
 
+LOADER_ERROR = re.compile(r"(\S+): error while loading shared libraries: ([^\s:]+)")
 _Result = TypeVar("_Result", bound=Findings)
 
 
@@ -27,6 +30,12 @@ def read_answer(status: int | None, stdout: str, stderr: str) -> dict[str, Any]:
         remedy="See its output. Python must start with its standard library, and have enough memory.",
         output=last_lines(stdout + stderr),
     )
+    if lacks := LOADER_ERROR.search(stderr):
+        summary = f"{lacks[1]} needs {lacks[2]}, which is missing, so no other check could run"
+        remedy = (
+            f"Install {SYSTEM_PACKAGES.get(lacks[2], 'the OS package that has it')}, or stop removing it."
+        )
+        failure = failure.model_copy(update={"id": "files.needs", "summary": summary, "remedy": remedy})
     return {"status": "failed", "gpu": "not-run", "checks": [failure]}
 
 

@@ -10,7 +10,7 @@ from imgbuild import progress
 from imgbuild.engine.model import Engine, ImageInfo, Outcome, Run
 from imgbuild.errors import BadInput, Refused
 from imgbuild.files import scratch_dir
-from imgbuild.probe.answers import read_answer, requiring_gpu
+from imgbuild.probe.answers import LOADER_ERROR, read_answer, requiring_gpu
 from imgbuild.probe.archive import PYTHON, TOO_OLD, probe_version, program
 from imgbuild.probe.imgbuild_check.inventory import STACK_FILE
 from imgbuild.probe.interpreter import add_interpreter
@@ -21,7 +21,6 @@ _FOLDER = ".imgbuild-probe"
 _PROGRAM = f"/{_FOLDER}/imgbuild-check"
 _TIME_LIMIT = 3600
 """For the whole run; each check has a much shorter limit of its own."""
-_CANNOT_START = (126, 127, TOO_OLD)
 
 
 def probe_image(engine: Engine, reference: str, *, require_gpu: bool = False) -> Receipt:
@@ -29,7 +28,7 @@ def probe_image(engine: Engine, reference: str, *, require_gpu: bool = False) ->
     image = _inspect(engine, reference)
     with progress.step(f"Probing {reference}"):
         outcome = _run(engine, image, [PYTHON, _PROGRAM, "--stack", STACK_FILE])
-    if outcome.status in _CANNOT_START:
+    if _found_no_python(outcome):
         raise Refused(
             f"{PYTHON} does not start in {reference}: {outcome.stderr.strip()[-500:]}",
             "Use `imgbuild audit` for an image that imgbuild did not build.",
@@ -47,12 +46,12 @@ def audit_image(engine: Engine, reference: str, *, require_gpu: bool = False) ->
     with progress.step(f"Auditing {reference}"):
         for python in ("python3", "python"):
             outcome = _run(engine, image, [python, _PROGRAM, "--audit"])
-            if outcome.status not in _CANNOT_START:
+            if not _found_no_python(outcome):
                 break
         else:
             progress.say("No Python 3.8 or newer is on the image's PATH; bringing one along")
             outcome = _run(engine, image, ["-E", "-s", _PROGRAM, "--audit", "--guest"], bring_python=True)
-    if outcome.status in _CANNOT_START:
+    if _found_no_python(outcome):
         raise Refused(
             f"no Python starts in {reference}: {outcome.stderr.strip()[-500:]}",
             "NVIDIA's libraries need glibc 2.17 or newer, as does the probe. Use a base such as Debian.",
@@ -61,6 +60,11 @@ def audit_image(engine: Engine, reference: str, *, require_gpu: bool = False) ->
     lines = _as_root(answer.get("dockerfile", []), image.config.get("User") or "")
     report = Report.model_validate(answer | {"image_id": image.id, "dockerfile": lines})
     return requiring_gpu(report) if require_gpu else report
+
+
+def _found_no_python(outcome: Outcome) -> bool:
+    """One that is there but lacks a library is a fault of the image, and gets a failed check."""
+    return outcome.status in (126, 127, TOO_OLD) and not LOADER_ERROR.search(outcome.stderr)
 
 
 def _inspect(engine: Engine, reference: str) -> ImageInfo:

@@ -35,4 +35,5 @@ def add_interpreter(tar: tarfile.TarFile, folder: str, image_platform: str) -> s
 def _for_any_user(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
     if PurePosixPath(member.name).name in _UNUSED:
         return None
-    return member.replace(mode=0o755, uid=0, gid=0, uname="", gname="")
+    member.mode, member.uid, member.gid, member.uname, member.gname = 0o755, 0, 0, "", ""
+    return member

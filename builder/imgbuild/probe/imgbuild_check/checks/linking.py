@@ -50,7 +50,7 @@ def _read_binaries(inventory: Inventory) -> tuple[list[tuple[Elf, Package | None
     }
     owners.update(dict.fromkeys(inventory.loose_binaries()))
     owners.update({library.path: library.owner for library in inventory.stack_libraries()})
-    # What only a search of the image turns up counts if it uses CUDA. Other environments have their own rules.
+    # Of what only a search turns up, programs count, and libraries that use CUDA, but not other environments.
     strays = [
         path
         for path in inventory.unowned(inventory.walked)

@@ -7,6 +7,7 @@ from importlib import import_module
 from itertools import product
 
 from ..workers import Fault, numbers
+from ..workers.libraries import open_library, version_of
 
 _SOURCE = '#include <cuda_fp16.h>\nextern "C" __global__ void copy(__half *x) { x[0] = x[1]; }\n'
 
@@ -18,7 +19,11 @@ def load() -> str:
         if not hasattr(cupy.cuda, library):
             import_module(f"cupy.cuda.{library}")
     nvrtc, core = cupy.cuda.nvrtc, import_module("cupy._core.core")
-    version = "{}.{}".format(*nvrtc.getVersion())
+    try:
+        version = "{}.{}".format(*nvrtc.getVersion())
+    except cupy.cuda.runtime.CUDARuntimeError:
+        # To choose an NVRTC it asks the runtime for its version, which CUDA 11 tells only with a driver.
+        version = version_of(open_library("libnvrtc.so.11.2"), "nvrtcVersion")
     if not hasattr(core, "add_runtime_include_dirs"):
         # Older releases ask the GPU before they look for headers.
         return f"NVRTC {version}"

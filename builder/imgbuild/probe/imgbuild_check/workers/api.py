@@ -66,7 +66,6 @@ _OTHER_BUILD = "Use builds that have code for this GPU; files.architectures says
 DRIVER_ERRORS = {
     2: ("CUDA_ERROR_OUT_OF_MEMORY", "Free some of the GPU's memory; `nvidia-smi` shows who holds it."),
     34: ("CUDA_ERROR_STUB_LIBRARY", "A stub libcuda hides the driver. Take it off the loader's path."),
-    36: ("CUDA_ERROR_CALL_REQUIRES_NEWER_DRIVER", UPGRADE_DRIVER),
     46: (
         "CUDA_ERROR_DEVICE_UNAVAILABLE",
         "Another process holds this GPU in exclusive mode. Wait, or end it.",
@@ -91,6 +90,7 @@ RUNTIME_MESSAGES = {
     # How the CUDA runtime, and so every framework, words the same errors.
     "driver version is insufficient": UPGRADE_DRIVER,
     "driver on your system is too old": UPGRADE_DRIVER,
+    "not supported in the installed CUDA driver": UPGRADE_DRIVER,
     "unsupported toolchain": UPGRADE_DRIVER,
     "no kernel image is available": _OTHER_BUILD,
     "CUDA_ERROR_NO_BINARY_FOR_GPU": _OTHER_BUILD,

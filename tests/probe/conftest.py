@@ -1,0 +1,82 @@
+"""The environments that the probe's tests share. A test that changes one takes a copy first."""
+
+import shutil
+
+import pytest
+
+from imgbuild.paths import cache_dir
+from support.environments import CCCL, CUBLAS, CUDART, CUDNN8, CUDNN9, NVCC, NVRTC, Environment
+
+
+@pytest.fixture(scope="package")
+def environments(shared_cache, tmp_path_factory):
+    """Makes an environment that lasts for the probe's tests."""
+    folder = tmp_path_factory.mktemp("environments")
+    yield lambda name, *requirements: Environment.create(folder / name, *requirements)
+    # These take 9 GB, which the tests that follow need.
+    shutil.rmtree(folder)
+    wheels = cache_dir("test-wheels")
+    if not wheels.is_symlink():
+        shutil.rmtree(wheels)
+
+
+@pytest.fixture(scope="package")
+def small(environments):
+    return environments("small", CUDART, NVRTC)
+
+
+@pytest.fixture(scope="package")
+def cudnn8(environments):
+    return environments("cudnn8", CUDART, NVRTC, NVCC, CCCL, CUBLAS, CUDNN8)
+
+
+@pytest.fixture(scope="package")
+def cudnn9(environments):
+    """ctranslate2 4.5.0 and all that it needs, as pip alone leaves them."""
+    return environments(
+        "cudnn9", CUDART, NVRTC, NVCC, CCCL, CUBLAS, CUDNN9, "ctranslate2==4.5.0", "numpy<2", "pyyaml"
+    )
+
+
+@pytest.fixture(scope="package")
+def torch(environments):
+    env = environments("torch")
+    env.install("torch==2.3.1", "nvidia-nvjitlink-cu12==12.1.105", "numpy<2", dependencies=True)
+    # This leaves the bytecode that halves every later import.
+    assert env.execute("-c", "import torch").returncode == 0
+    return env
+
+
+@pytest.fixture(scope="package")
+def onnxruntime(environments):
+    return environments(
+        "onnxruntime",
+        *(CUDART, CUBLAS, CUDNN9, "nvidia-cufft-cu12==11.0.2.54", "nvidia-curand-cu12==10.3.2.106"),
+        *("onnxruntime-gpu==1.19.2", "numpy<2"),
+    )
+
+
+@pytest.fixture
+def copy(tmp_path):
+    return lambda environment: environment.copy(tmp_path / "copy")
+
+
+@pytest.fixture
+def empty(tmp_path):
+    return Environment.create(tmp_path / "empty")
+
+
+@pytest.fixture(scope="package")
+def everything(environments):
+    """All six frameworks on CUDA 12.8, for the extended tests."""
+    env = environments("everything")
+    frameworks = (
+        "torch==2.10.0",
+        "tensorflow[and-cuda]==2.20.0",
+        "jax[cuda12]==0.12.1",
+        "cupy-cuda12x==14.3.0",
+    )
+    more = ("onnxruntime-gpu==1.26.0", "ctranslate2==4.9.4", "nvidia-cuda-nvcc-cu12==12.8.93")
+    env.install(*frameworks, *more, dependencies=True)
+    assert env.execute("-c", "import torch, tensorflow, jax, cupy").returncode == 0
+    return env

@@ -1,0 +1,117 @@
+/* Stands in for the driver, and for the calls of cuBLAS and cuDNN that need a GPU; it computes on the CPU.
+   It is compiled against NVIDIA's headers, and reads cuDNN's descriptors through the real library.
+
+   DOUBLE_FAIL=function:status makes a call fail, and DOUBLE_WRONG=ordinal spoils that GPU's results. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#ifndef WITH_LIBRARIES
+#include <cuda.h>
+
+static int current = -1;
+
+static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
+
+static CUresult outcome(const char *function) {
+    const char *fail = getenv("DOUBLE_FAIL");
+    return fail && !strncmp(fail, function, strlen(function)) ? atoi(strchr(fail, ':') + 1) : CUDA_SUCCESS;
+}
+#define DONE return outcome(__func__)
+
+CUresult cuInit(unsigned flags) { DONE; }
+CUresult cuDriverGetVersion(int *version) { *version = setting("DOUBLE_CUDA", 12020); DONE; }
+CUresult cuDeviceGetCount(int *count) { *count = setting("DOUBLE_GPUS", 1); DONE; }
+CUresult cuDeviceGet(CUdevice *device, int ordinal) { *device = ordinal; DONE; }
+CUresult cuDeviceGetName(char *name, int size, CUdevice device) { snprintf(name, size, "Double %d", device); DONE; }
+CUresult cuDeviceGetAttribute(int *value, CUdevice_attribute attribute, CUdevice device) {
+    int sm = setting("DOUBLE_SM", 86);
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR) *value = sm / 10;
+    if (attribute == CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR) *value = sm % 10;
+    DONE;
+}
+CUresult cuDevicePrimaryCtxRetain(CUcontext *context, CUdevice device) {
+    *context = (CUcontext)(0x700000000000 + device);
+    DONE;
+}
+CUresult cuCtxSetCurrent(CUcontext context) { current = (size_t)context - 0x700000000000; DONE; }
+CUresult cuCtxSynchronize(void) { DONE; }
+CUresult cuMemAlloc(CUdeviceptr *address, size_t size) {
+    if (current < 0 || !size) return CUDA_ERROR_INVALID_VALUE;
+    *address = (CUdeviceptr)malloc(size);
+    DONE;
+}
+CUresult cuMemcpyHtoD(CUdeviceptr to, const void *from, size_t size) { memcpy((void *)to, from, size); DONE; }
+CUresult cuMemcpyDtoH(void *to, CUdeviceptr from, size_t size) {
+    memcpy(to, (void *)from, size);
+    if (current == setting("DOUBLE_WRONG", -1)) ((float *)to)[size / sizeof(float) - 1] += 1;
+    DONE;
+}
+CUresult cuModuleLoadData(CUmodule *module, const void *image) {
+    const char *kind = !memcmp(image, "\177ELF", 4) ? "cubin" : strstr(image, ".entry square_add") ? "ptx" : NULL;
+    if (!kind || (getenv("DOUBLE_ACCEPTS") && strcmp(kind, getenv("DOUBLE_ACCEPTS")))) return CUDA_ERROR_INVALID_IMAGE;
+    DONE;
+}
+CUresult cuModuleGetFunction(CUfunction *function, CUmodule module, const char *name) {
+    if (strcmp(name, "square_add")) return CUDA_ERROR_NOT_FOUND;
+    DONE;
+}
+CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned gz, unsigned bx, unsigned by,
+                        unsigned bz, unsigned shared, CUstream stream, void **parameters, void **extra) {
+    float *x = *(float **)parameters[0], *y = *(float **)parameters[1];
+    for (unsigned repeat = 0; repeat < gx * gy * gz * by * bz; repeat++)
+        for (unsigned thread = 0; thread < bx; thread++) y[thread] += x[thread] * x[thread];
+    DONE;
+}
+
+#else
+#include <cublas_v2.h>
+#include <cudnn.h>
+
+cublasStatus_t cublasCreate(cublasHandle_t *handle) { return CUBLAS_STATUS_SUCCESS; }
+cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t ta, cublasOperation_t tb, int m, int n, int k,
+                           const float *alpha, const float *a, int lda, const float *b, int ldb,
+                           const float *beta, float *c, int ldc) {
+    if (ta != CUBLAS_OP_N || tb != CUBLAS_OP_N || lda < m || ldb < k || ldc < m) return CUBLAS_STATUS_INVALID_VALUE;
+    for (int j = 0; j < n; j++)
+        for (int i = 0; i < m; i++) {
+            float sum = 0;
+            for (int p = 0; p < k; p++) sum += a[i + p * lda] * b[p + j * ldb];
+            c[i + j * ldc] = *alpha * sum + *beta * c[i + j * ldc];
+        }
+    return CUBLAS_STATUS_SUCCESS;
+}
+
+cudnnStatus_t cudnnCreate(cudnnHandle_t *handle) { return CUDNN_STATUS_SUCCESS; }
+cudnnStatus_t cudnnGetConvolutionForwardWorkspaceSize(
+    cudnnHandle_t handle, cudnnTensorDescriptor_t x, cudnnFilterDescriptor_t w, cudnnConvolutionDescriptor_t operation,
+    cudnnTensorDescriptor_t y, cudnnConvolutionFwdAlgo_t algorithm, size_t *size) {
+    *size = 0;
+    return CUDNN_STATUS_SUCCESS;
+}
+cudnnStatus_t cudnnConvolutionForward(
+    cudnnHandle_t handle, const void *alpha, cudnnTensorDescriptor_t xd, const void *x, cudnnFilterDescriptor_t wd,
+    const void *w, cudnnConvolutionDescriptor_t operation, cudnnConvolutionFwdAlgo_t algorithm, void *workspace,
+    size_t size, const void *beta, cudnnTensorDescriptor_t yd, void *y) {
+    cudnnDataType_t type;
+    cudnnTensorFormat_t format;
+    cudnnConvolutionMode_t mode;
+    int X[8], Y[8], K, C, R, S, O[6];
+    if (cudnnGetTensor4dDescriptor(xd, &type, X, X + 1, X + 2, X + 3, X + 4, X + 5, X + 6, X + 7) ||
+        cudnnGetTensor4dDescriptor(yd, &type, Y, Y + 1, Y + 2, Y + 3, Y + 4, Y + 5, Y + 6, Y + 7) ||
+        cudnnGetFilter4dDescriptor(wd, &type, &format, &K, &C, &R, &S) || format != CUDNN_TENSOR_NCHW ||
+        cudnnGetConvolution2dDescriptor(operation, O, O + 1, O + 2, O + 3, O + 4, O + 5, &mode, &type) ||
+        mode != CUDNN_CROSS_CORRELATION || type != CUDNN_DATA_FLOAT)
+        return CUDNN_STATUS_BAD_PARAM;
+    for (int k = 0; k < K; k++)
+        for (int i = 0; i < Y[2] * Y[3]; i++) {
+            int row = i / Y[3], column = i % Y[3];
+            float sum = 0, *out = (float *)y + k * Y[5] + row * Y[6] + column * Y[7];
+            for (int t = 0; t < C * R * S; t++)
+                sum += ((float *)w)[k * C * R * S + t] *
+                       ((float *)x)[t / (R * S) * X[5] + (row + t / S % R) * X[6] + (column + t % S) * X[7]];
+            *out = *(float *)alpha * sum + *(float *)beta * *out;
+        }
+    return CUDNN_STATUS_SUCCESS;
+}
+#endif

@@ -1,0 +1,47 @@
+"""All six frameworks in one environment, and CUDA 11. Too large for every run."""
+
+import pytest
+
+from imgbuild import fetch, probe
+from imgbuild.probe.imgbuild_check.frameworks import FRAMEWORKS
+from support.environments import CUDNN8, CUDNN9, Environment, Result
+
+pytestmark = [pytest.mark.extended, pytest.mark.timeout(1800)]
+
+
+def test_all_six_load_alone_and_together(everything):
+    result = everything.check(LD_LIBRARY_PATH=everything.library_path)
+    result.assert_healthy()
+    assert {f"load.{framework.name}" for framework in FRAMEWORKS} | {"load.together"} < result.having(
+        "passed"
+    )
+
+
+def test_tensorflow_with_the_wrong_cudnn_major(everything, copy):
+    result = copy(everything).install(CUDNN8).check("load.tensorflow")
+    result.assert_fault("load.tensorflow", "libcudnn.so.9", remedy="cudnn 9")
+
+
+def test_jax_with_an_older_cudnn_than_it_was_built_with(everything, copy):
+    result = copy(everything).install(CUDNN9).check("load.jax")
+    result.assert_fault("load.jax", "Outdated cuDNN", remedy="versions")
+
+
+def test_cupy_without_cudas_headers(everything, copy):
+    env = copy(everything)
+    (env.site / "nvidia/cuda_runtime/include/cuda_fp16.h").unlink()
+    env.check("load.cupy").assert_fault("load.cupy", "headers", remedy="include folders")
+
+
+def test_condas_real_cpu_only_torch():
+    prefix = fetch.conda_environment("cpu-torch", ["python 3.12.*", "pytorch * cpu_generic*"])
+    result = Result(probe.check_environment(str(prefix)).to_json())
+    result.assert_fault("load.torch", "CPU-only", remedy="CUDA build")
+
+
+def test_onnxruntime_1_18_on_cuda_11_is_healthy(tmp_path):
+    env = Environment.create(
+        tmp_path / "env", "onnxruntime-gpu==1.18.0", "numpy<2", "nvidia-cudnn-cu11==8.9.6.50"
+    )
+    env.install("cuda-toolkit[cudart,cublas,cufft,curand,nvrtc]==11.8.0", dependencies=True)
+    env.check(LD_LIBRARY_PATH=env.library_path).assert_healthy()

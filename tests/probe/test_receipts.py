@@ -1,0 +1,117 @@
+"""The receipt's format, and which receipts the cache keeps and reuses."""
+
+import json
+from datetime import UTC, datetime
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from imgbuild import probe
+from imgbuild.errors import BadInput
+from imgbuild.probe import receipts
+from imgbuild.probe.answers import read_answer
+
+GOLDEN = json.loads((Path(__file__).parent / "golden-receipt.json").read_text())
+IMAGE = GOLDEN["image_id"]
+FAILURE = {"id": "load.cudnn", "status": "failed", "summary": "planted"}
+
+pytestmark = pytest.mark.usefixtures("empty_cache")
+
+
+def store(architecture=None, *, failed=False, **fields):
+    value = {**GOLDEN, "probe_version": probe.probe_version(), "created": datetime.now(UTC), **fields}
+    value["gpus"] = [{"name": "GPU", "architecture": architecture}] if architecture else []
+    if not architecture:
+        value |= {"gpu": "not-run", "checks": GOLDEN["checks"][:1]}
+    if failed:
+        value |= {"status": "failed", "checks": [*value["checks"], FAILURE]}
+    receipt = probe.Receipt.model_validate(value)
+    receipts.store_receipt(receipt)
+    return receipt
+
+
+@pytest.fixture
+def reusable(monkeypatch):
+    def ask(*architectures, has_gpu=None):
+        monkeypatch.setattr(
+            receipts, "host_gpus", lambda: [probe.HostGpu("GPU", sm, "535") for sm in architectures]
+        )
+        return probe.reusable_receipt(IMAGE, SimpleNamespace(has_gpu=lambda: has_gpu or bool(architectures)))
+
+    return ask
+
+
+def test_a_receipt_of_format_1_reads_and_writes_unchanged():
+    assert probe.parse_receipt(json.dumps({**GOLDEN, "added later": 1}).encode()).to_json() == GOLDEN
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"format": 2}, "Upgrade imgbuild"),
+        ({"format": None}, "no format"),
+        ({"image_id": "../x"}, "image_id"),
+        ({"checks": []}, "checks"),
+        ({"checks": [*GOLDEN["checks"], FAILURE]}, "a check failed"),
+        ({"checks": GOLDEN["checks"][:2]}, "claims a GPU pass"),
+        ({"gpus": []}, "claims a GPU pass"),
+    ],
+)
+def test_a_receipt_that_is_newer_or_contradicts_itself_is_refused(change, message):
+    with pytest.raises(BadInput, match=message):
+        probe.parse_receipt(json.dumps(GOLDEN | change).encode())
+
+
+@pytest.mark.parametrize(
+    "data", [b"", b"\xff", b"[]", b"[" * 100_000], ids=["empty", "binary", "list", "deep"]
+)
+def test_what_is_no_receipt_is_refused(data):
+    with pytest.raises(BadInput):
+        probe.parse_receipt(data)
+
+
+def test_receipts_accumulate_by_exact_architecture_and_the_latest_of_each_counts():
+    store("sm_80", failed=True)
+    kept = [store(), store("sm_86"), store("sm_80")]
+    assert probe.receipts_for(IMAGE) == kept
+
+
+def test_a_run_on_a_gpu_replaces_an_earlier_failure_without_one():
+    store(failed=True)
+    assert [store("sm_86")] == probe.receipts_for(IMAGE)
+
+
+def test_a_misplaced_or_damaged_receipt_never_counts(empty_cache):
+    store()
+    (file,) = empty_cache.glob("receipts/*/*.json")
+    file.write_text(file.read_text().replace("abab", "cdcd"))
+    file.with_name("sm_86.json").write_text("{")
+    assert probe.receipts_for(IMAGE) == []
+
+
+def test_only_a_passing_receipt_of_this_probe_is_reused(reusable):
+    assert reusable() is None
+    store(probe_version="0.0.1+old")
+    assert reusable() is None
+    store(failed=True)
+    assert reusable() is None
+    assert store() == reusable()
+
+
+def test_a_gpu_without_a_result_needs_a_new_run(reusable):
+    store()
+    assert reusable("sm_86") is None
+    assert store("sm_86") == reusable("sm_86")
+    assert reusable("sm_80") is None
+    assert reusable("sm_86", "sm_80") is None
+    assert reusable(has_gpu=True) is None
+
+
+def test_noise_around_the_programs_answer_is_ignored():
+    assert read_answer(0, f"hello {{\n{json.dumps({})}\n{json.dumps(GOLDEN, indent=2)}\nbye", "") == GOLDEN
+
+
+@pytest.mark.parametrize("status", [None, 1, 137])
+def test_an_answer_counts_only_with_the_exit_status_that_belongs_to_it(status):
+    assert read_answer(status, json.dumps(GOLDEN, indent=2), "")["status"] == "failed"
