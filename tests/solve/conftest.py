@@ -1,6 +1,17 @@
+from functools import cache
+
 import pytest
 
+from imgbuild import fetch
 from support.solving import stock_with_cuda, write_spec
+
+_read_once = cache(fetch.project_files)
+
+
+@pytest.fixture
+def real_index(monkeypatch):
+    """Every solve reads the same twenty pages, which do not change during a run."""
+    monkeypatch.setattr(fetch, "project_files", _read_once)
 
 
 @pytest.fixture

@@ -6,6 +6,8 @@ from imgbuild.errors import BadInput, Refused
 from imgbuild.solve import ensure_lock
 from support.solving import stack_of
 
+pytestmark = pytest.mark.usefixtures("real_index")
+
 
 @pytest.fixture
 def refuse(write):

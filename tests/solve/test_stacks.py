@@ -6,6 +6,8 @@ from packaging.version import Version
 from imgbuild.solve import ensure_lock
 from support.solving import stack_of
 
+pytestmark = pytest.mark.usefixtures("real_index")
+
 
 @pytest.fixture
 def solve(write):

@@ -17,6 +17,8 @@ from imgbuild.lock.model import Wheel
 from imgbuild.solve.router import Router, routing
 from imgbuild.spec.model import Spec
 
+_parse = cache(Version)  # A release has dozens of files.
+
 
 class Index:
     def __init__(self, spec: Spec) -> None:
@@ -36,7 +38,7 @@ class Index:
             parts = file.filename.split("-")
             if parts[-1] == "any.whl" or ("linux" in parts[-1] and parts[-1].endswith(f"{machine}.whl")):
                 with suppress(InvalidVersion):
-                    found.add(Version(parts[1]))
+                    found.add(_parse(parts[1]))
         return tuple(sorted(version for version in found if not version.is_prerelease))
 
     def prefetch(self, names: Iterable[str]) -> None:

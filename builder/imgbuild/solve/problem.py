@@ -1,8 +1,8 @@
 """One platform's solving task, and the tests of whether a release suits it."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
@@ -117,7 +117,11 @@ class Problem:
 
     def rules(self, name: str, version: Version) -> list[Rule]:
         """The rules about the default build, if that is the one in use."""
-        return PROJECTS[name].matching(version) if self.is_ruled(name) and not version.local else []
+        if not self.is_ruled(name) or version.local:
+            return []
+        rules = _matching(name, version)
+        # The architectures were read from x86-64 wheels. On arm64, that is left to the probes.
+        return [replace(rule, code=()) for rule in rules] if self.target.is_arm else rules
 
     def fits(self, name: str, version: Version, line: Line) -> bool:
         return all(map(line.suits, self.rules(name, version))) and not any(self.faults(name, version))
@@ -145,6 +149,11 @@ class Problem:
                     self.spec.driver or needed, needed
                 ):
                     yield Fault("driver", f"has only PTX for {gpu}, which needs driver {needed}")
+
+
+@cache
+def _matching(name: str, version: Version) -> list[Rule]:
+    return PROJECTS[name].matching(version)
 
 
 def _jit_driver(rule: Rule, built: str | None, gpu: str) -> str | None:
