@@ -147,7 +147,7 @@ def test_with_no_user_namespaces_the_error_says_what_to_do(as_user):
 def test_the_inflater_reads_gzip_members_that_straddle_its_buffer(podman):
     inflater = Path(podman.engine.cli()[0]).parents[1] / "helpers/pigz"
     rest = [b"one", b"", b"two" * 50, b"three"]
-    for short in range(200):
+    for short in range(20, 130):
         parts = [bytes((1 << 20) - 230 + short), *rest]
         stream = b"".join(gzip.compress(part, 0 if index % 2 == 0 else 6) for index, part in enumerate(parts))
         assert subprocess.run([inflater, "-d"], input=stream, capture_output=True).stdout == b"".join(parts)

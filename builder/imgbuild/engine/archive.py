@@ -4,9 +4,9 @@ import hashlib
 import json
 import shutil
 import tarfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from isal import igzip
 
@@ -137,7 +137,8 @@ def _is_gzip(path: Path) -> bool:
 
 def _diff_id(path: Path) -> str:
     sha = hashlib.sha256()
-    with cast(IO[bytes], igzip.IGzipFile(path, "rb")) if _is_gzip(path) else path.open("rb") as stream:
+    opener: Callable[[Path, str], Any] = igzip.open if _is_gzip(path) else open
+    with opener(path, "rb") as stream:
         for chunk in read_chunks(stream):
             sha.update(chunk)
     return f"sha256:{sha.hexdigest()}"

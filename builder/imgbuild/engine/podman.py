@@ -233,6 +233,6 @@ def own_limits() -> list[str]:
 
 @contextmanager
 def _scratch() -> Iterator[tuple[Path, dict[str, str]]]:
-    """A folder for Podman's temporary files, which are large and outlast an interruption, and its variables."""
+    """A folder for Podman's temporary files, which are large and outlast an interruption."""
     with scratch_dir() as folder:
         yield folder, {**os.environ, "TMPDIR": str(folder)}
