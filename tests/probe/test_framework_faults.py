@@ -28,7 +28,7 @@ def test_ctranslate2_with_the_wrong_cudnn_major(cudnn9, copy):
 
 def test_torch_and_ctranslate2_load_together_on_one_cudnn(torch, copy):
     env = copy(torch).install("ctranslate2==4.4.0", "pyyaml")
-    result = env.check("load.torch", "load.ctranslate2", "load.together", LD_LIBRARY_PATH=env.library_path)
+    result = env.check("load.together", LD_LIBRARY_PATH=env.library_path)
     result.assert_healthy()
     assert "both orders" in result["load.together"]["summary"]
 
@@ -36,7 +36,7 @@ def test_torch_and_ctranslate2_load_together_on_one_cudnn(torch, copy):
 def test_two_frameworks_that_each_work_but_mix_two_cudnns(torch, cudnn9, copy):
     env = copy(torch).install("onnxruntime-gpu==1.19.2")
     path = f"{env.library_path}:{cudnn9.folder('cudnn')}"
-    result = env.check("load.torch", "load.onnxruntime", "load.together", LD_LIBRARY_PATH=path)
+    result = env.check("load.together", LD_LIBRARY_PATH=path)
     assert result.having("failed") == {"load.together"}
     result.assert_fault(
         "load.together", "import torch, onnxruntime", "import onnxruntime, torch", remedy="Keep one"
@@ -81,6 +81,14 @@ def test_triton_without_a_c_compiler(empty, tmp_path):
     empty.check("load.triton", CC=compiler()).assert_healthy()
     empty.check("load.triton", PATH="/nowhere").assert_fault("load.triton", "no C compiler", remedy="gcc")
     empty.check("load.triton", CC="/bin/false").assert_fault("load.triton", "/bin/false", remedy="CC")
+
+
+def test_triton_that_a_child_image_added_only_warns_of_the_compiler(empty, tmp_path):
+    locked = empty.lock()
+    result = empty.install(make_wheel(tmp_path, "triton")).check(
+        "load.triton", options=locked, PATH="/nowhere"
+    )
+    result.assert_fault("load.triton", "no C compiler", remedy="gcc", status="warning")
 
 
 def test_a_healthy_onnxruntime_passes_though_its_provider_crashes_without_a_driver(onnxruntime):

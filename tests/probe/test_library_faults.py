@@ -1,10 +1,12 @@
 """Faults of NVIDIA's libraries, planted among the real wheels."""
 
 import shutil
+import subprocess
+import sys
 
 import pytest
 
-from support.environments import Environment, shared_object
+from support.environments import NVRTC, Environment, shared_object
 
 
 def test_every_library_of_the_flagship_loads_and_reports_its_wheels_version(torch):
@@ -85,6 +87,29 @@ def test_a_locked_library_must_load_by_name(small, copy):
     env = copy(small)
     result = env.check("load.cudart", options=env.lock())
     result.assert_fault("load.cudart", env.folder("cuda_runtime"), remedy="/etc/ld.so.conf.d")
+
+
+def test_a_library_that_a_child_image_added_need_not_load_by_name(empty):
+    locked = empty.lock()
+    empty.install(NVRTC).check(options=locked).assert_healthy()
+
+
+def test_a_preloaded_library_displaces_the_locked_one(small, copy, tmp_path):
+    other = Environment.create(tmp_path / "other", "nvidia-cuda-runtime-cu12==12.4.127")
+    preloaded = other.folder("cuda_runtime") / "libcudart.so.12"
+    env = copy(small)
+    result = env.check("load.cudart", options=env.lock(), LD_PRELOAD=preloaded)
+    result.assert_fault("load.cudart", preloaded, env.folder("cuda_runtime"), remedy="LD_PRELOAD")
+
+
+def test_the_pip_line_that_is_offered_mends_the_fault(small, copy):
+    env = copy(small)
+    (env.folder("cuda_runtime") / "libcudart.so.12").unlink()
+    (line,) = env.check()["dockerfile"]
+    # The environment has no pip of its own, so the tests' one acts on it.
+    command = line.replace(f"RUN {env.python} -m pip", f"{sys.executable} -m pip --python {env.python}")
+    subprocess.run(command, shell=True, check=True, capture_output=True)
+    env.check().assert_healthy()
 
 
 def test_a_locked_stack_must_not_depend_on_ld_library_path(small, copy):

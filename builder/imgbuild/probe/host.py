@@ -1,5 +1,6 @@
 """The host's NVIDIA driver and container toolkit."""
 
+import os
 import shutil
 import subprocess
 from pathlib import Path
@@ -77,7 +78,7 @@ def _check_driver() -> Check:
 
 def _check_toolkit(*, has_gpu: bool) -> Check:
     specs = [path for folder in CDI_FOLDERS for path in sorted(folder.glob("*")) if path.is_file()]
-    cdi = [path for path in specs if b"nvidia.com/gpu" in path.read_bytes()]
+    cdi = [path for path in specs if os.access(path, os.R_OK) and b"nvidia.com/gpu" in path.read_bytes()]
     if cdi:
         return Check(id="host.toolkit", status="passed", summary=f"{cdi[0]} offers the GPUs to containers")
     if not has_gpu:

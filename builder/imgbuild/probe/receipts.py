@@ -17,9 +17,8 @@ def store_receipt(receipt: Receipt) -> None:
     folder = _folder(receipt.image_id)
     write_atomic(folder / f"{name}.json", receipt.model_dump_json(indent=2))
     # A run on a GPU repeats every check of a run without one, so it replaces that run's failure.
-    for older in receipts_for(receipt.image_id):
-        if receipt.gpus and not older.gpus and older.status == "failed":
-            (folder / "no-gpu.json").unlink(missing_ok=True)
+    if receipt.gpus and any(not r.gpus and r.status == "failed" for r in receipts_for(receipt.image_id)):
+        (folder / "no-gpu.json").unlink(missing_ok=True)
 
 
 def receipts_for(image_id: str) -> list[Receipt]:

@@ -108,7 +108,7 @@ class Inventory:
         for path in (*self.binaries, *nearby, *cached, *self.walked):
             name = identify(path)
             real = os.path.realpath(path) if name else ""
-            if name and real not in seen and "/stubs/" not in real and os.path.isfile(real):
+            if name and real not in seen and not re.search("/stubs/|/nsight", real) and os.path.isfile(real):
                 seen.add(real)
                 yield Library(real, name, self.binaries.get(path))
 
@@ -128,6 +128,10 @@ class Inventory:
 
     def copies_of(self, name: LibraryName) -> list[Library]:
         return [library for library in self.libraries if library.name == name]
+
+    def is_locked(self, package: Package | None) -> bool:
+        """False for what a child image added, which imgbuild has not wired up."""
+        return self.stack is not None and package is not None and package.name in self.stack.packages
 
     def cuda_major(self) -> int | None:
         if self.stack:

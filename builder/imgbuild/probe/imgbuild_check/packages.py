@@ -7,6 +7,7 @@ import json
 import os
 import re
 import sys
+from contextlib import suppress
 from typing import Iterator, NamedTuple
 
 from .loader import files_in, is_shared_object
@@ -67,10 +68,11 @@ def _read_python_package(info: str) -> Package | None:
     package = Package(fields["Name"][0], fields["Version"][0], conda="conda" in _lines(f"{info}/INSTALLER"))
     package.requires = fields.get("Requires-Dist", [])
     folder = os.path.dirname(info)
-    for row in csv.reader(line for line in _lines(f"{info}/RECORD") if len(line) < 8192):
-        if len(row) == 3 and not row[0].endswith(".pyc"):
-            path = os.path.normpath(os.path.join(folder, row[0]))
-            package.files[path] = Recorded(row[1], int(row[2]) if row[2].isdecimal() else None)
+    with suppress(csv.Error, ValueError):
+        for row in csv.reader(_lines(f"{info}/RECORD")):
+            if len(row) == 3 and not row[0].endswith(".pyc"):
+                path = os.path.normpath(os.path.join(folder, row[0]))
+                package.files[path] = Recorded(row[1], int(row[2]) if row[2].isdecimal() else None)
     return package
 
 

@@ -35,6 +35,9 @@ def run_tiers(
     inventory: Inventory, runner: Runner, only: Sequence[str] = ()
 ) -> tuple[list[Check], GpuResult]:
     """`only` narrows the run to those ids and tiers."""
+    # These build on the rest of their tier.
+    dependent = [name for name in only if name.startswith(("gpu.", "load.together", "load.replaced-path"))]
+    only = [*only, *(name.partition(".")[0] for name in dependent)]
 
     def wanted(check_id: str) -> bool:
         return not only or check_id in only or check_id.partition(".")[0] in only
@@ -77,7 +80,7 @@ def run_tiers(
 def _tool_checks(inventory: Inventory, runner: Runner) -> Plan:
     plan: Plan = {}
     if {"triton", "pytorch-triton"} & set(inventory.packages):
-        plan["load.triton"] = partial(tools.check_triton, runner)
+        plan["load.triton"] = partial(tools.check_triton, inventory, runner)
     if any(
         framework.needs_ptxas and loading.uses_gpu(inventory, framework) for framework in inventory.frameworks
     ):

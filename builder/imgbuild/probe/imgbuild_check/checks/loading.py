@@ -37,9 +37,9 @@ def load_checks(
 
 
 def name_to_open(inventory: Inventory, library: Library) -> str:
-    """imgbuild promises that every program finds the library by name; other stacks rely on RPATHs."""
+    """imgbuild promises that every program finds a locked library by name; others rely on RPATHs."""
     try:
-        return read_elf(library.path).soname if inventory.stack else library.path
+        return read_elf(library.path).soname if inventory.is_locked(library.owner) else library.path
     except Damaged:
         return library.path
 

@@ -7,7 +7,7 @@ import re
 from typing import Iterator
 
 from .. import fixes
-from ..components import component_of_wheel
+from ..components import component_of_wheel, identify
 from ..diagnosis import same_library
 from ..frameworks import framework_of
 from ..inventory import Inventory, Library, is_gpu_package
@@ -52,8 +52,9 @@ def _changes(inventory: Inventory) -> Iterator[Finding]:
     for name, package in inventory.packages.items():
         family = re.search(r"-cu(\d+)$", name)
         if component_of_wheel(name) and name not in inventory.stack.packages:
-            wheel_major = int(family[1]) if family else 13
-            if wheel_major != major and (family or (major or 0) < 13) and len(package.files) > 10:
+            # From CUDA 13 on, most names have no suffix.
+            differs = int(family[1]) != major if family else (major or 0) < 13
+            if differs and any(map(identify, package.files)):
                 yield Finding(
                     f"{package} is for another CUDA than this image's {major}",
                     "Uninstall it with the package that brought it, and use a build for this CUDA.",

@@ -16,7 +16,7 @@ from ..results import FAILED, PASSED, SKIPPED, WARNING, Check, Finding, conclude
 from ..workers import kernel
 
 
-def check_triton(runner: Runner) -> Check:
+def check_triton(inventory: Inventory, runner: Runner) -> Check:
     """triton builds a C extension at its first launch, so `torch.compile` fails only in production."""
     compiler = shlex.split(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or "")
     # Debian's default scheme names a folder under /usr/local that does not exist.
@@ -45,6 +45,9 @@ def check_triton(runner: Runner) -> Check:
             findings.append(
                 Finding(summary, remedy, (fixes.apt("libc6-dev"),), output=last_lines(done.output))
             )
+    if inventory.stack and not inventory.is_locked(inventory.packages.get("triton")):
+        # A child's `pip install torch` brings triton along, and breaks nothing that its parent promised.
+        findings = [finding._replace(status=WARNING) for finding in findings]
     return conclude("load.triton", findings, f"{' '.join(compiler)} builds Python extensions")
 
 
