@@ -118,6 +118,7 @@ def test_two_specs_cannot_share_a_target(fork):
 
 
 @pytest.mark.engine
+@pytest.mark.extended
 def test_what_buildx_bakes_from_a_clean_clone_is_probed_and_published(
     baked, docker_containerd, registry, tmp_path
 ):
@@ -141,12 +142,17 @@ def test_what_buildx_bakes_from_a_clean_clone_is_probed_and_published(
         "bake",
         "odd_one",
         "--load",
-        "--set=*.network=host",
         "--allow=network.host",
     ]
     try:
         with loaded(engine, store, base_image(BOOKWORM, "linux/amd64", store, engine)) as base:
-            environment = {**os.environ, **docker_containerd.env, **secrets, "BASE_IMAGE": base}
+            environment = {
+                **os.environ,
+                **docker_containerd.env,
+                **secrets,
+                "BASE_IMAGE": base,
+                "BUILD_NETWORK": "host",
+            }
             result = subprocess.run(
                 command, cwd=project.folder, env=environment, capture_output=True, text=True
             )

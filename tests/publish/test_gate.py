@@ -34,7 +34,7 @@ def test_the_gate_admits(runs, tested_on, waive):
     ("runs", "tested_on", "waive", "reason"),
     [
         ([], [], True, "no passing receipt"),
-        ([CPU], [], False, "no GPU pass on any GPU"),
+        ([CPU], [], False, "it has no GPU pass"),
         ([A100], ["sm_86"], False, "no GPU pass on sm_86"),
         ([A10G], ["sm_80", "sm_86"], False, "no GPU pass on sm_80"),
         ([CPU_FAILS], [], True, "load.cudnn on a host with no GPU"),

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import httpx
 import pytest
 
@@ -12,7 +14,7 @@ from imgbuild.registry import (
     push_image,
     read_artifact,
 )
-from support.fronts import Request, add_referrers_api, front
+from support.fronts import add_referrers_api, front
 
 NOTES = [Artifact("application/vnd.tests.note", f"{number}.txt", b"note %d" % number) for number in range(5)]
 
@@ -68,7 +70,8 @@ def test_an_entry_that_a_rival_overwrites_is_put_back_beside_the_rivals(client, 
     def overwrite(request):
         reply = server.forward(request)
         if rivals and request.method == "PUT" and fallback_tag(image) in request.path:
-            server.forward(Request("PUT", request.path, {"Content-Type": model.INDEX}, rivals.pop().data))
+            del request.headers["Content-Length"]
+            server.forward(replace(request, body=rivals.pop().data))
         return reply
 
     server.hook = overwrite

@@ -50,8 +50,9 @@ class Front(ThreadingHTTPServer):
 
     def forward(self, request):
         connection = http.client.HTTPConnection(self.registry.host)
+        headers = {name: ", ".join(request.headers.get_all(name)) for name in request.headers}
         try:
-            connection.request(request.method, request.path, request.body, dict(request.headers))
+            connection.request(request.method, request.path, request.body, headers)
             response = connection.getresponse()
             return Reply(response.status, dict(response.headers), response.read())
         except (OSError, http.client.HTTPException):

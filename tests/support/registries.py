@@ -27,6 +27,11 @@ def _program():
     return debian_program("docker-registry", "docker-registry")
 
 
+@cache
+def _stranger():
+    return trustme.CA().cert_pem.bytes()
+
+
 def free_port():
     with socket.socket() as listener:
         listener.bind(("127.0.0.1", 0))
@@ -137,10 +142,12 @@ def repository():
 
 @pytest.fixture
 def no_logins(tmp_path, monkeypatch):
-    """Hides the user's own registry logins."""
+    """Hides the user's own registry logins, and their CA bundle, which each new client would parse."""
+    (tmp_path / "stranger.pem").write_bytes(_stranger())
+    monkeypatch.setenv("SSL_CERT_FILE", str(tmp_path / "stranger.pem"))
     for name in ("DOCKER_CONFIG", "XDG_RUNTIME_DIR", "XDG_CONFIG_HOME"):
         monkeypatch.setenv(name, str(tmp_path / name.lower()))
-    for name in ("DOCKER_AUTH_CONFIG", "REGISTRY_AUTH_FILE"):
+    for name in ("DOCKER_AUTH_CONFIG", "REGISTRY_AUTH_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
         monkeypatch.delenv(name, raising=False)
 
 

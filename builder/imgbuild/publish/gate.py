@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from imgbuild.probe import Receipt
 
 _NO_GPU = ""
-ANY_GPU = "any GPU"
+_ANY_GPU = "any GPU"
 
 
 @dataclass(frozen=True)
@@ -16,11 +16,15 @@ class Proof:
     passed_on: dict[str, str]
     """Architecture to GPU model."""
     missing: tuple[str, ...]
-    """The architectures that still owe a pass, or ANY_GPU."""
+    """The architectures that still owe a pass, or _ANY_GPU."""
 
     @property
     def failures(self) -> list[str]:
         return [_describe_failure(receipt) for receipt in self.standing if _has_failed(receipt)]
+
+    @property
+    def shortfall(self) -> str:
+        return "no GPU pass" + ("" if self.missing == (_ANY_GPU,) else f" on {', '.join(self.missing)}")
 
     def objection(self, *, waive_gpu: bool) -> str | None:
         """Why the image may not be published, if it may not."""
@@ -29,7 +33,7 @@ class Proof:
         if not any(receipt.status == "passed" for receipt in self.standing):
             return "it has no passing receipt"
         if self.missing and not waive_gpu:
-            return f"it has no GPU pass on {', '.join(self.missing)}"
+            return f"it has {self.shortfall}"
         return None
 
 
@@ -49,7 +53,7 @@ def weigh(image_id: str, receipts: Iterable[Receipt], tested_on: Collection[str]
         for gpu in receipt.gpus
         if gpu.architecture == architecture
     }
-    missing = sorted(set(tested_on) - passed_on.keys()) if tested_on or passed_on else [ANY_GPU]
+    missing = sorted(set(tested_on) - passed_on.keys()) if tested_on or passed_on else [_ANY_GPU]
     standing = {id(receipt): receipt for receipt in newest.values()}
     return Proof(tuple(standing.values()), passed_on, tuple(missing))
 

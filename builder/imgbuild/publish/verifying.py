@@ -58,7 +58,8 @@ class Verdict:
             held = ", ".join(f"{name} {version}" for name, version in frameworks(evidence.stack).items())
             native = [gpu for gpu, code in gpu_code(evidence).items() if code == "native"]
             rows += [
-                ("Built from", f"{summary.name} ({summary.flavor}, {len(summary.packages)} packages)"),
+                ("Built from", f"{summary.name} ({summary.flavor})"),
+                ("Packages", f"{len(summary.packages)}; --json lists them"),
                 ("CUDA", summary.cuda),
                 ("cuDNN", summary.cudnn or "none"),
                 ("Python", summary.python),
@@ -136,16 +137,15 @@ def _check_receipts(evidence: Evidence, require_gpu: bool) -> Iterator[Finding]:
         return
     yield Finding("receipt", "passed", "this very image passed its probes")
 
-    lacking = f"no GPU pass on {', '.join(proof.missing)}"
     if not proof.missing:
         yield Finding("tested", "passed", f"passed on {_models(proof)}")
     elif evidence.waived:
         remedy = "`imgbuild probe REF --require-gpu` tries it on this host."
-        summary = f"{lacking}: its publisher waived the GPU tier"
+        summary = f"{proof.shortfall}: its publisher waived the GPU tier"
         yield Finding("tested", "failed" if require_gpu else "warning", summary, remedy)
     else:
         remedy = "It is only a candidate. Run `imgbuild probe REF --require-gpu` on such a GPU."
-        yield Finding("tested", "failed", lacking, remedy)
+        yield Finding("tested", "failed", proof.shortfall, remedy)
 
 
 def _models(proof: Proof) -> str:
