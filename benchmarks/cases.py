@@ -87,11 +87,11 @@ def catalog(bench: Bench, site: Site) -> None:
         (site.folder / "images").rmdir()
     for name, keys in (bench.stack.catalog or {}).items():
         site.write_spec(name, keys)
-    sizes = []
-    for entry in json.loads(site.imgbuild("list", "--json").output):
-        done = site.release(entry["name"])
+    sizes, listing = [], site.imgbuild("list", "--json").output
+    for name in bench.stack.catalog or [entry["name"] for entry in json.loads(listing)]:
+        done = site.release(name)
         sizes.append(sum(layer_sizes(site.registry, done.digest).values()))
-        site.imgbuild("prune", "--image", entry["name"], "--max-size", _CATALOG_CACHE)
+        site.imgbuild("prune", "--image", name, "--max-size", _CATALOG_CACHE)
     stored = stored_bytes(site.registry)
     result = f"{megabytes(stored)} for {len(sizes)} images that sum to {megabytes(sum(sizes))}"
     bench.report.row("The catalog in one registry", f"{result} ({stored / sum(sizes):.0%})")
