@@ -22,9 +22,10 @@ def test_tensorflow_with_the_wrong_cudnn_major(everything, copy):
     result.assert_fault("load.tensorflow", "libcudnn.so.9", remedy="cudnn 9")
 
 
-def test_jax_with_an_older_cudnn_than_it_was_built_with(everything, copy):
-    result = copy(everything).install(CUDNN9).check("load.jax")
-    result.assert_fault("load.jax", "Outdated cuDNN", remedy="versions")
+def test_jax_and_tensorflow_with_an_older_cudnn_than_they_were_built_with(everything, copy):
+    result = copy(everything).install(CUDNN9).check("load.jax", "load.tensorflow")
+    result.assert_fault("load.jax", "only 9.1.0", remedy="cuDNN 9.10 or")
+    result.assert_fault("load.tensorflow", "only 9.1.0", remedy="cuDNN 9.3 or")
 
 
 def test_cupy_without_cudas_headers(everything, copy):

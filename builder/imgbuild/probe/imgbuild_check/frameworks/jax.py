@@ -11,7 +11,7 @@ from types import ModuleType
 
 from ..components import SONAMES
 from ..workers import Fault, numbers
-from ..workers.libraries import exercise_cudnn, open_as, open_library
+from ..workers.libraries import exercise_cudnn, open_as, open_library, require_cudnn
 
 
 def load() -> str:
@@ -32,8 +32,9 @@ def load() -> str:
     for soname in SONAMES[cuda]:
         open_as(versions.__file__ or "", soname)
     built_with = versions.cudnn_build_version()
-    major = built_with // (10000 if built_with >= 90000 else 1000)
+    major, minor = divmod(built_with // 100, 100 if built_with >= 90000 else 10)
     cudnn = exercise_cudnn(open_as(versions.__file__ or "", f"libcudnn.so.{major}"), cuda)
+    require_cudnn(cudnn, major, minor)
     try:
         _call(plugin, "_check_cuda_versions", True)
     except (RuntimeError, SystemError) as error:

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+import re
 from importlib import import_module
+from importlib.metadata import requires
 
 from ..components import SONAMES
 from ..workers import Fault, numbers
-from ..workers.libraries import exercise_cudnn, find_mapped, open_as
+from ..workers.libraries import exercise_cudnn, find_mapped, open_as, require_cudnn
 
 
 def load() -> str:
@@ -20,6 +22,12 @@ def load() -> str:
     for soname in SONAMES.get(cuda, ()):
         open_as(library, soname)
     cudnn = exercise_cudnn(open_as(library, f"libcudnn.so.{build['cudnn_version'].split('.')[0]}"), cuda)
+    # Its build information has only cuDNN's major version. Its and-cuda extra has the rest.
+    floor = re.search(
+        r"nvidia-cudnn-cu\d+\S*? ?\(?[>=]=(\d+)\.(\d+)", "\n".join(requires("tensorflow") or ())
+    )
+    if floor:
+        require_cudnn(cudnn, int(floor[1]), int(floor[2]))
     return f"CUDA {build['cuda_version']}, cuDNN {cudnn}"
 
 

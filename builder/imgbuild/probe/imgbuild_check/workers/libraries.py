@@ -98,6 +98,15 @@ def exercise_cudnn(dispatcher: ctypes.CDLL, cuda_major: int | None = None) -> st
     return version
 
 
+def require_cudnn(version: str, major: int, minor: int) -> None:
+    """XLA's rule, which it applies only at the first convolution on a GPU."""
+    if tuple(map(int, version.split(".")[:2])) < (major, minor):
+        raise Fault(
+            f"it was built with cuDNN {major}.{minor}, and {find_mapped('libcudnn.so')} is only {version}",
+            f"Install cuDNN {major}.{minor} or a later {major}.x.",
+        )
+
+
 def load(name: str, cuda_major: int | None) -> str:
     """Open one component by its soname or path, and return the version that it reports."""
     identity = identify(name)
