@@ -61,6 +61,13 @@ def test_verify_takes_the_right_key_only(site, keys, signed):
     assert site.verify("--key", keys / "theirs.pub", status=1)["checks"]["signature"]["status"] == "failed"
 
 
+def test_only_another_key_signs_a_signed_image_again(site, keys, signed):
+    def signs(key):
+        return "Signing" in site.run("publish", "demo", "--to", site.to, "--sign", "--key", keys / key)[1]
+
+    assert (signs("ours.key"), signs("theirs.key")) == (False, True)
+
+
 def test_an_unsigned_receipt_does_not_count_under_a_key(site, keys, signed):
     site.report(signed, "sm_90")
     verdict = site.verify("--key", keys / "ours.pub")

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from imgbuild import build
 from imgbuild.engine.model import Engine
 from imgbuild.errors import BadInput, ImgbuildError, Refused, SurroundingsError
 from imgbuild.oci import model
@@ -67,6 +66,8 @@ def find_candidate(
 
 
 def _built(spec: Spec, store: Store, find_engine: FindEngine, platform: str) -> Image | None:
+    from imgbuild import build  # slow to import, and `verify` shares this package
+
     def engine() -> Engine:
         try:
             if found := find_engine():

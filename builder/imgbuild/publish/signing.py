@@ -1,6 +1,7 @@
 """Signatures, made and checked by cosign."""
 
 import getpass
+import hashlib
 import os
 import re
 import shutil
@@ -13,6 +14,7 @@ from pathlib import Path
 
 from imgbuild.errors import BadInput, ImgbuildError, SurroundingsError
 from imgbuild.files import scratch_dir
+from imgbuild.paths import cache_dir
 from imgbuild.progress import step
 from imgbuild.registry import Repository, tool_environment
 
@@ -33,6 +35,24 @@ class Signer:
     """For the key, from a private CA: it lets readers check an identity."""
 
     def sign(self, repository: Repository, digests: Sequence[str]) -> None:
+        """Skips what this machine has signed already: cosign unlocks the key anew for each digest."""
+        unsigned = [
+            digest for digest in digests if not (note := self._note(repository, digest)) or not note.exists()
+        ]
+        if unsigned:
+            self._sign(repository, unsigned)
+        for note in filter(None, (self._note(repository, digest) for digest in unsigned)):
+            note.touch()
+
+    def _note(self, repository: Repository, digest: str) -> Path | None:
+        """Stands for this key file and the signatures that `digest` has now. A KMS key may have rotated."""
+        signatures = repository.get_manifest(f"{digest.replace(':', '-')}.sig")
+        if signatures is None or not Path(self.key).is_file():
+            return None
+        files = [Path(file).read_bytes() for file in (self.key, self.certificate) if file]
+        return cache_dir("signed") / hashlib.sha256(b"\0".join([*files, signatures.data])).hexdigest()
+
+    def _sign(self, repository: Repository, digests: Sequence[str]) -> None:
         offered = subprocess.run([find_cosign(), "sign", "--help"], capture_output=True, text=True).stdout
         options = [f"--key={self.key}", "--tlog-upload=false", "--yes"]
         options += [f"{flag}=false" for flag in _LEGACY_FLAGS if flag in offered]

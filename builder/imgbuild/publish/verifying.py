@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from functools import partial
 
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci.model import Image, Json
@@ -81,9 +80,16 @@ def verify_reference(
         top, images = find_images(repository, reference)
         image = choose_image(images, host.platform)
         # A tag may move meanwhile, so all that follows goes by digest.
-        signed = None if trust is None else partial(trust.signed, repository)
-        evidence = remote_evidence(repository, image, signed)
-        checks = [_check_signatures(repository, top, evidence, trust)]
+        signed: set[str] = set()
+
+        def trusted(attachments: Sequence[str]) -> set[str]:
+            """One run of cosign serves the image and its attachments."""
+            assert trust
+            signed.update(trust.signed(repository, [top.digest, *attachments]))
+            return signed
+
+        evidence = remote_evidence(repository, image, trusted if trust else None)
+    checks = [_check_signatures(top.digest in signed, evidence, trust)]
     if checks[0].status != "failed":
         checks += _check_receipts(evidence, require_gpu)
     if evidence.summary and evidence.stack:
@@ -110,12 +116,10 @@ def choose_image(images: Sequence[Image], platform: str) -> Image:
     )
 
 
-def _check_signatures(
-    repository: Repository, top: Manifest, evidence: Evidence, trust: Trust | None
-) -> Finding:
+def _check_signatures(signed: bool, evidence: Evidence, trust: Trust | None) -> Finding:
     if trust is None:
         return Finding("signature", "skipped", "not checked", "Pass --key, or --identity and --issuer.")
-    if not trust.signed(repository, [top.digest]):
+    if not signed:
         remedy = "Check the key with its publisher. `imgbuild publish --sign` signs an image."
         return Finding("signature", "failed", f"the image is not signed by {trust}", remedy)
     summary = f"the image and the receipts that count are signed by {trust}"

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 
-from isal import igzip_lib, isal_zlib
+from isal import isal_zlib
 
 from imgbuild.errors import BadInput
 from imgbuild.oci import model
@@ -94,7 +94,7 @@ def _pull_layer(repository: Repository, layer: Layer, store: Store, advance: Adv
 
     try:
         kept = repository.stream_blob(layer.blob, keep)
-    except igzip_lib.IsalError:
+    except isal_zlib.error:  # type: ignore[misc]  # its stub declares an instance
         raise repository.damaged(f"the layer {layer.blob.digest} is not valid gzip") from None
     store.remember(kept.diff_id, kept)
     remember_home(repository.reference, layer.blob)
