@@ -80,8 +80,9 @@ def file_tree(image):
                 path = member_path(member.name)
                 folder, _, name = path.rpartition("/")
                 if name.startswith(".wh."):
-                    gone = folder if name == ".wh..wh..opq" else f"{folder}/{name[4:]}"
-                    tree = {key: value for key, value in tree.items() if not f"{key}/".startswith(f"{gone}/")}
+                    gone = f"{folder}/" if name == ".wh..wh..opq" else f"{folder}/{name[4:]}/"
+                    tree = {key: value for key, value in tree.items() if not key.startswith(gone)}
+                    tree.pop(f"{folder}/{name[4:]}", None)
                 elif member.islnk():
                     tree[path] = tree[member_path(member.linkname)]
                 else:
