@@ -39,6 +39,7 @@ Gpu = Annotated[
 Driver = Annotated[
     str | None, typer.Option("--driver", help="Judge for this driver (535.104), not this host's.")
 ]
+Platform = Annotated[str | None, typer.Option(help="Such as linux/arm64. Default: this host's.")]
 RequireGpu = Annotated[bool, typer.Option("--require-gpu", help="Refuse an image whose GPU tier was waived.")]
 
 
@@ -106,7 +107,7 @@ def verify(
     ca: Ca = None,
     gpu: Gpu = None,
     driver: Driver = None,
-    platform: Annotated[str | None, typer.Option(help="Such as linux/arm64. Default: this host's.")] = None,
+    platform: Platform = None,
     require_gpu: RequireGpu = False,
     as_json: JsonOption = False,
 ) -> None:
@@ -126,6 +127,7 @@ def pull(
     ca: Ca = None,
     gpu: Gpu = None,
     driver: Driver = None,
+    platform: Platform = None,
     require_gpu: RequireGpu = False,
     engine: EngineOption = None,
     as_json: JsonOption = False,
@@ -134,7 +136,7 @@ def pull(
     from imgbuild.engine import find_engine
     from imgbuild.publish import find_host, find_reference, find_trust, pull_release, verify_reference
 
-    trust, host = find_trust(key, identity, issuer, ca), find_host(gpu or (), driver, None)
+    trust, host = find_trust(key, identity, issuer, ca), find_host(gpu or (), driver, platform)
     verdict = verify_reference(find_reference(ref), host, trust, require_gpu=require_gpu)
     if verdict.passed:
         pull_release(verdict, find_engine(engine))
