@@ -15,9 +15,8 @@ from imgbuild.engine.jobs import loaded, temporary_tag
 from imgbuild.oci import Store
 from imgbuild.registry import push_image
 from support.cli import COMMAND
-from support.engines import require_root
+from support.engines import remove_storage, require_root
 from support.firewall import PASSWORD, firewall
-from support.images import Project
 from support.locks import BOOKWORM
 from support.wheels import make_wheel
 
@@ -106,18 +105,20 @@ def test_a_fetched_cache_builds_on_another_machine_with_no_network(project, tmp_
         return [path.name for path in paths if path.is_file() and path.stat().st_size > 100e6]
 
     carried = tmp_path / "other machine"
-    for part in ("oci", "scans", "downloads/conda"):
-        if (shared_cache / part).exists():
-            shutil.copytree(shared_cache / part, carried / part, ignore=large)
+    for part in ("oci", "scans", "tools/podman"):
+        shutil.copytree(shared_cache / part, carried / part, symlinks=True, ignore=large)
     Store(carried / "oci").untag("localhost/imgbuild/carried:latest")
 
-    env = {**os.environ, **project.environment(), "IMGBUILD_CACHE": str(carried)}
+    # With no engine on the other machine, the embedded Podman is installed from the cache too.
+    env = {**os.environ, "IMGBUILD_CACHE": str(carried), "IMGBUILD_ENGINE": "podman"}
     command = ["unshare", "--net", *COMMAND, "build", "carried", "--offline", "--json"]
     result = subprocess.run(command, cwd=project.folder, env=env, capture_output=True, text=True)
+    remove_storage(carried)
     assert result.returncode == 0, result.stderr
     assert json.loads(result.stdout)["status"] == "passed"
 
 
-def test_offline_names_what_is_missing(small_image, empty_cache):
-    project = Project(small_image.project.folder, small_image.project.running)
-    assert "imgbuild fetch" in project("build", "small", "--offline", status=3).stderr
+def test_offline_names_what_is_missing(project):
+    project.spec("unfetched", "apt: [sl]")
+    project("lock", "unfetched")
+    assert "imgbuild fetch unfetched" in project("build", "unfetched", "--offline", status=3).stderr

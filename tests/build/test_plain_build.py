@@ -99,4 +99,6 @@ def test_the_spliced_image_equals_the_plain_one(request, tmp_path, fixture):
     assert plain.settings["config"]["WorkingDir"] == "/srv/$work dir"
     assert read_files(Store(), plain, ["/srv/it's $here/data [1].txt"]).popitem()[1] == b"data"
     assert project("run", "steps").stdout == f"{AWKWARD}\n"
-    assert project.shell("plain", "tool; pip uninstall -qy tool; ! command -v tool") == "tool ran\n"
+    assert (
+        project.shell("plain", "tool; pip uninstall -qy tool; test ! -e /opt/venv/bin/tool") == "tool ran\n"
+    )

@@ -178,3 +178,11 @@ def test_a_page_in_html_gives_each_files_facts(index):
     index.intercept = lambda request: request.answer(200, page)
     expected = fetch.IndexFile("a+b.whl", f"{index.root}/x/a%2Bb.whl", "ab", None, ">=3.9", yanked=True)
     assert fetch.project_files("a") == [expected]
+
+
+def test_an_extra_index_may_answer_403_for_what_it_lacks(index, publish, configure, tmp_path):
+    wheel = publish(index.folder)
+    with serve_index(tmp_path / "extra", intercept=lambda request: request.answer(403)) as extra:
+        configure(PIP_EXTRA_INDEX_URL=extra.url)
+        assert [file.filename for file in fetch.project_files(wheel.name)] == [wheel.filename]
+        assert extra.requests

@@ -44,11 +44,15 @@ class Browser:
 
 def _unpack():
     """Chromium, with the libraries that this host lacks."""
-    plan = subprocess.check_output(["apt-get", "install", "-s", "--no-install-recommends", *_PACKAGES], text=True)
+    plan = subprocess.check_output(
+        ["apt-get", "install", "-s", "--no-install-recommends", *_PACKAGES], text=True
+    )
     names = sorted(re.findall(r"^Inst (lib\S+)", plan, re.MULTILINE))
     # A batch's names make one folder name, which has a limit.
     roots = [debian_packages(names[start : start + 10]) for start in range(0, len(names), 10)]
-    return debian_packages(_PACKAGES), [folder for root in roots for folder in root.glob("**/lib/*-linux-gnu")]
+    return debian_packages(_PACKAGES), [
+        folder for root in roots for folder in root.glob("**/lib/*-linux-gnu")
+    ]
 
 
 @contextmanager

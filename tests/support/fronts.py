@@ -1,4 +1,4 @@
-"""A server in front of a real registry, to watch requests, inject faults, and add what that registry lacks."""
+"""A server in front of a real registry, to watch requests, inject faults, and add what it lacks."""
 
 import http.client
 import json
@@ -134,7 +134,11 @@ def add_referrers_api(server, page_size=2):
                 manifest, digest = json.loads(request.body), digest_of(request.body)
                 entry = {key: manifest[key] for key in ("mediaType", "artifactType")}
                 subject = reply.headers["OCI-Subject"] = manifest["subject"]["digest"]
-                referrers.setdefault(subject, {})[digest] = {**entry, "digest": digest, "size": len(request.body)}
+                referrers.setdefault(subject, {})[digest] = {
+                    **entry,
+                    "digest": digest,
+                    "size": len(request.body),
+                }
         return reply
 
     server.hook = hook

@@ -1,4 +1,4 @@
-"""Images composed in the cache, with receipts written as fixtures: the gate's inputs, with no build and no GPU."""
+"""The gate's inputs, with no build and no GPU: images composed in the cache, and receipts as fixtures."""
 
 import io
 import itertools
@@ -19,7 +19,9 @@ _seconds = itertools.count()
 
 
 def _wheel(name, version, role):
-    return Wheel(name=name, version=version, filename=f"{name}-{version}.whl", size=9, sha256="a" * 64, role=role)
+    return Wheel(
+        name=name, version=version, filename=f"{name}-{version}.whl", size=9, sha256="a" * 64, role=role
+    )
 
 
 STACK = Stack(
@@ -51,14 +53,22 @@ INVENTORY = {
         {"name": "pip", "version": "24.0", "license": "MIT OR Apache-2.0"},
     ],
     "os": [
-        {"name": "libc6", "version": "2.36-9", "architecture": "amd64", "source": "glibc", "license": "LGPL-2.1+"},
+        {
+            "name": "libc6",
+            "version": "2.36-9",
+            "architecture": "amd64",
+            "source": "glibc",
+            "license": "LGPL-2.1+",
+        },
         {"name": "libstdc++6", "version": "1:12.2", "architecture": "amd64", "source": "", "license": ""},
     ],
     "distro": {"id": "debian", "version": "12"},
 }
 
 
-def compose_image(name="demo", platform="linux/amd64", *, tested_on=(), flavor="runtime", size=1000, tag=None):
+def compose_image(
+    name="demo", platform="linux/amd64", *, tested_on=(), flavor="runtime", size=1000, tag=None
+):
     """A new image each time, tagged in the cache as a build would leave it."""
     base = Base(reference="debian:bookworm-slim", distro="debian", glibc="2.36", apt=True)
     lock = Lock(spec_digest="0", base=base, platforms={platform: STACK})

@@ -18,7 +18,7 @@ def find_engine(name: str | None = None, *, offline: bool = False) -> Engine:
 
     The last resort is the embedded Podman, which is installed on first use unless `offline`.
     """
-    engine, failures = _installed(name)
+    engine, failures = _installed(name, offline)
     if engine:
         return engine
     if not is_set_up():
@@ -35,11 +35,11 @@ def find_engine(name: str | None = None, *, offline: bool = False) -> Engine:
 
 def existing_engine(name: str | None = None) -> Engine | None:
     """As `find_engine`, but None where that would have to install one."""
-    engine, _ = _installed(name)
+    engine, _ = _installed(name, offline=False)
     return engine or (embedded_podman() if is_set_up() else None)
 
 
-def _installed(name: str | None) -> tuple[Engine | None, list[SurroundingsError]]:
+def _installed(name: str | None, offline: bool) -> tuple[Engine | None, list[SurroundingsError]]:
     """The first of the user's engines that works, and why those before it do not."""
     name = name or os.environ.get("IMGBUILD_ENGINE")
     if name == "docker":
@@ -50,7 +50,7 @@ def _installed(name: str | None) -> tuple[Engine | None, list[SurroundingsError]
     # Each with the variables by which a user points at one daemon: then no other may stand in for it.
     candidates: list[tuple[str, Callable[[], Engine], tuple[str, ...]]] = [
         ("docker", _docker, ("DOCKER_HOST", "DOCKER_CONTEXT")),
-        ("podman", _podman, ("CONTAINER_HOST", "CONTAINER_CONNECTION")),
+        ("podman", lambda: _podman(offline), ("CONTAINER_HOST", "CONTAINER_CONNECTION")),
     ]
     failures: list[SurroundingsError] = []
     for program, connect, variables in candidates:
@@ -79,10 +79,10 @@ def _docker() -> Engine:
     return Docker(connect(program))
 
 
-def _podman() -> Engine:
+def _podman(offline: bool) -> Engine:
     program = Path(str(shutil.which("podman")))
     if home := wrapper_home(program):
-        return embedded_podman(home)
+        return embedded_podman(home, offline=offline)
     engine = Podman(program)
     engine.check()
     return engine

@@ -69,9 +69,13 @@ def read_page(
     if url.startswith("file:"):
         return _read_folder(local_path(url))
 
+    # An index in an object store, as PyTorch's is, answers 403 for a project that it lacks.
+    open_extra = any(url.startswith(index.url) for index in settings.extras) and not settings.login_for(url)
+    absent = (403, 404, 410) if open_extra else (404, 410)
+
     def get() -> httpx.Response:
         response = client.get(url, headers={"Accept": _ACCEPT})
-        return response if response.status_code in (404, 410) else response.raise_for_status()
+        return response if response.status_code in absent else response.raise_for_status()
 
     response = retrying(get, url, settings, stop)
     if not response.is_success:

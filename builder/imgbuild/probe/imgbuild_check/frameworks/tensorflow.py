@@ -6,6 +6,7 @@ import os
 import re
 from importlib import import_module
 from importlib.metadata import requires
+from pathlib import Path
 
 from ..components import SONAMES
 from ..workers import Fault, numbers
@@ -17,18 +18,33 @@ def load() -> str:
     build = tensorflow.sysconfig.get_build_info()
     if not build.get("is_cuda_build"):
         raise Fault(f"{tensorflow.__file__} is a CPU-only build", "Install tensorflow[and-cuda] instead.")
-    cuda = int(build["cuda_version"].split(".")[0])
+    cuda_version, cudnn_version = built_with(build, Path(tensorflow.sysconfig.get_include()))
+    cuda = int(cuda_version.split(".")[0])
     library = find_mapped("libtensorflow_framework.so") or ""
     for soname in SONAMES.get(cuda, ()):
         open_as(library, soname)
-    cudnn = exercise_cudnn(open_as(library, f"libcudnn.so.{build['cudnn_version'].split('.')[0]}"), cuda)
+    cudnn = exercise_cudnn(open_as(library, f"libcudnn.so.{cudnn_version.split('.')[0]}"), cuda)
     # Its build information has only cuDNN's major version. Its and-cuda extra has the rest.
     floor = re.search(
         r"nvidia-cudnn-cu\d+\S*? ?\(?[>=]=(\d+)\.(\d+)", "\n".join(requires("tensorflow") or ())
     )
     if floor:
         require_cudnn(cudnn, int(floor[1]), int(floor[2]))
-    return f"CUDA {build['cuda_version']}, cuDNN {cudnn}"
+    return f"CUDA {cuda_version}, cuDNN {cudnn}"
+
+
+def built_with(build: dict[str, str], include: Path) -> tuple[str, str]:
+    """The versions of CUDA and cuDNN. 2.22 leaves them out of its build information, but ships the header."""
+    if "cuda_version" in build:
+        return build["cuda_version"], build["cudnn_version"]
+    for header in include.rglob("cuda_config.h"):
+        defined = dict(re.findall(r'#define TF_(CUDA|CUDNN)_VERSION "([\d.]+)"', header.read_text()))
+        if len(defined) == 2:
+            return defined["CUDA"], defined["CUDNN"]
+    raise Fault(
+        f"neither its build information nor a cuda_config.h under {include} names its CUDA",
+        "Reinstall tensorflow, with its include folder.",
+    )
 
 
 def compute(device: int | None) -> numbers.Trial:

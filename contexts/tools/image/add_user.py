@@ -1,0 +1,57 @@
+"""Creates the spec's user unless the base has it, and gives it a new working folder.
+
+Usage: add_user.py USER[:GROUP] [WORKDIR]
+
+It edits the account files itself, because not every base has useradd.
+"""
+
+import grp
+import itertools
+import os
+import pwd
+import sys
+from pathlib import Path
+
+
+def append(path: str, line: str) -> None:
+    with open(path, "a") as stream:
+        stream.write(f"{line}\n")
+
+
+def free_id() -> int:
+    taken = {entry.pw_uid for entry in pwd.getpwall()} | {entry.gr_gid for entry in grp.getgrall()}
+    return next(number for number in itertools.count(1000) if number not in taken)
+
+
+def group_id(name: str, new: int) -> int:
+    if name.isdigit():
+        return int(name)
+    if name not in {entry.gr_name for entry in grp.getgrall()}:
+        append("/etc/group", f"{name}:x:{new}:")
+    return grp.getgrnam(name).gr_gid
+
+
+def ensure_user(user: str, group: str) -> tuple[int, int]:
+    entry = next((entry for entry in pwd.getpwall() if user in (entry.pw_name, str(entry.pw_uid))), None)
+    if entry:
+        return entry.pw_uid, group_id(group, free_id()) if group else entry.pw_gid
+    # A bare number gets a name too: Python's getpass, which torch calls, fails without one.
+    name, uid = (f"user{user}", int(user)) if user.isdigit() else (user, free_id())
+    gid = group_id(group or name, uid)
+    append("/etc/passwd", f"{name}:*:{uid}:{gid}::/home/{name}:/bin/sh")
+    make_folder(Path("/home", name), uid, gid)
+    return uid, gid
+
+
+def make_folder(path: Path, uid: int, gid: int) -> None:
+    if not path.exists():
+        path.mkdir(parents=True)
+        os.chown(path, uid, gid)
+
+
+if __name__ == "__main__":
+    os.umask(0o022)
+    user, _, group = sys.argv[1].partition(":")
+    owner = ensure_user(user, group)
+    for workdir in sys.argv[2:]:
+        make_folder(Path(workdir), *owner)

@@ -1,0 +1,33 @@
+"""Writes files into the image and remembers them, so that they can be packed as a layer."""
+
+import os
+import tarfile
+from pathlib import Path
+
+
+class Changes:
+    def __init__(self) -> None:
+        self.paths: set[Path] = set()
+
+    def note(self, path: Path) -> Path:
+        """Record `path` where it really is: a layer that wrote through a linked folder would replace it."""
+        path.parent.mkdir(parents=True, exist_ok=True)
+        real = path.parent.resolve() / path.name
+        self.paths.update([real, *real.parents[:-1]])
+        return real
+
+    def write(self, path: Path, data: bytes | str, mode: int = 0o644) -> None:
+        path = self.note(path)
+        path.unlink(missing_ok=True)
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+        path.chmod(mode)
+
+    def link(self, path: Path, target: Path | str) -> None:
+        """The first link to claim a name keeps it."""
+        if not os.path.lexists(path):
+            self.note(path).symlink_to(target)
+
+    def pack(self, target: Path) -> None:
+        with tarfile.open(target, "w") as archive:
+            for path in sorted(self.paths):
+                archive.add(path, recursive=False)

@@ -1,0 +1,68 @@
+"""Makes every program in the image find the one copy of each CUDA library.
+
+Usage: wire.py FOLDER [LAYER]
+
+FOLDER holds the image's rendered files. With LAYER, all that changed is also written there as a tar.
+"""
+
+import json
+import os
+import sys
+from importlib import metadata
+from pathlib import Path
+
+from changes import Changes
+from cuda_tree import SHARED_LIBRARY, link_tree
+from refresh import CHECK, HOME, ldconfig, refresh
+
+SITE = Path("/opt/venv/lib/python/site-packages")
+LOADER_CONFIG = Path("/etc/ld.so.conf")
+SYSTEM_LIBRARIES = ("libgcc_s.so.1", "libgomp.so.1", "libstdc++.so.6", "libz.so.1")
+
+
+def wire(folder: Path) -> Changes:
+    changes = Changes()
+    plan = json.loads((folder / "wiring.json").read_text())
+    for name in ("constraints.txt", "lock.json", "stack.json"):
+        changes.write(HOME / name, (folder / name).read_bytes())
+    changes.write(Path("/opt/venv/pip.conf"), f"[global]\nconstraint = {HOME}/constraints.txt\n")
+    changes.write(CHECK, Path(__file__).with_name(CHECK.name).read_bytes(), 0o755)
+
+    files = [SITE / str(file) for name in plan["wheels"] for file in sorted(metadata.files(name) or [])]
+    files = [file for file in files if ".." not in file.parts]
+    folders = []
+    for file in files:
+        if match := SHARED_LIBRARY.fullmatch(file.name):
+            # Beside the real file, where its RUNPATH finds its neighbours.
+            changes.link(file.with_name(match[1]), file.name)
+            folders.append(str(file.parent))
+    link_tree(changes, files, plan["cuda"], plan["compiler"])
+    register(changes, [*folders, *borrow_system_libraries(changes), *plan["library_paths"]])
+    # -X makes no links, which the layer would miss.
+    refresh(changes, "-X")
+    return changes
+
+
+def register(changes: Changes, folders: list[str]) -> None:
+    changes.write(Path("/etc/ld.so.conf.d/imgbuild.conf"), "".join(f"{f}\n" for f in dict.fromkeys(folders)))
+    config = LOADER_CONFIG.read_text() if LOADER_CONFIG.exists() else ""
+    if "ld.so.conf.d" not in config:
+        changes.write(LOADER_CONFIG, f"include /etc/ld.so.conf.d/*.conf\n{config}")
+
+
+def borrow_system_libraries(changes: Changes) -> list[str]:
+    """On a base without apt, take what the stack needs and the base lacks from the locked Python."""
+    ldconfig("-X")
+    known = ldconfig("-p")
+    offered = [Path("/opt/python/lib", name) for name in SYSTEM_LIBRARIES if f"\t{name} " not in known]
+    borrowed = [library for library in offered if library.exists()]
+    for library in borrowed:
+        changes.link(HOME / "lib" / library.name, library)
+    return [str(HOME / "lib")] if borrowed else []
+
+
+if __name__ == "__main__":
+    os.umask(0o022)
+    made = wire(Path(sys.argv[1]))
+    if len(sys.argv) > 2:
+        made.pack(Path(sys.argv[2]))

@@ -1,0 +1,1 @@
+bake.hcl
