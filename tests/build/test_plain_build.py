@@ -9,6 +9,7 @@ import pytest
 from imgbuild.base import base_image
 from imgbuild.engine.jobs import loaded, temporary_tag
 from imgbuild.oci import Store, read_files
+from imgbuild.probe import probe_image
 from support.images import Project, file_tree
 from support.locks import BOOKWORM
 from support.wheels import make_wheel
@@ -102,3 +103,15 @@ def test_the_spliced_image_equals_the_plain_one(request, tmp_path, fixture):
     assert (
         project.shell("plain", "tool; pip uninstall -qy tool; test ! -e /opt/venv/bin/tool") == "tool ran\n"
     )
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(1200)
+def test_conda_packages_are_the_same_either_way(podman, tmp_path):
+    project = Project(tmp_path, podman)
+    project.spec("conda", "python: 3.13\nflavor: devel")
+    spliced = project.build("conda")
+    with temporary_tag(podman.engine) as tag:
+        plain = plain_build(project, "conda", tag)
+        assert probe_image(podman.engine, tag).status == "passed"
+    assert comparable(spliced) == comparable(plain)

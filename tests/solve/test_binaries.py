@@ -91,8 +91,9 @@ def test_an_unmet_need_is_refused_with_the_specs_line(check, files, fault):
         {"lib_cuda118.so": elf(["libcudart.so.11.0"]), "lib_cuda121.so": elf(["libcudart.so.12"])},
         {"a.so": elf(["libcudart.1a.so.13"]), "libs/libcudart.1a.so.13": elf()},
         {"a.so": elf(executable_stack=True), "script.so": "INPUT(libcudart.so.13)"},
+        {"a.so": elf(["libnccl_ep.so.0"])},
     ],
-    ids=["met", "either version", "plug-in", "a build for each CUDA", "bundled", "harmless"],
+    ids=["met", "either version", "plug-in", "a build for each CUDA", "bundled", "harmless", "not NCCL"],
 )
 def test_no_false_alarm(check, files):
     check(files)

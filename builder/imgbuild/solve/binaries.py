@@ -35,6 +35,8 @@ _SUPPLIED = {
     "libnvshmem": "nvshmem",
     "libnvjpeg": "nvjpeg",
 }
+# Only these come in parts. Any other name with a suffix, such as libnccl_ep, is a library of its own.
+_IN_PARTS = ("libcudnn", "libnvshmem")
 _DRIVER = ("libcuda", "libnvidia", "libnvcuvid")
 # A name in a file's strings does not prove a call. Packages that name these do not work without them.
 _ESSENTIAL = ("libcublas", "libcudnn")
@@ -48,7 +50,9 @@ class Soname(NamedTuple):
     def of(cls, path: str) -> "Soname":
         """libcudnn_ops.so.9.1 and a bundled libcudnn-74a4c495.so.9.1.0 are both libcudnn 9."""
         name, _, version = path.rpartition("/")[2].partition(".so")
-        return cls(re.split(r"[-_.]", name)[0], version.lstrip(".").partition(".")[0])
+        stem = re.split(r"[-.]", name)[0]
+        whole = stem.partition("_")[0]
+        return cls(whole if whole in _IN_PARTS else stem, version.lstrip(".").partition(".")[0])
 
 
 def check_binaries(spec: Spec, stack: Stack) -> None:
