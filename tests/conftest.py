@@ -24,6 +24,9 @@ def shared_cache():
     """
     kept = os.environ.get("IMGBUILD_TEST_CACHE")
     cache = Path(kept or tempfile.mkdtemp(prefix="imgbuild-test-"))
+    # Some tests run its programs as another user.
+    cache.mkdir(exist_ok=True)
+    cache.chmod(0o755)
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("IMGBUILD_")]:
             if not name.startswith("IMGBUILD_TEST_"):
