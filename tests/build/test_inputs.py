@@ -1,13 +1,16 @@
 import errno
+import shutil
 from datetime import timedelta
+from types import SimpleNamespace
 
 import pytest
 
 from imgbuild.build.config import source_date_epoch
-from imgbuild.build.wheels import generations
+from imgbuild.build.wheels import check_room, generations
 from imgbuild.cli import explain_os_error
 from imgbuild.cli.quantities import parse_age, parse_size
-from imgbuild.errors import BadInput
+from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.oci import Store
 from support.locks import wheel
 
 
@@ -42,3 +45,12 @@ def test_a_generation_starts_where_the_locks_order_does():
         5,
         6,
     ]
+
+
+def test_the_disk_is_checked_before_anything_is_fetched(empty_cache, monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2.7e9))
+    wheels = [wheel("large", size=10**9)]
+    with pytest.raises(SurroundingsError, match=r"needs about 3\.30 GB"):
+        check_room(Store(), wheels, SimpleNamespace(cli=lambda: [str(empty_cache / "podman/bin/podman")]))
+    check_room(Store(), wheels, SimpleNamespace(cli=lambda: ["docker"]))
+    assert "needs about 3.30 GB if the engine uses" in capsys.readouterr().err

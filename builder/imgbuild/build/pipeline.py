@@ -11,19 +11,15 @@ from imgbuild.build.assemble import Parts, assemble
 from imgbuild.build.conda import conda_layer
 from imgbuild.build.config import source_date_epoch
 from imgbuild.build.stages import Job, os_image, packages_image
-from imgbuild.build.wheels import missing_wheels, wheel_layers
+from imgbuild.build.wheels import check_room, wheel_layers
 from imgbuild.engine import Engine
 from imgbuild.engine.jobs import DamagedLayer, load_checked
 from imgbuild.errors import ImgbuildError, Refused
-from imgbuild.oci import Image, Store, cache_in_use, require_free_space
+from imgbuild.oci import Image, Store, cache_in_use
 from imgbuild.render import Recipe, files_digest, render
 from imgbuild.render.model import choose_platform
 from imgbuild.solve import ensure_lock
 from imgbuild.spec.model import Spec
-
-# A new wheel takes its own size as a layer, and about twice that unpacked in the engine.
-_DISK_PER_WHEEL_BYTE = 3.2
-_DISK_FOR_THE_REST = 500_000_000
 
 
 @dataclass(frozen=True)
@@ -114,8 +110,7 @@ def _job(spec: Spec, engine: Engine, options: Options) -> Iterator[Job]:
 
 def _parts(job: Job, options: Options) -> Parts:
     recipe, store = job.recipe, job.store
-    if missing := sum(wheel.size for wheel in missing_wheels(store, recipe.stack.wheels)):
-        require_free_space(store.root, int(missing * _DISK_PER_WHEEL_BYTE) + _DISK_FOR_THE_REST)
+    check_room(store, recipe.stack.wheels, job.engine)
     wheels = wheel_layers(store, recipe, offline=job.offline)
     nvcc = conda_layer(store, recipe, "nvcc", offline=job.offline) if "nvcc" in recipe.conda else None
     os_stage = os_image(job, int(options.started) if options.refresh_os else None)

@@ -1,24 +1,44 @@
 """Takes each locked wheel from the index to a layer, and checks what its binaries need."""
 
+import shutil
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from itertools import pairwise
+from pathlib import Path
 from threading import Event
 
 from filelock import FileLock
 
 from imgbuild import fetch, layers, progress, solve
+from imgbuild.engine import Engine
 from imgbuild.lock.model import Wheel
-from imgbuild.oci import Layer, Store
+from imgbuild.oci import Layer, Store, require_free_space
 from imgbuild.paths import cache_dir
 from imgbuild.render import Recipe
 
 _WORKERS = 4
+_UNPACKED = 1.8
+_ROOM_FOR_THE_REST = 500_000_000
 _ROLES = ("cuda", "cudnn", "framework", "other")
 
 
 def missing_wheels(store: Store, wheels: Sequence[Wheel]) -> list[Wheel]:
     return [wheel for wheel in wheels if not (layers.spliced(store, wheel) and solve.is_scanned(wheel))]
+
+
+def check_room(store: Store, wheels: Sequence[Wheel], engine: Engine) -> None:
+    """Refuse a build that cannot fit. Only the embedded Podman is sure to share the cache's disk."""
+    sizes = sorted(wheel.size for wheel in missing_wheels(store, wheels))
+    if not sizes:
+        return
+    # A wheel and its layer both exist while it is being spliced.
+    in_cache = sum(sizes) + sum(sizes[-_WORKERS:]) + _ROOM_FOR_THE_REST
+    with_engine = max(in_cache, int(sum(sizes) * (1 + _UNPACKED)) + _ROOM_FOR_THE_REST)
+    embedded = Path(engine.cli()[0]).is_relative_to(cache_dir().resolve())
+    require_free_space(store.root, with_engine if embedded else in_cache)
+    if shutil.disk_usage(store.root).free < with_engine:
+        needed = progress.format_size(with_engine)
+        progress.warn(f"this build needs about {needed} if the engine uses the cache's disk, which has less")
 
 
 def wheel_layers(store: Store, recipe: Recipe, *, offline: bool) -> dict[Wheel, Layer]:
