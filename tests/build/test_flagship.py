@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from dataclasses import dataclass
+from pathlib import Path
 
 import pytest
 
@@ -149,7 +150,7 @@ def test_a_planted_fault_fails_the_probe(flagship, tmp_path, fault, cause):
 
 def test_the_child_example_builds_and_a_child_that_breaks_the_stack_does_not(flagship, tmp_path):
     shutil.copytree(ROOT / "examples/child", tmp_path, dirs_exist_ok=True)
-    secrets = {"ca": os.environ["SSL_CERT_FILE"]} if "SSL_CERT_FILE" in os.environ else {}
+    secrets = {"ca": Path(os.environ["SSL_CERT_FILE"])} if "SSL_CERT_FILE" in os.environ else {}
     dockerfile = tmp_path / "Dockerfile"
     with temporary_tag(flagship.engine) as tag:
         flagship.engine.build(Build(tmp_path, tag, "linux/amd64", secrets=secrets, cache=False))

@@ -39,7 +39,7 @@ cmd: [printenv, AWKWARD]
 
 # Each installer writes these in its own way, or the os stage has its own time in them.
 BOOKKEEPING = re.compile(
-    r".*\.dist-info/(RECORD|INSTALLER)|.*\.pyc|/opt/venv/bin/tool|/etc/ssl/certs/ca-certificates\.crt"
+    r".*\.dist-info/(RECORD|INSTALLER)|/opt/venv/bin/tool|/etc/ssl/certs/ca-certificates\.crt"
 )
 # pip compiles NVIDIA's empty modules too, and engines leave their mount points behind.
 ONLY_IN_ONE = re.compile(
@@ -49,7 +49,7 @@ ONLY_IN_ONE = re.compile(
 
 def comparable(image):
     return {
-        path: entry[:-1] if BOOKKEEPING.fullmatch(path) else entry
+        path: entry[0] if path.endswith(".pyc") else entry[:-1] if BOOKKEEPING.fullmatch(path) else entry
         for path, entry in file_tree(image).items()
         if not ONLY_IN_ONE.fullmatch(path)
     }
