@@ -19,7 +19,7 @@ from benchmarks.report import Report
 from benchmarks.stacks import Keys, Stack
 from benchmarks.traffic import Registry, Traffic, watching
 from imgbuild import fetch, solve
-from imgbuild.build.stages import Job, os_image
+from imgbuild.build.stages import Job, os_image, packages_image
 from imgbuild.engine import Engine, Run
 from imgbuild.fetch.cache import cached_path
 from imgbuild.files import read_chunks
@@ -105,11 +105,13 @@ class Site:
         return Recipe(spec, solve.ensure_lock(spec), DEFAULT_PLATFORM)
 
     def prepare(self, name: str, keys: Keys) -> Recipe:
-        """Write and lock a spec, and put its os stage into the cache and the engine. None of it is timed."""
+        """Write and lock a spec, and put its OS layers into the cache and the engine. None of it is timed."""
         self.write_spec(name, keys)
         recipe = self.recipe(name)
         with ExitStack() as held:
-            image = os_image(Job(recipe, render(recipe), Store(), self.engine, False, held), None)
+            job = Job(recipe, render(recipe), Store(), self.engine, False, held)
+            # torch brings triton, which needs a compiler. Every contender's image gets the same one.
+            image = packages_image(job, os_image(job, None))
         _copy_stages(Store(), self.store)
         self.engine.load(self.store, image, OS_TAG)
         return recipe
@@ -163,9 +165,9 @@ def new_site(bench: Bench) -> Iterator[Site]:
 
 
 def _copy_stages(source: Store, target: Store) -> None:
-    """Bases and os stages alone: a layer of a wheel would give imgbuild a head start."""
+    """Bases and OS packages alone: a layer of a wheel would give imgbuild a head start."""
     for name in source.tags():
-        if name.startswith(("base/", "stage/os/")) and (image := source.get(name)):
+        if name.startswith(("base/", "stage/")) and (image := source.get(name)):
             for layer in image.layers:
                 with source.path(layer.blob.digest).open("rb") as stream:
                     target.put(layer.blob.media_type, read_chunks(stream))

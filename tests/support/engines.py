@@ -67,13 +67,13 @@ def running_podman(folder: Path):
 
 def running_docker_classic(folder: Path):
     """Docker 20.10, with the classic image store."""
-    root = debian_packages(["docker.io", "containerd", "libdevmapper1.02.1"], "bookworm")
+    root = debian_packages(["docker.io", "containerd", "libdevmapper1.02.1", "pigz"], "bookworm")
     return _running_docker(folder, root, {"deprecated-key-path": str(folder / "key.json")})
 
 
 def running_docker_containerd(folder: Path):
     """Docker 26.1, with the containerd image store."""
-    root = debian_packages(["docker.io", "containerd"], "trixie")
+    root = debian_packages(["docker.io", "containerd", "pigz"], "trixie")
     return _running_docker(folder, root, {"features": {"containerd-snapshotter": True}})
 
 
