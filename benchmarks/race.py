@@ -33,12 +33,10 @@ def race(bench: Bench) -> None:
             bench.report.row(
                 "Nothing changed: `build`, with its receipt", seconds(took), "under 2 s", took < 2
             )
-        keys = bench.stack.spec
         if "added" in bench.cases:
-            keys = _with_added(keys)
             _added(bench, site, latest, {name: b.added for name, b in baselines.items() if b.added})
         if "base" in bench.cases:
-            _new_base(bench, site, keys)
+            _new_base(bench, site)
 
 
 def _with_added(keys: Keys) -> Keys:
@@ -106,7 +104,11 @@ def _added(bench: Bench, site: Site, old: Release, baselines: dict[str, Release]
     )
 
 
-def _new_base(bench: Bench, site: Site, keys: Keys) -> None:
+def _new_base(bench: Bench, site: Site) -> None:
+    # Without ctranslate2 4.4.0, whose executable stack Debian 13's glibc does not load.
+    keys = {**bench.stack.spec, "packages": bench.stack.spec["packages"][:1]}
+    site.write_spec(_NAME, keys)
+    site.release(_NAME)
     site.write_spec(_NAME, {**keys, "base": OTHER_BASE})
     traffic = site.release(_NAME).traffic
     image = site.store.get(image_tag(_NAME))
