@@ -30,10 +30,11 @@ for name in [*parts, "libcublas.so.12", "libnvrtc.so"]:
 print(ctypes.CDLL("libcudnn.so.8").cudnnGetVersion())
 """
 
-# Reports the peak memory of imgbuild's own process, without its children.
-MEASURED = """
-import atexit, resource, sys
-atexit.register(lambda: print("peak", resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, file=sys.stderr))
+# Reports the peak memory of imgbuild's own process. getrusage would count that of pytest, which forked it.
+MEASURED = r"""
+import atexit, re, sys
+peak = lambda: re.findall(r"VmHWM:\s*(\d+)", open("/proc/self/status").read())[0]
+atexit.register(lambda: print(peak(), file=sys.stderr))
 from imgbuild.cli import main
 main()
 """
