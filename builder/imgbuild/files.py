@@ -1,5 +1,7 @@
-"""Atomic writes and scratch folders."""
+"""Atomic writes, scratch folders, and reading whole files."""
 
+import errno
+import hashlib
 import os
 import secrets
 import shutil
@@ -45,3 +47,12 @@ def scratch_dir() -> Iterator[Path]:
 def read_chunks(stream: IO[bytes], size: int = 1 << 20) -> Iterator[bytes]:
     while chunk := stream.read(size):
         yield chunk
+
+
+def sha256_of(path: Path) -> str:
+    with path.open("rb") as stream:
+        return hashlib.file_digest(stream, "sha256").hexdigest()
+
+
+def is_disk_full(error: OSError) -> bool:
+    return error.errno in (errno.ENOSPC, errno.EDQUOT)

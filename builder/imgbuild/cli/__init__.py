@@ -3,7 +3,6 @@
 Command modules import the rest of imgbuild inside their functions, so that `--help` starts quickly.
 """
 
-import errno
 import io
 import signal
 import sys
@@ -44,8 +43,10 @@ def main() -> None:
 
 
 def explain_os_error(error: OSError) -> SurroundingsError:
+    from imgbuild.files import is_disk_full
+
     where = f" ({error.filename})" if error.filename else ""
-    if error.errno in (errno.ENOSPC, errno.EDQUOT):
+    if is_disk_full(error):
         return SurroundingsError(
             f"the disk is full{where}",
             "Run `imgbuild prune`, or set IMGBUILD_CACHE to a larger disk. The next run carries on.",

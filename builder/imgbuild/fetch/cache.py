@@ -1,7 +1,6 @@
 """The download cache. A file is at downloads/SHA256/FILENAME only once its hash has been checked."""
 
 import fcntl
-import hashlib
 import os
 import re
 import threading
@@ -34,11 +33,6 @@ def discard(file: LockedFile) -> None:
     with claim(file, threading.Event()) as path:
         path.unlink(missing_ok=True)
         path.with_name(PARTIAL).unlink(missing_ok=True)
-
-
-def sha256_of(path: Path) -> str:
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
 
 
 @contextmanager

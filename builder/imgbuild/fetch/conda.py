@@ -15,13 +15,12 @@ from filelock import FileLock
 
 from imgbuild import progress
 from imgbuild.errors import Refused, SurroundingsError
-from imgbuild.fetch.cache import sha256_of
 from imgbuild.fetch.channel import ToolPackage, channel_index
 from imgbuild.fetch.credentials import origin, redact
 from imgbuild.fetch.fetching import fetch_files
 from imgbuild.fetch.transfer import DiskFull
 from imgbuild.fetch.user_config import index_settings
-from imgbuild.files import scratch_dir, write_atomic
+from imgbuild.files import scratch_dir, sha256_of, write_atomic
 from imgbuild.paths import cache_dir
 
 if TYPE_CHECKING:

@@ -9,12 +9,13 @@ from dataclasses import replace
 from pathlib import Path
 
 from imgbuild import progress
-from imgbuild.fetch.cache import cached_path, claim, is_cached, sha256_of
+from imgbuild.fetch.cache import cached_path, claim, is_cached
 from imgbuild.fetch.channel import ToolPackage, channel_index
 from imgbuild.fetch.network import Stopped, http_client
 from imgbuild.fetch.sources import obtain
 from imgbuild.fetch.transfer import Transfer
 from imgbuild.fetch.user_config import index_settings
+from imgbuild.files import sha256_of
 from imgbuild.lock.model import CondaPackage, LockedFile
 from imgbuild.progress import Advance
 from imgbuild.spec.model import Spec

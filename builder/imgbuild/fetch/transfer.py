@@ -1,6 +1,5 @@
 """One file from one address into the cache: resumed, retried and checked."""
 
-import errno
 import hashlib
 import threading
 from collections.abc import Iterable
@@ -11,12 +10,12 @@ from typing import BinaryIO
 import httpx
 
 from imgbuild.errors import SurroundingsError
-from imgbuild.fetch.cache import PARTIAL, sha256_of
+from imgbuild.fetch.cache import PARTIAL
 from imgbuild.fetch.credentials import redact
 from imgbuild.fetch.listing import local_path
 from imgbuild.fetch.network import Stopped, retrying
 from imgbuild.fetch.settings import IndexSettings
-from imgbuild.files import atomic_file
+from imgbuild.files import atomic_file, is_disk_full, sha256_of
 from imgbuild.lock.model import LockedFile
 from imgbuild.paths import cache_dir
 from imgbuild.progress import Advance, format_size
@@ -66,7 +65,7 @@ class Transfer:
             else:
                 self._resume(url)
         except OSError as error:
-            if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            if not is_disk_full(error):
                 raise
             self.partial.unlink(missing_ok=True)
             raise DiskFull(f"{self.file.filename} ({format_size(self.file.size)})") from None

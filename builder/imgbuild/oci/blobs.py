@@ -17,7 +17,8 @@ from typing import BinaryIO
 
 from imgbuild import progress
 from imgbuild.errors import SurroundingsError
-from imgbuild.oci.disk import disk_full, is_disk_full
+from imgbuild.files import is_disk_full
+from imgbuild.oci.disk import disk_full
 from imgbuild.oci.model import Descriptor, digest_of, digest_of_file
 
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")

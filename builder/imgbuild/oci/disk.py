@@ -1,6 +1,5 @@
 """Room on the cache's disk, and who may free it."""
 
-import errno
 import fcntl
 import shutil
 from collections.abc import Iterator
@@ -21,10 +20,6 @@ def require_free_space(path: Path, size: int) -> None:
     if free < size:
         needed, left = progress.format_size(size), progress.format_size(free)
         raise SurroundingsError(f"{path} needs about {needed} of free disk, and has {left}", _REMEDY)
-
-
-def is_disk_full(error: OSError) -> bool:
-    return error.errno in (errno.ENOSPC, errno.EDQUOT)
 
 
 def disk_full(path: Path) -> SurroundingsError:

@@ -1,6 +1,5 @@
 """Gets blobs into a repository: skipped if they are there, mounted if a neighbour has them, else sent."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from contextlib import closing
 from pathlib import Path
@@ -9,7 +8,7 @@ import httpx
 
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import write_atomic
-from imgbuild.oci.model import Descriptor
+from imgbuild.oci.model import Descriptor, digest_of_file
 from imgbuild.oci.store import Store
 from imgbuild.paths import cache_dir
 from imgbuild.progress import Advance, step
@@ -111,9 +110,8 @@ def _begin(repository: Repository, blob: Descriptor) -> httpx.URL | None:
 
 
 def _discard_if_damaged(path: Path, blob: Descriptor) -> None:
-    with path.open("rb") as stream:
-        if f"sha256:{hashlib.file_digest(stream, 'sha256').hexdigest()}" == blob.digest:
-            return
+    if digest_of_file(path) == blob.digest:
+        return
     path.unlink()
     raise SurroundingsError(
         f"the cache's copy of {blob.digest} was damaged, and has been removed",

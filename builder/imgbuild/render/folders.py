@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from imgbuild.errors import BadInput
-from imgbuild.files import atomic_file, write_atomic
+from imgbuild.files import atomic_file, sha256_of, write_atomic
 
 Files = dict[str, bytes | Path]
 """A context by relative path. A Path is a user's file or folder, which keeps its modes."""
@@ -73,8 +73,7 @@ def _digest(content: bytes | Path) -> str:
         return os.readlink(content)
     if content.is_dir():
         return ""
-    with content.open("rb") as stream:
-        return hashlib.file_digest(stream, "sha256").hexdigest()
+    return sha256_of(content)
 
 
 def _write(target: Path, content: bytes | Path) -> None:

@@ -13,6 +13,7 @@ from packaging.version import InvalidVersion, Version
 
 from imgbuild import fetch
 from imgbuild.errors import SurroundingsError
+from imgbuild.files import sha256_of
 from imgbuild.lock.model import Wheel
 from imgbuild.solve.router import Router, routing
 from imgbuild.spec.model import Spec
@@ -68,8 +69,7 @@ def open_index(spec: Spec) -> Iterator[Index]:
 
 
 def measure(path: Path) -> tuple[int, str]:
-    with path.open("rb") as stream:
-        return path.stat().st_size, hashlib.file_digest(stream, "sha256").hexdigest()
+    return path.stat().st_size, sha256_of(path)
 
 
 def _measure_remote(offer: fetch.IndexFile) -> tuple[int, str]:
