@@ -44,7 +44,8 @@ def scratch_dir() -> Iterator[Path]:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def read_chunks(stream: IO[bytes], size: int = 1 << 20) -> Iterator[bytes]:
+def read_chunks(stream: IO[bytes], size: int = 1 << 18) -> Iterator[bytes]:
+    """Larger pieces cost more: each copy of one takes fresh pages from the kernel."""
     while chunk := stream.read(size):
         yield chunk
 

@@ -4,6 +4,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+import threading
 
 import pytest
 
@@ -72,6 +73,14 @@ def test_a_timeout_ends_the_container_and_keeps_its_output(engine, shell, contai
         if outcome.stdout:
             break
     assert outcome.stdout == "begun\n"
+
+
+@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
+def test_another_thread_can_end_a_container(engine, shell, containers):
+    stop = threading.Event()
+    threading.Timer(1, stop.set).start()
+    assert engine.run(shell, Run(["sh", "-c", "sleep 600"], stop=stop)).timed_out
+    assert containers() == []
 
 
 @pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)

@@ -9,11 +9,14 @@ from hypothesis import strategies as st
 
 from imgbuild import fetch
 from imgbuild.errors import Refused
+from imgbuild.layers import splice_wheel
 from imgbuild.lock import write_lock
 from imgbuild.lock.model import Wheel
-from imgbuild.solve import check_binaries, ensure_lock, is_scanned, scan_wheel
+from imgbuild.oci import Store
+from imgbuild.solve import Scanner, check_binaries, ensure_lock, is_scanned
 from imgbuild.solve.scan import stored_scan
 from imgbuild.spec import load_spec
+from support.layers import locked
 from support.locks import BOOKWORM, make_lock
 from support.solving import stack_of
 from support.wheels import make_wheel
@@ -46,7 +49,7 @@ def scanned(folder, name, files, role="other"):
     path = make_wheel(folder, name, files=files)
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
     wheel = Wheel(name=name, version="1.0", filename=path.name, size=1, sha256=digest, role=role)
-    scan_wheel(wheel, path)
+    Scanner(wheel).finish(path)
     path.unlink()
     return wheel
 
@@ -116,6 +119,31 @@ def test_a_name_is_found_wherever_a_chunk_ends(tmp_path, monkeypatch):
     assert [(each.links, each.opens) for each in binaries] == [(["libcudart.so.11.0"], [])] * len(files)
 
 
+@given(st.integers(0, 70_000), st.integers(1, 300))
+def test_a_watched_binary_may_come_in_pieces_of_any_size(tmp_path_factory, padding, size):
+    content = elf(["libcudart.so.12"], ["libcublas.so.12"], padding=padding)
+    path = make_wheel(tmp_path_factory.getbasetemp(), "watched", files={"a.so": b"not read"})
+    scanner = Scanner(locked(path))
+    feed = scanner.watch("a.so")
+    for start in range(0, len(content), size):
+        feed(content[start : start + size])
+    scanner.finish(path)
+    (found,) = stored_scan(locked(path)).binaries
+    assert (found.links, found.opens) == (["libcudart.so.12"], ["libcublas.so.12"])
+
+
+def test_splicing_shows_the_scanner_every_binary(tmp_path, empty_cache, monkeypatch):
+    files = {"a.so": elf(["libcudart.so.12"], padding=3_000_000), "b.so.1": elf(opens=["libcufft.so.11"])}
+    apart = stored_scan(scanned(tmp_path, "both", files))
+    assert len(apart.binaries) == 2
+    monkeypatch.setattr("imgbuild.solve.scan._chunks", None)
+    path = make_wheel(tmp_path, "other", files=files)
+    scanner = Scanner(locked(path))
+    splice_wheel(Store(), locked(path), path, watch=scanner.watch)
+    scanner.finish(path)
+    assert stored_scan(locked(path)) == apart
+
+
 @given(st.integers(6, 300), st.binary(max_size=24), st.integers(0, 340))
 def test_a_damaged_binary_is_no_crash(tmp_path_factory, at, noise, length):
     whole = elf(["libcudart.so.12"], ["libcublas.so.12"])
@@ -127,7 +155,7 @@ def test_the_real_ctranslate2_4_5_is_refused_on_cudnn_8(tmp_path):
     spec = load_spec("cu121-cudnn9-whisper")
     stack = stack_of(ensure_lock(spec, locked=True))
     (wheel,) = (each for each in stack.wheels if each.name == "ctranslate2")
-    scan_wheel(wheel, fetch.fetch_file(wheel, spec))
+    Scanner(wheel).finish(fetch.fetch_file(wheel, spec))
     cudnn_9 = {**CUDA_12, "nvidia/lib/libcudnn.so.9": ""}
     check_binaries(
         spec, stack.model_copy(update={"wheels": (wheel, scanned(tmp_path, "n", cudnn_9, "cuda"))})

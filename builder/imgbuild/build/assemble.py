@@ -5,11 +5,13 @@ import json
 import tarfile
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from imgbuild import layers, progress
+from imgbuild.build.background import Meanwhile, in_background
 from imgbuild.build.config import Step, created_at, finished, runtime_config, stacked
 from imgbuild.build.stages import Job, steps_image
-from imgbuild.build.wheels import generations
+from imgbuild.build.wheels import layer_plan
 from imgbuild.engine import Run
 from imgbuild.engine.jobs import layer_from_container, load_checked
 from imgbuild.files import scratch_dir
@@ -30,14 +32,14 @@ class Parts:
     packages: tuple[Layer, ...]
 
 
-def assemble(job: Job, parts: Parts, epoch: int | None) -> Image:
+def assemble(job: Job, parts: Parts, epoch: int | None, meanwhile: Meanwhile) -> Image:
     """Make the image, and leave it in the engine under its tag."""
     store, engine, spec = job.store, job.engine, job.recipe.spec
     created = created_at(parts.os.settings) if epoch is None else epoch
     # Every file written from here on is younger than the os stage, so each gets the same time.
     file_time = min(created, created_at(parts.os.settings))
 
-    bytecode = _bytecode(job, parts)
+    bytecode = _bytecode(job, parts, meanwhile)
     image = stacked(store, parts.os, list(_stack_steps(job, parts, bytecode)))
     stack = job.load(image)
     with progress.step("Wiring the loader"):
@@ -59,22 +61,30 @@ def assemble(job: Job, parts: Parts, epoch: int | None) -> Image:
     return image
 
 
-def _bytecode(job: Job, parts: Parts) -> Mapping[Wheel, Layer]:
-    # Bytecode is the same across a minor version's patch releases, and across bases.
-    python = f"cpython {job.recipe.stack.python}"
+def python_key(job: Job) -> str:
+    """Bytecode is the same across a minor version's patch releases, and across bases."""
+    return f"cpython {job.recipe.stack.python}"
+
+
+def own_steps(wheel: Wheel, layer: Layer, bytecode: Layer | None) -> Iterator[Step]:
+    yield f"{wheel.name} {wheel.version}", layer
+    if bytecode:
+        yield f"bytecode for {wheel.name}", bytecode
+
+
+def _bytecode(job: Job, parts: Parts, meanwhile: Meanwhile) -> Mapping[Wheel, Layer]:
+    python = python_key(job)
     cached = layers.cached_bytecode(job.store, python, parts.wheels)
     if cached is not None:
         return cached
-    return layers.bytecode_layers(job.store, job.engine, job.load(parts.os), python, parts.wheels)
+    task = partial(layers.bytecode_layers, job.store, job.engine, job.load(parts.os), python, parts.wheels)
+    return in_background([task], meanwhile)[0]
 
 
 def _stack_steps(job: Job, parts: Parts, bytecode: Mapping[Wheel, Layer]) -> Iterator[Step]:
-    wheels = job.recipe.stack.wheels
-    plan = layers.plan_layers(wheels, generations(wheels))
+    plan = layer_plan(job.recipe.stack.wheels)
     for wheel in plan.own:
-        yield f"{wheel.name} {wheel.version}", parts.wheels[wheel]
-        if wheel in bytecode:
-            yield f"bytecode for {wheel.name}", bytecode[wheel]
+        yield from own_steps(wheel, parts.wheels[wheel], bytecode.get(wheel))
     if parts.nvcc:
         yield "nvcc from conda-forge", parts.nvcc
     for layer in parts.packages:

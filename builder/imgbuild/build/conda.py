@@ -18,19 +18,21 @@ from imgbuild.render import Recipe
 _MTIME = 315532800
 
 
+def cached_conda_layer(store: Store, recipe: Recipe, role: str) -> Layer | None:
+    return store.recall(_key(recipe, role))
+
+
 def conda_layer(store: Store, recipe: Recipe, role: str, *, offline: bool) -> Layer:
     """The files that the Dockerfile's conda stage puts in /opt/ROLE, made by the same script."""
-    packages = recipe.conda[role]
-    script = shipped("templates") / "tools/conda/install.py"
-    key = f"conda {role} {digest_of(script.read_bytes())} {' '.join(p.sha256 for p in packages)}"
-    if cached := store.recall(key):
+    if cached := cached_conda_layer(store, recipe, role):
         return cached
 
+    packages = recipe.conda[role]
     paths = fetch.fetch_files(packages, recipe.spec, offline=offline)
     with progress.step(f"Unpacking {role} from conda-forge"), scratch_dir() as work:
         listing = [{**package.model_dump(), "path": str(paths[package.sha256])} for package in packages]
         (work / "packages.json").write_text(json.dumps(listing))
-        command = [sys.executable, "-PB", str(script), "packages.json", f"/opt/{role}", str(work / role)]
+        command = [sys.executable, "-PB", str(_script()), "packages.json", f"/opt/{role}", str(work / role)]
         result = subprocess.run(command, cwd=work, capture_output=True, text=True, check=False)
         if result.returncode:
             reason = result.stderr.strip().rpartition("\n")[2]
@@ -39,12 +41,21 @@ def conda_layer(store: Store, recipe: Recipe, role: str, *, offline: bool) -> La
             )
         raw = _pack(store, work / role, f"opt/{role}", work / "layer.tar")
     layer = layers.normalise_layer(store, raw, _MTIME)
-    store.remember(key, layer)
+    store.remember(_key(recipe, role), layer)
     if raw.blob != layer.blob:
         store.evict(raw.blob.digest)
     for package in packages:
         fetch.discard(package)
     return layer
+
+
+def _script() -> Path:
+    return shipped("templates") / "tools/conda/install.py"
+
+
+def _key(recipe: Recipe, role: str) -> str:
+    hashes = " ".join(package.sha256 for package in recipe.conda[role])
+    return f"conda {role} {digest_of(_script().read_bytes())} {hashes}"
 
 
 def _pack(store: Store, folder: Path, name: str, scratch: Path) -> Layer:

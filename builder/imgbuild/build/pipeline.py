@@ -10,7 +10,8 @@ from imgbuild import probe, progress
 from imgbuild.build.assemble import Parts, assemble
 from imgbuild.build.conda import conda_layer
 from imgbuild.build.config import source_date_epoch
-from imgbuild.build.stages import Job, os_image, packages_image
+from imgbuild.build.head_start import HeadStart
+from imgbuild.build.stages import Job, cached_os_image, os_image, packages_image
 from imgbuild.build.wheels import check_room, wheel_layers
 from imgbuild.engine import Engine
 from imgbuild.engine.jobs import DamagedLayer, load_checked
@@ -32,6 +33,10 @@ class Options:
     platform: str | None = None
     started: float = field(default_factory=time.time)
     """Images built with one Options share one refreshed os stage: any made since then counts as fresh."""
+
+    @property
+    def os_newer_than(self) -> int | None:
+        return int(self.started) if self.refresh_os else None
 
 
 @dataclass(frozen=True)
@@ -67,10 +72,10 @@ def build_image(spec: Spec, engine: Engine, options: Options | None = None) -> B
     epoch = source_date_epoch()
     with _job(spec, engine, options) as job:
         try:
-            image = _image(job, _parts(job, options), epoch)
+            image = _build(job, options, epoch)
         except DamagedLayer as error:
             progress.warn(f"{error.message}; making it again")
-            image = _image(job, _parts(job, options), epoch)
+            image = _build(job, options, epoch)
     receipt = None
     if options.probe:
         receipt = probe.reusable_receipt(image.id, engine) or probe.probe_image(engine, job.recipe.tag)
@@ -108,16 +113,24 @@ def _job(spec: Spec, engine: Engine, options: Options) -> Iterator[Job]:
         yield Job(recipe, render(recipe), Store(), engine, options.offline, held)
 
 
-def _parts(job: Job, options: Options) -> Parts:
+def _build(job: Job, options: Options, epoch: int | None) -> Image:
+    # The engine builds nothing, not even the os stage, before the wheels' binaries have been checked.
+    os_stage = cached_os_image(job, options.os_newer_than)
+    head_start = HeadStart(job, os_stage) if os_stage else None
+    parts = _parts(job, options, head_start)
+    return _image(job, parts, epoch, head_start or HeadStart(job, parts.os))
+
+
+def _parts(job: Job, options: Options, head_start: HeadStart | None = None) -> Parts:
     recipe, store = job.recipe, job.store
     check_room(store, recipe.stack.wheels, job.engine)
-    wheels = wheel_layers(store, recipe, offline=job.offline)
+    wheels = wheel_layers(store, recipe, offline=job.offline, meanwhile=head_start)
     nvcc = conda_layer(store, recipe, "nvcc", offline=job.offline) if "nvcc" in recipe.conda else None
-    os_stage = os_image(job, int(options.started) if options.refresh_os else None)
+    os_stage = os_image(job, options.os_newer_than)
     return Parts(os_stage, wheels, nvcc, packages_image(job, os_stage).layers[len(os_stage.layers) :])
 
 
-def _image(job: Job, parts: Parts, epoch: int | None) -> Image:
+def _image(job: Job, parts: Parts, epoch: int | None, head_start: HeadStart) -> Image:
     store, tag = job.store, job.recipe.tag
     inputs = [imgbuild.__version__, epoch, parts.os.id, *(layer.diff_id for layer in parts.packages)]
     key = f"build {files_digest(job.context.files)} {inputs}"
@@ -126,7 +139,7 @@ def _image(job: Job, parts: Parts, epoch: int | None) -> Image:
         progress.say(f"{job.recipe.spec.name} is up to date.")
         load_checked(job.engine, store, image, tag)
         return image
-    image = assemble(job, parts, epoch)
+    image = assemble(job, parts, epoch, head_start)
     store.tag(tag, image)
     store.write_note(key, image.manifest, {"id": image.id})
     return image

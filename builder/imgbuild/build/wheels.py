@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from threading import Event
@@ -10,13 +10,13 @@ from threading import Event
 from filelock import FileLock
 
 from imgbuild import fetch, layers, progress, solve
+from imgbuild.build.background import WORKERS, Meanwhile, in_background
 from imgbuild.engine import Engine
 from imgbuild.lock.model import Wheel
 from imgbuild.oci import Layer, Store, require_free_space
 from imgbuild.paths import cache_dir
 from imgbuild.render import Recipe
 
-_WORKERS = 4
 _UNPACKED = 1.8
 _ROOM_FOR_THE_REST = 500_000_000
 _ROLES = ("cuda", "cudnn", "framework", "other")
@@ -32,7 +32,7 @@ def check_room(store: Store, wheels: Sequence[Wheel], engine: Engine) -> None:
     if not sizes:
         return
     # A wheel and its layer both exist while it is being spliced.
-    in_cache = sum(sizes) + sum(sizes[-_WORKERS:]) + _ROOM_FOR_THE_REST
+    in_cache = sum(sizes) + sum(sizes[-WORKERS:]) + _ROOM_FOR_THE_REST
     with_engine = max(in_cache, int(sum(sizes) * (1 + _UNPACKED)) + _ROOM_FOR_THE_REST)
     embedded = Path(engine.cli()[0]).is_relative_to(cache_dir().resolve())
     require_free_space(store.root, with_engine if embedded else in_cache)
@@ -41,38 +41,38 @@ def check_room(store: Store, wheels: Sequence[Wheel], engine: Engine) -> None:
         progress.warn(f"this build needs about {needed} if the engine uses the cache's disk, which has less")
 
 
-def wheel_layers(store: Store, recipe: Recipe, *, offline: bool) -> dict[Wheel, Layer]:
-    """Each wheel is spliced as soon as it arrives, and then dropped: the layer holds the same bytes."""
-    missing = sorted(missing_wheels(store, recipe.stack.wheels), key=lambda wheel: -wheel.size)
-    if missing:
-        title = f"Fetching and splicing {len(missing)} wheel{'s' * (len(missing) > 1)}"
-        with progress.step(title, sum(wheel.size for wheel in missing)) as advance:
-            _splice_all(store, recipe, missing, offline, advance)
-    solve.check_binaries(recipe.spec, recipe.stack)
-    return {wheel: layer for wheel in recipe.stack.wheels if (layer := layers.spliced(store, wheel))}
+def wheel_layers(
+    store: Store, recipe: Recipe, *, offline: bool, meanwhile: Meanwhile | None = None
+) -> dict[Wheel, Layer]:
+    """Each wheel is spliced as soon as it arrives, and then dropped: the layer holds the same bytes.
 
+    `meanwhile` gets the layers in the image's order.
+    """
+    missing = missing_wheels(store, recipe.stack.wheels)
+    if not meanwhile:
+        # So that no large one is left to run alone at the end.
+        missing.sort(key=lambda wheel: -wheel.size)
 
-def _splice_all(
-    store: Store, recipe: Recipe, wheels: Sequence[Wheel], offline: bool, advance: progress.Advance
-) -> None:
-    stop = Event()
-
-    def splice(wheel: Wheel) -> None:
+    def splice(wheel: Wheel, advance: progress.Advance, stop: Event) -> None:
         # Another process may be at the same wheel, and would drop the download under this one.
         with FileLock(cache_dir("locks") / f"splice-{wheel.sha256[:16]}").acquire(cancel_check=stop.is_set):
             if missing_wheels(store, [wheel]):
                 path = fetch.fetch_file(wheel, recipe.spec, offline=offline, advance=advance, stop=stop)
-                solve.scan_wheel(wheel, path)
-                layers.splice_wheel(store, wheel, path, stop)
+                scanner = solve.Scanner(wheel)
+                layers.splice_wheel(store, wheel, path, stop, scanner.watch)
+                scanner.finish(path)
                 fetch.discard(wheel)
 
-    pool = ThreadPoolExecutor(_WORKERS)
-    try:
-        for done in as_completed([pool.submit(splice, wheel) for wheel in wheels]):
-            done.result()
-    finally:
-        stop.set()
-        pool.shutdown(cancel_futures=True)
+    if missing:
+        title = f"Fetching and splicing {len(missing)} wheel{'s' * (len(missing) > 1)}"
+        with progress.step(title, sum(wheel.size for wheel in missing)) as advance:
+            in_background([partial(splice, wheel, advance) for wheel in missing], meanwhile)
+    solve.check_binaries(recipe.spec, recipe.stack)
+    return {wheel: layer for wheel in recipe.stack.wheels if (layer := layers.spliced(store, wheel))}
+
+
+def layer_plan(wheels: Sequence[Wheel]) -> layers.LayerPlan:
+    return layers.plan_layers(wheels, generations(wheels))
 
 
 def generations(wheels: Sequence[Wheel]) -> list[int]:

@@ -1,6 +1,7 @@
 """Runs one command in a Docker container."""
 
 import threading
+import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
@@ -25,7 +26,7 @@ def run_container(api: Any, image: str, platform: str, run: Run) -> Outcome:
                 image = api.commit(carrier)["Id"]
                 stack.callback(_quietly, api.remove_image, image, noprune=True)
         container = stack.enter_context(_container(api, image, platform, run))
-        outcome = _finish(api, container, run.timeout)
+        outcome = _finish(api, container, run)
         if run.receive and outcome.status == 0:
             with atomic_file(run.receive[1]) as tar:
                 tar.writelines(api.get_archive(container, run.receive[0], CHUNK)[0])
@@ -64,25 +65,27 @@ def _container(api: Any, image: str, platform: str, run: Run) -> Iterator[str]:
         _quietly(api.remove_container, name, force=True, v=True)
 
 
-def _finish(api: Any, container: str, timeout: float | None) -> Outcome:
+def _finish(api: Any, container: str, run: Run) -> Outcome:
     try:
         api.start(container)
     except APIError as error:
         if outcome := start_failure(str(error.explanation)):
             return outcome
         raise
-    expired = threading.Event()
+    started, ended, expired = time.monotonic(), threading.Event(), threading.Event()
 
-    def expire() -> None:
+    def watch() -> None:
+        while not run.is_overdue(started):
+            if ended.wait(process.POLL):
+                return
         expired.set()
         _quietly(api.kill, container)
 
-    timer = threading.Timer(threading.TIMEOUT_MAX if timeout is None else timeout, expire)
     try:
-        timer.start()
+        threading.Thread(target=watch).start()
         status = api.wait(container)["StatusCode"]
     finally:
-        timer.cancel()
+        ended.set()
     stdout = process.text(api.logs(container, stdout=True, stderr=False))
     stderr = process.text(api.logs(container, stdout=False, stderr=True))
     return Outcome(status, stdout, stderr, expired.is_set() and status != 0)

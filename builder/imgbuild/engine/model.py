@@ -1,8 +1,10 @@
 """What imgbuild asks of a container engine."""
 
+import time
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from threading import Event
 from typing import Protocol
 
 from imgbuild.errors import Refused
@@ -47,6 +49,13 @@ class Run:
     read_only: bool = False
     """/tmp stays writable."""
     timeout: float | None = None
+    stop: Event | None = None
+    """Another thread sets this to end the command as a timeout would."""
+
+    def is_overdue(self, started: float) -> bool:
+        """`started` is by `time.monotonic`."""
+        late = self.timeout is not None and time.monotonic() - started >= self.timeout
+        return late or bool(self.stop and self.stop.is_set())
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,9 @@
 
 import json
 import subprocess
+import time
 from collections.abc import Sequence
+from contextlib import suppress
 
 from imgbuild.engine import process
 from imgbuild.engine.failures import engine_error, start_failure
@@ -29,7 +31,7 @@ def run_container(podman: str, image: str, run: Run, options: Sequence[str], doi
         if run.send:
             with run.send.open("rb") as tar:
                 process.output(doing, [podman, "cp", "--archive=false", "-", f"{name}:/"], stdin=tar)
-        outcome = _finish(podman, name, run.timeout)
+        outcome = _finish(podman, name, run)
         if outcome.status == _PODMAN_FAILED and "Error: unable to start container" in outcome.stderr:
             if failure := start_failure(outcome.stderr):
                 return failure
@@ -42,17 +44,18 @@ def run_container(podman: str, image: str, run: Run, options: Sequence[str], doi
         _remove(podman, name)
 
 
-def _finish(podman: str, name: str, timeout: float | None) -> Outcome:
+def _finish(podman: str, name: str, run: Run) -> Outcome:
     start = [podman, "start", "--attach", "--sig-proxy=false", name]
     with process.child(start, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as client:
-        try:
-            stdout, stderr = client.communicate(timeout=timeout)
-        except subprocess.TimeoutExpired:
-            # Removal, unlike a signal, also ends a container that has not started yet.
-            _remove(podman, name)
-            stdout, stderr = client.communicate()
-            return Outcome(137, process.text(stdout), process.text(stderr), timed_out=True)
-    return Outcome(client.returncode, process.text(stdout), process.text(stderr))
+        started = time.monotonic()
+        while not run.is_overdue(started):
+            with suppress(subprocess.TimeoutExpired):
+                stdout, stderr = client.communicate(timeout=process.POLL)
+                return Outcome(client.returncode, process.text(stdout), process.text(stderr))
+        # Removal, unlike a signal, also ends a container that has not started yet.
+        _remove(podman, name)
+        stdout, stderr = client.communicate()
+    return Outcome(137, process.text(stdout), process.text(stderr), timed_out=True)
 
 
 def _remove(podman: str, name: str) -> None:

@@ -15,6 +15,7 @@ from imgbuild import fetch, progress
 from imgbuild.engine.failures import TAIL_LINES, build_error, engine_error
 from imgbuild.engine.model import Build
 
+POLL = 0.1
 _GRACE = 10.0
 _PROXIES = {"http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy"}
 _CHATTER = re.compile(

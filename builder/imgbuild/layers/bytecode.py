@@ -9,6 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
 from importlib import resources
 from pathlib import Path
+from threading import Event
 
 from imgbuild import oci, progress
 from imgbuild.engine.model import Engine, Run
@@ -35,18 +36,23 @@ def cached_bytecode(
 
 
 def bytecode_layers(
-    store: Store, engine: Engine, python_image: str, python_key: str, layers: Mapping[Wheel, Layer]
+    store: Store,
+    engine: Engine,
+    python_image: str,
+    python_key: str,
+    layers: Mapping[Wheel, Layer],
+    stop: Event | None = None,
 ) -> dict[Wheel, Layer]:
     """The bytecode for each spliced wheel that has Python code, compiled by the Python in `python_image`.
 
     `python_key` names that Python's version. Each file is valid for its source's time and size, so editing
-    the source retires it.
+    the source retires it. Setting `stop` ends the container, and so the call.
     """
     missing = [layer for layer in dict.fromkeys(layers.values()) if not _recall(store, python_key, layer)]
     if missing:
         with progress.step("Compiling bytecode"), scratch_dir() as scratch:
             jobs = _write_jobs(store, missing, scratch / "jobs.tar")
-            _compile(engine, python_image, scratch / "jobs.tar", scratch / "results.tar")
+            _compile(engine, python_image, scratch / "jobs.tar", scratch / "results.tar", stop)
             _store_results(store, python_key, jobs, scratch / "results.tar")
     compiled = cached_bytecode(store, python_key, layers)
     if compiled is None:
@@ -108,7 +114,7 @@ def _write_jobs(store: Store, layers: Sequence[Layer], path: Path) -> dict[Layer
     return names
 
 
-def _compile(engine: Engine, python_image: str, jobs: Path, results: Path) -> None:
+def _compile(engine: Engine, python_image: str, jobs: Path, results: Path, stop: Event | None) -> None:
     program = [venv.PYTHON, "-S", "-B", f"{_WORK}/compile_jobs.py"]
     run = Run(
         [*program, f"{_WORK}/jobs", f"{_WORK}/results", str(splice.MTIME)],
@@ -116,6 +122,7 @@ def _compile(engine: Engine, python_image: str, jobs: Path, results: Path) -> No
         user="0",
         send=jobs,
         receive=(f"{_WORK}/results", results),
+        stop=stop,
     )
     outcome = engine.run(python_image, run)
     if outcome.status != 0:

@@ -4,6 +4,7 @@ What marshal writes depends on what the process has interned before. So every jo
 and its bytes do not depend on the other jobs or on the number of cores.
 """
 
+import gc
 import importlib.util
 import marshal
 import os
@@ -40,6 +41,8 @@ def reap() -> None:
 
 def main(jobs: str, results: str, mtime: int) -> None:
     warnings.simplefilter("ignore")
+    # Each fork is short-lived, and collecting would take an eighth of its time.
+    gc.disable()
     os.mkdir(results)
     cores = min(len(os.sched_getaffinity(0)), 16)
     names = sorted(os.listdir(jobs))

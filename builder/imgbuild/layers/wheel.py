@@ -8,7 +8,7 @@ import posixpath
 import stat
 import zipfile
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,6 +30,9 @@ from imgbuild.oci import WHITEOUT, Layer, Store
 
 INSTALLER = b"imgbuild\n"
 
+Watch = Callable[[str], Callable[[bytes], None] | None]
+"""Given a member's name, what its inflated content should also be passed to."""
+
 _MOST_IN_MEMORY = 64 << 20
 _METHODS = (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED, zipfile.ZIP_BZIP2, zipfile.ZIP_LZMA)
 _UNREADABLE = (
@@ -48,14 +51,16 @@ def spliced(store: Store, wheel: Wheel) -> Layer | None:
     return splice.recall_spliced(store, _key(wheel))
 
 
-def splice_wheel(store: Store, wheel: Wheel, path: Path, stop: Event | None = None) -> Layer:
+def splice_wheel(
+    store: Store, wheel: Wheel, path: Path, stop: Event | None = None, watch: Watch = lambda name: None
+) -> Layer:
     """Make the layer for the wheel at `path`, whose hash the caller has checked.
 
     Threads may call this. Setting `stop` ends the call with KeyboardInterrupt.
     """
     try:
         with path.open("rb") as raw, zipfile.ZipFile(raw) as archive:
-            installation = _Installation(archive, raw, wheel.name, stop or Event())
+            installation = _Installation(archive, raw, wheel.name, stop or Event(), watch)
             return splice.write_spliced(store, _key(wheel), installation.files())
     except _UNREADABLE as error:
         raise Refused(
@@ -79,8 +84,10 @@ class _Row:
 
 
 class _Installation:
-    def __init__(self, archive: zipfile.ZipFile, raw: IO[bytes], name: str, stop: Event) -> None:
-        self.archive, self.raw, self.stop = archive, raw, stop
+    def __init__(
+        self, archive: zipfile.ZipFile, raw: IO[bytes], name: str, stop: Event, watch: Watch
+    ) -> None:
+        self.archive, self.raw, self.stop, self.watch = archive, raw, stop, watch
         self.members = _members(archive)
         self.info = _dist_info(self.members, name)
         self.scheme = venv.scheme(canonicalize_name(name))
@@ -178,10 +185,13 @@ class _Installation:
                 row.sha256 = sha256
 
         content = zip_content(self.archive, self.raw, member)
+        watcher = self.watch(member.filename)
         try:
             for pair in record.checked(content, self.promises.get(member.filename), keep):
                 if self.stop.is_set():
                     raise KeyboardInterrupt
+                if watcher:
+                    watcher(pair[1])
                 yield pair
         except _UNREADABLE as error:
             raise BadWheel(f"{member.filename!r}: {error}") from error

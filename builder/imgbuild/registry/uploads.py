@@ -7,13 +7,13 @@ from pathlib import Path
 import httpx
 
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import write_atomic
+from imgbuild.files import read_chunks, write_atomic
 from imgbuild.oci.model import Descriptor, digest_of_file
 from imgbuild.oci.store import Store
 from imgbuild.paths import cache_dir
 from imgbuild.progress import Advance, step
 from imgbuild.registry.reference import Reference
-from imgbuild.registry.repository import CHUNK, Repository
+from imgbuild.registry.repository import Repository
 from imgbuild.registry.session import Transient, describe
 
 
@@ -47,7 +47,7 @@ def upload_blob(
         nonlocal counted
         assert isinstance(source, Path)
         with source.open("rb") as stream:
-            while chunk := stream.read(CHUNK):
+            for chunk in read_chunks(stream):
                 session.check_cancelled()
                 yield chunk
                 advance(max(stream.tell() - counted, 0))

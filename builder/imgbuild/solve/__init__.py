@@ -4,7 +4,7 @@ from imgbuild.solve.binaries import check_binaries
 from imgbuild.solve.gpus import ARCHITECTURES, describe_gpus, gpu_architecture, runs_on
 from imgbuild.solve.locking import Outcome, ensure_lock, update_lock, update_locks
 from imgbuild.solve.reference import REFERENCE_TABLES
-from imgbuild.solve.scan import is_scanned, scan_wheel
+from imgbuild.solve.scan import Scanner, is_scanned
 from imgbuild.solve.start import Upgrade
 from imgbuild.solve.status import Status, lock_status
 
@@ -12,6 +12,7 @@ __all__ = [
     "ARCHITECTURES",
     "REFERENCE_TABLES",
     "Outcome",
+    "Scanner",
     "Status",
     "Upgrade",
     "check_binaries",
@@ -21,7 +22,6 @@ __all__ = [
     "is_scanned",
     "lock_status",
     "runs_on",
-    "scan_wheel",
     "update_lock",
     "update_locks",
 ]

@@ -8,8 +8,8 @@ name in the file is noted with its offset, so that the names it points at are kn
 import re
 import struct
 import zipfile
-from collections.abc import Iterator
-from itertools import chain
+from collections.abc import Callable, Iterator
+from itertools import takewhile
 from pathlib import Path
 from typing import BinaryIO, cast
 
@@ -23,6 +23,7 @@ from imgbuild.paths import cache_dir
 
 _FORMAT = 1
 _CHUNK = 1 << 20
+_HEAD = 1 << 16
 _LONGEST_NAME = 128
 _LIBRARY = re.compile(r"\.so($|\.\d)")
 _NAME = re.compile(rb"lib(?:cu|nv|nccl|npp)[\w+.-]*?\.so(?:\.\d+)+(?=\0)")
@@ -47,24 +48,36 @@ class Scan(BaseModel):
     """Only those with something to report."""
 
 
-def scan_wheel(wheel: Wheel, path: Path) -> None:
-    if is_scanned(wheel):
-        return
-    try:
-        with zipfile.ZipFile(path) as archive, path.open("rb") as stream:
-            members = [
-                each for each in archive.infolist() if _LIBRARY.search(each.filename.rpartition("/")[2])
-            ]
-            # NVIDIA's wheels are most of the bytes and are what the others need; the probes load them all.
-            read = [] if wheel.role in ("cuda", "cudnn") else members
-            found = [_read_binary(member.filename, _chunks(archive, stream, member)) for member in read]
-    except _DAMAGE as error:
-        raise Refused(f"{wheel.filename} is damaged: {error}", "Lock another release of it.") from None
-    scan = Scan(
-        libraries={member.filename: member.CRC for member in members},
-        binaries=[binary for binary in found if binary.links or binary.opens or binary.executable_stack],
-    )
-    write_atomic(_path(wheel), scan.model_dump_json())
+class Scanner:
+    """A caller that inflates the wheel anyway can `watch` its files, which `finish` then need not read."""
+
+    def __init__(self, wheel: Wheel) -> None:
+        self._wheel = wheel
+        self._readers: dict[str, _Reader] = {}
+
+    def watch(self, name: str) -> Callable[[bytes], None] | None:
+        """What to pass the whole of this member to, if it is of interest."""
+        # NVIDIA's wheels are most of the bytes and are what the others need; the probes load them all.
+        if self._wheel.role in ("cuda", "cudnn") or not _is_library(name):
+            return None
+        self._readers[name] = _Reader()
+        return self._readers[name].feed
+
+    def finish(self, path: Path) -> None:
+        try:
+            with zipfile.ZipFile(path) as archive, path.open("rb") as stream:
+                members = [each for each in archive.infolist() if _is_library(each.filename)]
+                for member in members:
+                    if member.filename not in self._readers and (feed := self.watch(member.filename)):
+                        for chunk in _chunks(archive, stream, member):
+                            feed(chunk)
+            libraries = {member.filename: member.CRC for member in members}
+            found = [self._readers[name].binary(name) for name in libraries if name in self._readers]
+        except _DAMAGE as error:
+            filename = self._wheel.filename
+            raise Refused(f"{filename} is damaged: {error}", "Lock another release of it.") from None
+        binaries = [binary for binary in found if binary.links or binary.opens or binary.executable_stack]
+        write_atomic(_path(self._wheel), Scan(libraries=libraries, binaries=binaries).model_dump_json())
 
 
 def is_scanned(wheel: Wheel) -> bool:
@@ -80,6 +93,10 @@ def stored_scan(wheel: Wheel) -> Scan | None:
 
 def _path(wheel: Wheel) -> Path:
     return cache_dir("scans") / f"{wheel.sha256}-{_FORMAT}.json"
+
+
+def _is_library(name: str) -> bool:
+    return bool(_LIBRARY.search(name.rpartition("/")[2]))
 
 
 def _chunks(archive: zipfile.ZipFile, stream: BinaryIO, member: zipfile.ZipInfo) -> Iterator[bytes]:
@@ -99,41 +116,55 @@ def _chunks(archive: zipfile.ZipFile, stream: BinaryIO, member: zipfile.ZipInfo)
         yield chunk
 
 
-def _read_binary(path: str, chunks: Iterator[bytes]) -> Binary:
-    head = b""
-    while len(head) < 65536 and (chunk := next(chunks, None)) is not None:
-        head += chunk
-    segments = _segments(head)
-    if not segments:
-        return Binary(path=path)
-    start, size = next(
-        ((offset, size) for kind, _, offset, _, size in segments if kind == _PT_DYNAMIC), (0, 0)
-    )
-    end = start + min(size, _CHUNK)
+class _Reader:
+    """Is fed one file from front to back, in pieces of any size."""
 
-    names: dict[int, str] = {}
-    dynamic, tail, position = b"", b"", 0
-    for chunk in chain([head], chunks):
-        dynamic += chunk[max(start - position, 0) : max(end - position, 0)]
-        names |= _names(tail + chunk[:_LONGEST_NAME], position - len(tail)) | _names(chunk, position)
-        tail = (tail + chunk[-_LONGEST_NAME:])[-_LONGEST_NAME:]
-        position += len(chunk)
+    def __init__(self) -> None:
+        self._head = self._dynamic = self._tail = b""
+        self._segments: list[tuple[int, ...]] | None = None
+        self._names: dict[int, str] = {}
+        self._position = 0
 
-    entries = list(struct.iter_unpack("<qQ", dynamic[: len(dynamic) // 16 * 16]))
-    entries = entries[: next((number for number, (tag, _) in enumerate(entries) if tag == 0), len(entries))]
-    table = next((value for tag, value in entries if tag == _DT_STRTAB), 0)
-    for kind, _, offset, address, size in segments:
-        if kind == _PT_LOAD and address <= table < address + size:
-            table += offset - address
-            break
-    links = {names[table + at] for tag, at in entries if tag == _DT_NEEDED and table + at in names}
-    own = {names.get(table + at) for tag, at in entries if tag == _DT_SONAME}
-    return Binary(
-        path=path,
-        links=sorted(links),
-        opens=sorted(set(names.values()) - links - own),
-        executable_stack=any(kind == _PT_GNU_STACK and flags & 1 for kind, flags, *_ in segments),
-    )
+    def feed(self, chunk: bytes) -> None:
+        if self._segments is None:
+            self._head += chunk
+            if len(self._head) >= _HEAD:
+                self._begin()
+        elif self._segments:
+            self._note(chunk, self._segments)
+
+    def _begin(self) -> None:
+        head, self._head = self._head, b""
+        self._segments = _segments(head)
+        self.feed(head)
+
+    def _note(self, chunk: bytes, segments: list[tuple[int, ...]]) -> None:
+        at, tail = self._position, self._tail
+        start, size = next(((o, size) for kind, _, o, _, size in segments if kind == _PT_DYNAMIC), (0, 0))
+        self._dynamic += chunk[max(start - at, 0) : max(start + min(size, _CHUNK) - at, 0)]
+        self._names |= _names(tail + chunk[:_LONGEST_NAME], at - len(tail)) | _names(chunk, at)
+        self._tail = (tail + chunk[-_LONGEST_NAME:])[-_LONGEST_NAME:]
+        self._position += len(chunk)
+
+    def binary(self, path: str) -> Binary:
+        if self._segments is None:
+            self._begin()
+        segments, names, dynamic = self._segments or [], self._names, self._dynamic
+        pairs = struct.iter_unpack("<qQ", dynamic[: len(dynamic) // 16 * 16])
+        entries = list(takewhile(lambda entry: entry[0] != 0, pairs))
+        table = next((value for tag, value in entries if tag == _DT_STRTAB), 0)
+        for kind, _, offset, address, size in segments:
+            if kind == _PT_LOAD and address <= table < address + size:
+                table += offset - address
+                break
+        links = {names[table + at] for tag, at in entries if tag == _DT_NEEDED and table + at in names}
+        own = {names.get(table + at) for tag, at in entries if tag == _DT_SONAME}
+        return Binary(
+            path=path,
+            links=sorted(links),
+            opens=sorted(set(names.values()) - links - own),
+            executable_stack=any(kind == _PT_GNU_STACK and flags & 1 for kind, flags, *_ in segments),
+        )
 
 
 def _segments(head: bytes) -> list[tuple[int, ...]]:
