@@ -2,21 +2,21 @@ import pytest
 
 from imgbuild.base import SOURCE_LABEL, base_image, resolve_base, source
 from imgbuild.errors import BadInput, Refused, SurroundingsError
-from imgbuild.layers import Entry, files_layer
 from imgbuild.oci import Store
 from imgbuild.registry import push_image
+from support.layers import member, tar_layer
 from support.locks import BOOKWORM
 from support.registries import running_registry
 
 AMD64 = "linux/amd64"
-GLIBC = Entry("/usr/lib64/libc.so.6", b"\0GNU C Library (GNU libc) stable release version 2.34.\n")
-SHELL = Entry("/usr/bin/sh", b"")
+GLIBC = member("usr/lib64/libc.so.6", b"\0GNU C Library (GNU libc) stable release version 2.34.\n")
+SHELL = member("usr/bin/sh", b"")
 
 
 def push(folder, reference, *layers, config=None):
     store = Store(folder / "pushed")
     settings = {"os": "linux", "architecture": "amd64", "config": config or {}}
-    image = store.put_image(settings, [files_layer(store, entries, 1) for entries in layers])
+    image = store.put_image(settings, [tar_layer(store, *entries) for entries in layers])
     push_image(store, image, reference)
     return image
 
@@ -89,8 +89,8 @@ def test_an_unknown_source_is_refused(monkeypatch):
 
 def test_a_companys_base_is_read_from_its_layers(hub, tmp_path):
     reference = f"{hub.host}/acme/base:9"
-    release = Entry("/etc/os-release", b'ID="rocky"\n')
-    old_cuda, removal = Entry("/opt/cuda/libcudart.so.12", b""), Entry("/opt/.wh.cuda", b"")
+    release = member("etc/os-release", b'ID="rocky"\n')
+    old_cuda, removal = member("opt/cuda/libcudart.so.12", b""), member("opt/.wh.cuda", b"")
     image = push(tmp_path, reference, [GLIBC, SHELL, release, old_cuda], [removal], config={"User": "app"})
     base = resolve_base(reference, [AMD64])
     assert (base.distro, base.glibc, base.apt, base.python, base.user) == (
@@ -106,8 +106,8 @@ def test_a_companys_base_is_read_from_its_layers(hub, tmp_path):
 @pytest.mark.parametrize(
     ("entries", "reason"),
     [
-        ([GLIBC, SHELL, Entry("/usr/local/cuda/lib64/libcudart.so.12", b"")], "two copies in reach"),
-        ([SHELL, Entry("/lib/ld-musl-x86_64.so.1", b"")], "uses musl"),
+        ([GLIBC, SHELL, member("usr/local/cuda/lib64/libcudart.so.12", b"")], "two copies in reach"),
+        ([SHELL, member("lib/ld-musl-x86_64.so.1", b"")], "uses musl"),
         ([GLIBC], "no /bin/sh"),
     ],
 )

@@ -10,8 +10,7 @@ from pathlib import Path
 import pytest
 
 from imgbuild.base import base_image
-from imgbuild.engine import Build
-from imgbuild.engine.jobs import loaded, temporary_tag
+from imgbuild.engine import Build, loaded, temporary_tag
 from imgbuild.oci import Store
 from imgbuild.registry import push_image
 from support.cli import COMMAND

@@ -2,8 +2,7 @@
 
 import pytest
 
-from imgbuild.engine import Build, Run
-from imgbuild.engine.jobs import temporary_tag
+from imgbuild.engine import Build, Run, temporary_tag
 from imgbuild.render import image_tag
 from support.cli import ROOT
 from support.images import Project

@@ -11,8 +11,7 @@ from pathlib import Path
 import pytest
 
 from imgbuild import probe
-from imgbuild.engine import Build, Run, StepFailed
-from imgbuild.engine.jobs import temporary_tag
+from imgbuild.engine import Build, Run, StepFailed, temporary_tag
 from support.cli import ROOT
 from support.images import Project
 

@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from imgbuild.base import base_image
-from imgbuild.engine.jobs import loaded, temporary_tag
+from imgbuild.engine import loaded, temporary_tag
 from imgbuild.oci import Store, read_files
 from imgbuild.probe import probe_image
 from support.images import Project, file_tree

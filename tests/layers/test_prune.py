@@ -4,7 +4,7 @@ import threading
 import time
 from datetime import timedelta
 
-from imgbuild import layers, progress
+from imgbuild import layers, oci, progress
 from imgbuild.paths import cache_dir
 from support.layers import SETTINGS, member, tar_layer
 
@@ -96,7 +96,7 @@ def test_prune_waits_for_a_running_build(store, monkeypatch):
     monkeypatch.setattr(progress, "say", lambda _: waiting.set())
     pruning = threading.Thread(target=layers.prune)
 
-    with layers.cache_in_use(), layers.cache_in_use():
+    with oci.cache_in_use(), oci.cache_in_use():
         layer = layer_of(store, 1)
         pruning.start()
         assert waiting.wait(60)

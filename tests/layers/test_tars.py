@@ -1,7 +1,6 @@
 import struct
 
 from imgbuild import layers
-from imgbuild.layers import Entry
 from support.layers import contents, hard_link, member, symlink, tar_layer, unpacked
 
 EPOCH = 1_600_000_000
@@ -9,27 +8,6 @@ EPOCH = 1_600_000_000
 
 def normalised(store, *members):
     return layers.normalise_layer(store, tar_layer(store, *members), EPOCH)
-
-
-def test_files_layer_holds_only_what_was_asked_for(store):
-    entries = [
-        Entry("/usr/bin/a", b"1", mode=0o755),
-        Entry("/etc/b", b""),
-        Entry("/c", link="d"),
-        Entry("/d"),
-    ]
-
-    layer = layers.files_layer(store, entries, EPOCH)
-
-    assert {
-        name: (i.mode, i.linkname, i.mtime, data) for name, (i, data) in unpacked(store, layer).items()
-    } == {
-        "usr/bin/a": (0o755, "", EPOCH, b"1"),
-        "etc/b": (0o644, "", EPOCH, b""),
-        "c": (0o777, "d", EPOCH, None),
-        "d": (0o755, "", EPOCH, None),
-    }
-    assert layers.files_layer(store, reversed(entries), EPOCH) == layer
 
 
 def test_two_engines_at_two_times_give_one_layer(store):

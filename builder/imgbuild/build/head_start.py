@@ -12,7 +12,8 @@ from imgbuild.build.assemble import own_steps, python_key
 from imgbuild.build.config import Step, stacked
 from imgbuild.build.stages import Job
 from imgbuild.build.wheels import layer_plan
-from imgbuild.engine.jobs import load_checked, temporary_tag
+from imgbuild.engine.jobs import load_checked
+from imgbuild.engine.temporary import temporary_tag
 from imgbuild.oci import Image
 
 # Each load has a fixed cost, but a failed download is reported only between two loads.

@@ -10,7 +10,8 @@ from imgbuild.build.conda import cached_conda_layer, conda_layer
 from imgbuild.build.config import age_in_days, created_at, dated, stacked
 from imgbuild.build.secrets import build_secrets
 from imgbuild.engine import Build, Engine
-from imgbuild.engine.jobs import loaded, temporary_tag
+from imgbuild.engine.jobs import loaded
+from imgbuild.engine.temporary import temporary_tag
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import scratch_dir
 from imgbuild.oci import Image, Store

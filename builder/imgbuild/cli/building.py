@@ -178,7 +178,7 @@ def prune(
     from imgbuild import layers
     from imgbuild.build import drop_image
     from imgbuild.cli.quantities import parse_age, parse_size
-    from imgbuild.engine import find_engine
+    from imgbuild.engine import existing_engine, find_engine, remove_abandoned_tags
     from imgbuild.progress import format_size
 
     age = parse_age(older_than) if older_than is not None else None
@@ -188,6 +188,8 @@ def prune(
     for name in images or ():
         drop_image(name, find_engine(engine))
     pruned = layers.prune(age, size, dry_run)
+    if not dry_run:
+        remove_abandoned_tags(lambda: existing_engine(engine))
     if as_json:
         print_json(asdict(pruned))
     else:

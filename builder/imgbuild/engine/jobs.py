@@ -1,13 +1,13 @@
 """Short jobs that any engine does for an image in the cache."""
 
-import secrets
 import tarfile
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import replace
 
 from imgbuild.engine.model import Engine, Run
-from imgbuild.errors import ImgbuildError, SurroundingsError
+from imgbuild.engine.temporary import temporary_tag
+from imgbuild.errors import SurroundingsError
 from imgbuild.files import read_chunks, scratch_dir
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import Store
@@ -27,18 +27,6 @@ def load_checked(engine: Engine, store: Store, image: Image, tag: str) -> None:
         raise DamagedLayer(
             "a layer in the cache was damaged, and has been dropped", "Build again."
         ) from error
-
-
-@contextmanager
-def temporary_tag(engine: Engine) -> Iterator[str]:
-    """A tag that no other process uses, removed afterwards with the layers that only it holds."""
-    tag = f"localhost/imgbuild-stage/{secrets.token_hex(6)}:latest"
-    try:
-        yield tag
-    finally:
-        # A failure here must not hide the one that brought us here.
-        with suppress(ImgbuildError):
-            engine.remove(tag)
 
 
 @contextmanager

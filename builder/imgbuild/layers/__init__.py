@@ -4,18 +4,14 @@ from imgbuild.layers.bytecode import bytecode_layers, cached_bytecode
 from imgbuild.layers.group import group_layers
 from imgbuild.layers.plan import LayerPlan, plan_layers
 from imgbuild.layers.pruning import Pruned, prune
-from imgbuild.layers.tars import Entry, files_layer, normalise_layer
+from imgbuild.layers.tars import normalise_layer
 from imgbuild.layers.wheel import splice_wheel, spliced
-from imgbuild.oci import cache_in_use
 
 __all__ = [
-    "Entry",
     "LayerPlan",
     "Pruned",
     "bytecode_layers",
-    "cache_in_use",
     "cached_bytecode",
-    "files_layer",
     "group_layers",
     "normalise_layer",
     "plan_layers",

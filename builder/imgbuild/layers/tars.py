@@ -1,11 +1,10 @@
-"""Ordinary layers: one made from a few files, and an engine's made reproducible."""
+"""Makes an engine's layer reproducible."""
 
 import copy
 import posixpath
 import struct
 import tarfile
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
 
 from imgbuild import oci
 from imgbuild.layers.deflate import CHUNK
@@ -19,38 +18,6 @@ _MOUNT_POINTS = frozenset(
     {"/dev", "/dev/console", "/dev/pts", "/dev/shm", "/proc", "/sys", "/.dockerenv"}
     | {"/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/run/.containerenv", "/run/secrets"}
 )
-
-
-@dataclass(frozen=True)
-class Entry:
-    """A file if it has `data`, a symbolic link if it has `link`, and otherwise a folder. Root owns it."""
-
-    path: str
-    data: bytes | None = None
-    link: str | None = None
-    mode: int | None = None
-    """By default 644 for a file and 755 for a folder."""
-
-
-def files_layer(store: Store, entries: Iterable[Entry], epoch: int) -> Layer:
-    """A layer of exactly these entries. It names no other folder, as that would reset the base's."""
-    by_path = {oci.member_path(entry.path): entry for entry in entries}
-
-    def members() -> Iterator[tuple[tarfile.TarInfo, Iterable[bytes]]]:
-        for path, entry in sorted(by_path.items()):
-            member = tarfile.TarInfo(path[1:])
-            member.mtime = epoch
-            if entry.data is not None:
-                member.size, member.mode = len(entry.data), 0o644
-            elif entry.link is not None:
-                member.type, member.linkname, member.mode = tarfile.SYMTYPE, entry.link, 0o777
-            else:
-                member.type, member.mode = tarfile.DIRTYPE, 0o755
-            if entry.mode is not None:
-                member.mode = entry.mode
-            yield member, [entry.data or b""]
-
-    return store.put_tar(_tar(members()))
 
 
 def normalise_layer(store: Store, layer: Layer, epoch: int) -> Layer:
