@@ -8,7 +8,7 @@ import pytest
 
 from imgbuild import fetch
 from imgbuild.base import apt_mirror
-from support.cli import ROOT
+from support.cli import ROOT, imgbuild
 from support.locks import BOOKWORM
 
 PACKAGE = ROOT / "builder/imgbuild"
@@ -44,7 +44,14 @@ def test_help_and_list_load_no_heavy_library():
     program = "import sys, atexit; atexit.register(lambda: print(*sys.modules)); import imgbuild.__main__"
     for argument in ("--help", "list"):
         modules = subprocess.check_output([sys.executable, "-Pc", program, argument], text=True).split()
-        assert not {"docker", "httpx", "jinja2", "rattler"} & set(modules)
+        assert not {"docker", "httpx", "jinja2", "pydantic", "rattler"} & set(modules)
+
+
+@pytest.mark.parametrize("options", [[], ["--json"]])
+def test_list_prints_the_same_with_and_without_the_parser(options):
+    quick = imgbuild("list", *options).stdout
+    assert "cu121-cudnn8-runtime" in quick
+    assert imgbuild("list", *options, "--").stdout == quick
 
 
 def test_no_file_names_a_package_registry():

@@ -6,6 +6,7 @@ Command modules import the rest of imgbuild inside their functions, so that `--h
 import io
 import signal
 import sys
+from contextlib import suppress
 
 from imgbuild.errors import ImgbuildError, SurroundingsError
 
@@ -27,9 +28,7 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        from imgbuild.cli.app import app
-
-        app(prog_name="imgbuild")
+        _dispatch(sys.argv[1:])
     except (SystemExit, KeyboardInterrupt):
         # typer turns the interrupt into a silent exit.
         if not interrupted:
@@ -40,6 +39,19 @@ def main() -> None:
         _fail(explain_os_error(error))
     except ImgbuildError as error:
         _fail(error)
+
+
+def _dispatch(arguments: list[str]) -> None:
+    # typer, and the pydantic that it reads options with, take longer to load than `list` takes to run.
+    if arguments in (["list"], ["list", "--json"]):
+        from imgbuild.cli.output import print_specs
+
+        with suppress(BrokenPipeError):
+            print_specs(as_json="--json" in arguments)
+    else:
+        from imgbuild.cli.app import app
+
+        app(prog_name="imgbuild")
 
 
 def explain_os_error(error: OSError) -> SurroundingsError:

@@ -12,8 +12,8 @@ from imgbuild.cli.options import (
     SpecArgument,
     SpecsArgument,
     chosen_specs,
-    print_json,
 )
+from imgbuild.cli.output import print_json
 from imgbuild.errors import ImgbuildError
 
 if TYPE_CHECKING:

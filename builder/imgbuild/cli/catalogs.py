@@ -8,7 +8,8 @@ from typing import Annotated
 
 import typer
 
-from imgbuild.cli.options import JsonOption, print_json
+from imgbuild.cli.options import JsonOption
+from imgbuild.cli.output import print_json
 from imgbuild.errors import BadInput
 from imgbuild.progress import say
 

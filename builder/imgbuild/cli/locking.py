@@ -6,15 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from imgbuild.cli.options import (
-    AllOption,
-    JsonOption,
-    SpecArgument,
-    SpecsArgument,
-    chosen_specs,
-    print_json,
-    print_table,
-)
+from imgbuild.cli.options import AllOption, JsonOption, SpecArgument, SpecsArgument, chosen_specs
+from imgbuild.cli.output import print_json, print_table
 from imgbuild.errors import BadInput, Refused
 
 if TYPE_CHECKING:

@@ -1,6 +1,5 @@
-"""Arguments, options and output that several commands share."""
+"""Arguments and options that several commands share."""
 
-import json
 from collections.abc import Sequence
 from enum import StrEnum
 from typing import TYPE_CHECKING, Annotated
@@ -48,14 +47,3 @@ def chosen_specs(names: Sequence[str] | None, everything: bool) -> "list[Spec]":
     if everything == bool(names):
         raise BadInput("name one or more specs, or pass --all", "`imgbuild list` shows the names.")
     return project_specs() if everything else [load_spec(name) for name in names or ()]
-
-
-def print_json(value: object) -> None:
-    print(json.dumps(value, indent=2, ensure_ascii=False))
-
-
-def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
-    """Plain aligned columns, which read the same in a terminal and in a log."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print(indent + "  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())

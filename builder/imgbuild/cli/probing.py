@@ -5,7 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from imgbuild.cli.options import EngineOption, JsonOption, complete_names, print_json
+from imgbuild.cli.options import EngineOption, JsonOption, complete_names
+from imgbuild.cli.output import print_json
 
 if TYPE_CHECKING:
     from imgbuild.probe.model import Findings

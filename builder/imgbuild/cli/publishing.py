@@ -5,15 +5,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from imgbuild.cli.options import (
-    AllOption,
-    EngineOption,
-    JsonOption,
-    SpecsArgument,
-    chosen_specs,
-    print_json,
-    print_table,
-)
+from imgbuild.cli.options import AllOption, EngineOption, JsonOption, SpecsArgument, chosen_specs
+from imgbuild.cli.output import print_json, print_table
 from imgbuild.errors import BadInput
 from imgbuild.progress import format_size, say
 

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from imgbuild.cli.options import JsonOption, complete_names, print_json, print_table
+from imgbuild.cli.options import JsonOption, complete_names
+from imgbuild.cli.output import print_json, print_specs
 
 commands = typer.Typer()
 
@@ -12,13 +13,7 @@ commands = typer.Typer()
 @commands.command("list")
 def list_images(as_json: JsonOption = False) -> None:
     """List the images in ./images and in the shipped catalog."""
-    from imgbuild.spec import spec_summaries
-
-    summaries = spec_summaries()
-    if as_json:
-        print_json([{"name": s.name, "description": s.description, "path": str(s.path)} for s in summaries])
-    else:
-        print_table([("NAME", "DESCRIPTION"), *((s.name, s.description) for s in summaries)])
+    print_specs(as_json)
 
 
 @commands.command()

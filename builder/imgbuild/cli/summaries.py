@@ -4,7 +4,7 @@ import shlex
 from collections.abc import Mapping
 
 from imgbuild.build import Built
-from imgbuild.cli.options import print_table
+from imgbuild.cli.output import print_table
 from imgbuild.cli.probing import print_receipt
 from imgbuild.engine import Engine
 from imgbuild.errors import ImgbuildError
