@@ -2,7 +2,9 @@
 
 import json
 import shutil
+import sys
 from collections.abc import Callable
+from itertools import pairwise
 from statistics import median
 
 from benchmarks import stacks
@@ -88,10 +90,17 @@ def catalog(bench: Bench, site: Site) -> None:
     for name, keys in (bench.stack.catalog or {}).items():
         site.write_spec(name, keys)
     sizes, listing = [], site.imgbuild("list", "--json").output
-    for name in bench.stack.catalog or [entry["name"] for entry in json.loads(listing)]:
+    names = list(bench.stack.catalog or [entry["name"] for entry in json.loads(listing)])
+    for previous, name in pairwise(["", *names]):
         done = site.release(name)
         sizes.append(sum(layer_sizes(site.registry, done.digest).values()))
-        site.imgbuild("prune", "--image", name, "--max-size", _CATALOG_CACHE)
+        print(
+            f"{name}: {sizes[-1]:,} bytes; the registry holds {stored_bytes(site.registry):,}",
+            file=sys.stderr,
+        )
+        # Only now, so that the engine keeps the layers that neighbours share.
+        if previous:
+            site.imgbuild("prune", "--image", previous, "--max-size", _CATALOG_CACHE)
     stored = stored_bytes(site.registry)
     result = f"{megabytes(stored)} for {len(sizes)} images that sum to {megabytes(sum(sizes))}"
     bench.report.row("The catalog in one registry", f"{result} ({stored / sum(sizes):.0%})")
