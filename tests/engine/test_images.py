@@ -1,5 +1,6 @@
 import json
 import subprocess
+from unittest import mock
 
 import pytest
 
@@ -43,6 +44,8 @@ def test_load_reads_nothing_of_an_image_that_the_engine_has(engine, maker, new_t
         maker.store.evict(blob.digest)
     engine.load(maker.store, image, tag := new_tag())
     assert engine.inspect(tag).id == image.id
+    with mock.patch.object(type(engine), "_tag", side_effect=AssertionError("it has that tag already")):
+        engine.load(maker.store, image, tag)
 
 
 @pytest.mark.parametrize("running", ["docker_classic", "docker_containerd", "podman_remote"], indirect=True)

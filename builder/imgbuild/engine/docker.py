@@ -52,6 +52,10 @@ class Docker:
 
     def load(self, store: Store, image: Image, tag: str) -> None:
         handle = image.manifest.digest if self._containerd else image.id
+        noted = not self._containerd or _read_note(handle).get("blobs")
+        if noted and images.is_image(self._look(tag), handle):
+            # Even tagging it again would wait for the daemon's disk.
+            return
         with images.replacing(tag, self._look, self.remove):
             if self._look(handle):
                 self._tag(handle, tag)

@@ -18,6 +18,10 @@ def handle_of(found: Json) -> str:
     return "sha256:" + str(found["Id"]).removeprefix("sha256:")
 
 
+def is_image(found: Json | None, handle: str) -> bool:
+    return found is not None and handle_of(found) == handle
+
+
 def diff_ids_of(found: Json) -> tuple[str, ...]:
     return tuple(found["RootFS"].get("Layers") or ())
 

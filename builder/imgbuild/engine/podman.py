@@ -65,6 +65,8 @@ class Podman:
                 process.run_build([*command, *self._limits()], build, env, partial(abort_build, scratch))
 
     def load(self, store: Store, image: Image, tag: str) -> None:
+        if images.is_image(self._look(tag), image.id):
+            return
         with images.replacing(tag, self._look, self.remove):
             if self._look(image.id):
                 self._tag(image.id, tag)
