@@ -122,7 +122,7 @@ def test_the_digests_are_the_same_everywhere(store):
     """If this must change, raise splice.FORMAT: every registry will be sent every wheel again."""
     layer = splice(store, Path(__file__).parent / "demo-1.0-py3-none-any.whl")
 
-    assert layer.blob.digest == "sha256:03e58ca10a8a5f147efa8e7aa7b2762c1d28467682087794ce357ef1689f0643"
+    assert layer.blob.digest == "sha256:0b852079f5b4d5f236c68a3fb099aef989d0eaa9210ce4b24530267f004c6ed4"
     assert layer.diff_id == "sha256:94adf254d3dc93e778c115ad94f1af29f21dca4567f157a5292d342cfa6a54a4"
 
 
@@ -130,7 +130,10 @@ def test_a_stream_is_copied_and_not_compressed_again(store, tmp_path):
     data = b"".join(b"%d\n" % number for number in range(50_000))
     layer = splice(store, wheel(tmp_path, {"demo/numbers": data}, level=1))
 
-    assert zlib.compress(data, 1, wbits=-15) in store.path(layer.blob.digest).read_bytes()
+    stream, blob = zlib.compress(data, 1, wbits=-15), store.path(layer.blob.digest).read_bytes()
+    copy = blob[blob.index(stream[:100]) :][: len(stream)]
+    # Only the bit that marked the last block is cleared.
+    assert (int.from_bytes(copy) ^ int.from_bytes(stream)).bit_count() == 1
 
 
 names = st.lists(st.text("abé 語,.", min_size=1, max_size=60).map("x{}".format), min_size=1, max_size=4)
@@ -173,19 +176,7 @@ def test_a_zip64_central_directory_is_read(store, tmp_path, monkeypatch):
 def test_every_run_of_zeros_and_every_byte_is_encoded():
     for count in range(1100):
         data = bytes([count % 256]) + bytes(count) + b"\xff"
-        assert gzip.decompress(deflate.sparse_member(data)) == data
-
-
-@given(
-    data=bodies, level=st.sampled_from([0, 1, 9]), read_size=st.sampled_from([3, 17, 4096]), tail=st.binary()
-)
-def test_inflate_finds_the_exact_end_of_a_stream(data, level, read_size, tail):
-    data = data[: read_size * 500]
-    stream = zlib.compress(data, level, wbits=-15)
-
-    pairs = list(deflate.inflate(io.BytesIO(b"ab" + stream + tail), 2, len(stream + tail), read_size))
-
-    assert [b"".join(side) for side in zip(*pairs, strict=True)] == [stream, data]
+        assert zlib.decompress(deflate.sparse_run(data) + b"\x03\x00", -15) == data
 
 
 def test_a_file_costs_under_300_bytes_beyond_its_stream(store, tmp_path):

@@ -1,10 +1,10 @@
 """Small layers and images, written and read back with the standard library alone."""
 
-import gzip
 import hashlib
 import io
 import os
 import tarfile
+import zlib
 
 import pytest
 
@@ -58,13 +58,21 @@ def tar_layer(store, *members):
     return store.put_tar([buffer.getvalue()])
 
 
+def one_member(blob):
+    """What a gzip file inflates to, once it is known to be a single member."""
+    inflater = zlib.decompressobj(31)
+    data = inflater.decompress(blob)
+    assert (inflater.eof, inflater.unused_data) == (True, b"")
+    return data
+
+
 def unpacked(store, layer):
     """Each name's header and content, once both digests are checked and no name is seen twice."""
     blob = store.path(layer.blob.digest).read_bytes()
-    tar = gzip.decompress(blob)
+    tar = one_member(blob)
     assert layer.blob.digest == f"sha256:{hashlib.sha256(blob).hexdigest()}"
     assert layer.diff_id == f"sha256:{hashlib.sha256(tar).hexdigest()}"
-    with tarfile.open(fileobj=io.BytesIO(tar)) as archive:
+    with tarfile.open(fileobj=io.BytesIO(blob), mode="r|gz") as archive:
         found = {
             info.name: (info, archive.extractfile(info).read() if info.isreg() else None) for info in archive
         }

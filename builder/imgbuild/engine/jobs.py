@@ -1,7 +1,7 @@
 """Short jobs that any engine does for an image in the cache."""
 
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -16,6 +16,15 @@ from imgbuild.oci.store import Store
 class DamagedLayer(SurroundingsError):
     """The cache held a damaged blob and has dropped it, so the same build will now succeed."""
 
+    def __init__(self) -> None:
+        super().__init__("a layer in the cache was damaged, and has been dropped", "Build again.")
+
+
+def require_whole(store: Store, layers: Iterable[Layer]) -> None:
+    """Hash layers before others are made from them, which would carry their damage under a valid digest."""
+    if [layer for layer in layers if not store.rehash(layer.blob.digest)]:
+        raise DamagedLayer
+
 
 def load_checked(engine: Engine, store: Store, image: Image, tag: str) -> None:
     """Load an image. Damage that left a blob's size and times alone shows only when an engine rejects it."""
@@ -24,9 +33,7 @@ def load_checked(engine: Engine, store: Store, image: Image, tag: str) -> None:
     except SurroundingsError as error:
         if store.verify(image):
             raise
-        raise DamagedLayer(
-            "a layer in the cache was damaged, and has been dropped", "Build again."
-        ) from error
+        raise DamagedLayer from error
 
 
 @contextmanager

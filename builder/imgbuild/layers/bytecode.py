@@ -12,6 +12,7 @@ from pathlib import Path
 from threading import Event
 
 from imgbuild import oci, progress
+from imgbuild.engine.jobs import require_whole
 from imgbuild.engine.model import Engine, Run
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import scratch_dir
@@ -50,6 +51,7 @@ def bytecode_layers(
     """
     missing = [layer for layer in dict.fromkeys(layers.values()) if not _recall(store, python_key, layer)]
     if missing:
+        require_whole(store, missing)
         with progress.step("Compiling bytecode"), scratch_dir() as scratch:
             jobs = _write_jobs(store, missing, scratch / "jobs.tar")
             _compile(engine, python_image, scratch / "jobs.tar", scratch / "results.tar", stop)
@@ -60,8 +62,8 @@ def bytecode_layers(
     return compiled
 
 
-def _key(python_key: str, layer: Layer) -> str:
-    return f"bytecode {splice.FORMAT} {python_key} {layer.diff_id}"
+def _key(python_key: str, layer: Layer) -> splice.Key:
+    return splice.Key("bytecode", f"{python_key} {layer.diff_id}")
 
 
 def _recall(store: Store, python_key: str, layer: Layer) -> Layer | None:

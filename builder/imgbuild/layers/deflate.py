@@ -1,56 +1,65 @@
 """Just enough of DEFLATE (RFC 1951) and gzip (RFC 1952) to write both without a compressor.
 
 A compressor's output varies with its version and with the CPU. Everything here is fixed for ever.
+
+A *run* is a series of blocks that ends on a byte and does not end the stream, so runs can follow one another.
 """
 
 import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterable
 from functools import cache
 from typing import IO
 
-from isal import igzip_lib, isal_zlib
+from isal import isal_zlib
+
+from imgbuild.layers.blocks import BadStream, BlockInflater
+
+Content = Iterable[tuple[bytes, bytes]]
+"""One run, as pairs of its own bytes and what they inflate to."""
 
 GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
 GZIP_TRAILER = struct.Struct("<II")
-LAST_BLOCK = b"\x03\x00"
-"""An empty block that ends a stream."""
 
 # Small enough that a chunk is still in the CPU's cache when its hashes read it.
 CHUNK = 1 << 18
 
+_LAST_BLOCK = b"\x03\x00"
 _MOST_STORED = 0xFFFF
 _ZERO_RUN = re.compile(rb"(\0{4,258})")
 _LITERALS = [f"{0x30 + byte:08b}" if byte < 144 else f"{0x100 + byte:09b}" for byte in range(256)]
 
 
-class BadStream(ValueError):
-    pass
+def gzip_member(content: Content) -> Content:
+    """Wrap runs as one gzip member."""
+    crc = size = 0
+    yield GZIP_HEADER, b""
+    for packed, plain in content:
+        crc, size = isal_zlib.crc32(plain, crc), size + len(plain)
+        yield packed, plain
+    yield _LAST_BLOCK + GZIP_TRAILER.pack(crc, size & 0xFFFFFFFF), b""
 
 
-def gzip_trailer(crc: int, size: int) -> bytes:
-    return GZIP_TRAILER.pack(crc, size & 0xFFFFFFFF)
+def stored_run(chunks: Iterable[bytes]) -> Content:
+    """Data as it is. The empty block at its end makes it equal to a stored stream that was copied."""
+    for chunk in chunks:
+        pieces = (chunk[start : start + _MOST_STORED] for start in range(0, len(chunk), _MOST_STORED))
+        yield b"".join(struct.pack("<BHH", 0, len(it), len(it) ^ 0xFFFF) + it for it in pieces), chunk
+    yield sparse_run(b""), b""
 
 
-def stored_blocks(data: bytes) -> bytes:
-    """`data` as it is, in blocks that do not end the stream."""
-    pieces = (data[start : start + _MOST_STORED] for start in range(0, len(data), _MOST_STORED))
-    return b"".join(struct.pack("<BHH", 0, len(piece), len(piece) ^ 0xFFFF) + piece for piece in pieces)
+def sparse_run(data: bytes) -> bytes:
+    """Tar headers and padding, which are mostly zeros.
 
-
-def sparse_member(data: bytes) -> bytes:
-    """A whole gzip member for tar headers and padding, which are mostly zeros.
-
-    It is one block with the fixed Huffman code, in which only runs of zeros are shortened.
+    They become one block with the fixed Huffman code, in which only runs of zeros are shortened.
     """
     parts = _ZERO_RUN.split(data)
     codes = (
         _zeros(len(part)) if index % 2 else "".join(map(_LITERALS.__getitem__, part))
         for index, part in enumerate(parts)
     )
-    bits = "110" + "".join(codes) + "0000000"
-    block = int(bits[::-1], 2).to_bytes((len(bits) + 7) // 8, "little")
-    return GZIP_HEADER + block + gzip_trailer(isal_zlib.crc32(data), len(data))
+    bits = "010" + "".join(codes) + "0000000"
+    return int(bits[::-1], 2).to_bytes((len(bits) + 7) // 8, "little") + _alignment(-len(bits) % 8)
 
 
 @cache
@@ -63,28 +72,39 @@ def _zeros(count: int) -> str:
     return _LITERALS[0] + code + f"{length:08b}"[::-1][:extra] + "00000"
 
 
-def inflate(
-    source: IO[bytes], offset: int, limit: int, read_size: int = CHUNK
-) -> Iterator[tuple[bytes, bytes]]:
-    """One stream of at most `limit` bytes, as pairs of its own bytes and what they inflate to."""
-    inflater = igzip_lib.IgzipDecompressor(flag=igzip_lib.DECOMP_DEFLATE)
-    end = offset + limit
-    held = b""
-    while not inflater.eof:
-        ready = fresh = b""
-        exhausted = False
-        if inflater.needs_input:
-            source.seek(offset)
-            fresh = source.read(min(read_size, end - offset))
-            offset += len(fresh)
-            exhausted = not fresh
-            # The inflater reads a few bytes ahead, so the stream may yet turn out to end inside them.
-            ready, held = (held[:-16], held[-16:] + fresh)
-        try:
-            plain = inflater.decompress(fresh, 4 * CHUNK)
-        except igzip_lib.IsalError as error:  # type: ignore[misc]
-            raise BadStream(f"its compressed data is damaged ({error})") from error
-        if exhausted and not plain and not inflater.eof:
-            raise BadStream("its compressed data ends early")
-        yield ready, plain
-    yield held[: len(held) - len(inflater.unused_data)], b""
+def _alignment(spare_bits: int) -> bytes:
+    """An empty stored block, whose three bits of header start in the last byte's zeroed spare bits."""
+    return b"" if spare_bits == 0 else b"\0" * (spare_bits < 3) + b"\0\0\xff\xff"
+
+
+def copied_run(source: IO[bytes], read_size: int = CHUNK) -> Content:
+    """Copy the stream at the position of `source` as a run, and leave the position at the stream's end.
+
+    That takes clearing the bit that marks its last block, and filling its last byte.
+    """
+    start = source.tell()
+    held, passed = bytearray(), 0
+    # The first bit of the block that is being read, until it has been cleared.
+    mark: int | None = 0
+    with BlockInflater() as inflater:
+        while not inflater.ended:
+            source.seek(start + passed + len(held))
+            if not (data := source.read(read_size)):
+                raise BadStream("its compressed data ends early")
+            held += data
+            for plain, boundary in inflater.feed(data):
+                if mark is not None and mark // 8 < passed + len(held):
+                    held[mark // 8 - passed] &= ~(1 << mark % 8)
+                    mark = None
+                mark = mark if boundary is None else boundary
+                if plain:
+                    yield b"", plain
+            # The next block may start in the last byte that was read.
+            ready = inflater.consumed - 1 - passed
+            yield bytes(held[:ready]), b""
+            del held[:ready]
+            passed += ready
+    assert mark is not None
+    spare_bits = -mark % 8
+    source.seek(start + inflater.consumed)
+    yield bytes([held[0] & 0xFF >> spare_bits]) + _alignment(spare_bits), b""

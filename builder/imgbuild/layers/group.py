@@ -2,18 +2,22 @@
 
 from collections.abc import Iterable
 
+from imgbuild.engine.jobs import require_whole
 from imgbuild.errors import Refused
 from imgbuild.layers import splice
+from imgbuild.layers.joining import joined_layer
 from imgbuild.oci import Layer, Store
 
 
 def group_layers(store: Store, layers: Iterable[Layer]) -> Layer:
     """One layer with the files that wheel and bytecode `layers` give when they are stacked in this order."""
-    digests = [layer.blob.digest for layer in layers]
-    key = f"group {splice.FORMAT} {' '.join(digests)}"
+    members = list(layers)
+    key = splice.Key("group", " ".join(layer.diff_id for layer in members))
     if cached := splice.recall_spliced(store, key):
         return cached
-    files = (file for digest in digests for file in splice.read_spliced(store.path(digest)))
+    require_whole(store, members)
+    blobs = [store.path(joined_layer(store, layer).blob.digest) for layer in members]
+    files = (file for blob in blobs for file in splice.read_spliced(blob))
     try:
         return splice.write_spliced(store, key, files)
     except splice.PathClash as error:

@@ -1,28 +1,33 @@
 """The spliced form of a layer: a tar+gzip in which each file keeps the DEFLATE stream that it came with.
 
-The blob is a series of gzip members. One holds a tar header, after the padding of the file before it; the
-next holds that file's content. Folders come first, then Python sources, so that compiling a layer never
+The blob is one gzip member, made of runs. One holds a tar header, after the padding of the file before it;
+the next holds that file's content. Folders come first, then Python sources, so that compiling a layer never
 reads past them.
 """
 
-import hashlib
 import io
 import posixpath
 import tarfile
+import zlib
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-
-from isal import isal_zlib
+from typing import NamedTuple
 
 from imgbuild import oci
+from imgbuild.files import read_chunks
 from imgbuild.layers import deflate, venv
+from imgbuild.layers.blocks import BlockInflater
+from imgbuild.layers.deflate import Content
+from imgbuild.layers.joining import joined_layer, put_runs
 from imgbuild.oci import Layer, Store
-from imgbuild.oci.model import LAYER_GZIP, digest_of
+from imgbuild.oci.model import digest_of
 
-FORMAT = 1
+FORMAT = 2
 """Part of every cache key. Raise it when the same input starts to give other bytes."""
+_UNJOINED_FORMAT = 1
+"""The same streams, each in a gzip member of its own."""
 
 MTIME = 315619200
 """1980-01-02: early, yet a time that a zip can hold in every time zone."""
@@ -31,8 +36,15 @@ _END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
 _LONGEST_HEADER = 1 << 17
 EMPTY_DIFF_ID = digest_of(_END_OF_TAR)
 
-Content = Iterable[tuple[bytes, bytes]]
-"""One DEFLATE stream, as pairs of its own bytes and what they inflate to."""
+
+class Key(NamedTuple):
+    """What a spliced layer is remembered by."""
+
+    kind: str
+    source: str
+
+    def text(self, format: int = FORMAT) -> str:
+        return f"{self.kind} {format} {self.source}"
 
 
 class PathClash(ValueError):
@@ -50,79 +62,92 @@ class File:
     """Its content depends on the other files having been read."""
 
 
-def stored(chunks: Iterable[bytes]) -> Content:
-    for chunk in chunks:
-        yield deflate.stored_blocks(chunk), chunk
-    yield deflate.LAST_BLOCK, b""
-
-
 def file_of(path: str, data: bytes, *, executable: bool = False) -> File:
-    return File(path, len(data), lambda: stored([data]), executable)
+    return File(path, len(data), lambda: deflate.stored_run([data]), executable)
 
 
 def is_source(path: str) -> bool:
     return path.endswith(".py") and path.startswith(venv.SITE_PACKAGES + "/")
 
 
-def write_spliced(store: Store, key: str, files: Iterable[File]) -> Layer:
+def write_spliced(store: Store, key: Key, files: Iterable[File]) -> Layer:
     """Store `files`, of which the last one at each path wins, and remember the layer under `key`."""
     by_path = {file.path: file for file in files}
     folders = _folders(by_path)
     if clashes := folders & by_path.keys():
         raise PathClash(f"{min(clashes)} is both a file and a folder")
-    ordered = sorted(by_path.values(), key=_order)
-    diff = hashlib.sha256()
+    layer = put_runs(store, _runs(sorted(folders), sorted(by_path.values(), key=_order)))
+    return _remember(store, key, layer)
 
-    def chunks() -> Iterator[bytes]:
-        for packed, plain in _members(sorted(folders), ordered):
-            diff.update(plain)
-            yield packed
 
-    layer = Layer(store.put(LAYER_GZIP, chunks()), f"sha256:{diff.hexdigest()}")
+def recall_spliced(store: Store, key: Key) -> Layer | None:
+    if layer := store.recall(key.text()):
+        store.remember(layer.diff_id, layer, preferred=True)
+        return layer
+    if unjoined := store.recall(key.text(_UNJOINED_FORMAT)):
+        return _remember(store, key, joined_layer(store, unjoined))
+    return None
+
+
+def _remember(store: Store, key: Key, layer: Layer) -> Layer:
     oci.note_confined(store, layer, venv.ROOT)
     store.remember(layer.diff_id, layer, preferred=True)
-    store.remember(key, layer)
-    return layer
-
-
-def recall_spliced(store: Store, key: str) -> Layer | None:
-    if layer := store.recall(key):
-        store.remember(layer.diff_id, layer, preferred=True)
+    store.remember(key.text(), layer)
     return layer
 
 
 def read_spliced(blob: Path) -> Iterator[File]:
     """The files of a blob that `write_spliced` wrote. Their content is read from it on demand."""
-
-    def content(start: int, length: int) -> Content:
-        with blob.open("rb") as source:
-            yield from deflate.inflate(source, start, length)
-
     padding = 0
-    streams = _streams(blob)
-    while (header := next(streams)[2][padding:]) != _END_OF_TAR:
+    runs = _find_runs(blob)
+    while (header := next(runs).head[padding:]) != _END_OF_TAR:
         with tarfile.TarFile(fileobj=io.BytesIO(header), encoding="utf-8") as archive:
             member = next(iter(archive))
         padding = -member.size % tarfile.BLOCKSIZE
         path, executable = f"/{member.name}", member.mode == 0o755
         if member.size:
-            start, length, _ = next(streams)
-            yield File(path, member.size, partial(content, start, length), executable)
+            first = last = next(runs)
+            while last.plain_end - first.plain_start < member.size:
+                last = next(runs)
+            yield File(path, member.size, partial(_read_run, blob, first.start, last.end), executable)
         elif member.isreg():
             yield file_of(path, b"", executable=executable)
 
 
-def _streams(blob: Path) -> Iterator[tuple[int, int, bytes]]:
-    """For each gzip member, where its stream starts, its length, and enough of its data for any header."""
-    start, end = len(deflate.GZIP_HEADER), blob.stat().st_size
-    with blob.open("rb") as source:
-        while start < end:
-            length, head = 0, b""
-            for packed, plain in deflate.inflate(source, start, end - start, read_size=1 << 13):
-                length += len(packed)
+class _Run(NamedTuple):
+    start: int
+    end: int
+    plain_start: int
+    plain_end: int
+    head: bytes
+    """Enough of its data for any tar header."""
+
+
+def _find_runs(blob: Path) -> Iterator[_Run]:
+    """Cut a blob wherever a block ends on a byte, leaving out the runs that hold no data."""
+    start = offset = len(deflate.GZIP_HEADER)
+    plain_start = plain_end = 0
+    head = b""
+    with blob.open("rb") as source, BlockInflater() as inflater:
+        source.seek(offset)
+        for data in read_chunks(source):
+            for plain, boundary in inflater.feed(data):
+                plain_end += len(plain)
                 head += plain if len(head) < _LONGEST_HEADER else b""
-            yield start, length, head
-            start += length + deflate.GZIP_TRAILER.size + len(deflate.GZIP_HEADER)
+                if boundary is not None and boundary % 8 == 0:
+                    end = offset + boundary // 8
+                    if head:
+                        yield _Run(start, end, plain_start, plain_end, head)
+                    start, plain_start, head = end, plain_end, b""
+
+
+def _read_run(blob: Path, start: int, end: int) -> Content:
+    inflater = zlib.decompressobj(wbits=-15)
+    with blob.open("rb") as source:
+        source.seek(start)
+        # Small reads, since data may inflate to a thousand times its size.
+        while packed := source.read(min(1 << 13, end - source.tell())):
+            yield packed, inflater.decompress(packed)
 
 
 def _order(file: File) -> tuple[bool, bool, str]:
@@ -137,9 +162,9 @@ def _folders(paths: Iterable[str]) -> set[str]:
     return folders
 
 
-def _members(folders: Iterable[str], files: Iterable[File]) -> Iterator[tuple[bytes, bytes]]:
+def _runs(folders: Iterable[str], files: Iterable[File]) -> Content:
     def sparse(data: bytes) -> tuple[bytes, bytes]:
-        return deflate.sparse_member(data), data
+        return deflate.sparse_run(data), data
 
     for folder in folders:
         yield sparse(_header(folder, tarfile.DIRTYPE, 0o755, 0))
@@ -149,17 +174,8 @@ def _members(folders: Iterable[str], files: Iterable[File]) -> Iterator[tuple[by
             padding + _header(file.path, tarfile.REGTYPE, 0o755 if file.executable else 0o644, file.size)
         )
         padding = bytes(-file.size % tarfile.BLOCKSIZE)
-        if not file.size:
-            # There is nothing to copy, but reading is what checks the content.
-            for _ in file.content():
-                pass
-            continue
-        crc = 0
-        yield deflate.GZIP_HEADER, b""
-        for packed, plain in file.content():
-            crc = isal_zlib.crc32(plain, crc)
-            yield packed, plain
-        yield deflate.gzip_trailer(crc, file.size), b""
+        # An empty file has nothing to copy, but reading is what checks the content.
+        yield from (pair for pair in file.content() if file.size)
     yield sparse(padding + _END_OF_TAR)
 
 

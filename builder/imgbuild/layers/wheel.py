@@ -22,8 +22,9 @@ from packaging.utils import canonicalize_name
 
 from imgbuild.errors import Refused
 from imgbuild.layers import record, splice, venv
+from imgbuild.layers.deflate import Content, stored_run
 from imgbuild.layers.record import BadWheel
-from imgbuild.layers.splice import Content, File
+from imgbuild.layers.splice import File
 from imgbuild.layers.zips import zip_content
 from imgbuild.lock.model import Wheel
 from imgbuild.oci import WHITEOUT, Layer, Store
@@ -69,8 +70,8 @@ def splice_wheel(
         ) from error
 
 
-def _key(wheel: Wheel) -> str:
-    return f"wheel {splice.FORMAT} {wheel.sha256}"
+def _key(wheel: Wheel) -> splice.Key:
+    return splice.Key("wheel", wheel.sha256)
 
 
 @dataclass(slots=True)
@@ -148,7 +149,7 @@ class _Installation:
             entries.append((Scheme("purelib"), RecordEntry(path, None, None)))
             return construct_record_file(entries, prefixes.get).read()
 
-        return File(self._target("purelib", path), len(text()), lambda: splice.stored([text()]), last=True)
+        return File(self._target("purelib", path), len(text()), lambda: stored_run([text()]), last=True)
 
     def _place(self, name: str) -> tuple[str, str]:
         top, _, rest = name.partition("/")
@@ -190,7 +191,7 @@ class _Installation:
             for pair in record.checked(content, self.promises.get(member.filename), keep):
                 if self.stop.is_set():
                     raise KeyboardInterrupt
-                if watcher:
+                if watcher and pair[1]:
                     watcher(pair[1])
                 yield pair
         except _UNREADABLE as error:

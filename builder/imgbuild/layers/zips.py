@@ -1,11 +1,12 @@
-"""A zip member as a DEFLATE stream, without compressing it again."""
+"""A zip member as a DEFLATE run, without compressing it again."""
 
 import struct
 import zipfile
 from typing import IO
 
 from imgbuild.layers import deflate
-from imgbuild.layers.splice import Content, stored
+from imgbuild.layers.blocks import BadStream
+from imgbuild.layers.deflate import Content
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
@@ -20,29 +21,29 @@ def zip_content(archive: zipfile.ZipFile, raw: IO[bytes], member: zipfile.ZipInf
             break
         yield packed, plain
     if size != member.file_size:
-        raise deflate.BadStream("its size is not the one that the archive states")
+        raise BadStream("its size is not the one that the archive states")
 
 
 def _unpacked(archive: zipfile.ZipFile, member: zipfile.ZipInfo) -> Content:
     with archive.open(member) as stream:
-        yield from stored(iter(lambda: stream.read(deflate.CHUNK), b""))
+        yield from deflate.stored_run(iter(lambda: stream.read(deflate.CHUNK), b""))
 
 
 def _copied(raw: IO[bytes], member: zipfile.ZipInfo) -> Content:
     if member.header_offset < 0:
-        raise deflate.BadStream("its local header is missing")
+        raise BadStream("its local header is missing")
     raw.seek(member.header_offset)
     magic, name_length, extra_length = _LOCAL_HEADER.unpack(
         raw.read(_LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
     )
     if magic != b"PK\x03\x04":
-        raise deflate.BadStream("its local header is missing")
+        raise BadStream("its local header is missing")
     if member.compress_size == 0:
         return
     start = member.header_offset + _LOCAL_HEADER.size + name_length + extra_length
-    length = 0
-    for packed, plain in deflate.inflate(raw, start, member.compress_size):
-        length += len(packed)
-        yield packed, plain
-    if length != member.compress_size:
-        raise deflate.BadStream("other bytes follow its compressed data")
+    raw.seek(start)
+    yield from deflate.copied_run(raw, min(member.compress_size, deflate.CHUNK))
+    if raw.tell() > start + member.compress_size:
+        raise BadStream("its compressed data ends early")
+    if raw.tell() < start + member.compress_size:
+        raise BadStream("other bytes follow its compressed data")

@@ -34,7 +34,7 @@ def read_layer(store: Store, layer: Layer) -> Iterator[tarfile.TarFile]:
                 f"layer {name} is compressed with zstd, which imgbuild does not read",
                 "Copy the image with gzip layers: skopeo copy --dest-compress-format gzip",
             )
-        # tarfile's own gzip stream stops after the first member, and spliced layers have thousands.
+        # tarfile's own gzip stream stops after the first member, and other people's layers may have many.
         stream = igzip.open(blob) if magic.startswith(_GZIP_MAGIC) else blob  # type: ignore[no-untyped-call]
         try:
             with tarfile.open(fileobj=stream, mode="r:", encoding="utf-8") as archive:
