@@ -90,7 +90,8 @@ def _own_packages(
     def entries(key: str) -> list[tuple[str, Origin]]:
         return [(text, Origin(path, _line_of(nodes[key], at))) for at, text in enumerate(keys.pop(key, []))]
 
-    found = listed_packages(entries("packages"), problems)
+    is_list = "packages" in nodes and isinstance(nodes["packages"].value, list)
+    found = listed_packages(entries("packages"), problems, is_list=is_list)
     seen: set[Path] = set()
     for name, origin in entries("requirements"):
         found += required_packages(name, origin, seen, problems)

@@ -25,7 +25,10 @@ _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links"
 _ALREADY_SO = ("--only-binary", "--prefer-binary", "--require-hashes")
 
 
-def listed_packages(entries: list[tuple[str, Origin]], problems: list[Problem]) -> list[Package]:
+def listed_packages(
+    entries: list[tuple[str, Origin]], problems: list[Problem], *, is_list: bool
+) -> list[Package]:
+    """An item of a YAML list is one requirement. Other text may hold several, as on pip's command line."""
     if sum(len(text) for text, _ in entries) > limits.PACKAGES_BYTES:
         message = f"packages: the list is over the limit of {limits.PACKAGES_BYTES // 1024} KiB"
         problems.append(
@@ -42,14 +45,13 @@ def listed_packages(entries: list[tuple[str, Origin]], problems: list[Problem]) 
     found: list[Package] = []
     for text, origin in joined:
         try:
-            found += _entry(text, origin) if text.strip() else []
+            found += _entry(text, origin, is_list) if text.strip() else []
         except Invalid as fault:
             problems.append(Problem(origin, f"packages: {fault.message}", fault.remedy))
     return found
 
 
-def _entry(text: str, origin: Origin) -> list[Package]:
-    """One requirement, or several as on pip's command line."""
+def _entry(text: str, origin: Origin, is_item: bool) -> list[Package]:
     if re.search(r"\bpip3? install\b", text):
         raise Invalid("this is a command, whose words would be taken for packages", "List only the packages.")
     try:
@@ -60,9 +62,17 @@ def _entry(text: str, origin: Origin) -> list[Package]:
         if len(words) < 2 or not all(re.match(r"(?!v[0-9])[A-Za-z]", word) for word in words):
             raise
         try:
-            return [_package(word, origin) for word in words]
+            packages = [_package(word, origin) for word in words]
         except Invalid:
             raise fault from None
+    if is_item:
+        one = "-".join(words)
+        guess = f"Did you mean {one}? " if re.match(r"[\w.-]+$", "".join(words[:-1])) else ""
+        raise Invalid(
+            f"{shown(text.strip())} is not one requirement",
+            f"{guess}For several packages, give each an item of its own: [{', '.join(words)}].",
+        )
+    return packages
 
 
 def _package(text: str, origin: Origin) -> Package:
