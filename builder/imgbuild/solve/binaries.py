@@ -22,18 +22,27 @@ _SUPPLIED = {
     "libcublasLt": "cublas",
     "libcudnn": "cudnn",
     "libcufft": "cufft",
+    "libcufftw": "cufft",
     "libcurand": "curand",
     "libcusolver": "cusolver",
+    "libcusolverMg": "cusolver",
     "libcusparse": "cusparse",
     "libnvrtc": "nvrtc",
     "libnvJitLink": "nvjitlink",
     "libnvToolsExt": "nvtx",
+    "libnvtx3interop": "nvtx",
     "libcupti": "cupti",
     "libnccl": "nccl",
     "libcufile": "cufile",
     "libcusparseLt": "cusparselt",
     "libnvshmem": "nvshmem",
     "libnvjpeg": "nvjpeg",
+    "libnvblas": "cublas",
+    "libcufile_rdma": "cufile",
+    **{
+        f"libnpp{part}": "npp"
+        for part in ["c", "s", "ial", "icc", "idei", "if", "ig", "im", "ist", "isu", "itc"]
+    },
 }
 # Only these come in parts. Any other name with a suffix, such as libnccl_ep, is a library of its own.
 _IN_PARTS = ("libcudnn", "libnvshmem")
@@ -56,7 +65,7 @@ class Soname(NamedTuple):
 
 
 def check_binaries(spec: Spec, stack: Stack) -> None:
-    """Every wheel must have been through `scan_wheel`."""
+    """Every wheel must have been through a `Scanner`."""
     scans = {wheel: stored_scan(wheel) or _not_scanned(wheel) for wheel in stack.wheels}
     supplied = {
         Soname.of(path)
@@ -133,7 +142,7 @@ def _unmet(wheel: Wheel, scan: Scan, supplied: set[Soname], stack: Stack) -> Ite
 def _needs(binary: Binary, own_files: set[str], supplied: set[Soname]) -> dict[Soname, str]:
     name = binary.path.rpartition("/")[2]
     links = {Soname.of(each): each for each in binary.links if each not in own_files}
-    if any(soname.stem not in (*_SUPPLIED, *_DRIVER) for soname in links):
+    if any(soname.stem not in (*_SUPPLIED, *_DRIVER) and soname not in supplied for soname in links):
         return {}
     unmet = {
         soname: f"{name} links to {text}"
