@@ -85,10 +85,23 @@ def gpu_code(evidence: Evidence) -> dict[str, str]:
     return next((dict(found) for receipt in reversed(receipts) if (found := receipt.facts.gpus)), {})
 
 
+def _code_for(evidence: Evidence, gpu: str) -> str:
+    """The lock lists the GPUs that are served, but not how. Only the probe's findings can say "native"."""
+    assert evidence.stack
+    found = gpu_code(evidence)
+    if gpu in found:
+        return found[gpu]
+    if not runs_on(evidence.stack.gpus, gpu):
+        return "unsupported"
+    # The nearest older GPU of the family runs the same machine code and the same PTX.
+    kin = [other for other in found if runs_on([other], gpu)]
+    return found[max(kin, key=lambda other: int(other[3:]))] if kin else "ptx"
+
+
 def _check_gpu(evidence: Evidence, gpu: str, driver: str | None) -> Finding:
     stack = evidence.stack
     assert stack
-    code = gpu_code(evidence).get(gpu) or ("native" if runs_on(stack.gpus, gpu) else "unsupported")
+    code = _code_for(evidence, gpu)
     if code == "native":
         return Finding("gpu", "passed", f"the image has code for {gpu}")
     if code != "ptx":
