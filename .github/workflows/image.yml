@@ -44,8 +44,15 @@ jobs:
         with:
           ref: ${{ inputs.revision }}
           persist-credentials: false
+      # A hosted runner promises only 14 GB, and a framework image needs more. These toolchains are not used.
+      - name: Free disk space
+        if: runner.environment == 'github-hosted'
+        run: |
+          sudo rm -rf /usr/local/lib/android /usr/share/dotnet /usr/local/.ghcup /usr/share/swift \
+            /opt/hostedtoolcache/CodeQL
+          df -h .
       - if: inputs.platforms != 'linux/amd64'
-        uses: docker/setup-qemu-action@v3
+        uses: docker/setup-qemu-action@v4
       - name: Build, and probe without a GPU
         env:
           PLATFORMS: ${{ inputs.platforms }}
@@ -76,7 +83,7 @@ jobs:
       - uses: ./.github/actions/registry
       - env:
           CANDIDATE: ${{ needs.stage.outputs.candidate }}
-        run: ./imgbuild probe "$CANDIDATE" --require-gpu
+        run: ./imgbuild probe "$CANDIDATE" --require-gpu --rm
 
   promote:
     needs: [stage, probe]

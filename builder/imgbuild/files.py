@@ -1,24 +1,20 @@
-"""Atomic writes, scratch folders, and reading whole files."""
+"""Atomic writes, and reading whole files."""
 
 import errno
 import hashlib
 import os
 import secrets
-import shutil
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, BinaryIO
-
-from imgbuild.paths import cache_dir
 
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
     """A stream whose bytes replace `path` only if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    partial = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    partial = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
     try:
         with partial.open("xb") as stream:
             yield stream
@@ -32,16 +28,6 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 def write_atomic(path: Path, data: bytes | str) -> None:
     with atomic_file(path) as stream:
         stream.write(data.encode() if isinstance(data, str) else data)
-
-
-@contextmanager
-def scratch_dir() -> Iterator[Path]:
-    """A private folder on the cache's disk (/tmp is often small, or memory), removed afterwards."""
-    folder = Path(tempfile.mkdtemp(dir=cache_dir("tmp")))
-    try:
-        yield folder
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
 
 
 def read_chunks(stream: IO[bytes], size: int = 1 << 18) -> Iterator[bytes]:

@@ -61,5 +61,6 @@ LABEL org.opencontainers.image.title="cu118-cudnn8-onnxruntime" \
     imgbuild.python="3.11" \
     imgbuild.driver="450.80.02" \
     imgbuild.gpus="sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90" \
-    imgbuild.frameworks="onnxruntime-gpu==1.18.1"
+    imgbuild.frameworks="onnxruntime-gpu==1.18.1" \
+    imgbuild.inputs="name=bfefb7e72d70,description=1918e1aa2db9,cuda=7330d045acec,cudnn=c576c2df6d1e,packages=69cff22fcc3e,lock=f98350c45e6b"
 USER root

@@ -59,5 +59,6 @@ LABEL org.opencontainers.image.title="cu118-cudnn8-runtime" \
     imgbuild.cudnn="8.9.6.50" \
     imgbuild.python="3.11" \
     imgbuild.driver="450.80.02" \
-    imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90"
+    imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90" \
+    imgbuild.inputs="name=0d969507ab1b,description=6f7f2232f947,cuda=7330d045acec,cudnn=c576c2df6d1e,packages=2c24f42bc9b9,lock=b9e46fede6e3"
 USER root

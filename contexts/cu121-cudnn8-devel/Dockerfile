@@ -85,5 +85,6 @@ LABEL org.opencontainers.image.title="cu121-cudnn8-devel" \
     imgbuild.cudnn="8.9.2.26" \
     imgbuild.python="3.11" \
     imgbuild.driver="525.60.13" \
-    imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90"
+    imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90" \
+    imgbuild.inputs="name=6fc7df4907e1,description=001767432780,cuda=3d3c49592b9c,cudnn=8166492b134f,flavor=9203992078c7,packages=1a81d78c6502,lock=a68c103b9f11"
 USER root

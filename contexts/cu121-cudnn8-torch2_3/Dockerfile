@@ -67,5 +67,6 @@ LABEL org.opencontainers.image.title="cu121-cudnn8-torch2.3" \
     imgbuild.python="3.11" \
     imgbuild.driver="525.60.13" \
     imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90" \
-    imgbuild.frameworks="torch==2.3.1,triton==2.3.1"
+    imgbuild.frameworks="torch==2.3.1,triton==2.3.1" \
+    imgbuild.inputs="name=e8f21fd8aa07,description=6fadd80a0855,cuda=3d3c49592b9c,cudnn=8166492b134f,packages=f9d7728b397f,lock=e704294a156d"
 USER root

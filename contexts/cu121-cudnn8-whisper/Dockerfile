@@ -67,5 +67,6 @@ LABEL org.opencontainers.image.title="cu121-cudnn8-whisper" \
     imgbuild.python="3.11" \
     imgbuild.driver="525.60.13" \
     imgbuild.gpus="sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90" \
-    imgbuild.frameworks="torch==2.3.1,triton==2.3.1,ctranslate2==4.4.0"
+    imgbuild.frameworks="torch==2.3.1,triton==2.3.1,ctranslate2==4.4.0" \
+    imgbuild.inputs="name=3d13c33eb879,description=a0ca6de20eda,cuda=3d3c49592b9c,cudnn=8166492b134f,packages=4095f46bef8c,lock=e147b6cfbc8b"
 USER root

@@ -59,5 +59,6 @@ LABEL org.opencontainers.image.title="cu121-cudnn9-runtime" \
     imgbuild.cudnn="9.1.0.70" \
     imgbuild.python="3.11" \
     imgbuild.driver="525.60.13" \
-    imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90"
+    imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90" \
+    imgbuild.inputs="name=87d6bc4989a6,description=49c3c70f1888,cuda=3d3c49592b9c,cudnn=ec09fe287cc5,packages=1a81d78c6502,lock=dda588676184"
 USER root

@@ -67,5 +67,6 @@ LABEL org.opencontainers.image.title="cu121-cudnn9-whisper" \
     imgbuild.python="3.11" \
     imgbuild.driver="525.60.13" \
     imgbuild.gpus="sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90" \
-    imgbuild.frameworks="torch==2.4.1,triton==3.0.0,ctranslate2==4.5.0"
+    imgbuild.frameworks="torch==2.4.1,triton==3.0.0,ctranslate2==4.5.0" \
+    imgbuild.inputs="name=a4c67951650b,description=53b03b30ae0b,cuda=3d3c49592b9c,cudnn=ec09fe287cc5,packages=90539fa63cc1,lock=387735186428"
 USER root

@@ -85,5 +85,6 @@ LABEL org.opencontainers.image.title="cu124-cudnn9-devel" \
     imgbuild.cudnn="9.1.0.70" \
     imgbuild.python="3.11" \
     imgbuild.driver="525.60.13" \
-    imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90"
+    imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90" \
+    imgbuild.inputs="name=f4f80d35d4bd,description=af448d12a846,cuda=645158c240e3,cudnn=ec09fe287cc5,flavor=9203992078c7,packages=968ee7b88b4e,lock=693df038eec5"
 USER root

@@ -60,5 +60,6 @@ LABEL org.opencontainers.image.title="cu128-cudnn9-cupy" \
     imgbuild.python="3.11" \
     imgbuild.driver="525.60.13" \
     imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
-    imgbuild.frameworks="cupy-cuda12x==14.3.0"
+    imgbuild.frameworks="cupy-cuda12x==14.3.0" \
+    imgbuild.inputs="name=e7796a6f91e6,description=5fe9c93c1cac,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=749440706ac0,lock=c340ffe77fdb"
 USER root

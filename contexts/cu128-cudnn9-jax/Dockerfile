@@ -79,5 +79,6 @@ LABEL org.opencontainers.image.title="cu128-cudnn9-jax" \
     imgbuild.python="3.12" \
     imgbuild.driver="525.60.13" \
     imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
-    imgbuild.frameworks="jax-cuda12-pjrt==0.12.1,jaxlib==0.12.1,jax-cuda12-plugin==0.12.1,jax==0.12.1"
+    imgbuild.frameworks="jax-cuda12-pjrt==0.12.1,jaxlib==0.12.1,jax-cuda12-plugin==0.12.1,jax==0.12.1" \
+    imgbuild.inputs="name=2b951cc54b6f,description=fcec02582262,python=947b5d419676,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=db2b490d04f3,lock=f13de3e15305"
 USER root

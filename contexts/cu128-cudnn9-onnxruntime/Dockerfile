@@ -61,5 +61,6 @@ LABEL org.opencontainers.image.title="cu128-cudnn9-onnxruntime" \
     imgbuild.python="3.11" \
     imgbuild.driver="525.60.13" \
     imgbuild.gpus="sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
-    imgbuild.frameworks="onnxruntime-gpu==1.26.0"
+    imgbuild.frameworks="onnxruntime-gpu==1.26.0" \
+    imgbuild.inputs="name=42dd0e17034a,description=d8cd48ea0f7d,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=142684d19b88,lock=7051f77d1646"
 USER root

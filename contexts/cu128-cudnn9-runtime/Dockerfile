@@ -59,5 +59,6 @@ LABEL org.opencontainers.image.title="cu128-cudnn9-runtime" \
     imgbuild.cudnn="9.10.2.21" \
     imgbuild.python="3.11" \
     imgbuild.driver="525.60.13" \
-    imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121"
+    imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
+    imgbuild.inputs="name=3590afc11701,description=fb1168ede565,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=ea58508e0456,lock=29d98b6734d6"
 USER root

@@ -60,5 +60,6 @@ LABEL org.opencontainers.image.title="cu128-cudnn9-tensorflow" \
     imgbuild.python="3.11" \
     imgbuild.driver="525.60.13" \
     imgbuild.gpus="sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
-    imgbuild.frameworks="tensorflow==2.22.0"
+    imgbuild.frameworks="tensorflow==2.22.0" \
+    imgbuild.inputs="name=a04d4fe7e161,description=adcf3cf1ce18,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=c7c39dc82a67,lock=89cd1b69a42a"
 USER root

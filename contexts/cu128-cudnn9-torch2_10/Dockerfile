@@ -67,5 +67,6 @@ LABEL org.opencontainers.image.title="cu128-cudnn9-torch2.10" \
     imgbuild.python="3.11" \
     imgbuild.driver="525.60.13" \
     imgbuild.gpus="sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
-    imgbuild.frameworks="torch==2.10.0,triton==3.6.0"
+    imgbuild.frameworks="torch==2.10.0,triton==3.6.0" \
+    imgbuild.inputs="name=5293d12f546c,description=15686a03038c,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=df07feb850e8,lock=44f6292602e3"
 USER root

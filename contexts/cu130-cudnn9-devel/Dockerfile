@@ -66,5 +66,6 @@ LABEL org.opencontainers.image.title="cu130-cudnn9-devel" \
     imgbuild.cudnn="9.24.0.43" \
     imgbuild.python="3.11" \
     imgbuild.driver="580.65.06" \
-    imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_110,sm_120,sm_121"
+    imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_110,sm_120,sm_121" \
+    imgbuild.inputs="name=d3b9dc8e1b34,description=2a6918227832,cuda=f4855ef405b7,cudnn=48b1d82b6180,flavor=9203992078c7,packages=ae2103d7bde6,lock=308dd6b7a9a2"
 USER root

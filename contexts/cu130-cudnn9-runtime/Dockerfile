@@ -59,5 +59,6 @@ LABEL org.opencontainers.image.title="cu130-cudnn9-runtime" \
     imgbuild.cudnn="9.24.0.43" \
     imgbuild.python="3.11" \
     imgbuild.driver="580.65.06" \
-    imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_110,sm_120,sm_121"
+    imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_110,sm_120,sm_121" \
+    imgbuild.inputs="name=2a13c2870056,description=9e39f0a4ae6a,cuda=f4855ef405b7,cudnn=48b1d82b6180,packages=ae2103d7bde6,lock=38cba64787fc"
 USER root

@@ -67,5 +67,6 @@ LABEL org.opencontainers.image.title="cu130-cudnn9-torch2.14" \
     imgbuild.python="3.11" \
     imgbuild.driver="580.65.06" \
     imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
-    imgbuild.frameworks="torch==2.14.1,triton==3.8.0"
+    imgbuild.frameworks="torch==2.14.1,triton==3.8.0" \
+    imgbuild.inputs="name=3e4c403bec47,description=937eeff30cb7,cuda=f4855ef405b7,cudnn=48b1d82b6180,packages=3e75b2de335e,lock=f39b57bb60ee"
 USER root

@@ -59,5 +59,6 @@ LABEL org.opencontainers.image.title="cu132-cudnn9-runtime" \
     imgbuild.cudnn="9.28.1.4" \
     imgbuild.python="3.11" \
     imgbuild.driver="580.65.06" \
-    imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_110,sm_120,sm_121"
+    imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_110,sm_120,sm_121" \
+    imgbuild.inputs="name=a82db719bed4,description=a7648c4f9ae7,cuda=bd251623a475,cudnn=dd7a0ebfe9e6,packages=68a1cfe1e12d,lock=46dbc8479d0a"
 USER root

@@ -67,5 +67,6 @@ LABEL org.opencontainers.image.title="cu132-cudnn9-torch2.16" \
     imgbuild.python="3.11" \
     imgbuild.driver="580.65.06" \
     imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
-    imgbuild.frameworks="torch==2.16.0,triton==3.9.0"
+    imgbuild.frameworks="torch==2.16.0,triton==3.9.0" \
+    imgbuild.inputs="name=5453de85c2f7,description=b047cf56fa02,cuda=bd251623a475,cudnn=dd7a0ebfe9e6,packages=f6ff57b0ef5d,lock=4dee96347123"
 USER root

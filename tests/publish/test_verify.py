@@ -13,11 +13,11 @@ def image(site):
     return image
 
 
-def test_it_shows_what_is_inside_without_asking_for_a_layer(site, image):
+def test_it_shows_what_is_inside_without_downloading_a_layer(site, image):
     site.server.requests.clear()
     stdout, _ = site.run("verify", f"{site.to}:demo")
     assert all(text in stdout for text in ("12.1.1", "8.9.2.26", "torch 2.3.1", "A10G (sm_86)", image.id))
-    asked = "".join(request.path for request in site.server.requests)
+    asked = "".join(request.path for request in site.server.requests if request.method != "HEAD")
     assert not any(layer.blob.digest in asked for layer in image.layers)
 
 

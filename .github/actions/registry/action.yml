@@ -4,7 +4,7 @@ description: Logs in until the job ends, and makes that registry imgbuild's defa
 runs:
   using: composite
   steps:
-    - uses: docker/login-action@v3
+    - uses: docker/login-action@v4
       with:
         registry: ghcr.io
         username: ${{ github.actor }}

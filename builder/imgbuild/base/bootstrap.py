@@ -16,11 +16,12 @@ from imgbuild.base.debs import download_debs
 from imgbuild.engine.jobs import layer_from_container, loaded
 from imgbuild.engine.model import Engine, Run
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import read_chunks, scratch_dir
+from imgbuild.files import read_chunks
 from imgbuild.lock.model import Base
 from imgbuild.oci.model import Image
 from imgbuild.oci.store import Store
 from imgbuild.paths import shipped
+from imgbuild.scratch import scratch_dir
 
 _PATH = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MERGED = re.compile(r"(bin|sbin|lib|lib64)(/|$)")

@@ -3,7 +3,11 @@
 import re
 from typing import NamedTuple
 
+from imgbuild import progress
+from imgbuild.base.mirrors import apt_mirror
+from imgbuild.errors import Refused
 from imgbuild.lock.model import Base
+from imgbuild.spec.model import DEFAULT_BASE
 
 
 class _Release(NamedTuple):
@@ -21,7 +25,10 @@ _RELEASES = (
     _Release("debian", "trixie", "13", "2.41", "3.13"),
     _Release("ubuntu", "jammy", "22.04", "2.35", "3.10"),
     _Release("ubuntu", "noble", "24.04", "2.39", "3.12"),
+    _Release("ubuntu", "resolute", "26.04", "2.43", "3.14"),
 )
+# When LTS ended (wiki.debian.org/LTS). The security archive then drops the suite's packages.
+_ENDED = {"stretch": "30 June 2022", "buster": "30 June 2024", "bullseye": "31 August 2026"}
 
 _OFFICIAL = re.compile(
     r"(?:docker\.io/)?(?:library/)?(?P<distro>debian|ubuntu):(?P<tag>[\w.]+)(?:-slim)?(?:@(?P<digest>.+))?"
@@ -42,6 +49,19 @@ def official_base(reference: str) -> Base | None:
                 python=release.python,
             )
     return None
+
+
+def check_support(base: Base) -> None:
+    """Refuse a Debian release on which apt can only fail. A company's base or mirror may still serve it."""
+    if base.distro != "debian" or base.suite not in _ENDED or not base.apt:
+        return
+    reason = f"support for Debian {base.suite} ended on {_ENDED[base.suite]}"
+    if _OFFICIAL.fullmatch(base.reference) and not apt_mirror(base, from_host=False):
+        raise Refused(
+            f"cannot build on {base.reference}: {reason}, and its security archive is gone",
+            f"Use `base: {DEFAULT_BASE}`, or name an archive that still serves it in IMGBUILD_APT_MIRROR.",
+        )
+    progress.warn(f"{reason}, so {base.reference} needs package sources of your own")
 
 
 def can_bootstrap(reference: str) -> bool:

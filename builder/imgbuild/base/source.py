@@ -1,18 +1,21 @@
 """Chooses between pulling a base and bootstrapping it."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from imgbuild import progress
 from imgbuild.base.bootstrap import bootstrap
 from imgbuild.base.examine import examine, refuse_by_name
-from imgbuild.base.official import can_bootstrap, official_base
+from imgbuild.base.official import can_bootstrap, check_support, official_base
 from imgbuild.engine.model import Engine
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.lock.model import Base
 from imgbuild.oci.model import Image
 from imgbuild.oci.store import Store
 from imgbuild.registry import NoAnswer, Reference, pull_image, resolve_digest
+from imgbuild.registry.images import offered_platforms
+from imgbuild.registry.session import RateLimited
 
 SOURCE_LABEL = "imgbuild.base.source"
 _SOURCES = ("auto", "pull", "bootstrap")
@@ -23,17 +26,20 @@ def resolve_base(reference: str, platforms: Sequence[str]) -> Base:
     refuse_by_name(reference)
     official = official_base(reference)
     if official is None:
-        digest = resolve_digest(_location(reference, None))
         store = Store()
+        with _explaining_limits(reference):
+            digest = resolve_digest(_location(reference, None))
         found = [
             examine(reference, digest, store, _pull(reference, digest, platform, store))
             for platform in platforms
         ]
+        check_support(found[0])
         return found[0]
+    check_support(official)
     if official.digest or (can_bootstrap(reference) and _source() == "bootstrap"):
         return official
     try:
-        return official.model_copy(update={"digest": resolve_digest(_location(reference, None))})
+        return official.model_copy(update={"digest": _pin(reference, platforms)})
     except NoAnswer:
         if not can_bootstrap(reference) or _source() == "pull":
             raise
@@ -43,10 +49,12 @@ def resolve_base(reference: str, platforms: Sequence[str]) -> Base:
 
 def base_image(base: Base, platform: str, store: Store, engine: Engine, *, offline: bool = False) -> Image:
     """The base in the cache, pulled or bootstrapped if it is not there yet."""
-    source = _source() if can_bootstrap(base.reference) and base.digest is None else "pull"
+    source = _source() if can_bootstrap(base.reference) else "pull"
+    if base.digest and source == "auto":
+        source = "pull"
     pulled_tag = _pulled_tag(base.reference, base.digest, platform)
     made_tag = f"base/bootstrap/{base.suite}/{platform}"
-    usable = {"auto": (pulled_tag, made_tag), "pull": (pulled_tag,), "bootstrap": (made_tag,)}[source]
+    usable = [pulled_tag] * (source != "bootstrap" or bool(base.digest)) + [made_tag] * (source != "pull")
     if cached := next(filter(None, map(store.get, usable)), None):
         return cached
     if offline:
@@ -54,8 +62,9 @@ def base_image(base: Base, platform: str, store: Store, engine: Engine, *, offli
             f"the base {base.reference} is not in the cache", "Run `imgbuild fetch` with the network first."
         )
 
+    check_support(base)
     if source == "bootstrap":
-        why = "IMGBUILD_BASE_SOURCE is bootstrap"
+        why = "IMGBUILD_BASE_SOURCE is bootstrap" + (", so the lock's digest is not used" * bool(base.digest))
     else:
         try:
             return _pull(base.reference, base.digest, platform, store)
@@ -71,9 +80,35 @@ def base_image(base: Base, platform: str, store: Store, engine: Engine, *, offli
     return image
 
 
+def _pin(reference: str, platforms: Sequence[str]) -> str:
+    """The digest of an official tag, once that has every platform."""
+    with _explaining_limits(reference):
+        digest = resolve_digest(_location(reference, None))
+        offered = offered_platforms(_location(reference, digest), Store())
+    if lacking := [platform for platform in platforms if platform not in offered]:
+        raise SurroundingsError(
+            f"{reference} has no image for {' or '.join(lacking)} at the moment, so it was not pinned",
+            "Docker Hub fills an updated tag in one platform at a time. Try again in a few hours.",
+        )
+    return digest
+
+
+@contextmanager
+def _explaining_limits(reference: str) -> Iterator[None]:
+    try:
+        yield
+    except RateLimited as error:
+        mirror = " Or name a mirror of Docker Hub in IMGBUILD_BASE_MIRROR."
+        from_hub = Reference.parse(reference).registry == "docker.io"
+        raise RateLimited(error.message, error.remedy + mirror * from_hub) from None
+
+
 def _pull(reference: str, digest: str | None, platform: str, store: Store) -> Image:
     tag = _pulled_tag(reference, digest, platform)
-    image = (store.get(tag) if digest else None) or pull_image(_location(reference, digest), platform, store)
+    with _explaining_limits(reference):
+        image = (store.get(tag) if digest else None) or pull_image(
+            _location(reference, digest), platform, store
+        )
     store.tag(tag, image)
     return image
 

@@ -10,13 +10,14 @@ from functools import partial
 from imgbuild import layers, progress
 from imgbuild.build.background import Meanwhile, in_background
 from imgbuild.build.config import Step, created_at, finished, runtime_config, stacked
+from imgbuild.build.repeats import is_empty, without_repeats
 from imgbuild.build.stages import Job, steps_image
 from imgbuild.build.wheels import layer_plan
 from imgbuild.engine import Run
-from imgbuild.engine.jobs import layer_from_container, load_checked
-from imgbuild.files import scratch_dir
+from imgbuild.engine.jobs import layer_from_container
 from imgbuild.lock.model import Wheel
-from imgbuild.oci import Image, Layer, read_files
+from imgbuild.oci import Descriptor, Image, Layer, read_files
+from imgbuild.scratch import scratch_dir
 
 _WORK = ".imgbuild-wiring"
 _FACTS = "/opt/imgbuild/facts.json"
@@ -30,35 +31,36 @@ class Parts:
     wheels: Mapping[Wheel, Layer]
     nvcc: Layer | None
     packages: tuple[Layer, ...]
+    cached: tuple[Descriptor, ...]
+    """The blobs that these were found by, without which a build would make them again."""
 
 
 def assemble(job: Job, parts: Parts, epoch: int | None, meanwhile: Meanwhile) -> Image:
-    """Make the image, and leave it in the engine under its tag."""
-    store, engine, spec = job.store, job.engine, job.recipe.spec
+    """Make the image in the store."""
+    store, spec = job.store, job.recipe.spec
     created = created_at(parts.os.settings) if epoch is None else epoch
     # Every file written from here on is younger than the os stage, so each gets the same time.
     file_time = min(created, created_at(parts.os.settings))
 
     bytecode = _bytecode(job, parts, meanwhile)
-    image = stacked(store, parts.os, list(_stack_steps(job, parts, bytecode)))
+    image = without_repeats(store, stacked(store, parts.os, list(_stack_steps(job, parts, bytecode))))
     stack = job.load(image)
     with progress.step("Wiring the loader"):
         wiring = layers.normalise_layer(store, _wiring_layer(job, stack), file_time)
         image = stacked(store, image, [("loader wiring", wiring)])
 
     if spec.user or spec.workdir or spec.copy or spec.run or spec.template:
-        built = steps_image(job, image)
+        built = steps_image(job, image, parts.os)
         added = [
             layers.normalise_layer(store, layer, file_time) for layer in built.layers[len(image.layers) :]
         ]
-        image = stacked(store, image, [("a step of the spec", layer) for layer in added])
+        steps = [("a step of the spec", layer) for layer in added if not is_empty(store, layer)]
+        image = without_repeats(store, stacked(store, image, steps))
         config = built.settings["config"]
     else:
         config = runtime_config(image.settings.get("config") or {}, job.recipe)
 
-    image = finished(store, image, config, _fact_labels(job, image) | spec.labels, created)
-    load_checked(engine, store, image, job.recipe.tag)
-    return image
+    return finished(store, image, config, _fact_labels(job, image) | job.recipe.own_labels, created)
 
 
 def python_key(job: Job) -> str:

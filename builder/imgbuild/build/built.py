@@ -1,77 +1,157 @@
-"""Finds a spec's built image, whether imgbuild made it or `docker build` did."""
+"""Finds a spec's built image, whether imgbuild made it or `docker build` did.
 
-from collections.abc import Callable, Sequence
+Images are tagged by the spec's name alone, so the tag may hold an older state of the spec, or the image of
+another folder's spec of that name.
+"""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from imgbuild import progress
-from imgbuild.engine import Engine
-from imgbuild.engine.jobs import load_checked
+from imgbuild import probe, progress
+from imgbuild.engine import Engine, ImageInfo
+from imgbuild.engine.jobs import load_checked, loaded
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.oci import Image, Store, cache_in_use, export_layout
+from imgbuild.layers.joining import joined_image
+from imgbuild.oci import Descriptor, Image, Store, cache_in_use, export_layout
 from imgbuild.render import image_tag
-from imgbuild.render.model import choose_platform
+from imgbuild.render.inputs import changed_inputs, describe_changes
+from imgbuild.render.model import choose_platform, image_tags
 from imgbuild.spec.model import Spec
 
 
 class NotBuilt(BadInput):
-    def __init__(self, spec: Spec) -> None:
-        super().__init__(f"{spec.name} has not been built", f"Run `imgbuild build {spec.name}` first.")
+    def __init__(self, spec: Spec, namesake: str | None = None) -> None:
+        self.namesake = namesake
+        other = f": the image of that name was built from {namesake}" if namesake else ""
+        super().__init__(f"{spec.name} has not been built{other}", f"Run `imgbuild build {spec.name}` first.")
+
+
+def note_built(store: Store, spec: Spec, image: Image) -> None:
+    """Remember which spec file gave the image. Its path is no part of the image."""
+    store.write_note(_own_key(spec, image.platform), image.manifest, {})
+    store.write_note(f"spec of {image.id}", image.config, {"path": os.fsencode(spec.path).hex()})
 
 
 def built_image(spec: Spec, get_engine: Callable[[], Engine], platform: str | None = None) -> Image:
-    """The image in the cache. The engine's wins if they differ, since that is the one that `probe` sees."""
-    tag = image_tag(spec.name, choose_platform(spec, platform))
-    store = Store()
-    image = store.get(tag)
+    """The image, in the cache. If the engine has another that is as current, that one is copied there."""
+    platform = choose_platform(spec, platform)
+    store, tag = Store(), image_tag(spec.name, platform)
     try:
         engine = get_engine()
-        found = engine.inspect(tag)
+        in_engine = engine.inspect(tag)
     except SurroundingsError:
-        if image is None:
+        if store.get(tag) is None:
             raise
+        in_engine = None
+    found = _choose(spec, platform, store, in_engine)
+    if isinstance(found, Image):
+        return found
+    if (image := store.get(tag)) and image.id == found.id:
         return image
-    if found and (image is None or image.id != found.id):
-        with cache_in_use(), progress.step(f"Reading {tag} from {engine.describe()}"):
-            image = engine.export(found.handle, store)
-            store.tag(tag, image)
-    if image is None:
-        raise NotBuilt(spec)
+    with cache_in_use(), progress.step(f"Reading {tag} from {engine.describe()}"):
+        image = engine.export(found.handle, store)
+        store.tag(tag, image)
     return image
 
 
 def runnable_image(spec: Spec, engine: Engine, platform: str | None = None) -> str:
     """The image's tag in `engine`, which gets it from the cache if it lacks it."""
     tag = image_tag(spec.name, choose_platform(spec, platform))
-    if engine.inspect(tag) is None:
-        store = Store()
-        with cache_in_use():
-            image = store.get(tag)
-            if image is None:
-                raise NotBuilt(spec)
-            load_checked(engine, store, image, tag)
+    with _in_engine(spec, engine, platform) as reference:
+        engine.tag(reference, tag)
     return tag
 
 
 def run_image(spec: Spec, engine: Engine, command: Sequence[str], platform: str | None = None) -> int:
     """Run `command` on this process's streams, with the GPU if there is one; return its exit status."""
-    return engine.attach(runnable_image(spec, engine, platform), command, gpu=engine.has_gpu())
+    with _in_engine(spec, engine, platform) as reference:
+        return engine.attach(reference, command, gpu=engine.has_gpu())
+
+
+def probe_built(spec: Spec, engine: Engine, platform: str | None, *, require_gpu: bool) -> probe.Receipt:
+    tag = image_tag(spec.name, choose_platform(spec, platform))
+    with _in_engine(spec, engine, platform) as reference:
+        return probe.probe_image(engine, reference, require_gpu=require_gpu, name=tag)
 
 
 def export_image(
     spec: Spec, get_engine: Callable[[], Engine], folder: Path, platform: str | None = None
 ) -> Image:
     with cache_in_use():
-        image = built_image(spec, get_engine, platform)
-        export_layout(Store(), image, image_tag(spec.name, image.platform), folder)
+        store = Store()
+        image = joined_image(store, built_image(spec, get_engine, platform))
+        _warn_if_stale(spec, image)
+        export_layout(store, image, image_tag(spec.name, image.platform), folder)
     return image
 
 
 def drop_image(name: str, engine: Engine) -> None:
     """Untag a built image everywhere, so that the engine and `prune` may free its layers."""
     store = Store()
-    tags = {image_tag(name), *(tag for tag in store.tags() if tag.startswith(image_tag(name)))}
-    if not (tags & store.tags().keys() or engine.inspect(image_tag(name))):
+    tags = [tag for tag in image_tags(name) if tag in store.tags() or engine.inspect(tag)]
+    if not tags:
         raise BadInput(f"there is no built image called {name}", "`imgbuild list` shows the names.")
     for tag in tags:
         engine.remove(tag)
         store.untag(tag)
+
+
+@contextmanager
+def _in_engine(spec: Spec, engine: Engine, platform: str | None) -> Iterator[str]:
+    """A reference to the spec's image that no other process can move."""
+    platform = choose_platform(spec, platform)
+    store, tag = Store(), image_tag(spec.name, platform)
+    with ExitStack() as held:
+        with cache_in_use():
+            in_engine = engine.inspect(tag)
+            found = _choose(spec, platform, store, in_engine)
+            _warn_if_stale(spec, found)
+            if isinstance(found, ImageInfo):
+                reference = found.handle
+            else:
+                reference = held.enter_context(loaded(engine, store, found))
+                if in_engine is None:
+                    load_checked(engine, store, found, tag)
+        yield reference
+
+
+def _choose(spec: Spec, platform: str, store: Store, in_engine: ImageInfo | None) -> Image | ImageInfo:
+    """Of the images that this spec may have given, the first that is current, or else the first."""
+    note = store.read_note(_own_key(spec, platform))
+    own = store.whole_image(Descriptor.from_json(note)) if note else None
+    images: dict[str, Image | ImageInfo] = {}
+    for found in (in_engine, store.get(image_tag(spec.name, platform)), own):
+        if found:
+            images.setdefault(found.id, found)
+    namesakes = {id: _other_spec(store, spec, id) for id in images if not (own and id == own.id)}
+    possible = [image for image in images.values() if not namesakes.get(image.id)]
+    if len(possible) == len(images) == 1:
+        return possible[0]
+    # Another checkout of the same files is the same spec, if the lock can be compared too.
+    for image in images.values() if spec.lock_path.exists() else possible:
+        if changed_inputs(spec, image.labels) == []:
+            return image
+    if not possible:
+        raise NotBuilt(spec, next(iter(namesakes.values()), None))
+    return possible[0]
+
+
+def _other_spec(store: Store, spec: Spec, image_id: str) -> str | None:
+    """The file that the image was built from, if that is another and still exists."""
+    note = store.read_note(f"spec of {image_id}")
+    path = Path(os.fsdecode(bytes.fromhex(note["path"]))) if note else spec.path
+    return str(path) if path != spec.path and os.path.exists(path) else None
+
+
+def _own_key(spec: Spec, platform: str) -> str:
+    return f"image of {os.fsencode(spec.path).hex()} {platform}"
+
+
+def _warn_if_stale(spec: Spec, image: Image | ImageInfo) -> None:
+    if changes := changed_inputs(spec, image.labels):
+        progress.warn(
+            f"the image of {spec.name} is not that of the spec as it stands:\n{describe_changes(changes)}\n"
+            f"`imgbuild build {spec.name}` brings it up to date."
+        )

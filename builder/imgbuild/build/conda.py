@@ -8,11 +8,13 @@ from pathlib import Path
 
 from imgbuild import fetch, layers, progress
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import read_chunks, scratch_dir
+from imgbuild.fetch.conda import conda_downloads
+from imgbuild.files import read_chunks
 from imgbuild.oci import Layer, Store
 from imgbuild.oci.model import digest_of
 from imgbuild.paths import shipped
 from imgbuild.render import Recipe
+from imgbuild.scratch import scratch_dir
 
 # Later than any zero time, which tools take for "unknown", and the same on every machine.
 _MTIME = 315532800
@@ -26,7 +28,11 @@ def conda_layer(store: Store, recipe: Recipe, role: str, *, offline: bool) -> La
     """The files that the Dockerfile's conda stage puts in /opt/ROLE, made by the same script."""
     if cached := cached_conda_layer(store, recipe, role):
         return cached
+    with conda_downloads():
+        return cached_conda_layer(store, recipe, role) or _make_layer(store, recipe, role, offline)
 
+
+def _make_layer(store: Store, recipe: Recipe, role: str, offline: bool) -> Layer:
     packages = recipe.conda[role]
     paths = fetch.fetch_files(packages, recipe.spec, offline=offline)
     with progress.step(f"Unpacking {role} from conda-forge"), scratch_dir() as work:

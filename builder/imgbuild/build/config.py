@@ -38,6 +38,18 @@ def dated(store: Store, image: Image, seconds: int) -> Image:
     return store.put_image({**image.settings, "created": _timestamp(seconds)}, image.layers)
 
 
+def without_label(store: Store, image: Image, name: str) -> Image:
+    """`image` as if the instruction that set this label had not been there."""
+    labels = {label: value for label, value in image.labels.items() if label != name}
+    history = [
+        entry
+        for entry in image.settings["history"]
+        if not (entry.get("empty_layer") and f"LABEL {name}=" in entry.get("created_by", ""))
+    ]
+    config = {**image.settings["config"], "Labels": labels}
+    return store.put_image({**image.settings, "config": config, "history": history}, image.layers)
+
+
 def stacked(store: Store, image: Image, steps: Sequence[Step]) -> Image:
     created = _timestamp(created_at(image.settings))
     history = image.settings.get("history") or [{"created": created} for _ in image.layers]
@@ -76,6 +88,9 @@ def finished(store: Store, image: Image, config: Json, labels: Mapping[str, str]
         "org.opencontainers.image.created": created,
         **labels,
     }
+    if config["Labels"][SOURCE_LABEL] == "bootstrap":
+        # The lock's digest is that of the image which the bootstrapped base stands in for.
+        config["Labels"].pop("org.opencontainers.image.base.digest", None)
     history = [
         {**entry, "created": _timestamp(min(created_at(entry), epoch))} for entry in image.settings["history"]
     ]

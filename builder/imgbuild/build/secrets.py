@@ -1,18 +1,44 @@
 """Hands the host's mirrors, logins and CA bundle to a build, as secrets that no layer keeps."""
 
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from pathlib import Path
+from urllib.parse import unquote
 
 from imgbuild import fetch
 from imgbuild.base import apt_mirror, apt_proxy_config
-from imgbuild.files import scratch_dir
+from imgbuild.engine.process import proxy_variables
+from imgbuild.fetch.credentials import Login
 from imgbuild.render import Recipe
+from imgbuild.scratch import secret_dir
+
+_LOGIN = re.compile(r"://(?P<user>[^/\s:]*)(?::(?P<password>[^/\s]*))?@(?P<host>[\w.:\[\]-]+)")
 
 
-@contextmanager
-def build_secrets(recipe: Recipe, *, bootstrapped: bool) -> Iterator[dict[str, Path]]:
-    """Files by secret ID. A base that came from the host's Debian mirror keeps using that mirror."""
+@dataclass(frozen=True)
+class Secrets:
+    contents: dict[str, str]
+    """By secret ID."""
+
+    @property
+    def logins(self) -> dict[Login, str]:
+        """Each login that a step can read, in a secret or in a proxy variable, with its host."""
+        proxies = (f"://{address.rpartition('://')[2]}" for address in proxy_variables().values())
+        matches = _LOGIN.finditer("\n".join([*self.contents.values(), *proxies]))
+        return {Login(unquote(it["user"]), unquote(it["password"] or "")): it["host"] for it in matches}
+
+    @contextmanager
+    def files(self) -> Iterator[dict[str, Path]]:
+        with secret_dir() as folder:
+            for name, text in self.contents.items():
+                (folder / name).write_text(text)
+            yield {name: folder / name for name in self.contents}
+
+
+def build_secrets(recipe: Recipe, *, bootstrapped: bool) -> Secrets:
+    """A base that came from the host's Debian mirror keeps using that mirror."""
     base, settings = recipe.lock.base, fetch.index_settings()
     mirror = apt_mirror(base, from_host=bootstrapped) if base.apt else None
     if mirror and not mirror.archive.startswith("http"):
@@ -23,8 +49,4 @@ def build_secrets(recipe: Recipe, *, bootstrapped: bool) -> Iterator[dict[str, P
         "apt": apt_proxy_config(),
         "apt-sources": mirror.sources(base) if mirror else "",
     }
-    with scratch_dir() as folder:
-        files = {name: folder / name for name, text in contents.items() if text}
-        for name, path in files.items():
-            path.write_text(contents[name])
-        yield files
+    return Secrets({name: text for name, text in contents.items() if text})

@@ -1,25 +1,30 @@
 """The parts of the Dockerfile that only an engine can run, each on the least that it needs."""
 
 import time
-from contextlib import ExitStack
-from dataclasses import dataclass
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass, replace
 
 from imgbuild import progress
 from imgbuild.base import SOURCE_LABEL, base_image
+from imgbuild.base.official import check_support
 from imgbuild.build.conda import cached_conda_layer, conda_layer
-from imgbuild.build.config import age_in_days, created_at, dated, stacked
-from imgbuild.build.secrets import build_secrets
+from imgbuild.build.config import age_in_days, created_at, dated, stacked, without_label
+from imgbuild.build.leaks import Leak, refuse_leaks
+from imgbuild.build.secrets import Secrets, build_secrets
 from imgbuild.engine import Build, Engine
-from imgbuild.engine.jobs import loaded
-from imgbuild.engine.temporary import temporary_tag
+from imgbuild.engine.jobs import load_checked, loaded
+from imgbuild.engine.model import Work
+from imgbuild.engine.temporary import temporary_build
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import scratch_dir
 from imgbuild.oci import Image, Store
-from imgbuild.render import Context, Recipe, files_digest, write_context
-from imgbuild.render.folders import Files
+from imgbuild.render import Context, Recipe
+from imgbuild.render.folders import Entry, entries_digest, read_entries, write_files
+from imgbuild.scratch import scratch_dir
 
 _OLD_AFTER_DAYS = 30
 _OS_TOOLS = "tools/os/"
+# The SHA-256 of each earlier build.sh that gives the same stages. An offline cache may hold only those.
+_EQUIVALENT_SCRIPTS = ("edb458cf2c1da124995c8eb931948d376203f9aa6a11b7274f916c318514238f",)
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,7 @@ def cached_os_image(job: Job, newer_than: int | None) -> Image | None:
         base = _base_with_python(job, offline=True)
     except SurroundingsError:
         return None
-    return _recall(job, _stage_tag(job, base, "os"), newer_than or 0)
+    return _recall(job, base, "os", newer_than or 0)
 
 
 def packages_image(job: Job, os_stage: Image) -> Image:
@@ -70,9 +75,14 @@ def packages_image(job: Job, os_stage: Image) -> Image:
     return _cached_section(job, os_stage, "packages", f"Installing {', '.join(job.recipe.packages)}")
 
 
-def steps_image(job: Job, wired: Image) -> Image:
+def steps_image(job: Job, wired: Image, os_stage: Image) -> Image:
     with progress.step("Running the spec's own steps"):
-        return _build_section(job, wired, "steps", job.context.under(_OS_TOOLS, "tools/image/", "copy/"))
+        return _build_section(job, wired, "steps", os_stage)
+
+
+def cached_base(job: Job) -> Image:
+    """The base that `os_image` has put in the cache."""
+    return base_image(job.recipe.lock.base, job.recipe.platform, job.store, job.engine, offline=True)
 
 
 def _base_with_python(job: Job, *, offline: bool) -> Image:
@@ -84,46 +94,73 @@ def _base_with_python(job: Job, *, offline: bool) -> Image:
     return stacked(job.store, base, [(f"Python {recipe.stack.python} from conda-forge", python)])
 
 
-def _stage_tag(job: Job, parent: Image, section: str) -> str:
+def _stage_tags(job: Job, parent: Image, section: str) -> list[str]:
+    """The stage's tag, then those that it has in caches from earlier releases."""
     inputs = {"text": job.context.sections[section].encode(), "parent": parent.id.encode()}
-    return f"stage/{section}/{files_digest({**job.context.under(_OS_TOOLS), **inputs})}"
+    entries = read_entries({**job.context.under(_OS_TOOLS), **inputs})
+    earlier = ({**entries, f"{_OS_TOOLS}build.sh": Entry(0, digest)} for digest in _EQUIVALENT_SCRIPTS)
+    return [f"stage/{section}/{entries_digest(each)}" for each in (entries, *earlier)]
 
 
-def _recall(job: Job, tag: str, newer_than: int) -> Image | None:
-    cached = job.store.get(tag)
-    return cached if cached and created_at(cached.settings) >= newer_than else None
+def _recall(job: Job, parent: Image, section: str, newer_than: int) -> Image | None:
+    cached = next(filter(None, map(job.store.get, _stage_tags(job, parent, section))), None)
+    if cached is None or created_at(cached.settings) < newer_than:
+        return None
+    if not job.store.read_note(f"searched {cached.id}"):
+        try:
+            _refuse_leaks(job, cached, parent, None)
+        except Leak:
+            return None
+    return cached
 
 
 def _cached_section(job: Job, parent: Image, section: str, title: str, newer_than: int = 0) -> Image:
-    tag = _stage_tag(job, parent, section)
-    if cached := _recall(job, tag, newer_than):
-        return cached
+    image = _recall(job, parent, section, newer_than) or _new_section(job, parent, section, title)
+    job.store.write_note(f"searched {image.id}", image.config, {})
+    return image
+
+
+def _new_section(job: Job, parent: Image, section: str, title: str) -> Image:
     if job.offline and job.recipe.lock.base.apt:
         raise SurroundingsError(
             f"the OS packages for {job.recipe.spec.name} are not in the cache",
             f"Run `imgbuild fetch {job.recipe.spec.name}` with the network first.",
         )
+    check_support(job.recipe.lock.base)
     with progress.step(title):
-        image = _build_section(job, parent, section, job.context.under(_OS_TOOLS))
+        image = _build_section(job, parent, section, None)
     # Engines date an image by SOURCE_DATE_EPOCH, but this date must tell the packages' age.
     image = dated(job.store, image, int(time.time()))
-    job.store.tag(tag, image)
+    job.store.tag(_stage_tags(job, parent, section)[0], image)
     return image
 
 
-def _build_section(job: Job, parent: Image, section: str, files: Files) -> Image:
-    bootstrapped = parent.labels.get(SOURCE_LABEL) == "bootstrap"
-    start = job.load(parent)
-    tag = job.held.enter_context(temporary_tag(job.engine))
-    with (
-        scratch_dir() as folder,
-        build_secrets(job.recipe, bootstrapped=bootstrapped) as secrets,
-    ):
-        write_context(
-            {**files, "Dockerfile": f"FROM {start}\n{job.context.sections[section]}".encode()}, folder
-        )
+def _build_section(job: Job, parent: Image, section: str, os_stage: Image | None) -> Image:
+    """Have the engine run one section on `parent`. `os_stage` is given for the spec's own steps."""
+    work = job.held.enter_context(temporary_build(job.engine))
+    load_checked(job.engine, job.store, parent, work.start)
+    dockerfile = f"FROM {work.start}\nLABEL {Work.LABEL}={work.name}\n{job.context.sections[section]}"
+    tools = job.context.under(_OS_TOOLS, "tools/image/")
+    secrets = _secrets(job, parent)
+    # A snapshot of the copied files is already laid out as a context.
+    snapshot = job.recipe.snapshot
+    with nullcontext(snapshot) if snapshot else scratch_dir() as folder, secrets.files() as files:
+        write_files({**tools, "Dockerfile": dockerfile.encode()}, folder)
         # The store is the cache. The engine's own would serve stale OS packages, and pin gigabytes.
-        job.engine.build(
-            Build(folder, tag, job.recipe.platform, secrets=secrets, network=not job.offline, cache=False)
+        build = Build(
+            folder, work.tag, job.recipe.platform, secrets=files, network=not job.offline, cache=False
         )
-        return job.engine.export(tag, job.store)
+        job.engine.build(replace(build, confidential=bool(secrets.logins)))
+    image = job.engine.export(work.tag, job.store)
+    _refuse_leaks(job, image, parent, os_stage)
+    return without_label(job.store, image, Work.LABEL)
+
+
+def _refuse_leaks(job: Job, image: Image, parent: Image, os_stage: Image | None) -> None:
+    # With no template, a stage is nothing but the OS's own files.
+    os_files = os_stage or (parent if job.recipe.spec.template else image)
+    refuse_leaks(job.store, image, parent, os_files, _secrets(job, parent).logins)
+
+
+def _secrets(job: Job, parent: Image) -> Secrets:
+    return build_secrets(job.recipe, bootstrapped=parent.labels.get(SOURCE_LABEL) == "bootstrap")

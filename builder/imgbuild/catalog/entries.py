@@ -78,13 +78,14 @@ def _unpublished(spec: Spec, local: bool) -> Entry:
 
 
 def _built(spec: Spec) -> Entry:
-    image = Store().get(render.image_tag(spec.name))
+    tags = (render.image_tag(spec.name, platform) for platform in spec.platforms)
+    image = next(filter(None, map(Store().get, tags)), None)
     if image is None:
         return _locked(spec)
     evidence = Evidence(image, {}, stored_receipts(image))
     state, validation = _validation(evidence.proof(map(gpu_architecture, spec.tested_on)))
     return replace(
-        _locked(spec),
+        _entry(spec, ensure_lock(spec, locked=True).platforms[image.platform]),
         size=evidence.size,
         size_is_exact=True,
         state=state,

@@ -4,41 +4,31 @@ Command modules import the rest of imgbuild inside their functions, so that `--h
 """
 
 import io
-import signal
 import sys
 from contextlib import suppress
 
+from imgbuild.cli.interrupts import Interrupts
 from imgbuild.errors import ImgbuildError, SurroundingsError
 
 INTERRUPTED = 130
 
 
 def main() -> None:
-    interrupted = False
-
-    def interrupt(*_: object) -> None:
-        nonlocal interrupted
-        interrupted = True
-        raise KeyboardInterrupt
-
-    # A cancelled CI job, or a closed terminal, must clean up as Ctrl-C does.
-    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-        if signal.getsignal(number) != signal.SIG_IGN:
-            signal.signal(number, interrupt)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        _dispatch(sys.argv[1:])
-    except (SystemExit, KeyboardInterrupt):
-        # typer turns the interrupt into a silent exit.
-        if not interrupted:
-            raise
-        print("Interrupted. Run the command again to carry on.", file=sys.stderr)
-        sys.exit(INTERRUPTED)
-    except OSError as error:
-        _fail(explain_os_error(error))
-    except ImgbuildError as error:
-        _fail(error)
+    with Interrupts() as interrupts:
+        try:
+            _dispatch(sys.argv[1:])
+        except (SystemExit, KeyboardInterrupt):
+            # typer turns the interrupt into a silent exit.
+            if not interrupts.received:
+                raise
+            print("Interrupted. Run the command again to carry on.", file=sys.stderr)
+            sys.exit(INTERRUPTED)
+        except OSError as error:
+            _fail(explain_os_error(error))
+        except ImgbuildError as error:
+            _fail(error)
 
 
 def _dispatch(arguments: list[str]) -> None:
@@ -56,7 +46,10 @@ def _dispatch(arguments: list[str]) -> None:
 
 def explain_os_error(error: OSError) -> SurroundingsError:
     from imgbuild.files import is_disk_full
+    from imgbuild.paths import unusable_cache
 
+    if explained := unusable_cache(error):
+        return explained
     where = f" ({error.filename})" if error.filename else ""
     if is_disk_full(error):
         return SurroundingsError(

@@ -31,6 +31,12 @@ def probe(
         ),
     ],
     require_gpu: RequireGpuOption = False,
+    platform: Annotated[
+        str | None, typer.Option(help="One of the image's platforms. For a REF the default is this host's.")
+    ] = None,
+    remove: Annotated[
+        bool, typer.Option("--rm", help="Remove a REF from the engine again afterwards.")
+    ] = False,
     engine: EngineOption = None,
     as_json: JsonOption = False,
     junit: JunitOption = None,
@@ -45,13 +51,12 @@ def probe(
     elif "/" in target and not target.endswith((".yaml", ".yml")):
         from imgbuild.publish import probe_reference
 
-        receipt = probe_reference(target, find_engine(engine), require_gpu)
+        receipt = probe_reference(target, find_engine(engine), require_gpu, platform=platform, remove=remove)
     else:
-        from imgbuild.build import runnable_image
+        from imgbuild.build.built import probe_built
         from imgbuild.spec import load_spec
 
-        spec, found = load_spec(target), find_engine(engine)
-        receipt = probe_image(found, runnable_image(spec, found), require_gpu=require_gpu)
+        receipt = probe_built(load_spec(target), find_engine(engine), platform, require_gpu=require_gpu)
     _finish(receipt, target, as_json, junit)
 
 

@@ -11,11 +11,12 @@ from typing import IO, Any, cast
 from isal import igzip
 
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import read_chunks, scratch_dir
+from imgbuild.files import read_chunks
 from imgbuild.oci import model
 from imgbuild.oci.model import Image, Json, Layer, canonical_json
 from imgbuild.oci.store import Store
 from imgbuild.progress import Advance
+from imgbuild.scratch import scratch_dir
 
 CHUNK = 1 << 20
 LAYOUT_MARKER = b'{"imageLayoutVersion":"1.0.0"}'

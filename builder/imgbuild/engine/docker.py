@@ -1,6 +1,5 @@
 """Docker, with either image store: the Engine API for images and containers, BuildKit for builds."""
 
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
@@ -15,10 +14,11 @@ from imgbuild.engine import archive, gpus, images, process
 from imgbuild.engine.docker_api import Daemon, explained
 from imgbuild.engine.docker_run import run_container
 from imgbuild.engine.failures import engine_error
-from imgbuild.engine.model import Build, ImageInfo, Outcome, Run
+from imgbuild.engine.model import Build, ImageInfo, Outcome, Run, Work
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import write_atomic
 from imgbuild.oci.model import Image, Json, Layer, digest_of
+from imgbuild.oci.sealed import read_sealed, sealed
 from imgbuild.oci.store import Store
 from imgbuild.paths import cache_dir
 
@@ -133,6 +133,11 @@ class Docker:
         with explained(f"removing {reference}"), suppress(NotFound):
             self._api.remove_image(reference)
 
+    def remove_work(self, work: Work) -> None:
+        """BuildKit leaves neither containers nor images."""
+        with explained("removing a container"), suppress(NotFound):
+            self._api.remove_container(work.container, force=True, v=True)
+
     def run(self, reference: str, run: Run) -> Outcome:
         found = self._require(reference)
         with explained(f"running {reference}"):
@@ -170,11 +175,8 @@ def _note(handle: str) -> Path:
 
 
 def _read_note(handle: str) -> Json:
-    try:
-        return dict(json.loads(_note(handle).read_bytes()))
-    except (FileNotFoundError, ValueError):
-        return {}
+    return read_sealed(_note(handle)) or {}
 
 
 def _write_note(handle: str, config: str, blobs: Sequence[str] = ()) -> None:
-    write_atomic(_note(handle), json.dumps({"config": config, "blobs": blobs}))
+    write_atomic(_note(handle), sealed({"config": config, "blobs": blobs}))

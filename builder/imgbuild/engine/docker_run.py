@@ -14,6 +14,7 @@ from imgbuild.engine import process
 from imgbuild.engine.archive import CHUNK
 from imgbuild.engine.failures import start_failure
 from imgbuild.engine.model import Outcome, Run
+from imgbuild.engine.temporary import temporary_container
 from imgbuild.files import atomic_file
 
 
@@ -35,7 +36,6 @@ def run_container(api: Any, image: str, platform: str, run: Run) -> Outcome:
 
 @contextmanager
 def _container(api: Any, image: str, platform: str, run: Run) -> Iterator[str]:
-    name = process.container_name()
     host = api.create_host_config(
         network_mode="host" if run.network else "none",
         read_only=run.read_only,
@@ -44,7 +44,8 @@ def _container(api: Any, image: str, platform: str, run: Run) -> Iterator[str]:
         # The daemon's default driver may keep nothing that can be read back.
         log_config={"type": "json-file"},
     )
-    try:
+    with temporary_container("docker") as name, ExitStack() as stack:
+        stack.callback(_quietly, api.remove_container, name, force=True, v=True)
         with process.uninterrupted():
             api.create_container(
                 image,
@@ -61,8 +62,6 @@ def _container(api: Any, image: str, platform: str, run: Run) -> Iterator[str]:
             with run.send.open("rb") as tar:
                 api.put_archive(name, "/", tar)
         yield name
-    finally:
-        _quietly(api.remove_container, name, force=True, v=True)
 
 
 def _finish(api: Any, container: str, run: Run) -> Outcome:

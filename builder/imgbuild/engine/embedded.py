@@ -92,12 +92,24 @@ def embedded_podman(home: Path | None = None, *, offline: bool = False) -> Podma
         _write(home / name, text)
     engine = Podman(home / "bin" / "podman", embedded=True, single_id=mode == "single-id")
     try:
-        engine.check()
+        _check(engine, home / mode)
     except SurroundingsError as error:
         raise _cannot_start(error) from error
     if new:
         progress.say(f"Set up the embedded Podman in {home}. {_NOTICES[mode]}")
     return engine
+
+
+def _check(engine: Podman, state: Path) -> None:
+    """Start Podman. If the cache has moved, drop its list of containers, which holds the old paths."""
+    try:
+        engine.check()
+    except SurroundingsError as error:
+        if "database configuration mismatch" not in error.message:
+            raise
+        for database in (*state.glob("storage/db.sql*"), *state.glob("storage/libpod/bolt_state.db")):
+            database.unlink(missing_ok=True)
+        engine.check()
 
 
 def _files(home: Path, prefix: Path, mode: Mode) -> dict[str, str]:

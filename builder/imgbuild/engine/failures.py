@@ -8,10 +8,39 @@ from imgbuild.errors import ImgbuildError, SurroundingsError
 
 TAIL_LINES = 40
 
+_DISK_FULL = (
+    r"no space left on device|disk quota exceeded|don't have enough free space|database or disk is full"
+)
+_NO_NETWORK = (
+    r"temporary failure (resolving|in name resolution)|could not resolve|name or service not known"
+    r"|no such host|network is unreachable|no route to host|connection (refused|timed out|reset by)"
+    r"|(unable to|could not|failed to) connect to|i/o timeout|read timed out"
+)
+
+# How Podman and BuildKit say that a step ran, and ended with an error of its own.
+_STEP_EXITED = r"while running runtime: exit status \d|(successfully|executor failed running .*): exit code"
+# Engines repeat a step's text, which is no evidence of what happened.
+_QUOTED_STEP = re.compile(
+    r"""STEP (\d+/\d+: .*|".*")|\[[^]\n]*\d+/\d+\] RUN .*|process ".*"|running \[.*\]|^ *\d+ \| .*""", re.M
+)
+# A step can print anything. Of all that, only these speak of its surroundings.
+_TELLING = "|".join(
+    [
+        _DISK_FULL,
+        r"exec /bin/sh: exec format error",
+        r"(runc|crun) (run|create) failed.*|error running container: from \S*(runc|crun).*",
+        # apt, pip and uv, when they give up.
+        r"E: Failed to fetch .*",
+        r"Retrying \(Retry\(total=0,.*(?=(\n.*){0,4}\n.*ERROR: Could not (find|install))",
+        r"Could not (fetch URL|install packages due to an OSError).*",
+        r"error: (Failed to fetch|Request failed after).*(\n.*Caused by: .*)*",
+    ]
+)
+
 # What the output says, the cause, and the remedy. The first match wins.
 _SURROUNDINGS = (
     (
-        r"no space left on device|disk quota exceeded|don't have enough free space|database or disk is full",
+        _DISK_FULL,
         "the disk is full",
         "Free space with `imgbuild prune` or by removing images from the engine. The next run carries on.",
     ),
@@ -34,9 +63,7 @@ _SURROUNDINGS = (
         "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, again after each new driver.",
     ),
     (
-        r"temporary failure (resolving|in name resolution)|could not resolve|name or service not known"
-        r"|no such host|network is unreachable|no route to host|connection (refused|timed out|reset by)"
-        r"|(unable to|could not|failed to) connect to|i/o timeout|read timed out",
+        _NO_NETWORK,
         "the network failed",
         "Check the connection and the proxy variables. The next run carries on.",
     ),
@@ -78,24 +105,29 @@ def start_failure(output: str) -> Outcome | None:
 def engine_error(doing: str, output: str) -> SurroundingsError:
     """The error for an engine command that failed while `doing` something ("loading IMAGE")."""
     tail = _tail(output)
-    return _surroundings(doing, tail) or SurroundingsError(f"{doing} failed:\n{tail}")
+    return _surroundings(doing, output, tail) or SurroundingsError(f"{doing} failed:\n{tail}")
 
 
 def build_error(tag: str, output: str, *, network: bool) -> ImgbuildError:
     doing, tail = f"building {tag}", _tail(output)
-    error = None if re.search(_MISSING_PROGRAM, tail) else _surroundings(doing, tail, network)
+    evidence = _QUOTED_STEP.sub("", output)
+    if re.search(_STEP_EXITED, output):
+        telling = _TELLING if network else f"{_TELLING}|{_NO_NETWORK}"
+        evidence = "\n".join(match[0] for match in re.finditer(telling, evidence, re.IGNORECASE))
+    error = None if re.search(_MISSING_PROGRAM, output) else _surroundings(doing, evidence, tail, network)
     return error or StepFailed(f"{doing} failed:\n{tail}", "Mend the step that failed, then build again.")
 
 
-def _surroundings(doing: str, tail: str, network: bool = True) -> SurroundingsError | None:
+def _surroundings(doing: str, evidence: str, tail: str, network: bool = True) -> SurroundingsError | None:
     for pattern, cause, remedy in _SURROUNDINGS:
-        if re.search(pattern, tail, re.IGNORECASE):
-            if cause == "the network failed" and not network:
+        if re.search(pattern, evidence, re.IGNORECASE):
+            if pattern == _NO_NETWORK and not network:
                 remedy = "This build had no network, and a step needs it. Build once while online."
             return SurroundingsError(f"{doing} failed because {cause}:\n{tail}", remedy)
     return None
 
 
 def _tail(output: str) -> str:
-    lines = [line for line in fetch.redact(output).splitlines() if line.strip()]
-    return "\n".join(f"  {line[:500]}" for line in lines[-TAIL_LINES:])
+    """The last lines. A long one keeps its end too, which is where an engine puts the cause."""
+    lines = [line for line in fetch.redact(output).splitlines() if line.strip()][-TAIL_LINES:]
+    return "\n".join(f"  {line if len(line) <= 500 else f'{line[:200]} ... {line[-300:]}'}" for line in lines)

@@ -8,9 +8,10 @@ from dataclasses import replace
 from imgbuild.engine.model import Engine, Run
 from imgbuild.engine.temporary import temporary_tag
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import read_chunks, scratch_dir
+from imgbuild.files import read_chunks
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import Store
+from imgbuild.scratch import scratch_dir
 
 
 class DamagedLayer(SurroundingsError):

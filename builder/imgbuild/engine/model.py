@@ -27,6 +27,30 @@ class Build:
     secrets: Mapping[str, Path] = field(default_factory=dict)
     network: bool = True
     cache: bool = True
+    confidential: bool = False
+    """The secrets or the proxy variables hold a password, so no copy of them may be made in the cache."""
+
+
+@dataclass(frozen=True)
+class Work:
+    """The names for one build or container, by which all of it is found again."""
+
+    name: str
+    LABEL = "imgbuild.work"
+    """A build's first instruction sets this to the name, so that each half-built image has it."""
+
+    @property
+    def tag(self) -> str:
+        return f"localhost/imgbuild-stage/{self.name}:latest"
+
+    @property
+    def start(self) -> str:
+        """For the image that a build starts from."""
+        return f"localhost/imgbuild-stage/{self.name}:start"
+
+    @property
+    def container(self) -> str:
+        return f"imgbuild-{self.name}"
 
 
 @dataclass(frozen=True)
@@ -78,6 +102,10 @@ class ImageInfo:
     """Env, Labels, User and so on."""
     diff_ids: tuple[str, ...]
 
+    @property
+    def labels(self) -> dict[str, str]:
+        return self.config.get("Labels") or {}
+
 
 class Engine(Protocol):
     name: str
@@ -110,6 +138,9 @@ class Engine(Protocol):
 
     def remove(self, reference: str) -> None:
         """Drop a tag or an image. One that does not exist is no error."""
+
+    def remove_work(self, work: Work) -> None:
+        """Remove the containers and the half-built images that bear these names."""
 
     def run(self, reference: str, run: Run) -> Outcome: ...
 

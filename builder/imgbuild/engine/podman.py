@@ -4,26 +4,28 @@ import json
 import os
 import re
 import resource
-import secrets
 import subprocess
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 from imgbuild import progress, registry
 from imgbuild.engine import archive, gpus, images, process
 from imgbuild.engine.failures import engine_error
-from imgbuild.engine.model import Build, ImageInfo, Outcome, Run
-from imgbuild.engine.podman_abort import abort_build
+from imgbuild.engine.model import Build, ImageInfo, Outcome, Run, Work
 from imgbuild.engine.podman_run import GPU_OPTIONS, run_container
+from imgbuild.engine.temporary import temporary_container, temporary_tag
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import scratch_dir
-from imgbuild.oci import model
+from imgbuild.oci import cache_in_use, model
 from imgbuild.oci.model import Image, Json, Layer
 from imgbuild.oci.store import Store
+from imgbuild.scratch import scratch_dir, secret_dir
 
 _PATIENCE = 60
+# Linux allows 128 kB. Only a CA bundle is larger, and that is no secret.
+_LARGEST_VARIABLE = 100_000
 
 
 class Podman:
@@ -58,11 +60,20 @@ class Podman:
 
     def build(self, build: Build) -> None:
         command = [self._program, "build", "--layers", "--force-rm", "--pull=never"]
-        with images.replacing(build.tag, self._look, self.remove), _scratch() as (scratch, env):
+        with (
+            images.replacing(build.tag, self._look, self.remove),
+            _scratch(confidential=build.confidential) as (scratch, env),
+        ):
             if self._remote:
                 process.run_build([*command, *process.proxy_arguments()], build, env)
-            else:
-                process.run_build([*command, *self._limits()], build, env, partial(abort_build, scratch))
+                return
+            # Podman copies a secret file into its storage, but a secret variable only into TMPDIR.
+            files = dict(build.secrets)
+            for number, (name, path) in enumerate(build.secrets.items()):
+                if build.confidential and path.stat().st_size < _LARGEST_VARIABLE:
+                    env[f"IMGBUILD_SECRET_{number}"] = os.fsdecode(files.pop(name).read_bytes())
+                    command.append(f"--secret=id={name},env=IMGBUILD_SECRET_{number}")
+            process.run_build([*command, *self._limits()], replace(build, secrets=files), env, scratch)
 
     def load(self, store: Store, image: Image, tag: str) -> None:
         if images.is_image(self._look(tag), image.id):
@@ -81,21 +92,18 @@ class Podman:
 
     def _pull_layout(self, store: Store, image: Image, tag: str) -> None:
         """Podman opens only the blobs that it lacks."""
-        # Podman 4 names the image after the layout's path and Podman 5 after its entry, so both are this.
-        name = f"localhost/imgbuild-load/{secrets.token_hex(6)}"
-        with _scratch() as (scratch, env):
+        with temporary_tag(self) as temporary, _scratch() as (scratch, env), cache_in_use() as lock:
+            # Podman 4 names the image after the layout's path and Podman 5 after its entry, so both are this.
+            name = temporary.removesuffix(":latest")
             layout = scratch / name
             layout.mkdir(parents=True)
             (layout / "blobs").symlink_to(store.root.absolute() / "blobs")
             (layout / "oci-layout").write_bytes(archive.LAYOUT_MARKER)
             (layout / "index.json").write_bytes(archive.layout_index(image, {model.REF_NAME: name}))
-            try:
-                pull = [self._program, "pull", "--quiet", f"oci:{name}:{name}"]
-                process.output(f"loading {tag}", pull, cwd=scratch, env=env)
-                self._tag(image.id, tag)
-            finally:
-                with process.uninterrupted():
-                    process.attempt([self._program, "rmi", name])
+            pull = [self._program, "pull", "--quiet", f"oci:{name}:{name}"]
+            # If this process is killed, Podman carries on, and `prune` must wait for it.
+            process.output(f"loading {tag}", pull, cwd=scratch, env=env, pass_fds=[lock])
+            self._tag(image.id, tag)
 
     def _chains(self) -> list[tuple[str, ...]]:
         handles = set(self._podman("listing images", "images", "--quiet").split())
@@ -173,10 +181,19 @@ class Podman:
     def remove(self, reference: str) -> None:
         self._podman(f"removing {reference}", "rmi", "--ignore", "--", reference)
 
+    def remove_work(self, work: Work) -> None:
+        # A build's first container is named after its FROM. The later ones go with their images.
+        containers = (work.container, f"{work.name}-working-container")
+        self._podman("removing containers", "rm", "--force", "--ignore", "--time=0", "--volumes", *containers)
+        labelled = f"--filter=label={Work.LABEL}={work.name}"
+        if handles := self._podman("listing images", "images", "--all", "--quiet", labelled).split():
+            self._podman("removing images", "rmi", "--force", "--ignore", *dict.fromkeys(handles))
+
     def run(self, reference: str, run: Run) -> Outcome:
         found = self._require(reference)
         options = [*self._limits(), *self._as_user(found, run.user)]
-        return run_container(self._program, found["Id"], run, options, f"running {reference}")
+        with temporary_container(self.name) as name:
+            return run_container(self._program, found["Id"], name, run, options, f"running {reference}")
 
     def attach(self, reference: str, command: Sequence[str], *, gpu: bool) -> int:
         options = [*self._limits(), *self._as_user(self._require(reference), None)]
@@ -234,7 +251,7 @@ def own_limits() -> list[str]:
 
 
 @contextmanager
-def _scratch() -> Iterator[tuple[Path, dict[str, str]]]:
+def _scratch(*, confidential: bool = False) -> Iterator[tuple[Path, dict[str, str]]]:
     """A folder for Podman's temporary files, which are large and outlast an interruption."""
-    with scratch_dir() as folder:
+    with secret_dir(large=True) if confidential else scratch_dir() as folder:
         yield folder, {**os.environ, "TMPDIR": str(folder)}

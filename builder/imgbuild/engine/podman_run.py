@@ -17,8 +17,9 @@ GPU_OPTIONS = (f"--device={CDI_KIND}=all", "--security-opt=label=disable")
 _PODMAN_FAILED = 125
 
 
-def run_container(podman: str, image: str, run: Run, options: Sequence[str], doing: str) -> Outcome:
-    name = process.container_name()
+def run_container(
+    podman: str, image: str, name: str, run: Run, options: Sequence[str], doing: str
+) -> Outcome:
     create = [podman, "create", f"--name={name}", "--pull=never", "--no-healthcheck", *options]
     create += [f"--entrypoint={json.dumps(list(run.command))}"]
     create += ["--network=host"] if run.network else ["--network=none", "--http-proxy=false"]

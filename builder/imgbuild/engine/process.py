@@ -5,15 +5,19 @@ import re
 import secrets
 import signal
 import subprocess
+import sys
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from imgbuild import fetch, progress
+from imgbuild.engine import guard
 from imgbuild.engine.failures import TAIL_LINES, build_error, engine_error
 from imgbuild.engine.model import Build
+from imgbuild.oci import cache_in_use
 
 POLL = 0.1
 _GRACE = 10.0
@@ -64,21 +68,16 @@ def text(data: bytes | None) -> str:
     return (data or b"").decode(errors="replace")
 
 
-def container_name() -> str:
-    """Chosen before the container is made, so that it can be removed even if that call is interrupted."""
-    return f"imgbuild-{secrets.token_hex(8)}"
-
-
 @contextmanager
 def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C and SIGTERM back until the block has ended."""
+    """Hold Ctrl-C and the signals that act like it back until the block has ended."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return
     held: list[int] = []
     handlers = {
         number: signal.signal(number, lambda received, _: held.append(received))
-        for number in (signal.SIGINT, signal.SIGTERM)
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
     }
     try:
         yield
@@ -89,19 +88,23 @@ def uninterrupted() -> Iterator[None]:
             signal.raise_signal(held[0])
 
 
+def proxy_variables() -> dict[str, str]:
+    return {name: value for name, value in os.environ.items() if name.lower() in _PROXIES}
+
+
 def proxy_arguments() -> list[str]:
     """Engines give these to RUN steps, and keep them out of the cache key, the image and its history.
 
     They go by name alone, so that a proxy's password is not in the list of processes.
     """
-    return [f"--build-arg={name}" for name in os.environ if name.lower() in _PROXIES]
+    return [f"--build-arg={name}" for name in proxy_variables()]
 
 
 def run_build(
     command: Sequence[str],
     build: Build,
     env: Mapping[str, str],
-    abort: Callable[["subprocess.Popen[bytes]"], None] = lambda _: None,
+    podman_tmpdir: Path | None = None,
 ) -> None:
     """Finish a `build` command with the options that both engines share, and report its steps."""
     command = [*command, "--tag", build.tag, "--platform", build.platform]
@@ -116,7 +119,10 @@ def run_build(
 
     tail: deque[str] = deque(maxlen=2 * TAIL_LINES)
     announced = set()
-    with child(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, env=env) as process:
+    guarded = [sys.executable, "-P", "-S", "-B", guard.__file__, str(podman_tmpdir or ""), *command]
+    streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+    # If this process is killed, `prune` waits for the guard, which then still holds the lock.
+    with cache_in_use() as lock, child(guarded, **streams, env=env, pass_fds=[lock]) as process:
         assert process.stdout
         try:
             while line := text(process.stdout.readline(1 << 16)):
@@ -128,7 +134,7 @@ def run_build(
                     progress.say("  " + " ".join(w for w in words if not w.startswith("--mount="))[:100])
         except BaseException:
             with uninterrupted():
-                abort(process)
+                process.communicate()
             raise
         if process.wait():
             raise build_error(build.tag, "".join(tail), network=build.network)
@@ -142,7 +148,7 @@ def run_attached(
     env: Mapping[str, str] | None = None,
 ) -> int:
     """`docker run` or `podman run` on this process's standard streams."""
-    name = container_name()
+    name = f"imgbuild-{secrets.token_hex(8)}"
     terminal = ["--tty"] if os.isatty(0) and os.isatty(1) else []
     start = [program, "run", "--rm", "--interactive", "--pull=never", f"--name={name}", *terminal, *options]
     with subprocess.Popen([*start, "--", reference, *command], env=env) as client:

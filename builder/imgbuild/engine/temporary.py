@@ -1,4 +1,7 @@
-"""Tags that last for one build. Each has a note in the cache, locked while its process lives."""
+"""What one build keeps in the engine for a while: tags, containers and half-built images.
+
+Each has a note in the cache that is locked while its process lives, so `prune` can tell what was abandoned.
+"""
 
 import fcntl
 import secrets
@@ -7,29 +10,40 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from imgbuild import progress
-from imgbuild.engine.model import Engine
+from imgbuild.engine.model import Engine, Work
+from imgbuild.engine.process import uninterrupted
 from imgbuild.errors import ImgbuildError
 from imgbuild.paths import cache_dir
+
+_WORK = ".work"
 
 
 @contextmanager
 def temporary_tag(engine: Engine) -> Iterator[str]:
     """A tag that no other process uses, removed afterwards with the layers that only it holds."""
-    note = cache_dir("stages") / f"{engine.name}-{secrets.token_hex(6)}"
-    with note.open("xb") as guard:
-        fcntl.flock(guard, fcntl.LOCK_EX)
-        try:
-            yield _tag(note)
-        finally:
-            # A failure here must not hide the one that brought us here.
-            with suppress(ImgbuildError):
-                _remove(engine, note)
+    with _note(engine.name, "", lambda note: _remove(engine, note)) as note:
+        yield Work(note.stem).tag
+
+
+@contextmanager
+def temporary_build(engine: Engine) -> Iterator[Work]:
+    """Names for one build. All that bears them is removed afterwards."""
+    with _note(engine.name, _WORK, lambda note: _remove(engine, note)) as note:
+        yield Work(note.stem)
+
+
+@contextmanager
+def temporary_container(engine_name: str) -> Iterator[str]:
+    """The name for a container that the caller removes, unless it is killed."""
+    with _note(engine_name, _WORK, Path.unlink) as note:
+        yield Work(note.stem).container
 
 
 def remove_abandoned_tags(get_engine: Callable[[], Engine | None]) -> None:
     """Remove what killed builds left in the engine, which is looked for only if there is any."""
     engine = None
-    for note in cache_dir("stages").iterdir():
+    # Containers go first, since they hold on to images.
+    for note in sorted(cache_dir("stages").iterdir(), key=lambda note: note.suffix != _WORK):
         try:
             with suppress(FileNotFoundError, BlockingIOError), note.open("r+b") as guard:
                 fcntl.flock(guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -37,13 +51,27 @@ def remove_abandoned_tags(get_engine: Callable[[], Engine | None]) -> None:
                 if engine and note.name.startswith(engine.name):
                     _remove(engine, note)
         except ImgbuildError as error:
-            progress.warn(f"an earlier build's image {_tag(note)} stays in the engine: {error.message}")
+            tag = Work(note.stem).tag
+            progress.warn(f"an earlier build's image {tag} stays in the engine: {error.message}")
 
 
-def _tag(note: Path) -> str:
-    return f"localhost/imgbuild-stage/{note.name}:latest"
+@contextmanager
+def _note(engine_name: str, suffix: str, clean_up: Callable[[Path], None]) -> Iterator[Path]:
+    note = cache_dir("stages") / f"{engine_name}-{secrets.token_hex(6)}{suffix}"
+    with note.open("xb") as guard:
+        fcntl.flock(guard, fcntl.LOCK_EX)
+        try:
+            yield note
+        finally:
+            # A failure here must not hide the one that brought us here.
+            with uninterrupted(), suppress(ImgbuildError, FileNotFoundError):
+                clean_up(note)
 
 
 def _remove(engine: Engine, note: Path) -> None:
-    engine.remove(_tag(note))
+    work = Work(note.stem)
+    if note.suffix == _WORK:
+        engine.remove_work(work)
+        engine.remove(work.start)
+    engine.remove(work.tag)
     note.unlink(missing_ok=True)

@@ -2,6 +2,7 @@
 
 import asyncio
 import errno
+import hashlib
 import json
 import os
 import shutil
@@ -20,8 +21,9 @@ from imgbuild.fetch.credentials import origin, redact
 from imgbuild.fetch.fetching import fetch_files
 from imgbuild.fetch.transfer import DiskFull
 from imgbuild.fetch.user_config import index_settings
-from imgbuild.files import scratch_dir, sha256_of, write_atomic
+from imgbuild.files import sha256_of, write_atomic
 from imgbuild.paths import cache_dir
+from imgbuild.scratch import scratch_dir
 
 if TYPE_CHECKING:
     from rattler import Client, RepoDataRecord
@@ -109,36 +111,51 @@ def conda_environment(name: str, specs: Sequence[str], *, offline: bool = False)
     request = {"specs": sorted(specs), "subdir": str(Subdir.current())}
     installed = {**request, "prefix": str(prefix)}
     with FileLock(folder / "lock"):
-        if _read(stamp) == installed and prefix.is_dir():
+        if _read(stamp) == {**installed, "programs": _fingerprint(prefix)}:
             return prefix
         kept = _read(folder / "packages.json")
         archives = folder / "packages"
-        if kept.get("request") != request or not all(_is_whole(archives, entry) for entry in kept["records"]):
+        if kept.get("request") != request or not _are_whole(archives, kept):
             if offline:
                 raise SurroundingsError(
                     f"{name} is not in the cache, and --offline forbids fetching it",
                     "Run `imgbuild fetch SPEC` where there is a network.",
                 )
-            kept = {"request": request, "records": _download(name, specs, archives)}
+            with conda_downloads():
+                kept = {"request": request, "records": _download(name, specs, archives)}
             write_atomic(folder / "packages.json", json.dumps(kept))
         stamp.unlink(missing_ok=True)
         shutil.rmtree(prefix, ignore_errors=True)
         with progress.step(f"Installing {name}"):
             _install(kept["records"], archives, prefix)
-        write_atomic(stamp, json.dumps(installed))
+        write_atomic(stamp, json.dumps({**installed, "programs": _fingerprint(prefix)}))
     return prefix
+
+
+def conda_downloads() -> FileLock:
+    """Hold this from fetching conda packages to their last use: whoever has unpacked one discards it."""
+    return FileLock(cache_dir("locks") / "conda-downloads")
+
+
+def _fingerprint(prefix: Path) -> str:
+    """The names and sizes of the programs and libraries. Hashing them would slow every command."""
+    paths = sorted(path for folder in ("bin", "lib", "libexec") for path in prefix.glob(f"{folder}/*"))
+    sizes = (f"{path.name} {path.lstat().st_size}" for path in paths if path.is_file())
+    return hashlib.sha256(os.fsencode("\n".join(sizes))).hexdigest()
 
 
 def _read(path: Path) -> dict[str, Any]:
     try:
         return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError):
+    except (OSError, ValueError, TypeError):
         return {}
 
 
-def _is_whole(archives: Path, entry: dict[str, Any]) -> bool:
-    path = archives / entry["filename"]
-    return bool(path.is_file() and sha256_of(path) == entry["sha256"])
+def _are_whole(archives: Path, kept: dict[str, Any]) -> bool:
+    try:
+        return all(sha256_of(archives / entry["filename"]) == entry["sha256"] for entry in kept["records"])
+    except (FileNotFoundError, KeyError):
+        return False
 
 
 def _download(name: str, specs: Sequence[str], archives: Path) -> list[dict[str, Any]]:

@@ -13,7 +13,7 @@ from imgbuild.errors import BadInput
 # Every secret that this process has read, in each spelling in which a tool might echo it.
 _secrets: set[str] = set()
 # Masking a shorter one would only garble messages, and show where it occurs.
-_SHORTEST_SECRET = 6
+SHORTEST_SECRET = 6
 
 
 @dataclass(frozen=True)
@@ -22,9 +22,13 @@ class Login:
     password: str = field(repr=False)
 
     def __post_init__(self) -> None:
-        secret = self.password or self.user  # Some indexes take a token as the user.
-        if len(secret) >= _SHORTEST_SECRET:
-            _secrets.update((secret, quote(secret, safe=""), self.basic()))
+        if len(self.secret) >= SHORTEST_SECRET:
+            _secrets.update((self.secret, quote(self.secret, safe=""), self.basic()))
+
+    @property
+    def secret(self) -> str:
+        """Some servers take a token as the user, with no password or with a fixed one."""
+        return self.user if self.password in ("", "x-oauth-basic") else self.password
 
     def basic(self) -> str:
         return base64.b64encode(f"{self.user}:{self.password}".encode()).decode()

@@ -2,6 +2,7 @@
 
 import os
 import queue
+import shutil
 import threading
 import time
 from collections.abc import Callable, Iterable, Sequence
@@ -18,6 +19,7 @@ from imgbuild.fetch.user_config import index_settings
 from imgbuild.files import sha256_of
 from imgbuild.lock.model import CondaPackage, LockedFile
 from imgbuild.progress import Advance
+from imgbuild.scratch import scratch_dir
 from imgbuild.spec.model import Spec
 
 _THREADS = 6
@@ -52,6 +54,23 @@ def fetch_files(files: Iterable[LockedFile], spec: Spec | None, *, offline: bool
         with progress.step(title, sum(file.size for file in missing)) as advance:
             _fetch(missing, spec, offline, advance)
     return {file.sha256: cached_path(file) for file in wanted}
+
+
+def fetch_unhashed(file: LockedFile, url: str) -> tuple[int, str]:
+    """Download a file whose index states no hash, and return its size and hash. The cache keeps it.
+
+    Only the name of `file` counts, and its size if that is known.
+    """
+    settings, stop = index_settings(), threading.Event()
+    title = f"Fetching {file.filename}, for which its index gives no hash"
+    with scratch_dir() as folder, http_client(settings) as client:
+        with progress.step(title, file.size or None) as advance:
+            transfer = Transfer(file, folder / file.filename, client, settings, advance, stop)
+            sha256 = transfer.run_unchecked(url)
+        size = transfer.partial.stat().st_size
+        with claim(file.model_copy(update={"sha256": sha256}), stop) as path:
+            shutil.move(transfer.partial, path)
+    return size, sha256
 
 
 def _fetch(

@@ -45,7 +45,7 @@ def project_files(name: str, index: str | None = None) -> list[IndexFile]:
     settings = index_settings()
     with http_client(settings) as client:
         for url in [index] if index else [known.url for known in settings.solving_indexes()]:
-            if files := read_page(project_page(url, name), client, settings):
+            if files := read_page(project_page(url, name), client, settings, named=bool(index)):
                 return files
         flat = settings.find_links if settings.no_index and not index else ()
         files = [file for links in flat for file in read_page(links.url, client, settings)]
@@ -63,15 +63,23 @@ def local_path(url: str) -> Path:
 
 
 def read_page(
-    url: str, client: httpx.Client, settings: IndexSettings, stop: threading.Event | None = None
+    url: str,
+    client: httpx.Client,
+    settings: IndexSettings,
+    stop: threading.Event | None = None,
+    *,
+    named: bool = False,
 ) -> list[IndexFile]:
-    """The files that a project's page, or a find-links page or folder, lists, if it exists."""
+    """The files that a project's page, or a find-links page or folder, lists, if it exists.
+
+    `named` is for a page on one of a spec's `indexes`.
+    """
     if url.startswith("file:"):
         return _read_folder(local_path(url))
 
     # An index in an object store, as PyTorch's is, answers 403 for a project that it lacks.
-    open_extra = any(url.startswith(index.url) for index in settings.extras) and not settings.login_for(url)
-    absent = (403, 404, 410) if open_extra else (404, 410)
+    extra = named or any(url.startswith(index.url) for index in settings.extras)
+    absent = (403, 404, 410) if extra and not settings.login_for(url) else (404, 410)
 
     def get() -> httpx.Response:
         response = client.get(url, headers={"Accept": _ACCEPT})

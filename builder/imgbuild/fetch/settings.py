@@ -77,7 +77,7 @@ class IndexSettings:
         found = (block for file in files if file.is_file() for block in pattern.findall(file.read_bytes()))
         content = b"\n".join(dict.fromkeys(found)) + b"\n"
         bundle = cache_dir("certificates") / f"{hashlib.sha256(content).hexdigest()[:16]}.pem"
-        if not bundle.exists():
+        if not bundle.exists() or bundle.read_bytes() != content:
             write_atomic(bundle, content)
         return bundle
 

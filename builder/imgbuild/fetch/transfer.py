@@ -70,6 +70,10 @@ class Transfer:
             self.partial.unlink(missing_ok=True)
             raise DiskFull(f"{self.file.filename} ({format_size(self.file.size)})") from None
 
+    def run_unchecked(self, url: str) -> str:
+        """Complete `partial`, with retries, and return its hash."""
+        return retrying(lambda: self._download(url), url, self.settings, self.stop, self._size)
+
     def _copy(self, url: str) -> None:
         """This keeps off the partial file: a folder's other build must not cost a half-done download."""
         original = local_path(url)
@@ -85,7 +89,7 @@ class Transfer:
     def _resume(self, url: str) -> None:
         # If an earlier run left something, a wrong hash may be its fault, and earns one fresh start.
         for _ in range(2 if self._size() else 1):
-            found = retrying(lambda: self._download(url), url, self.settings, self.stop, self._size)
+            found = self.run_unchecked(url)
             if found == self.file.sha256:
                 self.partial.replace(self.path)
                 return
@@ -93,7 +97,7 @@ class Transfer:
         raise WrongHash(self.file, url, found)
 
     def _download(self, url: str) -> str:
-        """Complete the partial file, and return its hash."""
+        """One attempt, which starts where the partial file ends."""
         have = self._size()
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
         with self.client.stream("GET", url, headers=headers) as response:

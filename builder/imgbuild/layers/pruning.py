@@ -1,9 +1,6 @@
 """Freeing the cache's disk."""
 
-import fcntl
 import os
-import re
-import shutil
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext, suppress
@@ -14,11 +11,12 @@ from pathlib import Path
 
 from imgbuild import oci
 from imgbuild.errors import SurroundingsError
-from imgbuild.oci import Image, Store
+from imgbuild.oci import Descriptor, Image, Store
 from imgbuild.paths import cache_dir
+from imgbuild.render.model import is_image_tag
+from imgbuild.scratch import LOCKED_PREFIX, is_locked, remove_abandoned_secrets, remove_unless_locked
 
-_BUILT = re.compile(r"localhost/imgbuild/[^/]+:latest")
-# Commands that only read images use scratch folders without holding the cache.
+# For the scratch folders of earlier releases, which are not locked while they are in use.
 _SCRATCH_GRACE = 3600
 
 
@@ -42,6 +40,11 @@ class _Item:
     remove: Callable[[], None]
 
 
+def keep_with(store: Store, image: Image, blobs: Iterable[Descriptor]) -> None:
+    """Have `prune` spare these too for as long as `image` is a built one, so that it stays up to date."""
+    store.write_note(_kept_key(image), image.config, {"kept": sorted({blob.digest for blob in blobs})})
+
+
 def prune(older_than: timedelta | None = None, max_size: int | None = None, dry_run: bool = False) -> Pruned:
     """Remove what was last used before `older_than`, then the least recently used down to `max_size` bytes.
 
@@ -55,29 +58,44 @@ def prune(older_than: timedelta | None = None, max_size: int | None = None, dry_
         else:
             cutoff = float("inf") if max_size is None else float("-inf")
         images = _tagged(store)
-        built = {name for name in images if _BUILT.fullmatch(name)}
+        needed = _needed(store, [image for name, image in images.items() if is_image_tag(name)])
         stored, scratch = [*_blobs(store), *_children("downloads")], list(_children("tmp"))
         total = _size([*stored, *scratch])
 
         # Manifests and configs are tiny, and go only with their tag.
         documents = {blob.digest for image in images.values() for blob in (image.manifest, image.config)}
-        spared = documents | _digests(images[name] for name in built)
-        doomed = [item for item in scratch if item.used < now - _SCRATCH_GRACE]
+        spared = documents | needed
+        doomed = [item for item in scratch if _is_abandoned(item, now)]
         excess = 0 if max_size is None else total - _size(doomed) - max_size
         doomed += _least_used([item for item in stored if item.name not in spared], cutoff, excess)
 
         gone = {item.name for item in doomed}
-        kept = built | {
+        kept = {
             name
             for name, image in images.items()
-            if store.last_used(image.manifest.digest) >= cutoff and gone.isdisjoint(_digests([image]))
+            if image.manifest.digest in needed
+            or (store.last_used(image.manifest.digest) >= cutoff and gone.isdisjoint(_digests([image])))
         }
-        documents -= _digests(images[name] for name in kept)
+        documents -= needed | _digests(images[name] for name in kept)
         doomed += [item for item in stored if item.name in documents]
         tags = sorted(store.tags().keys() - kept)
         if not dry_run:
             _remove(store, tags, doomed)
     return Pruned(_size(doomed), total - _size(doomed), len(doomed), tuple(tags))
+
+
+def _kept_key(image: Image) -> str:
+    return f"kept with {image.id}"
+
+
+def _needed(store: Store, built: list[Image]) -> set[str]:
+    notes = filter(None, (store.read_note(_kept_key(image)) for image in built))
+    return _digests(built) | {digest for note in notes for digest in note["kept"]}
+
+
+def _is_abandoned(scratch: _Item, now: float) -> bool:
+    path = Path(scratch.name)
+    return not is_locked(path) if path.name.startswith(LOCKED_PREFIX) else scratch.used < now - _SCRATCH_GRACE
 
 
 def _least_used(items: list[_Item], cutoff: float, excess: int) -> Iterator[_Item]:
@@ -102,6 +120,7 @@ def _remove(store: Store, tags: list[str], items: list[_Item]) -> None:
     for name in tags:
         store.untag(name)
     store.drop_stale_notes()
+    remove_abandoned_secrets()
 
 
 def _tagged(store: Store) -> dict[str, Image]:
@@ -140,12 +159,6 @@ def _measure(path: Path) -> tuple[int, float]:
 def _delete(path: Path) -> None:
     if path.is_symlink() or not path.is_dir():
         path.unlink(missing_ok=True)
-        return
-    # A download in flight locks its folder.
-    with suppress(FileNotFoundError, BlockingIOError):
-        folder = os.open(path, os.O_RDONLY)
-        try:
-            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            shutil.rmtree(path, ignore_errors=True)
-        finally:
-            os.close(folder)
+    else:
+        # A download in flight locks its folder too.
+        remove_unless_locked(path)

@@ -26,22 +26,25 @@ def disk_full(path: Path) -> SurroundingsError:
     return SurroundingsError(f"the disk that holds {path} is full", _REMEDY)
 
 
-def cache_in_use() -> AbstractContextManager[None]:
-    """Keep `prune` away. Any number of processes may hold this, and one process may nest it."""
+def cache_in_use() -> AbstractContextManager[int]:
+    """Keep `prune` away. Any number of processes may hold this, and one process may nest it.
+
+    The value is the lock's file descriptor, which a child process can inherit.
+    """
     return _locked(fcntl.LOCK_SH, "Waiting for `imgbuild prune` to finish ...")
 
 
-def cache_to_itself() -> AbstractContextManager[None]:
+def cache_to_itself() -> AbstractContextManager[int]:
     """Wait until nothing holds `cache_in_use`, and keep it so."""
     return _locked(fcntl.LOCK_EX, "Waiting for the imgbuild commands that are using the cache ...")
 
 
 @contextmanager
-def _locked(kind: int, waiting: str) -> Iterator[None]:
+def _locked(kind: int, waiting: str) -> Iterator[int]:
     with (cache_dir() / "use.lock").open("a+b") as guard:
         try:
             fcntl.flock(guard, kind | fcntl.LOCK_NB)
         except BlockingIOError:
             progress.say(waiting)
             fcntl.flock(guard, kind)
-        yield
+        yield guard.fileno()

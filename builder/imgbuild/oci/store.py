@@ -17,6 +17,7 @@ from imgbuild.oci import model
 from imgbuild.oci.blobs import Blobs
 from imgbuild.oci.index import LAYOUT_MARKER, MALFORMED, checked_descriptor, read_index, write_index
 from imgbuild.oci.model import Descriptor, Image, Json, Layer, canonical_json
+from imgbuild.oci.sealed import read_sealed, sealed
 from imgbuild.paths import cache_dir
 
 
@@ -62,15 +63,14 @@ class Store(Blobs):
 
     def write_note(self, key: str, blob: Descriptor, facts: Json) -> None:
         """Keep facts about a blob for as long as the blob is kept."""
-        note = {**facts, **blob.to_json()}
-        self._ensure(self._note(key), canonical_json({**note, "check": _checksum(note)}))
+        self._ensure(self._note(key), sealed({**facts, **blob.to_json()}))
 
     def read_note(self, key: str) -> Json | None:
-        return _parse_note(self._note(key))
+        return read_sealed(self._note(key))
 
     def drop_stale_notes(self) -> None:
         for path in (self.root / "layers").iterdir():
-            note = _parse_note(path)
+            note = read_sealed(path)
             if note is None or not self.path(note["digest"]).exists():
                 path.unlink(missing_ok=True)
 
@@ -115,11 +115,14 @@ class Store(Blobs):
 
     def get(self, name: str) -> Image | None:
         """The image tagged `name`, if all of it is here and whole."""
-        if manifest := self.tags().get(name):
-            with suppress(SurroundingsError):
-                image = self.read_image(manifest)
-                if all(self.has(blob) for blob in image.blobs):
-                    return image
+        manifest = self.tags().get(name)
+        return self.whole_image(manifest) if manifest else None
+
+    def whole_image(self, manifest: Descriptor) -> Image | None:
+        with suppress(SurroundingsError):
+            image = self.read_image(manifest)
+            if all(self.has(blob) for blob in image.blobs):
+                return image
         return None
 
     def verify(self, image: Image) -> bool:
@@ -147,16 +150,3 @@ class Store(Blobs):
 
     def _note(self, key: str) -> Path:
         return self.root / "layers" / hashlib.sha256(key.encode()).hexdigest()
-
-
-def _checksum(note: Json) -> str:
-    """A wrong diff ID would spoil every image that is put together from the note."""
-    return hashlib.sha256(canonical_json(note)).hexdigest()[:16]
-
-
-def _parse_note(path: Path) -> Json | None:
-    try:
-        note: Json = json.loads(path.read_bytes())
-        return note if note.pop("check") == _checksum(note) else None
-    except (FileNotFoundError, *MALFORMED):
-        return None

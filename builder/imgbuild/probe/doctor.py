@@ -8,11 +8,11 @@ from pathlib import Path
 
 from imgbuild import progress
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.files import scratch_dir
 from imgbuild.probe.answers import read_answer, requiring_gpu
 from imgbuild.probe.archive import TOO_OLD, program
 from imgbuild.probe.host import host_checks
 from imgbuild.probe.model import Report
+from imgbuild.scratch import scratch_dir
 
 
 def check_environment(python: str | None = None, *, require_gpu: bool = False) -> Report:

@@ -1,6 +1,7 @@
 """Runs the checks in a container. The program is always the host's copy: an image's could say anything."""
 
 import io
+import re
 import tarfile
 from collections.abc import Sequence
 from datetime import UTC, datetime
@@ -9,28 +10,33 @@ from typing import Any
 from imgbuild import progress
 from imgbuild.engine.model import Engine, ImageInfo, Outcome, Run
 from imgbuild.errors import BadInput, Refused
-from imgbuild.files import scratch_dir
 from imgbuild.probe.answers import LOADER_ERROR, read_answer, requiring_gpu
 from imgbuild.probe.archive import PYTHON, TOO_OLD, probe_version, program
 from imgbuild.probe.imgbuild_check.inventory import STACK_FILE
 from imgbuild.probe.interpreter import add_interpreter
 from imgbuild.probe.model import Receipt, Report
 from imgbuild.probe.receipts import store_receipt
+from imgbuild.scratch import scratch_dir
 
 _FOLDER = ".imgbuild-probe"
 _PROGRAM = f"/{_FOLDER}/imgbuild-check"
+# What runc and crun say of a program whose dynamic loader the image lacks.
+_NO_LOADER = re.compile(r"^exec \S+: no such file or directory|missing dynamic library\?", re.MULTILINE)
 _TIME_LIMIT = 3600
 """For the whole run; each check has a much shorter limit of its own."""
 
 
-def probe_image(engine: Engine, reference: str, *, require_gpu: bool = False) -> Receipt:
-    """Check an image that imgbuild made against its own record of its stack, and store the receipt."""
-    image = _inspect(engine, reference)
-    with progress.step(f"Probing {reference}"):
+def probe_image(engine: Engine, reference: str, *, require_gpu: bool = False, name: str = "") -> Receipt:
+    """Check an image that imgbuild made against its own record of its stack, and store the receipt.
+
+    `name` is what to call it, where `reference` is an ID or a temporary tag.
+    """
+    image, name = _inspect(engine, reference), name or reference
+    with progress.step(f"Probing {name}"):
         outcome = _run(engine, image, [PYTHON, _PROGRAM, "--stack", STACK_FILE])
     if _found_no_python(outcome):
         raise Refused(
-            f"{PYTHON} does not start in {reference}: {outcome.stderr.strip()[-500:]}",
+            f"{PYTHON} does not start in {name}: {outcome.stderr.strip()[-500:]}",
             "Use `imgbuild audit` for an image that imgbuild did not build.",
         )
     bound = {"image_id": image.id, "probe_version": probe_version(), "created": datetime.now(UTC)}
@@ -53,7 +59,7 @@ def audit_image(engine: Engine, reference: str, *, require_gpu: bool = False) ->
             outcome = _run(engine, image, ["-E", "-s", _PROGRAM, "--audit", "--guest"], bring_python=True)
     if _found_no_python(outcome):
         raise Refused(
-            f"no Python starts in {reference}: {outcome.stderr.strip()[-500:]}",
+            f"{reference} lacks a glibc that Python can start on: {outcome.stderr.strip()[-500:]}",
             "NVIDIA's libraries need glibc 2.17 or newer, as does the probe. Use a base such as Debian.",
         )
     answer = _answer(outcome)
@@ -64,7 +70,8 @@ def audit_image(engine: Engine, reference: str, *, require_gpu: bool = False) ->
 
 def _found_no_python(outcome: Outcome) -> bool:
     """One that is there but lacks a library is a fault of the image, and gets a failed check."""
-    return outcome.status in (126, 127, TOO_OLD) and not LOADER_ERROR.search(outcome.stderr)
+    not_run = outcome.status in (126, 127, TOO_OLD) or _NO_LOADER.search(outcome.stderr) is not None
+    return not_run and not LOADER_ERROR.search(outcome.stderr)
 
 
 def _inspect(engine: Engine, reference: str) -> ImageInfo:

@@ -2,9 +2,11 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import Literal
 
 from imgbuild.engine.model import Engine
 from imgbuild.errors import BadInput, ImgbuildError, Refused, SurroundingsError
+from imgbuild.layers.joining import is_known_to_be_split, joined_image
 from imgbuild.oci import model
 from imgbuild.oci.model import Descriptor, Image
 from imgbuild.oci.store import Store
@@ -27,6 +29,8 @@ class Candidate:
     top: Manifest
     """What the tags will name: the one platform's manifest, or an index."""
     platforms: tuple[Evidence, ...]
+    source: Literal["built", "staged", "named"]
+    """Built on this machine, the last that was staged, or named by its digest."""
     unsent: tuple[Manifest, ...] = ()
     """The manifests, if the image comes from this machine."""
     rival: str | None = None
@@ -42,7 +46,7 @@ def find_candidate(
 ) -> Candidate:
     """The one under `digest`, else the one built here, else the one staged."""
     if digest:
-        return _from_registry(spec, repository, repository.require_manifest(digest))
+        return _from_registry(spec, repository, repository.require_manifest(digest), "named")
     built = {platform: _built(spec, store, find_engine, platform) for platform in spec.platforms}
     images = [image for image in built.values() if image]
     staged = repository.get_manifest(candidate_tag(spec.name))
@@ -53,7 +57,7 @@ def find_candidate(
             candidate, rival=staged.digest if staged and staged not in (candidate.top, released) else None
         )
     if staged:
-        candidate = _from_registry(spec, repository, staged)
+        candidate = _from_registry(spec, repository, staged, "staged")
         if _ids(images) <= _ids([item.image for item in candidate.platforms]):
             say(f"{spec.name} is not built here, so this is its staged candidate, {staged.digest[:19]}")
             return candidate
@@ -77,9 +81,13 @@ def _built(spec: Spec, store: Store, find_engine: FindEngine, platform: str) -> 
         raise _NoEngine("there is no engine")
 
     try:
-        return build.built_image(spec, engine, platform)
-    except (build.NotBuilt, _NoEngine):
-        return None
+        return joined_image(store, build.built_image(spec, engine, platform))
+    except build.NotBuilt as error:
+        if error.namesake:
+            say(error.message)
+    except _NoEngine:
+        pass
+    return None
 
 
 def _from_store(
@@ -91,6 +99,7 @@ def _from_store(
     top, unsent, sent_as = manifests[-1], tuple(manifests), images
 
     # The same image may have gone up with its layers compressed otherwise. Receipts hang on that digest.
+    twins: list[Image] = []
     for manifest in filter(None, pushed):
         if manifest.digest == top.digest:
             break
@@ -98,16 +107,24 @@ def _from_store(
             theirs = [remote.image for remote in read_images(repository, manifest)]
         except ImgbuildError:
             continue  # a broken release must not block the one that replaces it
-        if _ids(theirs) == _ids(images) and not missing_blobs(repository, _blobs(theirs)):
+        if _ids(theirs) != _ids(images):
+            continue
+        if any(is_known_to_be_split(store, layer) for image in theirs for layer in image.layers):
+            twins += theirs
+        elif not missing_blobs(repository, _blobs(theirs)):
             top, unsent, sent_as = manifest, (), theirs
             break
 
     documents = {image.id: evidence.local_evidence(store, image).documents for image in images}
-    platforms = [replace(_gather(repository, image), documents=documents[image.id]) for image in sent_as]
-    return Candidate(top, tuple(platforms), unsent)
+    platforms = [
+        replace(_gather(repository, image, twins), documents=documents[image.id]) for image in sent_as
+    ]
+    return Candidate(top, tuple(platforms), "built", unsent)
 
 
-def _from_registry(spec: Spec, repository: Repository, top: Manifest) -> Candidate:
+def _from_registry(
+    spec: Spec, repository: Repository, top: Manifest, source: Literal["staged", "named"]
+) -> Candidate:
     images = [remote.image for remote in read_images(repository, top)]
     platforms = tuple(_gather(repository, image) for image in images)
     lacking = set(spec.platforms) - {image.platform for image in images}
@@ -121,16 +138,18 @@ def _from_registry(spec: Spec, repository: Repository, top: Manifest) -> Candida
     elif missing_blobs(repository, _blobs(images)):
         fault = "has lost layers"
     else:
-        return Candidate(top, platforms)
+        return Candidate(top, platforms, source)
     raise Refused(
         f"cannot release {repository.reference.with_digest(top.digest)} as {spec.name}: it {fault}",
         f"Run `imgbuild publish {spec.name} --stage` where the image was built.",
     )
 
 
-def _gather(repository: Repository, image: Image) -> Evidence:
-    remote = evidence.remote_evidence(repository, image)
-    return replace(remote, receipts=remote.receipts + evidence.stored_receipts(image))
+def _gather(repository: Repository, image: Image, twins: Sequence[Image] = ()) -> Evidence:
+    """Receipts are bound to an image's ID, so those that `twins` has under another manifest count too."""
+    own, *others = (evidence.remote_evidence(repository, it) for it in (image, *twins) if it.id == image.id)
+    receipts = tuple(receipt for each in (own, *others) for receipt in each.receipts)
+    return replace(own, receipts=receipts + evidence.stored_receipts(image))
 
 
 def _index_entry(image: Image) -> model.Json:

@@ -13,7 +13,7 @@ from imgbuild.errors import BadInput, Refused
 from imgbuild.files import write_atomic
 from imgbuild.lock.model import Lock, Stack
 from imgbuild.oci import read_files
-from imgbuild.oci.model import Image, canonical_json
+from imgbuild.oci.model import Image, canonical_json, digest_of
 from imgbuild.oci.store import Store
 from imgbuild.paths import cache_dir
 from imgbuild.probe import Receipt
@@ -97,14 +97,19 @@ def receipt_artifact(receipt: Receipt, *, waived: bool = False) -> Artifact:
 
 
 def local_evidence(store: Store, image: Image) -> Evidence:
-    """The documents are read from the image once, and kept under its ID."""
+    """The documents are read from the image once, and kept under its ID with a note of their digests."""
     folder = cache_dir("attachments", image.id.partition(":")[2])
-    if not all((folder / filename).exists() for filename in _FILENAMES.values()):
-        for media_type, data in _read_documents(store, image).items():
-            write_atomic(folder / _FILENAMES[media_type], data)
-    documents = {
-        kind: Artifact(kind, name, (folder / name).read_bytes()) for kind, name in _FILENAMES.items()
-    }
+    key = f"attachments of {image.id}"
+    paths = {kind: folder / name for kind, name in _FILENAMES.items()}
+    contents = {kind: path.read_bytes() for kind, path in paths.items() if path.is_file()}
+    if (store.read_note(key) or {}).get("digests") != {kind: digest_of(it) for kind, it in contents.items()}:
+        contents = _read_documents(store, image)
+        for kind, data in contents.items():
+            write_atomic(paths[kind], data)
+        store.write_note(
+            key, image.config, {"digests": {kind: digest_of(it) for kind, it in contents.items()}}
+        )
+    documents = {kind: Artifact(kind, name, contents[kind]) for kind, name in _FILENAMES.items()}
     return Evidence(image, documents, stored_receipts(image))
 
 

@@ -1,8 +1,10 @@
 """Brings a published image into an engine, always by digest."""
 
+from contextlib import ExitStack
+
 from imgbuild import probe
 from imgbuild.engine.model import Engine
-from imgbuild.errors import SurroundingsError
+from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.oci.model import Image
 from imgbuild.probe import Receipt
 from imgbuild.progress import say, step, warn
@@ -21,13 +23,29 @@ def pull_release(verdict: Verdict, engine: Engine) -> None:
     say(f"Pulled {reference} into {engine.describe()}")
 
 
-def probe_reference(ref: Reference | str, engine: Engine, require_gpu: bool = False) -> Receipt:
-    """Probe a staged or released image and attach the receipt, be it a pass or a failure."""
+def probe_reference(
+    ref: Reference | str,
+    engine: Engine,
+    require_gpu: bool = False,
+    *,
+    platform: str | None = None,
+    remove: bool = False,
+) -> Receipt:
+    """Probe a staged or released image and attach the receipt, be it a pass or a failure.
+
+    With `remove`, the engine does not keep the image, unless it had it before.
+    """
     reference = find_reference(ref) if isinstance(ref, str) else ref
     with Repository(reference) as repository:
-        image = choose_image(find_images(repository, reference)[1], own_platform())
-    receipt = probe.probe_image(engine, _pull(reference, image, engine), require_gpu=require_gpu)
+        image = choose_image(find_images(repository, reference)[1], platform or own_platform())
+    if platform and not f"{platform}/".startswith(f"{image.platform}/"):
+        raise BadInput(f"{reference} has no image for {platform}", "`imgbuild verify` lists its platforms.")
     pinned = reference.with_digest(image.manifest.digest)
+    with ExitStack() as stack:
+        if remove and not (engine.inspect(image.id) or engine.inspect(image.manifest.digest)):
+            stack.callback(engine.remove, str(pinned))
+        handle = _pull(reference, image, engine)
+        receipt = probe.probe_image(engine, handle, require_gpu=require_gpu, name=str(pinned))
     if receipt.lacked_gpu:
         # A runner that has lost its GPU says nothing about the image.
         warn(f"no GPU check ran, so no receipt was attached to {pinned}")

@@ -4,18 +4,20 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from imgbuild.errors import BadInput, Refused, SurroundingsError
-from imgbuild.lock import read_lock
 from imgbuild.oci import cache_in_use
 from imgbuild.oci.model import Descriptor, Json
 from imgbuild.oci.store import Store
 from imgbuild.progress import warn
 from imgbuild.publish import names
 from imgbuild.publish.candidates import Candidate, FindEngine, find_candidate
+from imgbuild.publish.currency import require_current
 from imgbuild.publish.evidence import Evidence, receipt_artifact, remote_evidence
 from imgbuild.publish.gate import Proof
 from imgbuild.publish.signing import Signer
 from imgbuild.registry import Artifact, Reference, Repository, attach, missing_blobs, upload_blobs
+from imgbuild.registry.planning import open_to_plan
 from imgbuild.solve import gpu_architecture
+from imgbuild.spec.loading import one_for_each_name
 from imgbuild.spec.model import Spec
 
 
@@ -65,10 +67,11 @@ def publish_specs(
     specs: Sequence[Spec], to: Reference, options: Options, find_engine: FindEngine
 ) -> list[Publication]:
     """Nothing is sent unless the gate admits every one of them."""
+    specs = one_for_each_name(specs)
     if options.candidate and len(specs) > 1:
         raise BadInput("--candidate names one image", "Name the one spec that it was built from.")
     store = Store()
-    with cache_in_use(), Repository(to, push=True) as repository:
+    with cache_in_use(), open_to_plan(to) if options.dry_run else Repository(to, push=True) as repository:
         planned, refusals = [], []
         for spec in specs:
             candidate = find_candidate(spec, repository, store, find_engine, options.candidate)
@@ -89,6 +92,7 @@ def publish_specs(
 
 
 def _plan(spec: Spec, candidate: Candidate, repository: Repository, options: Options) -> Publication:
+    require_current(spec, candidate, repository, stage=options.stage)
     proofs = [_admit(spec, item, options) for item in candidate.platforms]
     first, digest = candidate.platforms[0], candidate.top.digest
     assert first.summary and first.stack
@@ -97,8 +101,6 @@ def _plan(spec: Spec, candidate: Candidate, repository: Repository, options: Opt
             f"{spec.name} is a devel image, and NVIDIA's terms do not list nvcc as redistributable. "
             "Read docs/licensing.md before you make it public."
         )
-    if spec.lock_path.exists() and read_lock(spec.lock_path) != first.lock:
-        warn(f"this image of {spec.name} was built from another lock than {spec.lock_path.name} holds now")
 
     versions = {"cuda": first.summary.cuda, "cudnn": first.summary.cudnn, "py": first.summary.python}
     immutable = names.immutable_tag(spec.name, versions | names.frameworks(first.stack), digest)
@@ -127,7 +129,8 @@ def _admit(spec: Spec, item: Evidence, options: Options) -> Proof:
     if proof.failures:
         remedy = "Nothing waives a failed check. Mend its cause, then probe again on the same kind of host."
     elif proof.objection(waive_gpu=True):
-        remedy = f"Run `imgbuild probe {spec.name}`. Each new build needs receipts of its own."
+        option = f" --platform {item.image.platform}" if len(spec.platforms) > 1 else ""
+        remedy = f"Run `imgbuild probe {spec.name}{option}`. Each new build needs receipts of its own."
     else:
         remedy = (
             "Probe it on such a GPU, or `publish --stage` it and run `imgbuild probe REF` there.\n"

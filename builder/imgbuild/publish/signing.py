@@ -13,16 +13,22 @@ from functools import cache
 from pathlib import Path
 
 from imgbuild.errors import BadInput, ImgbuildError, SurroundingsError
-from imgbuild.files import scratch_dir
 from imgbuild.paths import cache_dir
 from imgbuild.progress import step
-from imgbuild.registry import Repository, tool_environment
+from imgbuild.registry import Manifest, Repository, tool_environment
+from imgbuild.registry.repository import MOVING_TAGS
+from imgbuild.scratch import secret_dir
 
 _ask = cache(getpass.getpass)
 _CONDA_SPEC = "cosign>=3.0.4,<4"
 _LEGACY_FLAGS = ("--new-bundle-format", "--use-signing-config")
 """Turned off where cosign has them. Its tag format is the one that cosign 2, cosign 3 and Podman all read."""
-_REJECTIONS = ("no signatures found", "no matching signatures", "no matching attestations")
+_REJECTIONS = (
+    "no signatures found",
+    "no matching signatures",
+    "no matching attestations",
+    "no valid bundles",
+)
 
 
 @dataclass(frozen=True)
@@ -41,21 +47,25 @@ class Signer:
         ]
         if unsigned:
             self._sign(repository, unsigned)
+        if lacking := [digest for digest in unsigned if not _signatures(repository, digest)]:
+            raise SurroundingsError(
+                f"cosign wrote no {_signature_tag(lacking[0])} tag, which Podman and cosign 2 need",
+                f"No tag has moved. Put a cosign on PATH that can still write that format ({_CONDA_SPEC}), "
+                "or none, so that imgbuild installs one.",
+            )
         for note in filter(None, (self._note(repository, digest) for digest in unsigned)):
             note.touch()
 
     def _note(self, repository: Repository, digest: str) -> Path | None:
         """Stands for this key file and the signatures that `digest` has now. A KMS key may have rotated."""
-        signatures = repository.get_manifest(f"{digest.replace(':', '-')}.sig")
+        signatures = _signatures(repository, digest)
         if signatures is None or not Path(self.key).is_file():
             return None
         files = [Path(file).read_bytes() for file in (self.key, self.certificate) if file]
         return cache_dir("signed") / hashlib.sha256(b"\0".join([*files, signatures.data])).hexdigest()
 
     def _sign(self, repository: Repository, digests: Sequence[str]) -> None:
-        offered = subprocess.run([find_cosign(), "sign", "--help"], capture_output=True, text=True).stdout
-        options = [f"--key={self.key}", "--tlog-upload=false", "--yes"]
-        options += [f"{flag}=false" for flag in _LEGACY_FLAGS if flag in offered]
+        options = [f"--key={self.key}", "--tlog-upload=false", "--yes", *_tag_format(find_cosign(), "sign")]
         options += [f"--certificate={self.certificate}"] if self.certificate else []
         password = _password(self.key)
         with step("Signing"):
@@ -90,6 +100,9 @@ class Trust:
             options = [f"--certificate-identity={self.identity}", f"--certificate-oidc-issuer={self.issuer}"]
         if self.ca:
             options += [f"--certificate-chain={self.ca}", "--insecure-ignore-tlog", "--insecure-ignore-sct"]
+        # cosign picks one format for all, and would take bundles if the first digest had any.
+        if self.ca or _signatures(repository, digests[0]):
+            options += _tag_format(find_cosign(), "verify")
         result = _run(repository, "verify", options, digests)
         if result.returncode and not any(words in result.stderr for words in _REJECTIONS):
             raise _failure(result, "check the signatures", "Check that --key is the public key.")
@@ -142,12 +155,31 @@ def find_cosign() -> str:
     return shutil.which("cosign") or str(conda_environment("cosign", [_CONDA_SPEC]) / "bin" / "cosign")
 
 
+@cache
+def _tag_format(cosign: str, verb: str) -> list[str]:
+    """The options that select the tag format. Each is tried, since cosign 3.1 hides them from its help."""
+    options = (f"{flag}=false" for flag in _LEGACY_FLAGS)
+    return [
+        it
+        for it in options
+        if not subprocess.run([cosign, verb, it, "--help"], capture_output=True).returncode
+    ]
+
+
+def _signature_tag(digest: str) -> str:
+    return f"{digest.replace(':', '-')}.sig"
+
+
+def _signatures(repository: Repository, digest: str) -> Manifest | None:
+    return repository.get_manifest(_signature_tag(digest))
+
+
 def _run(
     repository: Repository, verb: str, options: list[str], digests: Sequence[str], password: str = ""
 ) -> "subprocess.CompletedProcess[str]":
     plain = ["--allow-http-registry"] if repository.session.scheme == "http" else []
     references = [str(repository.reference.with_digest(digest)) for digest in digests]
-    with scratch_dir() as folder:
+    with secret_dir() as folder:
         return subprocess.run(
             [find_cosign(), verb, *options, *plain, *references],
             env={**os.environ, **tool_environment(repository.reference, folder), "COSIGN_PASSWORD": password},
@@ -163,4 +195,6 @@ def _failure(result: "subprocess.CompletedProcess[str]", doing: str, key_remedy:
     message = f"cosign could not {doing}: {cause or f'exit status {result.returncode}'}"
     if re.search(r"(reading|loading|public) key|getting signer", cause):
         return BadInput(message, key_remedy)
+    if re.search("immutab|TAG_INVALID", cause):
+        return SurroundingsError(message, MOVING_TAGS)
     return SurroundingsError(message, "Run the command again when the registry is back.")

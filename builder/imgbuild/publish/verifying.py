@@ -1,10 +1,10 @@
-"""Judges a published image by its manifest and its attachments. No layer is read."""
+"""Judges a published image by its manifest and its attachments. No layer is downloaded."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
 from imgbuild.errors import SurroundingsError
-from imgbuild.oci.model import Image, Json
+from imgbuild.oci.model import Descriptor, Image, Json
 from imgbuild.progress import format_size
 from imgbuild.publish.evidence import Evidence, remote_evidence
 from imgbuild.publish.findings import Finding
@@ -12,7 +12,7 @@ from imgbuild.publish.fit import Host, check_fit, gpu_code
 from imgbuild.publish.gate import Proof
 from imgbuild.publish.names import candidate_tag, frameworks
 from imgbuild.publish.signing import Trust
-from imgbuild.registry import Manifest, Reference, Repository, read_images
+from imgbuild.registry import Manifest, Reference, Repository, missing_blobs, read_images
 
 
 @dataclass(frozen=True)
@@ -89,9 +89,11 @@ def verify_reference(
             return signed
 
         evidence = remote_evidence(repository, image, trusted if trust else None)
+        lost = missing_blobs(repository, (layer.blob for layer in image.layers))
     checks = [_check_signatures(top.digest in signed, evidence, trust)]
     if checks[0].status != "failed":
         checks += _check_receipts(evidence, require_gpu)
+    checks.append(_check_layers(image, lost))
     if evidence.summary and evidence.stack:
         checks += check_fit(evidence, host)
     pinned = Reference(reference.registry, reference.repository, reference.tag, top.digest)
@@ -128,6 +130,13 @@ def _check_signatures(signed: bool, evidence: Evidence, trust: Trust | None) -> 
             "signature", "warning", f"{summary}; {evidence.untrusted} unsigned attachments were ignored"
         )
     return Finding("signature", "passed", summary)
+
+
+def _check_layers(image: Image, lost: Sequence[Descriptor]) -> Finding:
+    if not lost:
+        return Finding("layers", "passed", f"the registry has all {len(image.layers)} layers")
+    summary = f"the registry has lost {len(lost)} of {len(image.layers)} layers, such as {lost[0].digest}"
+    return Finding("layers", "failed", summary, "Run `imgbuild publish` again where the image was built.")
 
 
 def _check_receipts(evidence: Evidence, require_gpu: bool) -> Iterator[Finding]:

@@ -10,7 +10,7 @@ from imgbuild.oci import model
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import Store
 from imgbuild.progress import Advance, step
-from imgbuild.registry.manifests import read_images
+from imgbuild.registry.manifests import list_platforms, read_images
 from imgbuild.registry.reference import Reference
 from imgbuild.registry.repository import CHUNK, Manifest, Repository
 from imgbuild.registry.uploads import remember_home, upload_blobs
@@ -23,7 +23,19 @@ def resolve_digest(reference: Reference | str) -> str:
     """The digest of the manifest or index that `reference` names now."""
     reference = _parsed(reference)
     with Repository(reference) as repository:
-        return repository.require_manifest(reference.target).digest
+        return repository.find_digest(reference.target)
+
+
+def offered_platforms(reference: Reference, store: Store) -> list[str]:
+    """The platforms under a reference with a digest. They never change, so the registry is asked once."""
+    key = f"platforms of {reference.digest}"
+    if note := store.read_note(key):
+        return list(note["platforms"])
+    with Repository(reference) as repository:
+        top = repository.require_manifest(reference.target)
+        platforms = list_platforms(repository, top)
+    store.write_note(key, store.put(top.media_type, [top.data]), {"platforms": platforms})
+    return platforms
 
 
 def pull_image(reference: Reference | str, platform: str, store: Store) -> Image:

@@ -53,6 +53,16 @@ def read_images(repository: Repository, top: Manifest, platform: str | None = No
     )
 
 
+def list_platforms(repository: Repository, top: Manifest) -> list[str]:
+    """Without their variants. Of an index, no image is read."""
+    if top.media_type not in INDEX_TYPES:
+        return [remote.image.platform for remote in read_images(repository, top)]
+    try:
+        return ["/".join(_platform(entry).split("/")[:2]) for entry in top.content["manifests"] or ()]
+    except (KeyError, TypeError, AttributeError):
+        raise repository.damaged(f"{top.digest} is not a well-formed index") from None
+
+
 def _platform(entry: Json) -> str:
     platform = entry.get("platform") or {"os": "unknown"}
     return "/".join(filter(None, (platform.get(key) for key in ("os", "architecture", "variant"))))

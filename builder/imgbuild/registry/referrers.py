@@ -15,6 +15,7 @@ from imgbuild.oci.model import Descriptor, Json, digest_of
 from imgbuild.paths import cache_dir
 from imgbuild.registry.manifests import read_descriptor
 from imgbuild.registry.repository import Manifest, Repository
+from imgbuild.registry.session import SentAway
 from imgbuild.registry.uploads import upload_blob
 
 _EMPTY = Descriptor("application/vnd.oci.empty.v1+json", digest_of(b"{}"), 2)
@@ -72,19 +73,21 @@ def attach(repository: Repository, subject: Descriptor, artifacts: Sequence[Arti
     listed = {referrer.digest for _, referrer in list_referrers(repository, subject)}
 
     def push(artifact: Artifact) -> Json | None:
-        """Returns the entry for the fallback tag, if it needs one."""
+        """Returns the artifact's entry in a list of referrers, unless it was there."""
         manifest = artifact.manifest(subject)
         if manifest.digest in listed and repository.get_manifest(manifest.digest):
             return None
         for blob, data in ((_EMPTY, b"{}"), (artifact.blob, artifact.data)):
             if not repository.has_blob(blob):
                 upload_blob(repository, blob, data)
-        if "OCI-Subject" in repository.put_manifest(manifest):
-            return None
+        repository.put_manifest(manifest)
         return {**manifest.descriptor.to_json(), "artifactType": artifact.media_type}
 
-    if entries := [entry for artifact in dict.fromkeys(artifacts) if (entry := push(artifact))]:
-        _extend_tag(repository, subject, entries)
+    if pushed := [entry for artifact in dict.fromkeys(artifacts) if (entry := push(artifact))]:
+        # Some registries answer with OCI-Subject and have no API, so only the listing tells.
+        listed = {entry["digest"] for entry in _listed_by_api(repository, subject)}
+        if lacking := [entry for entry in pushed if entry["digest"] not in listed]:
+            _extend_tag(repository, subject, lacking)
 
 
 def _extend_tag(repository: Repository, subject: Descriptor, entries: list[Json]) -> None:
@@ -106,6 +109,12 @@ def _extend_tag(repository: Repository, subject: Descriptor, entries: list[Json]
             wanted = {entry["digest"]: entry for entry in kept}
             repository.put_manifest(Manifest.of(model.INDEX, manifests=kept), _fallback_tag(subject))
             time.sleep(_SETTLE * max(time.monotonic() - started, 0.05))
+    if repository.find_digest(_fallback_tag(subject)) == subject.digest:
+        raise SurroundingsError(
+            f"{repository.reference} can list no attachments: it has no referrers API, and takes the tag "
+            f"{_fallback_tag(subject)} for the image itself",
+            "Publish to another registry.",
+        )
     raise SurroundingsError(
         f"other clients keep overwriting the attachments of {repository.reference}@{subject.digest}",
         "Run the command again when they have finished.",
@@ -124,7 +133,7 @@ def _listed_by_tag(repository: Repository, subject: Descriptor) -> list[Json]:
 def _listed_by_api(repository: Repository, subject: Descriptor) -> list[Json]:
     entries: list[Json] = []
     url: str | httpx.URL = f"{repository.path}/referrers/{subject.digest}"
-    while found := repository.get(url, {"Accept": model.INDEX}, absent=_NO_API):
+    while found := _ask_api(repository, url):
         response, data = found
         page = [entry for entry in _entries(repository, data) if entry not in entries]
         entries += page
@@ -132,6 +141,16 @@ def _listed_by_api(repository: Repository, subject: Descriptor) -> list[Json]:
             break
         url = response.url.join(response.links["next"]["url"])
     return entries
+
+
+def _ask_api(repository: Repository, url: str | httpx.URL) -> tuple[httpx.Response, bytes] | None:
+    """GHCR, which has no API, has redirected this request to a rate-limited page on github.com."""
+    if not repository.sends_referrers_away:
+        try:
+            return repository.get(url, {"Accept": model.INDEX}, absent=_NO_API, stay=True)
+        except SentAway:
+            repository.sends_referrers_away = True
+    return None
 
 
 def _entries(repository: Repository, index: bytes) -> list[Json]:

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import re
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -24,6 +25,11 @@ R = TypeVar("R")
 INDEX_TYPES = (model.INDEX, "application/vnd.docker.distribution.manifest.list.v2+json")
 IMAGE_TYPES = (model.MANIFEST, "application/vnd.docker.distribution.manifest.v2+json")
 CHUNK = 1 << 20
+MOVING_TAGS = (
+    "Exempt the tags that imgbuild moves from the repository's rule for immutable tags: "
+    "each image's NAME, _candidate-* and sha256-*. Then run the command again."
+)
+_ACCEPT = {"Accept": ", ".join(INDEX_TYPES + IMAGE_TYPES)}
 _MAX_DOCUMENT = 32 << 20
 _PARALLEL = 4
 _GRACE = 0.5
@@ -59,6 +65,8 @@ class Repository:
         self.reference = Reference(reference.registry, reference.repository)
         self.session = Session(self.reference, "pull,push" if push else "pull")
         self.path = f"/v2/{reference.repository}"
+        self.sends_referrers_away = False
+        """Whether a request for referrers was redirected to another host, which is then not asked again."""
 
     def __enter__(self) -> Self:
         return self
@@ -68,8 +76,7 @@ class Repository:
 
     def get_manifest(self, target: str) -> Manifest | None:
         """The manifest under a tag or a digest, if there is one."""
-        accept = {"Accept": ", ".join(INDEX_TYPES + IMAGE_TYPES)}
-        found = self.get(f"{self.path}/manifests/{target}", accept)
+        found = self.get(f"{self.path}/manifests/{target}", _ACCEPT)
         if found is None:
             return None
         response, data = found
@@ -90,18 +97,44 @@ class Repository:
             "Check the repository and the tag.",
         )
 
+    def find_digest(self, target: str) -> str:
+        """What a tag names. A HEAD request does not count against Docker Hub's limit on pulls."""
+
+        def attempt() -> str:
+            url = f"{self.path}/manifests/{target}"
+            with closing(self.session.send("HEAD", url, headers=_ACCEPT)) as response:
+                if response.status_code in (401, 403):
+                    raise self.session.failure(response, f"answer for {url}")
+                return str(response.headers.get("Docker-Content-Digest", "")) if response.is_success else ""
+
+        digest = self.session.retry(attempt)
+        # Only a GET says why else it failed, and the header is optional.
+        return digest if DIGEST.fullmatch(digest) else self.require_manifest(target).digest
+
     def put_manifest(self, manifest: Manifest, tag: str | None = None) -> httpx.Headers:
         target = tag or manifest.digest
 
         def attempt() -> httpx.Headers:
             url, headers = f"{self.path}/manifests/{target}", {"Content-Type": manifest.media_type}
             with closing(self.session.send("PUT", url, headers=headers, body=manifest.data)) as response:
-                if not response.is_success:
-                    raise self.session.failure(response, f"take the manifest {target}")
-                response.read()
-                return response.headers
+                if response.is_success:
+                    response.read()
+                    return response.headers
+                error = self.session.failure(response, f"take the manifest {target}")
+            if tag and self._is_fixed(tag, response.status_code, error.message):
+                raise SurroundingsError(
+                    f"{self.reference} seems to forbid moving the tag {tag}: {error.message}", MOVING_TAGS
+                )
+            raise error
 
         return self.session.retry(attempt)
+
+    def _is_fixed(self, tag: str, status: int, message: str) -> bool:
+        """Whether a tag is immutable. With no common code for that, a refusal to replace it counts."""
+        if "immutab" in message.lower():
+            return True
+        other_cause = re.search("BLOB_UNKNOWN|MANIFEST_(UNKNOWN|INVALID)", message)
+        return status in (400, 405, 409, 412) and not other_cause and self.get_manifest(tag) is not None
 
     def has_blob(self, blob: Descriptor) -> bool:
         def attempt() -> bool:
@@ -144,12 +177,17 @@ class Repository:
         return self.session.retry(attempt)
 
     def get(
-        self, url: str | httpx.URL, headers: Mapping[str, str], absent: tuple[int, ...] = (404,)
+        self,
+        url: str | httpx.URL,
+        headers: Mapping[str, str],
+        absent: tuple[int, ...] = (404,),
+        *,
+        stay: bool = False,
     ) -> tuple[httpx.Response, bytes] | None:
-        """A small document, or None if the status is one of `absent`."""
+        """A small document, or None if the status is one of `absent`. With `stay`, see `Session.send`."""
 
         def attempt() -> tuple[httpx.Response, bytes] | None:
-            with closing(self.session.send("GET", url, headers=headers)) as response:
+            with closing(self.session.send("GET", url, headers=headers, stay=stay)) as response:
                 if response.status_code not in (200, *absent):
                     raise self.session.failure(response, f"answer for {httpx.URL(url).path}")
                 data = bytearray()

@@ -30,12 +30,20 @@ class NoAnswer(SurroundingsError):
     """No registry answered at all. A 401, a 404 and a 429 are answers."""
 
 
+class RateLimited(SurroundingsError):
+    """The registry keeps answering 429."""
+
+
+class SentAway(Exception):
+    """The registry redirected to another host."""
+
+
 class Transient(Exception):
     """A fault that another attempt may not meet."""
 
-    def __init__(self, reason: str, pause: float = 0) -> None:
+    def __init__(self, reason: str, pause: float = 0, status: int = 0) -> None:
         super().__init__(reason)
-        self.pause = pause
+        self.pause, self.status = pause, status
 
 
 class Session:
@@ -68,14 +76,19 @@ class Session:
             try:
                 return attempt()
             except Transient as fault:
-                reason, asked = str(fault), fault.pause
+                reason, asked, limited = str(fault), fault.pause, fault.status == 429
             except httpx.RequestError as error:
-                reason, asked = str(error) or type(error).__name__, 0
+                reason, asked, limited = str(error) or type(error).__name__, 0, False
                 self._raise_if_lasting(error, reason)
                 if isinstance(error, httpx.TimeoutException):
                     pauses = itertools.islice(pauses, 2)  # each further try costs a whole timeout
             pause = next(pauses, None)
             if pause is None or asked > _LONGEST_PAUSE:
+                if limited:
+                    raise RateLimited(
+                        f"{self.registry} limits the rate of requests, and this host is over it ({reason})",
+                        f"Wait, or run `docker login {self.registry}`: a login usually has a higher limit.",
+                    )
                 raise (SurroundingsError if self._answered else NoAnswer)(
                     f"{self.registry} keeps failing: {reason}",
                     "Run the command again when the registry is back; finished transfers are kept.",
@@ -96,8 +109,12 @@ class Session:
         headers: Mapping[str, str] | None = None,
         body: Body = None,
         scopes: Scopes = (),
+        stay: bool = False,
     ) -> httpx.Response:
-        """One attempt, logged in, with redirects followed. The caller reads and closes the response."""
+        """One attempt, logged in, with redirects followed. The caller reads and closes the response.
+
+        With `stay`, a redirect to another host raises SentAway.
+        """
         logins = 0
         for _ in range(_MAX_REDIRECTS + _MAX_LOGINS):
             home = httpx.URL(f"{self.scheme}://{self.host}")
@@ -121,6 +138,8 @@ class Session:
             if response.has_redirect_location:
                 response.close()
                 target = url.join(response.headers["Location"])
+                if stay and target.netloc != home.netloc:
+                    raise SentAway
             elif response.status_code == 401 and at_home and logins < _MAX_LOGINS:
                 # Only the registry itself may say where the login goes.
                 response.close()
@@ -134,7 +153,7 @@ class Session:
         """The error for an answer that the caller did not expect."""
         detail = describe(response)
         if response.status_code in (401, 403):
-            return self._authoriser.refusal(detail)
+            return self._authoriser.refusal(detail, of_token=True)
         return SurroundingsError(
             f"{self.registry} would not {doing} ({detail})",
             "Check that this is an OCI registry, and that the repository exists and allows it.",
@@ -159,7 +178,9 @@ class Session:
         self._answered = True
         if response.status_code in (408, 429) or (response.is_server_error and response.status_code != 501):
             asked = response.headers.get("Retry-After", "")
-            raise Transient(describe(response), float(asked) if asked.isdecimal() else 0)
+            raise Transient(
+                describe(response), float(asked) if asked.isdecimal() else 0, response.status_code
+            )
         return response
 
     def _require_tls(self, url: httpx.URL) -> None:

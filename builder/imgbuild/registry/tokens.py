@@ -26,6 +26,10 @@ class LoginNeeded(SurroundingsError):
     """The registry refused, and no login is saved for it."""
 
 
+class OutOfScope(SurroundingsError):
+    """The token service took the login, and the registry then refused its token."""
+
+
 class Authoriser:
     def __init__(self, reference: Reference, send: Send) -> None:
         self._reference = reference
@@ -60,10 +64,11 @@ class Authoriser:
             self._challenge = {key.lower(): quoted or bare for key, quoted, bare in _PARAMETER.findall(offer)}
             self._tokens = {scopes: token for scopes, token in self._tokens.items() if token[0] != refused}
 
-    def refusal(self, detail: str) -> SurroundingsError:
+    def refusal(self, detail: str, *, of_token: bool = False) -> SurroundingsError:
         registry = self._reference.registry
         who = "the saved login" if self.login else "access without a login"
-        return (SurroundingsError if self.login else LoginNeeded)(
+        with_login = OutOfScope if of_token and self._scheme == "bearer" else SurroundingsError
+        return (with_login if self.login else LoginNeeded)(
             f"{registry} refused {who} for {self._reference.repository} ({detail})",
             f"Check the repository's name, and run `docker login {registry}` as someone with rights to it.",
         )

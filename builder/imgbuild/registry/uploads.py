@@ -1,7 +1,7 @@
 """Gets blobs into a repository: skipped if they are there, mounted if a neighbour has them, else sent."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import closing
+from contextlib import closing, nullcontext
 from pathlib import Path
 
 import httpx
@@ -12,6 +12,7 @@ from imgbuild.oci.model import Descriptor, digest_of_file
 from imgbuild.oci.store import Store
 from imgbuild.paths import cache_dir
 from imgbuild.progress import Advance, step
+from imgbuild.registry.pacing import Pacer
 from imgbuild.registry.reference import Reference
 from imgbuild.registry.repository import Repository
 from imgbuild.registry.session import Transient, describe
@@ -29,15 +30,20 @@ def upload_blobs(repository: Repository, store: Store, blobs: Iterable[Descripto
     missing = missing_blobs(repository, blobs)
     if not missing:
         return []
+    pacer = Pacer(repository.reference.registry)
     with step(f"Uploading to {repository.reference}", sum(blob.size for blob in missing)) as advance:
         sent = repository.in_parallel(
-            lambda blob: upload_blob(repository, blob, store.path(blob.digest), advance), missing
+            lambda blob: upload_blob(repository, blob, store.path(blob.digest), advance, pacer), missing
         )
     return [blob for blob, was_sent in zip(missing, sent, strict=True) if was_sent]
 
 
 def upload_blob(
-    repository: Repository, blob: Descriptor, source: Path | bytes, advance: Advance = lambda count: None
+    repository: Repository,
+    blob: Descriptor,
+    source: Path | bytes,
+    advance: Advance = lambda count: None,
+    pacer: Pacer | None = None,
 ) -> bool:
     """Whether the bytes were sent, and not mounted."""
     session = repository.session
@@ -71,7 +77,11 @@ def upload_blob(
             response.read()
         return True
 
-    sent = session.retry(attempt)
+    def paced() -> bool:
+        with pacer.turn(blob) if pacer else nullcontext():
+            return attempt()
+
+    sent = session.retry(paced)
     if isinstance(source, Path):
         remember_home(repository.reference, blob)
     return sent
@@ -90,7 +100,8 @@ def _begin(repository: Repository, blob: Descriptor) -> httpx.URL | None:
     """Where to send the blob, or None if it could be mounted."""
     session, url = repository.session, f"{repository.path}/blobs/uploads/"
     note = _home_note(repository.reference, blob)
-    home = note.read_text() if note.exists() else None
+    # A damaged note only makes the mount fail.
+    home = note.read_text(errors="replace") if note.exists() else None
     response = None
     if home and home != repository.reference.repository:
         mount = httpx.URL(url, params={"mount": blob.digest, "from": home})

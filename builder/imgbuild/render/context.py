@@ -1,7 +1,6 @@
 """The files of a build context."""
 
 import json
-import re
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,11 +10,13 @@ from imgbuild.lock.model import Lock, Wheel
 from imgbuild.paths import shipped
 from imgbuild.probe import program
 from imgbuild.registry import Reference
+from imgbuild.render.copies import check_names, copied_files, copy_pattern
 from imgbuild.render.folders import Files, files_digest
 from imgbuild.render.model import DRIVER_PATH, SECRET_IDS, Recipe, choose_platform
 from imgbuild.render.template import render_sections
+from imgbuild.render.users import user_steps
 from imgbuild.solve import gpu_architecture
-from imgbuild.spec.model import DEFAULT_BASE, Copy, Spec
+from imgbuild.spec.model import DEFAULT_BASE, Spec
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,8 @@ def render(recipe: Recipe, prefix: str = "") -> Context:
             f"{spec.origin('apt')}: the base {base.reference} has no apt",
             "Install these packages in a `run` step, with the base's own package manager.",
         )
+    check_names(spec, recipe.copied)
+    user = user_steps(spec)
     stack_files = _stack_files(recipe)
     own = stack_files | _image_files(recipe)
     # py-rattler needs Python 3.10.
@@ -65,33 +68,19 @@ def render(recipe: Recipe, prefix: str = "") -> Context:
             "driver_path": DRIVER_PATH,
             "env": recipe.env,
             "labels": recipe.labels,
-            "user_arguments": _user_arguments(spec),
-            "copies": [
-                (f"{prefix}{_copy_pattern(n, copy)}", copy.target) for n, copy in enumerate(spec.copy)
-            ],
+            "user_arguments": user.before,
+            "late_user_arguments": user.after,
+            "copies": [(f"{prefix}{copy_pattern(n, copy)}", copy.target) for n, copy in enumerate(spec.copy)],
         },
     )
     own["Dockerfile"] = "".join(sections.values()).encode()
-    for number, copy in enumerate(spec.copy):
-        own[f"copy/{number}" if copy.source.is_dir() else f"copy/{number}/{copy.source.name}"] = copy.source
+    own |= copied_files(spec, recipe.snapshot)
     return Context({prefix + path: content for path, content in own.items()} | _tools(), sections)
 
 
 def _pinned(reference: str, digest: str | None) -> str:
     full = str(Reference.parse(reference.partition("@")[0]))
     return f"{full}@{digest}" if digest else full
-
-
-def _copy_pattern(number: int, copy: Copy) -> str:
-    """Never the file's own name, which COPY would read as a pattern."""
-    return f"copy/{number}/" if copy.source.is_dir() else f"copy/{number}/*"
-
-
-def _user_arguments(spec: Spec) -> list[str]:
-    """Empty when there is no user to create, or the spec's own steps create one."""
-    if not spec.user or any(re.search(r"\b(useradd|adduser)\b", command) for command in spec.run):
-        return []
-    return [spec.user, spec.workdir] if spec.workdir else [spec.user]
 
 
 def _stack_files(recipe: Recipe) -> Files:

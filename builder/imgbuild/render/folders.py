@@ -1,10 +1,13 @@
 """Writes a rendered context to a folder, and compares it with one."""
 
 import hashlib
+import json
 import os
 import shutil
-from collections.abc import Iterator
+import stat
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
+from typing import NamedTuple
 
 from imgbuild.errors import BadInput
 from imgbuild.files import atomic_file, sha256_of, write_atomic
@@ -15,11 +18,25 @@ Files = dict[str, bytes | Path]
 _LISTING = ".imgbuild-context"
 
 
+class Entry(NamedTuple):
+    mode: int
+    """0 where the mode does not reach the image."""
+    digest: str
+    """A file's SHA-256, a link's target, or nothing for a folder."""
+
+
 def write_context(files: Files, folder: Path) -> None:
     """Write `files`, replacing an earlier context there, but no file that imgbuild did not write."""
     entries = dict(_entries(files))
-    listing = folder / _LISTING
-    earlier = set(listing.read_text().splitlines()) if listing.exists() else set()
+    earlier = _read_listing(folder)
+    for name in sorted(earlier):
+        if _is_folder(path := folder / name) and _is_inside(folder, path):
+            path.chmod(path.stat().st_mode | stat.S_IRWXU)
+    kept = {
+        name for name in earlier & entries.keys() if _is_folder(entries[name]) == _is_folder(folder / name)
+    }
+    for name in sorted(earlier - kept, reverse=True):
+        _remove(folder, folder / name)
     for name in entries.keys() - earlier:
         if (folder / name).is_file():
             raise BadInput(
@@ -27,12 +44,19 @@ def write_context(files: Files, folder: Path) -> None:
             )
 
     # Listed before they are written, so that an interrupted run can be repeated.
-    write_atomic(listing, _lines(earlier | entries.keys()))
-    for name in sorted(earlier - entries.keys(), reverse=True):
-        _remove(folder, folder / name)
-    for name, content in entries.items():
+    _write_listing(folder, entries)
+    write_files(files, folder)
+
+
+def write_files(files: Files, folder: Path) -> None:
+    folders = []
+    for name, content in _entries(files):
         _write(folder / name, content)
-    write_atomic(listing, _lines(set(entries)))
+        if isinstance(content, Path) and _is_folder(content):
+            folders.append((content, folder / name))
+    # Last, since a folder may be read-only.
+    for source, target in reversed(folders):
+        shutil.copymode(source, target)
 
 
 def context_drift(files: Files, folder: Path) -> list[str]:
@@ -44,10 +68,24 @@ def context_drift(files: Files, folder: Path) -> list[str]:
 
 
 def files_digest(files: Files) -> str:
+    return entries_digest(read_entries(files))
+
+
+def read_entries(files: Files) -> dict[str, Entry]:
+    """Every file, link and folder in `files`, by its path in the context."""
+    return {
+        name: Entry(
+            content.lstat().st_mode if isinstance(content, Path) and name.startswith("copy/") else 0,
+            _digest(content),
+        )
+        for name, content in _entries(files)
+    }
+
+
+def entries_digest(entries: Mapping[str, Entry]) -> str:
     sha = hashlib.sha256()
-    for name, content in sorted(_entries(files)):
-        mode = content.lstat().st_mode if isinstance(content, Path) and name.startswith("copy/") else 0
-        sha.update(os.fsencode(f"{name}\0{mode}\0{_digest(content)}\0"))
+    for name, (mode, digest) in sorted(entries.items()):
+        sha.update(os.fsencode(f"{name}\0{mode}\0{digest}\0"))
     return sha.hexdigest()
 
 
@@ -64,6 +102,10 @@ def _entries(files: Files) -> Iterator[tuple[str, bytes | Path]]:
 
 def _is_folder(content: bytes | Path) -> bool:
     return isinstance(content, Path) and content.is_dir() and not content.is_symlink()
+
+
+def _is_inside(folder: Path, path: Path) -> bool:
+    return path.parent.resolve().is_relative_to(folder.resolve())
 
 
 def _digest(content: bytes | Path) -> str:
@@ -84,7 +126,6 @@ def _write(target: Path, content: bytes | Path) -> None:
         target.symlink_to(os.readlink(content))
     elif content.is_dir():
         target.mkdir(parents=True, exist_ok=True)
-        target.chmod(content.stat().st_mode | 0o700)
     else:
         with content.open("rb") as source, atomic_file(target) as stream:
             shutil.copyfileobj(source, stream)
@@ -93,15 +134,23 @@ def _write(target: Path, content: bytes | Path) -> None:
 
 def _remove(folder: Path, path: Path) -> None:
     """Remove a stale entry, and the folders that this empties."""
-    if not path.parent.resolve().is_relative_to(folder.resolve()):
+    if not (os.path.lexists(path) and _is_inside(folder, path)):
         return
     if not _is_folder(path):
-        path.unlink(missing_ok=True)
+        path.unlink()
         path = path.parent
-    while path != folder and path.is_dir() and not any(path.iterdir()):
+    while path != folder and _is_folder(path) and not any(path.iterdir()):
         path.rmdir()
         path = path.parent
 
 
-def _lines(names: set[str]) -> str:
-    return "".join(f"{name}\n" for name in sorted(names))
+def _read_listing(folder: Path) -> set[str]:
+    listing = folder / _LISTING
+    lines = listing.read_text("utf-8").split("\n") if listing.exists() else []
+    return {json.loads(line) if line.startswith('"') else line for line in lines if line}
+
+
+def _write_listing(folder: Path, names: Iterable[str]) -> None:
+    """One name a line. One that is not plain text is written as a JSON string."""
+    lines = (name if name.isprintable() and name[0] != '"' else json.dumps(name) for name in sorted(names))
+    write_atomic(folder / _LISTING, "".join(f"{line}\n" for line in lines))

@@ -2,10 +2,15 @@
 
 import re
 from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
 
 from imgbuild.errors import BadInput
 from imgbuild.lock.model import CondaPackage, Lock, Stack
-from imgbuild.spec.model import DEFAULT_PLATFORM, Spec
+from imgbuild.render.copies import copied_files
+from imgbuild.render.folders import Entry, read_entries
+from imgbuild.render.inputs import INPUTS_LABEL, inputs_record
+from imgbuild.spec.model import DEFAULT_PLATFORM, PLATFORMS, Spec
 
 SECRET_IDS = ("ca", "pip", "netrc", "apt", "apt-sources")
 DRIVER_PATH = "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"
@@ -15,6 +20,15 @@ def image_tag(name: str, platform: str | None = None) -> str:
     """Without `localhost/`, a child's FROM could pull a stranger's image of the same name."""
     suffix = f"-{platform.split('/')[1]}" if platform and platform != DEFAULT_PLATFORM else ""
     return f"localhost/imgbuild/{name}:latest{suffix}"
+
+
+def image_tags(name: str) -> list[str]:
+    """The image's tag for each platform."""
+    return [image_tag(name, platform) for platform in PLATFORMS]
+
+
+def is_image_tag(tag: str) -> bool:
+    return tag in image_tags(tag.rpartition("/")[2].partition(":")[0])
 
 
 def choose_platform(spec: Spec, platform: str | None) -> str:
@@ -34,6 +48,17 @@ class Recipe:
     spec: Spec
     lock: Lock
     platform: str
+    snapshot: Path | None = None
+    """A folder that holds the copied files, to read in place of the user's own."""
+
+    @cached_property
+    def copied(self) -> dict[str, Entry]:
+        return read_entries(copied_files(self.spec, self.snapshot))
+
+    @cached_property
+    def own_labels(self) -> dict[str, str]:
+        """The spec's labels and the record of the inputs, which win over any other."""
+        return self.spec.labels | {INPUTS_LABEL: inputs_record(self.spec, self.lock, self.copied)}
 
     @property
     def stack(self) -> Stack:
@@ -108,4 +133,4 @@ class Recipe:
             "imgbuild.gpus": ",".join(stack.gpus),
             "imgbuild.frameworks": ",".join(frameworks),
         }
-        return {name: value for name, value in standard.items() if value} | self.spec.labels
+        return {name: value for name, value in standard.items() if value} | self.own_labels

@@ -13,9 +13,15 @@ from imgbuild.spec.model import Spec
 
 
 def spec_digest(spec: Spec) -> str:
-    """It covers the keys that affect solving, by meaning: order, spelling and paths do not count."""
     architectures(spec, "tested_on")
-    keys = {
+    # Unset keys are left out, so that a key added by a later imgbuild makes no lock stale.
+    keys = {key: value for key, value in solving_keys(spec).items() if value or key == "libraries"}
+    return "sha256:" + hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()
+
+
+def solving_keys(spec: Spec) -> dict[str, object]:
+    """The keys that affect solving, by meaning: order, spelling and paths do not count."""
+    return {
         "base": spec.base,
         "python": spec.python,
         "cuda": spec.cuda,
@@ -29,11 +35,6 @@ def spec_digest(spec: Spec) -> str:
         "driver": spec.driver,
         "platforms": sorted(spec.platforms),
     }
-    # Unset keys are left out, so that a key added by a later imgbuild makes no lock stale.
-    text = json.dumps(
-        {key: value for key, value in keys.items() if value or key == "libraries"}, sort_keys=True
-    )
-    return "sha256:" + hashlib.sha256(text.encode()).hexdigest()
 
 
 def architectures(spec: Spec, key: str) -> list[str]:

@@ -6,9 +6,14 @@ from collections.abc import Iterator, Sequence
 from packaging.version import Version
 
 from imgbuild import fetch
+from imgbuild.solve import cuda
 from imgbuild.solve.frameworks import PROJECTS, RENAMED
 from imgbuild.solve.lines import open_minors
 from imgbuild.solve.problem import Problem
+
+_NVIDIA_INDEX = "https://pypi.nvidia.com"
+# NVIDIA's source archives of these names only download a wheel from its index.
+_STUB = re.compile(r"tensorrt($|-cu\d+|-libs|-bindings)|nvidia-|.*-cu1\d$")
 
 
 def hints(problem: Problem, names: Sequence[str], detail: str) -> Iterator[str]:
@@ -19,13 +24,33 @@ def hints(problem: Problem, names: Sequence[str], detail: str) -> Iterator[str]:
             yield from _other_index(problem, name)
     if any(name in RENAMED for name in names):
         return
-    if missing := re.search(r"([a-z0-9-]+)\S* ha(?:s|ve) no (?:usable )?wheels", detail):
+    missing = re.search(r"([a-z0-9-]+)\S* ha(?:s|ve) no (?:usable )?wheels", detail)
+    mentioned = {*names, *re.findall(r"[a-z0-9-]+", detail)}
+    if lacking := sorted(mentioned & problem.index.lacking.keys()):
+        yield (
+            f"`indexes` sends {lacking[0]} to {problem.index.lacking[lacking[0]]}, which does not list it. "
+            "If it belongs elsewhere, name the packages there one by one, and not by a pattern. "
+            "If that index is private, put its login in ~/.netrc."
+        )
+    elif missing and _STUB.match(missing[1]) and not fetch.index_for(missing[1], problem.spec.indexes):
+        yield from _nvidias_index(problem, missing[1])
+    elif missing:
         yield (
             f"imgbuild installs only wheels. Build one with `pip wheel --no-deps {missing[1]}` and list its "
             "path in `packages`, or name an index that has one under `indexes`."
         )
     elif "was not found in the package registry" in detail:
         yield "Check the spelling. For a private package, name its index under `indexes`."
+
+
+def _nvidias_index(problem: Problem, name: str) -> Iterator[str]:
+    yield f"PyPI has only a stub of {name}. The wheels are on NVIDIA's own index (not checked here). Use:"
+    if name.startswith("tensorrt"):
+        # tensorrt and tensorrt-cu12 are source archives there too, which only ask for these two.
+        major = cuda.named_major(name) or (problem.spec.cuda or str(cuda.USUAL_FAMILY)).partition(".")[0]
+        yield f"  packages: [tensorrt-cu{major}-libs, tensorrt-cu{major}-bindings]"
+        name = "tensorrt*"
+    yield f"  indexes: {{{name}: {_NVIDIA_INDEX}}}"
 
 
 def _other_index(problem: Problem, name: str) -> Iterator[str]:

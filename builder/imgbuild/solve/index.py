@@ -1,6 +1,5 @@
 """What the package indexes offer, read once for each solve."""
 
-import hashlib
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
@@ -13,6 +12,7 @@ from packaging.version import InvalidVersion, Version
 
 from imgbuild import fetch
 from imgbuild.errors import SurroundingsError
+from imgbuild.fetch.fetching import fetch_unhashed
 from imgbuild.files import sha256_of
 from imgbuild.lock.model import Wheel
 from imgbuild.solve.router import Router, routing
@@ -28,9 +28,16 @@ class Index:
         self.router: Router | None = None
         self.files = cache(self._files)
         self.versions = cache(self._versions)
+        self.wheel = cache(self._wheel)
+        self.lacking: dict[str, str] = {}
+        """The packages that `indexes` sends to an index which does not list them, each with that index."""
 
     def _files(self, name: str) -> list[fetch.IndexFile]:
-        return fetch.project_files(name, fetch.index_for(name, self.spec.indexes))
+        index = fetch.index_for(name, self.spec.indexes)
+        files = fetch.project_files(name, index)
+        if index and not files:
+            self.lacking[name] = index
+        return files
 
     def _versions(self, name: str, machine: str) -> tuple[Version, ...]:
         """The final releases that have a Linux wheel for that machine, oldest first."""
@@ -46,19 +53,20 @@ class Index:
         with ThreadPoolExecutor(6) as pool:
             list(pool.map(self.files, set(names)))
 
-    def wheel(self, name: str, filename: str) -> Wheel:
-        """Plain HTML indexes give no size, and some no hash. Only the lack of a hash costs a download."""
+    def _wheel(self, name: str, filename: str) -> Wheel:
+        """The lock's entry for a file. Plain HTML indexes give no size, and some no hash."""
         offer = next((file for file in self.files(name) if file.filename == filename), None)
         if offer is None:
             raise SurroundingsError(f"the index no longer lists {filename}", "Run the command again.")
+        version = str(Version(filename.split("-")[1]))
+        wheel = Wheel(name=name, version=version, filename=filename, size=offer.size or 0, sha256="0" * 64)
         if offer.url.startswith("file:"):
             size, sha256 = measure(Path(unquote(urlsplit(offer.url).path)))
-        elif offer.sha256 and offer.size:
-            size, sha256 = offer.size, offer.sha256
+        elif offer.sha256 and (known := offer.size or _remote_size(offer)):
+            size, sha256 = known, offer.sha256
         else:
-            size, sha256 = _measure_remote(offer)
-        version = str(Version(filename.split("-")[1]))
-        return Wheel(name=name, version=version, filename=filename, size=size, sha256=sha256)
+            size, sha256 = fetch_unhashed(wheel, offer.url)
+        return Wheel(**wheel.model_dump() | {"size": size, "sha256": offer.sha256 or sha256})
 
 
 @contextmanager
@@ -72,20 +80,11 @@ def measure(path: Path) -> tuple[int, str]:
     return path.stat().st_size, sha256_of(path)
 
 
-def _measure_remote(offer: fetch.IndexFile) -> tuple[int, str]:
+def _remote_size(offer: fetch.IndexFile) -> int | None:
+    """What the server announces, before any of the file is read."""
     plain = {"Accept-Encoding": "identity"}
     try:
         with fetch.http_client() as client, client.stream("GET", offer.url, headers=plain) as response:
-            response.raise_for_status()
-            if offer.sha256 and "Content-Length" in response.headers:
-                return int(response.headers["Content-Length"]), offer.sha256
-            size, digest = 0, hashlib.sha256()
-            for chunk in response.iter_bytes():
-                size += len(chunk)
-                digest.update(chunk)
-            return size, offer.sha256 or digest.hexdigest()
-    except httpx.HTTPError as error:
-        raise SurroundingsError(
-            fetch.redact(f"cannot fetch {offer.filename} to measure it ({error})"),
-            "Check the network, and the index's credentials.",
-        ) from None
+            return int(response.raise_for_status().headers["Content-Length"])
+    except (httpx.HTTPError, KeyError, ValueError):
+        return None  # The download that follows tries again, and explains a failure.

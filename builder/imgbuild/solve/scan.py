@@ -19,6 +19,7 @@ from pydantic import BaseModel, ValidationError
 from imgbuild.errors import Refused
 from imgbuild.files import write_atomic
 from imgbuild.lock.model import Wheel
+from imgbuild.oci.sealed import read_sealed, sealed
 from imgbuild.paths import cache_dir
 
 _FORMAT = 1
@@ -77,7 +78,7 @@ class Scanner:
             filename = self._wheel.filename
             raise Refused(f"{filename} is damaged: {error}", "Lock another release of it.") from None
         binaries = [binary for binary in found if binary.links or binary.opens or binary.executable_stack]
-        write_atomic(_path(self._wheel), Scan(libraries=libraries, binaries=binaries).model_dump_json())
+        write_atomic(_path(self._wheel), sealed(Scan(libraries=libraries, binaries=binaries).model_dump()))
 
 
 def is_scanned(wheel: Wheel) -> bool:
@@ -86,8 +87,8 @@ def is_scanned(wheel: Wheel) -> bool:
 
 def stored_scan(wheel: Wheel) -> Scan | None:
     try:
-        return Scan.model_validate_json(_path(wheel).read_bytes())
-    except (FileNotFoundError, ValidationError):
+        return Scan.model_validate(read_sealed(_path(wheel), or_unsealed=True))
+    except ValidationError:
         return None
 
 

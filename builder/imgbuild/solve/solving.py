@@ -7,6 +7,7 @@ from packaging.version import Version
 
 from imgbuild import progress
 from imgbuild.base import resolve_base
+from imgbuild.base.official import check_support
 from imgbuild.errors import Refused
 from imgbuild.lock.model import Base, Lock, Parent, Stack
 from imgbuild.solve import cuda
@@ -26,7 +27,8 @@ from imgbuild.solve.uv import Unsolvable
 from imgbuild.solve.validate import check_spec, choose_python
 from imgbuild.spec.model import Spec
 
-_LIBRARY_PIN = rf"nvidia-(?:cuda-)?(?:{'|'.join(cuda.DEFAULT_LIBRARIES)})(?:-cu\d+)?==([\d.]+)"
+# cudart alone has a wheel of another name.
+_LIBRARY_PIN = rf"nvidia-(?:cuda-)?(?:runtime|{'|'.join(cuda.DEFAULT_LIBRARIES)})(?:-cu\d+)?==([\d.]+)"
 
 
 @dataclass(frozen=True)
@@ -84,9 +86,10 @@ def _base(
         (lock for lock in locks if lock and lock.base.reference == spec.base and lock.base.digest), None
     )
     fresh_wanted = upgrade.everything or upgrade.names("base")
-    if pinned and not fresh_wanted:
-        return pinned.base
     try:
+        if pinned and not fresh_wanted:
+            check_support(pinned.base)
+            return pinned.base
         base = resolve_base(spec.base, spec.platforms)
     except Refused as error:
         raise Refused(f"{spec.origin('base')}: {error.message}", error.remedy) from None

@@ -16,6 +16,7 @@ COMPILERS = {
     "focal": (9, 10),
     "jammy": (11, 12, 10),
     "noble": (13, 14, 12, 11),
+    "resolute": (15, 14),
 }
 
 

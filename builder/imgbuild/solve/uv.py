@@ -14,9 +14,9 @@ from uv import find_uv_bin
 
 from imgbuild import fetch
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import scratch_dir
 from imgbuild.lock.model import Wheel
 from imgbuild.paths import cache_dir
+from imgbuild.scratch import scratch_dir
 from imgbuild.solve.index import Index
 from imgbuild.solve.target import Target
 

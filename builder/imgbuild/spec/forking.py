@@ -18,8 +18,8 @@ description: {name}, built on {parent}
 # packages: [soundfile]               # added to the parent's, whose pins are kept
 # apt: [ffmpeg]
 # env: {{HF_HOME: /srv/models}}
-# run: [useradd --create-home app]    # shell steps, as root
-# user: app
+# run: [mkdir -p /srv/models]         # shell steps, as root
+# user: app                           # created if the image lacks it
 # probes: {{ffmpeg: ffmpeg -version}}   # must succeed in the image after every build
 # tested_on: [A10G]                   # publish only with a receipt from such a GPU
 """

@@ -26,6 +26,18 @@ def project_specs() -> list[Spec]:
     return _load(path.stem for path in files)
 
 
+def one_for_each_name(specs: Iterable[Spec]) -> list[Spec]:
+    """Drop repeats, and refuse two files whose images would have one tag."""
+    named: dict[str, Spec] = {}
+    for spec in specs:
+        if (first := named.setdefault(spec.name, spec)).path != spec.path:
+            raise BadInput(
+                f"{first.path} and {spec.path} both give an image called {spec.name}",
+                "Rename one of the two files.",
+            )
+    return list(named.values())
+
+
 def _load(references: Iterable[str]) -> list[Spec]:
     # Imported here because the model is slow to build, and `list` and completion do without it.
     from imgbuild.spec.merging import read_spec

@@ -6,6 +6,7 @@ from typing import Literal
 
 DEFAULT_BASE = "debian:bookworm-slim"
 DEFAULT_PLATFORM = "linux/amd64"
+PLATFORMS = (DEFAULT_PLATFORM, "linux/arm64")
 
 
 @dataclass(frozen=True)

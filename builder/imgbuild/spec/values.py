@@ -4,6 +4,7 @@ import re
 from urllib.parse import urlsplit
 
 from imgbuild.spec import limits
+from imgbuild.spec.model import PLATFORMS
 from imgbuild.spec.problems import Invalid, nearest, shown
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -102,7 +103,7 @@ def flavor(text: str) -> str:
 def platform(text: str) -> str:
     if architecture := _ARCHITECTURES.get(text.strip().lower().removeprefix("linux/")):
         return f"linux/{architecture}"
-    raise Invalid(f"{shown(text)} is not a platform with CUDA wheels", "Write linux/amd64 or linux/arm64.")
+    raise Invalid(f"{shown(text)} is not a platform with CUDA wheels", f"Write {' or '.join(PLATFORMS)}.")
 
 
 def library(text: str) -> str:

@@ -1,6 +1,8 @@
 """Creates the spec's user unless the base has it, and gives it a new working folder.
 
-Usage: add_user.py USER[:GROUP] [WORKDIR]
+Usage: add_user.py [--taken=ID]... USER[:GROUP] [WORKDIR]
+
+A taken ID is one that a later step gives to an account of its own.
 
 It edits the account files itself, because not every base has useradd.
 """
@@ -12,6 +14,8 @@ import pwd
 import sys
 from pathlib import Path
 
+TAKEN = {int(word.removeprefix("--taken=")) for word in sys.argv if word.startswith("--taken=")}
+
 
 def append(path: str, line: str) -> None:
     with open(path, "a") as stream:
@@ -19,7 +23,7 @@ def append(path: str, line: str) -> None:
 
 
 def free_id() -> int:
-    taken = {entry.pw_uid for entry in pwd.getpwall()} | {entry.gr_gid for entry in grp.getgrall()}
+    taken = TAKEN | {entry.pw_uid for entry in pwd.getpwall()} | {entry.gr_gid for entry in grp.getgrall()}
     return next(number for number in itertools.count(1000) if number not in taken)
 
 
@@ -51,7 +55,8 @@ def make_folder(path: Path, uid: int, gid: int) -> None:
 
 if __name__ == "__main__":
     os.umask(0o022)
-    user, _, group = sys.argv[1].partition(":")
+    account, *workdirs = sys.argv[1 + len(TAKEN) :]
+    user, _, group = account.partition(":")
     owner = ensure_user(user, group)
-    for workdir in sys.argv[2:]:
+    for workdir in workdirs:
         make_folder(Path(workdir), *owner)

@@ -3,13 +3,18 @@
 
 export DEBIAN_FRONTEND=noninteractive APT_CONFIG=/dev/shm/apt.conf
 
+# An installer's cache would stay in the layer, with the index's address and often its password.
+export PIP_NO_CACHE_DIR=1 UV_NO_CACHE=1 PDM_NO_CACHE=1
+
 # apt's own user does not exist in a container that has a single user ID.
 cat > "$APT_CONFIG" <<'END'
 APT::Sandbox::User "root";
 APT::Get::Assume-Yes "true";
 APT::Install-Recommends "false";
 APT::Update::Error-Mode "any";
+APT::Keep-Downloaded-Packages "false";
 Acquire::Retries "3";
+Dir::Cache { pkgcache ""; srcpkgcache ""; };
 DPkg::Options { "--force-confold"; };
 END
 

@@ -39,6 +39,8 @@ def _parser() -> argparse.ArgumentParser:
 def main() -> int:
     parser = _parser()
     options = parser.parse_args()
+    if options.audit and not _has_glibc():
+        parser.exit(126, "this Python does not run on glibc\n")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     # The checks provoke aborts, and a core file would end up in the child image's layer.
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -61,6 +63,13 @@ def main() -> int:
         except OSError as error:
             parser.exit(3, f"error: cannot write {options.junit}: {error.strerror}\n")
     return 0 if result["status"] == PASSED else 1
+
+
+def _has_glibc() -> bool:
+    try:
+        return bool(os.confstr("CS_GNU_LIBC_VERSION"))
+    except (ValueError, OSError):
+        return False
 
 
 def _run(options: argparse.Namespace) -> dict[str, Any]:

@@ -12,7 +12,7 @@ from ..frameworks import framework_of
 from ..inventory import Inventory
 from ..results import FAILED, WARNING, Check, Finding, conclude
 
-GPUS = (50, 52, 60, 61, 70, 75, 80, 86, 89, 90, 100, 103, 110, 120, 121)
+GPUS = (50, 52, 60, 61, 70, 75, 80, 86, 89, 90, 100, 103, 107, 110, 120, 121)
 _OLDEST_GPU = {13: 75}
 """CUDA 13 dropped Maxwell, Pascal and Volta."""
 _ESSENTIAL = ("cublas", "cudnn", "curand", "cusolver", "cusparse")

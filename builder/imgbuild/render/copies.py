@@ -1,0 +1,49 @@
+"""The files that a spec copies, as a part of its build context."""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+from imgbuild.errors import BadInput
+from imgbuild.oci import WHITEOUT
+from imgbuild.render.folders import Files
+from imgbuild.spec.model import Copy, Spec
+
+
+def copied_files(spec: Spec, snapshot: Path | None = None) -> Files:
+    """With `snapshot`, a folder that these were written to, they are read from there."""
+    files: Files = {}
+    for number, copy in enumerate(spec.copy):
+        name = f"copy/{number}" if copy.source.is_dir() else f"copy/{number}/{copy.source.name}"
+        files[name] = snapshot / name if snapshot else copy.source
+    return files
+
+
+def copy_pattern(number: int, copy: Copy) -> str:
+    """Never the file's own name, which COPY would read as a pattern."""
+    return f"copy/{number}/" if copy.source.is_dir() else f"copy/{number}/*"
+
+
+def source_of(spec: Spec, name: str) -> Path:
+    """The user's own path for `copy/NUMBER/...`."""
+    _, number, *rest = name.split("/")
+    source = spec.copy[int(number)].source
+    return source.joinpath(*rest) if source.is_dir() else source
+
+
+def check_names(spec: Spec, names: Iterable[str]) -> None:
+    """Refuse what an image cannot hold under its own name."""
+    for name in names:
+        if name.rpartition("/")[2].startswith(WHITEOUT):
+            raise _refusal(spec, source_of(spec, name), f"in a layer, {WHITEOUT}NAME deletes NAME")
+        if name != name.encode(errors="replace").decode():
+            raise _refusal(spec, source_of(spec, name), "its name is not UTF-8, which Docker needs")
+    for copy in spec.copy:
+        if f"/{WHITEOUT}" in copy.target:
+            raise _refusal(spec, copy.target, f"in a layer, {WHITEOUT}NAME deletes NAME")
+
+
+def _refusal(spec: Spec, path: Path | str, reason: str) -> BadInput:
+    return BadInput(
+        f"{spec.origin('copy')}: {str(path)!r} cannot be in an image: {reason}",
+        "Rename it, or move it out of what is copied.",
+    )
