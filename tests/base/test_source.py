@@ -3,7 +3,9 @@ import pytest
 from imgbuild.base import SOURCE_LABEL, base_image, resolve_base, source
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.oci import Store
-from imgbuild.registry import push_image
+from imgbuild.oci.model import INDEX
+from imgbuild.registry import Manifest, Reference, Repository, push_image
+from support.fronts import Reply, front
 from support.layers import member, tar_layer
 from support.locks import BOOKWORM
 from support.registries import running_registry
@@ -79,6 +81,57 @@ def test_a_401_is_an_answer(hub, no_debs, monkeypatch):
 def test_bootstrap_asks_no_registry(hub, monkeypatch):
     monkeypatch.setenv("IMGBUILD_BASE_SOURCE", "bootstrap")
     assert resolve_base(BOOKWORM.reference, [AMD64]).digest is None
+
+
+def test_bootstrap_stands_in_for_a_pinned_base_too(hub, no_debs, monkeypatch, capsys):
+    pinned = resolve_base(BOOKWORM.reference, [AMD64])
+    hub.stop()
+    monkeypatch.setenv("IMGBUILD_BASE_SOURCE", "bootstrap")
+    with pytest.raises(InterruptedError):
+        base_image(pinned, AMD64, Store(), engine=None)
+    assert "the lock's digest is not used" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "reference", ["debian:bullseye-slim", "debian:11", "docker.io/library/debian:bullseye"]
+)
+def test_a_release_whose_support_has_ended_needs_an_archive_of_the_users_own(
+    hub, reference, monkeypatch, capsys
+):
+    monkeypatch.setenv("IMGBUILD_BASE_SOURCE", "bootstrap")
+    with pytest.raises(Refused, match=r"(?s)ended on 31 August 2026.*base: debian:bookworm-slim"):
+        resolve_base(reference, [AMD64])
+    monkeypatch.setenv("IMGBUILD_APT_MIRROR", "http://127.0.0.1:1/debian")
+    assert resolve_base(reference, [AMD64]).suite == "bullseye"
+    assert "ended on" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("filled", [0, 1])
+def test_a_tag_that_lacks_a_platform_is_not_pinned(hub, filled):
+    entry = {**hub.image.manifest.to_json(), "platform": {"os": "linux", "architecture": "amd64"}}
+    with Repository(Reference.parse(f"{hub.host}/library/debian"), push=True) as client:
+        client.put_manifest(Manifest.of(INDEX, manifests=[entry] * filled), "bookworm-slim")
+    with pytest.raises(SurroundingsError, match="linux/arm64 at the moment"):
+        resolve_base(BOOKWORM.reference, [AMD64, "linux/arm64"])
+
+
+def test_pinning_an_unchanged_tag_again_counts_as_no_pull(hub, monkeypatch):
+    first = resolve_base(BOOKWORM.reference, [AMD64])
+    with front(hub) as server:
+        monkeypatch.setenv("IMGBUILD_BASE_MIRROR", server.host)
+        assert resolve_base(BOOKWORM.reference, [AMD64]) == first
+    assert {request.method for request in server.requests if "/manifests/" in request.path} == {"HEAD"}
+
+
+def test_a_rate_limit_names_the_login_and_the_mirror(hub, no_debs, short_pauses, monkeypatch):
+    with front(hub, lambda request: Reply(429)) as server:
+        monkeypatch.setenv("IMGBUILD_BASE_MIRROR", server.host)
+        with pytest.raises(
+            SurroundingsError, match=r"(?s)limits the rate.*docker login.*IMGBUILD_BASE_MIRROR"
+        ):
+            resolve_base(BOOKWORM.reference, [AMD64])
+        with pytest.raises(SurroundingsError, match="limits the rate"):
+            base_image(BOOKWORM, AMD64, Store(), engine=None)
 
 
 def test_an_unknown_source_is_refused(monkeypatch):

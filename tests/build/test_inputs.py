@@ -1,16 +1,21 @@
 import errno
 import shutil
+import subprocess
+import sys
 from datetime import timedelta
 from types import SimpleNamespace
 
 import pytest
 
 from imgbuild.build.config import source_date_epoch
+from imgbuild.build.repeats import without_repeats
 from imgbuild.build.wheels import check_room, generations
 from imgbuild.cli import explain_os_error
 from imgbuild.cli.quantities import parse_age, parse_size
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.oci import Store
+from support.cli import imgbuild
+from support.layers import SETTINGS, contents, member, tar_layer
 from support.locks import wheel
 
 
@@ -36,6 +41,44 @@ def test_a_full_disk_names_the_remedy():
     error = explain_os_error(OSError(errno.ENOSPC, "No space left on device", "/cache/blob"))
     assert (error.exit_code, error.message) == (3, "the disk is full (/cache/blob)")
     assert "imgbuild prune" in error.remedy
+
+
+@pytest.mark.parametrize("number", [errno.EACCES, errno.EROFS])
+def test_a_cache_that_cannot_be_written_names_its_variable(empty_cache, number):
+    for path in (empty_cache.parent, empty_cache / "oci/index.json"):
+        assert "IMGBUILD_CACHE" in explain_os_error(OSError(number, "No", str(path))).remedy
+    assert "IMGBUILD_CACHE" not in str(explain_os_error(OSError(number, "No", "/srv/app.lock")))
+
+
+def test_a_home_that_cannot_hold_the_cache_names_its_variable(tmp_path):
+    (tmp_path / "home").touch()
+    env = {"HOME": str(tmp_path / "home"), "IMGBUILD_CACHE": "", "XDG_CACHE_HOME": ""}
+    assert "Set IMGBUILD_CACHE" in imgbuild("prune", env=env, status=3).stderr
+
+
+def test_an_interrupt_that_lands_in_a_finaliser_is_not_lost():
+    program = """if True:
+        import os, signal, time
+        from imgbuild.cli.interrupts import Interrupts
+        class Closing:
+            def __del__(self):
+                signal.raise_signal(signal.SIGINT)
+        with Interrupts():
+            try:
+                Closing()
+                time.sleep(20)
+            except KeyboardInterrupt:
+                print("stopped")
+    """
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True).stdout == b"stopped\n"
+
+
+def test_a_layer_that_repeats_gets_another_diff_id_and_keeps_its_files(empty_cache):
+    store = Store()
+    one, other = (tar_layer(store, member("file", data)) for data in (b"1", b"2"))
+    image = without_repeats(store, store.put_image(SETTINGS, [one, other, one, one]))
+    assert len({layer.diff_id for layer in image.layers}) == len({layer.blob for layer in image.layers}) == 4
+    assert [contents(store, layer)["file"] for layer in image.layers] == [b"1", b"2", b"1", b"1"]
 
 
 def test_a_generation_starts_where_the_locks_order_does():

@@ -77,6 +77,18 @@ def test_a_full_disk_is_not_the_steps_fault(build):
 
 
 @pytest.mark.engine
+def test_what_a_step_prints_is_not_taken_for_the_network(build):
+    with pytest.raises(StepFailed, match="Connection refused"):
+        build("RUN echo 'psql: Connection refused: No space' && exit 2")
+
+
+def test_the_cause_at_the_end_of_a_long_line_counts_and_is_shown():
+    line = f"Error: committing container for step {{Env:[{'A=b ' * 400}]}}: write /x: no space left on device"
+    error = build_error("app", line, network=True)
+    assert (error.exit_code, error.message.endswith("no space left on device")) == (3, True)
+
+
+@pytest.mark.engine
 @pytest.mark.parametrize("running", ["docker_classic"], indirect=True)
 def test_steps_are_cached_unless_asked_otherwise(engine, build):
     step = "RUN cat /proc/sys/kernel/random/uuid > /uuid"

@@ -1,11 +1,15 @@
 import os
 import random
+import subprocess
+import sys
 import threading
 import time
 from datetime import timedelta
 
 from imgbuild import layers, oci, progress
 from imgbuild.paths import cache_dir
+from imgbuild.render.model import image_tags
+from imgbuild.scratch import scratch_dir, secret_dir
 from support.layers import SETTINGS, member, tar_layer
 
 BUILT = "localhost/imgbuild/demo:latest"
@@ -43,6 +47,27 @@ def test_a_built_image_survives_any_limit(store, empty_cache):
     assert store.recall(image.layers[0].diff_id) == image.layers[0]
     assert (pruned.freed, pruned.kept) == (loose.blob.size, sum(blob.size for blob in image.blobs))
     assert len(list((store.root / "layers").iterdir())) == 1
+
+
+def test_an_image_for_any_platform_survives(store):
+    images = {tag: tagged(store, tag, layer_of(store, tag)) for tag in image_tags("demo")}
+    assert layers.prune().tags == ()
+    assert {tag: store.get(tag) for tag in images} == images
+    assert "localhost/imgbuild/demo:latest-arm64" in images
+
+
+def test_a_folder_in_use_survives_and_an_abandoned_one_goes_at_once(empty_cache):
+    abandon = "from imgbuild.scratch import *; a, b = scratch_dir(), secret_dir()\n"
+    abandon += "print(a.__enter__(), b.__enter__(), sep='\\n', flush=True); os.kill(os.getpid(), 9)"
+    with scratch_dir() as scratch, secret_dir() as secrets:
+        left = subprocess.run(
+            [sys.executable, "-c", abandon], capture_output=True, text=True
+        ).stdout.splitlines()
+        assert len(left) == 2
+        assert os.path.exists(left[0])
+        layers.prune(WEEK)
+        assert list(map(os.path.exists, [scratch, secrets, *left])) == [True, True, False, False]
+    assert not secrets.is_relative_to(empty_cache)
 
 
 def test_age_counts_from_the_last_use(store, empty_cache):

@@ -11,6 +11,7 @@ from imgbuild.engine import Build, Run, StepFailed
 from imgbuild.errors import Refused
 from imgbuild.oci import Store
 from support.cli import imgbuild
+from support.debian import debian_packages
 from support.environments import CUBLAS, CUDNN9, Environment, Result, compiler, conda_prefix, shared_object
 from support.wheels import make_wheel
 
@@ -187,6 +188,17 @@ def test_audit_brings_a_python_to_an_image_with_none(request, running, child, sm
     )
     fixed.assert_healthy()
     assert fixed["load.cudart"]["summary"] == "12.1 from /usr/local/cuda/lib64"
+
+
+@pytest.mark.parametrize("libc", ["none", "musl"])
+def test_audit_says_that_an_image_needs_glibc(child, audited, context, libc):
+    (context / "root/lib").mkdir(parents=True)
+    (context / "root/data").touch()
+    if libc == "musl":
+        (loader,) = debian_packages(["musl"]).glob("**/libc.so")
+        shutil.copy(loader, context / "root/lib/ld-musl-x86_64.so.1")
+    with pytest.raises(Refused, match=r"(?s)lacks a glibc.*Use a base such as Debian"):
+        audited(child("COPY root /", parent="scratch"))
 
 
 def test_audit_finds_a_venv_that_only_the_entrypoint_activates(child, audited, context):

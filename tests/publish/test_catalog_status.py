@@ -41,3 +41,13 @@ def test_an_image_built_here_counts_only_when_asked_for(entry):
         "not validated",
         "built here: passed without a GPU",
     )
+
+
+def test_an_image_built_only_for_arm64_counts(site, entry, monkeypatch):
+    lock = make_lock()
+    both = {**lock.platforms, "linux/arm64": lock.platforms["linux/amd64"]}
+    lock = lock.model_copy(update={"platforms": both})
+    monkeypatch.setattr("imgbuild.catalog.entries.ensure_lock", lambda spec, locked: lock)
+    site.write_spec("platforms: [amd64, arm64]")
+    prove(compose_image(platform="linux/arm64"))
+    assert entry("--local")["validation"] == "built here: passed without a GPU"

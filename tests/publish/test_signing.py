@@ -97,6 +97,40 @@ def test_signing_works_behind_tls_and_a_password(site, keys, secure_registry, mo
     )
 
 
+@pytest.fixture
+def wrap_cosign(site):
+    """Puts a script in place of cosign, in which $real is the real one."""
+    real = find_cosign()
+
+    def wrap(body):
+        program = site.folder / "bin/cosign"
+        program.write_text(f"#!/bin/bash\nreal='{real}' PATH=/usr/bin:/bin\n{body}\n")
+        program.chmod(0o755)
+        site.monkeypatch.setattr("imgbuild.publish.signing.find_cosign", lambda: str(program))
+
+    return wrap
+
+
+def test_a_cosign_that_hides_its_flags_as_3_1_does_still_writes_the_tag(site, keys, wrap_cosign):
+    wrap_cosign(
+        """set -o pipefail
+        [[ $* = *--help* ]] || exec "$real" "$@"
+        "$real" "$@" | grep -v -e new-bundle-format -e use-signing-config"""
+    )
+    image = prove(compose_image(), "sm_86")
+    site.publish("--sign", "--key", keys / "ours.key")
+    assert f"{image.manifest.digest.replace(':', '-')}.sig" in site.server.registry.tags(site.repository)
+    site.report(image, "sm_90")
+    assert site.verify("--key", keys / "ours.pub")["checks"]["signature"]["status"] == "warning"
+
+
+def test_no_tag_moves_if_cosign_writes_no_signature_tag(site, keys, wrap_cosign):
+    wrap_cosign("exit 0")
+    prove(compose_image(), "sm_86")
+    assert "which Podman and cosign 2 need" in site.refusal("--sign", "--key", keys / "ours.key", status=3)
+    assert site.tags() == {}
+
+
 def write_certificates(folder, public_key):
     """A private CA, and its certificate for IDENTITY in the shape that Sigstore's CA issues."""
     secret, now = ec.generate_private_key(ec.SECP256R1()), datetime.now(UTC)

@@ -2,6 +2,8 @@ import pytest
 
 from imgbuild.oci import Store
 from imgbuild.registry import push_image
+from support import releases
+from support.fronts import Reply
 from support.releases import compose_image, prove
 
 
@@ -97,3 +99,25 @@ def test_a_failure_reported_after_the_release_shows(site, image):
 def test_bad_usage_is_caught_before_any_request(site, options):
     site.run("verify", f"{site.to}:demo", *options, status=2)
     assert site.server.requests == []
+
+
+@pytest.mark.parametrize("number", [0, 1])
+def test_a_layer_that_the_registry_has_lost_fails(site, image, number):
+    lost = image.layers[number].blob.digest
+    assert site.verify()["checks"]["layers"]["status"] == "passed"
+    site.server.hook = lambda request: Reply(404) if request.path.endswith(lost) else None
+    check = site.verify(status=1)["checks"]["layers"]
+    assert (check["status"], lost in check["summary"]) == ("failed", True)
+
+
+def test_a_gpu_that_the_receipt_does_not_list_is_not_taken_for_native(site, monkeypatch):
+    code = {"sm_90": "native", "sm_100": "ptx", "sm_103": "ptx", "sm_120": "ptx"}
+    monkeypatch.setattr(releases, "CODE", code)
+    monkeypatch.setattr(releases, "STACK", releases.STACK.model_copy(update={"gpus": (*code, "sm_107")}))
+    prove(compose_image(), "sm_90")
+    site.publish()
+    for gpu in ("sm_100", "sm_107"):
+        assert (
+            site.verify("--gpu", gpu, "--driver", "525.60.13", status=1)["checks"]["gpu"]["status"]
+            == "failed"
+        )

@@ -14,7 +14,7 @@ from imgbuild.registry import (
     push_image,
     read_artifact,
 )
-from support.fronts import add_referrers_api, front
+from support.fronts import Reply, add_referrers_api, front
 
 NOTES = [Artifact("application/vnd.tests.note", f"{number}.txt", b"note %d" % number) for number in range(5)]
 
@@ -90,3 +90,24 @@ def test_a_referrer_that_was_deleted_blocks_no_new_one(client, image, shared_reg
 def test_a_referrer_of_another_subject_is_not_read(client, image):
     attach(client, image.manifest, NOTES[:1])
     assert read_artifact(client, image.config, NOTES[0].manifest(image.manifest).descriptor) is None
+
+
+def test_a_redirect_to_another_host_means_no_api_and_is_not_followed(client, image, server):
+    with front(None, lambda request: Reply(429)) as other:
+        away = Reply(303, {"Location": f"http://{other.host}/page"})
+        server.hook = lambda request: away if "/referrers/" in request.path else None
+        attach(client, image.manifest, NOTES)
+        assert attached(client, image) == set(NOTES)
+    assert other.requests == []
+    assert sum("/referrers/" in request.path for request in server.requests) == 1
+
+
+def test_the_subject_header_is_no_proof_of_the_api(client, image, server):
+    def hook(request):
+        reply = server.forward(request)
+        reply.headers["OCI-Subject"] = image.manifest.digest
+        return reply
+
+    server.hook = hook
+    attach(client, image.manifest, NOTES)
+    assert attached(client, image) == set(NOTES)

@@ -71,6 +71,10 @@ def check(tmp_path, write):
     ("files", "fault"),
     [
         ({"a.so": elf(["libcudart.so.13"])}, "a.so links to libcudart.so.13; the lock has libcudart.so.12"),
+        *(
+            ({"a.so": elf([other, "libcudart.so.13"])}, "a.so links to lib")
+            for other in ("libnppicc.so.12", "libcufftw.so.11", "libcusolverMg.so.11")
+        ),
         ({"a.so": elf(["libcufft.so.11"])}, "the lock has no libcufft\n.*cufft in `libraries`"),
         ({"a.so": elf(opens=["libcudnn_ops.so.9"])}, "a.so opens libcudnn_ops.so.9.*\n.*`cudnn: 9`"),
         (

@@ -104,3 +104,8 @@ def test_the_cause_and_a_way_out(refuse, text, cause, offer):
 )
 def test_what_does_not_exist_is_bad_input(refuse, text, expected):
     assert expected in refuse(text, BadInput)
+
+
+@pytest.mark.parametrize("name", ["tensorrt", "tensorrt-cu12", "tensorrt-cu12-libs>=10"])
+def test_a_stub_on_pypi_leads_to_nvidias_index_and_not_to_the_next_stub(refuse, name):
+    assert "indexes: {tensorrt*: https://pypi.nvidia.com}" in refuse(f"cuda: 12.8 | packages: [{name}]")

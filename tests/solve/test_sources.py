@@ -1,12 +1,14 @@
 """Where packages come from: other indexes, local wheels and placeholders."""
 
 import hashlib
+import os
 
 import pytest
 
+from imgbuild import fetch
 from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.solve import ensure_lock, lock_status
-from support.indexes import USER, serve_index
+from support.indexes import USER, Handler, serve_index
 from support.solving import LINUX, stack_of
 from support.wheels import make_wheel
 
@@ -147,3 +149,34 @@ def test_an_index_that_fails_is_not_a_conflict(tiny, write, monkeypatch):
     with pytest.raises(SurroundingsError, match="500"):
         ensure_lock(spec)
     assert not spec.lock_path.exists()
+
+
+@pytest.mark.parametrize("named_by", ["indexes", "PIP_EXTRA_INDEX_URL"])
+def test_a_wheel_with_no_hash_is_downloaded_once_in_all(tiny, write, tmp_path, monkeypatch, named_by):
+    with serve_index(tmp_path / "pytorch", html=True, hashes=False) as own:
+        path = make_wheel(own.folder, "acme", files={"acme/data": os.urandom(3_000_000)})
+        monkeypatch.setenv(named_by, own.url)
+        routed = f" | indexes: {{acme: '{own.url}'}}" if named_by == "indexes" else ""
+        spec = write(f"cuda: 12.1 | packages: [acme]{routed}")
+        served, send = [], Handler.answer
+
+        def count_and_cut_once(handler, status, body=b"", headers=None):
+            if handler.command == "GET" and len(body) > 2_000_000 and max(served) < 2_000_000:
+                body, headers = body[:2_000_000], {**headers, "Content-Length": len(body)}
+                handler.close_connection = True
+            served.append(len(body) * (handler.command == "GET"))
+            return send(handler, status, body, headers)
+
+        monkeypatch.setattr(Handler, "answer", count_and_cut_once)
+        wheel = locked(spec)["acme"]
+        assert sha256(fetch.fetch_files([wheel], spec)[wheel.sha256]) == sha256(path)
+    assert 2_000_000 in served
+    assert sum(served) < 1.2 * path.stat().st_size
+
+
+def test_a_403_from_an_open_index_means_that_it_lacks_the_package(tiny, write, tmp_path):
+    with serve_index(tmp_path / "pytorch") as own:
+        own.intercept = lambda handler: "acme-extra" in handler.path and handler.answer(403)
+        make_wheel(own.folder, "acme", requires=["acme-extra"])
+        with pytest.raises(Refused, match=r"sends acme-extra to .*, which does not list it"):
+            ensure_lock(write(f"cuda: 12.1 | packages: [acme] | indexes: {{acme*: '{own.url}'}}"))

@@ -170,3 +170,12 @@ def test_one_refusal_does_not_stop_the_other_specs(tiny, write):
     with pytest.raises(Refused, match="no index has a package named absent"):
         list(update_locks([bad, good], Upgrade()))
     assert good.lock_path.exists()
+
+
+def test_a_parents_pin_of_cudart_yields_like_those_of_the_other_libraries(tiny, write, capsys):
+    make_wheel(tiny.folder, "nvidia-cuda-runtime-cu12", "12.1.55", tag=LINUX)
+    make_wheel(tiny.folder, "tool", requires=["nvidia-cuda-runtime-cu12==12.1.105"])
+    ensure_lock(write("cuda: 12.1 | packages: [nvidia-cuda-runtime-cu12==12.1.55]", "parent"))
+    lock = ensure_lock(write("extends: parent.yaml | packages: [tool]", "fork"))
+    assert packages(lock)["nvidia-cuda-runtime-cu12"] == "12.1.105"
+    assert "==12.1.55 gives way" in capsys.readouterr().err

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 from support.wheels import make_wheel
@@ -63,3 +65,10 @@ def test_an_index_in_a_requirements_file_is_not_dropped_in_silence(refusal, writ
     message = refusal("requirements: a.txt")
     assert "images/a.txt:2" in message
     assert "under `indexes`" in message
+
+
+@pytest.mark.parametrize("typed", ["[faster whisper]", "[numpy, torch cu121]", "\n  - faster whisper"])
+def test_an_item_of_a_list_is_never_split(refusal, typed):
+    assert re.search(
+        "is not one requirement\n.*Did you mean (faster-whisper|torch-cu121)", refusal(f"packages: {typed}")
+    )

@@ -7,11 +7,14 @@ import os
 import tarfile
 from datetime import UTC, datetime, timedelta
 
+from imgbuild.build.built import note_built
+from imgbuild.lock import write_lock
 from imgbuild.lock.model import Base, CondaPackage, Lock, Stack, Wheel
 from imgbuild.oci import Store
 from imgbuild.probe import Receipt
 from imgbuild.probe.receipts import store_receipt
-from imgbuild.render import image_tag
+from imgbuild.render import Recipe, image_tag
+from imgbuild.spec import load_spec
 
 CARDS = {"sm_80": "A100", "sm_86": "A10G", "sm_90": "H100"}
 CODE = {"sm_60": "unsupported", "sm_80": "native", "sm_86": "native", "sm_90": "native", "sm_120": "ptx"}
@@ -19,9 +22,8 @@ _seconds = itertools.count()
 
 
 def _wheel(name, version, role):
-    return Wheel(
-        name=name, version=version, filename=f"{name}-{version}.whl", size=9, sha256="a" * 64, role=role
-    )
+    filename = f"{name.replace('-', '_')}-{version}-py3-none-any.whl"
+    return Wheel(name=name, version=version, filename=filename, size=9, sha256="a" * 64, role=role)
 
 
 STACK = Stack(
@@ -67,9 +69,12 @@ INVENTORY = {
 
 
 def compose_image(
-    name="demo", platform="linux/amd64", *, tested_on=(), flavor="runtime", size=1000, tag=None
+    name="demo", platform="linux/amd64", *, tested_on=(), flavor="runtime", size=1000, tag=None, spec=None
 ):
-    """A new image each time, tagged in the cache as a build would leave it."""
+    """A new image each time, tagged in the cache as a build would leave it.
+
+    With `spec`, the path of one, it gets a lock and the image gets a record of its inputs.
+    """
     base = Base(reference="debian:bookworm-slim", distro="debian", glibc="2.36", apt=True)
     lock = Lock(spec_digest="0", base=base, platforms={platform: STACK})
     summary = STACK.model_dump(include={"cuda", "cudnn", "python", "driver"})
@@ -83,7 +88,14 @@ def compose_image(
     store = Store()
     layers = [store.put_tar([_tar(files)]) for files in ({"library": os.urandom(size)}, wiring)]
     settings = {"os": "linux", "architecture": platform.split("/")[1], "created": "2026-01-01T00:00:00Z"}
-    image = store.put_image({**settings, "config": {}}, layers)
+    config = {}
+    if spec:
+        spec = load_spec(str(spec))
+        write_lock(spec.lock_path, lock)
+        config["Labels"] = Recipe(spec, lock, platform).own_labels
+    image = store.put_image({**settings, "config": config}, layers)
+    if spec:
+        note_built(store, spec, image)
     store.tag(tag or image_tag(name, platform), image)
     return image
 

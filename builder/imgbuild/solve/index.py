@@ -1,6 +1,6 @@
 """What the package indexes offer, read once for each solve."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
@@ -8,6 +8,7 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import httpx
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from imgbuild import fetch
@@ -31,13 +32,30 @@ class Index:
         self.wheel = cache(self._wheel)
         self.lacking: dict[str, str] = {}
         """The packages that `indexes` sends to an index which does not list them, each with that index."""
+        self._omits_hashes = False
 
     def _files(self, name: str) -> list[fetch.IndexFile]:
         index = fetch.index_for(name, self.spec.indexes)
         files = fetch.project_files(name, index)
         if index and not files:
             self.lacking[name] = index
+        self._omits_hashes |= not all(file.sha256 for file in files)
         return files
+
+    def unhashed(self, versions: Mapping[str, Version]) -> dict[str, list[str]]:
+        """The wheels of those releases for which an index leaves a hash out.
+
+        With one index, which has given every hash so far, no more pages are read.
+        """
+        if not (self._omits_hashes or self.settings.extras):
+            return {}
+        self.prefetch(versions)
+        found = {}
+        for name, version in versions.items():
+            wheels = [file for file in self.files(name) if _is_wheel_of(file.filename, version)]
+            if not all(file.sha256 for file in wheels):
+                found[name] = [file.filename for file in wheels]
+        return found
 
     def _versions(self, name: str, machine: str) -> tuple[Version, ...]:
         """The final releases that have a Linux wheel for that machine, oldest first."""
@@ -74,6 +92,13 @@ def open_index(spec: Spec) -> Iterator[Index]:
     index = Index(spec)
     with routing(spec.indexes, index.files) if spec.indexes else nullcontext() as index.router:
         yield index
+
+
+def _is_wheel_of(filename: str, version: Version) -> bool:
+    try:
+        return parse_wheel_filename(filename)[1] == version
+    except (InvalidWheelFilename, InvalidVersion):
+        return False
 
 
 def measure(path: Path) -> tuple[int, str]:

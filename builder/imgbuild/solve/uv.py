@@ -4,7 +4,7 @@ import re
 import subprocess
 import sys
 import tomllib
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -82,15 +82,21 @@ def resolve(request: Request, target: Target, index: Index) -> Resolution:
 
 def choose_wheels(versions: Mapping[str, Version], target: Target, index: Index) -> list[Wheel]:
     """The one file of each release that suits the target best."""
-    inputs = {"requirements.in": [f"{name}==={version}" for name, version in versions.items()]}
-    output, _ = _compile(inputs, "pylock.toml", ["--no-deps"], target, index)
-    chosen = []
+
+    def best(filenames: Iterable[str]) -> str:
+        return max(filenames, key=lambda name: target.preference(name) or (-sys.maxsize, ()))
+
+    # uv would download each of these for its hash, and keep none.
+    unhashed = index.unhashed(versions)
+    chosen = [index.wheel(name, best(filenames)) for name, filenames in unhashed.items()]
+    rest = [f"{name}==={version}" for name, version in versions.items() if name not in unhashed]
+    output, _ = _compile({"requirements.in": rest}, "pylock.toml", ["--no-deps"], target, index)
     for package in tomllib.loads(output).get("packages", []):
         offers = {
             entry.get("name") or Path(unquote(urlsplit(entry.get("url") or entry["path"]).path)).name: entry
             for entry in package["wheels"]
         }
-        filename = max(offers, key=lambda name: target.preference(name) or (-sys.maxsize, ()))
+        filename = best(offers)
         name, size = package["name"], offers[filename].get("size")
         sha256 = offers[filename].get("hashes", {}).get("sha256", "").lower()
         chosen.append(
