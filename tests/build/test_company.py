@@ -3,9 +3,7 @@
 import gzip
 import json
 import os
-import shutil
 import subprocess
-from pathlib import Path
 
 import pytest
 
@@ -16,6 +14,7 @@ from imgbuild.registry import push_image
 from support.cli import COMMAND
 from support.engines import remove_storage, require_root
 from support.firewall import PASSWORD, firewall
+from support.images import copy_cache
 from support.locks import BOOKWORM
 from support.wheels import make_wheel
 
@@ -98,14 +97,7 @@ def test_a_fetched_cache_builds_on_another_machine_with_no_network(project, tmp_
     project.spec("carried", "apt: [hello]\npackages: [six==1.16.0]")
     project("fetch", "carried")
 
-    # Only what this image needs, since the other tests' gigabytes are in the cache too.
-    def large(folder, names):
-        paths = [Path(folder, name) for name in names]
-        return [path.name for path in paths if path.is_file() and path.stat().st_size > 100e6]
-
-    carried = tmp_path / "other machine"
-    for part in ("oci", "scans", "tools/podman"):
-        shutil.copytree(shared_cache / part, carried / part, symlinks=True, ignore=large)
+    carried = copy_cache(shared_cache, tmp_path / "other machine")
     Store(carried / "oci").untag("localhost/imgbuild/carried:latest")
 
     # With no engine on the other machine, the embedded Podman is installed from the cache too.

@@ -1,15 +1,12 @@
 """What a publication takes from the cache is checked, or made again."""
 
-import gzip
 import hashlib
 
 import pytest
 
-from imgbuild.oci import Layer, Store
-from imgbuild.oci.model import LAYER_GZIP
 from imgbuild.paths import cache_dir
 from imgbuild.render import image_tag
-from support.layers import one_member
+from support.layers import one_member, split
 from support.releases import compose_image, prove
 
 DAMAGE = {
@@ -31,18 +28,6 @@ def test_a_damaged_attachment_is_made_again_from_the_image(site, filename, damag
     assert [artifact.data for artifact in site.attachments(image, filename)] == [whole]
 
 
-def split(image):
-    """The image as an earlier release cached it, with several gzip members in a layer."""
-    store, layers = Store(), []
-    for layer in image.layers:
-        tar = gzip.decompress(store.read(layer.blob))
-        members = [gzip.compress(tar[start : start + 512], mtime=0) for start in range(0, len(tar), 512)]
-        layers.append(Layer(store.put(LAYER_GZIP, members), layer.diff_id))
-    image = store.put_config(store.read(image.config), layers)
-    store.tag(image_tag("demo"), image)
-    return image
-
-
 def published_tars(site):
     with site.client() as client:
         manifest = client.require_manifest("demo").content
@@ -53,13 +38,13 @@ def published_tars(site):
 
 
 def test_an_old_caches_layers_are_joined_before_they_are_published(site):
-    image = split(prove(compose_image(), "sm_86"))
+    image = split(prove(compose_image(), "sm_86"), image_tag("demo"))
     site.publish()
     assert published_tars(site) == (image.id, [layer.diff_id for layer in image.layers])
 
 
 def test_a_release_with_split_layers_is_replaced_and_its_gpu_receipts_carry_over(site, monkeypatch):
-    image = split(prove(compose_image()))
+    image = split(prove(compose_image()), image_tag("demo"))
     with monkeypatch.context() as patch:
         patch.setattr("imgbuild.publish.candidates.joined_image", lambda store, image: image)
         site.publish("--allow-no-gpu")

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -69,6 +70,18 @@ def small_image(podman, tmp_path_factory):
 @pytest.fixture
 def project(tmp_path, podman, small_image):
     return Project(tmp_path / "project", podman)
+
+
+def copy_cache(cache, target):
+    """What a small image needs, and the embedded Podman. The other tests' gigabytes stay behind."""
+
+    def large(folder, names):
+        paths = [Path(folder, name) for name in names]
+        return [path.name for path in paths if path.is_file() and path.stat().st_size > 100e6]
+
+    for part in ("oci", "scans", "tools/podman"):
+        shutil.copytree(cache / part, target / part, symlinks=True, ignore=large)
+    return target
 
 
 def file_tree(image):

@@ -1,5 +1,6 @@
 """Small layers and images, written and read back with the standard library alone."""
 
+import gzip
 import hashlib
 import io
 import os
@@ -10,7 +11,8 @@ import pytest
 
 from imgbuild import layers
 from imgbuild.lock.model import Wheel
-from imgbuild.oci import Store
+from imgbuild.oci import Layer, Store
+from imgbuild.oci.model import LAYER_GZIP
 
 SITE = "opt/venv/lib/python/site-packages"
 SETTINGS = {"os": "linux", "architecture": "amd64", "config": {}}
@@ -64,6 +66,18 @@ def one_member(blob):
     data = inflater.decompress(blob)
     assert (inflater.eof, inflater.unused_data) == (True, b"")
     return data
+
+
+def split(image, tag):
+    """Tag the image as an earlier release cached it, with several gzip members in each layer."""
+    store, parts = Store(), []
+    for layer in image.layers:
+        tar = gzip.decompress(store.path(layer.blob.digest).read_bytes())
+        members = [gzip.compress(part, 1, mtime=0) for part in (tar[:512], tar[512:])]
+        parts.append(Layer(store.put(LAYER_GZIP, members), layer.diff_id))
+    image = store.put_config(store.read(image.config), parts)
+    store.tag(tag, image)
+    return image
 
 
 def unpacked(store, layer):

@@ -58,7 +58,8 @@ class Registry:
         if tls:
             authority, pem = trustme.CA(), str(folder / "server.pem")
             authority.cert_pem.write_to_path(self.ca)
-            authority.issue_cert("127.0.0.1", "localhost").private_key_and_cert_chain_pem.write_to_path(pem)
+            certificate = authority.issue_cert("127.0.0.1", "localhost", "registry.test")
+            certificate.private_key_and_cert_chain_pem.write_to_path(pem)
             config["http"]["tls"] = {"certificate": pem, "key": pem}
         if password:
             (folder / "htpasswd").write_text(f"{USER}:{_PASSWORD_HASH}\n")
