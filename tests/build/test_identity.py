@@ -3,7 +3,6 @@
 import json
 import os
 import stat
-import tarfile
 
 import pytest
 
@@ -82,9 +81,8 @@ def test_odd_files_modes_and_accounts_reach_the_image_and_no_layer_repeats(reque
     project.running = request.getfixturevalue(running)
     project.spec("lender", "run: [useradd --uid 1000 app, 'true', 'true']")
     steps = ["echo 1 > /v", "echo 2 > /v", "echo 1 > /v"]
-    spec = project.spec(
-        "odd", f"extends: lender\nuser: worker\ncopy: {{app: /app}}\nrun: {json.dumps(steps)}"
-    )
+    copy = {"app": "/app", "app/sealed/tool": "/app/it's $HOME"}
+    spec = project.spec("odd", f"extends: lender\nuser: worker\ncopy: {json.dumps(copy)}\nrun: {steps}")
     modes = {"n" * 245: 0o644, "Icon\r": 0o600, "sealed/tool": 0o4755, "sealed": 0o555}
     (spec.with_name("app") / "sealed").mkdir(parents=True)
     for name, mode in modes.items():
@@ -94,7 +92,7 @@ def test_odd_files_modes_and_accounts_reach_the_image_and_no_layer_repeats(reque
     image = project.build("odd")
     tree = file_tree(image)
     assert {name: stat.S_IMODE(tree[f"/app/{name}"][1]) for name in modes} == modes
-    assert tree["/app/sealed"][0] == tarfile.DIRTYPE
+    assert tree["/app/it's $HOME"][1] == 0o4755
     assert len({layer.diff_id for layer in image.layers}) == len(image.layers)
     assert project.shell("odd", "whoami; id -u app; cat /v").split() == ["worker", "1000", "1"]
     for layer in image.layers:

@@ -34,7 +34,7 @@ def private(project, tmp_path, monkeypatch):
 
     monkeypatch.setattr(Handler, "answer", cacheable)
     with serve_index(tmp_path / "index", password=PASSWORD) as index:
-        make_wheel(index.folder, "acme")
+        make_wheel(index.folder, "acme-private")
         project.env = {"PIP_EXTRA_INDEX_URL": index.login_url, "PIP_TRUSTED_HOST": "127.0.0.1"}
         yield index
 
@@ -47,10 +47,10 @@ def holders(*folders):
 
 
 def test_pip_keeps_no_cache_in_a_step(project, private):
-    project.spec("installs", "run: [pip install acme]")
+    project.spec("installs", "run: [pip install acme-private]")
     image = project.build("installs")
     tars = [gzip.decompress(Store().path(layer.blob.digest).read_bytes()) for layer in image.layers[-4:]]
-    assert any(b"acme-1.0.dist-info" in tar for tar in tars)
+    assert any(b"acme_private-1.0.dist-info" in tar for tar in tars)
     assert not any(secret in tar for tar in tars for secret in (*SPELLINGS, b"root/.cache/pip"))
 
 
@@ -76,9 +76,9 @@ def test_prune_removes_all_that_a_killed_build_left_and_no_password_rests(projec
             sorted(path for folder in ("tmp", "stages") for path in shared_cache.glob(f"{folder}/*")),
         )
 
+    project.spec("killed", "run: [touch /first, 'pip download acme-private -d /tmp && sleep 600']")
     project("prune", "--older-than", "52w")
     before = state()
-    project.spec("killed", "run: [touch /first, 'pip download acme -d /tmp && sleep 600']")
     env = {**os.environ, **project.environment()}
     project("lock", "killed")
     private.intercept = lambda handler: reached.set()

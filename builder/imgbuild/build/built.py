@@ -119,10 +119,11 @@ def _in_engine(spec: Spec, engine: Engine, platform: str | None) -> Iterator[str
 
 def _choose(spec: Spec, platform: str, store: Store, in_engine: ImageInfo | None) -> Image | ImageInfo:
     """Of the images that this spec may have given, the first that is current, or else the first."""
-    note = store.read_note(_own_key(spec, platform))
-    own = store.whole_image(Descriptor.from_json(note)) if note else None
+    tagged, note = store.get(image_tag(spec.name, platform)), store.read_note(_own_key(spec, platform))
+    # With no tag left, the image was dropped, and only waits for `prune`.
+    own = store.whole_image(Descriptor.from_json(note)) if note and (tagged or in_engine) else None
     images: dict[str, Image | ImageInfo] = {}
-    for found in (in_engine, store.get(image_tag(spec.name, platform)), own):
+    for found in (in_engine, tagged, own):
         if found:
             images.setdefault(found.id, found)
     namesakes = {id: _other_spec(store, spec, id) for id in images if not (own and id == own.id)}

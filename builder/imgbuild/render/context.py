@@ -10,7 +10,7 @@ from imgbuild.lock.model import Lock, Wheel
 from imgbuild.paths import shipped
 from imgbuild.probe import program
 from imgbuild.registry import Reference
-from imgbuild.render.copies import check_names, copied_files, copy_pattern
+from imgbuild.render.copies import check_names, copied_files, copy_pattern, mode_commands
 from imgbuild.render.folders import Files, files_digest
 from imgbuild.render.model import DRIVER_PATH, SECRET_IDS, Recipe, choose_platform
 from imgbuild.render.template import render_sections
@@ -71,6 +71,7 @@ def render(recipe: Recipe, prefix: str = "") -> Context:
             "user_arguments": user.before,
             "late_user_arguments": user.after,
             "copies": [(f"{prefix}{copy_pattern(n, copy)}", copy.target) for n, copy in enumerate(spec.copy)],
+            "mode_commands": [mode_commands(n, copy, recipe.copied) for n, copy in enumerate(spec.copy)],
         },
     )
     own["Dockerfile"] = "".join(sections.values()).encode()

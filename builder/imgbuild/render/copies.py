@@ -1,12 +1,17 @@
 """The files that a spec copies, as a part of its build context."""
 
-from collections.abc import Iterable
+import posixpath
+import shlex
+import stat
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from imgbuild.errors import BadInput
 from imgbuild.oci import WHITEOUT
-from imgbuild.render.folders import Files
+from imgbuild.render.folders import Entry, Files
 from imgbuild.spec.model import Copy, Spec
+
+SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
 def copied_files(spec: Spec, snapshot: Path | None = None) -> Files:
@@ -21,6 +26,18 @@ def copied_files(spec: Spec, snapshot: Path | None = None) -> Files:
 def copy_pattern(number: int, copy: Copy) -> str:
     """Never the file's own name, which COPY would read as a pattern."""
     return f"copy/{number}/" if copy.source.is_dir() else f"copy/{number}/*"
+
+
+def mode_commands(number: int, copy: Copy, copied: Mapping[str, Entry]) -> list[str]:
+    """Shell commands that give files their setuid and setgid bits back, since Podman's COPY drops them."""
+    commands = []
+    for name, (mode, _) in copied.items():
+        if name.startswith(f"copy/{number}/") and stat.S_ISREG(mode) and mode & SET_ID:
+            chmod, target = f"chmod {stat.S_IMODE(mode):o} --", shlex.quote(copy.target)
+            inside = f"{chmod} {shlex.quote(posixpath.join(copy.target, name.split('/', 2)[2]))}"
+            either = f"if [ -d {target} ]; then {inside}; else {chmod} {target}; fi"
+            commands.append(inside if copy.source.is_dir() else either)
+    return commands
 
 
 def source_of(spec: Spec, name: str) -> Path:

@@ -15,7 +15,7 @@ from urllib.parse import quote, unquote
 
 from imgbuild.errors import BadInput
 from imgbuild.lock.model import Lock
-from imgbuild.render.copies import copied_files, source_of
+from imgbuild.render.copies import SET_ID, copied_files, source_of
 from imgbuild.render.folders import Entry, read_entries
 from imgbuild.solve.digest import solving_keys
 from imgbuild.solve.status import existing_lock
@@ -110,7 +110,7 @@ def _file_digests(copied: Mapping[str, Entry], depth: int) -> dict[str, str]:
     for name, (mode, digest) in sorted(copied.items()):
         if not stat.S_ISDIR(mode):
             group = "/".join([_FILES, *name.split("/")[1:depth]])
-            groups[group].append((name, stat.S_ISLNK(mode), bool(mode & stat.S_IXUSR), digest))
+            groups[group].append((name, stat.S_ISLNK(mode), mode & (stat.S_IXUSR | SET_ID), digest))
     return {group: _digest(members) for group, members in groups.items()}
 
 
