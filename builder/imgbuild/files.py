@@ -9,6 +9,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, BinaryIO
 
+from imgbuild.scratch import scratch_dir as scratch_dir
+
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:

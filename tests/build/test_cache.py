@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
+import subprocess
 
 import pytest
 
 from imgbuild.oci import Store
-from support.engines import remove_storage
+from support.engines import remove_storage, require_root
 from support.images import Project, copy_cache
 
 pytestmark = pytest.mark.engine
@@ -34,6 +36,27 @@ def test_a_built_image_stays_up_to_date_after_a_prune_and_a_move(alone, tmp_path
     alone.env["IMGBUILD_CACHE"] = str((tmp_path / "caches/first").rename(tmp_path / "caches/moved"))
     assert build(alone, "--offline") == (image_id, True)
     assert alone.shell("app", "echo runs") == "runs\n"
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("free", [45, 110])
+def test_a_disk_that_fills_during_a_step_is_not_the_steps_fault(small_image, shared_cache, tmp_path, free):
+    require_root()
+    disk = tmp_path / "disk"
+    disk.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8g", "small", disk], check=True)
+    try:
+        cache = copy_cache(shared_cache, disk / "cache")
+        project = Project(tmp_path, env={"IMGBUILD_CACHE": str(cache), "IMGBUILD_ENGINE": "podman"})
+        big = project.spec("app").with_name("big")
+        build(project)
+        big.write_bytes(os.urandom(20_000_000))
+        project.spec("app", "copy: {big: /big}\nrun: [cp /big /again]")
+        size = shutil.disk_usage(disk).used + free * 1_000_000
+        subprocess.run(["mount", "-o", f"remount,size={size}", disk], check=True)
+        assert "the disk is full" in project("build", "app", status=3).stderr
+    finally:
+        remove_storage(disk)
 
 
 @pytest.mark.extended
