@@ -11,6 +11,7 @@ from imgbuild.build import assemble
 from imgbuild.build.pipeline import Options, build_image
 from imgbuild.oci import Store
 from imgbuild.spec import load_spec
+from support.engines import ENGINES
 from support.images import Project, file_tree
 from support.layers import one_member
 
@@ -76,14 +77,16 @@ def test_probe_takes_the_platform_that_the_gate_names(project):
     assert "two has not been built" in project("probe", "two", "--platform", "linux/arm64", status=2).stderr
 
 
-@pytest.mark.parametrize("running", ["podman", pytest.param("docker_classic", marks=pytest.mark.extended)])
+@pytest.mark.parametrize(
+    "running", ["podman", *(pytest.param(it, marks=pytest.mark.extended) for it in ENGINES[1:])]
+)
 def test_odd_files_modes_and_accounts_reach_the_image_and_no_layer_repeats(request, running, project):
     project.running = request.getfixturevalue(running)
     project.spec("lender", "run: [useradd --uid 1000 app, 'true', 'true']")
     steps = ["echo 1 > /v", "echo 2 > /v", "echo 1 > /v"]
     copy = {"app": "/app", "app/sealed/tool": "/app/it's $HOME"}
     spec = project.spec("odd", f"extends: lender\nuser: worker\ncopy: {json.dumps(copy)}\nrun: {steps}")
-    modes = {"n" * 245: 0o644, "Icon\r": 0o600, "sealed/tool": 0o4755, "sealed": 0o555}
+    modes = {"n" * 245: 0o644, "Icon\r": 0o600, "caf\udce9": 0o644, "sealed/tool": 0o4755, "sealed": 0o555}
     (spec.with_name("app") / "sealed").mkdir(parents=True)
     for name, mode in modes.items():
         (spec.with_name("app") / name).touch()

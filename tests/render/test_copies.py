@@ -31,7 +31,9 @@ def render(tmp_path, source):
     return render
 
 
-@pytest.mark.parametrize("name", ["n" * 255, "Icon\r", "two\nlines", '"quoted"', " ", "é\u2028", "a.wh.b"])
+@pytest.mark.parametrize(
+    "name", ["n" * 255, "Icon\r", "two\nlines", '"quoted"', " ", "é\u2028", "a.wh.b", "caf\udce9"]
+)
 def test_an_odd_name_is_copied_and_later_removed(render, source, name):
     (source / name).write_text("data")
     for _ in range(2):
@@ -40,10 +42,9 @@ def test_an_odd_name_is_copied_and_later_removed(render, source, name):
     assert os.listdir(render()) == ["plain"]
 
 
-@pytest.mark.parametrize(("name", "shown"), [(b".wh.keep", ".wh.keep"), (b"caf\xe9", "caf\\\\udce9")])
-def test_a_name_that_no_image_can_hold_is_refused(render, source, name, shown):
-    (source / os.fsdecode(name)).touch()
-    with pytest.raises(BadInput, match=f"x.yaml:4: .*images/app/{shown}' cannot be in an image"):
+def test_a_name_that_means_a_deletion_is_refused(render, source):
+    (source / ".wh.keep").touch()
+    with pytest.raises(BadInput, match=r"x\.yaml:4: .*images/app/\.wh\.keep' cannot be in an image"):
         render()
 
 

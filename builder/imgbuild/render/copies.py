@@ -51,16 +51,14 @@ def check_names(spec: Spec, names: Iterable[str]) -> None:
     """Refuse what an image cannot hold under its own name."""
     for name in names:
         if name.rpartition("/")[2].startswith(WHITEOUT):
-            raise _refusal(spec, source_of(spec, name), f"in a layer, {WHITEOUT}NAME deletes NAME")
-        if name != name.encode(errors="replace").decode():
-            raise _refusal(spec, source_of(spec, name), "its name is not UTF-8, which Docker needs")
+            raise _refusal(spec, source_of(spec, name))
     for copy in spec.copy:
         if f"/{WHITEOUT}" in copy.target:
-            raise _refusal(spec, copy.target, f"in a layer, {WHITEOUT}NAME deletes NAME")
+            raise _refusal(spec, copy.target)
 
 
-def _refusal(spec: Spec, path: Path | str, reason: str) -> BadInput:
+def _refusal(spec: Spec, path: Path | str) -> BadInput:
     return BadInput(
-        f"{spec.origin('copy')}: {str(path)!r} cannot be in an image: {reason}",
+        f"{spec.origin('copy')}: {str(path)!r} cannot be in an image, where {WHITEOUT}NAME deletes NAME",
         "Rename it, or move it out of what is copied.",
     )
