@@ -3,7 +3,7 @@
 import pytest
 
 from imgbuild import fetch, probe
-from imgbuild.probe.imgbuild_check.frameworks import FRAMEWORKS
+from imgbuild.frameworks import all_frameworks
 from support.environments import CUDNN8, CUDNN9, Environment, Result
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(1800)]
@@ -12,7 +12,7 @@ pytestmark = [pytest.mark.extended, pytest.mark.timeout(1800)]
 def test_all_six_load_alone_and_together(everything):
     result = everything.check(LD_LIBRARY_PATH=everything.library_path)
     result.assert_healthy()
-    assert {f"load.{framework.name}" for framework in FRAMEWORKS} | {"load.together"} < result.having(
+    assert {f"load.{framework.name}" for framework in all_frameworks()} | {"load.together"} < result.having(
         "passed"
     )
 

@@ -11,9 +11,9 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from imgbuild.nvidia.gpus import Code
 from imgbuild.probe.imgbuild_check import fatbin, loader
 from imgbuild.probe.imgbuild_check.elf import Damaged, Elf
-from imgbuild.probe.imgbuild_check.fatbin import Code
 
 codes = st.builds(Code, st.booleans(), st.integers(30, 130), st.sampled_from(["", "a", "f"]))
 stacks = st.lists(st.frozensets(codes, min_size=1, max_size=4), min_size=1, max_size=4)

@@ -16,10 +16,10 @@ from xml.etree import ElementTree
 import pytest
 
 from imgbuild import probe
+from imgbuild.frameworks import all_frameworks
+from imgbuild.nvidia.libraries import LIBRARIES
 from imgbuild.probe import host
 from imgbuild.probe.imgbuild_check import fixes
-from imgbuild.probe.imgbuild_check.components import COMPONENTS
-from imgbuild.probe.imgbuild_check.frameworks import FRAMEWORKS
 from support.cli import ROOT, imgbuild
 from support.environments import CUDART, NVCC, NVRTC, Environment, Result
 from support.wheels import make_wheel
@@ -32,7 +32,7 @@ def test_the_archive_is_stored_with_fixed_times_and_imports_only_the_standard_li
         nodes = [node for name in archive.namelist() for node in ast.walk(ast.parse(archive.read(name)))]
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
-    assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names == {"imgbuild_check"}
+    assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names == {"imgbuild"}
 
 
 def test_every_module_works_on_python_3_8(tmp_path):
@@ -47,8 +47,10 @@ def test_every_module_works_on_python_3_8(tmp_path):
 def test_every_check_has_an_entry_in_the_troubleshooting_guide():
     source = "".join(path.read_text() for path in Path(probe.__file__).parent.rglob("*.py"))
     ids = set(re.findall(r'"((?:files|load|gpu|host|probe)\.(?!tar|cu")[a-z-]+)"', source))
-    ids |= {f"load.{row.name}" for row in (*COMPONENTS, *FRAMEWORKS)}
-    ids |= {f"gpu.{name}" for name in ("cublas", "cudnn", *(row.name for row in FRAMEWORKS))} | {"spec.NAME"}
+    ids |= {f"load.{row.name}" for row in (*LIBRARIES, *all_frameworks())}
+    ids |= {f"gpu.{name}" for name in ("cublas", "cudnn", *(row.name for row in all_frameworks()))} | {
+        "spec.NAME"
+    }
     headings = re.findall(r"^### .*", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"`([^`]+)`", " ".join(headings))) == ids
 

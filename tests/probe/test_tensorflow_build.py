@@ -1,6 +1,6 @@
 import pytest
 
-from imgbuild.probe.imgbuild_check.frameworks.tensorflow import built_with
+from imgbuild.frameworks.tensorflow.check import built_with
 from imgbuild.probe.imgbuild_check.workers import Fault
 
 

@@ -11,7 +11,7 @@ from uv import find_uv_bin
 
 from imgbuild import fetch
 from imgbuild.solve import ensure_lock, lock_status
-from imgbuild.solve.solving import solve_spec
+from imgbuild.solve.result.lock import solve_spec
 from imgbuild.spec import load_spec, spec_names
 from support.cli import ROOT, imgbuild
 from support.solving import LINUX, stack_of

@@ -108,7 +108,7 @@ def test_a_changed_shipped_spec_stops_a_build_until_the_fork_is_locked_again(
     tiny, write, tmp_path, monkeypatch
 ):
     (tmp_path / "catalog").mkdir()
-    monkeypatch.setattr("imgbuild.solve.status.shipped", lambda name: tmp_path / "catalog")
+    monkeypatch.setattr("imgbuild.solve.locks.status.shipped", lambda name: tmp_path / "catalog")
     write("cuda: 12.1 | cudnn: 8", "catalog/line")
     before = ensure_lock(write("extends: catalog/line.yaml", "fork"))
     ensure_lock(write("cuda: 12.1 | cudnn: 9", "catalog/line"))
@@ -120,7 +120,7 @@ def test_a_changed_shipped_spec_stops_a_build_until_the_fork_is_locked_again(
 
 
 def test_an_installed_catalog_is_read_only(family, monkeypatch):
-    monkeypatch.setattr("imgbuild.solve.locking.is_read_only", lambda spec: True)
+    monkeypatch.setattr("imgbuild.solve.locks.update.is_read_only", lambda spec: True)
     assert update_lock(family[0]).state == "unchanged"
     with pytest.raises(BadInput, match="imgbuild new NAME --from parent"):
         update_lock(family[0], Upgrade(everything=True))
@@ -134,7 +134,7 @@ def test_a_base_pin_moves_only_when_asked_and_a_parent_without_one_is_no_drift(f
     assert lock_status(fork).state == "current"
     assert update_lock(fork, Upgrade(packages=("base",))).lock.base == old  # No registry is asked.
 
-    monkeypatch.setattr("imgbuild.solve.solving.resolve_base", lambda reference, platforms: new)
+    monkeypatch.setattr("imgbuild.solve.result.lock.resolve_base", lambda reference, platforms: new)
     edited = write("extends: parent.yaml | packages: [extra]", "fork")
     assert update_lock(edited).lock.base == old
     assert update_lock(edited, Upgrade(packages=("base",))).lock.base == new

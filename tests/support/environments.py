@@ -156,8 +156,8 @@ class Environment:
 
     def call(self, function, *arguments, before="", **variables):
         """Run one of the program's workers, after the Python code `before`, and return its answer."""
-        start = f"import sys; sys.path.append(sys.argv[1])\n{before}\n"
-        start += "from imgbuild_check.workers import serve; serve(*sys.argv[2:])"
+        start = f"import sys; sys.path.insert(0, sys.argv[1])\n{before}\n"
+        start += "from imgbuild.probe.imgbuild_check.workers import serve; serve(*sys.argv[2:])"
         done = self.execute(
             "-c", start, self.prefix / "imgbuild-check", function, json.dumps(arguments), **variables
         )

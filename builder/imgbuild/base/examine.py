@@ -6,13 +6,13 @@ import re
 from imgbuild.base.official import suite_python
 from imgbuild.errors import Refused
 from imgbuild.lock.model import Base
+from imgbuild.nvidia.libraries import CUDNN_LIBRARIES, identify
 from imgbuild.oci import read_layer
 from imgbuild.oci.model import Image
 from imgbuild.oci.store import Store
 from imgbuild.spec.model import DEFAULT_BASE
 
 _READ = re.compile(r"(etc|usr/lib)/os-release|(usr/)?lib(64|/[\w-]+-linux-gnu)?/libc(\.so\.6|-2\.\d+\.so)")
-_CUDA = re.compile(r".*/lib(cudart|cudnn|cublas|nvrtc)\.so[.\d]*")
 _GLIBC = re.compile(rb"GNU C Library [^\n]*? version (\d+\.\d+)")
 _CUDA_NAME = re.compile(r"(.*/)?nvidia/cuda([:@].*)?")
 _MUSL_NAME = re.compile(r"(docker\.io/)?(library/)?alpine([:@].*)?")
@@ -32,7 +32,7 @@ def examine(reference: str, digest: str, store: Store, image: Image) -> Base:
     fields = {key: value.strip("\"'") for key, value in re.findall(r"^(\w+)=(.*)$", release, re.MULTILINE)}
     distro, suite = fields.get("ID", "linux"), fields.get("VERSION_CODENAME", "")
 
-    if library := next(filter(_CUDA.fullmatch, files), None):
+    if library := next(filter(_is_cuda, files), None):
         plain = f"{distro}:{suite}" if suite_python(suite) else DEFAULT_BASE
         raise _holds_cuda(reference, f"/{library}", plain)
     glibc = next(filter(None, map(_GLIBC.search, files.values())), None)
@@ -56,6 +56,11 @@ def examine(reference: str, digest: str, store: Store, image: Image) -> Base:
         python=suite_python(suite) if apt else None,
         user=image.settings.get("config", {}).get("User") or "",
     )
+
+
+def _is_cuda(path: str) -> bool:
+    found = identify(path)
+    return bool(found and found.is_main and found.library.name in ("cudart", "cudnn", *CUDNN_LIBRARIES))
 
 
 def _final_files(store: Store, image: Image) -> dict[str, bytes]:

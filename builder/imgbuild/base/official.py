@@ -1,34 +1,13 @@
 """Docker Hub's Debian and Ubuntu images, whose facts are known without pulling them."""
 
 import re
-from typing import NamedTuple
 
 from imgbuild import progress
+from imgbuild.base.distributions import DISTRIBUTIONS, SUPPORT_ENDED
 from imgbuild.base.mirrors import apt_mirror
 from imgbuild.errors import Refused
 from imgbuild.lock.model import Base
 from imgbuild.spec.model import DEFAULT_BASE
-
-
-class _Release(NamedTuple):
-    distro: str
-    suite: str
-    number: str
-    glibc: str
-    python: str
-
-
-# From each suite's libc6 and python3 packages.
-_RELEASES = (
-    _Release("debian", "bullseye", "11", "2.31", "3.9"),
-    _Release("debian", "bookworm", "12", "2.36", "3.11"),
-    _Release("debian", "trixie", "13", "2.41", "3.13"),
-    _Release("ubuntu", "jammy", "22.04", "2.35", "3.10"),
-    _Release("ubuntu", "noble", "24.04", "2.39", "3.12"),
-    _Release("ubuntu", "resolute", "26.04", "2.43", "3.14"),
-)
-# When LTS ended (wiki.debian.org/LTS). The security archive then drops the suite's packages.
-_ENDED = {"stretch": "30 June 2022", "buster": "30 June 2024", "bullseye": "31 August 2026"}
 
 _OFFICIAL = re.compile(
     r"(?:docker\.io/)?(?:library/)?(?P<distro>debian|ubuntu):(?P<tag>[\w.]+)(?:-slim)?(?:@(?P<digest>.+))?"
@@ -37,8 +16,8 @@ _OFFICIAL = re.compile(
 
 def official_base(reference: str) -> Base | None:
     match = _OFFICIAL.fullmatch(reference)
-    for release in _RELEASES:
-        if match and match["distro"] == release.distro and match["tag"] in (release.suite, release.number):
+    for release in DISTRIBUTIONS.values():
+        if match and match["distro"] == release.distro and match["tag"] in (release.suite, release.version):
             return Base(
                 reference=reference,
                 digest=match["digest"],
@@ -53,9 +32,9 @@ def official_base(reference: str) -> Base | None:
 
 def check_support(base: Base) -> None:
     """Refuse a Debian release on which apt can only fail. A company's base or mirror may still serve it."""
-    if base.distro != "debian" or base.suite not in _ENDED or not base.apt:
+    if base.distro != "debian" or base.suite not in SUPPORT_ENDED or not base.apt:
         return
-    reason = f"support for Debian {base.suite} ended on {_ENDED[base.suite]}"
+    reason = f"support for Debian {base.suite} ended on {SUPPORT_ENDED[base.suite]}"
     if _OFFICIAL.fullmatch(base.reference) and not apt_mirror(base, from_host=False):
         raise Refused(
             f"cannot build on {base.reference}: {reason}, and its security archive is gone",
@@ -71,4 +50,4 @@ def can_bootstrap(reference: str) -> bool:
 
 
 def suite_python(suite: str) -> str | None:
-    return next((release.python for release in _RELEASES if release.suite == suite), None)
+    return next((release.python for release in DISTRIBUTIONS.values() if release.suite == suite), None)

@@ -12,14 +12,13 @@ from filelock import FileLock
 from imgbuild import fetch, layers, progress, solve
 from imgbuild.build.background import WORKERS, Meanwhile, in_background
 from imgbuild.engine import Engine
-from imgbuild.lock.model import Wheel
+from imgbuild.lock.model import ROLES, Wheel
 from imgbuild.oci import Layer, Store, require_free_space
 from imgbuild.paths import cache_dir
 from imgbuild.render import Recipe
 
 _UNPACKED = 1.8
 _ROOM_FOR_THE_REST = 500_000_000
-_ROLES = ("cuda", "cudnn", "framework", "other")
 
 
 def missing_wheels(store: Store, wheels: Sequence[Wheel]) -> list[Wheel]:
@@ -82,6 +81,6 @@ def generations(wheels: Sequence[Wheel]) -> list[int]:
     """
 
     def rank(wheel: Wheel) -> tuple[int, int]:
-        return _ROLES.index(wheel.role), -wheel.size if wheel.role == "other" else 0
+        return ROLES.index(wheel.role), -wheel.size if wheel.role == "other" else 0
 
     return [n for n, (before, after) in enumerate(pairwise(wheels), 1) if rank(after) < rank(before)]

@@ -12,7 +12,6 @@ from imgbuild.errors import BadInput, Refused
 from imgbuild.files import write_atomic
 from imgbuild.lock.model import Lock
 from imgbuild.progress import warn
-from imgbuild.publish import frameworks
 from imgbuild.solve import ensure_lock
 from imgbuild.spec.model import Spec
 
@@ -112,7 +111,7 @@ def _groups(targets: Sequence[_Target]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for target in targets:
         stack = target.lock.platforms[target.platform]
-        kinds = (target.spec.flavor, f"cuda{stack.cuda.partition('.')[0]}", *frameworks(stack))
+        kinds = (target.spec.flavor, f"cuda{stack.cuda.partition('.')[0]}", *stack.frameworks)
         for group in dict.fromkeys(
             ("default", _bake_name(target.spec.name), *(f"all-{kind}" for kind in kinds))
         ):

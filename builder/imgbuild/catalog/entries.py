@@ -6,10 +6,11 @@ from typing import Literal
 
 from imgbuild import render
 from imgbuild.lock.model import Stack
+from imgbuild.nvidia.gpus import gpu_architecture
 from imgbuild.oci.store import Store
-from imgbuild.publish import Evidence, Proof, frameworks, remote_evidence, stored_receipts
+from imgbuild.publish import Evidence, Proof, remote_evidence, stored_receipts
 from imgbuild.registry import Reference, Repository, read_images
-from imgbuild.solve import ensure_lock, gpu_architecture
+from imgbuild.solve import ensure_lock
 from imgbuild.spec.model import Spec
 
 State = Literal["gpu", "partly", "failed", "none"]
@@ -60,7 +61,7 @@ def _entry(spec: Spec, stack: Stack) -> Entry:
         cuda=stack.cuda,
         cudnn=stack.cudnn,
         python=stack.python,
-        frameworks=frameworks(stack),
+        frameworks=stack.frameworks,
         gpus=tuple(sorted(stack.gpus, key=lambda gpu: (len(gpu), gpu))),
         driver=stack.driver,
         size=sum(file.size for file in (*stack.wheels, *stack.conda)),

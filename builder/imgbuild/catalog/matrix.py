@@ -7,9 +7,9 @@ from pathlib import Path
 
 import imgbuild
 from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.nvidia.gpus import gpu_architecture
 from imgbuild.oci.model import Json
 from imgbuild.paths import shipped
-from imgbuild.solve import gpu_architecture
 from imgbuild.spec.model import Spec
 
 _RUNNER_ARCHITECTURES = {"amd64": "x64", "arm64": "arm64"}

@@ -10,8 +10,8 @@ from imgbuild.catalog.entries import Entry
 from imgbuild.catalog.templating import render_template
 from imgbuild.errors import BadInput, Refused
 from imgbuild.files import write_atomic
+from imgbuild.nvidia.gpus import ARCHITECTURES
 from imgbuild.progress import format_size
-from imgbuild.solve import ARCHITECTURES
 
 _START, _END = "<!-- catalog:start -->", "<!-- catalog:end -->"
 _HEADINGS = ("Image", "CUDA", "cuDNN", "Python", "Frameworks", "GPUs (sm)", "Driver", "Size", "Validation")

@@ -129,8 +129,8 @@ def _facts(stack: "Stack") -> dict[str, Any]:
 
 
 def _print_stack(stack: "Stack", rows: list[tuple[str, str]]) -> None:
+    from imgbuild.nvidia.gpus import describe_gpus
     from imgbuild.progress import format_size
-    from imgbuild.solve import describe_gpus
 
     ptx = f"{stack.ptx_driver} to compile PTX" if stack.ptx_driver else "the driver for PTX is not known"
     rows += [("CUDA", stack.cuda), ("cuDNN", stack.cudnn or "none"), ("Python", stack.python)]

@@ -13,7 +13,7 @@ from imgbuild.progress import format_size
 
 def print_built(built: Built, engine: Engine) -> None:
     stack, tag = built.recipe.stack, built.recipe.tag
-    frameworks = [f"{wheel.name} {wheel.version}" for wheel in stack.wheels if wheel.role == "framework"]
+    frameworks = [f"{name} {version}" for name, version in stack.frameworks.items()]
     versions = [f"CUDA {stack.cuda}", f"cuDNN {stack.cudnn or 'none'}", f"Python {stack.python}", *frameworks]
     print(f"Built {tag}")
     print_table(

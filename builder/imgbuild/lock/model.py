@@ -61,6 +61,10 @@ class Base(_Value):
     """The base's own USER, which the Dockerfile restores."""
 
 
+ROLES = ("cuda", "cudnn", "framework", "other")
+"""The order of a spec's own wheels in a lock."""
+
+
 class Stack(_Value):
     """What one platform's image holds."""
 
@@ -90,6 +94,11 @@ class Stack(_Value):
     def packages(self) -> dict[str, str]:
         """Each wheel's version, by name."""
         return {wheel.name: wheel.version for wheel in self.wheels}
+
+    @property
+    def frameworks(self) -> dict[str, str]:
+        """The version of each wheel in the framework role, by name."""
+        return {wheel.name: wheel.version for wheel in self.wheels if wheel.role == "framework"}
 
     @property
     def download_size(self) -> int:

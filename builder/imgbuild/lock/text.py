@@ -11,6 +11,7 @@ from pydantic import ValidationError
 from imgbuild.errors import BadInput
 from imgbuild.files import write_atomic
 from imgbuild.lock.model import FORMAT, Lock, Stack
+from imgbuild.spec.model import Spec
 
 _MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
 _ONE_LINE_EACH = {"wheels", "conda", "constraints"}
@@ -98,3 +99,7 @@ def _dump(value: object, key: str, indent: str) -> str:
     if isinstance(value, list) and value and key in _ONE_LINE_EACH:
         return "[\n" + ",\n".join(inner + json.dumps(item) for item in value) + f"\n{indent}]"
     return json.dumps(value)
+
+
+def existing_lock(spec: Spec) -> Lock | None:
+    return read_lock(spec.lock_path) if spec.lock_path.exists() else None

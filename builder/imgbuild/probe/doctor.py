@@ -9,9 +9,9 @@ from pathlib import Path
 from imgbuild import progress
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.probe.answers import read_answer, requiring_gpu
-from imgbuild.probe.archive import TOO_OLD, program
 from imgbuild.probe.host import host_checks
 from imgbuild.probe.model import Report
+from imgbuild.probe_program import TOO_OLD, program
 from imgbuild.scratch import scratch_dir
 
 

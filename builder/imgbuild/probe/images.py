@@ -10,12 +10,12 @@ from typing import Any
 from imgbuild import progress
 from imgbuild.engine.model import Engine, ImageInfo, Outcome, Run
 from imgbuild.errors import BadInput, Refused
+from imgbuild.nvidia.record import STACK_FILE
 from imgbuild.probe.answers import LOADER_ERROR, read_answer, requiring_gpu
-from imgbuild.probe.archive import PYTHON, TOO_OLD, probe_version, program
-from imgbuild.probe.imgbuild_check.inventory import STACK_FILE
 from imgbuild.probe.interpreter import add_interpreter
 from imgbuild.probe.model import Receipt, Report
 from imgbuild.probe.receipts import store_receipt
+from imgbuild.probe_program import PYTHON, TOO_OLD, probe_version, program
 from imgbuild.scratch import scratch_dir
 
 _FOLDER = ".imgbuild-probe"

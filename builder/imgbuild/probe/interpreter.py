@@ -1,14 +1,13 @@
 """A Python to bring along into an image that has none."""
 
-import platform
 import sys
 import tarfile
 from pathlib import PurePosixPath
 
 from imgbuild.errors import SurroundingsError
+from imgbuild.platforms import own_platform
 
 _VERSION = "3.12"
-_MACHINES = {"linux/amd64": "x86_64", "linux/arm64": "aarch64"}
 _UNUSED = {"__pycache__", "ensurepip", "idlelib", "lib2to3", "pydoc_data", "site-packages", "test", "tkinter"}
 
 
@@ -16,7 +15,7 @@ def add_interpreter(tar: tarfile.TarFile, folder: str, image_platform: str) -> s
     """Add a relocatable Python under `folder`, and return the path at which it runs in the container."""
     from imgbuild.fetch import conda_environment
 
-    if sys.platform != "linux" or _MACHINES.get(image_platform) != platform.machine():
+    if sys.platform != "linux" or image_platform != own_platform():
         raise SurroundingsError(
             f"this host cannot supply a Python for a {image_platform} image that has none",
             f"Audit it on a {image_platform} host, or add python3 to a copy of the image.",

@@ -7,9 +7,9 @@ from imgbuild.engine.model import Engine
 from imgbuild.errors import BadInput
 from imgbuild.files import write_atomic
 from imgbuild.paths import cache_dir
-from imgbuild.probe.archive import probe_version
 from imgbuild.probe.host import host_gpus
 from imgbuild.probe.model import Receipt, parse_receipt
+from imgbuild.probe_program import probe_version
 
 
 def store_receipt(receipt: Receipt) -> None:

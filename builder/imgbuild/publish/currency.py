@@ -5,13 +5,13 @@ from datetime import datetime
 
 from imgbuild.errors import ImgbuildError, Refused
 from imgbuild.lock import lock_changes
+from imgbuild.lock.text import existing_lock
 from imgbuild.oci.model import Image
 from imgbuild.progress import warn
 from imgbuild.publish.candidates import Candidate
 from imgbuild.publish.evidence import Evidence, remote_evidence
 from imgbuild.registry import Repository, read_images
 from imgbuild.render.inputs import INPUTS_LABEL, LOCK_CHANGED, changed_inputs, describe_changes
-from imgbuild.solve.status import existing_lock
 from imgbuild.spec.model import Spec
 
 

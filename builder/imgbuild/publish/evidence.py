@@ -6,12 +6,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeVar
 
-from pydantic import BaseModel, ValidationError
-
 from imgbuild import probe
 from imgbuild.errors import BadInput, Refused
 from imgbuild.files import write_atomic
 from imgbuild.lock.model import Lock, Stack
+from imgbuild.nvidia.record import StackRecord
 from imgbuild.oci import read_files
 from imgbuild.oci.model import Image, canonical_json, digest_of
 from imgbuild.oci.store import Store
@@ -30,22 +29,9 @@ _FILENAMES = {SUMMARY: "stack.json", LOCK: "lock.json", SBOM: "sbom.cdx.json"}
 _IMAGE_FOLDER = "/opt/imgbuild"
 _WAIVER = "gpu_waived"
 
-M = TypeVar("M", bound=BaseModel)
+M = TypeVar("M")
 Trusted = Callable[[Sequence[str]], Collection[str]]
 """Picks the manifest digests whose signatures hold."""
-
-
-class Summary(BaseModel):
-    """The part of an image's stack.json that publishing reads."""
-
-    name: str
-    flavor: str
-    cuda: str
-    cudnn: str | None
-    python: str
-    driver: str
-    packages: dict[str, str]
-    tested_on: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -63,12 +49,12 @@ class Evidence:
     """Attachments that were left out for want of a signature."""
 
     @cached_property
-    def summary(self) -> Summary | None:
-        return _parse(Summary, self.documents.get(SUMMARY))
+    def summary(self) -> StackRecord | None:
+        return _parse(StackRecord.parse, self.documents.get(SUMMARY))
 
     @cached_property
     def lock(self) -> Lock | None:
-        return _parse(Lock, self.documents.get(LOCK))
+        return _parse(Lock.model_validate_json, self.documents.get(LOCK))
 
     @property
     def stack(self) -> Stack | None:
@@ -84,10 +70,10 @@ class Evidence:
         return weigh(self.image.id, self.receipts, tested_on)
 
 
-def _parse(model: type[M], document: Artifact | None) -> M | None:
+def _parse(parser: Callable[[bytes], M], document: Artifact | None) -> M | None:
     try:
-        return model.model_validate_json(document.data) if document else None
-    except ValidationError:
+        return parser(document.data) if document else None
+    except ValueError:
         return None
 
 
@@ -124,10 +110,10 @@ def _read_documents(store: Store, image: Image) -> dict[str, bytes]:
     found = read_files(store, image, paths)
     try:
         summary, lock, inventory = (found[path] for path in paths)
-        name = Summary.model_validate_json(summary).name
+        name = StackRecord.parse(summary).name
         stack = Lock.model_validate_json(lock).platforms[image.platform]
         sbom = make_sbom(name, image, stack, Inventory.model_validate_json(inventory))
-    except (KeyError, ValidationError):
+    except (KeyError, ValueError):
         raise Refused(
             f"the image {image.id[:19]} lacks a readable stack, lock or inventory in {_IMAGE_FOLDER}",
             "Build it with `imgbuild build`, or from the Dockerfile that `imgbuild render` writes.",

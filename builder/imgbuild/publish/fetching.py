@@ -6,10 +6,10 @@ from imgbuild import probe
 from imgbuild.engine.model import Engine
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.oci.model import Image
+from imgbuild.platforms import own_platform
 from imgbuild.probe import Receipt
 from imgbuild.progress import say, step, warn
 from imgbuild.publish.evidence import receipt_artifact
-from imgbuild.publish.fit import own_platform
 from imgbuild.publish.names import find_reference
 from imgbuild.publish.verifying import Verdict, choose_image, find_images
 from imgbuild.registry import LoginNeeded, Reference, Repository, attach

@@ -1,20 +1,18 @@
 """Whether a host's driver and GPUs can run an image."""
 
-import platform
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from packaging.version import Version
-
 from imgbuild.errors import BadInput
+from imgbuild.nvidia.gpus import gpu_architecture, runs_on
+from imgbuild.nvidia.releases import driver_suffices
+from imgbuild.platforms import own_platform
 from imgbuild.probe import host_gpus
 from imgbuild.publish.evidence import Evidence
 from imgbuild.publish.findings import Finding
-from imgbuild.solve import gpu_architecture, runs_on
 
-_MACHINES = {"x86_64": "amd64", "aarch64": "arm64"}
 _DRIVER = re.compile(r"[0-9]{3,}(?:\.[0-9]+){0,2}")
 _KERNEL_MODULE = Path("/sys/module/nvidia/version")
 
@@ -25,11 +23,6 @@ class Host:
     driver: str | None = None
     gpus: tuple[str, ...] = ()
     """Architectures, such as sm_86."""
-
-
-def own_platform() -> str:
-    machine = platform.machine().lower()
-    return f"linux/{_MACHINES.get(machine, machine)}"
 
 
 def find_host(gpus: Sequence[str], driver: str | None, wanted_platform: str | None) -> Host:
@@ -51,12 +44,6 @@ def _ask_driver() -> tuple[str | None, tuple[str, ...]]:
     return found[0] if found else None, ()
 
 
-def is_at_least(driver: str, floor: str) -> bool:
-    """Only the parts that are given are compared: `525` stands for that whole branch."""
-    parts = Version(driver).release
-    return parts >= Version(floor).release[: len(parts)]
-
-
 def check_fit(evidence: Evidence, host: Host) -> Iterator[Finding]:
     assert evidence.summary and evidence.stack
     if evidence.image.platform.split("/") != host.platform.split("/")[:2]:
@@ -67,7 +54,7 @@ def check_fit(evidence: Evidence, host: Host) -> Iterator[Finding]:
     if host.driver is None:
         summary = f"needs driver {floor} or newer; this host has no NVIDIA driver"
         yield Finding("driver", "skipped", summary, "To judge for another host, pass --driver.")
-    elif is_at_least(host.driver, floor):
+    elif driver_suffices(host.driver, floor):
         yield Finding("driver", "passed", f"driver {host.driver} is new enough (it needs {floor})")
     else:
         remedy = "Upgrade the driver, or choose an image with an older CUDA."
@@ -109,7 +96,7 @@ def _check_gpu(evidence: Evidence, gpu: str, driver: str | None) -> Finding:
             "gpu", "failed", f"the image has no code for {gpu}", "`imgbuild catalog` shows which have."
         )
     summary = f"{gpu} runs only by compiling the image's PTX"
-    if driver and stack.ptx_driver and not is_at_least(driver, stack.ptx_driver):
+    if driver and stack.ptx_driver and not driver_suffices(driver, stack.ptx_driver):
         remedy = "Upgrade the driver, or choose an image with native code for it."
         return Finding("gpu", "failed", f"{summary}, which needs driver {stack.ptx_driver}", remedy)
     return Finding("gpu", "warning", f"{summary}, so the first start is slow")

@@ -53,7 +53,8 @@ def candidate_tag(name: str) -> str:
 
 
 def frameworks(stack: Stack) -> dict[str, str]:
-    return {wheel.name: wheel.version for wheel in stack.wheels if wheel.role == "framework"}
+    """Return `stack.frameworks`. This is kept for programs that import it."""
+    return stack.frameworks
 
 
 def immutable_tag(name: str, versions: Mapping[str, str | None], digest: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from imgbuild.errors import BadInput, Refused, SurroundingsError
+from imgbuild.nvidia.gpus import gpu_architecture
 from imgbuild.oci import cache_in_use
 from imgbuild.oci.model import Descriptor, Json
 from imgbuild.oci.store import Store
@@ -16,7 +17,6 @@ from imgbuild.publish.gate import Proof
 from imgbuild.publish.signing import Signer
 from imgbuild.registry import Artifact, Reference, Repository, attach, missing_blobs, upload_blobs
 from imgbuild.registry.planning import open_to_plan
-from imgbuild.solve import gpu_architecture
 from imgbuild.spec.loading import one_for_each_name
 from imgbuild.spec.model import Spec
 
@@ -103,7 +103,7 @@ def _plan(spec: Spec, candidate: Candidate, repository: Repository, options: Opt
         )
 
     versions = {"cuda": first.summary.cuda, "cudnn": first.summary.cudnn, "py": first.summary.python}
-    immutable = names.immutable_tag(spec.name, versions | names.frameworks(first.stack), digest)
+    immutable = names.immutable_tag(spec.name, versions | first.stack.frameworks, digest)
     tags = (names.candidate_tag(spec.name),) if options.stage else (immutable, spec.name)
     if not options.stage:
         _require_unclaimed(repository, immutable, digest)

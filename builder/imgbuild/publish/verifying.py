@@ -1,5 +1,6 @@
 """Judges a published image by its manifest and its attachments. No layer is downloaded."""
 
+import json
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 
@@ -10,7 +11,7 @@ from imgbuild.publish.evidence import Evidence, remote_evidence
 from imgbuild.publish.findings import Finding
 from imgbuild.publish.fit import Host, check_fit, gpu_code
 from imgbuild.publish.gate import Proof
-from imgbuild.publish.names import candidate_tag, frameworks
+from imgbuild.publish.names import candidate_tag
 from imgbuild.publish.signing import Trust
 from imgbuild.registry import Manifest, Reference, Repository, missing_blobs, read_images
 
@@ -30,6 +31,7 @@ class Verdict:
 
     def to_json(self) -> Json:
         evidence, proof = self.evidence, self.evidence.proof()
+        record = json.loads(evidence.summary.dump()) if evidence.summary else {}
         return {
             "status": "passed" if self.passed else "failed",
             "gpu": _gpu_status(proof),
@@ -39,7 +41,7 @@ class Verdict:
             "platform": evidence.image.platform,
             "platforms": list(self.platforms),
             "size": evidence.size,
-            **(evidence.summary.model_dump(mode="json") if evidence.summary else {}),
+            **{key: record[key] for key in record if key not in ("format", "probes")},
             "gpus": gpu_code(evidence),
             "passed_on": proof.passed_on,
             "gpu_waived": evidence.waived and bool(proof.missing),
@@ -54,7 +56,7 @@ class Verdict:
         rows = [("Image ID", evidence.image.id), ("Platforms", ", ".join(self.platforms))]
         rows += [("Download", format_size(evidence.size))]
         if summary and evidence.stack:
-            held = ", ".join(f"{name} {version}" for name, version in frameworks(evidence.stack).items())
+            held = ", ".join(f"{name} {version}" for name, version in evidence.stack.frameworks.items())
             native = [gpu for gpu, code in gpu_code(evidence).items() if code == "native"]
             rows += [
                 ("Built from", f"{summary.name} ({summary.flavor})"),

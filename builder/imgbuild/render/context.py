@@ -7,6 +7,8 @@ from pathlib import Path
 from imgbuild.errors import BadInput
 from imgbuild.fetch import index_for, placeholder_wheel
 from imgbuild.lock.model import Lock, Wheel
+from imgbuild.nvidia.gpus import gpu_architecture
+from imgbuild.nvidia.record import StackRecord
 from imgbuild.paths import shipped
 from imgbuild.probe import program
 from imgbuild.registry import Reference
@@ -15,7 +17,6 @@ from imgbuild.render.folders import Files, files_digest
 from imgbuild.render.model import DRIVER_PATH, SECRET_IDS, Recipe, choose_platform
 from imgbuild.render.template import render_sections
 from imgbuild.render.users import user_steps
-from imgbuild.solve import gpu_architecture
 from imgbuild.spec.model import DEFAULT_BASE, Spec
 
 
@@ -112,19 +113,18 @@ def _stack_files(recipe: Recipe) -> Files:
 
 def _image_files(recipe: Recipe) -> Files:
     spec, stack = recipe.spec, recipe.stack
-    expected = {
-        "format": 1,
-        "name": spec.name,
-        "flavor": spec.flavor,
-        "cuda": stack.cuda,
-        "cudnn": stack.cudnn,
-        "python": stack.python,
-        "driver": stack.driver,
-        "packages": {wheel.name: wheel.version for wheel in stack.wheels},
-        "gpus": [gpu_architecture(name) for name in spec.gpus],
-        "tested_on": [gpu_architecture(name) for name in spec.tested_on],
-        "probes": spec.probes,
-    }
+    record = StackRecord(
+        name=spec.name,
+        flavor=spec.flavor,
+        cuda=stack.cuda,
+        cudnn=stack.cudnn,
+        python=stack.python,
+        driver=stack.driver,
+        packages=stack.packages,
+        gpus=tuple(map(gpu_architecture, spec.gpus)),
+        tested_on=tuple(map(gpu_architecture, spec.tested_on)),
+        probes=spec.probes,
+    )
     wiring = {
         "cuda": stack.cuda,
         "wheels": [wheel.name for wheel in stack.wheels if wheel.role in ("cuda", "cudnn")],
@@ -134,7 +134,7 @@ def _image_files(recipe: Recipe) -> Files:
     return {
         "image/constraints.txt": "".join(f"{line}\n" for line in stack.constraints).encode(),
         "image/lock.json": recipe.lock.model_dump_json().encode() + b"\n",
-        "image/stack.json": _json(expected),
+        "image/stack.json": record.dump(),
         "image/wiring.json": _json(wiring),
     }
 

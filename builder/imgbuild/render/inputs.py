@@ -14,11 +14,11 @@ from collections.abc import Mapping, Sequence
 from urllib.parse import quote, unquote
 
 from imgbuild.errors import BadInput
+from imgbuild.lock.digest import solving_keys
 from imgbuild.lock.model import Lock
+from imgbuild.lock.text import existing_lock
 from imgbuild.render.copies import SET_ID, copied_files, source_of
 from imgbuild.render.folders import Entry, read_entries
-from imgbuild.solve.digest import solving_keys
-from imgbuild.solve.status import existing_lock
 from imgbuild.spec.model import Spec
 
 INPUTS_LABEL = "imgbuild.inputs"

@@ -7,10 +7,11 @@ from pathlib import Path
 
 from imgbuild.errors import BadInput
 from imgbuild.lock.model import CondaPackage, Lock, Stack
+from imgbuild.platforms import PLATFORMS
 from imgbuild.render.copies import copied_files
 from imgbuild.render.folders import Entry, read_entries
 from imgbuild.render.inputs import INPUTS_LABEL, inputs_record
-from imgbuild.spec.model import DEFAULT_PLATFORM, PLATFORMS, Spec
+from imgbuild.spec.model import DEFAULT_PLATFORM, Spec
 
 SECRET_IDS = ("ca", "pip", "netrc", "apt", "apt-sources")
 DRIVER_PATH = "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"

@@ -1,12 +1,12 @@
 """From a spec to a lock that works, or to the reason why there is none."""
 
-from imgbuild.solve.binaries import check_binaries
-from imgbuild.solve.gpus import ARCHITECTURES, describe_gpus, gpu_architecture, runs_on
-from imgbuild.solve.locking import Outcome, ensure_lock, update_lock, update_locks
-from imgbuild.solve.reference import REFERENCE_TABLES
-from imgbuild.solve.scan import Scanner, is_scanned
-from imgbuild.solve.start import Upgrade
-from imgbuild.solve.status import Status, lock_status
+from imgbuild.nvidia.gpus import ARCHITECTURES, describe_gpus, gpu_architecture, runs_on
+from imgbuild.solve.binaries.check import check_binaries
+from imgbuild.solve.binaries.scan import Scanner, is_scanned
+from imgbuild.solve.explain.tables import REFERENCE_TABLES
+from imgbuild.solve.locks.kept_pins import Upgrade
+from imgbuild.solve.locks.status import Status, lock_status
+from imgbuild.solve.locks.update import Outcome, ensure_lock, update_lock, update_locks
 
 __all__ = [
     "ARCHITECTURES",

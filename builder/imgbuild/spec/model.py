@@ -4,9 +4,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from imgbuild.platforms import AMD64
+
 DEFAULT_BASE = "debian:bookworm-slim"
-DEFAULT_PLATFORM = "linux/amd64"
-PLATFORMS = (DEFAULT_PLATFORM, "linux/arm64")
+DEFAULT_PLATFORM = AMD64.name
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,8 @@
 import re
 from urllib.parse import urlsplit
 
+from imgbuild.platforms import PLATFORMS, find_platform
 from imgbuild.spec import limits
-from imgbuild.spec.model import PLATFORMS
 from imgbuild.spec.problems import Invalid, nearest, shown
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -13,13 +13,6 @@ _REFERENCE = (
     r"(?:(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-fA-F:]+\])(?::[0-9]+)?/)?"
     rf"{_REPOSITORY_PART}(?:/{_REPOSITORY_PART})*(?::\w[\w.-]{{0,127}})?(?:@sha256:[0-9a-f]{{64}})?"
 )
-_ARCHITECTURES = {
-    "amd64": "amd64",
-    "x86_64": "amd64",
-    "arm64": "arm64",
-    "aarch64": "arm64",
-    "arm64/v8": "arm64",
-}
 _EXTENDED_BY = {"PATH": "path", "LD_LIBRARY_PATH": "library_paths"}
 
 
@@ -101,8 +94,8 @@ def flavor(text: str) -> str:
 
 
 def platform(text: str) -> str:
-    if architecture := _ARCHITECTURES.get(text.strip().lower().removeprefix("linux/")):
-        return f"linux/{architecture}"
+    if found := find_platform(text):
+        return found.name
     raise Invalid(f"{shown(text)} is not a platform with CUDA wheels", f"Write {' or '.join(PLATFORMS)}.")
 
 

@@ -7,9 +7,10 @@ import os
 import re
 from typing import Sequence
 
+from imgbuild.nvidia.libraries import LibraryFile, identify
+
 from . import fixes
-from .components import LibraryName, identify
-from .inventory import Inventory, Library
+from .inventory import InstalledLibrary, Inventory
 from .loader import entries_offering, resolve
 from .process import Answer
 from .results import Finding, Fix
@@ -106,7 +107,7 @@ def missing_library(inventory: Inventory, who: str, soname: str) -> Finding:
     return _not_installed(inventory, who, soname, name)
 
 
-def off_the_path(inventory: Inventory, who: str, library: Library) -> Finding:
+def off_the_path(inventory: Inventory, who: str, library: InstalledLibrary) -> Finding:
     folder = os.path.dirname(library.path)
     return Finding(
         f"{who} cannot find {library.path}: it is not on the loader's search path",
@@ -115,14 +116,14 @@ def off_the_path(inventory: Inventory, who: str, library: Library) -> Finding:
     )
 
 
-def _register(inventory: Inventory, library: Library) -> tuple[Fix, ...]:
+def _register(inventory: Inventory, library: InstalledLibrary) -> tuple[Fix, ...]:
     """With one wheel's folder go all the others', or the next lazy library would fail in its turn."""
     peers = [peer for peer in inventory.libraries if peer.is_wheel] if library.is_wheel else [library]
     return tuple(fixes.register(os.path.dirname(peer.path)) for peer in peers)
 
 
-def _not_installed(inventory: Inventory, who: str, soname: str, name: LibraryName) -> Finding:
-    component = name.component
+def _not_installed(inventory: Inventory, who: str, soname: str, name: LibraryFile) -> Finding:
+    component = name.library
     present = inventory.main_libraries(component.name)
     summary = f"{who} needs {soname}, which is not installed"
     if present and all(library.name.major != name.major for library in present):
@@ -158,7 +159,7 @@ def shadowing(inventory: Inventory, who: str, mapped: Sequence[str]) -> list[Fin
 
 def mixed_cudnn(who: str, mapped: Sequence[str]) -> list[Finding]:
     names = {path: identify(path) for path in mapped}
-    majors = {path: name.major for path, name in names.items() if name and name.component.name == "cudnn"}
+    majors = {path: name.major for path, name in names.items() if name and name.library.name == "cudnn"}
     first = next(iter(majors), "")
     for path, major in majors.items():
         beside_first = os.path.join(os.path.dirname(first), os.path.basename(path))
@@ -167,7 +168,7 @@ def mixed_cudnn(who: str, mapped: Sequence[str]) -> list[Finding]:
     return []
 
 
-def _displaced(inventory: Inventory, who: str, intruder: str, library: Library) -> Finding:
+def _displaced(inventory: Inventory, who: str, intruder: str, library: InstalledLibrary) -> Finding:
     summary = f"{who} loads {intruder} instead of {library.path} from {library.owner}"
     entries = entries_offering(intruder)
     if intruder in map(os.path.realpath, re.split("[: ]", os.environ.get("LD_PRELOAD", ""))):

@@ -6,19 +6,20 @@ import os
 import sys
 from typing import Any
 
+from imgbuild.nvidia.releases import FAMILIES
+
 from .checks.architectures import gpu_verdicts
-from .components import DRIVER_FLOORS
 from .inventory import Inventory
 
 
 def read_facts(inventory: Inventory, *, guest: bool = False) -> dict[str, Any]:
     """`guest` says that the running Python was brought along, and is not the image's."""
-    stack = inventory.stack
+    stack, family = inventory.stack, FAMILIES.get(inventory.cuda_major() or 0)
     return {
         "cuda": _cuda_version(inventory),
         "cudnn": _version(inventory, "cudnn"),
         "python": None if guest else "{}.{}.{}".format(*sys.version_info),
-        "driver": stack.driver if stack else DRIVER_FLOORS.get(inventory.cuda_major() or 0),
+        "driver": stack.driver if stack else family and family.driver,
         "gpus": gpu_verdicts(inventory),
         "packages": {name: inventory.packages[name].version for name in sorted(inventory.packages)},
     }

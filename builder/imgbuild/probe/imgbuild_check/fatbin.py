@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
-from typing import BinaryIO, FrozenSet, NamedTuple
+from typing import BinaryIO, FrozenSet
+
+from imgbuild.nvidia.gpus import Code
 
 from .elf import Damaged, Elf, unpack
 
@@ -14,24 +16,6 @@ VERDICTS = (NATIVE, PTX, UNSUPPORTED)
 _MAGIC = 0xBA55ED50
 _PTX_KIND, _CUBIN_KIND = 1, 2
 _EXACT_FLAG, _FAMILY_FLAG = 1 << 20, 1 << 21
-_JETSON = (53, 62, 72, 87)
-
-
-class Code(NamedTuple):
-    is_ptx: bool
-    sm: int
-    suffix: str = ""
-
-    def runs_on(self, gpu: int) -> bool:
-        """NVIDIA's compatibility rules."""
-        if self.suffix == "a":
-            return gpu == self.sm
-        if self.is_ptx and not self.suffix:
-            return gpu >= self.sm
-        if gpu in _JETSON or self.sm in _JETSON:
-            return gpu == self.sm
-        return gpu // 10 == self.sm // 10 and gpu >= self.sm
-
 
 Container = FrozenSet[Code]
 """One source file's kernels, as built for each architecture."""

@@ -2,42 +2,31 @@
 
 from __future__ import annotations
 
-import json
 import os
 import re
-from typing import Any, Iterable, Iterator, NamedTuple
+from typing import Iterable, Iterator, NamedTuple
 
-from .components import DRIVER_LIBRARY, LibraryName, component_of_wheel, identify
-from .frameworks import FRAMEWORKS, Framework, framework_of
+from imgbuild.frameworks import Framework, all_frameworks, framework_of
+from imgbuild.nvidia.libraries import DRIVER_LIBRARY, LibraryFile, identify, library_of_wheel
+from imgbuild.nvidia.record import StackRecord
+
 from .loader import cached_libraries, default_folders, files_in, is_shared_object, path_entries
 from .packages import Package, installed_packages
 
-STACK_FILE = "/opt/imgbuild/stack.json"
 _NEVER_WALKED = {"/proc", "/sys", "/dev", "/run", "/usr/share", "/usr/include", "/.imgbuild-probe"}
 _NOT_THE_USERS = re.compile(r"(/usr)?/(s?bin|lib\w*)/|/usr/local/nvidia/|/\.singularity\.d/")
 """The OS's folders, and those in which a host mounts its driver."""
 
 
-class Stack(NamedTuple):
-    """The record that imgbuild leaves in an image."""
-
-    flavor: str
-    cuda: str
-    driver: str
-    packages: dict[str, str]
-    gpus: list[str]
-    probes: dict[str, str]
-
-
-class Library(NamedTuple):
+class InstalledLibrary(NamedTuple):
     path: str
-    name: LibraryName
+    name: LibraryFile
     owner: Package | None
 
     @property
     def is_wheel(self) -> bool:
         """Whether it comes from NVIDIA's wheel of it."""
-        return self.owner is not None and component_of_wheel(self.owner.name) == self.name.component
+        return self.owner is not None and library_of_wheel(self.owner.name) == self.name.library
 
     @property
     def is_bundled(self) -> bool:
@@ -45,25 +34,17 @@ class Library(NamedTuple):
         return self.owner is not None and not self.owner.conda and not self.is_wheel
 
 
-def read_stack(path: str) -> Stack:
-    """Raises ValueError, with the reason, if the file is not such a record."""
+def read_stack(path: str) -> StackRecord:
+    """Read an image's record, or raise ValueError with the reason."""
     try:
-        with open(path, encoding="utf-8") as stream:
-            data: dict[str, Any] = json.load(stream)
-        if data["format"] != 1:
-            raise ValueError(f"its format is {data['format']}, and this probe reads 1")
-        gpus = list(dict.fromkeys([*data["gpus"], *data["tested_on"]]))
-        return Stack(
-            data["flavor"], data["cuda"], data["driver"], dict(data["packages"]), gpus, dict(data["probes"])
-        )
+        with open(path, "rb") as stream:
+            return StackRecord.parse(stream.read())
     except OSError as error:
         raise ValueError(error.strerror) from None
-    except (KeyError, TypeError) as error:
-        raise ValueError(f"{error} is missing or wrong") from None
 
 
 def is_gpu_package(name: str) -> bool:
-    return component_of_wheel(name) is not None or framework_of(name) is not None
+    return library_of_wheel(name) is not None or framework_of(name) is not None
 
 
 def walk_image() -> list[str]:
@@ -79,7 +60,7 @@ def walk_image() -> list[str]:
 
 
 class Inventory:
-    def __init__(self, stack: Stack | None, *, in_image: bool, walked: Iterable[str] = ()) -> None:
+    def __init__(self, stack: StackRecord | None, *, in_image: bool, walked: Iterable[str] = ()) -> None:
         self.stack = stack
         """With one, every locked library must load by name, and nothing else may take its place."""
         self.in_image = in_image
@@ -87,7 +68,7 @@ class Inventory:
         self.walked = list(walked)
         self.packages = {package.name: package for package in installed_packages()}
         self.frameworks: dict[Framework, Package] = {}
-        for framework in FRAMEWORKS:
+        for framework in all_frameworks():
             # Of a CPU and a GPU build, such as onnxruntime and onnxruntime-gpu, the GPU one is meant.
             builds = [self.packages[name] for name in self.packages if framework_of(name) == framework]
             if builds:
@@ -100,7 +81,7 @@ class Inventory:
         }
         self.libraries = list(self._find_libraries())
 
-    def _find_libraries(self) -> Iterator[Library]:
+    def _find_libraries(self) -> Iterator[InstalledLibrary]:
         folders = [*path_entries(), *default_folders(), "/usr/local/cuda/lib64"]
         cached = [path for paths in cached_libraries().values() for path in paths]
         nearby = [path for folder in folders for path in files_in(folder)]
@@ -110,9 +91,9 @@ class Inventory:
             real = os.path.realpath(path) if name else ""
             if name and real not in seen and not re.search("/stubs/|/nsight", real) and os.path.isfile(real):
                 seen.add(real)
-                yield Library(real, name, self.binaries.get(path))
+                yield InstalledLibrary(real, name, self.binaries.get(path))
 
-    def stack_libraries(self) -> list[Library]:
+    def stack_libraries(self) -> list[InstalledLibrary]:
         """The libraries under test: the environment's own, or failing those the system's."""
         shared = [library for library in self.libraries if not library.is_bundled]
         own = [library for library in shared if library.owner]
@@ -121,12 +102,12 @@ class Inventory:
         # conda's download cache holds libraries apart from the ones that they need.
         return [lib for lib in shared if "/pkgs/" not in lib.path] if self.walked else own or shared
 
-    def main_libraries(self, component: str) -> list[Library]:
+    def main_libraries(self, component: str) -> list[InstalledLibrary]:
         return [
-            lib for lib in self.stack_libraries() if lib.name.component.name == component and lib.name.is_main
+            lib for lib in self.stack_libraries() if lib.name.library.name == component and lib.name.is_main
         ]
 
-    def copies_of(self, name: LibraryName) -> list[Library]:
+    def copies_of(self, name: LibraryFile) -> list[InstalledLibrary]:
         return [library for library in self.libraries if library.name == name]
 
     def is_locked(self, package: Package | None) -> bool:

@@ -11,10 +11,12 @@ import signal
 import sys
 from typing import Any, Sequence
 
+from imgbuild.frameworks import all_frameworks
+from imgbuild.nvidia.record import STACK_FILE
+
 from .checks.packaging import wasted_bytes
 from .facts import read_facts
-from .frameworks import FRAMEWORKS
-from .inventory import STACK_FILE, Inventory, read_stack, walk_image
+from .inventory import Inventory, read_stack, walk_image
 from .process import Runner, scratch_folder
 from .report import junit, table
 from .results import FAILED, GPU_REQUIRED, PASSED, Check
@@ -104,7 +106,7 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
 
 def _move_to_framework_environment(files: Sequence[str]) -> None:
     """Many images activate their venv or conda environment only in the entrypoint. Start again in it."""
-    names = "|".join(framework.name for framework in FRAMEWORKS)
+    names = "|".join(framework.name for framework in all_frameworks())
     pattern = re.compile(rf"(.*)/lib/python3\.(?:[89]|\d\d)/site-packages/(?:{names}|jaxlib)/")
     for prefix in dict.fromkeys(match[1] for match in map(pattern.match, files) if match):
         python = f"{prefix}/bin/python"

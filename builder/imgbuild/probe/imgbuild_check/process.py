@@ -19,8 +19,8 @@ from .workers import ANSWER
 _KEPT_BYTES = 256 * 1024
 _START_WORKER = (
     # The working folder leaves sys.path, or a file there called torch.py would be checked instead.
-    "import sys; sys.path[:] = [*filter(None, sys.path), sys.argv[1]];"
-    "from imgbuild_check.workers import serve; serve(*sys.argv[2:])"
+    "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)];"
+    "from imgbuild.probe.imgbuild_check.workers import serve; serve(*sys.argv[2:])"
 )
 
 

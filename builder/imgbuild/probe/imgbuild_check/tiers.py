@@ -9,6 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any, Callable, Dict, Sequence
 
+from imgbuild.frameworks import triton
+
 from .checks import architectures, linking, loading, packaging, paths, tools
 from .checks.gpu import GpuResult, gpu_tier
 from .fixes import dockerfile_lines
@@ -79,13 +81,15 @@ def run_tiers(
 
 def _tool_checks(inventory: Inventory, runner: Runner) -> Plan:
     plan: Plan = {}
-    if {"triton", "pytorch-triton"} & set(inventory.packages):
+    if triton.PACKAGES & set(inventory.packages):
         plan["load.triton"] = partial(tools.check_triton, inventory, runner)
     if any(
         framework.needs_ptxas and loading.uses_gpu(inventory, framework) for framework in inventory.frameworks
     ):
         plan["load.ptxas"] = partial(tools.check_ptxas, inventory, runner)
-    if inventory.stack.flavor == "devel" if inventory.stack else inventory.in_image and shutil.which("nvcc"):
+    found_nvcc = inventory.in_image and shutil.which("nvcc") is not None
+    should_have_nvcc = inventory.stack.flavor == "devel" if inventory.stack else found_nvcc
+    if should_have_nvcc:
         plan["load.nvcc"] = partial(tools.check_nvcc, inventory, runner)
     return plan
 

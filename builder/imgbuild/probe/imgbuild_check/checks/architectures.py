@@ -5,18 +5,18 @@ from __future__ import annotations
 from collections import Counter
 from functools import lru_cache
 
-from ..components import identify
+from imgbuild.frameworks import framework_of
+from imgbuild.nvidia.gpus import ARCHITECTURES, gpu_number
+from imgbuild.nvidia.libraries import identify
+from imgbuild.nvidia.releases import numbers
+
 from ..elf import Damaged, is_native, read_elf
 from ..fatbin import NATIVE, PTX, UNSUPPORTED, VERDICTS, Container, read_containers, verdict
-from ..frameworks import framework_of
 from ..inventory import Inventory
 from ..results import FAILED, WARNING, Check, Finding, conclude
 
-GPUS = (50, 52, 60, 61, 70, 75, 80, 86, 89, 90, 100, 103, 107, 110, 120, 121)
-_OLDEST_GPU = {13: 75}
-"""CUDA 13 dropped Maxwell, Pascal and Volta."""
-_ESSENTIAL = ("cublas", "cudnn", "curand", "cusolver", "cusparse")
-"""cuFFT keeps its kernels elsewhere. The others, such as cuSPARSELt, are optional on GPUs that they lack."""
+# Kepler is left out: no release of a framework that the probe knows runs on it.
+_GPUS = [row.number for row in ARCHITECTURES if row.number >= 50]
 
 
 @lru_cache(maxsize=None)
@@ -28,8 +28,8 @@ def _read_code(inventory: Inventory) -> tuple[dict[str, Counter[Container]], lis
         if framework_of(package.name) and not identify(path)
     }
     for library in inventory.stack_libraries():
-        if library.name.component.name in _ESSENTIAL:
-            owners[library.path] = str(library.owner or f"{library.name.component.name} {library.name.major}")
+        if library.name.library.has_kernels:
+            owners[library.path] = str(library.owner or f"{library.name.library.name} {library.name.major}")
     code: dict[str, Counter[Container]] = {}
     damaged = []
     for path, owner in owners.items():
@@ -47,23 +47,24 @@ def _worst(inventory: Inventory, gpu: int) -> tuple[str, str]:
     """The stack's verdict for a GPU, and the package that decides it."""
     major = inventory.cuda_major() or 0
     verdicts = [(verdict(containers, gpu), owner) for owner, containers in _read_code(inventory)[0].items()]
-    verdicts.append((UNSUPPORTED if gpu < _OLDEST_GPU.get(min(major, 13), 0) else NATIVE, f"CUDA {major}"))
+    dropped = [row.number for row in ARCHITECTURES if row.last_cuda and numbers(row.last_cuda)[0] < major]
+    verdicts.append((UNSUPPORTED if gpu <= max(dropped, default=0) else NATIVE, f"CUDA {major}"))
     return max(verdicts, key=lambda pair: VERDICTS.index(pair[0]))
 
 
 def gpu_verdicts(inventory: Inventory) -> dict[str, str]:
     if not _read_code(inventory)[0] and not inventory.cuda_major():
         return {}
-    wanted = [int(name[3:].rstrip("af")) for name in inventory.stack.gpus] if inventory.stack else []
-    return {f"sm_{gpu}": _worst(inventory, gpu)[0] for gpu in sorted({*GPUS, *wanted})}
+    wanted = map(gpu_number, inventory.stack.promised_gpus) if inventory.stack else []
+    return {f"sm_{gpu}": _worst(inventory, gpu)[0] for gpu in sorted({*_GPUS, *wanted})}
 
 
 def check_architectures(inventory: Inventory) -> Check:
     code, damaged = _read_code(inventory)
     findings = list(damaged)
     verdicts = gpu_verdicts(inventory)
-    for name in inventory.stack.gpus if inventory.stack else ():
-        kind, owner = _worst(inventory, int(name[3:].rstrip("af")))
+    for name in inventory.stack.promised_gpus if inventory.stack else ():
+        kind, owner = _worst(inventory, gpu_number(name))
         if kind == UNSUPPORTED:
             remedy = (
                 f"Use a release that is built for {name}, or take it out of the spec's gpus and tested_on."

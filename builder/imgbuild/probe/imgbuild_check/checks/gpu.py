@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple, Sequence
 
-from ..components import DRIVER_FLOORS
+from imgbuild.nvidia.releases import FAMILIES
+
 from ..diagnosis import explain, shadowing
 from ..inventory import Inventory
 from ..process import Answer, Runner
@@ -44,7 +45,7 @@ def _judge_driver(inventory: Inventory, survey: dict[str, Any]) -> Check:
     driver = f"driver {survey['version'] or 'of unknown version'} ({supported})"
     major = inventory.cuda_major()
     if major and survey["cuda"] // 1000 < major:
-        floor = f", which needs {DRIVER_FLOORS[major]} or newer" if major in DRIVER_FLOORS else ""
+        floor = f", which needs {FAMILIES[major].driver} or newer" if major in FAMILIES else ""
         return Check("gpu.driver", FAILED, f"{driver} is too old for CUDA {major}{floor}", UPGRADE_DRIVER)
     if not survey["has_hardware"]:
         return Check(

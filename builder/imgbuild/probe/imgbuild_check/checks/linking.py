@@ -8,8 +8,10 @@ from collections import Counter
 from functools import lru_cache
 from typing import Iterator
 
+from imgbuild.frameworks.plugins import is_optional_file, is_optional_library, variant_of
+from imgbuild.nvidia.libraries import DRIVER_LIBRARY, identify
+
 from .. import fixes
-from ..components import DRIVER_LIBRARY, identify
 from ..diagnosis import SYSTEM_PACKAGES, missing_library
 from ..elf import Damaged, Elf, is_native, read_elf
 from ..inventory import Inventory, is_gpu_package
@@ -17,21 +19,13 @@ from ..loader import entries_offering, is_shared_object, resolve
 from ..packages import Package, normalise
 from ..results import FAILED, WARNING, Check, Finding, conclude
 
-_OPTIONAL_LIBRARIES = re.compile(
-    # Only plug-ins link these: NVIDIA's extras, cluster fabrics, other vendors' GPUs, and back ends.
-    r"lib(nvinfer|nvonnxparser|nvparsers|tensorrt|cutensor|nccl_ep"
-    r"|mpi|open-(pal|rte)|oshmem|pmi|uc[cmpst]\b|fabric|ibverbs|rdmacm|mlx5|efa|gdrapi|doca"
-    r"|amdhip|hip|roc|hsa|sycl|ze_|OpenCL"
-    r"|tbb|sox|av(codec|device|filter|format|util)|sw(scale|resample))"
-)
-_OPTIONAL_FILES = re.compile(
-    r"/numba/np/ufunc/omppool|/cupy(_backends|x)?/.*(cudnn|nccl|cusparselt|cutensor)|/bitsandbytes/"
-    r"|/(Qt\d?|qt|tests?|stubs|lib-dynload|pkgs|sysroot)/|/torch/bin/|/nsight|/cuda-gdb"
-)
+# What a search of the file system turns up, and no program loads as it stands. bitsandbytes picks one of its
+# builds by more than the digits in their names.
+_NOT_LOADED = re.compile(r"/(stubs|lib-dynload|pkgs|sysroot|bitsandbytes)/|/nsight|/cuda-gdb")
 
 
 def _is_plug_in(elf: Elf) -> bool:
-    optional = (name for name in elf.needed if _OPTIONAL_LIBRARIES.match(name))
+    optional = (name for name in elf.needed if is_optional_library(name))
     return is_shared_object(elf.path) and any(not resolve(name, elf) for name in optional)
 
 
@@ -59,7 +53,8 @@ def _read_binaries(inventory: Inventory) -> tuple[list[tuple[Elf, Package | None
     binaries, damaged = [], []
     for path in [*owners, *strays]:
         owner = owners.get(path)
-        if _OPTIONAL_FILES.search(path.rpartition("-packages")[2]):
+        in_package = path.rpartition("-packages")[2]
+        if is_optional_file(in_package) or _NOT_LOADED.search(in_package):
             continue
         if not (is_native(path) or (identify(path) and os.path.isfile(path))):
             continue
@@ -85,11 +80,11 @@ def check_needs(inventory: Inventory) -> Check:
         if owner:
             offered.setdefault(elf.soname, set()).add(owner.name)
     # A wheel may ship one build for each CUDA or FFmpeg release, and try them in turn.
-    variants = Counter(_without_digits(elf.path) for elf, _ in binaries)
+    variants = Counter(variant_of(elf.path) for elf, _ in binaries)
 
     findings: dict[tuple[str, str], Finding] = {}
     for elf, owner in binaries:
-        is_variant = owner and not is_gpu_package(owner.name) and variants[_without_digits(elf.path)] > 1
+        is_variant = owner and not is_gpu_package(owner.name) and variants[variant_of(elf.path)] > 1
         for name in elf.needed:
             if DRIVER_LIBRARY.match(name) or resolve(name, elf) or _is_preloaded(name, owner, offered):
                 continue
@@ -109,10 +104,6 @@ def _severity(inventory: Inventory, elf: Elf, owner: Package | None, missing: st
     # Frameworks gain plug-ins faster than the table does, and the load tier tries what is essential.
     is_known = identify(missing) or missing in SYSTEM_PACKAGES
     return WARNING if is_gpu_package(owner.name) and not is_known else FAILED
-
-
-def _without_digits(path: str) -> str:
-    return re.sub(r"\d+", "", path)
 
 
 def _is_preloaded(name: str, owner: Package | None, offered: dict[str, set[str]]) -> bool:

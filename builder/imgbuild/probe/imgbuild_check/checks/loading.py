@@ -7,12 +7,13 @@ import re
 from functools import partial
 from typing import Callable, Iterator, Mapping, Sequence
 
+from imgbuild.frameworks import Framework
+from imgbuild.nvidia.libraries import LIBRARIES, Library, identify, library_of_wheel
+
 from .. import fixes
-from ..components import COMPONENTS, Component, component_of_wheel, identify
 from ..diagnosis import explain, mixed_cudnn, off_the_path, shadowing
 from ..elf import Damaged, read_elf
-from ..frameworks import Framework
-from ..inventory import Inventory, Library
+from ..inventory import InstalledLibrary, Inventory
 from ..loader import resolve
 from ..packages import matches_record
 from ..process import Answer, Runner
@@ -26,9 +27,9 @@ def load_checks(
     inventory: Inventory, runner: Runner, env: Mapping[str, str]
 ) -> dict[str, Callable[[], Check]]:
     """The checks of the libraries, and of each framework alone, to be run with `env` added."""
-    locked = [component_of_wheel(name) for name in inventory.stack.packages] if inventory.stack else []
+    locked = [library_of_wheel(name) for name in inventory.stack.packages] if inventory.stack else []
     checks: dict[str, Callable[[], Check]] = {}
-    for component in COMPONENTS:
+    for component in LIBRARIES:
         if component in locked or inventory.main_libraries(component.name):
             checks[f"load.{component.name}"] = partial(check_component, inventory, runner, component, env)
     for framework in inventory.frameworks:
@@ -36,7 +37,7 @@ def load_checks(
     return checks
 
 
-def name_to_open(inventory: Inventory, library: Library) -> str:
+def name_to_open(inventory: Inventory, library: InstalledLibrary) -> str:
     """imgbuild promises that every program finds a locked library by name; others rely on RPATHs."""
     try:
         return read_elf(library.path).soname if inventory.is_locked(library.owner) else library.path
@@ -45,7 +46,7 @@ def name_to_open(inventory: Inventory, library: Library) -> str:
 
 
 def check_component(
-    inventory: Inventory, runner: Runner, component: Component, env: Mapping[str, str]
+    inventory: Inventory, runner: Runner, component: Library, env: Mapping[str, str]
 ) -> Check:
     libraries = inventory.main_libraries(component.name)
     findings: list[Finding] = []
@@ -60,19 +61,17 @@ def check_component(
     return conclude(f"load.{component.name}", findings, ", ".join(versions) or "headers only")
 
 
-def _absent(inventory: Inventory, component: Component) -> Iterator[Finding]:
+def _absent(inventory: Inventory, component: Library) -> Iterator[Finding]:
     """A locked wheel has no library here. That is right only if it never had one."""
-    wheels = [
-        package for name, package in inventory.packages.items() if component_of_wheel(name) == component
-    ]
+    wheels = [package for name, package in inventory.packages.items() if library_of_wheel(name) == component]
     lost = [path for wheel in wheels for path in wheel.files if identify(path) and not os.path.exists(path)]
     if lost or not wheels:
         what = lost[0] if lost else component.wheel
         yield Finding(f"{what} is missing", f"Reinstall {component.wheel} at its locked version.")
 
 
-def _judge_library(inventory: Inventory, library: Library, answer: Answer) -> Iterator[Finding]:
-    who, owner = library.name.component.name, library.owner
+def _judge_library(inventory: Inventory, library: InstalledLibrary, answer: Answer) -> Iterator[Finding]:
+    who, owner = library.name.library.name, library.owner
     findings = []
     if answer.error:
         findings.append(explain(inventory, who, answer, f"Reinstall {owner or library.path}."))

@@ -6,11 +6,12 @@ import os
 import re
 from typing import Iterator
 
+from imgbuild.frameworks import framework_of
+from imgbuild.nvidia.libraries import identify, library_of_wheel
+
 from .. import fixes
-from ..components import component_of_wheel, identify
 from ..diagnosis import same_library
-from ..frameworks import framework_of
-from ..inventory import Inventory, Library, is_gpu_package
+from ..inventory import InstalledLibrary, Inventory, is_gpu_package
 from ..loader import is_shared_object
 from ..packages import Package, normalise
 from ..results import FAILED, WARNING, Check, Finding, conclude
@@ -51,7 +52,7 @@ def _changes(inventory: Inventory) -> Iterator[Finding]:
     major = inventory.cuda_major()
     for name, package in inventory.packages.items():
         family = re.search(r"-cu(\d+)$", name)
-        if component_of_wheel(name) and name not in inventory.stack.packages:
+        if library_of_wheel(name) and name not in inventory.stack.packages:
             # From CUDA 13 on, most names have no suffix.
             differs = int(family[1]) != major if family else (major or 0) < 13
             if differs and any(map(identify, package.files)):
@@ -157,10 +158,10 @@ def check_intact(inventory: Inventory) -> Check:
     return conclude("files.intact", findings, f"{len(packages)} GPU packages have all their code")
 
 
-def spare_copies(inventory: Inventory) -> list[tuple[Library, Library]]:
+def spare_copies(inventory: Inventory) -> list[tuple[InstalledLibrary, InstalledLibrary]]:
     """Each second copy of a CUDA library, with the copy that is kept. Links take no room and do not count."""
     libraries = inventory.libraries if inventory.in_image else inventory.stack_libraries()
-    kept: dict[object, Library] = {}
+    kept: dict[object, InstalledLibrary] = {}
     inodes = set()
     spares = []
     for library in sorted(libraries, key=lambda library: (not library.is_wheel, library.owner is None)):

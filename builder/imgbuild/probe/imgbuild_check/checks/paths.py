@@ -6,8 +6,9 @@ import os
 import re
 from glob import escape, glob
 
+from imgbuild.nvidia.libraries import identify
+
 from .. import fixes
-from ..components import identify
 from ..inventory import Inventory
 from ..loader import candidates, entries_offering, files_in, is_shared_object, path_entries
 from ..results import FAILED, WARNING, Check, Finding, conclude

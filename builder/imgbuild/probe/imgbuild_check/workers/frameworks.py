@@ -1,4 +1,4 @@
-"""Calls the modules of the `frameworks` package."""
+"""Calls each framework's `check` module."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from .numbers import verify
 
 
 def _module(name: str) -> ModuleType:
-    return importlib.import_module(f"...frameworks.{name}", __name__)
+    return importlib.import_module(f"imgbuild.frameworks.{name}.check")
 
 
 def load(*names: str) -> list[str]:

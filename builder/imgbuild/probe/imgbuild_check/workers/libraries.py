@@ -7,7 +7,8 @@ import os
 from contextlib import suppress
 from ctypes import byref, c_int, c_size_t
 
-from ..components import identify
+from imgbuild.nvidia.libraries import identify
+
 from ..elf import read_elf
 from ..loader import files_in, resolve
 from . import Fault, mapped_files
@@ -112,11 +113,11 @@ def load(name: str, cuda_major: int | None) -> str:
     identity = identify(name)
     assert identity is not None
     library = open_library(name)
-    if identity.component.name == "cudnn":
+    if identity.library.name == "cudnn":
         return exercise_cudnn(library, cuda_major)
-    if identity.component.name == "nvrtc":
+    if identity.library.name == "nvrtc":
         from .kernel import compile_kernel
 
         # Its version call works without its builtins; only a compile opens those.
         compile_kernel(library, 75)
-    return version_of(library, identity.component.version_call)
+    return version_of(library, identity.library.version_call)

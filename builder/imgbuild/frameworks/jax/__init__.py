@@ -1,0 +1,7 @@
+"""JAX."""
+
+from imgbuild.frameworks import Framework
+
+FRAMEWORK = Framework(
+    "jax", r"jax|jax-cuda\d+-(plugin|pjrt)", gpu_package=r"jax-cuda.*", needs_ptxas=True, rank=5
+)

@@ -1,0 +1,5 @@
+"""TensorFlow."""
+
+from imgbuild.frameworks import Framework
+
+FRAMEWORK = Framework("tensorflow", "tensorflow(-cpu)?", gpu_package="tensorflow", needs_ptxas=True, rank=4)

@@ -1,0 +1,5 @@
+"""PyTorch."""
+
+from imgbuild.frameworks import Framework
+
+FRAMEWORK = Framework("torch", "torch", rank=1)

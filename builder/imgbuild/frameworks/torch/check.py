@@ -1,0 +1,46 @@
+"""PyTorch finds NVIDIA's wheels through its RPATH, but their own parts follow LD_LIBRARY_PATH."""
+
+from __future__ import annotations
+
+import os
+from importlib import import_module
+from importlib.util import find_spec
+
+from imgbuild.probe.imgbuild_check.workers import Fault, numbers
+from imgbuild.probe.imgbuild_check.workers.libraries import exercise_cudnn, find_mapped, open_as, open_library
+
+
+def load() -> str:
+    torch = import_module("torch")
+    if not torch.version.cuda:
+        raise Fault(
+            f"{torch.__file__} is a CPU-only build",
+            "Install a CUDA build of torch, from an index that has one; its version does not end in +cpu.",
+        )
+    cuda = int(torch.version.cuda.split(".")[0])
+    if find_spec("numpy"):
+        # A torch that was built for NumPy 1 imports under NumPy 2, and fails here.
+        torch.zeros(1).numpy()
+    torch.backends.cudnn.version()
+    dispatcher = find_mapped("libcudnn.so")
+    cudnn = f", cuDNN {exercise_cudnn(open_library(dispatcher), cuda)}" if dispatcher else ""
+    library = find_mapped("libtorch_cuda.so")
+    if library and find_mapped("libcublas.so"):
+        # The first call of torch.linalg opens it, and it brings in cuSOLVER.
+        linalg = library.replace("libtorch_cuda.so", "libtorch_cuda_linalg.so")
+        if os.path.exists(linalg):
+            open_as(library, linalg)
+    return f"CUDA {torch.version.cuda}{cudnn}"
+
+
+def compute(device: int | None) -> numbers.Trial:
+    torch = import_module("torch")
+    image, filters, expected = numbers.convolution()
+    place = "cpu" if device is None else f"cuda:{device}"
+    result = torch.nn.functional.conv2d(
+        torch.tensor(image, device=place).reshape(numbers.IMAGE),
+        torch.tensor(filters, device=place).reshape(numbers.FILTERS),
+    )
+    # cuDNN does the convolution; negating twice also runs kernels of torch's own.
+    result = result.neg().neg()
+    return numbers.Trial(result.flatten().tolist(), expected, result.device.index if result.is_cuda else None)

@@ -1,0 +1,60 @@
+"""The digest of what a lock was solved for."""
+
+import hashlib
+import json
+import re
+
+from packaging.requirements import Requirement
+
+from imgbuild.errors import BadInput
+from imgbuild.files import sha256_of
+from imgbuild.nvidia.gpus import gpu_architecture
+from imgbuild.nvidia.libraries import BY_NAME, DEFAULT_LIBRARIES
+from imgbuild.spec.model import Spec
+
+
+def spec_digest(spec: Spec) -> str:
+    architectures(spec, "tested_on")
+    # Unset keys are left out, so that a key added by a later imgbuild makes no lock stale.
+    keys = {key: value for key, value in solving_keys(spec).items() if value or key == "libraries"}
+    return "sha256:" + hashlib.sha256(json.dumps(keys, sort_keys=True).encode()).hexdigest()
+
+
+def solving_keys(spec: Spec) -> dict[str, object]:
+    """The keys that affect solving, by meaning: order, spelling and paths do not count."""
+    return {
+        "base": spec.base,
+        "python": spec.python,
+        "cuda": spec.cuda,
+        "cudnn": spec.cudnn,
+        "flavor": spec.flavor,
+        "libraries": None if spec.libraries is None else named_libraries(spec),
+        "packages": sorted({_requirement(package.requirement) for package in spec.packages}),
+        "wheels": sorted(sha256_of(package.wheel) for package in spec.packages if package.wheel),
+        "indexes": {pattern: url.rstrip("/") for pattern, url in spec.indexes.items()},
+        "gpus": architectures(spec, "gpus"),
+        "driver": spec.driver,
+        "platforms": sorted(spec.platforms),
+    }
+
+
+def named_libraries(spec: Spec) -> list[str]:
+    """List the spec's `libraries` under their usual names."""
+    if spec.libraries is None:
+        return list(DEFAULT_LIBRARIES)
+    bare = (re.sub(r"^(lib|nvidia[-_])?(cuda[-_])?|[-_]cu\d+$", "", name.lower()) for name in spec.libraries)
+    return sorted({BY_NAME[name].name if name in BY_NAME else name for name in bare})
+
+
+def architectures(spec: Spec, key: str) -> list[str]:
+    try:
+        return sorted({gpu_architecture(name) for name in getattr(spec, key)})
+    except BadInput as error:
+        raise BadInput(f"{spec.origin(key)}: {error.message}", error.remedy) from None
+
+
+def _requirement(text: str) -> str:
+    """Spelt out here, because how packaging prints a requirement has changed between its releases."""
+    requirement = Requirement(text)
+    parts = [requirement.name, *sorted(requirement.extras), *sorted(map(str, requirement.specifier))]
+    return " ".join([*parts, "".join(text.partition(";")[2].split()).replace("'", '"')]).strip()

@@ -1,0 +1,1 @@
+"""Reads what wheels' binaries need, and checks that against the lock. This runs during a build."""

@@ -1,0 +1,195 @@
+"""Why a spec has no solution: who needs what, and where each was typed."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import groupby
+
+from packaging.version import Version
+
+from imgbuild.frameworks.tables import GPU_PARTS
+from imgbuild.nvidia.libraries import named_major
+from imgbuild.solve.explain.known_packages import KnownPackage, known_packages
+from imgbuild.solve.explain.wording import needs
+from imgbuild.solve.index import uv_messages
+from imgbuild.solve.index.uv import Resolution
+from imgbuild.solve.search.pairings import allowed_cudnns, allowed_minors, cudnn_mismatches, minor_mismatches
+from imgbuild.solve.search.problem import Mismatch, Pairing, Problem
+from imgbuild.spec.model import Origin
+
+
+@dataclass(frozen=True)
+class Cause:
+    heading: str
+    rows: list[tuple[Origin, str, str]]
+    detail: str = ""
+    roots: tuple[str, ...] = ()
+
+
+def diagnose(problem: Problem, free: Resolution, detail: str) -> Cause:
+    """`free` is what uv chooses with none of imgbuild's constraints, and `detail` its reason to refuse."""
+    known = list(known_packages(problem, free))
+    return (
+        _conflicting_keys(problem)
+        or _unusable_package(problem, known)
+        or _no_common_pairing(problem, known)
+        or _conflict(problem, detail, free)
+    )
+
+
+def _key_row(problem: Problem, key: str) -> tuple[Origin, str, str]:
+    value = getattr(problem.spec, key)
+    minors = problem.toolkit.minors
+    left = [
+        each for each in minors if all(mismatch.key != key for mismatch in minor_mismatches(problem, each))
+    ]
+    limit = f"allows CUDA {left[0]} to {left[-1]}" if left and left != minors else ""
+    return problem.spec.origin(key), f"{key}: {value if isinstance(value, str) else ', '.join(value)}", limit
+
+
+def _mismatch_cause(
+    problem: Problem, origin: Origin, who: str, mismatch: Mismatch, roots: tuple[str, ...]
+) -> Cause:
+    rows = [(origin, who, ""), *([_key_row(problem, mismatch.key)] if mismatch.key != "packages" else [])]
+    return Cause(f"{who} {mismatch.text}", rows, roots=roots)
+
+
+def _conflicting_keys(problem: Problem) -> Cause | None:
+    """The keys are at odds with each other, whatever the packages."""
+    spec, minors = problem.spec, allowed_minors(problem)
+    mismatches = {minor: list(minor_mismatches(problem, minor)) for minor in minors}
+    if all(mismatches.values()):
+        if spec.cuda:
+            return _mismatch_cause(
+                problem, spec.origin("cuda"), f"CUDA {spec.cuda}", mismatches[minors[-1]][0], ()
+            )
+        keys = dict.fromkeys(mismatch.key for found in mismatches.values() for mismatch in found)
+        return Cause("no CUDA release meets all of these", [_key_row(problem, key) for key in keys])
+    if spec.cudnn in (None, "none"):
+        return None
+    majors = sorted({minor.major for minor in minors if not mismatches[minor]})
+    cudnns = [version for major in majors for version in allowed_cudnns(problem, major)]
+    if not cudnns:
+        keys = {key: None for key in ("cuda", "cudnn", "gpus", "driver") if getattr(spec, key)}
+        families = " or ".join(map(str, majors))
+        heading = f"NVIDIA has no cuDNN {spec.cudnn} wheel for CUDA {families} on {problem.target.platform}"
+        return Cause(heading, [_key_row(problem, key) for key in keys])
+    if all(any(cudnn_mismatches(problem, version)) for version in cudnns):
+        mismatch = next(cudnn_mismatches(problem, cudnns[-1]))
+        return _mismatch_cause(problem, spec.origin("cudnn"), f"cuDNN {spec.cudnn}", mismatch, ())
+    return None
+
+
+def _unusable_package(problem: Problem, known: list[KnownPackage]) -> Cause | None:
+    """One package cannot be used, whatever the others."""
+    for subject in known:
+        mismatches = [list(problem.mismatches(subject.name, version)) for version in subject.versions]
+        if all(mismatches):
+            title = subject.title(subject.versions[0], subject.versions[-1])
+            return _mismatch_cause(problem, subject.origin, title, mismatches[-1][0], (subject.root,))
+    return None
+
+
+def _no_common_pairing(problem: Problem, known: list[KnownPackage]) -> Cause | None:
+    spec = problem.spec
+    minors = [minor for minor in allowed_minors(problem) if not any(minor_mismatches(problem, minor))]
+    pairs = [
+        Pairing((minor,), cudnn)
+        for minor in minors
+        for cudnn in [
+            *(
+                (each,)
+                for each in allowed_cudnns(problem, minor.major)
+                if not any(cudnn_mismatches(problem, each))
+            ),
+            *([()] if spec.cudnn in (None, "none") else []),
+        ]
+    ]
+    suited = {subject.name: _suited(problem, subject, pairs) for subject in known}
+    if not known or set.intersection(*suited.values()):
+        return _no_gpu_part(problem, minors)
+    # Leave out the packages without which there is still nothing in common.
+    needed = list(known)
+    for subject in sorted(known, key=lambda each: each.root == each.name):
+        rest = [suited[each.name] for each in needed if each is not subject]
+        if rest and not set.intersection(*rest):
+            needed.remove(subject)
+
+    rows = [row for subject in needed for row in _needs_rows(problem, subject)]
+    keys = [key for key in ("cuda", "cudnn", "gpus", "driver") if getattr(spec, key)]
+    keys += ["platforms"] if problem.target.is_arm else []
+    keys += ["flavor"] if spec.flavor == "devel" and not spec.cuda else []
+    rows += [_key_row(problem, key) for key in keys]
+    if len(needed) == 1:
+        wanted = [f"CUDA {spec.cuda}"] if spec.cuda else []
+        wanted += [f"cuDNN {spec.cudnn}"] if spec.cudnn not in (None, "none") else []
+        which = (
+            f" for {' with '.join(wanted)}"
+            if wanted and len(keys) == len(wanted)
+            else " that meets all of these"
+        )
+        asked = problem.requirements.get(needed[0].name, needed[0].name)
+        heading = f"the default index (PyPI) has no build of {asked}{which}"
+    else:
+        shared_cuda = set.intersection(
+            *({pairing.minors for pairing in suited[each.name]} for each in needed)
+        )
+        heading = f"these packages cannot share one {'cuDNN' if shared_cuda else 'CUDA'}"
+    return Cause(heading, rows, roots=tuple(dict.fromkeys(subject.root for subject in needed)))
+
+
+def _suited(problem: Problem, subject: KnownPackage, pairs: list[Pairing]) -> set[Pairing]:
+    usable = (each for each in subject.versions if not any(problem.mismatches(subject.name, each)))
+    builds = {tuple(problem.rules(subject.name, version)) for version in usable}
+    return {
+        pairing
+        for pairing in pairs
+        if named_major(subject.name) in (None, pairing.major)
+        and any(all(map(pairing.suits, each)) for each in builds)
+    }
+
+
+def _needs_rows(problem: Problem, subject: KnownPackage) -> Iterator[tuple[Origin, str, str]]:
+    def text(version: Version) -> str:
+        mismatch = next(problem.mismatches(subject.name, version), None)
+        named = f"needs CUDA {major}" if (major := named_major(subject.name)) else "has no such needs"
+        return mismatch.text if mismatch else needs(problem.rules(subject.name, version)) or named
+
+    for what, group in groupby(subject.versions, text):
+        versions = list(group)
+        yield subject.origin, subject.title(versions[0], versions[-1]), what
+
+
+def _no_gpu_part(problem: Problem, minors: list[Version]) -> Cause | None:
+    for package in problem.packages:
+        families = GPU_PARTS.get(package.name)
+        if families and not any(minor.major in families for minor in minors):
+            what = f"needs CUDA {' or '.join(map(str, families))}"
+            rows = [(package.origin, package.requirement, what)]
+            rows += [
+                _key_row(problem, key) for key in ("cuda", "gpus", "driver") if getattr(problem.spec, key)
+            ]
+            return Cause(f"{package.name} {what}", rows)
+    return None
+
+
+def _conflict(problem: Problem, detail: str, free: Resolution) -> Cause:
+    """Nothing in the tables explains it, so the reasoning is uv's."""
+    words = set(re.findall(r"[a-z0-9][a-z0-9-]*", detail))
+    named = words | {root for word in words & set(free.versions) for root in free.roots(word)}
+    packages = [each for each in problem.packages if each.name in named] or problem.packages
+    rows = [(package.origin, package.requirement, "") for package in packages]
+    if free.versions or not packages:
+        rows += [_key_row(problem, key) for key in ("cuda", "cudnn", "gpus") if getattr(problem.spec, key)]
+        rows += [_key_row(problem, "platforms")] if problem.target.is_arm else []
+
+    heading = "these requirements conflict"
+    if name := uv_messages.unknown_package(detail):
+        heading = f"no index has a package named {name}"
+    elif name := uv_messages.package_without_wheels(detail):
+        heading = f"{name} has no wheel for Python {problem.target.python} on {problem.target.platform}"
+    elif newer := uv_messages.python_requirement(detail):
+        heading = f"{newer[0]} needs Python {newer[1]}, and the image has {problem.target.python}"
+    elif release := uv_messages.unknown_release(detail):
+        heading = f"no index has {release}"
+    return Cause(heading, rows, detail, tuple(dict.fromkeys(package.name for package in packages)))

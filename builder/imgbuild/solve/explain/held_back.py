@@ -1,0 +1,116 @@
+"""After an upgrade, what keeps a package from its newest release."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from imgbuild.frameworks.model import admits
+from imgbuild.frameworks.tables import PROJECTS
+from imgbuild.solve.explain.wording import needs
+from imgbuild.solve.index.uv import Request, Unsolvable, resolve
+from imgbuild.solve.locks.kept_pins import Upgrade, wheels_named
+from imgbuild.solve.search.choice import Solution
+from imgbuild.solve.search.pairings import cudnn_mismatches
+from imgbuild.solve.search.problem import Problem
+from imgbuild.solve.versions import starts_with
+
+
+@dataclass(frozen=True)
+class HeldBack:
+    name: str
+    version: str
+    newest: str
+    by: tuple[str, ...]
+
+    def __str__(self) -> str:
+        if not self.by:
+            return f"  {self.name} {self.version} is the newest"
+        return f"  {self.name} {self.version} (the newest is {self.newest}) is held by {'; '.join(self.by)}"
+
+
+def why_held_back(problem: Problem, solution: Solution, upgrade: Upgrade) -> Iterator[HeldBack]:
+    if upgrade.names("cuda"):
+        release, typed = solution.release.version, problem.spec.cuda
+        newest = problem.toolkit.versions[-1]
+        by = _key(problem, "cuda") if typed else "its packages, or the lock (`--upgrade` frees it)"
+        yield HeldBack("CUDA", str(release), str(newest), (by,) if newest > release else ())
+    names = {name for word in upgrade.packages for name in wheels_named(word)}
+    for name in sorted(names & set(solution.resolution.versions) - set(solution.request.local)):
+        version = solution.resolution.versions[name]
+        newer = [each for each in problem.versions(name) if each > version]
+        by_all = tuple(dict.fromkeys(_causes(problem, solution, name, newer))) if newer else ()
+        if newer and not by_all:
+            by_all = (_uv_reason(problem, solution, name),)
+        yield HeldBack(name, str(version), str(max([version, *newer])), by_all)
+
+
+def _key(problem: Problem, key: str) -> str:
+    value = getattr(problem.spec, key)
+    return f"{problem.spec.origin(key)} ({key}: {value if isinstance(value, str) else ', '.join(value)})"
+
+
+def _causes(problem: Problem, solution: Solution, name: str, newer: list[Version]) -> Iterator[str]:
+    """Whatever rules out the next release."""
+    spec, found, following = problem.spec, solution.resolution, newer[0]
+    for package in problem.packages:
+        if package.name == name and not admits(str(Requirement(package.requirement).specifier), following):
+            yield f"{package.origin} ({package.requirement})"
+
+    is_cudnn = name == solution.pairing.cudnn_wheel
+    if is_cudnn:
+        if spec.cudnn and not starts_with(following, spec.cudnn):
+            yield _key(problem, "cudnn")
+        yield from (_key(problem, mismatch.key) for mismatch in cudnn_mismatches(problem, following))
+    elif name in solution.release.pins and name not in problem.requirements:
+        yield _key(problem, "cuda") if spec.cuda else f"CUDA {solution.release.version}"
+
+    pairing = replace(solution.pairing, cudnns=(solution.cudnn,) if solution.cudnn else ())
+    rules = problem.rules(name, following)
+    in_step = not solution.cudnn or all(admits(rule.best_with_cudnn, solution.cudnn) for rule in rules)
+    if not in_step:
+        yield f"cuDNN {solution.cudnn}, with which it keeps in step"
+    if not all(map(pairing.suits, rules)):
+        keys = " and ".join(_key(problem, key) for key in ("cuda", "cudnn") if getattr(spec, key))
+        yield f"{keys or 'the CUDA and cuDNN of the other packages'}, as {following} {needs(rules)}"
+    for mismatch in problem.mismatches(name, following):
+        yield f"{spec.origin(mismatch.key)} ({mismatch.key}), as {following} {mismatch.text}"
+
+    for other, version in found.versions.items():
+        ranges = [rule.cudnn for rule in problem.rules(other, version)] if is_cudnn else []
+        for rule in PROJECTS[other].matching(version) if other in PROJECTS else ():
+            ranges += [str(need.specifier) for need in map(Requirement, rule.requires) if need.name == name]
+        ruled_out = not all(admits(each, following) for each in ranges)
+        if ruled_out or (
+            other in found.needed_by[name] and _declares_a_limit(problem, solution, other, name)
+        ):
+            yield f"{other} {version}"
+
+
+def _declares_a_limit(problem: Problem, solution: Solution, user: str, name: str) -> bool:
+    versions = solution.resolution.versions
+    own = [text for text in solution.request.requirements if Requirement(text).name == user]
+    local = {user: solution.request.local[user]} if user in solution.request.local else {}
+    alone = Request((*own, f"{user}=={versions[user]}"), (), local, solution.resolution.pins)
+    try:
+        resolve(replace(alone, constraints=(f"{name}>{versions[name]}",)), problem.target, problem.index)
+    except Unsolvable:
+        # It is this package's doing only if the newer release can be had without it.
+        return _resolves(problem, Request((f"{name}>{versions[name]}",)))
+    return False
+
+
+def _resolves(problem: Problem, request: Request) -> bool:
+    try:
+        resolve(request, problem.target, problem.index)
+    except Unsolvable:
+        return False
+    return True
+
+
+def _uv_reason(problem: Problem, solution: Solution, name: str) -> str:
+    newer = f"{name}>{solution.resolution.versions[name]}"
+    if not _resolves(problem, Request((newer,))):
+        return f"Python {problem.target.python} or glibc {problem.target.glibc}: nothing newer installs"
+    return "what its newer releases need in turn; upgrade those packages with it, or use --upgrade"

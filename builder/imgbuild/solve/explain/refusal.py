@@ -1,0 +1,41 @@
+"""Words a refusal: the cause, then the changes that resolve."""
+
+from imgbuild.errors import Refused
+from imgbuild.solve.explain.causes import diagnose
+from imgbuild.solve.explain.hints import hints
+from imgbuild.solve.explain.suggestions import Suggestion, suggest
+from imgbuild.solve.index import uv_messages
+from imgbuild.solve.index.uv import Resolution, Unsolvable, resolve
+from imgbuild.solve.search.problem import Problem
+
+_MOST_SUSPECTS = 6
+
+
+def refusal(problem: Problem, failure: Unsolvable) -> Refused:
+    try:
+        free = resolve(problem.request(), problem.target, problem.index)
+        plain = ""
+    except Unsolvable as unaided:
+        free, plain = Resolution({}, {}), str(unaided)
+    cause = diagnose(problem, free, plain or str(failure))
+    movable = [name for name in cause.roots if name not in problem.local][:_MOST_SUSPECTS]
+    found = suggest(problem, movable, python_matters=uv_messages.mentions_python(f"{plain} {failure}"))
+
+    where = cause.rows[0][0] if cause.rows else problem.spec.origin("packages")
+    own = [origin for origin, _, _ in cause.rows if origin.file == problem.spec.path]
+    widths = [max((len(str(row[column])) for row in cause.rows), default=0) for column in (0, 1)]
+    lines = [f"{max(own, key=lambda origin: origin.line, default=where)}: {cause.heading}"]
+    lines += [f"  {at!s:{widths[0]}}  {who:{widths[1]}}  {what}".rstrip() for at, who, what in cause.rows]
+    lines += [f"  {line}" for line in _shortened(cause.detail)]
+    remedy = [*hints(problem, cause.roots, cause.detail), *_listed(found)]
+    return Refused("\n".join(lines), "\n".join(remedy) or "Remove or change one of these lines.")
+
+
+def _listed(found: list[Suggestion]) -> list[str]:
+    opening = {1: "This resolves:", 2: "Either of these resolves:"}.get(len(found), "Any of these resolves:")
+    return [opening, *(f"  {suggestion}" for suggestion in found)] if found else []
+
+
+def _shortened(detail: str) -> list[str]:
+    lines = [line if len(line) < 400 else f"{line[:400]} ..." for line in detail.splitlines()]
+    return lines if len(lines) <= 12 else [*lines[:5], "...", *lines[-5:]]

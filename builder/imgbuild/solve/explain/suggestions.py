@@ -1,0 +1,183 @@
+"""The smallest changes to a refused spec that make it resolve. Each one is found by resolving it."""
+
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+
+from packaging.version import Version
+
+from imgbuild.errors import BadInput, Refused
+from imgbuild.frameworks.tables import PROJECTS
+from imgbuild.lock.digest import named_libraries
+from imgbuild.nvidia.releases import FAMILIES, MINORS, driver_suffices
+from imgbuild.solve.index.uv import Unsolvable
+from imgbuild.solve.result.conda import nvcc_packages
+from imgbuild.solve.search.choice import Solution, search
+from imgbuild.solve.search.problem import Problem
+from imgbuild.solve.search.validate import PYTHONS
+from imgbuild.solve.versions import starts_with
+
+KEYS = ("cuda", "cudnn", "driver")
+_MOST_SERIES = 8
+"""Of a package that the tables do not know. Each costs a resolution."""
+
+
+@dataclass(frozen=True)
+class Suggestion:
+    edits: dict[str, str]
+    """The new line, by the package or key that it replaces."""
+
+    def __str__(self) -> str:
+        return " and ".join(self.edits.values())
+
+
+def suggest(problem: Problem, suspects: Sequence[str], python_matters: bool) -> list[Suggestion]:
+    trials = _Trials(problem, suspects)
+    keys = [key for key in KEYS if getattr(problem.spec, key)]
+    jobs = [side(name) for name in suspects for side in (trials.below, trials.above)]
+    jobs += [trials.freeing([key]) for key in keys]
+    if {"cuda", "cudnn"} <= set(keys):
+        jobs.append(trials.freeing(["cuda", "cudnn"]))
+    if python_matters:
+        jobs.append(trials.python())
+    with ThreadPoolExecutor(3) as pool:
+        try:
+            found = [suggestion for some in pool.map(list[Suggestion], jobs) for suggestion in some]
+        finally:
+            trials.abandoned = True  # So that Ctrl-C does not wait for the other threads' trials.
+    trials.abandoned = False
+    for together in (suspects, [*suspects, *keys]):
+        found = found or list(trials.freeing(together))
+    # An offer that has another within it is not the nearest.
+    unique = {str(suggestion): suggestion for suggestion in found if suggestion.edits}.values()
+    return [each for each in unique if not any(other.edits.items() < each.edits.items() for other in unique)]
+
+
+class _Trials:
+    def __init__(self, problem: Problem, suspects: Sequence[str]) -> None:
+        self.problem = problem
+        self.abandoned = False
+        self._suspects = suspects
+
+    def below(self, name: str) -> Iterator[Suggestion]:
+        """The newest release under the spec's range."""
+        first, _ = self._range(name)
+        older = [version for version in self.problem.versions(name) if first and version < first]
+        if older and (found := self._moving(name, f"<={older[-1]}")):
+            yield self._suggestion(found, [name, *self._tied(name)])
+
+    def above(self, name: str) -> Iterator[Suggestion]:
+        """The newest patch of the first series over the spec's range that resolves."""
+        _, last = self._range(name)
+        newer = [version for version in self.problem.versions(name) if last and version > last]
+        if not newer or not (best := self._moving(name, f">={newer[0]}")):
+            return
+        newest = best.resolution.versions[name].release[:2]
+        series = list(dict.fromkeys(each.release[:2] for each in newer if each.release[:2] < newest))
+        tried = series if name in PROJECTS else series[:_MOST_SERIES]
+        nearer = (self._moving(name, f">={newer[0]},=={'.'.join(map(str, each))}.*") for each in tried)
+        yield self._suggestion(next(filter(None, nearer), best), [name, *self._tied(name)])
+
+    def _range(self, name: str) -> tuple[Version | None, Version | None]:
+        """The ends of what the spec admits, or what it typed if the index has no such release."""
+        specifiers = (each for each in self.problem.requirements[name].specifier if each.operator != "===")
+        typed = sorted(Version(each.version.removesuffix(".*")) for each in specifiers)
+        versions = self.problem.wanted_versions(name) or typed
+        return (versions[0], versions[-1]) if versions else (None, None)
+
+    def _tied(self, name: str) -> list[str]:
+        """torchvision cannot stay where it is when torch moves, unless it is the reason to move."""
+        followers = (other for other, project in PROJECTS.items() if project.follows == name)
+        return [
+            other for other in followers if other in self.problem.requirements and other not in self._suspects
+        ]
+
+    def _moving(self, name: str, specifier: str) -> Solution | None:
+        return self._solve({name: specifier, **dict.fromkeys(self._tied(name), "")})
+
+    def freeing(self, names: Sequence[str]) -> Iterator[Suggestion]:
+        if names and (found := self._solve(dict.fromkeys(names, ""))):
+            yield self._suggestion(found, names)
+
+    def python(self) -> Iterator[Suggestion]:
+        own = self.problem.target
+        for python in sorted(PYTHONS, key=lambda each: abs(Version(each).minor - Version(own.python).minor))[
+            1:
+        ]:
+            if self._search(replace(self.problem, target=replace(own, python=python))):
+                yield Suggestion({"python": f"python: {python}"})
+                return
+
+    def _solve(self, ranges: dict[str, str]) -> Solution | None:
+        """With these packages given other ranges, and these keys left out."""
+        problem, spec = self.problem, self.problem.spec
+        packages = tuple(
+            replace(each, requirement=self._requirement(each.name, ranges[each.name]))
+            if each.name in ranges
+            else each
+            for each in problem.packages
+        )
+        values = {key: None if key in ranges else getattr(spec, key) for key in KEYS}
+        spec = replace(
+            spec, packages=packages, cuda=values["cuda"], cudnn=values["cudnn"], driver=values["driver"]
+        )
+        if "cudnn" in ranges and problem.spec.cudnn not in (None, "none"):
+            # Another cuDNN is a nearer change than none.
+            spec = replace(spec, libraries=(*named_libraries(spec), "cudnn"))
+        preferred = {name: version for name, version in problem.preferred.items() if name not in ranges}
+        return self._search(replace(problem, spec=spec, preferred=preferred))
+
+    def _search(self, problem: Problem) -> Solution | None:
+        if self.abandoned:
+            return None
+        try:
+            solution = search(problem)
+            for platform in problem.spec.platforms:
+                other = replace(problem, target=replace(problem.target, platform=platform))
+                found = solution if platform == problem.target.platform else search(other)
+                if problem.spec.flavor == "devel" and found.pairing.major < 13:
+                    nvcc_packages(other.target, found.release)
+        except (Unsolvable, Refused, BadInput):  # The last, for a library that another CUDA lacks.
+            return None
+        return solution
+
+    def _requirement(self, name: str, specifier: str) -> str:
+        extras = sorted(self.problem.requirements[name].extras)
+        return name + (f"[{','.join(extras)}]" if extras else "") + specifier
+
+    def _suggestion(self, found: Solution, names: Sequence[str]) -> Suggestion:
+        """Of what was set free, only what ended up outside the spec."""
+        spec, edits = self.problem.spec, {}
+        for name in names:
+            if name not in KEYS:
+                version = found.resolution.versions[name]
+                if not self.problem.requirements[name].specifier.contains(version, prereleases=True):
+                    edits[name] = self._requirement(name, f"=={version}")
+            elif name == "cuda" and not starts_with(found.release.version, spec.cuda or ""):
+                edits[name] = f"cuda: {found.pairing.minors[0]}"
+            elif name == "cudnn" and found.cudnn:
+                if spec.cudnn == "none" or not starts_with(found.cudnn, spec.cudnn or ""):
+                    same_major = (spec.cudnn or "").partition(".")[0] == str(found.cudnn.major)
+                    edits[name] = f"cudnn: {found.cudnn if same_major else found.cudnn.major}"
+            elif name == "driver":
+                edits |= self._driver(found)
+        return Suggestion(edits)
+
+    def _driver(self, found: Solution) -> dict[str, str]:
+        """The oldest branch under which the solution has no fault."""
+        floor = FAMILIES[found.pairing.major].driver
+        known = sorted({row.driver for row in MINORS.values() if row.driver}, key=Version)
+        for driver in [self.problem.spec.driver or floor, floor, *known]:
+            problem = replace(self.problem, spec=replace(self.problem.spec, driver=driver))
+            mismatches = (
+                mismatch
+                for each in found.resolution.versions.items()
+                for mismatch in problem.mismatches(*each)
+            )
+            if driver_suffices(driver, floor) and not any(mismatches):
+                return (
+                    {}
+                    if driver == self.problem.spec.driver
+                    else {"driver": f"driver: {Version(driver).major}"}
+                )
+        return {}

@@ -1,0 +1,1 @@
+"""Asks the package indexes, directly and through uv."""

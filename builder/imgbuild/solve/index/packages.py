@@ -1,0 +1,115 @@
+"""What the package indexes offer, read once for each solve."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, nullcontext, suppress
+from functools import cache
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+import httpx
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import InvalidVersion, Version
+
+from imgbuild import fetch
+from imgbuild.errors import SurroundingsError
+from imgbuild.fetch.fetching import fetch_unhashed
+from imgbuild.files import sha256_of
+from imgbuild.lock.model import Wheel
+from imgbuild.solve.index.router import Router, routing
+from imgbuild.spec.model import Spec
+
+_parse = cache(Version)  # A release has dozens of files.
+
+
+class PackageIndex:
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
+        self.settings = fetch.index_settings()
+        self.router: Router | None = None
+        self.files = cache(self._files)
+        self.versions = cache(self._versions)
+        self.wheel = cache(self._wheel)
+        self.lacking: dict[str, str] = {}
+        """The packages that `indexes` sends to an index which does not list them, each with that index."""
+        self._omits_hashes = False
+
+    def _files(self, name: str) -> list[fetch.IndexFile]:
+        index = fetch.index_for(name, self.spec.indexes)
+        files = fetch.project_files(name, index)
+        if index and not files:
+            self.lacking[name] = index
+        self._omits_hashes |= not all(file.sha256 for file in files)
+        return files
+
+    def unhashed(self, versions: Mapping[str, Version]) -> dict[str, list[str]]:
+        """The wheels of those releases for which an index leaves a hash out.
+
+        With one index, which has given every hash so far, no more pages are read.
+        """
+        if not (self._omits_hashes or self.settings.extras):
+            return {}
+        self.prefetch(versions)
+        found = {}
+        for name, version in versions.items():
+            wheels = [file for file in self.files(name) if _is_wheel_of(file.filename, version)]
+            if not all(file.sha256 for file in wheels):
+                found[name] = [file.filename for file in wheels]
+        return found
+
+    def _versions(self, name: str, machine: str) -> tuple[Version, ...]:
+        """The final releases that have a Linux wheel for that machine, oldest first."""
+        found = set()
+        for file in self.files(name):
+            parts = file.filename.split("-")
+            if parts[-1] == "any.whl" or ("linux" in parts[-1] and parts[-1].endswith(f"{machine}.whl")):
+                with suppress(InvalidVersion):
+                    found.add(_parse(parts[1]))
+        return tuple(sorted(version for version in found if not version.is_prerelease))
+
+    def prefetch(self, names: Iterable[str]) -> None:
+        with ThreadPoolExecutor(6) as pool:
+            list(pool.map(self.files, set(names)))
+
+    def _wheel(self, name: str, filename: str) -> Wheel:
+        """The lock's entry for a file. Plain HTML indexes give no size, and some no hash."""
+        offer = next((file for file in self.files(name) if file.filename == filename), None)
+        if offer is None:
+            raise SurroundingsError(f"the index no longer lists {filename}", "Run the command again.")
+        version = str(Version(filename.split("-")[1]))
+        wheel = Wheel(name=name, version=version, filename=filename, size=offer.size or 0, sha256="0" * 64)
+        if offer.url.startswith("file:"):
+            size, sha256 = measure(Path(unquote(urlsplit(offer.url).path)))
+        elif offer.sha256 and (known := offer.size or _remote_size(offer)):
+            size, sha256 = known, offer.sha256
+        else:
+            size, sha256 = fetch_unhashed(wheel, offer.url)
+        return Wheel(**wheel.model_dump() | {"size": size, "sha256": offer.sha256 or sha256})
+
+
+@contextmanager
+def open_index(spec: Spec) -> Iterator[PackageIndex]:
+    index = PackageIndex(spec)
+    with routing(spec.indexes, index.files) if spec.indexes else nullcontext() as index.router:
+        yield index
+
+
+def _is_wheel_of(filename: str, version: Version) -> bool:
+    try:
+        return parse_wheel_filename(filename)[1] == version
+    except (InvalidWheelFilename, InvalidVersion):
+        return False
+
+
+def measure(path: Path) -> tuple[int, str]:
+    return path.stat().st_size, sha256_of(path)
+
+
+def _remote_size(offer: fetch.IndexFile) -> int | None:
+    """What the server announces, before any of the file is read."""
+    plain = {"Accept-Encoding": "identity"}
+    try:
+        with fetch.http_client() as client, client.stream("GET", offer.url, headers=plain) as response:
+            return int(response.raise_for_status().headers["Content-Length"])
+    except (httpx.HTTPError, KeyError, ValueError):
+        return None  # The download that follows tries again, and explains a failure.

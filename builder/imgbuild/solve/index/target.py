@@ -1,0 +1,74 @@
+"""The machine, C library and Python that wheels are chosen for."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from packaging import tags
+from packaging.utils import parse_wheel_filename
+from packaging.version import Version
+
+from imgbuild.platforms import PLATFORMS
+
+_UV_GLIBCS = (17, 28, *range(31, 41))
+_OLD_TAG_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+
+
+@dataclass(frozen=True)
+class Target:
+    platform: str
+    glibc: Version
+    python: str
+
+    @property
+    def machine(self) -> str:
+        return PLATFORMS[self.platform].machine
+
+    @property
+    def is_arm(self) -> bool:
+        return self.machine == "aarch64"
+
+    @property
+    def forbids_executable_stack(self) -> bool:
+        """From 2.41, dlopen fails on a library that asks for one."""
+        return self.glibc >= Version("2.41")
+
+    @property
+    def uv_platform(self) -> str:
+        minor = max((known for known in _UV_GLIBCS if known <= self.glibc.minor), default=_UV_GLIBCS[0])
+        return f"{self.machine}-manylinux_2_{minor}"
+
+    @property
+    def markers(self) -> dict[str, str]:
+        return {
+            "os_name": "posix",
+            "sys_platform": "linux",
+            "platform_system": "Linux",
+            "platform_machine": self.machine,
+            "platform_release": "",
+            "platform_version": "",
+            "platform_python_implementation": "CPython",
+            "implementation_name": "cpython",
+            "implementation_version": f"{self.python}.0",
+            "python_version": self.python,
+            "python_full_version": f"{self.python}.0",
+        }
+
+    def preference(self, filename: str) -> tuple[int, tuple[()] | tuple[int, str]] | None:
+        """Higher for the wheel that pip would take; None for one that does not install here."""
+        _, _, build, own = parse_wheel_filename(filename)
+        ranks = [self._ranks[tag] for tag in own if tag in self._ranks]
+        return (-min(ranks), build) if ranks else None
+
+    @cached_property
+    def _ranks(self) -> dict[tags.Tag, int]:
+        names = []
+        for minor in range(self.glibc.minor, 4, -1):
+            names += [f"manylinux_2_{minor}", *filter(None, [_OLD_TAG_NAMES.get(minor)])]
+        platforms = [f"{name}_{self.machine}" for name in (*names, "linux")]
+        version = Version(self.python).release
+        interpreter = f"cp{version[0]}{version[1]}"
+        ordered = (
+            *tags.cpython_tags(version, [interpreter], platforms),
+            *tags.compatible_tags(version, interpreter, platforms),
+        )
+        return {tag: rank for rank, tag in enumerate(ordered)}

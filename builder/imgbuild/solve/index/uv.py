@@ -1,0 +1,148 @@
+"""Runs uv, which does all the resolving."""
+
+import re
+import subprocess
+import sys
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from urllib.parse import unquote, urlsplit
+
+from packaging.version import Version
+from uv import find_uv_bin
+
+from imgbuild import fetch
+from imgbuild.errors import SurroundingsError
+from imgbuild.lock.model import Wheel
+from imgbuild.paths import cache_dir
+from imgbuild.scratch import scratch_dir
+from imgbuild.solve.index import uv_messages
+from imgbuild.solve.index.packages import PackageIndex
+from imgbuild.solve.index.target import Target
+
+
+class Unsolvable(Exception):
+    """There is no solution. The text is uv's reasoning, or a rule's."""
+
+
+@dataclass(frozen=True)
+class Request:
+    requirements: tuple[str, ...]
+    constraints: tuple[str, ...] = ()
+    local: Mapping[str, Path] = field(default_factory=dict)
+    """Wheel files that stand for their packages, whatever the indexes have."""
+    preferred: Mapping[str, str] = field(default_factory=dict)
+    """Versions to keep unless something conflicts with them."""
+
+
+@dataclass(frozen=True)
+class Resolution:
+    versions: Mapping[str, Version]
+    needed_by: Mapping[str, tuple[str, ...]]
+    missing_extras: frozenset[tuple[str, str]] = frozenset()
+
+    @property
+    def pins(self) -> dict[str, str]:
+        return {name: str(version) for name, version in self.versions.items()}
+
+    def roots(self, name: str) -> set[str]:
+        """The package, and everything that needs it at any depth."""
+        found, queue = set(), [name]
+        while queue:
+            if (current := queue.pop()) not in found:
+                found.add(current)
+                queue += self.needed_by.get(current, ())
+        return found
+
+
+def resolve(request: Request, target: Target, index: PackageIndex) -> Resolution:
+    if not request.requirements:
+        return Resolution({}, {})
+    inputs = {
+        "requirements.in": [
+            *request.requirements,
+            *(f"{name} @ {path.as_uri()}" for name, path in request.local.items()),
+        ],
+        "constraints.in": request.constraints,
+        "resolved.txt": [f"{name}=={version}" for name, version in request.preferred.items()],
+    }
+    options = ["--constraints", "constraints.in", "--annotation-style", "line"]
+    output, warnings = _compile(inputs, "resolved.txt", options, target, index)
+
+    versions, needed_by = {}, {}
+    for name, version, notes in re.findall(r"^([a-z0-9-]+)(?:==(\S+)| @ \S+)(.*)", output, re.MULTILINE):
+        versions[name] = Version(version or request.local[name].name.split("-")[1])
+        needed_by[name] = notes.partition("# via ")[2].split(", ")
+    return Resolution(
+        versions,
+        {name: tuple(user for user in users if user in versions) for name, users in needed_by.items()},
+        uv_messages.missing_extras(warnings),
+    )
+
+
+def choose_wheels(versions: Mapping[str, Version], target: Target, index: PackageIndex) -> list[Wheel]:
+    """The one file of each release that suits the target best."""
+
+    def best(filenames: Iterable[str]) -> str:
+        return max(filenames, key=lambda name: target.preference(name) or (-sys.maxsize, ()))
+
+    # uv would download each of these for its hash, and keep none.
+    unhashed = index.unhashed(versions)
+    chosen = [index.wheel(name, best(filenames)) for name, filenames in unhashed.items()]
+    rest = [f"{name}==={version}" for name, version in versions.items() if name not in unhashed]
+    output, _ = _compile({"requirements.in": rest}, "pylock.toml", ["--no-deps"], target, index)
+    for package in tomllib.loads(output).get("packages", []):
+        offers = {
+            entry.get("name") or Path(unquote(urlsplit(entry.get("url") or entry["path"]).path)).name: entry
+            for entry in package["wheels"]
+        }
+        filename = best(offers)
+        name, size = package["name"], offers[filename].get("size")
+        sha256 = offers[filename].get("hashes", {}).get("sha256", "").lower()
+        chosen.append(
+            Wheel(name=name, version=package["version"], filename=filename, size=size, sha256=sha256)
+            if size and sha256
+            else index.wheel(name, filename)
+        )
+    return chosen
+
+
+def _compile(
+    inputs: Mapping[str, Sequence[str]], output: str, options: list[str], target: Target, index: PackageIndex
+) -> tuple[str, str]:
+    environment = index.settings.uv_environment()
+    environment.setdefault("UV_CACHE_DIR", str(cache_dir("uv")))
+    command = [find_uv_bin(), "pip", "compile", "requirements.in", "--output-file", output, *options]
+    command += ["--python", sys.executable, "--no-python-downloads", "--python-version", target.python]
+    command += ["--python-platform", target.uv_platform, "--only-binary", ":all:"]
+    command += ["--no-header", "--color", "never"]
+    if index.router:
+        command += ["--index", index.router.url, "--index-strategy", "first-index"]
+        direct = ",".join(filter(None, [environment.get("no_proxy"), "127.0.0.1"]))
+        environment |= {"no_proxy": direct, "NO_PROXY": direct}
+
+    with scratch_dir() as folder:
+        for name, lines in inputs.items():
+            (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        result = subprocess.run(
+            command + index.settings.uv_arguments(),
+            cwd=folder,
+            env=environment | {"UV_NO_WRAP": "1"},
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            encoding="utf-8",
+            errors="replace",
+        )
+        if result.returncode == 0:
+            return (folder / output).read_text(encoding="utf-8"), result.stderr
+
+    if index.router and index.router.failures:
+        raise index.router.failures[0]
+    text = uv_messages.without_warnings(fetch.redact(result.stderr))
+    if uv_messages.is_conflict(text):
+        raise Unsolvable(uv_messages.reasoning(text))
+    raise SurroundingsError(
+        f"uv could not read the packages' metadata\n{text}",
+        "Check the network, and the index, proxy and credentials in your pip or uv configuration.",
+    )

@@ -1,0 +1,97 @@
+"""The pins that a solve starts from: the last lock's and the parent's, less those to upgrade."""
+
+from dataclasses import dataclass, field
+
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from imgbuild.frameworks.tables import PROJECTS, SUBSTITUTES
+from imgbuild.lock.model import CondaPackage, Lock, Stack, Wheel
+from imgbuild.nvidia.libraries import BY_NAME, NVCC_WHEEL, toolkit_wheel
+from imgbuild.nvidia.releases import FAMILIES
+
+WORDS = ("base", "cuda", "cudnn", "nccl", "nvcc", "python")
+"""What may be upgraded by name, besides packages."""
+
+
+@dataclass(frozen=True)
+class Upgrade:
+    everything: bool = False
+    packages: tuple[str, ...] = ()
+
+    def touches(self, lock: Lock) -> bool:
+        stacks = lock.platforms.values()
+        return (
+            self.everything
+            or self.names("base")
+            or self.names("cuda")
+            or any(self.frees(wheel) for stack in stacks for wheel in stack.wheels)
+            or any(self.names(package.role) for stack in stacks for package in stack.conda)
+        )
+
+    def names(self, word: str) -> bool:
+        return any(canonicalize_name(each) == word for each in self.packages)
+
+    def frees(self, wheel: Wheel) -> bool:
+        """A package that is released in step with another moves with it."""
+        leaders = [PROJECTS[wheel.name].follows] if wheel.name in PROJECTS else []
+        leaders += [each.winner for each in SUBSTITUTES if each.loser == wheel.name]
+        followed = any(self.names(leader) for leader in leaders if leader)
+        return followed or any(wheel.name in wheels_named(word) for word in self.packages)
+
+
+def wheels_named(word: str) -> set[str]:
+    """`cudnn` is nvidia-cudnn-cu11, -cu12 and -cu13, and so for NVIDIA's other libraries."""
+    name = canonicalize_name(word)
+    short = name.removeprefix("cuda-")
+    if short == "nvcc":
+        return {name, *(toolkit_wheel(NVCC_WHEEL, major) for major in FAMILIES)}
+    return {name, *(BY_NAME[short].wheel_for(major) for major in FAMILIES if short in BY_NAME)}
+
+
+@dataclass(frozen=True)
+class KeptPins:
+    pins: dict[str, str] = field(default_factory=dict)
+    cuda: Version | None = None
+    order: tuple[Wheel, ...] = ()
+    conda: tuple[CondaPackage, ...] = ()
+
+
+def kept_pins(
+    platform: str, previous: Lock | None, parent: Lock | None, upgrade: Upgrade, follow_parent: bool
+) -> KeptPins:
+    own = _stack(previous, platform) if not upgrade.everything else None
+    inherited = _stack(parent, platform)
+    # The last of these wins, except where the fork already went its own way.
+    stacks = [stack for stack in ((own, inherited) if follow_parent else (inherited, own)) if stack]
+    differs = previous.parent.differs if previous and previous.parent else ()
+
+    wheels = {wheel.name: wheel for stack in stacks for wheel in stack.wheels}
+    wheels |= {wheel.name: wheel for wheel in (own.wheels if own else ()) if wheel.name in differs}
+    pins = {name: wheel.version for name, wheel in wheels.items() if not upgrade.frees(wheel)}
+    runtime_differs = own and any(name in differs for name in wheels_named("cudart") | wheels_named("cublas"))
+    leading = own if runtime_differs else (stacks[-1] if stacks else None)
+
+    conda: list[CondaPackage] = []
+    for role in ("python", "nvcc"):
+        groups = [[each for each in stack.conda if each.role == role] for stack in stacks]
+        if own and any(f"conda.{each.name}" in differs for each in own.conda if each.role == role):
+            groups.append([each for each in own.conda if each.role == role])
+        if not upgrade.names(role):
+            conda += next(filter(None, reversed(groups)), [])
+
+    first = inherited if follow_parent else own
+    return KeptPins(
+        pins,
+        Version(leading.cuda) if leading and not upgrade.names("cuda") else None,
+        first.wheels if first else (),
+        tuple(conda),
+    )
+
+
+def _stack(lock: Lock | None, platform: str) -> Stack | None:
+    """A new platform starts from another's versions."""
+    if lock is None:
+        return None
+    other = next(iter(lock.platforms.values()))
+    return lock.platforms.get(platform) or other.model_copy(update={"conda": ()})

@@ -1,0 +1,75 @@
+"""Whether a lock is still what its spec and its parent say. Nothing here uses the network."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from imgbuild.lock import Change, base_change, file_change, files_by_name
+from imgbuild.lock.digest import spec_digest
+from imgbuild.lock.model import Lock
+from imgbuild.lock.text import existing_lock
+from imgbuild.paths import shipped
+from imgbuild.spec.model import Spec
+
+
+@dataclass(frozen=True)
+class Status:
+    state: Literal["current", "missing", "stale", "parent-moved"]
+    lock: Lock | None
+    summary: str = ""
+    changes: tuple[Change, ...] = ()
+    """The parent's pins that `imgbuild lock` would take."""
+    shipped_spec_changed: bool = False
+    """Then the lock is stale through no edit of the user's."""
+
+    def __str__(self) -> str:
+        return "\n".join([self.summary, *(f"  {change}" for change in self.changes)])
+
+
+def lock_status(spec: Spec) -> Status:
+    digest = spec_digest(spec)
+    lock = existing_lock(spec)
+    if lock is None:
+        return Status("missing", None, f"{spec.name} has no lock")
+    parent = existing_lock(spec.parent) if spec.parent else None
+    changes = tuple(parent_changes(lock, parent)) if parent and lock.parent else ()
+    would = "; locking again would change:" if changes else ""
+
+    if lock.spec_digest != digest or set(lock.platforms) != set(spec.platforms):
+        ancestor = shipped_ancestor(spec)
+        if ancestor and lock.parent and lock.parent.shipped_digest not in (None, spec_digest(ancestor)):
+            summary = f"the parent of {spec.name} moved: the spec {ancestor.name} has changed{would}"
+            return Status("stale", lock, summary, changes, shipped_spec_changed=True)
+        moved = f", and its parent {spec.parent.name} moved{would}" if spec.parent and changes else ""
+        return Status(
+            "stale", lock, f"the lock of {spec.name} is stale: the spec has changed{moved}", changes
+        )
+    if spec.parent and changes:
+        summary = f"the parent of {spec.name} moved: {spec.parent.name} has other pins{would}"
+        return Status("parent-moved", lock, summary, changes)
+    return Status("current", lock, f"the lock of {spec.name} is current")
+
+
+def shipped_ancestor(spec: Spec) -> Spec | None:
+    """The nearest ancestor that an upgrade of imgbuild could change under a user's fork."""
+    ancestor: Spec | None = spec
+    while ancestor and not ancestor.path.is_relative_to(shipped("images")):
+        ancestor = ancestor.parent
+    return None if ancestor is spec else ancestor
+
+
+def parent_changes(lock: Lock, parent: Lock) -> list[Change]:
+    """Where the fork differs from its parent now, and did not when it was locked."""
+    known = lock.parent.differs if lock.parent else ()
+    return [change for change in differences(lock, parent) if change.name not in known]
+
+
+def differences(lock: Lock, parent: Lock) -> list[Change]:
+    changes = []
+    # A parent that was locked with no registry in reach pins no digest, and so asks for none.
+    if parent.base.digest or parent.base.reference != lock.base.reference:
+        changes.append(base_change(lock.base, parent.base))
+    for platform in sorted(lock.platforms.keys() & parent.platforms.keys()):
+        own = files_by_name(lock.platforms[platform])
+        theirs = files_by_name(parent.platforms[platform])
+        changes += [file_change(name, own.get(name), theirs[name]) for name in sorted(theirs)]
+    return list(dict.fromkeys(filter(None, changes)))

@@ -1,0 +1,1 @@
+"""Turns what the search found into a lock."""

@@ -1,0 +1,78 @@
+"""What comes from conda-forge: a Python that the base lacks, and nvcc for CUDA 12."""
+
+import re
+from typing import TYPE_CHECKING, Literal
+
+from packaging.version import Version
+
+from imgbuild import fetch
+from imgbuild.errors import Refused
+from imgbuild.lock.model import CondaPackage
+from imgbuild.nvidia.libraries import NVCC_WHEEL, toolkit_wheel
+from imgbuild.platforms import PLATFORMS
+from imgbuild.solve.index.target import Target
+from imgbuild.solve.index.toolkit import Release
+from imgbuild.solve.versions import minor_of
+
+if TYPE_CHECKING:
+    from rattler import RepoDataRecord
+
+
+# Compilers, headers, static libraries and link stubs. Their dependencies also include the CUDA runtime and
+# conda's libgcc, of which the image has its own.
+_NVCC_PARTS = re.compile(r"cuda-(nvcc|nvvm|crt)-.*|cuda-(cccl|cudart-dev|cudart-static|driver-dev)_linux-.*")
+
+
+def python_packages(target: Target) -> tuple[CondaPackage, ...]:
+    # The build string leaves out the free-threaded interpreter, for which few wheels exist.
+    build = "cpython" if Version(target.python) < Version("3.13") else f"cp{target.python.replace('.', '')}"
+    specs = [f"python {target.python}.* *_{build}", "pip"]
+    return tuple(_locked(record, "python") for record in _solve(specs, target))
+
+
+def nvcc_packages(target: Target, release: Release) -> tuple[CondaPackage, ...]:
+    subdir, minor = PLATFORMS[target.platform].conda_subdir, minor_of(release.version)
+    specs = [f"cuda-version {minor}.*", "cuda-nvcc-impl", "cuda-nvcc-tools"]
+    specs += [f"cuda-{part}_{subdir}" for part in ("cudart-dev", "cudart-static", "cccl", "driver-dev")]
+    own = release.pins.get(toolkit_wheel(NVCC_WHEEL, minor.major))
+    # The release's own patch is best, and another of the same minor release will do.
+    for exact in ([f"cuda-nvcc-tools =={own}"], []):
+        try:
+            records = _solve(specs + exact, target)
+        except Refused:
+            continue
+        return tuple(_locked(each, "nvcc") for each in records if _NVCC_PARTS.fullmatch(each.name.normalized))
+    raise Refused(
+        f"conda-forge has no nvcc {minor} for {target.platform}, and NVIDIA's CUDA 12 wheels have none",
+        "Choose another `cuda` (from 13.0 on, nvcc is a wheel), or `flavor: runtime`.",
+    )
+
+
+def _solve(specs: list[str], target: Target) -> "list[RepoDataRecord]":
+    import rattler
+    from rattler.package import BuildString
+
+    system = [
+        rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), BuildString("0"))
+        for name, version in (("__glibc", str(target.glibc)), ("__linux", "4.18"), ("__unix", "0"))
+    ]
+    records = fetch.conda_solve(
+        specs, platforms=[PLATFORMS[target.platform].conda_subdir, "noarch"], virtual_packages=system
+    )
+    return sorted(records, key=lambda record: record.name.normalized)
+
+
+def _locked(record: "RepoDataRecord", role: Literal["python", "nvcc"]) -> CondaPackage:
+    if not record.sha256 or not record.size:
+        raise Refused(f"the conda channel gives no hash for {record.file_name}", "Use a complete mirror.")
+    return CondaPackage(
+        name=record.name.normalized,
+        version=str(record.version),
+        filename=record.file_name,
+        size=record.size,
+        sha256=record.sha256.hex(),
+        role=role,
+        build=str(record.build),
+        subdir=record.subdir,
+        license=" ".join((record.license or "").split()),
+    )

@@ -1,0 +1,162 @@
+"""One platform's solving task, and the tests of whether a release suits it."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from imgbuild import fetch
+from imgbuild.frameworks.model import Project, Rule, admits
+from imgbuild.frameworks.tables import PROJECTS
+from imgbuild.nvidia.gpus import gpu_architecture, runs_on
+from imgbuild.nvidia.libraries import CUDNN
+from imgbuild.nvidia.releases import MINORS, driver_suffices
+from imgbuild.solve.index.packages import PackageIndex
+from imgbuild.solve.index.target import Target
+from imgbuild.solve.index.toolkit import Toolkit
+from imgbuild.solve.index.uv import Request
+from imgbuild.spec.model import Package, Spec
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """The CUDA minor releases and cuDNN releases still open, all of one CUDA major and one cuDNN major."""
+
+    minors: tuple[Version, ...]
+    cudnns: tuple[Version, ...]
+    """Empty where there may be no cuDNN."""
+
+    @property
+    def major(self) -> int:
+        return self.minors[0].major
+
+    @property
+    def cudnn_wheel(self) -> str:
+        return CUDNN.wheel_for(self.major)
+
+    def suits(self, rule: Rule) -> bool:
+        return any(admits(rule.cuda, minor) for minor in self.minors) and (
+            not rule.cudnn or any(admits(rule.cudnn, version) for version in self.cudnns)
+        )
+
+
+class Mismatch(NamedTuple):
+    key: str
+    """The spec's key that the release is at odds with."""
+    text: str
+
+
+@dataclass(frozen=True)
+class Problem:
+    spec: Spec
+    target: Target
+    index: PackageIndex
+    toolkit: Toolkit
+    preferred: Mapping[str, str] = field(default_factory=dict)
+    preferred_cuda: Version | None = None
+
+    @cached_property
+    def packages(self) -> list[Package]:
+        """The spec's packages that apply to this target."""
+        markers = ((package, Requirement(package.requirement).marker) for package in self.spec.packages)
+        return [package for package, marker in markers if not marker or marker.evaluate(self.target.markers)]
+
+    @cached_property
+    def requirements(self) -> dict[str, Requirement]:
+        merged: dict[str, Requirement] = {}
+        for package in self.packages:
+            own = Requirement(package.requirement)
+            entry = merged.setdefault(package.name, Requirement(package.name))
+            entry.specifier &= own.specifier
+            entry.extras |= own.extras
+        return merged
+
+    @cached_property
+    def local(self) -> dict[str, Path]:
+        return {package.name: package.wheel for package in self.packages if package.wheel}
+
+    @cached_property
+    def gpus(self) -> dict[str, str]:
+        """Each wanted architecture, with the name that the spec gave it."""
+        return {gpu_architecture(name): name for name in self.spec.gpus}
+
+    def request(self) -> Request:
+        return Request(tuple(map(str, self.requirements.values())), (), self.local, self.preferred)
+
+    def versions(self, name: str) -> tuple[Version, ...]:
+        return self.index.versions(name, self.target.machine)
+
+    def wanted_versions(self, name: str) -> list[Version]:
+        specifier = str(self.requirements[name].specifier) if name in self.requirements else ""
+        return [version for version in self.versions(name) if admits(specifier, version)]
+
+    def is_other_build(self, name: str) -> bool:
+        """Whether the package may be built differently from the one that the tables describe."""
+        return (
+            name in self.local
+            or fetch.index_for(name, self.spec.indexes) is not None
+            or "+" in str(self.requirements.get(name, ""))
+        )
+
+    def has_rules(self, name: str) -> bool:
+        return name in self._with_rules
+
+    @cached_property
+    def _with_rules(self) -> set[str]:
+        """A release beyond the table is taken to be like the last one, unless the spec insists on it."""
+
+        def only_newer(name: str, project: Project) -> bool:
+            wanted = self.wanted_versions(name) if name in self.requirements else []
+            return bool(wanted) and not any(map(project.knows, wanted))
+
+        own = {name: project for name, project in PROJECTS.items() if not self.is_other_build(name)}
+        return {name for name, project in own.items() if not only_newer(name, project)}
+
+    def rules(self, name: str, version: Version) -> list[Rule]:
+        """The rules about the default build, if that is the one in use."""
+        if not self.has_rules(name) or version.local:
+            return []
+        rules = _matching(name, version)
+        # The architectures were read from x86-64 wheels. On arm64, that is left to the probes.
+        return [replace(rule, code=()) for rule in rules] if self.target.is_arm else rules
+
+    def fits(self, name: str, version: Version, pairing: Pairing) -> bool:
+        return all(map(pairing.suits, self.rules(name, version))) and not any(self.mismatches(name, version))
+
+    def mismatches(self, name: str, version: Version) -> Iterator[Mismatch]:
+        """Why that release cannot be used, whichever CUDA and cuDNN it is given."""
+        if self.has_rules(name) and version < Version(PROJECTS[name].oldest):
+            yield Mismatch(
+                "packages", f"is older than {PROJECTS[name].oldest}, the oldest that imgbuild supports"
+            )
+        rules = self.rules(name, version)
+        built = next((rule.built for rule in rules if rule.built), None)
+        for rule in rules:
+            if rule.executable_stack and self.target.forbids_executable_stack:
+                text = (
+                    f"asks for an executable stack, which the base's glibc {self.target.glibc} does not load"
+                )
+                yield Mismatch("base", text)
+            if rule.cpu_on_arm and self.target.is_arm:
+                yield Mismatch("platforms", "is built for the CPU alone on linux/arm64")
+            for gpu, typed in self.gpus.items() if rule.code else ():
+                if not runs_on(rule.code, gpu):
+                    yield Mismatch("gpus", f"has no code for {gpu}" + (f" ({typed})" if typed != gpu else ""))
+                elif (needed := _jit_driver(rule, built, gpu)) and not driver_suffices(
+                    self.spec.driver or needed, needed
+                ):
+                    yield Mismatch("driver", f"has only PTX for {gpu}, which needs driver {needed}")
+
+
+@cache
+def _matching(name: str, version: Version) -> list[Rule]:
+    return PROJECTS[name].matching(version)
+
+
+def _jit_driver(rule: Rule, built: str | None, gpu: str) -> str | None:
+    native = runs_on((each for each in rule.code if each.startswith("sm_")), gpu)
+    return MINORS[built].driver if not native and built in MINORS else None

@@ -1,0 +1,88 @@
+"""Files that release 0.1.0 wrote keep opening, whole.
+
+The spec, lock, receipt and stack.json are those of one real build. To stay small, the cached and the
+published image hold only that build's layer of `six` and its files from /opt/imgbuild.
+"""
+
+import json
+import tarfile
+from pathlib import Path
+
+import pytest
+
+from imgbuild import fetch, layers, probe, solve
+from imgbuild.lock import dump_lock, read_lock
+from imgbuild.nvidia.record import StackRecord
+from imgbuild.oci import Store
+from imgbuild.registry import pull_image
+from imgbuild.spec import load_spec
+from support.cli import imgbuild
+from support.layers import contents
+
+FOLDER = Path(__file__).parent / "0.1.0"
+SPEC = FOLDER / "legacy.yaml"
+IMAGE_ID = "sha256:c547168770382af00c52496878d6f20afea3183d34daa0fd4c52f26a976abeb8"
+SIX = "sha256:fa4aa48e5054b4c3cca18143ee580e986ba17ee19c988d6b9de160a700c4dc06"
+
+
+def unpack(name, target):
+    with tarfile.open(FOLDER / name) as archive:
+        archive.extractall(target, filter="data")
+
+
+@pytest.fixture
+def no_engine(tmp_path, empty_cache, no_logins):
+    return {"PATH": str(tmp_path), "IMGBUILD_ENGINE": "podman"}
+
+
+def test_the_lock_is_current_and_is_written_as_it_was_read():
+    assert solve.lock_status(load_spec(SPEC)).state == "current"
+    assert dump_lock(read_lock(FOLDER / "legacy.lock")) == (FOLDER / "legacy.lock").read_text()
+
+
+def test_the_receipt_loses_nothing():
+    data = (FOLDER / "receipt.json").read_bytes()
+    assert probe.parse_receipt(data).to_json().items() >= json.loads(data).items()
+
+
+def test_the_stack_record_loses_nothing():
+    data = (FOLDER / "stack.json").read_bytes()
+    assert json.loads(StackRecord.parse(data).dump()).items() >= json.loads(data).items()
+
+
+def test_the_cache_gives_its_image_receipt_layer_scan_and_download(empty_cache):
+    unpack("cache.tar.gz", empty_cache)
+    (six,) = (
+        it for it in read_lock(FOLDER / "legacy.lock").platforms["linux/amd64"].wheels if it.name == "six"
+    )
+    assert Store().get("localhost/imgbuild/legacy:latest").id == IMAGE_ID
+    assert [receipt.status for receipt in probe.receipts_for(IMAGE_ID)] == ["passed"]
+    assert solve.is_scanned(six)
+    assert fetch.fetch_file(six, None, offline=True).stat().st_size == six.size
+    layer = layers.spliced(Store(), six)
+    assert layer.diff_id == SIX
+    assert "opt/venv/lib/python/site-packages/six.py" in contents(Store(), layer)
+
+
+def test_the_cached_image_can_be_published(registry, empty_cache, no_engine):
+    unpack("cache.tar.gz", empty_cache)
+    said = imgbuild(
+        "publish", SPEC, "--to", f"{registry.host}/gpu", "--allow-no-gpu", "--json", env=no_engine
+    )
+    assert IMAGE_ID in said.stdout
+    assert "no record of its inputs" in said.stderr
+
+
+def test_the_published_image_verifies_and_can_be_pulled(registry, no_engine):
+    unpack("registry.tar.gz", registry.folder / "data")
+    reference = f"{registry.host}/gpu:legacy"
+    verdict = json.loads(
+        imgbuild("verify", reference, "--gpu=a100", "--driver=535", "--json", env=no_engine).stdout
+    )
+    assert (verdict["image_id"], verdict["cuda"], len(verdict["receipts"])) == (IMAGE_ID, "12.1.1", 1)
+    assert {check["id"] for check in verdict["checks"] if check["status"] == "passed"} >= {
+        "receipt",
+        "gpu",
+        "driver",
+    }
+    assert pull_image(reference, "linux/amd64", Store()).id == IMAGE_ID
