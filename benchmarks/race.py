@@ -9,7 +9,7 @@ from benchmarks.stacks import ADDED, OTHER_BASE, Keys
 from benchmarks.traffic import layer_sizes, watching
 from imgbuild import oci
 from imgbuild.layers.splice import MTIME
-from imgbuild.render import image_tag
+from imgbuild.oci.tags import image_tag
 
 CASES = ("first", "unchanged", "added", "base")
 MOST_MEMORY = 300e6

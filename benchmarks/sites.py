@@ -19,13 +19,18 @@ from benchmarks.report import Report
 from benchmarks.stacks import Keys, Stack
 from benchmarks.traffic import Registry, Traffic, watching
 from imgbuild import fetch, solve
-from imgbuild.build.stages import Job, os_image, packages_image
+from imgbuild.build.jobs import Job
+from imgbuild.build.workspace import Workspace
 from imgbuild.engine import Engine, Run
+from imgbuild.engine.discovery import EngineSource
 from imgbuild.fetch.cache import cached_path
 from imgbuild.files import read_chunks
 from imgbuild.lock.model import Wheel
 from imgbuild.oci import Store
-from imgbuild.render import Recipe, image_tag, render
+from imgbuild.oci.tags import image_tag
+from imgbuild.recipe.model import Recipe
+from imgbuild.recipe.part import Draft
+from imgbuild.settings import read_settings
 from imgbuild.spec import load_spec
 from imgbuild.spec.model import DEFAULT_PLATFORM
 from support import engines, registries  # type: ignore[import-not-found]
@@ -109,9 +114,13 @@ class Site:
         self.write_spec(name, keys)
         recipe = self.recipe(name)
         with ExitStack() as held:
-            job = Job(recipe, render(recipe), Store(), self.engine, False, held)
+            work = Workspace(recipe, Store(), EngineSource(engine=self.engine), held, read_settings())
             # torch brings triton, which needs a compiler. Every contender's image gets the same one.
-            image = packages_image(job, os_image(job, None))
+            job, draft = Job(work), Draft()
+            for part in recipe.parts:
+                if part.downloads:
+                    part.add_to(draft, job)
+            image = work.image_of(draft)
         _copy_stages(Store(), self.store)
         self.engine.load(self.store, image, OS_TAG)
         return recipe

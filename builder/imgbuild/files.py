@@ -1,15 +1,22 @@
-"""Atomic writes, and reading whole files."""
+"""Atomic writes, reading whole files, and JSON with one spelling."""
 
 import errno
 import hashlib
+import json
 import os
 import secrets
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, BinaryIO
+from typing import IO, Any, BinaryIO
 
-from imgbuild.scratch import scratch_dir as scratch_dir
+Json = dict[str, Any]
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError)
+"""What reading JSON of the wrong shape raises."""
+
+
+def canonical_json(value: object) -> bytes:
+    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode()
 
 
 @contextmanager

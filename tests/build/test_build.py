@@ -1,17 +1,18 @@
 import json
 import os
+import shutil
 import signal
 import subprocess
 import time
 
 import pytest
 
-from imgbuild.build import stages
+from imgbuild.build import assembly, stages
 from imgbuild.build.pipeline import Options, build_image
 from imgbuild.oci import Store
 from imgbuild.spec import load_spec
 from support.cli import COMMAND
-from support.images import Project
+from support.images import Project, copy_cache
 
 pytestmark = pytest.mark.engine
 
@@ -42,6 +43,15 @@ def test_an_unchanged_build_starts_no_container(small_image, monkeypatch):
     monkeypatch.setattr(type(engine), "run", None)
     built = build_image(load_spec(str(small_image.project.folder / "images/small.yaml")), engine)
     assert built.to_json() == small_image.result
+
+
+def test_an_unchanged_build_needs_no_engine(small_image, shared_cache, tmp_path):
+    cache = copy_cache(shared_cache, tmp_path / "cache")
+    shutil.rmtree(cache / "tools")
+    bare = Project(small_image.project.folder, env={"IMGBUILD_CACHE": str(cache), "PATH": str(tmp_path)})
+    result = bare("build", "small", "--no-probe", "--json")
+    assert json.loads(result.stdout)["image_id"] == small_image.result["image_id"]
+    assert not (cache / "tools").exists()
 
 
 def test_a_user_and_a_copy_are_reproducible_and_dated_by_source_date_epoch(project):
@@ -108,14 +118,14 @@ def test_a_damaged_layer_is_made_again(project):
 def test_an_old_os_stage_is_mentioned_and_can_be_refreshed(small_image, monkeypatch, capsys):
     spec = load_spec(str(small_image.project.folder / "images/small.yaml"))
     engine = small_image.project.running.engine
-    monkeypatch.setattr(stages, "_OLD_AFTER_DAYS", -1)
+    monkeypatch.setattr(assembly, "OLD_AFTER_DAYS", -1)
     build_image(spec, engine, Options(probe=False))
     assert "--refresh-os" in capsys.readouterr().err
 
     def stop(job, parent, section, files):
         raise InterruptedError(section)
 
-    monkeypatch.setattr(stages, "_build_section", stop)
+    monkeypatch.setattr(stages, "build_section", stop)
     with pytest.raises(InterruptedError, match="os"):
         build_image(spec, engine, Options(probe=False, refresh_os=True))
 

@@ -3,7 +3,7 @@
 import pytest
 
 from imgbuild.engine import Build, Run, temporary_tag
-from imgbuild.render import image_tag
+from imgbuild.oci.tags import image_tag
 from support.cli import ROOT
 from support.images import Project
 

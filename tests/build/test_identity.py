@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from imgbuild import probe
-from imgbuild.build import assemble
+from imgbuild.build import jobs
 from imgbuild.build.pipeline import Options, build_image
 from imgbuild.oci import Store
 from imgbuild.spec import load_spec
@@ -44,9 +44,9 @@ def test_a_changed_spec_is_refused_by_publish_and_warned_of_by_the_rest(project,
 
 def test_a_file_that_changes_during_the_build_is_not_taken_for_the_old_one(project, monkeypatch):
     path = project.spec("raced", "copy: {notes: /srv/}")
-    notes, wire = path.with_name("notes"), assemble._wiring_layer
+    notes, wire = path.with_name("notes"), jobs.run_script
     notes.write_text("kept")
-    monkeypatch.setattr(assemble, "_wiring_layer", lambda *given: notes.write_text("slip") and wire(*given))
+    monkeypatch.setattr(jobs, "run_script", lambda *given: notes.write_text("slip") and wire(*given))
     build_image(load_spec(str(path)), project.running.engine, Options(probe=False))
     notes.write_text("kept")
     project.build("raced")

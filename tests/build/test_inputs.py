@@ -9,11 +9,12 @@ import pytest
 
 from imgbuild.build.config import source_date_epoch
 from imgbuild.build.repeats import without_repeats
-from imgbuild.build.wheels import check_room, generations
+from imgbuild.build.wheels import check_room
 from imgbuild.cli import explain_os_error
 from imgbuild.cli.quantities import parse_age, parse_size
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.oci import Store
+from imgbuild.recipe.wheel_plan import generations
 from support.cli import imgbuild
 from support.layers import SETTINGS, contents, member, tar_layer
 from support.locks import wheel
@@ -94,6 +95,6 @@ def test_the_disk_is_checked_before_anything_is_fetched(empty_cache, monkeypatch
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=2.7e9))
     wheels = [wheel("large", size=10**9)]
     with pytest.raises(SurroundingsError, match=r"needs about 3\.30 GB"):
-        check_room(Store(), wheels, SimpleNamespace(cli=lambda: [str(empty_cache / "podman/bin/podman")]))
-    check_room(Store(), wheels, SimpleNamespace(cli=lambda: ["docker"]))
+        check_room(Store(), wheels, embedded=True)
+    check_room(Store(), wheels, embedded=False)
     assert "needs about 3.30 GB if the engine uses" in capsys.readouterr().err

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from imgbuild.build.leaks import Leak, refuse_leaks
 from imgbuild.build.secrets import Secrets
-from imgbuild.fetch.credentials import Login
+from imgbuild.net.credentials import Login
 from imgbuild.oci import Store
 from support.layers import SETTINGS, member, symlink, tar_layer
 

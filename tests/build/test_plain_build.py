@@ -27,6 +27,7 @@ labels: {awkward: *text}
 path: ["/srv/a b/$bin"]
 library_paths: [/srv/lib]
 entrypoint: [env]
+expose: [8080, 53/udp]
 """.replace("TEXT", AWKWARD)
 
 STEPS = r"""
@@ -55,10 +56,21 @@ def comparable(image):
     }
 
 
+# The build reads these from the built files or its own run, and a Dockerfile has only the lock.
+MEASURED_LABELS = ("imgbuild.python", "imgbuild.gpus", "org.opencontainers.image.created")
+# An engine's marks of its own.
+ENGINE_KEYS, ENGINE_LABELS = ("Image", "Hostname", "ArgsEscaped"), ("io.buildah.version",)
+
+
 def settings(image):
-    config = image.settings["config"]
-    env = dict(entry.split("=", 1) for entry in config["Env"])
-    return env, *(config.get(key) or None for key in ("User", "WorkingDir", "Entrypoint", "Cmd"))
+    """The whole config, but for the exceptions above. The order of variables means nothing."""
+    config = {
+        key: value for key, value in image.settings["config"].items() if value and key not in ENGINE_KEYS
+    }
+    labels = {
+        name: text for name, text in image.labels.items() if name not in MEASURED_LABELS + ENGINE_LABELS
+    }
+    return config | {"Env": dict(entry.split("=", 1) for entry in config["Env"]), "Labels": labels}
 
 
 def plain_build(project, name, tag):
@@ -92,9 +104,11 @@ def test_the_spliced_image_equals_the_plain_one(request, tmp_path, fixture):
             plain = plain_build(project, name, tag)
         assert comparable(spliced) == comparable(plain)
         assert settings(spliced) == settings(plain)
+        assert spliced.labels["imgbuild.python"].startswith(plain.labels["imgbuild.python"] + ".")
         for image in (spliced, plain):
-            assert settings(image)[0]["AWKWARD"] == AWKWARD
-            assert settings(image)[0]["PATH"].startswith("/srv/a b/$bin:/opt/venv/bin:")
+            assert settings(image)["ExposedPorts"] == {"8080/tcp": {}, "53/udp": {}}
+            assert settings(image)["Env"]["AWKWARD"] == AWKWARD
+            assert settings(image)["Env"]["PATH"].startswith("/srv/a b/$bin:/opt/venv/bin:")
             assert image.labels["awkward"] == image.labels["org.opencontainers.image.description"] == AWKWARD
 
     assert plain.settings["config"]["WorkingDir"] == "/srv/$work dir"

@@ -11,7 +11,7 @@ from imgbuild.engine import loaded
 from imgbuild.errors import BadInput, Refused
 from imgbuild.fetch import conda_environment
 from imgbuild.oci import Store
-from imgbuild.render import image_tag
+from imgbuild.oci.tags import image_tag
 from imgbuild.spec import project_specs
 from support.cli import ROOT, imgbuild
 from support.images import Project

@@ -16,11 +16,11 @@ from hypothesis import strategies as st
 from imgbuild import layers
 from imgbuild.engine.jobs import DamagedLayer
 from imgbuild.files import read_chunks
-from imgbuild.layers import deflate
-from imgbuild.layers.blocks import BadStream
 from imgbuild.layers.joining import joined_image, joined_layer
 from imgbuild.oci import Layer, Store
 from imgbuild.oci.model import LAYER_GZIP, digest_of
+from imgbuild.streams import deflate
+from imgbuild.streams.blocks import BadStream
 from support.layers import SETTINGS, locked, member, one_member, splice, tar_layer
 from support.wheels import make_wheel
 

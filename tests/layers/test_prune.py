@@ -7,9 +7,9 @@ import time
 from datetime import timedelta
 
 from imgbuild import layers, oci, progress
-from imgbuild.paths import cache_dir
-from imgbuild.render.model import image_tags
-from imgbuild.scratch import scratch_dir, secret_dir
+from imgbuild.cache.folders import cache_dir
+from imgbuild.cache.scratch import scratch_dir, secret_dir
+from imgbuild.oci.tags import image_tags
 from support.layers import SETTINGS, member, tar_layer
 
 BUILT = "localhost/imgbuild/demo:latest"
@@ -57,7 +57,7 @@ def test_an_image_for_any_platform_survives(store):
 
 
 def test_a_folder_in_use_survives_and_an_abandoned_one_goes_at_once(empty_cache):
-    abandon = "from imgbuild.scratch import *; a, b = scratch_dir(), secret_dir()\n"
+    abandon = "from imgbuild.cache.scratch import *; a, b = scratch_dir(), secret_dir()\n"
     abandon += "print(a.__enter__(), b.__enter__(), sep='\\n', flush=True); os.kill(os.getpid(), 9)"
     with scratch_dir() as scratch, secret_dir() as secrets:
         left = subprocess.run(

@@ -20,7 +20,8 @@ from installer.sources import WheelFile
 
 from imgbuild import layers
 from imgbuild.errors import Refused
-from imgbuild.layers import deflate, venv
+from imgbuild.layers import venv
+from imgbuild.streams import deflate
 from support.layers import SITE, contents, damage, locked, splice, unpacked
 from support.wheels import make_wheel
 

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from imgbuild.paths import cache_dir
+from imgbuild.cache.folders import cache_dir
 from support.environments import CCCL, CUBLAS, CUDART, CUDNN8, CUDNN9, NVCC, NVRTC, Environment
 
 

@@ -86,7 +86,7 @@ def machine(tmp_path, monkeypatch):
 
     def check(script=None, *, card=True, cdi=False):
         files = {"pci/0/vendor": "0x10de\n", "pci/0/class": "0x030200\n"} if card else {}
-        files |= {"cdi/nvidia.yaml": "kind: nvidia.com/gpu"} if cdi else {}
+        files |= {"etc/cdi/nvidia.yaml": "kind: nvidia.com/gpu"} if cdi else {}
         files |= {"bin/nvidia-smi": f"#!/bin/sh\n{script}"} if script else {}
         for name, text in files.items():
             (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
@@ -94,7 +94,7 @@ def machine(tmp_path, monkeypatch):
             (tmp_path / name).chmod(0o755)
         monkeypatch.setenv("PATH", str(tmp_path / "bin"))
         monkeypatch.setattr(host, "PCI_DEVICES", tmp_path / "pci")
-        monkeypatch.setattr(host, "CDI_FOLDERS", [tmp_path / "cdi"])
+        monkeypatch.setattr("imgbuild.engine.gpus._ROOT", tmp_path)
         return [f"{check.status} {check.summary} {check.remedy}" for check in host.host_checks()]
 
     return check

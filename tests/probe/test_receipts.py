@@ -8,6 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from imgbuild import probe
+from imgbuild.engine import Outcome
 from imgbuild.errors import BadInput
 from imgbuild.probe import receipts
 from imgbuild.probe.answers import read_answer
@@ -109,9 +110,12 @@ def test_a_gpu_without_a_result_needs_a_new_run(reusable):
 
 
 def test_noise_around_the_programs_answer_is_ignored():
-    assert read_answer(0, f"hello {{\n{json.dumps({})}\n{json.dumps(GOLDEN, indent=2)}\nbye", "") == GOLDEN
+    assert (
+        read_answer(Outcome(0, f"hello {{\n{json.dumps({})}\n{json.dumps(GOLDEN, indent=2)}\nbye", ""))
+        == GOLDEN
+    )
 
 
 @pytest.mark.parametrize("status", [None, 1, 137])
 def test_an_answer_counts_only_with_the_exit_status_that_belongs_to_it(status):
-    assert read_answer(status, json.dumps(GOLDEN, indent=2), "")["status"] == "failed"
+    assert read_answer(Outcome(status, json.dumps(GOLDEN, indent=2), ""))["status"] == "failed"

@@ -1,13 +1,19 @@
 import ast
+import importlib.metadata
 import re
 import subprocess
 import sys
+import tomllib
 from urllib.parse import urlsplit
 
 import pytest
+import rattler
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from imgbuild import fetch
 from imgbuild.base import apt_mirror
+from imgbuild.fetch.user_config import uvs_own_index
 from support.cli import ROOT, imgbuild
 from support.locks import BOOKWORM
 
@@ -33,11 +39,34 @@ def test_imports_follow_the_pipeline():
     backwards = []
     for path in PACKAGE.rglob("*.py"):
         owner = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
+        # A framework's check runs only inside the probe.
+        owner = "probe" if path.match("frameworks/*/check.py") else owner
         if not owner.startswith("__"):
             used = {name.split(".")[1] for name in imported(path) if name.startswith("imgbuild.")}
             later = order[order.index(owner) + 1 :]
             backwards += [f"{path.relative_to(PACKAGE)} imports {name}" for name in used if name in later]
     assert backwards == []
+
+
+def test_render_loads_no_engine_registry_or_solver():
+    program = "import sys, imgbuild.render; print(*sys.modules)"
+    modules = subprocess.check_output([sys.executable, "-Pc", program], text=True).split()
+    assert not {f"imgbuild.{name}" for name in ("engine", "registry", "solve", "probe")} & set(modules)
+
+
+def test_every_library_that_is_imported_is_declared_and_no_other():
+    declared = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    modules = {
+        name.partition(".")[0]
+        for path in PACKAGE.rglob("*.py")
+        if "probe" not in path.parts and path.name != "check.py"
+        for name in imported(path)
+    }
+    # pydantic pins its own core.
+    modules -= {*sys.stdlib_module_names, "imgbuild", "pydantic_core"}
+    owners = importlib.metadata.packages_distributions()
+    used = {canonicalize_name(owners[module][0]) for module in modules}
+    assert used == {canonicalize_name(Requirement(text).name) for text in declared}
 
 
 def test_help_and_list_load_no_heavy_library():
@@ -59,11 +88,16 @@ def test_no_file_names_a_package_registry():
     listing = subprocess.run(["git", "ls-files"], cwd=ROOT, capture_output=True, text=True)
     if listing.returncode:
         pytest.skip("not a git checkout")
-    urls = [
+    mirror = apt_mirror(BOOKWORM, from_host=True)
+    configured = [
         fetch.index_settings().default.url,
         fetch.conda_channel(),
-        apt_mirror(BOOKWORM, from_host=True).archive,
+        *([mirror.archive] if mirror else []),
     ]
-    hosts = {urlsplit(url).hostname.encode() for url in urls} - {b"localhost", b"127.0.0.1"}
+    defaults = [uvs_own_index(), rattler.Channel("conda-forge").base_url]
+    hosts = {urlsplit(url).hostname.encode() for url in (*configured, *defaults)} - {
+        b"localhost",
+        b"127.0.0.1",
+    }
     files = [ROOT / name for name in listing.stdout.splitlines() if (ROOT / name).is_file()]
     assert [path for path in files if any(host in path.read_bytes() for host in hosts)] == []

@@ -7,8 +7,8 @@ from cyclonedx.validation.json import JsonStrictValidator
 
 from imgbuild.lock import write_lock
 from imgbuild.oci import Layer, Store, model
+from imgbuild.oci.tags import image_tag
 from imgbuild.registry import push_image
-from imgbuild.render import image_tag
 from support.fronts import add_referrers_api
 from support.locks import make_lock
 from support.releases import STACK, compose_image, prove

@@ -7,8 +7,9 @@ from urllib.parse import parse_qs
 import pytest
 
 from imgbuild.errors import SurroundingsError
+from imgbuild.net.credentials import Login
 from imgbuild.registry import LoginNeeded, NoAnswer, Reference, pull_image, push_image, resolve_digest
-from imgbuild.registry.logins import Login, find_login
+from imgbuild.registry.logins import find_login
 from support.fronts import Reply, front
 from support.registries import PASSWORD, USER, running_registry
 

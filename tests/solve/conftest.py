@@ -11,7 +11,7 @@ _read_once = cache(fetch.project_files)
 @pytest.fixture
 def real_index(monkeypatch):
     """Every solve reads the same twenty pages, which do not change during a run."""
-    monkeypatch.setattr(fetch, "project_files", _read_once)
+    monkeypatch.setattr(fetch, "project_files", lambda name, index, settings: _read_once(name, index))
 
 
 @pytest.fixture

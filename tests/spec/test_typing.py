@@ -102,3 +102,9 @@ def test_any_text_loads_or_is_refused_with_a_line(load, key, pieces):
         assert load(f"cuda: 12.1\n{key}: {''.join(pieces)}").cuda == "12.1"
     except BadInput as error:
         assert "images/app.yaml:" in str(error)
+
+
+def test_ports_are_read_as_docker_reads_them(load, refusal):
+    assert load("cuda: 12.1\nexpose: 8080, 53/UDP 8080/tcp").expose == ("8080/tcp", "53/udp")
+    for typed in ("0", "65536", "'80:8080'", "http"):
+        assert "from 1 to 65535" in refusal(f"cuda: 12.1\nexpose: [{typed}]")

@@ -7,8 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from imgbuild.paths import cache_dir
-from imgbuild.scratch import scratch_dir
+from imgbuild.cache.folders import cache_dir
+from imgbuild.cache.scratch import scratch_dir
 
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 

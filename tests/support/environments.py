@@ -10,7 +10,7 @@ from pathlib import Path
 from uv import find_uv_bin
 
 from imgbuild import fetch, probe
-from imgbuild.paths import cache_dir
+from imgbuild.cache.folders import cache_dir
 
 CUDART = "nvidia-cuda-runtime-cu12==12.1.105"
 NVRTC = "nvidia-cuda-nvrtc-cu12==12.1.105"

@@ -11,9 +11,10 @@ from imgbuild.build.built import note_built
 from imgbuild.lock import write_lock
 from imgbuild.lock.model import Base, CondaPackage, Lock, Stack, Wheel
 from imgbuild.oci import Store
+from imgbuild.oci.tags import image_tag
 from imgbuild.probe import Receipt
 from imgbuild.probe.receipts import store_receipt
-from imgbuild.render import Recipe, image_tag
+from imgbuild.recipe.model import Recipe
 from imgbuild.spec import load_spec
 
 CARDS = {"sm_80": "A100", "sm_86": "A10G", "sm_90": "H100"}

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from imgbuild import progress
 from imgbuild.base.debs import download_debs
+from imgbuild.cache.scratch import scratch_dir
 from imgbuild.engine.jobs import layer_from_container, loaded
 from imgbuild.engine.model import Engine, Run
 from imgbuild.errors import SurroundingsError
@@ -21,28 +22,30 @@ from imgbuild.lock.model import Base
 from imgbuild.oci.model import Image
 from imgbuild.oci.store import Store
 from imgbuild.paths import shipped
-from imgbuild.scratch import scratch_dir
+from imgbuild.settings import Settings
 
 _PATH = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MERGED = re.compile(r"(bin|sbin|lib|lib64)(/|$)")
 _UNWANTED = re.compile(r"usr/share/(doc|info|lintian|locale|man)/")
 
 
-def bootstrap(base: Base, platform: str, store: Store, engine: Engine, labels: Mapping[str, str]) -> Image:
+def bootstrap(
+    base: Base, platform: str, store: Store, engine: Engine, labels: Mapping[str, str], settings: Settings
+) -> Image:
     system, architecture = platform.split("/")
-    settings = {"os": system, "architecture": architecture, "config": {"Env": [_PATH], "Cmd": ["bash"]}}
+    common = {"os": system, "architecture": architecture, "config": {"Env": [_PATH], "Cmd": ["bash"]}}
     with progress.step(f"Bootstrapping Debian {base.suite}"), scratch_dir() as work:
-        debs = download_debs(base, architecture, work)
+        debs = download_debs(base, architecture, work, settings)
         _write_seed(debs, work / "seed.tar")
         with (work / "seed.tar").open("rb") as stream:
-            seed = store.put_image(settings, [store.put_tar(read_chunks(stream))])
+            seed = store.put_image(common, [store.put_tar(read_chunks(stream))])
         with loaded(engine, store, seed) as reference:
             run = Run(["/bin/dash", "/bootstrap/install.sh"])
             layer = layer_from_container(engine, store, reference, run, "/bootstrap/root.tar", "dpkg")
     created = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
     history = [{"created": created, "created_by": f"imgbuild: bootstrap Debian {base.suite}"}]
     config = {"Env": [_PATH], "Cmd": ["bash"], "Labels": dict(labels)}
-    return store.put_image({**settings, "config": config, "created": created, "history": history}, [layer])
+    return store.put_image({**common, "config": config, "created": created, "history": history}, [layer])
 
 
 def _write_seed(debs: Sequence[Path], target: Path) -> None:

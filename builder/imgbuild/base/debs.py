@@ -8,8 +8,9 @@ from pathlib import Path
 
 from imgbuild.base.mirrors import apt_mirror
 from imgbuild.errors import SurroundingsError
-from imgbuild.fetch import redact
 from imgbuild.lock.model import Base
+from imgbuild.net.credentials import redact
+from imgbuild.settings import Settings
 
 _KEYRING = Path("/usr/share/keyrings/debian-archive-keyring.gpg")
 
@@ -41,17 +42,19 @@ Dir::Etc::PreferencesParts "{root}/none";
 """
 
 
-def download_debs(base: Base, architecture: str, root: Path) -> list[Path]:
+def download_debs(base: Base, architecture: str, root: Path, settings: Settings) -> list[Path]:
     # Without usr-is-merged, apt meets bookworm's need for a merged /usr with usrmerge and all of Perl.
     merged = ["usr-is-merged"] if base.suite == "bookworm" else []
-    apt = private_apt(base, architecture, root)
+    apt = private_apt(base, architecture, root, settings)
     apt("install", "--download-only", "--yes", "?essential", "?priority(required)", "apt", *merged)
     return sorted((root / "archives").glob("*.deb"))
 
 
-def private_apt(base: Base, architecture: str, root: Path) -> Callable[..., None]:
+def private_apt(
+    base: Base, architecture: str, root: Path, settings: Settings | None = None
+) -> Callable[..., None]:
     """An apt-get for the base's suite, with fresh lists, that keeps all its state in `root`."""
-    mirror = apt_mirror(base, from_host=True)
+    mirror = apt_mirror(base, from_host=True, settings=settings)
     if mirror is None or not (shutil.which("apt-get") and shutil.which("dpkg-deb") and _KEYRING.exists()):
         raise SurroundingsError(
             f"cannot make {base.reference} from Debian's packages on this host",

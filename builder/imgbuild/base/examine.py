@@ -9,6 +9,7 @@ from imgbuild.lock.model import Base
 from imgbuild.nvidia.libraries import CUDNN_LIBRARIES, identify
 from imgbuild.oci import read_layer
 from imgbuild.oci.model import Image
+from imgbuild.oci.reading import hidden_by, member_path
 from imgbuild.oci.store import Store
 from imgbuild.spec.model import DEFAULT_BASE
 
@@ -71,12 +72,9 @@ def _final_files(store: Store, image: Image) -> dict[str, bytes]:
         removed: list[str] = []
         with read_layer(store, layer) as archive:
             for member in archive:
-                path = posixpath.normpath("/" + member.name).lstrip("/")
-                folder, name = posixpath.split(path)
-                if name == ".wh..wh..opq":
-                    removed.append(f"{folder}/")
-                elif name.startswith(".wh."):
-                    removed.append(posixpath.join(folder, name.removeprefix(".wh."), ""))
+                path = member_path(member.name).lstrip("/")
+                if hidden := hidden_by(f"/{path}"):
+                    removed.append(posixpath.join(hidden, "").lstrip("/"))
                 elif not member.isdir():
                     stream = (
                         archive.extractfile(member) if member.isfile() and _READ.fullmatch(path) else None

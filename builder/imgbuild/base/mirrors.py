@@ -1,12 +1,12 @@
 """Where apt finds packages during a build. None of this stays in an image."""
 
-import os
 import shutil
 import subprocess
 from dataclasses import dataclass
 
 from imgbuild.errors import BadInput
 from imgbuild.lock.model import Base
+from imgbuild.settings import Settings, read_settings
 
 
 @dataclass(frozen=True)
@@ -24,12 +24,13 @@ class AptMirror:
         )
 
 
-def apt_mirror(base: Base, *, from_host: bool) -> AptMirror | None:
+def apt_mirror(base: Base, *, from_host: bool, settings: Settings | None = None) -> AptMirror | None:
     """The mirror that the user named; failing that, and if `from_host`, the one this Debian host uses."""
-    archive = _url("IMGBUILD_APT_MIRROR")
+    settings = settings or read_settings()
+    archive = _url("IMGBUILD_APT_MIRROR", settings.apt_mirror)
     if archive is None:
         return _host_mirror() if from_host else None
-    security = _url("IMGBUILD_APT_SECURITY_MIRROR") or (
+    security = _url("IMGBUILD_APT_SECURITY_MIRROR", settings.apt_security_mirror) or (
         archive if base.distro == "ubuntu" else f"{archive}-security"
     )
     return AptMirror(archive, None if security == "none" else security)
@@ -41,8 +42,8 @@ def apt_proxy_config() -> str:
     return "".join(f"{line}\n" for line in lines if not line.endswith('"";'))
 
 
-def _url(variable: str) -> str | None:
-    value = os.environ.get(variable, "").strip().rstrip("/")
+def _url(variable: str, typed: str) -> str | None:
+    value = typed.strip().rstrip("/")
     if (
         value
         and value != "none"

@@ -7,6 +7,7 @@ from imgbuild.base.distributions import DISTRIBUTIONS, SUPPORT_ENDED
 from imgbuild.base.mirrors import apt_mirror
 from imgbuild.errors import Refused
 from imgbuild.lock.model import Base
+from imgbuild.settings import Settings
 from imgbuild.spec.model import DEFAULT_BASE
 
 _OFFICIAL = re.compile(
@@ -30,12 +31,12 @@ def official_base(reference: str) -> Base | None:
     return None
 
 
-def check_support(base: Base) -> None:
+def check_support(base: Base, settings: Settings | None = None) -> None:
     """Refuse a Debian release on which apt can only fail. A company's base or mirror may still serve it."""
     if base.distro != "debian" or base.suite not in SUPPORT_ENDED or not base.apt:
         return
     reason = f"support for Debian {base.suite} ended on {SUPPORT_ENDED[base.suite]}"
-    if _OFFICIAL.fullmatch(base.reference) and not apt_mirror(base, from_host=False):
+    if _OFFICIAL.fullmatch(base.reference) and not apt_mirror(base, from_host=False, settings=settings):
         raise Refused(
             f"cannot build on {base.reference}: {reason}, and its security archive is gone",
             f"Use `base: {DEFAULT_BASE}`, or name an archive that still serves it in IMGBUILD_APT_MIRROR.",

@@ -1,6 +1,5 @@
 """Chooses between pulling a base and bootstrapping it."""
 
-import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
@@ -16,6 +15,7 @@ from imgbuild.oci.store import Store
 from imgbuild.registry import NoAnswer, Reference, pull_image, resolve_digest
 from imgbuild.registry.images import offered_platforms
 from imgbuild.registry.session import RateLimited
+from imgbuild.settings import Settings, read_settings
 
 SOURCE_LABEL = "imgbuild.base.source"
 _SOURCES = ("auto", "pull", "bootstrap")
@@ -24,50 +24,55 @@ _SOURCES = ("auto", "pull", "bootstrap")
 def resolve_base(reference: str, platforms: Sequence[str]) -> Base:
     """The base's facts for a lock, with its digest whenever a registry answers."""
     refuse_by_name(reference)
+    settings = read_settings()
     official = official_base(reference)
     if official is None:
         store = Store()
         with _explaining_limits(reference):
-            digest = resolve_digest(_location(reference, None))
+            digest = resolve_digest(_location(settings, reference, None))
         found = [
-            examine(reference, digest, store, _pull(reference, digest, platform, store))
+            examine(reference, digest, store, _pull(settings, reference, digest, platform, store))
             for platform in platforms
         ]
-        check_support(found[0])
+        check_support(found[0], settings)
         return found[0]
-    check_support(official)
-    if official.digest or (can_bootstrap(reference) and _source() == "bootstrap"):
+    check_support(official, settings)
+    if official.digest or (can_bootstrap(reference) and _source(settings) == "bootstrap"):
         return official
     try:
-        return official.model_copy(update={"digest": _pin(reference, platforms)})
+        return official.model_copy(update={"digest": _pin(settings, reference, platforms)})
     except NoAnswer:
-        if not can_bootstrap(reference) or _source() == "pull":
+        if not can_bootstrap(reference) or _source(settings) == "pull":
             raise
         progress.say(f"No registry answered for {reference}, so the lock pins no digest for it.")
         return official
 
 
-def base_image(base: Base, platform: str, store: Store, engine: Engine, *, offline: bool = False) -> Image:
+def base_image(
+    base: Base,
+    platform: str,
+    store: Store,
+    engine: Engine,
+    *,
+    offline: bool = False,
+    settings: Settings | None = None,
+) -> Image:
     """The base in the cache, pulled or bootstrapped if it is not there yet."""
-    source = _source() if can_bootstrap(base.reference) else "pull"
-    if base.digest and source == "auto":
-        source = "pull"
-    pulled_tag = _pulled_tag(base.reference, base.digest, platform)
-    made_tag = f"base/bootstrap/{base.suite}/{platform}"
-    usable = [pulled_tag] * (source != "bootstrap" or bool(base.digest)) + [made_tag] * (source != "pull")
-    if cached := next(filter(None, map(store.get, usable)), None):
+    settings = settings or read_settings()
+    if cached := cached_base(base, platform, store, settings):
         return cached
+    source = _source_for(base, settings)
     if offline:
         raise SurroundingsError(
             f"the base {base.reference} is not in the cache", "Run `imgbuild fetch` with the network first."
         )
 
-    check_support(base)
+    check_support(base, settings)
     if source == "bootstrap":
         why = "IMGBUILD_BASE_SOURCE is bootstrap" + (", so the lock's digest is not used" * bool(base.digest))
     else:
         try:
-            return _pull(base.reference, base.digest, platform, store)
+            return _pull(settings, base.reference, base.digest, platform, store)
         except NoAnswer as error:
             if source == "pull":
                 raise _not_substituted(base, error) from error
@@ -75,16 +80,34 @@ def base_image(base: Base, platform: str, store: Store, engine: Engine, *, offli
     progress.say(
         f"{why}: making the base from Debian's {base.suite} packages, labelled {SOURCE_LABEL}=bootstrap."
     )
-    image = bootstrap(base, platform, store, engine, {SOURCE_LABEL: "bootstrap"})
-    store.tag(made_tag, image)
+    image = bootstrap(base, platform, store, engine, {SOURCE_LABEL: "bootstrap"}, settings)
+    store.tag(_bootstrapped_tag(base, platform), image)
     return image
 
 
-def _pin(reference: str, platforms: Sequence[str]) -> str:
+def cached_base(base: Base, platform: str, store: Store, settings: Settings) -> Image | None:
+    source, tags = _source_for(base, settings), []
+    if source != "bootstrap" or base.digest:
+        tags.append(_pulled_tag(base.reference, base.digest, platform))
+    if source != "pull":
+        tags.append(_bootstrapped_tag(base, platform))
+    return next(filter(None, map(store.get, tags)), None)
+
+
+def _source_for(base: Base, settings: Settings) -> str:
+    source = _source(settings) if can_bootstrap(base.reference) else "pull"
+    return "pull" if base.digest and source == "auto" else source
+
+
+def _bootstrapped_tag(base: Base, platform: str) -> str:
+    return f"base/bootstrap/{base.suite}/{platform}"
+
+
+def _pin(settings: Settings, reference: str, platforms: Sequence[str]) -> str:
     """The digest of an official tag, once that has every platform."""
     with _explaining_limits(reference):
-        digest = resolve_digest(_location(reference, None))
-        offered = offered_platforms(_location(reference, digest), Store())
+        digest = resolve_digest(_location(settings, reference, None))
+        offered = offered_platforms(_location(settings, reference, digest), Store())
     if lacking := [platform for platform in platforms if platform not in offered]:
         raise SurroundingsError(
             f"{reference} has no image for {' or '.join(lacking)} at the moment, so it was not pinned",
@@ -103,11 +126,11 @@ def _explaining_limits(reference: str) -> Iterator[None]:
         raise RateLimited(error.message, error.remedy + mirror * from_hub) from None
 
 
-def _pull(reference: str, digest: str | None, platform: str, store: Store) -> Image:
+def _pull(settings: Settings, reference: str, digest: str | None, platform: str, store: Store) -> Image:
     tag = _pulled_tag(reference, digest, platform)
     with _explaining_limits(reference):
         image = (store.get(tag) if digest else None) or pull_image(
-            _location(reference, digest), platform, store
+            _location(settings, reference, digest), platform, store
         )
     store.tag(tag, image)
     return image
@@ -125,17 +148,17 @@ def _not_substituted(base: Base, error: NoAnswer) -> SurroundingsError:
     )
 
 
-def _source() -> str:
-    source = os.environ.get("IMGBUILD_BASE_SOURCE") or "auto"
+def _source(settings: Settings) -> str:
+    source = settings.base_source or "auto"
     if source not in _SOURCES:
         raise BadInput(f"IMGBUILD_BASE_SOURCE is {source!r}", f"Set it to one of {', '.join(_SOURCES)}.")
     return source
 
 
-def _location(reference: str, digest: str | None) -> Reference:
+def _location(settings: Settings, reference: str, digest: str | None) -> Reference:
     """Where to ask for the base: at its digest if pinned, and on the mirror in place of Docker Hub."""
     parsed = Reference.parse(f"{reference.partition('@')[0]}@{digest}" if digest else reference)
-    mirror = os.environ.get("IMGBUILD_BASE_MIRROR", "").split("://")[-1].rstrip("/")
+    mirror = settings.base_mirror.split("://")[-1].rstrip("/")
     if mirror and parsed.registry == "docker.io":
         return Reference.parse(mirror + str(parsed).removeprefix("docker.io"))
     return parsed

@@ -10,14 +10,15 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 from imgbuild import probe, progress
+from imgbuild.cache.usage import cache_in_use
 from imgbuild.engine import Engine, ImageInfo
 from imgbuild.engine.jobs import load_checked, loaded
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.layers.joining import joined_image
-from imgbuild.oci import Descriptor, Image, Store, cache_in_use, export_layout
-from imgbuild.render import image_tag
-from imgbuild.render.inputs import changed_inputs, describe_changes
-from imgbuild.render.model import choose_platform, image_tags
+from imgbuild.oci import Descriptor, Image, Store, export_layout
+from imgbuild.oci.tags import image_tag, image_tags
+from imgbuild.recipe.inputs import changed_inputs, describe_changes
+from imgbuild.recipe.model import choose_platform
 from imgbuild.spec.model import Spec
 
 

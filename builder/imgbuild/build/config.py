@@ -6,15 +6,10 @@ from datetime import UTC, datetime
 
 from imgbuild.base import SOURCE_LABEL
 from imgbuild.errors import BadInput
-from imgbuild.oci import Image, Layer, Store
+from imgbuild.oci import Image, Store
 from imgbuild.oci.model import Json
-from imgbuild.render import Recipe
-from imgbuild.render.model import DRIVER_PATH
+from imgbuild.recipe.part import Step
 
-Step = tuple[str, Layer]
-"""A layer, and what the image's history says about it."""
-
-_DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 # An engine's record of the container that it built in differs on every run.
 _VOLATILE = ("Image", "Hostname", "ArgsEscaped")
 
@@ -56,26 +51,6 @@ def stacked(store: Store, image: Image, steps: Sequence[Step]) -> Image:
     added = [{"created": created, "created_by": f"imgbuild: {what}"} for what, _ in steps]
     layers = [*image.layers, *(layer for _, layer in steps)]
     return store.put_image({**image.settings, "history": [*history, *added]}, layers)
-
-
-def runtime_config(inherited: Json, recipe: Recipe) -> Json:
-    """What the Dockerfile's last section sets when it has no step to run."""
-    spec = recipe.spec
-    env = dict(entry.partition("=")[::2] for entry in inherited.get("Env") or [])
-    env["PATH"] = ":".join([*recipe.search_path, env.get("PATH", _DEFAULT_PATH)])
-    env["LD_LIBRARY_PATH"] = ":".join(filter(None, [DRIVER_PATH, env.get("LD_LIBRARY_PATH")]))
-    config = {
-        **inherited,
-        "Env": [f"{name}={value}" for name, value in (env | recipe.env).items()],
-        "Labels": (inherited.get("Labels") or {}) | recipe.labels,
-        "User": recipe.lock.base.user or "root",
-    }
-    if spec.entrypoint is not None:
-        # As in a Dockerfile, a new entrypoint drops the base's command.
-        config |= {"Entrypoint": list(spec.entrypoint), "Cmd": None}
-    if spec.cmd is not None:
-        config["Cmd"] = list(spec.cmd)
-    return config
 
 
 def finished(store: Store, image: Image, config: Json, labels: Mapping[str, str], epoch: int) -> Image:

@@ -8,9 +8,8 @@ from urllib.parse import quote, quote_plus
 
 from imgbuild import oci
 from imgbuild.errors import Refused
-from imgbuild.fetch import redact
-from imgbuild.fetch.credentials import SHORTEST_SECRET, Login
 from imgbuild.files import read_chunks
+from imgbuild.net.credentials import SHORTEST_SECRET, Login, redact
 from imgbuild.oci import Descriptor, Image, Layer, Store
 
 

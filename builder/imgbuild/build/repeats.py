@@ -3,11 +3,10 @@
 import tarfile
 from itertools import chain
 
-from isal import igzip
-
 from imgbuild import oci
 from imgbuild.files import read_chunks
 from imgbuild.oci import Image, Layer, Store
+from imgbuild.oci.codecs import inflated
 
 
 def without_repeats(store: Store, image: Image) -> Image:
@@ -31,7 +30,7 @@ def _padded(store: Store, layer: Layer) -> Layer:
     key = f"padded {layer.diff_id}"
     if cached := store.recall(key):
         return cached
-    with igzip.open(store.path(layer.blob.digest)) as tar:  # type: ignore[no-untyped-call]
-        padded = store.put_tar(chain(read_chunks(tar), [bytes(2 * tarfile.BLOCKSIZE)]))
+    with store.path(layer.blob.digest).open("rb") as blob:
+        padded = store.put_tar(chain(read_chunks(inflated(blob)), [bytes(2 * tarfile.BLOCKSIZE)]))
     store.remember(key, padded)
     return padded

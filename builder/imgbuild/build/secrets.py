@@ -7,12 +7,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
-from imgbuild import fetch
 from imgbuild.base import apt_mirror, apt_proxy_config
+from imgbuild.build.workspace import Workspace
+from imgbuild.cache.scratch import secret_dir
 from imgbuild.engine.process import proxy_variables
-from imgbuild.fetch.credentials import Login
-from imgbuild.render import Recipe
-from imgbuild.scratch import secret_dir
+from imgbuild.net.credentials import Login
 
 _LOGIN = re.compile(r"://(?P<user>[^/\s:]*)(?::(?P<password>[^/\s]*))?@(?P<host>[\w.:\[\]-]+)")
 
@@ -37,15 +36,15 @@ class Secrets:
             yield {name: folder / name for name in self.contents}
 
 
-def build_secrets(recipe: Recipe, *, bootstrapped: bool) -> Secrets:
+def build_secrets(work: Workspace, *, bootstrapped: bool) -> Secrets:
     """A base that came from the host's Debian mirror keeps using that mirror."""
-    base, settings = recipe.lock.base, fetch.index_settings()
-    mirror = apt_mirror(base, from_host=bootstrapped) if base.apt else None
+    base, settings = work.recipe.lock.base, work.indexes
+    mirror = apt_mirror(base, from_host=bootstrapped, settings=work.settings) if base.apt else None
     if mirror and not mirror.archive.startswith("http"):
         mirror = None
     contents = {
         "ca": bundle.read_text() if (bundle := settings.ca_bundle()) else "",
-        "pip": settings.pip_conf(recipe.spec.indexes),
+        "pip": settings.pip_conf(work.recipe.spec.indexes),
         "apt": apt_proxy_config(),
         "apt-sources": mirror.sources(base) if mirror else "",
     }

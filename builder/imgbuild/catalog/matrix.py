@@ -49,7 +49,7 @@ def _inputs(spec: Spec) -> Iterator[Path]:
     paths += [package.wheel or package.origin.file for package in spec.packages]
     paths += [copy.source for copy in spec.copy]
     if spec.template:
-        paths += [spec.template, *spec.template.parent.rglob("*.j2")]  # it may include its neighbours
+        paths.append(spec.template)
     yield from (path.resolve() for path in paths)
     if spec.parent:
         yield from _inputs(spec.parent)

@@ -45,8 +45,8 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def explain_os_error(error: OSError) -> SurroundingsError:
+    from imgbuild.cache.folders import unusable_cache
     from imgbuild.files import is_disk_full
-    from imgbuild.paths import unusable_cache
 
     if explained := unusable_cache(error):
         return explained

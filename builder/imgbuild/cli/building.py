@@ -67,8 +67,8 @@ def fetch(
 ) -> None:
     """Fill the cache, for `build --offline`."""
     from imgbuild.build import Options, fetch_inputs
+    from imgbuild.cache.folders import cache_dir
     from imgbuild.engine import find_engine
-    from imgbuild.paths import cache_dir
 
     specs = chosen_specs(names, everything)
     options = Options(locked=locked, refresh_os=refresh_os, platform=platform)
@@ -95,21 +95,21 @@ def build(
     """Lock if needed, build, and probe."""
     from imgbuild.build import Options, build_image, build_images
     from imgbuild.cli.summaries import outcome_json, print_built, print_outcomes
-    from imgbuild.engine import find_engine
+    from imgbuild.engine.discovery import EngineSource
 
     specs = chosen_specs(names, everything)
     options = Options(locked, offline, refresh_os, not no_probe, platform)
-    found = find_engine(engine, offline=offline)
+    engines = EngineSource(engine, offline=offline)
     outcomes: dict[str, Built | ImgbuildError]
     if len(specs) == 1 and not everything:
-        built = build_image(specs[0], found, options)
+        built = build_image(specs[0], engines, options)
         outcomes = {specs[0].name: built}
         if as_json:
             print_json(built.to_json())
         else:
-            print_built(built, found)
+            print_built(built, engines.found)
     else:
-        outcomes = build_images(specs, found, options)
+        outcomes = build_images(specs, engines, options)
         if as_json:
             print_json([outcome_json(name, outcome) for name, outcome in outcomes.items()])
         else:

@@ -1,7 +1,6 @@
 """The commands bake, matrix and catalog."""
 
 import json
-import os
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -12,6 +11,7 @@ from imgbuild.cli.options import JsonOption
 from imgbuild.cli.output import print_json
 from imgbuild.errors import BadInput
 from imgbuild.progress import say
+from imgbuild.settings import read_settings
 
 commands = typer.Typer()
 
@@ -81,7 +81,7 @@ def catalog(
 
     if check and not into:
         raise BadInput("--check needs --into", "Name the Markdown file that holds the table.")
-    named = repository or os.environ.get("IMGBUILD_REPOSITORY")
+    named = repository or read_settings().repository
     entries = catalog_entries(project_specs(), find_repository(named) if named else None, local=local)
     if into:
         update_table(entries, into, check=check)

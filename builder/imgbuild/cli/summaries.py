@@ -8,10 +8,11 @@ from imgbuild.cli.output import print_table
 from imgbuild.cli.probing import print_receipt
 from imgbuild.engine import Engine
 from imgbuild.errors import ImgbuildError
+from imgbuild.probe.model import Check
 from imgbuild.progress import format_size
 
 
-def print_built(built: Built, engine: Engine) -> None:
+def print_built(built: Built, engine: Engine | None) -> None:
     stack, tag = built.recipe.stack, built.recipe.tag
     frameworks = [f"{name} {version}" for name, version in stack.frameworks.items()]
     versions = [f"CUDA {stack.cuda}", f"cuDNN {stack.cudnn or 'none'}", f"Python {stack.python}", *frameworks]
@@ -31,8 +32,9 @@ def print_built(built: Built, engine: Engine) -> None:
     else:
         print_receipt(built.receipt)
     if built.exit_code == 0:
-        gpu = ["--gpus", "all"] if engine.name == "docker" else ["--device", "nvidia.com/gpu=all"]
         print(f"\nRun it:\n  imgbuild run {_typed(built)} -- python")
+    if built.exit_code == 0 and engine:
+        gpu = ["--gpus", "all"] if engine.name == "docker" else ["--device", "nvidia.com/gpu=all"]
         print(f"or, on a host with a GPU:\n  {shlex.join([*engine.cli(), 'run', '--rm', '-it', *gpu, tag])}")
 
 
@@ -45,8 +47,8 @@ def _typed(built: Built) -> str:
 def outcome_json(name: str, outcome: Built | ImgbuildError) -> dict[str, object]:
     if isinstance(outcome, Built):
         return outcome.to_json()
-    check = {"id": "build", "status": "failed", "summary": outcome.message, "remedy": outcome.remedy}
-    return {"name": name, "status": "failed", "gpu": "not-run", "checks": [check]}
+    check = Check(id="build", status="failed", summary=outcome.message, remedy=outcome.remedy)
+    return {"name": name, "status": "failed", "gpu": "not-run", "checks": [check.model_dump()]}
 
 
 def print_outcomes(outcomes: Mapping[str, Built | ImgbuildError]) -> None:

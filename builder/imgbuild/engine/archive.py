@@ -1,51 +1,31 @@
 """The tar stream that `load` takes and `save` gives."""
 
-import hashlib
 import json
 import shutil
 import tarfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, cast
 
-from isal import igzip
-
+from imgbuild.cache.scratch import scratch_dir
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import read_chunks
-from imgbuild.oci import model
-from imgbuild.oci.model import Image, Json, Layer, canonical_json
+from imgbuild.oci.codecs import diff_id_of
+from imgbuild.oci.layout_files import blob_name, layout_files
+from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import Store
 from imgbuild.progress import Advance
-from imgbuild.scratch import scratch_dir
 
 CHUNK = 1 << 20
-LAYOUT_MARKER = b'{"imageLayoutVersion":"1.0.0"}'
-_GZIP = b"\x1f\x8b"
 _LARGEST_CONFIG = 4 << 20
-
-
-def layout_index(image: Image, annotations: Json) -> bytes:
-    entry = {**image.manifest.to_json(), "annotations": annotations}
-    return canonical_json({"schemaVersion": 2, "manifests": [entry]})
-
-
-def blob_name(digest: str) -> str:
-    return "blobs/" + digest.replace(":", "/")
 
 
 def write_archive(
     store: Store, image: Image, tag: str, layers: Iterable[Layer], advance: Advance
 ) -> Iterator[bytes]:
     """An archive that is both an OCI layout and Docker's older format, with the blobs of `layers` alone."""
-    legacy = {
-        "Config": blob_name(image.id),
-        "RepoTags": [tag],
-        "Layers": [blob_name(layer.blob.digest) for layer in image.layers],
-    }
     documents = {
-        "oci-layout": LAYOUT_MARKER,
-        "index.json": layout_index(image, {"io.containerd.image.name": tag, model.REF_NAME: tag}),
-        "manifest.json": canonical_json([legacy]),
+        **layout_files(image, tag),
         blob_name(image.manifest.digest): store.path(image.manifest.digest).read_bytes(),
         blob_name(image.id): store.path(image.id).read_bytes(),
     }
@@ -85,8 +65,8 @@ def read_archive(stream: IO[bytes], store: Store, diff_ids: Sequence[str], advan
                 with (scratch / "layer").open("wb") as spool:
                     spool.write(head)
                     shutil.copyfileobj(rest, spool, CHUNK)
-                if (diff_id := _diff_id(scratch / "layer")) in missing:
-                    layers[diff_id] = keep_layer(store, scratch / "layer", diff_id)
+                if (diff_id := diff_id_of(scratch / "layer")) in missing:
+                    layers[diff_id] = store.put_layer_file(scratch / "layer", diff_id)
                     missing.remove(diff_id)
             advance(member.size)
             if config and not missing:
@@ -100,14 +80,6 @@ def read_config(stream: IO[bytes], diff_ids: Sequence[str]) -> bytes:
         if _is_document(member, head) and (config := _as_config(head + rest.read(), diff_ids)):
             return config
     raise _incomplete()
-
-
-def keep_layer(store: Store, path: Path, diff_id: str) -> Layer:
-    """Store a layer's file, compressing it unless the engine already has."""
-    with path.open("rb") as stream:
-        if _is_gzip(path):
-            return Layer(store.put(model.LAYER_GZIP, read_chunks(stream)), diff_id)
-        return store.put_tar(read_chunks(stream))
 
 
 def _files(stream: IO[bytes]) -> Iterator[tuple[tarfile.TarInfo, bytes, IO[bytes]]]:
@@ -129,20 +101,6 @@ def _is_document(member: tarfile.TarInfo, head: bytes) -> bool:
 def _as_config(document: bytes, diff_ids: Sequence[str]) -> bytes | None:
     rootfs = json.loads(document).get("rootfs")
     return document if rootfs and (rootfs.get("diff_ids") or []) == list(diff_ids) else None
-
-
-def _is_gzip(path: Path) -> bool:
-    with path.open("rb") as stream:
-        return stream.read(2) == _GZIP
-
-
-def _diff_id(path: Path) -> str:
-    sha = hashlib.sha256()
-    opener: Callable[[Path, str], Any] = igzip.open if _is_gzip(path) else open
-    with opener(path, "rb") as stream:
-        for chunk in read_chunks(stream):
-            sha.update(chunk)
-    return f"sha256:{sha.hexdigest()}"
 
 
 def _incomplete() -> SurroundingsError:

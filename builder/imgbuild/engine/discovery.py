@@ -11,6 +11,7 @@ from imgbuild.engine.failures import NotDocker
 from imgbuild.engine.model import Engine
 from imgbuild.engine.podman import Podman
 from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.settings import read_settings
 
 
 def find_engine(name: str | None = None, *, offline: bool = False) -> Engine:
@@ -33,15 +34,37 @@ def find_engine(name: str | None = None, *, offline: bool = False) -> Engine:
         raise
 
 
-def existing_engine(name: str | None = None) -> Engine | None:
+def existing_engine(name: str | None = None, *, offline: bool = False) -> Engine | None:
     """As `find_engine`, but None where that would have to install one."""
-    engine, _ = _installed(name, offline=False)
-    return engine or (embedded_podman() if is_set_up() else None)
+    engine, _ = _installed(name, offline)
+    return engine or (embedded_podman(offline=offline) if is_set_up() else None)
+
+
+class EngineSource:
+    """Gives a build its engine, and looks for one only when it is asked."""
+
+    def __init__(
+        self, name: str | None = None, *, offline: bool = False, engine: Engine | None = None
+    ) -> None:
+        self._name, self._offline = name, offline
+        self.found = engine
+
+    def require(self) -> Engine:
+        self.found = self.found or find_engine(self._name, offline=self._offline)
+        return self.found
+
+    def if_present(self) -> Engine | None:
+        """Return the engine, unless none works or one would have to be installed."""
+        try:
+            self.found = self.found or existing_engine(self._name, offline=self._offline)
+        except SurroundingsError as error:
+            progress.warn(error.message)
+        return self.found
 
 
 def _installed(name: str | None, offline: bool) -> tuple[Engine | None, list[SurroundingsError]]:
     """The first of the user's engines that works, and why those before it do not."""
-    name = name or os.environ.get("IMGBUILD_ENGINE")
+    name = name or read_settings().engine
     if name == "docker":
         return _docker(), []
     if name and name != "podman":

@@ -10,6 +10,8 @@ from docker.errors import NotFound
 from docker.utils import parse_repository_tag
 
 from imgbuild import progress
+from imgbuild.cache.folders import Folder
+from imgbuild.cache.sealed import read_sealed, sealed
 from imgbuild.engine import archive, gpus, images, process
 from imgbuild.engine.docker_api import Daemon, explained
 from imgbuild.engine.docker_run import run_container
@@ -18,9 +20,7 @@ from imgbuild.engine.model import Build, ImageInfo, Outcome, Run, Work
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import write_atomic
 from imgbuild.oci.model import Image, Json, Layer, digest_of
-from imgbuild.oci.sealed import read_sealed, sealed
 from imgbuild.oci.store import Store
-from imgbuild.paths import cache_dir
 
 
 class Docker:
@@ -171,7 +171,7 @@ class Docker:
 
 
 def _note(handle: str) -> Path:
-    return cache_dir("docker") / f"{handle.removeprefix('sha256:')}.json"
+    return Folder.DOCKER.path() / f"{handle.removeprefix('sha256:')}.json"
 
 
 def _read_note(handle: str) -> Json:

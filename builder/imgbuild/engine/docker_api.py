@@ -17,10 +17,10 @@ from docker.errors import APIError, DockerException
 from docker.tls import TLSConfig
 from docker.utils import kwargs_from_env
 
-from imgbuild import fetch
 from imgbuild.engine import process
 from imgbuild.engine.failures import NotDocker, engine_error
 from imgbuild.errors import SurroundingsError
+from imgbuild.net.credentials import redact
 from imgbuild.oci.model import Json
 
 _PATIENCE = 15
@@ -82,7 +82,7 @@ def _tls(context: Json) -> TLSConfig | None:
 
 
 def _no_answer(host: str, error: Exception) -> SurroundingsError:
-    host, reason = fetch.redact(host), str(error)
+    host, reason = redact(host), str(error)
     if "Permission denied" in reason:
         return SurroundingsError(
             f"this user may not use the Docker daemon at {host}",
@@ -93,7 +93,7 @@ def _no_answer(host: str, error: Exception) -> SurroundingsError:
         return SurroundingsError(
             f"reaching Docker at {host} needs paramiko", "Install `docker[ssh]` in imgbuild's environment."
         )
-    detail = f" ({fetch.redact(reason)})" if "TLS" in reason or "SSL" in reason else ""
+    detail = f" ({redact(reason)})" if "TLS" in reason or "SSL" in reason else ""
     return SurroundingsError(
         f"no Docker daemon answers at {host}{detail}",
         "Start it (`sudo systemctl start docker`, or Docker Desktop), or use --engine podman.",

@@ -8,11 +8,11 @@ import sys
 from pathlib import Path
 
 from imgbuild import fetch, progress
+from imgbuild.cache.folders import Folder, cache_dir
 from imgbuild.engine.identities import Mode, current_mode, single_id_profile
 from imgbuild.engine.podman import Podman, own_limits
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import atomic_file
-from imgbuild.paths import cache_dir
 
 # Podman links to SQLite without saying so. fuse-overlayfs is for where the kernel's overlay cannot work.
 PACKAGES = ["podman >=5.8,<6", "runc >=1.2", "libsqlite", "fuse-overlayfs", "isa-l"]
@@ -64,7 +64,7 @@ if [ "$1" = build ]; then shift; set -- build --security-opt "seccomp=$home/secc
 
 
 def is_set_up() -> bool:
-    return (cache_dir() / "podman" / "bin" / "podman").exists()
+    return (cache_dir() / Folder.PODMAN.folder / "bin" / "podman").exists()
 
 
 def wrapper_home(program: Path) -> Path | None:
@@ -80,7 +80,7 @@ def embedded_podman(home: Path | None = None, *, offline: bool = False) -> Podma
             "the embedded Podman runs on Linux alone",
             "Install Docker Desktop, or Podman (`brew install podman`, `podman machine init --now`).",
         )
-    home = (home or cache_dir("podman")).resolve()
+    home = (home or Folder.PODMAN.path()).resolve()
     if re.search(r'[:,"\\\n]', str(home)):
         raise SurroundingsError(
             f"Podman cannot mount images under {home}",

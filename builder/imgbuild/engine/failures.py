@@ -2,9 +2,9 @@
 
 import re
 
-from imgbuild import fetch
 from imgbuild.engine.model import Outcome, StepFailed
 from imgbuild.errors import ImgbuildError, SurroundingsError
+from imgbuild.net.credentials import redact
 
 TAIL_LINES = 40
 
@@ -129,5 +129,5 @@ def _surroundings(doing: str, evidence: str, tail: str, network: bool = True) ->
 
 def _tail(output: str) -> str:
     """The last lines. A long one keeps its end too, which is where an engine puts the cause."""
-    lines = [line for line in fetch.redact(output).splitlines() if line.strip()][-TAIL_LINES:]
+    lines = [line for line in redact(output).splitlines() if line.strip()][-TAIL_LINES:]
     return "\n".join(f"  {line if len(line) <= 500 else f'{line[:200]} ... {line[-300:]}'}" for line in lines)

@@ -25,7 +25,7 @@ def docker_has_gpu(info: Json, *, local: bool) -> bool:
 
 def local_podman_has_gpu() -> bool:
     return _usable(
-        _has_cdi_spec(),
+        find_cdi_spec() is not None,
         "Install the NVIDIA Container Toolkit, then run "
         "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`.",
     )
@@ -35,12 +35,13 @@ def lists_gpu(devices: Iterable[Json] | None) -> bool:
     return any(str(device.get("ID") or device.get("id")).startswith(CDI_KIND) for device in devices or ())
 
 
-def _has_cdi_spec() -> bool:
-    for path in (*_ROOT.glob("etc/cdi/*"), *_ROOT.glob("var/run/cdi/*")):
+def find_cdi_spec() -> Path | None:
+    """Find the file that offers NVIDIA's GPUs to containers."""
+    for path in sorted([*_ROOT.glob("etc/cdi/*"), *_ROOT.glob("var/run/cdi/*")]):
         with suppress(OSError):
             if re.search(rf"""kind"?\s*:\s*["']?{re.escape(CDI_KIND)}""", path.read_text(errors="replace")):
-                return True
-    return False
+                return path
+    return None
 
 
 def _usable(toolkit: bool, remedy: str) -> bool:

@@ -5,13 +5,13 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from imgbuild.engine.model import Engine, Run
+from imgbuild.cache.scratch import scratch_dir
+from imgbuild.engine.model import ImageHost, Run, Runner
 from imgbuild.engine.temporary import temporary_tag
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import read_chunks
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import Store
-from imgbuild.scratch import scratch_dir
 
 
 class DamagedLayer(SurroundingsError):
@@ -27,7 +27,7 @@ def require_whole(store: Store, layers: Iterable[Layer]) -> None:
         raise DamagedLayer
 
 
-def load_checked(engine: Engine, store: Store, image: Image, tag: str) -> None:
+def load_checked(engine: ImageHost, store: Store, image: Image, tag: str) -> None:
     """Load an image. Damage that left a blob's size and times alone shows only when an engine rejects it."""
     try:
         engine.load(store, image, tag)
@@ -38,14 +38,14 @@ def load_checked(engine: Engine, store: Store, image: Image, tag: str) -> None:
 
 
 @contextmanager
-def loaded(engine: Engine, store: Store, image: Image) -> Iterator[str]:
+def loaded(engine: ImageHost, store: Store, image: Image) -> Iterator[str]:
     with temporary_tag(engine) as tag:
         load_checked(engine, store, image, tag)
         yield tag
 
 
 def layer_from_container(
-    engine: Engine, store: Store, reference: str, run: Run, tar: str, what: str
+    engine: Runner, store: Store, reference: str, run: Run, tar: str, what: str
 ) -> Layer:
     """Run a command as root, and keep the file `tar` that it writes as a layer."""
     with scratch_dir() as work:

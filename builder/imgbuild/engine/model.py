@@ -107,7 +107,9 @@ class ImageInfo:
         return self.config.get("Labels") or {}
 
 
-class Engine(Protocol):
+class ImageHost(Protocol):
+    """Keeps images."""
+
     name: str
     """docker or podman."""
 
@@ -116,9 +118,6 @@ class Engine(Protocol):
 
     def cli(self) -> list[str]:
         """The command that a user types to reach this engine."""
-
-    def build(self, build: Build) -> None:
-        """Raises StepFailed if the Dockerfile is at fault, and SurroundingsError if anything else is."""
 
     def load(self, store: Store, image: Image, tag: str) -> None:
         """Import `image` as `tag`, sending only the layers that the engine lacks.
@@ -139,8 +138,19 @@ class Engine(Protocol):
     def remove(self, reference: str) -> None:
         """Drop a tag or an image. One that does not exist is no error."""
 
+
+class Builder(ImageHost, Protocol):
+    """Builds Dockerfiles."""
+
+    def build(self, build: Build) -> None:
+        """Raises StepFailed if the Dockerfile is at fault, and SurroundingsError if anything else is."""
+
     def remove_work(self, work: Work) -> None:
         """Remove the containers and the half-built images that bear these names."""
+
+
+class Runner(ImageHost, Protocol):
+    """Runs containers."""
 
     def run(self, reference: str, run: Run) -> Outcome: ...
 
@@ -149,3 +159,7 @@ class Engine(Protocol):
 
     def has_gpu(self) -> bool:
         """Whether this engine can give a container a GPU."""
+
+
+class Engine(Builder, Runner, Protocol):
+    """Docker or Podman."""

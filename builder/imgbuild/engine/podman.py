@@ -12,16 +12,18 @@ from functools import partial
 from pathlib import Path
 
 from imgbuild import progress, registry
+from imgbuild.cache.scratch import scratch_dir, secret_dir
+from imgbuild.cache.usage import cache_in_use
 from imgbuild.engine import archive, gpus, images, process
 from imgbuild.engine.failures import engine_error
 from imgbuild.engine.model import Build, ImageInfo, Outcome, Run, Work
 from imgbuild.engine.podman_run import GPU_OPTIONS, run_container
 from imgbuild.engine.temporary import temporary_container, temporary_tag
 from imgbuild.errors import SurroundingsError
-from imgbuild.oci import cache_in_use, model
+from imgbuild.oci import model
+from imgbuild.oci.layout_files import blob_name, layout_files
 from imgbuild.oci.model import Image, Json, Layer
 from imgbuild.oci.store import Store
-from imgbuild.scratch import scratch_dir, secret_dir
 
 _PATIENCE = 60
 # Linux allows 128 kB. Only a CA bundle is larger, and that is no secret.
@@ -33,7 +35,7 @@ class Podman:
 
     def __init__(self, program: Path, *, embedded: bool = False, single_id: bool = False) -> None:
         self._program = str(program.absolute())
-        self._embedded = embedded
+        self.embedded = embedded
         self._single_id = single_id
         self._version: Json = {}
 
@@ -52,11 +54,11 @@ class Podman:
         return bool(self._version.get("Server"))
 
     def describe(self) -> str:
-        kind = " (embedded)" if self._embedded else " (remote)" if self._remote else ""
+        kind = " (embedded)" if self.embedded else " (remote)" if self._remote else ""
         return f"Podman {self._version['Server' if self._remote else 'Client']['Version']}{kind}"
 
     def cli(self) -> list[str]:
-        return [self._program if self._embedded else "podman"]
+        return [self._program if self.embedded else "podman"]
 
     def build(self, build: Build) -> None:
         command = [self._program, "build", "--layers", "--force-rm", "--pull=never"]
@@ -98,8 +100,8 @@ class Podman:
             layout = scratch / name
             layout.mkdir(parents=True)
             (layout / "blobs").symlink_to(store.root.absolute() / "blobs")
-            (layout / "oci-layout").write_bytes(archive.LAYOUT_MARKER)
-            (layout / "index.json").write_bytes(archive.layout_index(image, {model.REF_NAME: name}))
+            for filename, data in layout_files(image, name).items():
+                (layout / filename).write_bytes(data)
             pull = [self._program, "pull", "--quiet", f"oci:{name}:{name}"]
             # If this process is killed, Podman carries on, and `prune` must wait for it.
             process.output(f"loading {tag}", pull, cwd=scratch, env=env, pass_fds=[lock])
@@ -142,7 +144,7 @@ class Podman:
         known = {diff_id: layer for diff_id in diff_ids if (layer := store.recall(diff_id))}
         (layout / "blobs" / "sha256").mkdir(parents=True)
         for diff_id in known:
-            (layout / archive.blob_name(diff_id)).touch()
+            (layout / blob_name(diff_id)).touch()
         save = [
             self._program,
             "save",
@@ -155,10 +157,10 @@ class Podman:
         ]
         process.output("saving an image", save, cwd=layout, env=env)
         layers = [
-            known.get(diff_id) or archive.keep_layer(store, layout / archive.blob_name(diff_id), diff_id)
+            known.get(diff_id) or store.put_layer_file(layout / blob_name(diff_id), diff_id)
             for diff_id in diff_ids
         ]
-        return store.put_config((layout / archive.blob_name(images.handle_of(found))).read_bytes(), layers)
+        return store.put_config((layout / blob_name(images.handle_of(found))).read_bytes(), layers)
 
     def pull(self, reference: str) -> None:
         images.check_reference(reference)

@@ -13,11 +13,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from imgbuild import fetch, progress
+from imgbuild import progress
+from imgbuild.cache.usage import cache_in_use
 from imgbuild.engine import guard
 from imgbuild.engine.failures import TAIL_LINES, build_error, engine_error
 from imgbuild.engine.model import Build
-from imgbuild.oci import cache_in_use
+from imgbuild.net.credentials import redact
 
 POLL = 0.1
 _GRACE = 10.0
@@ -130,7 +131,7 @@ def run_build(
                     tail.append(line)
                 if (step := _STEP.match(line)) and step[0] not in announced:
                     announced.add(step[0])
-                    words = fetch.redact(step[1] or step[2]).split()
+                    words = redact(step[1] or step[2]).split()
                     progress.say("  " + " ".join(w for w in words if not w.startswith("--mount="))[:100])
         except BaseException:
             with uninterrupted():

@@ -10,23 +10,23 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from imgbuild import progress
-from imgbuild.engine.model import Engine, Work
+from imgbuild.cache.folders import Folder
+from imgbuild.engine.model import Builder, Engine, ImageHost, Work
 from imgbuild.engine.process import uninterrupted
 from imgbuild.errors import ImgbuildError
-from imgbuild.paths import cache_dir
 
 _WORK = ".work"
 
 
 @contextmanager
-def temporary_tag(engine: Engine) -> Iterator[str]:
+def temporary_tag(engine: ImageHost) -> Iterator[str]:
     """A tag that no other process uses, removed afterwards with the layers that only it holds."""
-    with _note(engine.name, "", lambda note: _remove(engine, note)) as note:
+    with _note(engine.name, "", lambda note: _untag(engine, note)) as note:
         yield Work(note.stem).tag
 
 
 @contextmanager
-def temporary_build(engine: Engine) -> Iterator[Work]:
+def temporary_build(engine: Builder) -> Iterator[Work]:
     """Names for one build. All that bears them is removed afterwards."""
     with _note(engine.name, _WORK, lambda note: _remove(engine, note)) as note:
         yield Work(note.stem)
@@ -43,7 +43,7 @@ def remove_abandoned_tags(get_engine: Callable[[], Engine | None]) -> None:
     """Remove what killed builds left in the engine, which is looked for only if there is any."""
     engine = None
     # Containers go first, since they hold on to images.
-    for note in sorted(cache_dir("stages").iterdir(), key=lambda note: note.suffix != _WORK):
+    for note in sorted(Folder.STAGES.path().iterdir(), key=lambda note: note.suffix != _WORK):
         try:
             with suppress(FileNotFoundError, BlockingIOError), note.open("r+b") as guard:
                 fcntl.flock(guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -57,7 +57,7 @@ def remove_abandoned_tags(get_engine: Callable[[], Engine | None]) -> None:
 
 @contextmanager
 def _note(engine_name: str, suffix: str, clean_up: Callable[[Path], None]) -> Iterator[Path]:
-    note = cache_dir("stages") / f"{engine_name}-{secrets.token_hex(6)}{suffix}"
+    note = Folder.STAGES.path() / f"{engine_name}-{secrets.token_hex(6)}{suffix}"
     with note.open("xb") as guard:
         fcntl.flock(guard, fcntl.LOCK_EX)
         try:
@@ -68,10 +68,14 @@ def _note(engine_name: str, suffix: str, clean_up: Callable[[Path], None]) -> It
                 clean_up(note)
 
 
-def _remove(engine: Engine, note: Path) -> None:
+def _remove(engine: Builder, note: Path) -> None:
     work = Work(note.stem)
     if note.suffix == _WORK:
         engine.remove_work(work)
         engine.remove(work.start)
-    engine.remove(work.tag)
+    _untag(engine, note)
+
+
+def _untag(engine: ImageHost, note: Path) -> None:
+    engine.remove(Work(note.stem).tag)
     note.unlink(missing_ok=True)

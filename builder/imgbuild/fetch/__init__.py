@@ -2,13 +2,13 @@
 
 from imgbuild.fetch.cache import discard, is_cached
 from imgbuild.fetch.conda import conda_channel, conda_environment, conda_solve
-from imgbuild.fetch.credentials import redact
 from imgbuild.fetch.fetching import fetch_file, fetch_files
 from imgbuild.fetch.listing import IndexFile, index_for, project_files
 from imgbuild.fetch.network import http_client
 from imgbuild.fetch.placeholders import placeholder_wheel
 from imgbuild.fetch.settings import IndexSettings
 from imgbuild.fetch.user_config import index_settings
+from imgbuild.net.credentials import redact
 
 __all__ = [
     "IndexFile",

@@ -3,15 +3,14 @@
 import fcntl
 import os
 import re
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from imgbuild import tasks
+from imgbuild.cache.folders import Folder
 from imgbuild.errors import BadInput
-from imgbuild.fetch.network import Stopped
 from imgbuild.lock.model import LockedFile
-from imgbuild.paths import cache_dir
 
 PARTIAL = ".partial"
 
@@ -22,7 +21,7 @@ def cached_path(file: LockedFile) -> Path:
             f"the lock has no valid file name and sha256 for {file.name!r}",
             "Restore the lock, or delete it and run `imgbuild lock`.",
         )
-    return cache_dir("downloads") / file.sha256 / file.filename
+    return Folder.DOWNLOADS.path() / file.sha256 / file.filename
 
 
 def is_cached(file: LockedFile) -> bool:
@@ -30,13 +29,13 @@ def is_cached(file: LockedFile) -> bool:
 
 
 def discard(file: LockedFile) -> None:
-    with claim(file, threading.Event()) as path:
+    with claim(file) as path:
         path.unlink(missing_ok=True)
         path.with_name(PARTIAL).unlink(missing_ok=True)
 
 
 @contextmanager
-def claim(file: LockedFile, stop: threading.Event) -> Iterator[Path]:
+def claim(file: LockedFile) -> Iterator[Path]:
     """The file's place, kept from other threads and processes.
 
     The lock is on the folder itself, which goes away if it ends up empty, so a failure leaves nothing.
@@ -58,8 +57,7 @@ def claim(file: LockedFile, stop: threading.Event) -> Iterator[Path]:
                         path.parent.rmdir()
         finally:
             os.close(descriptor)
-        if stop.wait(0.05):
-            raise Stopped
+        tasks.sleep(0.05)
 
 
 def _take(descriptor: int, folder: Path) -> bool:

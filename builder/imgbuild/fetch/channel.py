@@ -10,6 +10,7 @@ from imgbuild.errors import BadInput
 from imgbuild.fetch.settings import Index
 from imgbuild.fetch.user_config import as_index
 from imgbuild.lock.model import LockedFile
+from imgbuild.settings import read_settings
 
 _NAME = "conda-forge"
 _CONDARC_FILES = (
@@ -28,9 +29,7 @@ class ToolPackage(LockedFile):
 
 
 def channel_index() -> Index:
-    return as_index(
-        (os.environ.get("IMGBUILD_CONDA_CHANNEL") or _from_conda() or _from_rattler()).rstrip("/") + "/"
-    )
+    return as_index((read_settings().conda_channel or _from_conda() or _from_rattler()).rstrip("/") + "/")
 
 
 def _from_conda() -> str | None:

@@ -15,15 +15,15 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock
 
 from imgbuild import progress
+from imgbuild.cache.folders import Folder
+from imgbuild.cache.scratch import scratch_dir
 from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.fetch.channel import ToolPackage, channel_index
-from imgbuild.fetch.credentials import origin, redact
 from imgbuild.fetch.fetching import fetch_files
 from imgbuild.fetch.transfer import DiskFull
 from imgbuild.fetch.user_config import index_settings
 from imgbuild.files import sha256_of, write_atomic
-from imgbuild.paths import cache_dir
-from imgbuild.scratch import scratch_dir
+from imgbuild.net.credentials import origin, redact
 
 if TYPE_CHECKING:
     from rattler import Client, RepoDataRecord
@@ -42,7 +42,7 @@ def conda_solve(specs: Sequence[str], **options: Any) -> "list[RepoDataRecord]":
 
     channel = conda_channel()
     try:
-        gateway = Gateway(cache_dir("conda-index"), client=_client())
+        gateway = Gateway(Folder.CONDA_INDEX.path(), client=_client())
         return asyncio.run(solve([channel], specs, gateway=gateway, **options))
     except exceptions.SolverError as error:
         raise Refused(
@@ -106,7 +106,7 @@ def conda_environment(name: str, specs: Sequence[str], *, offline: bool = False)
     """
     from rattler import Subdir
 
-    folder = cache_dir("tools", name)
+    folder = Folder.TOOLS.path(name)
     prefix, stamp = folder / "prefix", folder / "installed.json"
     request = {"specs": sorted(specs), "subdir": str(Subdir.current())}
     installed = {**request, "prefix": str(prefix)}
@@ -134,7 +134,7 @@ def conda_environment(name: str, specs: Sequence[str], *, offline: bool = False)
 
 def conda_downloads() -> FileLock:
     """Hold this from fetching conda packages to their last use: whoever has unpacked one discards it."""
-    return FileLock(cache_dir("locks") / "conda-downloads")
+    return FileLock(Folder.LOCKS.path() / "conda-downloads")
 
 
 def _fingerprint(prefix: Path) -> str:

@@ -2,7 +2,6 @@
 
 import json
 import os
-import threading
 from collections.abc import Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -15,10 +14,10 @@ import httpx
 from packaging.utils import canonicalize_name
 
 from imgbuild.errors import SurroundingsError
-from imgbuild.fetch.credentials import redact
-from imgbuild.fetch.network import http_client, retrying
+from imgbuild.fetch.network import http_client, with_retries
 from imgbuild.fetch.settings import IndexSettings
 from imgbuild.fetch.user_config import index_settings
+from imgbuild.net.credentials import redact
 
 _ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
 
@@ -40,9 +39,11 @@ def index_for(name: str, indexes: Mapping[str, str]) -> str | None:
     return indexes[max(patterns, key=lambda pattern: (pattern == name, len(pattern)))] if patterns else None
 
 
-def project_files(name: str, index: str | None = None) -> list[IndexFile]:
+def project_files(
+    name: str, index: str | None = None, settings: IndexSettings | None = None
+) -> list[IndexFile]:
     """The project's files on that index, or else on the first of the user's that has any, as uv chooses."""
-    settings = index_settings()
+    settings = settings or index_settings()
     with http_client(settings) as client:
         for url in [index] if index else [known.url for known in settings.solving_indexes()]:
             if files := read_page(project_page(url, name), client, settings, named=bool(index)):
@@ -66,7 +67,6 @@ def read_page(
     url: str,
     client: httpx.Client,
     settings: IndexSettings,
-    stop: threading.Event | None = None,
     *,
     named: bool = False,
 ) -> list[IndexFile]:
@@ -85,7 +85,7 @@ def read_page(
         response = client.get(url, headers={"Accept": _ACCEPT})
         return response if response.status_code in absent else response.raise_for_status()
 
-    response = retrying(get, url, settings, stop)
+    response = with_retries(get, url, settings)
     if not response.is_success:
         return []
     try:

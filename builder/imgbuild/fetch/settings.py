@@ -7,11 +7,11 @@ import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from urllib.parse import urlsplit
 
-from imgbuild.fetch.credentials import Login, origin, with_login
+from imgbuild.cache.folders import Folder
 from imgbuild.files import write_atomic
-from imgbuild.paths import cache_dir
+from imgbuild.net.connections import Network
+from imgbuild.net.credentials import Login, origin, with_login
 
 # uv's other variables would add packages or constraints of this machine's to a lock.
 _UV_KEPT = re.compile(
@@ -76,7 +76,7 @@ class IndexSettings:
         pattern = re.compile(rb"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
         found = (block for file in files if file.is_file() for block in pattern.findall(file.read_bytes()))
         content = b"\n".join(dict.fromkeys(found)) + b"\n"
-        bundle = cache_dir("certificates") / f"{hashlib.sha256(content).hexdigest()[:16]}.pem"
+        bundle = Folder.CERTIFICATES.path() / f"{hashlib.sha256(content).hexdigest()[:16]}.pem"
         if not bundle.exists() or bundle.read_bytes() != content:
             write_atomic(bundle, content)
         return bundle
@@ -143,12 +143,12 @@ class IndexSettings:
         return "[global]\n" + "".join(f"{key} = {value}\n" for key, value in options.items() if value)
 
     def proxy_for(self, url: str) -> str | None:
-        from urllib.request import proxy_bypass_environment  # type: ignore[attr-defined]
+        return self.network.proxy_for(url)
 
-        parts = urlsplit(url)
-        if proxy_bypass_environment(parts.netloc.rpartition("@")[2], self.proxies):
-            return None
-        return self.proxies.get(parts.scheme) or self.proxies.get("all")
+    @property
+    def network(self) -> Network:
+        client_certs = ((self.client_cert, None),) if self.client_cert else ()
+        return Network(self.proxies, self.authorities, client_certs, self.trusted_hosts)
 
     def _named(self) -> dict[str, Index]:
         return {f"user{number}": index for number, index in enumerate(self.solving_indexes())}

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.fetch.channel import ToolPackage, channel_index
-from imgbuild.fetch.credentials import redact
 from imgbuild.fetch.listing import index_for, local_path, project_page, read_page
 from imgbuild.fetch.placeholders import placeholder_wheel
 from imgbuild.fetch.transfer import DiskFull, Transfer, WrongHash
 from imgbuild.files import write_atomic
 from imgbuild.lock.model import CondaPackage, LockedFile, Wheel
+from imgbuild.net.credentials import redact
 from imgbuild.spec.model import Spec
 
 
@@ -80,7 +80,7 @@ def _take_from(page: str, transfer: Transfer, offline: bool) -> bool:
     file = transfer.file
     offers = [
         offer
-        for offer in read_page(page, transfer.client, transfer.settings, transfer.stop)
+        for offer in read_page(page, transfer.client, transfer.settings)
         if offer.sha256 == file.sha256 or offer.filename == file.filename
         if (local_path(offer.url).is_file() if offer.url.startswith("file:") else not offline)
     ]

@@ -1,7 +1,6 @@
 """One file from one address into the cache: resumed, retried and checked."""
 
 import hashlib
-import threading
 from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
@@ -9,16 +8,17 @@ from typing import BinaryIO
 
 import httpx
 
+from imgbuild.cache.folders import cache_dir
 from imgbuild.errors import SurroundingsError
 from imgbuild.fetch.cache import PARTIAL
-from imgbuild.fetch.credentials import redact
 from imgbuild.fetch.listing import local_path
-from imgbuild.fetch.network import Stopped, retrying
+from imgbuild.fetch.network import with_retries
 from imgbuild.fetch.settings import IndexSettings
 from imgbuild.files import atomic_file, is_disk_full, sha256_of
 from imgbuild.lock.model import LockedFile
-from imgbuild.paths import cache_dir
+from imgbuild.net.credentials import redact
 from imgbuild.progress import Advance, format_size
+from imgbuild.tasks import check_stopped
 
 _CHUNK = 1 << 20
 
@@ -51,7 +51,6 @@ class Transfer:
     client: httpx.Client
     settings: IndexSettings
     advance: Advance
-    stop: threading.Event
     reported: int = 0
 
     @property
@@ -72,7 +71,7 @@ class Transfer:
 
     def run_unchecked(self, url: str) -> str:
         """Complete `partial`, with retries, and return its hash."""
-        return retrying(lambda: self._download(url), url, self.settings, self.stop, self._size)
+        return with_retries(lambda: self._download(url), url, self.settings, self._size)
 
     def _copy(self, url: str) -> None:
         """This keeps off the partial file: a folder's other build must not cost a half-done download."""
@@ -81,7 +80,7 @@ class Transfer:
         if original.stat().st_size != self.file.size and (found := sha256_of(original)) != self.file.sha256:
             raise WrongHash(self.file, url, found)
         with original.open("rb") as source, atomic_file(self.path) as target:
-            found = self._pour(iter(lambda: source.read(_CHUNK), b""), target, hashlib.sha256())
+            found = self._write_chunks(iter(lambda: source.read(_CHUNK), b""), target, hashlib.sha256())
             if found != self.file.sha256:
                 raise WrongHash(self.file, url, found)
         self.partial.unlink(missing_ok=True)
@@ -110,16 +109,15 @@ class Transfer:
                 raise httpx.RemoteProtocolError("the server sent another range than the one asked for")
             with self.partial.open("r+b") if continues else self.partial.open("wb") as target:
                 digest = hashlib.file_digest(target, "sha256") if continues else hashlib.sha256()
-                found = self._pour(response.iter_bytes(), target, digest)
+                found = self._write_chunks(response.iter_bytes(), target, digest)
             unframed = {"content-length", "transfer-encoding"}.isdisjoint(response.headers.keys())
             if unframed and found != self.file.sha256 and self._size() < self.file.size:
                 raise httpx.RemoteProtocolError("the connection closed before the end of the file")
             return found
 
-    def _pour(self, chunks: Iterable[bytes], target: BinaryIO, digest: "hashlib._Hash") -> str:
+    def _write_chunks(self, chunks: Iterable[bytes], target: BinaryIO, digest: "hashlib._Hash") -> str:
         for chunk in chunks:
-            if self.stop.is_set():
-                raise Stopped
+            check_stopped()
             target.write(chunk)
             digest.update(chunk)
             size = target.tell()

@@ -3,21 +3,23 @@
 import configparser
 import os
 import re
+import subprocess
 import sys
 import tomllib
+from functools import cache
 from pathlib import Path
 from typing import Any
-from urllib.request import getproxies
+
+from uv import find_uv_bin
 
 from imgbuild.errors import BadInput
-from imgbuild.fetch.credentials import Login, read_netrc, split_login
 from imgbuild.fetch.settings import Index, IndexSettings
+from imgbuild.net.connections import BUNDLE_VARIABLES, environment_proxies
+from imgbuild.net.credentials import Login, read_netrc, split_login
 
 
 def index_settings() -> IndexSettings:
     """Variables win over files, and at the same level uv wins over pip."""
-    from pip._internal.models.index import PyPI
-
     pip_variables = {
         _option(name.removeprefix("PIP_")): value
         for name, value in os.environ.items()
@@ -31,14 +33,13 @@ def index_settings() -> IndexSettings:
         *map(as_index, pip_variables.get("index-url", "").split()),
         *_uv_indexes(uv[1:], "default"),
         *map(as_index, pip.get("index-url", "").split()),
-        Index(PyPI.simple_url),
-    ]
+    ] or [Index(uvs_own_index())]
     extras = [*_uv_indexes(uv, "extra"), *map(as_index, pip.get("extra-index-url", "").split())]
     find_links = [*_uv_indexes(uv, "flat"), *map(as_index, pip.get("find-links", "").split())]
     insecure = [host for table in uv for host in table.get("allow-insecure-host", [])]
     authorities = [
         pip.get("cert"),
-        *map(os.environ.get, ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")),
+        *map(os.environ.get, BUNDLE_VARIABLES),
     ]
     client_cert = pip.get("client-cert") or os.environ.get("SSL_CLIENT_CERT")
     return IndexSettings(
@@ -48,7 +49,7 @@ def index_settings() -> IndexSettings:
         others=(*defaults[1:], *_uv_indexes(uv, "explicit")),
         no_index=_is_true(pip.get("no-index")) or any(table.get("no-index") for table in uv),
         netrc=read_netrc(),
-        proxies=_proxies(pip.get("proxy")),
+        proxies=environment_proxies(pip.get("proxy")),
         authorities=tuple(dict.fromkeys(_certificate(path) for path in authorities if path)),
         client_cert=_certificate(client_cert) if client_cert else None,
         trusted_hosts=(*pip.get("trusted-host", "").split(), *(host.split("://")[-1] for host in insecure)),
@@ -59,6 +60,24 @@ def index_settings() -> IndexSettings:
             _number("retries", os.environ.get("UV_HTTP_RETRIES") or pip.get("retries"), IndexSettings.retries)
         ),
     )
+
+
+@cache
+def uvs_own_index() -> str:
+    """Ask uv which index it uses when none is configured."""
+    options = [
+        "--no-config",
+        "--offline",
+        "--no-cache",
+        "--no-header",
+        "--emit-index-url",
+        "--python",
+        sys.executable,
+    ]
+    command = [find_uv_bin(), "pip", "compile", "-", *options]
+    return subprocess.run(
+        command, input="", capture_output=True, text=True, env={}, check=True
+    ).stdout.split()[1]
 
 
 def as_index(location: str, folder: Path | None = None) -> Index:
@@ -188,16 +207,6 @@ def _uv_index(entry: dict[str, Any], folder: Path | None) -> Index:
     if not user and not password:
         return index
     return Index(index.url, Login(user or (index.login.user if index.login else ""), password))
-
-
-def _proxies(pip_proxy: str | None) -> dict[str, str]:
-    found = {scheme: url for scheme, url in getproxies().items() if scheme in ("http", "https", "all", "no")}
-    if pip_proxy:
-        found |= {"http": pip_proxy, "https": pip_proxy}
-    for scheme in found.keys() - {"no"}:
-        found[scheme] = found[scheme] if "://" in found[scheme] else f"http://{found[scheme]}"
-        split_login(found[scheme])  # So that redact() knows the password.
-    return found
 
 
 def _certificate(location: str) -> Path:

@@ -2,10 +2,10 @@
 
 from imgbuild.layers.bytecode import bytecode_layers, cached_bytecode
 from imgbuild.layers.group import group_layers
-from imgbuild.layers.plan import LayerPlan, plan_layers
-from imgbuild.layers.pruning import Pruned, prune
 from imgbuild.layers.tars import normalise_layer
 from imgbuild.layers.wheel import splice_wheel, spliced
+from imgbuild.pruning import Pruned, prune
+from imgbuild.recipe.wheel_plan import LayerPlan, plan_layers
 
 __all__ = [
     "LayerPlan",

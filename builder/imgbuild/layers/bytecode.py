@@ -12,14 +12,14 @@ from pathlib import Path
 from threading import Event
 
 from imgbuild import oci, progress
+from imgbuild.cache.scratch import scratch_dir
 from imgbuild.engine.jobs import require_whole
 from imgbuild.engine.model import Engine, Run
 from imgbuild.errors import SurroundingsError
 from imgbuild.layers import splice, venv
-from imgbuild.layers.zips import zip_content
 from imgbuild.lock.model import Wheel
 from imgbuild.oci import Layer, Store
-from imgbuild.scratch import scratch_dir
+from imgbuild.streams.zips import zip_content
 
 _WORK = "/.imgbuild-bytecode"
 _JOB_BYTES = 1 << 20

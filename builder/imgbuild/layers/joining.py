@@ -13,12 +13,12 @@ from isal import isal_zlib
 
 from imgbuild import progress
 from imgbuild.engine.jobs import DamagedLayer
-from imgbuild.layers import deflate
-from imgbuild.layers.blocks import BadStream
 from imgbuild.oci import Image, Layer, Store
+from imgbuild.oci.codecs import GZIP_MAGIC
 from imgbuild.oci.model import LAYER_GZIP
+from imgbuild.streams import deflate
+from imgbuild.streams.blocks import BadStream
 
-_MAGIC = b"\x1f\x8b"
 _HAS_CRC, _HAS_EXTRA, _HAS_NAME, _HAS_COMMENT = 2, 4, 8, 16
 # Most members are a tar header or a small file.
 _READ_SIZE = 1 << 15
@@ -74,7 +74,7 @@ def _is_one_member(source: IO[bytes]) -> bool:
         data = inflater.unconsumed_tail or source.read(_READ_SIZE)
         if not inflater.decompress(data, deflate.CHUNK) and not data and not inflater.eof:
             raise BadStream("it ends early")
-    return not (inflater.unused_data + source.read(2)).startswith(_MAGIC)
+    return not (inflater.unused_data + source.read(2)).startswith(GZIP_MAGIC)
 
 
 def _join(store: Store, layer: Layer, source: IO[bytes]) -> Layer:
@@ -97,7 +97,7 @@ def _join(store: Store, layer: Layer, source: IO[bytes]) -> Layer:
 def _skip_header(source: IO[bytes]) -> bool:
     """Move to a member's stream, and return whether there is another member."""
     header = source.read(len(deflate.GZIP_HEADER))
-    if len(header) < len(deflate.GZIP_HEADER) or not header.startswith(_MAGIC):
+    if len(header) < len(deflate.GZIP_HEADER) or not header.startswith(GZIP_MAGIC):
         return False
     flags = header[3]
     if flags & _HAS_EXTRA:

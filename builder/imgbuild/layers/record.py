@@ -8,7 +8,7 @@ import zipfile
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 
-from imgbuild.layers.deflate import Content
+from imgbuild.streams.deflate import Content
 
 _ALGORITHMS = {name for name in hashlib.algorithms_guaranteed if not name.startswith("shake")}
 

@@ -17,12 +17,13 @@ from typing import NamedTuple
 
 from imgbuild import oci
 from imgbuild.files import read_chunks
-from imgbuild.layers import deflate, venv
-from imgbuild.layers.blocks import BlockInflater
-from imgbuild.layers.deflate import Content
+from imgbuild.layers import venv
 from imgbuild.layers.joining import joined_layer, put_runs
 from imgbuild.oci import Layer, Store
 from imgbuild.oci.model import digest_of
+from imgbuild.streams import deflate
+from imgbuild.streams.blocks import BlockInflater
+from imgbuild.streams.deflate import Content
 
 FORMAT = 2
 """Part of every cache key. Raise it when the same input starts to give other bytes."""

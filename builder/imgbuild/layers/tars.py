@@ -7,8 +7,8 @@ import tarfile
 from collections.abc import Iterable, Iterator
 
 from imgbuild import oci
-from imgbuild.layers.deflate import CHUNK
 from imgbuild.oci import Layer, Store
+from imgbuild.streams.deflate import CHUNK
 
 _FORMAT = 1
 _PYC_HEADER = struct.Struct("<4sII")

@@ -22,12 +22,13 @@ from packaging.utils import canonicalize_name
 
 from imgbuild.errors import Refused
 from imgbuild.layers import record, splice, venv
-from imgbuild.layers.deflate import Content, stored_run
 from imgbuild.layers.record import BadWheel
 from imgbuild.layers.splice import File
-from imgbuild.layers.zips import zip_content
 from imgbuild.lock.model import Wheel
 from imgbuild.oci import WHITEOUT, Layer, Store
+from imgbuild.streams.deflate import Content, stored_run
+from imgbuild.streams.zips import zip_content
+from imgbuild.tasks import Stopped
 
 INSTALLER = b"imgbuild\n"
 
@@ -190,7 +191,7 @@ class _Installation:
         try:
             for pair in record.checked(content, self.promises.get(member.filename), keep):
                 if self.stop.is_set():
-                    raise KeyboardInterrupt
+                    raise Stopped
                 if watcher and pair[1]:
                     watcher(pair[1])
                 yield pair

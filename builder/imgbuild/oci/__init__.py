@@ -1,7 +1,7 @@
 """OCI images on disk: the cache's store, reading from layers, and exports."""
 
-from imgbuild.oci.disk import cache_in_use, cache_to_itself, require_free_space
-from imgbuild.oci.layout import export_layout
+from imgbuild.cache.usage import cache_in_use, cache_to_itself, require_free_space
+from imgbuild.oci.export import export_layout
 from imgbuild.oci.model import Descriptor, Image, Layer
 from imgbuild.oci.reading import WHITEOUT, member_content, member_path, note_confined, read_files, read_layer
 from imgbuild.oci.store import Store

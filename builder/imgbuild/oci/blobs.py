@@ -7,7 +7,6 @@ inode and times. A write, a copy or a restore changes those, and the blob is has
 import fcntl
 import hashlib
 import os
-import re
 import secrets
 import time
 from collections.abc import Iterable, Iterator
@@ -16,12 +15,11 @@ from pathlib import Path
 from typing import BinaryIO
 
 from imgbuild import progress
+from imgbuild.cache.usage import disk_full
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import is_disk_full
-from imgbuild.oci.disk import disk_full
 from imgbuild.oci.model import Descriptor, digest_of, digest_of_file
-
-DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
+from imgbuild.oci.reference import DIGEST
 
 # Clocks tick coarsely. With a time far in the past, even a write in the same tick changes the stamp.
 _BLOB_TIME = 315619200

@@ -1,11 +1,11 @@
 """The parts of an OCI image."""
 
 import hashlib
-import json
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
+from imgbuild.files import Json as Json
+from imgbuild.files import canonical_json as canonical_json
 from imgbuild.files import sha256_of
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
@@ -14,8 +14,6 @@ CONFIG = "application/vnd.oci.image.config.v1+json"
 LAYER_GZIP = "application/vnd.oci.image.layer.v1.tar+gzip"
 REF_NAME = "org.opencontainers.image.ref.name"
 
-Json = dict[str, Any]
-
 
 def digest_of(data: bytes) -> str:
     return "sha256:" + hashlib.sha256(data).hexdigest()
@@ -23,10 +21,6 @@ def digest_of(data: bytes) -> str:
 
 def digest_of_file(path: Path) -> str:
     return "sha256:" + sha256_of(path)
-
-
-def canonical_json(value: object) -> bytes:
-    return json.dumps(value, sort_keys=True, separators=(",", ":"), ensure_ascii=False).encode()
 
 
 @dataclass(frozen=True)

@@ -9,43 +9,46 @@ from typing import IO, cast
 
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci.blobs import damaged
+from imgbuild.oci.codecs import BAD_GZIP, inflated, is_zstd
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import Store
 
 WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
-_GZIP_MAGIC = b"\x1f\x8b"
-_ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 _MOST_LINKS = 16
+_UNREADABLE: tuple[type[Exception], ...] = (tarfile.ReadError, *BAD_GZIP)
 
 
 @contextmanager
 def read_layer(store: Store, layer: Layer) -> Iterator[tarfile.TarFile]:
     """The layer as a tar that is read once, from front to back."""
-    from isal import igzip, igzip_lib
-
     if not store.has(layer.blob):
         raise damaged(layer.blob)
     name = layer.blob.digest[:19]
     with store.path(layer.blob.digest).open("rb") as blob:
-        magic = blob.peek(4)
-        if magic.startswith(_ZSTD_MAGIC):
+        if is_zstd(blob):
             raise SurroundingsError(
                 f"layer {name} is compressed with zstd, which imgbuild does not read",
                 "Copy the image with gzip layers: skopeo copy --dest-compress-format gzip",
             )
-        # tarfile's own gzip stream stops after the first member, and other people's layers may have many.
-        stream = igzip.open(blob) if magic.startswith(_GZIP_MAGIC) else blob  # type: ignore[no-untyped-call]
         try:
-            with tarfile.open(fileobj=stream, mode="r:", encoding="utf-8") as archive:
+            with tarfile.open(fileobj=inflated(blob), mode="r:", encoding="utf-8") as archive:
                 yield archive
-        except (tarfile.ReadError, igzip_lib.IsalError, igzip.BadGzipFile, EOFError) as error:  # type: ignore[misc]
+        except _UNREADABLE as error:
             raise SurroundingsError(f"layer {name} is not a readable tar: {error}") from error
 
 
 def member_path(name: str) -> str:
     """The absolute path for a name in a layer, which may start with `./`, `/` or neither."""
     return posixpath.normpath("/" + name.lstrip("/"))
+
+
+def hidden_by(path: str) -> str | None:
+    """Return the path at and beneath which a whiteout hides the lower layers, if this entry is one."""
+    folder, name = posixpath.split(path)
+    if name == _OPAQUE:
+        return folder
+    return posixpath.join(folder, name.removeprefix(WHITEOUT)) if name.startswith(WHITEOUT) else None
 
 
 def member_content(archive: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes]:
@@ -125,11 +128,8 @@ def _scan(store: Store, layer: Layer, paths: set[str]) -> _Scan:
     with read_layer(store, layer) as archive:
         for member in archive:
             path = member_path(member.name)
-            folder, name = posixpath.split(path)
-            if name == _OPAQUE:
-                scan.hidden.add(folder)
-            elif name.startswith(WHITEOUT):
-                scan.hidden.add(posixpath.join(folder, name.removeprefix(WHITEOUT)))
+            if hidden := hidden_by(path):
+                scan.hidden.add(hidden)
             elif path in relevant:
                 scan.members[path] = member
                 if path in paths and member.isreg():

@@ -12,37 +12,44 @@ from pathlib import Path
 
 from filelock import FileLock
 
+from imgbuild.cache.folders import Folder
+from imgbuild.cache.sealed import read_sealed, sealed
 from imgbuild.errors import SurroundingsError
+from imgbuild.files import MALFORMED, read_chunks
 from imgbuild.oci import model
 from imgbuild.oci.blobs import Blobs
-from imgbuild.oci.index import LAYOUT_MARKER, MALFORMED, checked_descriptor, read_index, write_index
+from imgbuild.oci.codecs import compressed, is_gzip
+from imgbuild.oci.index import read_index, write_index
+from imgbuild.oci.layout_files import LAYOUT_MARKER
+from imgbuild.oci.manifests import parse_image
 from imgbuild.oci.model import Descriptor, Image, Json, Layer, canonical_json
-from imgbuild.oci.sealed import read_sealed, sealed
-from imgbuild.paths import cache_dir
 
 
 class Store(Blobs):
     def __init__(self, root: Path | None = None) -> None:
-        super().__init__(root or cache_dir("oci"))
+        super().__init__(root or Folder.OCI.path())
         (self.root / "layers").mkdir(exist_ok=True)
         self._ensure(self.root / "oci-layout", LAYOUT_MARKER)
 
     def put_tar(self, chunks: Iterable[bytes]) -> Layer:
         """Compress an uncompressed tar stream into a layer."""
-        from isal import isal_zlib
-
         sha = hashlib.sha256()
 
-        def compressed() -> Iterable[bytes]:
-            deflater = isal_zlib.compressobj(3, isal_zlib.DEFLATED, 31)
+        def hashed() -> Iterator[bytes]:
             for chunk in chunks:
                 sha.update(chunk)
-                yield deflater.compress(chunk)
-            yield deflater.flush()
+                yield chunk
 
-        layer = Layer(self.put(model.LAYER_GZIP, compressed()), f"sha256:{sha.hexdigest()}")
+        layer = Layer(self.put(model.LAYER_GZIP, compressed(hashed())), f"sha256:{sha.hexdigest()}")
         self.remember(layer.diff_id, layer)
         return self.recall(layer.diff_id) or layer
+
+    def put_layer_file(self, path: Path, diff_id: str) -> Layer:
+        """Store a layer's file, and compress it if it is a plain tar."""
+        with path.open("rb") as stream:
+            if is_gzip(stream):
+                return Layer(self.put(model.LAYER_GZIP, read_chunks(stream)), diff_id)
+            return self.put_tar(read_chunks(stream))
 
     def remember(self, key: str, layer: Layer, *, preferred: bool = False) -> None:
         """Note that `key` (a diff ID, or any text that names a recipe) gives `layer`.
@@ -93,14 +100,9 @@ class Store(Blobs):
 
     def read_image(self, manifest: Descriptor) -> Image:
         try:
-            content = json.loads(self.read(manifest))
-            config = checked_descriptor(content["config"])
-            settings = json.loads(self.read(config))
-            pairs = zip(content["layers"], settings["rootfs"]["diff_ids"], strict=True)
-            layers = tuple(Layer(checked_descriptor(blob), diff_id) for blob, diff_id in pairs)
+            return parse_image(manifest, json.loads(self.read(manifest)), self.read)
         except MALFORMED as error:
             raise SurroundingsError(f"{manifest.digest[:19]} is not a valid image: {error!r}") from error
-        return Image(manifest, config, settings, layers)
 
     def tag(self, name: str, image: Image) -> None:
         with self._editing_tags() as tags:

@@ -5,6 +5,7 @@ import re
 from contextlib import suppress
 from typing import Any, TypeVar
 
+from imgbuild.engine.model import Outcome
 from imgbuild.probe.imgbuild_check.diagnosis import SYSTEM_PACKAGES
 from imgbuild.probe.imgbuild_check.process import ending, last_lines
 from imgbuild.probe.imgbuild_check.results import GPU_REQUIRED
@@ -14,8 +15,10 @@ LOADER_ERROR = re.compile(r"(\S+): error while loading shared libraries: ([^\s:]
 _Result = TypeVar("_Result", bound=Findings)
 
 
-def read_answer(status: int | None, stdout: str, stderr: str) -> dict[str, Any]:
-    """The program's JSON, or a failure if it did not get to the end. A status of None is a timeout."""
+def read_answer(outcome: Outcome) -> dict[str, Any]:
+    """Return the program's JSON, or a failure if it did not get to the end."""
+    status = None if outcome.timed_out else outcome.status
+    stdout, stderr = outcome.stdout, outcome.stderr
     # An image's sitecustomize or .pth files may print before the program does.
     start = ("\n" + stdout).rfind("\n{\n")
     if status in (0, 1) and start >= 0:

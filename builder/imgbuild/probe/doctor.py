@@ -2,7 +2,6 @@
 
 import os
 import shutil
-import subprocess
 import sys
 from pathlib import Path
 
@@ -11,8 +10,8 @@ from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.probe.answers import read_answer, requiring_gpu
 from imgbuild.probe.host import host_checks
 from imgbuild.probe.model import Report
-from imgbuild.probe_program import TOO_OLD, program
-from imgbuild.scratch import scratch_dir
+from imgbuild.probe.sites import LocalPython
+from imgbuild.probe_program import TOO_OLD
 
 
 def check_environment(python: str | None = None, *, require_gpu: bool = False) -> Report:
@@ -20,13 +19,11 @@ def check_environment(python: str | None = None, *, require_gpu: bool = False) -
     if sys.platform != "linux":
         raise SurroundingsError("doctor checks Linux environments only", "Use `imgbuild audit` on an image.")
     interpreter = _find_python(python)
-    with progress.step(f"Checking {interpreter}"), scratch_dir() as scratch:
-        archive = scratch / "imgbuild-check"
-        archive.write_bytes(program())
-        status, stdout, stderr = _run([interpreter, str(archive), "--json"])
-    if status == TOO_OLD:
+    with progress.step(f"Checking {interpreter}"):
+        outcome = LocalPython(interpreter).run(["--json"]).outcome
+    if outcome.status == TOO_OLD:
         raise BadInput(f"{interpreter} is older than Python 3.8", "Pass a newer one with --python.")
-    answer = read_answer(status, stdout, stderr)
+    answer = read_answer(outcome)
     host = host_checks()
     if any(check.status == "failed" for check in host):
         answer["status"] = "failed"
@@ -43,16 +40,3 @@ def _find_python(python: str | None) -> str:
             f"{wanted} is not a Python", "Pass --python an interpreter or an environment's folder."
         )
     return os.path.abspath(found)
-
-
-def _run(command: list[str]) -> tuple[int, str, str]:
-    pipe = subprocess.PIPE
-    with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, errors="replace") as process:
-        try:
-            stdout, stderr = process.communicate()
-        except BaseException:
-            # Not kill: the program must get to end the processes of its checks.
-            process.terminate()
-            process.wait()
-            raise
-    return process.returncode, stdout, stderr

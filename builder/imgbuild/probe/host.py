@@ -1,14 +1,13 @@
 """The host's NVIDIA driver and container toolkit."""
 
-import os
 import shutil
 import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from imgbuild.engine.gpus import find_cdi_spec
 from imgbuild.probe.model import Check
 
-CDI_FOLDERS = (Path("/etc/cdi"), Path("/var/run/cdi"))
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
@@ -77,10 +76,8 @@ def _check_driver() -> Check:
 
 
 def _check_toolkit(*, has_gpu: bool) -> Check:
-    specs = [path for folder in CDI_FOLDERS for path in sorted(folder.glob("*")) if path.is_file()]
-    cdi = [path for path in specs if os.access(path, os.R_OK) and b"nvidia.com/gpu" in path.read_bytes()]
-    if cdi:
-        return Check(id="host.toolkit", status="passed", summary=f"{cdi[0]} offers the GPUs to containers")
+    if cdi := find_cdi_spec():
+        return Check(id="host.toolkit", status="passed", summary=f"{cdi} offers the GPUs to containers")
     if not has_gpu:
         return Check(id="host.toolkit", status="skipped", summary="no GPU to offer to containers")
     generate = "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"

@@ -1,9 +1,9 @@
 """Publishes what was proven, and checks what was published."""
 
+from imgbuild.probe.gate import Proof, weigh
 from imgbuild.publish.evidence import Evidence, remote_evidence, stored_receipts
 from imgbuild.publish.fetching import probe_reference, pull_release
 from imgbuild.publish.fit import Host, find_host
-from imgbuild.publish.gate import Proof, weigh
 from imgbuild.publish.names import find_digest, find_reference, find_repository, frameworks
 from imgbuild.publish.releasing import Options, Publication, publish_specs
 from imgbuild.publish.signing import Signer, Trust, find_signer, find_trust

@@ -10,8 +10,8 @@ from imgbuild.oci.model import Image
 from imgbuild.progress import warn
 from imgbuild.publish.candidates import Candidate
 from imgbuild.publish.evidence import Evidence, remote_evidence
+from imgbuild.recipe.inputs import INPUTS_LABEL, LOCK_CHANGED, changed_inputs, describe_changes
 from imgbuild.registry import Repository, read_images
-from imgbuild.render.inputs import INPUTS_LABEL, LOCK_CHANGED, changed_inputs, describe_changes
 from imgbuild.spec.model import Spec
 
 
@@ -65,7 +65,6 @@ def _newer_release(spec: Spec, candidate: Candidate, repository: Repository) -> 
     try:
         images = [remote.image for remote in read_images(repository, top)]
     except ImgbuildError:
-        repository.session.check_cancelled()
         return []  # A broken release must not block the one that replaces it.
     if {image.id for image in images} == {item.image.id for item in candidate.platforms}:
         return []

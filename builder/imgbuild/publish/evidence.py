@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from imgbuild import probe
+from imgbuild.cache.folders import Folder
 from imgbuild.errors import BadInput, Refused
 from imgbuild.files import write_atomic
 from imgbuild.lock.model import Lock, Stack
@@ -14,10 +15,9 @@ from imgbuild.nvidia.record import StackRecord
 from imgbuild.oci import read_files
 from imgbuild.oci.model import Image, canonical_json, digest_of
 from imgbuild.oci.store import Store
-from imgbuild.paths import cache_dir
 from imgbuild.probe import Receipt
+from imgbuild.probe.gate import Proof, weigh
 from imgbuild.progress import warn
-from imgbuild.publish.gate import Proof, weigh
 from imgbuild.registry import Artifact, Repository, list_referrers, read_artifact
 
 RECEIPT = "application/vnd.imgbuild.receipt.v1+json"
@@ -84,7 +84,7 @@ def receipt_artifact(receipt: Receipt, *, waived: bool = False) -> Artifact:
 
 def local_evidence(store: Store, image: Image) -> Evidence:
     """The documents are read from the image once, and kept under its ID with a note of their digests."""
-    folder = cache_dir("attachments", image.id.partition(":")[2])
+    folder = Folder.ATTACHMENTS.path(image.id.partition(":")[2])
     key = f"attachments of {image.id}"
     paths = {kind: folder / name for kind, name in _FILENAMES.items()}
     contents = {kind: path.read_bytes() for kind, path in paths.items() if path.is_file()}

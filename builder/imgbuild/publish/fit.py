@@ -10,8 +10,8 @@ from imgbuild.nvidia.gpus import gpu_architecture, runs_on
 from imgbuild.nvidia.releases import driver_suffices
 from imgbuild.platforms import own_platform
 from imgbuild.probe import host_gpus
+from imgbuild.probe.model import Check
 from imgbuild.publish.evidence import Evidence
-from imgbuild.publish.findings import Finding
 
 _DRIVER = re.compile(r"[0-9]{3,}(?:\.[0-9]+){0,2}")
 _KERNEL_MODULE = Path("/sys/module/nvidia/version")
@@ -44,24 +44,43 @@ def _ask_driver() -> tuple[str | None, tuple[str, ...]]:
     return found[0] if found else None, ()
 
 
-def check_fit(evidence: Evidence, host: Host) -> Iterator[Finding]:
+def check_fit(evidence: Evidence, host: Host) -> Iterator[Check]:
     assert evidence.summary and evidence.stack
     if evidence.image.platform.split("/") != host.platform.split("/")[:2]:
         summary = f"the image is for {evidence.image.platform}, not {host.platform}"
-        yield Finding("platform", "failed", summary, "To judge for another host, pass --platform.")
+        yield Check(
+            id="platform",
+            status="failed",
+            summary=summary,
+            remedy="To judge for another host, pass --platform.",
+        )
 
     floor = evidence.summary.driver
     if host.driver is None:
         summary = f"needs driver {floor} or newer; this host has no NVIDIA driver"
-        yield Finding("driver", "skipped", summary, "To judge for another host, pass --driver.")
+        yield Check(
+            id="driver", status="skipped", summary=summary, remedy="To judge for another host, pass --driver."
+        )
     elif driver_suffices(host.driver, floor):
-        yield Finding("driver", "passed", f"driver {host.driver} is new enough (it needs {floor})")
+        yield Check(
+            id="driver", status="passed", summary=f"driver {host.driver} is new enough (it needs {floor})"
+        )
     else:
         remedy = "Upgrade the driver, or choose an image with an older CUDA."
-        yield Finding("driver", "failed", f"driver {host.driver} is too old: it needs {floor}", remedy)
+        yield Check(
+            id="driver",
+            status="failed",
+            summary=f"driver {host.driver} is too old: it needs {floor}",
+            remedy=remedy,
+        )
 
     if not host.gpus:
-        yield Finding("gpu", "skipped", "this host shows no GPU", "To judge for another host, pass --gpu.")
+        yield Check(
+            id="gpu",
+            status="skipped",
+            summary="this host shows no GPU",
+            remedy="To judge for another host, pass --gpu.",
+        )
     for gpu in host.gpus:
         yield _check_gpu(evidence, gpu, host.driver)
 
@@ -85,18 +104,26 @@ def _code_for(evidence: Evidence, gpu: str) -> str:
     return found[max(kin, key=lambda other: int(other[3:]))] if kin else "ptx"
 
 
-def _check_gpu(evidence: Evidence, gpu: str, driver: str | None) -> Finding:
+def _check_gpu(evidence: Evidence, gpu: str, driver: str | None) -> Check:
     stack = evidence.stack
     assert stack
     code = _code_for(evidence, gpu)
     if code == "native":
-        return Finding("gpu", "passed", f"the image has code for {gpu}")
+        return Check(id="gpu", status="passed", summary=f"the image has code for {gpu}")
     if code != "ptx":
-        return Finding(
-            "gpu", "failed", f"the image has no code for {gpu}", "`imgbuild catalog` shows which have."
+        return Check(
+            id="gpu",
+            status="failed",
+            summary=f"the image has no code for {gpu}",
+            remedy="`imgbuild catalog` shows which have.",
         )
     summary = f"{gpu} runs only by compiling the image's PTX"
     if driver and stack.ptx_driver and not driver_suffices(driver, stack.ptx_driver):
         remedy = "Upgrade the driver, or choose an image with native code for it."
-        return Finding("gpu", "failed", f"{summary}, which needs driver {stack.ptx_driver}", remedy)
-    return Finding("gpu", "warning", f"{summary}, so the first start is slow")
+        return Check(
+            id="gpu",
+            status="failed",
+            summary=f"{summary}, which needs driver {stack.ptx_driver}",
+            remedy=remedy,
+        )
+    return Check(id="gpu", status="warning", summary=f"{summary}, so the first start is slow")

@@ -1,19 +1,19 @@
 """The repositories, references and tags that a release goes by."""
 
-import os
 import re
 from collections.abc import Mapping
 
 from imgbuild.errors import BadInput
 from imgbuild.lock.model import Stack
 from imgbuild.registry import MAX_TAG, Reference
+from imgbuild.settings import read_settings
 
 REPOSITORY_VARIABLE = "IMGBUILD_REPOSITORY"
 _SHORT_DIGEST = 12
 
 
 def find_repository(text: str | None) -> Reference:
-    text = (text or os.environ.get(REPOSITORY_VARIABLE, "")).rstrip("/")
+    text = (text or read_settings().repository).rstrip("/")
     if not text:
         raise BadInput("no repository is named", f"Pass --to REGISTRY/REPO, or set {REPOSITORY_VARIABLE}.")
     # Docker would read a bare host as one of Docker Hub's own images.
@@ -31,7 +31,7 @@ def find_reference(text: str) -> Reference:
     """A reference, or a bare name in the default repository."""
     if "/" in text:
         return Reference.parse(text)
-    if not os.environ.get(REPOSITORY_VARIABLE):
+    if not read_settings().repository:
         raise BadInput(
             f"{text!r} names no repository",
             f"Write REGISTRY/REPO:NAME, or set {REPOSITORY_VARIABLE} to use bare names.",

@@ -3,17 +3,17 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+from imgbuild.cache.usage import cache_in_use
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.nvidia.gpus import gpu_architecture
-from imgbuild.oci import cache_in_use
 from imgbuild.oci.model import Descriptor, Json
 from imgbuild.oci.store import Store
+from imgbuild.probe.gate import Proof
 from imgbuild.progress import warn
 from imgbuild.publish import names
 from imgbuild.publish.candidates import Candidate, FindEngine, find_candidate
 from imgbuild.publish.currency import require_current
 from imgbuild.publish.evidence import Evidence, receipt_artifact, remote_evidence
-from imgbuild.publish.gate import Proof
 from imgbuild.publish.signing import Signer
 from imgbuild.registry import Artifact, Reference, Repository, attach, missing_blobs, upload_blobs
 from imgbuild.registry.planning import open_to_plan

@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
+from imgbuild.cache.folders import Folder
+from imgbuild.cache.scratch import secret_dir
 from imgbuild.errors import BadInput, ImgbuildError, SurroundingsError
-from imgbuild.paths import cache_dir
 from imgbuild.progress import step
 from imgbuild.registry import Manifest, Repository, tool_environment
 from imgbuild.registry.repository import MOVING_TAGS
-from imgbuild.scratch import secret_dir
 
 _ask = cache(getpass.getpass)
 _CONDA_SPEC = "cosign>=3.0.4,<4"
@@ -62,7 +62,7 @@ class Signer:
         if signatures is None or not Path(self.key).is_file():
             return None
         files = [Path(file).read_bytes() for file in (self.key, self.certificate) if file]
-        return cache_dir("signed") / hashlib.sha256(b"\0".join([*files, signatures.data])).hexdigest()
+        return Folder.SIGNED.path() / hashlib.sha256(b"\0".join([*files, signatures.data])).hexdigest()
 
     def _sign(self, repository: Repository, digests: Sequence[str]) -> None:
         options = [f"--key={self.key}", "--tlog-upload=false", "--yes", *_tag_format(find_cosign(), "sign")]

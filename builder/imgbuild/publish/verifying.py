@@ -2,15 +2,15 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci.model import Descriptor, Image, Json
+from imgbuild.probe.gate import Proof
+from imgbuild.probe.model import Check
 from imgbuild.progress import format_size
 from imgbuild.publish.evidence import Evidence, remote_evidence
-from imgbuild.publish.findings import Finding
 from imgbuild.publish.fit import Host, check_fit, gpu_code
-from imgbuild.publish.gate import Proof
 from imgbuild.publish.names import candidate_tag
 from imgbuild.publish.signing import Trust
 from imgbuild.registry import Manifest, Reference, Repository, missing_blobs, read_images
@@ -23,7 +23,7 @@ class Verdict:
     platforms: tuple[str, ...]
     evidence: Evidence
     """For the host's platform."""
-    checks: tuple[Finding, ...]
+    checks: tuple[Check, ...]
 
     @property
     def passed(self) -> bool:
@@ -47,7 +47,7 @@ class Verdict:
             "gpu_waived": evidence.waived and bool(proof.missing),
             "attachments": sorted(evidence.attached),
             "receipts": [receipt.to_json() for receipt in proof.standing],
-            "checks": [asdict(check) for check in self.checks],
+            "checks": [check.model_dump(exclude={"output"}) for check in self.checks],
         }
 
     def contents(self) -> list[tuple[str, str]]:
@@ -120,47 +120,73 @@ def choose_image(images: Sequence[Image], platform: str) -> Image:
     )
 
 
-def _check_signatures(signed: bool, evidence: Evidence, trust: Trust | None) -> Finding:
+def _check_signatures(signed: bool, evidence: Evidence, trust: Trust | None) -> Check:
     if trust is None:
-        return Finding("signature", "skipped", "not checked", "Pass --key, or --identity and --issuer.")
+        return Check(
+            id="signature",
+            status="skipped",
+            summary="not checked",
+            remedy="Pass --key, or --identity and --issuer.",
+        )
     if not signed:
         remedy = "Check the key with its publisher. `imgbuild publish --sign` signs an image."
-        return Finding("signature", "failed", f"the image is not signed by {trust}", remedy)
+        return Check(
+            id="signature", status="failed", summary=f"the image is not signed by {trust}", remedy=remedy
+        )
     summary = f"the image and the receipts that count are signed by {trust}"
     if evidence.untrusted:
-        return Finding(
-            "signature", "warning", f"{summary}; {evidence.untrusted} unsigned attachments were ignored"
+        return Check(
+            id="signature",
+            status="warning",
+            summary=f"{summary}; {evidence.untrusted} unsigned attachments were ignored",
         )
-    return Finding("signature", "passed", summary)
+    return Check(id="signature", status="passed", summary=summary)
 
 
-def _check_layers(image: Image, lost: Sequence[Descriptor]) -> Finding:
+def _check_layers(image: Image, lost: Sequence[Descriptor]) -> Check:
     if not lost:
-        return Finding("layers", "passed", f"the registry has all {len(image.layers)} layers")
+        return Check(id="layers", status="passed", summary=f"the registry has all {len(image.layers)} layers")
     summary = f"the registry has lost {len(lost)} of {len(image.layers)} layers, such as {lost[0].digest}"
-    return Finding("layers", "failed", summary, "Run `imgbuild publish` again where the image was built.")
+    return Check(
+        id="layers",
+        status="failed",
+        summary=summary,
+        remedy="Run `imgbuild publish` again where the image was built.",
+    )
 
 
-def _check_receipts(evidence: Evidence, require_gpu: bool) -> Iterator[Finding]:
+def _check_receipts(evidence: Evidence, require_gpu: bool) -> Iterator[Check]:
     proof = evidence.proof()
     if objection := proof.objection(waive_gpu=True):
-        yield Finding("receipt", "failed", objection, "Use an image that `imgbuild publish` released.")
+        yield Check(
+            id="receipt",
+            status="failed",
+            summary=objection,
+            remedy="Use an image that `imgbuild publish` released.",
+        )
         return
     if not (evidence.summary and evidence.stack):
         remedy = "Publish it again. Plain copies leave attachments behind; `oras cp -r` keeps them."
-        yield Finding("receipt", "failed", "the image's lock or stack.json is missing or unreadable", remedy)
+        yield Check(
+            id="receipt",
+            status="failed",
+            summary="the image's lock or stack.json is missing or unreadable",
+            remedy=remedy,
+        )
         return
-    yield Finding("receipt", "passed", "this very image passed its probes")
+    yield Check(id="receipt", status="passed", summary="this very image passed its probes")
 
     if not proof.missing:
-        yield Finding("tested", "passed", f"passed on {_models(proof)}")
+        yield Check(id="tested", status="passed", summary=f"passed on {_models(proof)}")
     elif evidence.waived:
         remedy = "`imgbuild probe REF --require-gpu` tries it on this host."
         summary = f"{proof.shortfall}: its publisher waived the GPU tier"
-        yield Finding("tested", "failed" if require_gpu else "warning", summary, remedy)
+        yield Check(
+            id="tested", status="failed" if require_gpu else "warning", summary=summary, remedy=remedy
+        )
     else:
         remedy = "It is only a candidate. Run `imgbuild probe REF --require-gpu` on such a GPU."
-        yield Finding("tested", "failed", proof.shortfall, remedy)
+        yield Check(id="tested", status="failed", summary=proof.shortfall, remedy=remedy)
 
 
 def _models(proof: Proof) -> str:

@@ -1,9 +1,9 @@
 """A client for OCI registries."""
 
+from imgbuild.oci.reference import MAX_TAG, Reference
 from imgbuild.registry.connection import is_plain_allowed, tool_environment
 from imgbuild.registry.images import pull_image, push_image, resolve_digest
 from imgbuild.registry.manifests import RemoteImage, read_images
-from imgbuild.registry.reference import MAX_TAG, Reference
 from imgbuild.registry.referrers import Artifact, attach, list_referrers, read_artifact
 from imgbuild.registry.repository import Manifest, Repository
 from imgbuild.registry.session import NoAnswer

@@ -1,22 +1,17 @@
 """Whole images, between a registry and the cache."""
 
-import hashlib
 from collections.abc import Iterator
 
-from isal import isal_zlib
-
+from imgbuild.cache.scratch import scratch_dir
 from imgbuild.errors import BadInput
-from imgbuild.oci import model
+from imgbuild.oci.codecs import BAD_GZIP, GZIP_TYPES, TAR_TYPES, diff_id_of
 from imgbuild.oci.model import Image, Layer
+from imgbuild.oci.reference import Reference
 from imgbuild.oci.store import Store
 from imgbuild.progress import Advance, step
 from imgbuild.registry.manifests import list_platforms, read_images
-from imgbuild.registry.reference import Reference
-from imgbuild.registry.repository import CHUNK, Manifest, Repository
+from imgbuild.registry.repository import Manifest, Repository
 from imgbuild.registry.uploads import remember_home, upload_blobs
-
-_GZIP_TYPES = (model.LAYER_GZIP, "application/vnd.docker.image.rootfs.diff.tar.gzip")
-_TAR_TYPES = ("application/vnd.oci.image.layer.v1.tar", "application/vnd.docker.image.rootfs.diff.tar")
 
 
 def resolve_digest(reference: Reference | str) -> str:
@@ -47,7 +42,7 @@ def pull_image(reference: Reference | str, platform: str, store: Store) -> Image
         held = {diff_id: layer for diff_id in wanted if (layer := store.recall(diff_id))}
         missing = [layer for diff_id, layer in wanted.items() if diff_id not in held]
         for layer in missing:
-            if layer.blob.media_type not in _GZIP_TYPES + _TAR_TYPES:
+            if layer.blob.media_type not in GZIP_TYPES + TAR_TYPES:
                 raise BadInput(
                     f"{reference} has a layer of type {layer.blob.media_type}, which imgbuild cannot read",
                     "Use a gzip copy of it: `skopeo copy --dest-compress-format gzip` makes one.",
@@ -76,38 +71,25 @@ def _parsed(reference: Reference | str) -> Reference:
 
 
 def _pull_layer(repository: Repository, layer: Layer, store: Store, advance: Advance) -> Layer:
-    compressed = layer.blob.media_type in _GZIP_TYPES
-
-    def checked(chunks: Iterator[bytes]) -> Iterator[bytes]:
-        sha, inflater = hashlib.sha256(), isal_zlib.decompressobj(31)
+    def counted(chunks: Iterator[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
             yield chunk
             advance(len(chunk))
-            if not compressed:
-                sha.update(chunk)
-                continue
-            # Small slices: each of a layer's many gzip members copies what is left of its input.
-            for start in range(0, len(chunk), CHUNK // 16):
-                data, full = chunk[start : start + CHUNK // 16], False
-                while data or full:
-                    if inflater.eof:
-                        inflater = isal_zlib.decompressobj(31)
-                    output = inflater.decompress(data, CHUNK)
-                    sha.update(output)
-                    data = inflater.unused_data if inflater.eof else inflater.unconsumed_tail
-                    full = len(output) == CHUNK and not inflater.eof
-        if f"sha256:{sha.hexdigest()}" != layer.diff_id:
-            raise repository.damaged(f"the layer {layer.blob.digest} does not match its diff ID")
 
-    def keep(chunks: Iterator[bytes]) -> Layer:
-        if compressed:
-            return Layer(store.put(model.LAYER_GZIP, checked(chunks)), layer.diff_id)
-        return store.put_tar(checked(chunks))
+    with scratch_dir() as folder:
+        path = folder / "layer"
 
-    try:
-        kept = repository.stream_blob(layer.blob, keep)
-    except isal_zlib.error:  # type: ignore[misc]  # its stub declares an instance
-        raise repository.damaged(f"the layer {layer.blob.digest} is not valid gzip") from None
+        def save(chunks: Iterator[bytes]) -> None:
+            with path.open("wb") as stream:
+                stream.writelines(counted(chunks))
+
+        repository.stream_blob(layer.blob, save)
+        try:
+            if diff_id_of(path) != layer.diff_id:
+                raise repository.damaged(f"the layer {layer.blob.digest} does not match its diff ID")
+        except BAD_GZIP:
+            raise repository.damaged(f"the layer {layer.blob.digest} is not valid gzip") from None
+        kept = store.put_layer_file(path, layer.diff_id)
     store.remember(kept.diff_id, kept)
     remember_home(repository.reference, layer.blob)
     return kept

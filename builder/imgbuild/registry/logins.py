@@ -5,30 +5,17 @@ import json
 import os
 import subprocess
 from collections.abc import Iterator
-from dataclasses import dataclass, field
 from pathlib import Path
 
 from imgbuild.errors import SurroundingsError
+from imgbuild.net.credentials import Login
 from imgbuild.oci.model import Json
-from imgbuild.registry.reference import HUB, Reference
+from imgbuild.oci.reference import HUB, Reference
 
 HUB_SERVER = "https://index.docker.io/v1/"
 _HUB_HOSTS = ("index.docker.io", "registry-1.docker.io")
 _HELPER_TIMEOUT = 120
 """Long enough to unlock a keychain."""
-
-
-@dataclass(frozen=True)
-class Login:
-    username: str = ""
-    password: str = field(default="", repr=False)
-    identity_token: str = field(default="", repr=False)
-    """An OAuth refresh token, which stands in for the password."""
-    registry_token: str = field(default="", repr=False)
-    """A bearer token that the registry takes as it is."""
-
-    def basic(self) -> str:
-        return "Basic " + base64.b64encode(f"{self.username}:{self.password}".encode()).decode()
 
 
 def docker_config_dir() -> Path:

@@ -1,11 +1,12 @@
 """Reads an image's description, without its layers."""
 
-import json
 from dataclasses import dataclass
+from functools import cache
 
 from imgbuild.errors import BadInput
-from imgbuild.oci.model import Descriptor, Image, Json, Layer
-from imgbuild.registry.reference import DIGEST
+from imgbuild.files import MALFORMED
+from imgbuild.oci.manifests import parse_descriptor, parse_image
+from imgbuild.oci.model import Image, Json
 from imgbuild.registry.repository import IMAGE_TYPES, INDEX_TYPES, Manifest, Repository
 
 _CONFIG_TYPES = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
@@ -15,16 +16,6 @@ _CONFIG_TYPES = ("application/vnd.oci.image.config.v1+json", "application/vnd.do
 class RemoteImage:
     image: Image
     config_data: bytes
-
-
-def read_descriptor(entry: Json) -> Descriptor:
-    """Digests become paths and URLs, so one from outside is checked first."""
-    blob = Descriptor.from_json(entry)
-    if not (
-        DIGEST.fullmatch(blob.digest) and isinstance(blob.size, int) and isinstance(blob.media_type, str)
-    ):
-        raise ValueError("not a sha256 descriptor")
-    return blob
 
 
 def read_images(repository: Repository, top: Manifest, platform: str | None = None) -> list[RemoteImage]:
@@ -43,9 +34,9 @@ def read_images(repository: Repository, top: Manifest, platform: str | None = No
                 fitting = [entry for entry in entries if f"{_platform(entry)}/".startswith(f"{platform}/")]
                 entries = sorted(fitting, key=_platform)[:1]  # the oldest variant runs everywhere
             if entries:
-                digests = [read_descriptor(entry).digest for entry in entries]
+                digests = [parse_descriptor(entry).digest for entry in entries]
                 return [_read_image(repository, repository.require_manifest(digest)) for digest in digests]
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except MALFORMED:
         raise repository.damaged(f"{top.digest} is not a well-formed image") from None
     raise BadInput(
         f"{repository.reference} has no {platform or 'runnable'} image under {top.digest[:19]}",
@@ -59,7 +50,7 @@ def list_platforms(repository: Repository, top: Manifest) -> list[str]:
         return [remote.image.platform for remote in read_images(repository, top)]
     try:
         return ["/".join(_platform(entry).split("/")[:2]) for entry in top.content["manifests"] or ()]
-    except (KeyError, TypeError, AttributeError):
+    except MALFORMED:
         raise repository.damaged(f"{top.digest} is not a well-formed index") from None
 
 
@@ -75,11 +66,8 @@ def _read_image(repository: Repository, manifest: Manifest) -> RemoteImage:
             f"{repository.reference}@{manifest.digest} is a {kind or manifest.media_type}",
             "Name an OCI image, or a Docker image of schema 2.",
         )
-    config = read_descriptor(manifest.content["config"])
-    data = repository.read_blob(config)
-    settings = json.loads(data)
-    pairs = zip(manifest.content["layers"], settings["rootfs"]["diff_ids"], strict=True)
-    layers = tuple(Layer(read_descriptor(blob), diff_id) for blob, diff_id in pairs)
-    if not all(DIGEST.fullmatch(layer.diff_id) for layer in layers) or {"os", "architecture"} - set(settings):
+    read = cache(repository.read_blob)
+    image = parse_image(manifest.descriptor, manifest.content, read)
+    if {"os", "architecture"} - set(image.settings):
         raise ValueError("not an image config")
-    return RemoteImage(Image(manifest.descriptor, config, settings, layers), data)
+    return RemoteImage(image, read(image.config))

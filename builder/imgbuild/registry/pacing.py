@@ -12,9 +12,9 @@ from contextlib import contextmanager
 import httpx
 
 from imgbuild.errors import SurroundingsError
+from imgbuild.net.retries import Transient
 from imgbuild.oci.model import Descriptor
 from imgbuild.progress import format_size, say
-from imgbuild.registry.session import Transient
 
 # A connection that ends sooner than this was refused or lost, and met no time limit.
 _LONG_UPLOAD = 0.25

@@ -1,8 +1,8 @@
 """A repository for a dry run, which asks for no right to push: Quay creates one on granting that."""
 
 from imgbuild.oci.model import Descriptor
+from imgbuild.oci.reference import Reference
 from imgbuild.progress import warn
-from imgbuild.registry.reference import Reference
 from imgbuild.registry.repository import Repository
 from imgbuild.registry.tokens import OutOfScope
 

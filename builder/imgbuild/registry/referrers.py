@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import httpx
 from filelock import FileLock
 
+from imgbuild.cache.folders import Folder
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci import model
+from imgbuild.oci.manifests import parse_descriptor
 from imgbuild.oci.model import Descriptor, Json, digest_of
-from imgbuild.paths import cache_dir
-from imgbuild.registry.manifests import read_descriptor
 from imgbuild.registry.repository import Manifest, Repository
 from imgbuild.registry.session import SentAway
 from imgbuild.registry.uploads import upload_blob
@@ -51,7 +51,7 @@ class Artifact:
 def list_referrers(repository: Repository, subject: Descriptor) -> list[tuple[str, Descriptor]]:
     """The artifact type and manifest of each. A registry that gained the API may still have the tag."""
     entries = _listed_by_api(repository, subject) + _listed_by_tag(repository, subject)
-    return list(dict.fromkeys((str(entry.get("artifactType")), read_descriptor(entry)) for entry in entries))
+    return list(dict.fromkeys((str(entry.get("artifactType")), parse_descriptor(entry)) for entry in entries))
 
 
 def read_artifact(repository: Repository, subject: Descriptor, referrer: Descriptor) -> Artifact | None:
@@ -61,7 +61,7 @@ def read_artifact(repository: Repository, subject: Descriptor, referrer: Descrip
         if manifest is None or manifest.content["subject"]["digest"] != subject.digest:
             return None
         (layer,) = manifest.content["layers"]
-        blob = read_descriptor(layer)
+        blob = parse_descriptor(layer)
         filename = layer.get("annotations", {}).get("org.opencontainers.image.title", "")
     except (ValueError, KeyError, TypeError, AttributeError):
         return None
@@ -94,7 +94,7 @@ def _extend_tag(repository: Repository, subject: Descriptor, entries: list[Json]
     """A tag has no compare-and-swap, so write, wait out any rival that read before that, and look again."""
     key = hashlib.sha256(f"{repository.reference}@{subject.digest}".encode()).hexdigest()
     wanted = {entry["digest"]: entry for entry in entries}
-    with FileLock(cache_dir("locks") / f"referrers-{key}"):
+    with FileLock(Folder.LOCKS.path() / f"referrers-{key}"):
         for _ in range(_MAX_WRITES):
             started = time.monotonic()
             current = {entry["digest"]: entry for entry in _listed_by_tag(repository, subject)}
@@ -155,6 +155,6 @@ def _ask_api(repository: Repository, url: str | httpx.URL) -> tuple[httpx.Respon
 
 def _entries(repository: Repository, index: bytes) -> list[Json]:
     try:
-        return [entry for entry in json.loads(index).get("manifests") or () if read_descriptor(entry)]
+        return [entry for entry in json.loads(index).get("manifests") or () if parse_descriptor(entry)]
     except (ValueError, KeyError, TypeError, AttributeError):
         raise repository.damaged("a list of referrers is malformed") from None

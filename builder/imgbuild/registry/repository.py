@@ -3,8 +3,6 @@
 import hashlib
 import json
 import re
-import threading
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import dataclass
@@ -16,8 +14,9 @@ import httpx
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci import model
 from imgbuild.oci.model import Descriptor, Json, canonical_json, digest_of
-from imgbuild.registry.reference import DIGEST, Reference
+from imgbuild.oci.reference import DIGEST, Reference
 from imgbuild.registry.session import Session
+from imgbuild.tasks import check_stopped, run_tasks
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -32,7 +31,6 @@ MOVING_TAGS = (
 _ACCEPT = {"Accept": ", ".join(INDEX_TYPES + IMAGE_TYPES)}
 _MAX_DOCUMENT = 32 << 20
 _PARALLEL = 4
-_GRACE = 0.5
 """Seconds for a cancelled transfer to remove its partial file."""
 
 
@@ -159,7 +157,7 @@ class Repository:
         def checked(response: httpx.Response) -> Iterator[bytes]:
             sha, size = hashlib.sha256(), 0
             for chunk in response.iter_bytes(CHUNK):
-                self.session.check_cancelled()
+                check_stopped()
                 sha.update(chunk)
                 size += len(chunk)
                 if size > blob.size:
@@ -200,37 +198,8 @@ class Repository:
         return self.session.retry(attempt)
 
     def in_parallel(self, work: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Results in order. The first failure, or Ctrl-C, stops this repository's transfers for good."""
-        waiting = deque(enumerate(items))
-        results: dict[int, R] = {}
-
-        def drain() -> None:
-            while self.session.fault is None:
-                try:
-                    position, item = waiting.popleft()
-                except IndexError:
-                    return
-                try:
-                    results[position] = work(item)
-                except Exception as error:
-                    self.session.cancel(error)
-
-        # Not an executor, whose threads would hold the process until a silent registry timed out.
-        threads = [threading.Thread(target=drain, daemon=True) for _ in range(min(len(waiting), _PARALLEL))]
-        try:
-            for thread in threads:
-                thread.start()
-            for thread in threads:
-                while thread.is_alive() and self.session.fault is None:
-                    thread.join(_GRACE)
-        except KeyboardInterrupt:
-            self.session.cancel(SurroundingsError("the transfer was interrupted"))
-            raise
-        finally:
-            for thread in filter(threading.Thread.is_alive, threads):
-                thread.join(_GRACE)
-        self.session.check_cancelled()
-        return [results[position] for position in sorted(results)]
+        """Return the results in order. The first failure, or Ctrl-C, stops the other transfers."""
+        return run_tasks(work, items, _PARALLEL)
 
     def damaged(self, fault: str) -> SurroundingsError:
         return SurroundingsError(

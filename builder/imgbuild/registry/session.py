@@ -1,18 +1,17 @@
 """Requests to one registry: the scheme, logins, redirects and retries."""
 
-import itertools
 import ssl
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import TypeVar
 
 import httpx
 
-import imgbuild
 from imgbuild.errors import SurroundingsError
+from imgbuild.net.connections import USER_AGENT
+from imgbuild.net.retries import Transient, is_transient_status, retrying
+from imgbuild.oci.reference import HUB, Reference
 from imgbuild.progress import say
-from imgbuild.registry.connection import INSECURE_VARIABLE, UPLOAD_TIMEOUT, is_plain_allowed, open_client
-from imgbuild.registry.reference import HUB, Reference
+from imgbuild.registry.connection import INSECURE_VARIABLE, UPLOAD_TIMEOUT, is_plain_allowed, registry_client
 from imgbuild.registry.tokens import Authoriser, Scopes
 
 T = TypeVar("T")
@@ -21,7 +20,6 @@ Body = bytes | Callable[[], Iterable[bytes]] | None
 
 PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)
 """Seconds before each new attempt, unless the registry says how long to wait."""
-_LONGEST_PAUSE = 60.0
 _MAX_REDIRECTS = 10
 _MAX_LOGINS = 3
 
@@ -38,14 +36,6 @@ class SentAway(Exception):
     """The registry redirected to another host."""
 
 
-class Transient(Exception):
-    """A fault that another attempt may not meet."""
-
-    def __init__(self, reason: str, pause: float = 0, status: int = 0) -> None:
-        super().__init__(reason)
-        self.pause, self.status = pause, status
-
-
 class Session:
     """Safe to share between threads."""
 
@@ -53,53 +43,35 @@ class Session:
         self.registry = reference.registry
         self.host = "registry-1.docker.io" if self.registry == HUB else self.registry
         self.scheme = "https"
-        self.fault: Exception | None = None
-        self._cancelled = threading.Event()
         self._scope = f"repository:{reference.repository}:{actions}"
-        self._client = open_client(self.registry)
+        self._client = registry_client(self.registry)
         self._authoriser = Authoriser(reference, self._send_login)
         self._answered = False
 
     def close(self) -> None:
         self._client.close()
 
-    def cancel(self, fault: Exception) -> None:
-        """Every thread then raises the first fault."""
-        self.fault = self.fault or fault
-        self._cancelled.set()
-
     def retry(self, attempt: Callable[[], T]) -> T:
         """Call `attempt` until it meets no 429, 5xx or dropped connection, or the pauses run out."""
-        pauses: Iterator[float] = iter(PAUSES)
-        while True:
-            self.check_cancelled()
-            try:
-                return attempt()
-            except Transient as fault:
-                reason, asked, limited = str(fault), fault.pause, fault.status == 429
-            except httpx.RequestError as error:
-                reason, asked, limited = str(error) or type(error).__name__, 0, False
-                self._raise_if_lasting(error, reason)
-                if isinstance(error, httpx.TimeoutException):
-                    pauses = itertools.islice(pauses, 2)  # each further try costs a whole timeout
-            pause = next(pauses, None)
-            if pause is None or asked > _LONGEST_PAUSE:
-                if limited:
-                    raise RateLimited(
-                        f"{self.registry} limits the rate of requests, and this host is over it ({reason})",
-                        f"Wait, or run `docker login {self.registry}`: a login usually has a higher limit.",
-                    )
-                raise (SurroundingsError if self._answered else NoAnswer)(
-                    f"{self.registry} keeps failing: {reason}",
-                    "Run the command again when the registry is back; finished transfers are kept.",
-                )
-            if max(pause, asked) >= 1:
-                say(f"{self.registry}: {reason}; trying again in {max(pause, asked):.0f} s")
-            self._cancelled.wait(max(pause, asked))
 
-    def check_cancelled(self) -> None:
-        if self.fault:
-            raise self.fault
+        def announce(error: Exception, pause: float) -> None:
+            self._raise_if_lasting(error)
+            if pause >= 1:
+                say(f"{self.registry}: {_reason(error)}; trying again in {pause:.0f} s")
+
+        try:
+            return retrying(attempt, PAUSES, on_failure=announce)
+        except (httpx.RequestError, Transient) as error:
+            self._raise_if_lasting(error)
+            if isinstance(error, Transient) and error.response and error.response.status_code == 429:
+                raise RateLimited(
+                    f"{self.registry} limits the rate of requests, and this host is over it ({error})",
+                    f"Wait, or run `docker login {self.registry}`: a login usually has a higher limit.",
+                ) from None
+            raise (SurroundingsError if self._answered else NoAnswer)(
+                f"{self.registry} keeps failing: {_reason(error)}",
+                "Run the command again when the registry is back; finished transfers are kept.",
+            ) from None
 
     def send(
         self,
@@ -173,14 +145,11 @@ class Session:
         return response
 
     def _exchange(self, request: httpx.Request) -> httpx.Response:
-        request.headers["User-Agent"] = f"imgbuild/{imgbuild.__version__}"
+        request.headers["User-Agent"] = USER_AGENT
         response = self._client.send(request, stream=True)
         self._answered = True
-        if response.status_code in (408, 429) or (response.is_server_error and response.status_code != 501):
-            asked = response.headers.get("Retry-After", "")
-            raise Transient(
-                describe(response), float(asked) if asked.isdecimal() else 0, response.status_code
-            )
+        if is_transient_status(response.status_code):
+            raise Transient(describe(response), response)
         return response
 
     def _require_tls(self, url: httpx.URL) -> None:
@@ -194,7 +163,10 @@ class Session:
     def _may_be_plain(self, error: httpx.ConnectError) -> bool:
         return is_plain_allowed(self.registry) and not _caused_by(error, ssl.SSLCertVerificationError)
 
-    def _raise_if_lasting(self, error: httpx.RequestError, reason: str) -> None:
+    def _raise_if_lasting(self, error: Exception) -> None:
+        if not isinstance(error, httpx.RequestError):
+            return
+        reason = _reason(error)
         if _caused_by(error, ssl.SSLCertVerificationError):
             raise SurroundingsError(
                 f"cannot trust the certificate of {error.request.url.host}: {reason}",
@@ -226,6 +198,10 @@ def describe(response: httpx.Response) -> str:
         return status
     finally:
         response.close()
+
+
+def _reason(error: Exception) -> str:
+    return str(error) or type(error).__name__
 
 
 def _caused_by(error: BaseException | None, kind: type[BaseException]) -> bool:

@@ -9,9 +9,10 @@ from functools import cached_property
 import httpx
 
 from imgbuild.errors import SurroundingsError
+from imgbuild.net.credentials import Login
+from imgbuild.oci.reference import Reference
 from imgbuild.registry.connection import is_plain_allowed
-from imgbuild.registry.logins import Login, find_login
-from imgbuild.registry.reference import Reference
+from imgbuild.registry.logins import find_login
 
 Scopes = tuple[str, ...]
 Send = Callable[[httpx.Request], httpx.Response]
@@ -47,7 +48,7 @@ class Authoriser:
     def header(self, scopes: Scopes) -> str | None:
         with self._lock:
             if self._scheme == "basic":
-                return self.login.basic() if self.login else None
+                return f"Basic {self.login.basic()}" if self.login else None
             if self._scheme != "bearer":
                 return None
             if scopes not in self._tokens or self._tokens[scopes][1] <= time.monotonic():
@@ -101,7 +102,7 @@ class Authoriser:
             form = {**service, **grant, "client_id": "imgbuild", "scope": " ".join(scopes)}
             return httpx.Request("POST", realm, data=form)
         url = realm.copy_merge_params({**service, "scope": list(scopes)})
-        return httpx.Request("GET", url, headers={"Authorization": login.basic()} if login else {})
+        return httpx.Request("GET", url, headers={"Authorization": f"Basic {login.basic()}"} if login else {})
 
     def _realm(self) -> httpx.URL:
         try:

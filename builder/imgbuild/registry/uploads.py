@@ -6,16 +6,18 @@ from pathlib import Path
 
 import httpx
 
+from imgbuild.cache.folders import Folder
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import read_chunks, write_atomic
+from imgbuild.net.retries import Transient
 from imgbuild.oci.model import Descriptor, digest_of_file
+from imgbuild.oci.reference import Reference
 from imgbuild.oci.store import Store
-from imgbuild.paths import cache_dir
 from imgbuild.progress import Advance, step
 from imgbuild.registry.pacing import Pacer
-from imgbuild.registry.reference import Reference
 from imgbuild.registry.repository import Repository
-from imgbuild.registry.session import Transient, describe
+from imgbuild.registry.session import describe
+from imgbuild.tasks import check_stopped
 
 
 def missing_blobs(repository: Repository, blobs: Iterable[Descriptor]) -> list[Descriptor]:
@@ -54,7 +56,7 @@ def upload_blob(
         assert isinstance(source, Path)
         with source.open("rb") as stream:
             for chunk in read_chunks(stream):
-                session.check_cancelled()
+                check_stopped()
                 yield chunk
                 advance(max(stream.tell() - counted, 0))
                 counted = max(stream.tell(), counted)
@@ -93,7 +95,7 @@ def remember_home(reference: Reference, blob: Descriptor) -> None:
 
 
 def _home_note(reference: Reference, blob: Descriptor) -> Path:
-    return cache_dir("blob-homes", reference.registry.replace(":", "_")) / blob.digest.partition(":")[2]
+    return Folder.BLOB_HOMES.path(reference.registry.replace(":", "_")) / blob.digest.partition(":")[2]
 
 
 def _begin(repository: Repository, blob: Descriptor) -> httpx.URL | None:

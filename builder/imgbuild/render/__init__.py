@@ -1,8 +1,9 @@
 """Turns a spec and its lock into a Dockerfile and its build context. Nothing here needs an engine."""
 
+from imgbuild.oci.tags import image_tag
+from imgbuild.recipe.folders import context_drift, files_digest, write_context
+from imgbuild.recipe.model import SECRET_IDS, Recipe
 from imgbuild.render.context import Context, render, render_context
-from imgbuild.render.folders import context_drift, files_digest, write_context
-from imgbuild.render.model import SECRET_IDS, Recipe, image_tag
 
 __all__ = [
     "SECRET_IDS",

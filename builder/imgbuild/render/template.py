@@ -3,7 +3,7 @@
 import difflib
 import re
 import traceback
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import jinja2
@@ -13,13 +13,12 @@ from pydantic import BaseModel
 
 from imgbuild.errors import BadInput
 from imgbuild.paths import shipped
-from imgbuild.render.escaping import FILTERS
+from imgbuild.recipe.escaping import FILTERS
 from imgbuild.spec.model import Origin
 
 STOCK = "Dockerfile.j2"
 BLOCKS = ("os_start", "os_end", "steps", "image_end")
 
-_MARK = "\0"
 _HELP = "docs/forking.md lists the template's blocks, variables and filters."
 
 
@@ -33,8 +32,10 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().is_safe_attribute(obj, attr, value)
 
 
-def render_sections(template: Path | None, values: Mapping[str, object]) -> dict[str, str]:
-    """The Dockerfile in order, cut where the stock template calls section()."""
+def render_sections(
+    template: Path | None, parts: Sequence[str], values: Mapping[str, object]
+) -> dict[str, str]:
+    """Render each part's block of the stock template, with a fork's blocks inside them."""
     stock = shipped("templates") / STOCK
     environment = _Sandbox(
         loader=jinja2.FunctionLoader(lambda name: stock.read_text() if name == STOCK else None),
@@ -43,32 +44,45 @@ def render_sections(template: Path | None, values: Mapping[str, object]) -> dict
         keep_trailing_newline=True,
     )
     environment.filters.update(FILTERS)
-    environment.globals["section"] = lambda name: f"{_MARK}{name}{_MARK}"
     if template is None:
-        text = environment.get_template(STOCK).render(values)
-    else:
-        text = _render_fork(environment, template, values)
-    head, *rest = text.split(_MARK)
-    return {"head": head} | dict(zip(rest[::2], rest[1::2], strict=True))
+        return _render_parts(environment.get_template(STOCK), parts, values)
+    return _render_fork(environment, template, parts, values)
 
 
-def _render_fork(environment: jinja2.Environment, path: Path, values: Mapping[str, object]) -> str:
+def _render_parts(
+    template: jinja2.Template, parts: Sequence[str], values: Mapping[str, object]
+) -> dict[str, str]:
+    context = template.new_context(dict(values))
+    # A run from the top gives the context its parent's blocks and macros.
+    "".join(template.root_render_func(context))
+    return {name: "".join(context.blocks[f"part_{name}"][0](context)) for name in parts}
+
+
+def _render_fork(
+    environment: jinja2.Environment, path: Path, parts: Sequence[str], values: Mapping[str, object]
+) -> dict[str, str]:
     try:
         tree = environment.parse(path.read_text("utf-8-sig"), filename=str(path))
         _check_shape(tree, path)
         tree.set_environment(environment)
         code = environment.compile(tree, path.name + " (fork)", str(path))
-        return jinja2.Template.from_code(environment, code, environment.globals).render(values)
+        return _render_parts(jinja2.Template.from_code(environment, code, environment.globals), parts, values)
     except jinja2.TemplateSyntaxError as error:
         raise BadInput(f"{Origin(path, error.lineno)}: {error.message}", _HELP) from error
     except Exception as error:  # A template is a program, and can raise anything.
         if isinstance(error, BadInput) and error.remedy == _HELP:
             raise
-        lines = [
-            frame.lineno for frame in traceback.extract_tb(error.__traceback__) if frame.filename == str(path)
-        ]
+        lines = [frame.lineno for frame in _template_frames(environment) if frame.filename == str(path)]
         reason = f"{error} cannot be included" if isinstance(error, jinja2.TemplateNotFound) else error
         raise BadInput(f"{Origin(path, (lines[-1] if lines else 1) or 1)}: {reason}", _HELP) from error
+
+
+def _template_frames(environment: jinja2.Environment) -> traceback.StackSummary:
+    """Return the frames of the exception that is being handled, with the templates' own line numbers."""
+    try:
+        environment.handle_exception()
+    except Exception as rewritten:
+        return traceback.extract_tb(rewritten.__traceback__)
 
 
 def _check_shape(tree: nodes.Template, path: Path) -> None:

@@ -114,6 +114,9 @@ class Document(BaseModel):
     ] = _key("Image labels, exactly as typed.", "{com.example.team: speech}")
     user: Annotated[str, AfterValidator(values.user)] = _key("The user that containers run as.", "app")
     workdir: Folder = _key("The folder that containers start in.", "/srv")
+    expose: Annotated[list[Annotated[str, AfterValidator(values.port)]], _WORDS, Merge.APPEND] = _key(
+        "Ports that the image listens on. TCP is the default.", "[8080, 53/udp]"
+    )
     copy_: Annotated[dict[Word, Word], Merge.BY_KEY] = Field(
         default_factory=dict,
         alias="copy",  # BaseModel has a method of that name.
@@ -149,6 +152,7 @@ _SYNONYMS = {
     "base_image": "base",
     "environment": "env",
     "command": "cmd",
+    "ports": "expose",
     "pip": "packages",
     "dependencies": "packages",
     "index_url": "indexes",

@@ -79,6 +79,9 @@ class Spec:
     template: Path | None = None
     origins: dict[str, Origin] = field(default_factory=dict, compare=False)
     """For each key that is set, the line whose value won."""
+    # Programs may give the fields above by position, so a new one goes last.
+    expose: tuple[str, ...] = ()
+    """Each as NUMBER/PROTOCOL."""
 
     @property
     def lock_path(self) -> Path:

@@ -1,18 +1,10 @@
 """Text files as editors on any system save them."""
 
-import codecs
+import json
 import re
 from pathlib import Path
 
 from imgbuild.spec.problems import Invalid
-
-# UTF-32 comes first, since its little-endian mark starts with UTF-16's.
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-)
 
 
 class InvalidAt(Invalid):
@@ -33,7 +25,7 @@ def read_text(path: Path, limit: int) -> str:
     if len(data) > limit:
         raise InvalidAt(1, f"the file is over the limit of {limit // 1024} KiB", "Split it, or shorten it.")
     try:
-        text = data.decode(_encoding(data))
+        text = data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         # Guessing a code page would put the wrong letters into an image without a word.
         line = data.count(b"\n", 0, error.start) + 1
@@ -46,12 +38,3 @@ def read_text(path: Path, limit: int) -> str:
 
 def line_at(text: str, offset: int) -> int:
     return text.count("\n", 0, offset) + 1
-
-
-def _encoding(data: bytes) -> str:
-    for mark, encoding in _MARKS:
-        if data.startswith(mark):
-            return encoding
-    if b"\0" in data[:2] and len(data) % 2 == 0:
-        return "utf-16-be" if data[0] == 0 else "utf-16-le"
-    return "utf-8"

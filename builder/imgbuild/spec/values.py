@@ -127,6 +127,16 @@ def user(text: str) -> str:
     return _match(r"\w[\w.-]*(:\w[\w.-]*)?", text, "a user", "Write NAME, UID, NAME:GROUP or UID:GID.")[0]
 
 
+def port(text: str) -> str:
+    remedy = "Write a number from 1 to 65535, such as 8080 or 53/udp. The host's port is chosen at run time."
+    number, protocol = _match(
+        r"0*([1-9][0-9]{0,4})(?:/(tcp|udp|sctp))?", text.lower(), "a port", remedy
+    ).groups()
+    if int(number) > 65535:
+        raise Invalid(f"{shown(text)} is not a port", remedy)
+    return f"{number}/{protocol or 'tcp'}"
+
+
 def env_name(text: str) -> str:
     remedy = "Use letters, digits and underscores, and do not start with a digit."
     name = _match(r"[A-Za-z_]\w*", text, "a variable's name", remedy)[0]

@@ -8,19 +8,19 @@ name in the file is noted with its offset, so that the names it points at are kn
 import re
 import struct
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from itertools import takewhile
 from pathlib import Path
-from typing import BinaryIO, cast
 
-from isal import isal_zlib
 from pydantic import BaseModel, ValidationError
 
+from imgbuild.cache.folders import Folder
+from imgbuild.cache.sealed import read_sealed, sealed
 from imgbuild.errors import Refused
 from imgbuild.files import write_atomic
 from imgbuild.lock.model import Wheel
-from imgbuild.oci.sealed import read_sealed, sealed
-from imgbuild.paths import cache_dir
+from imgbuild.streams.blocks import BadStream
+from imgbuild.streams.zips import zip_content
 
 _FORMAT = 1
 _CHUNK = 1 << 20
@@ -28,7 +28,7 @@ _HEAD = 1 << 16
 _LONGEST_NAME = 128
 _LIBRARY = re.compile(r"\.so($|\.\d)")
 _NAME = re.compile(rb"lib(?:cu|nv|nccl|npp)[\w+.-]*?\.so(?:\.\d+)+(?=\0)")
-_DAMAGE = (zipfile.BadZipFile, struct.error, cast(type[Exception], isal_zlib.error))
+_DAMAGE = (zipfile.BadZipFile, struct.error, BadStream)
 _PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK = 1, 2, 0x6474E551
 _DT_NEEDED, _DT_STRTAB, _DT_SONAME = 1, 5, 14
 
@@ -70,7 +70,7 @@ class Scanner:
                 members = [each for each in archive.infolist() if _is_library(each.filename)]
                 for member in members:
                     if member.filename not in self._readers and (feed := self.watch(member.filename)):
-                        for chunk in _chunks(archive, stream, member):
+                        for _, chunk in zip_content(archive, stream, member):
                             feed(chunk)
             libraries = {member.filename: member.CRC for member in members}
             found = [self._readers[name].binary(name) for name in libraries if name in self._readers]
@@ -93,28 +93,11 @@ def stored_scan(wheel: Wheel) -> Scan | None:
 
 
 def _path(wheel: Wheel) -> Path:
-    return cache_dir("scans") / f"{wheel.sha256}-{_FORMAT}.json"
+    return Folder.SCANS.path() / f"{wheel.sha256}-{_FORMAT}.json"
 
 
 def _is_library(name: str) -> bool:
     return bool(_LIBRARY.search(name.rpartition("/")[2]))
-
-
-def _chunks(archive: zipfile.ZipFile, stream: BinaryIO, member: zipfile.ZipInfo) -> Iterator[bytes]:
-    if member.compress_type != zipfile.ZIP_DEFLATED:
-        with archive.open(member) as opened:
-            yield from iter(lambda: opened.read(_CHUNK), b"")
-        return
-    # zipfile would inflate with zlib, at a third of the speed.
-    stream.seek(member.header_offset + 26)
-    stream.seek(sum(struct.unpack("<HH", stream.read(4))), 1)
-    inflater = isal_zlib.decompressobj(-15)
-    while not inflater.eof:
-        data = inflater.unconsumed_tail or stream.read(_CHUNK // 4)
-        chunk = inflater.decompress(data, _CHUNK)
-        if not data and not chunk:
-            raise zipfile.BadZipFile(f"{member.filename} ends early")
-        yield chunk
 
 
 class _Reader:

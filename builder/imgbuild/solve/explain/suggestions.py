@@ -1,7 +1,6 @@
 """The smallest changes to a refused spec that make it resolve. Each one is found by resolving it."""
 
 from collections.abc import Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from packaging.version import Version
@@ -16,6 +15,7 @@ from imgbuild.solve.search.choice import Solution, search
 from imgbuild.solve.search.problem import Problem
 from imgbuild.solve.search.validate import PYTHONS
 from imgbuild.solve.versions import starts_with
+from imgbuild.tasks import check_stopped, run_tasks
 
 KEYS = ("cuda", "cudnn", "driver")
 _MOST_SERIES = 8
@@ -40,12 +40,7 @@ def suggest(problem: Problem, suspects: Sequence[str], python_matters: bool) -> 
         jobs.append(trials.freeing(["cuda", "cudnn"]))
     if python_matters:
         jobs.append(trials.python())
-    with ThreadPoolExecutor(3) as pool:
-        try:
-            found = [suggestion for some in pool.map(list[Suggestion], jobs) for suggestion in some]
-        finally:
-            trials.abandoned = True  # So that Ctrl-C does not wait for the other threads' trials.
-    trials.abandoned = False
+    found = [each for some in run_tasks(list[Suggestion], jobs, 3, patience=None) for each in some]
     for together in (suspects, [*suspects, *keys]):
         found = found or list(trials.freeing(together))
     # An offer that has another within it is not the nearest.
@@ -56,7 +51,6 @@ def suggest(problem: Problem, suspects: Sequence[str], python_matters: bool) -> 
 class _Trials:
     def __init__(self, problem: Problem, suspects: Sequence[str]) -> None:
         self.problem = problem
-        self.abandoned = False
         self._suspects = suspects
 
     def below(self, name: str) -> Iterator[Suggestion]:
@@ -128,8 +122,7 @@ class _Trials:
         return self._search(replace(problem, spec=spec, preferred=preferred))
 
     def _search(self, problem: Problem) -> Solution | None:
-        if self.abandoned:
-            return None
+        check_stopped()
         try:
             solution = search(problem)
             for platform in problem.spec.platforms:

@@ -1,7 +1,6 @@
 """What the package indexes offer, read once for each solve."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, nullcontext, suppress
 from functools import cache
 from pathlib import Path
@@ -18,6 +17,7 @@ from imgbuild.files import sha256_of
 from imgbuild.lock.model import Wheel
 from imgbuild.solve.index.router import Router, routing
 from imgbuild.spec.model import Spec
+from imgbuild.tasks import run_tasks
 
 _parse = cache(Version)  # A release has dozens of files.
 
@@ -36,7 +36,7 @@ class PackageIndex:
 
     def _files(self, name: str) -> list[fetch.IndexFile]:
         index = fetch.index_for(name, self.spec.indexes)
-        files = fetch.project_files(name, index)
+        files = fetch.project_files(name, index, self.settings)
         if index and not files:
             self.lacking[name] = index
         self._omits_hashes |= not all(file.sha256 for file in files)
@@ -68,8 +68,7 @@ class PackageIndex:
         return tuple(sorted(version for version in found if not version.is_prerelease))
 
     def prefetch(self, names: Iterable[str]) -> None:
-        with ThreadPoolExecutor(6) as pool:
-            list(pool.map(self.files, set(names)))
+        run_tasks(self.files, set(names), 6)
 
     def _wheel(self, name: str, filename: str) -> Wheel:
         """The lock's entry for a file. Plain HTML indexes give no size, and some no hash."""
@@ -80,17 +79,19 @@ class PackageIndex:
         wheel = Wheel(name=name, version=version, filename=filename, size=offer.size or 0, sha256="0" * 64)
         if offer.url.startswith("file:"):
             size, sha256 = measure(Path(unquote(urlsplit(offer.url).path)))
-        elif offer.sha256 and (known := offer.size or _remote_size(offer)):
+        elif offer.sha256 and (known := offer.size or _remote_size(offer, self.settings)):
             size, sha256 = known, offer.sha256
         else:
-            size, sha256 = fetch_unhashed(wheel, offer.url)
+            size, sha256 = fetch_unhashed(wheel, offer.url, self.settings)
         return Wheel(**wheel.model_dump() | {"size": size, "sha256": offer.sha256 or sha256})
 
 
 @contextmanager
 def open_index(spec: Spec) -> Iterator[PackageIndex]:
     index = PackageIndex(spec)
-    with routing(spec.indexes, index.files) if spec.indexes else nullcontext() as index.router:
+    with (
+        routing(spec.indexes, index.files, index.settings) if spec.indexes else nullcontext() as index.router
+    ):
         yield index
 
 
@@ -105,11 +106,14 @@ def measure(path: Path) -> tuple[int, str]:
     return path.stat().st_size, sha256_of(path)
 
 
-def _remote_size(offer: fetch.IndexFile) -> int | None:
+def _remote_size(offer: fetch.IndexFile, settings: fetch.IndexSettings) -> int | None:
     """What the server announces, before any of the file is read."""
     plain = {"Accept-Encoding": "identity"}
     try:
-        with fetch.http_client() as client, client.stream("GET", offer.url, headers=plain) as response:
+        with (
+            fetch.http_client(settings) as client,
+            client.stream("GET", offer.url, headers=plain) as response,
+        ):
             return int(response.raise_for_status().headers["Content-Length"])
     except (httpx.HTTPError, KeyError, ValueError):
         return None  # The download that follows tries again, and explains a failure.

@@ -19,6 +19,7 @@ import httpx
 
 from imgbuild import fetch
 from imgbuild.errors import ImgbuildError, SurroundingsError
+from imgbuild.net.credentials import redact
 
 _PASSED_ON = ("Accept-Ranges", "Content-Length", "Content-Range")
 
@@ -31,7 +32,9 @@ class Router:
 
 
 @contextmanager
-def routing(indexes: Mapping[str, str], files: Callable[[str], list[fetch.IndexFile]]) -> Iterator[Router]:
+def routing(
+    indexes: Mapping[str, str], files: Callable[[str], list[fetch.IndexFile]], settings: fetch.IndexSettings
+) -> Iterator[Router]:
     # It lends the user's credentials, so other users of this machine must not guess its address.
     token = secrets.token_hex(16)
 
@@ -48,7 +51,7 @@ def routing(indexes: Mapping[str, str], files: Callable[[str], list[fetch.IndexF
             except ImgbuildError as error:
                 self._fail(error)
             except (httpx.HTTPError, FileNotFoundError) as error:
-                message = fetch.redact(f"cannot fetch {filename} ({error})")
+                message = redact(f"cannot fetch {filename} ({error})")
                 self._fail(SurroundingsError(message, "Check the network, and the index's credentials."))
             except ConnectionError:
                 pass  # uv hangs up once it has read the metadata.
@@ -102,7 +105,7 @@ def routing(indexes: Mapping[str, str], files: Callable[[str], list[fetch.IndexF
         def log_message(self, format: str, *args: object) -> None:
             pass
 
-    with fetch.http_client() as client, ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with fetch.http_client(settings) as client, ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         router = Router(f"http://127.0.0.1:{server.server_port}/{token}")
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:

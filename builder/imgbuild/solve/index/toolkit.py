@@ -85,7 +85,9 @@ class Toolkit:
             return Release(version, _UNLISTED[version])
         wheels = (file.filename for file in self._index.files(PACKAGE) if file.filename.endswith(".whl"))
         filename = next(name for name in wheels if Version(name.split("-")[1]).release[:3] == version.release)
-        path = fetch.fetch_file(self._index.wheel(PACKAGE, filename), self._index.spec)
+        path = fetch.fetch_file(
+            self._index.wheel(PACKAGE, filename), self._index.spec, settings=self._index.settings
+        )
         with zipfile.ZipFile(path) as archive:
             member = next(name for name in archive.namelist() if name.endswith(".dist-info/METADATA"))
             metadata = BytesHeaderParser().parsebytes(archive.read(member))

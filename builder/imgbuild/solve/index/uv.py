@@ -12,11 +12,11 @@ from urllib.parse import unquote, urlsplit
 from packaging.version import Version
 from uv import find_uv_bin
 
-from imgbuild import fetch
+from imgbuild.cache.folders import Folder
+from imgbuild.cache.scratch import scratch_dir
 from imgbuild.errors import SurroundingsError
 from imgbuild.lock.model import Wheel
-from imgbuild.paths import cache_dir
-from imgbuild.scratch import scratch_dir
+from imgbuild.net.credentials import redact
 from imgbuild.solve.index import uv_messages
 from imgbuild.solve.index.packages import PackageIndex
 from imgbuild.solve.index.target import Target
@@ -112,7 +112,7 @@ def _compile(
     inputs: Mapping[str, Sequence[str]], output: str, options: list[str], target: Target, index: PackageIndex
 ) -> tuple[str, str]:
     environment = index.settings.uv_environment()
-    environment.setdefault("UV_CACHE_DIR", str(cache_dir("uv")))
+    environment.setdefault("UV_CACHE_DIR", str(Folder.UV.path()))
     command = [find_uv_bin(), "pip", "compile", "requirements.in", "--output-file", output, *options]
     command += ["--python", sys.executable, "--no-python-downloads", "--python-version", target.python]
     command += ["--python-platform", target.uv_platform, "--only-binary", ":all:"]
@@ -139,7 +139,7 @@ def _compile(
 
     if index.router and index.router.failures:
         raise index.router.failures[0]
-    text = uv_messages.without_warnings(fetch.redact(result.stderr))
+    text = uv_messages.without_warnings(redact(result.stderr))
     if uv_messages.is_conflict(text):
         raise Unsolvable(uv_messages.reasoning(text))
     raise SurroundingsError(

@@ -8,11 +8,11 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from imgbuild import fetch
+from imgbuild.cache.folders import Folder
 from imgbuild.files import write_atomic
 from imgbuild.frameworks.model import Rule, admits
 from imgbuild.frameworks.tables import GPU_PARTS, PROJECTS, SUBSTITUTES
 from imgbuild.nvidia.libraries import named_major
-from imgbuild.paths import cache_dir
 from imgbuild.solve.index.toolkit import Release
 from imgbuild.solve.index.uv import Request, Resolution, Unsolvable, resolve
 from imgbuild.solve.search.libraries import wanted_wheels
@@ -143,7 +143,7 @@ def _substitutions(request: Request, found: Resolution) -> Iterator[_Repair]:
 
 def _placeholder(name: str, version: str) -> Path:
     filename, content = fetch.placeholder_wheel(name, version)
-    path = cache_dir("placeholders") / filename
+    path = Folder.PLACEHOLDERS.path() / filename
     write_atomic(path, content)
     return path
 

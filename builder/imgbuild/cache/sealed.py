@@ -4,8 +4,7 @@ import hashlib
 import json
 from pathlib import Path
 
-from imgbuild.oci.index import MALFORMED
-from imgbuild.oci.model import Json, canonical_json
+from imgbuild.files import MALFORMED, Json, canonical_json
 
 
 def sealed(value: Json) -> bytes:

@@ -18,8 +18,12 @@ SHORTEST_SECRET = 6
 
 @dataclass(frozen=True)
 class Login:
-    user: str = field(repr=False)
-    password: str = field(repr=False)
+    user: str = field(default="", repr=False)
+    password: str = field(default="", repr=False)
+    identity_token: str = field(default="", repr=False)
+    """A registry's OAuth refresh token, which stands in for the password."""
+    registry_token: str = field(default="", repr=False)
+    """A bearer token that a registry takes as it is."""
 
     def __post_init__(self) -> None:
         if len(self.secret) >= SHORTEST_SECRET:

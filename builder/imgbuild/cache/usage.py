@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from imgbuild import progress
+from imgbuild.cache.folders import cache_dir
 from imgbuild.errors import SurroundingsError
-from imgbuild.paths import cache_dir
 
 _REMEDY = "Free some space (`imgbuild prune` clears the cache), or set IMGBUILD_CACHE to a larger disk."
 

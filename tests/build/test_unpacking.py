@@ -8,8 +8,8 @@ from threading import Event
 
 import pytest
 
-from imgbuild import fetch
-from imgbuild.build import background, head_start, stages, wheels
+from imgbuild import fetch, solve, tasks
+from imgbuild.build import stages, unpacking, wheels
 from imgbuild.build.pipeline import Options, build_image, fetch_inputs
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci import Store
@@ -40,7 +40,7 @@ def hold_back(monkeypatch, engine, then=lambda: None):
         load(self, store, image, tag)
         if not unpacked.is_set():
             early.append(image)
-        if image.settings["history"][-1]["created_by"] == "imgbuild: code 1.0":
+        if sum(layer.blob.size > 8e6 for layer in image.layers[-2:]) == 2:
             unpacked.set()
 
     def fetching(wheel, *args, **options):
@@ -49,7 +49,7 @@ def hold_back(monkeypatch, engine, then=lambda: None):
             then()
         return fetch_file(wheel, *args, **options)
 
-    monkeypatch.setattr(head_start, "_BATCH_BYTES", 1)
+    monkeypatch.setattr(unpacking, "BATCH_BYTES", 1)
     monkeypatch.setattr(type(engine), "load", loading)
     monkeypatch.setattr(fetch, "fetch_file", fetching)
     return early
@@ -107,15 +107,15 @@ def test_ctrl_c_ends_the_compiler_that_runs_beside_the_unpacking(project, monkey
         return False
 
     monkeypatch.setattr(type(engine), "run", slow)
-    monkeypatch.setattr(head_start.HeadStart, "__call__", interrupt)
+    monkeypatch.setattr(unpacking.EarlyUnpacking, "__call__", interrupt)
     with pytest.raises(KeyboardInterrupt):
         build_image(spec_with_wheels(project, "interrupted"), engine)
     assert subprocess.check_output([*engine.cli(), "ps", "--all", "--quiet"]) == b""
 
 
 def test_fetch_unpacks_nothing(project, monkeypatch):
-    monkeypatch.setattr(head_start, "_BATCH_BYTES", 1)
-    monkeypatch.setattr(background, "_POLL", 0)
+    monkeypatch.setattr(unpacking, "BATCH_BYTES", 1)
+    monkeypatch.setattr(tasks, "IDLE_INTERVAL", 0)
     monkeypatch.setattr(type(project.running.engine), "load", None)
     recipe = fetch_inputs(spec_with_wheels(project, "fetched"), project.running.engine)
     assert wheels.missing_wheels(Store(), recipe.stack.wheels) == []
@@ -125,7 +125,7 @@ def test_the_engine_builds_no_os_stage_before_the_binaries_are_checked(project, 
     def refuse(spec, stack):
         raise InterruptedError("checked")
 
-    monkeypatch.setattr(wheels.solve, "check_binaries", refuse)
-    monkeypatch.setattr(stages, "_build_section", None)
+    monkeypatch.setattr(solve, "check_binaries", refuse)
+    monkeypatch.setattr(stages, "build_section", None)
     with pytest.raises(InterruptedError, match="checked"):
         build_image(spec_with_wheels(project, "unchecked"), project.running.engine, Options(refresh_os=True))

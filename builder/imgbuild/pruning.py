@@ -9,12 +9,12 @@ from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
-from imgbuild import oci
+from imgbuild.cache.folders import Folder
+from imgbuild.cache.scratch import LOCKED_PREFIX, is_locked, remove_abandoned_secrets, remove_unless_locked
+from imgbuild.cache.usage import cache_to_itself
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci import Descriptor, Image, Store
-from imgbuild.paths import cache_dir
-from imgbuild.render.model import is_image_tag
-from imgbuild.scratch import LOCKED_PREFIX, is_locked, remove_abandoned_secrets, remove_unless_locked
+from imgbuild.oci.tags import is_image_tag
 
 # For the scratch folders of earlier releases, which are not locked while they are in use.
 _SCRATCH_GRACE = 3600
@@ -51,7 +51,7 @@ def prune(older_than: timedelta | None = None, max_size: int | None = None, dry_
     With neither limit, all goes that may. What a built image needs always stays, and this waits for
     whoever holds `cache_in_use`.
     """
-    with nullcontext() if dry_run else oci.cache_to_itself():
+    with nullcontext() if dry_run else cache_to_itself():
         store, now = Store(), time.time()
         if older_than is not None:
             cutoff = now - older_than.total_seconds()
@@ -59,7 +59,9 @@ def prune(older_than: timedelta | None = None, max_size: int | None = None, dry_
             cutoff = float("inf") if max_size is None else float("-inf")
         images = _tagged(store)
         needed = _needed(store, [image for name, image in images.items() if is_image_tag(name)])
-        stored, scratch = [*_blobs(store), *_children("downloads")], list(_children("tmp"))
+        folders = (it for it in Folder if it.pruned and it not in (Folder.OCI, Folder.TMP))
+        others = [item for folder in folders for item in _children(folder)]
+        stored, scratch = [*_blobs(store), *others], list(_children(Folder.TMP))
         total = _size([*stored, *scratch])
 
         # Manifests and configs are tiny, and go only with their tag.
@@ -139,8 +141,8 @@ def _blobs(store: Store) -> Iterator[_Item]:
         )
 
 
-def _children(folder: str) -> Iterator[_Item]:
-    for path in cache_dir(folder).iterdir():
+def _children(folder: Folder) -> Iterator[_Item]:
+    for path in folder.path().iterdir():
         yield _Item(str(path), *_measure(path), partial(_delete, path))
 
 

@@ -4,9 +4,9 @@ import struct
 import zipfile
 from typing import IO
 
-from imgbuild.layers import deflate
-from imgbuild.layers.blocks import BadStream
-from imgbuild.layers.deflate import Content
+from imgbuild.streams import deflate
+from imgbuild.streams.blocks import BadStream
+from imgbuild.streams.deflate import Content
 
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
 

@@ -10,14 +10,14 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from imgbuild.paths import cache_dir
+from imgbuild.cache.folders import Folder
 
 LOCKED_PREFIX = "imgbuild-scratch-"
 
 
 def scratch_dir() -> AbstractContextManager[Path]:
     """A private folder on the cache's disk (/tmp is often small, or memory), removed afterwards."""
-    return _locked_folder(cache_dir("tmp"))
+    return _locked_folder(Folder.TMP.path())
 
 
 def secret_dir(*, large: bool = False) -> AbstractContextManager[Path]:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
-from imgbuild.probe import Receipt
+from imgbuild.probe.model import Receipt
 
 _NO_GPU = ""
 _ANY_GPU = "any GPU"

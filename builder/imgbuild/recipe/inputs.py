@@ -17,8 +17,8 @@ from imgbuild.errors import BadInput
 from imgbuild.lock.digest import solving_keys
 from imgbuild.lock.model import Lock
 from imgbuild.lock.text import existing_lock
-from imgbuild.render.copies import SET_ID, copied_files, source_of
-from imgbuild.render.folders import Entry, read_entries
+from imgbuild.recipe.copies import SET_ID, copied_files, source_of
+from imgbuild.recipe.folders import Entry, read_entries
 from imgbuild.spec.model import Spec
 
 INPUTS_LABEL = "imgbuild.inputs"

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
 
-from imgbuild.lock.model import Wheel
+from imgbuild.lock.model import ROLES, Wheel
 
 # With the groups that makes 84 at most. Docker allows 125, and the base and a child image need room too.
 _OWN_LAYERS = 76
@@ -73,3 +73,15 @@ def _by_name(wheels: Iterable[Wheel]) -> list[tuple[Wheel, ...]]:
     for wheel in wheels:
         groups[hashlib.sha256(wheel.name.encode()).digest()[0] % _GROUPS].append(wheel)
     return [tuple(group) for group in groups if group]
+
+
+def generations(wheels: Sequence[Wheel]) -> list[int]:
+    """Where each ancestor's wheels end: there the lock's order starts over.
+
+    Reading this from the lock, and not from the ancestors' own, keeps the image a function of its lock.
+    """
+
+    def rank(wheel: Wheel) -> tuple[int, int]:
+        return ROLES.index(wheel.role), -wheel.size if wheel.role == "other" else 0
+
+    return [n for n, (before, after) in enumerate(pairwise(wheels), 1) if rank(after) < rank(before)]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from imgbuild.errors import BadInput
 from imgbuild.oci import WHITEOUT
-from imgbuild.render.folders import Entry, Files
+from imgbuild.recipe.folders import Entry, Files
 from imgbuild.spec.model import Copy, Spec
 
 SET_ID = stat.S_ISUID | stat.S_ISGID

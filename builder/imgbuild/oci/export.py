@@ -9,16 +9,14 @@ from pathlib import Path
 from filelock import FileLock
 
 from imgbuild import progress
+from imgbuild.cache.usage import cache_in_use, require_free_space
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.files import atomic_file, write_atomic
+from imgbuild.files import MALFORMED, atomic_file, write_atomic
 from imgbuild.oci import model
 from imgbuild.oci.blobs import damaged
-from imgbuild.oci.disk import cache_in_use, require_free_space
-from imgbuild.oci.index import LAYOUT_MARKER, MALFORMED, write_index_entries
+from imgbuild.oci.layout_files import LAYOUT_MARKER, layout_files
 from imgbuild.oci.model import Descriptor, Image, Json
 from imgbuild.oci.store import Store
-
-_CONTAINERD_NAME = "io.containerd.image.name"
 
 
 def export_layout(store: Store, image: Image, name: str, folder: Path) -> None:
@@ -83,23 +81,12 @@ def _holds(path: Path, blob: Descriptor) -> bool:
 
 
 def _write_names(image: Image, name: str, folder: Path) -> None:
-    def name_of(entry: Json) -> str | None:
-        annotations: dict[str, str] = entry.get("annotations", {})
-        return annotations.get(model.REF_NAME)
-
-    entry = {**image.manifest.to_json(), "annotations": {model.REF_NAME: name, _CONTAINERD_NAME: name}}
-    write_index_entries(folder, [*(other for other in _entries(folder) if name_of(other) != name), entry])
-
-    # Docker's classic store reads this file in place of the index.
-    legacy = folder / "manifest.json"
     try:
-        others = [other for other in json.loads(legacy.read_bytes()) if name not in (other["RepoTags"] or [])]
+        for_docker = [dict(entry) for entry in json.loads((folder / "manifest.json").read_bytes())]
     except (FileNotFoundError, *MALFORMED):
-        others = []
-    paths = [
-        f"blobs/{blob.digest.replace(':', '/')}" for blob in (image.config, *(x.blob for x in image.layers))
-    ]
-    write_atomic(legacy, json.dumps([*others, {"Config": paths[0], "RepoTags": [name], "Layers": paths[1:]}]))
+        for_docker = []
+    for filename, data in layout_files(image, name, _entries(folder), for_docker).items():
+        write_atomic(folder / filename, data)
 
 
 def _entries(folder: Path) -> list[Json]:

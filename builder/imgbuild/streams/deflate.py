@@ -13,7 +13,7 @@ from typing import IO
 
 from isal import isal_zlib
 
-from imgbuild.layers.blocks import BadStream, BlockInflater
+from imgbuild.streams.blocks import BadStream, BlockInflater
 
 Content = Iterable[tuple[bytes, bytes]]
 """One run, as pairs of its own bytes and what they inflate to."""

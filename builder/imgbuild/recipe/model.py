@@ -1,4 +1,4 @@
-"""One platform's image, as both the template and the spliced build see it."""
+"""One platform's image, as both the Dockerfile and `imgbuild build` make it."""
 
 import re
 from dataclasses import dataclass
@@ -7,29 +7,22 @@ from pathlib import Path
 
 from imgbuild.errors import BadInput
 from imgbuild.lock.model import CondaPackage, Lock, Stack
-from imgbuild.platforms import PLATFORMS
-from imgbuild.render.copies import copied_files
-from imgbuild.render.folders import Entry, read_entries
-from imgbuild.render.inputs import INPUTS_LABEL, inputs_record
+from imgbuild.nvidia.libraries import CUDART, library_of_wheel
+from imgbuild.oci.tags import image_tag
+from imgbuild.recipe.config import Config, make_config
+from imgbuild.recipe.copies import copied_files
+from imgbuild.recipe.folders import Entry, read_entries
+from imgbuild.recipe.inputs import INPUTS_LABEL, inputs_record
+from imgbuild.recipe.labels import standard_labels
+from imgbuild.recipe.part import Part
+from imgbuild.recipe.parts.steps import Steps
+from imgbuild.recipe.parts.system import BaseImage, Conda, ImageStage, OsPackages, OsStage
+from imgbuild.recipe.parts.wheels import SmallWheels, Wheels
+from imgbuild.recipe.parts.wiring import Wiring
+from imgbuild.recipe.wheel_plan import generations, plan_layers
 from imgbuild.spec.model import DEFAULT_PLATFORM, Spec
 
 SECRET_IDS = ("ca", "pip", "netrc", "apt", "apt-sources")
-DRIVER_PATH = "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"
-
-
-def image_tag(name: str, platform: str | None = None) -> str:
-    """Without `localhost/`, a child's FROM could pull a stranger's image of the same name."""
-    suffix = f"-{platform.split('/')[1]}" if platform and platform != DEFAULT_PLATFORM else ""
-    return f"localhost/imgbuild/{name}:latest{suffix}"
-
-
-def image_tags(name: str) -> list[str]:
-    """The image's tag for each platform."""
-    return [image_tag(name, platform) for platform in PLATFORMS]
-
-
-def is_image_tag(tag: str) -> bool:
-    return tag in image_tags(tag.rpartition("/")[2].partition(":")[0])
 
 
 def choose_platform(spec: Spec, platform: str | None) -> str:
@@ -51,6 +44,32 @@ class Recipe:
     platform: str
     snapshot: Path | None = None
     """A folder that holds the copied files, to read in place of the user's own."""
+
+    @cached_property
+    def parts(self) -> tuple[Part, ...]:
+        """From stable to volatile, since engines share disk only for an equal prefix of layers."""
+        spec, stack = self.spec, self.stack
+        plan = plan_layers(stack.wheels, generations(stack.wheels))
+
+        def conda(role: str, title: str) -> list[Part]:
+            return [Conda(role, title, self.conda[role])] if role in self.conda else []
+
+        return (
+            BaseImage(self.lock.base),
+            *conda("python", f"Python {stack.python}"),
+            OsStage(self.os_packages),
+            Wheels(spec, stack.wheels, plan),
+            *conda("nvcc", "nvcc"),
+            ImageStage(),
+            OsPackages(self.packages),
+            SmallWheels(plan),
+            Wiring(spec, self.lock, stack, self.compiler),
+            Steps(spec, self.copied, self.snapshot),
+        )
+
+    @cached_property
+    def config(self) -> Config:
+        return make_config(self.spec, self.lock.base.user, self.search_path, self.env, self.labels)
 
     @cached_property
     def copied(self) -> dict[str, Entry]:
@@ -100,7 +119,7 @@ class Recipe:
     def env(self) -> dict[str, str]:
         """All but PATH and LD_LIBRARY_PATH, which extend the base's."""
         stack = self.stack
-        cudart = next((w.version for w in stack.wheels if w.name.startswith("nvidia-cuda-runtime")), None)
+        cudart = next((it.version for it in stack.wheels if library_of_wheel(it.name) == CUDART), None)
         env = {
             "CUDA_HOME": "/usr/local/cuda",
             "CUDA_VERSION": stack.cuda,
@@ -117,21 +136,4 @@ class Recipe:
 
     @property
     def labels(self) -> dict[str, str]:
-        stack, base = self.stack, self.lock.base
-        frameworks = [f"{wheel.name}=={wheel.version}" for wheel in stack.wheels if wheel.role == "framework"]
-        version = f"cuda{stack.cuda}" + (f"-cudnn{stack.cudnn}" if stack.cudnn else "")
-        standard = {
-            "org.opencontainers.image.title": self.spec.name,
-            "org.opencontainers.image.description": self.spec.description,
-            "org.opencontainers.image.version": version,
-            "org.opencontainers.image.base.name": base.reference,
-            "org.opencontainers.image.base.digest": base.digest,
-            "com.nvidia.cudnn.version": stack.cudnn,
-            "imgbuild.cuda": stack.cuda,
-            "imgbuild.cudnn": stack.cudnn,
-            "imgbuild.python": stack.python,
-            "imgbuild.driver": stack.driver,
-            "imgbuild.gpus": ",".join(stack.gpus),
-            "imgbuild.frameworks": ",".join(frameworks),
-        }
-        return {name: value for name, value in standard.items() if value} | self.own_labels
+        return standard_labels(self.spec, self.lock.base, self.stack) | self.own_labels

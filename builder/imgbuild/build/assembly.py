@@ -1,0 +1,82 @@
+"""The build itself: one loop over a recipe's parts, which ends in the store."""
+
+import json
+from dataclasses import replace
+
+from imgbuild import progress
+from imgbuild.build.config import age_in_days, finished
+from imgbuild.build.jobs import Job, cached_prefix
+from imgbuild.build.unpacking import EarlyUnpacking
+from imgbuild.build.workspace import Workspace
+from imgbuild.cache.scratch import scratch_dir
+from imgbuild.oci import Image, read_files
+from imgbuild.pruning import keep_with
+from imgbuild.recipe.copies import copied_files
+from imgbuild.recipe.folders import write_files
+from imgbuild.recipe.labels import measured_labels
+from imgbuild.recipe.part import Draft
+from imgbuild.recipe.parts.system import OsStage
+
+_FACTS = "/opt/imgbuild/facts.json"
+OLD_AFTER_DAYS = 30
+
+
+def make_image(work: Workspace) -> Image:
+    """Put the image into the store. The engine is asked for only if something must run."""
+    draft, job, whole = cached_prefix(work)
+    unpacking = EarlyUnpacking(work)
+    # The engine builds nothing, not even the os stage, before the wheels' binaries have been checked.
+    fetching = Job(work, while_waiting=unpacking if OsStage.name in whole else None)
+    for part in work.recipe.parts:
+        part.fetch(fetching)
+
+    if len(whole) < len(work.recipe.parts):
+        work = _with_snapshot(work)
+        draft, job = Draft(), Job(work, while_waiting=unpacking)
+        for part in work.recipe.parts:
+            part.add_to(draft, job)
+
+    assert draft.start
+    if (days := age_in_days(draft.start)) > OLD_AFTER_DAYS:
+        progress.say(
+            f"The os stage is {days} days old. `build --refresh-os` takes the current security updates."
+        )
+    image = _finished(work, draft)
+    keep_with(work.store, image, job.used)
+    return image
+
+
+def fetch_parts(work: Workspace) -> None:
+    """Make the parts that need the network, and no others."""
+    draft, job = Draft(), Job(work)
+    for part in work.recipe.parts:
+        part.fetch(job)
+    for part in work.recipe.parts:
+        if part.downloads:
+            part.add_to(draft, job)
+
+
+def _with_snapshot(work: Workspace) -> Workspace:
+    """Take a private copy of the copied files, so that the image's record and key are of its own bytes."""
+    if not work.recipe.spec.copy:
+        return work
+    folder = work.held.enter_context(scratch_dir())
+    write_files(copied_files(work.recipe.spec), folder)
+    return replace(work, recipe=replace(work.recipe, snapshot=folder))
+
+
+def _finished(work: Workspace, draft: Draft) -> Image:
+    recipe, image = work.recipe, work.image_of(draft)
+    config = draft.config or recipe.config.apply(image.settings.get("config") or {})
+    labels = _measured_labels(work, image) | recipe.own_labels
+    return finished(work.store, image, config, labels, work.created(draft))
+
+
+def _measured_labels(work: Workspace, image: Image) -> dict[str, str]:
+    """Read the labels from the image's own files, once: a large layer may lie above them."""
+    key = f"facts of {image.id}"
+    note = work.store.read_note(key)
+    if note is None:
+        note = {"facts": read_files(work.store, image, [_FACTS])[_FACTS].decode()}
+        work.store.write_note(key, image.layers[-1].blob, note)
+    return measured_labels(work.recipe.stack, json.loads(note["facts"]))

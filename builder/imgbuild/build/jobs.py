@@ -1,0 +1,167 @@
+"""Gives a recipe's parts their layers: from the cache alone, or by making what it lacks."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import NoReturn, TypeVar
+
+from imgbuild import layers, progress, solve
+from imgbuild.base.source import base_image, cached_base
+from imgbuild.build.conda import cached_conda_layer, conda_layer
+from imgbuild.build.repeats import is_empty
+from imgbuild.build.scripts import run_script
+from imgbuild.build.stages import build_section, build_stage, cached_stage
+from imgbuild.build.wheels import splice_wheels
+from imgbuild.build.workspace import Workspace
+from imgbuild.engine.jobs import DamagedLayer
+from imgbuild.files import Json
+from imgbuild.lock.model import CondaPackage, Wheel
+from imgbuild.oci import Descriptor, Image, Layer
+from imgbuild.oci.model import digest_of
+from imgbuild.recipe.folders import Files, entries_digest, files_digest
+from imgbuild.recipe.part import Draft
+from imgbuild.tasks import run_tasks, stop_event
+
+T = TypeVar("T")
+
+
+class NotCached(Exception):
+    """A job that may make nothing has come to something that must be made."""
+
+
+class Job:
+    """The `recipe.part.Job` of `imgbuild build`."""
+
+    def __init__(
+        self, work: Workspace, *, may_make: bool = True, while_waiting: Callable[[], bool] | None = None
+    ) -> None:
+        self._work, self._store = work, work.store
+        self._may_make, self._while_waiting = may_make, while_waiting
+        self.used: set[Descriptor] = set()
+        """The blobs without which the next build would have to make something again."""
+
+    def dockerfile(self, name: str) -> str:
+        return self._work.context.sections[name]
+
+    def fetch_wheels(self, wheels: Sequence[Wheel]) -> None:
+        splice_wheels(self._work, wheels, self._while_waiting)
+        solve.check_binaries(self._work.recipe.spec, self._work.recipe.stack)
+
+    def base(self) -> Image:
+        work, base, platform = self._work, self._work.recipe.lock.base, self._work.recipe.platform
+
+        def make() -> Image:
+            return base_image(
+                base, platform, work.store, work.engine, offline=work.offline, settings=work.settings
+            )
+
+        return self._image(cached_base(base, platform, work.store, work.settings) or self._make(make))
+
+    def conda(self, role: str, packages: Sequence[CondaPackage]) -> Layer:
+        cached = cached_conda_layer(self._store, role, packages)
+        return self._layer(cached or self._make(lambda: conda_layer(self._work, role, packages)))
+
+    def stage(self, name: str, title: str, below: Draft) -> Image:
+        parent = self._work.stacked(below)
+        cached = cached_stage(self._work, parent, name)
+        return self._image(cached or self._make(lambda: build_stage(self._work, parent, name, title)))
+
+    def compile_bytecode(self, wheels: Sequence[Wheel], below: Draft) -> None:
+        if not self._may_make:
+            return
+        spliced = {wheel: layer for wheel in wheels if (layer := layers.spliced(self._store, wheel))}
+        if layers.cached_bytecode(self._store, self._python, spliced) is None:
+            engine, python_image = self._work.engine, self._work.load(self._work.image_of(below))
+
+            def compile_all(_: None) -> None:
+                layers.bytecode_layers(self._store, engine, python_image, self._python, spliced, stop_event())
+
+            run_tasks(compile_all, [None], 1, while_waiting=self._while_waiting, patience=None)
+
+    def wheel_layers(self, wheel: Wheel) -> Iterator[Layer]:
+        layer = layers.spliced(self._store, wheel) or self._make(_vanished)
+        yield self._layer(layer)
+        bytecode = layers.cached_bytecode(self._store, self._python, {wheel: layer})
+        yield from map(self._layer, (self._make(_vanished) if bytecode is None else bytecode).values())
+
+    def merged(self, members: Sequence[Layer]) -> Layer:
+        return self._layer(layers.group_layers(self._store, members))
+
+    def script(self, title: str, files: Files, arguments: Sequence[str], below: Draft) -> Layer:
+        def make() -> tuple[list[Layer], Json]:
+            reference = self._work.load(self._work.image_of(below))
+            with progress.step(title):
+                return [run_script(self._work, reference, title, files, arguments)], {}
+
+        return self._on_top(below, [files_digest(files), *arguments], make)[0][0]
+
+    def steps(self, name: str, below: Draft) -> tuple[list[Layer], Json]:
+        def make() -> tuple[list[Layer], Json]:
+            parent = self._work.image_of(below)
+            with progress.step("Running the spec's own steps"):
+                built = build_section(self._work, parent, name, below.start)
+            return list(built.layers[len(parent.layers) :]), built.settings["config"]
+
+        tools = files_digest(self._work.context.under("tools/"))
+        return self._on_top(
+            below, [self.dockerfile(name), tools, entries_digest(self._work.recipe.copied)], make
+        )
+
+    def _on_top(
+        self, below: Draft, inputs: list[str], make: Callable[[], tuple[list[Layer], Json]]
+    ) -> tuple[list[Layer], Json]:
+        """Recall or make layers that are written on the whole image, with their times clamped.
+
+        Such layers are taken only from the image as last built, so that dropping it runs the steps again.
+        """
+        assert below.start
+        file_time = self._work.file_time(below)
+        beneath = [below.start.id, *(step.layer.diff_id for step in below.steps)]
+        key = f"on top {digest_of(json.dumps([beneath, file_time, inputs]).encode())}"
+        note = self._store.read_note(key)
+        if note and self._last_layers and self._last_layers.keys() >= set(note["layers"]):
+            return [self._last_layers[diff_id] for diff_id in note["layers"]], note["config"]
+        raw, config = self._make(make)
+        clamped = (layers.normalise_layer(self._store, layer, file_time) for layer in raw)
+        made = [layer for layer in clamped if not is_empty(self._store, layer)]
+        facts = {"layers": [layer.diff_id for layer in made], "config": config}
+        self._store.write_note(key, (made or [below.steps[-1].layer])[-1].blob, facts)
+        return made, config
+
+    @cached_property
+    def _last_layers(self) -> dict[str, Layer]:
+        image = self._store.get(self._work.recipe.tag)
+        return {layer.diff_id: layer for layer in image.layers} if image else {}
+
+    @property
+    def _python(self) -> str:
+        """Bytecode is the same across a minor version's patch releases, and across bases."""
+        return f"cpython {self._work.recipe.stack.python}"
+
+    def _make(self, make: Callable[[], T]) -> T:
+        if not self._may_make:
+            raise NotCached
+        return make()
+
+    def _image(self, image: Image) -> Image:
+        self.used.update(image.blobs)
+        return image
+
+    def _layer(self, layer: Layer) -> Layer:
+        self.used.add(layer.blob)
+        return layer
+
+
+def _vanished() -> NoReturn:
+    raise DamagedLayer
+
+
+def cached_prefix(work: Workspace) -> tuple[Draft, Job, list[str]]:
+    """Add the recipe's parts for as long as the cache has them. The names are of the parts that are whole."""
+    draft, job, whole = Draft(), Job(work, may_make=False), []
+    with suppress(NotCached):
+        for part in work.recipe.parts:
+            part.add_to(draft, job)
+            whole.append(part.name)
+    return draft, job, whole

@@ -1,0 +1,63 @@
+"""What the steps of one build share."""
+
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+
+from imgbuild import fetch
+from imgbuild.build.config import created_at, stacked
+from imgbuild.build.repeats import without_repeats
+from imgbuild.engine import Engine, loaded
+from imgbuild.engine.discovery import EngineSource
+from imgbuild.oci import Image, Store
+from imgbuild.recipe.model import Recipe
+from imgbuild.recipe.part import Draft
+from imgbuild.render import Context, render
+from imgbuild.settings import Settings
+
+
+@dataclass(frozen=True)
+class Workspace:
+    recipe: Recipe
+    store: Store
+    engines: EngineSource
+    held: ExitStack
+    """Temporary tags, kept to the end because the engine drops their layers with them."""
+    settings: Settings
+    offline: bool = False
+    os_newer_than: int = 0
+    epoch: int | None = None
+    """SOURCE_DATE_EPOCH."""
+
+    @cached_property
+    def context(self) -> Context:
+        return render(self.recipe)
+
+    @cached_property
+    def indexes(self) -> fetch.IndexSettings:
+        return fetch.index_settings()
+
+    @property
+    def engine(self) -> Engine:
+        return self.engines.require()
+
+    def load(self, image: Image) -> str:
+        """Put an image into the engine until the build ends, and return its temporary tag."""
+        return self.held.enter_context(loaded(self.engine, self.store, image))
+
+    def stacked(self, draft: Draft) -> Image:
+        assert draft.start
+        return stacked(self.store, draft.start, draft.steps) if draft.steps else draft.start
+
+    def image_of(self, draft: Draft) -> Image:
+        """Return the draft with the layers that the finished image will start with."""
+        return without_repeats(self.store, self.stacked(draft))
+
+    def created(self, draft: Draft) -> int:
+        assert draft.start
+        return created_at(draft.start.settings) if self.epoch is None else self.epoch
+
+    def file_time(self, draft: Draft) -> int:
+        """Return the time to which files are clamped that are written after the os stage."""
+        assert draft.start
+        return min(self.created(draft), created_at(draft.start.settings))

@@ -1,0 +1,18 @@
+"""The local tags of built images."""
+
+from imgbuild.platforms import AMD64, PLATFORMS
+
+
+def image_tag(name: str, platform: str | None = None) -> str:
+    """Name a spec's image. Without `localhost/`, a child's FROM could pull a stranger's image."""
+    suffix = f"-{platform.split('/')[1]}" if platform and platform != AMD64.name else ""
+    return f"localhost/imgbuild/{name}:latest{suffix}"
+
+
+def image_tags(name: str) -> list[str]:
+    """The image's tag for each platform."""
+    return [image_tag(name, platform) for platform in PLATFORMS]
+
+
+def is_image_tag(tag: str) -> bool:
+    return tag in image_tags(tag.rpartition("/")[2].partition(":")[0])

@@ -1,0 +1,1 @@
+"""The kinds of part. `Recipe.parts` puts them in order."""

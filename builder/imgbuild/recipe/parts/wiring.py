@@ -1,0 +1,58 @@
+"""Registers NVIDIA's folders with the loader, and leaves the image's description in /opt/imgbuild."""
+
+from dataclasses import dataclass
+
+from imgbuild.lock.model import Lock, Stack
+from imgbuild.nvidia.gpus import gpu_architecture
+from imgbuild.nvidia.record import StackRecord
+from imgbuild.recipe.config import DRIVER_PATH
+from imgbuild.recipe.folders import Files
+from imgbuild.recipe.part import Draft, Job, Part
+from imgbuild.recipe.tools import json_file, tool_files
+from imgbuild.spec.model import Spec
+
+_COMMAND = ("tools/image/wire.py", "image")
+"""The script and its argument, as paths in the context."""
+
+
+@dataclass
+class Wiring(Part):
+    spec: Spec
+    lock: Lock
+    stack: Stack
+    compiler: str | None
+    name = "wiring"
+
+    def variables(self) -> dict[str, object]:
+        return {"wiring_command": _COMMAND}
+
+    def add_to(self, draft: Draft, job: Job) -> None:
+        files = tool_files("image") | self.context_files()
+        draft.add("loader wiring", [job.script("Wiring the loader", files, _COMMAND, draft)])
+
+    def context_files(self) -> Files:
+        spec, stack = self.spec, self.stack
+        record = StackRecord(
+            name=spec.name,
+            flavor=spec.flavor,
+            cuda=stack.cuda,
+            cudnn=stack.cudnn,
+            python=stack.python,
+            driver=stack.driver,
+            packages=stack.packages,
+            gpus=tuple(map(gpu_architecture, spec.gpus)),
+            tested_on=tuple(map(gpu_architecture, spec.tested_on)),
+            probes=spec.probes,
+        )
+        wiring = {
+            "cuda": stack.cuda,
+            "wheels": [wheel.name for wheel in stack.wheels if wheel.role in ("cuda", "cudnn")],
+            "compiler": self.compiler,
+            "library_paths": [*DRIVER_PATH.split(":"), *spec.library_paths],
+        }
+        return {
+            "image/constraints.txt": "".join(f"{line}\n" for line in stack.constraints).encode(),
+            "image/lock.json": self.lock.model_dump_json().encode() + b"\n",
+            "image/stack.json": record.dump(),
+            "image/wiring.json": json_file(wiring),
+        }

@@ -1,0 +1,23 @@
+"""imgbuild's own environment variables. A command reads them once, and passes the result down."""
+
+import os
+from dataclasses import dataclass, fields
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each field is IMGBUILD_ and its name, as typed. Whoever uses a value checks it."""
+
+    cache: str = ""
+    engine: str = ""
+    base_source: str = ""
+    base_mirror: str = ""
+    apt_mirror: str = ""
+    apt_security_mirror: str = ""
+    conda_channel: str = ""
+    repository: str = ""
+    insecure_registries: str = ""
+
+
+def read_settings() -> Settings:
+    return Settings(*(os.environ.get(f"IMGBUILD_{field.name.upper()}", "") for field in fields(Settings)))
