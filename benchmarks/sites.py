@@ -19,7 +19,7 @@ from benchmarks.report import Report
 from benchmarks.stacks import Keys, Stack
 from benchmarks.traffic import Registry, Traffic, watching
 from imgbuild import fetch, solve
-from imgbuild.build.jobs import Job
+from imgbuild.build.jobs import BuildJob
 from imgbuild.build.workspace import Workspace
 from imgbuild.engine import Engine, Run
 from imgbuild.engine.discovery import EngineSource
@@ -116,7 +116,7 @@ class Site:
         with ExitStack() as held:
             work = Workspace(recipe, Store(), EngineSource(engine=self.engine), held, read_settings())
             # torch brings triton, which needs a compiler. Every contender's image gets the same one.
-            job, draft = Job(work), Draft()
+            job, draft = BuildJob(work), Draft()
             for part in recipe.parts:
                 if part.downloads:
                     part.add_to(draft, job)

@@ -21,7 +21,7 @@ def canonical_json(value: object) -> bytes:
 
 @contextmanager
 def atomic_file(path: Path) -> Iterator[BinaryIO]:
-    """A stream whose bytes replace `path` only if the block ends without an error."""
+    """Open a stream whose bytes replace `path` only if the block ends without an error."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name[:40]}.{secrets.token_hex(4)}.tmp")
     try:
@@ -40,7 +40,7 @@ def write_atomic(path: Path, data: bytes | str) -> None:
 
 
 def read_chunks(stream: IO[bytes], size: int = 1 << 18) -> Iterator[bytes]:
-    """Larger pieces cost more: each copy of one takes fresh pages from the kernel."""
+    """Read a stream in chunks. Larger ones cost more, since each copy takes fresh pages from the kernel."""
     while chunk := stream.read(size):
         yield chunk
 

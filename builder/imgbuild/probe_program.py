@@ -37,7 +37,10 @@ sys.exit(main())
 
 @cache
 def program() -> bytes:
-    """A zipapp with the same bytes on every machine. It is not compressed, as an image may lack zlib."""
+    """Return a zipapp with the same bytes on every machine.
+
+    It is not compressed, as an image may lack zlib.
+    """
     root = Path(imgbuild.__file__).parent
     paths = (path for pattern in PACKED for path in root.glob(pattern))
     members = {path.relative_to(root.parent).as_posix(): path.read_bytes() for path in paths}
@@ -56,5 +59,5 @@ def program() -> bytes:
 
 
 def probe_version() -> str:
-    """Changes with any change to a check, so that an old receipt is never taken for a new one."""
+    """Name this probe. Any change to a check changes that, so an old receipt is never taken for a new one."""
     return f"{imgbuild.__version__}+{hashlib.sha256(program()).hexdigest()[:12]}"

@@ -18,7 +18,7 @@ _bars: "Progress | None" = None
 
 
 def format_size(size: float) -> str:
-    """Decimal units, as registries and engines print them."""
+    """Write a size in decimal units, as registries and engines do."""
     for unit, scale, digits in (("GB", 1e9, 2), ("MB", 1e6, 0), ("kB", 1e3, 0)):
         if size >= scale:
             return f"{size / scale:.{digits}f} {unit}"
@@ -66,7 +66,7 @@ def step(title: str, total: int | None = None) -> Iterator[Advance]:
 
 @contextmanager
 def _bar(title: str, total: int | None) -> Iterator[Callable[[int, str], None] | None]:
-    """One row of the display that all running steps share; None when stderr is no terminal."""
+    """Add a row to the display that all running steps share. It is None when stderr is no terminal."""
     global _bars
     if not sys.stderr.isatty():
         say(f"{title} ...")

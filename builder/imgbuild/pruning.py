@@ -126,7 +126,7 @@ def _remove(store: Store, tags: list[str], items: list[_Item]) -> None:
 
 
 def _tagged(store: Store) -> dict[str, Image]:
-    """Reading these does not count as using them."""
+    """Read the tagged images, which does not count as using them."""
     images = {}
     for name, manifest in store.tags().items():
         with suppress(SurroundingsError):
@@ -147,7 +147,7 @@ def _children(folder: Folder) -> Iterator[_Item]:
 
 
 def _measure(path: Path) -> tuple[int, float]:
-    """The bytes in a file or a tree, and when any of it was last written."""
+    """Return the bytes in a file or a tree, and when any of it was last written."""
     size, used = 0, 0.0
     inside = (Path(folder, name) for folder, _, names in os.walk(path) for name in names)
     for part in (path, *(() if path.is_symlink() else inside)):

@@ -9,7 +9,7 @@ import pytest
 from imgbuild import probe
 from imgbuild.probe.imgbuild_check.checks.gpu import work_checks
 from imgbuild.probe.imgbuild_check.inventory import Inventory
-from imgbuild.probe.imgbuild_check.process import Runner
+from imgbuild.probe.imgbuild_check.process import ProcessRunner
 from imgbuild.probe.imgbuild_check.workers import Fault, api, kernel, numbers
 from support.environments import compiler, shared_object
 
@@ -129,7 +129,7 @@ def test_every_gpu_is_tried(driver, monkeypatch):
     inventory = Inventory(None, in_image=False)
     inventory.libraries = []
     gpus = [{"name": name, "architecture": "sm_86"} for name in ("first", "second", "third")]
-    (check,) = work_checks(inventory, Runner(60, None), gpus)
+    (check,) = work_checks(inventory, ProcessRunner(60, None), gpus)
     assert (check.id, check.status) == ("gpu.kernel", "failed")
     assert check.summary.startswith("kernel on GPU 1 (second, sm_86): wrong result")
     assert "\n" not in check.summary

@@ -82,7 +82,7 @@ def site(tmp_path, shared_registry, repository, no_logins, short_pauses, monkeyp
     """Its machine has no engine and no GPU."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IMGBUILD_ENGINE", "podman")
-    monkeypatch.setattr("imgbuild.registry.referrers._SETTLE", 0)
+    monkeypatch.setattr("imgbuild.registry.referrers._WAIT_FACTOR", 0)
     monkeypatch.setattr("imgbuild.publish.fit._KERNEL_MODULE", tmp_path / "none")
     (tmp_path / "bin").mkdir()
     with monkeypatch.context() as patch, front(shared_registry) as server:

@@ -9,6 +9,7 @@ import pytest
 from imgbuild.errors import SurroundingsError
 from imgbuild.net.credentials import Login
 from imgbuild.registry import LoginNeeded, NoAnswer, Reference, pull_image, push_image, resolve_digest
+from imgbuild.registry.connection import _network
 from imgbuild.registry.logins import find_login
 from support.fronts import Reply, front
 from support.registries import PASSWORD, USER, running_registry
@@ -125,7 +126,9 @@ class Tokens:
         offered = request.headers.get("Authorization", "")
         if request.path.startswith("/token"):
             form = parse_qs(request.body.decode()) or request.query
-            if offered != Login(USER, PASSWORD).basic() and form.get("refresh_token") != ["refresh"]:
+            if offered != f"Basic {Login(USER, PASSWORD).basic()}" and form.get("refresh_token") != [
+                "refresh"
+            ]:
                 return Reply(401)
             self.issued.append(form)
             self.valid.add(token := secrets.token_hex())
@@ -203,7 +206,8 @@ def test_a_token_service_cannot_pass_the_login_on(shared_registry):
 @pytest.fixture
 def far_away(monkeypatch):
     """Treats the tests' servers as hosts out on the network."""
-    monkeypatch.setattr("imgbuild.registry.connection._is_loopback", lambda host: False)
+    for module in ("registry.connection", "net.connections"):
+        monkeypatch.setattr(f"imgbuild.{module}.is_loopback", lambda host: False)
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)
 
@@ -232,6 +236,16 @@ def test_the_users_proxy_is_asked(locked, far_away, monkeypatch):
         with pytest.raises(NoAnswer):
             resolve_digest(f"{locked.host}/a")
     assert [(request.method, request.path) for request in proxy.requests] == [("CONNECT", locked.host)]
+
+
+def test_pips_ca_is_trusted_and_its_proxy_is_used_for_docker_hub_alone(locked, far_away, monkeypatch):
+    monkeypatch.setenv("PIP_CERT", str(locked.ca))
+    with front(None, lambda request: Reply(403)) as proxy:
+        monkeypatch.setenv("PIP_PROXY", f"http://{proxy.host}")
+        with pytest.raises(LoginNeeded):
+            resolve_digest(f"{locked.host}/a")
+        assert proxy.requests == []
+        assert _network("docker.io").proxy_for("https://registry.example") == f"http://{proxy.host}"
 
 
 def test_loopback_goes_past_the_proxy(shared_registry, repository, store, image, monkeypatch):

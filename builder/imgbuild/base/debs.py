@@ -53,7 +53,7 @@ def download_debs(base: Base, architecture: str, root: Path, settings: Settings)
 def private_apt(
     base: Base, architecture: str, root: Path, settings: Settings | None = None
 ) -> Callable[..., None]:
-    """An apt-get for the base's suite, with fresh lists, that keeps all its state in `root`."""
+    """Return an apt-get for the base's suite, with fresh lists, that keeps all its state in `root`."""
     mirror = apt_mirror(base, from_host=True, settings=settings)
     if mirror is None or not (shutil.which("apt-get") and shutil.which("dpkg-deb") and _KEYRING.exists()):
         raise SurroundingsError(

@@ -65,7 +65,7 @@ def _is_cuda(path: str) -> bool:
 
 
 def _final_files(store: Store, image: Image) -> dict[str, bytes]:
-    """Every path but the folders, with content for the few that `examine` reads."""
+    """List every path but the folders, with content for the few that `examine` reads."""
     files: dict[str, bytes] = {}
     for layer in image.layers:
         added: dict[str, bytes] = {}

@@ -15,7 +15,7 @@ class AptMirror:
     security: str | None
 
     def sources(self, base: Base) -> str:
-        """A sources.list for the base's suite, checked against the distribution's own keys."""
+        """Return a sources.list for the base's suite, checked against the distribution's own keys."""
         components = "main universe" if base.distro == "ubuntu" else "main"
         keyring = f"[signed-by=/usr/share/keyrings/{base.distro}-archive-keyring.gpg]"
         suites = [(self.archive, ""), (self.archive, "-updates"), (self.security, "-security")]
@@ -25,7 +25,7 @@ class AptMirror:
 
 
 def apt_mirror(base: Base, *, from_host: bool, settings: Settings | None = None) -> AptMirror | None:
-    """The mirror that the user named; failing that, and if `from_host`, the one this Debian host uses."""
+    """Return the mirror that the user named, or else, if `from_host`, the one this Debian host uses."""
     settings = settings or read_settings()
     archive = _url("IMGBUILD_APT_MIRROR", settings.apt_mirror)
     if archive is None:
@@ -37,7 +37,7 @@ def apt_mirror(base: Base, *, from_host: bool, settings: Settings | None = None)
 
 
 def apt_proxy_config() -> str:
-    """The proxy lines of the host's apt configuration."""
+    """Return the proxy lines of the host's apt configuration."""
     lines = _ask_host("apt-config", "dump", "Acquire::http::Proxy", "Acquire::https::Proxy").splitlines()
     return "".join(f"{line}\n" for line in lines if not line.endswith('"";'))
 

@@ -45,7 +45,10 @@ def check_support(base: Base, settings: Settings | None = None) -> None:
 
 
 def can_bootstrap(reference: str) -> bool:
-    """Only an unpinned Debian suite may be made from Debian's packages in place of the real image."""
+    """Tell whether the base may be bootstrapped.
+
+    Only an unpinned Debian suite may be made from Debian's packages in place of the real image.
+    """
     base = official_base(reference)
     return base is not None and base.distro == "debian" and base.digest is None
 

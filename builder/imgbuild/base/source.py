@@ -22,7 +22,7 @@ _SOURCES = ("auto", "pull", "bootstrap")
 
 
 def resolve_base(reference: str, platforms: Sequence[str]) -> Base:
-    """The base's facts for a lock, with its digest whenever a registry answers."""
+    """Return the base's facts for a lock, with its digest whenever a registry answers."""
     refuse_by_name(reference)
     settings = read_settings()
     official = official_base(reference)
@@ -57,7 +57,7 @@ def base_image(
     offline: bool = False,
     settings: Settings | None = None,
 ) -> Image:
-    """The base in the cache, pulled or bootstrapped if it is not there yet."""
+    """Return the base in the cache, pulled or bootstrapped if it is not there yet."""
     settings = settings or read_settings()
     if cached := cached_base(base, platform, store, settings):
         return cached
@@ -69,7 +69,9 @@ def base_image(
 
     check_support(base, settings)
     if source == "bootstrap":
-        why = "IMGBUILD_BASE_SOURCE is bootstrap" + (", so the lock's digest is not used" * bool(base.digest))
+        why = "IMGBUILD_BASE_SOURCE is bootstrap" + (
+            ", so the lock's digest is not used" if base.digest else ""
+        )
     else:
         try:
             return _pull(settings, base.reference, base.digest, platform, store)
@@ -104,7 +106,7 @@ def _bootstrapped_tag(base: Base, platform: str) -> str:
 
 
 def _pin(settings: Settings, reference: str, platforms: Sequence[str]) -> str:
-    """The digest of an official tag, once that has every platform."""
+    """Return the digest of an official tag, once that has every platform."""
     with _explaining_limits(reference):
         digest = resolve_digest(_location(settings, reference, None))
         offered = offered_platforms(_location(settings, reference, digest), Store())
@@ -123,7 +125,7 @@ def _explaining_limits(reference: str) -> Iterator[None]:
     except RateLimited as error:
         mirror = " Or name a mirror of Docker Hub in IMGBUILD_BASE_MIRROR."
         from_hub = Reference.parse(reference).registry == "docker.io"
-        raise RateLimited(error.message, error.remedy + mirror * from_hub) from None
+        raise RateLimited(error.message, error.remedy + (mirror if from_hub else "")) from None
 
 
 def _pull(settings: Settings, reference: str, digest: str | None, platform: str, store: Store) -> Image:
@@ -156,7 +158,7 @@ def _source(settings: Settings) -> str:
 
 
 def _location(settings: Settings, reference: str, digest: str | None) -> Reference:
-    """Where to ask for the base: at its digest if pinned, and on the mirror in place of Docker Hub."""
+    """Return where to ask for the base: at its digest if pinned, and on the mirror in place of Docker Hub."""
     parsed = Reference.parse(f"{reference.partition('@')[0]}@{digest}" if digest else reference)
     mirror = settings.base_mirror.split("://")[-1].rstrip("/")
     if mirror and parsed.registry == "docker.io":

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from imgbuild import progress
 from imgbuild.build.config import age_in_days, finished
-from imgbuild.build.jobs import Job, cached_prefix
+from imgbuild.build.jobs import BuildJob, cached_prefix
 from imgbuild.build.unpacking import EarlyUnpacking
 from imgbuild.build.workspace import Workspace
 from imgbuild.cache.scratch import scratch_dir
@@ -26,13 +26,13 @@ def make_image(work: Workspace) -> Image:
     draft, job, whole = cached_prefix(work)
     unpacking = EarlyUnpacking(work)
     # The engine builds nothing, not even the os stage, before the wheels' binaries have been checked.
-    fetching = Job(work, while_waiting=unpacking if OsStage.name in whole else None)
+    fetching = BuildJob(work, while_waiting=unpacking if OsStage.name in whole else None)
     for part in work.recipe.parts:
         part.fetch(fetching)
 
     if len(whole) < len(work.recipe.parts):
         work = _with_snapshot(work)
-        draft, job = Draft(), Job(work, while_waiting=unpacking)
+        draft, job = Draft(), BuildJob(work, while_waiting=unpacking)
         for part in work.recipe.parts:
             part.add_to(draft, job)
 
@@ -48,7 +48,7 @@ def make_image(work: Workspace) -> Image:
 
 def fetch_parts(work: Workspace) -> None:
     """Make the parts that need the network, and no others."""
-    draft, job = Draft(), Job(work)
+    draft, job = Draft(), BuildJob(work)
     for part in work.recipe.parts:
         part.fetch(job)
     for part in work.recipe.parts:

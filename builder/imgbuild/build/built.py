@@ -36,7 +36,10 @@ def note_built(store: Store, spec: Spec, image: Image) -> None:
 
 
 def built_image(spec: Spec, get_engine: Callable[[], Engine], platform: str | None = None) -> Image:
-    """The image, in the cache. If the engine has another that is as current, that one is copied there."""
+    """Return the image, in the cache.
+
+    If the engine has another that is as current, that one is copied there.
+    """
     platform = choose_platform(spec, platform)
     store, tag = Store(), image_tag(spec.name, platform)
     try:
@@ -58,7 +61,7 @@ def built_image(spec: Spec, get_engine: Callable[[], Engine], platform: str | No
 
 
 def runnable_image(spec: Spec, engine: Engine, platform: str | None = None) -> str:
-    """The image's tag in `engine`, which gets it from the cache if it lacks it."""
+    """Return the image's tag in `engine`, which gets it from the cache if it lacks it."""
     tag = image_tag(spec.name, choose_platform(spec, platform))
     with _in_engine(spec, engine, platform) as reference:
         engine.tag(reference, tag)
@@ -101,7 +104,7 @@ def drop_image(name: str, engine: Engine) -> None:
 
 @contextmanager
 def _in_engine(spec: Spec, engine: Engine, platform: str | None) -> Iterator[str]:
-    """A reference to the spec's image that no other process can move."""
+    """Return a reference to the spec's image that no other process can move."""
     platform = choose_platform(spec, platform)
     store, tag = Store(), image_tag(spec.name, platform)
     with ExitStack() as held:
@@ -119,7 +122,7 @@ def _in_engine(spec: Spec, engine: Engine, platform: str | None) -> Iterator[str
 
 
 def _choose(spec: Spec, platform: str, store: Store, in_engine: ImageInfo | None) -> Image | ImageInfo:
-    """Of the images that this spec may have given, the first that is current, or else the first."""
+    """Pick, of the images that this spec may have given, the first that is current, or else the first."""
     tagged, note = store.get(image_tag(spec.name, platform)), store.read_note(_own_key(spec, platform))
     # With no tag left, the image was dropped, and only waits for `prune`.
     own = store.whole_image(Descriptor.from_json(note)) if note and (tagged or in_engine) else None
@@ -141,7 +144,7 @@ def _choose(spec: Spec, platform: str, store: Store, in_engine: ImageInfo | None
 
 
 def _other_spec(store: Store, spec: Spec, image_id: str) -> str | None:
-    """The file that the image was built from, if that is another and still exists."""
+    """Return the file that the image was built from, if that is another and still exists."""
     note = store.read_note(f"spec of {image_id}")
     path = Path(os.fsdecode(bytes.fromhex(note["path"]))) if note else spec.path
     return str(path) if path != spec.path and os.path.exists(path) else None

@@ -34,7 +34,7 @@ def dated(store: Store, image: Image, seconds: int) -> Image:
 
 
 def without_label(store: Store, image: Image, name: str) -> Image:
-    """`image` as if the instruction that set this label had not been there."""
+    """Return `image` as if the instruction that set this label had not been there."""
     labels = {label: value for label, value in image.labels.items() if label != name}
     history = [
         entry
@@ -54,7 +54,7 @@ def stacked(store: Store, image: Image, steps: Sequence[Step]) -> Image:
 
 
 def finished(store: Store, image: Image, config: Json, labels: Mapping[str, str], epoch: int) -> Image:
-    """`image` with its final settings, in a config that says nothing of when or where it was written."""
+    """Give `image` its final settings, in a config that says nothing of when or where it was written."""
     created = _timestamp(epoch)
     config = {name: value for name, value in config.items() if value and name not in _VOLATILE}
     config["Labels"] = {

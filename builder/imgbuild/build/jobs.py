@@ -30,8 +30,8 @@ class NotCached(Exception):
     """A job that may make nothing has come to something that must be made."""
 
 
-class Job:
-    """The `recipe.part.Job` of `imgbuild build`."""
+class BuildJob:
+    """Carries out `recipe.part.Job` with the cache and an engine."""
 
     def __init__(
         self, work: Workspace, *, may_make: bool = True, while_waiting: Callable[[], bool] | None = None
@@ -157,9 +157,9 @@ def _vanished() -> NoReturn:
     raise DamagedLayer
 
 
-def cached_prefix(work: Workspace) -> tuple[Draft, Job, list[str]]:
+def cached_prefix(work: Workspace) -> tuple[Draft, BuildJob, list[str]]:
     """Add the recipe's parts for as long as the cache has them. The names are of the parts that are whole."""
-    draft, job, whole = Draft(), Job(work, may_make=False), []
+    draft, job, whole = Draft(), BuildJob(work, may_make=False), []
     with suppress(NotCached):
         for part in work.recipe.parts:
             part.add_to(draft, job)

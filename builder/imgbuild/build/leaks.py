@@ -39,9 +39,10 @@ def refuse_leaks(
 def _find(
     store: Store, image: Image, layers: Sequence[Layer], login: Login, os_files: Image
 ) -> dict[Descriptor, str]:
-    """A very short password occurs by chance, and one that the OS's own files hold is an ordinary word.
+    """Find the blobs that hold a login's secret.
 
-    These count only together with their user.
+    A very short password occurs by chance, and one that the OS's own files hold is an ordinary word. These
+    count only together with their user.
     """
     if len(login.secret) >= SHORTEST_SECRET:
         found = _search(store, image, layers, login.secret)
@@ -53,7 +54,7 @@ def _find(
 
 
 def _search(store: Store, image: Image, layers: Iterable[Layer], secret: str) -> dict[Descriptor, str]:
-    """The blobs that hold the secret, each with the first place in it."""
+    """Return the blobs that hold the secret, each with the first place in it."""
     needles = _spellings(secret)
     places = {layer.blob: _first_match(_files(store, layer), needles) for layer in layers}
     places[image.config] = _first_match([("the image's settings", [store.read(image.config)])], needles)
@@ -61,7 +62,7 @@ def _search(store: Store, image: Image, layers: Iterable[Layer], secret: str) ->
 
 
 def _spellings(secret: str) -> set[bytes]:
-    """Plain and percent-encoded, and either of those anywhere inside base64."""
+    """List a secret's spellings: plain and percent-encoded, and either of those anywhere inside base64."""
     encoded = {quote(secret, safe=""), quote(secret), quote_plus(secret)}
     encoded |= {re.sub(r"%\w\w", lambda match: match[0].lower(), text) for text in encoded}
     found = {text.encode() for text in (secret, *encoded)}

@@ -121,7 +121,10 @@ def _workspace(spec: Spec, engine: Engine | EngineSource, options: Options) -> I
 
 
 def _build_and_load(work: Workspace) -> Image:
-    """The cache's tag moves last, since an engine is what finds a damaged layer."""
+    """Make the image, load it if there is an engine, and tag it.
+
+    The cache's tag moves last, since an engine is what finds a damaged layer.
+    """
     store, tag = work.store, work.recipe.tag
     last, image = store.get(tag), make_image(work)
     is_new = last is None or last.id != image.id

@@ -10,7 +10,7 @@ from imgbuild.oci.codecs import inflated
 
 
 def without_repeats(store: Store, image: Image) -> Image:
-    """The same files in the same order, with another diff ID for each later copy of a layer."""
+    """Give each later copy of a layer another diff ID, and leave the files as they are."""
     layers: dict[str, Layer] = {}
     for layer in image.layers:
         while layer.diff_id in layers:
@@ -26,7 +26,7 @@ def is_empty(store: Store, layer: Layer) -> bool:
 
 
 def _padded(store: Store, layer: Layer) -> Layer:
-    """More zeros after a tar's end change its digest, and nothing else."""
+    """Append zeros to a layer's tar, which changes its digest and nothing else."""
     key = f"padded {layer.diff_id}"
     if cached := store.recall(key):
         return cached

@@ -37,7 +37,10 @@ class Secrets:
 
 
 def build_secrets(work: Workspace, *, bootstrapped: bool) -> Secrets:
-    """A base that came from the host's Debian mirror keeps using that mirror."""
+    """Gather the secrets for a build's steps.
+
+    A base that came from the host's Debian mirror keeps using that mirror.
+    """
     base, settings = work.recipe.lock.base, work.indexes
     mirror = apt_mirror(base, from_host=bootstrapped, settings=work.settings) if base.apt else None
     if mirror and not mirror.archive.startswith("http"):

@@ -18,7 +18,7 @@ from imgbuild.engine.model import Work
 from imgbuild.engine.temporary import temporary_build
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci import Image
-from imgbuild.recipe.folders import Entry, entries_digest, read_entries, write_files
+from imgbuild.recipe.folders import FileEntry, entries_digest, read_entries, write_files
 
 _OS_TOOLS = "tools/os/"
 # The SHA-256 of each earlier build.sh that gives the same stages. An offline cache may hold only those.
@@ -26,10 +26,10 @@ _EQUIVALENT_SCRIPTS = ("edb458cf2c1da124995c8eb931948d376203f9aa6a11b7274f916c31
 
 
 def _stage_tags(work: Workspace, parent: Image, section: str) -> list[str]:
-    """The stage's tag, then those that it has in caches from earlier releases."""
+    """Return the stage's tag, then those that it has in caches from earlier releases."""
     inputs = {"text": work.context.sections[section].encode(), "parent": parent.id.encode()}
     entries = read_entries({**work.context.under(_OS_TOOLS), **inputs})
-    earlier = ({**entries, f"{_OS_TOOLS}build.sh": Entry(0, digest)} for digest in _EQUIVALENT_SCRIPTS)
+    earlier = ({**entries, f"{_OS_TOOLS}build.sh": FileEntry(0, digest)} for digest in _EQUIVALENT_SCRIPTS)
     return [f"stage/{section}/{entries_digest(each)}" for each in (entries, *earlier)]
 
 

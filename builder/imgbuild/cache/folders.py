@@ -59,7 +59,7 @@ def cache_dir(*parts: str) -> Path:
 
 
 def unusable_cache(error: OSError) -> SurroundingsError | None:
-    """The error to show, if this one means that the cache cannot be written."""
+    """Return the error to show, if this one means that the cache cannot be written."""
     root = _cache_root()
     path = Path(os.fsdecode(error.filename)) if isinstance(error.filename, str | bytes | Path) else None
     if path and error.errno in _UNUSABLE and (path.is_relative_to(root) or root.is_relative_to(path)):

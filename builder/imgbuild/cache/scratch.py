@@ -16,12 +16,12 @@ LOCKED_PREFIX = "imgbuild-scratch-"
 
 
 def scratch_dir() -> AbstractContextManager[Path]:
-    """A private folder on the cache's disk (/tmp is often small, or memory), removed afterwards."""
+    """Lend a private folder on the cache's disk, since /tmp is often small, or memory."""
     return _locked_folder(Folder.TMP.path())
 
 
 def secret_dir(*, large: bool = False) -> AbstractContextManager[Path]:
-    """A private folder for passwords: outside the cache, which gets copied, and in memory if small."""
+    """Lend a private folder for passwords: outside the cache, which gets copied, and in memory if small."""
     remove_abandoned_secrets()
     places = _secret_places()
     return _locked_folder(places[-1 if large else 0])
@@ -61,7 +61,7 @@ def _taken(folder: Path) -> Iterator[bool]:
 
 
 def _secret_places() -> list[Path]:
-    """Memory first, then a disk."""
+    """List the folders that may hold secrets: memory first, then a disk."""
     disk = "/var/tmp" if os.access("/var/tmp", os.W_OK) and "TMPDIR" not in os.environ else None
     places = ("/dev/shm", disk or tempfile.gettempdir())
     return [Path(place) for place in places if os.access(place, os.W_OK)]
@@ -78,7 +78,7 @@ def _locked_folder(parent: Path) -> Iterator[Path]:
 
 
 def _make_locked(parent: Path) -> tuple[Path, int]:
-    """Until a new folder is locked, another process may take it for abandoned."""
+    """Make a folder and lock it. Until a new folder is locked, another process may take it for abandoned."""
     while True:
         folder = Path(tempfile.mkdtemp(prefix=LOCKED_PREFIX, dir=parent))
         with suppress(FileNotFoundError):

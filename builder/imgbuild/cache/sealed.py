@@ -12,7 +12,10 @@ def sealed(value: Json) -> bytes:
 
 
 def read_sealed(path: Path, *, or_unsealed: bool = False) -> Json | None:
-    """`or_unsealed` is for a kind of file that older caches hold without a checksum."""
+    """Read a sealed file, or return None if it is missing or damaged.
+
+    `or_unsealed` is for a kind of file that older caches hold without a checksum.
+    """
     try:
         value: Json = json.loads(path.read_bytes())
         if or_unsealed and value.get("check") is None:

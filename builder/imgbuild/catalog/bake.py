@@ -42,7 +42,7 @@ class _Target:
 
 
 def write_bake(specs: Sequence[Spec], root: Path) -> list[str]:
-    """Returns the names of the targets."""
+    """Write bake.hcl and the contexts, and return the names of the targets."""
     bake_file, link = root / BAKE_FILE, root / _DEFAULT_FILE
     if bake_file.exists() and not bake_file.read_bytes().startswith(_MARK.encode()):
         raise BadInput(f"{bake_file} exists, and imgbuild did not write it", "Move it out of the way.")
@@ -57,7 +57,7 @@ def write_bake(specs: Sequence[Spec], root: Path) -> list[str]:
 
 
 def check_bake(specs: Sequence[Spec], root: Path) -> list[str]:
-    """Returns the names of the targets, or refuses if `write_bake` would change a file."""
+    """Refuse if `write_bake` would change a file, and return the names of the targets."""
     targets, bake_file = _targets(specs, locked=True), root / BAKE_FILE
     drift = [] if bake_file.exists() and bake_file.read_bytes() == _hcl(targets).encode() else [BAKE_FILE]
     drift += [] if (root / _DEFAULT_FILE).exists() else [_DEFAULT_FILE]
@@ -72,7 +72,10 @@ def check_bake(specs: Sequence[Spec], root: Path) -> list[str]:
 
 
 def hcl_string(text: str) -> str:
-    """HCL has JSON's escapes but for \\b and \\f, and reads ${ and %{ as the start of a template."""
+    r"""Quote text for HCL.
+
+    HCL has JSON's escapes but for \b and \f, and reads ${ and %{ as the start of a template.
+    """
     escaped = "".join(
         json.dumps(char, ensure_ascii=False)[1:-1] if char >= " " else f"\\u{ord(char):04x}" for char in text
     )
@@ -91,9 +94,9 @@ def _targets(specs: Sequence[Spec], *, locked: bool) -> list[_Target]:
         for platform in spec.platforms:
             suffix = f"-{platform.split('/')[1]}" if len(spec.platforms) > 1 else ""
             target = _Target(_bake_name(spec.name) + suffix, spec, lock, platform)
-            if rival := targets.get(target.name):
+            if other := targets.get(target.name):
                 raise BadInput(
-                    f"{rival.spec.name} and {spec.name} would both be the bake target {target.name}",
+                    f"{other.spec.name} and {spec.name} would both be the bake target {target.name}",
                     "Rename one of the two specs.",
                 )
             targets[target.name] = target

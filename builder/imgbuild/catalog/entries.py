@@ -39,7 +39,10 @@ class Entry:
 def catalog_entries(
     specs: Sequence[Spec], repository: Reference | None = None, *, local: bool = False
 ) -> list[Entry]:
-    """With neither `repository` nor `local`, the result depends on the specs and locks alone."""
+    """Describe each spec for the catalog.
+
+    With neither `repository` nor `local`, the result depends on the specs and locks alone.
+    """
     specs = sorted(specs, key=lambda spec: spec.name)
     if repository is None:
         return [_built(spec) if local else _locked(spec) for spec in specs]

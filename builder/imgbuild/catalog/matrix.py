@@ -16,7 +16,7 @@ _RUNNER_ARCHITECTURES = {"amd64": "x64", "arm64": "arm64"}
 
 
 def ci_matrix(specs: Sequence[Spec], changed_since: str | None = None) -> Json:
-    """In the shape of a GitHub Actions `strategy.matrix`."""
+    """List the images to build, in the shape of a GitHub Actions `strategy.matrix`."""
     # For a branch's first push GitHub names a revision of zeros.
     if changed_since and changed_since.strip("0"):
         changed = _changed_files(changed_since)
@@ -44,7 +44,7 @@ def _entry(spec: Spec) -> Json:
 
 
 def _inputs(spec: Spec) -> Iterator[Path]:
-    """The files and folders whose change can change the image."""
+    """Return the files and folders whose change can change the image."""
     paths = [spec.path, spec.lock_path, shipped("templates"), Path(imgbuild.__file__).parent]
     paths += [package.wheel or package.origin.file for package in spec.packages]
     paths += [copy.source for copy in spec.copy]
@@ -56,7 +56,7 @@ def _inputs(spec: Spec) -> Iterator[Path]:
 
 
 def _changed_files(revision: str) -> list[Path]:
-    """Between `revision` and the working tree, with files that git does not know yet."""
+    """List the files that differ between `revision` and the working tree, untracked ones included."""
     root = Path(_git("rev-parse", "--show-toplevel").rstrip("\n"))
     commit = _git("rev-parse", "--verify", "--end-of-options", f"{revision}^{{commit}}").strip()
     names = _git("-C", str(root), "diff", "--name-only", "--no-renames", "-z", commit, "--")

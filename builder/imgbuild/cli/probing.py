@@ -94,7 +94,7 @@ def doctor(
 
 
 def print_receipt(receipt: "Findings") -> None:
-    """The table of checks, ending with whether the GPU checks ran."""
+    """Print the table of checks, and whether the GPU checks ran."""
     from imgbuild.probe import format_table
 
     print(format_table(receipt.to_json()))

@@ -137,7 +137,7 @@ def pull(
 
 
 def _print_publication(publication: "Publication") -> None:
-    """The digest alone goes to stdout, for the next command to take."""
+    """Report a publication. The digest alone goes to stdout, for the next command to take."""
     if publication.options.stage:
         say(f"Staged. On each GPU host, run: imgbuild probe {publication.reference} --require-gpu")
     else:
@@ -152,8 +152,10 @@ def _print_plan(plan: "Publication") -> None:
     print(f"Would {'stage' if plan.options.stage else 'publish'} {plan.reference}")
     rows = [("upload", blob.digest, format_size(blob.size)) for blob in plan.uploads]
     rows += [("attach", artifact.filename, format_size(artifact.blob.size)) for artifact in plan.attachments]
-    rows += [("waive", "the GPU tier", "")] * plan.gpu_waived
-    rows += [("sign", "the image and its attachments", "")] * bool(plan.options.signer)
+    if plan.gpu_waived:
+        rows.append(("waive", "the GPU tier", ""))
+    if plan.options.signer:
+        rows.append(("sign", "the image and its attachments", ""))
     rows += [("tag", tag, "") for tag in plan.tags]
     print_table(
         [*rows, ("total", "to upload or mount", format_size(sum(b.size for b in plan.uploads)))], "  "

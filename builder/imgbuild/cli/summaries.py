@@ -39,7 +39,7 @@ def print_built(built: Built, engine: Engine | None) -> None:
 
 
 def _typed(built: Built) -> str:
-    """A spec outside an images folder is found only by its path."""
+    """Return what to type for this spec. A spec outside an images folder is found only by its path."""
     spec = built.recipe.spec
     return spec.name if spec.path.parent.name == "images" else shlex.quote(str(spec.path))
 

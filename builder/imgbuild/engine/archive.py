@@ -23,7 +23,7 @@ _LARGEST_CONFIG = 4 << 20
 def write_archive(
     store: Store, image: Image, tag: str, layers: Iterable[Layer], advance: Advance
 ) -> Iterator[bytes]:
-    """An archive that is both an OCI layout and Docker's older format, with the blobs of `layers` alone."""
+    """Stream an OCI layout that Docker's older format can read too, with the blobs of `layers` alone."""
     documents = {
         **layout_files(image, tag),
         blob_name(image.manifest.digest): store.path(image.manifest.digest).read_bytes(),
@@ -75,7 +75,7 @@ def read_archive(stream: IO[bytes], store: Store, diff_ids: Sequence[str], advan
 
 
 def read_config(stream: IO[bytes], diff_ids: Sequence[str]) -> bytes:
-    """The config of the saved image that has these layers."""
+    """Return the config of the saved image that has these layers."""
     for member, head, rest in _files(stream):
         if _is_document(member, head) and (config := _as_config(head + rest.read(), diff_ids)):
             return config
@@ -83,7 +83,7 @@ def read_config(stream: IO[bytes], diff_ids: Sequence[str]) -> bytes:
 
 
 def _files(stream: IO[bytes]) -> Iterator[tuple[tarfile.TarInfo, bytes, IO[bytes]]]:
-    """Each file with its first two bytes, which tell JSON from a layer, and the rest."""
+    """Yield each file with its first two bytes, which tell JSON from a layer, and the rest."""
     try:
         with tarfile.open(fileobj=stream, mode="r|", bufsize=CHUNK) as tar:
             for member in tar:

@@ -15,7 +15,7 @@ from imgbuild.settings import read_settings
 
 
 def find_engine(name: str | None = None, *, offline: bool = False) -> Engine:
-    """The engine called `name` or IMGBUILD_ENGINE; otherwise the first that works.
+    """Return the engine called `name` or IMGBUILD_ENGINE; otherwise the first that works.
 
     The last resort is the embedded Podman, which is installed on first use unless `offline`.
     """
@@ -35,7 +35,7 @@ def find_engine(name: str | None = None, *, offline: bool = False) -> Engine:
 
 
 def existing_engine(name: str | None = None, *, offline: bool = False) -> Engine | None:
-    """As `find_engine`, but None where that would have to install one."""
+    """Find an engine as `find_engine` does, but return None where that would have to install one."""
     engine, _ = _installed(name, offline)
     return engine or (embedded_podman(offline=offline) if is_set_up() else None)
 
@@ -63,7 +63,7 @@ class EngineSource:
 
 
 def _installed(name: str | None, offline: bool) -> tuple[Engine | None, list[SurroundingsError]]:
-    """The first of the user's engines that works, and why those before it do not."""
+    """Return the first of the user's engines that works, and why those before it do not."""
     name = name or read_settings().engine
     if name == "docker":
         return _docker(), []

@@ -97,7 +97,7 @@ class Docker:
 
     @contextmanager
     def _saved(self, found: Json) -> Iterator[IO[bytes]]:
-        """`docker save`. The SDK's own call gives no way to hang up early."""
+        """Stream `docker save`. The SDK's own call gives no way to hang up early."""
         url = f"{self._api.base_url}/v{self._api.api_version}/images/{found['Id']}/get"
         with explained("saving an image"), self._api.get(url, stream=True) as response:
             if not response.ok:
@@ -134,7 +134,7 @@ class Docker:
             self._api.remove_image(reference)
 
     def remove_work(self, work: Work) -> None:
-        """BuildKit leaves neither containers nor images."""
+        """Remove the work's container. BuildKit leaves neither containers nor images."""
         with explained("removing a container"), suppress(NotFound):
             self._api.remove_container(work.container, force=True, v=True)
 

@@ -45,7 +45,7 @@ class Daemon:
 
 
 def connect(program: str) -> Daemon:
-    """Reach the daemon that `program` would: the client itself weighs DOCKER_HOST against its contexts."""
+    """Connect to the daemon that `program` would use, as only it weighs DOCKER_HOST against its contexts."""
     try:
         listing = process.output(
             "reading Docker's context", [program, "context", "inspect"], timeout=_PATIENCE

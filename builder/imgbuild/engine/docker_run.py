@@ -91,6 +91,6 @@ def _finish(api: Any, container: str, run: Run) -> Outcome:
 
 
 def _quietly(call: Any, *args: object, **options: object) -> None:
-    """A clean-up, which must finish and must not hide the error that led to it."""
+    """Run a clean-up, which must finish and must not hide the error that led to it."""
     with process.uninterrupted(), suppress(requests.RequestException):
         call(*args, **options)

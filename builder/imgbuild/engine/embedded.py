@@ -68,7 +68,7 @@ def is_set_up() -> bool:
 
 
 def wrapper_home(program: Path) -> Path | None:
-    """The embedded Podman's folder, if a user has put its wrapper on PATH as `program`."""
+    """Return the embedded Podman's folder, if a user has put its wrapper on PATH as `program`."""
     with program.open("rb") as stream:
         return program.resolve().parents[1] if stream.read(64) == _WRAPPER.encode()[:64] else None
 
@@ -160,7 +160,7 @@ def _files(home: Path, prefix: Path, mode: Mode) -> dict[str, str]:
 
 
 def _toml(tables: dict[str, dict[str, object]]) -> str:
-    """JSON's strings and lists are TOML's too."""
+    """Write settings as TOML. JSON's strings and lists are TOML's too."""
     lines = []
     for table, values in tables.items():
         lines.append(f"[{table}]")

@@ -94,7 +94,7 @@ class NotDocker(SurroundingsError):
 
 
 def start_failure(output: str) -> Outcome | None:
-    """What a shell would report, if a container did not start because its command cannot be run."""
+    """Return what a shell would report, if a container did not start because its command cannot be run."""
     if re.search(_MISSING_PROGRAM, output, re.IGNORECASE):
         return Outcome(127, "", output)
     return (
@@ -103,7 +103,7 @@ def start_failure(output: str) -> Outcome | None:
 
 
 def engine_error(doing: str, output: str) -> SurroundingsError:
-    """The error for an engine command that failed while `doing` something ("loading IMAGE")."""
+    """Return the error for an engine command that failed while `doing` something ("loading IMAGE")."""
     tail = _tail(output)
     return _surroundings(doing, output, tail) or SurroundingsError(f"{doing} failed:\n{tail}")
 
@@ -128,6 +128,6 @@ def _surroundings(doing: str, evidence: str, tail: str, network: bool = True) ->
 
 
 def _tail(output: str) -> str:
-    """The last lines. A long one keeps its end too, which is where an engine puts the cause."""
+    """Return the last lines. A long one keeps its end too, which is where an engine puts the cause."""
     lines = [line for line in redact(output).splitlines() if line.strip()][-TAIL_LINES:]
     return "\n".join(f"  {line if len(line) <= 500 else f'{line[:200]} ... {line[-300:]}'}" for line in lines)

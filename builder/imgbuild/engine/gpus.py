@@ -45,7 +45,10 @@ def find_cdi_spec() -> Path | None:
 
 
 def _usable(toolkit: bool, remedy: str) -> bool:
-    """The toolkit is often there with no GPU, and a request for one then stops the container starting."""
+    """Tell whether the host has both a GPU and the toolkit.
+
+    The toolkit is often there with no GPU, and a request for one then stops the container starting.
+    """
     present = any(_ROOT.glob("dev/nvidia[0-9]*")) or any(_ROOT.glob("proc/driver/nvidia/gpus/*"))
     present = present or (_ROOT / "usr/lib/wsl/lib/libcuda.so.1").exists()
     if present and not toolkit:

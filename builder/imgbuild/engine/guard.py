@@ -70,7 +70,7 @@ def _make_podman_fail(temporary: Path, build: "subprocess.Popen[bytes]") -> None
 
 
 def _contained(ancestor: int) -> Iterator[int]:
-    """The descendants of a process that are in a process namespace below its own."""
+    """Return the descendants of a process that are in a process namespace below its own."""
     parents: dict[int, int] = {}
     depths: dict[int, int] = {}
     for status in Path("/proc").glob("[0-9]*/status"):

@@ -32,7 +32,7 @@ def _has_range(table: str) -> bool:
 
 
 def single_id_profile(profile: Json) -> Json:
-    """A seccomp profile under which calls that need a second ID succeed and do nothing, as dpkg needs."""
+    """Make a seccomp profile under which calls that need a second ID do nothing, as dpkg needs."""
     faked = [name + width for name in (*_OWNERS, *_SWITCHES) for width in ("", "32")]
     rules = [{**rule, "names": [n for n in rule["names"] if n not in faked]} for rule in profile["syscalls"]]
     rules.append({"names": faked, "action": "SCMP_ACT_ERRNO", "errnoRet": 0})

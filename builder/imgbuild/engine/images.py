@@ -48,7 +48,7 @@ def absent(reference: str) -> SurroundingsError:
 
 
 def beyond_chains(image: Image, chains: Iterable[Sequence[str]]) -> Sequence[Layer]:
-    """The layers after the longest prefix that `image` shares with one of these lists of diff IDs."""
+    """Return the layers after the longest prefix that `image` shares with one of these lists of diff IDs."""
     wanted = [layer.diff_id for layer in image.layers]
     matches = (map(operator.eq, wanted, chain) for chain in chains)
     shared = max((sum(takewhile(bool, match)) for match in matches), default=0)
@@ -58,7 +58,7 @@ def beyond_chains(image: Image, chains: Iterable[Sequence[str]]) -> Sequence[Lay
 def unpacking(
     engine: str, layers: Sequence[Layer], *, counted: bool
 ) -> AbstractContextManager[progress.Advance]:
-    """The progress of a load, which is `counted` if the bytes pass through this process."""
+    """Show the progress of a load, which is `counted` if the bytes pass through this process."""
     if not layers:
         return nullcontext(lambda _: None)
     size = sum(blob.size for blob in {layer.blob for layer in layers})
@@ -78,7 +78,7 @@ def send_lacking(image: Image, lacking: Sequence[Layer], send: Callable[[Sequenc
 
 @contextmanager
 def replacing(tag: str, look: Callable[[str], Json | None], remove: Callable[[str], None]) -> Iterator[None]:
-    """Around a step that moves one of imgbuild's own tags: drop the image that this leaves with no name.
+    """Drop the image that loses its last name when the block moves one of imgbuild's own tags.
 
     That comes last, so the new image has by then taken over the layers that the two share.
     """

@@ -77,7 +77,7 @@ class Run:
     """Another thread sets this to end the command as a timeout would."""
 
     def is_overdue(self, started: float) -> bool:
-        """`started` is by `time.monotonic`."""
+        """Tell whether the run should end now. `started` is by `time.monotonic`."""
         late = self.timeout is not None and time.monotonic() - started >= self.timeout
         return late or bool(self.stop and self.stop.is_set())
 
@@ -114,10 +114,10 @@ class ImageHost(Protocol):
     """docker or podman."""
 
     def describe(self) -> str:
-        """Such as "Podman 5.8.0 (embedded)"."""
+        """Name the engine, such as "Podman 5.8.0 (embedded)"."""
 
     def cli(self) -> list[str]:
-        """The command that a user types to reach this engine."""
+        """Return the command that a user types to reach this engine."""
 
     def load(self, store: Store, image: Image, tag: str) -> None:
         """Import `image` as `tag`, sending only the layers that the engine lacks.
@@ -143,7 +143,10 @@ class Builder(ImageHost, Protocol):
     """Builds Dockerfiles."""
 
     def build(self, build: Build) -> None:
-        """Raises StepFailed if the Dockerfile is at fault, and SurroundingsError if anything else is."""
+        """Build a context.
+
+        Raise StepFailed if the Dockerfile is at fault, and otherwise SurroundingsError.
+        """
 
     def remove_work(self, work: Work) -> None:
         """Remove the containers and the half-built images that bear these names."""
@@ -158,7 +161,7 @@ class Runner(ImageHost, Protocol):
         """Run with this process's standard streams and the image's entrypoint; return the exit status."""
 
     def has_gpu(self) -> bool:
-        """Whether this engine can give a container a GPU."""
+        """Tell whether this engine can give a container a GPU."""
 
 
 class Engine(Builder, Runner, Protocol):

@@ -93,7 +93,7 @@ class Podman:
                     self._pull_layout(store, image, tag)
 
     def _pull_layout(self, store: Store, image: Image, tag: str) -> None:
-        """Podman opens only the blobs that it lacks."""
+        """Have Podman pull the image straight from the cache. Podman opens only the blobs that it lacks."""
         with temporary_tag(self) as temporary, _scratch() as (scratch, env), cache_in_use() as lock:
             # Podman 4 names the image after the layout's path and Podman 5 after its entry, so both are this.
             name = temporary.removesuffix(":latest")
@@ -139,7 +139,10 @@ class Podman:
                 return archive.read_archive(saving.stdout, store, images.diff_ids_of(found), advance)
 
     def _export_layout(self, found: Json, store: Store, layout: Path, env: dict[str, str]) -> Image:
-        """Podman skips a blob whose file is in the layout, so an empty file stands for each known layer."""
+        """Have Podman write the image as a layout.
+
+        Podman skips a blob whose file is in the layout, so an empty file stands for each known layer.
+        """
         diff_ids = images.diff_ids_of(found)
         known = {diff_id: layer for diff_id in diff_ids if (layer := store.recall(diff_id))}
         (layout / "blobs" / "sha256").mkdir(parents=True)
@@ -241,7 +244,7 @@ class Podman:
 
 
 def own_limits() -> list[str]:
-    """This process's hard limits. Podman's defaults are above what many hosts allow."""
+    """Return this process's hard limits. Podman's defaults are above what many hosts allow."""
     files, processes = (
         resource.getrlimit(kind)[1] for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_NPROC)
     )
@@ -254,6 +257,6 @@ def own_limits() -> list[str]:
 
 @contextmanager
 def _scratch(*, confidential: bool = False) -> Iterator[tuple[Path, dict[str, str]]]:
-    """A folder for Podman's temporary files, which are large and outlast an interruption."""
+    """Lend a folder for Podman's temporary files, which are large and outlast an interruption."""
     with secret_dir(large=True) if confidential else scratch_dir() as folder:
         yield folder, {**os.environ, "TMPDIR": str(folder)}

@@ -31,7 +31,7 @@ _STEP = re.compile(r"(?:\[\d+/\d+\] )?STEP (\d+/\d+: .*)|#\d+ (\[(?!internal)[^]
 
 @contextmanager
 def child(command: Sequence[str], **options: Any) -> Iterator["subprocess.Popen[bytes]"]:
-    """A process that is ended with the block, along with what it started.
+    """Start a process that is ended with the block, along with what it started.
 
     It has a session of its own, so Ctrl-C reaches it once, from here, and never cuts a clean-up short.
     """
@@ -94,9 +94,10 @@ def proxy_variables() -> dict[str, str]:
 
 
 def proxy_arguments() -> list[str]:
-    """Engines give these to RUN steps, and keep them out of the cache key, the image and its history.
+    """Pass the proxy variables to a build.
 
-    They go by name alone, so that a proxy's password is not in the list of processes.
+    Engines give these to RUN steps, and keep them out of the cache key, the image and its history. They go by
+    name alone, so that a proxy's password is not in the list of processes.
     """
     return [f"--build-arg={name}" for name in proxy_variables()]
 
@@ -148,7 +149,7 @@ def run_attached(
     command: Sequence[str],
     env: Mapping[str, str] | None = None,
 ) -> int:
-    """`docker run` or `podman run` on this process's standard streams."""
+    """Run `docker run` or `podman run` on this process's standard streams."""
     name = f"imgbuild-{secrets.token_hex(8)}"
     terminal = ["--tty"] if os.isatty(0) and os.isatty(1) else []
     start = [program, "run", "--rm", "--interactive", "--pull=never", f"--name={name}", *terminal, *options]

@@ -20,21 +20,21 @@ _WORK = ".work"
 
 @contextmanager
 def temporary_tag(engine: ImageHost) -> Iterator[str]:
-    """A tag that no other process uses, removed afterwards with the layers that only it holds."""
+    """Lend a tag that no other process uses, and remove it afterwards with the layers that only it holds."""
     with _note(engine.name, "", lambda note: _untag(engine, note)) as note:
         yield Work(note.stem).tag
 
 
 @contextmanager
 def temporary_build(engine: Builder) -> Iterator[Work]:
-    """Names for one build. All that bears them is removed afterwards."""
+    """Lend names for one build, and remove all that bears them afterwards."""
     with _note(engine.name, _WORK, lambda note: _remove(engine, note)) as note:
         yield Work(note.stem)
 
 
 @contextmanager
 def temporary_container(engine_name: str) -> Iterator[str]:
-    """The name for a container that the caller removes, unless it is killed."""
+    """Lend a name for a container that the caller removes, unless it is killed."""
     with _note(engine_name, _WORK, Path.unlink) as note:
         yield Work(note.stem).container
 

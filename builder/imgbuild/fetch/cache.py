@@ -36,7 +36,7 @@ def discard(file: LockedFile) -> None:
 
 @contextmanager
 def claim(file: LockedFile) -> Iterator[Path]:
-    """The file's place, kept from other threads and processes.
+    """Lock the file's place against other threads and processes, and yield it.
 
     The lock is on the folder itself, which goes away if it ends up empty, so a failure leaves nothing.
     """

@@ -32,12 +32,12 @@ _environment_lock = threading.Lock()
 
 
 def conda_channel() -> str:
-    """Its address, without credentials or a final slash."""
+    """Return conda-forge's address, without credentials or a final slash."""
     return channel_index().url.rstrip("/")
 
 
 def conda_solve(specs: Sequence[str], **options: Any) -> "list[RepoDataRecord]":
-    """`rattler.solve` on the user's channel and network settings, with errors explained."""
+    """Call `rattler.solve` with the user's channel and network settings, and explain its errors."""
     from rattler import Gateway, exceptions, solve
 
     channel = conda_channel()
@@ -58,7 +58,7 @@ def conda_solve(specs: Sequence[str], **options: Any) -> "list[RepoDataRecord]":
 
 
 def _raise_if_disk_full(error: Exception) -> None:
-    """rattler's errors carry the system's only as text."""
+    """Raise DiskFull if that is the cause. rattler's errors carry the system's only as text."""
     if f"(os error {errno.ENOSPC})" in str(error):
         raise DiskFull("conda-forge's files") from None
 
@@ -86,7 +86,10 @@ def _client() -> "Client":
 
 @contextmanager
 def _variables(values: dict[str, str]) -> Iterator[None]:
-    """rattler takes its proxy and its CA bundle from the environment, when a client is made."""
+    """Set environment variables for the block.
+
+    rattler takes its proxy and its CA bundle from the environment, when a client is made.
+    """
     with _environment_lock:
         before = {name: os.environ[name] for name in values if name in os.environ}
         os.environ.update(values)
@@ -99,7 +102,7 @@ def _variables(values: dict[str, str]) -> Iterator[None]:
 
 
 def conda_environment(name: str, specs: Sequence[str], *, offline: bool = False) -> Path:
-    """A prefix with those packages, installed on first use.
+    """Return a prefix with those packages, installed on first use.
 
     conda writes the prefix's own path into its files. So the archives stay beside it, and a cache that has
     moved is installed again from them, with no network.
@@ -138,7 +141,10 @@ def conda_downloads() -> FileLock:
 
 
 def _fingerprint(prefix: Path) -> str:
-    """The names and sizes of the programs and libraries. Hashing them would slow every command."""
+    """Hash the names and sizes of the programs and libraries.
+
+    Hashing their bytes would slow every command.
+    """
     paths = sorted(path for folder in ("bin", "lib", "libexec") for path in prefix.glob(f"{folder}/*"))
     sizes = (f"{path.name} {path.lstat().st_size}" for path in paths if path.is_file())
     return hashlib.sha256(os.fsencode("\n".join(sizes))).hexdigest()

@@ -34,10 +34,10 @@ def fetch_file(
     stop: threading.Event | None = None,
     settings: IndexSettings | None = None,
 ) -> Path:
-    """The file's path in the cache, with its hash checked. Any thread may call this.
+    """Fetch a file, check its hash, and return its path in the cache. Any thread may call this.
 
-    `advance` counts each of the file's bytes once, cached or not. Setting `stop` ends the call at once,
-    with KeyboardInterrupt, even while the server is silent.
+    `advance` counts each of the file's bytes once, cached or not. Setting `stop` ends the call at once, with
+    KeyboardInterrupt, even while the server is silent.
     """
     _fetch([file], spec, offline, settings or index_settings(), advance or (lambda count: None), stop)
     return cached_path(file)
@@ -50,7 +50,7 @@ def fetch_files(
     offline: bool = False,
     settings: IndexSettings | None = None,
 ) -> dict[str, Path]:
-    """Each file's path by its sha256. The first failure stops the others."""
+    """Fetch files, and return each one's path by its sha256. The first failure stops the others."""
     settings = settings or index_settings()
     # The largest start first, so that none is left to run alone at the end.
     wanted = sorted({file.sha256: file for file in files}.values(), key=lambda file: -file.size)

@@ -33,7 +33,7 @@ class IndexFile:
 
 
 def index_for(name: str, indexes: Mapping[str, str]) -> str | None:
-    """The index that a spec's `indexes` gives a package: by its name, or else by the longest pattern."""
+    """Find the index that `indexes` gives a package: by its name, or else by the longest pattern."""
     name = canonicalize_name(name)
     patterns = [pattern for pattern in indexes if fnmatchcase(name, pattern)]
     return indexes[max(patterns, key=lambda pattern: (pattern == name, len(pattern)))] if patterns else None
@@ -42,7 +42,7 @@ def index_for(name: str, indexes: Mapping[str, str]) -> str | None:
 def project_files(
     name: str, index: str | None = None, settings: IndexSettings | None = None
 ) -> list[IndexFile]:
-    """The project's files on that index, or else on the first of the user's that has any, as uv chooses."""
+    """List the project's files on that index, or else, as uv does, on the user's first that has any."""
     settings = settings or index_settings()
     with http_client(settings) as client:
         for url in [index] if index else [known.url for known in settings.solving_indexes()]:
@@ -70,7 +70,7 @@ def read_page(
     *,
     named: bool = False,
 ) -> list[IndexFile]:
-    """The files that a project's page, or a find-links page or folder, lists, if it exists.
+    """Return the files that a project's page, or a find-links page or folder, lists, if it exists.
 
     `named` is for a page on one of a spec's `indexes`.
     """
@@ -103,7 +103,7 @@ def read_page(
 
 
 def _read_folder(path: Path) -> list[IndexFile]:
-    """As for pip, a folder that this user cannot read counts as empty."""
+    """List a folder's files. As for pip, a folder that this user cannot read counts as empty."""
     wheels = sorted(path.glob("*.whl")) if os.path.isdir(path) else []
     files = [IndexFile(wheel.name, wheel.as_uri()) for wheel in wheels]
     page = path / "index.html" if os.path.isdir(path) else path

@@ -20,7 +20,7 @@ _CONNECT_TIMEOUT = 15.0
 
 
 def http_client(settings: IndexSettings | None = None) -> httpx.Client:
-    """Follows redirects, and gives each request the credentials for its own host, if there are any."""
+    """Make a client that follows redirects, and gives each request the credentials for its own host."""
     settings = settings or index_settings()
 
     def sign(request: httpx.Request) -> None:

@@ -9,7 +9,7 @@ from packaging.utils import canonicalize_name
 
 
 def placeholder_wheel(name: str, version: str) -> tuple[str, bytes]:
-    """Its file name and its bytes. Locks pin these by hash, so they must never change."""
+    """Return a placeholder's file name and bytes. Locks pin these by hash, so they must never change."""
     name = canonicalize_name(name)
     stem = f"{name.replace('-', '_')}-{version}"
     info = f"{stem}.dist-info"

@@ -49,13 +49,13 @@ class IndexSettings:
     retries: int = 4
 
     def solving_indexes(self) -> tuple[Index, ...]:
-        """Where a lock's files may come from. A local folder's builds may exist on this machine only."""
+        """List the indexes for a lock's files. A local folder's builds may exist on this machine only."""
         if self.no_index:
             return ()
         return (*(index for index in self.extras if not index.is_local), self.default)
 
     def login_for(self, url: str) -> Login | None:
-        """The credentials for that scheme, host and port, and never another's."""
+        """Return the credentials for that scheme, host and port, and never another's."""
         known = (self.default, *self.extras, *self.find_links, *self.others)
         same_host = [index for index in known if origin(index.url) == origin(url)]
         if holders := [index for index in same_host if index.login]:
@@ -66,7 +66,7 @@ class IndexSettings:
         return self.netrc.get(origin(url)[1]) or (self.netrc.get("default") if same_host else None)
 
     def ca_bundle(self) -> Path | None:
-        """One file with the system's authorities and the user's, for programs that take only one."""
+        """Return one file with the system's authorities and the user's, for programs that take only one."""
         if not self.authorities:
             return None
         system = ssl.get_default_verify_paths().openssl_cafile
@@ -82,7 +82,7 @@ class IndexSettings:
         return bundle
 
     def network_environment(self) -> dict[str, str]:
-        """The proxy and the certificates, as variables that most programs read."""
+        """Return the proxy and the certificates, as variables that most programs read."""
         variables: dict[str, str] = {}
         for scheme, value in self.proxies.items():
             variables[f"{scheme}_proxy"] = variables[f"{scheme.upper()}_PROXY"] = value
@@ -93,7 +93,10 @@ class IndexSettings:
         return variables
 
     def uv_arguments(self) -> list[str]:
-        """For `uv pip compile`. They hold no credentials, since any user can read a command line."""
+        """Return the options for `uv pip compile`.
+
+        They hold no credentials: any user can read a command line.
+        """
         arguments = ["--no-config"]
         if self.no_index:  # Then these are all that the user has.
             arguments += ["--no-index", *(f"--find-links={links.url}" for links in self.find_links)]
@@ -104,7 +107,10 @@ class IndexSettings:
         return arguments
 
     def uv_environment(self, indexes: Mapping[str, str] | None = None) -> dict[str, str]:
-        """The whole environment to run uv in. `indexes` are more of them, by name, that need credentials."""
+        """Return the whole environment to run uv in.
+
+        `indexes` are more of them, by name, that need credentials.
+        """
         variables = {
             name: value
             for name, value in os.environ.items()
@@ -123,7 +129,7 @@ class IndexSettings:
         return variables
 
     def pip_conf(self, indexes: Mapping[str, str] | None = None) -> str:
-        """A pip.conf for a build secret: it holds passwords, and no path of this machine.
+        """Return a pip.conf for a build secret: it holds passwords, and no path of this machine.
 
         `indexes` is a spec's, and adds its addresses as extra indexes.
         """

@@ -48,7 +48,10 @@ def _local_wheel(file: Wheel, spec: Spec | None) -> Path:
 
 
 def _search_indexes(transfer: Transfer, spec: Spec | None, offline: bool) -> None:
-    """The hash says which build is meant, so any source that has that one will do."""
+    """Fetch the file from the first source that has it.
+
+    The hash says which build is meant, so any source that has that one will do.
+    """
     file = transfer.file
     pages = [page for page in _pages(transfer, spec) if page.startswith("file:") or not offline]
     failures: list[tuple[str, SurroundingsError]] = []
@@ -78,18 +81,18 @@ def _search_indexes(transfer: Transfer, spec: Spec | None, offline: bool) -> Non
 
 def _take_from(page: str, transfer: Transfer, offline: bool) -> bool:
     file = transfer.file
-    offers = [
-        offer
-        for offer in read_page(page, transfer.client, transfer.settings)
-        if offer.sha256 == file.sha256 or offer.filename == file.filename
-        if (local_path(offer.url).is_file() if offer.url.startswith("file:") else not offline)
+    listed_files = [
+        listed
+        for listed in read_page(page, transfer.client, transfer.settings)
+        if listed.sha256 == file.sha256 or listed.filename == file.filename
+        if (local_path(listed.url).is_file() if listed.url.startswith("file:") else not offline)
     ]
-    if not offers:
+    if not listed_files:
         return False
-    offer = min(offers, key=lambda offer: (offer.sha256 != file.sha256, offer.sha256 is not None))
-    if offer.sha256 and offer.sha256 != file.sha256:
-        raise WrongHash(file, offer.url, offer.sha256)
-    transfer.run(offer.url)
+    listed = min(listed_files, key=lambda listed: (listed.sha256 != file.sha256, listed.sha256 is not None))
+    if listed.sha256 and listed.sha256 != file.sha256:
+        raise WrongHash(file, listed.url, listed.sha256)
+    transfer.run(listed.url)
     return True
 
 

@@ -74,7 +74,10 @@ class Transfer:
         return with_retries(lambda: self._download(url), url, self.settings, self._size)
 
     def _copy(self, url: str) -> None:
-        """This keeps off the partial file: a folder's other build must not cost a half-done download."""
+        """Copy a local file.
+
+        This keeps off the partial file: a folder's other build must not cost a half-done download.
+        """
         original = local_path(url)
         # Another size means another build, which is not worth copying first.
         if original.stat().st_size != self.file.size and (found := sha256_of(original)) != self.file.sha256:
@@ -96,7 +99,7 @@ class Transfer:
         raise WrongHash(self.file, url, found)
 
     def _download(self, url: str) -> str:
-        """One attempt, which starts where the partial file ends."""
+        """Make one attempt, which starts where the partial file ends."""
         have = self._size()
         headers = {"Accept-Encoding": "identity"} | ({"Range": f"bytes={have}-"} if have else {})
         with self.client.stream("GET", url, headers=headers) as response:

@@ -19,7 +19,10 @@ from imgbuild.net.credentials import Login, read_netrc, split_login
 
 
 def index_settings() -> IndexSettings:
-    """Variables win over files, and at the same level uv wins over pip."""
+    """Read the user's settings for pip and uv.
+
+    Variables win over files, and at the same level uv wins over pip.
+    """
     pip_variables = {
         _option(name.removeprefix("PIP_")): value
         for name, value in os.environ.items()
@@ -122,7 +125,7 @@ def _pip_files() -> dict[str, str]:
 
 
 def _uv_variables() -> dict[str, Any]:
-    """The variables, in the shape of a uv.toml."""
+    """Return the variables, in the shape of a uv.toml."""
 
     def entry(text: str, default: bool) -> dict[str, Any]:
         named = re.fullmatch(r"(?:([\w.-]+)=)?(.*)", text)
@@ -143,7 +146,7 @@ def _uv_variables() -> dict[str, Any]:
 
 
 def _uv_files() -> list[dict[str, Any]]:
-    """The project's, the user's and the system's settings, in that order, each with its `folder`."""
+    """Return the project's, the user's and the system's settings, in that order, each with its `folder`."""
     if chosen := os.environ.get("UV_CONFIG_FILE"):
         return _uv_tables(Path(chosen))
     if _is_true(os.environ.get("UV_NO_CONFIG")):
@@ -175,7 +178,7 @@ def _uv_tables(file: Path) -> list[dict[str, Any]]:
 
 
 def _uv_indexes(tables: list[dict[str, Any]], wanted: str) -> list[Index]:
-    """Those of one kind: default, extra, flat or explicit."""
+    """List the indexes of one kind: default, extra, flat or explicit."""
     found = []
     for table in tables:
         try:

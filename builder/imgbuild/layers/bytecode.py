@@ -29,7 +29,7 @@ _LINE_OF_CODE = re.compile(rb"^[ \t]*[^#\s]", re.MULTILINE)
 def cached_bytecode(
     store: Store, python_key: str, layers: Mapping[Wheel, Layer]
 ) -> dict[Wheel, Layer] | None:
-    """What `bytecode_layers` would return, or None if that needs the engine."""
+    """Return what `bytecode_layers` would return, or None if that needs the engine."""
     found = {wheel: _recall(store, python_key, layer) for wheel, layer in layers.items()}
     if None in found.values():
         return None
@@ -44,7 +44,7 @@ def bytecode_layers(
     layers: Mapping[Wheel, Layer],
     stop: Event | None = None,
 ) -> dict[Wheel, Layer]:
-    """The bytecode for each spliced wheel that has Python code, compiled by the Python in `python_image`.
+    """Compile each spliced wheel that has Python code, with the Python in `python_image`.
 
     `python_key` names that Python's version. Each file is valid for its source's time and size, so editing
     the source retires it. Setting `stop` ends the container, and so the call.
@@ -67,7 +67,7 @@ def _key(python_key: str, layer: Layer) -> splice.Key:
 
 
 def _recall(store: Store, python_key: str, layer: Layer) -> Layer | None:
-    """A wheel with nothing to compile has the empty layer."""
+    """Find a layer's bytecode in the cache. A wheel with nothing to compile has the empty layer."""
     key = _key(python_key, layer)
     if cached := splice.recall_spliced(store, key):
         return cached
@@ -86,7 +86,7 @@ def _sources(store: Store, layer: Layer) -> Iterator[tuple[str, bytes]]:
 
 
 def _jobs(store: Store, layer: Layer) -> Iterator[bytes]:
-    """The layer's sources as zips, small enough to keep every core busy."""
+    """Pack the layer's sources as zips, small enough to keep every core busy."""
     sources = _sources(store, layer)
     while True:
         job = io.BytesIO()

@@ -10,7 +10,7 @@ from imgbuild.oci import Layer, Store
 
 
 def group_layers(store: Store, layers: Iterable[Layer]) -> Layer:
-    """One layer with the files that wheel and bytecode `layers` give when they are stacked in this order."""
+    """Merge wheel and bytecode layers into one, with the files that they give when stacked in this order."""
     members = list(layers)
     key = splice.Key("group", " ".join(layer.diff_id for layer in members))
     if cached := splice.recall_spliced(store, key):

@@ -40,13 +40,13 @@ def put_runs(store: Store, runs: deflate.Content) -> Layer:
 
 
 def joined_image(store: Store, image: Image) -> Image:
-    """The image under the same ID, with each layer as one member."""
+    """Return the image under the same ID, with each layer as one member."""
     layers = tuple(joined_layer(store, layer) for layer in image.layers)
     return image if layers == image.layers else store.put_config(store.read(image.config), layers)
 
 
 def joined_layer(store: Store, layer: Layer) -> Layer:
-    """The layer itself if it is one member. Each blob is examined once."""
+    """Return the layer as one gzip member. Each blob is examined once."""
     if known := store.recall(_key(layer)):
         return known
     try:
@@ -60,7 +60,7 @@ def joined_layer(store: Store, layer: Layer) -> Layer:
 
 
 def is_known_to_be_split(store: Store, layer: Layer) -> bool:
-    """Whether this cache has joined that blob. It need not hold the blob any more."""
+    """Tell whether this cache has joined that blob. It need not hold the blob any more."""
     return store.recall(_key(layer)) not in (None, layer)
 
 

@@ -18,7 +18,7 @@ class BadWheel(ValueError):
 
 
 @dataclass(frozen=True, slots=True)
-class Promise:
+class RecordHash:
     algorithm: str
     value: str
 
@@ -27,11 +27,11 @@ def encode_hash(digest: bytes) -> str:
     return base64.urlsafe_b64encode(digest).rstrip(b"=").decode()
 
 
-def read_promises(
+def read_hashes(
     record: str, members: dict[str, zipfile.ZipInfo], exempt: Collection[str]
-) -> dict[str, Promise]:
-    """The hash that RECORD gives for each member, once the two agree on names and sizes."""
-    promises = {}
+) -> dict[str, RecordHash]:
+    """Return the hash that RECORD gives for each member, once the two agree on names and sizes."""
+    recorded = {}
     for row in filter(None, csv.reader(io.StringIO(record, newline=""))):
         if len(row) != 3:
             raise BadWheel(f"RECORD has a row that is not a path, a hash and a size: {','.join(row)!r}")
@@ -47,29 +47,32 @@ def read_promises(
         algorithm, _, value = stated.partition("=")
         if algorithm not in _ALGORITHMS:
             raise BadWheel(f"RECORD has an unknown kind of hash for {name!r}: {algorithm!r}")
-        promises[name] = Promise(algorithm, value)
+        recorded[name] = RecordHash(algorithm, value)
     for name in members:
-        if name not in promises and name not in exempt:
+        if name not in recorded and name not in exempt:
             raise BadWheel(f"{name!r} is not listed with a hash in RECORD")
-    return promises
+    return recorded
 
 
 def is_bytecode_cache(name: str) -> bool:
-    """Installers leave these out: they could differ from the source that people read."""
+    """Tell whether a member is cached bytecode.
+
+    Installers leave these out: they could differ from the source that people read.
+    """
     return "/__pycache__/" in f"/{name}"
 
 
-def checked(content: Content, promise: Promise | None, on_sha256: Callable[[bytes], None]) -> Content:
-    """Pass `content` through, and raise at its end unless it keeps the promise."""
-    hashes = {name: hashlib.new(name) for name in {"sha256", promise.algorithm if promise else "sha256"}}
+def checked(content: Content, expected: RecordHash | None, on_sha256: Callable[[bytes], None]) -> Content:
+    """Pass `content` through, and raise at its end unless it has the hash that RECORD gives."""
+    hashes = {name: hashlib.new(name) for name in {"sha256", expected.algorithm if expected else "sha256"}}
     for packed, plain in content:
         for running in hashes.values():
             running.update(plain)
         yield packed, plain
-    if promise:
-        digest = hashes[promise.algorithm].digest()
+    if expected:
+        digest = hashes[expected.algorithm].digest()
         # Some build tools spell the right hash in hex, or in ordinary base64.
-        if promise.value not in (encode_hash(digest), digest.hex(), *_other_base64(digest)):
+        if expected.value not in (encode_hash(digest), digest.hex(), *_other_base64(digest)):
             raise BadWheel("its content differs from the hash in RECORD")
     on_sha256(hashes["sha256"].digest())
 

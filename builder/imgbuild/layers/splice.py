@@ -98,7 +98,7 @@ def _remember(store: Store, key: Key, layer: Layer) -> Layer:
 
 
 def read_spliced(blob: Path) -> Iterator[File]:
-    """The files of a blob that `write_spliced` wrote. Their content is read from it on demand."""
+    """Return the files of a blob that `write_spliced` wrote. Their content is read from it on demand."""
     padding = 0
     runs = _find_runs(blob)
     while (header := next(runs).head[padding:]) != _END_OF_TAR:

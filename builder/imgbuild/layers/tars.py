@@ -21,18 +21,18 @@ _MOUNT_POINTS = frozenset(
 
 
 def normalise_layer(store: Store, layer: Layer, epoch: int) -> Layer:
-    """The same files, with no time after `epoch` and nothing that only says how or where they were built."""
+    """Rewrite a layer with no time after `epoch`, and nothing that only says how or where it was built."""
     key = f"normalised {_FORMAT} {epoch} {layer.diff_id}"
     if cached := store.recall(key):
         return cached
     with oci.read_layer(store, layer) as archive:
         listing = {oci.member_path(member.name): member for member in archive}
-    litter = _litter(listing)
+    mount_points = _mount_points(listing)
 
     def members() -> Iterator[tuple[tarfile.TarInfo, Iterable[bytes]]]:
         with oci.read_layer(store, layer) as archive:
             for member in archive:
-                if oci.member_path(member.name) not in litter:
+                if oci.member_path(member.name) not in mount_points:
                     content = _content(archive, member, listing, epoch) if member.isreg() else ()
                     yield _normalised(member, epoch), content
 
@@ -41,19 +41,19 @@ def normalise_layer(store: Store, layer: Layer, epoch: int) -> Layer:
     return result
 
 
-def _litter(listing: dict[str, tarfile.TarInfo]) -> set[str]:
-    """Empty mount points, and the plain folders that are in the layer only for their sake."""
-    litter = {"/"}
+def _mount_points(listing: dict[str, tarfile.TarInfo]) -> set[str]:
+    """Find empty mount points, and the plain folders that are in the layer only for their sake."""
+    mount_points = {"/"}
     holds_files: set[str] = set()
-    holds_litter: set[str] = set()
-    for path in sorted(listing.keys() - litter, reverse=True):
+    holds_mount_points: set[str] = set()
+    for path in sorted(listing.keys() - mount_points, reverse=True):
         member = listing[path]
         empty = (member.isdir() and path not in holds_files) or (member.isreg() and member.size == 0)
-        plain = path in holds_litter and (member.mode & 0o7777, member.uid, member.gid) == (0o755, 0, 0)
+        plain = path in holds_mount_points and (member.mode & 0o7777, member.uid, member.gid) == (0o755, 0, 0)
         if empty and (plain or path in _MOUNT_POINTS or posixpath.dirname(path) == "/run/secrets"):
-            litter.add(path)
-        (holds_litter if path in litter else holds_files).add(posixpath.dirname(path))
-    return litter - {oci.member_path(member.linkname) for member in listing.values() if member.islnk()}
+            mount_points.add(path)
+        (holds_mount_points if path in mount_points else holds_files).add(posixpath.dirname(path))
+    return mount_points - {oci.member_path(member.linkname) for member in listing.values() if member.islnk()}
 
 
 def _normalised(member: tarfile.TarInfo, epoch: int) -> tarfile.TarInfo:

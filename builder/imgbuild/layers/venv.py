@@ -35,5 +35,5 @@ def real_path(path: str) -> str:
 
 
 def is_own(path: str) -> bool:
-    """Whether a file at `path` would replace a part of the venv itself."""
+    """Tell whether a file at `path` would replace a part of the venv itself."""
     return _OWN.fullmatch(path) is not None

@@ -49,7 +49,7 @@ _UNREADABLE = (
 
 
 def spliced(store: Store, wheel: Wheel) -> Layer | None:
-    """The wheel's layer, if the store has it whole."""
+    """Return the wheel's layer, if the store has it whole."""
     return splice.recall_spliced(store, _key(wheel))
 
 
@@ -94,8 +94,8 @@ class _Installation:
         self.info = _dist_info(self.members, name)
         self.scheme = venv.scheme(canonicalize_name(name))
         unlisted = [f"{self.info}/RECORD{suffix}" for suffix in ("", ".jws", ".p7s")]
-        self.promises: dict[str, record.Promise] = {}
-        self.promises = record.read_promises(self._text("RECORD"), self.members, unlisted)
+        self.recorded: dict[str, record.RecordHash] = {}
+        self.recorded = record.read_hashes(self._text("RECORD"), self.members, unlisted)
         self.rows: dict[str, _Row] = {}
 
     def files(self) -> Iterator[File]:
@@ -130,7 +130,10 @@ class _Installation:
         return splice.file_of(target, data, executable=executable)
 
     def _record(self) -> File:
-        """RECORD is written last. Its size is known before its hashes are, as they all have one length."""
+        """Make the installed RECORD.
+
+        RECORD is written last. Its size is known before its hashes are, as they all have one length.
+        """
         path = f"{self.info}/RECORD"
         prefixes = {
             name: None
@@ -189,7 +192,7 @@ class _Installation:
         content = zip_content(self.archive, self.raw, member)
         watcher = self.watch(member.filename)
         try:
-            for pair in record.checked(content, self.promises.get(member.filename), keep):
+            for pair in record.checked(content, self.recorded.get(member.filename), keep):
                 if self.stop.is_set():
                     raise Stopped
                 if watcher and pair[1]:

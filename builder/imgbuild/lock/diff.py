@@ -51,7 +51,10 @@ def stack_changes(old: Stack, new: Stack) -> list[Change]:
 
 
 def files_by_name(stack: Stack) -> dict[str, Wheel | CondaPackage]:
-    """conda's packages get a prefix, because a wheel may have the same name."""
+    """Index a stack's files by name.
+
+    conda's packages get a prefix, because a wheel may have the same name.
+    """
     return {(file.name if isinstance(file, Wheel) else f"conda.{file.name}"): file for file in stack.files}
 
 

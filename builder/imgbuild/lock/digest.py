@@ -21,7 +21,7 @@ def spec_digest(spec: Spec) -> str:
 
 
 def solving_keys(spec: Spec) -> dict[str, object]:
-    """The keys that affect solving, by meaning: order, spelling and paths do not count."""
+    """Return the keys that affect solving, by meaning: order, spelling and paths do not count."""
     return {
         "base": spec.base,
         "python": spec.python,
@@ -54,7 +54,10 @@ def architectures(spec: Spec, key: str) -> list[str]:
 
 
 def _requirement(text: str) -> str:
-    """Spelt out here, because how packaging prints a requirement has changed between its releases."""
+    """Spell a requirement for the digest.
+
+    Spelt out here, because how packaging prints a requirement has changed between its releases.
+    """
     requirement = Requirement(text)
     parts = [requirement.name, *sorted(requirement.extras), *sorted(map(str, requirement.specifier))]
     return " ".join([*parts, "".join(text.partition(";")[2].split()).replace("'", '"')]).strip()

@@ -39,7 +39,7 @@ class Login:
 
 
 def redact(text: str) -> str:
-    """The text without URLs' credentials, their query strings, or any password from the configuration."""
+    """Mask URLs' credentials, their query strings, and every password from the configuration."""
     for secret in sorted(_secrets.copy(), key=len, reverse=True):
         text = text.replace(secret, "****")
     text = re.sub(r"(?<=://)[^/\s]*@(?!sha256:)", "****@", text)
@@ -48,7 +48,7 @@ def redact(text: str) -> str:
 
 
 def split_login(url: str) -> tuple[str, Login | None]:
-    """The address without its credentials, and those."""
+    """Return the address without its credentials, and those."""
     try:
         parts = urlsplit(url)
         valid = parts.port != 0
@@ -77,7 +77,7 @@ def origin(url: str) -> tuple[str, str, int]:
 
 
 def read_netrc() -> dict[str, Login]:
-    """Logins by host name. As for pip, a file that cannot be read or parsed counts as empty."""
+    """Read logins by host name. As for pip, a file that cannot be read or parsed counts as empty."""
     path = Path(os.environ.get("NETRC") or os.path.expanduser("~/.netrc"))
     try:
         hosts = netrc.netrc(path).hosts

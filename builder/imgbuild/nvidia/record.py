@@ -32,7 +32,7 @@ class StackRecord(NamedTuple):
     probes: dict[str, str]
 
     @property
-    def promised_gpus(self) -> list[str]:
+    def required_gpus(self) -> list[str]:
         return list(dict.fromkeys([*self.gpus, *self.tested_on]))
 
     def dump(self) -> bytes:

@@ -40,7 +40,7 @@ class Blobs:
         return self.root / "blobs" / "sha256" / digest.removeprefix("sha256:")
 
     def has(self, blob: Descriptor) -> bool:
-        """Whether the blob is here and whole, which counts as a use. A damaged one is evicted."""
+        """Tell whether the blob is here and whole, which counts as a use. A damaged one is evicted."""
         try:
             status = self.path(blob.digest).stat()
         except FileNotFoundError:
@@ -68,7 +68,7 @@ class Blobs:
         return whole
 
     def read(self, blob: Descriptor) -> bytes:
-        """The checked bytes of a small blob."""
+        """Return the checked bytes of a small blob."""
         with suppress(FileNotFoundError):
             data = self.path(blob.digest).read_bytes()
             if digest_of(data) == blob.digest:

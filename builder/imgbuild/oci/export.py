@@ -59,7 +59,7 @@ def _removed_on_failure(folder: Path) -> Iterator[None]:
 
 
 def _copy_blobs(store: Store, image: Image, folder: Path) -> None:
-    """Copies, not links: a change to an export must not reach the cache."""
+    """Copy the blobs. They are not linked, since a change to an export must not reach the cache."""
 
     def target(blob: Descriptor) -> Path:
         return folder / store.path(blob.digest).relative_to(store.root)

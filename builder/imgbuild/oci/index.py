@@ -12,7 +12,10 @@ from imgbuild.oci.model import Descriptor
 
 
 def read_index(root: Path) -> dict[str, Descriptor]:
-    """A damaged index names nothing. Its images are then put together again from the layers."""
+    """Read a layout's names.
+
+    A damaged index names nothing. Its images are then put together again from the layers.
+    """
     try:
         entries = json.loads((root / "index.json").read_bytes())["manifests"]
         return {entry["annotations"][model.REF_NAME]: parse_descriptor(entry) for entry in entries}

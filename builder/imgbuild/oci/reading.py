@@ -21,7 +21,7 @@ _UNREADABLE: tuple[type[Exception], ...] = (tarfile.ReadError, *BAD_GZIP)
 
 @contextmanager
 def read_layer(store: Store, layer: Layer) -> Iterator[tarfile.TarFile]:
-    """The layer as a tar that is read once, from front to back."""
+    """Open the layer as a tar that is read once, from front to back."""
     if not store.has(layer.blob):
         raise damaged(layer.blob)
     name = layer.blob.digest[:19]
@@ -39,7 +39,7 @@ def read_layer(store: Store, layer: Layer) -> Iterator[tarfile.TarFile]:
 
 
 def member_path(name: str) -> str:
-    """The absolute path for a name in a layer, which may start with `./`, `/` or neither."""
+    """Return the absolute path for a name in a layer, which may start with `./`, `/` or neither."""
     return posixpath.normpath("/" + name.lstrip("/"))
 
 
@@ -52,17 +52,17 @@ def hidden_by(path: str) -> str | None:
 
 
 def member_content(archive: tarfile.TarFile, member: tarfile.TarInfo) -> IO[bytes]:
-    """The content of a regular file."""
+    """Return the content of a regular file."""
     return cast(IO[bytes], archive.extractfile(member))
 
 
 def note_confined(store: Store, layer: Layer, folder: str) -> None:
-    """Promise that all the layer's files are in `folder`, so that `read_files` can skip gigabytes."""
+    """Record that all the layer's files are in `folder`, so that `read_files` can skip gigabytes."""
     store.write_note(f"confined {layer.diff_id}", layer.blob, {"folder": folder})
 
 
 def read_files(store: Store, image: Image, wanted: Iterable[str]) -> dict[str, bytes]:
-    """What a container would read at each path, keyed as given. Paths that are no file are left out."""
+    """Read each path as a container would, keyed as given. Paths that are no file are left out."""
     files: dict[str, bytes] = {}
     targets = {path: member_path(path) for path in wanted}
     for _ in range(_MOST_LINKS):
@@ -140,6 +140,6 @@ def _scan(store: Store, layer: Layer, paths: set[str]) -> _Scan:
 
 
 def _lineage(path: str) -> list[str]:
-    """`/`, `/a` and `/a/b` for `/a/b`."""
+    """List a path and its parents: `/`, `/a` and `/a/b` for `/a/b`."""
     parts = path.split("/")
     return ["/".join(parts[:count]) or "/" for count in range(1, len(parts) + 1)]

@@ -24,7 +24,10 @@ class Reference:
 
     @staticmethod
     def parse(text: str) -> "Reference":
-        """`debian` is docker.io/library/debian. A missing tag stays None; `target` supplies `latest`."""
+        """Parse a reference.
+
+        `debian` is docker.io/library/debian. A missing tag stays None; `target` supplies `latest`.
+        """
         if "://" in text or re.match(r"[^/]*@[^/]*/", text):
             # The text may hold a password, so it is not repeated.
             raise BadInput(

@@ -1,7 +1,8 @@
 """The cache's OCI layout, which holds the images of record.
 
 Every file appears by a rename, blobs before whatever names them, so processes can share the store and be
-killed at any moment. Beside the layout lie notes, one file each, that say which recipe gave which layer.
+killed at any moment. Beside the layout lie notes: small files, each under a key, that say which input gave
+which layer, or hold facts about a blob.
 """
 
 import hashlib
@@ -61,7 +62,7 @@ class Store(Blobs):
             self.write_note(key, layer.blob, {"diffID": layer.diff_id})
 
     def recall(self, key: str) -> Layer | None:
-        """The layer remembered under `key`, if its blob is still here and whole."""
+        """Return the layer remembered under `key`, if its blob is still here and whole."""
         note = self.read_note(key)
         if note is None or "diffID" not in note:
             return None
@@ -116,7 +117,7 @@ class Store(Blobs):
         return read_index(self.root)
 
     def get(self, name: str) -> Image | None:
-        """The image tagged `name`, if all of it is here and whole."""
+        """Return the image tagged `name`, if all of it is here and whole."""
         manifest = self.tags().get(name)
         return self.whole_image(manifest) if manifest else None
 

@@ -10,7 +10,7 @@ def image_tag(name: str, platform: str | None = None) -> str:
 
 
 def image_tags(name: str) -> list[str]:
-    """The image's tag for each platform."""
+    """Return the image's tag for each platform."""
     return [image_tag(name, platform) for platform in PLATFORMS]
 
 

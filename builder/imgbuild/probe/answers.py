@@ -45,5 +45,5 @@ def read_answer(outcome: Outcome) -> dict[str, Any]:
 def requiring_gpu(result: _Result) -> _Result:
     if result.gpu != "not-run":
         return result
-    demand = Check.model_validate(GPU_REQUIRED.to_json())
-    return result.model_copy(update={"status": "failed", "checks": (*result.checks, demand)})
+    required = Check.model_validate(GPU_REQUIRED.to_json())
+    return result.model_copy(update={"status": "failed", "checks": (*result.checks, required)})

@@ -12,7 +12,7 @@ _ANY_GPU = "any GPU"
 @dataclass(frozen=True)
 class Proof:
     standing: tuple[Receipt, ...]
-    """The newest receipt from each GPU architecture, and the newest from a host with no GPU."""
+    """The receipts that count: the newest receipt from each GPU architecture, and from a host with none."""
     passed_on: dict[str, str]
     """Architecture to GPU model."""
     missing: tuple[str, ...]
@@ -27,7 +27,7 @@ class Proof:
         return "no GPU pass" + ("" if self.missing == (_ANY_GPU,) else f" on {', '.join(self.missing)}")
 
     def objection(self, *, waive_gpu: bool) -> str | None:
-        """Why the image may not be published, if it may not."""
+        """Say why the image may not be published, if it may not."""
         if self.failures:
             return "a probe failed: " + "; ".join(self.failures)
         if not any(receipt.status == "passed" for receipt in self.standing):
@@ -38,7 +38,10 @@ class Proof:
 
 
 def weigh(image_id: str, receipts: Iterable[Receipt], tested_on: Collection[str]) -> Proof:
-    """Only a newer run on the same architecture lifts a GPU's failure: no other GPU or CPU vouches for it."""
+    """Decide what an image's receipts prove.
+
+    Only a newer run on the same architecture lifts a GPU's failure: no other GPU or CPU vouches for it.
+    """
     newest: dict[str, Receipt] = {}
     own = (receipt for receipt in receipts if receipt.image_id == image_id and not receipt.lacked_gpu)
     for receipt in sorted(own, key=lambda receipt: (receipt.created, _has_failed(receipt))):
@@ -59,7 +62,10 @@ def weigh(image_id: str, receipts: Iterable[Receipt], tested_on: Collection[str]
 
 
 def _architectures(receipt: Receipt) -> list[str]:
-    """A pass that skipped the GPU tier says nothing about the host's GPUs."""
+    """List the architectures that a receipt speaks for.
+
+    A pass that skipped the GPU tier says nothing about the host's GPUs.
+    """
     speaks = receipt.gpu != "not-run" or _has_failed(receipt)
     return list(receipt.architectures) if speaks and receipt.gpus else [_NO_GPU]
 

@@ -29,7 +29,7 @@ def host_checks() -> list[Check]:
 
 
 def _ask_driver() -> tuple[list[HostGpu], str]:
-    """The GPUs that nvidia-smi lists, or else what it complained of."""
+    """Return the GPUs that nvidia-smi lists, or else what it complained of."""
     query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
     try:
         done = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=30)

@@ -66,7 +66,10 @@ def audit_image(engine: Runner, reference: str, *, require_gpu: bool = False) ->
 
 
 def _found_no_python(outcome: Outcome) -> bool:
-    """One that is there but lacks a library is a fault of the image, and gets a failed check."""
+    """Tell whether the run failed for want of a Python.
+
+    One that is there but lacks a library is a fault of the image, and gets a failed check.
+    """
     not_run = outcome.status in (126, 127, TOO_OLD) or _NO_LOADER.search(outcome.stderr) is not None
     return not_run and not LOADER_ERROR.search(outcome.stderr)
 

@@ -19,7 +19,7 @@ def store_receipt(receipt: Receipt) -> None:
 
 
 def receipts_for(image_id: str) -> list[Receipt]:
-    """Oldest first. One that was made for another image never counts, wherever its file lies."""
+    """List an image's receipts, oldest first. One made for another image never counts, wherever it lies."""
     receipts = []
     for path in sorted(_folder(image_id).glob("*.json")):
         try:
@@ -32,7 +32,7 @@ def receipts_for(image_id: str) -> list[Receipt]:
 
 
 def reusable_receipt(image_id: str, engine: Runner | None) -> Receipt | None:
-    """A passing receipt that probing again on this engine would only repeat."""
+    """Return a passing receipt that probing again on this engine would only repeat."""
     same_probe = [receipt for receipt in receipts_for(image_id) if receipt.probe_version == probe_version()]
     current = sorted(weigh(image_id, same_probe, ()).standing, key=lambda receipt: receipt.created)
     if not current or any(receipt.status != "passed" for receipt in current):

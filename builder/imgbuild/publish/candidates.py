@@ -33,7 +33,7 @@ class Candidate:
     """Built on this machine, the last that was staged, or named by its digest."""
     unsent: tuple[Manifest, ...] = ()
     """The manifests, if the image comes from this machine."""
-    rival: str | None = None
+    other_staged: str | None = None
     """The digest of another build, which is staged and not released."""
 
     @property
@@ -44,7 +44,7 @@ class Candidate:
 def find_candidate(
     spec: Spec, repository: Repository, store: Store, find_engine: FindEngine, digest: str | None
 ) -> Candidate:
-    """The one under `digest`, else the one built here, else the one staged."""
+    """Find the image to publish: the one under `digest`, else the one built here, else the one staged."""
     if digest:
         return _from_registry(spec, repository, repository.require_manifest(digest), "named")
     built = {platform: _built(spec, store, find_engine, platform) for platform in spec.platforms}
@@ -54,7 +54,8 @@ def find_candidate(
         released = repository.get_manifest(spec.name)
         candidate = _from_store(repository, store, images, [staged, released])
         return replace(
-            candidate, rival=staged.digest if staged and staged not in (candidate.top, released) else None
+            candidate,
+            other_staged=staged.digest if staged and staged not in (candidate.top, released) else None,
         )
     if staged:
         candidate = _from_registry(spec, repository, staged, "staged")
@@ -146,7 +147,10 @@ def _from_registry(
 
 
 def _gather(repository: Repository, image: Image, twins: Sequence[Image] = ()) -> Evidence:
-    """Receipts are bound to an image's ID, so those that `twins` has under another manifest count too."""
+    """Gather an image's attachments and receipts.
+
+    Receipts are bound to an image's ID, so those that `twins` has under another manifest count too.
+    """
     own, *others = (evidence.remote_evidence(repository, it) for it in (image, *twins) if it.id == image.id)
     receipts = tuple(receipt for each in (own, *others) for receipt in each.receipts)
     return replace(own, receipts=receipts + evidence.stored_receipts(image))

@@ -16,7 +16,10 @@ from imgbuild.spec.model import Spec
 
 
 def require_current(spec: Spec, candidate: Candidate, repository: Repository, *, stage: bool) -> None:
-    """Only a candidate that the user named by its digest may take a release back."""
+    """Refuse an image that is stale, or older than the release.
+
+    Only a candidate that the user named by its digest may take a release back.
+    """
     release = [] if stage else _newer_release(spec, candidate, repository)
     changes = _changes(spec, candidate)
     if release and candidate.source == "named":
@@ -55,7 +58,7 @@ def _changes(spec: Spec, candidate: Candidate) -> list[str]:
 
 
 def _newer_release(spec: Spec, candidate: Candidate, repository: Repository) -> list[Image]:
-    """The images under the spec's tag, if they came later than the candidate.
+    """Return the images under the spec's tag, if they came later than the candidate.
 
     An image's own date is that of its os stage, or is fixed. So its first receipt says when it was built.
     """
@@ -79,7 +82,10 @@ def _built_at(platforms: list[Evidence]) -> datetime | None:
 
 
 def _same_inputs(candidate: Candidate, release: list[Image]) -> bool:
-    """Otherwise the spec has been changed back, and its older image is the right one."""
+    """Tell whether both were built from the same inputs.
+
+    Otherwise the spec has been changed back, and its older image is the right one.
+    """
     record = candidate.platforms[0].image.labels.get(INPUTS_LABEL)
     return record is not None and record == release[0].labels.get(INPUTS_LABEL)
 

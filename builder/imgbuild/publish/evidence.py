@@ -83,7 +83,7 @@ def receipt_artifact(receipt: Receipt, *, waived: bool = False) -> Artifact:
 
 
 def local_evidence(store: Store, image: Image) -> Evidence:
-    """The documents are read from the image once, and kept under its ID with a note of their digests."""
+    """Gather a built image's documents and receipts. The documents are read from it once, and then cached."""
     folder = Folder.ATTACHMENTS.path(image.id.partition(":")[2])
     key = f"attachments of {image.id}"
     paths = {kind: folder / name for kind, name in _FILENAMES.items()}
@@ -104,7 +104,7 @@ def stored_receipts(image: Image) -> tuple[Receipt, ...]:
 
 
 def _read_documents(store: Store, image: Image) -> dict[str, bytes]:
-    from imgbuild.publish.sbom import Inventory, make_sbom  # slow to import, and seldom needed
+    from imgbuild.publish.sbom import InstalledPackages, make_sbom  # slow to import, and seldom needed
 
     paths = [f"{_IMAGE_FOLDER}/{name}.json" for name in ("stack", "lock", "inventory")]
     found = read_files(store, image, paths)
@@ -112,7 +112,7 @@ def _read_documents(store: Store, image: Image) -> dict[str, bytes]:
         summary, lock, inventory = (found[path] for path in paths)
         name = StackRecord.parse(summary).name
         stack = Lock.model_validate_json(lock).platforms[image.platform]
-        sbom = make_sbom(name, image, stack, Inventory.model_validate_json(inventory))
+        sbom = make_sbom(name, image, stack, InstalledPackages.model_validate_json(inventory))
     except (KeyError, ValueError):
         raise Refused(
             f"the image {image.id[:19]} lacks a readable stack, lock or inventory in {_IMAGE_FOLDER}",
@@ -122,7 +122,7 @@ def _read_documents(store: Store, image: Image) -> dict[str, bytes]:
 
 
 def remote_evidence(repository: Repository, image: Image, trusted: Trusted | None = None) -> Evidence:
-    """Reads every attachment but the SBOM, which nothing here needs."""
+    """Read every attachment but the SBOM, which nothing here needs."""
     listed = [
         (kind, referrer)
         for kind, referrer in list_referrers(repository, image.manifest)

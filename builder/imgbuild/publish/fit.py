@@ -26,7 +26,7 @@ class Host:
 
 
 def find_host(gpus: Sequence[str], driver: str | None, wanted_platform: str | None) -> Host:
-    """This host, except for what the user names."""
+    """Describe this host, except for what the user names."""
     if driver is not None and not _DRIVER.fullmatch(driver):
         raise BadInput(
             f"{driver!r} is not a driver version", "Write it as nvidia-smi does: 535 or 535.104.05."
@@ -86,13 +86,16 @@ def check_fit(evidence: Evidence, host: Host) -> Iterator[Check]:
 
 
 def gpu_code(evidence: Evidence) -> dict[str, str]:
-    """For each architecture: native, ptx or unsupported, as the probe found in the image's binaries."""
+    """Return native, ptx or unsupported for each architecture, as the probe found in the image's binaries."""
     receipts = sorted(evidence.receipts, key=lambda receipt: receipt.created)
     return next((dict(found) for receipt in reversed(receipts) if (found := receipt.facts.gpus)), {})
 
 
 def _code_for(evidence: Evidence, gpu: str) -> str:
-    """The lock lists the GPUs that are served, but not how. Only the probe's findings can say "native"."""
+    """Say how the image serves a GPU.
+
+    The lock lists the GPUs that are served, but not how. Only the probe's findings can say "native".
+    """
     assert evidence.stack
     found = gpu_code(evidence)
     if gpu in found:

@@ -28,7 +28,7 @@ def find_repository(text: str | None) -> Reference:
 
 
 def find_reference(text: str) -> Reference:
-    """A reference, or a bare name in the default repository."""
+    """Parse a reference, or a bare name in the default repository."""
     if "/" in text:
         return Reference.parse(text)
     if not read_settings().repository:
@@ -40,7 +40,7 @@ def find_reference(text: str) -> Reference:
 
 
 def find_digest(text: str, repository: Reference) -> str:
-    """A digest in `repository`, bare or in a reference."""
+    """Parse a digest in `repository`, bare or in a reference."""
     reference = Reference.parse(text if "/" in text else f"{repository}@{text}")
     if reference.name != repository.name or not reference.digest:
         raise BadInput(f"{text} is not a digest in {repository}", "Pass what `publish --stage` printed.")
@@ -48,7 +48,7 @@ def find_digest(text: str, repository: Reference) -> str:
 
 
 def candidate_tag(name: str) -> str:
-    """No image's name starts with an underscore, so this is never a release's tag."""
+    """Name a staged image. No image's name starts with an underscore, so this is never a release's tag."""
     return f"_candidate-{name}"[:MAX_TAG]
 
 
@@ -58,7 +58,10 @@ def frameworks(stack: Stack) -> dict[str, str]:
 
 
 def immutable_tag(name: str, versions: Mapping[str, str | None], digest: str) -> str:
-    """Versions that a tag has no room for are left out. The digest keeps it unique."""
+    """Name a release by its versions and digest.
+
+    Versions that a tag has no room for are left out. The digest keeps it unique.
+    """
     ending = "-" + digest.partition(":")[2][:_SHORT_DIGEST]
     room = MAX_TAG - len(ending)
     tag = name[:room]

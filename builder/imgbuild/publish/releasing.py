@@ -66,7 +66,7 @@ class Publication:
 def publish_specs(
     specs: Sequence[Spec], to: Reference, options: Options, find_engine: FindEngine
 ) -> list[Publication]:
-    """Nothing is sent unless the gate admits every one of them."""
+    """Publish the specs' images. Nothing is sent unless the gate admits every one of them."""
     specs = one_for_each_name(specs)
     if options.candidate and len(specs) > 1:
         raise BadInput("--candidate names one image", "Name the one spec that it was built from.")
@@ -78,8 +78,12 @@ def publish_specs(
             try:
                 planned.append((spec, candidate, _plan(spec, candidate, repository, options)))
             except Refused as refusal:
-                other = f"\nAnother build is staged: `--candidate {candidate.rival}` promotes that one."
-                refusals.append(Refused(refusal.message, refusal.remedy + (other if candidate.rival else "")))
+                other = (
+                    f"\nAnother build is staged: `--candidate {candidate.other_staged}` promotes that one."
+                )
+                refusals.append(
+                    Refused(refusal.message, refusal.remedy + (other if candidate.other_staged else ""))
+                )
         if refusals:
             remedies = dict.fromkeys(refusal.remedy for refusal in refusals)
             raise Refused("\n".join(refusal.message for refusal in refusals), "\n".join(remedies))
@@ -121,7 +125,10 @@ def _plan(spec: Spec, candidate: Candidate, repository: Repository, options: Opt
 
 
 def _admit(spec: Spec, item: Evidence, options: Options) -> Proof:
-    """Both the spec as it is now and the one that the image was built from have a say in `tested_on`."""
+    """Refuse an image whose receipts do not suffice.
+
+    Both the spec as it is now and the one that the image was built from have a say in `tested_on`.
+    """
     proof = item.proof(map(gpu_architecture, spec.tested_on))
     objection = proof.objection(waive_gpu=options.allow_no_gpu or options.stage)
     if objection is None:

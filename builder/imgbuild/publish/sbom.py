@@ -35,7 +35,7 @@ class _Distro(BaseModel):
     version: str | None = None
 
 
-class Inventory(BaseModel):
+class InstalledPackages(BaseModel):
     """What the build found in the image at its end."""
 
     wheels: list[_Installed]
@@ -43,7 +43,7 @@ class Inventory(BaseModel):
     distro: _Distro
 
 
-def make_sbom(name: str, image: Image, stack: Stack, inventory: Inventory) -> bytes:
+def make_sbom(name: str, image: Image, stack: Stack, inventory: InstalledPackages) -> bytes:
     bom = Bom(serial_number=uuid.uuid5(uuid.NAMESPACE_URL, image.id))
     bom.metadata.tools.components.add(
         Component(
@@ -74,7 +74,7 @@ def make_sbom(name: str, image: Image, stack: Stack, inventory: Inventory) -> by
     return canonical_json(document)
 
 
-def _os_packages(inventory: Inventory) -> Iterator[Component]:
+def _os_packages(inventory: InstalledPackages) -> Iterator[Component]:
     distro = inventory.distro
     release = f"{distro.id}-{distro.version}" if distro.version else distro.id
     for package in inventory.os:
@@ -85,8 +85,11 @@ def _os_packages(inventory: Inventory) -> Iterator[Component]:
         yield _component(purl, package.sha256, package.license)
 
 
-def _wheels(stack: Stack, inventory: Inventory) -> Iterator[Component]:
-    """What is installed decides. A wheel that a fork's own step added has no hash, as no lock pinned it."""
+def _wheels(stack: Stack, inventory: InstalledPackages) -> Iterator[Component]:
+    """List the installed wheels.
+
+    What is installed decides. A wheel that a fork's own step added has no hash, as no lock pinned it.
+    """
     locked = {
         (canonicalize_name(wheel.name), canonicalize_version(wheel.version)): wheel for wheel in stack.wheels
     }

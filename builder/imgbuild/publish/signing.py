@@ -41,7 +41,7 @@ class Signer:
     """For the key, from a private CA: it lets readers check an identity."""
 
     def sign(self, repository: Repository, digests: Sequence[str]) -> None:
-        """Skips what this machine has signed already: cosign unlocks the key anew for each digest."""
+        """Sign the digests that this machine has not signed yet. cosign unlocks the key for each."""
         unsigned = [
             digest for digest in digests if not (note := self._note(repository, digest)) or not note.exists()
         ]
@@ -57,7 +57,10 @@ class Signer:
             note.touch()
 
     def _note(self, repository: Repository, digest: str) -> Path | None:
-        """Stands for this key file and the signatures that `digest` has now. A KMS key may have rotated."""
+        """Name the marker for this key file and the signatures that `digest` has now.
+
+        A KMS key may have rotated.
+        """
         signatures = _signatures(repository, digest)
         if signatures is None or not Path(self.key).is_file():
             return None
@@ -85,7 +88,7 @@ class Trust:
     """A private CA. Without one, cosign checks an identity against Sigstore's public services."""
 
     def signed(self, repository: Repository, digests: Sequence[str]) -> set[str]:
-        """Those of `digests` that bear a valid signature. cosign stops at the first that does not."""
+        """List those of `digests` that bear a valid signature. cosign stops at the first that does not."""
         if not digests or self._holds(repository, digests):
             return set(digests)
         if len(digests) == 1:
@@ -123,7 +126,10 @@ def find_signer(key: str | None, certificate: Path | None) -> Signer:
 
 
 def find_trust(key: str | None, identity: str | None, issuer: str | None, ca: Path | None) -> Trust | None:
-    """An empty value is an error, lest an unset shell variable turn the check off."""
+    """Turn the options into whom to trust.
+
+    An empty value is an error, lest an unset shell variable turn the check off.
+    """
     if all(value is None for value in (key, identity, issuer, ca)):
         return None
     by_key = key and not (identity or issuer or ca)
@@ -142,7 +148,10 @@ def _require_files(*files: str | Path | None) -> None:
 
 
 def _password(key: str) -> str:
-    """Asked for here, because cosign's own prompt would be captured with its output."""
+    """Get the key's password.
+
+    Asked for here, because cosign's own prompt would be captured with its output.
+    """
     if "COSIGN_PASSWORD" in os.environ or not (sys.stdin.isatty() and Path(key).is_file()):
         return os.environ.get("COSIGN_PASSWORD", "")
     return _ask(f"Password for {key}: ")
@@ -157,7 +166,10 @@ def find_cosign() -> str:
 
 @cache
 def _tag_format(cosign: str, verb: str) -> list[str]:
-    """The options that select the tag format. Each is tried, since cosign 3.1 hides them from its help."""
+    """Return the options that select the tag format.
+
+    Each is tried, since cosign 3.1 hides them from its help.
+    """
     options = (f"{flag}=false" for flag in _LEGACY_FLAGS)
     return [
         it

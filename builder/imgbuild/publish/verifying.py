@@ -51,7 +51,7 @@ class Verdict:
         }
 
     def contents(self) -> list[tuple[str, str]]:
-        """What is inside, for people."""
+        """Describe what is inside, for people."""
         evidence, summary = self.evidence, self.evidence.summary
         rows = [("Image ID", evidence.image.id), ("Platforms", ", ".join(self.platforms))]
         rows += [("Download", format_size(evidence.size))]
@@ -85,7 +85,7 @@ def verify_reference(
         signed: set[str] = set()
 
         def trusted(attachments: Sequence[str]) -> set[str]:
-            """One run of cosign serves the image and its attachments."""
+            """Pick the digests that are signed. One run of cosign serves the image and its attachments."""
             assert trust
             signed.update(trust.signed(repository, [top.digest, *attachments]))
             return signed

@@ -8,14 +8,17 @@ from pathlib import Path
 
 from imgbuild.errors import BadInput
 from imgbuild.oci import WHITEOUT
-from imgbuild.recipe.folders import Entry, Files
+from imgbuild.recipe.folders import FileEntry, Files
 from imgbuild.spec.model import Copy, Spec
 
 SET_ID = stat.S_ISUID | stat.S_ISGID
 
 
 def copied_files(spec: Spec, snapshot: Path | None = None) -> Files:
-    """With `snapshot`, a folder that these were written to, they are read from there."""
+    """Map the copied files into a context.
+
+    With `snapshot`, a folder that holds them, they are read from there.
+    """
     files: Files = {}
     for number, copy in enumerate(spec.copy):
         name = f"copy/{number}" if copy.source.is_dir() else f"copy/{number}/{copy.source.name}"
@@ -24,12 +27,12 @@ def copied_files(spec: Spec, snapshot: Path | None = None) -> Files:
 
 
 def copy_pattern(number: int, copy: Copy) -> str:
-    """Never the file's own name, which COPY would read as a pattern."""
+    """Return COPY's source. It is never the file's own name, which COPY would read as a pattern."""
     return f"copy/{number}/" if copy.source.is_dir() else f"copy/{number}/*"
 
 
-def mode_commands(number: int, copy: Copy, copied: Mapping[str, Entry]) -> list[str]:
-    """Shell commands that give files their setuid and setgid bits back, since Podman's COPY drops them."""
+def mode_commands(number: int, copy: Copy, copied: Mapping[str, FileEntry]) -> list[str]:
+    """List shell commands that restore setuid and setgid bits, which Podman's COPY drops."""
     commands = []
     for name, (mode, _) in copied.items():
         if name.startswith(f"copy/{number}/") and stat.S_ISREG(mode) and mode & SET_ID:
@@ -41,7 +44,7 @@ def mode_commands(number: int, copy: Copy, copied: Mapping[str, Entry]) -> list[
 
 
 def source_of(spec: Spec, name: str) -> Path:
-    """The user's own path for `copy/NUMBER/...`."""
+    """Return the user's own path for `copy/NUMBER/...`."""
     _, number, *rest = name.split("/")
     source = spec.copy[int(number)].source
     return source.joinpath(*rest) if source.is_dir() else source

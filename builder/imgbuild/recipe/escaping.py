@@ -18,7 +18,7 @@ def _one_line(text: object) -> str:
 
 
 def escaped(text: object) -> str:
-    """For use between double quotes in ENV, LABEL and WORKDIR."""
+    """Escape text for use between double quotes in ENV, LABEL and WORKDIR."""
     return re.sub(r'[\\"$]', r"\\\g<0>", _one_line(text))
 
 
@@ -27,7 +27,7 @@ def quoted(text: object) -> str:
 
 
 def word(text: object) -> str:
-    """For an element of COPY's array, which is expanded as an unquoted word after its JSON is read."""
+    """Escape an element of COPY's array, which is expanded as an unquoted word after its JSON is read."""
     return re.sub(r"""[\\"'$]""", r"\\\g<0>", _one_line(text))
 
 

@@ -18,7 +18,7 @@ Files = dict[str, bytes | Path]
 _LISTING = ".imgbuild-context"
 
 
-class Entry(NamedTuple):
+class FileEntry(NamedTuple):
     mode: int
     """0 where the mode does not reach the image."""
     digest: str
@@ -60,7 +60,7 @@ def write_files(files: Files, folder: Path) -> None:
 
 
 def context_drift(files: Files, folder: Path) -> list[str]:
-    """The paths in which `folder` differs from `files`."""
+    """Return the paths in which `folder` differs from `files`."""
     wanted = {name: _digest(content) for name, content in _entries(files) if not _is_folder(content)}
     present = (path for path in folder.rglob("*") if not _is_folder(path) and path.name != _LISTING)
     found = {path.relative_to(folder).as_posix(): _digest(path) for path in present}
@@ -71,10 +71,10 @@ def files_digest(files: Files) -> str:
     return entries_digest(read_entries(files))
 
 
-def read_entries(files: Files) -> dict[str, Entry]:
-    """Every file, link and folder in `files`, by its path in the context."""
+def read_entries(files: Files) -> dict[str, FileEntry]:
+    """List every file, link and folder in `files`, by its path in the context."""
     return {
-        name: Entry(
+        name: FileEntry(
             content.lstat().st_mode if isinstance(content, Path) and name.startswith("copy/") else 0,
             _digest(content),
         )
@@ -82,7 +82,7 @@ def read_entries(files: Files) -> dict[str, Entry]:
     }
 
 
-def entries_digest(entries: Mapping[str, Entry]) -> str:
+def entries_digest(entries: Mapping[str, FileEntry]) -> str:
     sha = hashlib.sha256()
     for name, (mode, digest) in sorted(entries.items()):
         sha.update(os.fsencode(f"{name}\0{mode}\0{digest}\0"))
@@ -151,6 +151,6 @@ def _read_listing(folder: Path) -> set[str]:
 
 
 def _write_listing(folder: Path, names: Iterable[str]) -> None:
-    """One name a line. One that is not plain text is written as a JSON string."""
+    """Write one name a line. One that is not plain text is written as a JSON string."""
     lines = (name if name.isprintable() and name[0] != '"' else json.dumps(name) for name in sorted(names))
     write_atomic(folder / _LISTING, "".join(f"{line}\n" for line in lines))

@@ -18,7 +18,7 @@ from imgbuild.lock.digest import solving_keys
 from imgbuild.lock.model import Lock
 from imgbuild.lock.text import existing_lock
 from imgbuild.recipe.copies import SET_ID, copied_files, source_of
-from imgbuild.recipe.folders import Entry, read_entries
+from imgbuild.recipe.folders import FileEntry, read_entries
 from imgbuild.spec.model import Spec
 
 INPUTS_LABEL = "imgbuild.inputs"
@@ -31,7 +31,7 @@ _NOT_INPUTS = ("path", "parent", "origins")
 _KEY_NAMES = {"search_path": "path", "wheels": "packages"}
 
 
-def inputs_record(spec: Spec, lock: Lock, copied: Mapping[str, Entry]) -> str:
+def inputs_record(spec: Spec, lock: Lock, copied: Mapping[str, FileEntry]) -> str:
     files = _file_digests(copied, depth=1)
     for depth in range(2, max((name.count("/") for name in copied), default=0) + 2):
         finer = _file_digests(copied, depth)
@@ -42,7 +42,7 @@ def inputs_record(spec: Spec, lock: Lock, copied: Mapping[str, Entry]) -> str:
 
 
 def changed_inputs(spec: Spec, labels: Mapping[str, str]) -> list[str] | None:
-    """What has changed since the image with these labels was built, or None if it has no record."""
+    """List what has changed since the image with these labels was built. None means no record."""
     if INPUTS_LABEL not in labels:
         return None
     pairs = (pair.partition("=") for pair in labels[INPUTS_LABEL].split(","))
@@ -75,7 +75,7 @@ def _changed_files(spec: Spec, then: Mapping[str, str]) -> list[str]:
 
 
 def _lock_differs(spec: Spec, digest: str | None) -> bool:
-    """A machine that only promotes may have the spec without its lock."""
+    """Tell whether the lock has changed. A machine that only promotes may have the spec without its lock."""
     try:
         lock = existing_lock(spec)
     except BadInput:
@@ -84,7 +84,10 @@ def _lock_differs(spec: Spec, digest: str | None) -> bool:
 
 
 def _key_digests(spec: Spec) -> dict[str, str]:
-    """Unset keys are left out, so that a key added by a later imgbuild makes no image stale."""
+    """Hash each key of the spec.
+
+    Unset keys are left out, so that a key added by a later imgbuild makes no image stale.
+    """
     unset = Spec("", spec.path)
     values = {
         field.name: getattr(spec, field.name)
@@ -104,8 +107,11 @@ def _lock_digest(lock: Lock) -> str:
     return _digest(lock.model_dump(mode="json", exclude_defaults=True))
 
 
-def _file_digests(copied: Mapping[str, Entry], depth: int) -> dict[str, str]:
-    """By the first `depth` parts of each path. As in git, neither folders nor the umask count."""
+def _file_digests(copied: Mapping[str, FileEntry], depth: int) -> dict[str, str]:
+    """Hash the files, grouped by the first `depth` parts of each path.
+
+    As in git, folders and umask do not count.
+    """
     groups = defaultdict(list)
     for name, (mode, digest) in sorted(copied.items()):
         if not stat.S_ISDIR(mode):

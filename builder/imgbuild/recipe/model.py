@@ -11,7 +11,7 @@ from imgbuild.nvidia.libraries import CUDART, library_of_wheel
 from imgbuild.oci.tags import image_tag
 from imgbuild.recipe.config import Config, make_config
 from imgbuild.recipe.copies import copied_files
-from imgbuild.recipe.folders import Entry, read_entries
+from imgbuild.recipe.folders import FileEntry, read_entries
 from imgbuild.recipe.inputs import INPUTS_LABEL, inputs_record
 from imgbuild.recipe.labels import standard_labels
 from imgbuild.recipe.part import Part
@@ -26,7 +26,10 @@ SECRET_IDS = ("ca", "pip", "netrc", "apt", "apt-sources")
 
 
 def choose_platform(spec: Spec, platform: str | None) -> str:
-    """The default is amd64 on every host, Apple silicon included, unless the spec leaves it out."""
+    """Choose the platform to build.
+
+    The default is amd64 on every host, Apple silicon included, unless the spec leaves it out.
+    """
     if platform is None:
         return DEFAULT_PLATFORM if DEFAULT_PLATFORM in spec.platforms else spec.platforms[0]
     if platform not in spec.platforms:
@@ -72,7 +75,7 @@ class Recipe:
         return make_config(self.spec, self.lock.base.user, self.search_path, self.env, self.labels)
 
     @cached_property
-    def copied(self) -> dict[str, Entry]:
+    def copied(self) -> dict[str, FileEntry]:
         return read_entries(copied_files(self.spec, self.snapshot))
 
     @cached_property

@@ -25,9 +25,10 @@ class LayerPlan:
 
 
 def plan_layers(wheels: Sequence[Wheel], inherited: Sequence[int] = ()) -> LayerPlan:
-    """For each `n` in `inherited`, `wheels[:n]` is the whole stack of one ancestor.
+    """Decide which wheels get a layer of their own.
 
-    Each generation is planned with no regard for later ones, so a parent's own layers start its child's.
+    For each `n` in `inherited`, `wheels[:n]` is the whole stack of one ancestor. Each generation is planned
+    with no regard for later ones, so a parent's own layers start its child's.
     """
     own: list[Wheel] = []
     small: list[Wheel] = []
@@ -46,7 +47,10 @@ def _is_nvidia(wheel: Wheel) -> bool:
 
 
 def _layer_count(wheel: Wheel) -> int:
-    """NVIDIA's libraries come without Python code, and so without a layer of bytecode."""
+    """Count the layers that a wheel takes.
+
+    NVIDIA's libraries come without Python code, and so without a layer of bytecode.
+    """
     return 1 if _is_nvidia(wheel) else 2
 
 
@@ -68,7 +72,10 @@ def _largest_within(wheels: Iterable[Wheel], layers: int) -> set[Wheel]:
 
 
 def _by_name(wheels: Iterable[Wheel]) -> list[tuple[Wheel, ...]]:
-    """A wheel's group follows from its name alone, so adding or upgrading one moves no other."""
+    """Sort wheels into groups.
+
+    A wheel's group follows from its name alone, so adding or upgrading one moves no other.
+    """
     groups: list[list[Wheel]] = [[] for _ in range(_GROUPS)]
     for wheel in wheels:
         groups[hashlib.sha256(wheel.name.encode()).digest()[0] % _GROUPS].append(wheel)
@@ -76,7 +83,7 @@ def _by_name(wheels: Iterable[Wheel]) -> list[tuple[Wheel, ...]]:
 
 
 def generations(wheels: Sequence[Wheel]) -> list[int]:
-    """Where each ancestor's wheels end: there the lock's order starts over.
+    """Find where each ancestor's wheels end: there the lock's order starts over.
 
     Reading this from the lock, and not from the ancestors' own, keeps the image a function of its lock.
     """

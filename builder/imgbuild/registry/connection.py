@@ -21,7 +21,7 @@ UPLOAD_TIMEOUT = httpx.Timeout(120, connect=10, read=600)
 
 
 def is_plain_allowed(host: str) -> bool:
-    """Whether HOST[:PORT] may be spoken to without TLS."""
+    """Tell whether HOST[:PORT] may be spoken to without TLS."""
     listed = read_settings().insecure_registries.replace(",", " ").split()
     return is_loopback(host) or host in listed
 
@@ -64,7 +64,7 @@ def _network(host: str) -> Network:
 
 
 def tool_environment(reference: Reference, private_folder: Path) -> dict[str, str]:
-    """Variables that give a Go program, such as cosign, the login and the CAs that this client finds."""
+    """Return variables that give a Go program, such as cosign, this client's login and CAs."""
     auths = {}
     if login := find_login(reference):
         auths[HUB_SERVER if reference.registry == HUB else reference.registry] = {

@@ -11,21 +11,24 @@ from imgbuild.oci.store import Store
 from imgbuild.progress import Advance, step
 from imgbuild.registry.manifests import list_platforms, read_images
 from imgbuild.registry.repository import Manifest, Repository
-from imgbuild.registry.uploads import remember_home, upload_blobs
+from imgbuild.registry.uploads import remember_repository, upload_blobs
 
 
 def resolve_digest(reference: Reference | str) -> str:
-    """The digest of the manifest or index that `reference` names now."""
+    """Return the digest of the manifest or index that `reference` names now."""
     reference = _parsed(reference)
     with Repository(reference) as repository:
         return repository.find_digest(reference.target)
 
 
 def offered_platforms(reference: Reference, store: Store) -> list[str]:
-    """The platforms under a reference with a digest. They never change, so the registry is asked once."""
+    """Return the platforms under a reference with a digest.
+
+    They never change, so the registry is asked once.
+    """
     key = f"platforms of {reference.digest}"
-    if note := store.read_note(key):
-        return list(note["platforms"])
+    if known := store.read_note(key):
+        return list(known["platforms"])
     with Repository(reference) as repository:
         top = repository.require_manifest(reference.target)
         platforms = list_platforms(repository, top)
@@ -91,5 +94,5 @@ def _pull_layer(repository: Repository, layer: Layer, store: Store, advance: Adv
             raise repository.damaged(f"the layer {layer.blob.digest} is not valid gzip") from None
         kept = store.put_layer_file(path, layer.diff_id)
     store.remember(kept.diff_id, kept)
-    remember_home(repository.reference, layer.blob)
+    remember_repository(repository.reference, layer.blob)
     return kept

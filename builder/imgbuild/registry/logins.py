@@ -72,7 +72,7 @@ def _login_in(config: Json, reference: Reference) -> Login | None:
 
 
 def _scope(key: str) -> str:
-    """Docker's keys may be URLs, whose path means nothing."""
+    """Normalise a key of a file of logins. Docker's keys may be URLs, whose path means nothing."""
     if "://" in key:
         key = key.partition("://")[2].partition("/")[0]
     return HUB if key in _HUB_HOSTS else key.rstrip("/")

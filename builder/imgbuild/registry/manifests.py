@@ -19,7 +19,7 @@ class RemoteImage:
 
 
 def read_images(repository: Repository, top: Manifest, platform: str | None = None) -> list[RemoteImage]:
-    """The images under a manifest or an index: all of them, or the best one for `platform`."""
+    """Return the images under a manifest or an index: all of them, or the best one for `platform`."""
     try:
         if top.media_type not in INDEX_TYPES:
             found = _read_image(repository, top)
@@ -45,7 +45,7 @@ def read_images(repository: Repository, top: Manifest, platform: str | None = No
 
 
 def list_platforms(repository: Repository, top: Manifest) -> list[str]:
-    """Without their variants. Of an index, no image is read."""
+    """List a manifest's platforms, without their variants. Of an index, no image is read."""
     if top.media_type not in INDEX_TYPES:
         return [remote.image.platform for remote in read_images(repository, top)]
     try:

@@ -31,7 +31,7 @@ class Pacer:
 
     @contextmanager
     def turn(self, blob: Descriptor) -> Iterator[None]:
-        """Around one attempt to send a blob."""
+        """Wait for a turn, and watch one attempt to send a blob."""
         with self._changed:
             self._changed.wait_for(lambda: not (self._one_at_a_time and self._running))
             self._running += 1

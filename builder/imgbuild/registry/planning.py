@@ -16,7 +16,10 @@ class _EmptyRepository(Repository):
 
 
 def open_to_plan(reference: Reference) -> Repository:
-    """Hosted registries deny reading a repository that does not exist yet, so such a one counts as empty."""
+    """Open a repository for a dry run.
+
+    Hosted registries deny reading a repository that does not exist yet, so such a one counts as empty.
+    """
     repository = Repository(reference)
     try:
         repository.get(f"{repository.path}/tags/list?n=1", {}, absent=(404, 405))

@@ -21,7 +21,7 @@ from imgbuild.registry.uploads import upload_blob
 _EMPTY = Descriptor("application/vnd.oci.empty.v1+json", digest_of(b"{}"), 2)
 _NO_API = (400, 404, 405, 406, 501)
 _MAX_WRITES = 8
-_SETTLE = 2
+_WAIT_FACTOR = 2
 """How many times its own read and write a writer waits for a rival's."""
 
 
@@ -49,13 +49,16 @@ class Artifact:
 
 
 def list_referrers(repository: Repository, subject: Descriptor) -> list[tuple[str, Descriptor]]:
-    """The artifact type and manifest of each. A registry that gained the API may still have the tag."""
+    """List each referrer's artifact type and manifest.
+
+    A registry that gained the API may still have the tag.
+    """
     entries = _listed_by_api(repository, subject) + _listed_by_tag(repository, subject)
     return list(dict.fromkeys((str(entry.get("artifactType")), parse_descriptor(entry)) for entry in entries))
 
 
 def read_artifact(repository: Repository, subject: Descriptor, referrer: Descriptor) -> Artifact | None:
-    """None if it was deleted, has another shape, or was made for another subject."""
+    """Read an attachment, unless it was deleted, has another shape, or was made for another subject."""
     manifest = repository.get_manifest(referrer.digest)
     try:
         if manifest is None or manifest.content["subject"]["digest"] != subject.digest:
@@ -69,11 +72,11 @@ def read_artifact(repository: Repository, subject: Descriptor, referrer: Descrip
 
 
 def attach(repository: Repository, subject: Descriptor, artifacts: Sequence[Artifact]) -> None:
-    """Makes each artifact a referrer of `subject`, unless it is one."""
+    """Make each artifact a referrer of `subject`, unless it is one."""
     listed = {referrer.digest for _, referrer in list_referrers(repository, subject)}
 
     def push(artifact: Artifact) -> Json | None:
-        """Returns the artifact's entry in a list of referrers, unless it was there."""
+        """Return the artifact's entry in a list of referrers, unless it was there."""
         manifest = artifact.manifest(subject)
         if manifest.digest in listed and repository.get_manifest(manifest.digest):
             return None
@@ -91,7 +94,10 @@ def attach(repository: Repository, subject: Descriptor, artifacts: Sequence[Arti
 
 
 def _extend_tag(repository: Repository, subject: Descriptor, entries: list[Json]) -> None:
-    """A tag has no compare-and-swap, so write, wait out any rival that read before that, and look again."""
+    """Add entries to the fallback tag.
+
+    It has no compare-and-swap, so wait out other writers, and look again.
+    """
     key = hashlib.sha256(f"{repository.reference}@{subject.digest}".encode()).hexdigest()
     wanted = {entry["digest"]: entry for entry in entries}
     with FileLock(Folder.LOCKS.path() / f"referrers-{key}"):
@@ -108,7 +114,7 @@ def _extend_tag(repository: Repository, subject: Descriptor, entries: list[Json]
             ]
             wanted = {entry["digest"]: entry for entry in kept}
             repository.put_manifest(Manifest.of(model.INDEX, manifests=kept), _fallback_tag(subject))
-            time.sleep(_SETTLE * max(time.monotonic() - started, 0.05))
+            time.sleep(_WAIT_FACTOR * max(time.monotonic() - started, 0.05))
     if repository.find_digest(_fallback_tag(subject)) == subject.digest:
         raise SurroundingsError(
             f"{repository.reference} can list no attachments: it has no referrers API, and takes the tag "
@@ -144,7 +150,10 @@ def _listed_by_api(repository: Repository, subject: Descriptor) -> list[Json]:
 
 
 def _ask_api(repository: Repository, url: str | httpx.URL) -> tuple[httpx.Response, bytes] | None:
-    """GHCR, which has no API, has redirected this request to a rate-limited page on github.com."""
+    """Ask the referrers API, if there is one.
+
+    GHCR, which has no API, has redirected this request to a rate-limited page on github.com.
+    """
     if not repository.sends_referrers_away:
         try:
             return repository.get(url, {"Accept": model.INDEX}, absent=_NO_API, stay=True)

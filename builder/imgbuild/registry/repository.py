@@ -73,7 +73,7 @@ class Repository:
         self.session.close()
 
     def get_manifest(self, target: str) -> Manifest | None:
-        """The manifest under a tag or a digest, if there is one."""
+        """Return the manifest under a tag or a digest, if there is one."""
         found = self.get(f"{self.path}/manifests/{target}", _ACCEPT)
         if found is None:
             return None
@@ -96,7 +96,7 @@ class Repository:
         )
 
     def find_digest(self, target: str) -> str:
-        """What a tag names. A HEAD request does not count against Docker Hub's limit on pulls."""
+        """Find what a tag names. A HEAD request does not count against Docker Hub's limit on pulls."""
 
         def attempt() -> str:
             url = f"{self.path}/manifests/{target}"
@@ -128,7 +128,7 @@ class Repository:
         return self.session.retry(attempt)
 
     def _is_fixed(self, tag: str, status: int, message: str) -> bool:
-        """Whether a tag is immutable. With no common code for that, a refusal to replace it counts."""
+        """Tell whether a tag is immutable. With no common code for that, a refusal to replace it counts."""
         if "immutab" in message.lower():
             return True
         other_cause = re.search("BLOB_UNKNOWN|MANIFEST_(UNKNOWN|INVALID)", message)
@@ -146,7 +146,7 @@ class Repository:
         return self.session.retry(attempt)
 
     def read_blob(self, blob: Descriptor) -> bytes:
-        """A config or an attachment, in memory."""
+        """Read a config or an attachment into memory."""
         if blob.size > _MAX_DOCUMENT:
             raise self.damaged(f"{blob.digest} is too large for a {blob.media_type}")
         return self.stream_blob(blob, b"".join)
@@ -182,7 +182,10 @@ class Repository:
         *,
         stay: bool = False,
     ) -> tuple[httpx.Response, bytes] | None:
-        """A small document, or None if the status is one of `absent`. With `stay`, see `Session.send`."""
+        """Return a small document, or None if the status is one of `absent`.
+
+        With `stay`, see `Session.send`.
+        """
 
         def attempt() -> tuple[httpx.Response, bytes] | None:
             with closing(self.session.send("GET", url, headers=headers, stay=stay)) as response:

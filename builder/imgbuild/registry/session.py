@@ -83,36 +83,36 @@ class Session:
         scopes: Scopes = (),
         stay: bool = False,
     ) -> httpx.Response:
-        """One attempt, logged in, with redirects followed. The caller reads and closes the response.
+        """Make one attempt, logged in, and follow redirects. The caller reads and closes the response.
 
         With `stay`, a redirect to another host raises SentAway.
         """
         logins = 0
         for _ in range(_MAX_REDIRECTS + _MAX_LOGINS):
-            home = httpx.URL(f"{self.scheme}://{self.host}")
-            url = home.join(target)
-            at_home = (url.scheme, url.netloc) == (home.scheme, home.netloc)
+            own = httpx.URL(f"{self.scheme}://{self.host}")
+            url = own.join(target)
+            at_registry = (url.scheme, url.netloc) == (own.scheme, own.netloc)
             self._require_tls(url)
             request = httpx.Request(method, url, headers=headers, content=body() if callable(body) else body)
             if callable(body):
                 request.extensions["timeout"] = UPLOAD_TIMEOUT.as_dict()
-            if at_home and (authorization := self._authoriser.header((self._scope, *scopes))):
+            if at_registry and (authorization := self._authoriser.header((self._scope, *scopes))):
                 request.headers["Authorization"] = authorization
             try:
                 response = self._exchange(request)
             except httpx.ConnectError as error:
                 # Another thread may have found the scheme meanwhile. TLS that has worked is never given up.
                 settled = self._answered and self.scheme == "https"
-                if settled or url.scheme == "http" or not at_home or not self._may_be_plain(error):
+                if settled or url.scheme == "http" or not at_registry or not self._may_be_plain(error):
                     raise
                 self.scheme = "http"
                 continue
             if response.has_redirect_location:
                 response.close()
                 target = url.join(response.headers["Location"])
-                if stay and target.netloc != home.netloc:
+                if stay and target.netloc != own.netloc:
                     raise SentAway
-            elif response.status_code == 401 and at_home and logins < _MAX_LOGINS:
+            elif response.status_code == 401 and at_registry and logins < _MAX_LOGINS:
                 # Only the registry itself may say where the login goes.
                 response.close()
                 logins += 1
@@ -122,7 +122,7 @@ class Session:
         raise SurroundingsError(f"{self.registry} redirects without end", "Check the registry's proxy.")
 
     def failure(self, response: httpx.Response, doing: str) -> SurroundingsError:
-        """The error for an answer that the caller did not expect."""
+        """Return the error for an answer that the caller did not expect."""
         detail = describe(response)
         if response.status_code in (401, 403):
             return self._authoriser.refusal(detail, of_token=True)
@@ -132,7 +132,7 @@ class Session:
         )
 
     def _send_login(self, request: httpx.Request) -> httpx.Response:
-        """Follows redirects within the token service's own origin, and no others."""
+        """Follow redirects within the token service's own origin, and no others."""
         for _ in range(_MAX_REDIRECTS):
             response = self._exchange(request)
             response.read()
@@ -187,7 +187,7 @@ class Session:
 
 
 def describe(response: httpx.Response) -> str:
-    """The status, and the registry's own words if it sent any. Closes the response."""
+    """Return the status, and the registry's own words if it sent any. Closes the response."""
     status = f"{response.status_code} {response.reason_phrase}".strip()
     try:
         response.read()

@@ -21,14 +21,14 @@ from imgbuild.tasks import check_stopped
 
 
 def missing_blobs(repository: Repository, blobs: Iterable[Descriptor]) -> list[Descriptor]:
-    """Largest first, so that the longest upload does not start last."""
+    """List the blobs that the repository lacks, largest first, lest the longest upload start last."""
     unique = sorted({blob.digest: blob for blob in blobs}.values(), key=lambda blob: -blob.size)
     present = repository.in_parallel(repository.has_blob, unique)
     return [blob for blob, found in zip(unique, present, strict=True) if not found]
 
 
 def upload_blobs(repository: Repository, store: Store, blobs: Iterable[Descriptor]) -> list[Descriptor]:
-    """Returns the blobs whose bytes had to be sent."""
+    """Upload the missing blobs, and return those whose bytes had to be sent."""
     missing = missing_blobs(repository, blobs)
     if not missing:
         return []
@@ -47,7 +47,7 @@ def upload_blob(
     advance: Advance = lambda count: None,
     pacer: Pacer | None = None,
 ) -> bool:
-    """Whether the bytes were sent, and not mounted."""
+    """Mount or send a blob, and return whether its bytes were sent."""
     session = repository.session
     counted = 0
 
@@ -85,30 +85,30 @@ def upload_blob(
 
     sent = session.retry(paced)
     if isinstance(source, Path):
-        remember_home(repository.reference, blob)
+        remember_repository(repository.reference, blob)
     return sent
 
 
-def remember_home(reference: Reference, blob: Descriptor) -> None:
-    """A mount has to name a repository that holds the blob."""
-    write_atomic(_home_note(reference, blob), reference.repository)
+def remember_repository(reference: Reference, blob: Descriptor) -> None:
+    """Remember which repository has a blob. A mount has to name a repository that holds the blob."""
+    write_atomic(_repository_file(reference, blob), reference.repository)
 
 
-def _home_note(reference: Reference, blob: Descriptor) -> Path:
+def _repository_file(reference: Reference, blob: Descriptor) -> Path:
     return Folder.BLOB_HOMES.path(reference.registry.replace(":", "_")) / blob.digest.partition(":")[2]
 
 
 def _begin(repository: Repository, blob: Descriptor) -> httpx.URL | None:
-    """Where to send the blob, or None if it could be mounted."""
+    """Start an upload, and return where to send the blob, or None if it could be mounted."""
     session, url = repository.session, f"{repository.path}/blobs/uploads/"
-    note = _home_note(repository.reference, blob)
+    known = _repository_file(repository.reference, blob)
     # A damaged note only makes the mount fail.
-    home = note.read_text(errors="replace") if note.exists() else None
+    source = known.read_text(errors="replace") if known.exists() else None
     response = None
-    if home and home != repository.reference.repository:
-        mount = httpx.URL(url, params={"mount": blob.digest, "from": home})
+    if source and source != repository.reference.repository:
+        mount = httpx.URL(url, params={"mount": blob.digest, "from": source})
         try:
-            response = session.send("POST", mount, scopes=(f"repository:{home}:pull",))
+            response = session.send("POST", mount, scopes=(f"repository:{source}:pull",))
             response.read()
         except SurroundingsError:
             pass  # This login may not read the neighbour. Any wider fault shows again below.

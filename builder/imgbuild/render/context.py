@@ -23,7 +23,7 @@ class Context:
 
 
 def render_context(spec: Spec, lock: Lock, prefix: str = "", platform: str | None = None) -> Files:
-    """A context for plain `docker build`. With a prefix, images can share one folder and its tools."""
+    """Return a context for plain `docker build`. With a prefix, images can share one folder and its tools."""
     return render(Recipe(spec, lock, choose_platform(spec, platform)), prefix).files
 
 

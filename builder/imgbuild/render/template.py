@@ -86,7 +86,10 @@ def _template_frames(environment: jinja2.Environment) -> traceback.StackSummary:
 
 
 def _check_shape(tree: nodes.Template, path: Path) -> None:
-    """Jinja drops unknown blocks and text outside blocks without a word."""
+    """Refuse a fork's template whose text would be lost.
+
+    Jinja drops unknown blocks and text outside blocks without a word.
+    """
 
     def refuse(node: nodes.Node | None, reason: str) -> BadInput:
         return BadInput(f"{Origin(path, node.lineno if node else 1)}: {reason}", _HELP)

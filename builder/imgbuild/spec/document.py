@@ -8,7 +8,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 
 from imgbuild.spec import shapes, values
 from imgbuild.spec.model import DEFAULT_BASE, DEFAULT_PLATFORM, Origin
-from imgbuild.spec.problems import Invalid, Problem, nearest, shown
+from imgbuild.spec.problems import Invalid, SpecError, nearest, shown
 from imgbuild.spec.reading import QUOTE, Data, Node
 
 if TYPE_CHECKING:
@@ -24,7 +24,7 @@ class Merge(Enum):
     BY_PACKAGE = "appends; replaces the same package"
 
 
-Text = Annotated[str, AfterValidator(values.line)]
+Text = Annotated[str, AfterValidator(values.single_line)]
 Word = Annotated[str, AfterValidator(values.trimmed)]
 Script = Annotated[str, AfterValidator(values.script)]
 Folder = Annotated[str, AfterValidator(values.absolute_path)]
@@ -162,17 +162,17 @@ _SYNONYMS = {
 }
 
 
-def check_keys(nodes: dict[str, Node], path: Path, problems: list[Problem]) -> dict[str, Node]:
-    """The known keys that have a value, under their usual spelling."""
+def check_keys(nodes: dict[str, Node], path: Path, problems: list[SpecError]) -> dict[str, Node]:
+    """Return the known keys that have a value, under their usual spelling."""
     known: dict[str, Node] = {}
     for typed, node in nodes.items():
         key = typed.strip().lower().replace("-", "_").replace(" ", "_")
         origin = Origin(path, node.line)
         if key not in FIELDS:
-            problems.append(Problem(origin, f"unknown key {shown(typed)}", _key_remedy(key, len(problems))))
+            problems.append(SpecError(origin, f"unknown key {shown(typed)}", _key_remedy(key, len(problems))))
         elif key in known:
             message = f"duplicate key {shown(typed)}, first on line {known[key].line}"
-            problems.append(Problem(origin, message, "Keep one of the two, or join their values."))
+            problems.append(SpecError(origin, message, "Keep one of the two, or join their values."))
         else:
             known[key] = node
     return {
@@ -189,8 +189,8 @@ def _key_remedy(key: str, earlier: int) -> str:
     return f"Did you mean `{close}`?" if close else f"The keys are {', '.join(FIELDS)}."
 
 
-def check_values(nodes: dict[str, Node], path: Path, problems: list[Problem]) -> dict[str, Any]:
-    """The values that are valid. The others become problems, and the caller reads on."""
+def check_values(nodes: dict[str, Node], path: Path, problems: list[SpecError]) -> dict[str, Any]:
+    """Return the values that are valid. The others become problems, and the caller reads on."""
     data: dict[str, Data] = {key: node.data() for key, node in nodes.items()}
     try:
         document = Document.model_validate(data)
@@ -202,7 +202,7 @@ def check_values(nodes: dict[str, Node], path: Path, problems: list[Problem]) ->
     return document.model_dump(by_alias=True, exclude_unset=True)
 
 
-def _explain(fault: "ErrorDetails", nodes: dict[str, Node], path: Path) -> Problem:
+def _explain(fault: "ErrorDetails", nodes: dict[str, Node], path: Path) -> SpecError:
     key, *inside = fault["loc"]
     node = nodes[str(key)]
     where = str(key)
@@ -213,9 +213,9 @@ def _explain(fault: "ErrorDetails", nodes: dict[str, Node], path: Path) -> Probl
         where += f" {shown(str(inside[0]))}" if len(inside) == 1 else ""
     origin = Origin(path, node.line)
     if isinstance(cause := fault.get("ctx", {}).get("error"), Invalid):
-        return Problem(origin, f"{where}: {cause.message}", cause.remedy)
+        return SpecError(origin, f"{where}: {cause.message}", cause.remedy)
     wanted = {"list_type": "a list", "dict_type": "a map of names to values"}.get(fault["type"], "text")
     found = {"list": "a list", "dict": "a map"}.get(type(fault["input"]).__name__, "text")
     example = f"For example, `{key}: {(FIELDS[str(key)].examples or [''])[0]}`."
     remedy = f"{example} {QUOTE}" if wanted == "text" else example
-    return Problem(origin, f"{where}: expected {wanted}, but YAML reads this as {found}", remedy)
+    return SpecError(origin, f"{where}: expected {wanted}, but YAML reads this as {found}", remedy)

@@ -27,7 +27,7 @@ def search_folders() -> list[Path]:
 
 
 def name_key(name: str) -> str:
-    """What two spellings of one name have in common."""
+    """Return what two spellings of one name have in common."""
     return name.strip().lower().replace("_", "-")
 
 
@@ -53,7 +53,7 @@ def spec_files(folder: Path) -> list[Path]:
 
 
 def visible_files() -> dict[str, Path]:
-    """Each name's file, sorted by name. A spec in ./images hides a shipped one of the same name."""
+    """Map each name to its file, sorted by name. A spec in ./images hides a shipped one of the same name."""
     found: dict[str, Path] = {}
     for folder in search_folders():
         for path in spec_files(folder):
@@ -66,12 +66,12 @@ def spec_names() -> list[str]:
 
 
 def is_read_only(spec: "Spec") -> bool:
-    """Whether the spec is in an installed imgbuild's catalog, where no lock may be written."""
+    """Tell whether the spec is in an installed imgbuild's catalog, where no lock may be written."""
     return is_installed() and spec.path.is_relative_to(shipped("images"))
 
 
 def find_spec(reference: str, child: Path | None = None) -> Path:
-    """The file that a command's argument names, or that the `extends` of `child` does."""
+    """Return the file that a command's argument names, or that the `extends` of `child` does."""
     if reference.lower().endswith(SUFFIXES):
         return _at_path(reference, child.parent if child else Path.cwd())
 

@@ -53,7 +53,7 @@ def new_spec(name: str, parent: str) -> Path:
 
 
 def _reference(parent: Path, child: Path) -> str:
-    """A name where one finds the parent, since it survives moving the folder or reinstalling imgbuild."""
+    """Refer to the parent by name where that finds it, which survives a move or a reinstallation."""
     if parent.stem.lower() in visible_files() and find_spec(parent.stem, child) == parent:
         reference = parent.stem.lower()
     else:

@@ -7,21 +7,21 @@ from imgbuild.errors import BadInput
 from imgbuild.paths import shipped
 from imgbuild.spec.finding import find_spec, project_folder, spec_files, spec_names
 from imgbuild.spec.model import Spec
-from imgbuild.spec.problems import Invalid, Problem, report
+from imgbuild.spec.problems import Invalid, SpecError, report
 
 
 def load_spec(name_or_path: str | Path) -> Spec:
-    """The spec with its parents merged in. Raises BadInput with every fault found."""
+    """Load a spec with its parents merged in, or raise BadInput with every fault found."""
     return _load([str(name_or_path)])[0]
 
 
 def all_specs() -> list[Spec]:
-    """Those in ./images and the shipped catalog, parents before children."""
+    """Load the specs in ./images and the shipped catalog, parents before children."""
     return _load(spec_names())
 
 
 def project_specs() -> list[Spec]:
-    """Those in ./images, or the shipped catalog if there are none; parents before children."""
+    """Load the specs in ./images, or the shipped catalog if there are none; parents before children."""
     files = spec_files(project_folder()) or spec_files(shipped("images"))
     return _load(path.stem for path in files)
 
@@ -46,7 +46,7 @@ def _load(references: Iterable[str]) -> list[Spec]:
         paths = [find_spec(reference) for reference in references]
     except Invalid as fault:
         raise BadInput(fault.message, fault.remedy) from None
-    problems: list[Problem] = []
+    problems: list[SpecError] = []
     specs = [read_spec(path, problems) for path in paths]
     if problems:
         raise report(problems)

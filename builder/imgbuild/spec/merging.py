@@ -12,15 +12,15 @@ from imgbuild.spec.document import MERGES, Merge, check_keys, check_values
 from imgbuild.spec.finding import find_spec, image_name
 from imgbuild.spec.model import Origin, Package, Spec
 from imgbuild.spec.packages import existing_file, listed_packages, required_packages
-from imgbuild.spec.problems import Invalid, Problem
+from imgbuild.spec.problems import Invalid, SpecError
 from imgbuild.spec.reading import Node, read_keys
 
 # In these lists a repeated entry means something.
 _ORDERED = ("run", "entrypoint", "cmd")
 
 
-def read_spec(path: Path, problems: list[Problem], children: tuple[Path, ...] = ()) -> Spec:
-    """The spec as far as it can be read. It is whole only if `problems` stays empty."""
+def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] = ()) -> Spec:
+    """Read a spec as far as it can be read. It is whole only if `problems` stays empty."""
     name = path.stem
     with _gathering(problems, Origin(path, 1)):
         name = image_name(path.stem)
@@ -30,7 +30,7 @@ def read_spec(path: Path, problems: list[Problem], children: tuple[Path, ...] = 
     origins = {key: Origin(path, node.line) for key, node in nodes.items()}
     if len(problems) == before and not any(map(keys.get, ("cuda", "packages", "requirements", "extends"))):
         message = "a spec needs `cuda`, `packages` or `extends`"
-        problems.append(Problem(Origin(path, 1), message, "Add one, such as `cuda: 12.1`."))
+        problems.append(SpecError(Origin(path, 1), message, "Add one, such as `cuda: 12.1`."))
 
     parent = None
     if "extends" in keys:
@@ -85,7 +85,7 @@ def _parent_file(reference: str, chain: tuple[Path, ...]) -> Path:
 
 
 def _own_packages(
-    keys: dict[str, Any], nodes: dict[str, Node], path: Path, problems: list[Problem]
+    keys: dict[str, Any], nodes: dict[str, Node], path: Path, problems: list[SpecError]
 ) -> list[Package]:
     def entries(key: str) -> list[tuple[str, Origin]]:
         return [(text, Origin(path, _line_of(nodes[key], at))) for at, text in enumerate(keys.pop(key, []))]
@@ -107,8 +107,8 @@ def _line_of(node: Node, member: int | str) -> int:
 
 
 @contextmanager
-def _gathering(problems: list[Problem], origin: Origin, key: str = "") -> Iterator[None]:
+def _gathering(problems: list[SpecError], origin: Origin, key: str = "") -> Iterator[None]:
     try:
         yield
     except Invalid as fault:
-        problems.append(Problem(origin, f"{key}: {fault.message}" if key else fault.message, fault.remedy))
+        problems.append(SpecError(origin, f"{key}: {fault.message}" if key else fault.message, fault.remedy))

@@ -12,7 +12,7 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from imgbuild.spec import limits, values
 from imgbuild.spec.model import Origin, Package
-from imgbuild.spec.problems import Invalid, Problem, shown
+from imgbuild.spec.problems import Invalid, SpecError, shown
 from imgbuild.spec.text import InvalidAt, read_text
 
 _COMMENT = re.compile(r"(^|\s)#.*")
@@ -26,13 +26,16 @@ _ALREADY_SO = ("--only-binary", "--prefer-binary", "--require-hashes")
 
 
 def listed_packages(
-    entries: list[tuple[str, Origin]], problems: list[Problem], *, is_list: bool
+    entries: list[tuple[str, Origin]], problems: list[SpecError], *, is_list: bool
 ) -> list[Package]:
-    """An item of a YAML list is one requirement. Other text may hold several, as on pip's command line."""
+    """Parse the entries of `packages`.
+
+    An item of a YAML list is one requirement. Other text may hold several, as on pip's command line.
+    """
     if sum(len(text) for text, _ in entries) > limits.PACKAGES_BYTES:
         message = f"packages: the list is over the limit of {limits.PACKAGES_BYTES // 1024} KiB"
         problems.append(
-            Problem(entries[0][1], message, "Move it to a file, and name that under `requirements`.")
+            SpecError(entries[0][1], message, "Move it to a file, and name that under `requirements`.")
         )
         return []
     joined: list[tuple[str, Origin]] = []
@@ -47,7 +50,7 @@ def listed_packages(
         try:
             found += _entry(text, origin, is_list) if text.strip() else []
         except Invalid as fault:
-            problems.append(Problem(origin, f"packages: {fault.message}", fault.remedy))
+            problems.append(SpecError(origin, f"packages: {fault.message}", fault.remedy))
     return found
 
 
@@ -137,8 +140,10 @@ def _option_refused(text: str) -> Invalid:
     return Invalid(f"pip's option {shown(option)} cannot be used here", remedy)
 
 
-def required_packages(name: str, named_at: Origin, seen: set[Path], problems: list[Problem]) -> list[Package]:
-    """The packages of a requirements file and of those that it includes with -r, each file once."""
+def required_packages(
+    name: str, named_at: Origin, seen: set[Path], problems: list[SpecError]
+) -> list[Package]:
+    """Return the packages of a requirements file and of those that it includes with -r, each file once."""
     try:
         path = existing_file(name, named_at.file.parent).resolve()
         if path in seen:
@@ -153,7 +158,7 @@ def required_packages(name: str, named_at: Origin, seen: set[Path], problems: li
             raise InvalidAt(1, f"the file is over the limit of {limits.VALUES:,} packages", "Shorten it.")
     except Invalid as fault:
         origin = Origin(path, fault.line) if isinstance(fault, InvalidAt) else named_at
-        problems.append(Problem(origin, f"requirements: {fault.message}", fault.remedy))
+        problems.append(SpecError(origin, f"requirements: {fault.message}", fault.remedy))
         return []
 
     found: list[Package] = []
@@ -165,7 +170,7 @@ def required_packages(name: str, named_at: Origin, seen: set[Path], problems: li
             elif not text.startswith(_ALREADY_SO):
                 found.append(_package(re.sub(r"\s--hash[= ]\S+", "", text), origin))
         except Invalid as fault:
-            problems.append(Problem(origin, fault.message, fault.remedy))
+            problems.append(SpecError(origin, fault.message, fault.remedy))
     return found
 
 

@@ -20,13 +20,13 @@ class Invalid(ValueError):
 
 
 @dataclass(frozen=True)
-class Problem:
+class SpecError:
     origin: Origin
     message: str
     remedy: str
 
 
-def report(problems: list[Problem]) -> BadInput:
+def report(problems: list[SpecError]) -> BadInput:
     found = sorted(dict.fromkeys(problems), key=lambda p: (p.origin.file, p.origin.line))
     lines = [f"{p.origin}: {p.message}\n  {p.remedy}" for p in found[:_MOST_SHOWN]]
     if len(found) > _MOST_SHOWN:
@@ -41,7 +41,7 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 
 
 def shown(text: str) -> str:
-    """A value as a message may quote it: short, printable, and without a URL's password."""
+    """Return a value as a message may quote it: short, printable, and without a URL's password."""
     before, scheme, rest = text.partition("://")
     if scheme:
         text = f"{before}://{rest.rpartition('@')[2].partition('?')[0]}"

@@ -13,7 +13,7 @@ import yaml
 
 from imgbuild.spec import limits
 from imgbuild.spec.model import Origin
-from imgbuild.spec.problems import Problem, shown
+from imgbuild.spec.problems import SpecError, shown
 from imgbuild.spec.text import InvalidAt, line_at, read_text
 
 QUOTE = "Put text that holds any of : , [ ] { } * & ! in single quotes."
@@ -45,8 +45,8 @@ class Node:
         return self.value
 
 
-def read_keys(path: Path, problems: list[Problem]) -> dict[str, Node] | None:
-    """The file's top-level map, or None if it cannot be read as one."""
+def read_keys(path: Path, problems: list[SpecError]) -> dict[str, Node] | None:
+    """Return the file's top-level map, or None if it cannot be read as one."""
     try:
         root = _parse(read_text(path, limits.SPEC_BYTES), path, problems)
         if root.null:
@@ -58,12 +58,12 @@ def read_keys(path: Path, problems: list[Problem]) -> dict[str, Node] | None:
                 "Write one key a line, with a space after the colon, such as `cuda: 12.1`.",
             )
     except InvalidAt as fault:
-        problems.append(Problem(Origin(path, fault.line), fault.message, fault.remedy))
+        problems.append(SpecError(Origin(path, fault.line), fault.message, fault.remedy))
         return None
     return root.value
 
 
-def _parse(text: str, path: Path, problems: list[Problem]) -> Node:
+def _parse(text: str, path: Path, problems: list[SpecError]) -> Node:
     if odd := _UNPRINTABLE.search(text):
         character = f"U+{ord(odd[0]):04X}"
         raise InvalidAt(
@@ -72,7 +72,7 @@ def _parse(text: str, path: Path, problems: list[Problem]) -> Node:
     if fence := re.search(r"(?m)^```", text):
         raise InvalidAt(line_at(text, fence.start()), "this is a Markdown code fence", "Delete the line.")
     text = _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), text)
-    found: list[Problem] = []
+    found: list[SpecError] = []
     try:
         root = _Builder(text, path, found).document()
     except yaml.MarkedYAMLError as error:
@@ -84,7 +84,7 @@ def _parse(text: str, path: Path, problems: list[Problem]) -> Node:
         # Read on with spaces, so that the file's other faults are reported in the same run.
         lines = text.split("\n")
         problems += [
-            Problem(Origin(path, number), "this line is indented with a tab", "YAML indents with spaces.")
+            SpecError(Origin(path, number), "this line is indented with a tab", "YAML indents with spaces.")
             for number in tabbed
             if lines[number - 1].strip()[:1] not in ("", "#")
         ]
@@ -112,7 +112,7 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> InvalidAt:
 
 
 class _Builder:
-    def __init__(self, text: str, path: Path, problems: list[Problem]) -> None:
+    def __init__(self, text: str, path: Path, problems: list[SpecError]) -> None:
         self.text = text
         self.path = path
         self.problems = problems
@@ -208,7 +208,7 @@ class _Builder:
             )
 
     def complain(self, line: int, message: str, remedy: str) -> None:
-        self.problems.append(Problem(Origin(self.path, line), message, remedy))
+        self.problems.append(SpecError(Origin(self.path, line), message, remedy))
 
 
 def _height(node: Node) -> int:

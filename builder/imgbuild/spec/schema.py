@@ -8,7 +8,7 @@ _SCALAR = ["string", "number", "boolean"]
 
 
 def json_schema() -> dict[str, Any]:
-    """For editors, whose YAML parsers read 3.11 as a number and an empty key as null."""
+    """Make the JSON Schema for editors, whose parsers read 3.11 as a number and an empty key as null."""
     from imgbuild.spec.document import Document
 
     schema = Document.model_json_schema()
@@ -36,7 +36,7 @@ def _as_typed(key: str, entry: dict[str, Any]) -> dict[str, Any]:
 
 
 def key_table() -> str:
-    """In Markdown, for the manual."""
+    """List the keys in Markdown, for the manual."""
     from imgbuild.spec.document import FIELDS, MERGES
 
     rows = [

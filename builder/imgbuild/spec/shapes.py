@@ -16,7 +16,7 @@ def one_or_many(value: Data) -> Data:
 
 
 def separated_by(separators: str) -> Shape:
-    """For names that cannot hold the separator, so that `apt: git curl` is two packages."""
+    """Split text into names that cannot hold the separator, so that `apt: git curl` is two packages."""
 
     def split(value: Data) -> Data:
         if not isinstance(value, str):
@@ -27,7 +27,7 @@ def separated_by(separators: str) -> Shape:
 
 
 def arguments(value: Data) -> Data:
-    """One string is split into words as a shell would, but no shell runs it."""
+    """Split one string into words as a shell would. No shell runs it."""
     if not isinstance(value, str):
         return value
     remedy = "Write a list. For a shell, use [sh, -c, 'COMMAND']."
@@ -42,7 +42,7 @@ def arguments(value: Data) -> Data:
 
 
 def assignments(value: Data) -> Data:
-    """Compose's `[NAME=value]`, which many type from habit."""
+    """Accept Compose's `[NAME=value]`, which many type from habit."""
     if isinstance(value, dict):
         return value
     items = bounded(value).split("\n") if isinstance(value, str) else value

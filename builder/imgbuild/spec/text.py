@@ -16,7 +16,7 @@ class InvalidAt(Invalid):
 
 
 def read_text(path: Path, limit: int) -> str:
-    """The file's text, without a byte-order mark and with Unix line ends."""
+    """Return the file's text, without a byte-order mark and with Unix line ends."""
     try:
         with path.open("rb") as stream:
             data = stream.read(limit + 1)

@@ -16,8 +16,8 @@ _REFERENCE = (
 _EXTENDED_BY = {"PATH": "path", "LD_LIBRARY_PATH": "library_paths"}
 
 
-def line(text: str) -> str:
-    """Any text that one line of a Dockerfile can hold. Messages leave it out: it may be a secret."""
+def single_line(text: str) -> str:
+    """Accept any text that one line of a Dockerfile can hold. Messages leave it out: it may be a secret."""
     if odd := _CONTROL.search(text):
         what = {"\n": "a line break", "\t": "a tab"}.get(odd[0], f"the control character U+{ord(odd[0]):04X}")
         raise Invalid(
@@ -39,14 +39,14 @@ def bounded(text: str) -> str:
 def trimmed(text: str) -> str:
     if not text.strip():
         raise Invalid("the value is empty", "Fill it in, or remove the entry.")
-    return line(text.strip())
+    return single_line(text.strip())
 
 
 def paragraph(text: str) -> str:
-    """A label is one line, so the lines of a description are joined."""
+    """Join the lines of a description, since a label is one line."""
     if "\n" in text:
         text = " ".join(filter(None, map(str.strip, text.split("\n"))))
-    return line(text)
+    return single_line(text)
 
 
 def script(text: str) -> str:

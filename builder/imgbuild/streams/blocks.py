@@ -72,7 +72,7 @@ class BlockInflater:
         _zlib().inflateEnd(ctypes.byref(self._stream))
 
     def feed(self, data: bytes) -> Iterator[tuple[bytes, int | None]]:
-        """What `data` inflates to, in pieces, each with the bit at which it ends a block, if it does."""
+        """Inflate `data`, and yield its pieces, each with the bit at which it ends a block, if it does."""
         stream, inflate = self._stream, _zlib().inflate
         pointer, output = ctypes.byref(stream), ctypes.addressof(self._output)
         stream.next_in, stream.avail_in = data, len(data)

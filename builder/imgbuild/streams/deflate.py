@@ -41,7 +41,7 @@ def gzip_member(content: Content) -> Content:
 
 
 def stored_run(chunks: Iterable[bytes]) -> Content:
-    """Data as it is. The empty block at its end makes it equal to a stored stream that was copied."""
+    """Store data as it is. The empty block at its end makes it equal to a stored stream that was copied."""
     for chunk in chunks:
         pieces = (chunk[start : start + _MOST_STORED] for start in range(0, len(chunk), _MOST_STORED))
         yield b"".join(struct.pack("<BHH", 0, len(it), len(it) ^ 0xFFFF) + it for it in pieces), chunk
@@ -49,7 +49,7 @@ def stored_run(chunks: Iterable[bytes]) -> Content:
 
 
 def sparse_run(data: bytes) -> bytes:
-    """Tar headers and padding, which are mostly zeros.
+    """Pack tar headers and padding, which are mostly zeros.
 
     They become one block with the fixed Huffman code, in which only runs of zeros are shortened.
     """
@@ -64,7 +64,7 @@ def sparse_run(data: bytes) -> bytes:
 
 @cache
 def _zeros(count: int) -> str:
-    """One zero, then a match at distance one for the rest."""
+    """Encode zeros as one zero, then a match at distance one for the rest."""
     length = count - 1 - 3
     extra = max(length.bit_length() - 3, 0)
     symbol = 257 + 4 * extra + (length >> extra)
@@ -73,7 +73,7 @@ def _zeros(count: int) -> str:
 
 
 def _alignment(spare_bits: int) -> bytes:
-    """An empty stored block, whose three bits of header start in the last byte's zeroed spare bits."""
+    """Return an empty stored block, whose three bits of header start in the last byte's zeroed spare bits."""
     return b"" if spare_bits == 0 else b"\0" * (spare_bits < 3) + b"\0\0\xff\xff"
 
 

@@ -12,7 +12,10 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 def zip_content(archive: zipfile.ZipFile, raw: IO[bytes], member: zipfile.ZipInfo) -> Content:
-    """`raw` is the archive's file. Sizes come from the central directory, which has them in every case."""
+    """Yield a zip member as a DEFLATE run.
+
+    `raw` is the archive's file. Sizes come from the central directory, which has them in every case.
+    """
     size = 0
     deflated = member.compress_type == zipfile.ZIP_DEFLATED
     for packed, plain in _copied(raw, member) if deflated else _unpacked(archive, member):

@@ -29,7 +29,7 @@ def load() -> str:
 
 
 def compute(device: int | None) -> numbers.Trial:
-    """Its only convolutions are the two at the start of Whisper, so this runs a tiny Whisper's encoder."""
+    """Run a tiny Whisper's encoder, whose first two layers are CTranslate2's only convolutions."""
     ctranslate2, numpy = import_module("ctranslate2"), import_module("numpy")
 
     def random(*shape: int) -> Any:
@@ -57,7 +57,10 @@ def compute(device: int | None) -> numbers.Trial:
 
 
 def _save_whisper(folder: str, first: Any, second: Any) -> None:
-    """Every other weight is zero, so the encoder is the two convolutions and a layer norm."""
+    """Write a tiny Whisper model.
+
+    Every other weight is zero, so the encoder is the two convolutions and a layer norm.
+    """
     numpy, specs = import_module("numpy"), import_module("ctranslate2.specs")
     spec = specs.WhisperSpec(1, 1, 1, 1)
     encoder, decoder = spec.encoder, spec.decoder

@@ -39,7 +39,10 @@ def load() -> str:
 
 
 def compute(device: int | None) -> numbers.Trial:
-    """CuPy has no CPU mode. There NumPy, whose interface it copies, runs the same lines."""
+    """Run a convolution.
+
+    CuPy has no CPU mode. There NumPy, whose interface it copies, runs the same lines.
+    """
     arrays = import_module("numpy" if device is None else "cupy")
     image, filters, expected = numbers.convolution()
     _, outputs, height, _ = numbers.RESULT

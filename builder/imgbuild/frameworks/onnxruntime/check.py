@@ -20,7 +20,10 @@ def _provider() -> str:
 
 
 def prepare() -> None:
-    """Without a driver even a healthy provider crashes as it loads. It asks the first placeholder only."""
+    """Load a placeholder for the driver.
+
+    Without a driver even a healthy provider crashes as it loads. It asks the first placeholder only.
+    """
     if os.path.exists(_provider()):
         offer_driver(_provider())
 
@@ -67,7 +70,7 @@ def compute(device: int | None) -> numbers.Trial:
 
 
 def _model() -> bytes:
-    """y = Neg(Neg(Conv(x, w))), spelt in onnx.proto's field numbers since the onnx package is seldom there.
+    """Encode y = Neg(Neg(Conv(x, w))) by onnx.proto's field numbers, since the onnx package is seldom there.
 
     cuDNN does the convolution, and Neg is a kernel of the provider's own.
     """

@@ -39,7 +39,10 @@ def load() -> str:
 
 
 def built_with(build: dict[str, str], include: Path) -> tuple[str, str]:
-    """The versions of CUDA and cuDNN. 2.22 leaves them out of its build information, but ships the header."""
+    """Return the versions of CUDA and cuDNN.
+
+    2.22 leaves them out of its build information, but ships the header.
+    """
     if "cuda_version" in build:
         return build["cuda_version"], build["cudnn_version"]
     for header in include.rglob("cuda_config.h"):

@@ -47,7 +47,7 @@ _NUMPY_BREAK = (
 
 
 def explain(inventory: Inventory, who: str, answer: Answer, fallback: str) -> Finding:
-    """Why a worker failed. `fallback` is the remedy when the cause is not a known one."""
+    """Say why a worker failed. `fallback` is the remedy when the cause is not a known one."""
     text = f"{answer.error}\n{answer.output}"
     finding = Finding(f"{who}: {answer.error}", answer.remedy or fallback)
     missing = next(
@@ -117,7 +117,10 @@ def off_the_path(inventory: Inventory, who: str, library: InstalledLibrary) -> F
 
 
 def _register(inventory: Inventory, library: InstalledLibrary) -> tuple[Fix, ...]:
-    """With one wheel's folder go all the others', or the next lazy library would fail in its turn."""
+    """Make the fix that registers a library's folder with the loader.
+
+    With one wheel's folder go all the others', or the next lazy library would fail in its turn.
+    """
     peers = [peer for peer in inventory.libraries if peer.is_wheel] if library.is_wheel else [library]
     return tuple(fixes.register(os.path.dirname(peer.path)) for peer in peers)
 
@@ -143,7 +146,7 @@ def same_library(first: str, second: str) -> bool:
 
 
 def shadowing(inventory: Inventory, who: str, mapped: Sequence[str]) -> list[Finding]:
-    """Each CUDA library in memory must be the installed one, and all of cuDNN must be one release."""
+    """Report a loaded CUDA library that is not the installed one, or a mix of cuDNN releases."""
     for path in mapped:
         name = identify(path)
         own = [library for library in inventory.copies_of(name) if library.owner] if name else []

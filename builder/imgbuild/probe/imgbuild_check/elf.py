@@ -34,7 +34,7 @@ def host_machine() -> int:
 
 
 def is_native(path: str) -> bool:
-    """Whether this is a program or shared object for this machine, damaged or not."""
+    """Tell whether this is a program or shared object for this machine, damaged or not."""
     if not os.path.isfile(path):
         return False
     try:
@@ -67,7 +67,7 @@ def _text(strings: bytes, offset: int) -> str:
 
 
 def _chain(layout: str, data: bytes, offset: int) -> Iterator[tuple[int, tuple[Any, ...]]]:
-    """Records whose last field is the distance to the next one."""
+    """Walk records whose last field is the distance to the next one."""
     while True:
         record = unpack(layout, data, offset)
         yield offset, record
@@ -119,7 +119,7 @@ class Elf:
         return [Section(_text(names, row[0]), *row[1:]) for row in rows]
 
     def _table(self, kind: int, *, with_strings: bool = True) -> tuple[bytes, bytes]:
-        """The section of that kind, and the strings that it refers to."""
+        """Return the section of that kind, and the strings that it refers to."""
         section = next((section for section in self.sections if section.kind == kind), None)
         if section is None:
             return b"", b""
@@ -135,7 +135,7 @@ class Elf:
         return [entry.replace("${ORIGIN}", origin).replace("$ORIGIN", origin) for entry in entries]
 
     def versions_needed(self) -> dict[int, tuple[str, str]]:
-        """The library and the version, such as GLIBC_2.34, for each index that symbols refer to."""
+        """Return the library and the version, such as GLIBC_2.34, for each index that symbols refer to."""
         data, strings = self._table(_VERSIONS_NEEDED)
         needs = {}
         for at, (library, first, _) in _chain("<4xIII", data, 0) if data else ():
@@ -150,7 +150,7 @@ class Elf:
         return {_text(strings, unpack("<I", data, at + first)[0]) for at, (first, _) in records}
 
     def imports(self) -> dict[str, str]:
-        """Each symbol that must be defined elsewhere, with its library if a version names one."""
+        """List each symbol that must be defined elsewhere, with its library if a version names one."""
         symbols, strings = self._table(_SYMBOLS)
         indexes, _ = self._table(_SYMBOL_VERSIONS, with_strings=False)
         needs = self.versions_needed()
@@ -166,7 +166,7 @@ class Elf:
         return {_text(strings, name) for name, section in _records("<I2xH16x", symbols) if section}
 
     def strings(self, pattern: str) -> set[str]:
-        """Its constant strings that end in that pattern, such as the names that it passes to dlopen."""
+        """Find its constant strings that end in that pattern, such as names that it passes to dlopen."""
         search = re.compile(f"(?:{pattern})(?=\\x00)".encode())
         found = set()
         with open(self.path, "rb") as stream, mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as data:

@@ -13,7 +13,10 @@ from .inventory import Inventory
 
 
 def read_facts(inventory: Inventory, *, guest: bool = False) -> dict[str, Any]:
-    """`guest` says that the running Python was brought along, and is not the image's."""
+    """Read the stack's versions and GPUs from its files.
+
+    `guest` says that the running Python was brought along, and is not the image's.
+    """
     stack, family = inventory.stack, FAMILIES.get(inventory.cuda_major() or 0)
     return {
         "cuda": _cuda_version(inventory),
@@ -34,7 +37,10 @@ def _version(inventory: Inventory, component: str) -> str | None:
 
 
 def _cuda_version(inventory: Inventory) -> str | None:
-    """No file names the toolkit's patch release, so the record gives it as long as cudart agrees."""
+    """Find CUDA's version.
+
+    No file names the toolkit's patch release, so the record gives it as long as cudart agrees.
+    """
     runtime = _version(inventory, "cudart")
     minor = ".".join(runtime.split(".")[:2]) if runtime else None
     if inventory.stack and (minor is None or f"{inventory.stack.cuda}.".startswith(f"{minor}.")):

@@ -63,10 +63,10 @@ def parse(stream: BinaryIO, at: int, end: int) -> Counter[Container]:
 
 
 def verdict(containers: Counter[Container], gpu: int) -> str:
-    """What most of a library's general kernels offer this GPU.
+    """Return what most of a library's general kernels offer this GPU.
 
-    Libraries mix kernels built for every architecture with ones tuned for a single generation. The latter
-    are neither needed elsewhere nor enough by themselves, so only containers that span generations vote.
+    Libraries mix kernels built for every architecture with ones tuned for a single generation. The latter are
+    neither needed elsewhere nor enough by themselves, so only containers that span generations vote.
     """
 
     def span(container: Container) -> int:

@@ -11,7 +11,7 @@ from imgbuild.nvidia.libraries import DRIVER_LIBRARY, LibraryFile, identify, lib
 from imgbuild.nvidia.record import StackRecord
 
 from .loader import cached_libraries, default_folders, files_in, is_shared_object, path_entries
-from .packages import Package, installed_packages
+from .packages import InstalledPackage, installed_packages
 
 _NEVER_WALKED = {"/proc", "/sys", "/dev", "/run", "/usr/share", "/usr/include", "/.imgbuild-probe"}
 _NOT_THE_USERS = re.compile(r"(/usr)?/(s?bin|lib\w*)/|/usr/local/nvidia/|/\.singularity\.d/")
@@ -21,7 +21,7 @@ _NOT_THE_USERS = re.compile(r"(/usr)?/(s?bin|lib\w*)/|/usr/local/nvidia/|/\.sing
 class InstalledLibrary(NamedTuple):
     path: str
     name: LibraryFile
-    owner: Package | None
+    owner: InstalledPackage | None
 
     @property
     def is_wheel(self) -> bool:
@@ -48,7 +48,7 @@ def is_gpu_package(name: str) -> bool:
 
 
 def walk_image() -> list[str]:
-    """Every shared object and program outside the OS's own data, without following links."""
+    """List every shared object and program outside the OS's own data, without following links."""
     found = []
     for folder, subfolders, names in os.walk("/"):
         subfolders[:] = sorted(name for name in subfolders if os.path.join(folder, name) not in _NEVER_WALKED)
@@ -67,7 +67,7 @@ class Inventory:
         """False on a host, whose driver and other software are not the environment's business."""
         self.walked = list(walked)
         self.packages = {package.name: package for package in installed_packages()}
-        self.frameworks: dict[Framework, Package] = {}
+        self.frameworks: dict[Framework, InstalledPackage] = {}
         for framework in all_frameworks():
             # Of a CPU and a GPU build, such as onnxruntime and onnxruntime-gpu, the GPU one is meant.
             builds = [self.packages[name] for name in self.packages if framework_of(name) == framework]
@@ -94,7 +94,7 @@ class Inventory:
                 yield InstalledLibrary(real, name, self.binaries.get(path))
 
     def stack_libraries(self) -> list[InstalledLibrary]:
-        """The libraries under test: the environment's own, or failing those the system's."""
+        """Return the libraries under test: the environment's own, or failing those the system's."""
         shared = [library for library in self.libraries if not library.is_bundled]
         own = [library for library in shared if library.owner]
         if self.stack:
@@ -110,8 +110,8 @@ class Inventory:
     def copies_of(self, name: LibraryFile) -> list[InstalledLibrary]:
         return [library for library in self.libraries if library.name == name]
 
-    def is_locked(self, package: Package | None) -> bool:
-        """False for what a child image added, which imgbuild has not wired up."""
+    def is_locked(self, package: InstalledPackage | None) -> bool:
+        """Tell whether the lock has this package. What a child image added is not wired up."""
         return self.stack is not None and package is not None and package.name in self.stack.packages
 
     def cuda_major(self) -> int | None:
@@ -121,7 +121,7 @@ class Inventory:
         return next((library.name.major for library in named), None)
 
     def loose_binaries(self) -> list[str]:
-        """The unowned programs on an image's PATH, and the unowned libraries on its loader's path."""
+        """Return the unowned programs on an image's PATH, and the unowned libraries on its loader's path."""
         if not self.in_image:
             return []
         cached = {os.path.dirname(path) for paths in cached_libraries().values() for path in paths}
@@ -130,6 +130,6 @@ class Inventory:
         return [path for path in self.unowned(files) if not DRIVER_LIBRARY.match(os.path.basename(path))]
 
     def unowned(self, paths: Iterable[str]) -> list[str]:
-        """The real paths of those files that neither a Python package nor the OS put there."""
+        """Return the real paths of those files that neither a Python package nor the OS put there."""
         real = dict.fromkeys(map(os.path.realpath, paths))
         return [path for path in real if path not in self.binaries and not _NOT_THE_USERS.match(path)]

@@ -25,7 +25,7 @@ def default_folders() -> list[str]:
 
 @lru_cache(maxsize=None)
 def cached_libraries() -> dict[str, list[str]]:
-    """The paths that /etc/ld.so.cache has for each name. The loader, too, ignores a damaged cache."""
+    """Return the paths that /etc/ld.so.cache has for each name. The loader, too, ignores a damaged cache."""
     found: dict[str, list[str]] = {}
     try:
         with open("/etc/ld.so.cache", "rb") as stream:
@@ -41,7 +41,7 @@ def cached_libraries() -> dict[str, list[str]]:
 
 
 def candidates(name: str, requester: Elf | None = None) -> Iterator[str]:
-    """Every file that the loader would try for that name, in its order."""
+    """List every file that the loader would try for that name, in its order."""
     if "/" in name:
         yield name.replace("$ORIGIN", os.path.dirname(requester.path)) if requester else name
         return
@@ -60,7 +60,7 @@ def resolve(name: str, requester: Elf | None = None) -> str | None:
 
 
 def entries_offering(path: str) -> list[str]:
-    """The entries of LD_LIBRARY_PATH through which the loader finds that file."""
+    """Return the entries of LD_LIBRARY_PATH through which the loader finds that file."""
     real = os.path.realpath(path)
     return [entry for entry in path_entries() if real in map(os.path.realpath, files_in(entry))]
 

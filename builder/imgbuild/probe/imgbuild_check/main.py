@@ -17,7 +17,7 @@ from imgbuild.nvidia.record import STACK_FILE
 from .checks.packaging import wasted_bytes
 from .facts import read_facts
 from .inventory import Inventory, read_stack, walk_image
-from .process import Runner, scratch_folder
+from .process import ProcessRunner, scratch_folder
 from .report import junit, table
 from .results import FAILED, GPU_REQUIRED, PASSED, Check
 from .tiers import run_tiers, summarise
@@ -91,7 +91,7 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
         _move_to_framework_environment(walked)
 
     with scratch_folder() as scratch:
-        runner = Runner(options.timeout, scratch, ("-E", "-s") if options.guest else ())
+        runner = ProcessRunner(options.timeout, scratch, ("-E", "-s") if options.guest else ())
         checks, gpu = run_tiers(inventory, runner, options.only)
     checks = [
         *unreadable,
@@ -105,7 +105,7 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
 
 
 def _move_to_framework_environment(files: Sequence[str]) -> None:
-    """Many images activate their venv or conda environment only in the entrypoint. Start again in it."""
+    """Start again in the environment that has a framework. Many images activate it only in the entrypoint."""
     names = "|".join(framework.name for framework in all_frameworks())
     pattern = re.compile(rf"(.*)/lib/python3\.(?:[89]|\d\d)/site-packages/(?:{names}|jaxlib)/")
     for prefix in dict.fromkeys(match[1] for match in map(pattern.match, files) if match):

@@ -19,7 +19,7 @@ class Recorded(NamedTuple):
     size: int | None = None
 
 
-class Package:
+class InstalledPackage:
     def __init__(self, name: str, version: str, *, conda: bool = False) -> None:
         self.name = normalise(name)
         self.version = version
@@ -35,9 +35,9 @@ def normalise(name: str) -> str:
     return re.sub(r"[-_.]+", "-", name).lower()
 
 
-def installed_packages() -> list[Package]:
-    """Those that this interpreter imports: of two with one name, the first on sys.path."""
-    found: dict[str, Package] = {}
+def installed_packages() -> list[InstalledPackage]:
+    """List the packages that this interpreter imports: of two with one name, the first on sys.path."""
+    found: dict[str, InstalledPackage] = {}
     for folder in dict.fromkeys(os.path.realpath(entry) for entry in sys.path if entry):
         for info in files_in(folder):
             if info.endswith((".dist-info", ".egg-info")):
@@ -56,7 +56,7 @@ def _lines(path: str) -> list[str]:
         return stream.read().replace("\0", "").split("\n")
 
 
-def _read_python_package(info: str) -> Package | None:
+def _read_python_package(info: str) -> InstalledPackage | None:
     fields: dict[str, list[str]] = {}
     for line in _lines(f"{info}/METADATA") or _lines(f"{info}/PKG-INFO") or _lines(info):
         if not line:
@@ -65,7 +65,9 @@ def _read_python_package(info: str) -> Package | None:
         fields.setdefault(key, []).append(value.strip())
     if "Name" not in fields or "Version" not in fields:
         return None
-    package = Package(fields["Name"][0], fields["Version"][0], conda="conda" in _lines(f"{info}/INSTALLER"))
+    package = InstalledPackage(
+        fields["Name"][0], fields["Version"][0], conda="conda" in _lines(f"{info}/INSTALLER")
+    )
     package.requires = fields.get("Requires-Dist", [])
     folder = os.path.dirname(info)
     with suppress(csv.Error, ValueError):
@@ -76,11 +78,11 @@ def _read_python_package(info: str) -> Package | None:
     return package
 
 
-def _conda_packages(prefix: str) -> Iterator[Package]:
+def _conda_packages(prefix: str) -> Iterator[InstalledPackage]:
     for path in files_in(f"{prefix}/conda-meta"):
         try:
             record = json.loads("".join(_lines(path)))
-            package = Package(record["name"], record["version"], conda=True)
+            package = InstalledPackage(record["name"], record["version"], conda=True)
             package.files = {
                 f"{prefix}/{file}": Recorded() for file in record["files"] if is_shared_object(file)
             }

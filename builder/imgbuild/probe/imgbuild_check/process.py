@@ -49,13 +49,13 @@ def ending(status: int | None) -> str:
 
 
 def last_lines(output: str) -> str:
-    """The end of some output, fit for a receipt: without colours, or the passwords of addresses."""
+    """Return the end of some output, fit for a receipt: without colours, or the passwords of addresses."""
     plain = re.sub(r"\x1b\[[0-9;]*m", "", output)
     plain = re.sub(r"://[^/\s]*@", "://***@", plain)
     return "\n".join(line[:500] for line in plain.strip().splitlines()[-20:])
 
 
-class Runner:
+class ProcessRunner:
     def __init__(self, timeout: float, scratch: str | None, flags: Sequence[str] = ()) -> None:
         self.timeout = timeout
         self.scratch = scratch
@@ -112,7 +112,10 @@ class Runner:
 
 @contextmanager
 def scratch_folder() -> Iterator[str | None]:
-    """On a read-only root, Docker leaves only /dev/shm to write to."""
+    """Lend a folder to write to, if there is one.
+
+    On a read-only root, Docker leaves only /dev/shm to write to.
+    """
     for parent in (os.environ.get("TMPDIR") or "/tmp", "/tmp", "/dev/shm"):
         try:
             folder = tempfile.TemporaryDirectory(prefix="imgbuild-check-", dir=parent)

@@ -44,12 +44,12 @@ GPU_REQUIRED = Check(
 
 
 def printable(text: str) -> str:
-    """File names and output come from the image: keep escape sequences out of terminals, JSON and XML."""
+    """Strip escape sequences from the image's names and output, before they reach a terminal, JSON or XML."""
     return "".join(char if char == "\n" or char.isprintable() else " " for char in text)
 
 
 def conclude(check_id: str, findings: Iterable[Finding], healthy: str) -> Check:
-    """One check from all that was found wrong; `healthy` is its summary if nothing was."""
+    """Make one check from all that was found wrong; `healthy` is its summary if nothing was."""
     found = sorted(dict.fromkeys(findings), key=lambda finding: finding.status != FAILED)
     if not found:
         return Check(check_id, PASSED, healthy)
@@ -72,7 +72,7 @@ def overall_status(statuses: Sequence[tuple[str, str]]) -> str:
 
 
 def gpu_status(statuses: Sequence[tuple[str, str]]) -> str:
-    """Passed only if NVIDIA's driver answered and a kernel gave the right numbers."""
+    """Sum up the gpu tier. It passes only if NVIDIA's driver answered and a kernel computed right."""
     tier = [
         (name, status) for name, status in statuses if name.startswith("gpu.") and name != GPU_REQUIRED.id
     ]

@@ -15,7 +15,7 @@ from .checks import architectures, linking, loading, packaging, paths, tools
 from .checks.gpu import GpuResult, gpu_tier
 from .fixes import dockerfile_lines
 from .inventory import Inventory
-from .process import Runner, last_lines
+from .process import ProcessRunner, last_lines
 from .results import FAILED, PASSED, Check, gpu_status, overall_status
 
 Plan = Dict[str, Callable[[], Check]]
@@ -34,9 +34,9 @@ FILE_CHECKS = {
 
 
 def run_tiers(
-    inventory: Inventory, runner: Runner, only: Sequence[str] = ()
+    inventory: Inventory, runner: ProcessRunner, only: Sequence[str] = ()
 ) -> tuple[list[Check], GpuResult]:
-    """`only` narrows the run to those ids and tiers."""
+    """Run the checks. `only` narrows the run to those ids and tiers."""
     # These build on the rest of their tier.
     dependent = [name for name in only if name.startswith(("gpu.", "load.together", "load.replaced-path"))]
     only = [*only, *(name.partition(".")[0] for name in dependent)]
@@ -79,7 +79,7 @@ def run_tiers(
     return checks, gpu_tier(inventory, runner) if wanted("gpu.driver") else GpuResult([])
 
 
-def _tool_checks(inventory: Inventory, runner: Runner) -> Plan:
+def _tool_checks(inventory: Inventory, runner: ProcessRunner) -> Plan:
     plan: Plan = {}
     if triton.PACKAGES & set(inventory.packages):
         plan["load.triton"] = partial(tools.check_triton, inventory, runner)
@@ -95,7 +95,7 @@ def _tool_checks(inventory: Inventory, runner: Runner) -> Plan:
 
 
 def _guarded(check_id: str, check: Callable[[], Check]) -> Check:
-    """A check that cannot finish has failed, and the others still run."""
+    """Run a check. A check that cannot finish has failed, and the others still run."""
     try:
         return check()
     except Exception as error:

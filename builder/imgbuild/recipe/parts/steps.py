@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild.recipe.copies import copied_files, copy_pattern, mode_commands
-from imgbuild.recipe.folders import Entry, Files
+from imgbuild.recipe.folders import FileEntry, Files
 from imgbuild.recipe.part import Draft, Job, Part
 from imgbuild.recipe.users import user_steps
 from imgbuild.spec.model import Spec
@@ -17,7 +17,7 @@ _WRITES_FILES = re.compile(r"^(RUN|COPY|WORKDIR) ", re.MULTILINE)
 @dataclass
 class Steps(Part):
     spec: Spec
-    copied: Mapping[str, Entry]
+    copied: Mapping[str, FileEntry]
     snapshot: Path | None
     name = "steps"
 
@@ -34,7 +34,10 @@ class Steps(Part):
         return copied_files(self.spec, self.snapshot)
 
     def add_to(self, draft: Draft, job: Job) -> None:
-        """Settings alone need no engine. Only a fork's template can set what the recipe's config does not."""
+        """Run the steps, if there are any.
+
+        Settings alone need no engine. Only a fork's template can set what the recipe's config does not.
+        """
         if self.spec.template or _WRITES_FILES.search(job.dockerfile(self.name)):
             layers, config = job.steps(self.name, draft)
             draft.add("a step of the spec", layers)

@@ -30,7 +30,10 @@ class Soname(NamedTuple):
 
     @classmethod
     def of(cls, path: str) -> "Soname":
-        """libcudnn_ops.so.9.1 and a bundled libcudnn-74a4c495.so.9.1.0 are both libcudnn 9."""
+        """Reduce a file's name to its library and major version.
+
+        libcudnn_ops.so.9.1 and a bundled libcudnn-74a4c495.so.9.1.0 are both libcudnn 9.
+        """
         name, _, version = path.rpartition("/")[2].partition(".so")
         stem = re.split(r"[-.]", name)[0]
         whole = stem.partition("_")[0]
@@ -38,7 +41,7 @@ class Soname(NamedTuple):
 
 
 def check_binaries(spec: Spec, stack: Stack) -> None:
-    """Every wheel must have been through a `Scanner`."""
+    """Refuse a stack whose binaries need what it lacks. Every wheel must have been through a `Scanner`."""
     scans = {wheel: stored_scan(wheel) or _not_scanned(wheel) for wheel in stack.wheels}
     supplied = {
         Soname.of(path)

@@ -57,7 +57,7 @@ class Scanner:
         self._readers: dict[str, _Reader] = {}
 
     def watch(self, name: str) -> Callable[[bytes], None] | None:
-        """What to pass the whole of this member to, if it is of interest."""
+        """Return what to pass the whole of this member to, if it is of interest."""
         # NVIDIA's wheels are most of the bytes and are what the others need; the probes load them all.
         if self._wheel.role in ("cuda", "cudnn") or not _is_library(name):
             return None
@@ -152,7 +152,7 @@ class _Reader:
 
 
 def _segments(head: bytes) -> list[tuple[int, ...]]:
-    """Type, flags, offset, address and size of each, for a 64-bit little-endian ELF file."""
+    """Read each segment's type, flags, offset, address and size, for a 64-bit little-endian ELF file."""
     if len(head) < 64 or not head.startswith(b"\x7fELF\x02\x01"):
         return []
     offset, step, count = struct.unpack_from("<32xQ14xHH", head)
@@ -161,7 +161,7 @@ def _segments(head: bytes) -> list[tuple[int, ...]]:
 
 
 def _names(data: bytes, position: int) -> dict[int, str]:
-    """By offset in the file. `find` is several times as fast as the pattern would be alone."""
+    """Find libraries' names, by offset in the file. `find` is several times as fast as the pattern alone."""
     found = {}
     at = data.find(b".so.")
     while at >= 0:

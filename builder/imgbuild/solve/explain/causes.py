@@ -27,7 +27,10 @@ class Cause:
 
 
 def diagnose(problem: Problem, free: Resolution, detail: str) -> Cause:
-    """`free` is what uv chooses with none of imgbuild's constraints, and `detail` its reason to refuse."""
+    """Find why a spec has no solution.
+
+    `free` is what uv chooses with none of imgbuild's constraints, and `detail` its reason to refuse.
+    """
     known = list(known_packages(problem, free))
     return (
         _conflicting_keys(problem)
@@ -55,7 +58,7 @@ def _mismatch_cause(
 
 
 def _conflicting_keys(problem: Problem) -> Cause | None:
-    """The keys are at odds with each other, whatever the packages."""
+    """Find keys that are at odds with each other, whatever the packages."""
     spec, minors = problem.spec, allowed_minors(problem)
     mismatches = {minor: list(minor_mismatches(problem, minor)) for minor in minors}
     if all(mismatches.values()):
@@ -81,7 +84,7 @@ def _conflicting_keys(problem: Problem) -> Cause | None:
 
 
 def _unusable_package(problem: Problem, known: list[KnownPackage]) -> Cause | None:
-    """One package cannot be used, whatever the others."""
+    """Find a package that cannot be used, whatever the others."""
     for subject in known:
         mismatches = [list(problem.mismatches(subject.name, version)) for version in subject.versions]
         if all(mismatches):
@@ -174,7 +177,7 @@ def _no_gpu_part(problem: Problem, minors: list[Version]) -> Cause | None:
 
 
 def _conflict(problem: Problem, detail: str, free: Resolution) -> Cause:
-    """Nothing in the tables explains it, so the reasoning is uv's."""
+    """Report uv's own reasoning, for a conflict that nothing in the tables explains."""
     words = set(re.findall(r"[a-z0-9][a-z0-9-]*", detail))
     named = words | {root for word in words & set(free.versions) for root in free.roots(word)}
     packages = [each for each in problem.packages if each.name in named] or problem.packages

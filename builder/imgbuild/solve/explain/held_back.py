@@ -52,7 +52,7 @@ def _key(problem: Problem, key: str) -> str:
 
 
 def _causes(problem: Problem, solution: Solution, name: str, newer: list[Version]) -> Iterator[str]:
-    """Whatever rules out the next release."""
+    """Yield whatever rules out the next release."""
     spec, found, following = problem.spec, solution.resolution, newer[0]
     for package in problem.packages:
         if package.name == name and not admits(str(Requirement(package.requirement).specifier), following):

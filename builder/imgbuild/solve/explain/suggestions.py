@@ -54,14 +54,14 @@ class _Trials:
         self._suspects = suspects
 
     def below(self, name: str) -> Iterator[Suggestion]:
-        """The newest release under the spec's range."""
+        """Suggest the newest release under the spec's range."""
         first, _ = self._range(name)
         older = [version for version in self.problem.versions(name) if first and version < first]
         if older and (found := self._moving(name, f"<={older[-1]}")):
             yield self._suggestion(found, [name, *self._tied(name)])
 
     def above(self, name: str) -> Iterator[Suggestion]:
-        """The newest patch of the first series over the spec's range that resolves."""
+        """Suggest the newest patch of the first series over the spec's range that resolves."""
         _, last = self._range(name)
         newer = [version for version in self.problem.versions(name) if last and version > last]
         if not newer or not (best := self._moving(name, f">={newer[0]}")):
@@ -73,14 +73,14 @@ class _Trials:
         yield self._suggestion(next(filter(None, nearer), best), [name, *self._tied(name)])
 
     def _range(self, name: str) -> tuple[Version | None, Version | None]:
-        """The ends of what the spec admits, or what it typed if the index has no such release."""
+        """Return the ends of what the spec admits, or what it typed if the index has no such release."""
         specifiers = (each for each in self.problem.requirements[name].specifier if each.operator != "===")
         typed = sorted(Version(each.version.removesuffix(".*")) for each in specifiers)
         versions = self.problem.wanted_versions(name) or typed
         return (versions[0], versions[-1]) if versions else (None, None)
 
     def _tied(self, name: str) -> list[str]:
-        """torchvision cannot stay where it is when torch moves, unless it is the reason to move."""
+        """List the packages that must move with this one, as torchvision does with torch."""
         followers = (other for other, project in PROJECTS.items() if project.follows == name)
         return [
             other for other in followers if other in self.problem.requirements and other not in self._suspects
@@ -103,7 +103,7 @@ class _Trials:
                 return
 
     def _solve(self, ranges: dict[str, str]) -> Solution | None:
-        """With these packages given other ranges, and these keys left out."""
+        """Solve with these packages given other ranges, and these keys left out."""
         problem, spec = self.problem, self.problem.spec
         packages = tuple(
             replace(each, requirement=self._requirement(each.name, ranges[each.name]))
@@ -139,7 +139,7 @@ class _Trials:
         return name + (f"[{','.join(extras)}]" if extras else "") + specifier
 
     def _suggestion(self, found: Solution, names: Sequence[str]) -> Suggestion:
-        """Of what was set free, only what ended up outside the spec."""
+        """Turn a solution into edits: of what was set free, only what ended up outside the spec."""
         spec, edits = self.problem.spec, {}
         for name in names:
             if name not in KEYS:
@@ -157,7 +157,7 @@ class _Trials:
         return Suggestion(edits)
 
     def _driver(self, found: Solution) -> dict[str, str]:
-        """The oldest branch under which the solution has no fault."""
+        """Return the oldest branch under which the solution has no fault."""
         floor = FAMILIES[found.pairing.major].driver
         known = sorted({row.driver for row in MINORS.values() if row.driver}, key=Version)
         for driver in [self.problem.spec.driver or floor, floor, *known]:

@@ -9,7 +9,7 @@ from imgbuild.frameworks.model import Rule
 
 
 def versions_in_words(specifier: str) -> str:
-    """`==12.*` is "12", and `>=9.3,<10` is "9.3 or a later 9"."""
+    """Put a version range into words. `==12.*` is "12", and `>=9.3,<10` is "9.3 or a later 9"."""
     bounds = {each.operator: each.version for each in SpecifierSet(specifier)}
     if "==" in bounds:
         return bounds["=="].removesuffix(".*")
@@ -19,7 +19,7 @@ def versions_in_words(specifier: str) -> str:
 
 
 def needs(rules: Sequence[Rule]) -> str:
-    """Empty if the rules say nothing about CUDA or cuDNN."""
+    """Say what the rules need of CUDA and cuDNN, if anything."""
     parts = [f"CUDA {versions_in_words(rule.cuda)}" for rule in rules if rule.cuda]
     for rule in rules:
         if rule.cudnn:

@@ -43,7 +43,7 @@ class PackageIndex:
         return files
 
     def unhashed(self, versions: Mapping[str, Version]) -> dict[str, list[str]]:
-        """The wheels of those releases for which an index leaves a hash out.
+        """Return the wheels of those releases for which an index leaves a hash out.
 
         With one index, which has given every hash so far, no more pages are read.
         """
@@ -58,7 +58,7 @@ class PackageIndex:
         return found
 
     def _versions(self, name: str, machine: str) -> tuple[Version, ...]:
-        """The final releases that have a Linux wheel for that machine, oldest first."""
+        """Return the final releases that have a Linux wheel for that machine, oldest first."""
         found = set()
         for file in self.files(name):
             parts = file.filename.split("-")
@@ -71,19 +71,19 @@ class PackageIndex:
         run_tasks(self.files, set(names), 6)
 
     def _wheel(self, name: str, filename: str) -> Wheel:
-        """The lock's entry for a file. Plain HTML indexes give no size, and some no hash."""
-        offer = next((file for file in self.files(name) if file.filename == filename), None)
-        if offer is None:
+        """Return the lock's entry for a file. Plain HTML indexes give no size, and some no hash."""
+        listed = next((file for file in self.files(name) if file.filename == filename), None)
+        if listed is None:
             raise SurroundingsError(f"the index no longer lists {filename}", "Run the command again.")
         version = str(Version(filename.split("-")[1]))
-        wheel = Wheel(name=name, version=version, filename=filename, size=offer.size or 0, sha256="0" * 64)
-        if offer.url.startswith("file:"):
-            size, sha256 = measure(Path(unquote(urlsplit(offer.url).path)))
-        elif offer.sha256 and (known := offer.size or _remote_size(offer, self.settings)):
-            size, sha256 = known, offer.sha256
+        wheel = Wheel(name=name, version=version, filename=filename, size=listed.size or 0, sha256="0" * 64)
+        if listed.url.startswith("file:"):
+            size, sha256 = measure(Path(unquote(urlsplit(listed.url).path)))
+        elif listed.sha256 and (known := listed.size or _remote_size(listed, self.settings)):
+            size, sha256 = known, listed.sha256
         else:
-            size, sha256 = fetch_unhashed(wheel, offer.url, self.settings)
-        return Wheel(**wheel.model_dump() | {"size": size, "sha256": offer.sha256 or sha256})
+            size, sha256 = fetch_unhashed(wheel, listed.url, self.settings)
+        return Wheel(**wheel.model_dump() | {"size": size, "sha256": listed.sha256 or sha256})
 
 
 @contextmanager
@@ -106,13 +106,13 @@ def measure(path: Path) -> tuple[int, str]:
     return path.stat().st_size, sha256_of(path)
 
 
-def _remote_size(offer: fetch.IndexFile, settings: fetch.IndexSettings) -> int | None:
-    """What the server announces, before any of the file is read."""
+def _remote_size(listed: fetch.IndexFile, settings: fetch.IndexSettings) -> int | None:
+    """Return what the server announces, before any of the file is read."""
     plain = {"Accept-Encoding": "identity"}
     try:
         with (
             fetch.http_client(settings) as client,
-            client.stream("GET", offer.url, headers=plain) as response,
+            client.stream("GET", listed.url, headers=plain) as response,
         ):
             return int(response.raise_for_status().headers["Content-Length"])
     except (httpx.HTTPError, KeyError, ValueError):

@@ -46,8 +46,8 @@ def routing(
             try:
                 if not filename:
                     return self._page(name)
-                offer = next((file for file in files(name) if file.filename == filename), None)
-                self._file(offer.url) if offer else self.send_error(404)
+                listed = next((file for file in files(name) if file.filename == filename), None)
+                self._file(listed.url) if listed else self.send_error(404)
             except ImgbuildError as error:
                 self._fail(error)
             except (httpx.HTTPError, FileNotFoundError) as error:

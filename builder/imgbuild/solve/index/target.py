@@ -54,7 +54,7 @@ class Target:
         }
 
     def preference(self, filename: str) -> tuple[int, tuple[()] | tuple[int, str]] | None:
-        """Higher for the wheel that pip would take; None for one that does not install here."""
+        """Rank a wheel: higher for the one that pip would take, None for one that does not install."""
         _, _, build, own = parse_wheel_filename(filename)
         ranks = [self._ranks[tag] for tag in own if tag in self._ranks]
         return (-min(ranks), build) if ranks else None

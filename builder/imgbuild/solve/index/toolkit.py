@@ -66,7 +66,10 @@ class Toolkit:
         return [version for version in self.versions if minor_of(version) == minor]
 
     def bounds(self, minor: Version) -> dict[str, str]:
-        """Each wheel's range in that minor release. It ends at the next one: patches appear in between."""
+        """List each wheel's range in that minor release.
+
+        It ends at the next one: patches appear in between.
+        """
         own = [self.release(version).pins for version in self.within(minor)]
         later = [version for version in self.versions if minor_of(version) > minor]
         following = self.release(later[0]).pins if later and later[0].major == minor.major else {}

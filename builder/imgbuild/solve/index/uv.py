@@ -47,7 +47,7 @@ class Resolution:
         return {name: str(version) for name, version in self.versions.items()}
 
     def roots(self, name: str) -> set[str]:
-        """The package, and everything that needs it at any depth."""
+        """Return the package, and everything that needs it at any depth."""
         found, queue = set(), [name]
         while queue:
             if (current := queue.pop()) not in found:
@@ -82,7 +82,7 @@ def resolve(request: Request, target: Target, index: PackageIndex) -> Resolution
 
 
 def choose_wheels(versions: Mapping[str, Version], target: Target, index: PackageIndex) -> list[Wheel]:
-    """The one file of each release that suits the target best."""
+    """Return the one file of each release that suits the target best."""
 
     def best(filenames: Iterable[str]) -> str:
         return max(filenames, key=lambda name: target.preference(name) or (-sys.maxsize, ()))
@@ -93,13 +93,13 @@ def choose_wheels(versions: Mapping[str, Version], target: Target, index: Packag
     rest = [f"{name}==={version}" for name, version in versions.items() if name not in unhashed]
     output, _ = _compile({"requirements.in": rest}, "pylock.toml", ["--no-deps"], target, index)
     for package in tomllib.loads(output).get("packages", []):
-        offers = {
+        listed_files = {
             entry.get("name") or Path(unquote(urlsplit(entry.get("url") or entry["path"]).path)).name: entry
             for entry in package["wheels"]
         }
-        filename = best(offers)
-        name, size = package["name"], offers[filename].get("size")
-        sha256 = offers[filename].get("hashes", {}).get("sha256", "").lower()
+        filename = best(listed_files)
+        name, size = package["name"], listed_files[filename].get("size")
+        sha256 = listed_files[filename].get("hashes", {}).get("sha256", "").lower()
         chosen.append(
             Wheel(name=name, version=package["version"], filename=filename, size=size, sha256=sha256)
             if size and sha256

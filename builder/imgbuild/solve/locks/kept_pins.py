@@ -33,7 +33,10 @@ class Upgrade:
         return any(canonicalize_name(each) == word for each in self.packages)
 
     def frees(self, wheel: Wheel) -> bool:
-        """A package that is released in step with another moves with it."""
+        """Tell whether a wheel may be upgraded.
+
+        A package that is released in step with another moves with it.
+        """
         leaders = [PROJECTS[wheel.name].follows] if wheel.name in PROJECTS else []
         leaders += [each.winner for each in SUBSTITUTES if each.loser == wheel.name]
         followed = any(self.names(leader) for leader in leaders if leader)
@@ -41,7 +44,10 @@ class Upgrade:
 
 
 def wheels_named(word: str) -> set[str]:
-    """`cudnn` is nvidia-cudnn-cu11, -cu12 and -cu13, and so for NVIDIA's other libraries."""
+    """List the wheels that a name may mean.
+
+    `cudnn` is nvidia-cudnn-cu11, -cu12 and -cu13, and so for NVIDIA's other libraries.
+    """
     name = canonicalize_name(word)
     short = name.removeprefix("cuda-")
     if short == "nvcc":
@@ -90,7 +96,7 @@ def kept_pins(
 
 
 def _stack(lock: Lock | None, platform: str) -> Stack | None:
-    """A new platform starts from another's versions."""
+    """Find the stack whose pins a platform starts from. A new platform starts from another's versions."""
     if lock is None:
         return None
     other = next(iter(lock.platforms.values()))

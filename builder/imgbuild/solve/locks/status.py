@@ -50,7 +50,7 @@ def lock_status(spec: Spec) -> Status:
 
 
 def shipped_ancestor(spec: Spec) -> Spec | None:
-    """The nearest ancestor that an upgrade of imgbuild could change under a user's fork."""
+    """Return the nearest ancestor that an upgrade of imgbuild could change under a user's fork."""
     ancestor: Spec | None = spec
     while ancestor and not ancestor.path.is_relative_to(shipped("images")):
         ancestor = ancestor.parent
@@ -58,7 +58,7 @@ def shipped_ancestor(spec: Spec) -> Spec | None:
 
 
 def parent_changes(lock: Lock, parent: Lock) -> list[Change]:
-    """Where the fork differs from its parent now, and did not when it was locked."""
+    """List where the fork differs from its parent now, and did not when it was locked."""
     known = lock.parent.differs if lock.parent else ()
     return [change for change in differences(lock, parent) if change.name not in known]
 

@@ -37,7 +37,7 @@ class Outcome:
 
 
 def ensure_lock(spec: Spec, *, locked: bool = False, offline: bool = False) -> Lock:
-    """The spec's lock: written if it is missing, updated if the spec was edited, and otherwise left alone.
+    """Return the spec's lock, which is written if it is missing and updated if the spec was edited.
 
     A fork's pins never follow its parent's here. That takes `update_lock`.
     """
@@ -60,7 +60,7 @@ def ensure_lock(spec: Spec, *, locked: bool = False, offline: bool = False) -> L
 
 
 def update_lock(spec: Spec, upgrade: Upgrade | None = None) -> Outcome:
-    """What `imgbuild lock` does: it also takes the parent's present pins, and upgrades what is named."""
+    """Update a lock as `imgbuild lock` does: take the parent's present pins, and upgrade what is named."""
     status = lock_status(spec)
     upgrade = upgrade or Upgrade()
     if status.lock and status.state == "current" and not upgrade.touches(status.lock):
@@ -69,7 +69,10 @@ def update_lock(spec: Spec, upgrade: Upgrade | None = None) -> Outcome:
 
 
 def update_locks(specs: Sequence[Spec], upgrade: Upgrade) -> Iterator[tuple[Spec, Outcome]]:
-    """Parents go first. One refusal does not stop the rest: all are raised together at the end."""
+    """Update several locks.
+
+    Parents go first. One refusal does not stop the rest: all are raised together at the end.
+    """
     _check_names(specs, upgrade)
     refusals = []
     for spec in _parents_first(specs):

@@ -14,7 +14,7 @@ from imgbuild.solve.search.problem import Problem
 
 
 def child_constraints(problem: Problem, solution: Solution, wheels: Sequence[Wheel]) -> tuple[str, ...]:
-    """Pins for the GPU stack, the ranges of the frameworks that would fit, and bans on other families."""
+    """List the GPU stack's pins, the ranges of frameworks that would fit, and bans on other families."""
     pairing = replace(solution.pairing, cudnns=(solution.cudnn,)) if solution.cudnn else solution.pairing
     ranges = pairing_constraints(problem, pairing)
     if not solution.cudnn:

@@ -99,10 +99,10 @@ def _base(
 
 
 def _with_pins_as_preferences(problem: Problem) -> Problem:
-    """A line's spec uses `packages` to set the version of NCCL, or of a library that was patched later.
+    """Turn a parent's pins of libraries into preferences, which give way to a package's own needs.
 
-    To a fork such a pin is what the toolkit's own are: a default, which yields to a framework, to
-    `libraries` and to another `cuda`.
+    To a fork such a pin is what the toolkit's own are: a default, which yields to a framework, to `libraries`
+    and to another `cuda`.
     """
     spec, preferred = problem.spec, dict(problem.preferred)
     inherited = spec.parent.packages if spec.parent and spec.parent.libraries is None else ()

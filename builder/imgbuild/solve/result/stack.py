@@ -26,7 +26,10 @@ from imgbuild.solve.search.problem import Problem
 def make_stack(
     problem: Problem, solution: Solution, base: Base, order: Sequence[Wheel], kept: Sequence[CondaPackage]
 ) -> Stack:
-    """`order` is the wheels to put first where the stack has them, and `kept` conda's pins to keep."""
+    """Make a platform's part of the lock.
+
+    `order` is the wheels to put first where the stack has them, and `kept` conda's pins to keep.
+    """
     spec, minor = problem.spec, solution.pairing.minors[0]
     place = {wheel.sha256: position for position, wheel in enumerate(order)}
     wheels = sorted(

@@ -29,7 +29,7 @@ def system_packages(
 
 
 def _host_compiler(spec: Spec, base: Base, minor: Version) -> int:
-    """A CUDA newer than the table accepts at least what the last one does."""
+    """Choose the g++ for nvcc. A CUDA newer than the table accepts at least what the last one does."""
     newest = next(row.gcc for known, row in reversed(MINORS.items()) if Version(known) <= minor) or 0
     offered = DISTRIBUTIONS[base.suite].compilers if base.apt and base.suite in DISTRIBUTIONS else ()
     if gcc := next((version for version in offered if version <= newest), None):

@@ -31,7 +31,7 @@ class Solution:
 
 
 def search(problem: Problem) -> Solution:
-    """Raises Unsolvable, with no text if the tables alone rule every line out."""
+    """Find a solution, or raise Unsolvable, with no text if the tables alone rule every pairing out."""
     pairings = candidate_pairings(problem)
     unconstrained = cache(lambda: resolve(problem.request(), problem.target, problem.index))
     if len(pairings) > 1:
@@ -54,7 +54,7 @@ def search(problem: Problem) -> Solution:
 
 
 def _distance(problem: Problem, pairing: Pairing, free: Resolution) -> tuple[int, int, bool]:
-    """How badly the line suits what uv would choose by itself."""
+    """Measure how badly the pairing suits what uv would choose by itself."""
     known = {name: version for name, version in free.versions.items() if name in PROJECTS}
     impossible = sum(not has_release(problem, name, pairing) for name in known)
     misfits = sum(not all(map(pairing.suits, PROJECTS[name].matching(known[name]))) for name in known)
@@ -66,13 +66,13 @@ def _distance(problem: Problem, pairing: Pairing, free: Resolution) -> tuple[int
 
 
 def _downgrades(problem: Problem, solution: Solution, free: Resolution) -> int:
-    """uv can suit a line by going back to a release from before its package had GPU needs."""
+    """Count the named packages that uv took back, perhaps to a release from before they had GPU needs."""
     versions = solution.resolution.versions
     return sum(versions[name] < free.versions[name] for name in problem.requirements if name not in PROJECTS)
 
 
 def _with_extras(problem: Problem, solution: Solution, free: Callable[[], Resolution]) -> Solution:
-    """Likewise it can go back to one from before an extra such as [gpu], and only warn."""
+    """Reject a solution that lacks a requested extra, such as [gpu]. uv only warns."""
     found = solution.resolution
     for name, extra in sorted(found.missing_extras):
         if (
@@ -102,7 +102,9 @@ def _on_family(problem: Problem, pairing: Pairing) -> Solution:
     runtime = found.versions.get(CUDART.wheel_for(pairing.major))
     asked = minor_of(runtime) if runtime and minor_of(runtime) != start else None
     built = max((Version(rule.built) for rule in rules if rule.built), default=None)
-    order = dict.fromkeys([asked, kept, None if runtime else built, start, *reversed(pairing.minors)])
+    # Where no package brings a CUDA runtime, the release that the frameworks were built with is a good guess.
+    guess = None if runtime else built
+    order = dict.fromkeys([asked, kept, guess, start, *reversed(pairing.minors)])
     minors = [
         minor
         for minor in order
@@ -125,7 +127,10 @@ def _on_family(problem: Problem, pairing: Pairing) -> Solution:
 
 
 def _on_minor(problem: Problem, pairing: Pairing, held: tuple[str, ...]) -> Solution:
-    """The packages go first and alone, so that their pins win and the toolkit release supplies the rest."""
+    """Solve on one CUDA minor release.
+
+    The packages go first and alone, so that their pins win and the toolkit release supplies the rest.
+    """
     request = first_request(problem, pairing)
     request = replace(request, constraints=request.constraints + held)
     release = _first_release(problem, pairing.minors[0])

@@ -45,7 +45,10 @@ def wanted_wheels(
 
 
 def _checked(spec: Spec, release: Release) -> list[str]:
-    """A default library may be absent from an old release, as nvJitLink is from CUDA 11."""
+    """List the spec's libraries, and refuse an unknown name.
+
+    A default library may be absent from an old release, as nvJitLink is from CUDA 11.
+    """
     known = sorted({*release.libraries, *(it.name for it in LIBRARIES if it.separate or it.default)})
     names = named_libraries(spec)
     for name in names:

@@ -1,4 +1,4 @@
-"""Which CUDA and cuDNN lines a spec allows, and the constraints that keep a resolution on one."""
+"""Which pairings of CUDA and cuDNN a spec allows, and the constraints that keep a resolution on one."""
 
 from collections.abc import Collection, Iterator, Sequence
 
@@ -58,7 +58,7 @@ def cudnn_mismatches(problem: Problem, version: Version) -> Iterator[Mismatch]:
 
 
 def candidate_pairings(problem: Problem) -> list[Pairing]:
-    """Newest first, and without those that the tables already rule out."""
+    """List the pairings to try, newest first, without those that the tables already rule out."""
     usable = [minor for minor in allowed_minors(problem) if not any(minor_mismatches(problem, minor))]
     pairings = []
     for major in sorted({minor.major for minor in usable}, reverse=True):
@@ -86,7 +86,7 @@ def has_release(problem: Problem, name: str, pairing: Pairing) -> bool:
 
 
 def pairing_constraints(problem: Problem, pairing: Pairing) -> dict[str, str]:
-    """A version range by package."""
+    """Return each package's version range on that pairing."""
     ranges = dict.fromkeys(sorted(foreign_wheels(pairing.major)), "<0")
     ranges[pairing.cudnn_wheel] = version_range(pairing.cudnns, problem.versions(pairing.cudnn_wheel))
     for name in filter(problem.has_rules, PROJECTS):
@@ -107,7 +107,7 @@ def pairing_constraints(problem: Problem, pairing: Pairing) -> dict[str, str]:
 
 
 def version_range(allowed: Collection[Version], known: Sequence[Version]) -> str:
-    """A short specifier that admits `allowed` and no other of `known`, which is sorted."""
+    """Return a short specifier that admits `allowed` and no other of `known`, which is sorted."""
     if not allowed:
         return "<0" if known else ""
     first, last = min(allowed), max(allowed)

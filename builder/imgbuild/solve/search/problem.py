@@ -95,7 +95,7 @@ class Problem:
         return [version for version in self.versions(name) if admits(specifier, version)]
 
     def is_other_build(self, name: str) -> bool:
-        """Whether the package may be built differently from the one that the tables describe."""
+        """Tell whether the package may be built differently from the one that the tables describe."""
         return (
             name in self.local
             or fetch.index_for(name, self.spec.indexes) is not None
@@ -117,7 +117,7 @@ class Problem:
         return {name for name, project in own.items() if not only_newer(name, project)}
 
     def rules(self, name: str, version: Version) -> list[Rule]:
-        """The rules about the default build, if that is the one in use."""
+        """Return the rules about the default build, if that is the one in use."""
         if not self.has_rules(name) or version.local:
             return []
         rules = _matching(name, version)
@@ -128,7 +128,7 @@ class Problem:
         return all(map(pairing.suits, self.rules(name, version))) and not any(self.mismatches(name, version))
 
     def mismatches(self, name: str, version: Version) -> Iterator[Mismatch]:
-        """Why that release cannot be used, whichever CUDA and cuDNN it is given."""
+        """Say why that release cannot be used, whichever CUDA and cuDNN it is given."""
         if self.has_rules(name) and version < Version(PROJECTS[name].oldest):
             yield Mismatch(
                 "packages", f"is older than {PROJECTS[name].oldest}, the oldest that imgbuild supports"

@@ -1,4 +1,4 @@
-"""Resolves on one line, again and again, until every rule holds and nothing that is needed is missing."""
+"""Resolves on one pairing, again and again, until every rule holds and nothing needed is missing."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -38,7 +38,7 @@ def first_request(problem: Problem, pairing: Pairing) -> Request:
     parts: list[str] = []
     for name, requirement in problem.requirements.items():
         if name in GPU_PARTS and not problem.is_other_build(name):
-            # An extra such as [cuda12] names its family, and the line's bans do the rest.
+            # An extra such as [cuda12] names its family, and the pairing's bans do the rest.
             named = {named_major(f"-{extra}") for extra in requirement.extras} & set(GPU_PARTS[name])
             parts += GPU_PARTS[name][next(filter(None, named), pairing.major)]
     constraints = (name + specifier for name, specifier in pairing_constraints(problem, pairing).items())
@@ -48,7 +48,10 @@ def first_request(problem: Problem, pairing: Pairing) -> Request:
 def resolve_with_repairs(
     problem: Problem, pairing: Pairing, request: Request, release: Release | None = None
 ) -> Resolved:
-    """Given a toolkit release, this also adds its libraries, cuDNN and the placeholders."""
+    """Resolve until every rule holds.
+
+    Given a toolkit release, this also adds its libraries, cuDNN and the placeholders.
+    """
     return apply_repairs(
         problem, pairing, Resolved(request, resolve(request, problem.target, problem.index)), release
     )
@@ -88,7 +91,10 @@ def _repairs(
 def _broken_rules(
     problem: Problem, pairing: Pairing, request: Request, found: Resolution, name: str, version: Version
 ) -> Iterator[_Repair]:
-    """Either the other package gives way, or this one leaves the releases that have the rule."""
+    """Propose repairs for a package's broken rules.
+
+    Either the other package gives way, or this one leaves the releases that have the rule.
+    """
     for rule in PROJECTS[name].matching(version):
         cudnn = [pairing.cudnn_wheel + rule.cudnn] if rule.cudnn and problem.rules(name, version) else []
         for need in map(Requirement, (*rule.requires, *cudnn)):
@@ -105,7 +111,7 @@ def _broken_rules(
 def _cudnn_followers(
     problem: Problem, pairing: Pairing, request: Request, found: Resolution
 ) -> Iterator[_Repair]:
-    """cudnn-frontend is best at the release made for the locked cuDNN, if the spec leaves room for it."""
+    """Move cudnn-frontend to the release made for the locked cuDNN, if the spec leaves room for it."""
     cudnn = found.versions.get(pairing.cudnn_wheel)
     for name, project in PROJECTS.items():
         if cudnn is None or project.follows != "cudnn" or name not in found.versions:

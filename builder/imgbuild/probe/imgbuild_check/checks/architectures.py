@@ -21,7 +21,7 @@ _GPUS = [row.number for row in ARCHITECTURES if row.number >= 50]
 
 @lru_cache(maxsize=None)
 def _read_code(inventory: Inventory) -> tuple[dict[str, Counter[Container]], list[Finding]]:
-    """The kernels of each framework and essential library, and the files that could not be read."""
+    """Return the kernels of each framework and essential library, and the files that could not be read."""
     owners = {
         path: str(package)
         for path, package in inventory.binaries.items()
@@ -44,7 +44,7 @@ def _read_code(inventory: Inventory) -> tuple[dict[str, Counter[Container]], lis
 
 
 def _worst(inventory: Inventory, gpu: int) -> tuple[str, str]:
-    """The stack's verdict for a GPU, and the package that decides it."""
+    """Return the stack's verdict for a GPU, and the package that decides it."""
     major = inventory.cuda_major() or 0
     verdicts = [(verdict(containers, gpu), owner) for owner, containers in _read_code(inventory)[0].items()]
     dropped = [row.number for row in ARCHITECTURES if row.last_cuda and numbers(row.last_cuda)[0] < major]
@@ -55,7 +55,7 @@ def _worst(inventory: Inventory, gpu: int) -> tuple[str, str]:
 def gpu_verdicts(inventory: Inventory) -> dict[str, str]:
     if not _read_code(inventory)[0] and not inventory.cuda_major():
         return {}
-    wanted = map(gpu_number, inventory.stack.promised_gpus) if inventory.stack else []
+    wanted = map(gpu_number, inventory.stack.required_gpus) if inventory.stack else []
     return {f"sm_{gpu}": _worst(inventory, gpu)[0] for gpu in sorted({*_GPUS, *wanted})}
 
 
@@ -63,7 +63,7 @@ def check_architectures(inventory: Inventory) -> Check:
     code, damaged = _read_code(inventory)
     findings = list(damaged)
     verdicts = gpu_verdicts(inventory)
-    for name in inventory.stack.promised_gpus if inventory.stack else ():
+    for name in inventory.stack.required_gpus if inventory.stack else ():
         kind, owner = _worst(inventory, gpu_number(name))
         if kind == UNSUPPORTED:
             remedy = (

@@ -8,7 +8,7 @@ from imgbuild.nvidia.releases import FAMILIES
 
 from ..diagnosis import explain, shadowing
 from ..inventory import Inventory
-from ..process import Answer, Runner
+from ..process import Answer, ProcessRunner
 from ..results import FAILED, PASSED, SKIPPED, Check, Finding, conclude
 from ..workers.api import RUNTIME_MESSAGES, UPGRADE_DRIVER
 from .loading import name_to_open, uses_gpu
@@ -26,7 +26,7 @@ class GpuResult(NamedTuple):
     driver: str | None = None
 
 
-def gpu_tier(inventory: Inventory, runner: Runner) -> GpuResult:
+def gpu_tier(inventory: Inventory, runner: ProcessRunner) -> GpuResult:
     answer = runner.worker("workers.gpu.survey")
     if answer.error:
         finding = _explain(inventory, "the driver", answer)
@@ -57,7 +57,7 @@ def _judge_driver(inventory: Inventory, survey: dict[str, Any]) -> Check:
     return Check("gpu.driver", PASSED, f"{driver} with {len(survey['gpus'])} GPU(s)")
 
 
-def work_checks(inventory: Inventory, runner: Runner, gpus: Sequence[dict[str, str]]) -> list[Check]:
+def work_checks(inventory: Inventory, runner: ProcessRunner, gpus: Sequence[dict[str, str]]) -> list[Check]:
     def on_each_gpu(name: str, what: str, function: str, *arguments: object) -> Check:
         findings: list[Finding] = []
         for ordinal, gpu in enumerate(gpus):

@@ -16,7 +16,7 @@ from ..diagnosis import SYSTEM_PACKAGES, missing_library
 from ..elf import Damaged, Elf, is_native, read_elf
 from ..inventory import Inventory, is_gpu_package
 from ..loader import entries_offering, is_shared_object, resolve
-from ..packages import Package, normalise
+from ..packages import InstalledPackage, normalise
 from ..results import FAILED, WARNING, Check, Finding, conclude
 
 # What a search of the file system turns up, and no program loads as it stands. bitsandbytes picks one of its
@@ -34,10 +34,10 @@ def _uses_cuda(elf: Elf) -> bool:
 
 
 @lru_cache(maxsize=None)
-def _read_binaries(inventory: Inventory) -> tuple[list[tuple[Elf, Package | None]], list[Finding]]:
-    """Every binary that something may load, and the damaged ones."""
+def _read_binaries(inventory: Inventory) -> tuple[list[tuple[Elf, InstalledPackage | None]], list[Finding]]:
+    """List every binary that something may load, and the damaged ones."""
     # conda's solver answers for conda's own system libraries.
-    owners: dict[str, Package | None] = {
+    owners: dict[str, InstalledPackage | None] = {
         path: package
         for path, package in inventory.binaries.items()
         if not package.conda or "-packages/" in path or identify(path)
@@ -97,7 +97,7 @@ def check_needs(inventory: Inventory) -> Check:
     return conclude("files.needs", [*damaged, *findings.values()], healthy)
 
 
-def _severity(inventory: Inventory, elf: Elf, owner: Package | None, missing: str) -> str:
+def _severity(inventory: Inventory, elf: Elf, owner: InstalledPackage | None, missing: str) -> str:
     if owner is None:
         # In other people's images, a program apart from the GPU stack may get its libraries from a wrapper.
         return FAILED if _uses_cuda(elf) or not inventory.walked else WARNING
@@ -106,8 +106,8 @@ def _severity(inventory: Inventory, elf: Elf, owner: Package | None, missing: st
     return WARNING if is_gpu_package(owner.name) and not is_known else FAILED
 
 
-def _is_preloaded(name: str, owner: Package | None, offered: dict[str, set[str]]) -> bool:
-    """Whether an import will have loaded it by then, as `import torch` does for torchvision."""
+def _is_preloaded(name: str, owner: InstalledPackage | None, offered: dict[str, set[str]]) -> bool:
+    """Tell whether an import will have loaded it by then, as `import torch` does for torchvision."""
     if owner is None:
         return False
     providers = offered.get(name, set())
@@ -151,7 +151,7 @@ def _provider(inventory: Inventory, elf: Elf, name: str) -> str | None:
 
 
 def _unresolved(inventory: Inventory, elf: Elf) -> Iterator[tuple[str, str]]:
-    """Each library that is too old for this binary, and what it lacks."""
+    """Yield each library that is too old for this binary, and what it lacks."""
     needs = elf.versions_needed().values()
     providers = {name: _provider(inventory, elf, name) for name, _ in needs if not DRIVER_LIBRARY.match(name)}
     for name, version in needs:

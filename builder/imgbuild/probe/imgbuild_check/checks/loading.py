@@ -16,7 +16,7 @@ from ..elf import Damaged, read_elf
 from ..inventory import InstalledLibrary, Inventory
 from ..loader import resolve
 from ..packages import matches_record
-from ..process import Answer, Runner
+from ..process import Answer, ProcessRunner
 from ..results import FAILED, SKIPPED, WARNING, Check, Finding, conclude
 
 REPLACED = {"LD_LIBRARY_PATH": "/nonexistent/cluster/lib"}
@@ -24,9 +24,9 @@ REPLACED = {"LD_LIBRARY_PATH": "/nonexistent/cluster/lib"}
 
 
 def load_checks(
-    inventory: Inventory, runner: Runner, env: Mapping[str, str]
+    inventory: Inventory, runner: ProcessRunner, env: Mapping[str, str]
 ) -> dict[str, Callable[[], Check]]:
-    """The checks of the libraries, and of each framework alone, to be run with `env` added."""
+    """Return the checks of the libraries, and of each framework alone, to be run with `env` added."""
     locked = [library_of_wheel(name) for name in inventory.stack.packages] if inventory.stack else []
     checks: dict[str, Callable[[], Check]] = {}
     for component in LIBRARIES:
@@ -38,7 +38,10 @@ def load_checks(
 
 
 def name_to_open(inventory: Inventory, library: InstalledLibrary) -> str:
-    """imgbuild promises that every program finds a locked library by name; others rely on RPATHs."""
+    """Choose whether to open a library by name or by path.
+
+    imgbuild promises that every program finds a locked library by name; others rely on RPATHs.
+    """
     try:
         return read_elf(library.path).soname if inventory.is_locked(library.owner) else library.path
     except Damaged:
@@ -46,7 +49,7 @@ def name_to_open(inventory: Inventory, library: InstalledLibrary) -> str:
 
 
 def check_component(
-    inventory: Inventory, runner: Runner, component: Library, env: Mapping[str, str]
+    inventory: Inventory, runner: ProcessRunner, component: Library, env: Mapping[str, str]
 ) -> Check:
     libraries = inventory.main_libraries(component.name)
     findings: list[Finding] = []
@@ -62,7 +65,7 @@ def check_component(
 
 
 def _absent(inventory: Inventory, component: Library) -> Iterator[Finding]:
-    """A locked wheel has no library here. That is right only if it never had one."""
+    """Report a locked wheel that has no library here, unless it never had one."""
     wheels = [package for name, package in inventory.packages.items() if library_of_wheel(name) == component]
     lost = [path for wheel in wheels for path in wheel.files if identify(path) and not os.path.exists(path)]
     if lost or not wheels:
@@ -103,7 +106,7 @@ def uses_gpu(inventory: Inventory, framework: Framework) -> bool:
 
 
 def check_framework(
-    inventory: Inventory, runner: Runner, framework: Framework, env: Mapping[str, str]
+    inventory: Inventory, runner: ProcessRunner, framework: Framework, env: Mapping[str, str]
 ) -> Check:
     check_id, package = f"load.{framework.name}", inventory.frameworks[framework]
     if not uses_gpu(inventory, framework):
@@ -123,8 +126,8 @@ def _judge_frameworks(inventory: Inventory, who: str, answer: Answer, fallback: 
     return findings
 
 
-def check_together(inventory: Inventory, runner: Runner, names: Sequence[str]) -> Check:
-    """Forwards and backwards, which puts every pair in both orders."""
+def check_together(inventory: Inventory, runner: ProcessRunner, names: Sequence[str]) -> Check:
+    """Load the frameworks in one process, forwards and backwards, which puts every pair in both orders."""
     remedy = "Each loads alone. Use the other import order, separate processes, or other releases."
     findings = []
     for order in (names, names[::-1]):
@@ -134,7 +137,7 @@ def check_together(inventory: Inventory, runner: Runner, names: Sequence[str]) -
 
 
 def check_replaced_path(inventory: Inventory, again: Sequence[Check]) -> Check:
-    """`again` holds the load checks that had passed, as run once more under REPLACED."""
+    """Sum up `again`: the load checks that had passed, as run once more under REPLACED."""
     folders = dict.fromkeys(os.path.dirname(library.path) for library in inventory.stack_libraries())
     findings = [
         Finding(

@@ -13,7 +13,7 @@ from .. import fixes
 from ..diagnosis import same_library
 from ..inventory import InstalledLibrary, Inventory, is_gpu_package
 from ..loader import is_shared_object
-from ..packages import Package, normalise
+from ..packages import InstalledPackage, normalise
 from ..results import FAILED, WARNING, Check, Finding, conclude
 
 _STRAY = re.compile(r"-packages/(tests?|docs?|examples?|scripts|benchmarks?)/")
@@ -21,7 +21,7 @@ _STRAY = re.compile(r"-packages/(tests?|docs?|examples?|scripts|benchmarks?)/")
 
 
 def check_stack(inventory: Inventory) -> Check:
-    """The GPU packages against the image's record, and against each other's pins."""
+    """Check the GPU packages against the image's record, and against each other's pins."""
     findings = [*_changes(inventory), *_broken_pins(inventory)]
     if inventory.stack:
         return conclude(
@@ -81,7 +81,10 @@ def _is_code(path: str) -> bool:
 
 
 def _only_marks_a_package(path: str) -> bool:
-    """The wheels of a namespace share its __init__.py, and differ at most in comments."""
+    """Tell whether a shared file does no more than mark a package.
+
+    The wheels of a namespace share its __init__.py, and differ at most in comments.
+    """
     if not path.endswith("/__init__.py") or not os.path.isfile(path):
         return False
     with open(path, errors="replace") as stream:
@@ -90,8 +93,8 @@ def _only_marks_a_package(path: str) -> bool:
 
 
 def check_owners(inventory: Inventory) -> Check:
-    first: dict[str, Package] = {}
-    clashes: dict[tuple[Package, Package], list[str]] = {}
+    first: dict[str, InstalledPackage] = {}
+    clashes: dict[tuple[InstalledPackage, InstalledPackage], list[str]] = {}
     for package in inventory.packages.values():
         for path, recorded in package.files.items():
             other = first.setdefault(path, package)
@@ -106,7 +109,9 @@ def check_owners(inventory: Inventory) -> Check:
     )
 
 
-def _clash(inventory: Inventory, pair: tuple[Package, Package], paths: list[str]) -> Finding:
+def _clash(
+    inventory: Inventory, pair: tuple[InstalledPackage, InstalledPackage], paths: list[str]
+) -> Finding:
     locked = inventory.stack.packages if inventory.stack else {}
     wanted = [p for p in pair if p in inventory.frameworks.values() or locked.get(p.name) == p.version]
     example = min(paths, key=lambda path: not is_shared_object(path))
@@ -123,7 +128,7 @@ def _clash(inventory: Inventory, pair: tuple[Package, Package], paths: list[str]
 
 
 def check_intact(inventory: Inventory) -> Check:
-    """By presence and size: hashing a whole stack would take longer than every other check together."""
+    """Check the GPU packages' files by presence and size. Hashing them would outlast all other checks."""
     findings = []
     packages = [
         package
@@ -159,7 +164,10 @@ def check_intact(inventory: Inventory) -> Check:
 
 
 def spare_copies(inventory: Inventory) -> list[tuple[InstalledLibrary, InstalledLibrary]]:
-    """Each second copy of a CUDA library, with the copy that is kept. Links take no room and do not count."""
+    """List each second copy of a CUDA library, with the copy that is kept.
+
+    Links take no room and do not count.
+    """
     libraries = inventory.libraries if inventory.in_image else inventory.stack_libraries()
     kept: dict[object, InstalledLibrary] = {}
     inodes = set()

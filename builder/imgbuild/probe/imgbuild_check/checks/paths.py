@@ -57,7 +57,7 @@ def _judge_entry(inventory: Inventory, entry: str) -> Finding | None:
 
 
 def _is_mounted(path: str) -> bool:
-    """Whether a file comes from the host rather than from the image's own layers."""
+    """Tell whether a file comes from the host rather than from the image's own layers."""
     with open("/proc/self/mountinfo", errors="replace") as mounts:
         points = [line.split()[4].replace("\\040", " ") for line in mounts]
     return any(point != "/" and f"{path}/".startswith(f"{point}/") for point in points)

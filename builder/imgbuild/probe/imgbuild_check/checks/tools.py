@@ -11,13 +11,16 @@ from glob import escape, glob
 
 from .. import fixes
 from ..inventory import Inventory
-from ..process import Runner, ending, last_lines
+from ..process import ProcessRunner, ending, last_lines
 from ..results import FAILED, PASSED, SKIPPED, WARNING, Check, Finding, conclude
 from ..workers import kernel
 
 
-def check_triton(inventory: Inventory, runner: Runner) -> Check:
-    """triton builds a C extension at its first launch, so `torch.compile` fails only in production."""
+def check_triton(inventory: Inventory, runner: ProcessRunner) -> Check:
+    """Build a C extension as triton does.
+
+    triton builds a C extension at its first launch, so `torch.compile` fails only in production.
+    """
     compiler = shlex.split(os.environ.get("CC") or shutil.which("gcc") or shutil.which("clang") or "")
     # Debian's default scheme names a folder under /usr/local that does not exist.
     headers = sysconfig.get_paths("posix_prefix")["include"]
@@ -51,7 +54,7 @@ def check_triton(inventory: Inventory, runner: Runner) -> Check:
     return conclude("load.triton", findings, f"{' '.join(compiler)} builds Python extensions")
 
 
-def check_nvcc(inventory: Inventory, runner: Runner) -> Check:
+def check_nvcc(inventory: Inventory, runner: ProcessRunner) -> Check:
     if runner.scratch is None:
         return Check("load.nvcc", SKIPPED, "no folder is writable, and nvcc needs one")
     source = f"{runner.scratch}/probe.cu"
@@ -69,8 +72,11 @@ def check_nvcc(inventory: Inventory, runner: Runner) -> Check:
     )
 
 
-def check_ptxas(inventory: Inventory, runner: Runner) -> Check:
-    """XLA compiles every GPU program at run time, with ptxas and libdevice from one of these places."""
+def check_ptxas(inventory: Inventory, runner: ProcessRunner) -> Check:
+    """Check that XLA finds ptxas and libdevice.
+
+    XLA compiles every GPU program at run time, with ptxas and libdevice from one of these places.
+    """
     roots = [f"{folder}/nvidia/{name}" for folder in sys.path for name in ("cuda_nvcc", "cu13")]
     flags = os.environ.get("XLA_FLAGS", "").split()
     roots += [flag.partition("=")[2] for flag in flags if flag.startswith("--xla_gpu_cuda_data_dir=")]
@@ -101,7 +107,7 @@ def check_ptxas(inventory: Inventory, runner: Runner) -> Check:
     return conclude("load.ptxas", findings, "ptxas compiles, and libdevice is present")
 
 
-def check_spec_probe(runner: Runner, name: str, command: str) -> Check:
+def check_spec_probe(runner: ProcessRunner, name: str, command: str) -> Check:
     # Neither the command nor its successful output is reported: a receipt is published.
     done = runner.command(["/bin/sh", "-c", command])
     if done.status == 0:

@@ -1,4 +1,4 @@
-"""Code that loads libraries, and so may abort or hang. `process.Runner.worker` starts it."""
+"""Code that loads libraries, and so may abort or hang. `process.ProcessRunner.worker` starts it."""
 
 from __future__ import annotations
 

@@ -13,7 +13,10 @@ def _module(name: str) -> ModuleType:
 
 
 def load(*names: str) -> list[str]:
-    """As in a program, all the imports come first, and the lazy libraries are opened afterwards."""
+    """Load frameworks.
+
+    As in a program, all the imports come first, and the lazy libraries are opened afterwards.
+    """
     for name in names:
         importlib.import_module(name)
     for name in names:

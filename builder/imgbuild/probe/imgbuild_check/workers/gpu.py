@@ -22,7 +22,7 @@ _DEVICE_NODE = re.compile(r"/dev/(nvidia(ctl|\d+)|dxg|nvmap|nvgpu/.*)")
 
 
 def survey() -> dict[str, Any]:
-    """The driver and its GPUs. `absent` says why there are none, where that is no fault."""
+    """Describe the driver and its GPUs. `absent` says why there are none, where that is no fault."""
     try:
         driver = Api(ctypes.CDLL("libcuda.so.1"))
     except OSError as error:
@@ -55,7 +55,7 @@ def _driver_version(path: str) -> str | None:
 
 
 def holds_device_node() -> bool:
-    """Whether this process has opened the kernel's GPU driver, which no imitation of libcuda does."""
+    """Tell whether this process has opened the kernel's GPU driver, which no imitation of libcuda does."""
     for link in files_in("/proc/self/fd"):
         with suppress(OSError):
             if _DEVICE_NODE.fullmatch(os.readlink(link)) and stat.S_ISCHR(os.stat(link).st_mode):
@@ -144,7 +144,7 @@ def _cublas(device: Device, library: str) -> Trial:
 
 
 def describe_convolution(cudnn: Api) -> tuple[c_void_p, c_void_p, c_void_p, c_void_p]:
-    """The descriptors of the image, the filters, the operation and the result. This needs no GPU."""
+    """Return the descriptors of the image, the filters, the operation and the result. This needs no GPU."""
     layout, kind = api.CUDNN_TENSOR_NCHW, api.CUDNN_DATA_FLOAT
     x, y = cudnn.create("cudnnCreateTensorDescriptor"), cudnn.create("cudnnCreateTensorDescriptor")
     w, operation = (

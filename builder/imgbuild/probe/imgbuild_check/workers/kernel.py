@@ -42,7 +42,7 @@ PTX = b"""
 
 
 def compile_kernel(library: ctypes.CDLL, gpu: int) -> bytes:
-    """A cubin if this NVRTC knows that GPU, since an older driver refuses its PTX; otherwise PTX."""
+    """Compile a cubin if this NVRTC knows that GPU, since an older driver refuses its PTX; otherwise PTX."""
     nvrtc = Api(library)
     known = [gpu]
     has_cubins = hasattr(library, "nvrtcGetSupportedArchs")

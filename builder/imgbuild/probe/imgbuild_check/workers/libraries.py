@@ -24,7 +24,7 @@ _CUDNN_ENGINES = ("engines_precompiled", "engines_runtime_compiled", "heuristic"
 
 
 def open_library(name: str) -> ctypes.CDLL:
-    """By name or path, with every symbol bound, so that a missing one shows now."""
+    """Open a library by name or path, with every symbol bound, so that a missing one shows now."""
     path = resolve(name)
     if path and "libcuda.so.1" in read_elf(path).needed:
         offer_driver(path)
@@ -35,7 +35,7 @@ def open_library(name: str) -> ctypes.CDLL:
 
 
 def open_as(requester: str, name: str) -> ctypes.CDLL:
-    """What a dlopen inside `requester` would get: a library that is loaded, else one on its search path."""
+    """Open what a dlopen inside `requester` would: a library that is loaded, else one on its search path."""
     with suppress(OSError):
         return ctypes.CDLL(name, os.RTLD_NOLOAD)
     return open_library(resolve(name, read_elf(requester)) or name)
@@ -46,7 +46,7 @@ def find_mapped(prefix: str) -> str | None:
 
 
 def version_of(library: ctypes.CDLL, call: str) -> str:
-    """Empty if this release cannot say."""
+    """Ask a library for its version, which is empty if this release cannot say."""
     if not call or not hasattr(library, call):
         return ""
 
@@ -100,7 +100,7 @@ def exercise_cudnn(dispatcher: ctypes.CDLL, cuda_major: int | None = None) -> st
 
 
 def require_cudnn(version: str, major: int, minor: int) -> None:
-    """XLA's rule, which it applies only at the first convolution on a GPU."""
+    """Apply XLA's rule for cuDNN's version, which XLA applies only at a GPU's first convolution."""
     if tuple(map(int, version.split(".")[:2])) < (major, minor):
         raise Fault(
             f"it was built with cuDNN {major}.{minor}, and {find_mapped('libcudnn.so')} is only {version}",

@@ -36,7 +36,7 @@ def random_values(*shape: int) -> list[float]:
 
 
 def convolution() -> tuple[list[float], list[float], list[float]]:
-    """An image, filters and their cross-correlation without padding, each flattened."""
+    """Return an image, filters and their cross-correlation without padding, each flattened."""
     image, filters = random_values(*IMAGE), random_values(*FILTERS)
     _, channels, height, width = IMAGE
     _, _, rows, columns = FILTERS

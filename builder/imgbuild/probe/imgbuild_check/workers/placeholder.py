@@ -22,7 +22,7 @@ _PAGE = 0x10000
 
 
 def offer_driver(user: str) -> None:
-    """Unless there is a driver, load one that has the `cu*` functions named in that file."""
+    """Load a placeholder that has the `cu*` functions named in that file, unless there is a driver."""
     with suppress(OSError):
         if not hasattr(ctypes.CDLL(_SONAME), _MARK):
             return
@@ -39,7 +39,7 @@ def offer_driver(user: str) -> None:
 
 
 def shared_object(functions: Sequence[str]) -> bytes:
-    """The smallest ELF library that glibc accepts: a segment of data, then one with the code."""
+    """Return the smallest ELF library that glibc accepts: a segment of data, then one with the code."""
     strings = b"\0" + _SONAME.encode() + b"\0"
     symbols = bytes(24)
     for name in functions:
