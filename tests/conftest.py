@@ -1,6 +1,7 @@
 import os
 import shutil
 import signal
+import socket
 import tempfile
 from pathlib import Path
 
@@ -43,3 +44,33 @@ def empty_cache(tmp_path, monkeypatch):
     cache = tmp_path / "cache"
     monkeypatch.setenv("IMGBUILD_CACHE", str(cache))
     return cache
+
+
+# A test that uses one of these fixtures, however indirectly, is in that tier.
+TIERS = {
+    "network": {"registry", "secure_registry", "shared_registry", "locked", "baked", "environments"},
+    "heavy": {"environments", "recording"},
+}
+if os.environ.get("IMGBUILD_TEST_INDEX"):
+    TIERS["network"].add("recording")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    for item in items:
+        for marker, fixtures in TIERS.items():
+            if fixtures.intersection(item.fixturenames):
+                item.add_marker(marker)
+
+
+@pytest.fixture(autouse=True)
+def loopback_only(request, monkeypatch):
+    """Fail a test that looks a host up, in this process, without saying that it needs the network."""
+    if not any(map(request.node.get_closest_marker, ("network", "engine", "extended"))):
+        resolve = socket.getaddrinfo
+
+        def resolve_loopback(host, *arguments, **options):
+            assert host in ("localhost", "127.0.0.1", "::1", None), f"{host}: mark this test `network`"
+            return resolve(host, *arguments, **options)
+
+        monkeypatch.setattr(socket, "getaddrinfo", resolve_loopback)

@@ -1,4 +1,4 @@
-# Releases the images that a push has changed. docs/publishing.md says how to turn this on.
+# Releases the images that a push has changed. docs/ci.md says how to turn this on.
 name: Publish
 
 on:

@@ -13,7 +13,21 @@ concurrency:
   cancel-in-progress: true
 
 jobs:
+  quick:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 10
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: scripts/test --quick
+      - run: .venv/bin/ruff check && .venv/bin/ruff format --check && .venv/bin/mypy
+
   tests:
+    strategy:
+      fail-fast: false
+      matrix:
+        tier: ["engine", "(network or heavy) and not engine"]
     runs-on: ubuntu-24.04
     timeout-minutes: 45
     # The tests unpack Debian's packages and start container engines, as root. An engine's
@@ -29,7 +43,9 @@ jobs:
       - run: |
           chmod 1777 /tmp
           git config --global --add safe.directory "$PWD"
-      - run: scripts/test
+      - env:
+          TIER: ${{ matrix.tier }}
+        run: scripts/test -m "$TIER and not extended"
 
   drift:
     runs-on: ubuntu-24.04

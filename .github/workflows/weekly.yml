@@ -1,3 +1,4 @@
+# Runs the tests that are too large for each push.
 # Takes in the week's security updates: pins each base's current digest, then rebuilds every image's OS.
 name: Weekly rebuild
 
@@ -12,6 +13,29 @@ permissions:
 concurrency: weekly
 
 jobs:
+  extended:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 180
+    # The tests unpack Debian's packages and start container engines, as root. An engine's
+    # overlay storage cannot lie on the container's own overlay, hence the volume.
+    container:
+      image: python:3.11-bookworm
+      options: --privileged
+      volumes: ["/mnt/scratch:/tmp"]
+    steps:
+      - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
+      - run: |
+          chmod 1777 /tmp
+          git config --global --add safe.directory "$PWD"
+      - run: scripts/test --extended
+      - name: Solve against today's releases
+        if: ${{ !cancelled() }}
+        env:
+          IMGBUILD_TEST_INDEX: live
+        run: scripts/test tests/solve -m heavy
+
   pin:
     if: vars.PUBLISH == 'true'
     runs-on: ubuntu-24.04

@@ -84,6 +84,7 @@ def test_an_unknown_revision_is_bad_usage(project, revision):
         changed(revision)
 
 
+@pytest.mark.network
 def test_the_workflows_are_clean_under_actionlint_and_shellcheck():
     tools = conda_environment("actionlint", ["actionlint", "shellcheck"]) / "bin"
     environment = {**os.environ, "PATH": f"{tools}:{os.environ['PATH']}"}

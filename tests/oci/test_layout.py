@@ -30,6 +30,7 @@ def run(*command, env=None):
     return result.stdout
 
 
+@pytest.mark.network
 def test_skopeo_reads_the_layout(store, image, tmp_path):
     skopeo = fetch.conda_environment("skopeo", ["skopeo"]) / "bin" / "skopeo"
     oci.export_layout(store, image, NAME, tmp_path / "out")

@@ -1,17 +1,20 @@
-from functools import cache
-
 import pytest
 
-from imgbuild import fetch
+from support.recording import recorded_index
 from support.solving import stock_with_cuda, write_spec
 
-_read_once = cache(fetch.project_files)
+
+@pytest.fixture(scope="package")
+def recording(shared_cache, tmp_path_factory):
+    with recorded_index(tmp_path_factory.mktemp("recording")) as variables:
+        yield variables
 
 
 @pytest.fixture
-def real_index(monkeypatch):
-    """Every solve reads the same twenty pages, which do not change during a run."""
-    monkeypatch.setattr(fetch, "project_files", lambda name, index, settings: _read_once(name, index))
+def real_index(recording, monkeypatch):
+    """The only index, with real releases' metadata."""
+    for name, value in recording.items():
+        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

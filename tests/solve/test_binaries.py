@@ -140,7 +140,7 @@ def test_splicing_shows_the_scanner_every_binary(tmp_path, empty_cache, monkeypa
     files = {"a.so": elf(["libcudart.so.12"], padding=3_000_000), "b.so.1": elf(opens=["libcufft.so.11"])}
     apart = stored_scan(scanned(tmp_path, "both", files))
     assert len(apart.binaries) == 2
-    monkeypatch.setattr("imgbuild.solve.binaries.scan._chunks", None)
+    monkeypatch.setattr("imgbuild.solve.binaries.scan.zip_content", None)
     path = make_wheel(tmp_path, "other", files=files)
     scanner = Scanner(locked(path))
     splice_wheel(Store(), locked(path), path, watch=scanner.watch)
@@ -155,6 +155,7 @@ def test_a_damaged_binary_is_no_crash(tmp_path_factory, at, noise, length):
     assert is_scanned(scanned(tmp_path_factory.getbasetemp(), "damaged", {"a.so": damaged}))
 
 
+@pytest.mark.network
 def test_the_real_ctranslate2_4_5_is_refused_on_cudnn_8(tmp_path):
     spec = load_spec("cu121-cudnn9-whisper")
     stack = stack_of(ensure_lock(spec, locked=True))

@@ -40,8 +40,8 @@ def test_names_tell_the_truth():
         assert stack.packages.get("torch", "").startswith(name.partition("-torch")[2])
 
 
-def test_an_image_starts_with_its_lines_files():
-    # TensorFlow needs a newer NCCL than the line's torch pins.
+def test_an_image_starts_with_its_runtime_images_files():
+    # TensorFlow needs a newer NCCL than its runtime image has.
     for name in set(NAMES) - {"cu128-cudnn9-tensorflow"}:
         runtime = shipped_stack(name.rpartition("-")[0] + "-runtime").wheels
         assert shipped_stack(name).wheels[: len(runtime)] == runtime, name
@@ -54,7 +54,7 @@ def test_each_stack_meets_its_own_constraints():
             assert version is None or constraint.specifier.contains(version), constraint
 
 
-def test_the_flagship_solves_to_the_files_that_torch_pins():
+def test_the_flagship_solves_to_the_files_that_torch_pins(real_index):
     spec = load_spec("cu121-cudnn8-runtime")
     assert stack_of(solve_spec(spec).lock).wheels == shipped_stack(spec.name).wheels
 
@@ -77,7 +77,7 @@ def constraints(tmp_path):
     return written
 
 
-def test_uv_in_a_child_gets_the_frameworks_that_fit(constraints, shared_cache):
+def test_uv_in_a_child_gets_the_frameworks_that_fit(real_index, constraints, shared_cache):
     settings = fetch.index_settings()
     command = [find_uv_bin(), "pip", "compile", "-", "-c", constraints("cu121-cudnn8-runtime")]
     command += ["--python", sys.executable, "--no-python-downloads", "--python-version", "3.11"]

@@ -1,4 +1,4 @@
-"""Specs that have no working stack, against the real index."""
+"""Specs that have no working stack, against real releases."""
 
 import pytest
 
@@ -69,7 +69,10 @@ def test_a_local_version_names_the_index_it_needs(refuse):
         ("cuda: 13.0 | gpus: [v100]", "CUDA 13.0 has no code for sm_70", "cuda: 12.8"),
         ("cuda: 13.0 | cudnn: 8", "no cuDNN 8 wheel for CUDA 13", "cudnn: 9"),
         ("cuda: 12.1 | platforms: [linux/arm64]", "no wheels from NVIDIA for linux/arm64", "cuda: 12.8"),
-        ("cuda: 11.8 | flavor: devel", "CUDA 11.8 has no nvcc", "cuda: 12.8"),
+        # conda-forge is asked whether it has that nvcc.
+        pytest.param(
+            "cuda: 11.8 | flavor: devel", "CUDA 11.8 has no nvcc", "cuda: 12.8", marks=pytest.mark.network
+        ),
         ("cuda: 12.8 | flavor: devel | base: debian:trixie-slim", "those of glibc 2.41", "cuda: 13.0"),
         (
             "base: debian:trixie-slim | python: 3.12 | packages: [ctranslate2==4.5.0]",

@@ -1,4 +1,4 @@
-"""Specs that have a working stack, against the real index."""
+"""Specs that have a working stack, against real releases."""
 
 import pytest
 from packaging.version import Version
@@ -93,7 +93,7 @@ def test_a_narrowed_fork_keeps_what_cudnn_opens(solve):
     ]
 
 
-def test_the_nccl_pin_of_a_line_yields_to_a_framework(solve, capsys):
+def test_the_nccl_pin_of_a_parent_yields_to_a_framework(solve, capsys):
     stack = solve("extends: cu121-cudnn8-runtime | packages: [torch==2.2.2]")
     assert (stack.packages["nvidia-nccl-cu12"], stack.packages["numpy"]) == ("2.19.3", "1.26.4")
     assert "nvidia-nccl-cu12==2.20.5 gives way to 2.19.3" in capsys.readouterr().err
@@ -106,6 +106,7 @@ def test_arm64_locks_the_same_versions_from_its_own_files(write):
     assert all(wheel.filename.endswith("aarch64.whl") for wheel in arm.wheels)
 
 
+@pytest.mark.network
 def test_devel_takes_nvcc_and_python_from_conda_forge_and_no_second_runtime(solve):
     stack = solve("cuda: 12.4 | libraries: [] | flavor: devel | python: 3.13")
     nvcc = {package.name: package.version for package in stack.conda if package.role == "nvcc"}

@@ -1,4 +1,4 @@
-"""The layers that imgbuild makes itself. docs/performance.md gives the reasons."""
+"""The layers that imgbuild makes itself. docs/layers.md gives the reasons."""
 
 from imgbuild.layers.bytecode import bytecode_layers, cached_bytecode
 from imgbuild.layers.group import group_layers

@@ -1,0 +1,138 @@
+"""The real index's metadata as it once was, served on loopback, so that a new release fails no test.
+
+IMGBUILD_TEST_INDEX=live uses the real index instead. `record` also writes what the tests asked for; delete
+the recording first, or its pages stay as they are. Only a file whose metadata was read keeps its true hash.
+"""
+
+import base64
+import hashlib
+import json
+import lzma
+import os
+import re
+import zipfile
+from contextlib import contextmanager
+from email.parser import BytesHeaderParser
+from io import BytesIO
+from pathlib import Path
+from urllib.parse import unquote
+
+from imgbuild import fetch
+from support.indexes import serve_index
+
+RECORDING = Path(__file__).parents[1] / "solve/index.json.xz"
+MODE = os.environ.get("IMGBUILD_TEST_INDEX", "replay")
+
+# Source archives, and the wheels for Linux and the Pythons that the tests ask for.
+_KEPT = re.compile(
+    r"\.tar\.gz$|-(cp31[1-3]-cp31[1-3]|cp3\d+-abi3|[\w.]*py3-none)-(any|.*manylinux.*(x86_64|aarch64))\.whl$"
+)
+_FIELDS = ("Metadata-Version", "Name", "Version", "Requires-Python", "Requires-Dist", "Provides-Extra")
+_KEEP_FOR_THE_RUN = {"Cache-Control": "max-age=86400"}
+
+
+class Recording:
+    def __init__(self):
+        empty = {"pages": {}, "metadata": {}, "hashes": {}, "files": {}}
+        self.data = json.loads(lzma.decompress(RECORDING.read_bytes())) if RECORDING.exists() else empty
+        self.real = fetch.index_settings() if MODE == "record" else None
+        self.listed = {}
+
+    def answer(self, handler):
+        kind, name, filename = (*unquote(handler.path).strip("/").split("/"), "")[:3]
+        if kind == "simple":
+            files = [self.entry(name, *row) for row in self.page(name)]
+            page = json.dumps({"meta": {"api-version": "1.1"}, "name": name, "files": files}).encode()
+            headers = {"Content-Type": "application/vnd.pypi.simple.v1+json", **_KEEP_FOR_THE_RUN}
+            return handler.answer(200, page, headers) if files else handler.answer(404)
+        table, key = (
+            ("metadata", filename.removesuffix(".metadata"))
+            if filename.endswith(".metadata")
+            else ("files", filename)
+        )
+        if self.real and key not in self.data[table]:
+            self.record_file(name, key, whole=table == "files")
+        if key not in self.data[table]:
+            return handler.answer(404)
+        found = self.data[table][key]
+        return handler.answer(
+            200, found.encode() if table == "metadata" else base64.b64decode(found), _KEEP_FOR_THE_RUN
+        )
+
+    def entry(self, name, filename, size, requires_python, yanked):
+        return {
+            "filename": filename,
+            "url": f"/files/{name}/{filename}",
+            "hashes": {"sha256": self.sha256(name, filename)},
+            "size": size,
+            "requires-python": requires_python,
+            "yanked": yanked,
+            "core-metadata": filename.endswith(".whl"),
+        }
+
+    def sha256(self, name, filename):
+        if self.real:
+            return self.real_files(name)[filename].sha256
+        return self.data["hashes"].get(filename) or hashlib.sha256(filename.encode()).hexdigest()
+
+    def page(self, name):
+        if self.real and name not in self.data["pages"]:
+            kept = (file for file in self.real_files(name).values() if _KEPT.search(file.filename))
+            self.data["pages"][name] = [[it.filename, it.size, it.requires_python, it.yanked] for it in kept]
+        return self.data["pages"].get(name, [])
+
+    def real_files(self, name):
+        if name not in self.listed:
+            self.listed[name] = {file.filename: file for file in fetch.project_files(name, None, self.real)}
+        return self.listed[name]
+
+    def record_file(self, name, filename, *, whole):
+        file = self.real_files(name)[filename]
+        self.data["hashes"][filename] = file.sha256
+        with fetch.http_client(self.real) as client:
+            if whole:
+                self.data["files"][filename] = base64.b64encode(client.get(file.url).content).decode()
+                return
+            with zipfile.ZipFile(_Remote(client, file)) as wheel:
+                text = wheel.read(
+                    next(it for it in wheel.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", it))
+                )
+        headers = BytesHeaderParser().parsebytes(text)
+        self.data["metadata"][filename] = "".join(
+            f"{key}: {value}\n" for key in _FIELDS for value in headers.get_all(key, [])
+        )
+
+
+class _Remote(BytesIO):
+    """A wheel that is read by range requests."""
+
+    def __init__(self, client, file):
+        self.client, self.file, self.position = client, file, 0
+
+    def seek(self, offset, whence=0):
+        self.position = max(0, offset + (0, self.position, self.file.size)[whence])
+        return self.position
+
+    def tell(self):
+        return self.position
+
+    def read(self, size=-1):
+        end = self.file.size if size < 0 else min(self.position + size, self.file.size)
+        if end <= self.position:
+            return b""
+        response = self.client.get(self.file.url, headers={"Range": f"bytes={self.position}-{end - 1}"})
+        self.position = end
+        return response.raise_for_status().content
+
+
+@contextmanager
+def recorded_index(folder):
+    """Yield the variables that make the recording the only index."""
+    if MODE == "live":
+        yield {}
+        return
+    recording = Recording()
+    with serve_index(folder, intercept=recording.answer) as index:
+        yield index.env
+    if MODE == "record":
+        RECORDING.write_bytes(lzma.compress(json.dumps(recording.data, sort_keys=True).encode()))
