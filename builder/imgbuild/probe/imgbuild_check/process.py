@@ -14,6 +14,8 @@ import time
 from contextlib import contextmanager, suppress
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
+import imgbuild
+
 from .workers import ANSWER
 
 _KEPT_BYTES = 256 * 1024
@@ -101,7 +103,7 @@ class ProcessRunner:
 
     def worker(self, function: str, *arguments: object, env: Mapping[str, str] | None = None) -> Answer:
         """Call `module.function` of this package in a new interpreter."""
-        root = os.path.dirname(os.path.dirname(os.path.abspath(__file__)))
+        root = os.path.dirname(os.path.abspath(imgbuild.__path__[0]))
         start = [sys.executable, *self._flags, "-B", "-c", _START_WORKER, root]
         done = self.command([*start, function, json.dumps(arguments)], env)
         output, marker, rest = done.output.rpartition(ANSWER)
