@@ -99,8 +99,8 @@ def test_export_keeps_the_id_and_reuses_known_layers(engine, maker, new_tag, tmp
     (tmp_path / "Dockerfile").write_text(f"FROM {parent}\nRUN echo made > /made\n")
     engine.build(Build(tmp_path, tag, base.platform))
     info = engine.inspect(tag)
-    keep, kept = archive.keep_layer, []
-    monkeypatch.setattr(archive, "keep_layer", lambda *args: kept.append(args[2]) or keep(*args))
+    keep, kept = Store.put_layer_file, []
+    monkeypatch.setattr(Store, "put_layer_file", lambda *args: kept.append(args[2]) or keep(*args))
 
     image = engine.export(tag, maker.store)
     assert image.id == info.id

@@ -35,6 +35,8 @@ def test_the_archive_is_stored_with_fixed_times_and_imports_only_the_standard_li
     assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names == {"imgbuild"}
 
 
+@pytest.mark.network
+@pytest.mark.heavy
 def test_every_module_works_on_python_3_8(tmp_path):
     env = Environment.create(tmp_path / "old", CUDART, NVRTC, python="3.8")
     env.check().assert_healthy()

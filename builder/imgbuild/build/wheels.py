@@ -1,4 +1,4 @@
-"""Takes each locked wheel from the index to a layer, and checks what its binaries need."""
+"""Takes each locked wheel from the index to a layer, and reads what its binaries need."""
 
 import shutil
 from collections.abc import Callable, Sequence

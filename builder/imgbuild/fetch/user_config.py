@@ -12,9 +12,9 @@ from typing import Any
 
 from uv import find_uv_bin
 
-from imgbuild.errors import BadInput
+from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.fetch.settings import Index, IndexSettings
-from imgbuild.net.connections import BUNDLE_VARIABLES, environment_proxies
+from imgbuild.net.connections import BUNDLE_VARIABLES, Network, environment_proxies
 from imgbuild.net.credentials import Login, read_netrc, split_login
 
 
@@ -23,11 +23,7 @@ def index_settings() -> IndexSettings:
 
     Variables win over files, and at the same level uv wins over pip.
     """
-    pip_variables = {
-        _option(name.removeprefix("PIP_")): value
-        for name, value in os.environ.items()
-        if name.startswith("PIP_") and value
-    }
+    pip_variables = _pip_variables()
     pip = _pip_files() | pip_variables
     uv = [_uv_variables(), *_uv_files()]
 
@@ -40,10 +36,7 @@ def index_settings() -> IndexSettings:
     extras = [*_uv_indexes(uv, "extra"), *map(as_index, pip.get("extra-index-url", "").split())]
     find_links = [*_uv_indexes(uv, "flat"), *map(as_index, pip.get("find-links", "").split())]
     insecure = [host for table in uv for host in table.get("allow-insecure-host", [])]
-    authorities = [
-        pip.get("cert"),
-        *map(os.environ.get, BUNDLE_VARIABLES),
-    ]
+    network = _network(pip)
     client_cert = pip.get("client-cert") or os.environ.get("SSL_CLIENT_CERT")
     return IndexSettings(
         default=defaults[0],
@@ -52,8 +45,8 @@ def index_settings() -> IndexSettings:
         others=(*defaults[1:], *_uv_indexes(uv, "explicit")),
         no_index=_is_true(pip.get("no-index")) or any(table.get("no-index") for table in uv),
         netrc=read_netrc(),
-        proxies=environment_proxies(pip.get("proxy")),
-        authorities=tuple(dict.fromkeys(_certificate(path) for path in authorities if path)),
+        proxies=network.proxies,
+        authorities=network.authorities,
         client_cert=_certificate(client_cert) if client_cert else None,
         trusted_hosts=(*pip.get("trusted-host", "").split(), *(host.split("://")[-1] for host in insecure)),
         timeout=_number(
@@ -65,22 +58,35 @@ def index_settings() -> IndexSettings:
     )
 
 
+def pips_network() -> Network:
+    """Read only the proxy and the CAs, which servers other than indexes may need too."""
+    return _network(_pip_files() | _pip_variables())
+
+
+def _network(pip: dict[str, str]) -> Network:
+    authorities = filter(None, [pip.get("cert"), *map(os.environ.get, BUNDLE_VARIABLES)])
+    return Network(
+        environment_proxies(pip.get("proxy")), tuple(dict.fromkeys(map(_certificate, authorities)))
+    )
+
+
 @cache
 def uvs_own_index() -> str:
     """Ask uv which index it uses when none is configured."""
-    options = [
-        "--no-config",
-        "--offline",
-        "--no-cache",
-        "--no-header",
-        "--emit-index-url",
-        "--python",
-        sys.executable,
-    ]
-    command = [find_uv_bin(), "pip", "compile", "-", *options]
-    return subprocess.run(
-        command, input="", capture_output=True, text=True, env={}, check=True
-    ).stdout.split()[1]
+    command = [find_uv_bin(), "pip", "compile", "-", "--python", sys.executable]
+    command += ["--no-config", "--offline", "--no-cache", "--no-header", "--emit-index-url", "--color=never"]
+    env = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
+    result = subprocess.run(command, input="", capture_output=True, text=True, env=env, check=False)
+    if found := re.search(r"--index-url (\S+)", result.stdout):
+        return found[1]
+    raise SurroundingsError(
+        f"uv does not name its default index: {result.stderr.strip()}", "Name an index in PIP_INDEX_URL."
+    )
+
+
+def _pip_variables() -> dict[str, str]:
+    variables = {name: value for name, value in os.environ.items() if name.startswith("PIP_") and value}
+    return {_option(name.removeprefix("PIP_")): value for name, value in variables.items()}
 
 
 def as_index(location: str, folder: Path | None = None) -> Index:

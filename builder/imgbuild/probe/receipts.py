@@ -14,8 +14,14 @@ from imgbuild.probe_program import probe_version
 
 
 def store_receipt(receipt: Receipt) -> None:
+    """Store a receipt, and drop a failure without a GPU that it lifts."""
     name = "+".join(receipt.architectures) or "no-gpu"
-    write_atomic(_folder(receipt.image_id) / f"{name}.json", receipt.model_dump_json(indent=2))
+    folder = _folder(receipt.image_id)
+    write_atomic(folder / f"{name}.json", receipt.model_dump_json(indent=2))
+    stored = receipts_for(receipt.image_id)
+    counted = weigh(receipt.image_id, stored, ()).standing
+    if receipt.gpus and any(not it.gpus and it.status == "failed" and it not in counted for it in stored):
+        (folder / "no-gpu.json").unlink(missing_ok=True)
 
 
 def receipts_for(image_id: str) -> list[Receipt]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import httpx
 
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.fetch.user_config import index_settings
+from imgbuild.fetch.user_config import pips_network
 from imgbuild.net.connections import BUNDLE_VARIABLES, Network, environment_proxies, is_loopback, open_client
 from imgbuild.oci.reference import HUB, Reference
 from imgbuild.registry.logins import HUB_SERVER, docker_config_dir, find_login
@@ -46,7 +46,7 @@ def _network(host: str) -> Network:
     pip's CA counts too. Its proxy is the way out to the public index, and so is used for Docker Hub alone.
     """
     try:
-        pip = index_settings().network
+        pip = pips_network()
     except BadInput:
         # A mistake in pip's configuration must not stop a publication.
         bundles = filter(None, map(os.environ.get, BUNDLE_VARIABLES))

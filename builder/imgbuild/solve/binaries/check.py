@@ -1,4 +1,4 @@
-"""Holds what the fetched binaries need against what the lock has. Tables lag; binaries have the last word."""
+"""Compares what the fetched binaries need with what the lock has, since the tables may be out of date."""
 
 import re
 from collections.abc import Iterator
