@@ -62,7 +62,7 @@ def copy(tmp_path):
 
 
 @pytest.fixture
-def empty(tmp_path):
+def empty(environments, tmp_path):
     return Environment.create(tmp_path / "empty")
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from support.environments import CUDART, Environment, shared_object
+from support.environments import CUDART, shared_object
 from support.wheels import make_wheel
 
 
@@ -109,8 +109,8 @@ def test_two_wheels_may_share_a_file_only_where_it_cannot_matter(empty, tmp_path
         ("six==1.17.0", "passed", "locked ones"),
     ],
 )
-def test_what_a_child_installs_is_judged_against_the_record(tmp_path, package, status, naming):
-    env = Environment.create(tmp_path / "env", CUDART, "six==1.16.0")
+def test_what_a_child_installs_is_judged_against_the_record(empty, package, status, naming):
+    env = empty.install(CUDART, "six==1.16.0")
     locked = env.lock()
     check = env.install(package).check("files.stack", options=locked)["files.stack"]
     assert (check["status"], naming in check["summary"]) == (status, True), check

@@ -49,7 +49,7 @@ def describe(ctype):
 
 
 @pytest.fixture(scope="module", params=["cudnn8", "cudnn9"])
-def stack(request):
+def stack(request, environments):
     return request.getfixturevalue(request.param)
 
 
@@ -221,6 +221,7 @@ SPOILERS = {
         pytest.param("jax", "everything", marks=pytest.mark.extended),
     ],
 )
+@pytest.mark.usefixtures("environments")
 def test_each_frameworks_numerical_check_passes_on_the_cpu_and_can_fail(request, framework, fixture):
     env = request.getfixturevalue(fixture)
     assert env.call("workers.frameworks.compute", framework, None)["error"] == ""
@@ -234,6 +235,7 @@ def test_onnxruntime_cannot_pass_by_falling_back_to_the_cpu(onnxruntime):
 
 @pytest.mark.skipif(not probe.host_gpus(), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("fixture", ["torch", "cudnn9", "onnxruntime"])
+@pytest.mark.usefixtures("environments")
 def test_on_a_real_gpu(request, fixture):
     env = request.getfixturevalue(fixture)
     result = env.check("gpu", LD_LIBRARY_PATH=env.library_path, CUDA_VISIBLE_DEVICES=None)
