@@ -122,7 +122,7 @@ class Site:
                     part.add_to(draft, job)
             image = work.image_of(draft)
         _copy_stages(Store(), self.store)
-        self.engine.load(self.store, image, OS_TAG)
+        self.engine.load(Store(), image, OS_TAG)
         return recipe
 
     def download(self, recipe: Recipe, wheels: Iterable[Wheel]) -> None:
