@@ -74,6 +74,7 @@ group "all-cuda12" {
     "cu124-cudnn9-runtime",
     "cu128-cudnn9-cupy",
     "cu128-cudnn9-devel",
+    "cu128-cudnn9-finetune",
     "cu128-cudnn9-jax",
     "cu128-cudnn9-onnxruntime",
     "cu128-cudnn9-runtime",
@@ -87,6 +88,7 @@ group "all-cuda13" {
     "cu130-cudnn9-devel",
     "cu130-cudnn9-runtime",
     "cu130-cudnn9-torch2_14",
+    "cu130-cudnn9-vllm",
     "cu132-cudnn9-runtime",
     "cu132-cudnn9-torch2_16",
   ]
@@ -131,6 +133,12 @@ group "all-jaxlib" {
   ]
 }
 
+group "all-nvidia-cudnn-frontend" {
+  targets = [
+    "cu130-cudnn9-vllm",
+  ]
+}
+
 group "all-onnxruntime-gpu" {
   targets = [
     "cu118-cudnn8-onnxruntime",
@@ -149,6 +157,7 @@ group "all-runtime" {
     "cu121-cudnn9-whisper",
     "cu124-cudnn9-runtime",
     "cu128-cudnn9-cupy",
+    "cu128-cudnn9-finetune",
     "cu128-cudnn9-jax",
     "cu128-cudnn9-onnxruntime",
     "cu128-cudnn9-runtime",
@@ -156,6 +165,7 @@ group "all-runtime" {
     "cu128-cudnn9-torch2_10",
     "cu130-cudnn9-runtime",
     "cu130-cudnn9-torch2_14",
+    "cu130-cudnn9-vllm",
     "cu132-cudnn9-runtime",
     "cu132-cudnn9-torch2_16",
   ]
@@ -172,9 +182,25 @@ group "all-torch" {
     "cu121-cudnn8-torch2_3",
     "cu121-cudnn8-whisper",
     "cu121-cudnn9-whisper",
+    "cu128-cudnn9-finetune",
     "cu128-cudnn9-torch2_10",
     "cu130-cudnn9-torch2_14",
+    "cu130-cudnn9-vllm",
     "cu132-cudnn9-torch2_16",
+  ]
+}
+
+group "all-torchaudio" {
+  targets = [
+    "cu128-cudnn9-finetune",
+    "cu130-cudnn9-vllm",
+  ]
+}
+
+group "all-torchvision" {
+  targets = [
+    "cu128-cudnn9-finetune",
+    "cu130-cudnn9-vllm",
   ]
 }
 
@@ -183,8 +209,10 @@ group "all-triton" {
     "cu121-cudnn8-torch2_3",
     "cu121-cudnn8-whisper",
     "cu121-cudnn9-whisper",
+    "cu128-cudnn9-finetune",
     "cu128-cudnn9-torch2_10",
     "cu130-cudnn9-torch2_14",
+    "cu130-cudnn9-vllm",
     "cu132-cudnn9-torch2_16",
   ]
 }
@@ -203,6 +231,7 @@ group "default" {
     "cu124-cudnn9-runtime",
     "cu128-cudnn9-cupy",
     "cu128-cudnn9-devel",
+    "cu128-cudnn9-finetune",
     "cu128-cudnn9-jax",
     "cu128-cudnn9-onnxruntime",
     "cu128-cudnn9-runtime",
@@ -211,6 +240,7 @@ group "default" {
     "cu130-cudnn9-devel",
     "cu130-cudnn9-runtime",
     "cu130-cudnn9-torch2_14",
+    "cu130-cudnn9-vllm",
     "cu132-cudnn9-runtime",
     "cu132-cudnn9-torch2_16",
   ]
@@ -327,6 +357,14 @@ target "cu128-cudnn9-devel" {
   tags        = ["${REGISTRY}/cu128-cudnn9-devel:${TAG}"]
 }
 
+target "cu128-cudnn9-finetune" {
+  inherits    = ["_common"]
+  description = "PyTorch 2.10 with its vision, audio and video libraries, transformers, peft and bitsandbytes"
+  dockerfile  = "cu128-cudnn9-finetune/Dockerfile"
+  platforms   = ["linux/amd64"]
+  tags        = ["${REGISTRY}/cu128-cudnn9-finetune:${TAG}"]
+}
+
 target "cu128-cudnn9-jax" {
   inherits    = ["_common"]
   description = "JAX on CUDA 12.8 and cuDNN 9"
@@ -389,6 +427,14 @@ target "cu130-cudnn9-torch2_14" {
   dockerfile  = "cu130-cudnn9-torch2_14/Dockerfile"
   platforms   = ["linux/amd64"]
   tags        = ["${REGISTRY}/cu130-cudnn9-torch2.14:${TAG}"]
+}
+
+target "cu130-cudnn9-vllm" {
+  inherits    = ["_common"]
+  description = "vLLM, with the nvcc and g++ that FlashInfer compiles its kernels with"
+  dockerfile  = "cu130-cudnn9-vllm/Dockerfile"
+  platforms   = ["linux/amd64"]
+  tags        = ["${REGISTRY}/cu130-cudnn9-vllm:${TAG}"]
 }
 
 target "cu132-cudnn9-runtime" {

@@ -17,6 +17,8 @@ import pytest
 import trustme
 from packaging.utils import canonicalize_name
 
+from support.wheels import make_wheel
+
 USER = "builder"
 
 
@@ -35,12 +37,20 @@ class Index:
     ranges: bool = True
     requests: list = field(default_factory=list)
     """Each request's path and headers."""
+    days: dict = field(default_factory=dict)
+    """The upload day of each file that has one, by its name."""
     intercept: object = None
     """A function of the request's handler, which returns true if it has answered."""
 
     @property
     def url(self):
         return f"{self.root}/simple"
+
+    def release(self, name, version, day, files=None, **options):
+        """Add a wheel that was uploaded on that day."""
+        wheel = make_wheel(self.folder, name, version, files, **options)
+        self.days[wheel.name] = day
+        return wheel
 
     @property
     def login_url(self):
@@ -99,6 +109,7 @@ class Handler(BaseHTTPRequestHandler):
                 "hashes": {"sha256": hashlib.sha256(path.read_bytes()).hexdigest()} if index.hashes else {},
                 "size": path.stat().st_size,
             }
+            | ({"upload-time": f"{index.days[path.name]}T12:00:00Z"} if path.name in index.days else {})
             for path in sorted(wheels)
         ]
         if not files:

@@ -2,6 +2,7 @@
 
 IMGBUILD_TEST_INDEX=live uses the real index instead. `record` also writes what the tests asked for; delete
 the recording first, or its pages stay as they are. Only a file whose metadata was read keeps its true hash.
+What the solver read from wheels by range requests is recorded as its result, and put into the cache.
 """
 
 import base64
@@ -13,11 +14,13 @@ import re
 import zipfile
 from contextlib import contextmanager
 from email.parser import BytesHeaderParser
-from io import BytesIO
 from pathlib import Path
 from urllib.parse import unquote
 
 from imgbuild import fetch
+from imgbuild.cache.sealed import read_sealed, sealed
+from imgbuild.fetch.ranges import RemoteFile
+from imgbuild.solve.evidence.reading import cache_path
 from support.indexes import serve_index
 
 RECORDING = Path(__file__).parents[1] / "solve/index.json.xz"
@@ -33,7 +36,7 @@ _KEEP_FOR_THE_RUN = {"Cache-Control": "max-age=86400"}
 
 class Recording:
     def __init__(self):
-        empty = {"pages": {}, "metadata": {}, "hashes": {}, "files": {}}
+        empty = {"pages": {}, "metadata": {}, "hashes": {}, "files": {}, "contents": []}
         self.data = json.loads(lzma.decompress(RECORDING.read_bytes())) if RECORDING.exists() else empty
         self.real = fetch.index_settings() if MODE == "record" else None
         self.listed = {}
@@ -45,6 +48,8 @@ class Recording:
             page = json.dumps({"meta": {"api-version": "1.1"}, "name": name, "files": files}).encode()
             headers = {"Content-Type": "application/vnd.pypi.simple.v1+json", **_KEEP_FOR_THE_RUN}
             return handler.answer(200, page, headers) if files else handler.answer(404)
+        if "Range" in handler.headers:
+            return self.pass_on(handler, name, filename) if self.real else handler.answer(404)
         table, key = (
             ("metadata", filename.removesuffix(".metadata"))
             if filename.endswith(".metadata")
@@ -59,8 +64,31 @@ class Recording:
             200, found.encode() if table == "metadata" else base64.b64decode(found), _KEEP_FOR_THE_RUN
         )
 
-    def entry(self, name, filename, size, requires_python, yanked):
+    def pass_on(self, handler, name, filename):
+        with fetch.http_client(self.real) as client:
+            part = client.get(
+                self.real_files(name)[filename].url, headers={"Range": handler.headers["Range"]}
+            )
+        return handler.answer(
+            part.status_code, part.content, {"Content-Range": part.headers["Content-Range"]}
+        )
+
+    def fill_cache(self):
+        for name, filename, thorough, contents in self.data["contents"]:
+            cache_path(self.sha256(name, filename), thorough).write_bytes(sealed(contents))
+
+    def record_cache(self):
+        files = [(name, file) for name in sorted(self.listed) for file in self.listed[name].values()]
+        self.data["contents"] = [
+            [name, file.filename, thorough, read_sealed(path)]
+            for name, file in files
+            for thorough in (False, True)
+            if file.filename.endswith(".whl") and (path := cache_path(file.sha256, thorough)).exists()
+        ]
+
+    def entry(self, name, filename, size, requires_python, yanked, uploaded):
         return {
+            "upload-time": f"{uploaded}T00:00:00Z",
             "filename": filename,
             "url": f"/files/{name}/{filename}",
             "hashes": {"sha256": self.sha256(name, filename)},
@@ -78,7 +106,9 @@ class Recording:
     def page(self, name):
         if self.real and name not in self.data["pages"]:
             kept = (file for file in self.real_files(name).values() if _KEPT.search(file.filename))
-            self.data["pages"][name] = [[it.filename, it.size, it.requires_python, it.yanked] for it in kept]
+            self.data["pages"][name] = [
+                [it.filename, it.size, it.requires_python, it.yanked, str(it.uploaded)] for it in kept
+            ]
         return self.data["pages"].get(name, [])
 
     def real_files(self, name):
@@ -93,7 +123,7 @@ class Recording:
             if whole:
                 self.data["files"][filename] = base64.b64encode(client.get(file.url).content).decode()
                 return
-            with zipfile.ZipFile(_Remote(client, file)) as wheel:
+            with zipfile.ZipFile(RemoteFile(file, client, self.real)) as wheel:
                 text = wheel.read(
                     next(it for it in wheel.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", it))
                 )
@@ -103,28 +133,6 @@ class Recording:
         )
 
 
-class _Remote(BytesIO):
-    """A wheel that is read by range requests."""
-
-    def __init__(self, client, file):
-        self.client, self.file, self.position = client, file, 0
-
-    def seek(self, offset, whence=0):
-        self.position = max(0, offset + (0, self.position, self.file.size)[whence])
-        return self.position
-
-    def tell(self):
-        return self.position
-
-    def read(self, size=-1):
-        end = self.file.size if size < 0 else min(self.position + size, self.file.size)
-        if end <= self.position:
-            return b""
-        response = self.client.get(self.file.url, headers={"Range": f"bytes={self.position}-{end - 1}"})
-        self.position = end
-        return response.raise_for_status().content
-
-
 @contextmanager
 def recorded_index(folder):
     """Yield the variables that make the recording the only index."""
@@ -132,7 +140,9 @@ def recorded_index(folder):
         yield {}
         return
     recording = Recording()
+    recording.fill_cache()
     with serve_index(folder, intercept=recording.answer) as index:
         yield index.env
     if MODE == "record":
+        recording.record_cache()
         RECORDING.write_bytes(lzma.compress(json.dumps(recording.data, sort_keys=True).encode()))

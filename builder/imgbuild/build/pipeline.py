@@ -15,6 +15,7 @@ from imgbuild.engine import Engine
 from imgbuild.engine.discovery import EngineSource
 from imgbuild.engine.jobs import DamagedLayer, load_checked, loaded
 from imgbuild.errors import ImgbuildError, Refused
+from imgbuild.lock.model import Lock
 from imgbuild.oci import Image, Store
 from imgbuild.recipe.model import Recipe, choose_platform
 from imgbuild.settings import read_settings
@@ -87,6 +88,14 @@ def build_image(spec: Spec, engine: Engine | EngineSource, options: Options | No
         return Built(work.recipe, image, probe.probe_image(work.engine, reference, name=work.recipe.tag))
 
 
+def build_trial(spec: Spec, lock: Lock, engine: Engine | EngineSource, options: Options) -> Built:
+    """Build and probe with a lock that is not on disk, and move no tag."""
+    with _workspace(spec, engine, options, lock) as work:
+        image = make_image(work)
+        with loaded(work.engine, work.store, image) as reference:
+            return Built(work.recipe, image, probe.probe_image(work.engine, reference, name=spec.name))
+
+
 def build_images(
     specs: Sequence[Spec], engine: Engine | EngineSource, options: Options | None = None
 ) -> dict[str, Built | ImgbuildError]:
@@ -111,9 +120,11 @@ def fetch_inputs(spec: Spec, engine: Engine | EngineSource, options: Options | N
 
 
 @contextmanager
-def _workspace(spec: Spec, engine: Engine | EngineSource, options: Options) -> Iterator[Workspace]:
+def _workspace(
+    spec: Spec, engine: Engine | EngineSource, options: Options, lock: Lock | None = None
+) -> Iterator[Workspace]:
     epoch, platform = source_date_epoch(), choose_platform(spec, options.platform)
-    recipe = Recipe(spec, ensure_lock(spec, locked=options.locked, offline=options.offline), platform)
+    recipe = Recipe(spec, lock or ensure_lock(spec, locked=options.locked, offline=options.offline), platform)
     engines = engine if isinstance(engine, EngineSource) else EngineSource(engine=engine)
     with cache_in_use(), ExitStack() as held:
         newer_than = options.os_newer_than or 0

@@ -1,7 +1,7 @@
 """One row of the catalog for each spec. A published image speaks for itself; otherwise its lock does."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from imgbuild import render
@@ -34,6 +34,8 @@ class Entry:
     state: State
     validation: str
     commands: tuple[str, ...]
+    accepted: dict[str, str] = field(default_factory=dict)
+    """The reason for each failure that the spec accepts."""
 
 
 def catalog_entries(
@@ -72,6 +74,7 @@ def _entry(spec: Spec, stack: Stack) -> Entry:
         state="none",
         validation="not validated",
         commands=(f"imgbuild pull {spec.name}", f"imgbuild build {spec.name}"),
+        accepted=spec.accept,
     )
 
 
@@ -116,6 +119,7 @@ def _published(spec: Spec, client: Repository) -> Entry | None:
         state=state,
         validation=validation,
         commands=(f"docker pull {client.reference.with_tag(spec.name)}",),
+        accepted={name: why for item in evidence for name, why in item.proof().accepted.items()},
     )
 
 

@@ -36,7 +36,9 @@ def markdown_table(entries: Sequence[Entry]) -> str:
             _gpus(entry),
             f"≥ {entry.driver}",
             _size(entry),
-            entry.validation,
+            "; ".join(
+                [entry.validation, *(f"accepts {name}: {why}" for name, why in entry.accepted.items())]
+            ),
         )
         for entry in entries
     ]

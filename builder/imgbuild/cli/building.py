@@ -14,7 +14,7 @@ from imgbuild.cli.options import (
     chosen_specs,
 )
 from imgbuild.cli.output import print_json
-from imgbuild.errors import ImgbuildError
+from imgbuild.errors import BadInput, ImgbuildError
 
 if TYPE_CHECKING:
     from imgbuild.build import Built
@@ -88,20 +88,33 @@ def build(
     no_probe: Annotated[bool, typer.Option("--no-probe", help="Skip the probes.")] = False,
     offline: Annotated[bool, typer.Option("--offline", help="Use only the cache.")] = False,
     refresh_os: RefreshOs = False,
+    repair: Annotated[
+        bool,
+        typer.Option(
+            "--repair", help="If an import fails, find constraints that mend it and add them to the spec."
+        ),
+    ] = False,
     platform: Platform = None,
     engine: EngineOption = None,
     as_json: JsonOption = False,
 ) -> None:
     """Lock if needed, build, and probe."""
     from imgbuild.build import Options, build_image, build_images
-    from imgbuild.cli.summaries import outcome_json, print_built, print_outcomes
+    from imgbuild.cli.summaries import outcome_json, print_built, print_outcomes, print_repaired
     from imgbuild.engine.discovery import EngineSource
+    from imgbuild.repair import repair_image
 
     specs = chosen_specs(names, everything)
     options = Options(locked, offline, refresh_os, not no_probe, platform)
     engines = EngineSource(engine, offline=offline)
     outcomes: dict[str, Built | ImgbuildError]
-    if len(specs) == 1 and not everything:
+    if repair:
+        if len(specs) > 1 or everything:
+            raise BadInput("--repair edits one spec at a time", "Name the spec whose import fails.")
+        repaired = repair_image(specs[0], engines, options)
+        outcomes = {specs[0].name: repaired.built}
+        print_json(repaired.to_json()) if as_json else print_repaired(repaired, engines.found)
+    elif len(specs) == 1 and not everything:
         built = build_image(specs[0], engines, options)
         outcomes = {specs[0].name: built}
         if as_json:

@@ -10,6 +10,7 @@ from imgbuild.engine import Engine
 from imgbuild.errors import ImgbuildError
 from imgbuild.probe.model import Check
 from imgbuild.progress import format_size
+from imgbuild.repair import Repaired
 
 
 def print_built(built: Built, engine: Engine | None) -> None:
@@ -36,6 +37,18 @@ def print_built(built: Built, engine: Engine | None) -> None:
     if built.exit_code == 0 and engine:
         gpu = ["--gpus", "all"] if engine.name == "docker" else ["--device", "nvidia.com/gpu=all"]
         print(f"or, on a host with a GPU:\n  {shlex.join([*engine.cli(), 'run', '--rm', '-it', *gpu, tag])}")
+
+
+def print_repaired(repaired: Repaired, engine: Engine | None) -> None:
+    print_built(repaired.built, engine)
+    path = str(repaired.built.recipe.spec.origin("")).rpartition(":")[0]
+    if repaired.constraints:
+        print(f"\nRepaired. Added to {path}:\n  constraints: [{', '.join(repaired.constraints)}]")
+    elif repaired.tried:
+        lines = "".join(f"\n  {line}" for line in repaired.tried)
+        print(f"\nNothing mended the imports, so {path} and its lock are as they were. Tried:{lines}")
+    elif repaired.built.exit_code:
+        print("\nNo import failed, so there is nothing that --repair can mend.")
 
 
 def _typed(built: Built) -> str:

@@ -4,6 +4,7 @@ import json
 import os
 from collections.abc import Mapping
 from dataclasses import dataclass
+from datetime import UTC, date, datetime
 from fnmatch import fnmatchcase
 from html.parser import HTMLParser
 from pathlib import Path
@@ -30,6 +31,7 @@ class IndexFile:
     size: int | None = None
     requires_python: str | None = None
     yanked: bool = False
+    uploaded: date | None = None
 
 
 def index_for(name: str, indexes: Mapping[str, str]) -> str | None:
@@ -120,7 +122,15 @@ def _from_json(entry: dict[str, Any], page: str) -> IndexFile:
         size=entry.get("size"),
         requires_python=entry.get("requires-python") or None,
         yanked=bool(entry.get("yanked")),
+        uploaded=_day(entry.get("upload-time")),
     )
+
+
+def _day(time: str | None) -> date | None:
+    try:
+        return datetime.fromisoformat(time or "").astimezone(UTC).date()
+    except ValueError:
+        return None
 
 
 class _Links(HTMLParser):
@@ -149,5 +159,6 @@ class _Links(HTMLParser):
                 sha256=digest.lower() if algorithm == "sha256" else None,
                 requires_python=attributes.get("data-requires-python") or None,
                 yanked="data-yanked" in attributes,
+                uploaded=_day(attributes.get("data-upload-time")),
             )
         )

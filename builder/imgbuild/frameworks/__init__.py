@@ -2,9 +2,9 @@
 
 | File | Holds | Packed into the probe |
 |---|---|---|
-| `__init__.py` | `FRAMEWORK`, if the probe should try it: the names that it goes by | yes |
+| `__init__.py` | `FRAMEWORK` or `COMPILER`, if the probe should try it: the names that it goes by | yes |
 | `check.py` | How the probe tries it | yes |
-| `rules.py` | `RULES`: what the solver must know beyond its metadata | no |
+| `rules.py` | `RULES`, if the solver must know more than its wheels show | no |
 
 What is packed uses only the standard library of Python 3.8, and a change to it changes every image's ID.
 
@@ -12,6 +12,9 @@ What is packed uses only the standard library of Python 3.8, and a change to it 
 `load()` imports the framework, makes it open all that it opens lazily, and returns a few words about its
 build. `compute(device)` does some work on that GPU, or on the CPU for None, and returns a `numbers.Trial`. An
 optional `prepare()` runs after the imports, and before any framework's `load()`.
+
+A compiler's `check.py` has `compile_for(gpu)` instead. It compiles a kernel for that architecture, such as
+90, with no GPU, and returns what it compiled, or None for a release that it cannot drive.
 """
 
 from __future__ import annotations
@@ -20,7 +23,7 @@ import importlib
 import pkgutil
 import re
 from functools import lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 
 class Framework(NamedTuple):
@@ -37,15 +40,34 @@ class Framework(NamedTuple):
     """Its place in a report."""
 
 
+class Compiler(NamedTuple):
+    """A package that compiles GPU kernels when it runs."""
+
+    name: str
+    """Its folder here."""
+    packages: str
+    """A pattern for the names under which it is installed."""
+    module: str
+    """The one to import beside the frameworks."""
+
+
 def folders() -> list[str]:
     return sorted(module.name for module in pkgutil.iter_modules(__path__) if module.ispkg)
 
 
+def _declared(variable: str) -> list[Any]:
+    modules = (importlib.import_module(f"{__name__}.{name}") for name in folders())
+    return [getattr(module, variable) for module in modules if hasattr(module, variable)]
+
+
 @lru_cache(maxsize=None)
 def all_frameworks() -> tuple[Framework, ...]:
-    modules = (importlib.import_module(f"{__name__}.{name}") for name in folders())
-    found = (module.FRAMEWORK for module in modules if hasattr(module, "FRAMEWORK"))
-    return tuple(sorted(found, key=lambda framework: framework.rank))
+    return tuple(sorted(_declared("FRAMEWORK"), key=lambda framework: framework.rank))
+
+
+@lru_cache(maxsize=None)
+def all_compilers() -> tuple[Compiler, ...]:
+    return tuple(_declared("COMPILER"))
 
 
 def framework_of(package: str) -> Framework | None:

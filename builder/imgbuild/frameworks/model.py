@@ -61,6 +61,10 @@ class Project:
     index: str = ""
     """Where its other builds are, with {cuda} for digits such as 121 and {major} for 12."""
     framework: bool = True
+    runs_nvcc: bool = False
+    """Whether it compiles kernels with nvcc and g++ when it is used."""
+    apt: tuple[str, ...] = ()
+    """The OS packages that it does not work without."""
 
     def matching(self, version: Version) -> list[Rule]:
         return [rule for rule in self.rules if admits(rule.versions, version)]
@@ -77,6 +81,8 @@ class Substitute(NamedTuple):
     local: str
     always: bool = False
     """Even if nothing wants the loser yet, because a child image's `pip install` is likely to."""
+    if_files_clash: bool = False
+    """Only their names suggest it, so the wheels must be seen to have a module in common."""
 
 
 @dataclass(frozen=True)

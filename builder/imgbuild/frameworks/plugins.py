@@ -1,4 +1,4 @@
-"""Which binaries a stack can do without: plug-ins, and all but one of several builds."""
+"""What a stack can do without: plug-ins, all but one of several builds, and developers' extras."""
 
 from __future__ import annotations
 
@@ -6,12 +6,13 @@ import re
 
 from imgbuild.frameworks import all_frameworks
 
+_FFMPEG = "av(codec|device|filter|format|util)|sw(scale|resample)"
 _OPTIONAL_LIBRARIES = re.compile(
     # Only plug-ins link these: NVIDIA's extras, cluster fabrics, other vendors' GPUs, and back ends.
     r"lib(nvinfer|nvonnxparser|nvparsers|tensorrt|cutensor|nccl_ep"
     r"|mpi|open-(pal|rte)|oshmem|pmi|uc[cmpst]\b|fabric|ibverbs|rdmacm|mlx5|efa|gdrapi|doca"
     r"|amdhip|hip|roc|hsa|sycl|ze_|OpenCL"
-    r"|tbb|sox|av(codec|device|filter|format|util)|sw(scale|resample))"
+    rf"|tbb|sox|{_FFMPEG})"
 )
 _OPTIONAL_FILES = r"/numba/np/ufunc/omppool|/(Qt\d?|qt|tests?)/|/torch/bin/"
 
@@ -30,3 +31,19 @@ def is_optional_file(path: str) -> bool:
 def variant_of(path: str) -> str:
     """Return what builds of one file for several CUDA or FFmpeg releases have in common."""
     return re.sub(r"\d+", "", path)
+
+
+def is_developers_extra(extra: str) -> bool:
+    """Tell whether an extra is for working on a package, and so says nothing of what its users need."""
+    words = r"dev|test|ci\b|doc|lint|quality|style|typ(e|ing)|mypy|bench|example|tutorial|notebook|build"
+    return re.search(rf"(^|[-_])({words})", extra.lower()) is not None
+
+
+def is_ffmpeg(library: str) -> bool:
+    return re.match(rf"lib({_FFMPEG})\.so", library) is not None
+
+
+def cuda_in_name(path: str) -> str | None:
+    """Read the CUDA release from a name such as libbitsandbytes_cuda121.so."""
+    match = re.search(r"_cuda(1\d)(\d)(_\w+)?\.so$", path)
+    return match and f"{match[1]}.{match[2]}"

@@ -106,6 +106,20 @@ def identify(path: str) -> LibraryFile | None:
     return None
 
 
+def families_with(soname: str) -> set[int]:
+    """List the CUDA families that can have a library of this name, as far as its number tells."""
+    file = identify(soname)
+    listed = {major: [it for it in map(identify, SONAMES[major]) if it] for major in SONAMES}
+    if file and any(it.library == file.library for it in listed[12]):
+        return {
+            major
+            for major, files in listed.items()
+            if any((it.library, it.major) == (file.library, file.major) for it in files)
+        }
+    numbered_as_cuda = file and file.library.name in ("nvrtc", "nvjitlink", "cupti", "npp", "nvjpeg")
+    return {file.major} if file and numbered_as_cuda else set(FAMILIES)
+
+
 def library_of_stem(stem: str) -> Library | None:
     """Find the library whose wheel has a file of this name, up to `.so`."""
     return next((it for it in LIBRARIES if re.fullmatch(f"{it.main}|{it.parts}|{it.extras}", stem)), None)
@@ -114,6 +128,13 @@ def library_of_stem(stem: str) -> Library | None:
 def library_of_wheel(package: str) -> Library | None:
     base = re.sub(r"-cu\d+$", "", package)
     return next((library for library in LIBRARIES if library.wheel == base), None)
+
+
+def is_from_the_toolkit(package: str) -> bool:
+    """Tell whether a package is one of NVIDIA's libraries, or a part of its compiler."""
+    return library_of_wheel(package) is not None or package.startswith(
+        ("nvidia-cuda-", "nvidia-nvvm", "cuda-toolkit")
+    )
 
 
 def toolkit_wheel(wheel: str, major: int) -> str:

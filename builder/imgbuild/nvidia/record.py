@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import json
-from typing import NamedTuple
+from types import MappingProxyType
+from typing import Mapping, NamedTuple
+
+from imgbuild.nvidia.libraries import LIBRARIES
 
 STACK_FILE = "/opt/imgbuild/stack.json"
 _FORMAT = 1
@@ -15,7 +18,21 @@ _OPTIONAL: dict[str, object] = {
     "python": "",
     "gpus": (),
     "probes": {},
+    "named": None,
+    "imports": (),
+    "overridden": (),
+    "accept": {},
+    "has_nvcc": False,
 }
+_ABOUT_CUDA = {
+    *(f"files.{name}" for name in ("stack", "intact", "copies", "driver", "search-path", "architectures")),
+    *(f"load.{name}" for name in ("nvcc", "ptxas", "replaced-path", *(it.name for it in LIBRARIES))),
+}
+
+
+def can_be_accepted(check_id: str) -> bool:
+    """Tell whether a spec's `accept` may name this check."""
+    return not check_id.startswith(("gpu.", "probe.")) and check_id not in _ABOUT_CUDA
 
 
 class StackRecord(NamedTuple):
@@ -30,15 +47,21 @@ class StackRecord(NamedTuple):
     """The architectures in the spec's `gpus`."""
     tested_on: tuple[str, ...]
     probes: dict[str, str]
+    named: tuple[str, ...] | None = None
+    """The packages that the spec asks for, which must import. Older images do not say."""
+    imports: tuple[str, ...] = ()
+    overridden: tuple[str, ...] = ()
+    """The packages for which the spec replaces what others declare."""
+    accept: Mapping[str, str] = MappingProxyType({})
+    has_nvcc: bool = False
 
     @property
     def required_gpus(self) -> list[str]:
         return list(dict.fromkeys([*self.gpus, *self.tested_on]))
 
     def dump(self) -> bytes:
-        return (
-            json.dumps({"format": _FORMAT, **self._asdict()}, indent=1, ensure_ascii=False).encode() + b"\n"
-        )
+        fields = {"format": _FORMAT, **self._asdict(), "accept": dict(self.accept)}
+        return json.dumps(fields, indent=1, ensure_ascii=False).encode() + b"\n"
 
     @classmethod
     def parse(cls, data: bytes) -> StackRecord:
@@ -61,6 +84,11 @@ class StackRecord(NamedTuple):
                 gpus=tuple(found["gpus"]),
                 tested_on=tuple(found["tested_on"]),
                 probes=dict(found["probes"]),
+                named=None if found["named"] is None else tuple(found["named"]),
+                imports=tuple(found["imports"]),
+                overridden=tuple(found["overridden"]),
+                accept=dict(found["accept"]),
+                has_nvcc=bool(found["has_nvcc"]) or found["flavor"] == "devel",
             )
         except (KeyError, TypeError) as error:
             raise ValueError(f"{error} is missing or wrong") from None

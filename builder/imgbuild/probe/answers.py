@@ -6,9 +6,9 @@ from contextlib import suppress
 from typing import Any, TypeVar
 
 from imgbuild.engine.model import Outcome
-from imgbuild.probe.imgbuild_check.diagnosis import SYSTEM_PACKAGES
 from imgbuild.probe.imgbuild_check.process import ending, last_lines
 from imgbuild.probe.imgbuild_check.results import GPU_REQUIRED
+from imgbuild.probe.imgbuild_check.system_packages import system_package
 from imgbuild.probe.model import Check, Findings
 
 LOADER_ERROR = re.compile(r"(\S+): error while loading shared libraries: ([^\s:]+)")
@@ -35,9 +35,7 @@ def read_answer(outcome: Outcome) -> dict[str, Any]:
     )
     if lacks := LOADER_ERROR.search(stderr):
         summary = f"{lacks[1]} needs {lacks[2]}, which is missing, so no other check could run"
-        remedy = (
-            f"Install {SYSTEM_PACKAGES.get(lacks[2], 'the OS package that has it')}, or stop removing it."
-        )
+        remedy = f"Install {system_package(lacks[2]) or 'the OS package that has it'}, or stop removing it."
         failure = failure.model_copy(update={"id": "files.needs", "summary": summary, "remedy": remedy})
     return {"status": "failed", "gpu": "not-run", "checks": [failure]}
 

@@ -23,6 +23,11 @@ class Proof:
         return [_describe_failure(receipt) for receipt in self.standing if _has_failed(receipt)]
 
     @property
+    def accepted(self) -> dict[str, str]:
+        """The reason for each failure that the spec made a warning, by its check's id."""
+        return {it.id: it.accepted for receipt in self.standing for it in receipt.checks if it.accepted}
+
+    @property
     def shortfall(self) -> str:
         return "no GPU pass" + ("" if self.missing == (_ANY_GPU,) else f" on {', '.join(self.missing)}")
 

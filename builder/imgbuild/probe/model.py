@@ -32,6 +32,10 @@ class Check(_Value):
     remedy: str = ""
     output: str = ""
     """The last lines that a failed check printed."""
+    accepted: str = Field(default="", exclude_if=lambda value: not value)
+    """The spec's reason, if its `accept` made this failure a warning."""
+    involved: tuple[str, ...] = Field(default=(), exclude_if=lambda value: not value)
+    """The packages in a failed import's traceback, outermost first, then the one that the error names."""
 
 
 class Gpu(_Value):

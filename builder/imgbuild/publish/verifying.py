@@ -41,9 +41,10 @@ class Verdict:
             "platform": evidence.image.platform,
             "platforms": list(self.platforms),
             "size": evidence.size,
-            **{key: record[key] for key in record if key not in ("format", "probes")},
+            **{key: record[key] for key in record if key not in ("format", "probes", "accept")},
             "gpus": gpu_code(evidence),
             "passed_on": proof.passed_on,
+            "accepted": proof.accepted,
             "gpu_waived": evidence.waived and bool(proof.missing),
             "attachments": sorted(evidence.attached),
             "receipts": [receipt.to_json() for receipt in proof.standing],
@@ -175,6 +176,11 @@ def _check_receipts(evidence: Evidence, require_gpu: bool) -> Iterator[Check]:
         )
         return
     yield Check(id="receipt", status="passed", summary="this very image passed its probes")
+    for check_id, reason in proof.accepted.items():
+        summary = "".join(
+            filter(str.isprintable, f"{check_id} fails, and its publisher accepts that: {reason}")
+        )
+        yield Check(id="accepted", status="warning", summary=summary)
 
     if not proof.missing:
         yield Check(id="tested", status="passed", summary=f"passed on {_models(proof)}")

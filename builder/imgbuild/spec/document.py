@@ -76,6 +76,15 @@ class Document(BaseModel):
     requirements: Annotated[list[Word], _COMMAS, Merge.BY_PACKAGE] = _key(
         "Files of more packages, one a line.", "[requirements.txt]"
     )
+    constraints: Annotated[list[Word], _MANY, Merge.BY_PACKAGE] = _key(
+        "Limits on packages, which hold if something installs them.", "[huggingface-hub<1]"
+    )
+    overrides: Annotated[list[Word], _MANY, Merge.BY_PACKAGE] = _key(
+        "Ranges that replace what the packages declare.", "[numpy<2]"
+    )
+    as_of: Annotated[str, AfterValidator(values.day)] = _key(
+        "Packages that are not pinned take no release from after this day.", "2024-09-01"
+    )
     indexes: Annotated[
         dict[
             Annotated[str, AfterValidator(values.package_glob)],
@@ -135,6 +144,18 @@ class Document(BaseModel):
     probes: Annotated[dict[Annotated[str, AfterValidator(values.probe_name)], Script], Merge.BY_KEY] = _key(
         "Checks of your own: shell commands that must succeed in the image.", "{ffmpeg: ffmpeg -version}"
     )
+    imports: Annotated[list[Annotated[str, AfterValidator(values.module)]], _WORDS, Merge.APPEND] = _key(
+        "Modules that must import, besides those of the packages.", "[my_app.server]"
+    )
+    accept: Annotated[
+        dict[
+            Annotated[str, AfterValidator(values.acceptable_check)],
+            Annotated[str, AfterValidator(values.reason)],
+        ],
+        Merge.BY_KEY,
+    ] = _key(
+        "Checks whose failure is only a warning, each with the reason.", "{import.foo: it opens a camera}"
+    )
     template: Word = _key("A Jinja template that extends the stock one.", "Dockerfile.j2")
 
 
@@ -156,6 +177,7 @@ _SYNONYMS = {
     "pip": "packages",
     "dependencies": "packages",
     "index_url": "indexes",
+    "exclude_newer": "as_of",
     "apt_packages": "apt",
     "cuda_version": "cuda",
     "cudnn_version": "cudnn",

@@ -11,7 +11,7 @@ from imgbuild.spec.copying import checked_copy
 from imgbuild.spec.document import MERGES, Merge, check_keys, check_values
 from imgbuild.spec.finding import find_spec, image_name
 from imgbuild.spec.model import Origin, Package, Spec
-from imgbuild.spec.packages import existing_file, listed_packages, required_packages
+from imgbuild.spec.packages import existing_file, listed_packages, listed_ranges, required_packages
 from imgbuild.spec.problems import Invalid, SpecError
 from imgbuild.spec.reading import Node, read_keys
 
@@ -41,9 +41,11 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
     if not keys.get("platforms"):
         keys.pop("platforms", None)
 
-    own = _own_packages(keys, nodes, path, problems)
-    replaced = {package.name for package in own}
-    changes: dict[str, Any] = {"packages": (*(p for p in inherited.packages if p.name not in replaced), *own)}
+    changes: dict[str, Any] = {}
+    for key, own in _own_packages(keys, nodes, path, problems).items():
+        replaced = {package.name for package in own}
+        kept = (package for package in getattr(inherited, key) if package.name not in replaced)
+        changes[key] = (*kept, *dict.fromkeys(own))
 
     # Two specs' `certs/` are one entry only if they are one folder.
     copies = {copy.source: copy for copy in inherited.copy}
@@ -86,7 +88,7 @@ def _parent_file(reference: str, chain: tuple[Path, ...]) -> Path:
 
 def _own_packages(
     keys: dict[str, Any], nodes: dict[str, Node], path: Path, problems: list[SpecError]
-) -> list[Package]:
+) -> dict[str, list[Package]]:
     def entries(key: str) -> list[tuple[str, Origin]]:
         return [(text, Origin(path, _line_of(nodes[key], at))) for at, text in enumerate(keys.pop(key, []))]
 
@@ -95,7 +97,8 @@ def _own_packages(
     seen: set[Path] = set()
     for name, origin in entries("requirements"):
         found += required_packages(name, origin, seen, problems)
-    return list(dict.fromkeys(found))
+    ranges = {key: listed_ranges(key, entries(key), problems) for key in ("constraints", "overrides")}
+    return {"packages": found, **ranges}
 
 
 def _line_of(node: Node, member: int | str) -> int:

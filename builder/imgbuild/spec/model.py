@@ -82,6 +82,13 @@ class Spec:
     # Programs may give the fields above by position, so a new one goes last.
     expose: tuple[str, ...] = ()
     """Each as NUMBER/PROTOCOL."""
+    constraints: tuple[Package, ...] = ()
+    overrides: tuple[Package, ...] = ()
+    as_of: str | None = None
+    """A day, as YYYY-MM-DD."""
+    imports: tuple[str, ...] = ()
+    accept: dict[str, str] = field(default_factory=dict)
+    """The reason for each check's id."""
 
     @property
     def lock_path(self) -> Path:

@@ -26,14 +26,14 @@ _ALREADY_SO = ("--only-binary", "--prefer-binary", "--require-hashes")
 
 
 def listed_packages(
-    entries: list[tuple[str, Origin]], problems: list[SpecError], *, is_list: bool
+    entries: list[tuple[str, Origin]], problems: list[SpecError], *, is_list: bool, key: str = "packages"
 ) -> list[Package]:
     """Parse the entries of `packages`.
 
     An item of a YAML list is one requirement. Other text may hold several, as on pip's command line.
     """
     if sum(len(text) for text, _ in entries) > limits.PACKAGES_BYTES:
-        message = f"packages: the list is over the limit of {limits.PACKAGES_BYTES // 1024} KiB"
+        message = f"{key}: the list is over the limit of {limits.PACKAGES_BYTES // 1024} KiB"
         problems.append(
             SpecError(entries[0][1], message, "Move it to a file, and name that under `requirements`.")
         )
@@ -50,7 +50,18 @@ def listed_packages(
         try:
             found += _entry(text, origin, is_list) if text.strip() else []
         except Invalid as fault:
-            problems.append(SpecError(origin, f"packages: {fault.message}", fault.remedy))
+            problems.append(SpecError(origin, f"{key}: {fault.message}", fault.remedy))
+    return found
+
+
+def listed_ranges(key: str, entries: list[tuple[str, Origin]], problems: list[SpecError]) -> list[Package]:
+    """Parse the entries of `constraints` or `overrides`, which limit packages and install none."""
+    found = listed_packages(entries, problems, is_list=len(entries) > 1, key=key)
+    for package in found:
+        if package.wheel or (key == "constraints" and Requirement(package.requirement).extras):
+            what = "a file" if package.wheel else "an extra"
+            message = f"{key}: the entry for {package.name} names {what}, and only versions can be limited"
+            problems.append(SpecError(package.origin, message, "List it under `packages`."))
     return found
 
 

@@ -1,8 +1,13 @@
 """The kinds of text that a spec holds. Each function returns the usual spelling, or raises Invalid."""
 
 import re
+from contextlib import suppress
+from datetime import date
 from urllib.parse import urlsplit
 
+from packaging.utils import canonicalize_name
+
+from imgbuild.nvidia.record import can_be_accepted
 from imgbuild.platforms import PLATFORMS, find_platform
 from imgbuild.spec import limits
 from imgbuild.spec.problems import Invalid, nearest, shown
@@ -158,6 +163,39 @@ def label_name(text: str) -> str:
 
 def probe_name(text: str) -> str:
     return _match(r"\w[\w .+-]*", text, "a probe's name", "Use letters, digits, spaces and . _ + -")[0]
+
+
+def day(text: str) -> str:
+    if numbers := re.fullmatch(r"([0-9]{4})[-/.]([0-9]{1,2})[-/.]([0-9]{1,2})", trimmed(text)):
+        with suppress(ValueError):
+            return date(*map(int, numbers.groups())).isoformat()
+    raise Invalid(f"{shown(text)} is not a day", "Write it as YEAR-MONTH-DAY, such as 2024-09-01.")
+
+
+def module(text: str) -> str:
+    name = trimmed(text)
+    if name.endswith(".py") or not all(part.isidentifier() for part in name.split(".")):
+        raise Invalid(
+            f"{shown(text)} is not a module's name", "Write what follows `import`, such as my_app.server."
+        )
+    return name
+
+
+def acceptable_check(text: str) -> str:
+    remedy = "Write one id as the probe prints it, such as import.foo or files.needs."
+    tier, name = _match(r"([a-z]+)\.(\w[\w .+-]*)", text, "a check's id", remedy).groups()
+    if not can_be_accepted(f"{tier}.{name}"):
+        raise Invalid(
+            f"{tier}.{name} cannot be accepted: it checks the GPU, or CUDA's own libraries",
+            "Follow that check's remedy.",
+        )
+    return f"{tier}.{canonicalize_name(name) if tier == 'import' else name}"
+
+
+def reason(text: str) -> str:
+    if not text.strip():
+        raise Invalid("there is no reason", "Say why the failure is harmless here. The receipt shows that.")
+    return paragraph(text.strip())
 
 
 def absolute_path(text: str) -> str:

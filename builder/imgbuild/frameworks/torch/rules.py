@@ -1,10 +1,12 @@
 """What releases of PyTorch need beyond their metadata."""
 
 from imgbuild.frameworks.model import BINARIES, METADATA, Project, Rule, Rules
+from imgbuild.frameworks.torch import TORCHCODEC
 from imgbuild.nvidia.gpus import code
 
 _TO_HOPPER = code("50 60 70 75 80 86 90")
 _TO_BLACKWELL = code("75 80 86 90 100 120")
+_TORCHCODEC_NOTES = "the table in its README"
 _PYTORCH_INDEX = "https://download.pytorch.org/whl/cu{cuda}"
 
 
@@ -58,6 +60,20 @@ RULES = Rules(
             adds=("torch",),
             follows="torch",
             index=_PYTORCH_INDEX,
+        ),
+        "torchcodec": Project(
+            (
+                *(
+                    Rule(f">=0.{first},<0.{last + 1}", _TORCHCODEC_NOTES, requires=(f"torch==2.{minor}.*",))
+                    for minor, (first, last) in TORCHCODEC.items()
+                ),
+                Rule("<0.1", _TORCHCODEC_NOTES, requires=("torch==2.4.*",)),
+                Rule(">=0.12", _TORCHCODEC_NOTES, requires=("torch>=2.11",)),
+            ),
+            adds=("torch",),
+            follows="torch",
+            framework=False,
+            apt=("ffmpeg",),
         ),
     },
     renamed={"pytorch": "torch"},

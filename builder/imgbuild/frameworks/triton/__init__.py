@@ -1,4 +1,5 @@
-"""triton."""
+"""triton, which also compiles a C extension when it first runs a kernel."""
 
-PACKAGES = frozenset({"triton", "pytorch-triton"})
-"""Either compiles a C extension when it first runs a kernel."""
+from imgbuild.frameworks import Compiler
+
+COMPILER = Compiler("triton", "(pytorch-)?triton", "triton")

@@ -7,33 +7,16 @@ import os
 import re
 from typing import Sequence
 
+from imgbuild.frameworks import torch
 from imgbuild.nvidia.libraries import LibraryFile, identify
 
 from . import fixes
 from .inventory import InstalledLibrary, Inventory
 from .loader import entries_offering, resolve
+from .packages import InstalledPackage
 from .process import Answer
 from .results import Finding, Fix
-
-SYSTEM_PACKAGES = {
-    # Debian's and Ubuntu's package for each library that wheels commonly expect of the system.
-    "libz.so.1": "zlib1g",
-    "libgomp.so.1": "libgomp1",
-    "libstdc++.so.6": "libstdc++6",
-    "libgcc_s.so.1": "libgcc-s1",
-    "libatomic.so.1": "libatomic1",
-    "libnuma.so.1": "libnuma1",
-    "libexpat.so.1": "libexpat1",
-    "libGL.so.1": "libgl1",
-    "libglib-2.0.so.0": "libglib2.0-0",
-    "libgthread-2.0.so.0": "libglib2.0-0",
-    "libxcb.so.1": "libxcb1",
-    "libX11.so.6": "libx11-6",
-    "libXext.so.6": "libxext6",
-    "libSM.so.6": "libsm6",
-    "libICE.so.6": "libice6",
-    "libsndfile.so.1": "libsndfile1",
-}
+from .system_packages import by_policy, system_package
 
 _NOT_FOUND = (
     r"Unable to load any of \{[^}]*?(lib\w+\.so\.\d+),",
@@ -41,7 +24,7 @@ _NOT_FOUND = (
     r"failed to open (lib[\w.+-]+\d)",
     r"Could not load library (lib[\w.+-]+\d)",
 )
-_NUMPY_BREAK = (
+NUMPY_BREAK = (
     r"_ARRAY_API not found|compiled using NumPy 1\.x|numpy\.dtype size changed|multiarray failed to import"
 )
 
@@ -54,7 +37,7 @@ def explain(inventory: Inventory, who: str, answer: Answer, fallback: str) -> Fi
         (match[1] for match in (re.search(pattern, text) for pattern in _NOT_FOUND) if match), None
     )
     symbol = re.search(r"(/\S+): undefined symbol: (\w+)", text)
-    if re.search(_NUMPY_BREAK, text):
+    if re.search(NUMPY_BREAK, text):
         finding = Finding(
             f"{who} was built for NumPy 1, and {inventory.packages.get('numpy', 'NumPy 2')} is installed",
             "Install 'numpy<2', or a release that was built for NumPy 2.",
@@ -64,6 +47,9 @@ def explain(inventory: Inventory, who: str, answer: Answer, fallback: str) -> Fi
         pass
     elif missing:
         finding = missing_library(inventory, who, missing)
+    elif symbol and torch.SYMBOL.match(symbol[2]):
+        owner = inventory.binaries.get(os.path.realpath(symbol[1]))
+        finding = built_for_another_torch(inventory, owner, f"{symbol[1]} needs the symbol {symbol[2]}")
     elif symbol:
         finding = Finding(
             f"{who}: {symbol[1]} needs the symbol {symbol[2]}, which no loaded library has",
@@ -78,7 +64,24 @@ def explain(inventory: Inventory, who: str, answer: Answer, fallback: str) -> Fi
     return finding._replace(output=answer.output if quoted else f"{answer.output}\n{answer.error}".strip())
 
 
+def built_for_another_torch(inventory: Inventory, package: InstalledPackage | None, sign: str) -> Finding:
+    installed = inventory.packages.get("torch")
+    summary = f"{package or 'a binary'} was not built for {installed or 'this torch'}: {sign}"
+    release = torch.companion_release(package.name, installed.version) if package and installed else None
+    if package and release:
+        remedy = f"Use the release for {installed}. In the spec:\n  packages: [{package.name}=={release}]"
+        return Finding(summary, remedy, (fixes.reinstall(package.name, release),))
+    name = package.name if package else "it"
+    return Finding(
+        summary, f"Use a release of {name} that was built for {installed}, or the torch of its day."
+    )
+
+
 def missing_library(inventory: Inventory, who: str, soname: str) -> Finding:
+    return _missing_library(inventory, who, soname)._replace(about_cuda=identify(soname) is not None)
+
+
+def _missing_library(inventory: Inventory, who: str, soname: str) -> Finding:
     name = identify(soname)
     found = resolve(soname)
     if found:
@@ -88,10 +91,11 @@ def missing_library(inventory: Inventory, who: str, soname: str) -> Finding:
             "See files.needs and files.copies, and keep one release of it on the loader's path.",
         )
     if name is None:
-        package = SYSTEM_PACKAGES.get(soname)
+        package, guess = system_package(soname), by_policy(soname)
+        likely = f", probably:\n  apt: [{guess}]" if guess else " to `apt:` in the spec."
         return Finding(
             f"{who} needs {soname}, which is not installed",
-            f"Install {package or 'the OS package that has it'} (`apt:` in a spec).",
+            "" if package else f"Add the OS package that has {soname}{likely}",
             (fixes.apt(package),) if package else (),
         )
     for library in inventory.copies_of(name):
@@ -156,7 +160,7 @@ def shadowing(inventory: Inventory, who: str, mapped: Sequence[str]) -> list[Fin
             and path not in (library.path for library in own)
             and not same_library(path, shared[0].path)
         ):
-            return [_displaced(inventory, who, path, shared[0])]
+            return [_displaced(inventory, who, path, shared[0])._replace(about_cuda=True)]
     return mixed_cudnn(who, mapped)
 
 
@@ -167,7 +171,8 @@ def mixed_cudnn(who: str, mapped: Sequence[str]) -> list[Finding]:
     for path, major in majors.items():
         beside_first = os.path.join(os.path.dirname(first), os.path.basename(path))
         if major != majors[first] or not (os.path.exists(beside_first) and same_library(path, beside_first)):
-            return [Finding(f"{who} mixes two cuDNNs: {first} and {path}", "Keep one, and remove the other.")]
+            summary = f"{who} mixes two cuDNNs: {first} and {path}"
+            return [Finding(summary, "Keep one, and remove the other.", about_cuda=True)]
     return []
 
 

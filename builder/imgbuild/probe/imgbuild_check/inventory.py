@@ -6,7 +6,7 @@ import os
 import re
 from typing import Iterable, Iterator, NamedTuple
 
-from imgbuild.frameworks import Framework, all_frameworks, framework_of
+from imgbuild.frameworks import Framework, all_compilers, all_frameworks, framework_of
 from imgbuild.nvidia.libraries import DRIVER_LIBRARY, LibraryFile, identify, library_of_wheel
 from imgbuild.nvidia.record import StackRecord
 
@@ -73,6 +73,12 @@ class Inventory:
             builds = [self.packages[name] for name in self.packages if framework_of(name) == framework]
             if builds:
                 self.frameworks[framework] = max(builds, key=lambda package: len(package.name))
+        self.compilers = {
+            compiler: package
+            for compiler in all_compilers()
+            for name, package in self.packages.items()
+            if re.fullmatch(compiler.packages, name)
+        }
         self.binaries = {
             path: package
             for package in self.packages.values()
@@ -113,6 +119,22 @@ class Inventory:
     def is_locked(self, package: InstalledPackage | None) -> bool:
         """Tell whether the lock has this package. What a child image added is not wired up."""
         return self.stack is not None and package is not None and package.name in self.stack.packages
+
+    def is_only_a_dependency(self, package: InstalledPackage) -> bool:
+        named = self.stack.named if self.stack and self.is_locked(package) else None
+        return not package.requested if named is None else package.name not in named
+
+    def owner_of(self, path: str) -> InstalledPackage | None:
+        return next((package for package in self.packages.values() if path in package.files), None)
+
+    def with_dependencies(self, packages: Iterable[InstalledPackage]) -> set[InstalledPackage]:
+        found, waiting = set(), list(packages)
+        while waiting:
+            package = waiting.pop()
+            if package not in found:
+                found.add(package)
+                waiting += [self.packages[name] for name in package.needs() if name in self.packages]
+        return found
 
     def cuda_major(self) -> int | None:
         if self.stack:

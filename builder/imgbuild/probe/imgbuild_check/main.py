@@ -14,6 +14,7 @@ from typing import Any, Sequence
 from imgbuild.frameworks import all_frameworks
 from imgbuild.nvidia.record import STACK_FILE
 
+from .acceptance import apply_accept
 from .checks.packaging import wasted_bytes
 from .facts import read_facts
 from .inventory import Inventory, read_stack, walk_image
@@ -98,6 +99,7 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
         *(check for check in checks if not unreadable or check.id != "files.stack"),
         *gpu.checks,
     ]
+    checks = apply_accept(checks, stack.accept if stack else {}, all_ran=not options.only)
     if options.require_gpu and summarise(checks, gpu)["gpu"] == "not-run":
         checks.append(GPU_REQUIRED)
     facts = read_facts(inventory, guest=options.guest)

@@ -10,6 +10,8 @@ import sys
 from contextlib import suppress
 from typing import Iterator, NamedTuple
 
+from imgbuild.frameworks.plugins import is_developers_extra
+
 from .loader import files_in, is_shared_object
 
 
@@ -26,6 +28,19 @@ class InstalledPackage:
         self.conda = conda
         self.requires: list[str] = []
         self.files: dict[str, Recorded] = {}
+        self.top_level: list[str] = []
+        """Its modules as setuptools lists them, for an installation that has no RECORD of them."""
+        self.requested = False
+        """Whether someone installed it by name."""
+
+    def needs(self, *, extras: bool = False) -> set[str]:
+        """Name the packages that it declares, on any platform. `extras` adds those of its users' extras."""
+        found = set()
+        for requirement in self.requires:
+            extra = re.search(r"extra *== *['\"]([^'\"]*)", requirement)
+            if not extra or (extras and not is_developers_extra(extra[1])):
+                found.add(normalise(re.split(r"[^\w.-]", requirement)[0]))
+        return found
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
@@ -69,6 +84,8 @@ def _read_python_package(info: str) -> InstalledPackage | None:
         fields["Name"][0], fields["Version"][0], conda="conda" in _lines(f"{info}/INSTALLER")
     )
     package.requires = fields.get("Requires-Dist", [])
+    package.top_level = list(filter(None, _lines(f"{info}/top_level.txt")))
+    package.requested = os.path.exists(f"{info}/REQUESTED")
     folder = os.path.dirname(info)
     with suppress(csv.Error, ValueError):
         for row in csv.reader(_lines(f"{info}/RECORD")):

@@ -18,7 +18,8 @@ import imgbuild
 
 from .workers import ANSWER
 
-_KEPT_BYTES = 256 * 1024
+_KEPT_BYTES = 4 << 20
+"""An import's answer lists every file that it loaded."""
 _START_WORKER = (
     # The working folder leaves sys.path, or a file there called torch.py would be checked instead.
     "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)];"
@@ -40,6 +41,8 @@ class Answer(NamedTuple):
     output: str
     mapped: Sequence[str] = ()
     """The shared objects in the worker's memory at its end."""
+    crashed_in: Sequence[str] = ()
+    """The Python files that it was running when it crashed, outermost first."""
 
 
 def ending(status: int | None) -> str:
@@ -109,7 +112,9 @@ class ProcessRunner:
         output, marker, rest = done.output.rpartition(ANSWER)
         if done.status == 0 and marker:
             return Answer(output=last_lines(output), **json.loads(rest.partition("\n")[0]))
-        return Answer(None, ending(done.status), "", last_lines(done.output))
+        output, _, stack = done.output.partition("Fatal Python error: ")
+        files = re.findall(r'File "(.+)", line', stack.rpartition("Current thread")[2].partition("\n\n")[0])
+        return Answer(None, ending(done.status), "", last_lines(output), crashed_in=files[::-1])
 
 
 @contextmanager

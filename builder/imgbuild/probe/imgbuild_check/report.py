@@ -20,6 +20,7 @@ def table(result: Mapping[str, Any]) -> str:
         lines.append(f"{status:<8} {check['id']:<{width}}  {first}")
         if check["status"] in (FAILED, WARNING):
             rest += [f"| {line}" for line in check["output"].splitlines()[-_OUTPUT_LINES:]]
+            rest += [f"Accepted: {check['accepted']}"] if check.get("accepted") else []
             rest += [f"Remedy: {line}" for line in check["remedy"].splitlines()]
         lines += [" " * (width + 11) + line for line in rest]
     counts = Counter(check["status"] for check in checks)

@@ -21,6 +21,8 @@ class Finding(NamedTuple):
     fixes: tuple[Fix, ...] = ()
     status: str = FAILED
     output: str = ""
+    about_cuda: bool = False
+    """Whether one of CUDA's own libraries is missing or displaced, which no spec can accept."""
 
 
 class Check(NamedTuple):
@@ -30,9 +32,18 @@ class Check(NamedTuple):
     remedy: str = ""
     output: str = ""
     fixes: tuple[Fix, ...] = ()
+    about_cuda: bool = False
+    accepted: str = ""
+    """The spec's reason, if it made this failure a warning."""
+    involved: tuple[str, ...] = ()
+    """The packages in a failed import's traceback, outermost first, then the one that the error names."""
 
-    def to_json(self) -> dict[str, str]:
-        return {key: printable(value) for key, value in self._asdict().items() if key != "fixes"}
+    def to_json(self) -> dict[str, object]:
+        texts = {
+            key: printable(getattr(self, key)) for key in ("id", "status", "summary", "remedy", "output")
+        }
+        rare = {"accepted": printable(self.accepted), "involved": list(self.involved)}
+        return {**texts, **{key: value for key, value in rare.items() if value}}
 
 
 GPU_REQUIRED = Check(
@@ -57,14 +68,23 @@ def conclude(check_id: str, findings: Iterable[Finding], healthy: str) -> Check:
     lines = [finding.summary for finding in shown]
     if len(found) > len(shown):
         lines.append(f"and {len(found) - len(shown)} more")
+    fixes = tuple(dict.fromkeys(fix for finding in found for fix in finding.fixes))
+    # However many findings are shown, the remedy covers them all.
+    remedies = [*dict.fromkeys(filter(None, (finding.remedy for finding in found))), *_spec_lines(fixes)]
     return Check(
         check_id,
         found[0].status,
         "\n".join(lines),
-        "\n".join(dict.fromkeys(finding.remedy for finding in shown)),
+        "\n".join(remedies),
         next((finding.output for finding in found if finding.output), ""),
-        tuple(fix for finding in found for fix in finding.fixes),
+        fixes,
+        any(finding.about_cuda for finding in found if finding.status == FAILED),
     )
+
+
+def _spec_lines(fixes: Sequence[Fix]) -> list[str]:
+    packages = sorted(fix.value for fix in fixes if fix.kind == "apt")
+    return ["Install these OS packages. In the spec:", f"  apt: [{', '.join(packages)}]"] if packages else []
 
 
 def overall_status(statuses: Sequence[tuple[str, str]]) -> str:

@@ -1,36 +1,38 @@
-"""Runs the three tiers, and gathers their checks into one result."""
+"""Runs the tiers, and gathers their checks into one result."""
 
 from __future__ import annotations
 
 import os
 import shutil
 import traceback
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
 from typing import Any, Callable, Dict, Sequence
 
 from imgbuild.frameworks import triton
 
-from .checks import architectures, linking, loading, packaging, paths, tools
+from .checks import (
+    architectures,
+    companions,
+    compilers,
+    importing,
+    linking,
+    loading,
+    packaging,
+    paths,
+    requirements,
+    tools,
+)
 from .checks.gpu import GpuResult, gpu_tier
 from .fixes import dockerfile_lines
+from .imports import Imports
 from .inventory import Inventory
 from .process import ProcessRunner, last_lines
 from .results import FAILED, PASSED, Check, gpu_status, overall_status
 
 Plan = Dict[str, Callable[[], Check]]
 
-FILE_CHECKS = {
-    "files.stack": packaging.check_stack,
-    "files.owners": packaging.check_owners,
-    "files.intact": packaging.check_intact,
-    "files.copies": packaging.check_copies,
-    "files.search-path": paths.check_search_path,
-    "files.driver": paths.check_driver_files,
-    "files.needs": linking.check_needs,
-    "files.symbols": linking.check_symbols,
-    "files.architectures": architectures.check_architectures,
-}
+_TIERS = ("files", "load", "import", "compile", "spec")
 
 
 def run_tiers(
@@ -47,48 +49,82 @@ def run_tiers(
     # Each worker may map a whole framework, so a large machine is not used to the full.
     with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
 
-        def run(plan: Plan) -> list[Check]:
-            try:
-                return list(pool.map(_guarded, plan, plan.values()))
-            except BaseException:
-                runner.cancelled = True
-                raise
+        def start(plan: Plan) -> list[Future[Check]]:
+            return [pool.submit(_guarded, name, check) for name, check in plan.items()]
 
-        plan: Plan = {name: partial(check, inventory) for name, check in FILE_CHECKS.items()}
-        plan.update(loading.load_checks(inventory, runner, {}))
-        plan.update(_tool_checks(inventory, runner))
-        checks = run({name: check for name, check in plan.items() if wanted(name)})
+        def chosen(plan: Plan) -> Plan:
+            return {name: check for name, check in plan.items() if wanted(name)}
 
-        passed = {check.id for check in checks if check.status == PASSED}
-        names = [framework.name for framework in inventory.frameworks if f"load.{framework.name}" in passed]
-        again = loading.load_checks(inventory, runner, loading.REPLACED)
-        # On a host, LD_LIBRARY_PATH is a fair way to set up an environment.
-        repeat = wanted("load.replaced-path") and (inventory.in_image or inventory.stack is not None)
-        plan = {name: check for name, check in again.items() if repeat and name in passed}
-        if len(names) > 1 and wanted("load.together"):
-            plan = {"load.together": partial(loading.check_together, inventory, runner, names), **plan}
-        second = run(plan)
-        repeated = [check for check in second if check.id in again]
-        checks += [check for check in second if check.id not in again]
-        if repeated:
-            checks.append(loading.check_replaced_path(inventory, repeated))
+        try:
+            # The loads go first, so that what builds on them can start while the slow checks still run.
+            loads = start(chosen(loading.load_checks(inventory, runner, {})))
+            imports = Imports(inventory, runner)
+            slow = start(chosen({**_compile_checks(inventory, runner), **_import_checks(imports)}))
+            rest = start(chosen({**_file_checks(imports, runner), **_tool_checks(inventory, runner)}))
+            passed = {future.result().id for future in loads if future.result().status == PASSED}
+            names = loading.modules_to_load_together(inventory, passed)
+            if len(names) > 1 and wanted("load.together"):
+                rest += start({"load.together": partial(loading.check_together, inventory, runner, names)})
+            # On a host, LD_LIBRARY_PATH is a fair way to set up an environment.
+            repeat = wanted("load.replaced-path") and (inventory.in_image or inventory.stack is not None)
+            again = loading.load_checks(inventory, runner, loading.REPLACED) if repeat else {}
+            repeated = start({name: check for name, check in again.items() if name in passed})
+            checks = [future.result() for future in (*loads, *slow, *rest)]
+            if repeated:
+                checks.append(loading.check_replaced_path(inventory, [it.result() for it in repeated]))
+        except BaseException:
+            runner.cancelled = True
+            raise
 
     for name, command in inventory.stack.probes.items() if inventory.stack else ():
         if wanted(f"spec.{name}"):
             checks.append(_guarded(f"spec.{name}", partial(tools.check_spec_probe, runner, name, command)))
+    checks.sort(key=lambda check: _TIERS.index(check.id.partition(".")[0]))
     return checks, gpu_tier(inventory, runner) if wanted("gpu.driver") else GpuResult([])
+
+
+def _file_checks(imports: Imports, runner: ProcessRunner) -> Plan:
+    inventory = imports.inventory
+    plan: Plan = {
+        "files.stack": partial(packaging.check_stack, inventory),
+        "files.requirements": partial(requirements.check_requirements, imports, runner),
+        "files.owners": partial(packaging.check_owners, imports),
+        "files.intact": partial(packaging.check_intact, inventory),
+        "files.copies": partial(packaging.check_copies, inventory),
+        "files.search-path": partial(paths.check_search_path, inventory),
+        "files.driver": partial(paths.check_driver_files, inventory),
+        "files.needs": partial(linking.check_needs, inventory),
+        "files.symbols": partial(linking.check_symbols, inventory),
+        "files.architectures": partial(architectures.check_architectures, inventory),
+    }
+    if companions.torch_companions(inventory):
+        plan["files.torch"] = partial(companions.check_torch_symbols, inventory)
+    if companions.variant_groups(inventory):
+        plan["load.variants"] = partial(companions.check_variants, inventory, runner)
+    return plan
+
+
+def _import_checks(imports: Imports) -> Plan:
+    return {check_id: partial(importing.check_import, imports, check_id) for check_id in imports.targets}
+
+
+def _compile_checks(inventory: Inventory, runner: ProcessRunner) -> Plan:
+    return {
+        compilers.compile_check_id(compiler): partial(compilers.check_compiler, inventory, runner, compiler)
+        for compiler in inventory.compilers
+    }
 
 
 def _tool_checks(inventory: Inventory, runner: ProcessRunner) -> Plan:
     plan: Plan = {}
-    if triton.PACKAGES & set(inventory.packages):
+    if triton.COMPILER in inventory.compilers:
         plan["load.triton"] = partial(tools.check_triton, inventory, runner)
     if any(
         framework.needs_ptxas and loading.uses_gpu(inventory, framework) for framework in inventory.frameworks
     ):
         plan["load.ptxas"] = partial(tools.check_ptxas, inventory, runner)
     found_nvcc = inventory.in_image and shutil.which("nvcc") is not None
-    should_have_nvcc = inventory.stack.flavor == "devel" if inventory.stack else found_nvcc
+    should_have_nvcc = inventory.stack.has_nvcc if inventory.stack else found_nvcc
     if should_have_nvcc:
         plan["load.nvcc"] = partial(tools.check_nvcc, inventory, runner)
     return plan

@@ -2,6 +2,7 @@
 
 from dataclasses import dataclass
 
+from imgbuild.frameworks.tables import substitutes_among
 from imgbuild.lock.model import Lock, Stack
 from imgbuild.nvidia.gpus import gpu_architecture
 from imgbuild.nvidia.record import StackRecord
@@ -43,6 +44,11 @@ class Wiring(Part):
             gpus=tuple(map(gpu_architecture, spec.gpus)),
             tested_on=tuple(map(gpu_architecture, spec.tested_on)),
             probes=spec.probes,
+            named=self._named(),
+            imports=spec.imports,
+            overridden=tuple(sorted({package.name for package in spec.overrides})),
+            accept=spec.accept,
+            has_nvcc=self.compiler is not None,
         )
         wiring = {
             "cuda": stack.cuda,
@@ -56,3 +62,10 @@ class Wiring(Part):
             "image/stack.json": record.dump(),
             "image/wiring.json": json_file(wiring),
         }
+
+    def _named(self) -> tuple[str, ...]:
+        """List the locked packages that the spec names, and those whose files stand in for one of them."""
+        named = {package.name for package in self.spec.packages}
+        replaced = {it.name for it in self.stack.wheels if it.source == "placeholder" and it.name in named}
+        named |= {it.winner for it in substitutes_among(self.stack.packages) if it.loser in replaced}
+        return tuple(sorted(named & self.stack.packages.keys()))

@@ -52,7 +52,7 @@ def check_binaries(spec: Spec, stack: Stack) -> None:
     lock = existing_lock(spec)
     glibc = Version(lock.base.glibc if lock else "0")
 
-    faults = list(_shared_files(scans))
+    faults = list(_shared_files(scans, {package.name for package in spec.packages}))
     for wheel, scan in scans.items():
         found = list(_unmet(wheel, scan, supplied, stack))
         if Target("", glibc, "").forbids_executable_stack:
@@ -140,13 +140,14 @@ def _needs(binary: Binary, own_files: set[str], supplied: set[Soname]) -> dict[S
     return unmet
 
 
-def _shared_files(scans: dict[Wheel, Scan]) -> Iterator[tuple[Wheel, str, str]]:
+def _shared_files(scans: dict[Wheel, Scan], named: set[str]) -> Iterator[tuple[Wheel, str, str]]:
+    """Report clashes in the GPU stack, and between two named packages. The probe judges the others."""
     owners: dict[str, tuple[Wheel, int]] = {}
     for wheel, scan in scans.items():
         clashes = {}
         for path, crc in scan.libraries.items():
             owner, theirs = owners.setdefault(path, (wheel, crc))
-            if theirs != crc:
+            if theirs != crc and ({owner.role, wheel.role} != {"other"} or {owner.name, wheel.name} <= named):
                 clashes[owner.name] = path
         for other, path in clashes.items():
             yield wheel, f"it would overwrite {path}, which belongs to {other}", f"only one of it and {other}"

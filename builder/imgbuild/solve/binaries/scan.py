@@ -54,20 +54,20 @@ class Scanner:
 
     def __init__(self, wheel: Wheel) -> None:
         self._wheel = wheel
-        self._readers: dict[str, _Reader] = {}
+        self._readers: dict[str, BinaryReader] = {}
 
     def watch(self, name: str) -> Callable[[bytes], None] | None:
         """Return what to pass the whole of this member to, if it is of interest."""
         # NVIDIA's wheels are most of the bytes and are what the others need; the probes load them all.
-        if self._wheel.role in ("cuda", "cudnn") or not _is_library(name):
+        if self._wheel.role in ("cuda", "cudnn") or not is_library(name):
             return None
-        self._readers[name] = _Reader()
+        self._readers[name] = BinaryReader()
         return self._readers[name].feed
 
     def finish(self, path: Path) -> None:
         try:
             with zipfile.ZipFile(path) as archive, path.open("rb") as stream:
-                members = [each for each in archive.infolist() if _is_library(each.filename)]
+                members = [each for each in archive.infolist() if is_library(each.filename)]
                 for member in members:
                     if member.filename not in self._readers and (feed := self.watch(member.filename)):
                         for _, chunk in zip_content(archive, stream, member):
@@ -96,11 +96,11 @@ def _path(wheel: Wheel) -> Path:
     return Folder.SCANS.path() / f"{wheel.sha256}-{_FORMAT}.json"
 
 
-def _is_library(name: str) -> bool:
+def is_library(name: str) -> bool:
     return bool(_LIBRARY.search(name.rpartition("/")[2]))
 
 
-class _Reader:
+class BinaryReader:
     """Is fed one file from front to back, in pieces of any size."""
 
     def __init__(self) -> None:

@@ -7,7 +7,7 @@ from itertools import groupby
 
 from packaging.version import Version
 
-from imgbuild.frameworks.tables import GPU_PARTS
+from imgbuild.frameworks.tables import GPU_PARTS, is_framework
 from imgbuild.nvidia.libraries import named_major
 from imgbuild.solve.explain.known_packages import KnownPackage, known_packages
 from imgbuild.solve.explain.wording import needs
@@ -176,18 +176,37 @@ def _no_gpu_part(problem: Problem, minors: list[Version]) -> Cause | None:
     return None
 
 
+def _named_gpu_part(problem: Problem, words: set[str]) -> tuple[str, str] | None:
+    """Find a package and its GPU part, if the spec names both and uv's reasoning is about them."""
+    named = words & set(problem.requirements)
+    parts = (
+        (name, part) for name in named & set(GPU_PARTS) for each in GPU_PARTS[name].values() for part in each
+    )
+    return next(((name, part) for name, part in parts if part in named), None)
+
+
 def _conflict(problem: Problem, detail: str, free: Resolution) -> Cause:
     """Report uv's own reasoning, for a conflict that nothing in the tables explains."""
     words = set(re.findall(r"[a-z0-9][a-z0-9-]*", detail))
     named = words | {root for word in words & set(free.versions) for root in free.roots(word)}
+    # Where a wheel was built for another CUDA, the frameworks are what decided this one.
+    named |= set(filter(is_framework, problem.requirements)) if {"stack", "has"} <= words else set()
     packages = [each for each in problem.packages if each.name in named] or problem.packages
     rows = [(package.origin, package.requirement, "") for package in packages]
+    limits = {key: problem.applicable(getattr(problem.spec, key)) for key in ("constraints", "overrides")}
+    limits = {key: [it for it in limits[key] if it.name in words] for key in limits}
+    rows += [(it.origin, it.requirement, f"in `{key}`") for key in limits for it in limits[key]]
+    rows += [_key_row(problem, "as_of")] if problem.spec.as_of else []
     if free.versions or not packages:
         rows += [_key_row(problem, key) for key in ("cuda", "cudnn", "gpus") if getattr(problem.spec, key)]
         rows += [_key_row(problem, "platforms")] if problem.target.is_arm else []
 
     heading = "these requirements conflict"
-    if name := uv_messages.unknown_package(detail):
+    if free.versions and limits["overrides"]:
+        heading = f"the override {limits['overrides'][0].requirement} breaks a rule of the GPU stack"
+    elif free.versions and (plug_in := _named_gpu_part(problem, words)):
+        heading = f"{plug_in[1]} is a plug-in, which must match the release of {plug_in[0]}"
+    elif name := uv_messages.unknown_package(detail):
         heading = f"no index has a package named {name}"
     elif name := uv_messages.package_without_wheels(detail):
         heading = f"{name} has no wheel for Python {problem.target.python} on {problem.target.platform}"

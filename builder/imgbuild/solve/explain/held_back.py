@@ -39,7 +39,7 @@ def why_held_back(problem: Problem, solution: Solution, upgrade: Upgrade) -> Ite
     names = {name for word in upgrade.packages for name in wheels_named(word)}
     for name in sorted(names & set(solution.resolution.versions) - set(solution.request.local)):
         version = solution.resolution.versions[name]
-        newer = [each for each in problem.versions(name) if each > version]
+        newer = [each for each in problem.index.releases(name) if each > version and not each.is_prerelease]
         by_all = tuple(dict.fromkeys(_causes(problem, solution, name, newer))) if newer else ()
         if newer and not by_all:
             by_all = (_uv_reason(problem, solution, name),)
@@ -57,6 +57,12 @@ def _causes(problem: Problem, solution: Solution, name: str, newer: list[Version
     for package in problem.packages:
         if package.name == name and not admits(str(Requirement(package.requirement).specifier), following):
             yield f"{package.origin} ({package.requirement})"
+
+    for package in problem.applicable((*spec.constraints, *spec.overrides)):
+        if package.name == name and not admits(str(Requirement(package.requirement).specifier), following):
+            yield f"{package.origin} ({package.requirement})"
+    if not problem.existed(name, following) and name not in problem.pins:
+        yield _key(problem, "as_of")
 
     is_cudnn = name == solution.pairing.cudnn_wheel
     if is_cudnn:
@@ -111,6 +117,8 @@ def _resolves(problem: Problem, request: Request) -> bool:
 
 def _uv_reason(problem: Problem, solution: Solution, name: str) -> str:
     newer = f"{name}>{solution.resolution.versions[name]}"
+    if all(each <= solution.resolution.versions[name] for each in problem.versions(name)):
+        return f"the index: no newer release has a wheel for {problem.target.platform}"
     if not _resolves(problem, Request((newer,))):
         return f"Python {problem.target.python} or glibc {problem.target.glibc}: nothing newer installs"
     return "what its newer releases need in turn; upgrade those packages with it, or use --upgrade"

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from packaging.version import Version
 
@@ -12,6 +13,7 @@ from imgbuild.nvidia.releases import FAMILIES, MINORS, driver_suffices
 from imgbuild.solve.index.uv import Unsolvable
 from imgbuild.solve.result.conda import nvcc_packages
 from imgbuild.solve.search.choice import Solution, search
+from imgbuild.solve.search.newest import free_names, is_a_year_older
 from imgbuild.solve.search.problem import Problem
 from imgbuild.solve.search.validate import PYTHONS
 from imgbuild.solve.versions import starts_with
@@ -38,6 +40,9 @@ def suggest(problem: Problem, suspects: Sequence[str], python_matters: bool) -> 
     jobs += [trials.freeing([key]) for key in keys]
     if {"cuda", "cudnn"} <= set(keys):
         jobs.append(trials.freeing(["cuda", "cudnn"]))
+    jobs += [
+        trials.without(key) for key in ("constraints", "overrides", "as_of") if getattr(problem.spec, key)
+    ]
     if python_matters:
         jobs.append(trials.python())
     found = [each for some in run_tasks(list[Suggestion], jobs, 3, patience=None) for each in some]
@@ -98,15 +103,42 @@ class _Trials:
         for python in sorted(PYTHONS, key=lambda each: abs(Version(each).minor - Version(own.python).minor))[
             1:
         ]:
-            if self._search(replace(self.problem, target=replace(own, python=python))):
+            found = self._search(replace(self.problem, target=replace(own, python=python)))
+            if found and not self._reaches_far_back(found):
                 yield Suggestion({"python": f"python: {python}"})
                 return
+
+    def _reaches_far_back(self, found: Solution) -> bool:
+        """Tell whether a package that the spec leaves open resolves only to a release from years ago."""
+        problem, versions = self.problem, found.resolution.versions
+        return any(
+            is_a_year_older(problem, name, versions[name], release)
+            for name in free_names(problem, found)
+            for release in problem.index.releases(name)
+            if name in self._suspects and release in problem.requirements[name].specifier
+            if not release.is_prerelease and problem.existed(name, release)
+        )
+
+    def without(self, key: str) -> Iterator[Suggestion]:
+        """Suggest dropping `as_of`, or one entry of `constraints` or `overrides`."""
+        spec = self.problem.spec
+
+        def resolves(**keys: Any) -> bool:
+            return self._search(replace(self.problem, spec=replace(spec, **keys))) is not None
+
+        if key == "as_of":
+            yield from [Suggestion({key: "no as_of, or a later day"})] if resolves(as_of=None) else []
+        elif resolves(**{key: ()}):
+            entries = getattr(spec, key)
+            for entry in entries[:_MOST_SERIES]:
+                if len(entries) == 1 or resolves(**{key: tuple(it for it in entries if it is not entry)}):
+                    yield Suggestion({f"{key} {entry.name}": f"no {entry.requirement} in {key}"})
 
     def _solve(self, ranges: dict[str, str]) -> Solution | None:
         """Solve with these packages given other ranges, and these keys left out."""
         problem, spec = self.problem, self.problem.spec
         packages = tuple(
-            replace(each, requirement=self._requirement(each.name, ranges[each.name]))
+            replace(each, requirement=self.problem.requirement(each.name, ranges[each.name]))
             if each.name in ranges
             else each
             for each in problem.packages
@@ -134,10 +166,6 @@ class _Trials:
             return None
         return solution
 
-    def _requirement(self, name: str, specifier: str) -> str:
-        extras = sorted(self.problem.requirements[name].extras)
-        return name + (f"[{','.join(extras)}]" if extras else "") + specifier
-
     def _suggestion(self, found: Solution, names: Sequence[str]) -> Suggestion:
         """Turn a solution into edits: of what was set free, only what ended up outside the spec."""
         spec, edits = self.problem.spec, {}
@@ -145,7 +173,7 @@ class _Trials:
             if name not in KEYS:
                 version = found.resolution.versions[name]
                 if not self.problem.requirements[name].specifier.contains(version, prereleases=True):
-                    edits[name] = self._requirement(name, f"=={version}")
+                    edits[name] = self.problem.requirement(name, f"=={version}")
             elif name == "cuda" and not starts_with(found.release.version, spec.cuda or ""):
                 edits[name] = f"cuda: {found.pairing.minors[0]}"
             elif name == "cudnn" and found.cudnn:

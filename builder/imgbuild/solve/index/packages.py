@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
+from datetime import date
 from functools import cache
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 import httpx
-from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.utils import parse_sdist_filename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
 from imgbuild import fetch
@@ -16,6 +17,7 @@ from imgbuild.fetch.fetching import fetch_unhashed
 from imgbuild.files import sha256_of
 from imgbuild.lock.model import Wheel
 from imgbuild.solve.index.router import Router, routing
+from imgbuild.solve.index.target import Target
 from imgbuild.spec.model import Spec
 from imgbuild.tasks import run_tasks
 
@@ -29,7 +31,10 @@ class PackageIndex:
         self.router: Router | None = None
         self.files = cache(self._files)
         self.versions = cache(self._versions)
+        self.releases = cache(self._releases)
         self.wheel = cache(self._wheel)
+        self.chosen: dict[tuple[str, Version, Target], fetch.IndexFile] = {}
+        """The file that each release has for a target, as far as that has been asked."""
         self.lacking: dict[str, str] = {}
         """The packages that `indexes` sends to an index which does not list them, each with that index."""
         self._omits_hashes = False
@@ -47,7 +52,7 @@ class PackageIndex:
 
         With one index, which has given every hash so far, no more pages are read.
         """
-        if not (self._omits_hashes or self.settings.extras):
+        if not (self._omits_hashes or len(self.settings.solving_indexes()) > 1):
             return {}
         self.prefetch(versions)
         found = {}
@@ -66,6 +71,24 @@ class PackageIndex:
                 with suppress(InvalidVersion):
                     found.add(_parse(parts[1]))
         return tuple(sorted(version for version in found if not version.is_prerelease))
+
+    def _releases(self, name: str) -> dict[Version, date | None]:
+        """Return the day of every release that is not yanked, with or without a wheel, oldest first."""
+        days: dict[Version, list[date]] = {}
+        for file in self.files(name):
+            if not file.yanked and (version := _version_of(file.filename)):
+                days.setdefault(version, []).extend(filter(None, [file.uploaded]))
+        return {version: min(days[version], default=None) for version in sorted(days)}
+
+    def best_file(self, name: str, version: Version, target: Target) -> fetch.IndexFile | None:
+        """Choose among a release's wheels as pip would. None if none installs."""
+        ranked = [
+            (rank, file)
+            for file in self.files(name)
+            if file.filename.endswith(".whl") and _version_of(file.filename) == version
+            if (rank := target.preference(file.filename))
+        ]
+        return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
     def prefetch(self, names: Iterable[str]) -> None:
         run_tasks(self.files, set(names), 6)
@@ -95,11 +118,16 @@ def open_index(spec: Spec) -> Iterator[PackageIndex]:
         yield index
 
 
-def _is_wheel_of(filename: str, version: Version) -> bool:
+@cache
+def _version_of(filename: str) -> Version | None:
     try:
-        return parse_wheel_filename(filename)[1] == version
-    except (InvalidWheelFilename, InvalidVersion):
-        return False
+        return (parse_wheel_filename if filename.endswith(".whl") else parse_sdist_filename)(filename)[1]
+    except ValueError:
+        return None
+
+
+def _is_wheel_of(filename: str, version: Version) -> bool:
+    return filename.endswith(".whl") and _version_of(filename) == version
 
 
 def measure(path: Path) -> tuple[int, str]:

@@ -68,6 +68,7 @@ def routing(
                     "yanked": file.yanked,
                 }
                 | ({"size": file.size} if file.size else {})
+                | ({"upload-time": f"{file.uploaded}T00:00:00Z"} if file.uploaded else {})
                 for file in files(name)
             ]
             body = json.dumps({"meta": {"api-version": "1.1"}, "name": name, "files": entries}).encode()

@@ -7,6 +7,7 @@ import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 from packaging.version import Version
@@ -14,7 +15,8 @@ from uv import find_uv_bin
 
 from imgbuild.cache.folders import Folder
 from imgbuild.cache.scratch import scratch_dir
-from imgbuild.errors import SurroundingsError
+from imgbuild.errors import Refused, SurroundingsError
+from imgbuild.fetch import IndexFile, index_for
 from imgbuild.lock.model import Wheel
 from imgbuild.net.credentials import redact
 from imgbuild.solve.index import uv_messages
@@ -34,6 +36,12 @@ class Request:
     """Wheel files that stand for their packages, whatever the indexes have."""
     preferred: Mapping[str, str] = field(default_factory=dict)
     """Versions to keep unless something conflicts with them."""
+    overrides: tuple[str, ...] = ()
+    as_of: str | None = None
+    undated: tuple[str, ...] = ()
+    """The packages that `as_of` does not apply to."""
+    tolerated: tuple[str, ...] = ()
+    """Releases that may not suit the locked torch, and that nothing better could replace."""
 
 
 @dataclass(frozen=True)
@@ -65,9 +73,13 @@ def resolve(request: Request, target: Target, index: PackageIndex) -> Resolution
             *(f"{name} @ {path.as_uri()}" for name, path in request.local.items()),
         ],
         "constraints.in": request.constraints,
+        "overrides.in": request.overrides,
         "resolved.txt": [f"{name}=={version}" for name, version in request.preferred.items()],
     }
-    options = ["--constraints", "constraints.in", "--annotation-style", "line"]
+    options = ["--constraints", "constraints.in", "--overrides", "overrides.in", "--annotation-style", "line"]
+    if request.as_of:
+        options += ["--exclude-newer", f"{request.as_of}T23:59:59.999Z"]
+        options += [f"--exclude-newer-package={name}=false" for name in request.undated]
     output, warnings = _compile(inputs, "resolved.txt", options, target, index)
 
     versions, needed_by = {}, {}
@@ -81,31 +93,53 @@ def resolve(request: Request, target: Target, index: PackageIndex) -> Resolution
     )
 
 
-def choose_wheels(versions: Mapping[str, Version], target: Target, index: PackageIndex) -> list[Wheel]:
+def choose_files(
+    versions: Mapping[str, Version], target: Target, index: PackageIndex
+) -> dict[str, IndexFile]:
     """Return the one file of each release that suits the target best."""
 
     def best(filenames: Iterable[str]) -> str:
         return max(filenames, key=lambda name: target.preference(name) or (-sys.maxsize, ()))
 
+    def listed(name: str, filename: str) -> IndexFile:
+        return next((it for it in index.files(name) if it.filename == filename), IndexFile(filename, ""))
+
+    new = {name: version for name, version in versions.items() if (name, version, target) not in index.chosen}
     # uv would download each of these for its hash, and keep none.
-    unhashed = index.unhashed(versions)
-    chosen = [index.wheel(name, best(filenames)) for name, filenames in unhashed.items()]
-    rest = [f"{name}==={version}" for name, version in versions.items() if name not in unhashed]
-    output, _ = _compile({"requirements.in": rest}, "pylock.toml", ["--no-deps"], target, index)
+    chosen = {name: listed(name, best(filenames)) for name, filenames in index.unhashed(new).items()}
+    rest = [f"{name}==={version}" for name, version in new.items() if name not in chosen]
+    # uv has these pages in its cache.
+    output = (
+        _compile({"requirements.in": rest}, "pylock.toml", ["--no-deps"], target, index)[0] if rest else ""
+    )
     for package in tomllib.loads(output).get("packages", []):
-        listed_files = {
-            entry.get("name") or Path(unquote(urlsplit(entry.get("url") or entry["path"]).path)).name: entry
-            for entry in package["wheels"]
-        }
-        filename = best(listed_files)
-        name, size = package["name"], listed_files[filename].get("size")
-        sha256 = listed_files[filename].get("hashes", {}).get("sha256", "").lower()
-        chosen.append(
-            Wheel(name=name, version=package["version"], filename=filename, size=size, sha256=sha256)
-            if size and sha256
-            else index.wheel(name, filename)
+        files = {file.filename: file for file in map(_pylock_file, package["wheels"])}
+        name, filename = package["name"], best(files)
+        chosen[name] = listed(name, filename) if index_for(name, index.spec.indexes) else files[filename]
+    index.chosen.update({(name, new[name], target): file for name, file in chosen.items()})
+    return {name: index.chosen[name, version, target] for name, version in versions.items()}
+
+
+def _pylock_file(entry: Mapping[str, Any]) -> IndexFile:
+    url = entry.get("url") or Path(entry["path"]).absolute().as_uri()
+    return IndexFile(
+        entry.get("name") or Path(unquote(urlsplit(url).path)).name,
+        url,
+        entry.get("hashes", {}).get("sha256", "").lower() or None,
+        entry.get("size"),
+        uploaded=entry["upload-time"].date() if "upload-time" in entry else None,
+    )
+
+
+def choose_wheels(versions: Mapping[str, Version], target: Target, index: PackageIndex) -> list[Wheel]:
+    return [
+        Wheel(
+            name=name, version=str(versions[name]), filename=file.filename, size=file.size, sha256=file.sha256
         )
-    return chosen
+        if file.size and file.sha256
+        else index.wheel(name, file.filename)
+        for name, file in choose_files(versions, target, index).items()
+    ]
 
 
 def _compile(
@@ -139,6 +173,11 @@ def _compile(
 
     if index.router and index.router.failures:
         raise index.router.failures[0]
+    if undated := uv_messages.package_without_dates(result.stderr):
+        raise Refused(
+            f"{index.spec.origin('as_of')}: `as_of` needs upload times, and the index has none for {undated}",
+            f"Pin {undated} with ==, use an index that has them, or use `constraints` instead.",
+        )
     text = uv_messages.without_warnings(redact(result.stderr))
     if uv_messages.is_conflict(text):
         raise Unsolvable(uv_messages.reasoning(text))

@@ -2,6 +2,8 @@
 
 import re
 
+from packaging.utils import canonicalize_name
+
 
 def missing_extras(warnings: str) -> frozenset[tuple[str, str]]:
     """List each package and extra that was asked for and does not exist."""
@@ -34,6 +36,11 @@ def unknown_release(reasons: str) -> str | None:
 
 def package_without_wheels(reasons: str) -> str | None:
     return _first(r"([a-z0-9-]+)\S* ha(?:s|ve) no (?:usable )?wheels", reasons)
+
+
+def package_without_dates(messages: str) -> str | None:
+    filename = _first(r"([\w.]+)-\S+ is missing an upload date", messages)
+    return filename and canonicalize_name(filename)
 
 
 def python_requirement(reasons: str) -> tuple[str, str] | None:

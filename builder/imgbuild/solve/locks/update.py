@@ -12,6 +12,7 @@ from imgbuild.lock import Change, lock_changes, write_lock
 from imgbuild.lock.model import Lock
 from imgbuild.lock.text import existing_lock
 from imgbuild.solve.explain.held_back import HeldBack
+from imgbuild.solve.index.uv import Unsolvable
 from imgbuild.solve.locks.kept_pins import WORDS, Upgrade, wheels_named
 from imgbuild.solve.locks.status import Status, lock_status
 from imgbuild.solve.result.lock import solve_spec
@@ -66,6 +67,14 @@ def update_lock(spec: Spec, upgrade: Upgrade | None = None) -> Outcome:
     if status.lock and status.state == "current" and not upgrade.touches(status.lock):
         return Outcome(status.lock, status.lock)
     return _relock(spec, status, upgrade, follow_parent=True)
+
+
+def solve_again(spec: Spec, previous: Lock) -> Lock | None:
+    """Solve a changed spec from a lock's pins, and write nothing. None if it does not resolve."""
+    try:
+        return solve_spec(spec, previous, _parent_lock(spec), follow_parent=False, explain=False).lock
+    except (Unsolvable, Refused):
+        return None
 
 
 def update_locks(specs: Sequence[Spec], upgrade: Upgrade) -> Iterator[tuple[Spec, Outcome]]:

@@ -48,6 +48,16 @@ def nvcc_packages(target: Target, release: Release) -> tuple[CondaPackage, ...]:
     )
 
 
+def stub_name(target: Target) -> str:
+    return f"cuda-driver-dev_{PLATFORMS[target.platform].conda_subdir}"
+
+
+def stub_packages(target: Target, minor: Version) -> tuple[CondaPackage, ...]:
+    """Find the stub that `-lcuda` links to, which none of NVIDIA's wheels has."""
+    records = _solve([f"cuda-version >={minor.major},<={minor}", stub_name(target)], target)
+    return tuple(_locked(each, "nvcc") for each in records if each.name.normalized == stub_name(target))
+
+
 def _solve(specs: list[str], target: Target) -> "list[RepoDataRecord]":
     import rattler
     from rattler.package import BuildString

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from packaging.requirements import Requirement
+from packaging.specifiers import Specifier
 from packaging.version import Version
 
 from imgbuild.frameworks.tables import PROJECTS
@@ -38,8 +39,19 @@ def child_constraints(problem: Problem, solution: Solution, wheels: Sequence[Whe
         rules = PROJECTS[wheel.name].matching(Version(wheel.version)) if wheel.name in PROJECTS else []
         for need in (Requirement(text) for rule in rules for text in rule.requires):
             ranges[need.name] = str(need.specifier)
+    for package in problem.applicable(problem.spec.constraints):
+        own = ",".join(sorted(map(_plain, Requirement(package.requirement).specifier)))
+        ranges[package.name] = ",".join(filter(None, [ranges.get(package.name), own]))
     pinned = [wheel for wheel in wheels if wheel.role != "other" or wheel.source == "placeholder"]
     ranges |= {wheel.name: f"=={wheel.version}" for wheel in pinned}
     # Pins, then ranges, then bans.
     order = sorted(ranges, key=lambda name: (ranges[name] == "<0", not ranges[name].startswith("=="), name))
     return tuple(name + ranges[name] for name in order if ranges[name])
+
+
+def _plain(specifier: Specifier) -> str:
+    """Spell a limit without ~=, which a lock cannot hold."""
+    if specifier.operator != "~=":
+        return str(specifier)
+    series = ".".join(map(str, Version(specifier.version).release[:-1]))
+    return f">={specifier.version},=={series}.*"

@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass, replace
 
+from packaging.requirements import Requirement
 from packaging.version import Version
 
 from imgbuild import progress
@@ -14,7 +15,9 @@ from imgbuild.lock.digest import spec_digest
 from imgbuild.lock.model import Base, Lock, Parent, Stack
 from imgbuild.nvidia.libraries import CUDART, CUDNN, LIBRARIES
 from imgbuild.nvidia.releases import FAMILIES
+from imgbuild.solve.evidence.source import Evidence
 from imgbuild.solve.explain.held_back import HeldBack, why_held_back
+from imgbuild.solve.explain.notices import far_behind, unchecked_wheels
 from imgbuild.solve.explain.refusal import refusal
 from imgbuild.solve.index.packages import open_index
 from imgbuild.solve.index.target import Target
@@ -23,10 +26,10 @@ from imgbuild.solve.index.uv import Unsolvable
 from imgbuild.solve.locks.kept_pins import Upgrade, kept_pins
 from imgbuild.solve.locks.status import differences, parent_changes, shipped_ancestor
 from imgbuild.solve.result.stack import make_stack
-from imgbuild.solve.search.choice import search
+from imgbuild.solve.search.newest import search_newest
 from imgbuild.solve.search.problem import Problem
 from imgbuild.solve.search.validate import check_spec, choose_python
-from imgbuild.solve.versions import starts_with
+from imgbuild.solve.versions import pinned_version, starts_with
 from imgbuild.spec.model import Spec
 
 _LIBRARY_PIN = rf"(?:{'|'.join(it.wheel for it in LIBRARIES if it.default)})(?:-cu\d+)?==([\d.]+)"
@@ -46,34 +49,47 @@ def solve_spec(
     upgrade: Upgrade | None = None,
     *,
     follow_parent: bool = True,
+    explain: bool = True,
 ) -> Solved:
+    """Solve a spec. Without `explain` there are no notices, and Unsolvable takes the place of a refusal."""
     upgrade = upgrade or Upgrade()
     base = _base(spec, previous, parent, upgrade, follow_parent)
     python = choose_python(spec, base)
     stacks: dict[str, Stack] = {}
     holds: list[HeldBack] = []
+    notices: list[str] = []
     with open_index(spec) as index:
         runtimes = (library.wheel_for(major) for library in (CUDNN, CUDART) for major in FAMILIES)
-        index.prefetch([PACKAGE, *PROJECTS, *runtimes])
-        toolkit = Toolkit(index)
+        index.prefetch([PACKAGE, *PROJECTS, *runtimes, *_unpinned(spec)])
+        toolkit, evidence = Toolkit(index), Evidence(index)
         for platform in spec.platforms:
             start = kept_pins(platform, previous, parent, upgrade, follow_parent)
             if stacks and not start.pins:
                 first = next(iter(stacks.values()))
                 start = replace(start, pins=first.packages, cuda=Version(first.cuda))
             target = Target(platform, Version(base.glibc), python)
-            problem = _with_pins_as_preferences(Problem(spec, target, index, toolkit, start.pins, start.cuda))
+            problem = Problem(spec, target, index, toolkit, evidence, start.pins, start.cuda)
+            problem = _with_pins_as_preferences(problem)
             check_spec(problem)
             try:
-                solution = search(problem)
+                solution = search_newest(problem)
             except Unsolvable as failure:
-                raise refusal(problem, failure) from None
+                raise refusal(problem, failure) if explain else failure from None
             stacks[platform] = make_stack(problem, solution, base, start.order, start.conda)
             _report_overridden_pins(spec, problem, stacks[platform])
+            notices += (
+                [*far_behind(problem, solution), *unchecked_wheels(problem, solution)] if explain else []
+            )
             holds += why_held_back(replace(problem, spec=spec), solution, upgrade)
+    for notice in dict.fromkeys(notices):
+        progress.warn(notice)
 
     lock = Lock(spec_digest=spec_digest(spec), base=base, platforms=stacks)
     return Solved(_with_parent(spec, lock, previous, parent, follow_parent), tuple(dict.fromkeys(holds)))
+
+
+def _unpinned(spec: Spec) -> list[str]:
+    return [package.name for package in spec.packages if not pinned_version(Requirement(package.requirement))]
 
 
 def _base(

@@ -4,12 +4,12 @@ import re
 from collections.abc import Sequence
 from typing import Literal
 
+from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from imgbuild import progress
 from imgbuild.errors import Refused
-from imgbuild.frameworks import triton
-from imgbuild.frameworks.tables import COMPANIONS, PROJECTS
+from imgbuild.frameworks.tables import PROJECTS, is_framework
 from imgbuild.lock.model import ROLES, Base, CondaPackage, Stack, Wheel
 from imgbuild.nvidia.gpus import ARCHITECTURES, cudnn_code, runs_on, toolkit_code
 from imgbuild.nvidia.libraries import family_wheels
@@ -20,6 +20,7 @@ from imgbuild.solve.result import conda
 from imgbuild.solve.result.constraints import child_constraints
 from imgbuild.solve.result.system import system_packages
 from imgbuild.solve.search.choice import Solution
+from imgbuild.solve.search.libraries import nvcc_users
 from imgbuild.solve.search.problem import Problem
 
 
@@ -49,20 +50,29 @@ def make_stack(
     code += [cudnn_code(solution.cudnn.release)] if solution.cudnn else []
     newest_ptx = max([minor, *(Version(rule.built) for rule in rules if rule.built)])
     own_python = base.python == problem.target.python
+    nvcc_for = _nvcc_users(problem, solution)
     return Stack(
         cuda=str(solution.release.version),
         cudnn=str(solution.cudnn) if solution.cudnn else None,
         python=problem.target.python,
         wheels=tuple(wheels),
-        system=system_packages(
-            spec, base, minor, own_python=own_python, triton=not triton.PACKAGES.isdisjoint(versions)
-        ),
-        conda=_conda(problem, solution, own_python, kept),
+        system=system_packages(spec, base, minor, versions, nvcc_for, own_python=own_python),
+        conda=_conda(problem, solution, own_python, bool(nvcc_for), kept),
         constraints=child_constraints(problem, solution, wheels),
         driver=FAMILIES[minor.major].driver,
         ptx_driver=MINORS[str(newest_ptx)].driver if str(newest_ptx) in MINORS else None,
         gpus=tuple(row.name for row in ARCHITECTURES if all(runs_on(each, row.name) for each in code)),
     )
+
+
+def _nvcc_users(problem: Problem, solution: Solution) -> list[str]:
+    users = nvcc_users(solution.contents(problem))
+    if users and solution.pairing.major < 12:
+        progress.warn(
+            f"{users[0]} compiles with nvcc, which neither NVIDIA's wheels nor conda-forge have for CUDA 11"
+        )
+        return []
+    return users
 
 
 def _wheels(problem: Problem, solution: Solution) -> list[Wheel]:
@@ -78,7 +88,7 @@ def _wheels(problem: Problem, solution: Solution) -> list[Wheel]:
     for name, path in local.items():
         size, sha256 = measure(path)
         source: Literal["local", "placeholder"] = "local" if name in problem.local else "placeholder"
-        version = str(versions[name])
+        version = str(parse_wheel_filename(path.name)[1])
         wheels.append(
             Wheel(name=name, version=version, filename=path.name, size=size, sha256=sha256, source=source)
         )
@@ -90,11 +100,11 @@ def _role(name: str, solution: Solution) -> str:
         return "cudnn"
     if name in solution.release.pins or name in family_wheels(solution.pairing.major):
         return "cuda"
-    return "framework" if name in COMPANIONS or (name in PROJECTS and PROJECTS[name].framework) else "other"
+    return "framework" if is_framework(name) else "other"
 
 
 def _conda(
-    problem: Problem, solution: Solution, own_python: bool, kept: Sequence[CondaPackage]
+    problem: Problem, solution: Solution, own_python: bool, runs_nvcc: bool, kept: Sequence[CondaPackage]
 ) -> tuple[CondaPackage, ...]:
     def still_right(role: str, name: str, version: str) -> tuple[CondaPackage, ...]:
         packages = tuple(package for package in kept if package.role == role)
@@ -106,7 +116,11 @@ def _conda(
     try:
         if not own_python:
             packages += still_right("python", "python", target.python) or conda.python_packages(target)
-        if problem.spec.flavor == "devel" and solution.pairing.major < 13:
+        if runs_nvcc and solution.pairing.major >= 13:
+            key, minor = "packages", solution.pairing.minors[0]
+            stub = still_right("nvcc", conda.stub_name(target), str(minor))
+            packages += stub or conda.stub_packages(target, minor)
+        elif (runs_nvcc or problem.spec.flavor == "devel") and solution.pairing.major < 13:
             key = "flavor"
             same = problem.preferred_cuda == solution.release.version
             nvcc = still_right("nvcc", "cuda-nvcc-tools", str(solution.pairing.minors[0])) if same else ()

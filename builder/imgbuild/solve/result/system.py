@@ -1,29 +1,47 @@
-"""The base's own packages that a stack needs: compilers and Python's headers."""
+"""The base's own packages that a stack needs: compilers, Python's headers and FFmpeg."""
+
+import re
+from collections.abc import Collection, Sequence
 
 from packaging.version import Version
 
 from imgbuild import progress
 from imgbuild.base.distributions import DISTRIBUTIONS
 from imgbuild.errors import Refused
+from imgbuild.frameworks import triton
+from imgbuild.frameworks.tables import PROJECTS
 from imgbuild.lock.model import Base
 from imgbuild.nvidia.releases import MINORS
 from imgbuild.spec.model import Spec
 
 
 def system_packages(
-    spec: Spec, base: Base, minor: Version, *, own_python: bool, triton: bool
+    spec: Spec,
+    base: Base,
+    minor: Version,
+    names: Collection[str],
+    nvcc_for: Sequence[str],
+    *,
+    own_python: bool,
 ) -> tuple[str, ...]:
-    packages = set()
-    if spec.flavor == "devel":
+    """List the OS packages for the locked `names`, of which those in `nvcc_for` run nvcc."""
+    compilers, wanted = set(), {name: PROJECTS[name].apt for name in names if name in PROJECTS}
+    if spec.flavor == "devel" or (nvcc_for and base.apt):
         gcc = _host_compiler(spec, base, minor)
-        packages |= {f"g++-{gcc}", "make"} | (
-            {"g++"} if gcc == DISTRIBUTIONS[base.suite].compilers[0] else set()
-        )
-    if triton and base.apt:
-        packages.add("gcc")
-    elif triton:
-        progress.warn(f"{base.reference} has no apt, so it must bring the C compiler that triton needs")
-    if packages:
+        compilers |= {f"g++-{gcc}", *(["make"] if spec.flavor == "devel" else [])}
+        compilers |= {"g++"} if gcc == DISTRIBUTIONS[base.suite].compilers[0] else set()
+    for name in names:
+        if re.fullmatch(triton.COMPILER.packages, name):
+            wanted[name] = ("gcc",)
+    if not base.apt:
+        for name, needs in (wanted | dict.fromkeys(nvcc_for, ("g++",))).items():
+            if needs:
+                progress.warn(
+                    f"{base.reference} has no apt, so it must bring the {needs[0]} that {name} needs"
+                )
+        return ()
+    packages = compilers.union(*wanted.values())
+    if compilers or "gcc" in packages:
         packages |= {"libc6-dev", "python3-dev"} if own_python else {"libc6-dev"}
     return tuple(sorted(packages))
 
@@ -38,5 +56,5 @@ def _host_compiler(spec: Spec, base: Base, minor: Version) -> int:
     raise Refused(
         f"{spec.origin('flavor')}: nvcc {minor} needs g++ {newest} or older, "
         f"and imgbuild knows of none that apt can install on {base.reference}",
-        f"For devel, use a base of one of these Debian or Ubuntu releases: {suites}.",
+        f"For nvcc, use a base of one of these Debian or Ubuntu releases: {suites}.",
     )

@@ -8,13 +8,14 @@ from packaging.version import Version
 
 from imgbuild.frameworks.model import admits
 from imgbuild.frameworks.tables import PROJECTS
-from imgbuild.nvidia.libraries import CUDART, foreign_wheels
+from imgbuild.nvidia.libraries import CUDART, family_wheels, foreign_wheels
 from imgbuild.nvidia.releases import FAMILIES, USUAL_FAMILY
+from imgbuild.solve.evidence.reading import Contents
 from imgbuild.solve.index.toolkit import PACKAGE, Release
 from imgbuild.solve.index.uv import Request, Resolution, Unsolvable, resolve
+from imgbuild.solve.search.adjusting import adjust, first_request, resolve_adjusted
 from imgbuild.solve.search.pairings import candidate_pairings, has_release, is_possible
 from imgbuild.solve.search.problem import Pairing, Problem
-from imgbuild.solve.search.repair import apply_repairs, first_request, resolve_with_repairs
 from imgbuild.solve.versions import minor_of, starts_with
 
 
@@ -24,6 +25,12 @@ class Solution:
     release: Release
     request: Request
     resolution: Resolution
+
+    def contents(self, problem: Problem) -> dict[str, Contents]:
+        """Return what the wheels hold, apart from placeholders and NVIDIA's libraries."""
+        placeholders = self.request.local.keys() - problem.local.keys()
+        real = {name: it for name, it in self.resolution.versions.items() if name not in placeholders}
+        return problem.evidence.of_resolution(real, problem.local, problem.target)
 
     @property
     def cudnn(self) -> Version | None:
@@ -89,17 +96,19 @@ def _on_family(problem: Problem, pairing: Pairing) -> Solution:
         return _on_minor(problem, pairing, ())
 
     # uv starts from the usual release, so any other in its answer is one that a package asked for.
-    usual = Version(FAMILIES[pairing.major].usual)
+    runtime_wheel = CUDART.wheel_for(pairing.major)
+    existing = [minor_of(it) for it in problem.versions(runtime_wheel) if problem.existed(runtime_wheel, it)]
+    usual = min([Version(FAMILIES[pairing.major].usual), *existing[-1:]])
     kept = minor_of(problem.preferred_cuda) if problem.preferred_cuda else None
     start = next(minor for minor in (kept, usual, pairing.minors[-1]) if minor in pairing.minors)
     request = first_request(problem, pairing)
     release = _first_release(problem, start or usual)
-    found = resolve_with_repairs(
+    found = resolve_adjusted(
         problem, pairing, replace(request, preferred=_preferred(problem, release))
     ).resolution
 
     rules = [rule for name, version in found.versions.items() for rule in problem.rules(name, version)]
-    runtime = found.versions.get(CUDART.wheel_for(pairing.major))
+    runtime = found.versions.get(runtime_wheel)
     asked = minor_of(runtime) if runtime and minor_of(runtime) != start else None
     built = max((Version(rule.built) for rule in rules if rule.built), default=None)
     # Where no package brings a CUDA runtime, the release that the frameworks were built with is a good guess.
@@ -134,13 +143,11 @@ def _on_minor(problem: Problem, pairing: Pairing, held: tuple[str, ...]) -> Solu
     request = first_request(problem, pairing)
     request = replace(request, constraints=request.constraints + held)
     release = _first_release(problem, pairing.minors[0])
-    found = resolve_with_repairs(problem, pairing, replace(request, preferred=_preferred(problem, release)))
+    found = resolve_adjusted(problem, pairing, replace(request, preferred=_preferred(problem, release)))
     if (closer := _closest_release(problem, release, found.resolution)) is not release:
         release = closer
-        found = resolve_with_repairs(
-            problem, pairing, replace(request, preferred=_preferred(problem, release))
-        )
-    found = apply_repairs(problem, pairing, found, release)
+        found = resolve_adjusted(problem, pairing, replace(request, preferred=_preferred(problem, release)))
+    found = adjust(problem, pairing, found, release)
     return Solution(pairing, release, found.request, found.resolution)
 
 
@@ -163,5 +170,8 @@ def _closest_release(problem: Problem, current: Release, found: Resolution) -> R
 
 def _preferred(problem: Problem, release: Release) -> dict[str, str]:
     own = {**release.pins, PACKAGE: str(release.version)}
+    for name in family_wheels(release.version.major) - set(own) if problem.spec.as_of else ():
+        if existing := [version for version in problem.versions(name) if problem.existed(name, version)]:
+            own[name] = str(existing[-1])
     kept = problem.preferred
     return {**own, **kept} if problem.preferred_cuda == release.version else {**kept, **own}

@@ -1,6 +1,7 @@
 """Which of NVIDIA's wheels a stack holds: those the spec names, and those its packages load."""
 
 import difflib
+import re
 from collections.abc import Mapping
 
 from packaging.version import Version
@@ -14,13 +15,19 @@ from imgbuild.nvidia.libraries import (
     CUDNN_LIBRARIES,
     LIBRARIES,
 )
+from imgbuild.solve.evidence.reading import Contents
 from imgbuild.solve.index.toolkit import Release
 from imgbuild.solve.search.problem import Pairing, Problem
+from imgbuild.solve.search.wheel_needs import build_without_rules
 from imgbuild.spec.model import Spec
 
 
 def wanted_wheels(
-    problem: Problem, pairing: Pairing, release: Release, found: Mapping[str, Version]
+    problem: Problem,
+    pairing: Pairing,
+    release: Release,
+    found: Mapping[str, Version],
+    contents: Mapping[str, Contents],
 ) -> set[str]:
     spec = problem.spec
     libraries = {"cudart", *_checked(spec, release)}
@@ -32,9 +39,13 @@ def wanted_wheels(
         # Another build is taken to need cuDNN if the default one does.
         if any(rule.cudnn for rule in project.matching(version)) and pairing.cudnns:
             libraries.add("cudnn")
+    for name in contents:
+        libraries.update(build_without_rules(problem, name, found[name], contents[name]).libraries)
     if spec.cudnn not in (None, "none") or pairing.cudnn_wheel in found or "cudnn" in libraries:
         libraries.update(["cudnn", *CUDNN_LIBRARIES])
-    if spec.flavor == "devel":
+    if nvcc_users(contents):
+        wheels.add("ninja")
+    if spec.flavor == "devel" or nvcc_users(contents):
         libraries.update(["profiler", *(COMPILER_LIBRARIES if pairing.major >= 13 else ())])
 
     for library in libraries:
@@ -42,6 +53,16 @@ def wanted_wheels(
         if library in BY_NAME and BY_NAME[library].separate:
             wheels.add(BY_NAME[library].wheel_for(pairing.major))
     return wheels
+
+
+def nvcc_users(contents: Mapping[str, Contents]) -> list[str]:
+    """List the packages that run nvcc when used: by the tables, or as they have sources and need ninja."""
+    return [
+        name
+        for name, wheel in contents.items()
+        if (name in PROJECTS and PROJECTS[name].runs_nvcc)
+        or (wheel.has_cuda_sources and any(re.match(r"ninja\b(?!.*extra)", line) for line in wheel.requires))
+    ]
 
 
 def _checked(spec: Spec, release: Release) -> list[str]:

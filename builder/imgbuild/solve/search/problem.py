@@ -1,24 +1,28 @@
 """One platform's solving task, and the tests of whether a release suits it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from imgbuild import fetch
 from imgbuild.frameworks.model import Project, Rule, admits
 from imgbuild.frameworks.tables import PROJECTS
 from imgbuild.nvidia.gpus import gpu_architecture, runs_on
-from imgbuild.nvidia.libraries import CUDNN
-from imgbuild.nvidia.releases import MINORS, driver_suffices
+from imgbuild.nvidia.libraries import CUDNN, family_wheels
+from imgbuild.nvidia.releases import FAMILIES, MINORS, driver_suffices
+from imgbuild.solve.evidence.needs import declared
+from imgbuild.solve.evidence.source import Evidence
 from imgbuild.solve.index.packages import PackageIndex
 from imgbuild.solve.index.target import Target
-from imgbuild.solve.index.toolkit import Toolkit
+from imgbuild.solve.index.toolkit import PACKAGE, Toolkit
 from imgbuild.solve.index.uv import Request
+from imgbuild.solve.versions import pinned_version
 from imgbuild.spec.model import Package, Spec
 
 
@@ -56,13 +60,21 @@ class Problem:
     target: Target
     index: PackageIndex
     toolkit: Toolkit
+    evidence: Evidence
     preferred: Mapping[str, str] = field(default_factory=dict)
     preferred_cuda: Version | None = None
+    bounds: tuple[str, ...] = ()
+    """Constraints of the search's own, while it looks for newer releases."""
+    raising: str = ""
+    """The package that it looks for a newer release of."""
 
     @cached_property
     def packages(self) -> list[Package]:
-        """The spec's packages that apply to this target."""
-        markers = ((package, Requirement(package.requirement).marker) for package in self.spec.packages)
+        return self.applicable(self.spec.packages)
+
+    def applicable(self, packages: Iterable[Package]) -> list[Package]:
+        """Keep the entries whose markers apply to this target."""
+        markers = ((package, Requirement(package.requirement).marker) for package in packages)
         return [package for package, marker in markers if not marker or marker.evaluate(self.target.markers)]
 
     @cached_property
@@ -71,7 +83,8 @@ class Problem:
         for package in self.packages:
             own = Requirement(package.requirement)
             entry = merged.setdefault(package.name, Requirement(package.name))
-            entry.specifier &= own.specifier
+            # A local wheel's metadata may lack the local version that its name has.
+            entry.specifier &= SpecifierSet() if package.wheel else own.specifier
             entry.extras |= own.extras
         return merged
 
@@ -84,8 +97,58 @@ class Problem:
         """Each wanted architecture, with the name that the spec gave it."""
         return {gpu_architecture(name): name for name in self.spec.gpus}
 
+    @cached_property
+    def overridden(self) -> set[str]:
+        return {package.name for package in self.applicable(self.spec.overrides)}
+
+    @cached_property
+    def pins(self) -> dict[str, Version]:
+        """The release of each package that the spec allows no choice of."""
+        entries = self.applicable((*self.spec.packages, *self.spec.constraints, *self.spec.overrides))
+        return {it.name: pin for it in entries if (pin := pinned_version(Requirement(it.requirement)))}
+
     def request(self) -> Request:
-        return Request(tuple(map(str, self.requirements.values())), (), self.local, self.preferred)
+        # To uv an override also replaces the spec's own requirement, with its extras.
+        own = {name: self.requirements[name] for name in self.overridden & set(self.requirements)}
+        overrides = [Requirement(package.requirement) for package in self.applicable(self.spec.overrides)]
+        for override in overrides:
+            override.extras |= own.get(override.name, override).extras
+        constraints = [package.requirement for package in self.applicable(self.spec.constraints)]
+        constraints += [f"{name}{requirement.specifier}" for name, requirement in own.items()]
+        return Request(
+            tuple(map(str, self.requirements.values())),
+            (*constraints, *self.bounds),
+            self.local,
+            self.preferred,
+            tuple(map(str, overrides)),
+            self.spec.as_of,
+            self._undated if self.spec.as_of else (),
+        )
+
+    @cached_property
+    def _undated(self) -> tuple[str, ...]:
+        """What `as_of` leaves alone: pins, what they pin in turn, and CUDA, which moves by releases."""
+        names = {name for release in self.toolkit.versions for name in self.toolkit.release(release).pins}
+        names |= {PACKAGE, *(name for major in FAMILIES for name in family_wheels(major)), *self.pins}
+        waiting = [(name, version) for name, version in self.pins.items() if name not in self.local]
+        while waiting:
+            name, version = waiting.pop()
+            for contents in self.evidence.of_releases(name, [version], self.target).values():
+                for extra, requirement in declared(contents, self.target.markers):
+                    if requirement.name not in names and (pin := pinned_version(requirement)) and not extra:
+                        names.add(requirement.name)
+                        waiting.append((requirement.name, pin))
+        return tuple(sorted(names))
+
+    def existed(self, name: str, version: Version) -> bool:
+        """Tell whether a release is old enough for `as_of`."""
+        day = self.index.releases(name).get(version) if self.spec.as_of else None
+        return day is None or str(day) <= str(self.spec.as_of)
+
+    def requirement(self, name: str, specifier: str) -> str:
+        """Spell a named package's requirement with another range."""
+        extras = sorted(self.requirements[name].extras)
+        return name + (f"[{','.join(extras)}]" if extras else "") + specifier
 
     def versions(self, name: str) -> tuple[Version, ...]:
         return self.index.versions(name, self.target.machine)

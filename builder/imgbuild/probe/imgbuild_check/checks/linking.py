@@ -2,139 +2,76 @@
 
 from __future__ import annotations
 
-import os
-import re
-from collections import Counter
 from functools import lru_cache
 from typing import Iterator
 
-from imgbuild.frameworks.plugins import is_optional_file, is_optional_library, variant_of
 from imgbuild.nvidia.libraries import DRIVER_LIBRARY, identify
 
 from .. import fixes
-from ..diagnosis import SYSTEM_PACKAGES, missing_library
-from ..elf import Damaged, Elf, is_native, read_elf
+from ..binaries import exports, is_plug_in, missing_libraries, package_binaries, read_binaries, uses_cuda
+from ..diagnosis import missing_library
+from ..elf import Damaged, Elf, read_elf
 from ..inventory import Inventory, is_gpu_package
-from ..loader import entries_offering, is_shared_object, resolve
-from ..packages import InstalledPackage, normalise
+from ..loader import entries_offering, resolve
+from ..packages import InstalledPackage
 from ..results import FAILED, WARNING, Check, Finding, conclude
-
-# What a search of the file system turns up, and no program loads as it stands. bitsandbytes picks one of its
-# builds by more than the digits in their names.
-_NOT_LOADED = re.compile(r"/(stubs|lib-dynload|pkgs|sysroot|bitsandbytes)/|/nsight|/cuda-gdb")
-
-
-def _is_plug_in(elf: Elf) -> bool:
-    optional = (name for name in elf.needed if is_optional_library(name))
-    return is_shared_object(elf.path) and any(not resolve(name, elf) for name in optional)
-
-
-def _uses_cuda(elf: Elf) -> bool:
-    return any(map(identify, [elf.path, *elf.needed]))
-
-
-@lru_cache(maxsize=None)
-def _read_binaries(inventory: Inventory) -> tuple[list[tuple[Elf, InstalledPackage | None]], list[Finding]]:
-    """List every binary that something may load, and the damaged ones."""
-    # conda's solver answers for conda's own system libraries.
-    owners: dict[str, InstalledPackage | None] = {
-        path: package
-        for path, package in inventory.binaries.items()
-        if not package.conda or "-packages/" in path or identify(path)
-    }
-    owners.update(dict.fromkeys(inventory.loose_binaries()))
-    owners.update({library.path: library.owner for library in inventory.stack_libraries()})
-    # Of what only a search turns up, programs count, and libraries that use CUDA, but not other environments.
-    strays = [
-        path
-        for path in inventory.unowned(inventory.walked)
-        if path not in owners and "-packages/" not in path
-    ]
-    binaries, damaged = [], []
-    for path in [*owners, *strays]:
-        owner = owners.get(path)
-        in_package = path.rpartition("-packages")[2]
-        if is_optional_file(in_package) or _NOT_LOADED.search(in_package):
-            continue
-        if not (is_native(path) or (identify(path) and os.path.isfile(path))):
-            continue
-        try:
-            elf = read_elf(path)
-        except Damaged as error:
-            if path in owners:
-                fix = (fixes.reinstall(owner.name, owner.version),) if owner and not owner.conda else ()
-                damaged.append(Finding(f"{path} is damaged: {error}", f"Reinstall {owner or 'it'}.", fix))
-            continue
-        if not _is_plug_in(elf) and (path in owners or _uses_cuda(elf) or not is_shared_object(path)):
-            binaries.append((elf, owner))
-    return binaries, damaged
+from ..system_packages import system_package
 
 
 def check_needs(inventory: Inventory) -> Check:
-    binaries, damaged = _read_binaries(inventory)
-    offered: dict[str, set[str]] = {}
-    for path, package in inventory.binaries.items():
-        if os.path.exists(path):
-            offered.setdefault(os.path.basename(path), set()).add(package.name)
-    for elf, owner in binaries:
-        if owner:
-            offered.setdefault(elf.soname, set()).add(owner.name)
-    # A wheel may ship one build for each CUDA or FFmpeg release, and try them in turn.
-    variants = Counter(variant_of(elf.path) for elf, _ in binaries)
-
+    binaries = read_binaries(inventory)
     findings: dict[tuple[str, str], Finding] = {}
-    for elf, owner in binaries:
-        is_variant = owner and not is_gpu_package(owner.name) and variants[variant_of(elf.path)] > 1
-        for name in elf.needed:
-            if DRIVER_LIBRARY.match(name) or resolve(name, elf) or _is_preloaded(name, owner, offered):
-                continue
-            if not is_variant or name in SYSTEM_PACKAGES:
-                status = _severity(inventory, elf, owner, name)
-                findings.setdefault(
-                    (name, status), missing_library(inventory, elf.path, name)._replace(status=status)
-                )
-    healthy = f"{len(binaries)} binaries find every library that they need"
-    return conclude("files.needs", [*damaged, *findings.values()], healthy)
+    for path, owner, error in binaries.damaged:
+        fix = (fixes.reinstall(owner.name, owner.version),) if owner and not owner.conda else ()
+        status = FAILED if owner is None or is_gpu_package(owner.name) else WARNING
+        findings[path, status] = Finding(
+            f"{path} is damaged: {error}", f"Reinstall {owner or 'it'}.", fix, status
+        )
+    for elf, owner, name in missing_libraries(inventory):
+        # Frameworks gain plug-ins faster than the table does, and the other tiers try what is essential.
+        is_known = owner is None or identify(name) or system_package(name)
+        is_fault = is_known and (identify(name) or not _mostly_loads(inventory, owner))
+        status = _severity(inventory, elf, owner) if is_fault else WARNING
+        findings.setdefault(
+            (name, status), missing_library(inventory, elf.path, name)._replace(status=status)
+        )
+    healthy = f"{len(binaries.readable)} binaries find every library that they need"
+    return conclude("files.needs", findings.values(), healthy)
 
 
-def _severity(inventory: Inventory, elf: Elf, owner: InstalledPackage | None, missing: str) -> str:
-    if owner is None:
-        # In other people's images, a program apart from the GPU stack may get its libraries from a wrapper.
-        return FAILED if _uses_cuda(elf) or not inventory.walked else WARNING
-    # Frameworks gain plug-ins faster than the table does, and the load tier tries what is essential.
-    is_known = identify(missing) or missing in SYSTEM_PACKAGES
-    return WARNING if is_gpu_package(owner.name) and not is_known else FAILED
-
-
-def _is_preloaded(name: str, owner: InstalledPackage | None, offered: dict[str, set[str]]) -> bool:
-    """Tell whether an import will have loaded it by then, as `import torch` does for torchvision."""
-    if owner is None:
+def _mostly_loads(inventory: Inventory, owner: InstalledPackage | None) -> bool:
+    """Tell whether most of a package's CUDA code loads all the same, as when a format's plug-in does not."""
+    if owner is None or is_gpu_package(owner.name):
         return False
-    providers = offered.get(name, set())
-    if name not in SYSTEM_PACKAGES:
-        return bool(providers)
-    # An unrelated wheel's private copy of a system library is there only by luck.
-    required = {normalise(re.split(r"[^\w.-]", requirement)[0]) for requirement in owner.requires}
-    return bool(providers & {owner.name, *required})
+    broken = {binary for binary, _, _ in missing_libraries(inventory)}
+    own = [binary in broken for binary in package_binaries(inventory)[owner] if uses_cuda(binary)]
+    return 2 * sum(own) < len(own)
+
+
+def _severity(inventory: Inventory, elf: Elf, owner: InstalledPackage | None) -> str:
+    """Judge a binary that cannot load. If an import needs it, that import's own check fails."""
+    if uses_cuda(elf):
+        return FAILED
+    if owner is None:
+        # A spec put it on a search path. In other people's images, a wrapper may bring its libraries.
+        return WARNING if inventory.walked else FAILED
+    return FAILED if is_gpu_package(owner.name) else WARNING
 
 
 def check_symbols(inventory: Inventory) -> Check:
-    binaries, _ = _read_binaries(inventory)
-    findings: dict[str, Finding] = {}
-    for elf, owner in binaries:
-        if owner or not inventory.walked or _uses_cuda(elf):
+    findings: dict[tuple[str, str], Finding] = {}
+    for elf, owner in read_binaries(inventory).readable:
+        if (owner or not inventory.walked or uses_cuda(elf)) and not is_plug_in(elf):
+            status = _severity(inventory, elf, owner)
             try:
                 for provider, what in _unresolved(inventory, elf):
-                    findings.setdefault(provider, _too_old(inventory, elf, provider, what))
+                    finding = _too_old(inventory, elf, provider, what)
+                    finding = finding._replace(status=status, about_cuda=identify(provider) is not None)
+                    findings.setdefault((provider, status), finding)
             except Damaged as error:
                 summary = f"{elf.path}, or a library that it needs, is damaged: {error}"
-                findings[elf.path] = Finding(summary, f"Reinstall {owner or 'it'}.")
+                findings[elf.path, status] = Finding(summary, f"Reinstall {owner or 'it'}.", status=status)
     return conclude("files.symbols", findings.values(), "every CUDA symbol and symbol version resolves")
-
-
-@lru_cache(maxsize=None)
-def _exports(path: str) -> set[str]:
-    return read_elf(path).exports()
 
 
 @lru_cache(maxsize=None)
@@ -160,7 +97,7 @@ def _unresolved(inventory: Inventory, elf: Elf) -> Iterator[tuple[str, str]]:
             yield provider, f"version {version}"
     cuda = {name: provider for name, provider in providers.items() if provider and identify(name)}
     for symbol, name in elf.imports().items() if cuda else ():
-        if name in cuda and symbol not in _exports(cuda[name]):
+        if name in cuda and symbol not in exports(cuda[name]):
             yield cuda[name], f"the symbol {symbol}"
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import re
 from functools import partial
-from typing import Callable, Iterator, Mapping, Sequence
+from typing import Callable, Collection, Iterator, Mapping, Sequence
 
 from imgbuild.frameworks import Framework
 from imgbuild.nvidia.libraries import LIBRARIES, Library, identify, library_of_wheel
@@ -126,14 +126,31 @@ def _judge_frameworks(inventory: Inventory, who: str, answer: Answer, fallback: 
     return findings
 
 
+def modules_to_load_together(inventory: Inventory, passed: Collection[str]) -> list[str]:
+    frameworks = [framework.name for framework in inventory.frameworks if f"load.{framework.name}" in passed]
+    return [*frameworks, *(compiler.module for compiler in inventory.compilers)]
+
+
 def check_together(inventory: Inventory, runner: ProcessRunner, names: Sequence[str]) -> Check:
-    """Load the frameworks in one process, forwards and backwards, which puts every pair in both orders."""
+    """Load the modules in one process, forwards and backwards, which puts every pair in both orders."""
     remedy = "Each loads alone. Use the other import order, separate processes, or other releases."
     findings = []
     for order in (names, names[::-1]):
         answer = runner.worker("workers.frameworks.load", *order)
         findings += _judge_frameworks(inventory, f"import {', '.join(order)}", answer, remedy)
+        if (
+            findings
+            and order is names
+            and (rest := _without_broken_compilers(inventory, runner, names)) != names
+        ):
+            return check_together(inventory, runner, rest)
     return conclude("load.together", findings, f"{', '.join(names)} load in one process, in both orders")
+
+
+def _without_broken_compilers(inventory: Inventory, runner: ProcessRunner, names: Sequence[str]) -> list[str]:
+    """Leave out the compilers that do not import alone, which their own checks report."""
+    modules = [compiler.module for compiler in inventory.compilers]
+    return [it for it in names if it not in modules or not runner.worker("workers.frameworks.load", it).error]
 
 
 def check_replaced_path(inventory: Inventory, again: Sequence[Check]) -> Check:

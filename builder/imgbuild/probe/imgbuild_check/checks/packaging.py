@@ -11,6 +11,7 @@ from imgbuild.nvidia.libraries import identify, library_of_wheel
 
 from .. import fixes
 from ..diagnosis import same_library
+from ..imports import Imports
 from ..inventory import InstalledLibrary, Inventory, is_gpu_package
 from ..loader import is_shared_object
 from ..packages import InstalledPackage, normalise
@@ -92,7 +93,8 @@ def _only_marks_a_package(path: str) -> bool:
     return not code or "extend_path" in code or "declare_namespace" in code
 
 
-def check_owners(inventory: Inventory) -> Check:
+def check_owners(imports: Imports) -> Check:
+    inventory = imports.inventory
     first: dict[str, InstalledPackage] = {}
     clashes: dict[tuple[InstalledPackage, InstalledPackage], list[str]] = {}
     for package in inventory.packages.values():
@@ -101,7 +103,10 @@ def check_owners(inventory: Inventory) -> Check:
             digests = {recorded.digest, other.files[path].digest}
             if len(digests - {""}) > 1 and _is_code(path) and not _only_marks_a_package(path):
                 clashes.setdefault((other, package), []).append(path)
-    findings = [_clash(inventory, pair, paths) for pair, paths in clashes.items()]
+    findings = [
+        _clash(inventory, pair, paths, harmless=not _matters(imports, pair, paths))
+        for pair, paths in clashes.items()
+    ]
     return conclude(
         "files.owners",
         findings,
@@ -109,14 +114,26 @@ def check_owners(inventory: Inventory) -> Check:
     )
 
 
+def _matters(imports: Imports, pair: tuple[InstalledPackage, InstalledPackage], paths: list[str]) -> bool:
+    """Tell whether a clash is in the GPU stack, or in a file that an import loads."""
+    in_a_folder = any("/" in path.rpartition("-packages/")[2] for path in paths)
+    if in_a_folder and any(is_gpu_package(package.name) for package in pair):
+        return True
+    return not imports.loaded_files().isdisjoint(paths)
+
+
 def _clash(
-    inventory: Inventory, pair: tuple[InstalledPackage, InstalledPackage], paths: list[str]
+    inventory: Inventory, pair: tuple[InstalledPackage, InstalledPackage], paths: list[str], *, harmless: bool
 ) -> Finding:
     locked = inventory.stack.packages if inventory.stack else {}
     wanted = [p for p in pair if p in inventory.frameworks.values() or locked.get(p.name) == p.version]
     example = min(paths, key=lambda path: not is_shared_object(path))
     more = f" and {len(paths) - 1} more" if len(paths) > 1 else ""
     summary = f"{pair[0]} and {pair[1]} both own {example}{more}, with different contents"
+    if harmless:
+        return Finding(
+            summary, "No import loads it. If your code does, keep only one of them.", status=WARNING
+        )
     if len(wanted) != 1:
         return Finding(summary, "Uninstall both, then install only one of them.")
     keep, drop = pair if wanted[0] is pair[0] else pair[::-1]

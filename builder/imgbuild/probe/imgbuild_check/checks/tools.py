@@ -14,6 +14,7 @@ from ..inventory import Inventory
 from ..process import ProcessRunner, ending, last_lines
 from ..results import FAILED, PASSED, SKIPPED, WARNING, Check, Finding, conclude
 from ..workers import kernel
+from .compilers import architecture_to_compile_for
 
 
 def check_triton(inventory: Inventory, runner: ProcessRunner) -> Check:
@@ -92,19 +93,19 @@ def check_ptxas(inventory: Inventory, runner: ProcessRunner) -> Check:
         "" if (inventory.cuda_major() or 12) > 12 else f"-cu{inventory.cuda_major() or 12}"
     )
     remedy = f"Install {wheel}, which has both ptxas and libdevice."
-    problem, output = "", ""
+    problem, output, gpu = "", "", max(75, architecture_to_compile_for(inventory))
     if ptxas is None:
         problem = "XLA finds no ptxas"
     elif find("nvvm/libdevice/libdevice*.bc") is None:
         problem = "XLA finds no nvvm/libdevice/libdevice.10.bc"
     else:
         done = runner.command(
-            [ptxas, "-arch=sm_75", "-o", os.devnull, "--input-as-string", kernel.PTX.decode()]
+            [ptxas, f"-arch=sm_{gpu}", "-o", os.devnull, "--input-as-string", kernel.PTX.decode()]
         )
         if done.status != 0:
             problem, output = f"{ptxas} {ending(done.status)}", last_lines(done.output)
     findings = [Finding(problem, remedy, output=output)] if problem else []
-    return conclude("load.ptxas", findings, "ptxas compiles, and libdevice is present")
+    return conclude("load.ptxas", findings, f"ptxas compiles a kernel for sm_{gpu}, and libdevice is present")
 
 
 def check_spec_probe(runner: ProcessRunner, name: str, command: str) -> Check:

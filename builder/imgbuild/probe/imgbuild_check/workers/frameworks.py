@@ -5,6 +5,8 @@ from __future__ import annotations
 import importlib
 from types import ModuleType
 
+from imgbuild.frameworks import all_frameworks
+
 from .numbers import verify
 
 
@@ -13,15 +15,20 @@ def _module(name: str) -> ModuleType:
 
 
 def load(*names: str) -> list[str]:
-    """Load frameworks.
+    """Import the modules of frameworks and compilers, and load the frameworks.
 
     As in a program, all the imports come first, and the lazy libraries are opened afterwards.
     """
     for name in names:
         importlib.import_module(name)
-    for name in names:
-        getattr(_module(name), "prepare", lambda: None)()
-    return [_module(name).load() for name in names]
+    frameworks = [_module(name) for name in names if name in (it.name for it in all_frameworks())]
+    for framework in frameworks:
+        getattr(framework, "prepare", lambda: None)()
+    return [framework.load() for framework in frameworks]
+
+
+def compile_for(name: str, gpu: int) -> object:
+    return _module(name).compile_for(gpu)
 
 
 def compute(name: str, device: int | None) -> None:

@@ -6,6 +6,8 @@ import ctypes
 import os
 from contextlib import suppress
 from ctypes import byref, c_int, c_size_t
+from importlib import import_module
+from typing import Sequence
 
 from imgbuild.nvidia.libraries import identify
 
@@ -121,3 +123,10 @@ def load(name: str, cuda_major: int | None) -> str:
         # Its version call works without its builtins; only a compile opens those.
         compile_kernel(library, 75)
     return version_of(library, identity.library.version_call)
+
+
+def open_all(paths: Sequence[str], with_torch: bool) -> None:
+    if with_torch:
+        import_module("torch")
+    for path in paths:
+        open_library(path)

@@ -1,6 +1,6 @@
 """Resolves on one pairing, again and again, until every rule holds and nothing needed is missing."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -11,26 +11,23 @@ from imgbuild import fetch
 from imgbuild.cache.folders import Folder
 from imgbuild.files import write_atomic
 from imgbuild.frameworks.model import Rule, admits
-from imgbuild.frameworks.tables import GPU_PARTS, PROJECTS, SUBSTITUTES
+from imgbuild.frameworks.tables import GPU_PARTS, PROJECTS, substitutes_among
 from imgbuild.nvidia.libraries import named_major
+from imgbuild.solve.evidence.needs import declared
+from imgbuild.solve.evidence.reading import Contents
 from imgbuild.solve.index.toolkit import Release
 from imgbuild.solve.index.uv import Request, Resolution, Unsolvable, resolve
+from imgbuild.solve.search.adjustment import Adjustment, constrained
 from imgbuild.solve.search.libraries import wanted_wheels
 from imgbuild.solve.search.pairings import pairing_constraints, version_range
 from imgbuild.solve.search.problem import Pairing, Problem
+from imgbuild.solve.search.wheel_needs import unmet_needs
 
 
 @dataclass(frozen=True)
 class Resolved:
     request: Request
     resolution: Resolution
-
-
-@dataclass(frozen=True)
-class _Repair:
-    options: list[Request]
-    """Tried in order."""
-    reason: str = ""
 
 
 def first_request(problem: Problem, pairing: Pairing) -> Request:
@@ -40,58 +37,85 @@ def first_request(problem: Problem, pairing: Pairing) -> Request:
         if name in GPU_PARTS and not problem.is_other_build(name):
             # An extra such as [cuda12] names its family, and the pairing's bans do the rest.
             named = {named_major(f"-{extra}") for extra in requirement.extras} & set(GPU_PARTS[name])
-            parts += GPU_PARTS[name][next(filter(None, named), pairing.major)]
+            for part in map(Requirement, GPU_PARTS[name][next(filter(None, named), pairing.major)]):
+                # Or uv would reason about every release's extra, and its account would be of those.
+                part.specifier &= requirement.specifier if part.name == name else ""
+                parts.append(str(part))
     constraints = (name + specifier for name, specifier in pairing_constraints(problem, pairing).items())
-    return replace(request, requirements=(*request.requirements, *parts), constraints=tuple(constraints))
+    return constrained(replace(request, requirements=(*request.requirements, *parts)), *constraints)
 
 
-def resolve_with_repairs(
+def resolve_adjusted(
     problem: Problem, pairing: Pairing, request: Request, release: Release | None = None
 ) -> Resolved:
     """Resolve until every rule holds.
 
     Given a toolkit release, this also adds its libraries, cuDNN and the placeholders.
     """
-    return apply_repairs(
+    return adjust(
         problem, pairing, Resolved(request, resolve(request, problem.target, problem.index)), release
     )
 
 
-def apply_repairs(problem: Problem, pairing: Pairing, found: Resolved, release: Release | None) -> Resolved:
+def adjust(problem: Problem, pairing: Pairing, found: Resolved, release: Release | None) -> Resolved:
     resolution = found.resolution
     request = replace(found.request, preferred={**found.request.preferred, **resolution.pins})
-    repair = next(_repairs(problem, pairing, request, resolution, release), None)
-    if repair is None:
+    adjustment = next(_adjustments(problem, pairing, request, resolution, release), None)
+    if adjustment is None:
         return found
     failures = []
-    for option in repair.options:
+    for option in adjustment.options:
         try:
-            return resolve_with_repairs(problem, pairing, option, release)
+            return resolve_adjusted(problem, pairing, option, release)
         except Unsolvable as failure:
             failures.append(failure)
-    raise Unsolvable(f"{repair.reason}\n{failures[0]}".strip())
+    raise Unsolvable("\n".join([adjustment.reason, *map(str, failures[:1])]).strip())
 
 
-def _repairs(
+def _adjustments(
     problem: Problem, pairing: Pairing, request: Request, found: Resolution, release: Release | None
-) -> Iterator[_Repair]:
+) -> Iterator[Adjustment]:
     for name, version in found.versions.items():
         is_placeholder = name in request.local and name not in problem.local
         if name in PROJECTS and not is_placeholder:
             yield from _broken_rules(problem, pairing, request, found, name, version)
+    placeholders = request.local.keys() - problem.local.keys()
+    real = {name: version for name, version in found.versions.items() if name not in placeholders}
+    contents = problem.evidence.of_resolution(real, problem.local, problem.target)
+    yield from _pre_releases(problem, request, found, contents)
+    yield from unmet_needs(problem, pairing, request, found, contents)
     if release is None:
         return
 
-    if missing := sorted(wanted_wheels(problem, pairing, release, found.versions) - set(found.versions)):
-        yield _Repair([replace(request, requirements=(*request.requirements, *missing))])
+    if missing := sorted(wanted_wheels(problem, pairing, release, real, contents) - set(found.versions)):
+        yield Adjustment([replace(request, requirements=(*request.requirements, *missing))])
     yield from _cudnn_followers(problem, pairing, request, found)
-    yield from _substitutions(request, found)
+    yield from _substitutions(request, found, contents)
+
+
+def _pre_releases(
+    problem: Problem, request: Request, found: Resolution, contents: Mapping[str, Contents]
+) -> Iterator[Adjustment]:
+    """Rule out a pre-release that nobody asked for. uv takes one when no final release has a wheel."""
+    for name, version in found.versions.items():
+        if not version.is_prerelease or name in request.local:
+            continue
+        asked = [Requirement(text) for text in (*request.requirements, *request.overrides)]
+        asked += [Requirement(package.requirement) for package in problem.spec.constraints]
+        for user in contents.keys() & found.needed_by[name]:
+            asked += [requirement for _, requirement in declared(contents[user], problem.target.markers)]
+        ranges = [requirement.specifier for requirement in asked if requirement.name == name]
+        releases = [it for it in problem.index.releases(name) if problem.existed(name, it)]
+        finals = [it for it in releases if not it.is_prerelease and all(it in each for each in ranges)]
+        if finals and not any(each.prereleases for each in ranges):
+            early = {version, *(it for it in releases if it.is_prerelease)}
+            yield Adjustment([constrained(request, name + ",".join(f"!={it}" for it in sorted(early)))])
 
 
 def _broken_rules(
     problem: Problem, pairing: Pairing, request: Request, found: Resolution, name: str, version: Version
-) -> Iterator[_Repair]:
-    """Propose repairs for a package's broken rules.
+) -> Iterator[Adjustment]:
+    """Propose adjustments for a package's broken rules.
 
     Either the other package gives way, or this one leaves the releases that have the rule.
     """
@@ -99,10 +123,10 @@ def _broken_rules(
         cudnn = [pairing.cudnn_wheel + rule.cudnn] if rule.cudnn and problem.rules(name, version) else []
         for need in map(Requirement, (*rule.requires, *cudnn)):
             if need.name in found.versions and not admits(str(need.specifier), found.versions[need.name]):
-                yield _Repair(
+                yield Adjustment(
                     [
-                        _constrained(request, str(need), name + rule.versions),
-                        _constrained(request, name + _outside(problem, name, rule)),
+                        constrained(request, str(need), name + rule.versions),
+                        constrained(request, name + _outside(problem, name, rule)),
                     ],
                     f"{name} {version} needs {need}, though its metadata may not say so ({rule.source}).",
                 )
@@ -110,7 +134,7 @@ def _broken_rules(
 
 def _cudnn_followers(
     problem: Problem, pairing: Pairing, request: Request, found: Resolution
-) -> Iterator[_Repair]:
+) -> Iterator[Adjustment]:
     """Move cudnn-frontend to the release made for the locked cuDNN, if the spec leaves room for it."""
     cudnn = found.versions.get(pairing.cudnn_wheel)
     for name, project in PROJECTS.items():
@@ -122,29 +146,31 @@ def _cudnn_followers(
         ]
         accepted = f"{name}=={found.versions[name]}"
         if found.versions[name] not in in_step and accepted not in request.constraints:
-            yield _Repair(
+            yield Adjustment(
                 [
-                    _constrained(request, name + version_range(in_step, versions)),
-                    _constrained(request, accepted),
+                    constrained(request, name + version_range(in_step, versions)),
+                    constrained(request, accepted),
                 ]
             )
 
 
-def _substitutions(request: Request, found: Resolution) -> Iterator[_Repair]:
-    for loser, winner, local, always in SUBSTITUTES:
-        if winner not in found.versions or loser in request.local or not (always or loser in found.versions):
+def _substitutions(
+    request: Request, found: Resolution, contents: Mapping[str, Contents]
+) -> Iterator[Adjustment]:
+    for loser, winner, local, always, if_files_clash in substitutes_among(contents):
+        if loser in request.local or not (always or loser in found.versions):
+            continue
+        if if_files_clash and set(contents[winner].modules).isdisjoint(contents[loser].modules):
             continue
         version = found.versions[winner]
         placeholder = _placeholder(loser, f"{version.public}+{local}")
         options = [
-            replace(
-                _constrained(request, f"{winner}=={version}"), local={**request.local, loser: placeholder}
-            )
+            replace(constrained(request, f"{winner}=={version}"), local={**request.local, loser: placeholder})
         ]
         # A ceiling on the loser has to hold for the package that stands in for it.
         if found.versions.get(loser, version).release < version.release:
-            options.append(_constrained(request, f"{winner}<={found.versions[loser]}"))
-        yield _Repair(options, f"{winner} {version} takes the place of {loser}, which has the same files.")
+            options.append(constrained(request, f"{winner}<={found.versions[loser]}"))
+        yield Adjustment(options, f"{winner} {version} takes the place of {loser}, which has the same files.")
 
 
 def _placeholder(name: str, version: str) -> Path:
@@ -160,7 +186,3 @@ def _outside(problem: Problem, name: str, rule: Rule) -> str:
         version_range([version for version in versions if not admits(rule.versions, version)], versions)
         or "<0"
     )
-
-
-def _constrained(request: Request, *constraints: str) -> Request:
-    return replace(request, constraints=(*request.constraints, *constraints))

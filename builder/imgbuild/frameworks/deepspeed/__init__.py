@@ -1,0 +1,5 @@
+"""DeepSpeed."""
+
+from imgbuild.frameworks import Compiler
+
+COMPILER = Compiler("deepspeed", "deepspeed", "deepspeed")

@@ -1,0 +1,5 @@
+"""FlashInfer."""
+
+from imgbuild.frameworks import Compiler
+
+COMPILER = Compiler("flashinfer", "flashinfer(-python)?", "flashinfer")

@@ -1,0 +1,53 @@
+"""The compile tier: each package that compiles kernels when it runs must compile one, with no GPU."""
+
+from __future__ import annotations
+
+import re
+import site
+import tempfile
+
+from imgbuild.frameworks import Compiler
+from imgbuild.nvidia.gpus import gpu_number
+
+from .. import fixes
+from ..diagnosis import explain
+from ..inventory import Inventory
+from ..process import ProcessRunner
+from ..results import SKIPPED, WARNING, Check, conclude
+
+_NO_HOST_COMPILER = r"cannot execute .cc1plus|(gcc|g\+\+|c\+\+)'?: (No such file|not found|command not found)"
+
+
+def compile_check_id(compiler: Compiler) -> str:
+    return f"compile.{compiler.name.replace('_', '-')}"
+
+
+def architecture_to_compile_for(inventory: Inventory) -> int:
+    """Choose the spec's newest GPU, or else Hopper where the CUDA knows it."""
+    wanted = inventory.stack.required_gpus if inventory.stack else []
+    return max(map(gpu_number, wanted), default=90 if (inventory.cuda_major() or 12) >= 12 else 80)
+
+
+def check_compiler(inventory: Inventory, runner: ProcessRunner, compiler: Compiler) -> Check:
+    check_id, package = compile_check_id(compiler), inventory.compilers[compiler]
+    if runner.scratch is None:
+        return Check(check_id, SKIPPED, "no folder is writable, and a compiler needs one")
+    gpu = architecture_to_compile_for(inventory)
+    # With a home of its own, no cached kernel can stand in for a compile, and none is left behind.
+    home = tempfile.mkdtemp(dir=runner.scratch)
+    env = {"HOME": home, "XDG_CACHE_HOME": home, "PYTHONUSERBASE": site.getuserbase()}
+    answer = runner.worker("workers.frameworks.compile_for", compiler.name, gpu, env=env)
+    if not answer.error:
+        if answer.value is None:
+            return Check(check_id, SKIPPED, f"the probe cannot drive the compiler of {package} without a GPU")
+        return conclude(check_id, [], f"{package.version} compiles {answer.value} for sm_{gpu}")
+    remedy = f"List {package.name} under `packages` in a spec, which then brings what its compiler needs."
+    if inventory.is_locked(package):
+        remedy = "Run `imgbuild lock --upgrade`, or use another release of it."
+    finding = explain(inventory, f"{package} cannot compile for sm_{gpu}", answer, remedy)
+    if re.search(_NO_HOST_COMPILER, f"{answer.error}\n{answer.output}"):
+        finding = finding._replace(remedy="", fixes=(fixes.apt("g++"),))
+    if inventory.stack and not inventory.is_locked(package) and not package.requested:
+        # A child's `pip install torch` brings triton along, and breaks nothing that its parent promised.
+        finding = finding._replace(status=WARNING)
+    return conclude(check_id, [finding], "")

@@ -1,0 +1,72 @@
+# cu128-cudnn9-finetune: CUDA 12.8.1, cuDNN 9.10.2.21, Python 3.11.
+# Rendered by imgbuild from cu128-cudnn9-finetune.yaml and its lock. Change those, not this file.
+#
+# Every secret is optional, and none stays in the image: ca (a CA bundle), pip (a pip.conf), netrc,
+# apt (an apt.conf) and apt-sources (a sources.list to use in place of the distribution's).
+
+ARG BASE_IMAGE=docker.io/library/debian:bookworm-slim
+ARG PLATFORM=linux/amd64
+
+# The operating system, Python, and a venv that holds only pip.
+FROM --platform=${PLATFORM} ${BASE_IMAGE} AS os
+USER root
+RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
+    --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
+    --mount=type=bind,source=tools/os,target=/run/tools/os \
+    . /run/tools/os/build.sh \
+ && apt_update \
+ && apt-get upgrade \
+ && apt_install ca-certificates libgomp1 libstdc++6 zlib1g python3 \
+ && venv_from_apt 3.11 \
+ && apt_clean
+
+# The locked files, checked by hash.
+FROM os AS stack
+ARG INPUTS=c425111aa614a501
+RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
+    --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
+    --mount=type=bind,source=tools/os,target=/run/tools/os \
+    --mount=type=bind,source=cu128-cudnn9-finetune/stack,target=/run/stack \
+    . /run/tools/os/build.sh \
+ && pip_install /run/stack/requirements.txt
+
+FROM stack AS image
+RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
+    --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
+    --mount=type=bind,source=tools/os,target=/run/tools/os \
+    . /run/tools/os/build.sh \
+ && apt_update \
+ && apt_install ffmpeg gcc libc6-dev python3-dev \
+ && apt_clean
+
+# Registers NVIDIA's folders with the loader, links /usr/local/cuda, and installs imgbuild-check.
+RUN --mount=type=bind,source=tools/image,target=/run/tools/image \
+    --mount=type=bind,source=cu128-cudnn9-finetune/image,target=/run/image \
+    /opt/venv/bin/python -BE /run/tools/image/wire.py /run/image
+
+# GKE mounts the driver under /usr/local/nvidia without refreshing the loader's cache.
+ENV PATH="/opt/venv/bin:/usr/local/nvidia/bin:/usr/local/cuda/bin:${PATH}" \
+    LD_LIBRARY_PATH="/usr/local/nvidia/lib:/usr/local/nvidia/lib64${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}"
+ENV CUDA_HOME="/usr/local/cuda" \
+    CUDA_VERSION="12.8.1" \
+    NV_CUDA_CUDART_VERSION="12.8.90" \
+    NV_CUDNN_VERSION="9.10.2.21" \
+    NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
+    NVIDIA_REQUIRE_CUDA="cuda>=12.0,driver>=525.60.13" \
+    NVIDIA_VISIBLE_DEVICES="all" \
+    UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \
+    VIRTUAL_ENV="/opt/venv"
+
+LABEL org.opencontainers.image.title="cu128-cudnn9-finetune" \
+    org.opencontainers.image.description="PyTorch 2.10 with its vision, audio and video libraries, transformers, peft and bitsandbytes" \
+    org.opencontainers.image.version="cuda12.8.1-cudnn9.10.2.21" \
+    org.opencontainers.image.base.name="debian:bookworm-slim" \
+    com.nvidia.cudnn.version="9.10.2.21" \
+    imgbuild.cuda="12.8.1" \
+    imgbuild.cudnn="9.10.2.21" \
+    imgbuild.python="3.11" \
+    imgbuild.driver="525.60.13" \
+    imgbuild.gpus="sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
+    imgbuild.frameworks="torch==2.10.0,triton==3.6.0,torchvision==0.25.0,torchaudio==2.10.0" \
+    imgbuild.inputs="name=5a9ae80c1f78,description=c5cb3c3ad2fc,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=116823d96443,probes=173cc89ef5b5,lock=124d350edaa1"
+USER root
