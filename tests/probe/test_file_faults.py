@@ -50,7 +50,9 @@ def test_a_stub_driver_on_the_search_path(small, tmp_path, name):
 
 def test_a_binary_that_needs_a_missing_library(empty, tmp_path, linked):
     empty.install(make_wheel(tmp_path, "app", files={"app/core.so": linked("libabsent.so.3")}))
-    empty.check("files.needs").assert_fault("files.needs", "app/core.so", "libabsent.so.3", remedy="apt:")
+    empty.check("files.needs").assert_fault(
+        "files.needs", "app/core.so", "libabsent.so.3", remedy="apt: [libabsent3]", status="warning"
+    )
     empty.check("files.needs", LD_LIBRARY_PATH=tmp_path / "needed").assert_healthy()
 
 
@@ -77,15 +79,15 @@ def test_a_binary_that_needs_a_newer_symbol_version(empty, tmp_path):
     empty.install(make_wheel(tmp_path, "app", files={"app/user.so": user.read_bytes()}))
     empty.check("files.symbols", LD_LIBRARY_PATH=new.parent).assert_healthy()
     empty.check("files.symbols", LD_LIBRARY_PATH=old.parent).assert_fault(
-        "files.symbols", "F_2", old, remedy=old.parent
+        "files.symbols", "F_2", old, remedy=old.parent, status="warning"
     )
 
 
 @pytest.mark.parametrize(
     ("path", "contents", "status"),
     [
-        ("shared/core.py", ("a = 1", "a = 2"), "failed"),
-        ("shared/__init__.py", ("a = 1", "a = 2"), "failed"),
+        ("shared/core.py", ("a = 1", "a = 2"), "warning"),
+        ("shared/__init__.py", ("a = 1", "a = 2"), "warning"),
         ("shared/core.py", ("a = 1", "a = 1"), "passed"),
         ("shared/__init__.py", ("", "# Copyright\n"), "passed"),
         ("tests/test_it.py", ("a = 1", "a = 2"), "passed"),

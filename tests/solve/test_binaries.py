@@ -1,7 +1,6 @@
 """Reading wheels' binaries. The small ones here are put together byte by byte, so no compiler is needed."""
 
 import hashlib
-import struct
 
 import pytest
 from hypothesis import given
@@ -19,30 +18,9 @@ from imgbuild.spec import load_spec
 from support.layers import locked
 from support.locks import BOOKWORM, make_lock
 from support.solving import stack_of
-from support.wheels import make_wheel
+from support.wheels import elf, make_wheel
 
 CUDA_12 = {"nvidia/lib/libcudart.so.12": "", "nvidia/lib/libcublas.so.12": "", "nvidia/lib/libcudnn.so.8": ""}
-
-
-def elf(links=(), opens=(), executable_stack=False, padding=0):
-    strings = b"".join(name.encode() + b"\0" for name in ("", *links, *opens))
-    table, address = 64 + 3 * 56 + padding, 0x400000
-    entries = [(1, strings.index(name.encode())) for name in links] + [(5, address + table), (0, 0)]
-    dynamic = b"".join(struct.pack("<qQ", *entry) for entry in entries)
-    end = table + len(strings)
-    segments = [
-        (1, 4, 0, address, end),
-        (2, 6, end, 0, len(dynamic)),
-        (0x6474E551, 6 + executable_stack, 0, 0, 0),
-    ]
-    header = b"\x7fELF\x02\x01" + struct.pack("<26xQ14xHH6x", 64, 56, 3)
-    return (
-        header
-        + b"".join(struct.pack("<IIQQ8xQ16x", *each) for each in segments)
-        + bytes(padding)
-        + strings
-        + dynamic
-    )
 
 
 def scanned(folder, name, files, role="other"):
@@ -57,12 +35,12 @@ def scanned(folder, name, files, role="other"):
 @pytest.fixture
 def check(tmp_path, write):
     def check(*contents, glibc="2.36"):
-        spec = write("cuda: 12.1 | packages: [tool0]")
+        spec = write("cuda: 12.1 | packages: [tool0, tool1]")
         wheels = [scanned(tmp_path, f"tool{number}", files) for number, files in enumerate(contents)]
         lock = make_lock(base=BOOKWORM.model_copy(update={"glibc": glibc}))
         write_lock(spec.lock_path, lock)
         wheels.append(scanned(tmp_path, "nvidia", CUDA_12, "cuda"))
-        check_binaries(spec, stack_of(lock).model_copy(update={"wheels": tuple(wheels)}))
+        return check_binaries(spec, stack_of(lock).model_copy(update={"wheels": tuple(wheels)}))
 
     return check
 
@@ -114,6 +92,10 @@ def test_an_executable_stack_is_refused_on_glibc_2_41(check):
 def test_two_owners_of_one_library_are_refused(check):
     with pytest.raises(Refused, match=r"would overwrite cv2/cv2\.so, which belongs to tool0"):
         check({"cv2/cv2.so": elf()}, {"cv2/cv2.so": elf(padding=1)})
+
+
+def test_a_clash_with_a_mere_dependency_is_left_to_the_probe(check):
+    assert check({"cv2/cv2.so": elf()}, {}, {"cv2/cv2.so": elf(padding=1)}) is None
 
 
 def test_a_name_is_found_wherever_a_chunk_ends(tmp_path, monkeypatch):

@@ -2,27 +2,11 @@
 
 import pytest
 
-from imgbuild.errors import BadInput, Refused
+from imgbuild.errors import BadInput
 from imgbuild.solve import ensure_lock
-from support.solving import stack_of
+from support.solving import offers, stack_of
 
 pytestmark = pytest.mark.usefixtures("real_index")
-
-
-@pytest.fixture
-def refuse(write):
-    def refuse(text, error=Refused):
-        spec = write(text)
-        with pytest.raises(error) as caught:
-            ensure_lock(spec)
-        assert not spec.lock_path.exists()
-        return str(caught.value)
-
-    return refuse
-
-
-def offers(message):
-    return [line.strip() for line in message.partition("resolves:\n")[2].splitlines()]
 
 
 def test_two_cudnn_majors(refuse):

@@ -4,14 +4,8 @@ import pytest
 from packaging.version import Version
 
 from imgbuild.solve import ensure_lock
-from support.solving import stack_of
 
 pytestmark = pytest.mark.usefixtures("real_index")
-
-
-@pytest.fixture
-def solve(write):
-    return lambda text: stack_of(ensure_lock(write(text)))
 
 
 def test_ctranslate2_goes_back_to_the_last_release_for_cudnn_8(solve):

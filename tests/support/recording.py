@@ -28,7 +28,7 @@ MODE = os.environ.get("IMGBUILD_TEST_INDEX", "replay")
 
 # Source archives, and the wheels for Linux and the Pythons that the tests ask for.
 _KEPT = re.compile(
-    r"\.tar\.gz$|-(cp31[1-3]-cp31[1-3]|cp3\d+-abi3|[\w.]*py3-none)-(any|.*manylinux.*(x86_64|aarch64))\.whl$"
+    r"\.tar\.gz$|-(cp31[1-3]-cp31[1-3]|cp3\d+-abi3|[\w.]*py3\d*-none)-(any|.*manylinux.*(x86_64|aarch64))\.whl$"
 )
 _FIELDS = ("Metadata-Version", "Name", "Version", "Requires-Python", "Requires-Dist", "Provides-Extra")
 _KEEP_FOR_THE_RUN = {"Cache-Control": "max-age=86400"}

@@ -27,3 +27,7 @@ def stock_with_cuda(folder):
     make_wheel(folder, "nvidia-nccl-cu12", "2.20.5", tag=LINUX)
     for version in ("8.9.2.26", "9.1.0.70"):
         make_wheel(folder, "nvidia-cudnn-cu12", version, tag=LINUX)
+
+
+def offers(message):
+    return [line.strip() for line in message.partition("resolves:\n")[2].splitlines()]

@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import struct
 import zipfile
 
 
@@ -39,3 +40,25 @@ def make_wheel(
 
 def _hash(data):
     return base64.urlsafe_b64encode(hashlib.sha256(data).digest()).rstrip(b"=").decode()
+
+
+def elf(links=(), opens=(), executable_stack=False, padding=0):
+    """The bytes of a library, put together without a compiler."""
+    strings = b"".join(name.encode() + b"\0" for name in ("", *links, *opens))
+    table, address = 64 + 3 * 56 + padding, 0x400000
+    entries = [(1, strings.index(name.encode())) for name in links] + [(5, address + table), (0, 0)]
+    dynamic = b"".join(struct.pack("<qQ", *entry) for entry in entries)
+    end = table + len(strings)
+    segments = [
+        (1, 4, 0, address, end),
+        (2, 6, end, 0, len(dynamic)),
+        (0x6474E551, 6 + executable_stack, 0, 0, 0),
+    ]
+    header = b"\x7fELF\x02\x01" + struct.pack("<26xQ14xHH6x", 64, 56, 3)
+    return (
+        header
+        + b"".join(struct.pack("<IIQQ8xQ16x", *each) for each in segments)
+        + bytes(padding)
+        + strings
+        + dynamic
+    )

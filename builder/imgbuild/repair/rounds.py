@@ -67,7 +67,8 @@ def _failed(built: Built) -> list[Check]:
 
 
 def _failed_imports(built: Built) -> dict[str, Check]:
-    return {check.id: check for check in _failed(built) if check.id.startswith("import.")}
+    """Return the failed imports, and any compiler that failed inside a package."""
+    return {check.id: check for check in _failed(built) if check.id.startswith("import.") or check.involved}
 
 
 def _error(check: Check) -> tuple[object, ...]:
@@ -111,11 +112,13 @@ class _Rounds:
 
     def _is_worse(self, trial: _State) -> bool:
         before = {check.id for check in _failed(self.first)}
-        return any(it.id not in before and not it.id.startswith("import.") for it in _failed(trial.built))
+        return any(
+            it.id not in before and it.id not in _failed_imports(trial.built) for it in _failed(trial.built)
+        )
 
     def _candidates(self, suspects: Suspects, failures: Sequence[Check]) -> Iterator[list[Hold]]:
         """Yield sets of holds from narrow to wide. The last round is kept for the widest."""
-        chains = [(check.id.removeprefix("import."), *check.involved) for check in failures]
+        chains = [(check.id.partition(".")[2], *check.involved) for check in failures]
         chains = [tuple(dict.fromkeys(chain)) for chain in chains]
         if self.left > 1:
             narrow = [suspects.in_traceback(chain) for chain in chains]

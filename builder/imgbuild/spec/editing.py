@@ -48,10 +48,6 @@ def _edit(text: str, key: str, entries: Sequence[str]) -> tuple[int, int, str]:
         dash = re.split(r"[\r\n]", text[: value.value[-1].start_mark.index])[-1]
         at = _line_end(text, value.value[-1].end_mark.index)
         return at, at, "".join(f"\n{dash}{item}" for item in items)
-    if value.style in ("|", ">"):
-        at = len(text[:end].rstrip())
-        indent = re.split(r"[\r\n]", text[:at])[-1]
-        return at, at, "".join(f"\n{indent[: -len(indent.lstrip())]}{entry}" for entry in entries)
     if value.tag.endswith(":null"):
         return start, end, " " * (start == end) + f"[{listed}]"
     old = re.split(r"(?:\s*,\s*|\s+)(?=[A-Za-z])", value.value) if ";" not in value.value else [value.value]

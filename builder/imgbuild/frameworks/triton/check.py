@@ -1,9 +1,10 @@
-"""triton compiles ahead of time for a named GPU, through an interface that changed in 2.2, 3.0 and 3.2."""
+"""triton compiles ahead of time for a named GPU, through an interface that changed in 2.3, 3.0 and 3.2."""
 
 from __future__ import annotations
 
 import os
 import runpy
+from glob import escape, glob
 from importlib import import_module
 from typing import Any
 
@@ -28,11 +29,20 @@ def compile_for(gpu: int) -> str | None:
     os.environ["TRITON_CACHE_DIR"] = os.environ["HOME"]
     kernel = runpy.run_path(path)["double"]
     if release < (2, 3):
-        return None  # These link a launcher to the driver as they compile.
-    target: Any = ("cuda", gpu)
-    if release >= (3, 0):
-        target = import_module("triton.backends.compiler").GPUTarget("cuda", gpu, 32)
-    signature = {"x" if release >= (3, 2) else 0: "*fp32"}
-    source = import_module("triton.compiler").ASTSource(kernel, signature)
-    compiled = triton.compile(source, target=target)
-    return f"a kernel of {len(compiled.asm['cubin'])} bytes"
+        arguments: Any = (kernel,), {"signature": "*fp32", "cc": gpu, "device": 0}
+    else:
+        signature = {"x" if release >= (3, 2) else 0: "*fp32"}
+        source = import_module("triton.compiler").ASTSource(kernel, signature)
+        backends = import_module("triton.backends.compiler") if release >= (3, 0) else None
+        arguments = (source,), {"target": backends.GPUTarget("cuda", gpu, 32) if backends else ("cuda", gpu)}
+    try:
+        triton.compile(*arguments[0], **arguments[1])
+    except Exception:
+        # Once it has the kernel, triton 2 links a launcher to the driver.
+        if release >= (3, 0) or not _cubins():
+            raise
+    return f"a kernel of {os.path.getsize(_cubins()[0])} bytes"
+
+
+def _cubins() -> list[str]:
+    return glob(os.path.join(escape(os.environ["TRITON_CACHE_DIR"]), "*", "*.cubin"))

@@ -11,7 +11,7 @@ from imgbuild.solve.evidence.needs import build_of, declared
 from imgbuild.solve.explain.refusal import cause_lines, find_cause
 from imgbuild.solve.index.uv import Unsolvable
 from imgbuild.solve.search.choice import Solution, search
-from imgbuild.solve.search.newest import free_names, is_a_year_older, is_kept
+from imgbuild.solve.search.newest import free_names, is_a_year_older, is_kept, keeps_step_with_cudnn
 from imgbuild.solve.search.problem import Problem
 
 
@@ -30,6 +30,8 @@ def far_behind(problem: Problem, solution: Solution) -> Iterator[str]:
 
 
 def _why_not(problem: Problem, solution: Solution, name: str, newest: Version) -> list[str]:
+    if keeps_step_with_cudnn(name) and solution.cudnn:
+        return [f"it keeps in step with cuDNN {solution.cudnn}"]
     pin = problem.requirement(name, f"=={newest}")
     packages = tuple(replace(it, requirement=pin) if it.name == name else it for it in problem.packages)
     insisting = replace(problem, spec=replace(problem.spec, packages=packages))

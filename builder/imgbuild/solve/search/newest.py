@@ -8,6 +8,7 @@ from datetime import timedelta
 
 from packaging.version import Version
 
+from imgbuild.frameworks.tables import PROJECTS
 from imgbuild.nvidia.libraries import is_from_the_toolkit
 from imgbuild.solve.index.uv import Unsolvable
 from imgbuild.solve.search.choice import Solution, search
@@ -18,7 +19,7 @@ YEAR = timedelta(days=365)
 
 def search_newest(problem: Problem) -> Solution:
     solution = search(problem)
-    names = free_names(problem, solution)
+    names = [name for name in free_names(problem, solution) if not keeps_step_with_cudnn(name)]
     kept = [name for name in names if is_kept(problem, name, solution.resolution.versions[name])]
     bounds = [f"{name}=={solution.resolution.versions[name]}" for name in kept]
     for name in names:
@@ -32,6 +33,10 @@ def free_names(problem: Problem, solution: Solution) -> list[str]:
     """List the named packages whose release the solver chooses."""
     fixed = {*problem.pins, *solution.request.local}
     return [name for name in problem.requirements if name not in fixed and not is_from_the_toolkit(name)]
+
+
+def keeps_step_with_cudnn(name: str) -> bool:
+    return name in PROJECTS and PROJECTS[name].follows == "cudnn"
 
 
 def is_kept(problem: Problem, name: str, version: Version) -> bool:

@@ -51,7 +51,7 @@ def unmet_needs(
         if labelled_torch(label) and "torch" not in found.versions:
             yield Adjustment([replace(request, requirements=(*request.requirements, "torch"))])
         unmet = next(release.unmet(pairing, found), None)
-        held = f"{name}=={version}"
+        held = f"{name}=={version.public}"
         if unmet is None or (unmet.likely and held in request.tolerated):
             continue
         options = [constrained(request, held, unmet.other)] if unmet.other else []

@@ -87,7 +87,8 @@ def variant_groups(inventory: Inventory) -> list[tuple[InstalledPackage, list[El
         for package, binaries in package_binaries(inventory).items()
         if not is_gpu_package(package.name)
         for group in _variants([elf for elf in binaries if is_shared_object(elf.path) and _deciding(elf)])
-        if len(group) > 1 and (len(set(map(_deciding, group))) > 1 or re.search(r"cuda?\d", group[0].soname))
+        if len(group) > 1
+        and (len(set(map(_deciding, group))) > 1 or re.search(r"cuda?\d", os.path.basename(group[0].path)))
     ]
 
 
@@ -111,9 +112,11 @@ def check_variants(inventory: Inventory, runner: ProcessRunner) -> Check:
         )
         answer = runner.worker("workers.libraries.open_all", paths, with_torch)
         if answer.error:
-            who = f"{package}'s {builds[0].soname}"
+            who = f"{package}'s {os.path.basename(builds[0].path)}"
             findings.setdefault(package, explain(inventory, who, answer, "Use another release of it."))
-    healthy = ", ".join(f"{package.name} has {builds[0].soname}" for package, builds in chosen.items())
+    healthy = ", ".join(
+        f"{package.name} has {os.path.basename(builds[0].path)}" for package, builds in chosen.items()
+    )
     return conclude("load.variants", findings.values(), healthy)
 
 
@@ -160,7 +163,7 @@ def _load_order(inventory: Inventory, package: InstalledPackage, elf: Elf) -> li
 def _none_fits(
     inventory: Inventory, package: InstalledPackage, group: Sequence[Elf], lacking: Sequence[str]
 ) -> Finding:
-    builds = ", ".join(sorted(elf.soname for elf in group))
+    builds = ", ".join(sorted(os.path.basename(elf.path) for elf in group))
     summary = f"none of {package}'s builds can load ({builds}): the nearest needs {lacking[0]}"
     if not all(map(is_ffmpeg, lacking)):
         cause = missing_library(inventory, str(package), next(it for it in lacking if not is_ffmpeg(it)))

@@ -12,8 +12,10 @@ from imgbuild.nvidia.gpus import gpu_number
 from .. import fixes
 from ..diagnosis import explain
 from ..inventory import Inventory
-from ..process import ProcessRunner
+from ..process import ProcessRunner, last_lines
 from ..results import SKIPPED, WARNING, Check, conclude
+from ..tracebacks import failure_of, involved_in, wants_a_driver
+from .importing import REPAIR
 
 _NO_HOST_COMPILER = r"cannot execute .cc1plus|(gcc|g\+\+|c\+\+)'?: (No such file|not found|command not found)"
 
@@ -37,17 +39,22 @@ def check_compiler(inventory: Inventory, runner: ProcessRunner, compiler: Compil
     home = tempfile.mkdtemp(dir=runner.scratch)
     env = {"HOME": home, "XDG_CACHE_HOME": home, "PYTHONUSERBASE": site.getuserbase()}
     answer = runner.worker("workers.frameworks.compile_for", compiler.name, gpu, env=env)
-    if not answer.error:
-        if answer.value is None:
-            return Check(check_id, SKIPPED, f"the probe cannot drive the compiler of {package} without a GPU")
-        return conclude(check_id, [], f"{package.version} compiles {answer.value} for sm_{gpu}")
+    failure = failure_of(answer)
+    if wants_a_driver(answer) or not (failure or answer.value["compiled"]):
+        return Check(check_id, SKIPPED, f"the probe cannot drive the compiler of {package} without a GPU")
+    if not failure:
+        return conclude(check_id, [], f"{package.version} compiles {answer.value['compiled']} for sm_{gpu}")
     remedy = f"List {package.name} under `packages` in a spec, which then brings what its compiler needs."
     if inventory.is_locked(package):
-        remedy = "Run `imgbuild lock --upgrade`, or use another release of it."
+        remedy = (
+            f"A lock from an earlier imgbuild may lack its compiler: run `imgbuild lock --upgrade`.\n{REPAIR}"
+        )
+    answer = answer._replace(error=answer.error or last_lines(failure["error"]))
     finding = explain(inventory, f"{package} cannot compile for sm_{gpu}", answer, remedy)
     if re.search(_NO_HOST_COMPILER, f"{answer.error}\n{answer.output}"):
         finding = finding._replace(remedy="", fixes=(fixes.apt("g++"),))
     if inventory.stack and not inventory.is_locked(package) and not package.requested:
         # A child's `pip install torch` brings triton along, and breaks nothing that its parent promised.
         finding = finding._replace(status=WARNING)
-    return conclude(check_id, [finding], "")
+    involved = tuple(it.name for it in involved_in(inventory, failure))
+    return conclude(check_id, [finding], "")._replace(involved=involved)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 import re
 from typing import Any, Mapping, Sequence
 
@@ -10,23 +9,15 @@ from imgbuild.frameworks import torch
 
 from .. import fixes
 from ..binaries import missing_libraries, package_binaries
-from ..diagnosis import NUMPY_BREAK, built_for_another_torch, explain
+from ..diagnosis import built_for_another_torch, explain
 from ..imports import Imports, Target
 from ..inventory import Inventory
-from ..loader import resolve
-from ..modules import modules_of
 from ..packages import InstalledPackage
 from ..process import Answer, last_lines
 from ..results import FAILED, PASSED, SKIPPED, WARNING, Check, Finding, Fix, conclude
 from ..system_packages import system_package
+from ..tracebacks import failure_of, involved_in, raisers_of, wants_a_driver
 
-_NEEDS_A_DRIVER = re.compile(
-    r"lib(cuda|nvidia-[\w-]+|nvcuvid|nvoptix)\.so|(nvidia|cuda|gpu) driver|active drivers|nvidia-smi"
-    r"|NVMLError|CudaSupportError"
-    r"|cudaError(InsufficientDriver|NoDevice|StubLibrary)|CUDA_ERROR_(NO_DEVICE|STUB_LIBRARY)"
-    r"|\bno (cuda|nvidia|gpu)[\w -]*(gpu|device)|\bno gpus?\b|cuInit|cuda(\.| )is.(not )?available",
-    re.IGNORECASE,
-)
 _PACKAGE_OF_MODULE = {
     "pkg_resources": "setuptools<81",
     "distutils": "setuptools",
@@ -41,7 +32,7 @@ _PACKAGE_OF_MODULE = {
     "attr": "attrs",
     "bs4": "beautifulsoup4",
 }
-_REPAIR = "`imgbuild build --repair` looks for older dependencies with which it imports."
+REPAIR = "`imgbuild build --repair` looks for older dependencies with which it works."
 
 
 def check_import(imports: Imports, check_id: str) -> Check:
@@ -50,21 +41,21 @@ def check_import(imports: Imports, check_id: str) -> Check:
     if not essential:
         return Check(check_id, SKIPPED, f"{target.package} has no module")
     answer = imports.answer(check_id)
-    if _wants_a_driver(answer):
-        reason = _failure(answer)["error"]
+    if wants_a_driver(answer):
+        reason = failure_of(answer)["error"]
         # With a placeholder in the driver's place, the rest of the import can still show a fault.
-        users = _driver_users(inventory, _involved(inventory, _failure(answer)))
+        users = _driver_users(inventory, involved_in(inventory, failure_of(answer)))
         answer = imports.run(target, essential, users) if users else answer
-        failure = _failure(answer)
-        if _wants_a_driver(answer) or not re.match("(Import|ModuleNotFound)Error", failure.get("error", "")):
+        failure = failure_of(answer)
+        if wants_a_driver(answer) or not re.match("(Import|ModuleNotFound)Error", failure.get("error", "")):
             return Check(check_id, SKIPPED, f"it needs NVIDIA's driver, which is not here: {reason}")
-    if failure := _failure(answer):
+    if failure := failure_of(answer):
         finding = _explain(inventory, target, answer, failure)
         if not target.promised and "shared object file" not in failure["error"]:
             finding = finding._replace(status=WARNING)
-        involved = _involved(inventory, failure)
+        involved = involved_in(inventory, failure)
         return conclude(check_id, [finding], "")._replace(involved=tuple(it.name for it in involved))
-    if doubtful and (failure := _failure(imports.run(target, doubtful))):
+    if doubtful and (failure := failure_of(imports.run(target, doubtful))):
         summary = (
             f"{target.package} imports, but not a loose module of it: {failure['step']}: {failure['error']}"
         )
@@ -75,54 +66,15 @@ def check_import(imports: Imports, check_id: str) -> Check:
     )
 
 
-def _failure(answer: Answer) -> dict[str, Any]:
-    """Describe what went wrong in the worker's terms, whether it raised or crashed. Empty if nothing did."""
-    if answer.value:
-        return dict(answer.value["failure"] or {})
-    thrown = re.findall(r"what\(\): +(.*)", answer.output)
-    error = ": ".join([f"it {answer.error}", *thrown[-1:]])
-    return {"step": "the import", "error": error, "messages": thrown, "frames": answer.crashed_in}
-
-
-def _wants_a_driver(answer: Answer) -> bool:
-    """Judge by the exception alone: a package that fails for another reason may also warn of the driver."""
-    failure = _failure(answer)
-    # An error of the import system is about what it names, whatever was being handled when it arose.
-    exact = re.match("ModuleNotFoundError|ImportError: cannot import name", failure.get("error", ""))
-    texts = [] if exact else [*failure.get("messages", ()), *[failure.get("line", "")]]
-    return any(map(_NEEDS_A_DRIVER.search, texts)) and not resolve("libcuda.so.1")
-
-
 def _driver_users(inventory: Inventory, packages: Sequence[InstalledPackage]) -> list[str]:
     binaries = (elf for package in packages for elf in package_binaries(inventory).get(package, ()))
     return [elf.path for elf in binaries if "libcuda.so.1" in elf.needed]
 
 
-def _raisers(inventory: Inventory, failure: Mapping[str, Any]) -> list[InstalledPackage]:
-    """List the package of each frame, outermost first."""
-    owners = (inventory.owner_of(os.path.realpath(path)) for path in failure["frames"])
-    return [owner for owner in owners if owner]
-
-
-def _involved(inventory: Inventory, failure: Mapping[str, Any]) -> list[InstalledPackage]:
-    about = f"{failure.get('about') or ''}."
-    if re.search(NUMPY_BREAK, "\n".join(failure["messages"])):
-        about = "numpy."
-    elif about.startswith("pkg_resources."):
-        about = "setuptools."
-    named = [
-        package
-        for package in inventory.packages.values()
-        if any(about.startswith(f"{module}.") for module in modules_of(package).essential)
-    ]
-    # Each keeps its deepest place.
-    return list(dict.fromkeys([*named[:1], *_raisers(inventory, failure)[::-1]]))[::-1]
-
-
 def _explain(inventory: Inventory, target: Target, answer: Answer, failure: Mapping[str, Any]) -> Finding:
-    raisers = _raisers(inventory, failure)
+    raisers = raisers_of(inventory, failure)
     raiser = raisers[-1] if raisers else target.package
-    about = [package for package in _involved(inventory, failure)[-1:] if package is not raiser]
+    about = [package for package in involved_in(inventory, failure)[-1:] if package is not raiser]
     places = [*([f"raised in {raiser}"] if raiser else []), *(f"about {package}" for package in about)]
     summary = f"{failure['step']} fails: {failure['error']}" + (f" ({', '.join(places)})" if places else "")
 
@@ -137,7 +89,7 @@ def _explain(inventory: Inventory, target: Target, answer: Answer, failure: Mapp
     repairable = inventory.stack and not lacks_system_library and not cause.about_cuda
     return cause._replace(
         summary=last_lines("\n".join(filter(None, [summary, cause.summary]))),
-        remedy="\n".join(filter(None, [cause.remedy, _REPAIR if repairable else ""])),
+        remedy="\n".join(filter(None, [cause.remedy, REPAIR if repairable else ""])),
         fixes=(*cause.fixes, *(_system_fixes(inventory, target, raisers) if lacks_system_library else ())),
         status=FAILED,
         output=answer.output,
@@ -169,8 +121,7 @@ def _without_known_cause(inventory: Inventory, failure: Mapping[str, Any], text:
         return Finding(
             "", "It uses the network when imported. Fetch what it wants in a `run` step, or `accept` it."
         )
-    advice = "If it cannot import here for a harmless reason, say why under `accept`."
-    return Finding("", advice if inventory.stack else "Install releases of the packages named that agree.")
+    return Finding("", "" if inventory.stack else "Install releases of the packages named that agree.")
 
 
 def _system_fixes(inventory: Inventory, target: Target, raisers: Sequence[InstalledPackage]) -> list[Fix]:

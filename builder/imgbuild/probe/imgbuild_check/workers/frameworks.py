@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import importlib
 from types import ModuleType
+from typing import Any
 
 from imgbuild.frameworks import all_frameworks
 
+from . import Fault
+from .failures import describe
 from .numbers import verify
 
 
@@ -27,8 +30,17 @@ def load(*names: str) -> list[str]:
     return [framework.load() for framework in frameworks]
 
 
-def compile_for(name: str, gpu: int) -> object:
-    return _module(name).compile_for(gpu)
+def compile_for(name: str, gpu: int) -> dict[str, Any]:
+    try:
+        return {"failure": None, "compiled": _module(name).compile_for(gpu)}
+    except Fault:
+        raise
+    except Exception as error:
+        failure = describe(error)
+        # With no frame of the package's, the call itself was wrong: this release has another interface.
+        if not failure["frames"] and isinstance(error, (TypeError, AttributeError, ImportError)):
+            return {"failure": None, "compiled": None}
+        return {"failure": {"step": "compiling", **failure}}
 
 
 def compute(name: str, device: int | None) -> None:

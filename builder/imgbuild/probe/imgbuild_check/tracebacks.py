@@ -1,0 +1,62 @@
+"""Reads a worker's account of an exception: whether it only wants a driver, and whose code it involves."""
+
+from __future__ import annotations
+
+import os
+import re
+from typing import Any, Mapping
+
+from .diagnosis import NUMPY_BREAK
+from .inventory import Inventory
+from .loader import resolve
+from .modules import modules_of
+from .packages import InstalledPackage
+from .process import Answer
+
+_NEEDS_A_DRIVER = re.compile(
+    r"lib(cuda|nvidia-[\w-]+|nvcuvid|nvoptix)\.so|(nvidia|cuda|gpu) driver|active drivers|nvidia-smi"
+    r"|NVMLError|CudaSupportError"
+    r"|cudaError(InsufficientDriver|NoDevice|StubLibrary)|CUDA_ERROR_(NO_DEVICE|STUB_LIBRARY)"
+    r"|\bno (cuda|nvidia|gpu)[\w -]*(gpu|device)|\bno gpus?\b|cuInit|cuda(\.| )is.(not )?available",
+    re.IGNORECASE,
+)
+
+
+def failure_of(answer: Answer) -> dict[str, Any]:
+    """Describe what went wrong in the worker's terms, whether it raised or crashed. Empty if nothing did."""
+    if answer.value:
+        return dict(answer.value["failure"] or {})
+    thrown = re.findall(r"what\(\): +(.*)", answer.output)
+    error = ": ".join([f"it {answer.error}", *thrown[-1:]])
+    return {"step": "the import", "error": error, "messages": thrown, "frames": answer.crashed_in}
+
+
+def wants_a_driver(answer: Answer) -> bool:
+    """Judge by the exception alone: a package that fails for another reason may also warn of the driver."""
+    failure = failure_of(answer)
+    # An error of the import system is about what it names, whatever was being handled when it arose.
+    exact = re.match("ModuleNotFoundError|ImportError: cannot import name", failure.get("error", ""))
+    texts = [] if exact else list(failure.get("messages", ()))
+    texts += [failure["line"]] if failure.get("error", "").startswith("AssertionError") else []
+    return any(map(_NEEDS_A_DRIVER.search, texts)) and not resolve("libcuda.so.1")
+
+
+def raisers_of(inventory: Inventory, failure: Mapping[str, Any]) -> list[InstalledPackage]:
+    """List the package of each frame, outermost first."""
+    owners = (inventory.owner_of(os.path.realpath(path)) for path in failure["frames"])
+    return [owner for owner in owners if owner]
+
+
+def involved_in(inventory: Inventory, failure: Mapping[str, Any]) -> list[InstalledPackage]:
+    about = f"{failure.get('about') or ''}."
+    if re.search(NUMPY_BREAK, "\n".join(failure["messages"])):
+        about = "numpy."
+    elif about.startswith("pkg_resources."):
+        about = "setuptools."
+    named = [
+        package
+        for package in inventory.packages.values()
+        if any(about.startswith(f"{module}.") for module in modules_of(package).essential)
+    ]
+    # Each keeps its deepest place.
+    return list(dict.fromkeys([*named[:1], *raisers_of(inventory, failure)[::-1]]))[::-1]

@@ -1,0 +1,80 @@
+"""The keys `constraints`, `overrides` and `as_of`."""
+
+import pytest
+
+from imgbuild.solve import lock_status
+from support.solving import offers
+
+CUDA = "cuda: 12.1 | libraries: [] | "
+
+
+@pytest.fixture
+def dated(tiny):
+    for version, day in (("1", "2023-01-01"), ("2", "2024-09-01"), ("3", "2024-09-02")):
+        tiny.release("dep", version, day)
+        tiny.release("exact", version, day)
+        tiny.release(
+            "app", version, day, requires=["dep>=2" if version > "1" else "dep", f"exact=={version}"]
+        )
+    return tiny
+
+
+def test_a_constraint_limits_a_package_and_installs_none(dated, solve):
+    stack = solve(CUDA + "packages: [app==1] | constraints: [dep~=2.0, absent<1]")
+    assert (stack.packages["dep"], "absent" in stack.packages) == ("2", False)
+    assert "dep>=2.0,==2.*" in stack.constraints
+
+
+def test_a_constraint_that_conflicts_is_named(dated, refuse):
+    message = refuse(CUDA + "packages: [app==3] | constraints: [dep<2]")
+    assert "app.yaml:4  dep<2   in `constraints`" in message
+    assert offers(message) == ["app==1", "no dep<2 in constraints"]
+
+
+def test_an_override_replaces_what_packages_declare_but_not_the_specs_own_line(dated, solve, refuse):
+    assert "dep==3" in refuse(CUDA + "packages: [dep==3] | overrides: [dep<2]")
+    assert solve(CUDA + "packages: [app==3] | overrides: [dep<2]").packages["dep"] == "1"
+
+
+def test_as_of_includes_its_day_and_spares_pins(dated, solve, write):
+    packages = solve(CUDA + "packages: [app] | as_of: 2024-09-01").packages
+    assert [packages[name] for name in ("app", "dep", "exact")] == ["2", "2", "2"]
+    packages = solve(CUDA + "packages: [app==3] | as_of: 2024-09-01").packages
+    assert [packages[name] for name in ("app", "dep", "exact")] == ["3", "2", "3"]
+    assert lock_status(write(CUDA + "packages: [app==3] | as_of: 2024-09-02")).state == "stale"
+
+
+def test_as_of_before_the_first_release(dated, refuse):
+    assert offers(refuse(CUDA + "packages: [app] | as_of: 2020-01-01")) == ["no as_of, or a later day"]
+
+
+def test_as_of_on_an_index_without_upload_times(dated, refuse, solve):
+    dated.days.clear()
+    assert "needs upload times, and the index has none for dep" in refuse(
+        CUDA + "packages: [dep] | as_of: 2024-09-01"
+    )
+    assert solve(CUDA + "packages: [dep==3] | as_of: 2024-09-01").packages["dep"] == "3"
+
+
+@pytest.mark.parametrize(
+    ("packages", "override"),
+    [
+        ("torch==2.3.1", "nvidia-cudnn-cu12==9.1.0.70"),
+        ("torch==2.3.1", "nvidia-cublas-cu12==12.4.5.8"),
+        ("torch==2.2.2", "numpy>=2"),
+        ("torchvision==0.18.1", "torch==2.4.1"),
+    ],
+)
+def test_an_override_that_breaks_a_gpu_rule_is_refused(real_index, refuse, packages, override):
+    message = refuse(f"packages: [{packages}] | overrides: [{override}]")
+    assert f"the override {override} breaks a rule" in message
+    assert f"no {override} in overrides" in offers(message)
+
+
+def test_as_of_gives_the_stack_of_its_day(real_index, solve):
+    stack = solve("as_of: 2024-09-01 | packages: [torch, transformers]")
+    assert (stack.packages["torch"], stack.packages["transformers"], stack.cuda) == (
+        "2.4.0",
+        "4.44.2",
+        "12.1.1",
+    )
