@@ -16,10 +16,11 @@ from xml.etree import ElementTree
 import pytest
 
 from imgbuild import probe
-from imgbuild.frameworks import all_frameworks
+from imgbuild.frameworks import all_compilers, all_frameworks
 from imgbuild.nvidia.libraries import LIBRARIES
 from imgbuild.probe import host
 from imgbuild.probe.imgbuild_check import fixes
+from imgbuild.probe.imgbuild_check.checks.compilers import compile_check_id
 from support.cli import ROOT, imgbuild
 from support.environments import CUDART, NVCC, NVRTC, Environment, Result
 from support.wheels import make_wheel
@@ -50,9 +51,8 @@ def test_every_check_has_an_entry_in_the_troubleshooting_guide():
     source = "".join(path.read_text() for path in Path(probe.__file__).parent.rglob("*.py"))
     ids = set(re.findall(r'"((?:files|load|gpu|host|probe)\.(?!tar|cu")[a-z-]+)"', source))
     ids |= {f"load.{row.name}" for row in (*LIBRARIES, *all_frameworks())}
-    ids |= {f"gpu.{name}" for name in ("cublas", "cudnn", *(row.name for row in all_frameworks()))} | {
-        "spec.NAME"
-    }
+    ids |= {f"gpu.{name}" for name in ("cublas", "cudnn", *(row.name for row in all_frameworks()))}
+    ids |= {"spec.NAME", "import.NAME", "accept.unused", *map(compile_check_id, all_compilers())}
     headings = re.findall(r"^### .*", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"`([^`]+)`", " ".join(headings))) == ids
 

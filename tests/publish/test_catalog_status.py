@@ -1,11 +1,14 @@
 """The catalog's view of what was published."""
 
 import json
+from pathlib import Path
 
 import pytest
 
+from imgbuild.probe.model import Check
+from imgbuild.probe.receipts import store_receipt
 from support.locks import make_lock
-from support.releases import compose_image, prove
+from support.releases import compose_image, make_receipt, prove
 
 
 @pytest.fixture
@@ -51,3 +54,14 @@ def test_an_image_built_only_for_arm64_counts(site, entry, monkeypatch):
     site.write_spec("platforms: [amd64, arm64]")
     prove(compose_image(platform="linux/arm64"))
     assert entry("--local")["validation"] == "built here: passed without a GPU"
+
+
+def test_an_accepted_failure_and_its_reason_are_shown(site, entry):
+    receipt = make_receipt(compose_image().id)
+    accepted = Check(id="import.kit", status="warning", summary="fails", accepted="it opens a <camera>")
+    store_receipt(receipt.model_copy(update={"checks": (*receipt.checks, accepted)}))
+    site.publish("--allow-no-gpu")
+    assert entry("--repository", site.to)["accepted"] == {"import.kit": "it opens a <camera>"}
+    assert "accepts that: it opens a <camera>" in site.run("verify", f"{site.to}:demo")[0]
+    site.run("catalog", "--repository", site.to)
+    assert "accepts import.kit: it opens a &lt;camera&gt;" in Path("catalog/index.html").read_text()

@@ -5,6 +5,8 @@ import os
 import pytest
 
 from imgbuild.solve import ensure_lock
+from imgbuild.solve.evidence.reading import Contents
+from imgbuild.solve.search.libraries import nvcc_users
 from support.solving import LINUX, offers, stack_of
 from support.wheels import elf, make_wheel
 
@@ -138,6 +140,15 @@ def test_a_gpu_build_stands_in_for_its_twin_only_if_they_share_a_module(tiny, so
         make_wheel(tiny.folder, name, files={f"{module}/__init__.py": name})
     stack = solve(CUDA + "packages: [near-cpu, near-gpu, far, far-gpu]")
     assert [wheel.name for wheel in stack.wheels if wheel.source == "placeholder"] == ["near-cpu"]
+
+
+@pytest.mark.parametrize(("requires", "users"), [(["ninja>=1"], ["splat"]), (["ninja; extra == 'dev'"], [])])
+def test_cuda_sources_with_ninja_mean_a_compiler_at_run_time(requires, users):
+    contents = {
+        "splat": Contents(has_cuda_sources=True, requires=requires),
+        "other": Contents(requires=["ninja"]),
+    }
+    assert nvcc_users(contents | {"flashinfer-python": Contents()}) == [*users, "flashinfer-python"]
 
 
 @pytest.mark.usefixtures("real_index")

@@ -21,7 +21,7 @@ class Folder(Enum):
     ATTACHMENTS = "attachments", "The SBOM, lock and stack.json of each image that was published", True
     TMP = "tmp", "Scratch folders", True
     RECEIPTS = "receipts", "The results of probes", False
-    SCANS = "scans", "What each wheel's binaries need", False
+    SCANS = "scans", "What each wheel's metadata and binaries show that it needs", False
     TOOLS = "tools", "Podman, cosign and other programs from conda-forge", False
     PODMAN = "podman", "The embedded Podman's settings and images", False
     UV = "uv", "uv's cache of package metadata", False

@@ -49,6 +49,7 @@ class Compiler(NamedTuple):
     """A pattern for the names under which it is installed."""
     module: str
     """The one to import beside the frameworks."""
+    runs_nvcc: bool = False
 
 
 def folders() -> list[str]:

@@ -61,8 +61,6 @@ class Project:
     index: str = ""
     """Where its other builds are, with {cuda} for digits such as 121 and {major} for 12."""
     framework: bool = True
-    runs_nvcc: bool = False
-    """Whether it compiles kernels with nvcc and g++ when it is used."""
     apt: tuple[str, ...] = ()
     """The OS packages that it does not work without."""
 

@@ -2,4 +2,4 @@
 
 from imgbuild.frameworks import Compiler
 
-COMPILER = Compiler("deepspeed", "deepspeed", "deepspeed")
+COMPILER = Compiler("deepspeed", "deepspeed", "deepspeed", runs_nvcc=True)

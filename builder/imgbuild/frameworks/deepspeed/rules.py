@@ -2,4 +2,4 @@
 
 from imgbuild.frameworks.model import MATH, Project, Rules
 
-RULES = Rules({"deepspeed": Project((), libraries=MATH, framework=False, runs_nvcc=True)})
+RULES = Rules({"deepspeed": Project((), libraries=MATH, framework=False)})

@@ -2,4 +2,4 @@
 
 from imgbuild.frameworks import Compiler
 
-COMPILER = Compiler("flashinfer", "flashinfer(-python)?", "flashinfer")
+COMPILER = Compiler("flashinfer", "flashinfer(-python)?", "flashinfer", runs_nvcc=True)

@@ -2,10 +2,4 @@
 
 from imgbuild.frameworks.model import Project, Rules
 
-RULES = Rules(
-    {
-        "flashinfer-python": Project(
-            (), libraries=("cublas", "curand", "nvrtc"), framework=False, runs_nvcc=True
-        )
-    }
-)
+RULES = Rules({"flashinfer-python": Project((), libraries=("cublas", "curand", "nvrtc"), framework=False)})

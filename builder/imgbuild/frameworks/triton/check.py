@@ -23,6 +23,8 @@ def double(x):
 def compile_for(gpu: int) -> str | None:
     triton = import_module("triton")
     release = tuple(map(int, triton.__version__.split(".")[:2]))
+    if release < (2, 2):
+        return None  # These link a launcher to the driver before they compile.
     path = os.path.join(os.environ["HOME"], "kernel.py")
     with open(path, "w") as stream:
         stream.write(_SOURCE)

@@ -57,9 +57,15 @@ class Wheels(Part):
                 files[f"stack/wheels/{wheel.filename}"] = content
             by_source.setdefault(options, []).append(wheel)
         for number, (options, wheels) in enumerate(by_source.items(), 1):
-            pins = "".join(f"{w.name}=={w.version} --hash=sha256:{w.sha256}\n" for w in wheels)
+            pins = "".join(f"{_requirement(wheel)} --hash=sha256:{wheel.sha256}\n" for wheel in wheels)
             files[f"stack/requirements{f'-{number}' if number > 1 else ''}.txt"] = (options + pins).encode()
         return files
+
+
+def _requirement(wheel: Wheel) -> str:
+    """pip finds a wheel by its version only if the metadata has the same local part as the file's name."""
+    by_path = wheel.source == "local" and "+" in wheel.version
+    return f"/run/stack/wheels/{wheel.filename}" if by_path else f"{wheel.name}=={wheel.version}"
 
 
 @dataclass

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from packaging.version import Version
 
 from imgbuild.errors import BadInput
+from imgbuild.frameworks import all_compilers
 from imgbuild.frameworks.tables import PROJECTS
 from imgbuild.lock.digest import named_libraries
 from imgbuild.nvidia.libraries import (
@@ -60,7 +61,7 @@ def nvcc_users(contents: Mapping[str, Contents]) -> list[str]:
     return [
         name
         for name, wheel in contents.items()
-        if (name in PROJECTS and PROJECTS[name].runs_nvcc)
+        if any(it.runs_nvcc and re.fullmatch(it.packages, name) for it in all_compilers())
         or (wheel.has_cuda_sources and any(re.match(r"ninja\b(?!.*extra)", line) for line in wheel.requires))
     ]
 

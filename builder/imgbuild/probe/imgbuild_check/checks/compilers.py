@@ -45,16 +45,16 @@ def check_compiler(inventory: Inventory, runner: ProcessRunner, compiler: Compil
     if not failure:
         return conclude(check_id, [], f"{package.version} compiles {answer.value['compiled']} for sm_{gpu}")
     remedy = f"List {package.name} under `packages` in a spec, which then brings what its compiler needs."
+    lacks_nvcc = inventory.stack and not inventory.stack.has_nvcc and compiler.runs_nvcc
     if inventory.is_locked(package):
-        remedy = (
-            f"A lock from an earlier imgbuild may lack its compiler: run `imgbuild lock --upgrade`.\n{REPAIR}"
-        )
+        relock = f"The lock lacks its compiler. Run `imgbuild lock --upgrade-package {package.name}`."
+        remedy = relock if lacks_nvcc else REPAIR
     answer = answer._replace(error=answer.error or last_lines(failure["error"]))
     finding = explain(inventory, f"{package} cannot compile for sm_{gpu}", answer, remedy)
-    if re.search(_NO_HOST_COMPILER, f"{answer.error}\n{answer.output}"):
+    if not lacks_nvcc and re.search(_NO_HOST_COMPILER, f"{answer.error}\n{answer.output}"):
         finding = finding._replace(remedy="", fixes=(fixes.apt("g++"),))
     if inventory.stack and not inventory.is_locked(package) and not package.requested:
         # A child's `pip install torch` brings triton along, and breaks nothing that its parent promised.
         finding = finding._replace(status=WARNING)
-    involved = tuple(it.name for it in involved_in(inventory, failure))
+    involved = () if lacks_nvcc else tuple(it.name for it in involved_in(inventory, failure))
     return conclude(check_id, [finding], "")._replace(involved=involved)
