@@ -34,7 +34,17 @@ def cudnn8(environments):
 def cudnn9(environments):
     """ctranslate2 4.5.0 and all that it needs, as pip alone leaves them."""
     return environments(
-        "cudnn9", CUDART, NVRTC, NVCC, CCCL, CUBLAS, CUDNN9, "ctranslate2==4.5.0", "numpy<2", "pyyaml"
+        "cudnn9",
+        CUDART,
+        NVRTC,
+        NVCC,
+        CCCL,
+        CUBLAS,
+        CUDNN9,
+        "ctranslate2==4.5.0",
+        "numpy<2",
+        "pyyaml",
+        "setuptools",
     )
 
 
@@ -52,8 +62,7 @@ def onnxruntime(environments):
     return environments(
         "onnxruntime",
         *(CUDART, CUBLAS, CUDNN9, "nvidia-cufft-cu12==11.0.2.54", "nvidia-curand-cu12==10.3.2.106"),
-        *("onnxruntime-gpu==1.19.2", "numpy<2"),
-    )
+    ).install("onnxruntime-gpu==1.19.2", "numpy<2", dependencies=True)
 
 
 @pytest.fixture

@@ -18,6 +18,8 @@ def rotten(tmp_path):
                 code = "old = 1" if version < "2" or name == "calm" else ""
                 index.release(f"rot-{name}", version, day, {f"rot_{name}/__init__.py": code})
 
+        index.release("rot-hub", "1.2", "2024-01-01", {"rot_hub/__init__.py": "old = 1"})
+
         def spec(project, code, more=""):
             needs = ["rot-calm", "rot-hub", "rot-web"]
             index.release("rot-app", "1.0", "2023-01-01", {"rot_app/__init__.py": code}, requires=needs)
@@ -58,3 +60,10 @@ def test_a_pin_never_moves_and_a_failure_changes_no_file(project, rotten):
     assert [path.read_bytes() for path in (spec, spec.with_suffix(".lock"))] == before
     assert project.shell("rot", "pip list | grep rot.web").split()[1] == "2.0"
     assert "forbid" in project("build", "rot", "--repair", "--locked", status=2).stderr
+
+
+def test_a_hold_gives_way_to_another_packages_floor(project, rotten):
+    spec = rotten(project, "from rot_hub import old", more=", rot-hub>=1.2")
+    spec.write_text(spec.read_text() + "constraints:\n  - rot-web<9  # mine\n")
+    assert repair(project)["repair"]["constraints"] == ["rot-hub<=1.2"]
+    assert spec.read_text().endswith("  - rot-web<9  # mine\n  - rot-hub<=1.2\n")

@@ -1,7 +1,7 @@
 """A file on an index, read in parts by range requests."""
 
 import io
-from typing import TYPE_CHECKING
+from typing import Any
 
 import httpx
 
@@ -9,9 +9,6 @@ from imgbuild.fetch.listing import IndexFile
 from imgbuild.fetch.network import with_retries
 from imgbuild.fetch.settings import IndexSettings
 from imgbuild.net.retries import is_transient_status
-
-if TYPE_CHECKING:
-    from _typeshed import WriteableBuffer
 
 _BLOCK = 256 * 1024
 _SMALL = 8 * 1024 * 1024
@@ -40,7 +37,7 @@ class RemoteFile(io.RawIOBase):
         self._position = max(0, offset + (0, self._position, self._size)[whence])
         return self._position
 
-    def readinto(self, buffer: "WriteableBuffer") -> int:
+    def readinto(self, buffer: Any) -> int:
         view = memoryview(buffer)
         first, end = self._position, min(self._position + len(view), self._size)
         if first >= end:

@@ -1,7 +1,9 @@
 """The rounds of a repair: hold packages back, build, probe, and keep only the holds that help."""
 
+from bisect import bisect_left
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import cache
 
 from imgbuild import progress
 from imgbuild.build import Built, Options, build_image
@@ -13,7 +15,9 @@ from imgbuild.lock.model import Lock
 from imgbuild.probe.model import Check
 from imgbuild.repair.saving import save_repair, with_holds
 from imgbuild.repair.suspects import Hold, Suspects
+from imgbuild.solve.index import uv_messages
 from imgbuild.solve.index.packages import PackageIndex
+from imgbuild.solve.index.uv import Unsolvable
 from imgbuild.solve.locks.update import solve_again
 from imgbuild.spec import is_read_only
 from imgbuild.spec.model import Spec
@@ -81,108 +85,121 @@ class _State:
     holds: tuple[Hold, ...]
     built: Built
 
+    def plus(self, new: Sequence[Hold]) -> tuple[Hold, ...]:
+        """Return its holds with the new ones, and of several on one package only the tightest."""
+        tightest: dict[str, Hold] = {}
+        for hold in (*self.holds, *new):
+            tightest[hold.name] = min(hold, tightest.get(hold.name, hold), key=lambda it: it.version)
+        return tuple(tightest.values())
 
-@dataclass
+
 class _Rounds:
-    first: Built
-    engine: Engine | EngineSource
-    options: Options
-    tried: list[str] = field(default_factory=list)
-    left: int = MOST_ROUNDS
-    _seen: set[frozenset[str]] = field(default_factory=set)
+    def __init__(self, first: Built, engine: Engine | EngineSource, options: Options) -> None:
+        self._first, self._engine, self._options = first, engine, options
+        self._left = MOST_ROUNDS
+        self._built: set[frozenset[str]] = {frozenset()}
+        self._solve = cache(self._solved)
+        self.tried: list[str] = []
 
     def search(self) -> _State | None:
-        state, index = _State((), self.first), PackageIndex(self.first.recipe.spec)
-        while self.left:
-            recipe, failures = state.built.recipe, _failed_imports(state.built)
-            suspects = Suspects(index, recipe.lock, recipe.platform)
-            attempts = (
-                self._try(state, holds) for holds in self._candidates(suspects, list(failures.values()))
-            )
-            trial = next(filter(None, attempts), None)
+        state, index = _State((), self._first), PackageIndex(self._first.recipe.spec)
+        while self._left:
+            failures = list(_failed_imports(state.built).values())
+            candidates = self._candidates(state, Suspects(index, state.built.recipe), failures)
+            trial = next(filter(None, (self._try(state.plus(holds)) for holds in candidates)), None)
             if trial is None:
-                return None
-            after = _failed_imports(trial.built)
-            if not self._is_worse(trial) and not after:
+                break
+            if self._has_mended_all(trial):
                 return self._fewer(state, trial)
             # A hold that leaves the same error did nothing. One that gives a new error mended the first.
-            if not set(map(_error, failures.values())) <= set(map(_error, after.values())):
-                state = trial if after and not self._is_worse(trial) else state
+            remaining = set(map(_error, _failed_imports(trial.built).values()))
+            if not self._is_worse(trial) and not remaining.issuperset(map(_error, failures)):
+                state = trial
         return None
 
-    def _is_worse(self, trial: _State) -> bool:
-        before = {check.id for check in _failed(self.first)}
-        return any(
-            it.id not in before and it.id not in _failed_imports(trial.built) for it in _failed(trial.built)
-        )
+    def _has_mended_all(self, trial: _State) -> bool:
+        return not _failed_imports(trial.built) and not self._is_worse(trial)
 
-    def _candidates(self, suspects: Suspects, failures: Sequence[Check]) -> Iterator[list[Hold]]:
-        """Yield sets of holds from narrow to wide. The last round is kept for the widest."""
-        chains = [(check.id.partition(".")[2], *check.involved) for check in failures]
-        chains = [tuple(dict.fromkeys(chain)) for chain in chains]
-        if self.left > 1:
-            narrow = [suspects.in_traceback(chain) for chain in chains]
+    def _is_worse(self, trial: _State) -> bool:
+        before = {check.id for check in _failed(self._first)} | set(_failed_imports(trial.built))
+        return any(check.id not in before for check in _failed(trial.built))
+
+    def _candidates(
+        self, state: _State, suspects: Suspects, failures: Sequence[Check]
+    ) -> Iterator[list[Hold]]:
+        """Yield sets of holds from narrow to wide. The last round starts with the widest."""
+        chains = [tuple(dict.fromkeys([it.id.partition(".")[2], *it.involved])) for it in failures]
+
+        def narrow() -> Iterator[list[Hold]]:
+            ranked = [suspects.in_traceback(chain) for chain in chains]
             for rank in range(2):
-                yield [holds[rank] for holds in narrow if rank < len(holds)]
-        for indirect in (False, True) if self.left > 1 else (True, False):
-            yield [hold for chain in chains for hold in suspects.dependencies(chain, indirect=indirect)]
-        yield [hold for chain in chains for hold in suspects.in_traceback(chain)[:1]]
+                chosen: list[Hold] = []
+                for hold in dict.fromkeys(holds[rank] for holds in ranked if rank < len(holds)):
+                    chosen += self._loosened(state.plus(chosen), hold, suspects)
+                yield chosen
+
+        def wide() -> Iterator[list[Hold]]:
+            found = [suspects.of_the_day(chain) for chain in chains]
+            for width in (0, 1) if self._left > 1 else (1, 0):
+                yield [hold for each in found for hold in each[width]]
+
+        for stage in (narrow, wide) if self._left > 1 else (wide, narrow):
+            yield from stage()
+
+    def _loosened(self, others: tuple[Hold, ...], hold: Hold, suspects: Suspects) -> list[Hold]:
+        """Return the hold, or else the tightest on that package that the other requirements allow."""
+
+        def resolves(candidate: Hold) -> bool:
+            return isinstance(self._solve((*(it for it in others if it.name != hold.name), candidate)), Lock)
+
+        if resolves(hold):
+            return [hold]
+        looser = suspects.looser(hold)
+        return looser[bisect_left(looser, True, key=resolves) :][:1] or [hold]
 
     def _fewer(self, before: _State, found: _State) -> _State:
         """Spend the rounds that are left on halving the last round's holds."""
-        needed, new = before, [hold for hold in found.holds if hold not in before.holds]
-        while self.left and len(new) > 1:
-            halves = new[: len(new) // 2], new[len(new) // 2 :]
-            for half in halves:
-                trial = self._try(needed, half) if self.left else None
-                if trial and not _failed_imports(trial.built) and not self._is_worse(trial):
+        new = [hold for hold in found.holds if hold not in before.holds]
+        while len(new) > 1:
+            for half in (new[: len(new) // 2], new[len(new) // 2 :]):
+                trial = self._try(before.plus(half)) if self._left else None
+                if trial and self._has_mended_all(trial):
                     found, new = trial, half
                     break
             else:
                 break
         return found
 
-    def _try(self, state: _State, new: Sequence[Hold]) -> _State | None:
-        """Build and probe with more holds. None, at no cost, if they were tried or do not resolve."""
-        lowest = {hold.name: hold for hold in sorted(new, key=lambda hold: hold.version, reverse=True)}
-        added = [hold for hold in dict.fromkeys(new) if lowest[hold.name] == hold]
-        holds = (*(hold for hold in state.holds if hold.name not in lowest), *added)
+    def _try(self, holds: tuple[Hold, ...]) -> _State | None:
+        """Build and probe with these holds. None, and no round, if they were tried or cannot be built."""
         key = frozenset(hold.constraint for hold in holds)
-        if not added or key in self._seen:
+        if key in self._built:
             return None
-        self._seen.add(key)
-        solved = self._solve(holds)
-        if solved is None and len(added) > 1:
-            # A hold that contradicts another package's requirement must not spoil the rest.
-            holds = state.holds
-            for hold in added:
-                more = (*(it for it in holds if it.name != hold.name), hold)
-                if attempt := self._solve(more):
-                    holds, solved = more, attempt
-        if solved is None:
-            self.tried.append(f"{_listed(holds if holds != state.holds else added)}: does not resolve")
+        self._built.add(key)
+        lock, listed = self._solve(holds), ", ".join(hold.constraint for hold in holds)
+        if not isinstance(lock, Lock):
+            self.tried.append(f"{listed}: does not resolve. {lock}")
             return None
-        self.left -= 1
-        reasons = ", ".join(dict.fromkeys(hold.user for hold in holds))
-        progress.say(
-            f"Repair, round {MOST_ROUNDS - self.left}: {_listed(holds)}, as in the days of {reasons}"
-        )
+        users = ", ".join(dict.fromkeys(hold.user for hold in holds))
+        progress.say(f"Repair, round {MOST_ROUNDS - self._left + 1}: {listed}, for {users}")
         try:
-            built = build_trial(*solved, self.engine, self.options)
+            built = build_trial(self._spec(holds), lock, self._engine, self._options)
         except Refused as error:
-            self.tried.append(f"{_listed(holds)}: {error.message.splitlines()[0]}")
-            return _State(holds, state.built)
+            self.tried.append(f"{listed}: {error.message.splitlines()[0]}")
+            return None
+        self._left -= 1
         failed = [*_failed_imports(built).values(), *_failed(built)]
         outcome = f"{failed[0].id}: {failed[0].summary.splitlines()[0]}" if failed else "every check passes"
-        self.tried.append(f"{_listed(holds)}: {outcome}")
+        self.tried.append(f"{listed}: {outcome}")
         return _State(holds, built)
 
-    def _solve(self, holds: Sequence[Hold]) -> tuple[Spec, Lock] | None:
-        recipe = self.first.recipe
-        spec = with_holds(recipe.spec, [hold.constraint for hold in holds])
-        lock = solve_again(spec, recipe.lock)
-        return (spec, lock) if lock else None
+    def _spec(self, holds: Sequence[Hold]) -> Spec:
+        return with_holds(self._first.recipe.spec, [hold.constraint for hold in holds])
 
-
-def _listed(holds: Sequence[Hold]) -> str:
-    return ", ".join(hold.constraint for hold in holds)
+    def _solved(self, holds: tuple[Hold, ...]) -> Lock | str:
+        """Return the lock, or in a line why there is none."""
+        try:
+            return solve_again(self._spec(holds), self._first.recipe.lock)
+        except Unsolvable as failure:
+            name = uv_messages.package_without_wheels(str(failure))
+            return f"{name} has no wheel." if name else str(failure).partition("\n")[0][:300]

@@ -1,19 +1,21 @@
 """Which packages may have broken an import, and the release that each should go back to."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from itertools import pairwise
 
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from imgbuild.frameworks.tables import is_framework
-from imgbuild.lock.model import Lock
+from imgbuild.recipe.model import Recipe
+from imgbuild.repair.saving import with_holds
 from imgbuild.solve.evidence.needs import declared
 from imgbuild.solve.evidence.source import Evidence
 from imgbuild.solve.index.packages import PackageIndex
 from imgbuild.solve.index.target import Target
+from imgbuild.solve.index.uv import Unsolvable
+from imgbuild.solve.locks.update import solve_again
 from imgbuild.solve.versions import pinned_version
 
 
@@ -21,11 +23,9 @@ from imgbuild.solve.versions import pinned_version
 class Hold:
     name: str
     version: Version
-    """The newest that existed on the user's day."""
+    """The newest that it admits."""
     user: str
-    """The package whose day that is, with its version."""
-    gap: timedelta
-    """How much later than its user the locked release is."""
+    """The package whose day it goes back to, with its version."""
 
     @property
     def constraint(self) -> str:
@@ -33,77 +33,91 @@ class Hold:
 
 
 class Suspects:
-    def __init__(self, index: PackageIndex, lock: Lock, platform: str) -> None:
-        self._index, self._evidence = index, Evidence(index)
-        stack = lock.platforms[platform]
-        self._target = Target(platform, Version(lock.base.glibc), stack.python)
-        self._wheels = {it.name: it for it in stack.wheels if it.role in ("framework", "other")}
-        entries = (*index.spec.packages, *index.spec.constraints, *index.spec.overrides)
+    def __init__(self, index: PackageIndex, recipe: Recipe) -> None:
+        self._index, self._recipe = index, recipe
+        self._target = Target(recipe.platform, Version(recipe.lock.base.glibc), recipe.stack.python)
+        self._wheels = {it.name: it for it in recipe.stack.wheels if it.role in ("framework", "other")}
+        entries = (*recipe.spec.packages, *recipe.spec.constraints, *recipe.spec.overrides)
         self._pinned = {it.name for it in entries if pinned_version(Requirement(it.requirement))}
 
     def in_traceback(self, involved: Sequence[str]) -> list[Hold]:
         """List single holds, the likeliest first: an import breaks where old code meets new."""
         chain = self._chain(involved)
-        holds = [hold for pair in pairwise(chain[::-1]) for hold in self._holds([pair, pair[::-1]])]
-        widest = max((hold.gap for hold in holds), default=timedelta())
-        holds.sort(key=lambda hold: 2 * hold.gap < widest)
-        return [*holds, *self._holds((name, self._oldest(chain)) for name in chain[::-1])]
+        pairs = [each for pair in pairwise(chain[::-1]) for each in (pair, pair[::-1])]
+        widest = max((self._gap(*pair) for pair in pairs), default=timedelta())
+        pairs.sort(key=lambda pair: 2 * self._gap(*pair) < widest)
+        return list(self._holds([*pairs, *((name, self._oldest(chain)) for name in chain[::-1])]))
 
-    def dependencies(self, involved: Sequence[str], *, indirect: bool) -> list[Hold]:
-        """List holds on all that the traceback's packages need, the most changed first.
+    def looser(self, hold: Hold) -> list[Hold]:
+        """List the holds between this one and the locked release, the tightest first."""
+        versions = self._index.versions(hold.name, self._target.machine)
+        return [replace(hold, version=it) for it in versions if hold.version < it < self._version(hold.name)]
 
+    def of_the_day(self, involved: Sequence[str]) -> tuple[list[Hold], list[Hold]]:
+        """Solve as of the day of the traceback's oldest package, and list a hold for each that goes back.
+
+        The first list has only what the traceback's packages need themselves. The most changed come first.
         Frameworks stay, since moving one moves CUDA.
         """
-        chain = self._chain(involved)
-        names, waiting = set(chain), list(chain)
-        while waiting:
-            new = self._needs(waiting.pop()) - names
-            names |= new
-            waiting += new if indirect else ()
-        self._index.prefetch(name for name in names if self._wheels[name].source == "index")
-        holds = self._holds((name, self._oldest(chain)) for name in sorted(names) if not is_framework(name))
-        return sorted(holds, key=self._same_series)
+        chain, recipe = self._chain(involved), self._recipe
+        spec = with_holds(recipe.spec, [f"{name}=={it}" for name, it in recipe.stack.frameworks.items()])
+        # The spec's other pins may need more than existed then.
+        for user in dict.fromkeys([self._oldest(chain), *self._newest_pin()]) if chain else ():
+            try:
+                then = solve_again(replace(spec, as_of=str(self._day(user) or date.max)), recipe.lock)
+            except Unsolvable:
+                continue
+            versions = {name: Version(it) for name, it in then.platforms[recipe.platform].packages.items()}
+            holds = [
+                Hold(name, versions[name], f"{user} {self._version(user)}")
+                for name, wheel in sorted(self._wheels.items())
+                if wheel.source == "index" and name in versions and versions[name] < self._version(name)
+            ]
+            holds.sort(key=self._is_in_the_same_series)
+            near = {*chain, *(need for name in chain for need in self._needs(name))}
+            return [hold for hold in holds if hold.name in near], holds
+        return [], []
 
-    def _same_series(self, hold: Hold) -> bool:
-        locked = Version(self._wheels[hold.name].version).release
+    def _is_in_the_same_series(self, hold: Hold) -> bool:
+        locked = self._version(hold.name).release
         depth = 1 if locked[0] else 2
         return locked[:depth] == hold.version.release[:depth]
 
     def _chain(self, involved: Sequence[str]) -> list[str]:
         """Keep the locked packages. Code that has no date is taken to be as old as the spec's newest pin."""
         chain = [name for name in involved if name in self._wheels]
+        is_dated = involved[0] in self._wheels and self._day(involved[0])
+        return list(dict.fromkeys([*([] if is_dated else self._newest_pin()), *chain]))
+
+    def _newest_pin(self) -> list[str]:
         dated = sorted((day, name) for name in self._pinned & set(self._wheels) if (day := self._day(name)))
-        is_own_code = not involved or involved[0] not in self._wheels or not self._day(involved[0])
-        return list(dict.fromkeys([*(name for _, name in dated[-1:] if is_own_code), *chain]))
+        return [name for _, name in dated[-1:]]
 
     def _oldest(self, names: Sequence[str]) -> str:
         return min(names, key=lambda name: self._day(name) or date.max)
 
+    def _version(self, name: str) -> Version:
+        return Version(self._wheels[name].version)
+
     def _day(self, name: str) -> date | None:
-        wheel = self._wheels[name]
-        return self._index.releases(name).get(Version(wheel.version)) if wheel.source == "index" else None
+        listed = self._wheels[name].source == "index"
+        return self._index.releases(name).get(self._version(name)) if listed else None
+
+    def _gap(self, name: str, user: str) -> timedelta:
+        """Return how much later than its user a package is, if the spec lets it go back."""
+        own, day = self._day(name), self._day(user)
+        return own - day if own and day and name not in self._pinned else timedelta()
 
     def _needs(self, name: str) -> set[str]:
-        wheel = self._wheels[name]
-        read = self._evidence.of_releases(
-            name, [Version(wheel.version)] * (wheel.source == "index"), self._target
-        )
-        needs = (need for contents in read.values() for _, need in declared(contents, self._target.markers))
-        return {need.name for need in needs} & set(self._wheels)
+        releases = [self._version(name)] if self._wheels[name].source == "index" else []
+        read = Evidence(self._index).of_releases(name, releases, self._target).values()
+        return {need.name for contents in read for _, need in declared(contents, self._target.markers)}
 
-    def _holds(self, pairs: Iterable[Sequence[str]]) -> Iterator[Hold]:
-        """Hold the first of each pair to the second's day, if it is later and the spec leaves it open."""
-        for name, user in pairs:
-            own, day = self._day(name), self._day(user)
-            if name in self._pinned or not own or not day or own <= day:
-                continue
-            if version := self._release_of_the_day(name, day):
-                yield Hold(name, version, f"{user} {self._wheels[user].version}", own - day)
-
-    def _release_of_the_day(self, name: str, day: date) -> Version | None:
-        """Find the newest release of that day, or failing that the first that installs on this Python."""
-        days, locked = self._index.releases(name), Version(self._wheels[name].version)
-        older = [it for it in reversed(days) if it < locked and not it.is_prerelease]
-        existed = [it for it in older if (days[it] or date.max) <= day]
-        usable = (it for it in (*existed, *older[::-1]) if self._index.best_file(name, it, self._target))
-        return next(usable, None)
+    def _holds(self, pairs: Iterable[tuple[str, str]]) -> Iterator[Hold]:
+        """Hold the first of each pair to the newest release of the second's day."""
+        for name, user in dict.fromkeys(pairs):
+            if self._gap(name, user) > timedelta() and (day := self._day(user)):
+                days = self._index.releases(name)
+                older = [it for it in days if it < self._version(name) and not it.is_prerelease]
+                if existed := [it for it in older if (days[it] or date.max) <= day]:
+                    yield Hold(name, existed[-1], f"{user} {self._version(user)}")

@@ -69,12 +69,12 @@ def update_lock(spec: Spec, upgrade: Upgrade | None = None) -> Outcome:
     return _relock(spec, status, upgrade, follow_parent=True)
 
 
-def solve_again(spec: Spec, previous: Lock) -> Lock | None:
-    """Solve a changed spec from a lock's pins, and write nothing. None if it does not resolve."""
+def solve_again(spec: Spec, previous: Lock) -> Lock:
+    """Solve a changed spec from a lock's pins, or raise Unsolvable. This writes nothing."""
     try:
         return solve_spec(spec, previous, _parent_lock(spec), follow_parent=False, explain=False).lock
-    except (Unsolvable, Refused):
-        return None
+    except Refused as error:
+        raise Unsolvable(error.message) from None
 
 
 def update_locks(specs: Sequence[Spec], upgrade: Upgrade) -> Iterator[tuple[Spec, Outcome]]:
