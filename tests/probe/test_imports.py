@@ -50,6 +50,7 @@ def test_a_failure_shows_the_exception_and_where_it_came_from(install, check):
         ("import yaml", "No module named 'yaml'", "  packages: [pyyaml]"),
         ("import sys; sys.audit('socket.connect', None, ('files.example', 443))", "unreachable", "network"),
         ("import sys; print('No NVIDIA driver', file=sys.stderr); 1 / 0", "ZeroDivisionError", "--repair"),
+        ("raise OSError('libz9.so.1: cannot open shared object file. See the CUDA driver')", "libz9", "apt"),
         ("__all__ = ['f']\ndef __getattr__(name):\n  from os import absent", "from app import f", "--repair"),
     ],
 )
@@ -91,6 +92,23 @@ def test_modules_come_from_the_record_and_strays_are_passed_over(install, check)
 def test_a_loose_script_beside_the_package_only_warns(install, check):
     install("app", {"app/__init__.py": "", "train.py": "1 / 0"})
     check().assert_fault("import.app", "import train", remedy="imports", status="warning")
+
+
+def test_a_second_module_that_needs_an_extra_only_warns(install, check):
+    files = {"app/__init__.py": "", "appd/__init__.py": "import server"}
+    install("app", files)
+    assert check("import")["import.app"]["status"] == "failed"
+    install("app", files, version="2", requires=["server; extra == 'd'"])
+    assert check("import")["import.app"]["status"] == "warning"
+
+
+@pytest.mark.parametrize(("broken", "status"), [(25, "passed"), (26, "failed")])
+def test_of_many_lazy_names_most_must_load(install, check, broken, status):
+    code = (
+        f"__all__ = [f'n{{n}}' for n in range(100)]\ndef __getattr__(name): 1 / (int(name[1:]) >= {broken})"
+    )
+    install("app", code.replace("(name): 1", "(name):\n  if name[0] == '_': raise AttributeError\n  1"))
+    assert check("import")["import.app"]["status"] == status
 
 
 def test_imports_may_name_code_in_the_working_folder(install, check, tmp_path, monkeypatch):

@@ -35,7 +35,7 @@ def load() -> str:
             f"it cannot compile a kernel that includes CUDA's headers: {error}",
             "Install the wheels of the CUDA runtime and NVRTC, with their include folders.",
         ) from None
-    return f"NVRTC {version} compiles with CUDA's headers"
+    return f"NVRTC {version} compiles a kernel for sm_75 with CUDA's headers"
 
 
 def compute(device: int | None) -> numbers.Trial:

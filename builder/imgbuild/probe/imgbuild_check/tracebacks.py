@@ -6,6 +6,8 @@ import os
 import re
 from typing import Any, Mapping
 
+from imgbuild.nvidia.libraries import DRIVER_LIBRARY
+
 from .diagnosis import NUMPY_BREAK
 from .inventory import Inventory
 from .loader import resolve
@@ -38,7 +40,12 @@ def wants_a_driver(answer: Answer) -> bool:
     exact = re.match("ModuleNotFoundError|ImportError: cannot import name", failure.get("error", ""))
     texts = [] if exact else list(failure.get("messages", ()))
     texts += [failure["line"]] if failure.get("error", "").startswith("AssertionError") else []
-    return any(map(_NEEDS_A_DRIVER.search, texts)) and not resolve("libcuda.so.1")
+    # Advice on other faults often mentions the driver too.
+    lacking = re.findall(r"(lib[\w.+-]+): cannot open shared|(undefined symbol)", "\n".join(texts))
+    if any(symbol or not DRIVER_LIBRARY.match(library) for library, symbol in lacking):
+        return False
+    has_gpus = resolve("libcuda.so.1") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
+    return any(map(_NEEDS_A_DRIVER.search, texts)) and not has_gpus
 
 
 def raisers_of(inventory: Inventory, failure: Mapping[str, Any]) -> list[InstalledPackage]:

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from packaging.version import Version
 
+from imgbuild.errors import BadInput
 from imgbuild.frameworks.tables import GPU_PARTS, PROJECTS
 from imgbuild.nvidia.libraries import is_from_the_toolkit, named_major
 from imgbuild.solve.evidence.needs import build_of, declared
@@ -40,6 +41,8 @@ def _why_not(problem: Problem, solution: Solution, name: str, newest: Version) -
     except Unsolvable as failure:
         cause = find_cause(insisting, failure).cause
         return [f"with that, {cause.heading}", *cause_lines(cause)]
+    except BadInput as error:
+        return [f"with that, {error.message}"]
     versions = solution.resolution.versions
     if is_kept(problem, name, versions[name]):
         return [f"the lock keeps it until you run `imgbuild lock --upgrade-package {name}`"]

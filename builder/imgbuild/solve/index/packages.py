@@ -86,7 +86,7 @@ class PackageIndex:
             (rank, file)
             for file in self.files(name)
             if file.filename.endswith(".whl") and _version_of(file.filename) == version
-            if (rank := target.preference(file.filename))
+            if (rank := target.preference(file.filename)) and target.meets(file.requires_python)
         ]
         return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
 

@@ -1,5 +1,6 @@
 """The machine, C library and Python that wheels are chosen for."""
 
+import re
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -58,6 +59,11 @@ class Target:
         _, _, build, own = parse_wheel_filename(filename)
         ranks = [self._ranks[tag] for tag in own if tag in self._ranks]
         return (-min(ranks), build) if ranks else None
+
+    def meets(self, requires_python: str | None) -> bool:
+        """Tell whether this Python is new enough. As for uv, a ceiling or a faulty range says nothing."""
+        floors = re.findall(r">=? *(\d+\.\d+)", requires_python or "")
+        return all(Version(floor) <= Version(self.python) for floor in floors)
 
     @cached_property
     def _ranks(self) -> dict[tags.Tag, int]:

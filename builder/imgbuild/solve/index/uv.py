@@ -115,13 +115,15 @@ def choose_files(
     for package in tomllib.loads(output).get("packages", []):
         files = {file.filename: file for file in map(_pylock_file, package["wheels"])}
         name, filename = package["name"], best(files)
-        chosen[name] = listed(name, filename) if index_for(name, index.spec.indexes) else files[filename]
+        # uv knows these only through the router, or by a path from its own folder.
+        is_indirect = index_for(name, index.spec.indexes) or not files[filename].url.startswith("http")
+        chosen[name] = listed(name, filename) if is_indirect else files[filename]
     index.chosen.update({(name, new[name], target): file for name, file in chosen.items()})
     return {name: index.chosen[name, version, target] for name, version in versions.items()}
 
 
 def _pylock_file(entry: Mapping[str, Any]) -> IndexFile:
-    url = entry.get("url") or Path(entry["path"]).absolute().as_uri()
+    url = entry.get("url") or entry["path"]
     return IndexFile(
         entry.get("name") or Path(unquote(urlsplit(url).path)).name,
         url,

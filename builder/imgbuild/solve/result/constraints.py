@@ -40,8 +40,8 @@ def child_constraints(problem: Problem, solution: Solution, wheels: Sequence[Whe
         for need in (Requirement(text) for rule in rules for text in rule.requires):
             ranges[need.name] = str(need.specifier)
     for package in problem.applicable(problem.spec.constraints):
-        own = ",".join(sorted(map(_plain, Requirement(package.requirement).specifier)))
-        ranges[package.name] = ",".join(filter(None, [ranges.get(package.name), own]))
+        own = sorted(map(_plain, Requirement(package.requirement).specifier))
+        ranges[package.name] = ",".join(filter(None, [ranges.get(package.name), *own]))
     pinned = [wheel for wheel in wheels if wheel.role != "other" or wheel.source == "placeholder"]
     ranges |= {wheel.name: f"=={wheel.version}" for wheel in pinned}
     # Pins, then ranges, then bans.
@@ -50,8 +50,10 @@ def child_constraints(problem: Problem, solution: Solution, wheels: Sequence[Whe
 
 
 def _plain(specifier: Specifier) -> str:
-    """Spell a limit without ~=, which a lock cannot hold."""
-    if specifier.operator != "~=":
-        return str(specifier)
-    series = ".".join(map(str, Version(specifier.version).release[:-1]))
-    return f">={specifier.version},=={series}.*"
+    """Spell a limit as a lock can hold it: with a normalised version, and without ~=."""
+    if specifier.operator == "===":
+        return ""
+    version, star = Version(specifier.version.removesuffix(".*")), ".*" * specifier.version.endswith(".*")
+    if specifier.operator == "~=":
+        return f">={version},=={'.'.join(map(str, version.release[:-1]))}.*"
+    return f"{specifier.operator}{version}{star}"

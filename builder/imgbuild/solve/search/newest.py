@@ -8,6 +8,7 @@ from datetime import timedelta
 
 from packaging.version import Version
 
+from imgbuild.errors import BadInput
 from imgbuild.frameworks.tables import PROJECTS
 from imgbuild.nvidia.libraries import is_from_the_toolkit
 from imgbuild.solve.index.uv import Unsolvable
@@ -51,7 +52,8 @@ def is_a_year_older(problem: Problem, name: str, version: Version, other: Versio
 
 def _with_newer(problem: Problem, solution: Solution, name: str, bounds: list[str]) -> Solution | None:
     before = solution.resolution.versions
-    if not any(it > before[name] and problem.existed(name, it) for it in problem.wanted_versions(name)):
+    newer = (it for it in problem.wanted_versions(name) if it > before[name] and problem.existed(name, it))
+    if not any(problem.index.best_file(name, version, problem.target) for version in newer):
         return None
     # An old enough release of anything fits everything, since it declares no limits yet.
     floors = []
@@ -62,5 +64,5 @@ def _with_newer(problem: Problem, solution: Solution, name: str, bounds: list[st
         return search(
             replace(problem, bounds=(*bounds, *floors, f"{name}>{before[name].public}"), raising=name)
         )
-    except Unsolvable:
+    except (Unsolvable, BadInput):  # The second, for a library that another CUDA lacks.
         return None

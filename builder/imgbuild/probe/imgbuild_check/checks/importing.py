@@ -51,7 +51,7 @@ def check_import(imports: Imports, check_id: str) -> Check:
             return Check(check_id, SKIPPED, f"it needs NVIDIA's driver, which is not here: {reason}")
     if failure := failure_of(answer):
         finding = _explain(inventory, target, answer, failure)
-        if not target.promised and "shared object file" not in failure["error"]:
+        if _is_for_an_extra(target, failure) or not (target.promised or "shared object" in failure["error"]):
             finding = finding._replace(status=WARNING)
         involved = involved_in(inventory, failure)
         return conclude(check_id, [finding], "")._replace(involved=tuple(it.name for it in involved))
@@ -64,6 +64,13 @@ def check_import(imports: Imports, check_id: str) -> Check:
     return Check(
         check_id, PASSED, f"import {shown}" + (f" ({target.package.version})" if target.package else "")
     )
+
+
+def _is_for_an_extra(target: Target, failure: Mapping[str, Any]) -> bool:
+    """Tell whether only a second module fails, for want of an optional package, as black's blackd does."""
+    has_extras = target.package and any("extra" in line for line in target.package.requires)
+    is_second = failure.get("module") != target.modules.essential[0]
+    return bool(has_extras and is_second and failure.get("lacks_a_package"))
 
 
 def _driver_users(inventory: Inventory, packages: Sequence[InstalledPackage]) -> list[str]:

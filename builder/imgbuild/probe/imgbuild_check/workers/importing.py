@@ -16,7 +16,9 @@ from typing import Any, Sequence
 from .failures import causes, describe
 from .placeholder import offer_driver
 
-_MOST_LAZY_NAMES = 64
+_FEW_LAZY_NAMES = 64
+"""Up to this many, each must load. Of more, some are rarely used, and three in four must."""
+_MOST_LAZY_NAMES = 512
 _LOOPBACK = re.compile(r"localhost|127\..*|::1?|0\.0\.0\.0|")
 
 
@@ -34,7 +36,7 @@ def load(
     sys.path[:0] = [os.getcwd()] if from_here else []
     for path in driver_users:
         offer_driver(path)
-    failure, step = None, ""
+    failure, step, name = None, "", ""
     try:
         for name in modules:
             step = f"import {name}"
@@ -42,11 +44,18 @@ def load(
             for attribute in names if name == modules[0] else ():
                 step = f"{name}.{attribute}"
                 reduce(getattr, attribute.split("."), module)
-            for attribute in _lazy_names(module):
-                step = f"from {name} import {attribute}"
-                _load_unless_optional(module, attribute)
+            lazy = _lazy_names(module)
+            errors = [(it, error) for it in lazy if (error := _lazy_error(module, it))]
+            if len(errors) > (len(lazy) // 4 if len(lazy) > _FEW_LAZY_NAMES else 0):
+                step = f"from {name} import {errors[0][0]}"
+                raise errors[0][1]
     except BaseException as error:
-        failure = {"step": step, **describe(error)}
+        failure = {
+            "step": step,
+            "module": name,
+            "lacks_a_package": _lacks_a_package(error),
+            **describe(error),
+        }
     spaces = (vars(it) for it in list(sys.modules.values()) if issubclass(type(it), ModuleType))
     files = [space["__file__"] for space in spaces if isinstance(space.get("__file__"), str)]
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
@@ -72,15 +81,18 @@ def _lazy_names(module: ModuleType) -> list[str]:
     return names if is_lazy and len(names) <= _MOST_LAZY_NAMES else []
 
 
-def _load_unless_optional(module: ModuleType, name: str) -> None:
-    """Load a lazy name, unless it needs a package that is not installed or its module turns it down."""
+def _lacks_a_package(error: BaseException) -> bool:
+    chain = causes(error, context=True)
+    return any(isinstance(it, ModuleNotFoundError) and "." not in (it.name or "") for it in chain)
+
+
+def _lazy_error(module: ModuleType, name: str) -> Exception | None:
+    """Load a lazy name. It is no error if it needs an optional package, or if its module turns it down."""
     try:
         getattr(module, name)
     except Exception as error:
-        chain = list(causes(error, context=True))
-        absent = any(isinstance(it, ModuleNotFoundError) and "." not in (it.name or "") for it in chain)
-        place = traceback.extract_tb(chain[-1].__traceback__)[-1]
+        place = traceback.extract_tb(list(causes(error, context=True))[-1].__traceback__)[-1]
         folder = os.path.dirname(getattr(module, "__file__", None) or "")
         deliberate = place.filename.startswith(folder) and (place.line or "").startswith(("raise", "assert"))
-        if not (absent or deliberate):
-            raise
+        return None if deliberate or _lacks_a_package(error) else error
+    return None
