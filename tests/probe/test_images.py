@@ -114,12 +114,14 @@ def test_probe_sends_an_image_without_its_python_to_audit(child, probed):
 
 def test_a_missing_libgomp(child, probed, context, tmp_path):
     user = shared_object(tmp_path / "core.so", "", shared_object(tmp_path / "libgomp.so.1"))
-    make_wheel(context, "app", files={"app/core.so": user.read_bytes()})
+    loads = "import ctypes\nctypes.CDLL(f'{__path__[0]}/core.so')\n"
+    make_wheel(context, "app", files={"app/__init__.py": loads, "app/core.so": user.read_bytes()})
     shutil.copy(tmp_path / "libgomp.so.1", context)
     healthy = child(PIP_INSTALL, "COPY libgomp.so.1 /usr/local/lib/", "RUN ldconfig")
     probed(healthy).assert_healthy()
     result = probed(child("RUN rm -f /usr/local/lib/libgomp.so.1 /usr/lib/*/libgomp.so*", parent=healthy))
-    result.assert_fault("files.needs", "app/core.so", "libgomp.so.1", remedy="libgomp1")
+    result.assert_fault("import.app", "libgomp.so.1", remedy="libgomp1")
+    result.assert_fault("files.needs", "app/core.so", "libgomp.so.1", remedy="libgomp1", status="warning")
 
 
 def test_a_child_build_fails_only_if_it_broke_the_stack(child, context):
