@@ -24,6 +24,14 @@ def test_the_other_cxx_abi(torch, copy, tmp_path):
     env.check("files.torch").assert_fault("files.torch", "ops 1.0", "the new C++ ABI", remedy="torch 2.3.1")
 
 
+def test_builds_that_name_their_torch_give_the_release_to_use(torch, copy, tmp_path):
+    source = "void _ZN3c104goneEv(void); void f(void) { _ZN3c104goneEv(); }"
+    binary = shared_object(tmp_path / "ops.so", source, torch.site / "torch/lib/libc10.so").read_bytes()
+    files = {f"ops/ops_pytorch_{release}.so": binary for release in ("1.13.1", "2.2.1", "2.0.0")}
+    env = copy(torch).install(make_wheel(tmp_path, "ops", files=files))
+    env.check("files.torch").assert_fault("files.torch", "ops 1.0", remedy="packages: [torch==2.2.1]")
+
+
 @pytest.fixture
 def builds(empty, tmp_path):
     """Install a package with one binary for each of these libraries, by the digits in its name."""

@@ -67,3 +67,12 @@ def test_a_hold_gives_way_to_another_packages_floor(project, rotten):
     spec.write_text(spec.read_text() + "constraints:\n  - rot-web<9  # mine\n")
     assert repair(project)["repair"]["constraints"] == ["rot-hub<=1.2"]
     assert spec.read_text().endswith("  - rot-web<9  # mine\n  - rot-hub<=1.2\n")
+
+
+def test_a_partial_repair_gives_its_holds_and_the_next_remedy(project, rotten):
+    spec = rotten(project, "from rot_hub import old\nimport undeclared")
+    before = spec.read_text()
+    advice = project("build", "rot", "--repair", status=1).stdout.partition("It got furthest with:\n")[2]
+    assert advice.startswith("  constraints: [rot-hub<=1.1]\n")
+    assert "  packages: [undeclared]\n" in advice
+    assert spec.read_text() == before

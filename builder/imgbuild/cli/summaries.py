@@ -47,6 +47,8 @@ def print_repaired(repaired: Repaired, engine: Engine | None) -> None:
     elif repaired.tried:
         lines = "".join(f"\n  {line}" for line in repaired.tried)
         print(f"\nNothing mended the imports, so {path} and its lock are as they were. Tried:{lines}")
+        if repaired.advice:
+            print(f"\n{repaired.advice}")
     elif repaired.built.exit_code:
         print("\nNo import failed, so there is nothing that --repair can mend.")
 

@@ -43,6 +43,12 @@ def is_ffmpeg(library: str) -> bool:
     return re.match(rf"lib({_FFMPEG})\.so", library) is not None
 
 
+def torch_in_name(path: str) -> tuple[int, ...]:
+    """Read the torch release from a name such as libdgl_sparse_pytorch_2.2.0.so."""
+    match = re.search(r"torch[-_]?(\d(\.\d+)+)[^/]*$", path)
+    return tuple(map(int, match[1].split("."))) if match else ()
+
+
 def cuda_in_name(path: str) -> str | None:
     """Read the CUDA release from a name such as libbitsandbytes_cuda121.so."""
     match = re.search(r"_cuda(1\d)(\d)(_\w+)?\.so$", path)

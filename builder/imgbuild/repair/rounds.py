@@ -33,9 +33,12 @@ class Repaired:
     """What was added to the spec."""
     tried: tuple[str, ...] = ()
     """A line for each attempt."""
+    advice: str = ""
+    """If holds mended only a part: those holds, and the remedy for what is left."""
 
     def to_json(self) -> dict[str, object]:
-        return self.built.to_json() | {"repair": {"constraints": self.constraints, "tried": self.tried}}
+        repair = {"constraints": self.constraints, "tried": self.tried, "advice": self.advice}
+        return self.built.to_json() | {"repair": repair}
 
 
 def repair_image(spec: Spec, engine: Engine | EngineSource, options: Options | None = None) -> Repaired:
@@ -60,7 +63,8 @@ def repair_image(spec: Spec, engine: Engine | EngineSource, options: Options | N
     rounds = _Rounds(first, engine, options)
     found = rounds.search()
     if found is None:
-        return Repaired(first, tried=tuple(rounds.tried or ["no package in the traceback can be held back"]))
+        tried = tuple(rounds.tried or ["no package in the traceback can be held back"])
+        return Repaired(first, tried=tried, advice=rounds.furthest.advice())
     constraints = tuple(hold.constraint for hold in found.holds)
     saved = save_repair(spec, constraints, found.built.recipe.lock)
     return Repaired(build_image(saved, engine, options), constraints, tuple(rounds.tried))
@@ -92,6 +96,13 @@ class _State:
             tightest[hold.name] = min(hold, tightest.get(hold.name, hold), key=lambda it: it.version)
         return tuple(tightest.values())
 
+    def advice(self) -> str:
+        if not self.holds:
+            return ""
+        listed = ", ".join(hold.constraint for hold in self.holds)
+        left = (f"{it.id}: {it.summary}\n{it.remedy}".strip() for it in _failed_imports(self.built).values())
+        return "\n".join([f"It got furthest with:\n  constraints: [{listed}]\nThat leaves:", *left])
+
 
 class _Rounds:
     def __init__(self, first: Built, engine: Engine | EngineSource, options: Options) -> None:
@@ -100,10 +111,12 @@ class _Rounds:
         self._built: set[frozenset[str]] = {frozenset()}
         self._solve = cache(self._solved)
         self.tried: list[str] = []
+        self.furthest = _State((), first)
 
     def search(self) -> _State | None:
-        state, index = _State((), self._first), PackageIndex(self._first.recipe.spec)
+        index = PackageIndex(self._first.recipe.spec)
         while self._left:
+            state = self.furthest
             failures = list(_failed_imports(state.built).values())
             candidates = self._candidates(state, Suspects(index, state.built.recipe), failures)
             trial = next(filter(None, (self._try(state.plus(holds)) for holds in candidates)), None)
@@ -114,7 +127,7 @@ class _Rounds:
             # A hold that leaves the same error did nothing. One that gives a new error mended the first.
             remaining = set(map(_error, _failed_imports(trial.built).values()))
             if not self._is_worse(trial) and not remaining.issuperset(map(_error, failures)):
-                state = trial
+                self.furthest = trial
         return None
 
     def _has_mended_all(self, trial: _State) -> bool:

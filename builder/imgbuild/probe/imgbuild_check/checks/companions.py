@@ -8,7 +8,7 @@ from typing import Iterator, Sequence
 
 from imgbuild.frameworks import torch
 from imgbuild.frameworks.bitsandbytes import needs_exact_build
-from imgbuild.frameworks.plugins import cuda_in_name, is_ffmpeg, variant_of
+from imgbuild.frameworks.plugins import cuda_in_name, is_ffmpeg, torch_in_name, variant_of
 from imgbuild.nvidia.libraries import DRIVER_LIBRARY, identify
 
 from .. import fixes
@@ -59,6 +59,9 @@ def check_torch_symbols(inventory: Inventory) -> Check:
                 more = f" and {len(names) - 1} more symbols" if len(names) > 1 else ""
                 sign = _other_abi(names, offered) or f"torch lacks {names[0]}" + more
                 finding = built_for_another_torch(inventory, package, f"{sign} ({path})")
+                if newest := ".".join(map(str, max(torch_in_name(elf.path) for elf in group))):
+                    lines = f"Its newest build is for torch {newest}:\n  packages: [torch=={newest}]"
+                    finding = finding._replace(remedy=f"{finding.remedy}\n{lines}")
                 # A helper with a build for each torch goes without on a newer one, or else its import fails.
                 is_optional = len(group) > 1 and inventory.is_only_a_dependency(package)
                 findings.setdefault(
