@@ -67,3 +67,9 @@ def test_servers_on_cuda_12(solve, name, oldest):
     stack = solve(f"cuda: 12.8 | python: 3.12 | packages: [{name}]")
     assert tuple(map(int, stack.packages[name].split(".")[:3])) >= oldest
     assert {"g++", "cuda-nvcc-tools"} <= {*stack.system, *(package.name for package in stack.conda)}
+
+
+@pytest.mark.extended
+def test_an_offer_of_an_older_release_is_the_newest_that_fits(refuse):
+    """Against the live index: uv's first solution has vllm 0.11.0."""
+    assert "\n  vllm==0.19." in refuse("cuda: 12.8 | python: 3.12 | packages: [vllm==0.35.0]")

@@ -15,7 +15,7 @@ from imgbuild.solve.search.problem import Problem
 
 _NVIDIA_INDEX = "https://pypi.nvidia.com"
 # NVIDIA's source archives of these names only download a wheel from its index.
-_STUB = re.compile(r"tensorrt($|-cu\d+|-libs|-bindings)|nvidia-|.*-cu1\d$")
+_STUB = re.compile(r"tensorrt($|-cu\d+|-libs|-bindings)|nvidia-")
 
 
 def hints(problem: Problem, names: Sequence[str], detail: str) -> Iterator[str]:
@@ -41,6 +41,9 @@ def hints(problem: Problem, names: Sequence[str], detail: str) -> Iterator[str]:
             f"imgbuild installs only wheels. Build one with `pip wheel --no-deps {missing}` and list its "
             "path in `packages`, or name an index that has one under `indexes`."
         )
+        if named_major(missing) and not fetch.index_for(missing, problem.spec.indexes):
+            yield "If it is NVIDIA's, as RAPIDS is, its wheels are on NVIDIA's index (not checked here):"
+            yield f"  indexes: {{{missing}: {_NVIDIA_INDEX}}}"
     elif uv_messages.unknown_package(detail):
         yield "Check the spelling. For a private package, name its index under `indexes`."
 

@@ -13,7 +13,7 @@ from imgbuild.nvidia.releases import FAMILIES, MINORS, driver_suffices
 from imgbuild.solve.index.uv import Unsolvable
 from imgbuild.solve.result.conda import nvcc_packages
 from imgbuild.solve.search.choice import Solution, search
-from imgbuild.solve.search.newest import free_names, is_a_year_older
+from imgbuild.solve.search.newest import free_names, is_a_year_older, with_newest
 from imgbuild.solve.search.problem import Problem
 from imgbuild.solve.search.validate import PYTHONS
 from imgbuild.solve.versions import starts_with
@@ -62,7 +62,9 @@ class _Trials:
         """Suggest the newest release under the spec's range."""
         first, _ = self._range(name)
         older = [version for version in self.problem.versions(name) if first and version < first]
-        if older and (found := self._moving(name, f"<={older[-1]}")):
+        # Where the tables know the package, they have already ruled out the releases in between.
+        raising = None if name in PROJECTS else name
+        if older and (found := self._moving(name, f"<={older[-1]}", raising)):
             yield self._suggestion(found, [name, *self._tied(name)])
 
     def above(self, name: str) -> Iterator[Suggestion]:
@@ -91,8 +93,8 @@ class _Trials:
             other for other in followers if other in self.problem.requirements and other not in self._suspects
         ]
 
-    def _moving(self, name: str, specifier: str) -> Solution | None:
-        return self._solve({name: specifier, **dict.fromkeys(self._tied(name), "")})
+    def _moving(self, name: str, specifier: str, raising: str | None = None) -> Solution | None:
+        return self._solve({name: specifier, **dict.fromkeys(self._tied(name), "")}, raising)
 
     def freeing(self, names: Sequence[str]) -> Iterator[Suggestion]:
         if names and (found := self._solve(dict.fromkeys(names, ""))):
@@ -134,7 +136,7 @@ class _Trials:
                 if len(entries) == 1 or resolves(**{key: tuple(it for it in entries if it is not entry)}):
                     yield Suggestion({f"{key} {entry.name}": f"no {entry.requirement} in {key}"})
 
-    def _solve(self, ranges: dict[str, str]) -> Solution | None:
+    def _solve(self, ranges: dict[str, str], raising: str | None = None) -> Solution | None:
         """Solve with these packages given other ranges, and these keys left out."""
         problem, spec = self.problem, self.problem.spec
         packages = tuple(
@@ -151,12 +153,13 @@ class _Trials:
             # Another cuDNN is a nearer change than none.
             spec = replace(spec, libraries=(*named_libraries(spec), "cudnn"))
         preferred = {name: version for name, version in problem.preferred.items() if name not in ranges}
-        return self._search(replace(problem, spec=spec, preferred=preferred))
+        return self._search(replace(problem, spec=spec, preferred=preferred), raising)
 
-    def _search(self, problem: Problem) -> Solution | None:
+    def _search(self, problem: Problem, raising: str | None = None) -> Solution | None:
         check_stopped()
         try:
             solution = search(problem)
+            solution = with_newest(problem, solution, raising) if raising else solution
             for platform in problem.spec.platforms:
                 other = replace(problem, target=replace(problem.target, platform=platform))
                 found = solution if platform == problem.target.platform else search(other)

@@ -3,6 +3,7 @@
 uv stops at the first solution, which after a conflict may hold a named package back by years.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import timedelta
 
@@ -24,9 +25,15 @@ def search_newest(problem: Problem) -> Solution:
     kept = [name for name in names if is_kept(problem, name, solution.resolution.versions[name])]
     bounds = [f"{name}=={solution.resolution.versions[name]}" for name in kept]
     for name in names:
-        while name not in kept and (better := _with_newer(problem, solution, name, bounds)):
-            solution = better
+        if name not in kept:
+            solution = with_newest(problem, solution, name, bounds)
         bounds.append(f"{name}>={solution.resolution.versions[name].public}")
+    return solution
+
+
+def with_newest(problem: Problem, solution: Solution, name: str, bounds: Sequence[str] = ()) -> Solution:
+    while better := _with_newer(problem, solution, name, bounds):
+        solution = better
     return solution
 
 
@@ -50,7 +57,7 @@ def is_a_year_older(problem: Problem, name: str, version: Version, other: Versio
     return bool(version < other and day and other_day and other_day - day > YEAR)
 
 
-def _with_newer(problem: Problem, solution: Solution, name: str, bounds: list[str]) -> Solution | None:
+def _with_newer(problem: Problem, solution: Solution, name: str, bounds: Sequence[str]) -> Solution | None:
     before = solution.resolution.versions
     newer = (it for it in problem.wanted_versions(name) if it > before[name] and problem.existed(name, it))
     if not any(problem.index.best_file(name, version, problem.target) for version in newer):
