@@ -65,7 +65,9 @@ def test_a_pin_never_moves_and_a_failure_changes_no_file(project, rotten):
 def test_a_hold_gives_way_to_another_packages_floor(project, rotten):
     spec = rotten(project, "from rot_hub import old", more=", rot-hub>=1.2")
     spec.write_text(spec.read_text() + "constraints:\n  - rot-web<9  # mine\n")
-    assert repair(project)["repair"]["constraints"] == ["rot-hub<=1.2"]
+    result = repair(project)["repair"]
+    assert result["constraints"] == ["rot-hub<=1.2"]
+    assert result["tried"][0].startswith("rot-hub<=1.1: does not resolve")
     assert spec.read_text().endswith("  - rot-web<9  # mine\n  - rot-hub<=1.2\n")
 
 

@@ -161,12 +161,15 @@ class _Rounds:
 
     def _loosened(self, others: tuple[Hold, ...], hold: Hold, suspects: Suspects) -> list[Hold]:
         """Return the hold, or else the tightest on that package that the other requirements allow."""
+        rest = [it for it in others if it.name != hold.name]
 
         def resolves(candidate: Hold) -> bool:
-            return isinstance(self._solve((*(it for it in others if it.name != hold.name), candidate)), Lock)
+            return isinstance(self._solve((*rest, candidate)), Lock)
 
         if resolves(hold):
             return [hold]
+        # Costs no round, and tells the user what stands in the likeliest hold's way.
+        self._try((*rest, hold))
         looser = suspects.looser(hold)
         return looser[bisect_left(looser, True, key=resolves) :][:1] or [hold]
 
