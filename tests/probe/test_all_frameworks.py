@@ -41,8 +41,7 @@ def test_condas_real_cpu_only_torch():
 
 
 def test_onnxruntime_1_18_on_cuda_11_is_healthy(tmp_path):
-    env = Environment.create(
-        tmp_path / "env", "onnxruntime-gpu==1.18.0", "numpy<2", "nvidia-cudnn-cu11==8.9.6.50"
-    )
+    env = Environment.create(tmp_path / "env", "nvidia-cudnn-cu11==8.9.6.50")
+    env.install("onnxruntime-gpu==1.18.0", "numpy<2", dependencies=True)
     env.install("cuda-toolkit[cudart,cublas,cufft,curand,nvrtc]==11.8.0", dependencies=True)
     env.check(LD_LIBRARY_PATH=env.library_path).assert_healthy()

@@ -226,7 +226,7 @@ def test_audit_of_an_image_that_the_engine_lacks(podman):
 
 @pytest.mark.extended
 def test_audit_fixes_ctranslate2_with_cudnn_installed_by_pip_alone(child, audited, context):
-    wheels = [CUBLAS, CUDNN9, "ctranslate2==4.5.0", "numpy<2", "pyyaml"]
+    wheels = [CUBLAS, CUDNN9, "ctranslate2==4.5.0", "numpy<2", "pyyaml", "setuptools"]
     Environment.create(context.parent / "env", *wheels, python="3.11").site.rename(context / "site")
     broken = child(FOREIGN, f"COPY site {SITE}")
     result = audited(broken)
