@@ -19,8 +19,8 @@ from benchmarks.report import Report
 from benchmarks.stacks import Keys, Stack
 from benchmarks.traffic import Registry, Traffic, watching
 from imgbuild import fetch, solve
-from imgbuild.build.jobs import BuildJob
-from imgbuild.build.workspace import Workspace
+from imgbuild.assembly.jobs import BuildJob
+from imgbuild.assembly.workspace import Workspace
 from imgbuild.engine import Engine, Run
 from imgbuild.engine.discovery import EngineSource
 from imgbuild.fetch.cache import cached_path

@@ -32,3 +32,8 @@ def own_platform() -> str:
     """Name the platform of the images that this host runs without emulation."""
     found = find_platform(platform.machine())
     return found.name if found else f"linux/{platform.machine().lower()}"
+
+
+def forbids_executable_stack(glibc: tuple[int, ...]) -> bool:
+    """From 2.41, dlopen fails on a library that asks for one."""
+    return glibc >= (2, 41)

@@ -7,7 +7,8 @@ import time
 
 import pytest
 
-from imgbuild.build import assembly, stages
+from imgbuild.assembly import image as assembly
+from imgbuild.assembly import stages
 from imgbuild.build.pipeline import Options, build_image
 from imgbuild.oci import Store
 from imgbuild.spec import load_spec

@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from imgbuild import probe
-from imgbuild.build import jobs
+from imgbuild.assembly import jobs
 from imgbuild.build.pipeline import Options, build_image
 from imgbuild.oci import Store
 from imgbuild.spec import load_spec

@@ -7,9 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from imgbuild.build.config import source_date_epoch
-from imgbuild.build.repeats import without_repeats
-from imgbuild.build.wheels import check_room
+from imgbuild.assembly.config import source_date_epoch
+from imgbuild.assembly.repeats import without_repeats
+from imgbuild.assembly.wheels import check_room
 from imgbuild.cli import explain_os_error
 from imgbuild.cli.quantities import parse_age, parse_size
 from imgbuild.errors import BadInput, SurroundingsError

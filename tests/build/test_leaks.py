@@ -7,8 +7,8 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from imgbuild.build.leaks import Leak, refuse_leaks
-from imgbuild.build.secrets import Secrets
+from imgbuild.assembly.leaks import Leak, refuse_leaks
+from imgbuild.assembly.secrets import Secrets
 from imgbuild.net.credentials import Login
 from imgbuild.oci import Store
 from support.layers import SETTINGS, member, symlink, tar_layer

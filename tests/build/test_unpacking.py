@@ -9,7 +9,7 @@ from threading import Event
 import pytest
 
 from imgbuild import fetch, solve, tasks
-from imgbuild.build import stages, unpacking, wheels
+from imgbuild.assembly import stages, unpacking, wheels
 from imgbuild.build.pipeline import Options, build_image, fetch_inputs
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci import Store

@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 
 from imgbuild import probe, progress
-from imgbuild.build.assembly import fetch_parts, make_image
+from imgbuild.assembly.config import source_date_epoch
+from imgbuild.assembly.image import fetch_parts, make_image
+from imgbuild.assembly.workspace import Workspace
 from imgbuild.build.built import note_built
-from imgbuild.build.config import source_date_epoch
-from imgbuild.build.workspace import Workspace
 from imgbuild.cache.usage import cache_in_use
 from imgbuild.engine import Engine
 from imgbuild.engine.discovery import EngineSource

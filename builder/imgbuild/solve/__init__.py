@@ -1,8 +1,8 @@
 """From a spec to a lock that works, or to the reason why there is none."""
 
+from imgbuild.binaries.check import check_binaries
+from imgbuild.binaries.scan import Scanner, is_scanned
 from imgbuild.nvidia.gpus import ARCHITECTURES, describe_gpus, gpu_architecture, runs_on
-from imgbuild.solve.binaries.check import check_binaries
-from imgbuild.solve.binaries.scan import Scanner, is_scanned
 from imgbuild.solve.explain.tables import REFERENCE_TABLES
 from imgbuild.solve.locks.kept_pins import Upgrade
 from imgbuild.solve.locks.status import Status, lock_status

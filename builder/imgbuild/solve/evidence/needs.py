@@ -9,12 +9,12 @@ from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from imgbuild.binaries.check import Soname
+from imgbuild.binaries.scan import Binary
 from imgbuild.frameworks.bitsandbytes import needs_exact_build
 from imgbuild.frameworks.plugins import cuda_in_name, is_developers_extra, variant_of
 from imgbuild.nvidia.libraries import DRIVER_LIBRARY, families_with, identify
 from imgbuild.nvidia.releases import FAMILIES
-from imgbuild.solve.binaries.check import Soname
-from imgbuild.solve.binaries.scan import Binary
 from imgbuild.solve.evidence.reading import Contents
 
 

@@ -11,13 +11,13 @@ import httpx
 from pydantic import BaseModel, ValidationError
 
 from imgbuild import fetch
+from imgbuild.binaries.scan import Binary, BinaryReader, is_library
 from imgbuild.cache.folders import Folder
 from imgbuild.cache.sealed import read_sealed, sealed
 from imgbuild.fetch.listing import local_path
 from imgbuild.fetch.ranges import NoRanges, RemoteFile
 from imgbuild.files import write_atomic
 from imgbuild.frameworks.plugins import cuda_in_name, is_optional_file
-from imgbuild.solve.binaries.scan import Binary, BinaryReader, is_library
 
 _FORMAT = 1
 _MB = 1 << 20

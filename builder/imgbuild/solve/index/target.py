@@ -29,11 +29,6 @@ class Target:
         return self.machine == "aarch64"
 
     @property
-    def forbids_executable_stack(self) -> bool:
-        """From 2.41, dlopen fails on a library that asks for one."""
-        return self.glibc >= Version("2.41")
-
-    @property
     def uv_platform(self) -> str:
         minor = max((known for known in _UV_GLIBCS if known <= self.glibc.minor), default=_UV_GLIBCS[0])
         return f"{self.machine}-manylinux_2_{minor}"

@@ -16,6 +16,7 @@ from imgbuild.frameworks.tables import PROJECTS
 from imgbuild.nvidia.gpus import gpu_architecture, runs_on
 from imgbuild.nvidia.libraries import CUDNN, family_wheels
 from imgbuild.nvidia.releases import FAMILIES, MINORS, driver_suffices
+from imgbuild.platforms import forbids_executable_stack
 from imgbuild.solve.evidence.needs import declared
 from imgbuild.solve.evidence.source import Evidence
 from imgbuild.solve.index.packages import PackageIndex
@@ -199,7 +200,7 @@ class Problem:
         rules = self.rules(name, version)
         built = next((rule.built for rule in rules if rule.built), None)
         for rule in rules:
-            if rule.executable_stack and self.target.forbids_executable_stack:
+            if rule.executable_stack and forbids_executable_stack(self.target.glibc.release):
                 text = (
                     f"asks for an executable stack, which the base's glibc {self.target.glibc} does not load"
                 )

@@ -6,8 +6,8 @@ Unpacking is most of a first build, and an engine does it a layer at a time, wit
 from functools import cached_property
 from itertools import accumulate
 
-from imgbuild.build.jobs import cached_prefix
-from imgbuild.build.workspace import Workspace
+from imgbuild.assembly.jobs import cached_prefix
+from imgbuild.assembly.workspace import Workspace
 from imgbuild.engine.jobs import load_checked
 from imgbuild.engine.temporary import temporary_tag
 from imgbuild.recipe.part import Draft

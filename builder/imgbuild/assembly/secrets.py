@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from urllib.parse import unquote
 
+from imgbuild.assembly.workspace import Workspace
 from imgbuild.base import apt_mirror, apt_proxy_config
-from imgbuild.build.workspace import Workspace
 from imgbuild.cache.scratch import secret_dir
 from imgbuild.engine.process import proxy_variables
 from imgbuild.net.credentials import Login

@@ -6,14 +6,15 @@ from contextlib import suppress
 from functools import cached_property
 from typing import NoReturn, TypeVar
 
-from imgbuild import layers, progress, solve
+from imgbuild import layers, progress
+from imgbuild.assembly.conda import cached_conda_layer, conda_layer
+from imgbuild.assembly.repeats import is_empty
+from imgbuild.assembly.scripts import run_script
+from imgbuild.assembly.stages import build_section, build_stage, cached_stage
+from imgbuild.assembly.wheels import splice_wheels
+from imgbuild.assembly.workspace import Workspace
 from imgbuild.base.source import base_image, cached_base
-from imgbuild.build.conda import cached_conda_layer, conda_layer
-from imgbuild.build.repeats import is_empty
-from imgbuild.build.scripts import run_script
-from imgbuild.build.stages import build_section, build_stage, cached_stage
-from imgbuild.build.wheels import splice_wheels
-from imgbuild.build.workspace import Workspace
+from imgbuild.binaries.check import check_binaries
 from imgbuild.engine.jobs import DamagedLayer
 from imgbuild.files import Json
 from imgbuild.lock.model import CondaPackage, Wheel
@@ -46,7 +47,7 @@ class BuildJob:
 
     def fetch_wheels(self, wheels: Sequence[Wheel]) -> None:
         splice_wheels(self._work, wheels, self._while_waiting)
-        solve.check_binaries(self._work.recipe.spec, self._work.recipe.stack)
+        check_binaries(self._work.recipe.spec, self._work.recipe.stack)
 
     def base(self) -> Image:
         work, base, platform = self._work, self._work.recipe.lock.base, self._work.recipe.platform

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from imgbuild import fetch
-from imgbuild.build.config import created_at, stacked
-from imgbuild.build.repeats import without_repeats
+from imgbuild.assembly.config import created_at, stacked
+from imgbuild.assembly.repeats import without_repeats
 from imgbuild.engine import Engine, loaded
 from imgbuild.engine.discovery import EngineSource
 from imgbuild.oci import Image, Store

@@ -6,13 +6,13 @@ from typing import NamedTuple
 
 from packaging.version import Version
 
+from imgbuild.binaries.scan import Binary, Scan, stored_scan
 from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.frameworks.plugins import is_optional_file, variant_of
 from imgbuild.lock.model import Stack, Wheel
 from imgbuild.lock.text import existing_lock
 from imgbuild.nvidia.libraries import DRIVER_LIBRARY, Library, library_of_stem
-from imgbuild.solve.binaries.scan import Binary, Scan, stored_scan
-from imgbuild.solve.index.target import Target
+from imgbuild.platforms import forbids_executable_stack
 from imgbuild.spec.model import Spec
 
 # The files of these count as one library. Any other name with a suffix, such as libnccl_ep, is its own.
@@ -55,7 +55,7 @@ def check_binaries(spec: Spec, stack: Stack) -> None:
     faults = list(_shared_files(scans, {package.name for package in spec.packages}))
     for wheel, scan in scans.items():
         found = list(_unmet(wheel, scan, supplied, stack))
-        if Target("", glibc, "").forbids_executable_stack:
+        if forbids_executable_stack(glibc.release):
             found += [
                 (
                     f"{each.path} asks for an executable stack, which glibc {glibc} does not load",

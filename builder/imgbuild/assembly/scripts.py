@@ -4,7 +4,7 @@ import io
 import tarfile
 from collections.abc import Sequence
 
-from imgbuild.build.workspace import Workspace
+from imgbuild.assembly.workspace import Workspace
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.engine import Run, layer_from_container
 from imgbuild.layers.venv import PYTHON

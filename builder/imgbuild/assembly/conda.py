@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from imgbuild import fetch, layers, progress
-from imgbuild.build.workspace import Workspace
+from imgbuild.assembly.workspace import Workspace
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.errors import SurroundingsError
 from imgbuild.fetch.conda import conda_downloads

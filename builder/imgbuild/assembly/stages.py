@@ -5,12 +5,12 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from imgbuild import progress
+from imgbuild.assembly.config import created_at, dated, without_label
+from imgbuild.assembly.leaks import Leak, refuse_leaks
+from imgbuild.assembly.secrets import Secrets, build_secrets
+from imgbuild.assembly.workspace import Workspace
 from imgbuild.base import SOURCE_LABEL
 from imgbuild.base.official import check_support
-from imgbuild.build.config import created_at, dated, without_label
-from imgbuild.build.leaks import Leak, refuse_leaks
-from imgbuild.build.secrets import Secrets, build_secrets
-from imgbuild.build.workspace import Workspace
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.engine import Build
 from imgbuild.engine.jobs import load_checked

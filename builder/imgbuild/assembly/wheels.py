@@ -6,8 +6,9 @@ from functools import partial
 
 from filelock import FileLock
 
-from imgbuild import fetch, layers, progress, solve
-from imgbuild.build.workspace import Workspace
+from imgbuild import fetch, layers, progress
+from imgbuild.assembly.workspace import Workspace
+from imgbuild.binaries.scan import Scanner, is_scanned
 from imgbuild.cache.folders import Folder
 from imgbuild.cache.usage import require_free_space
 from imgbuild.engine.podman import Podman
@@ -21,7 +22,7 @@ _ROOM_FOR_THE_REST = 500_000_000
 
 
 def missing_wheels(store: Store, wheels: Sequence[Wheel]) -> list[Wheel]:
-    return [wheel for wheel in wheels if not (layers.spliced(store, wheel) and solve.is_scanned(wheel))]
+    return [wheel for wheel in wheels if not (layers.spliced(store, wheel) and is_scanned(wheel))]
 
 
 def check_room(store: Store, missing: Sequence[Wheel], *, embedded: bool) -> None:
@@ -53,7 +54,7 @@ def splice_wheels(work: Workspace, wheels: Sequence[Wheel], while_waiting: Calla
         with FileLock(Folder.LOCKS.path() / f"splice-{wheel.sha256[:16]}").acquire(cancel_check=stop.is_set):
             if missing_wheels(store, [wheel]):
                 path = fetch_file(wheel, advance=advance)
-                scanner = solve.Scanner(wheel)
+                scanner = Scanner(wheel)
                 layers.splice_wheel(store, wheel, path, stop, scanner.watch)
                 scanner.finish(path)
                 fetch.discard(wheel)

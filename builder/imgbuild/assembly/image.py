@@ -4,10 +4,10 @@ import json
 from dataclasses import replace
 
 from imgbuild import progress
-from imgbuild.build.config import age_in_days, finished
-from imgbuild.build.jobs import BuildJob, cached_prefix
-from imgbuild.build.unpacking import EarlyUnpacking
-from imgbuild.build.workspace import Workspace
+from imgbuild.assembly.config import age_in_days, finished
+from imgbuild.assembly.jobs import BuildJob, cached_prefix
+from imgbuild.assembly.unpacking import EarlyUnpacking
+from imgbuild.assembly.workspace import Workspace
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.oci import Image, read_files
 from imgbuild.pruning import keep_with
