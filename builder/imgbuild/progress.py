@@ -65,6 +65,25 @@ def step(title: str, total: int | None = None) -> Iterator[Advance]:
 
 
 @contextmanager
+def activity(title: str) -> Iterator[Callable[[str], None]]:
+    """Announce a long step that counts no bytes. The callable says how far it has got."""
+    started, last = time.monotonic(), ""
+
+    def tell(state: str) -> None:
+        nonlocal last
+        state = "".join(filter(str.isprintable, state))[:80]
+        if draw is not None:
+            draw(0, state)
+        elif state not in (last, ""):
+            say(f"{title}: {state}")
+        last = state
+
+    with _bar(title, None) as draw:
+        yield tell
+    say(f"{title}: done in {time.monotonic() - started:.1f} s")
+
+
+@contextmanager
 def _bar(title: str, total: int | None) -> Iterator[Callable[[int, str], None] | None]:
     """Add a row to the display that all running steps share. It is None when stderr is no terminal."""
     global _bars

@@ -8,8 +8,8 @@ from threading import Event
 
 import pytest
 
-from imgbuild import fetch, solve, tasks
-from imgbuild.assembly import stages, unpacking, wheels
+from imgbuild import fetch, tasks
+from imgbuild.assembly import jobs, stages, unpacking, wheels
 from imgbuild.build.pipeline import Options, build_image, fetch_inputs
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci import Store
@@ -125,7 +125,7 @@ def test_the_engine_builds_no_os_stage_before_the_binaries_are_checked(project, 
     def refuse(spec, stack):
         raise InterruptedError("checked")
 
-    monkeypatch.setattr(solve, "check_binaries", refuse)
+    monkeypatch.setattr(jobs, "check_binaries", refuse)
     monkeypatch.setattr(stages, "build_section", None)
     with pytest.raises(InterruptedError, match="checked"):
         build_image(spec_with_wheels(project, "unchecked"), project.running.engine, Options(refresh_os=True))

@@ -46,16 +46,6 @@ def make_image(work: Workspace) -> Image:
     return image
 
 
-def fetch_parts(work: Workspace) -> None:
-    """Make the parts that need the network, and no others."""
-    draft, job = Draft(), BuildJob(work)
-    for part in work.recipe.parts:
-        part.fetch(job)
-    for part in work.recipe.parts:
-        if part.downloads:
-            part.add_to(draft, job)
-
-
 def _with_snapshot(work: Workspace) -> Workspace:
     """Take a private copy of the copied files, so that the image's record and key are of its own bytes."""
     if not work.recipe.spec.copy:

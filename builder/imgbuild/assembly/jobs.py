@@ -3,18 +3,20 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property
+from functools import cached_property, partial
 from typing import NoReturn, TypeVar
 
-from imgbuild import layers, progress
+from imgbuild import fetch, layers, progress
 from imgbuild.assembly.conda import cached_conda_layer, conda_layer
 from imgbuild.assembly.repeats import is_empty
 from imgbuild.assembly.scripts import run_script
+from imgbuild.assembly.sources import build_wheel, cached_wheel
 from imgbuild.assembly.stages import build_section, build_stage, cached_stage
 from imgbuild.assembly.wheels import splice_wheels
 from imgbuild.assembly.workspace import Workspace
 from imgbuild.base.source import base_image, cached_base
 from imgbuild.binaries.check import check_binaries
+from imgbuild.binaries.scan import is_scanned
 from imgbuild.engine.jobs import DamagedLayer
 from imgbuild.files import Json
 from imgbuild.lock.model import CondaPackage, Wheel
@@ -22,6 +24,9 @@ from imgbuild.oci import Descriptor, Image, Layer
 from imgbuild.oci.model import digest_of
 from imgbuild.recipe.folders import Files, entries_digest, files_digest
 from imgbuild.recipe.part import Draft
+from imgbuild.recipe.parts.steps import Steps
+from imgbuild.recipe.parts.wiring import Wiring
+from imgbuild.recipe.sources import SourceBuild
 from imgbuild.tasks import run_tasks, stop_event
 
 T = TypeVar("T")
@@ -39,6 +44,8 @@ class BuildJob:
     ) -> None:
         self._work, self._store = work, work.store
         self._may_make, self._while_waiting = may_make, while_waiting
+        self._is_builder = work.recipe.builds is not None
+        """A builder runs once, and so goes without bytecode. What it lacks is no fault of the image's."""
         self.used: set[Descriptor] = set()
         """The blobs without which the next build would have to make something again."""
 
@@ -47,7 +54,35 @@ class BuildJob:
 
     def fetch_wheels(self, wheels: Sequence[Wheel]) -> None:
         splice_wheels(self._work, wheels, self._while_waiting)
-        check_binaries(self._work.recipe.spec, self._work.recipe.stack)
+        if not self._is_builder:
+            check_binaries(self._work.recipe.spec, self._work.recipe.stack)
+
+    def fetch_archives(self, builds: Sequence[SourceBuild]) -> None:
+        work = self._work
+        if sources := [build.source for build in self._unbuilt(builds)]:
+            fetch.fetch_files(sources, work.recipe.spec, offline=work.offline, settings=work.indexes)
+
+    def equip_builders(self, builds: Sequence[SourceBuild]) -> None:
+        for build in self._unbuilt(builds) if self._may_make else ():
+            fetch_parts(self._work.for_builder(build))
+
+    def built_wheels(self, builds: Sequence[SourceBuild]) -> list[Wheel]:
+        work, recipe = self._work, self._work.recipe
+        wheels = [
+            cached_wheel(work, build)
+            or self._make(partial(build_wheel, work, build, partial(load_builder, work, build)))
+            for build in builds
+        ]
+        if wheels and not self._is_builder:
+            whole = recipe.stack.model_copy(update={"wheels": (*recipe.stack.wheels, *wheels)})
+            if all(map(is_scanned, whole.wheels)):
+                check_binaries(recipe.spec, whole)
+            else:
+                self._make(_vanished)
+        return wheels
+
+    def _unbuilt(self, builds: Sequence[SourceBuild]) -> list[SourceBuild]:
+        return [build for build in builds if not cached_wheel(self._work, build)]
 
     def base(self) -> Image:
         work, base, platform = self._work, self._work.recipe.lock.base, self._work.recipe.platform
@@ -69,7 +104,7 @@ class BuildJob:
         return self._image(cached or self._make(lambda: build_stage(self._work, parent, name, title)))
 
     def compile_bytecode(self, wheels: Sequence[Wheel], below: Draft) -> None:
-        if not self._may_make:
+        if not self._may_make or self._is_builder:
             return
         spliced = {wheel: layer for wheel in wheels if (layer := layers.spliced(self._store, wheel))}
         if layers.cached_bytecode(self._store, self._python, spliced) is None:
@@ -83,6 +118,8 @@ class BuildJob:
     def wheel_layers(self, wheel: Wheel) -> Iterator[Layer]:
         layer = layers.spliced(self._store, wheel) or self._make(_vanished)
         yield self._layer(layer)
+        if self._is_builder:
+            return
         bytecode = layers.cached_bytecode(self._store, self._python, {wheel: layer})
         yield from map(self._layer, (self._make(_vanished) if bytecode is None else bytecode).values())
 
@@ -166,3 +203,25 @@ def cached_prefix(work: Workspace) -> tuple[Draft, BuildJob, list[str]]:
             part.add_to(draft, job)
             whole.append(part.name)
     return draft, job, whole
+
+
+def fetch_parts(work: Workspace) -> None:
+    """Make the parts that need the network, and no others."""
+    draft, job = Draft(), BuildJob(work)
+    for part in work.recipe.parts:
+        part.fetch(job)
+    for part in work.recipe.parts:
+        if part.downloads:
+            part.add_to(draft, job)
+
+
+def load_builder(work: Workspace, build: SourceBuild) -> str:
+    """Make the image that a source is built in, and return its name in the engine."""
+    work = work.for_builder(build)
+    draft, job = Draft(), BuildJob(work)
+    for part in work.recipe.parts:
+        part.fetch(job)
+    for part in work.recipe.parts:
+        if not isinstance(part, Steps) and (build.is_wired or not isinstance(part, Wiring)):
+            part.add_to(draft, job)
+    return work.load(work.image_of(draft))

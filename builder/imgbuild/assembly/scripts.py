@@ -3,6 +3,7 @@
 import io
 import tarfile
 from collections.abc import Sequence
+from pathlib import Path
 
 from imgbuild.assembly.workspace import Workspace
 from imgbuild.cache.scratch import scratch_dir
@@ -17,13 +18,19 @@ _FOLDER = ".imgbuild-wiring"
 def run_script(work: Workspace, reference: str, title: str, files: Files, arguments: Sequence[str]) -> Layer:
     """Run a script in an image of the engine's. `arguments` are paths among `files`, the script's first."""
     with scratch_dir() as folder:
-        with tarfile.open(folder / "files.tar", "w") as archive:
-            for path, content in files.items():
-                assert isinstance(content, bytes)
-                member = tarfile.TarInfo(f"{_FOLDER}/{path}")
-                member.size = len(content)
-                archive.addfile(member, io.BytesIO(content))
+        write_parcel(folder / "files.tar", _FOLDER, files)
         result = f"/{_FOLDER}/layer.tar"
         command = [PYTHON, "-BE", *(f"/{_FOLDER}/{path}" for path in arguments), result]
         run = Run(command, send=folder / "files.tar")
         return layer_from_container(work.engine, work.store, reference, run, result, title.lower())
+
+
+def write_parcel(tar: Path, folder: str, files: Files) -> None:
+    """Write the tar that puts files into a folder at a container's root."""
+    with tarfile.open(tar, "w") as archive:
+        for name, content in files.items():
+            member = tarfile.TarInfo(f"{folder}/{name}")
+            with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as stream:
+                member.size = stream.seek(0, io.SEEK_END)
+                stream.seek(0)
+                archive.addfile(member, stream)

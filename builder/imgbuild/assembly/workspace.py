@@ -1,7 +1,7 @@
 """What the steps of one build share."""
 
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from imgbuild import fetch
@@ -12,6 +12,7 @@ from imgbuild.engine.discovery import EngineSource
 from imgbuild.oci import Image, Store
 from imgbuild.recipe.model import Recipe
 from imgbuild.recipe.part import Draft
+from imgbuild.recipe.sources import SourceBuild
 from imgbuild.render import Context, render
 from imgbuild.settings import Settings
 
@@ -31,7 +32,7 @@ class Workspace:
 
     @cached_property
     def context(self) -> Context:
-        return render(self.recipe)
+        return render(self.recipe, whole=False)
 
     @cached_property
     def indexes(self) -> fetch.IndexSettings:
@@ -40,6 +41,11 @@ class Workspace:
     @property
     def engine(self) -> Engine:
         return self.engines.require()
+
+    def for_builder(self, build: SourceBuild) -> "Workspace":
+        """Return the workspace of the image that a source is built in. Its os stage is this one's."""
+        spec = replace(build.owner, apt=build.spec.apt, copy=(), run=(), user=None)
+        return replace(self, recipe=Recipe(spec, build.lock, build.platform, builds=build))
 
     def load(self, image: Image) -> str:
         """Put an image into the engine until the build ends, and return its temporary tag."""

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 
 from imgbuild import probe, progress
 from imgbuild.assembly.config import source_date_epoch
-from imgbuild.assembly.image import fetch_parts, make_image
+from imgbuild.assembly.image import make_image
+from imgbuild.assembly.jobs import fetch_parts
 from imgbuild.assembly.workspace import Workspace
 from imgbuild.build.built import note_built
 from imgbuild.cache.usage import cache_in_use
@@ -124,8 +125,9 @@ def _workspace(
     spec: Spec, engine: Engine | EngineSource, options: Options, lock: Lock | None = None
 ) -> Iterator[Workspace]:
     epoch, platform = source_date_epoch(), choose_platform(spec, options.platform)
-    recipe = Recipe(spec, lock or ensure_lock(spec, locked=options.locked, offline=options.offline), platform)
     engines = engine if isinstance(engine, EngineSource) else EngineSource(engine=engine)
+    lock = lock or ensure_lock(spec, locked=options.locked, offline=options.offline, engines=engines)
+    recipe = Recipe(spec, lock, platform)
     with cache_in_use(), ExitStack() as held:
         newer_than = options.os_newer_than or 0
         yield Workspace(recipe, Store(), engines, held, read_settings(), options.offline, newer_than, epoch)

@@ -69,7 +69,7 @@ def _entry(spec: Spec, stack: Stack) -> Entry:
         frameworks=stack.frameworks,
         gpus=tuple(sorted(stack.gpus, key=lambda gpu: (len(gpu), gpu))),
         driver=stack.driver,
-        size=sum(file.size for file in (*stack.wheels, *stack.conda)),
+        size=stack.download_size,
         size_is_exact=False,
         state="none",
         validation="not validated",

@@ -123,6 +123,9 @@ def _facts(stack: "Stack") -> dict[str, Any]:
         "gpus": stack.gpus,
         "download_size": stack.download_size,
         "packages": dict(sorted(stack.packages.items())),
+        "sources": {
+            it.name: it.model_dump(include={"kind", "sha256", "commit", "gpus"}) for it in stack.sources
+        },
         "conda": {package.name: package.version for package in stack.conda},
         "system": stack.system,
     }
@@ -140,4 +143,6 @@ def _print_stack(stack: "Stack", rows: list[tuple[str, str]]) -> None:
     print()
     print_table(rows, "  ")
     print()
-    print_table([(file.name, file.version, format_size(file.size), file.role) for file in stack.files], "  ")
+    roles = [getattr(file, "role", "built from source") for file in stack.files]
+    files = zip(stack.files, roles, strict=True)
+    print_table([(file.name, file.version, format_size(file.size), role) for file, role in files], "  ")

@@ -1,5 +1,6 @@
 """Runs one command in a Docker container."""
 
+import itertools
 import threading
 import time
 from collections.abc import Iterator
@@ -16,6 +17,8 @@ from imgbuild.engine.failures import start_failure
 from imgbuild.engine.model import Outcome, Run
 from imgbuild.engine.temporary import temporary_container
 from imgbuild.files import atomic_file
+
+_TURNS_A_LINE = 50
 
 
 def run_container(api: Any, image: str, platform: str, run: Run) -> Outcome:
@@ -74,9 +77,14 @@ def _finish(api: Any, container: str, run: Run) -> Outcome:
     started, ended, expired = time.monotonic(), threading.Event(), threading.Event()
 
     def watch() -> None:
+        turns = itertools.count(1)
         while not run.is_overdue(started):
             if ended.wait(process.POLL):
                 return
+            if run.on_line and next(turns) % _TURNS_A_LINE == 0:
+                with suppress(requests.RequestException):
+                    lines = process.text(api.logs(container, stdout=True, stderr=False)).splitlines()
+                    run.on_line(lines[-1] if lines else "")
         expired.set()
         _quietly(api.kill, container)
 

@@ -1,7 +1,7 @@
 """What imgbuild asks of a container engine."""
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event
@@ -75,6 +75,8 @@ class Run:
     timeout: float | None = None
     stop: Event | None = None
     """Another thread sets this to end the command as a timeout would."""
+    on_line: Callable[[str], None] | None = None
+    """Is called now and then with the last line of the command's stdout."""
 
     def is_overdue(self, started: float) -> bool:
         """Tell whether the run should end now. `started` is by `time.monotonic`."""

@@ -4,7 +4,6 @@ import json
 import subprocess
 import time
 from collections.abc import Sequence
-from contextlib import suppress
 
 from imgbuild.engine import process
 from imgbuild.engine.failures import engine_error, start_failure
@@ -50,9 +49,12 @@ def _finish(podman: str, name: str, run: Run) -> Outcome:
     with process.child(start, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as client:
         started = time.monotonic()
         while not run.is_overdue(started):
-            with suppress(subprocess.TimeoutExpired):
+            try:
                 stdout, stderr = client.communicate(timeout=process.POLL)
                 return Outcome(client.returncode, process.text(stdout), process.text(stderr))
+            except subprocess.TimeoutExpired as running:
+                if run.on_line and running.output:
+                    run.on_line(process.text(running.output[-1000:]).rstrip().rpartition("\n")[2])
         # Removal, unlike a signal, also ends a container that has not started yet.
         _remove(podman, name)
         stdout, stderr = client.communicate()

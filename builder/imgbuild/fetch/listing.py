@@ -3,7 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from fnmatch import fnmatchcase
 from html.parser import HTMLParser
@@ -32,6 +32,8 @@ class IndexFile:
     requires_python: str | None = None
     yanked: bool = False
     uploaded: date | None = None
+    is_flat: bool = False
+    """Whether a spec's index lists it on one page with other projects' files."""
 
 
 def index_for(name: str, indexes: Mapping[str, str]) -> str | None:
@@ -44,17 +46,35 @@ def index_for(name: str, indexes: Mapping[str, str]) -> str | None:
 def project_files(
     name: str, index: str | None = None, settings: IndexSettings | None = None
 ) -> list[IndexFile]:
-    """List the project's files on that index, or else, as uv does, on the user's first that has any."""
+    """List the project's files on that index, or else, as uv does, on the user's first that has any.
+
+    `index` may also be one flat page or folder of files.
+    """
     settings = settings or index_settings()
     with http_client(settings) as client:
-        for url in [index] if index else [known.url for known in settings.solving_indexes()]:
+        urls = [index] if index else [known.url for known in settings.solving_indexes()]
+        for url in () if index and index.endswith((".html", ".htm")) else urls:
             if files := read_page(project_page(url, name), client, settings, named=bool(index)):
                 return files
-        flat = settings.find_links if settings.no_index and not index else ()
-        files = [file for links in flat for file in read_page(links.url, client, settings)]
-    return [
-        file for file in files if canonicalize_name(file.filename.split("-")[0]) == canonicalize_name(name)
-    ]
+        if index:
+            files = [replace(file, is_flat=True) for file in _read_flat(index, client, settings)]
+        else:
+            flat = settings.find_links if settings.no_index else ()
+            files = [file for links in flat for file in read_page(links.url, client, settings)]
+    return [file for file in files if project_of_file(file.filename) == canonicalize_name(name)]
+
+
+def project_of_file(filename: str) -> str:
+    return canonicalize_name(
+        filename.split("-")[0] if filename.endswith(".whl") else filename.rpartition("-")[0]
+    )
+
+
+def _read_flat(index: str, client: httpx.Client, settings: IndexSettings) -> list[IndexFile]:
+    try:
+        return read_page(index, client, settings, named=True)
+    except SurroundingsError:
+        return []  # A real index need not have a front page that lists files.
 
 
 def project_page(index: str, name: str) -> str:
@@ -106,8 +126,8 @@ def read_page(
 
 def _read_folder(path: Path) -> list[IndexFile]:
     """List a folder's files. As for pip, a folder that this user cannot read counts as empty."""
-    wheels = sorted(path.glob("*.whl")) if os.path.isdir(path) else []
-    files = [IndexFile(wheel.name, wheel.as_uri()) for wheel in wheels]
+    found = sorted(path.glob("*-*")) if os.path.isdir(path) else []
+    files = [IndexFile(it.name, it.as_uri()) for it in found if it.name.endswith((".whl", ".tar.gz", ".zip"))]
     page = path / "index.html" if os.path.isdir(path) else path
     if page.suffix in (".html", ".htm") and os.access(page, os.R_OK):
         files += _Links(page.as_uri()).read(page.read_text(errors="replace"))

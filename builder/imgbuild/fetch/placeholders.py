@@ -4,19 +4,25 @@ import base64
 import hashlib
 import io
 import zipfile
+from collections.abc import Iterable
 
 from packaging.utils import canonicalize_name
 
 
 def placeholder_wheel(name: str, version: str) -> tuple[str, bytes]:
     """Return a placeholder's file name and bytes. Locks pin these by hash, so they must never change."""
+    summary = "Summary: Placeholder from imgbuild: another package in this image provides the files"
+    return metadata_wheel(name, version, [summary])
+
+
+def metadata_wheel(name: str, version: str, fields: Iterable[str]) -> tuple[str, bytes]:
     name = canonicalize_name(name)
     stem = f"{name.replace('-', '_')}-{version}"
     info = f"{stem}.dist-info"
     members = {
         f"{info}/METADATA": (
             f"Metadata-Version: 2.1\nName: {name}\nVersion: {version}\n"
-            "Summary: Placeholder from imgbuild: another package in this image provides the files\n"
+            + "".join(f"{field}\n" for field in fields)
         ),
         f"{info}/WHEEL": (
             "Wheel-Version: 1.0\nGenerator: imgbuild\nRoot-Is-Purelib: true\nTag: py3-none-any\n"

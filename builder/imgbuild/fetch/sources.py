@@ -8,9 +8,10 @@ from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.fetch.channel import ToolPackage, channel_index
 from imgbuild.fetch.listing import index_for, local_path, project_page, read_page
 from imgbuild.fetch.placeholders import placeholder_wheel
+from imgbuild.fetch.places import address_of, take
 from imgbuild.fetch.transfer import DiskFull, Transfer, WrongHash
 from imgbuild.files import write_atomic
-from imgbuild.lock.model import CondaPackage, LockedFile, Wheel
+from imgbuild.lock.model import CondaPackage, LockedFile, Source, Wheel
 from imgbuild.net.credentials import redact
 from imgbuild.spec.model import Spec
 
@@ -26,6 +27,11 @@ def obtain(transfer: Transfer, spec: Spec | None, offline: bool) -> None:
         _write_placeholder(file, transfer.path)
     elif isinstance(file, Wheel) and file.source == "local":
         transfer.run(_local_wheel(file, spec).as_uri())
+    elif (isinstance(file, Source) and file.address) or (isinstance(file, Wheel) and file.source == "url"):
+        address = address_of(file, spec)
+        if offline and not (address.start or address.location.startswith("file:")):
+            raise _not_offline(file, spec)
+        take(transfer, address)
     else:
         _search_indexes(transfer, spec, offline)
 
@@ -54,11 +60,12 @@ def _search_indexes(transfer: Transfer, spec: Spec | None, offline: bool) -> Non
     """
     file = transfer.file
     pages = [page for page in _pages(transfer, spec) if page.startswith("file:") or not offline]
+    chosen = (index_for(file.name, spec.indexes) if spec else None) or ""
     failures: list[tuple[str, SurroundingsError]] = []
     # Folders cost no traffic, so they go first.
     for page in sorted(pages, key=lambda page: not page.startswith("file:")):
         try:
-            if _take_from(page, transfer, offline):
+            if _take_from(page, transfer, offline, bool(chosen) and page.startswith(chosen.rstrip("/"))):
                 return
         except DiskFull:
             raise
@@ -79,11 +86,11 @@ def _search_indexes(transfer: Transfer, spec: Spec | None, offline: bool) -> Non
     )
 
 
-def _take_from(page: str, transfer: Transfer, offline: bool) -> bool:
+def _take_from(page: str, transfer: Transfer, offline: bool, named: bool) -> bool:
     file = transfer.file
     listed_files = [
         listed
-        for listed in read_page(page, transfer.client, transfer.settings)
+        for listed in read_page(page, transfer.client, transfer.settings, named=named)
         if listed.sha256 == file.sha256 or listed.filename == file.filename
         if (local_path(listed.url).is_file() if listed.url.startswith("file:") else not offline)
     ]
@@ -100,7 +107,9 @@ def _pages(transfer: Transfer, spec: Spec | None) -> Iterator[str]:
     settings, name = transfer.settings, transfer.file.name
     chosen = index_for(name, spec.indexes) if spec else None
     if chosen:
-        yield project_page(chosen, name)
+        is_flat = isinstance(transfer.file, Source) or getattr(transfer.file, "source", "") == "page"
+        yield from [] if chosen.endswith((".html", ".htm")) else [project_page(chosen, name)]
+        yield from [chosen] if is_flat else []
     # A package with an index of its own may be private, so no other server hears its name.
     for index in () if settings.no_index else (*settings.extras, settings.default):
         if index.is_local or not chosen:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from imgbuild.lock.model import Base, CondaPackage, Lock, Stack, Wheel
+from imgbuild.lock.model import Base, CondaPackage, Lock, LockedFile, Source, Stack, Wheel
 
 
 @dataclass(frozen=True)
@@ -50,19 +50,22 @@ def stack_changes(old: Stack, new: Stack) -> list[Change]:
     return changes
 
 
-def files_by_name(stack: Stack) -> dict[str, Wheel | CondaPackage]:
+def files_by_name(stack: Stack) -> dict[str, Wheel | Source | CondaPackage]:
     """Index a stack's files by name.
 
     conda's packages get a prefix, because a wheel may have the same name.
     """
-    return {(file.name if isinstance(file, Wheel) else f"conda.{file.name}"): file for file in stack.files}
+    return {("conda." if isinstance(file, CondaPackage) else "") + file.name: file for file in stack.files}
 
 
-def file_change(
-    name: str, old: Wheel | CondaPackage | None, new: Wheel | CondaPackage | None
-) -> Change | None:
+def file_change(name: str, old: LockedFile | None, new: LockedFile | None) -> Change | None:
     if old is None or new is None or old.version != new.version:
         return Change(name, old.version if old else None, new.version if new else None)
     if old.sha256 != new.sha256:
-        return Change(name, f"{old.version} ({old.sha256[:8]})", f"{new.version} ({new.sha256[:8]})")
+        return Change(name, _with_hash(old), _with_hash(new))
     return None
+
+
+def _with_hash(file: LockedFile) -> str:
+    commit = file.commit if isinstance(file, Source) else ""
+    return f"{file.version} ({(commit or file.sha256)[:8]})"

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+from collections.abc import Iterator
 
 from packaging.requirements import Requirement
 
@@ -10,7 +11,9 @@ from imgbuild.errors import BadInput
 from imgbuild.files import sha256_of
 from imgbuild.nvidia.gpus import gpu_architecture
 from imgbuild.nvidia.libraries import BY_NAME, DEFAULT_LIBRARIES
-from imgbuild.spec.model import Spec
+from imgbuild.sources.folders import local_sha256
+from imgbuild.sources.recipes import PACING
+from imgbuild.spec.model import SourceSettings, Spec
 
 
 def spec_digest(spec: Spec) -> str:
@@ -33,12 +36,27 @@ def solving_keys(spec: Spec) -> dict[str, object]:
         "constraints": sorted({_requirement(package.requirement) for package in spec.constraints}),
         "overrides": sorted({_requirement(package.requirement) for package in spec.overrides}),
         "as_of": spec.as_of,
-        "wheels": sorted(sha256_of(package.wheel) for package in spec.packages if package.wheel),
+        "wheels": sorted(_places(spec)),
+        "source": {name: _source_key(entry) for name, entry in spec.source.items()},
         "indexes": {pattern: url.rstrip("/") for pattern, url in spec.indexes.items()},
         "gpus": architectures(spec, "gpus"),
         "driver": spec.driver,
         "platforms": sorted(spec.platforms),
     }
+
+
+def _places(spec: Spec) -> Iterator[str]:
+    """Name each package that is on no index: by its address, and by its bytes if those are local."""
+    for package in spec.packages:
+        if package.wheel:
+            yield sha256_of(package.wheel)
+        elif address := package.address:
+            yield address.digest + (local_sha256(address) if address.start else "")
+
+
+def _source_key(entry: SourceSettings) -> list[object]:
+    env = {name: value for name, value in entry.env.items() if name not in PACING}
+    return [env, sorted(entry.apt), sorted(map(_requirement, entry.requires)), entry.cuda]
 
 
 def named_libraries(spec: Spec) -> list[str]:

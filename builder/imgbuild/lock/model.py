@@ -1,10 +1,13 @@
 """The lock: every file of an image by name, size and hash, and no address."""
 
-from typing import Annotated, Literal
+import operator
+from collections.abc import Iterable, Iterator
+from typing import Annotated, Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
-FORMAT = 1
+FORMAT = 2
+"""The newest. A lock that needs nothing of it is written in format 1, which older releases read."""
 
 # These values reach Dockerfiles, shells and paths, and a lock may come from anyone's pull request.
 Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+-]*$", max_length=200)]
@@ -17,6 +20,12 @@ Minor = Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+$", max_length=10)]
 Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.+-]*$", max_length=200)]
 Constraint = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]*[<>=!][A-Za-z0-9<>=!.,*+]+$")]
 Platform = Annotated[str, Field(pattern=r"^linux/[a-z0-9]+$")]
+Gpu = Annotated[str, Field(pattern=r"^sm_[0-9]+$")]
+
+
+def _optional(empty: object, pattern: str | None = None) -> Any:
+    """Declare a field that is written only if it has a value."""
+    return Field(default=empty, pattern=pattern, exclude_if=operator.not_)
 
 
 class _Value(BaseModel):
@@ -33,8 +42,30 @@ class LockedFile(_Value):
 
 class Wheel(LockedFile):
     role: Literal["cuda", "cudnn", "framework", "other"] = "other"
-    source: Literal["index", "local", "placeholder"] = "index"
-    """A local wheel is found through the spec; a placeholder is metadata that imgbuild writes."""
+    source: Literal["index", "local", "placeholder", "url", "page"] = "index"
+    """A placeholder is metadata that imgbuild writes. The spec has the place of a local wheel, of one at a
+    URL, and of a flat page of wheels."""
+
+
+class Source(LockedFile):
+    """A package to build. The file is its archive, or else the tar of its commit or folder."""
+
+    filename: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+!-]*$", max_length=255)]
+    kind: Literal["index", "url", "git", "folder", "file"] = "index"
+    address: str = _optional("", pattern=r"^([0-9a-f]{16})?$")
+    """The digest of its address in the spec."""
+    commit: str = _optional("", pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})?$")
+    compiler: Literal["none", "c", "cuda"] = "none"
+    gpus: tuple[Gpu, ...] = _optional(())
+    """The architectures that it is compiled for, if it has kernels."""
+    system: tuple[Name, ...] = _optional(())
+    """The OS packages that its compilers come in."""
+    shares: tuple[Name, ...] = _optional(())
+    """The wheels of the stack that it is built against."""
+    requires: tuple[Wheel, ...] = _optional(())
+    """The wheels that only its build has."""
+    built_requires: tuple["Source", ...] = _optional(())
+    """The same, for those that are themselves built from source."""
 
 
 class CondaPackage(LockedFile):
@@ -83,17 +114,20 @@ class Stack(_Value):
     """The oldest host driver that runs this stack."""
     ptx_driver: Dotted | None = None
     """The oldest that can also compile its PTX."""
-    gpus: tuple[Annotated[str, Field(pattern=r"^sm_[0-9]+$")], ...] = ()
+    gpus: tuple[Gpu, ...] = ()
     """The architectures served, such as sm_86."""
+    sources: tuple[Source, ...] = _optional(())
+    build_conda: tuple[CondaPackage, ...] = _optional(())
+    """nvcc's parts, where the sources need them and the image has none."""
 
     @property
-    def files(self) -> tuple[Wheel | CondaPackage, ...]:
-        return (*self.wheels, *self.conda)
+    def files(self) -> tuple[Wheel | Source | CondaPackage, ...]:
+        return (*self.wheels, *self.sources, *self.conda)
 
     @property
     def packages(self) -> dict[str, str]:
-        """Each wheel's version, by name."""
-        return {wheel.name: wheel.version for wheel in self.wheels}
+        """Each Python package's version, by name."""
+        return {file.name: file.version for file in (*self.wheels, *self.sources)}
 
     @property
     def frameworks(self) -> dict[str, str]:
@@ -115,8 +149,21 @@ class Parent(_Value):
 
 
 class Lock(_Value):
-    format: int = FORMAT
+    format: int = 1
     spec_digest: str
     parent: Parent | None = None
     base: Base
     platforms: dict[Platform, Stack] = Field(min_length=1)
+
+
+def format_for(stacks: Iterable[Stack]) -> int:
+    """Return the oldest format that can hold these."""
+    is_new = (it.sources or any(wheel.source in ("url", "page") for wheel in it.wheels) for it in stacks)
+    return FORMAT if any(is_new) else 1
+
+
+def with_nested(sources: Iterable[Source]) -> Iterator[Source]:
+    """Yield each source, after those that are built only for it."""
+    for source in sources:
+        yield from with_nested(source.built_requires)
+        yield source

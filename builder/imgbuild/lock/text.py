@@ -10,11 +10,12 @@ from pydantic import ValidationError
 
 from imgbuild.errors import BadInput
 from imgbuild.files import write_atomic
-from imgbuild.lock.model import FORMAT, Lock, Stack
+from imgbuild.lock.model import FORMAT, Lock, Stack, with_nested
 from imgbuild.spec.model import Spec
 
 _MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
-_ONE_LINE_EACH = {"wheels", "conda", "constraints"}
+_ONE_LINE_EACH = {"wheels", "conda", "constraints", "requires", "build_conda"}
+_SOURCES = {"sources", "built_requires"}
 
 
 def dump_lock(lock: Lock) -> str:
@@ -51,10 +52,10 @@ def read_lock(path: Path) -> Lock:
     if isinstance(version, int) and version > FORMAT:
         raise BadInput(
             f"{path}:{_line_of(text, 'format')}: a newer imgbuild wrote this lock "
-            f"(format {version}; this one reads format {FORMAT})",
+            f"(format {version}; this one reads up to format {FORMAT})",
             "Upgrade imgbuild.",
         )
-    if version != FORMAT:
+    if version not in range(1, FORMAT + 1):
         raise BadInput(f"{path}:1: the lock is damaged: it has no format version", redo)
     try:
         lock = Lock.model_validate(document)
@@ -71,7 +72,21 @@ def read_lock(path: Path) -> Lock:
                 f"{filename} is listed twice, or under another name or version",
                 redo,
             )
+        if name := _inconsistent_source(stack):
+            message = f"{name} is listed twice, or is built against what the lock lacks"
+            raise BadInput(f"{path}:{_line_of(text, name)}: the lock is damaged: {message}", redo)
     return lock
+
+
+def _inconsistent_source(stack: Stack) -> str | None:
+    """Find a repeated source, or one that shares a wheel which the stack lacks."""
+    wheels = {wheel.name for wheel in stack.wheels}
+    seen = set(wheels)
+    for source in stack.sources:
+        if source.name in seen or not all(wheels.issuperset(it.shares) for it in with_nested([source])):
+            return source.name
+        seen.add(source.name)
+    return None
 
 
 def _inconsistent_wheel(stack: Stack) -> str | None:
@@ -98,6 +113,8 @@ def _dump(value: object, key: str, indent: str) -> str:
         return "{\n" + ",\n".join(rows) + f"\n{indent}}}"
     if isinstance(value, list) and value and key in _ONE_LINE_EACH:
         return "[\n" + ",\n".join(inner + json.dumps(item) for item in value) + f"\n{indent}]"
+    if isinstance(value, list) and key in _SOURCES:
+        return "[\n" + ",\n".join(inner + _dump(item, "", inner) for item in value) + f"\n{indent}]"
     return json.dumps(value)
 
 

@@ -7,14 +7,14 @@ from collections.abc import Iterator
 from cyclonedx.contrib.license.factories import LicenseFactory
 from cyclonedx.model import HashAlgorithm, HashType, Property
 from cyclonedx.model.bom import Bom
-from cyclonedx.model.component import Component, ComponentType
+from cyclonedx.model.component import Commit, Component, ComponentType, Pedigree
 from cyclonedx.output.json import JsonV1Dot6
 from packageurl import PackageURL
 from packaging.utils import canonicalize_name, canonicalize_version
 from pydantic import BaseModel
 
 import imgbuild
-from imgbuild.lock.model import Stack
+from imgbuild.lock.model import Source, Stack
 from imgbuild.oci.model import Image, canonical_json
 
 _LONGEST_LICENCE = 200
@@ -93,8 +93,13 @@ def _wheels(stack: Stack, inventory: InstalledPackages) -> Iterator[Component]:
     locked = {
         (canonicalize_name(wheel.name), canonicalize_version(wheel.version)): wheel for wheel in stack.wheels
     }
+    built = {source.name: source for source in stack.sources}
     for package in inventory.wheels:
         name = canonicalize_name(package.name)
+        public = canonicalize_version(package.version.partition("+")[0])
+        if (source := built.get(name)) and canonicalize_version(source.version.partition("+")[0]) == public:
+            yield _built(PackageURL("pypi", None, name, package.version), package.license, source, stack)
+            continue
         wheel = locked.get((name, canonicalize_version(package.version)))
         component = _component(
             PackageURL("pypi", None, name, package.version), wheel.sha256 if wheel else None, package.license
@@ -105,6 +110,35 @@ def _wheels(stack: Stack, inventory: InstalledPackages) -> Iterator[Component]:
         if wheel:
             component.properties.add(Property(name="imgbuild:file", value=wheel.filename))
         yield component
+
+
+def _built(purl: PackageURL, licence: str | None, source: Source, stack: Stack) -> Component:
+    """Describe a package that was built from source. Its ancestor is the archive or the commit."""
+    component = _component(purl, None, licence)
+    ancestor = Component(
+        name=source.name,
+        version=source.version,
+        type=ComponentType.FILE,
+        bom_ref=f"{purl}#source",
+        hashes=[HashType(alg=HashAlgorithm.SHA_256, content=source.sha256)],
+    )
+    component.pedigree = Pedigree(
+        ancestors=[ancestor], commits=[Commit(uid=source.commit)] if source.commit else []
+    )
+    tools = [
+        *(it for it in stack.wheels if it.name in source.shares),
+        *source.requires,
+        *source.built_requires,
+    ]
+    nvcc = (
+        it for it in (*stack.conda, *stack.build_conda) if it.role == "nvcc" and source.compiler == "cuda"
+    )
+    facts = [("source", "built"), ("built-from", source.kind), ("file", source.filename)]
+    facts += [("built-for", gpu) for gpu in source.gpus]
+    facts += [("built-with", f"{it.name}=={it.version} sha256:{it.sha256}") for it in (*tools, *nvcc)]
+    facts += [("built-with", name) for name in source.system]
+    component.properties.update(Property(name=f"imgbuild:{name}", value=value) for name, value in facts)
+    return component
 
 
 def _conda_packages(stack: Stack) -> Iterator[Component]:

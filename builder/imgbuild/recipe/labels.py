@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 
 from imgbuild.files import Json
 from imgbuild.lock.model import Base, Stack
+from imgbuild.nvidia.gpus import runs_on
 from imgbuild.spec.model import Spec
 
 _VERSIONS = ("cuda", "cudnn", "python", "driver")
@@ -27,6 +28,7 @@ def standard_labels(spec: Spec, base: Base, stack: Stack) -> dict[str, str]:
 def measured_labels(stack: Stack, facts: Json) -> dict[str, str]:
     """Make the `imgbuild.*` labels from what the probe read in the built files."""
     gpus = [gpu for gpu, code in facts["gpus"].items() if code != "unsupported"]
+    gpus = [gpu for gpu in gpus if all(runs_on(it.gpus, gpu) for it in stack.sources if it.gpus)]
     installed = facts["packages"]
     return _stack_labels(
         facts, gpus, {name: installed[name] for name in stack.frameworks if name in installed}

@@ -1,6 +1,5 @@
 """One platform's image, as both the Dockerfile and `imgbuild build` make it."""
 
-import re
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,10 +14,12 @@ from imgbuild.recipe.folders import FileEntry, read_entries
 from imgbuild.recipe.inputs import INPUTS_LABEL, inputs_record
 from imgbuild.recipe.labels import standard_labels
 from imgbuild.recipe.part import Part
+from imgbuild.recipe.parts.sources import BuiltWheels, SourceStages
 from imgbuild.recipe.parts.steps import Steps
 from imgbuild.recipe.parts.system import BaseImage, Conda, ImageStage, OsPackages, OsStage
 from imgbuild.recipe.parts.wheels import SmallWheels, Wheels
-from imgbuild.recipe.parts.wiring import Wiring
+from imgbuild.recipe.parts.wiring import Wiring, host_compiler
+from imgbuild.recipe.sources import SourceBuild
 from imgbuild.recipe.wheel_plan import generations, plan_layers
 from imgbuild.spec.model import DEFAULT_PLATFORM, Spec
 
@@ -47,6 +48,8 @@ class Recipe:
     platform: str
     snapshot: Path | None = None
     """A folder that holds the copied files, to read in place of the user's own."""
+    builds: SourceBuild | None = None
+    """Set if this is no image of the user's, but the builder for that source."""
 
     @cached_property
     def parts(self) -> tuple[Part, ...]:
@@ -61,13 +64,24 @@ class Recipe:
             BaseImage(self.lock.base),
             *conda("python", f"Python {stack.python}"),
             OsStage(self.os_packages),
+            SourceStages(self.source_builds),
             Wheels(spec, stack.wheels, plan),
             *conda("nvcc", "nvcc"),
             ImageStage(),
             OsPackages(self.packages),
+            BuiltWheels(self.source_builds),
             SmallWheels(plan),
-            Wiring(spec, self.lock, stack, self.compiler),
+            Wiring(spec, self.lock, stack),
             Steps(spec, self.copied, self.snapshot),
+        )
+
+    @cached_property
+    def source_builds(self) -> tuple[SourceBuild, ...]:
+        if self.builds:
+            return self.builds.needs
+        return tuple(
+            SourceBuild(source, self.spec, self.lock.base, self.platform, self.stack)
+            for source in self.stack.sources
         )
 
     @cached_property
@@ -112,7 +126,7 @@ class Recipe:
     @property
     def compiler(self) -> str | None:
         """The version of the g++ that the lock chose for nvcc, if it is not the base's default."""
-        return next((m[1] for name in self.stack.system if (m := re.fullmatch(r"g\+\+-(\d+)", name))), None)
+        return host_compiler(self.stack)
 
     @property
     def search_path(self) -> list[str]:

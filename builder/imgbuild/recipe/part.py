@@ -8,6 +8,7 @@ from imgbuild.files import Json
 from imgbuild.lock.model import CondaPackage, Wheel
 from imgbuild.oci.model import Image, Layer
 from imgbuild.recipe.folders import Files
+from imgbuild.recipe.sources import SourceBuild
 
 
 class Step(NamedTuple):
@@ -34,6 +35,15 @@ class Job(Protocol):
 
     def fetch_wheels(self, wheels: Sequence[Wheel]) -> None:
         """Turn the wheels into layers, and check what their binaries need."""
+
+    def fetch_archives(self, builds: Sequence[SourceBuild]) -> None:
+        """Fetch the sources whose wheels are not in the cache."""
+
+    def equip_builders(self, builds: Sequence[SourceBuild]) -> None:
+        """Get all else that building those needs from the network."""
+
+    def built_wheels(self, builds: Sequence[SourceBuild]) -> list[Wheel]:
+        """Build wheels, turn them into layers, and check what their binaries need."""
 
     def base(self) -> Image: ...
 
@@ -72,6 +82,10 @@ class Part:
 
     def context_files(self) -> Files:
         """Return the files that its Dockerfile lines read."""
+        return {}
+
+    def carried_files(self) -> Files:
+        """Return more of them, which take work to get and which `imgbuild build` does without."""
         return {}
 
     def fetch(self, job: Job) -> None:

@@ -27,7 +27,8 @@ def render_context(spec: Spec, lock: Lock, prefix: str = "", platform: str | Non
     return render(Recipe(spec, lock, choose_platform(spec, platform)), prefix).files
 
 
-def render(recipe: Recipe, prefix: str = "") -> Context:
+def render(recipe: Recipe, prefix: str = "", *, whole: bool = True) -> Context:
+    """Render a recipe. Unless `whole`, the archives of sources are left out of the files."""
     spec, base = recipe.spec, recipe.lock.base
     if spec.apt and not base.apt:
         raise BadInput(
@@ -45,11 +46,13 @@ def render(recipe: Recipe, prefix: str = "") -> Context:
         "config": recipe.config,
         "prefix": prefix,
         "secrets": SECRET_IDS,
-        "conda_roles": list(recipe.conda),
+        "conda_roles": sorted({*recipe.conda, *(it.role for it in recipe.stack.build_conda)}),
         # Older Podman does not notice a change in a mounted file; an argument makes it.
         "inputs": files_digest(generated)[:16],
         **{name: value for part in recipe.parts for name, value in part.variables().items()},
     }
     sections = render_sections(spec.template, [part.name for part in recipe.parts], variables)
+    for part in recipe.parts if whole else ():
+        files |= part.carried_files()
     files["Dockerfile"] = "".join(sections.values()).encode()
     return Context({prefix + path: content for path, content in files.items()} | tool_files(), sections)

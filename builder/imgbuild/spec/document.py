@@ -42,6 +42,26 @@ def _key(description: str, example: str) -> Any:
     return Field(default=None, description=description, examples=[example])
 
 
+class SourceEntry(BaseModel):
+    """How one package is built."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    env: Annotated[dict[Annotated[str, AfterValidator(values.build_variable)], Text], _ASSIGNMENTS] = _key(
+        "Variables for the build.", "{MAX_JOBS: 4}"
+    )
+    apt: Annotated[list[Annotated[str, AfterValidator(values.apt_package)]], _WORDS] = _key(
+        "OS packages for the build alone.", "[libpq-dev]"
+    )
+    requires: Annotated[
+        list[Annotated[str, AfterValidator(values.build_requirement)]], BeforeValidator(shapes.requirements)
+    ] = _key("Python packages for the build alone.", "[setuptools<70]")
+    cuda: Annotated[str, AfterValidator(values.yes_or_no)] = _key(
+        "Whether the build gets nvcc and must yield GPU code.", "false"
+    )
+    timeout: Annotated[str, AfterValidator(values.seconds)] = _key("How long the build may take.", "4h")
+
+
 class Document(BaseModel):
     """An imgbuild spec. It needs `cuda`, `packages` or `extends`; every other key is optional."""
 
@@ -71,7 +91,8 @@ class Document(BaseModel):
         "Narrows the default set of CUDA libraries.", "[cublas, nvrtc]"
     )
     packages: Annotated[list[Annotated[str, AfterValidator(values.bounded)]], _MANY, Merge.BY_PACKAGE] = _key(
-        "PEP 508 requirements, or paths of local wheels.", "[torch==2.3.1, ctranslate2<4.6]"
+        "PEP 508 requirements, with git and URLs; or paths of wheels, archives and folders.",
+        "[torch==2.3.1, ctranslate2<4.6]",
     )
     requirements: Annotated[list[Word], _COMMAS, Merge.BY_PACKAGE] = _key(
         "Files of more packages, one a line.", "[requirements.txt]"
@@ -94,6 +115,13 @@ class Document(BaseModel):
     ] = _key(
         "Sends a package, or a glob of packages, to an index.", "{torch: 'https://mirror.example/simple'}"
     )
+    source: Annotated[
+        dict[
+            Annotated[str, AfterValidator(values.package_name)],
+            Annotated[SourceEntry, BeforeValidator(shapes.map_or_nothing)],
+        ],
+        Merge.BY_KEY,
+    ] = _key("How packages are built from source.", "{flash-attn: {env: {MAX_JOBS: 4}}}")
     apt: Annotated[list[Annotated[str, AfterValidator(values.apt_package)]], _WORDS, Merge.APPEND] = _key(
         "More OS packages.", "[ffmpeg]"
     )
@@ -236,7 +264,11 @@ def _explain(fault: "ErrorDetails", nodes: dict[str, Node], path: Path) -> SpecE
     origin = Origin(path, node.line)
     if isinstance(cause := fault.get("ctx", {}).get("error"), Invalid):
         return SpecError(origin, f"{where}: {cause.message}", cause.remedy)
-    wanted = {"list_type": "a list", "dict_type": "a map of names to values"}.get(fault["type"], "text")
+    if fault["type"] == "extra_forbidden":
+        message = f"{key} {shown(str(inside[0]))}: unknown key {shown(str(inside[1]))}"
+        return SpecError(origin, message, f"The keys are {', '.join(SourceEntry.model_fields)}.")
+    a_map = "a map of names to values"
+    wanted = {"list_type": "a list", "dict_type": a_map, "model_type": a_map}.get(fault["type"], "text")
     found = {"list": "a list", "dict": "a map"}.get(type(fault["input"]).__name__, "text")
     example = f"For example, `{key}: {(FIELDS[str(key)].examples or [''])[0]}`."
     remedy = f"{example} {QUOTE}" if wanted == "text" else example

@@ -22,6 +22,11 @@ def project_folder() -> Path:
     return (Path.cwd() / "images").resolve()
 
 
+def project_of(folder: Path) -> Path:
+    """Return the project that a spec in this folder belongs to."""
+    return folder.parent if folder.name == "images" else folder
+
+
 def search_folders() -> list[Path]:
     return [project_folder(), shipped("images")]
 

@@ -10,7 +10,7 @@ from imgbuild.spec import limits
 from imgbuild.spec.copying import checked_copy
 from imgbuild.spec.document import MERGES, Merge, check_keys, check_values
 from imgbuild.spec.finding import find_spec, image_name
-from imgbuild.spec.model import Origin, Package, Spec
+from imgbuild.spec.model import Origin, Package, SourceSettings, Spec
 from imgbuild.spec.packages import existing_file, listed_packages, listed_ranges, required_packages
 from imgbuild.spec.problems import Invalid, SpecError
 from imgbuild.spec.reading import Node, read_keys
@@ -55,6 +55,9 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
             copies[copy.source] = copy
     changes["copy"] = tuple(copies.values())
 
+    if "source" in keys:
+        keys["source"] = {name: _source_settings(**entry) for name, entry in keys["source"].items()}
+
     if "template" in keys:
         with _gathering(problems, origins["template"], "template"):
             changes["template"] = existing_file(keys.pop("template"), path.parent).resolve()
@@ -74,6 +77,16 @@ def _merged(key: str, old: Any, new: Any) -> Any:
         return new
     items = (*old, *new) if MERGES[key] is Merge.APPEND else new
     return tuple(items if key in _ORDERED else dict.fromkeys(items))
+
+
+def _source_settings(**entry: Any) -> SourceSettings:
+    return SourceSettings(
+        entry.get("env", {}),
+        tuple(entry.get("apt", ())),
+        tuple(entry.get("requires", ())),
+        entry["cuda"] == "true" if "cuda" in entry else None,
+        int(entry["timeout"]) if "timeout" in entry else None,
+    )
 
 
 def _parent_file(reference: str, chain: tuple[Path, ...]) -> Path:

@@ -1,5 +1,6 @@
 """A spec with its parents merged in and its values checked."""
 
+import hashlib
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -24,6 +25,35 @@ class Origin:
 
 
 @dataclass(frozen=True)
+class Address:
+    """Where a package is, if not on an index. It stays in the spec, and a lock has only its digest."""
+
+    kind: Literal["url", "git", "folder", "file"]
+    location: str
+    """A URL with no fragment, or a path from `start`."""
+    start: Path | None = None
+    """The folder of the file that names a path."""
+    ref: str = ""
+    subdirectory: str = ""
+    sha256: str = ""
+
+    @property
+    def path(self) -> Path:
+        assert self.start
+        return (self.start / self.location).resolve()
+
+    @property
+    def digest(self) -> str:
+        """The same in every checkout."""
+        parts = (self.kind, self.location, self.ref, self.subdirectory, self.sha256)
+        return hashlib.sha256("\0".join(parts).encode(errors="surrogateescape")).hexdigest()[:16]
+
+    def __str__(self) -> str:
+        text = self.location.partition("?")[0] if self.kind == "url" else self.location
+        return f"git+{text}{f'@{self.ref}' if self.ref else ''}" if self.kind == "git" else text
+
+
+@dataclass(frozen=True)
 class Package:
     """One entry of `packages`, or one line of a `requirements` file."""
 
@@ -34,6 +64,23 @@ class Package:
     origin: Origin = field(compare=False)
     wheel: Path | None = None
     """The absolute path of a local wheel."""
+    address: Address | None = None
+    """`requirement` leaves it out. Until the lock is solved, an entry with no name has `unnamed(address)`."""
+
+
+def unnamed(address: Address) -> str:
+    return f"unnamed-{address.digest}"
+
+
+@dataclass(frozen=True)
+class SourceSettings:
+    """One package's entry under `source`."""
+
+    env: dict[str, str] = field(default_factory=dict)
+    apt: tuple[str, ...] = ()
+    requires: tuple[str, ...] = ()
+    cuda: bool | None = None
+    timeout: int | None = None
 
 
 @dataclass(frozen=True)
@@ -89,6 +136,7 @@ class Spec:
     imports: tuple[str, ...] = ()
     accept: dict[str, str] = field(default_factory=dict)
     """The reason for each check's id."""
+    source: dict[str, SourceSettings] = field(default_factory=dict)
 
     @property
     def lock_path(self) -> Path:

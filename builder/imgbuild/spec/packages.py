@@ -5,23 +5,21 @@ import re
 from collections.abc import Iterator
 from itertools import islice
 from pathlib import Path
-from urllib.parse import unquote
 
 from packaging.requirements import InvalidRequirement, Requirement
-from packaging.utils import canonicalize_name, parse_wheel_filename
+from packaging.utils import canonicalize_name
 
 from imgbuild.spec import limits, values
+from imgbuild.spec.addresses import Placed, placed
 from imgbuild.spec.model import Origin, Package
 from imgbuild.spec.problems import Invalid, SpecError, shown
 from imgbuild.spec.text import InvalidAt, read_text
 
 _COMMENT = re.compile(r"(^|\s)#.*")
-_LOCAL_WHEEL = re.compile(r"(?:[\w.-]+(?P<extras>\[[^]]*\])?\s*@\s*)?(?P<path>.+\.whl)(?P<more>\[[^]]*\])?")
 # A comma stays in a word between extras, and before another version bound.
 _WORD = re.compile(r"(?:\[[^][]*\]|[^\s,]|,(?=[<>=!~]))+")
-_BUILD_A_WHEEL = "Make a wheel of it (`pip wheel` or `pip download`), and give that file's path."
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--trusted-host")
-# imgbuild installs nothing but wheels, and always by hash.
+# imgbuild prefers wheels, and installs only by hash.
 _ALREADY_SO = ("--only-binary", "--prefer-binary", "--require-hashes")
 
 
@@ -58,8 +56,12 @@ def listed_ranges(key: str, entries: list[tuple[str, Origin]], problems: list[Sp
     """Parse the entries of `constraints` or `overrides`, which limit packages and install none."""
     found = listed_packages(entries, problems, is_list=len(entries) > 1, key=key)
     for package in found:
-        if package.wheel or (key == "constraints" and Requirement(package.requirement).extras):
-            what = "a file" if package.wheel else "an extra"
+        if (
+            package.wheel
+            or package.address
+            or (key == "constraints" and Requirement(package.requirement).extras)
+        ):
+            what = "a file" if package.wheel else "a place" if package.address else "an extra"
             message = f"{key}: the entry for {package.name} names {what}, and only versions can be limited"
             problems.append(SpecError(package.origin, message, "List it under `packages`."))
     return found
@@ -95,25 +97,9 @@ def _package(text: str, origin: Origin) -> Package:
         raise Invalid(f"{shown(text)} is not a requirement", "In a YAML list, put a space after each dash.")
     if text.startswith("-"):
         raise _option_refused(text)
-    if re.search(r"(?<!file)://|^git\+", text):
-        raise Invalid(
-            f"{shown(text)} is an address, and a lock holds none",
-            f"{_BUILD_A_WHEEL} Or name its index under `indexes`.",
-        )
-    target, semicolon, marker = text.partition(";")
-    wheel = None
-    if local := _LOCAL_WHEEL.fullmatch(target.strip()):
-        wheel = _wheel_path(local["path"], origin.file.parent)
-        try:
-            name, version, _, _ = parse_wheel_filename(wheel.name)
-        except ValueError:
-            remedy = "Give it back the name it was built with, such as tool-1.0-py3-none-any.whl."
-            raise Invalid(f"{shown(wheel.name)} is not a wheel's file name", remedy) from None
-        text = f"{name}{local['extras'] or local['more'] or ''}=={version}{semicolon}{marker}"
-    elif re.search(r"^[.~]|[/@]|\.(tar\.gz|zip)$", target.strip()):
-        raise Invalid(f"{shown(text)} is not a wheel, and imgbuild builds no source", _BUILD_A_WHEEL)
-    elif target.strip().endswith(".txt"):
+    if text.partition(";")[0].strip().endswith(".txt"):
         raise Invalid(f"{shown(text)} looks like a file of packages", "List it under `requirements`.")
+    text, wheel, address = placed(text, origin.file.parent) or Placed(text)
     try:
         requirement = Requirement(text)
     except (InvalidRequirement, RecursionError):
@@ -124,13 +110,7 @@ def _package(text: str, origin: Origin) -> Package:
         raise Invalid(f"{shown(text)} is not a requirement", remedy) from None
     requirement.name = canonicalize_name(requirement.name)
     requirement.extras = {canonicalize_name(extra) for extra in requirement.extras}
-    return Package(requirement.name, str(requirement), origin, wheel)
-
-
-def _wheel_path(text: str, folder: Path) -> Path:
-    text = unquote(re.sub(r"^file:(//(localhost)?)?", "", text)) if text.startswith("file:") else text
-    path = existing_file(text, folder)
-    return path.parent.resolve() / path.name
+    return Package(requirement.name, str(requirement), origin, wheel, address)
 
 
 def existing_file(text: str, folder: Path) -> Path:
@@ -145,7 +125,7 @@ def _option_refused(text: str) -> Invalid:
     if option in _INDEX_OPTIONS:
         remedy = "Name the index under `indexes` in the spec, or in your pip or uv configuration."
     elif option in ("-e", "--editable"):
-        remedy = _BUILD_A_WHEEL
+        remedy = "Remove the option. An image holds a built copy of the package."
     else:
         remedy = "Remove it. Versions go in the requirements themselves, and files under `requirements`."
     return Invalid(f"pip's option {shown(option)} cannot be used here", remedy)

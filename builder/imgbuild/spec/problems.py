@@ -1,6 +1,7 @@
 """Faults in a spec, gathered so that one run reports them all."""
 
 import difflib
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -44,5 +45,7 @@ def shown(text: str) -> str:
     """Return a value as a message may quote it: short, printable, and without a URL's password."""
     before, scheme, rest = text.partition("://")
     if scheme:
-        text = f"{before}://{rest.rpartition('@')[2].partition('?')[0]}"
+        # A password may hold a slash. With no colon before it, an @ after a slash starts a git ref.
+        is_ref = re.fullmatch(r"[^:@]*(:\d+)?/[^@]*@[^@]*", rest)
+        text = f"{before}://{(rest if is_ref else rest.rpartition('@')[2]).partition('?')[0]}"
     return repr(text if len(text) <= 80 else f"{text[:77]}...")

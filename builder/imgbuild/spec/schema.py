@@ -12,10 +12,14 @@ def json_schema() -> dict[str, Any]:
     from imgbuild.spec.document import Document
 
     schema = Document.model_json_schema()
+    entry = schema.pop("$defs")["SourceEntry"]
+    inner = {key: _as_typed(key, each) for key, each in entry["properties"].items()}
+    properties = {key: _as_typed(key, each) for key, each in schema["properties"].items()}
+    properties["source"]["additionalProperties"] = entry | {"type": ["object", "null"], "properties": inner}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         **schema,
-        "properties": {key: _as_typed(key, entry) for key, entry in schema["properties"].items()},
+        "properties": properties,
         "anyOf": [{"required": [key]} for key in ("cuda", "packages", "requirements", "extends")],
     }
 

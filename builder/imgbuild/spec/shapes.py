@@ -49,3 +49,15 @@ def assignments(value: Data) -> Data:
     pairs = [item.partition("=") for item in items if isinstance(item, str) and "=" in item]
     found: dict[str, Data] = {name: text for name, _, text in pairs}
     return found if len(found) == len(items) else value
+
+
+def map_or_nothing(value: Data) -> Data:
+    return value or {}
+
+
+def requirements(value: Data) -> Data:
+    """Join again what YAML splits at the comma of [cython>=3,<3.1]."""
+    items = one_or_many(value)
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        return items
+    return [*filter(None, re.sub(r"\n(?=\s*([<>]|[=!~]=))", ",", "\n".join(map(str, items))).split("\n"))]

@@ -5,6 +5,7 @@ from contextlib import suppress
 from datetime import date
 from urllib.parse import urlsplit
 
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
 from imgbuild.nvidia.record import can_be_accepted
@@ -238,3 +239,32 @@ def index_url(text: str) -> str:
     if not usable or re.search(r"[\s\"'`$\\#<>|;]", text):
         raise Invalid(f"{shown(text)} is not an index's address", "Write it as https://HOST/simple.")
     return text
+
+
+def package_name(text: str) -> str:
+    return package_glob(_match(r"\w[\w.-]*", text, "a package's name", "Write one name, with no version.")[0])
+
+
+def build_variable(text: str) -> str:
+    remedy = "Use letters, digits and underscores, and do not start with a digit."
+    return _match(r"(?!PATH$)[A-Za-z_]\w*", text, "a variable that a build may set", remedy)[0]
+
+
+def build_requirement(text: str) -> str:
+    remedy = "Write a name and a range, such as 'setuptools<70'. A repository or a folder goes in `packages`."
+    try:
+        if not (requirement := Requirement(trimmed(text))).url:
+            return str(requirement)
+    except InvalidRequirement:
+        pass
+    raise Invalid(f"{shown(text)} is not a requirement from an index", remedy)
+
+
+def yes_or_no(text: str) -> str:
+    word = _match(r"(?i)(true|yes|on|1)|false|no|off|0", text, "true or false", "Write true or false.")
+    return "true" if word[1] else "false"
+
+
+def seconds(text: str) -> str:
+    match = _match(r"([1-9]\d{0,6}) *([smh]?)", text, "a length of time", "Write 90s, 30m or 4h.")
+    return str(int(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1))

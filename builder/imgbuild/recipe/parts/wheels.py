@@ -2,14 +2,17 @@
 
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
 from imgbuild.fetch import index_for, placeholder_wheel
+from imgbuild.fetch.places import address_of
 from imgbuild.lock.model import Wheel
 from imgbuild.recipe.folders import Files
 from imgbuild.recipe.part import Draft, Job, Part
+from imgbuild.recipe.sources import fetch_tools
 from imgbuild.recipe.wheel_plan import LayerPlan
 from imgbuild.spec.model import Spec
+
+_FOLDERS = {"local": "/run/stack/wheels", "placeholder": "/run/stack/wheels", "url": "/tmp/imgbuild-wheels"}
 
 
 @dataclass
@@ -22,10 +25,10 @@ class Wheels(Part):
     name = "stack"
 
     def variables(self) -> dict[str, object]:
-        return {"requirement_files": [Path(name).name for name in self._files if name.endswith(".txt")]}
+        return {"installation": self._installation.variables()}
 
     def context_files(self) -> Files:
-        return self._files
+        return {f"stack/{name}": content for name, content in self._installation.files.items()}
 
     def fetch(self, job: Job) -> None:
         job.fetch_wheels(self.wheels)
@@ -38,34 +41,51 @@ class Wheels(Part):
                 draft.add(title, [layer])
 
     @cached_property
-    def _files(self) -> Files:
-        """A requirements file for each source, lest pip ask every index for every package."""
-        files: Files = {}
+    def _installation(self) -> "Installation":
+        return Installation(self.spec, self.wheels)
+
+
+class Installation:
+    """Wheels as pip installs them, from a folder of the context that is mounted at /run/stack."""
+
+    def __init__(self, spec: Spec, wheels: tuple[Wheel, ...]) -> None:
+        self.files: Files = {}
+        self._spec = spec
+        self._downloads: list[tuple[str, str, str]] = []
+        # A requirements file for each source, lest pip ask every index for every package.
         by_source: dict[str, list[Wheel]] = {}
-        local = {package.name: package.wheel for package in self.spec.packages if package.wheel}
-        for wheel in self.wheels:
-            if wheel.source == "index":
-                index = index_for(wheel.name, self.spec.indexes)
-                options = f"--index-url {index}\n" if index else ""
-            else:
-                options = "--no-index\n--find-links /run/stack/wheels\n"
-                content = (
-                    local[wheel.name]
-                    if wheel.source == "local"
-                    else placeholder_wheel(wheel.name, wheel.version)[1]
-                )
-                files[f"stack/wheels/{wheel.filename}"] = content
-            by_source.setdefault(options, []).append(wheel)
-        for number, (options, wheels) in enumerate(by_source.items(), 1):
-            pins = "".join(f"{_requirement(wheel)} --hash=sha256:{wheel.sha256}\n" for wheel in wheels)
-            files[f"stack/requirements{f'-{number}' if number > 1 else ''}.txt"] = (options + pins).encode()
-        return files
+        for wheel in wheels:
+            by_source.setdefault(self._options(wheel), []).append(wheel)
+        for number, (options, group) in enumerate(by_source.items(), 1):
+            pins = "".join(f"{_requirement(wheel)} --hash=sha256:{wheel.sha256}\n" for wheel in group)
+            self.files[f"requirements{f'-{number}' if number > 1 else ''}.txt"] = (options + pins).encode()
+
+    def variables(self) -> dict[str, object]:
+        lists = [name for name in self.files if name.endswith(".txt")]
+        return {"requirement_files": lists, "downloads": self._downloads}
+
+    def _options(self, wheel: Wheel) -> str:
+        """Return pip's options for finding a wheel, and add the files that this takes."""
+        index = index_for(wheel.name, self._spec.indexes)
+        if wheel.source == "index":
+            return f"--index-url {index}\n" if index else ""
+        if wheel.source == "url":
+            # Given the address, pip would record it in the image.
+            self.files["download.py"] = fetch_tools()["download.py"]
+            address = address_of(wheel, self._spec)
+            self._downloads.append((wheel.sha256, f"{_FOLDERS['url']}/{wheel.filename}", address.location))
+        elif wheel.source == "local":
+            paths = {package.name: package.wheel for package in self._spec.packages if package.wheel}
+            self.files[f"wheels/{wheel.filename}"] = paths[wheel.name]
+        elif wheel.source == "placeholder":
+            self.files[f"wheels/{wheel.filename}"] = placeholder_wheel(wheel.name, wheel.version)[1]
+        return f"--no-index\n--find-links {_FOLDERS.get(wheel.source, index)}\n"
 
 
 def _requirement(wheel: Wheel) -> str:
     """pip finds a wheel by its version only if the metadata has the same local part as the file's name."""
-    by_path = wheel.source == "local" and "+" in wheel.version
-    return f"/run/stack/wheels/{wheel.filename}" if by_path else f"{wheel.name}=={wheel.version}"
+    by_path = wheel.source in ("local", "url") and "+" in wheel.version
+    return f"{_FOLDERS[wheel.source]}/{wheel.filename}" if by_path else f"{wheel.name}=={wheel.version}"
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """Registers NVIDIA's folders with the loader, and leaves the image's description in /opt/imgbuild."""
 
+import re
 from dataclasses import dataclass
 
 from imgbuild.frameworks.tables import substitutes_among
@@ -16,12 +17,16 @@ _COMMAND = ("tools/image/wire.py", "image")
 """The script and its argument, as paths in the context."""
 
 
+def host_compiler(stack: Stack) -> str | None:
+    """Return the version of the g++ that the lock chose for nvcc."""
+    return next((m[1] for name in stack.system if (m := re.fullmatch(r"g\+\+-(\d+)", name))), None)
+
+
 @dataclass
 class Wiring(Part):
     spec: Spec
     lock: Lock
     stack: Stack
-    compiler: str | None
     name = "wiring"
 
     def variables(self) -> dict[str, object]:
@@ -63,9 +68,14 @@ class Wiring(Part):
             "image/wiring.json": json_file(wiring),
         }
 
+    @property
+    def compiler(self) -> str | None:
+        return host_compiler(self.stack)
+
     def _named(self) -> tuple[str, ...]:
         """List the locked packages that the spec names, and those whose files stand in for one of them."""
         named = {package.name for package in self.spec.packages}
+        named |= {source.name for source in self.stack.sources if source.address}
         replaced = {it.name for it in self.stack.wheels if it.source == "placeholder" and it.name in named}
         named |= {it.winner for it in substitutes_among(self.stack.packages) if it.loser in replaced}
         return tuple(sorted(named & self.stack.packages.keys()))

@@ -98,7 +98,9 @@ def _declares_a_limit(problem: Problem, solution: Solution, user: str, name: str
     versions = solution.resolution.versions
     own = [text for text in solution.request.requirements if Requirement(text).name == user]
     local = {user: solution.request.local[user]} if user in solution.request.local else {}
-    alone = Request((*own, f"{user}=={versions[user]}"), (), local, solution.resolution.pins)
+    alone = Request(
+        (*own, f"{user}=={versions[user]}"), (), local, solution.resolution.pins, archives=problem.archives
+    )
     try:
         resolve(replace(alone, constraints=(f"{name}>{versions[name]}",)), problem.target, problem.index)
     except Unsolvable:

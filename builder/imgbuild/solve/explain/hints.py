@@ -1,4 +1,4 @@
-"""Remedies that cannot be proved by resolving: another index, or a wheel of the user's own."""
+"""Remedies that cannot be proved by resolving: another index, or a repository."""
 
 import re
 from collections.abc import Iterator, Sequence
@@ -6,16 +6,12 @@ from collections.abc import Iterator, Sequence
 from packaging.version import Version
 
 from imgbuild import fetch
-from imgbuild.frameworks.tables import PROJECTS, RENAMED
+from imgbuild.frameworks.tables import PROJECTS, RENAMED, is_framework
 from imgbuild.nvidia.libraries import named_major
-from imgbuild.nvidia.releases import USUAL_FAMILY
 from imgbuild.solve.index import uv_messages
 from imgbuild.solve.search.pairings import allowed_minors
 from imgbuild.solve.search.problem import Problem
-
-_NVIDIA_INDEX = "https://pypi.nvidia.com"
-# NVIDIA's source archives of these names only download a wheel from its index.
-_STUB = re.compile(r"tensorrt($|-cu\d+|-libs|-bindings)|nvidia-")
+from imgbuild.sources.recipes import NVIDIA_INDEX, recipe_for
 
 
 def hints(problem: Problem, names: Sequence[str], detail: str) -> Iterator[str]:
@@ -34,28 +30,23 @@ def hints(problem: Problem, names: Sequence[str], detail: str) -> Iterator[str]:
             "If it belongs elsewhere, name the packages there one by one, and not by a pattern. "
             "If that index is private, put its login in ~/.netrc."
         )
-    elif missing and _STUB.match(missing) and not fetch.index_for(missing, problem.spec.indexes):
-        yield from _nvidias_index(problem, missing)
     elif missing:
-        yield (
-            f"imgbuild installs only wheels. Build one with `pip wheel --no-deps {missing}` and list its "
-            "path in `packages`, or name an index that has one under `indexes`."
-        )
-        if named_major(missing) and not fetch.index_for(missing, problem.spec.indexes):
-            yield "If it is NVIDIA's, as RAPIDS is, its wheels are on NVIDIA's index (not checked here):"
-            yield f"  indexes: {{{missing}: {_NVIDIA_INDEX}}}"
+        yield from _no_wheel(problem, missing)
     elif uv_messages.unknown_package(detail):
         yield "Check the spelling. For a private package, name its index under `indexes`."
 
 
-def _nvidias_index(problem: Problem, name: str) -> Iterator[str]:
-    yield f"PyPI has only a stub of {name}. The wheels are on NVIDIA's own index (not checked here). Use:"
-    if name.startswith("tensorrt"):
-        # tensorrt and tensorrt-cu12 are source archives there too, which only ask for these two.
-        major = named_major(name) or (problem.spec.cuda or str(USUAL_FAMILY)).partition(".")[0]
-        yield f"  packages: [tensorrt-cu{major}-libs, tensorrt-cu{major}-bindings]"
-        name = "tensorrt*"
-    yield f"  indexes: {{{name}: {_NVIDIA_INDEX}}}"
+def _no_wheel(problem: Problem, name: str) -> Iterator[str]:
+    if repository := recipe_for(name, problem.spec).repository:
+        yield f"Its source is in a repository. Choose a tag there, and use:\n  {name} @ git+{repository}@TAG"
+    elif named_major(name) and not fetch.index_for(name, problem.spec.indexes):
+        yield "If it is NVIDIA's, as RAPIDS is, its wheels are on NVIDIA's index (not checked here):"
+        yield f"  indexes: {{{name}: {NVIDIA_INDEX}}}"
+    elif not is_framework(name):
+        yield (
+            "There is no source archive to build it from either. Name its repository, "
+            f"as `{name} @ git+URL@REF`, or an index that has it under `indexes`."
+        )
 
 
 def _other_index(problem: Problem, name: str) -> Iterator[str]:

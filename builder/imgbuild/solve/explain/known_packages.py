@@ -45,6 +45,7 @@ def _versions_left_by(problem: Problem, root: str, name: str, free: Resolution) 
         (str(problem.requirements[root]), f"{root}=={free.versions[root]}"),
         (f"{name}!={free.versions[name]}",),
         {root: problem.local[root]} if root in problem.local else {},
+        archives=problem.archives,
     )
     try:
         resolve(narrowed, problem.target, problem.index)

@@ -34,10 +34,10 @@ def cause_lines(cause: Cause) -> list[str]:
     return [*rows, *(f"  {line}" for line in _shortened(cause.detail))]
 
 
-def refusal(problem: Problem, failure: Unsolvable) -> Refused:
+def refusal(problem: Problem, failure: Unsolvable, *, offers: bool = True) -> Refused:
     cause, reasons = find_cause(problem, failure)
     movable = [name for name in cause.roots if name not in problem.local][:_MOST_SUSPECTS]
-    found = suggest(problem, movable, python_matters=uv_messages.mentions_python(reasons))
+    found = suggest(problem, movable, python_matters=uv_messages.mentions_python(reasons)) if offers else []
 
     where = cause.rows[0][0] if cause.rows else problem.spec.origin("packages")
     own = [origin for origin, _, _ in cause.rows if origin.file == problem.spec.path]

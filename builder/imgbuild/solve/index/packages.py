@@ -5,6 +5,7 @@ from contextlib import contextmanager, nullcontext, suppress
 from datetime import date
 from functools import cache
 from pathlib import Path
+from typing import TYPE_CHECKING, TypeVar
 from urllib.parse import unquote, urlsplit
 
 import httpx
@@ -15,16 +16,23 @@ from imgbuild import fetch
 from imgbuild.errors import SurroundingsError
 from imgbuild.fetch.fetching import fetch_unhashed
 from imgbuild.files import sha256_of
-from imgbuild.lock.model import Wheel
+from imgbuild.lock.model import LockedFile, Wheel
 from imgbuild.solve.index.router import Router, routing
 from imgbuild.solve.index.target import Target
 from imgbuild.spec.model import Spec
 from imgbuild.tasks import run_tasks
 
+if TYPE_CHECKING:
+    from imgbuild.solve.sources.archives import Archives
+
+Locked = TypeVar("Locked", bound=LockedFile)
 _parse = cache(Version)  # A release has dozens of files.
 
 
 class PackageIndex:
+    archives: "Archives"
+    """The releases that have only a source archive. A solve sets this, since reading them needs the base."""
+
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
         self.settings = fetch.index_settings()
@@ -90,6 +98,12 @@ class PackageIndex:
         ]
         return max(ranked, key=lambda pair: pair[0])[1] if ranked else None
 
+    def archives_of(self, name: str, target: Target) -> dict[Version, fetch.IndexFile]:
+        """Return each release's source archive, if its Python allows the target's. A tar wins over a zip."""
+        listed = (it for it in self.files(name) if not it.filename.endswith(".whl") and not it.yanked)
+        usable = sorted((it for it in listed if target.meets(it.requires_python)), key=lambda it: it.filename)
+        return {version: file for file in reversed(usable) if (version := _version_of(file.filename))}
+
     def prefetch(self, names: Iterable[str]) -> None:
         run_tasks(self.files, set(names), 6)
 
@@ -99,14 +113,19 @@ class PackageIndex:
         if listed is None:
             raise SurroundingsError(f"the index no longer lists {filename}", "Run the command again.")
         version = str(Version(filename.split("-")[1]))
-        wheel = Wheel(name=name, version=version, filename=filename, size=listed.size or 0, sha256="0" * 64)
+        wheel = Wheel(name=name, version=version, filename=filename, size=0, sha256="0" * 64)
+        return self.measured(wheel.model_copy(update={"source": "page"} if listed.is_flat else {}), listed)
+
+    def measured(self, file: Locked, listed: fetch.IndexFile) -> Locked:
+        """Give a file its size and hash, by downloading it if nothing else tells them."""
         if listed.url.startswith("file:"):
             size, sha256 = measure(Path(unquote(urlsplit(listed.url).path)))
         elif listed.sha256 and (known := listed.size or _remote_size(listed, self.settings)):
             size, sha256 = known, listed.sha256
         else:
-            size, sha256 = fetch_unhashed(wheel, listed.url, self.settings)
-        return Wheel(**wheel.model_dump() | {"size": size, "sha256": listed.sha256 or sha256})
+            sized = file.model_copy(update={"size": listed.size or 0})
+            size, sha256 = fetch_unhashed(sized, listed.url, self.settings)
+        return type(file)(**dict(file) | {"size": size, "sha256": listed.sha256 or sha256})
 
 
 @contextmanager

@@ -42,6 +42,8 @@ class Request:
     """The packages that `as_of` does not apply to."""
     tolerated: tuple[str, ...] = ()
     """Releases that may not suit the locked torch, and that nothing better could replace."""
+    archives: frozenset[str] = frozenset()
+    """The packages whose releases without a wheel may be built from source."""
 
 
 @dataclass(frozen=True)
@@ -49,6 +51,8 @@ class Resolution:
     versions: Mapping[str, Version]
     needed_by: Mapping[str, tuple[str, ...]]
     missing_extras: frozenset[tuple[str, str]] = frozenset()
+    sources: frozenset[str] = frozenset()
+    """The packages whose release is a source archive on an index."""
 
     @property
     def pins(self) -> dict[str, str]:
@@ -65,6 +69,15 @@ class Resolution:
 
 
 def resolve(request: Request, target: Target, index: PackageIndex) -> Resolution:
+    if request.archives:
+        return index.archives.resolve(request, target)
+    return resolve_among(request, (), target, index)
+
+
+def resolve_among(
+    request: Request, folders: Iterable[Path], target: Target, index: PackageIndex
+) -> Resolution:
+    """Resolve with the wheels of the indexes and of these folders. uv is never allowed to build."""
     if not request.requirements:
         return Resolution({}, {})
     inputs = {
@@ -77,6 +90,7 @@ def resolve(request: Request, target: Target, index: PackageIndex) -> Resolution
         "resolved.txt": [f"{name}=={version}" for name, version in request.preferred.items()],
     }
     options = ["--constraints", "constraints.in", "--overrides", "overrides.in", "--annotation-style", "line"]
+    options += [f"--find-links={folder.as_uri()}" for folder in folders]
     if request.as_of:
         options += ["--exclude-newer", f"{request.as_of}T23:59:59.999Z"]
         options += [f"--exclude-newer-package={name}=false" for name in request.undated]
@@ -84,6 +98,10 @@ def resolve(request: Request, target: Target, index: PackageIndex) -> Resolution
 
     versions, needed_by = {}, {}
     for name, version, notes in re.findall(r"^([a-z0-9-]+)(?:==(\S+)| @ \S+)(.*)", output, re.MULTILINE):
+        if not version and name not in request.local:
+            raise Unsolvable(
+                f"A package requires {name} from an address. List {name} @ ADDRESS in `packages`."
+            )
         versions[name] = Version(version or request.local[name].name.split("-")[1])
         needed_by[name] = notes.partition("# via ")[2].split(", ")
     return Resolution(
@@ -138,7 +156,7 @@ def choose_wheels(versions: Mapping[str, Version], target: Target, index: Packag
         Wheel(
             name=name, version=str(versions[name]), filename=file.filename, size=file.size, sha256=file.sha256
         )
-        if file.size and file.sha256
+        if file.size and file.sha256 and not file.is_flat
         else index.wheel(name, file.filename)
         for name, file in choose_files(versions, target, index).items()
     ]

@@ -38,6 +38,15 @@ def package_without_wheels(reasons: str) -> str | None:
     return _first(r"([a-z0-9-]+)\S* ha(?:s|ve) no (?:usable )?wheels", reasons)
 
 
+def packages_without_wheels(reasons: str) -> set[str]:
+    return set(re.findall(r"([a-z0-9][a-z0-9-]*)\S*\s+ha(?:s|ve) no (?:usable )?wheels", reasons))
+
+
+def tried_wheels_of(name: str, reasons: str) -> bool:
+    """Tell whether some of a package's releases had a wheel, and were ruled out by what they require."""
+    return re.search(rf"(?<![\w-]){re.escape(name)}([\[<>=!~]\S*)?\s+depends? on", reasons) is not None
+
+
 def package_without_dates(messages: str) -> str | None:
     filename = _first(r"([\w.]+)-\S+ is missing an upload date", messages)
     return filename and canonicalize_name(filename)

@@ -6,7 +6,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from imgbuild.frameworks.tables import PROJECTS, SUBSTITUTES
-from imgbuild.lock.model import CondaPackage, Lock, Stack, Wheel
+from imgbuild.lock.model import CondaPackage, Lock, LockedFile, Source, Stack, Wheel
 from imgbuild.nvidia.libraries import BY_NAME, NVCC_WHEEL, toolkit_wheel
 from imgbuild.nvidia.releases import FAMILIES
 
@@ -25,14 +25,14 @@ class Upgrade:
             self.everything
             or self.names("base")
             or self.names("cuda")
-            or any(self.frees(wheel) for stack in stacks for wheel in stack.wheels)
+            or any(self.frees(it) for stack in stacks for it in (*stack.wheels, *stack.sources))
             or any(self.names(package.role) for stack in stacks for package in stack.conda)
         )
 
     def names(self, word: str) -> bool:
         return any(canonicalize_name(each) == word for each in self.packages)
 
-    def frees(self, wheel: Wheel) -> bool:
+    def frees(self, wheel: LockedFile) -> bool:
         """Tell whether a wheel may be upgraded.
 
         A package that is released in step with another moves with it.
@@ -61,6 +61,12 @@ class KeptPins:
     cuda: Version | None = None
     order: tuple[Wheel, ...] = ()
     conda: tuple[CondaPackage, ...] = ()
+    files: dict[str, Wheel | Source] = field(default_factory=dict)
+    """The entry behind each pin."""
+
+    @property
+    def archives(self) -> frozenset[str]:
+        return frozenset(it.name for it in self.files.values() if isinstance(it, Source) and not it.address)
 
 
 def kept_pins(
@@ -72,15 +78,17 @@ def kept_pins(
     stacks = [stack for stack in ((own, inherited) if follow_parent else (inherited, own)) if stack]
     differs = previous.parent.differs if previous and previous.parent else ()
 
-    wheels = {wheel.name: wheel for stack in stacks for wheel in stack.wheels}
-    wheels |= {wheel.name: wheel for wheel in (own.wheels if own else ()) if wheel.name in differs}
-    pins = {name: wheel.version for name, wheel in wheels.items() if not upgrade.frees(wheel)}
+    files = {name: file for stack in stacks for name, file in _packages(stack).items()}
+    files |= {name: file for name, file in (_packages(own) if own else {}).items() if name in differs}
+    files = {name: file for name, file in files.items() if not upgrade.frees(file)}
     runtime_differs = own and any(name in differs for name in wheels_named("cudart") | wheels_named("cublas"))
     leading = own if runtime_differs else (stacks[-1] if stacks else None)
 
     conda: list[CondaPackage] = []
     for role in ("python", "nvcc"):
-        groups = [[each for each in stack.conda if each.role == role] for stack in stacks]
+        groups = [
+            [each for each in (*stack.conda, *stack.build_conda) if each.role == role] for stack in stacks
+        ]
         if own and any(f"conda.{each.name}" in differs for each in own.conda if each.role == role):
             groups.append([each for each in own.conda if each.role == role])
         if not upgrade.names(role):
@@ -88,11 +96,17 @@ def kept_pins(
 
     first = inherited if follow_parent else own
     return KeptPins(
-        pins,
+        {name: file.version for name, file in files.items()},
         Version(leading.cuda) if leading and not upgrade.names("cuda") else None,
         first.wheels if first else (),
         tuple(conda),
+        files,
     )
+
+
+def _packages(stack: Stack) -> dict[str, Wheel | Source]:
+    files: list[Wheel | Source] = [*stack.wheels, *stack.sources]
+    return {file.name: file for file in files}
 
 
 def _stack(lock: Lock | None, platform: str) -> Stack | None:
@@ -100,4 +114,4 @@ def _stack(lock: Lock | None, platform: str) -> Stack | None:
     if lock is None:
         return None
     other = next(iter(lock.platforms.values()))
-    return lock.platforms.get(platform) or other.model_copy(update={"conda": ()})
+    return lock.platforms.get(platform) or other.model_copy(update={"conda": (), "build_conda": ()})

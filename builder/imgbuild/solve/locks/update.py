@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild import progress
+from imgbuild.engine.discovery import EngineSource
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.lock import Change, lock_changes, write_lock
 from imgbuild.lock.model import Lock
@@ -37,10 +38,13 @@ class Outcome:
         return lock_changes(self.previous, self.lock) if self.previous else []
 
 
-def ensure_lock(spec: Spec, *, locked: bool = False, offline: bool = False) -> Lock:
+def ensure_lock(
+    spec: Spec, *, locked: bool = False, offline: bool = False, engines: EngineSource | None = None
+) -> Lock:
     """Return the spec's lock, which is written if it is missing and updated if the spec was edited.
 
-    A fork's pins never follow its parent's here. That takes `update_lock`.
+    A fork's pins never follow its parent's here. That takes `update_lock`. An engine is asked for only
+    if a source's metadata is not static.
     """
     status = lock_status(spec)
     command = f"`imgbuild lock {_argument(spec)}`"
@@ -53,7 +57,7 @@ def ensure_lock(spec: Spec, *, locked: bool = False, offline: bool = False) -> L
     if offline:
         raise SurroundingsError(f"{status.summary}, and locking needs the network", f"Run {command} first.")
 
-    outcome = _relock(spec, status, Upgrade(), follow_parent=status.lock is None)
+    outcome = _relock(spec, status, Upgrade(), follow_parent=status.lock is None, engines=engines)
     progress.say(f"{'Updated' if status.lock else 'Wrote'} {spec.lock_path}")
     for change in outcome.changes:
         progress.say(f"  {change}")
@@ -122,7 +126,9 @@ def _check_names(specs: Sequence[Spec], upgrade: Upgrade) -> None:
             )
 
 
-def _relock(spec: Spec, status: Status, upgrade: Upgrade, *, follow_parent: bool) -> Outcome:
+def _relock(
+    spec: Spec, status: Status, upgrade: Upgrade, *, follow_parent: bool, engines: EngineSource | None = None
+) -> Outcome:
     if is_read_only(spec):
         raise BadInput(
             f"{spec.name} is in the installed catalog, which is read-only",
@@ -130,7 +136,7 @@ def _relock(spec: Spec, status: Status, upgrade: Upgrade, *, follow_parent: bool
         )
     parent = _parent_lock(spec)
     with progress.step(f"Locking {spec.name}"):
-        solved = solve_spec(spec, status.lock, parent, upgrade, follow_parent=follow_parent)
+        solved = solve_spec(spec, status.lock, parent, upgrade, follow_parent=follow_parent, engines=engines)
     if solved.lock != status.lock:
         write_lock(spec.lock_path, solved.lock)
     return Outcome(solved.lock, status.lock, solved.holds)

@@ -1,6 +1,7 @@
 """What comes from conda-forge: a Python that the base lacks, and nvcc for CUDA 12."""
 
 import re
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Literal
 
 from packaging.version import Version
@@ -23,11 +24,31 @@ if TYPE_CHECKING:
 _NVCC_PARTS = re.compile(r"cuda-(nvcc|nvvm|crt)-.*|cuda-(cccl|cudart-dev|cudart-static|driver-dev)_linux-.*")
 
 
-def python_packages(target: Target) -> tuple[CondaPackage, ...]:
+def python_packages(target: Target, kept: Sequence[CondaPackage]) -> tuple[CondaPackage, ...]:
+    if same := _still_right(kept, "python", "python", target.python):
+        return same
     # The build string leaves out the free-threaded interpreter, for which few wheels exist.
     build = "cpython" if Version(target.python) < Version("3.13") else f"cp{target.python.replace('.', '')}"
     specs = [f"python {target.python}.* *_{build}", "pip"]
     return tuple(_locked(record, "python") for record in _solve(specs, target))
+
+
+def compiler_packages(
+    target: Target, release: Release, kept: Sequence[CondaPackage]
+) -> tuple[CondaPackage, ...]:
+    """Return what wheels lack of nvcc: all of it for CUDA 12, and from 13 on only the driver's stub."""
+    minor = minor_of(release.version)
+    if minor.major >= 13:
+        return _still_right(kept, "nvcc", stub_name(target), str(minor)) or stub_packages(target, minor)
+    return _still_right(kept, "nvcc", "cuda-nvcc-tools", str(minor)) or nvcc_packages(target, release)
+
+
+def _still_right(
+    kept: Sequence[CondaPackage], role: str, name: str, version: str
+) -> tuple[CondaPackage, ...]:
+    packages = tuple(package for package in kept if package.role == role)
+    main = (package.version for package in packages if package.name == name)
+    return packages if next(main, "").startswith(f"{version}.") else ()
 
 
 def nvcc_packages(target: Target, release: Release) -> tuple[CondaPackage, ...]:

@@ -9,26 +9,33 @@ from packaging.version import Version
 from imgbuild import progress
 from imgbuild.base import resolve_base
 from imgbuild.base.official import check_support
+from imgbuild.cache.scratch import scratch_dir
+from imgbuild.engine.discovery import EngineSource
 from imgbuild.errors import Refused
 from imgbuild.frameworks.tables import PROJECTS
 from imgbuild.lock.digest import spec_digest
-from imgbuild.lock.model import Base, Lock, Parent, Stack
+from imgbuild.lock.model import Base, Lock, Parent, Stack, format_for
 from imgbuild.nvidia.libraries import CUDART, CUDNN, LIBRARIES
 from imgbuild.nvidia.releases import FAMILIES
 from imgbuild.solve.evidence.source import Evidence
 from imgbuild.solve.explain.held_back import HeldBack, why_held_back
 from imgbuild.solve.explain.notices import far_behind, unchecked_wheels
-from imgbuild.solve.explain.refusal import refusal
+from imgbuild.solve.explain.unavailable import every_refusal, together
 from imgbuild.solve.index.packages import open_index
 from imgbuild.solve.index.target import Target
 from imgbuild.solve.index.toolkit import PACKAGE, Toolkit
 from imgbuild.solve.index.uv import Unsolvable
 from imgbuild.solve.locks.kept_pins import Upgrade, kept_pins
 from imgbuild.solve.locks.status import differences, parent_changes, shipped_ancestor
+from imgbuild.solve.result.sources import source_notices, with_sources
 from imgbuild.solve.result.stack import make_stack
-from imgbuild.solve.search.newest import search_newest
+from imgbuild.solve.search.choice import Solution
 from imgbuild.solve.search.problem import Problem
-from imgbuild.solve.search.validate import check_spec, choose_python
+from imgbuild.solve.search.validate import check_local_wheels, check_spec, choose_python
+from imgbuild.solve.sources.archives import Archives
+from imgbuild.solve.sources.placing import Placing
+from imgbuild.solve.sources.planning import Planner
+from imgbuild.solve.sources.searching import search_with_sources
 from imgbuild.solve.versions import pinned_version, starts_with
 from imgbuild.spec.model import Spec
 
@@ -50,6 +57,7 @@ def solve_spec(
     *,
     follow_parent: bool = True,
     explain: bool = True,
+    engines: EngineSource | None = None,
 ) -> Solved:
     """Solve a spec. Without `explain` there are no notices, and Unsolvable takes the place of a refusal."""
     upgrade = upgrade or Upgrade()
@@ -58,38 +66,53 @@ def solve_spec(
     stacks: dict[str, Stack] = {}
     holds: list[HeldBack] = []
     notices: list[str] = []
-    with open_index(spec) as index:
+    with open_index(spec) as index, scratch_dir() as folder:
         runtimes = (library.wheel_for(major) for library in (CUDNN, CUDART) for major in FAMILIES)
         index.prefetch([PACKAGE, *PROJECTS, *runtimes, *_unpinned(spec)])
         toolkit, evidence = Toolkit(index), Evidence(index)
+        planner = Planner(index, base, python, engines or EngineSource())
+        index.archives, placing = Archives(index, folder, planner.describe), Placing(planner, folder)
         for platform in spec.platforms:
             start = kept_pins(platform, previous, parent, upgrade, follow_parent)
             if stacks and not start.pins:
                 first = next(iter(stacks.values()))
                 start = replace(start, pins=first.packages, cuda=Version(first.cuda))
-            target = Target(platform, Version(base.glibc), python)
+            planner.kept, target = start, Target(platform, Version(base.glibc), python)
             problem = Problem(spec, target, index, toolkit, evidence, start.pins, start.cuda)
-            problem = _with_pins_as_preferences(problem)
+            problem = _with_pins_as_preferences(replace(problem, archives=start.archives))
             check_spec(problem)
-            try:
-                solution = search_newest(problem)
-            except Unsolvable as failure:
-                raise refusal(problem, failure) if explain else failure from None
-            stacks[platform] = make_stack(problem, solution, base, start.order, start.conda)
-            _report_overridden_pins(spec, problem, stacks[platform])
-            notices += (
-                [*far_behind(problem, solution), *unchecked_wheels(problem, solution)] if explain else []
-            )
+            problem, solution = _search(placing, problem, explain)
+            stack = with_sources(make_stack(problem, solution, planner), problem, solution, planner)
+            stacks[platform] = stack
+            _report_overridden_pins(spec, problem, stack)
+            if explain:
+                notices += [*far_behind(problem, solution), *unchecked_wheels(problem, solution)]
+                notices += source_notices(problem, stack)
             holds += why_held_back(replace(problem, spec=spec), solution, upgrade)
     for notice in dict.fromkeys(notices):
         progress.warn(notice)
 
-    lock = Lock(spec_digest=spec_digest(spec), base=base, platforms=stacks)
+    lock = Lock(
+        format=format_for(stacks.values()), spec_digest=spec_digest(spec), base=base, platforms=stacks
+    )
     return Solved(_with_parent(spec, lock, previous, parent, follow_parent), tuple(dict.fromkeys(holds)))
 
 
+def _search(placing: Placing, problem: Problem, explain: bool) -> tuple[Problem, Solution]:
+    problem = placing.placed(problem)
+    check_local_wheels(problem)
+    problem, solution = search_with_sources(problem)
+    faults = list(placing.faults.values())
+    if isinstance(solution, Unsolvable):
+        raise together([*faults, *every_refusal(problem, solution)]) if explain else solution
+    if faults:
+        raise together(faults)
+    return problem, solution
+
+
 def _unpinned(spec: Spec) -> list[str]:
-    return [package.name for package in spec.packages if not pinned_version(Requirement(package.requirement))]
+    listed = (package for package in spec.packages if not package.address)
+    return [package.name for package in listed if not pinned_version(Requirement(package.requirement))]
 
 
 def _base(
@@ -136,7 +159,8 @@ def _with_pins_as_preferences(problem: Problem) -> Problem:
 def _report_overridden_pins(spec: Spec, problem: Problem, stack: Stack) -> None:
     for package in spec.packages:
         version = stack.packages.get(package.name)
-        if package not in problem.spec.packages and version and version != problem.preferred[package.name]:
+        gave_way = package not in problem.spec.packages and not package.address
+        if gave_way and version and version != problem.preferred[package.name]:
             progress.say(
                 f"{package.origin}: {package.requirement} gives way to {version}, which a package needs."
             )

@@ -1,40 +1,33 @@
 """Turns a solution into a platform's part of the lock."""
 
-import re
 from collections.abc import Sequence
-from typing import Literal
 
-from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from imgbuild import progress
 from imgbuild.errors import Refused
 from imgbuild.frameworks.tables import PROJECTS, is_framework
-from imgbuild.lock.model import ROLES, Base, CondaPackage, Stack, Wheel
+from imgbuild.lock.model import ROLES, CondaPackage, Stack, Wheel
 from imgbuild.nvidia.gpus import ARCHITECTURES, cudnn_code, runs_on, toolkit_code
 from imgbuild.nvidia.libraries import family_wheels
 from imgbuild.nvidia.releases import FAMILIES, MINORS
-from imgbuild.solve.index.packages import measure
-from imgbuild.solve.index.uv import choose_wheels
 from imgbuild.solve.result import conda
 from imgbuild.solve.result.constraints import child_constraints
 from imgbuild.solve.result.system import system_packages
 from imgbuild.solve.search.choice import Solution
 from imgbuild.solve.search.libraries import nvcc_users
 from imgbuild.solve.search.problem import Problem
+from imgbuild.solve.sources.places import wheel_at
+from imgbuild.solve.sources.planning import Planner
 
 
-def make_stack(
-    problem: Problem, solution: Solution, base: Base, order: Sequence[Wheel], kept: Sequence[CondaPackage]
-) -> Stack:
-    """Make a platform's part of the lock.
-
-    `order` is the wheels to put first where the stack has them, and `kept` conda's pins to keep.
-    """
+def make_stack(problem: Problem, solution: Solution, planner: Planner) -> Stack:
+    """Make a platform's part of the lock, without its sources. The wheels that were kept come first."""
+    base, order, kept = planner.base, planner.kept.order, planner.kept.conda
     spec, minor = problem.spec, solution.pairing.minors[0]
     place = {wheel.sha256: position for position, wheel in enumerate(order)}
     wheels = sorted(
-        _wheels(problem, solution),
+        _wheels(problem, solution, planner),
         key=lambda wheel: (
             place.get(wheel.sha256, len(order)),
             ROLES.index(wheel.role),
@@ -75,23 +68,13 @@ def _nvcc_users(problem: Problem, solution: Solution) -> list[str]:
     return users
 
 
-def _wheels(problem: Problem, solution: Solution) -> list[Wheel]:
-    local = solution.request.local
-    versions = dict(solution.resolution.versions)
+def _wheels(problem: Problem, solution: Solution, planner: Planner) -> list[Wheel]:
+    placeholders = {name: it for name, it in solution.request.local.items() if name not in problem.local}
+    versions = {name: it for name, it in solution.resolution.versions.items() if name not in placeholders}
     if "pip" not in problem.requirements:
         versions.pop("pip", None)  # The image's venv has it.
-    wheels = choose_wheels(
-        {name: version for name, version in versions.items() if name not in local},
-        problem.target,
-        problem.index,
-    )
-    for name, path in local.items():
-        size, sha256 = measure(path)
-        source: Literal["local", "placeholder"] = "local" if name in problem.local else "placeholder"
-        version = str(parse_wheel_filename(path.name)[1])
-        wheels.append(
-            Wheel(name=name, version=version, filename=path.name, size=size, sha256=sha256, source=source)
-        )
+    wheels = planner.files(versions, solution.resolution, problem.target)[0]
+    wheels += [wheel_at(name, path, "placeholder") for name, path in placeholders.items()]
     return [wheel.model_copy(update={"role": _role(wheel.name, solution)}) for wheel in wheels]
 
 
@@ -106,25 +89,16 @@ def _role(name: str, solution: Solution) -> str:
 def _conda(
     problem: Problem, solution: Solution, own_python: bool, runs_nvcc: bool, kept: Sequence[CondaPackage]
 ) -> tuple[CondaPackage, ...]:
-    def still_right(role: str, name: str, version: str) -> tuple[CondaPackage, ...]:
-        packages = tuple(package for package in kept if package.role == role)
-        main = (package.version for package in packages if package.name == name)
-        return packages if re.match(rf"{re.escape(version)}\.", next(main, "")) else ()
-
-    target, key = problem.target, "python"
+    target, release, key = problem.target, solution.release, "python"
     packages: tuple[CondaPackage, ...] = ()
     try:
         if not own_python:
-            packages += still_right("python", "python", target.python) or conda.python_packages(target)
-        if runs_nvcc and solution.pairing.major >= 13:
-            key, minor = "packages", solution.pairing.minors[0]
-            stub = still_right("nvcc", conda.stub_name(target), str(minor))
-            packages += stub or conda.stub_packages(target, minor)
-        elif (runs_nvcc or problem.spec.flavor == "devel") and solution.pairing.major < 13:
-            key = "flavor"
-            same = problem.preferred_cuda == solution.release.version
-            nvcc = still_right("nvcc", "cuda-nvcc-tools", str(solution.pairing.minors[0])) if same else ()
-            packages += nvcc or conda.nvcc_packages(target, solution.release)
+            packages += conda.python_packages(target, kept)
+        has_wheel = solution.pairing.major >= 13
+        if runs_nvcc or (problem.spec.flavor == "devel" and not has_wheel):
+            key = "packages" if has_wheel else "flavor"
+            is_same = has_wheel or problem.preferred_cuda == release.version
+            packages += conda.compiler_packages(target, release, kept if is_same else ())
     except Refused as error:
         raise Refused(f"{problem.spec.origin(key)}: {error.message}", error.remedy) from None
     return packages

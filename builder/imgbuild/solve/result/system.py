@@ -46,6 +46,19 @@ def system_packages(
     return tuple(sorted(packages))
 
 
+def build_packages(spec: Spec, base: Base, cuda: Version | None, *, own_python: bool) -> tuple[str, ...]:
+    """List the OS packages of a build from source. C and CUDA mostly get the same, and so one stage."""
+    if not base.apt:
+        progress.warn(f"{base.reference} has no apt, so it must bring the compilers for builds from source")
+        return ()
+    packages = {"g++", "libc6-dev", "make", "pkg-config", *(["python3-dev"] if own_python else [])}
+    if cuda or base.suite in DISTRIBUTIONS:
+        packages.add(
+            f"g++-{_host_compiler(spec, base, cuda) if cuda else DISTRIBUTIONS[base.suite].compilers[0]}"
+        )
+    return tuple(sorted(packages))
+
+
 def _host_compiler(spec: Spec, base: Base, minor: Version) -> int:
     """Choose the g++ for nvcc. A CUDA newer than the table accepts at least what the last one does."""
     newest = next(row.gcc for known, row in reversed(MINORS.items()) if Version(known) <= minor) or 0

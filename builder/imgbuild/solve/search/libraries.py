@@ -20,6 +20,7 @@ from imgbuild.solve.evidence.reading import Contents
 from imgbuild.solve.index.toolkit import Release
 from imgbuild.solve.search.problem import Pairing, Problem
 from imgbuild.solve.search.wheel_needs import build_without_rules
+from imgbuild.sources.recipes import recipe_for
 from imgbuild.spec.model import Spec
 
 
@@ -41,6 +42,7 @@ def wanted_wheels(
         if any(rule.cudnn for rule in project.matching(version)) and pairing.cudnns:
             libraries.add("cudnn")
     for name in contents:
+        libraries.update(recipe_for(name, spec).libraries)
         libraries.update(build_without_rules(problem, name, found[name], contents[name]).libraries)
     if spec.cudnn not in (None, "none") or pairing.cudnn_wheel in found or "cudnn" in libraries:
         libraries.update(["cudnn", *CUDNN_LIBRARIES])

@@ -60,7 +60,7 @@ def is_a_year_older(problem: Problem, name: str, version: Version, other: Versio
 def _with_newer(problem: Problem, solution: Solution, name: str, bounds: Sequence[str]) -> Solution | None:
     before = solution.resolution.versions
     newer = (it for it in problem.wanted_versions(name) if it > before[name] and problem.existed(name, it))
-    if not any(problem.index.best_file(name, version, problem.target) for version in newer):
+    if not any(name in problem.archives or problem.index.best_file(name, it, problem.target) for it in newer):
         return None
     # An old enough release of anything fits everything, since it declares no limits yet.
     floors = []

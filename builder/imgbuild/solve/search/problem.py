@@ -68,6 +68,8 @@ class Problem:
     """Constraints of the search's own, while it looks for newer releases."""
     raising: str = ""
     """The package that it looks for a newer release of."""
+    archives: frozenset[str] = frozenset()
+    """The packages that may be built from the source archives on their index."""
 
     @cached_property
     def packages(self) -> list[Package]:
@@ -124,6 +126,7 @@ class Problem:
             tuple(map(str, overrides)),
             self.spec.as_of,
             self._undated if self.spec.as_of else (),
+            archives=self.archives,
         )
 
     @cached_property
@@ -152,7 +155,11 @@ class Problem:
         return name + (f"[{','.join(extras)}]" if extras else "") + specifier
 
     def versions(self, name: str) -> tuple[Version, ...]:
-        return self.index.versions(name, self.target.machine)
+        wheels = self.index.versions(name, self.target.machine)
+        archives = self.index.archives.releases(name, self.target) if name in self.archives else ()
+        return (
+            tuple(sorted({*wheels, *(it for it in archives if not it.is_prerelease)})) if archives else wheels
+        )
 
     def wanted_versions(self, name: str) -> list[Version]:
         specifier = str(self.requirements[name].specifier) if name in self.requirements else ""

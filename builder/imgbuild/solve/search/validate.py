@@ -26,7 +26,7 @@ def choose_python(spec: Spec, base: Base) -> str:
 
 
 def check_spec(problem: Problem) -> None:
-    spec, target = problem.spec, problem.target
+    spec = problem.spec
     if spec.cuda and not allowed_minors(problem):
         raise _unknown(spec, "cuda", "CUDA", spec.cuda, problem.toolkit.versions)
     if spec.cudnn and spec.cudnn != "none":
@@ -34,6 +34,10 @@ def check_spec(problem: Problem) -> None:
         versions = sorted({version for name in wheels for version in problem.index.versions(name, "x86_64")})
         if not any(starts_with(version, spec.cudnn) for version in versions):
             raise _unknown(spec, "cudnn", "cuDNN", spec.cudnn, versions)
+
+
+def check_local_wheels(problem: Problem) -> None:
+    target = problem.target
     for package in problem.packages:
         if package.wheel and target.preference(package.wheel.name) is None:
             raise Refused(

@@ -1,0 +1,162 @@
+"""Runs a source's own code in its builder, and keeps the wheel as a layer."""
+
+import json
+import shutil
+import tarfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from filelock import FileLock
+from packaging.utils import parse_wheel_filename
+
+from imgbuild import fetch, layers, oci, progress
+from imgbuild.assembly.scripts import write_parcel
+from imgbuild.assembly.workspace import Workspace
+from imgbuild.binaries.scan import Scanner, is_scanned
+from imgbuild.cache.folders import Folder
+from imgbuild.cache.scratch import scratch_dir
+from imgbuild.engine import Outcome, Run
+from imgbuild.errors import Refused
+from imgbuild.files import Json, sha256_of, write_atomic
+from imgbuild.layers.venv import PYTHON
+from imgbuild.lock.model import Wheel
+from imgbuild.oci.model import digest_of
+from imgbuild.recipe.sources import SourceBuild, build_tools
+from imgbuild.recipe.tools import json_file
+from imgbuild.sources.advice import advice, telling_lines
+from imgbuild.tasks import check_stopped, stop_event
+
+_FOLDER = ".imgbuild-source"
+_GRACE = 60
+"""The container keeps the time limit itself. The host steps in this much later."""
+
+Builder = Callable[[], str]
+"""Makes the builder's image, and returns its name in the engine."""
+
+
+class BuildFailed(Refused):
+    """The source is at fault, or what its build was given."""
+
+
+def build_key(work: Workspace, build: SourceBuild) -> str:
+    return digest_of(f"{build.digest} {work.context.sections['os']}".encode()).removeprefix("sha256:")
+
+
+def cached_wheel(work: Workspace, build: SourceBuild) -> Wheel | None:
+    note = work.store.read_note(f"built {build_key(work, build)}")
+    wheel = Wheel.model_validate(note["wheel"]) if note else None
+    return wheel if wheel and layers.spliced(work.store, wheel) and is_scanned(wheel) else None
+
+
+def build_wheel(work: Workspace, build: SourceBuild, builder: Builder) -> Wheel:
+    source, key = build.source, build_key(work, build)
+    lock = FileLock(Folder.LOCKS.path() / f"source-{key[:16]}")
+    if _is_held(lock):
+        progress.say(f"Waiting for another imgbuild, which is building {source.name} ...")
+    with lock:
+        if cached := cached_wheel(work, build):
+            return cached
+        gpus = f" for {', '.join(source.gpus)}" if source.gpus else ""
+        with _run(work, build, builder, "wheel", f"Building {source.name} {source.version}{gpus}") as path:
+            wheel = Wheel(
+                name=source.name,
+                version=str(parse_wheel_filename(path.name)[1]),
+                filename=path.name,
+                size=path.stat().st_size,
+                sha256=sha256_of(path),
+            )
+            scanner = Scanner(wheel)
+            layer = layers.splice_wheel(work.store, wheel, path, watch=scanner.watch)
+            scanner.finish(path)
+        work.store.write_note(f"built {key}", layer.blob, {"wheel": wheel.model_dump()})
+    return wheel
+
+
+def describe(work: Workspace, build: SourceBuild, builder: Builder) -> Json:
+    """Ask a source's back end for its build's requirements, and for its metadata if it can give that yet."""
+    with _run(work, build, builder, "describe", f"Reading the metadata of {_title(build)}") as path:
+        description: Json = json.loads(path.read_bytes())
+    return description
+
+
+def failure(build: SourceBuild, doing: str, status: int = 1) -> BuildFailed:
+    """Word the failure that the build's log tells of."""
+    source, spec, log = build.source, build.owner, _log_path(build)
+    text, _, reason = log.read_text(errors="replace").rpartition("\nimgbuild: ")
+    text, reason = (text, f": {reason.strip()}") if text and len(reason) < 500 else (text + reason, "")
+    named = (
+        it for it in spec.packages if it.name == source.name or (it.address and it.address == build.address)
+    )
+    origin = next((package.origin for package in named), spec.origin("packages"))
+    lines = [f"{origin}: {doing} {_title(build)} failed{reason}", *(f"  {it}" for it in telling_lines(text))]
+    return BuildFailed(
+        "\n".join([*lines, f"The whole log is {log}"]), advice(source.name, spec, text, status)
+    )
+
+
+@contextmanager
+def _run(work: Workspace, build: SourceBuild, builder: Builder, hook: str, title: str) -> Iterator[Path]:
+    """Run one hook, and lend the file that it gives."""
+    source = build.source
+    archive = fetch.fetch_file(source, build.owner, offline=work.offline, settings=work.indexes)
+    with scratch_dir() as folder:
+        files = {**build_tools(), "job.json": json_file(build.job), "archive": archive}
+        write_parcel(folder / "files.tar", _FOLDER, files)
+        reference = builder()
+        script, *arguments = (f"/{_FOLDER}/{name}" for name in ("build.py", "job.json", "archive", "result"))
+        with progress.activity(title) as tell:
+            run = Run(
+                [PYTHON, "-BE", script, hook, *arguments],
+                user="0:0",
+                send=folder / "files.tar",
+                receive=(arguments[-1], folder / "result.tar"),
+                timeout=build.job["timeout"] + _GRACE,
+                stop=stop_event(),
+                on_line=tell,
+            )
+            outcome = work.engine.run(reference, run)
+            check_stopped()
+            write_atomic(_log_path(build), outcome.stderr)
+            if outcome.status:
+                # Offline, it could not be fetched again for the next try.
+                if not work.offline:
+                    fetch.discard(source)
+                raise failure(
+                    build, "building" if hook == "wheel" else "reading the metadata of", outcome.status
+                )
+        _report(source.name, outcome)
+        yield _received(folder / "result.tar")
+
+
+def _received(tar: Path) -> Path:
+    with tarfile.open(tar) as archive:
+        member = next(member for member in archive if member.isreg())
+        path = tar.with_name(Path(member.name).name)
+        with path.open("xb") as stream:
+            shutil.copyfileobj(oci.member_content(archive, member), stream)
+    return path
+
+
+def _report(name: str, outcome: Outcome) -> None:
+    last = "".join(filter(str.isprintable, outcome.stdout.strip().rpartition("\n")[2]))
+    if last.startswith("warning: "):
+        progress.warn(f"{name}: {last.removeprefix('warning: ')}")
+    elif last.startswith("has code for "):
+        progress.say(f"{name} {last}.")
+
+
+def _is_held(lock: FileLock) -> bool:
+    try:
+        with lock.acquire(blocking=False):
+            return False
+    except TimeoutError:
+        return True
+
+
+def _title(build: SourceBuild) -> str:
+    return str(build.address) if build.address else f"{build.source.name} {build.source.version}"
+
+
+def _log_path(build: SourceBuild) -> Path:
+    return Folder.LOGS.path() / f"{build.source.name}-{build.digest[:8]}.log"

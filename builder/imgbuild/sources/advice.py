@@ -1,0 +1,121 @@
+"""From a failed build's log to the lines of the spec that are worth trying."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import Any
+
+from packaging.requirements import Requirement
+
+from imgbuild.sources.recipes import IMPORTED
+from imgbuild.spec.model import SourceSettings, Spec
+
+HUNG, NO_KERNELS = 90, 91
+"""As templates/source/job.py has them."""
+
+_END_LINES = 15
+_ERROR = re.compile(
+    r"\b(fatal error|error)( #?\w+)?:|nvcc fatal|CMake Error|undefined reference|cannot find -l"
+)
+_NETWORK = r"name resolution|Network is unreachable|Could not resolve host|urlopen error|NewConnectionError"
+# A header, library or program, and the Debian package that has it.
+_PACKAGES = {
+    r"ffi\.h": "libffi-dev",
+    r"openssl/": "libssl-dev",
+    r"zlib\.h|-lz\b": "zlib1g-dev",
+    r"jpeglib\.h": "libjpeg-dev",
+    r"png\.h": "libpng-dev",
+    r"yaml\.h": "libyaml-dev",
+    r"libxml/|xml2-config": "libxml2-dev",
+    r"libpq-fe\.h|pg_config": "libpq-dev",
+    r"mysql|mariadb": "default-libmysqlclient-dev",
+    r"mpi\.h|mpicc": "libopenmpi-dev",
+    r"hdf5": "libhdf5-dev",
+    r"sndfile": "libsndfile1-dev",
+    r"portaudio": "portaudio19-dev",
+    r"libaio|-laio": "libaio-dev",
+    r"boost/": "libboost-dev",
+    r"Eigen/": "libeigen3-dev",
+    r"glm/": "libglm-dev",
+    r"GL/": "libgl-dev",
+    r"cairo": "libcairo2-dev",
+    r"curl": "libcurl4-openssl-dev",
+    r"\bswig\b": "swig",
+    r"\bgfortran\b": "gfortran",
+    r"\bgit\b": "git",
+    r"\b(cmake|CMake)\b": "cmake",
+    r"\b(gcc|cc|g\+\+|make)\b": "g++",
+}
+_MISSING = re.compile(
+    r".*(No such file|not found|cannot find|[Cc]ould not find|Can not find|must be installed).*"
+)
+
+
+def telling_lines(log: str) -> list[str]:
+    """Return the log's end. A compiler's first error comes before it, since a traceback often buries that."""
+    lines = ["".join(filter(str.isprintable, line))[:200] for line in log.splitlines() if line.strip()]
+    first = next((line for line in lines[:-_END_LINES] if _ERROR.search(line)), None)
+    return [*([first, "..."] if first else []), *lines[-_END_LINES:]]
+
+
+def advice(name: str, spec: Spec, log: str, status: int) -> str:
+    guesses = list(_guesses(spec, log, status))
+    why, change = guesses[0] if guesses else ("Give the build what the log asks for", {})
+    own = spec.source.get(name, SourceSettings())
+    replaced = {Requirement(line).name for line in change.get("requires", ())}
+    entry = {
+        "env": own.env | change.get("env", {}),
+        "apt": [*own.apt, *change.get("apt", ())],
+        "requires": [it for it in own.requires if Requirement(it).name not in replaced]
+        + change.get("requires", []),
+        "cuda": change.get("cuda", own.cuda),
+        "timeout": change.get("timeout", own.timeout),
+    }
+    lines = [
+        f"      {key}: {json.dumps(value, ensure_ascii=False)}"
+        for key, value in entry.items()
+        if value or value is False or (not change and value is not None)
+    ]
+    return "\n".join([f"{why}:", "  source:", f"    {name}:", *lines])
+
+
+def _guesses(spec: Spec, log: str, status: int) -> Iterator[tuple[str, dict[str, Any]]]:
+    if status == HUNG:
+        yield "If it is only slow, allow it more time", {"timeout": "48h"}
+    if status == NO_KERNELS:
+        why = (
+            "Look in its setup.py for the variable that makes it compile for a GPU, and set that under `env`."
+        )
+        yield f"{why} If you want it without its kernels", {"cuda": False}
+    if status == 137 or re.search(r"Killed signal|\bKilled\b|signal 9|out of memory|bad_alloc", log):
+        yield "It ran out of memory. Try", {"env": {"MAX_JOBS": "1"}}
+    if modules := re.findall(r"No module named '?(\w+)", log):
+        package = IMPORTED.get(modules[-1], modules[-1].strip("_").replace("_", "-"))
+        yield f"It imports {modules[-1]} without declaring it. Try", {"requires": [package]}
+    if header := re.search(r"\b(cublas|cufft|curand|cusolver|cusparse|cudnn|nccl|nvrtc)\w*\.h: No such", log):
+        yield f"Add {header[1]} to the spec's `libraries`. Anything else that the build needs goes here", {}
+    if re.search(r"\bcargo\b|[Rr]ust compiler|maturin", log):
+        yield (
+            "Rust fetches its crates, and a build has no network. Pin a release that has a wheel, or try",
+            {},
+        )
+    missing = "\n".join(match[0] for match in _MISSING.finditer(log[-200_000:]) if len(match[0]) < 300)
+    if re.search(r"\bnvcc\b|cuda\w*\.h|CUDA_HOME", missing) or "CUDA_HOME environment variable" in log:
+        yield "It wants nvcc. Try", {"cuda": True}
+    for pattern, package in _PACKAGES.items():
+        if re.search(pattern, missing):
+            yield "It needs an OS package. Try", {"apt": [package]}
+    if re.search(_NETWORK, log):
+        yield (
+            "It tries to download something, and a build has no network. Look for a variable that stops that",
+            {},
+        )
+    if re.search(r"cython_sources|Error compiling Cython file", log):
+        yield "It may need an older Cython. Try", {"requires": ["cython<3"]}
+    if re.search(r"use_2to3|dash-separated|error in .* setup command|setuptools\.command\.test", log):
+        yield "It may need an older setuptools. Try", {"requires": ["setuptools<66"]}
+    if not spec.gpus and re.search(r"\.cu\b.*error|nvcc fatal|ptxas .*error", log):
+        yield (
+            "Its kernels may not suit old GPUs, so name yours, as in `gpus: [A100]`. Or give the build more",
+            {},
+        )

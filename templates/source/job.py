@@ -1,0 +1,33 @@
+"""What one build from source is told."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+HUNG, NO_KERNELS, WRONG_WHEEL = 90, 91, 92
+"""Exit statuses. The last line of the output gives the reason."""
+
+
+class Failure(Exception):
+    def __init__(self, status: int, reason: str) -> None:
+        super().__init__(reason)
+        self.status = status
+
+
+@dataclass(frozen=True)
+class Job:
+    name: str
+    version: str
+    subdirectory: str
+    env: dict[str, str]
+    gpus: list[int]
+    """To compile for."""
+    required_gpus: list[int]
+    """Those of the spec's `gpus`, for which there must be code."""
+    flags: dict[str, str]
+    job_gb: float
+    timeout: int
+
+    @classmethod
+    def read(cls, path: Path) -> "Job":
+        return cls(**json.loads(path.read_bytes()))
