@@ -10,8 +10,9 @@ from imgbuild.base import base_image
 from imgbuild.engine import loaded, temporary_tag
 from imgbuild.oci import Store, read_files
 from imgbuild.probe import probe_image
-from support.images import Project, file_tree
+from support.images import Project, architectures_in, file_tree
 from support.locks import BOOKWORM
+from support.sources import commit, compiled_sources, git, project_files, write_tree
 from support.wheels import make_wheel
 
 pytestmark = pytest.mark.engine
@@ -44,7 +45,7 @@ BOOKKEEPING = re.compile(
 )
 # pip compiles NVIDIA's empty modules too, and engines leave their mount points behind.
 ONLY_IN_ONE = re.compile(
-    r".*\.dist-info/REQUESTED|.*/nvidia/(.*/)?__pycache__.*|/(dev|proc|sys|run)(/.*)?|/etc/(hosts|hostname|resolv\.conf)|/"
+    r".*\.dist-info/(REQUESTED|direct_url\.json)|.*/nvidia/(.*/)?__pycache__.*|/(dev|proc|sys|run)(/.*)?|/etc/(hosts|hostname|resolv\.conf)|/"
 )
 
 
@@ -85,10 +86,26 @@ def plain_build(project, name, tag):
     return engine.export(tag, store)
 
 
-@pytest.mark.parametrize("fixture", ["podman", "docker_classic"])
-def test_the_spliced_image_equals_the_plain_one(request, tmp_path, fixture):
+def placed_packages(project, index):
+    """Return a spec's lines for each kind of place, and the keys that go with them."""
+    index.archive("demo-index", "1.0", build_requires=["setuptools", "demo-tool"])
+    index.archive("demo-tool", "1.0")
+    write_tree(project.folder / "images/helper", project_files("helper"))
+    # As flash-attn's are, it is named for more than its metadata says.
+    wheel = make_wheel(index.folder / "elsewhere", "attn", "2.6.3")
+    wheel = wheel.rename(wheel.with_name(wheel.name.replace("2.6.3", "2.6.3+cu123cxx11abiFALSE")))
+    return (
+        f"demo-index, ./helper, '{index.root}/files/elsewhere/{wheel.name}'",
+        f"indexes: {{demo-*: '{index.url}'}}\n",
+    )
+
+
+@pytest.mark.parametrize("fixture", ["podman", pytest.param("docker_classic", marks=pytest.mark.extended)])
+def test_the_spliced_image_equals_the_plain_one(request, tmp_path, fixture, served):
     project = Project(tmp_path, request.getfixturevalue(fixture))
-    project.spec("plain", SPEC)
+    # Docker 20.10 cannot take the network from one step.
+    places, keys = placed_packages(project, served) if fixture == "podman" else ("", "")
+    project.spec("plain", SPEC.replace("six==1.16.0", f"six==1.16.0, {places}") + keys)
     project.spec("steps", STEPS).with_name("data [1].txt").write_text("data")
     files = {
         "tool/__init__.py": "def main():\n    print('tool ran')\n",
@@ -104,6 +121,8 @@ def test_the_spliced_image_equals_the_plain_one(request, tmp_path, fixture):
             plain = plain_build(project, name, tag)
         assert comparable(spliced) == comparable(plain)
         assert settings(spliced) == settings(plain)
+        records = [path for path in file_tree(plain) if path.endswith("direct_url.json")]
+        assert b"127.0.0.1" not in b"".join(read_files(Store(), plain, records).values())
         assert spliced.labels["imgbuild.python"].startswith(plain.labels["imgbuild.python"] + ".")
         for image in (spliced, plain):
             assert settings(image)["ExposedPorts"] == {"8080/tcp": {}, "53/udp": {}}
@@ -131,6 +150,7 @@ def test_conda_packages_are_the_same_either_way(podman, tmp_path):
     assert comparable(spliced) == comparable(plain)
 
 
+@pytest.mark.extended
 def test_a_wheel_that_is_named_for_more_than_its_metadata_says(project):
     wheel = make_wheel(project.folder / "images", "attn", "2.6.3")
     wheel = wheel.rename(wheel.with_name(wheel.name.replace("2.6.3", "2.6.3+cu123cxx11abiFALSE")))
@@ -138,3 +158,27 @@ def test_a_wheel_that_is_named_for_more_than_its_metadata_says(project):
     assert "import attn (2.6.3)" in project("build", "attn").stdout
     with temporary_tag(project.running.engine) as tag:
         assert any(path.endswith("attn/__init__.py") for path in file_tree(plain_build(project, "attn", tag)))
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(1800)
+def test_compiled_sources_and_a_served_repository_are_the_same_either_way(
+    docker_containerd, tmp_path, served
+):
+    project = Project(tmp_path, docker_containerd)
+    compiled_sources(tmp_path / "images")
+    commit(tmp_path / "work", project_files("from-git"), "v1")
+    git(tmp_path, "clone", "--bare", "work", served.folder / "tool.git")
+    git(served.folder / "tool.git", "update-server-info")
+    project.spec(
+        "compiled",
+        f"packages: [./native, kernel-1.0.tar.gz, 'git+{served.root}/files/tool.git@v1']\n"
+        "gpus: [H100]\nsource: {kernel: {env: {ONE_KERNEL: 80 90}}}",
+    )
+    spliced = project.build("compiled")
+    with temporary_tag(project.running.engine) as tag:
+        plain = plain_build(project, "compiled", tag)
+    kernel = "/opt/venv/lib/python/site-packages/kernel/libkernel.so"
+    assert architectures_in(plain, kernel, tmp_path) == {90}
+    # nvcc writes the names of its temporary files into what it compiles.
+    assert comparable(spliced) | {kernel: None} == comparable(plain) | {kernel: None}

@@ -48,7 +48,7 @@ def test_merge_markers(refusal):
 
 def test_a_newer_format(refusal):
     assert "app.lock:2: a newer imgbuild wrote this lock" in refusal(
-        TEXT.replace('"format": 1', '"format": 2')
+        TEXT.replace('"format": 1', '"format": 3')
     )
 
 

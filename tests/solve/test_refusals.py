@@ -101,5 +101,5 @@ def test_a_stub_on_pypi_leads_to_nvidias_index_and_not_to_the_next_stub(refuse, 
 def test_a_cuda_suffix_alone_does_not_make_a_package_nvidias(tiny, refuse):
     tiny.release("acme-cu12", "1", "2024-01-01", tag="cp27-cp27m-win32")
     said = refuse("cuda: 12.1 | libraries: [] | packages: [acme-cu12]")
-    assert "pip wheel --no-deps acme-cu12" in said
+    assert "If it is NVIDIA's" in said
     assert "only a stub" not in said

@@ -97,7 +97,7 @@ def test_a_local_wheel_for_another_python_is_refused(tiny, write, tmp_path):
 
 def test_a_package_with_no_wheel_for_the_image_says_what_to_do(tiny, write):
     make_wheel(tiny.folder, "native", tag="py3-none-win_amd64")
-    with pytest.raises(Refused, match=r"(?s)native has no wheel for Python 3.11.*pip wheel --no-deps native"):
+    with pytest.raises(Refused, match=r"(?s)native has no wheel for Python 3.11.*native @ git\+URL"):
         ensure_lock(write("cuda: 12.1 | packages: [native]"))
 
 

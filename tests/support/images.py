@@ -9,7 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from imgbuild.oci import Store, member_path, read_layer
+from imgbuild.oci import Store, member_path, read_files, read_layer
+from imgbuild.probe.imgbuild_check.elf import read_elf
+from imgbuild.probe.imgbuild_check.fatbin import read_containers
 from support.cli import imgbuild
 
 SMALL = "cuda: 12.1\ncudnn: none\nlibraries: [cudart]\n"
@@ -105,3 +107,10 @@ def file_tree(image):
                     mode = 0o777 if member.issym() else member.mode & 0o7777
                     tree[path] = (member.type, mode, member.uid, member.gid, content)
     return tree
+
+
+def architectures_in(image, path, scratch):
+    """The architectures that one of an image's binaries has code for, as numbers."""
+    copy = scratch / Path(path).name
+    copy.write_bytes(read_files(Store(), image, [path])[path])
+    return {code.sm for each in read_containers(read_elf(str(copy))) for code in each}

@@ -17,6 +17,7 @@ import pytest
 import trustme
 from packaging.utils import canonicalize_name
 
+from support.sources import make_archive
 from support.wheels import make_wheel
 
 USER = "builder"
@@ -24,7 +25,7 @@ USER = "builder"
 
 @dataclass
 class Index:
-    """Serves `folder`: its wheels as an index at `url`, and every file under `root`/files/."""
+    """Serves `folder`: its wheels and archives as an index at `url`, and every file under `root`/files/."""
 
     folder: Path
     root: str = ""
@@ -51,6 +52,12 @@ class Index:
         wheel = make_wheel(self.folder, name, version, files, **options)
         self.days[wheel.name] = day
         return wheel
+
+    def archive(self, name, version, day=None, files=None, **options):
+        """Add a source archive."""
+        path = make_archive(self.folder, name, version, files, **options)
+        self.days |= {path.name: day} if day else {}
+        return path
 
     @property
     def login_url(self):
@@ -86,7 +93,7 @@ class Handler(BaseHTTPRequestHandler):
             return
         login = base64.b64encode(f"{USER}:{index.password}".encode()).decode()
         # A proxy's clients send the whole address.
-        kind, _, name = unquote(re.sub(r"^http://[^/]+", "", self.path)).strip("/").partition("/")
+        kind, _, name = unquote(re.sub(r"^http://[^/]+|\?.*", "", self.path)).strip("/").partition("/")
         if index.password and self.headers["Authorization"] != f"Basic {login}":
             self.answer(401, headers={"WWW-Authenticate": 'Basic realm="index"'})
         elif kind == "simple":
@@ -99,9 +106,8 @@ class Handler(BaseHTTPRequestHandler):
     do_HEAD = do_GET
 
     def list_project(self, index, name):
-        wheels = [
-            path for path in index.folder.glob("*.whl") if canonicalize_name(path.name.split("-")[0]) == name
-        ]
+        offered = (path for pattern in ("*.whl", "*.tar.gz") for path in index.folder.glob(pattern))
+        wheels = [path for path in offered if canonicalize_name(path.name.split("-")[0]) == name]
         files = [
             {
                 "filename": path.name,
@@ -198,3 +204,10 @@ def index(tmp_path, monkeypatch):
         for name, value in served.env.items():
             monkeypatch.setenv(name, value)
         yield served
+
+
+@pytest.fixture
+def served(tmp_path):
+    """An index beside the real one, for a spec's `indexes`."""
+    with serve_index(tmp_path / "served") as index:
+        yield index

@@ -70,6 +70,8 @@ def build_wheel(work: Workspace, build: SourceBuild, builder: Builder) -> Wheel:
             layer = layers.splice_wheel(work.store, wheel, path, watch=scanner.watch)
             scanner.finish(path)
         work.store.write_note(f"built {key}", layer.blob, {"wheel": wheel.model_dump()})
+        if source.kind == "folder":
+            fetch.discard(source)  # Each edit would leave another.
     return wheel
 
 

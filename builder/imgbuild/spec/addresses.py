@@ -13,7 +13,7 @@ from imgbuild.spec.model import Address, unnamed
 from imgbuild.spec.problems import Invalid, shown
 
 _NAME = r"(?P<name>[A-Za-z0-9][\w.-]*)\s*(?P<extras>\[[^]]*\])?"
-_NAMED = re.compile(rf"{_NAME}\s*@\s*(?P<place>(?![\w.-]+:(?!/))\S.*)")
+_NAMED = re.compile(rf"(?!git@[\w.-]+:){_NAME}\s*@\s*(?P<place>\S.*)")
 _URL = re.compile(r"[A-Za-z][\w+.-]*://|file:|git[+@]")
 _PATH = re.compile(r"^[.~]|/|\.(whl|tar|tar\.(gz|bz2|xz)|tgz|zip)(\[[^]]*\])?$")
 _PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")

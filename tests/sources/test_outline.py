@@ -1,0 +1,101 @@
+"""What is read from a source without running it, and the advice after a failure."""
+
+import zipfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from imgbuild.sources.advice import advice, telling_lines
+from imgbuild.sources.archives import BadArchive
+from imgbuild.sources.outline import read_outline
+from imgbuild.sources.recipes import recipe_for
+from imgbuild.spec.model import SourceSettings, Spec
+from support.sources import make_archive
+
+PKG_INFO = "Metadata-Version: {}\nName: Tool\nVersion: 1.0\nRequires-Dist: six\n{}"
+
+
+@pytest.fixture
+def outline(tmp_path):
+    return lambda files: read_outline(make_archive(tmp_path, "tool", files={"setup.py": ""} | files), "")
+
+
+@pytest.mark.parametrize(
+    ("version", "more", "is_static"),
+    [("2.1", "", False), ("2.2", "", True), ("2.4", "Dynamic: requires-dist\n", False)],
+)
+def test_only_binding_metadata_is_static(outline, version, more, is_static):
+    found = outline({"PKG-INFO": PKG_INFO.format(version, more)})
+    assert (found.published.requires, found.static is not None) == (["six"], is_static)
+
+
+def test_an_old_archives_requirements_are_in_its_egg_info(outline):
+    files = {
+        "PKG-INFO": "Metadata-Version: 1.0\nName: t\nVersion: 1\n",
+        "t.egg-info/requires.txt": "a\n[x]\nb\n",
+    }
+    assert outline(files).published.requires == ["a", 'b; extra == "x"']
+
+
+def test_setup_py_is_parsed_and_not_run(outline, tmp_path):
+    script = f"""
+import numpy.distutils
+open({str(tmp_path / "ran")!r}, "w")
+try:
+    from torch.utils import cpp_extension
+except ImportError:
+    pass
+setup(name="tool", setup_requires=["psutil"], ext_modules=[CUDAExtension()])
+"""
+    found = outline({"setup.py": script, "src/a.cu": ""})
+    assert (found.name, found.imports, found.may_import) == ("tool", ["numpy"], ["torch"])
+    assert ("psutil" in found.build_requires, found.must_ask, found.has_kernels) == (True, False, True)
+    assert not (tmp_path / "ran").exists()
+    assert outline({"setup.py": "setup(setup_requires=computed())"}).must_ask
+    assert not outline({"examples/a.cu": ""}).compiles
+
+
+def test_a_zip_with_no_top_folder_and_a_file_that_is_no_archive(tmp_path):
+    with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
+        archive.writestr("setup.cfg", "\ufeff[metadata]\r\nname = tool\r\n")
+        archive.writestr("tool/a.py", "")
+    assert read_outline(tmp_path / "a.zip", "").name == "tool"
+    (tmp_path / "page").write_text("<html>Sign in</html>")
+    with pytest.raises(BadArchive, match="not a whole tar or zip"):
+        read_outline(tmp_path / "page", "")
+
+
+def with_source(**entries):
+    return Spec("app", Path("app.yaml"), source=entries)
+
+
+def test_the_spec_overrides_a_recipe():
+    assert recipe_for("mmcv", with_source()).env["FORCE_CUDA"] == "1"
+    assert recipe_for("mmcv", with_source(mmcv=SourceSettings({"FORCE_CUDA": "0"}))).env["FORCE_CUDA"] == "0"
+    assert "FORCE_CUDA" not in recipe_for("mmcv", with_source(mmcv=SourceSettings(cuda=False))).env
+    for name, cuda in (("DS_BUILD_FUSED_ADAM", True), ("DS_BUILD_CPU_ADAM", False)):
+        assert recipe_for("deepspeed", with_source(deepspeed=SourceSettings({name: "1"}))).cuda is cuda
+
+
+@pytest.mark.parametrize(
+    ("log", "entry"),
+    [
+        ("ModuleNotFoundError: No module named 'Cython'", {"requires": ["cython"]}),
+        ("a.c:1:10: fatal error: ffi.h: No such file or directory", {"apt": ["git", "libffi-dev"]}),
+        ("error: command 'gcc' failed: No such file or directory", {"apt": ["git", "g++"]}),
+        ("g++: fatal error: Killed signal terminated program cc1plus", {"env": {"MAX_JOBS": "1"}}),
+        ("OSError: CUDA_HOME environment variable is not set", {"cuda": True}),
+        ("something new", {"env": {}, "requires": []}),
+    ],
+)
+def test_advice_is_an_entry_that_keeps_what_the_spec_has(log, entry):
+    text = advice("tool", with_source(tool=SourceSettings(apt=("git",))), log, 1)
+    assert yaml.safe_load(text.partition("\n")[2]) == {"source": {"tool": {"apt": ["git"]} | entry}}
+
+
+def test_a_compilers_error_is_shown_above_the_traceback():
+    lines = telling_lines(
+        "start\na.cu(3): error: no such type\n" + "  File x\n" * 50 + "RuntimeError: failed"
+    )
+    assert (lines[0], lines[-1], len(lines)) == ("a.cu(3): error: no such type", "RuntimeError: failed", 17)
