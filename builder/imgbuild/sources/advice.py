@@ -17,6 +17,7 @@ _END_LINES = 15
 _ERROR = re.compile(
     r"\b(fatal error|error)( #?\w+)?:|nvcc fatal|CMake Error|undefined reference|cannot find -l"
 )
+_TOOLS_FRAME = re.compile(r'(?m)^  File "/(opt|usr|run|\.imgbuild)[^"]*", line .*\n(    .*\n)*')
 _NETWORK = r"name resolution|Network is unreachable|Could not resolve host|urlopen error|NewConnectionError"
 # A header, library or program, and the Debian package that has it.
 _PACKAGES = {
@@ -52,7 +53,8 @@ _MISSING = re.compile(
 
 
 def telling_lines(log: str) -> list[str]:
-    """Return the log's end. A compiler's first error comes before it, since a traceback often buries that."""
+    """Return the log's end without the build tools' own frames, after a compiler's first error."""
+    log = _TOOLS_FRAME.sub("", log)
     lines = ["".join(filter(str.isprintable, line))[:200] for line in log.splitlines() if line.strip()]
     first = next((line for line in lines[:-_END_LINES] if _ERROR.search(line)), None)
     return [*([first, "..."] if first else []), *lines[-_END_LINES:]]

@@ -82,7 +82,7 @@ def _faults(problem: Problem, failure: Unavailable) -> Iterator[Refused]:
         origin, user = where(stubs[0].name)
         names = " and ".join(stub.name for stub in stubs)
         message = (
-            f"{origin}the index has only a placeholder for {names}{user}, whose wheels are on NVIDIA's own"
+            f"{origin}the index has only a placeholder for {names}{user}, whose wheels are on NVIDIA's index"
         )
         yield Refused(message, _stub_remedy(problem, stubs))
     for name, fault in failure.faults.items():
