@@ -186,4 +186,4 @@ class TestRealReleases:
 
     def test_tensorrt_is_offered_no_release_from_years_ago(self, refuse):
         message = refuse("packages: [tensorrt]")
-        assert ("indexes: {tensorrt*:" in message, offers(message)) == (True, [])
+        assert ("indexes: {tensorrt-cu13-libs:" in message, offers(message)) == (True, [])

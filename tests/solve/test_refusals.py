@@ -95,11 +95,13 @@ def test_what_does_not_exist_is_bad_input(refuse, text, expected):
 
 @pytest.mark.parametrize("name", ["tensorrt", "tensorrt-cu12", "tensorrt-cu12-libs>=10"])
 def test_a_stub_on_pypi_leads_to_nvidias_index_and_not_to_the_next_stub(refuse, name):
-    assert "indexes: {tensorrt*: https://pypi.nvidia.com}" in refuse(f"cuda: 12.8 | packages: [{name}]")
+    assert "indexes: {tensorrt-cu12-libs: https://pypi.nvidia.com}" in refuse(
+        f"cuda: 12.8 | packages: [{name}]"
+    )
 
 
 def test_a_cuda_suffix_alone_does_not_make_a_package_nvidias(tiny, refuse):
     tiny.release("acme-cu12", "1", "2024-01-01", tag="cp27-cp27m-win32")
     said = refuse("cuda: 12.1 | libraries: [] | packages: [acme-cu12]")
     assert "If it is NVIDIA's" in said
-    assert "only a stub" not in said
+    assert "only a placeholder" not in said

@@ -107,9 +107,9 @@ def _pages(transfer: Transfer, spec: Spec | None) -> Iterator[str]:
     settings, name = transfer.settings, transfer.file.name
     chosen = index_for(name, spec.indexes) if spec else None
     if chosen:
-        is_flat = isinstance(transfer.file, Source) or getattr(transfer.file, "source", "") == "page"
-        yield from [] if chosen.endswith((".html", ".htm")) else [project_page(chosen, name)]
-        yield from [chosen] if is_flat else []
+        file = transfer.file
+        kind = file.kind if isinstance(file, Source) else file.source if isinstance(file, Wheel) else ""
+        yield chosen if kind == "page" else project_page(chosen, name)
     # A package with an index of its own may be private, so no other server hears its name.
     for index in () if settings.no_index else (*settings.extras, settings.default):
         if index.is_local or not chosen:

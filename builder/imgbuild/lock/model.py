@@ -51,7 +51,7 @@ class Source(LockedFile):
     """A package to build. The file is its archive, or else the tar of its commit or folder."""
 
     filename: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+!-]*$", max_length=255)]
-    kind: Literal["index", "url", "git", "folder", "file"] = "index"
+    kind: Literal["index", "page", "url", "git", "folder", "file"] = "index"
     address: str = _optional("", pattern=r"^([0-9a-f]{16})?$")
     """The digest of its address in the spec."""
     commit: str = _optional("", pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})?$")

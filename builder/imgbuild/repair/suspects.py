@@ -36,7 +36,10 @@ class Suspects:
     def __init__(self, index: PackageIndex, recipe: Recipe) -> None:
         self._index, self._recipe = index, recipe
         self._target = Target(recipe.platform, Version(recipe.lock.base.glibc), recipe.stack.python)
-        self._wheels = {it.name: it for it in recipe.stack.wheels if it.role in ("framework", "other")}
+        wheels = [it for it in recipe.stack.wheels if it.role in ("framework", "other")]
+        self._locked = {it.name: Version(it.version) for it in (*wheels, *recipe.stack.sources)}
+        self._listed = {it.name for it in wheels if it.source in ("index", "page")}
+        self._listed |= {it.name for it in recipe.stack.sources if not it.address}
         entries = (*recipe.spec.packages, *recipe.spec.constraints, *recipe.spec.overrides)
         self._pinned = {it.name for it in entries if pinned_version(Requirement(it.requirement))}
 
@@ -70,8 +73,8 @@ class Suspects:
             versions = {name: Version(it) for name, it in then.platforms[recipe.platform].packages.items()}
             holds = [
                 Hold(name, versions[name], f"{user} {self._version(user)}")
-                for name, wheel in sorted(self._wheels.items())
-                if wheel.source == "index" and name in versions and versions[name] < self._version(name)
+                for name in sorted(self._listed)
+                if name in versions and versions[name] < self._version(name)
             ]
             holds.sort(key=self._is_in_the_same_series)
             near = {*chain, *(need for name in chain for need in self._needs(name))}
@@ -85,23 +88,22 @@ class Suspects:
 
     def _chain(self, involved: Sequence[str]) -> list[str]:
         """Keep the locked packages. Code that has no date is taken to be as old as the spec's newest pin."""
-        chain = [name for name in involved if name in self._wheels]
-        is_dated = involved[0] in self._wheels and self._day(involved[0])
+        chain = [name for name in involved if name in self._locked]
+        is_dated = involved[0] in self._locked and self._day(involved[0])
         return list(dict.fromkeys([*([] if is_dated else self._newest_pin()), *chain]))
 
     def _newest_pin(self) -> list[str]:
-        dated = sorted((day, name) for name in self._pinned & set(self._wheels) if (day := self._day(name)))
+        dated = sorted((day, name) for name in self._pinned & set(self._locked) if (day := self._day(name)))
         return [name for _, name in dated[-1:]]
 
     def _oldest(self, names: Sequence[str]) -> str:
         return min(names, key=lambda name: self._day(name) or date.max)
 
     def _version(self, name: str) -> Version:
-        return Version(self._wheels[name].version)
+        return self._locked[name]
 
     def _day(self, name: str) -> date | None:
-        listed = self._wheels[name].source == "index"
-        return self._index.releases(name).get(self._version(name)) if listed else None
+        return self._index.releases(name).get(self._version(name)) if name in self._listed else None
 
     def _gap(self, name: str, user: str) -> timedelta:
         """Return how much later than its user a package is, if the spec lets it go back."""
@@ -109,7 +111,7 @@ class Suspects:
         return own - day if own and day and name not in self._pinned else timedelta()
 
     def _needs(self, name: str) -> set[str]:
-        releases = [self._version(name)] if self._wheels[name].source == "index" else []
+        releases = [self._version(name)] if name in self._listed else []
         read = Evidence(self._index).of_releases(name, releases, self._target).values()
         return {need.name for contents in read for _, need in declared(contents, self._target.markers)}
 

@@ -118,7 +118,7 @@ class _Stage:
             return []
         if address and address.kind == "git":
             return ["checkout.py", place, address.ref, source.commit, target]
-        is_page = place.endswith((".html", ".htm"))
+        is_page = source.kind == "page"
         options = (
             ["--no-index", "--find-links", place] if is_page else ["--index-url", place] if place else []
         )

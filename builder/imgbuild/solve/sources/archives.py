@@ -134,7 +134,9 @@ class Archives:
         listed = self._index.archives_of(name, target)[version]
         filename = re.sub(r"[^\w.+!-]", "_", listed.filename, flags=re.ASCII)
         bare = Source(name=name, version=str(version), filename=filename, size=0, sha256="0" * 64)
-        source = self._index.measured(bare, listed)
+        source = self._index.measured(
+            bare.model_copy(update={"kind": "page"} if listed.is_flat else {}), listed
+        )
         outline = outline_of(source, None, self._index)
         if outline.stub_for:
             raise Stub(name, outline.stub_for)
