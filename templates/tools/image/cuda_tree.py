@@ -21,11 +21,12 @@ CICC_PATH = $(TOP)/nvvm/bin
 NVVMIR_LIBRARY_DIR = $(TOP)/nvvm/libdevice
 PATH += $(CICC_PATH):$(_HERE_):
 INCLUDES += "-I$(TOP)/include" $(_SPACE_)
-SYSTEM_INCLUDES += "-isystem" "$(TOP)/include/cccl" $(_SPACE_)
 LIBRARIES =+ $(_SPACE_) "-L$(TOP)/lib64/stubs" "-L$(TOP)/lib64"
 CUDAFE_FLAGS +=
 PTXAS_FLAGS +=
 """
+# CUDA 13 has this folder. CMake fails if nvcc names one that does not exist.
+_CCCL = 'SYSTEM_INCLUDES += "-isystem" "$(TOP)/include/cccl" $(_SPACE_)\n'
 
 
 def link_tree(changes: Changes, wheel_files: Iterable[Path], cuda: str, compiler: str | None) -> None:
@@ -41,7 +42,7 @@ def link_tree(changes: Changes, wheel_files: Iterable[Path], cuda: str, compiler
     changes.link(CUDA / "targets" / TARGET / "include", "../../include")
     changes.link(CUDA / "targets" / TARGET / "lib", "../../lib64")
     if (CUDA / "bin/nvcc").exists():
-        changes.write(CUDA / "bin/nvcc.profile", _NVCC_PROFILE)
+        changes.write(CUDA / "bin/nvcc.profile", _NVCC_PROFILE + _CCCL * (CUDA / "include/cccl").exists())
     if compiler:
         _name_compiler(changes, compiler)
 
