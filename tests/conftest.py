@@ -8,7 +8,13 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
-pytest_plugins = ["support.engines", "support.images", "support.indexes", "support.registries"]
+pytest_plugins = [
+    "support.engines",
+    "support.images",
+    "support.indexes",
+    "support.recording",
+    "support.registries",
+]
 
 # A background job inherits an ignored SIGINT, and would pass that on to the commands that tests interrupt.
 signal.signal(signal.SIGINT, signal.default_int_handler)

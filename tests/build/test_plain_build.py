@@ -35,7 +35,7 @@ STEPS = r"""
 extends: plain
 user: app
 workdir: /srv/$work dir
-copy: {"data [1].txt": "/srv/it's $here/"}
+copy: {"data [1].txt": "/srv/it's $here/", tree: /opt/new/tree, ../top: .}
 cmd: [printenv, AWKWARD]
 """
 
@@ -107,6 +107,11 @@ def test_the_spliced_image_equals_the_plain_one(request, tmp_path, fixture, serv
     places, keys = placed_packages(project, served) if fixture == "podman" else ("", "")
     project.spec("plain", SPEC.replace("six==1.16.0", f"six==1.16.0, {places}") + keys)
     project.spec("steps", STEPS).with_name("data [1].txt").write_text("data")
+    write_tree(
+        tmp_path,
+        {"images/tree/deep/file": "deep", "top/main.py": "", "top/skipped": "", ".dockerignore": "top/sk*"},
+    )
+    (tmp_path / "images/tree/link").symlink_to("deep/file")
     files = {
         "tool/__init__.py": "def main():\n    print('tool ran')\n",
         "tool-1.0.data/data/share/tool/notes.txt": "notes",

@@ -2,21 +2,7 @@ import pytest
 
 from imgbuild.errors import Refused
 from imgbuild.solve import ensure_lock
-from support.recording import recorded_index
 from support.solving import stack_of, stock_with_cuda, write_spec
-
-
-@pytest.fixture(scope="package")
-def recording(shared_cache, tmp_path_factory):
-    with recorded_index(tmp_path_factory.mktemp("recording")) as variables:
-        yield variables
-
-
-@pytest.fixture
-def real_index(recording, monkeypatch):
-    """The only index, with real releases' metadata."""
-    for name, value in recording.items():
-        monkeypatch.setenv(name, value)
 
 
 @pytest.fixture

@@ -7,7 +7,7 @@ COPY = "cuda: 12.1\ncopy: {certs/: /etc/certs/}"
 
 @pytest.fixture
 def certs(write, project):
-    (project / "secret").write_text("outside")
+    (project.parent / "secret").write_text("outside")
     return write("certs/deep/ca.pem", "").parents[1]
 
 
@@ -18,20 +18,18 @@ def test_links_and_loops_inside_the_folder_are_fine(load, certs):
     assert (copy.source, copy.target) == (certs, "/etc/certs/")
 
 
-@pytest.mark.parametrize("source", ["../secret", "certs/../../secret", "{project}/secret", ".."])
-def test_a_path_cannot_leave_the_folder(refusal, certs, project, source):
-    assert "outside the spec's folder" in refusal(
-        f"cuda: 12.1\ncopy:\n  {source.format(project=project)}: /x"
-    )
+@pytest.mark.parametrize("source", ["../../secret", "certs/../../../secret", "{project}/../secret", "../.."])
+def test_a_path_cannot_leave_the_project(refusal, certs, project, source):
+    assert "outside the project" in refusal(f"cuda: 12.1\ncopy:\n  {source.format(project=project)}: /x")
 
 
 def test_a_link_deep_inside_cannot_leave_the_folder(refusal, certs, project):
-    (certs / "deep/key").symlink_to(project / "secret")
+    (certs / "deep/key").symlink_to(project.parent / "secret")
     assert "'certs/deep/key' leads outside" in refusal(COPY)
 
 
 def test_a_chain_of_links_cannot_leave_the_folder(refusal, certs, write):
-    write("other/file", "").with_name("key").symlink_to("../../secret")
+    write("other/file", "").with_name("key").symlink_to("../../../secret")
     (certs / "more").symlink_to("../other")
     assert "'certs/more/key' leads outside" in refusal(COPY)
 

@@ -59,13 +59,6 @@ def test_a_requirements_file_is_read_as_pip_reads_it(load, write, project):
     ]
 
 
-def test_an_index_in_a_requirements_file_is_not_dropped_in_silence(refusal, write):
-    write("a.txt", "torch\n--extra-index-url https://example.com/simple\n")
-    message = refusal("requirements: a.txt")
-    assert "images/a.txt:2" in message
-    assert "under `indexes`" in message
-
-
 @pytest.mark.parametrize("typed", ["[faster whisper]", "[numpy, torch cu121]", "\n  - faster whisper"])
 def test_an_item_of_a_list_is_never_split(refusal, typed):
     assert re.search(

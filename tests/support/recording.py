@@ -17,6 +17,8 @@ from email.parser import BytesHeaderParser
 from pathlib import Path
 from urllib.parse import unquote
 
+import pytest
+
 from imgbuild import fetch
 from imgbuild.cache.sealed import read_sealed, sealed
 from imgbuild.fetch.ranges import RemoteFile
@@ -28,7 +30,7 @@ MODE = os.environ.get("IMGBUILD_TEST_INDEX", "replay")
 
 # Source archives, and the wheels for Linux and the Pythons that the tests ask for.
 _KEPT = re.compile(
-    r"\.tar\.gz$|-(cp31[1-3]-cp31[1-3]|cp3\d+-abi3|[\w.]*py3\d*-none)-(any|.*manylinux.*(x86_64|aarch64))\.whl$"
+    r"\.tar\.gz$|-(cp31[1-3]-cp31[1-3]|cp31[1-3]-none|cp3\d+-abi3|[\w.]*py3\d*-none)-(any|.*manylinux.*(x86_64|aarch64))\.whl$"
 )
 _FIELDS = ("Metadata-Version", "Name", "Version", "Requires-Python", "Requires-Dist", "Provides-Extra")
 _KEEP_FOR_THE_RUN = {"Cache-Control": "max-age=86400"}
@@ -146,3 +148,16 @@ def recorded_index(folder):
     if MODE == "record":
         recording.record_cache()
         RECORDING.write_bytes(lzma.compress(json.dumps(recording.data, sort_keys=True).encode()))
+
+
+@pytest.fixture(scope="session")
+def recording(shared_cache, tmp_path_factory):
+    with recorded_index(tmp_path_factory.mktemp("recording")) as variables:
+        yield variables
+
+
+@pytest.fixture
+def real_index(recording, monkeypatch):
+    """The only index, with real releases' metadata."""
+    for name, value in recording.items():
+        monkeypatch.setenv(name, value)

@@ -5,13 +5,14 @@ from dataclasses import replace
 
 from imgbuild import progress
 from imgbuild.assembly.config import age_in_days, finished
-from imgbuild.assembly.jobs import BuildJob, cached_prefix
+from imgbuild.assembly.jobs import BuildJob, NeedsSnapshot, cached_prefix
 from imgbuild.assembly.unpacking import EarlyUnpacking
 from imgbuild.assembly.workspace import Workspace
 from imgbuild.cache.scratch import scratch_dir
+from imgbuild.layers.copies import FileChanged
 from imgbuild.oci import Image, read_files
 from imgbuild.pruning import keep_with
-from imgbuild.recipe.copies import copied_files
+from imgbuild.recipe.copies import copied_files, warn_of_strays
 from imgbuild.recipe.folders import write_files
 from imgbuild.recipe.labels import measured_labels
 from imgbuild.recipe.part import Draft
@@ -31,10 +32,14 @@ def make_image(work: Workspace) -> Image:
         part.fetch(fetching)
 
     if len(whole) < len(work.recipe.parts):
-        work = _with_snapshot(work)
-        draft, job = Draft(), BuildJob(work, while_waiting=unpacking)
-        for part in work.recipe.parts:
-            part.add_to(draft, job)
+        warn_of_strays(work.recipe.spec, work.recipe.copied)
+        needs_engine = work.recipe.spec.run or work.recipe.spec.template
+        work = _with_snapshot(work) if needs_engine else work
+        try:
+            draft, job = _assembled(work, unpacking)
+        except (NeedsSnapshot, FileChanged):
+            work = _with_snapshot(work)
+            draft, job = _assembled(work, unpacking)
 
     assert draft.start
     if (days := age_in_days(draft.start)) > OLD_AFTER_DAYS:
@@ -44,6 +49,13 @@ def make_image(work: Workspace) -> Image:
     image = _finished(work, draft)
     keep_with(work.store, image, job.used)
     return image
+
+
+def _assembled(work: Workspace, unpacking: EarlyUnpacking) -> tuple[Draft, BuildJob]:
+    draft, job = Draft(), BuildJob(work, while_waiting=unpacking)
+    for part in work.recipe.parts:
+        part.add_to(draft, job)
+    return draft, job
 
 
 def _with_snapshot(work: Workspace) -> Workspace:

@@ -19,6 +19,7 @@ from imgbuild.binaries.check import check_binaries
 from imgbuild.binaries.scan import is_scanned
 from imgbuild.engine.jobs import DamagedLayer
 from imgbuild.files import Json
+from imgbuild.layers.copies import copy_key, copy_layer
 from imgbuild.lock.model import CondaPackage, Wheel
 from imgbuild.oci import Descriptor, Image, Layer
 from imgbuild.oci.model import digest_of
@@ -26,6 +27,7 @@ from imgbuild.recipe.folders import Files, entries_digest, files_digest
 from imgbuild.recipe.part import Draft
 from imgbuild.recipe.parts.steps import Steps
 from imgbuild.recipe.parts.wiring import Wiring
+from imgbuild.recipe.placement import Member
 from imgbuild.recipe.sources import SourceBuild
 from imgbuild.tasks import run_tasks, stop_event
 
@@ -34,6 +36,10 @@ T = TypeVar("T")
 
 class NotCached(Exception):
     """A job that may make nothing has come to something that must be made."""
+
+
+class NeedsSnapshot(Exception):
+    """The engine must be given the copied files, and they could change while it reads them."""
 
 
 class BuildJob:
@@ -130,12 +136,32 @@ class BuildJob:
         def make() -> tuple[list[Layer], Json]:
             reference = self._work.load(self._work.image_of(below))
             with progress.step(title):
-                return [run_script(self._work, reference, title, files, arguments)], {}
+                return [run_script(self._work, reference, title, files, arguments)[0]], {}
 
         return self._on_top(below, [files_digest(files), *arguments], make)[0][0]
 
+    def preparation(self, files: Files, arguments: Sequence[str], below: Draft) -> tuple[list[Layer], Json]:
+        def make() -> tuple[list[Layer], Json]:
+            reference, title = (
+                self._work.load(self._work.image_of(below)),
+                "Preparing the user and the folders",
+            )
+            with progress.step(title):
+                layer, output = run_script(self._work, reference, title, files, arguments)
+            return [layer], json.loads(output)
+
+        layers, facts = self._on_top(below, [files_digest(files), *arguments], make, is_a_step=False)
+        return list(map(self._layer, layers)), facts
+
+    def copy(self, members: Sequence[Member], below: Draft) -> Layer:
+        mtime = self._work.file_time(below)
+        cached = self._store.recall(copy_key(members, mtime))
+        return cached or self._make(lambda: copy_layer(self._store, members, mtime))
+
     def steps(self, name: str, below: Draft) -> tuple[list[Layer], Json]:
         def make() -> tuple[list[Layer], Json]:
+            if self._work.recipe.spec.copy and not self._work.recipe.snapshot:
+                raise NeedsSnapshot
             parent = self._work.image_of(below)
             with progress.step("Running the spec's own steps"):
                 built = build_section(self._work, parent, name, below.start)
@@ -147,11 +173,16 @@ class BuildJob:
         )
 
     def _on_top(
-        self, below: Draft, inputs: list[str], make: Callable[[], tuple[list[Layer], Json]]
+        self,
+        below: Draft,
+        inputs: list[str],
+        make: Callable[[], tuple[list[Layer], Json]],
+        *,
+        is_a_step: bool = True,
     ) -> tuple[list[Layer], Json]:
         """Recall or make layers that are written on the whole image, with their times clamped.
 
-        Such layers are taken only from the image as last built, so that dropping it runs the steps again.
+        A step's layers are taken only from the image as last built, so that dropping it runs the steps again.
         """
         assert below.start
         file_time = self._work.file_time(below)
@@ -160,6 +191,8 @@ class BuildJob:
         note = self._store.read_note(key)
         if note and self._last_layers and self._last_layers.keys() >= set(note["layers"]):
             return [self._last_layers[diff_id] for diff_id in note["layers"]], note["config"]
+        if note and not is_a_step and all(known := list(map(self._store.recall, note["layers"]))):
+            return list(filter(None, known)), note["config"]
         raw, config = self._make(make)
         clamped = (layers.normalise_layer(self._store, layer, file_time) for layer in raw)
         made = [layer for layer in clamped if not is_empty(self._store, layer)]

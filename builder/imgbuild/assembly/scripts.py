@@ -7,7 +7,8 @@ from pathlib import Path
 
 from imgbuild.assembly.workspace import Workspace
 from imgbuild.cache.scratch import scratch_dir
-from imgbuild.engine import Run, layer_from_container
+from imgbuild.engine import Run
+from imgbuild.engine.jobs import layer_and_output
 from imgbuild.layers.venv import PYTHON
 from imgbuild.oci import Layer
 from imgbuild.recipe.folders import Files
@@ -15,14 +16,16 @@ from imgbuild.recipe.folders import Files
 _FOLDER = ".imgbuild-wiring"
 
 
-def run_script(work: Workspace, reference: str, title: str, files: Files, arguments: Sequence[str]) -> Layer:
+def run_script(
+    work: Workspace, reference: str, title: str, files: Files, arguments: Sequence[str]
+) -> tuple[Layer, str]:
     """Run a script in an image of the engine's. `arguments` are paths among `files`, the script's first."""
     with scratch_dir() as folder:
         write_parcel(folder / "files.tar", _FOLDER, files)
         result = f"/{_FOLDER}/layer.tar"
         command = [PYTHON, "-BE", *(f"/{_FOLDER}/{path}" for path in arguments), result]
         run = Run(command, send=folder / "files.tar")
-        return layer_from_container(work.engine, work.store, reference, run, result, title.lower())
+        return layer_and_output(work.engine, work.store, reference, run, result, title.lower())
 
 
 def write_parcel(tar: Path, folder: str, files: Files) -> None:

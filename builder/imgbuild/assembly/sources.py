@@ -28,6 +28,8 @@ from imgbuild.sources.advice import advice, telling_lines
 from imgbuild.tasks import check_stopped, stop_event
 
 _FOLDER = ".imgbuild-source"
+_RESULTS = ("warning: ", "has code for ")
+"""How the script's last line starts, if it has read the wheel's kernels."""
 _GRACE = 60
 """The container keeps the time limit itself. The host steps in this much later."""
 
@@ -115,7 +117,7 @@ def _run(work: Workspace, build: SourceBuild, builder: Builder, hook: str, title
                 receive=(arguments[-1], folder / "result.tar"),
                 timeout=build.job["timeout"] + _GRACE,
                 stop=stop_event(),
-                on_line=tell,
+                on_line=lambda line: None if line.startswith(_RESULTS) else tell(line),
             )
             outcome = work.engine.run(reference, run)
             check_stopped()
@@ -142,9 +144,9 @@ def _received(tar: Path) -> Path:
 
 def _report(name: str, outcome: Outcome) -> None:
     last = "".join(filter(str.isprintable, outcome.stdout.strip().rpartition("\n")[2]))
-    if last.startswith("warning: "):
-        progress.warn(f"{name}: {last.removeprefix('warning: ')}")
-    elif last.startswith("has code for "):
+    if last.startswith(_RESULTS[0]):
+        progress.warn(f"{name}: {last.removeprefix(_RESULTS[0])}")
+    elif last.startswith(_RESULTS[1]):
         progress.say(f"{name} {last}.")
 
 

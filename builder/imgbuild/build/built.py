@@ -11,7 +11,7 @@ from pathlib import Path
 
 from imgbuild import probe, progress
 from imgbuild.cache.usage import cache_in_use
-from imgbuild.engine import Engine, ImageInfo
+from imgbuild.engine import Engine, ImageInfo, RunOptions
 from imgbuild.engine.jobs import load_checked, loaded
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.layers.joining import joined_image
@@ -68,10 +68,16 @@ def runnable_image(spec: Spec, engine: Engine, platform: str | None = None) -> s
     return tag
 
 
-def run_image(spec: Spec, engine: Engine, command: Sequence[str], platform: str | None = None) -> int:
+def run_image(
+    spec: Spec,
+    engine: Engine,
+    command: Sequence[str],
+    platform: str | None = None,
+    options: RunOptions | None = None,
+) -> int:
     """Run `command` on this process's streams, with the GPU if there is one; return its exit status."""
     with _in_engine(spec, engine, platform) as reference:
-        return engine.attach(reference, command, gpu=engine.has_gpu())
+        return engine.attach(reference, command, gpu=engine.has_gpu(), options=options)
 
 
 def probe_built(spec: Spec, engine: Engine, platform: str | None, *, require_gpu: bool) -> probe.Receipt:

@@ -136,15 +136,43 @@ def run(
     command: Annotated[
         list[str] | None, typer.Argument(metavar="-- CMD...", help="The default is the image's own.")
     ] = None,
+    volumes: Annotated[
+        list[str] | None,
+        typer.Option("--volume", "-v", metavar="HOST:PATH", help="Mount a folder or a file."),
+    ] = None,
+    env: Annotated[
+        list[str] | None,
+        typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="Set a variable, or pass yours on."),
+    ] = None,
+    env_files: Annotated[
+        list[Path] | None, typer.Option("--env-file", help="Set a file's variables.")
+    ] = None,
+    ports: Annotated[
+        list[str] | None, typer.Option("--publish", "-p", metavar="HOST:PORT", help="Publish a port.")
+    ] = None,
+    user: Annotated[
+        str | None, typer.Option("--user", "-u", help="NAME or UID, with :GROUP if you like.")
+    ] = None,
+    workdir: Annotated[str | None, typer.Option("--workdir", "-w", help="The folder to start in.")] = None,
+    shm_size: Annotated[str | None, typer.Option(help="The size of /dev/shm. The default is 16g.")] = None,
     platform: Platform = None,
     engine: EngineOption = None,
 ) -> None:
     """Run a command in the built image, with the GPU if there is one."""
     from imgbuild.build import run_image
-    from imgbuild.engine import find_engine
+    from imgbuild.engine import RunOptions, find_engine
     from imgbuild.spec import load_spec
 
-    raise typer.Exit(run_image(load_spec(name), find_engine(engine), command or [], platform))
+    options = RunOptions(
+        tuple(volumes or ()),
+        tuple(env or ()),
+        tuple(env_files or ()),
+        tuple(ports or ()),
+        user,
+        workdir,
+        shm_size,
+    )
+    raise typer.Exit(run_image(load_spec(name), find_engine(engine), command or [], platform, options))
 
 
 @commands.command()

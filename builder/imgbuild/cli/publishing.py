@@ -51,6 +51,12 @@ def publish(
         str | None,
         typer.Option(metavar="DIGEST", help="Promote this staged digest, or the REF that holds it."),
     ] = None,
+    image: Annotated[
+        str | None,
+        typer.Option(
+            "--image", metavar="IMAGE", help="Publish this child, which a Dockerfile built, as NAME."
+        ),
+    ] = None,
     sign: Annotated[
         bool, typer.Option("--sign", help="Sign the image and its receipts with cosign.")
     ] = False,
@@ -68,6 +74,7 @@ def publish(
     """Push images whose receipts allow it, or promote staged ones."""
     from imgbuild.engine import existing_engine
     from imgbuild.publish import Options, find_digest, find_repository, find_signer, publish_specs
+    from imgbuild.spec.loading import spec_or_name
 
     if (key or certificate) and not sign:
         raise BadInput("--key and --certificate are for --sign", "Pass --sign too.")
@@ -78,10 +85,10 @@ def publish(
         dry_run=dry_run,
         signer=find_signer(key, certificate) if sign else None,
         candidate=find_digest(candidate, repository) if candidate is not None else None,
+        image=image,
     )
-    done = publish_specs(
-        chosen_specs(names, everything), repository, options, lambda: existing_engine(engine)
-    )
+    specs = [spec_or_name(name) for name in names] if image and names else chosen_specs(names, everything)
+    done = publish_specs(specs, repository, options, lambda: existing_engine(engine))
     if as_json:
         print_json(
             done[0].to_json() if len(done) == 1 and not everything else [item.to_json() for item in done]

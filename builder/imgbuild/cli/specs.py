@@ -1,5 +1,6 @@
-"""The commands list, new and schema."""
+"""The commands list, new, init and schema."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -33,6 +34,28 @@ def new(
         print_json({"name": path.stem, "path": str(path)})
     else:
         print(f"Wrote images/{path.name}. Edit it, then run: imgbuild build {path.stem}")
+
+
+@commands.command()
+def init(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="The default is the project's name.")
+    ] = None,
+    as_json: JsonOption = False,
+) -> None:
+    """Write images/NAME.yaml for the project in this folder."""
+    from imgbuild.starting import init_spec
+
+    done = init_spec(name)
+    if as_json:
+        about = {"name": done.path.stem, "path": str(done.path), "extends": done.extends, "read": done.read}
+        print_json(about | {"written": list(map(str, done.written)), "not_carried_over": done.left})
+        return
+    written = ", ".join(os.path.relpath(path) for path in done.written)
+    print(f"Read {', '.join(done.read)}.\nWrote {written}{f', on {done.extends}' if done.extends else ''}.")
+    if done.left:
+        print("\n  ".join(["Not carried over:", *done.left]))
+    print(f"Now run: imgbuild build {done.path.stem}")
 
 
 @commands.command()

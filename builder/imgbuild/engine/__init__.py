@@ -1,5 +1,6 @@
 """Docker and Podman behind one interface."""
 
+from imgbuild.engine.attaching import RunOptions
 from imgbuild.engine.discovery import existing_engine, find_engine
 from imgbuild.engine.embedded import embedded_podman
 from imgbuild.engine.jobs import layer_from_container, loaded
@@ -12,6 +13,7 @@ __all__ = [
     "ImageInfo",
     "Outcome",
     "Run",
+    "RunOptions",
     "StepFailed",
     "embedded_podman",
     "existing_engine",

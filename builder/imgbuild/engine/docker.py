@@ -13,7 +13,9 @@ from imgbuild import progress
 from imgbuild.cache.folders import Folder
 from imgbuild.cache.sealed import read_sealed, sealed
 from imgbuild.engine import archive, gpus, images, process
+from imgbuild.engine.attaching import RunOptions
 from imgbuild.engine.docker_api import Daemon, explained
+from imgbuild.engine.docker_push import pushed_image
 from imgbuild.engine.docker_run import run_container
 from imgbuild.engine.failures import engine_error
 from imgbuild.engine.model import Build, ImageInfo, Outcome, Run, Work
@@ -89,8 +91,14 @@ class Docker:
 
     def export(self, reference: str, store: Store) -> Image:
         found = self._require(reference)
-        with progress.step("Reading the image from Docker") as advance, self._saved(found) as stream:
-            image = archive.read_archive(stream, store, images.diff_ids_of(found), advance)
+        diff_ids, image = images.diff_ids_of(found), None
+        with progress.step("Reading the image from Docker") as advance:
+            if self._containerd and self._daemon.local and any(map(store.recall, diff_ids)):
+                with explained("saving an image"):
+                    image = pushed_image(self._api, found["Id"], diff_ids, store)
+            if image is None:
+                with self._saved(found) as stream:
+                    image = archive.read_archive(stream, store, diff_ids, advance)
         if self._containerd and not _read_note(found["Id"]):
             _write_note(found["Id"], image.id)
         return image
@@ -143,11 +151,19 @@ class Docker:
         with explained(f"running {reference}"):
             return run_container(self._api, found["Id"], images.platform_of(found), run)
 
-    def attach(self, reference: str, command: Sequence[str], *, gpu: bool) -> int:
-        options = [f"--platform={images.platform_of(self._require(reference))}"]
-        options += ["--gpus=all"] if gpu else []
+    def attach(
+        self, reference: str, command: Sequence[str], *, gpu: bool, options: RunOptions | None = None
+    ) -> int:
+        options = options or RunOptions()
+        arguments = [f"--platform={images.platform_of(self._require(reference))}"]
+        arguments += [
+            *options.arguments(make_folders=False),
+            *(f"--publish={port}" for port in options.ports),
+        ]
+        arguments += [f"--user={options.user}"] if options.user else []
+        arguments += ["--gpus=all"] if gpu else []
         return process.run_attached(
-            self._daemon.program, options, reference, command, self._daemon.environment()
+            self._daemon.program, arguments, reference, command, self._daemon.environment()
         )
 
     def has_gpu(self) -> bool:

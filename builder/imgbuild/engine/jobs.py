@@ -48,6 +48,12 @@ def layer_from_container(
     engine: Runner, store: Store, reference: str, run: Run, tar: str, what: str
 ) -> Layer:
     """Run a command as root, and keep the file `tar` that it writes as a layer."""
+    return layer_and_output(engine, store, reference, run, tar, what)[0]
+
+
+def layer_and_output(
+    engine: Runner, store: Store, reference: str, run: Run, tar: str, what: str
+) -> tuple[Layer, str]:
     with scratch_dir() as work:
         outcome = engine.run(reference, replace(run, user="0:0", receive=(tar, work / "received.tar")))
         if outcome.status:
@@ -59,4 +65,4 @@ def layer_from_container(
         with tarfile.open(work / "received.tar") as received:
             stream = received.extractfile(received.getmembers()[0])
             assert stream is not None
-            return store.put_tar(read_chunks(stream))
+            return store.put_tar(read_chunks(stream)), outcome.stdout

@@ -7,6 +7,7 @@ from pathlib import Path
 from threading import Event
 from typing import Protocol
 
+from imgbuild.engine.attaching import RunOptions
 from imgbuild.errors import Refused
 from imgbuild.oci.model import Image, Json
 from imgbuild.oci.store import Store
@@ -159,7 +160,9 @@ class Runner(ImageHost, Protocol):
 
     def run(self, reference: str, run: Run) -> Outcome: ...
 
-    def attach(self, reference: str, command: Sequence[str], *, gpu: bool) -> int:
+    def attach(
+        self, reference: str, command: Sequence[str], *, gpu: bool, options: RunOptions | None = None
+    ) -> int:
         """Run with this process's standard streams and the image's entrypoint; return the exit status."""
 
     def has_gpu(self) -> bool:

@@ -15,9 +15,11 @@ from imgbuild import progress, registry
 from imgbuild.cache.scratch import scratch_dir, secret_dir
 from imgbuild.cache.usage import cache_in_use
 from imgbuild.engine import archive, gpus, images, process
+from imgbuild.engine.attaching import RunOptions
 from imgbuild.engine.failures import engine_error
 from imgbuild.engine.model import Build, ImageInfo, Outcome, Run, Work
 from imgbuild.engine.podman_run import GPU_OPTIONS, run_container
+from imgbuild.engine.ports import forwarding
 from imgbuild.engine.temporary import temporary_container, temporary_tag
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci import model
@@ -200,10 +202,15 @@ class Podman:
         with temporary_container(self.name) as name:
             return run_container(self._program, found["Id"], name, run, options, f"running {reference}")
 
-    def attach(self, reference: str, command: Sequence[str], *, gpu: bool) -> int:
-        options = [*self._limits(), *self._as_user(self._require(reference), None)]
-        options += GPU_OPTIONS if gpu else ()
-        return process.run_attached(self._program, options, reference, command)
+    def attach(
+        self, reference: str, command: Sequence[str], *, gpu: bool, options: RunOptions | None = None
+    ) -> int:
+        options = options or RunOptions()
+        arguments = [*self._limits(), *self._as_user(self._require(reference), options.user)]
+        arguments += [*options.arguments(make_folders=not self._remote), *(GPU_OPTIONS if gpu else ())]
+        arguments += [f"--publish={port}" for port in options.ports if not self.embedded]
+        with forwarding(options.ports if self.embedded else ()):
+            return process.run_attached(self._program, arguments, reference, command)
 
     def _limits(self) -> list[str]:
         return [] if self._remote else [f"--ulimit={limit}" for limit in own_limits()]

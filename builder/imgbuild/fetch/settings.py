@@ -4,14 +4,15 @@ import hashlib
 import os
 import re
 import ssl
-from collections.abc import Mapping
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 from imgbuild.cache.folders import Folder
 from imgbuild.files import write_atomic
 from imgbuild.net.connections import Network
 from imgbuild.net.credentials import Login, origin, with_login
+from imgbuild.spec.model import MoreIndex
 
 # uv's other variables would add packages or constraints of this machine's to a lock.
 _UV_KEPT = re.compile(
@@ -53,6 +54,10 @@ class IndexSettings:
         if self.no_index:
             return ()
         return (*(index for index in self.extras if not index.is_local), self.default)
+
+    def with_logins(self, indexes: Iterable[MoreIndex]) -> "IndexSettings":
+        """Add the credentials that a project's own files give."""
+        return replace(self, others=(*self.others, *(Index(it.url, it.login) for it in indexes if it.login)))
 
     def login_for(self, url: str) -> Login | None:
         """Return the credentials for that scheme, host and port, and never another's."""

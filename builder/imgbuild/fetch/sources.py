@@ -7,6 +7,7 @@ from pathlib import Path
 from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.fetch.channel import ToolPackage, channel_index
 from imgbuild.fetch.listing import index_for, local_path, project_page, read_page
+from imgbuild.fetch.more_indexes import page_of, searched_indexes
 from imgbuild.fetch.placeholders import placeholder_wheel
 from imgbuild.fetch.places import address_of, take
 from imgbuild.fetch.transfer import DiskFull, Transfer, WrongHash
@@ -60,12 +61,12 @@ def _search_indexes(transfer: Transfer, spec: Spec | None, offline: bool) -> Non
     """
     file = transfer.file
     pages = [page for page in _pages(transfer, spec) if page.startswith("file:") or not offline]
-    chosen = (index_for(file.name, spec.indexes) if spec else None) or ""
+    own = (*(spec.indexes.values() if spec else ()), *(index.url for index in searched_indexes(spec)))
     failures: list[tuple[str, SurroundingsError]] = []
     # Folders cost no traffic, so they go first.
     for page in sorted(pages, key=lambda page: not page.startswith("file:")):
         try:
-            if _take_from(page, transfer, offline, bool(chosen) and page.startswith(chosen.rstrip("/"))):
+            if _take_from(page, transfer, offline, any(page.startswith(url.rstrip("/")) for url in own)):
                 return
         except DiskFull:
             raise
@@ -110,6 +111,8 @@ def _pages(transfer: Transfer, spec: Spec | None) -> Iterator[str]:
         file = transfer.file
         kind = file.kind if isinstance(file, Source) else file.source if isinstance(file, Wheel) else ""
         yield chosen if kind == "page" else project_page(chosen, name)
+    else:
+        yield from (page_of(index, name) for index in searched_indexes(spec))
     # A package with an index of its own may be private, so no other server hears its name.
     for index in () if settings.no_index else (*settings.extras, settings.default):
         if index.is_local or not chosen:

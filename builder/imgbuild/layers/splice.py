@@ -183,8 +183,12 @@ def _runs(folders: Iterable[str], files: Iterable[File]) -> Content:
 def _header(path: str, kind: bytes, mode: int, size: int) -> bytes:
     member = tarfile.TarInfo(path.lstrip("/"))
     member.type, member.mode, member.size, member.mtime = kind, mode, size, MTIME
+    return header_bytes(member)
+
+
+def header_bytes(member: tarfile.TarInfo) -> bytes:
     try:
         # Half of a large wheel's paths pass 100 bytes. ustar holds them in one block, where pax takes three.
         return member.tobuf(tarfile.USTAR_FORMAT, "ascii", "strict")
     except ValueError:
-        return member.tobuf(tarfile.PAX_FORMAT, "utf-8", "strict")
+        return member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")

@@ -13,7 +13,7 @@ from imgbuild.nvidia.gpus import gpu_architecture
 from imgbuild.nvidia.libraries import BY_NAME, DEFAULT_LIBRARIES
 from imgbuild.sources.folders import local_sha256
 from imgbuild.sources.recipes import PACING
-from imgbuild.spec.model import SourceSettings, Spec
+from imgbuild.spec.model import MoreIndex, SourceSettings, Spec
 
 
 def spec_digest(spec: Spec) -> str:
@@ -39,6 +39,7 @@ def solving_keys(spec: Spec) -> dict[str, object]:
         "wheels": sorted(_places(spec)),
         "source": {name: _source_key(entry) for name, entry in spec.source.items()},
         "indexes": {pattern: url.rstrip("/") for pattern, url in spec.indexes.items()},
+        "more_indexes": [_index_key(index) for index in spec.more_indexes],
         "gpus": architectures(spec, "gpus"),
         "driver": spec.driver,
         "platforms": sorted(spec.platforms),
@@ -52,6 +53,12 @@ def _places(spec: Spec) -> Iterator[str]:
             yield sha256_of(package.wheel)
         elif address := package.address:
             yield address.digest + (local_sha256(address) if address.start else "")
+
+
+def _index_key(index: MoreIndex) -> str:
+    """A folder counts by its name alone, since its path differs between checkouts."""
+    url = index.url.rstrip("/")
+    return f"{index.role} {url.rpartition('/')[2] if url.startswith('file:') else url}"
 
 
 def _source_key(entry: SourceSettings) -> list[object]:

@@ -14,7 +14,7 @@ from imgbuild.progress import say, warn
 from imgbuild.publish import evidence
 from imgbuild.publish.evidence import Evidence
 from imgbuild.publish.names import candidate_tag
-from imgbuild.registry import Manifest, Repository, missing_blobs, read_images
+from imgbuild.registry import Artifact, Manifest, Repository, missing_blobs, read_images
 from imgbuild.spec.model import Spec
 
 FindEngine = Callable[[], Engine | None]
@@ -29,8 +29,8 @@ class Candidate:
     top: Manifest
     """What the tags will name: the one platform's manifest, or an index."""
     platforms: tuple[Evidence, ...]
-    source: Literal["built", "staged", "named"]
-    """Built on this machine, the last that was staged, or named by its digest."""
+    source: Literal["built", "staged", "named", "child"]
+    """Built on this machine, the last that was staged, named by its digest, or built by a Dockerfile."""
     unsent: tuple[Manifest, ...] = ()
     """The manifests, if the image comes from this machine."""
     other_staged: str | None = None
@@ -70,6 +70,16 @@ def find_candidate(
     )
 
 
+def child_candidate(
+    spec: Spec, repository: Repository, store: Store, engine: Engine | None, reference: str
+) -> Candidate:
+    from imgbuild.publish.children import read_child  # slow to import, and `verify` shares this package
+
+    child = read_child(spec.name, reference, engine, store)
+    pushed = [repository.get_manifest(tag) for tag in (candidate_tag(spec.name), spec.name)]
+    return replace(_from_store(repository, store, [child.image], pushed, child.documents), source="child")
+
+
 def _built(spec: Spec, store: Store, find_engine: FindEngine, platform: str) -> Image | None:
     from imgbuild import build  # slow to import, and `verify` shares this package
 
@@ -92,7 +102,11 @@ def _built(spec: Spec, store: Store, find_engine: FindEngine, platform: str) -> 
 
 
 def _from_store(
-    repository: Repository, store: Store, images: list[Image], pushed: Sequence[Manifest | None]
+    repository: Repository,
+    store: Store,
+    images: list[Image],
+    pushed: Sequence[Manifest | None],
+    given: dict[str, Artifact] | None = None,
 ) -> Candidate:
     manifests = [Manifest(image.manifest.media_type, store.read(image.manifest)) for image in images]
     if len(images) > 1:
@@ -116,7 +130,7 @@ def _from_store(
             top, unsent, sent_as = manifest, (), theirs
             break
 
-    documents = {image.id: evidence.local_evidence(store, image).documents for image in images}
+    documents = {image.id: given or evidence.local_evidence(store, image).documents for image in images}
     platforms = [
         replace(_gather(repository, image, twins), documents=documents[image.id]) for image in sent_as
     ]

@@ -18,8 +18,10 @@ from imgbuild.spec.model import Spec
 def require_current(spec: Spec, candidate: Candidate, repository: Repository, *, stage: bool) -> None:
     """Refuse an image that is stale, or older than the release.
 
-    Only a candidate that the user named by its digest may take a release back.
+    Only a candidate that the user named by its digest may take a release back. A child has no spec.
     """
+    if candidate.source == "child":
+        return
     release = [] if stage else _newer_release(spec, candidate, repository)
     changes = _changes(spec, candidate)
     if release and candidate.source == "named":

@@ -103,14 +103,22 @@ def stored_receipts(image: Image) -> tuple[Receipt, ...]:
     return tuple(probe.receipts_for(image.id))
 
 
-def _read_documents(store: Store, image: Image) -> dict[str, bytes]:
+def child_documents(store: Store, image: Image, name: str, inventory: bytes) -> dict[str, Artifact]:
+    """Make a child's documents: its parent's stack and lock, under its own name, and an SBOM of its own."""
+    contents = _read_documents(store, image, name, inventory)
+    return {kind: Artifact(kind, filename, contents[kind]) for kind, filename in _FILENAMES.items()}
+
+
+def _read_documents(store: Store, image: Image, child: str = "", listed: bytes = b"") -> dict[str, bytes]:
     from imgbuild.publish.sbom import InstalledPackages, make_sbom  # slow to import, and seldom needed
 
     paths = [f"{_IMAGE_FOLDER}/{name}.json" for name in ("stack", "lock", "inventory")]
     found = read_files(store, image, paths)
     try:
         summary, lock, inventory = (found[path] for path in paths)
-        name = StackRecord.parse(summary).name
+        record = StackRecord.parse(summary)
+        name, inventory = child or record.name, listed or inventory
+        summary = record._replace(name=child).dump() if child else summary
         stack = Lock.model_validate_json(lock).platforms[image.platform]
         sbom = make_sbom(name, image, stack, InstalledPackages.model_validate_json(inventory))
     except (KeyError, ValueError):

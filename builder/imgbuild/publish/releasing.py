@@ -11,7 +11,7 @@ from imgbuild.oci.store import Store
 from imgbuild.probe.gate import Proof
 from imgbuild.progress import warn
 from imgbuild.publish import names
-from imgbuild.publish.candidates import Candidate, FindEngine, find_candidate
+from imgbuild.publish.candidates import Candidate, FindEngine, child_candidate, find_candidate
 from imgbuild.publish.currency import require_current
 from imgbuild.publish.evidence import Evidence, receipt_artifact, remote_evidence
 from imgbuild.publish.signing import Signer
@@ -29,6 +29,8 @@ class Options:
     signer: Signer | None = None
     candidate: str | None = None
     """The digest of a staged image, which wins over any that was built here."""
+    image: str | None = None
+    """A child in the engine, which a Dockerfile built, to publish under the spec's name."""
 
 
 @dataclass(frozen=True)
@@ -68,13 +70,18 @@ def publish_specs(
 ) -> list[Publication]:
     """Publish the specs' images. Nothing is sent unless the gate admits every one of them."""
     specs = one_for_each_name(specs)
+    if options.image and (options.candidate or len(specs) > 1):
+        raise BadInput("--image publishes one image under one name", "Give one NAME, and no --candidate.")
     if options.candidate and len(specs) > 1:
         raise BadInput("--candidate names one image", "Name the one spec that it was built from.")
     store = Store()
     with cache_in_use(), open_to_plan(to) if options.dry_run else Repository(to, push=True) as repository:
         planned, refusals = [], []
         for spec in specs:
-            candidate = find_candidate(spec, repository, store, find_engine, options.candidate)
+            if options.image:
+                candidate = child_candidate(spec, repository, store, find_engine(), options.image)
+            else:
+                candidate = find_candidate(spec, repository, store, find_engine, options.candidate)
             try:
                 planned.append((spec, candidate, _plan(spec, candidate, repository, options)))
             except Refused as refusal:

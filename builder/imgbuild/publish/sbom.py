@@ -30,6 +30,11 @@ class _Installed(BaseModel):
     sha256: str | None = None
 
 
+class _Binary(BaseModel):
+    path: str
+    sha256: str
+
+
 class _Distro(BaseModel):
     id: str
     version: str | None = None
@@ -41,6 +46,8 @@ class InstalledPackages(BaseModel):
     wheels: list[_Installed]
     os: list[_Installed]
     distro: _Distro
+    binaries: list[_Binary] = []
+    """In a child image, the programs and libraries that no package owns."""
 
 
 def make_sbom(name: str, image: Image, stack: Stack, inventory: InstalledPackages) -> bytes:
@@ -64,6 +71,7 @@ def make_sbom(name: str, image: Image, stack: Stack, inventory: InstalledPackage
     )
     packages = (*_os_packages(inventory), *_wheels(stack, inventory), *_conda_packages(stack))
     components = [system, *{str(package.purl): package for package in packages}.values()]
+    components += map(_binary, inventory.binaries)
     bom.components.update(components)
     bom.register_dependency(root, components)
 
@@ -139,6 +147,11 @@ def _built(purl: PackageURL, licence: str | None, source: Source, stack: Stack) 
     facts += [("built-with", name) for name in source.system]
     component.properties.update(Property(name=f"imgbuild:{name}", value=value) for name, value in facts)
     return component
+
+
+def _binary(binary: _Binary) -> Component:
+    hashes = [HashType(alg=HashAlgorithm.SHA_256, content=binary.sha256)]
+    return Component(name=binary.path, type=ComponentType.FILE, bom_ref=f"file:{binary.path}", hashes=hashes)
 
 
 def _conda_packages(stack: Stack) -> Iterator[Component]:

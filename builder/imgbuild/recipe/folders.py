@@ -6,16 +6,16 @@ import os
 import shutil
 import stat
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from imgbuild.errors import BadInput
-from imgbuild.files import atomic_file, sha256_of, write_atomic
+from imgbuild.files import read_chunks, write_atomic
+from imgbuild.spec.ignoring import CONTEXT_MARK, walk
 
 Files = dict[str, bytes | Path]
 """A context by relative path. A Path is a user's file or folder, which keeps its modes."""
-
-_LISTING = ".imgbuild-context"
 
 
 class FileEntry(NamedTuple):
@@ -25,45 +25,63 @@ class FileEntry(NamedTuple):
     """A file's SHA-256, a link's target, or nothing for a folder."""
 
 
+class _Local(NamedTuple):
+    """A user's file, link or folder. There may be very many, and so this is no Path."""
+
+    path: str
+    mode: int
+
+
 def write_context(files: Files, folder: Path) -> None:
     """Write `files`, replacing an earlier context there, but no file that imgbuild did not write."""
     entries = dict(_entries(files))
     earlier = _read_listing(folder)
-    for name in sorted(earlier):
-        if _is_folder(path := folder / name) and _is_inside(folder, path):
+    folders = {name for name in earlier if _is_folder(os.path.join(folder, name))}
+    for path in (folder / name for name in sorted(folders)):
+        if _is_inside(folder, path):
             path.chmod(path.stat().st_mode | stat.S_IRWXU)
-    kept = {
-        name for name in earlier & entries.keys() if _is_folder(entries[name]) == _is_folder(folder / name)
-    }
+    kept = {name for name in earlier & entries.keys() if _is_local_folder(entries[name]) == (name in folders)}
     for name in sorted(earlier - kept, reverse=True):
         _remove(folder, folder / name)
     for name in entries.keys() - earlier:
-        if (folder / name).is_file():
+        if os.path.isfile(os.path.join(folder, name)):
             raise BadInput(
                 f"{folder / name} exists, and imgbuild did not write it", "Render into another folder."
             )
 
     # Listed before they are written, so that an interrupted run can be repeated.
     _write_listing(folder, entries)
-    write_files(files, folder)
+    _write_entries(entries.items(), folder)
 
 
 def write_files(files: Files, folder: Path) -> None:
-    folders = []
-    for name, content in _entries(files):
-        _write(folder / name, content)
-        if isinstance(content, Path) and _is_folder(content):
-            folders.append((content, folder / name))
+    _write_entries(_entries(files), folder)
+
+
+def _write_entries(entries: Iterable[tuple[str, bytes | _Local]], folder: Path) -> None:
+    folders, make_folder = [], cache(partial(os.makedirs, exist_ok=True))
+    for name, content in entries:
+        target = os.path.join(folder, name)
+        if isinstance(content, bytes):
+            write_atomic(Path(target), content)
+        elif stat.S_ISDIR(content.mode):
+            make_folder(target)
+            folders.append((target, stat.S_IMODE(content.mode)))
+        else:
+            make_folder(os.path.dirname(target))
+            _copy(content, target)
     # Last, since a folder may be read-only.
-    for source, target in reversed(folders):
-        shutil.copymode(source, target)
+    for target, mode in reversed(folders):
+        os.chmod(target, mode)
 
 
 def context_drift(files: Files, folder: Path) -> list[str]:
     """Return the paths in which `folder` differs from `files`."""
-    wanted = {name: _digest(content) for name, content in _entries(files) if not _is_folder(content)}
-    present = (path for path in folder.rglob("*") if not _is_folder(path) and path.name != _LISTING)
-    found = {path.relative_to(folder).as_posix(): _digest(path) for path in present}
+    wanted = {name: _digest(content) for name, content in _entries(files) if not _is_local_folder(content)}
+    present = (path for path in folder.rglob("*") if not _is_folder(path) and path.name != CONTEXT_MARK)
+    found = {
+        it.relative_to(folder).as_posix(): _digest(_Local(str(it), it.lstat().st_mode)) for it in present
+    }
     return sorted(name for name in wanted.keys() | found.keys() if wanted.get(name) != found.get(name))
 
 
@@ -75,7 +93,7 @@ def read_entries(files: Files) -> dict[str, FileEntry]:
     """List every file, link and folder in `files`, by its path in the context."""
     return {
         name: FileEntry(
-            content.lstat().st_mode if isinstance(content, Path) and name.startswith("copy/") else 0,
+            content.mode if isinstance(content, _Local) and name.startswith("copy/") else 0,
             _digest(content),
         )
         for name, content in _entries(files)
@@ -89,47 +107,56 @@ def entries_digest(entries: Mapping[str, FileEntry]) -> str:
     return sha.hexdigest()
 
 
-def _entries(files: Files) -> Iterator[tuple[str, bytes | Path]]:
+def _entries(files: Files) -> Iterator[tuple[str, bytes | _Local]]:
     for name, content in files.items():
         if isinstance(content, bytes):
             yield name, content
             continue
-        source = content.resolve()
-        yield name, source
-        if source.is_dir():
-            yield from ((f"{name}/{path.relative_to(source)}", path) for path in sorted(source.rglob("*")))
+        yield name, _Local(os.path.realpath(content), content.stat().st_mode)
+        for inner, entry in walk(content) if content.is_dir() else ():
+            yield f"{name}/{inner}", _Local(entry.path, entry.stat(follow_symlinks=False).st_mode)
 
 
-def _is_folder(content: bytes | Path) -> bool:
-    return isinstance(content, Path) and content.is_dir() and not content.is_symlink()
+def _is_folder(path: Path | str) -> bool:
+    return os.path.isdir(path) and not os.path.islink(path)
+
+
+def _is_local_folder(content: bytes | _Local) -> bool:
+    return isinstance(content, _Local) and stat.S_ISDIR(content.mode)
 
 
 def _is_inside(folder: Path, path: Path) -> bool:
     return path.parent.resolve().is_relative_to(folder.resolve())
 
 
-def _digest(content: bytes | Path) -> str:
+def _digest(content: bytes | _Local) -> str:
     if isinstance(content, bytes):
         return hashlib.sha256(content).hexdigest()
-    if content.is_symlink():
-        return os.readlink(content)
-    if content.is_dir():
+    if stat.S_ISLNK(content.mode):
+        return os.readlink(content.path)
+    if stat.S_ISDIR(content.mode):
         return ""
-    return sha256_of(content)
+    digest = hashlib.sha256()
+    with open(content.path, "rb", buffering=0) as stream:
+        for chunk in read_chunks(stream, 1 << 16):
+            digest.update(chunk)
+    return digest.hexdigest()
 
 
-def _write(target: Path, content: bytes | Path) -> None:
-    if isinstance(content, bytes):
-        write_atomic(target, content)
-    elif content.is_symlink():
-        target.unlink(missing_ok=True)
-        target.symlink_to(os.readlink(content))
-    elif content.is_dir():
-        target.mkdir(parents=True, exist_ok=True)
-    else:
-        with content.open("rb") as source, atomic_file(target) as stream:
-            shutil.copyfileobj(source, stream)
-        shutil.copymode(content, target)
+def _copy(content: _Local, target: str) -> None:
+    """Replace a file in one step. It is not flushed to the disk, which would take most of the time."""
+    new = os.path.join(os.path.dirname(target), f"{CONTEXT_MARK}.{os.getpid()}")
+    try:
+        if stat.S_ISLNK(content.mode):
+            os.symlink(os.readlink(content.path), new)
+        else:
+            with open(content.path, "rb", buffering=0) as source, open(new, "wb") as stream:
+                shutil.copyfileobj(source, stream)
+            os.chmod(new, stat.S_IMODE(content.mode))
+        os.replace(new, target)
+    except BaseException:
+        Path(new).unlink(missing_ok=True)
+        raise
 
 
 def _remove(folder: Path, path: Path) -> None:
@@ -145,7 +172,7 @@ def _remove(folder: Path, path: Path) -> None:
 
 
 def _read_listing(folder: Path) -> set[str]:
-    listing = folder / _LISTING
+    listing = folder / CONTEXT_MARK
     lines = listing.read_text("utf-8").split("\n") if listing.exists() else []
     return {json.loads(line) if line.startswith('"') else line for line in lines if line}
 
@@ -153,4 +180,4 @@ def _read_listing(folder: Path) -> set[str]:
 def _write_listing(folder: Path, names: Iterable[str]) -> None:
     """Write one name a line. One that is not plain text is written as a JSON string."""
     lines = (name if name.isprintable() and name[0] != '"' else json.dumps(name) for name in sorted(names))
-    write_atomic(folder / _LISTING, "".join(f"{line}\n" for line in lines))
+    write_atomic(folder / CONTEXT_MARK, "".join(f"{line}\n" for line in lines))

@@ -27,8 +27,8 @@ LOCK_CHANGED = "the lock has changed"
 # containerd refuses a label of over 4096 bytes. Beyond this, folders are listed in place of their files.
 _ROOM_FOR_FILES = 3000
 _FILES = "files"
-_NOT_INPUTS = ("path", "parent", "origins")
-_KEY_NAMES = {"search_path": "path", "wheels": "packages"}
+_NOT_INPUTS = ("path", "parent", "origins", "requirement_files")
+_KEY_NAMES = {"search_path": "path", "wheels": "packages", "more_indexes": "requirements"}
 
 
 def inputs_record(spec: Spec, lock: Lock, copied: Mapping[str, FileEntry]) -> str:

@@ -8,6 +8,7 @@ from imgbuild.files import Json
 from imgbuild.lock.model import CondaPackage, Wheel
 from imgbuild.oci.model import Image, Layer
 from imgbuild.recipe.folders import Files
+from imgbuild.recipe.placement import Member
 from imgbuild.recipe.sources import SourceBuild
 
 
@@ -61,6 +62,11 @@ class Job(Protocol):
 
     def script(self, title: str, files: Files, arguments: Sequence[str], below: Draft) -> Layer:
         """Run a Python script that writes a layer, to the file that is named after its arguments."""
+
+    def preparation(self, files: Files, arguments: Sequence[str], below: Draft) -> tuple[list[Layer], Json]:
+        """Run such a script, and return its layer unless that is empty, and the JSON that it prints."""
+
+    def copy(self, members: Sequence[Member], below: Draft) -> Layer: ...
 
     def steps(self, name: str, below: Draft) -> tuple[list[Layer], Json]:
         """Run that part's Dockerfile lines on the whole image, and return their layers and the config."""

@@ -53,6 +53,7 @@ class SourceBuild:
             owner.path,
             packages=owner.packages,
             indexes=owner.indexes,
+            more_indexes=owner.more_indexes,
             apt=recipe_for(self.source.name, owner).apt,
             platforms=(self.platform,),
         )

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from imgbuild.errors import BadInput
 from imgbuild.lock.model import Lock
-from imgbuild.recipe.copies import check_names
+from imgbuild.recipe.copies import check_names, warn_of_strays
 from imgbuild.recipe.folders import Files, files_digest
 from imgbuild.recipe.model import SECRET_IDS, Recipe, choose_platform
 from imgbuild.recipe.tools import tool_files
@@ -24,7 +24,9 @@ class Context:
 
 def render_context(spec: Spec, lock: Lock, prefix: str = "", platform: str | None = None) -> Files:
     """Return a context for plain `docker build`. With a prefix, images can share one folder and its tools."""
-    return render(Recipe(spec, lock, choose_platform(spec, platform)), prefix).files
+    recipe = Recipe(spec, lock, choose_platform(spec, platform))
+    warn_of_strays(spec, recipe.copied)
+    return render(recipe, prefix).files
 
 
 def render(recipe: Recipe, prefix: str = "", *, whole: bool = True) -> Context:

@@ -94,7 +94,9 @@ def _guesses(spec: Spec, log: str, status: int) -> Iterator[tuple[str, dict[str,
     if modules := re.findall(r"No module named '?(\w+)", log):
         package = IMPORTED.get(modules[-1], modules[-1].strip("_").replace("_", "-"))
         yield f"It imports {modules[-1]} without declaring it. Try", {"requires": [package]}
-    if header := re.search(r"\b(cublas|cufft|curand|cusolver|cusparse|cudnn|nccl|nvrtc)\w*\.h: No such", log):
+    if header := re.search(
+        r"\b(cublas|cufft|curand|cusolver|cusparse|cudnn|nccl|nvrtc|nvml|nvjpeg|npp)\w*\.h: No such", log
+    ):
         yield f"Add {header[1]} to the spec's `libraries`. Anything else that the build needs goes here", {}
     if re.search(r"\bcargo\b|[Rr]ust compiler|maturin", log):
         yield (

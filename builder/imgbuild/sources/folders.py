@@ -13,6 +13,7 @@ from imgbuild.errors import BadInput
 from imgbuild.files import sha256_of
 from imgbuild.sources.checkout import pack
 from imgbuild.spec.finding import SUFFIXES, project_of
+from imgbuild.spec.ignoring import CONTEXT_MARK
 from imgbuild.spec.model import Address
 
 _LEFT_OUT = """
@@ -20,7 +21,7 @@ _LEFT_OUT = """
 /bake.hcl /docker-bake.hcl
 """.split()  # noqa: SIM905
 # A folder with one of these is a virtual environment, a cache, or what imgbuild rendered.
-_MARKS = {"pyvenv.cfg", "CACHEDIR.TAG", "conda-meta", ".imgbuild-context"}
+_MARKS = {"pyvenv.cfg", "CACHEDIR.TAG", "conda-meta", CONTEXT_MARK}
 
 
 def pack_folder(address: Address, stream: IO[bytes]) -> None:

@@ -57,6 +57,8 @@ class BuildRecipe:
     """Packages that it needs when it runs, and does not always declare."""
     libraries: tuple[str, ...] = ()
     """NVIDIA's libraries that it links to."""
+    headers: tuple[str, ...] = ()
+    """Those that only its build needs."""
     runs_with: tuple[str, ...] = ()
     """The OS packages that the image needs for it."""
     repository: str = ""
@@ -103,6 +105,7 @@ RECIPES = {
             "-DCMAKE_CUDA_ARCHITECTURES={archs}"
         },
         libraries=("cublas",),
+        headers=("nvml",),
     ),
     # It would run pip to get its own requirements.
     r"tensorrt(-lean|-dispatch)?(-cu\d+)?": BuildRecipe({"NVIDIA_TENSORRT_DISABLE_INTERNAL_PIP": "1"}),

@@ -1,9 +1,11 @@
-"""The `copy` key: sources that stay inside the spec's folder, and absolute targets."""
+"""The `copy` key: sources that stay inside the project, and absolute targets."""
 
 import os
 import posixpath
 from pathlib import Path
 
+from imgbuild.spec.finding import project_of
+from imgbuild.spec.ignoring import IGNORE_FILE, Rules, Tree, walk
 from imgbuild.spec.model import Copy
 from imgbuild.spec.problems import Invalid, shown
 
@@ -15,36 +17,50 @@ def checked_copy(source: str, target: str, folder: Path, workdir: str | None) ->
         into = "/" if target.endswith("/") or posixpath.basename(target) in (".", "..") else ""
         target = posixpath.normpath(posixpath.join(workdir, target)).rstrip("/") + into
 
-    path = Path(os.path.normpath(folder / source))
-    if not path.is_relative_to(folder):
+    path, project = Tree(os.path.normpath(folder / source)), project_of(folder)
+    if not path.is_relative_to(project):
         raise _outside(source)
-    _check_tree(path, folder)
+    _check_place(path, folder, project)
+    places = (it for it in dict.fromkeys([project, folder, path]) if path.is_relative_to(it))
+    path.rules = [Rules(it / IGNORE_FILE) for it in places if os.path.isfile(it / IGNORE_FILE)]
+    if path.is_dir():
+        _check_tree(path, folder, project, set())
+    elif ignoring := [it for it in path.rules if it.ignores(path.relative_to(it.folder).as_posix())]:
+        raise Invalid(
+            f"{shown(source)} is left out by {ignoring[0].folder / IGNORE_FILE}",
+            f"Add !{path.relative_to(ignoring[0].folder)} as the last line there, or do not copy it.",
+        )
     return Copy(path, target)
 
 
-def _check_tree(top: Path, folder: Path) -> None:
+def _check_tree(top: Path, folder: Path, project: Path, visited: set[str]) -> None:
     """Follow every link as a copy might, so that no chain of them leads out."""
-    pending = [top]
-    visited: set[Path] = set()
-    while pending:
-        path = pending.pop()
-        name = str(path.relative_to(folder))
-        real = Path(os.path.realpath(path))
-        if not real.is_relative_to(folder):
-            raise _outside(name)
-        if os.path.isdir(real):
-            if real not in visited:
-                visited.add(real)
-                pending += path.iterdir()
-        elif not os.path.exists(real):
-            remedy = f"Paths start from {folder}, and patterns are not expanded."
-            raise Invalid(f"there is no file or folder {shown(name)}", remedy)
-        elif not os.path.isfile(real):
-            raise Invalid(f"{shown(name)} is a socket, pipe or device", "Move it out of what is copied.")
+    visited.add(os.path.realpath(top))
+    for _, entry in walk(top):
+        if entry.is_file(follow_symlinks=False) or entry.is_dir(follow_symlinks=False):
+            continue
+        path = Path(entry.path)
+        # A virtual environment links to its Python. Links are copied as links, and it gets a warning.
+        if not (path.parent.name == "bin" and (path.parents[1] / "pyvenv.cfg").exists()):
+            _check_place(path, folder, project)
+            real = os.path.realpath(path)
+            if path.is_dir() and not any(Path(real).is_relative_to(it) for it in visited):
+                _check_tree(path, folder, project, visited)
+
+
+def _check_place(path: Path, folder: Path, project: Path) -> None:
+    name, real = os.path.relpath(path, folder), Path(os.path.realpath(path))
+    if not real.is_relative_to(project):
+        raise _outside(name)
+    if not os.path.exists(real):
+        remedy = f"Paths start from {folder}, and patterns are not expanded."
+        raise Invalid(f"there is no file or folder {shown(name)}", remedy)
+    if not (os.path.isfile(real) or os.path.isdir(real)):
+        raise Invalid(f"{shown(name)} is a socket, pipe or device", f"List it in {IGNORE_FILE}, or move it.")
 
 
 def _outside(name: str) -> Invalid:
     return Invalid(
-        f"{shown(name)} leads outside the spec's folder",
-        "Put the file itself, not a link to it, in the spec's folder or below.",
+        f"{shown(name)} leads outside the project",
+        f"Put the file itself, not a link to it, in the project. {IGNORE_FILE} can leave a link out.",
     )

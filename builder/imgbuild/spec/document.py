@@ -94,8 +94,11 @@ class Document(BaseModel):
         "PEP 508 requirements, with git and URLs; or paths of wheels, archives and folders.",
         "[torch==2.3.1, ctranslate2<4.6]",
     )
-    requirements: Annotated[list[Word], _COMMAS, Merge.BY_PACKAGE] = _key(
-        "Files of more packages, one a line.", "[requirements.txt]"
+    requirements: Annotated[
+        list[Word], BeforeValidator(shapes.separated_by(r"\n|,(?![^[]*\])")), Merge.BY_PACKAGE
+    ] = _key(
+        "A project's own files: requirements.txt, pyproject.toml, uv.lock, pylock.toml, poetry.lock.",
+        "[requirements.txt]",
     )
     constraints: Annotated[list[Word], _MANY, Merge.BY_PACKAGE] = _key(
         "Limits on packages, which hold if something installs them.", "[huggingface-hub<1]"
@@ -157,7 +160,7 @@ class Document(BaseModel):
     copy_: Annotated[dict[Word, Word], Merge.BY_KEY] = Field(
         default_factory=dict,
         alias="copy",  # BaseModel has a method of that name.
-        description="Files and folders inside this file's folder, each to its place in the image.",
+        description="Files and folders of the project, each to its place in the image.",
         examples=["{certs/: /usr/local/share/ca-certificates/}"],
     )
     run: Annotated[list[Script], _MANY, Merge.APPEND] = _key(

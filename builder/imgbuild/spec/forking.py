@@ -27,17 +27,28 @@ description: {name}, built on {parent}
 
 def new_spec(name: str, parent: str) -> Path:
     """Write ./images/NAME.yaml, an overlay on `parent`, and return its path."""
-    try:
-        name = image_name(Path(name).stem if name.lower().endswith(SUFFIXES) and "/" not in name else name)
-    except Invalid as fault:
-        raise BadInput(fault.message, fault.remedy) from None
+    name = _valid_name(name)
+    if ":" in parent and not parent.endswith(SUFFIXES):
+        raise BadInput(
+            f"{parent} is a container image, and a fork extends a spec",
+            f"Put `FROM {parent}` into a Dockerfile here, and `imgbuild init` finds the nearest one.",
+        )
     original = load_spec(parent)
-    path = project_folder() / f"{name}.yaml"
+    path = free_path(name)
+    write_new(path, _OVERLAY.format(name=name, extends=_reference(original.path, path), parent=original.name))
+    return path
+
+
+def free_path(name: str) -> Path:
+    """Return the path for a new spec, unless an image has its name."""
+    name = _valid_name(name)
     for known, file in visible_files().items():
         if name_key(known) == name_key(name):
             raise _taken(file)
+    return project_folder() / f"{name}.yaml"
 
-    text = _OVERLAY.format(name=name, extends=_reference(original.path, path), parent=original.name)
+
+def write_new(path: Path, text: str) -> None:
     path.parent.mkdir(exist_ok=True)
     try:
         stream = path.open("x", encoding="utf-8")
@@ -49,7 +60,13 @@ def new_spec(name: str, parent: str) -> Path:
     except BaseException:
         path.unlink()
         raise
-    return path
+
+
+def _valid_name(name: str) -> str:
+    try:
+        return image_name(Path(name).stem if name.lower().endswith(SUFFIXES) and "/" not in name else name)
+    except Invalid as fault:
+        raise BadInput(fault.message, fault.remedy) from None
 
 
 def _reference(parent: Path, child: Path) -> str:

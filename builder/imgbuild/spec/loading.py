@@ -5,7 +5,7 @@ from pathlib import Path
 
 from imgbuild.errors import BadInput
 from imgbuild.paths import shipped
-from imgbuild.spec.finding import find_spec, project_folder, spec_files, spec_names
+from imgbuild.spec.finding import find_spec, image_name, project_folder, spec_files, spec_names
 from imgbuild.spec.model import Spec
 from imgbuild.spec.problems import Invalid, SpecError, report
 
@@ -13,6 +13,18 @@ from imgbuild.spec.problems import Invalid, SpecError, report
 def load_spec(name_or_path: str | Path) -> Spec:
     """Load a spec with its parents merged in, or raise BadInput with every fault found."""
     return _load([str(name_or_path)])[0]
+
+
+def spec_or_name(name: str) -> Spec:
+    """Load the spec of that name, or make an empty one: a child image is published without a spec."""
+    try:
+        find_spec(name)
+    except Invalid:
+        try:
+            return Spec(image_name(name), Path(name).absolute())
+        except Invalid as fault:
+            raise BadInput(fault.message, fault.remedy) from None
+    return load_spec(name)
 
 
 def all_specs() -> list[Spec]:

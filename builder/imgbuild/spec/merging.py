@@ -10,9 +10,11 @@ from imgbuild.spec import limits
 from imgbuild.spec.copying import checked_copy
 from imgbuild.spec.document import MERGES, Merge, check_keys, check_values
 from imgbuild.spec.finding import find_spec, image_name
-from imgbuild.spec.model import Origin, Package, SourceSettings, Spec
-from imgbuild.spec.packages import existing_file, listed_packages, listed_ranges, required_packages
+from imgbuild.spec.model import Origin, SourceSettings, Spec
+from imgbuild.spec.packages import existing_file, listed_packages, listed_ranges
 from imgbuild.spec.problems import Invalid, SpecError
+from imgbuild.spec.projects.needs import Needs
+from imgbuild.spec.projects.reading import read_requirements
 from imgbuild.spec.reading import Node, read_keys
 
 # In these lists a repeated entry means something.
@@ -42,7 +44,13 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
         keys.pop("platforms", None)
 
     changes: dict[str, Any] = {}
-    for key, own in _own_packages(keys, nodes, path, problems).items():
+    needs = _own_packages(keys, nodes, path, problems)
+    changes["more_indexes"] = tuple(dict.fromkeys([*needs.more_indexes, *inherited.more_indexes]))
+    changes["requirement_files"] = (*inherited.requirement_files, *needs.files)
+    keys["indexes"] = needs.indexes | keys.get("indexes", {})
+    keys["source"] = {name: {} for name in needs.from_source} | keys.get("source", {})
+    for key in ("packages", "constraints", "overrides"):
+        own = getattr(needs, key)
         replaced = {package.name for package in own}
         kept = (package for package in getattr(inherited, key) if package.name not in replaced)
         changes[key] = (*kept, *dict.fromkeys(own))
@@ -55,8 +63,7 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
             copies[copy.source] = copy
     changes["copy"] = tuple(copies.values())
 
-    if "source" in keys:
-        keys["source"] = {name: _source_settings(**entry) for name, entry in keys["source"].items()}
+    keys["source"] = {name: _source_settings(**entry) for name, entry in keys["source"].items()}
 
     if "template" in keys:
         with _gathering(problems, origins["template"], "template"):
@@ -101,17 +108,17 @@ def _parent_file(reference: str, chain: tuple[Path, ...]) -> Path:
 
 def _own_packages(
     keys: dict[str, Any], nodes: dict[str, Node], path: Path, problems: list[SpecError]
-) -> dict[str, list[Package]]:
+) -> Needs:
     def entries(key: str) -> list[tuple[str, Origin]]:
         return [(text, Origin(path, _line_of(nodes[key], at))) for at, text in enumerate(keys.pop(key, []))]
 
     is_list = "packages" in nodes and isinstance(nodes["packages"].value, list)
-    found = listed_packages(entries("packages"), problems, is_list=is_list)
-    seen: set[Path] = set()
+    needs = Needs(problems, listed_packages(entries("packages"), problems, is_list=is_list))
     for name, origin in entries("requirements"):
-        found += required_packages(name, origin, seen, problems)
-    ranges = {key: listed_ranges(key, entries(key), problems) for key in ("constraints", "overrides")}
-    return {"packages": found, **ranges}
+        read_requirements(name, origin, needs)
+    needs.constraints += listed_ranges("constraints", entries("constraints"), problems)
+    needs.overrides += listed_ranges("overrides", entries("overrides"), problems)
+    return needs
 
 
 def _line_of(node: Node, member: int | str) -> int:

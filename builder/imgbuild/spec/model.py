@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
+from imgbuild.net.credentials import Login
 from imgbuild.platforms import AMD64
 
 DEFAULT_BASE = "debian:bookworm-slim"
@@ -66,10 +67,28 @@ class Package:
     """The absolute path of a local wheel."""
     address: Address | None = None
     """`requirement` leaves it out. Until the lock is solved, an entry with no name has `unnamed(address)`."""
+    hashes: tuple[str, ...] = field(default=(), compare=False)
+    """The sha256 hashes of which its file must have one."""
+    is_direct: bool = field(default=True, compare=False)
+    """False for what a project's lock lists only because another package needs it."""
 
 
 def unnamed(address: Address) -> str:
     return f"unnamed-{address.digest}"
+
+
+IndexRole = Literal["first", "extra", "links", "login"]
+"""A package comes from the first `first` that has it, or else from the default index. An `extra` index and a
+page of `links` add to that. A `login` is here only for its credentials."""
+
+
+@dataclass(frozen=True)
+class MoreIndex:
+    """An index, or a page or folder of files, that a project's file names for all packages."""
+
+    url: str
+    role: IndexRole
+    login: Login | None = field(default=None, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -86,7 +105,7 @@ class SourceSettings:
 @dataclass(frozen=True)
 class Copy:
     source: Path
-    """Absolute, and inside the folder of the spec that named it."""
+    """Absolute, and inside the project of the spec that named it."""
     target: str
 
 
@@ -137,6 +156,9 @@ class Spec:
     accept: dict[str, str] = field(default_factory=dict)
     """The reason for each check's id."""
     source: dict[str, SourceSettings] = field(default_factory=dict)
+    more_indexes: tuple[MoreIndex, ...] = ()
+    requirement_files: tuple[Path, ...] = field(default=(), compare=False)
+    """Every file that was read for `requirements`."""
 
     @property
     def lock_path(self) -> Path:

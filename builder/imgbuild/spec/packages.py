@@ -1,9 +1,7 @@
-"""The `packages` key and `requirements` files, as Package values."""
+"""The `packages` key, and one requirement wherever it is written, as Package values."""
 
 import os
 import re
-from collections.abc import Iterator
-from itertools import islice
 from pathlib import Path
 
 from packaging.requirements import InvalidRequirement, Requirement
@@ -13,14 +11,11 @@ from imgbuild.spec import limits, values
 from imgbuild.spec.addresses import Placed, placed
 from imgbuild.spec.model import Origin, Package
 from imgbuild.spec.problems import Invalid, SpecError, shown
-from imgbuild.spec.text import InvalidAt, read_text
 
-_COMMENT = re.compile(r"(^|\s)#.*")
+COMMENT = re.compile(r"(^|\s)#.*")
 # A comma stays in a word between extras, and before another version bound.
 _WORD = re.compile(r"(?:\[[^][]*\]|[^\s,]|,(?=[<>=!~]))+")
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--trusted-host")
-# imgbuild prefers wheels, and installs only by hash.
-_ALREADY_SO = ("--only-binary", "--prefer-binary", "--require-hashes")
 
 
 def listed_packages(
@@ -42,7 +37,7 @@ def listed_packages(
         if joined and re.match(r"\s*([<>]|[=!~]=)", text):
             joined[-1] = (f"{joined[-1][0]},{text}", joined[-1][1])
         else:
-            joined += [(_COMMENT.sub("", part), origin) for part in text.split("\n")]
+            joined += [(COMMENT.sub("", part), origin) for part in text.split("\n")]
     found: list[Package] = []
     for text, origin in joined:
         try:
@@ -71,14 +66,14 @@ def _entry(text: str, origin: Origin, is_item: bool) -> list[Package]:
     if re.search(r"\bpip3? install\b", text):
         raise Invalid("this is a command, whose words would be taken for packages", "List only the packages.")
     try:
-        return [_package(text, origin)]
+        return [parse_package(text, origin)]
     except Invalid as fault:
         words = _WORD.findall(values.trimmed(text))
         # `torch 2.3.1` is a missing ==, and not a package named 2.3.1.
         if len(words) < 2 or not all(re.match(r"(?!v[0-9])[A-Za-z]", word) for word in words):
             raise
         try:
-            packages = [_package(word, origin) for word in words]
+            packages = [parse_package(word, origin) for word in words]
         except Invalid:
             raise fault from None
     if is_item:
@@ -91,7 +86,8 @@ def _entry(text: str, origin: Origin, is_item: bool) -> list[Package]:
     return packages
 
 
-def _package(text: str, origin: Origin) -> Package:
+def parse_package(text: str, origin: Origin, folder: Path | None = None) -> Package:
+    """Parse a requirement. A path starts from `folder`, or else from that of its file."""
     text = values.trimmed(text.replace("\t", " ").replace("\xa0", " "))
     if re.match(r"-[A-Za-z][\w-]+", text):
         raise Invalid(f"{shown(text)} is not a requirement", "In a YAML list, put a space after each dash.")
@@ -99,7 +95,7 @@ def _package(text: str, origin: Origin) -> Package:
         raise _option_refused(text)
     if text.partition(";")[0].strip().endswith(".txt"):
         raise Invalid(f"{shown(text)} looks like a file of packages", "List it under `requirements`.")
-    text, wheel, address = placed(text, origin.file.parent) or Placed(text)
+    text, wheel, address = placed(text, folder or origin.file.parent) or Placed(text)
     try:
         requirement = Requirement(text)
     except (InvalidRequirement, RecursionError):
@@ -129,48 +125,3 @@ def _option_refused(text: str) -> Invalid:
     else:
         remedy = "Remove it. Versions go in the requirements themselves, and files under `requirements`."
     return Invalid(f"pip's option {shown(option)} cannot be used here", remedy)
-
-
-def required_packages(
-    name: str, named_at: Origin, seen: set[Path], problems: list[SpecError]
-) -> list[Package]:
-    """Return the packages of a requirements file and of those that it includes with -r, each file once."""
-    try:
-        path = existing_file(name, named_at.file.parent).resolve()
-        if path in seen:
-            return []
-        if len(seen) >= limits.REQUIREMENTS_FILES:
-            raise Invalid(
-                f"this is over the limit of {limits.REQUIREMENTS_FILES} files", "Join some of them."
-            )
-        seen.add(path)
-        lines = list(islice(_logical_lines(read_text(path, limits.REQUIREMENTS_BYTES)), limits.VALUES + 1))
-        if len(lines) > limits.VALUES:
-            raise InvalidAt(1, f"the file is over the limit of {limits.VALUES:,} packages", "Shorten it.")
-    except Invalid as fault:
-        origin = Origin(path, fault.line) if isinstance(fault, InvalidAt) else named_at
-        problems.append(SpecError(origin, f"requirements: {fault.message}", fault.remedy))
-        return []
-
-    found: list[Package] = []
-    for number, text in lines:
-        origin = Origin(path, number)
-        try:
-            if included := re.fullmatch(r"(?:-r|--requirement)[\s=]*(.+)", text):
-                found += required_packages(values.trimmed(included[1]), origin, seen, problems)
-            elif not text.startswith(_ALREADY_SO):
-                found.append(_package(re.sub(r"\s--hash[= ]\S+", "", text), origin))
-        except Invalid as fault:
-            problems.append(SpecError(origin, fault.message, fault.remedy))
-    return found
-
-
-def _logical_lines(text: str) -> Iterator[tuple[int, str]]:
-    parts: list[str] = []
-    for number, raw in enumerate(f"{text}\n".split("\n"), 1):
-        line = _COMMENT.sub("", raw).rstrip()
-        parts.append(line.removesuffix("\\"))
-        if not line.endswith("\\"):
-            if whole := "".join(parts).strip():
-                yield number - len(parts) + 1, whole
-            parts = []

@@ -15,11 +15,13 @@ import sys
 from pathlib import Path
 
 TAKEN = {int(word.removeprefix("--taken=")) for word in sys.argv if word.startswith("--taken=")}
+CHANGED: list[Path] = []
 
 
 def append(path: str, line: str) -> None:
     with open(path, "a") as stream:
         stream.write(f"{line}\n")
+    CHANGED.append(Path(path))
 
 
 def free_id() -> int:
@@ -51,12 +53,17 @@ def make_folder(path: Path, uid: int, gid: int) -> None:
     if not path.exists():
         path.mkdir(parents=True)
         os.chown(path, uid, gid)
+        CHANGED.append(path)
 
 
-if __name__ == "__main__":
-    os.umask(0o022)
-    account, *workdirs = sys.argv[1 + len(TAKEN) :]
+def add_user(account: str, workdirs: list[str]) -> tuple[int, int]:
     user, _, group = account.partition(":")
     owner = ensure_user(user, group)
     for workdir in workdirs:
         make_folder(Path(workdir), *owner)
+    return owner
+
+
+if __name__ == "__main__":
+    os.umask(0o022)
+    add_user(sys.argv[1 + len(TAKEN)], sys.argv[2 + len(TAKEN) :])

@@ -9,7 +9,7 @@ from imgbuild.lock.model import Wheel
 from imgbuild.recipe.folders import Files, files_digest
 from imgbuild.recipe.part import Draft, Job, Part
 from imgbuild.recipe.parts.system import Conda
-from imgbuild.recipe.parts.wheels import Installation
+from imgbuild.recipe.parts.wheels import Installation, index_options
 from imgbuild.recipe.parts.wiring import Wiring
 from imgbuild.recipe.sources import SourceBuild, build_tools, fetch_tools
 from imgbuild.recipe.tools import json_file
@@ -118,10 +118,8 @@ class _Stage:
             return []
         if address and address.kind == "git":
             return ["checkout.py", place, address.ref, source.commit, target]
-        is_page = source.kind == "page"
-        options = (
-            ["--no-index", "--find-links", place] if is_page else ["--index-url", place] if place else []
-        )
+        listed = [word for pair in index_options(source.name, self.build.owner) for word in pair]
+        options = ["--no-index", "--find-links", place] if source.kind == "page" else listed
         return ["download.py", source.sha256, target, *([place] if address else [source.name, *options])]
 
     def variables(self) -> dict[str, object]:

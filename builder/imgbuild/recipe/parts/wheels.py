@@ -4,6 +4,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from imgbuild.fetch import index_for, placeholder_wheel
+from imgbuild.fetch.listing import local_path
+from imgbuild.fetch.more_indexes import searched_indexes
 from imgbuild.fetch.places import address_of
 from imgbuild.lock.model import Wheel
 from imgbuild.recipe.folders import Files
@@ -68,7 +70,13 @@ class Installation:
         """Return pip's options for finding a wheel, and add the files that this takes."""
         index = index_for(wheel.name, self._spec.indexes)
         if wheel.source == "index":
-            return f"--index-url {index}\n" if index else ""
+            folders = (
+                local_path(it.url) for it in searched_indexes(self._spec) if it.url.startswith("file:")
+            )
+            if path := next((it / wheel.filename for it in folders if (it / wheel.filename).is_file()), None):
+                self.files[f"wheels/{wheel.filename}"] = path
+                return f"--no-index\n--find-links {_FOLDERS['local']}\n"
+            return "".join(f"{option} {url}\n" for option, url in index_options(wheel.name, self._spec))
         if wheel.source == "url":
             # Given the address, pip would record it in the image.
             self.files["download.py"] = fetch_tools()["download.py"]
@@ -80,6 +88,14 @@ class Installation:
         elif wheel.source == "placeholder":
             self.files[f"wheels/{wheel.filename}"] = placeholder_wheel(wheel.name, wheel.version)[1]
         return f"--no-index\n--find-links {_FOLDERS.get(wheel.source, index)}\n"
+
+
+def index_options(name: str, spec: Spec) -> list[tuple[str, str]]:
+    """Return the options with which pip finds a package. The hash then decides between the indexes."""
+    if index := index_for(name, spec.indexes):
+        return [("--index-url", index)]
+    remote = (it for it in searched_indexes(spec) if not it.url.startswith("file:"))
+    return [("--find-links" if it.role == "links" else "--extra-index-url", it.url) for it in remote]
 
 
 def _requirement(wheel: Wheel) -> str:

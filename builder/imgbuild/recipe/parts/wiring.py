@@ -74,7 +74,7 @@ class Wiring(Part):
 
     def _named(self) -> tuple[str, ...]:
         """List the locked packages that the spec names, and those whose files stand in for one of them."""
-        named = {package.name for package in self.spec.packages}
+        named = {package.name for package in self.spec.packages if package.is_direct}
         named |= {source.name for source in self.stack.sources if source.address}
         replaced = {it.name for it in self.stack.wheels if it.source == "placeholder" and it.name in named}
         named |= {it.winner for it in substitutes_among(self.stack.packages) if it.loser in replaced}

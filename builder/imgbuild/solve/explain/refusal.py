@@ -43,6 +43,8 @@ def refusal(problem: Problem, failure: Unsolvable, *, offers: bool = True) -> Re
     own = [origin for origin, _, _ in cause.rows if origin.file == problem.spec.path]
     heading = f"{max(own, key=lambda origin: origin.line, default=where)}: {cause.heading}"
     remedy = [*hints(problem, cause.roots, cause.detail), *_listed(found)]
+    if any(origin.file.suffix == ".lock" or origin.file.match("pylock*") for origin, _, _ in cause.rows):
+        remedy.append("Make the change in pyproject.toml, then lock again with uv or Poetry.")
     return Refused(
         "\n".join([heading, *cause_lines(cause)]), "\n".join(remedy) or "Remove or change one of these lines."
     )

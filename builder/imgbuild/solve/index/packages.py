@@ -15,6 +15,7 @@ from packaging.version import InvalidVersion, Version
 from imgbuild import fetch
 from imgbuild.errors import SurroundingsError
 from imgbuild.fetch.fetching import fetch_unhashed
+from imgbuild.fetch.more_indexes import Listings, searched_indexes
 from imgbuild.files import sha256_of
 from imgbuild.lock.model import LockedFile, Wheel
 from imgbuild.solve.index.router import Router, routing
@@ -35,7 +36,9 @@ class PackageIndex:
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
-        self.settings = fetch.index_settings()
+        self.settings = fetch.index_settings().with_logins(spec.more_indexes)
+        more = searched_indexes(spec)
+        self._listings = Listings(more, self.settings) if more else None
         self.router: Router | None = None
         self.files = cache(self._files)
         self.versions = cache(self._versions)
@@ -49,11 +52,18 @@ class PackageIndex:
 
     def _files(self, name: str) -> list[fetch.IndexFile]:
         index = fetch.index_for(name, self.spec.indexes)
-        files = fetch.project_files(name, index, self.settings)
+        if self._listings and not index:
+            files = self._listings.files(name)
+        else:
+            files = fetch.project_files(name, index, self.settings)
         if index and not files:
             self.lacking[name] = index
         self._omits_hashes |= not all(file.sha256 for file in files)
         return files
+
+    def is_routed(self, name: str) -> bool:
+        """Tell whether uv must hear of a package through the router."""
+        return bool(self._listings or fetch.index_for(name, self.spec.indexes))
 
     def unhashed(self, versions: Mapping[str, Version]) -> dict[str, list[str]]:
         """Return the wheels of those releases for which an index leaves a hash out.
@@ -131,8 +141,9 @@ class PackageIndex:
 @contextmanager
 def open_index(spec: Spec) -> Iterator[PackageIndex]:
     index = PackageIndex(spec)
+    is_needed = spec.indexes or searched_indexes(spec)
     with (
-        routing(spec.indexes, index.files, index.settings) if spec.indexes else nullcontext() as index.router
+        routing(index.is_routed, index.files, index.settings) if is_needed else nullcontext() as index.router
     ):
         yield index
 

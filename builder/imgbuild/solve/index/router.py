@@ -9,7 +9,7 @@ import json
 import secrets
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -33,7 +33,9 @@ class Router:
 
 @contextmanager
 def routing(
-    indexes: Mapping[str, str], files: Callable[[str], list[fetch.IndexFile]], settings: fetch.IndexSettings
+    is_routed: Callable[[str], bool],
+    files: Callable[[str], list[fetch.IndexFile]],
+    settings: fetch.IndexSettings,
 ) -> Iterator[Router]:
     # It lends the user's credentials, so other users of this machine must not guess its address.
     token = secrets.token_hex(16)
@@ -41,7 +43,7 @@ def routing(
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             given, name, filename = (*unquote(self.path).strip("/").split("/"), "", "")[:3]
-            if given != token or not fetch.index_for(name, indexes):
+            if given != token or not is_routed(name):
                 return self.send_error(404)
             try:
                 if not filename:

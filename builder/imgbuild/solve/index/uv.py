@@ -16,7 +16,7 @@ from uv import find_uv_bin
 from imgbuild.cache.folders import Folder
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.errors import Refused, SurroundingsError
-from imgbuild.fetch import IndexFile, index_for
+from imgbuild.fetch import IndexFile
 from imgbuild.lock.model import Wheel
 from imgbuild.net.credentials import redact
 from imgbuild.solve.index import uv_messages
@@ -134,7 +134,7 @@ def choose_files(
         files = {file.filename: file for file in map(_pylock_file, package["wheels"])}
         name, filename = package["name"], best(files)
         # uv knows these only through the router, or by a path from its own folder.
-        is_indirect = index_for(name, index.spec.indexes) or not files[filename].url.startswith("http")
+        is_indirect = index.is_routed(name) or not files[filename].url.startswith("http")
         chosen[name] = listed(name, filename) if is_indirect else files[filename]
     index.chosen.update({(name, new[name], target): file for name, file in chosen.items()})
     return {name: index.chosen[name, version, target] for name, version in versions.items()}

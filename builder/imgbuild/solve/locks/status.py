@@ -3,12 +3,14 @@
 from dataclasses import dataclass
 from typing import Literal
 
+from packaging.requirements import Requirement
+
 from imgbuild.lock import Change, base_change, file_change, files_by_name
 from imgbuild.lock.digest import spec_digest
-from imgbuild.lock.model import Lock
+from imgbuild.lock.model import Lock, LockedFile, Stack
 from imgbuild.lock.text import existing_lock
 from imgbuild.paths import shipped
-from imgbuild.spec.model import Spec
+from imgbuild.spec.model import Package, Spec
 
 
 @dataclass(frozen=True)
@@ -34,7 +36,8 @@ def lock_status(spec: Spec) -> Status:
     changes = tuple(parent_changes(lock, parent)) if parent and lock.parent else ()
     would = "; locking again would change:" if changes else ""
 
-    if lock.spec_digest != digest or set(lock.platforms) != set(spec.platforms):
+    is_unlisted = any(unlisted_files(spec, stack) for stack in lock.platforms.values())
+    if lock.spec_digest != digest or set(lock.platforms) != set(spec.platforms) or is_unlisted:
         ancestor = shipped_ancestor(spec)
         if ancestor and lock.parent and lock.parent.shipped_digest not in (None, spec_digest(ancestor)):
             summary = f"the parent of {spec.name} moved: the spec {ancestor.name} has changed{would}"
@@ -47,6 +50,18 @@ def lock_status(spec: Spec) -> Status:
         summary = f"the parent of {spec.name} moved: {spec.parent.name} has other pins{would}"
         return Status("parent-moved", lock, summary, changes)
     return Status("current", lock, f"the lock of {spec.name} is current")
+
+
+def unlisted_files(spec: Spec, stack: Stack) -> list[tuple[Package, LockedFile]]:
+    """List the files whose release has hashes in a project's file, and whose own is not among them."""
+    locked: list[LockedFile] = [*stack.sources, *(it for it in stack.wheels if it.source != "placeholder")]
+    files = {file.name: file for file in locked}
+    return [
+        (package, file)
+        for package in (*spec.packages, *spec.constraints)
+        if package.hashes and (file := files.get(package.name)) and file.sha256 not in package.hashes
+        if Requirement(package.requirement).specifier.contains(file.version, prereleases=True)
+    ]
 
 
 def shipped_ancestor(spec: Spec) -> Spec | None:

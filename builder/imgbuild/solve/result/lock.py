@@ -27,6 +27,7 @@ from imgbuild.solve.index.toolkit import PACKAGE, Toolkit
 from imgbuild.solve.index.uv import Unsolvable
 from imgbuild.solve.locks.kept_pins import Upgrade, kept_pins
 from imgbuild.solve.locks.status import differences, parent_changes, shipped_ancestor
+from imgbuild.solve.result.hashes import with_listed_hashes
 from imgbuild.solve.result.sources import source_notices, with_sources
 from imgbuild.solve.result.stack import make_stack
 from imgbuild.solve.search.choice import Solution
@@ -83,7 +84,7 @@ def solve_spec(
             check_spec(problem)
             problem, solution = _search(placing, problem, explain)
             stack = with_sources(make_stack(problem, solution, planner), problem, solution, planner)
-            stacks[platform] = stack
+            stacks[platform] = stack = with_listed_hashes(stack, problem)
             _report_overridden_pins(spec, problem, stack)
             if explain:
                 notices += [*far_behind(problem, solution), *unchecked_wheels(problem, solution)]

@@ -110,7 +110,7 @@ class Planner:
         shared = _closure(roots, against.solution.resolution) - listed.keys() if against else set()
         wheels, nested = self.files(listed, found, target)
         if against:
-            wheels += _toolkit_wheels(against, self.index) if compiler == "cuda" else []
+            wheels += _toolkit_wheels(candidate, against, self.index) if compiler == "cuda" else []
             shared |= {
                 it.name
                 for it in against.stack.wheels
@@ -270,10 +270,14 @@ def _closure(names: set[str], found: Resolution) -> set[str]:
     return {name for name in found.versions if names & found.roots(name)}
 
 
-def _toolkit_wheels(against: Against, index: PackageIndex) -> Iterator[Wheel]:
+def _toolkit_wheels(candidate: Candidate, against: Against, index: PackageIndex) -> Iterator[Wheel]:
     """Yield the headers, and from CUDA 13 on the compiler, that the image goes without."""
     release = against.solution.release
-    libraries = ("profiler", *(COMPILER_LIBRARIES if release.version.major >= 13 else ()))
+    libraries = (
+        "profiler",
+        *candidate.recipe.headers,
+        *(COMPILER_LIBRARIES if release.version.major >= 13 else ()),
+    )
     pins = {name: it for library in libraries for name, it in release.libraries.get(library, {}).items()}
     lacking = {name: Version(it) for name, it in pins.items() if name not in against.stack.packages}
     for wheel in choose_wheels(lacking, against.target, index):

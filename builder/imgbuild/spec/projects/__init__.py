@@ -1,0 +1,1 @@
+"""Reads the files in which projects keep their requirements, where they are."""

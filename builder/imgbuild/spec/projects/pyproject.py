@@ -1,0 +1,193 @@
+"""pyproject.toml: its dependencies, extras and groups, and what uv's and Poetry's tables add."""
+
+import re
+import tomllib
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from packaging.markers import Marker
+from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
+
+from imgbuild.spec.model import Origin, Package
+from imgbuild.spec.packages import existing_file, parse_package
+from imgbuild.spec.problems import Invalid, shown
+from imgbuild.spec.projects.needs import Needs
+from imgbuild.spec.projects.pip_files import read_pip_file
+from imgbuild.spec.projects.poetry import poetry_requirements
+from imgbuild.spec.text import InvalidAt, line_at
+
+Table = dict[str, Any]
+_LINUX = {
+    "sys_platform": "linux",
+    "platform_system": "Linux",
+    "os_name": "posix",
+    "platform_machine": "x86_64",
+}
+
+
+def parse_toml(text: str) -> Table:
+    try:
+        return tomllib.loads(text)
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        line = re.search(r"line (\d+)", str(error))
+        raise InvalidAt(
+            int(line[1]) if line else 1, f"this is not TOML: {error}", "Mend that line."
+        ) from None
+
+
+@dataclass
+class Pyproject:
+    path: Path
+    needs: Needs
+
+    def __post_init__(self) -> None:
+        self.text = self.needs.read(self.path)
+        document = parse_toml(self.text)
+        self.project: Table = document.get("project", {})
+        self.tool: Table = document.get("tool", {})
+        self.uv: Table = self.tool.get("uv", {})
+        self.extras = _by_name(self.project.get("optional-dependencies", {}))
+        self.groups = _by_name(document.get("dependency-groups", {}))
+        if legacy := self.uv.get("dev-dependencies"):
+            self.groups["dev"] = [*self.groups.get("dev", []), *legacy]
+        self.name = canonicalize_name(self.project.get("name", ""))
+
+    def read(self, chosen: Collection[str]) -> None:
+        """Add the dependencies, with the extras and groups that are `chosen`."""
+        for line in dict.fromkeys(self.lines(chosen)):
+            with self.needs.noting(origin := self.origin(line)):
+                self.needs.packages.append(self._sourced(parse_package(line, origin), chosen))
+        self._read_dynamic()
+        self.read_settings(chosen)
+
+    def read_settings(self, chosen: Collection[str]) -> None:
+        """Add the indexes, constraints and overrides."""
+        needs, uv, folder = self.needs, self.uv, self.path.parent
+        for key, found in (
+            ("constraint-dependencies", needs.constraints),
+            ("override-dependencies", needs.overrides),
+        ):
+            for line in uv.get(key, []):
+                with needs.noting(origin := self.origin(line)):
+                    found.append(parse_package(line, origin))
+        indexes = sorted(uv.get("index", []), key=lambda index: bool(index.get("default")))
+        for index in (index for index in indexes if not index.get("explicit")):
+            needs.add_index(index["url"], "links" if index.get("format") == "flat" else "first", folder)
+        for url in (*uv.get("extra-index-url", []), *filter(None, [uv.get("index-url")])):
+            needs.add_index(url, "first", folder)
+        for url in uv.get("find-links", []):
+            needs.add_index(url, "links", folder)
+        for name in uv.get("sources", {}):
+            if "index" in (source := self._source_of(canonicalize_name(name), chosen)):
+                self._route(name, source["index"], indexes)
+        poetry = self.tool.get("poetry", {})
+        for index in poetry.get("source", []):
+            if "url" in index and index.get("priority") != "explicit":
+                needs.add_index(
+                    index["url"],
+                    "first" if index.get("priority", "primary") == "primary" else "extra",
+                    folder,
+                )
+        for name, entry in poetry.get("dependencies", {}).items():
+            if isinstance(entry, dict) and entry.get("source", "pypi").lower() != "pypi":
+                self._route(name, entry["source"], poetry.get("source", []))
+
+    def lines(self, chosen: Collection[str]) -> Iterator[str]:
+        poetry = self.tool.get("poetry", {})
+        groups = _by_name(poetry.get("group", {}))
+        offered = {*self.extras, *self.groups, *groups, *_by_name(poetry.get("extras", {}))}
+        if unknown := sorted(set(chosen) - offered):
+            remedy = f"It has {', '.join(sorted(offered))}." if offered else "It has none."
+            raise Invalid(f"{self.path.name} has no extra or group {shown(unknown[0])}", remedy)
+        if "dependencies" in self.project:
+            yield from self._expanded(self.project["dependencies"], set())
+        else:
+            yield from poetry_requirements(poetry.get("dependencies", {}), poetry.get("extras", {}), chosen)
+        for name in chosen:
+            yield from self._expanded([*self.extras.get(name, []), *self.groups.get(name, [])], {name})
+            yield from poetry_requirements(groups.get(name, {}).get("dependencies", {}), {}, ())
+
+    def origin(self, text: str) -> Origin:
+        """Find the line that has a requirement, or else its name."""
+        name = re.escape(re.split(r"[^\w.-]", text)[0])
+        found = re.search(re.escape(text) + "[\"']", self.text) or re.search(rf"(?m)^{name}\b", self.text)
+        return Origin(self.path, line_at(self.text, found.start()) if found else 1)
+
+    def _expanded(self, entries: list[Any], seen: set[str]) -> Iterator[str]:
+        """Follow a group's includes, and an extra that names the project itself."""
+        for entry in entries:
+            if isinstance(entry, dict):
+                names, table = [entry["include-group"]], self.groups
+            elif own := re.fullmatch(r"([\w.-]+) *\[(.*)\]", entry.strip()):
+                names, table = own[2].split(","), self.extras
+                if canonicalize_name(own[1]) != self.name:
+                    yield entry
+                    continue
+            else:
+                yield entry
+                continue
+            for name in {canonicalize_name(it.strip()) for it in names} - seen:
+                yield from self._expanded(table.get(name, []), {*seen, name})
+
+    def _read_dynamic(self) -> None:
+        if "dependencies" not in self.project.get("dynamic", []) or "poetry" in self.tool:
+            return
+        files = self.tool.get("setuptools", {}).get("dynamic", {}).get("dependencies", {}).get("file")
+        if not files:
+            raise Invalid(
+                f"{self.path.name} leaves its dependencies to the build back end",
+                "List the project's folder under `packages`, which builds it and installs them.",
+            )
+        for name in [files] if isinstance(files, str) else files:
+            read_pip_file(existing_file(name, self.path.parent).resolve(), self.needs)
+
+    def _source_of(self, name: str, chosen: Collection[str]) -> Table:
+        """Return the entry of tool.uv.sources that holds on Linux, with these extras and groups."""
+        entries = _by_name(self.uv.get("sources", {})).get(name, [])
+        for entry in [entries] if isinstance(entries, dict) else entries:
+            is_chosen = all(
+                canonicalize_name(entry[key]) in chosen for key in ("extra", "group") if key in entry
+            )
+            if is_chosen and ("marker" not in entry or Marker(entry["marker"]).evaluate(_LINUX)):
+                return dict(entry)
+        return {}
+
+    def _sourced(self, package: Package, chosen: Collection[str]) -> Package:
+        source = self._source_of(package.name, chosen)
+        inside = f"#subdirectory={source['subdirectory']}" if "subdirectory" in source else ""
+        if "git" in source:
+            ref = source.get("rev") or source.get("tag") or source.get("branch")
+            place = f"git+{source['git'].removeprefix('git+')}{f'@{ref}' if ref else ''}{inside}"
+        elif source.get("workspace"):
+            place = self._member(package.name)
+        else:
+            place = source["url"] + inside if "url" in source else source.get("path", "")
+        if not place:
+            return package
+        requirement = Requirement(package.requirement)
+        extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+        marker = f" ; {requirement.marker}" if requirement.marker else ""
+        return parse_package(f"{package.name}{extras} @ {place}{marker}", package.origin)
+
+    def _member(self, name: str) -> str:
+        folder = self.path.parent
+        for pattern in self.uv.get("workspace", {}).get("members", []):
+            for path in sorted(folder.glob(f"{pattern}/pyproject.toml")):
+                if Pyproject(path, self.needs).name == name:
+                    return path.parent.relative_to(folder).as_posix()
+        raise Invalid(
+            f"no member of this workspace is called {name}", "Name the workspace's own uv.lock instead."
+        )
+
+    def _route(self, package: str, index: str, indexes: list[Table]) -> None:
+        url = next((it.get("url") for it in indexes if it.get("name") == index), None)
+        if url is None:
+            raise Invalid(f"no index is named {shown(index)}, as {package} asks", "Declare it in this file.")
+        self.needs.route(canonicalize_name(package), url, self.path.parent)
+
+
+def _by_name(table: Mapping[str, Any]) -> Table:
+    return {canonicalize_name(name): value for name, value in table.items()}

@@ -1,0 +1,190 @@
+"""Reads a Dockerfile that starts from nvidia/cuda or pytorch/pytorch."""
+
+import io
+import json
+import posixpath
+import re
+import shlex
+from collections.abc import Iterator
+
+from dockerfile_parse import DockerfileParser
+
+from imgbuild.base.distributions import DISTRIBUTIONS
+from imgbuild.net.credentials import redact
+from imgbuild.starting.findings import Findings, from_images
+from imgbuild.starting.pip_commands import add_pip_install
+
+_CUDA_IMAGE = re.compile(r"(?:.*/)?nvidia/cuda:(\d+\.\d+)[\d.]*(?:-(cudnn)(\d*))?-(\w+)-([a-z]+)([\d.]+).*")
+_TORCH_IMAGE = re.compile(r"(?:.*/)?pytorch/pytorch:([\d.]+)-cuda(\d+\.\d+)-cudnn(\d+)-(\w+).*")
+_PIP = re.compile(r"(?:\S*/)?(?:python[\d.]* -m |uv )?pip[\d.]* (?:-\S+ )*install\b")
+_APT = re.compile(r"apt(?:-get)? (?:-\S+ )*install\b")
+# What the image does by itself, or what the project's own files are read for.
+_ROUTINE = re.compile(
+    r"apt(-get)? (-\S+ )*(update|upgrade|clean|autoremove|autoclean)"
+    r"|rm -\w+ /(var/(lib/apt|cache)|root/\.cache|tmp/)"
+    r"|ln -s\w* \S*(python|pip)|update-alternatives .*python|set -"
+    r"|pip\d? cache|uv sync|poetry (install|config)"
+    r"|python[\d.]* -m venv|useradd|adduser|groupadd|addgroup|chown"
+)
+_OWN_VARIABLES = re.compile(r"DEBIAN_FRONTEND|CUDA_(HOME|PATH|VERSION)|VIRTUAL_ENV|(PIP|UV|POETRY|CONDA)_\w+")
+_SECRET_VARIABLES = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)(_|$)")
+_OWN_FOLDERS = re.compile(
+    r"\$|/usr/local/(cuda|nvidia)|/opt/(conda|venv)|.*/\.?venv/|(/usr(/local)?)?/s?bin$|$"
+)
+
+
+def read_dockerfile(found: Findings, name: str) -> None:
+    """Read the last stage, and those that it starts from."""
+    text = found.text_of(name)
+    parser = DockerfileParser(fileobj=io.BytesIO(text.encode()))
+    stages: list[list[tuple[str, str, str, dict[str, str]]]] = []
+    named: dict[str, int] = {}
+    for line, context in zip(parser.structure, parser.context_structure, strict=True):
+        instruction, value = line["instruction"], line["value"]
+        if instruction == "FROM":
+            words = [word for word in value.split() if not word.startswith("--")]
+            base = _expanded(words[0], _first_arguments(parser)) if words else ""
+            stages.append([*stages[named[base]]] if base in named else [("FROM", base, name, {})])
+            named[words[-1] if words else ""] = len(stages) - 1
+        elif stages and instruction != "COMMENT":
+            variables = _first_arguments(parser) | {k: v for k, v in context.args.items() if v} | context.envs
+            own = context.line_labels if instruction == "LABEL" else context.line_envs
+            head = (instruction, value, f"{name}:{line['startline'] + 1}")
+            stages[-1].append((*head, dict(own) if instruction in ("ENV", "LABEL") else variables))
+    if not stages or not _read_base(found, stages[-1][0][1]):
+        found.left.append(f"{name}, which starts from neither nvidia/cuda nor pytorch/pytorch")
+        return
+    for step in stages[-1][1:]:
+        try:
+            _read_step(found, *step)
+        except ValueError:
+            found.left.append(f"{step[2]}: {_short(f'{step[0]} {step[1]}')}")
+
+
+def _first_arguments(parser: DockerfileParser) -> dict[str, str]:
+    """Return the ARGs before the first FROM, which every stage may use."""
+    found: dict[str, str] = {}
+    for line in parser.structure:
+        if line["instruction"] == "FROM":
+            break
+        if line["instruction"] == "ARG":
+            found |= dict(re.findall(r"""(\w+)=["']?([^\s"']*)""", line["value"]))
+    return found
+
+
+def _expanded(text: str, variables: dict[str, str]) -> str:
+    pattern = r"\$(?:(\w+)|\{(\w+)(?::-([^}]*))?\})"
+    return re.sub(pattern, lambda it: variables.get(it[1] or it[2]) or it[3] or it[0], text)
+
+
+def _read_base(found: Findings, base: str) -> bool:
+    if image := _CUDA_IMAGE.fullmatch(base):
+        cuda, has_cudnn, cudnn, flavor, distro, version = image.groups()
+        cudnn = cudnn or ("9" if has_cudnn else "")
+        pythons = (it.python for it in DISTRIBUTIONS.values() if (it.distro, it.version) == (distro, version))
+        if python := next(pythons, None):
+            found.keys["python"] = python
+    elif image := _TORCH_IMAGE.fullmatch(base):
+        torch, cuda, cudnn, flavor = image.groups()
+        found.add("packages", f"torch=={torch}", "numpy", *_imported(found, "torchvision", "torchaudio"))
+    else:
+        return False
+    found.keys |= {"cuda": cuda} | ({"cudnn": cudnn} if cudnn else {})
+    found.keys |= {"flavor": "devel"} if flavor == "devel" else {}
+    return True
+
+
+def _imported(found: Findings, *modules: str) -> list[str]:
+    """Keep those of the base's packages that the project's code imports."""
+    paths = (path for depth in range(4) for path in found.folder.glob("[!.]*/" * depth + "*.py"))
+    code = b"\n".join(path.read_bytes() for path in paths if path.is_file())
+    return [it for it in modules if re.search(rf"(?m)^\s*(from|import) .*\b{it}\b".encode(), code)]
+
+
+def _read_step(found: Findings, instruction: str, value: str, where: str, variables: dict[str, str]) -> None:
+    keys, plain = found.keys, _expanded(value, variables)
+    if instruction == "RUN" and "<<" not in value:
+        for command in _commands(re.sub(r"^(--\S+\s+)*", "", plain)):
+            _read_command(found, command, where)
+    elif instruction == "ENV":
+        for name, text in variables.items():
+            _read_variable(found, name, text, where)
+    elif instruction == "LABEL":
+        for name, text in variables.items():
+            found.set("labels", name, text)
+    elif instruction == "WORKDIR":
+        keys["workdir"] = posixpath.normpath(posixpath.join(keys.get("workdir", "/"), plain.strip("\"'")))
+    elif instruction == "USER" and "$" not in plain:
+        keys["user"] = None if plain in ("root", "0") else plain
+    elif instruction == "EXPOSE" and "$" not in plain:
+        found.add("expose", *plain.split())
+    elif instruction in ("CMD", "ENTRYPOINT"):
+        keys[instruction.lower()] = _array(value) if _array(value) is not None else ["/bin/sh", "-c", value]
+    elif instruction in ("COPY", "ADD") and not re.search(r"--from|://|<<|\$", plain):
+        rest = re.sub(r"^(--\S+\s+)*", "", plain)
+        _read_copy(found, _array(rest) or shlex.split(rest), where)
+    elif instruction not in ("ARG", "SHELL", "MAINTAINER"):
+        raise ValueError
+
+
+def _array(value: str) -> list[str] | None:
+    try:
+        words = json.loads(value)
+    except ValueError:
+        return None
+    return list(map(str, words)) if isinstance(words, list) else None
+
+
+def _commands(script: str) -> Iterator[list[str]]:
+    """Split a shell line at && and ;."""
+    if (words := _array(script)) is not None:
+        yield words
+        return
+    for command in re.findall(r"""(?:"[^"]*"|'[^']*'|[^;&]|(?<=>)&|&(?!&))+""", script.replace("&&", ";")):
+        if words := shlex.split(command, comments=True):
+            yield words
+
+
+def _read_command(found: Findings, words: list[str], where: str) -> None:
+    variables = []
+    while re.match(r"\w+=|sudo$", words[0]) and words[1:]:
+        variables.append(words.pop(0))
+    text = " ".join(words)
+    arguments = words[words.index("install") + 1 :] if "install" in words else []
+    if {"|", "||", ">", ">>"} & set(words) or not (_APT.match(text) or _PIP.match(text)):
+        found.left += [] if _ROUTINE.match(text) else [f"{where}: RUN {_short(text)}"]
+    elif _APT.match(text):
+        for name in (word for word in arguments if not word.startswith("-")):
+            found.add_apt(name)
+    else:
+        add_pip_install(found, arguments, where)
+        names = [it.partition("=")[0] for it in variables if not _OWN_VARIABLES.match(it)]
+        found.left += [f"{where}: {name} for a build; set it under `source`" for name in names]
+
+
+def _read_variable(found: Findings, name: str, text: str, where: str) -> None:
+    if name in ("PATH", "LD_LIBRARY_PATH"):
+        if folders := [folder for folder in text.split(":") if not _OWN_FOLDERS.match(folder)]:
+            found.add("path" if name == "PATH" else "library_paths", *folders)
+    elif _SECRET_VARIABLES.search(name) or redact(text) != text:
+        found.left.append(f"{where}: {name}, which may be a secret; pass it with `imgbuild run -e`")
+    elif not _OWN_VARIABLES.fullmatch(name):
+        found.set("env", name, text.strip(":") if name == "PYTHONPATH" else text)
+
+
+def _read_copy(found: Findings, words: list[str], where: str) -> None:
+    *patterns, target = words
+    into = "/" if target.endswith(("/", ".")) or len(patterns) > 1 else ""
+    target = posixpath.normpath(posixpath.join(found.keys.get("workdir", "/"), target)).rstrip("/") + into
+    for pattern in (posixpath.normpath(it).lstrip("/") for it in patterns):
+        paths = sorted(found.folder.glob(pattern)) if pattern not in (".", "") else [found.folder]
+        if not paths or pattern.startswith(".."):
+            found.left.append(f"{where}: COPY of {pattern}, which is not in the project")
+            continue
+        for path in paths:
+            found.set("copy", from_images(path.relative_to(found.folder).as_posix()), target or "/")
+
+
+def _short(text: str) -> str:
+    text = redact(" ".join(text.split()))
+    return text if len(text) <= 100 else f"{text[:97]}..."

@@ -1,0 +1,145 @@
+"""`init`, against the recorded index."""
+
+import pytest
+import yaml
+
+from imgbuild.errors import BadInput, Refused
+from imgbuild.solve import lock_status
+from imgbuild.spec import load_spec
+from imgbuild.starting import init_spec
+from imgbuild.starting.writing import _read_project
+from support.sources import project_files, write_tree
+
+DOCKERFILE = """
+ARG CUDA=12.1.1
+FROM golang AS tools
+RUN go build
+FROM nvidia/cuda:${CUDA}-cudnn8-runtime-ubuntu22.04 AS base
+ENV DEBIAN_FRONTEND=noninteractive MODE="a b" PATH=/usr/local/cuda/bin:/srv/bin:$PATH
+ENV HF_TOKEN hf_abc
+RUN apt-get update && apt-get install -y --no-install-recommends \\
+    python3.11 python3-pip git=1:2.34 \\
+    # a comment
+    && rm -rf /var/lib/apt/lists/*
+FROM base
+WORKDIR /srv
+COPY requirements.txt .
+RUN pip3 install -U pip; pip3 install torch==2.3.1+cu121 --index-url https://download.pytorch.org/whl/cu121
+RUN --mount=type=cache,target=/root/.cache python3 -m pip install -r /srv/requirements.txt "numpy<2"
+RUN curl -L https://me:hunter2@files.example/m.bin | tar x
+COPY --from=tools /go/bin/tool /usr/bin/
+COPY --chown=svc . .
+USER svc
+EXPOSE 8000
+CMD python3 -m app
+"""
+
+
+@pytest.fixture
+def folder(tmp_path, monkeypatch):
+    (tmp_path / "My Project").mkdir()
+    monkeypatch.chdir(tmp_path / "My Project")
+    return tmp_path / "My Project"
+
+
+def test_a_dockerfile(folder):
+    found, _ = _read_project(write_tree(folder, {"Dockerfile": DOCKERFILE, "requirements.txt": ""}))
+    assert found.keys == {
+        "cuda": "12.1",
+        "cudnn": "8",
+        "env": {"MODE": "a b"},
+        "path": ["/srv/bin"],
+        "apt": ["git"],
+        "workdir": "/srv",
+        "copy": {"..": "/srv/"},
+        "packages": ["torch==2.3.1+cu121", "numpy<2"],
+        "requirements": ["../requirements.txt"],
+        "user": "svc",
+        "expose": ["8000"],
+        "cmd": ["/bin/sh", "-c", "python3 -m app"],
+    }
+    assert [line.split(": ")[0] for line in found.left] == ["Dockerfile:7", "Dockerfile:17", "Dockerfile:18"]
+    assert not any(secret in str(found) for secret in ("hunter2", "hf_abc"))
+
+
+@pytest.mark.parametrize(
+    ("files", "keys"),
+    [
+        (
+            {
+                "cog.yaml": "build: {cuda: 12.1, python_version: 3.10, "
+                "system_packages: [sox], python_packages: [a==1]}"
+            },
+            {"cuda": "12.1", "python": "3.10", "apt": ["sox"], "packages": ["a==1"], "copy": {"..": "/src"}},
+        ),
+        (
+            {
+                "environment.yml": "dependencies: [python=3.12.1, 'pytorch::pytorch=2.3', pytorch-cuda=12.1, "
+                "'numpy >=1,<2', libgcc-ng, six=1.16.0=pyhd3_1, gmp=6.2=h29_3, ffmpeg, {pip: [b==2]}]"
+            },
+            {
+                "python": "3.12",
+                "apt": ["ffmpeg"],
+                "packages": ["torch==2.3.*", "numpy>=1,<2", "six==1.16.0", "b==2"],
+            },
+        ),
+        (
+            {
+                "Dockerfile": "FROM pytorch/pytorch:2.4.0-cuda12.4-cudnn9-devel",
+                "train.py": "import torchaudio",
+            },
+            {
+                "cuda": "12.4",
+                "cudnn": "9",
+                "flavor": "devel",
+                "packages": ["torch==2.4.0", "numpy", "torchaudio"],
+            },
+        ),
+        (
+            {"pyproject.toml": '[project]\nname="a-b"\nrequires-python=">=3.12"', "src/a_b/__init__.py": ""},
+            {"python": "3.12", "env": {"PYTHONPATH": "/app/src"}, "imports": ["a_b"]},
+        ),
+        (
+            {"pyproject.toml": '[project]\nname="a"\nscripts={a="a:main"}', "uv.lock": ""},
+            {"requirements": ["../uv.lock"], "packages": [".."]},
+        ),
+    ],
+)
+def test_each_kind_of_project(folder, files, keys):
+    found, _ = _read_project(write_tree(folder, files))
+    assert {key: found.keys.get(key) for key in keys} == keys
+
+
+def test_it_extends_the_nearest_image_locks_and_overwrites_nothing(folder, real_index):
+    files = {
+        "Dockerfile": DOCKERFILE.replace("cudnn8", "cudnn9"),
+        "requirements.txt": "",
+        "tls/a.key": "PRIVATE KEY",
+    }
+    write_tree(folder, files)
+    started = init_spec()
+    text = started.path.read_text()
+    assert (started.path.name, yaml.safe_load(text)["extends"]) == (
+        "my-project.yaml",
+        "cu121-cudnn8-torch2.3",
+    )
+    assert "#   cudnn: 9, with which the packages do not resolve" in text
+    assert lock_status(load_spec("my-project")).state == "current"
+    assert (folder / ".dockerignore").read_text().endswith("\ntls/a.key\n")
+
+    (folder / ".dockerignore").write_text("mine")
+    with pytest.raises(BadInput, match="already exists"):
+        init_spec()
+    assert (started.path.read_text(), (folder / ".dockerignore").read_text()) == (text, "mine")
+
+
+def test_a_project_that_cannot_work_gets_its_spec_and_the_refusal(folder, real_index):
+    write_tree(folder, project_files("app", requires=["torch==2.3.1", "ctranslate2==4.5.0"]))
+    with pytest.raises(Refused, match=r"(?s)cannot share one cuDNN.*images/app.yaml is written"):
+        init_spec()
+
+
+def test_an_empty_folder_stays_empty(folder):
+    with pytest.raises(BadInput, match="has no file that says what the project needs"):
+        init_spec()
+    assert list(folder.iterdir()) == []
