@@ -8,6 +8,7 @@ from itertools import pairwise
 from statistics import median
 
 from benchmarks import stacks
+from benchmarks.editing import edit, files
 from benchmarks.race import MOST_MEMORY
 from benchmarks.report import megabytes, seconds
 from benchmarks.sites import Bench, Site, new_site
@@ -111,7 +112,7 @@ def _typical(site: Site, *arguments: str, runs: int) -> float:
     return median(site.imgbuild(*arguments).seconds for _ in range(runs))
 
 
-CASES = {case.__name__: case for case in (parent, startup, scaling, memory, catalog)}
+CASES = {case.__name__: case for case in (parent, edit, files, startup, scaling, memory, catalog)}
 
 
 def run_case(bench: Bench, name: str) -> None:

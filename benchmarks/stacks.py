@@ -34,6 +34,8 @@ class Stack:
     specs: int
     catalog: dict[str, Keys] | None
     """None is the shipped catalog."""
+    edited: Keys
+    copied_files: int
 
 
 FLAGSHIP = Stack(
@@ -51,6 +53,8 @@ FLAGSHIP = Stack(
     files=3000,
     specs=20,
     catalog=None,
+    edited={"extends": "cu121-cudnn8-whisper"},
+    copied_files=50_000,
 )
 
 TINY = Stack(
@@ -58,6 +62,8 @@ TINY = Stack(
     spec={**LEAST, "packages": ["jinja2==3.1.4"]},
     module="jinja2",
     parent=LEAST,
+    edited=LEAST,
+    copied_files=500,
     child_packages=["jinja2==3.1.4"],
     large_bytes=40_000_000,
     files=20,

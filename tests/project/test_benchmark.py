@@ -8,7 +8,18 @@ from support.cli import ROOT
 @pytest.mark.engine
 @pytest.mark.extended
 def test_the_benchmark_measures_a_tiny_stack(tmp_path):
-    options = ["--tiny", "--engine", "podman", "--cases", "first", "added", "--work", tmp_path / "work"]
+    options = [
+        "--tiny",
+        "--engine",
+        "podman",
+        "--cases",
+        "first",
+        "added",
+        "edit",
+        "files",
+        "--work",
+        tmp_path / "work",
+    ]
     done = subprocess.run([ROOT / "scripts/benchmark", *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "First build and push" in done.stdout

@@ -77,10 +77,10 @@ def build_image(spec: Spec, engine: Engine | EngineSource, options: Options | No
     with ExitStack() as probing:
         with _workspace(spec, engine, options) as work:
             try:
-                image = _build_and_load(work)
+                image = _build_and_load(work, options.probe)
             except DamagedLayer as error:
                 progress.warn(f"{error.message}; making it again")
-                image = _build_and_load(work)
+                image = _build_and_load(work, options.probe)
             receipt = probe.reusable_receipt(image.id, work.engines.found) if options.probe else None
             if receipt or not options.probe:
                 return Built(work.recipe, image, receipt)
@@ -133,7 +133,7 @@ def _workspace(
         yield Workspace(recipe, Store(), engines, held, read_settings(), options.offline, newer_than, epoch)
 
 
-def _build_and_load(work: Workspace) -> Image:
+def _build_and_load(work: Workspace, will_probe: bool) -> Image:
     """Make the image, load it if there is an engine, and tag it.
 
     The cache's tag moves last, since an engine is what finds a damaged layer.
@@ -144,7 +144,7 @@ def _build_and_load(work: Workspace) -> Image:
     if not is_new:
         progress.say(f"{work.recipe.spec.name} is up to date.")
     if engine := work.engines.if_present():
-        if is_new:
+        if is_new and will_probe:
             # Held under a name of this build's own, lest a build that moves the tag next remove it.
             work.load(image)
         load_checked(engine, store, image, tag)

@@ -3,6 +3,7 @@
 Command modules import the rest of imgbuild inside their functions, so that `--help` starts quickly.
 """
 
+import gc
 import io
 import sys
 from contextlib import suppress
@@ -14,6 +15,8 @@ INTERRUPTED = 130
 
 
 def main() -> None:
+    # Imports make many objects and little garbage, and take a tenth longer with Python's own threshold.
+    gc.set_threshold(50_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with Interrupts() as interrupts:

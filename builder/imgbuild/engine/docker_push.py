@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 import secrets
+import socket
 import threading
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -19,6 +20,8 @@ from imgbuild.engine.archive import CHUNK
 from imgbuild.oci.codecs import GZIP_TYPES, TAR_TYPES
 from imgbuild.oci.model import Descriptor, Image, Layer
 from imgbuild.oci.store import Store
+
+_TLS_HANDSHAKE = b"\x16"
 
 
 def pushed_image(api: Any, handle: str, diff_ids: Sequence[str], store: Store) -> Image | None:
@@ -53,6 +56,14 @@ def _registry(store: Store, folder: Path) -> Iterator[str]:
     name = f"imgbuild-{secrets.token_hex(16)}"
 
     class Handler(BaseHTTPRequestHandler):
+        def handle(self) -> None:
+            # Docker tries TLS first, and goes on to plain HTTP only if that is what answers.
+            if self.connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
+                self.connection.recv(1 << 16)
+                self.wfile.write(b"HTTP/1.0 400 Bad Request\r\n\r\n")
+            else:
+                super().handle()
+
         def do_HEAD(self) -> None:
             asked = re.fullmatch(rf"/v2/{name}/blobs/(sha256:[0-9a-f]{{64}})", self.path)
             if asked and (path := store.path(asked[1])).exists():

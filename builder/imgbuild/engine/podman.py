@@ -28,6 +28,7 @@ from imgbuild.oci.model import Image, Json, Layer
 from imgbuild.oci.store import Store
 
 _PATIENCE = 60
+_LITTLE = 1_000_000
 # Linux allows 128 kB. Only a CA bundle is larger, and that is no secret.
 _LARGEST_VARIABLE = 100_000
 
@@ -80,13 +81,17 @@ class Podman:
             process.run_build([*command, *self._limits()], replace(build, secrets=files), env, scratch)
 
     def load(self, store: Store, image: Image, tag: str) -> None:
-        if images.is_image(self._look(tag), image.id):
+        last = self._look(tag)
+        if images.is_image(last, image.id):
             return
         with images.replacing(tag, self._look, self.remove):
             if self._look(image.id):
                 self._tag(image.id, tag)
                 return
-            lacking = images.beyond_chains(image, self._chains())
+            # After an edit, the tag's last image has all but a little, and the others need no listing.
+            lacking = images.beyond_chains(image, [images.diff_ids_of(last)] if last else [])
+            if sum(layer.blob.size for layer in lacking) > _LITTLE:
+                lacking = images.beyond_chains(image, self._chains())
             if self._remote:
                 images.send_lacking(image, lacking, partial(self._send, store, image, tag))
                 self._tag(image.id, tag)
