@@ -67,6 +67,7 @@ def test_a_user_and_a_copy_are_reproducible_and_dated_by_source_date_epoch(proje
     assert max(entry["created"] for entry in images[0].settings["history"]) == "2023-11-14T22:13:20Z"
 
 
+@pytest.mark.extended
 def test_one_more_small_package_keeps_the_apt_layer(project):
     project.spec("grown", "apt: [hello]\npackages: [six==1.16.0]")
     before = project.build("grown")

@@ -21,6 +21,7 @@ from support.wheels import make_wheel
 pytestmark = pytest.mark.engine
 
 
+@pytest.mark.extended
 def test_a_private_base_without_apt_keeps_its_user_environment_and_certificates(
     project, secure_registry, tmp_path, monkeypatch
 ):

@@ -211,6 +211,7 @@ def test_audit_finds_a_venv_that_only_the_entrypoint_activates(child, audited, c
     audited(child(FOREIGN, venv, install)).assert_fault("load.ctranslate2", "planted", remedy="reinstall")
 
 
+@pytest.mark.extended
 def test_audit_of_a_conda_layout_with_python_3_8(child, audited, context):
     unused = shutil.ignore_patterns("share", "include", "*.a", "__pycache__", "test")
     shutil.copytree(conda_prefix("3.8"), context / "conda", symlinks=True, ignore=unused)

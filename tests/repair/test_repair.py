@@ -46,6 +46,7 @@ def test_each_fault_gets_one_hold(project, rotten):
     assert "up to date" in project("build", "rot", "--locked").stderr
 
 
+@pytest.mark.extended
 def test_it_widens_when_the_traceback_names_nobody_and_then_narrows(project, rotten):
     rotten(project, "if not hasattr(__import__('rot_' + 'web'), 'old'): raise RuntimeError('no')")
     assert repair(project)["repair"]["constraints"] == ["rot-web<=1.1"]
@@ -62,6 +63,7 @@ def test_a_pin_never_moves_and_a_failure_changes_no_file(project, rotten):
     assert "forbid" in project("build", "rot", "--repair", "--locked", status=2).stderr
 
 
+@pytest.mark.extended
 def test_a_hold_gives_way_to_another_packages_floor(project, rotten):
     spec = rotten(project, "from rot_hub import old", more=", rot-hub>=1.2")
     spec.write_text(spec.read_text() + "constraints:\n  - rot-web<9  # mine\n")
@@ -71,6 +73,7 @@ def test_a_hold_gives_way_to_another_packages_floor(project, rotten):
     assert spec.read_text().endswith("  - rot-web<9  # mine\n  - rot-hub<=1.2\n")
 
 
+@pytest.mark.extended
 def test_a_partial_repair_gives_its_holds_and_the_next_remedy(project, rotten):
     spec = rotten(project, "from rot_hub import old\nimport undeclared")
     before = spec.read_text()
