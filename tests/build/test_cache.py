@@ -27,6 +27,7 @@ def build(project, *options):
     return json.loads(result.stdout)["image_id"], "is up to date" in result.stderr
 
 
+@pytest.mark.extended
 def test_a_built_image_stays_up_to_date_after_a_prune_and_a_move(alone, tmp_path):
     alone.spec("app", "run: [date +%N > /built]")
     image_id, _ = build(alone)

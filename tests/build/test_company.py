@@ -93,6 +93,7 @@ def test_behind_a_firewall_no_secret_or_address_is_kept(project, tmp_path):
     ] == []
 
 
+@pytest.mark.extended
 def test_a_fetched_cache_builds_on_another_machine_with_no_network(project, tmp_path, shared_cache):
     require_root()
     project.spec("carried", "apt: [hello]\npackages: [six==1.16.0]")

@@ -161,6 +161,7 @@ def test_the_child_example_builds_and_a_child_that_breaks_the_stack_does_not(fla
             flagship.engine.build(Build(tmp_path, tag, "linux/amd64", cache=False))
 
 
+@pytest.mark.extended
 def test_the_company_example_runs_as_its_user_and_trusts_its_ca(flagship, podman, tmp_path):
     project = Project(shutil.copytree(ROOT / "examples/company-base", tmp_path / "acme"), podman)
     result = json.loads(project("build", "acme-base", "--json").stdout)

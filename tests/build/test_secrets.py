@@ -63,6 +63,11 @@ def test_an_image_that_holds_the_password_gets_no_tag(project, private):
     assert (Store().get(tag), project.running.engine.inspect(tag)) == (None, None)
 
 
+def test_a_copied_file_that_holds_the_password_gets_no_tag_either(project, private):
+    project.spec("copies", "copy: {pip.conf: /srv/}").with_name("pip.conf").write_text(private.login_url)
+    assert "is in /srv/pip.conf; the image was dropped" in project("build", "copies", status=1).stderr
+
+
 def test_prune_removes_all_that_a_killed_build_left_and_no_password_rests(project, private, shared_cache):
     (podman,) = project.running.engine.cli()
     storage = Path(podman).parents[1]

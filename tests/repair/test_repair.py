@@ -52,6 +52,7 @@ def test_it_widens_when_the_traceback_names_nobody_and_then_narrows(project, rot
     assert repair(project)["repair"]["constraints"] == ["rot-web<=1.1"]
 
 
+@pytest.mark.extended
 def test_a_pin_never_moves_and_a_failure_changes_no_file(project, rotten):
     spec = rotten(project, "from rot_hub import old", more=", rot-hub==2.0")
     project("lock", "rot")

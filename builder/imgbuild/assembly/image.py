@@ -6,6 +6,7 @@ from dataclasses import replace
 from imgbuild import progress
 from imgbuild.assembly.config import age_in_days, finished
 from imgbuild.assembly.jobs import BuildJob, NeedsSnapshot, cached_prefix
+from imgbuild.assembly.stages import refuse_copied_leaks
 from imgbuild.assembly.unpacking import EarlyUnpacking
 from imgbuild.assembly.workspace import Workspace
 from imgbuild.cache.scratch import scratch_dir
@@ -47,6 +48,9 @@ def make_image(work: Workspace) -> Image:
             f"The os stage is {days} days old. `build --refresh-os` takes the current security updates."
         )
     image = _finished(work, draft)
+    if job.copies and not work.store.read_note(f"searched {image.id}"):
+        refuse_copied_leaks(work, image, job.copies, draft.start)
+        work.store.write_note(f"searched {image.id}", image.config, {})
     keep_with(work.store, image, job.used)
     return image
 

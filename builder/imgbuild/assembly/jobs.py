@@ -52,6 +52,8 @@ class BuildJob:
         self._may_make, self._while_waiting = may_make, while_waiting
         self._is_builder = work.recipe.builds is not None
         """A builder runs once, and so goes without bytecode. What it lacks is no fault of the image's."""
+        self.copies = 0
+        """How many of the last layers are copied files that were packed on the host."""
         self.used: set[Descriptor] = set()
         """The blobs without which the next build would have to make something again."""
 
@@ -154,7 +156,7 @@ class BuildJob:
         return list(map(self._layer, layers)), facts
 
     def copy(self, members: Sequence[Member], below: Draft) -> Layer:
-        mtime = self._work.file_time(below)
+        mtime, self.copies = self._work.file_time(below), self.copies + 1
         cached = self._store.recall(copy_key(members, mtime))
         return cached or self._make(lambda: copy_layer(self._store, members, mtime))
 

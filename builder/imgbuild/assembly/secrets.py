@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from urllib.parse import unquote
 
@@ -11,7 +11,7 @@ from imgbuild.assembly.workspace import Workspace
 from imgbuild.base import apt_mirror, apt_proxy_config
 from imgbuild.cache.scratch import secret_dir
 from imgbuild.engine.process import proxy_variables
-from imgbuild.net.credentials import Login
+from imgbuild.net.credentials import Login, origin
 
 _LOGIN = re.compile(r"://(?P<user>[^/\s:]*)(?::(?P<password>[^/\s]*))?@(?P<host>[\w.:\[\]-]+)")
 
@@ -20,13 +20,17 @@ _LOGIN = re.compile(r"://(?P<user>[^/\s:]*)(?::(?P<password>[^/\s]*))?@(?P<host>
 class Secrets:
     contents: dict[str, str]
     """By secret ID."""
+    others: dict[Login, str] = field(default_factory=dict)
+    """The logins in a project's own files, which no step is given but which may be copied."""
 
     @property
     def logins(self) -> dict[Login, str]:
         """Each login that a step can read, in a secret or in a proxy variable, with its host."""
         proxies = (f"://{address.rpartition('://')[2]}" for address in proxy_variables().values())
         matches = _LOGIN.finditer("\n".join([*self.contents.values(), *proxies]))
-        return {Login(unquote(it["user"]), unquote(it["password"] or "")): it["host"] for it in matches}
+        return {
+            Login(unquote(it["user"]), unquote(it["password"] or "")): it["host"] for it in matches
+        } | self.others
 
     @contextmanager
     def files(self) -> Iterator[dict[str, Path]]:
@@ -51,4 +55,5 @@ def build_secrets(work: Workspace, *, bootstrapped: bool) -> Secrets:
         "apt": apt_proxy_config(),
         "apt-sources": mirror.sources(base) if mirror else "",
     }
-    return Secrets({name: text for name, text in contents.items() if text})
+    own = {it.login: origin(it.url)[1] for it in work.recipe.spec.more_indexes if it.login}
+    return Secrets({name: text for name, text in contents.items() if text}, own)

@@ -84,6 +84,11 @@ def build_section(work: Workspace, parent: Image, section: str, os_stage: Image 
     return without_label(work.store, image, Work.LABEL)
 
 
+def refuse_copied_leaks(work: Workspace, image: Image, copies: int, os_stage: Image) -> None:
+    """Search the settings and the last layers, which were made on the host, as a step's would be."""
+    _refuse_leaks(work, image, replace(image, layers=image.layers[: len(image.layers) - copies]), os_stage)
+
+
 def _refuse_leaks(work: Workspace, image: Image, parent: Image, os_stage: Image | None) -> None:
     # With no template, a stage is nothing but the OS's own files.
     os_files = os_stage or (parent if work.recipe.spec.template else image)

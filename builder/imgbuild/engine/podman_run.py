@@ -4,6 +4,7 @@ import json
 import subprocess
 import time
 from collections.abc import Sequence
+from pathlib import Path
 
 from imgbuild.engine import process
 from imgbuild.engine.failures import engine_error, start_failure
@@ -29,8 +30,7 @@ def run_container(
         with process.uninterrupted():
             process.output(doing, [*create, image])
         if run.send:
-            with run.send.open("rb") as tar:
-                process.output(doing, [podman, "cp", "--archive=false", "-", f"{name}:/"], stdin=tar)
+            _send(podman, name, run.send, doing)
         outcome = _finish(podman, name, run)
         if outcome.status == _PODMAN_FAILED and "Error: unable to start container" in outcome.stderr:
             if failure := start_failure(outcome.stderr):
@@ -42,6 +42,17 @@ def run_container(
         return outcome
     finally:
         _remove(podman, name)
+
+
+def _send(podman: str, name: str, path: Path, doing: str) -> None:
+    """Unpack a tar. Now and then Podman fails it, since its helper ends before the tar's padding."""
+    for _ in range(3):
+        with path.open("rb") as tar:
+            result = process.attempt([podman, "cp", "--archive=false", "-", f"{name}:/"], stdin=tar)
+        if "broken pipe" not in result.stderr:
+            break
+    if result.returncode:
+        raise engine_error(doing, result.stderr or result.stdout)
 
 
 def _finish(podman: str, name: str, run: Run) -> Outcome:

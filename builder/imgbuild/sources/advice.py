@@ -54,7 +54,7 @@ _MISSING = re.compile(
 
 def telling_lines(log: str) -> list[str]:
     """Return the log's end without the build tools' own frames, after a compiler's first error."""
-    log = _TOOLS_FRAME.sub("", log)
+    log = _TOOLS_FRAME.sub("", log).replace("Traceback (most recent call last):", "")
     lines = ["".join(filter(str.isprintable, line))[:200] for line in log.splitlines() if line.strip()]
     first = next((line for line in lines[:-_END_LINES] if _ERROR.search(line)), None)
     return [*([first, "..."] if first else []), *lines[-_END_LINES:]]
