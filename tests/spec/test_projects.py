@@ -141,6 +141,7 @@ def test_pips_options(read, tmp_path, monkeypatch):
         ("pyproject.toml", "[project]\nname = ", "pyproject.toml:1: requirements: this is not TOML"),
         ("pyproject.toml", "[project]\ndependencies = 3", "has the wrong type"),
         ("pyproject.toml", "[project]\ndynamic = ['dependencies']", "folder under `packages`"),
+        ("pyproject.toml", "[tool.ruff]", "has no [project] table"),
         ("uv.lock", "version = 1", "there is no file 'pyproject.toml'"),
         ("pylock.toml", "lock-version = '2.0'", "not a lock of version 1"),
     ],

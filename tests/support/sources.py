@@ -87,7 +87,7 @@ def compiled_sources(folder):
     """Write the folder `native`, with a C extension, and kernel-1.0.tar.gz."""
     native = {"setup.py": NATIVE_SETUP, "core.c": C_MODULE.replace("NAME", "core")}
     write_tree(folder / "native", project_files("demo-c") | native)
-    kernel = {"setup.py": KERNEL_SETUP, "twice.cu": KERNEL, "kernel/__init__.py": ""}
+    kernel = {"setup.py": KERNEL_SETUP, "twice.cu": KERNEL, "kernel/__init__.py": "NAME = 1"}
     make_archive(
         folder, "kernel", files=kernel | {"PKG-INFO": "Metadata-Version: 2.1\nName: kernel\nVersion: 1.0\n"}
     )

@@ -57,6 +57,9 @@ class Pyproject:
 
     def read(self, chosen: Collection[str]) -> None:
         """Add the dependencies, with the extras and groups that are `chosen`."""
+        if not (self.project or "poetry" in self.tool or chosen):
+            remedy = "Name a requirements file, or list the project's folder under `packages`."
+            raise Invalid(f"{self.path.name} has no [project] table, and so lists no dependencies", remedy)
         for line in dict.fromkeys(self.lines(chosen)):
             with self.needs.noting(origin := self.origin(line)):
                 self.needs.packages.append(self._sourced(parse_package(line, origin), chosen))
