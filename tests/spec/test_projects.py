@@ -1,5 +1,7 @@
 """`requirements` reads the files that projects have."""
 
+from pathlib import Path
+
 import pytest
 
 from imgbuild.errors import BadInput
@@ -96,6 +98,16 @@ def test_poetrys_own_tables(read):
     ]
 
 
+@pytest.mark.parametrize("name", ["poetry.lock", "poetry-export.txt", "pip-compile.txt"])
+def test_what_poetry_and_pip_tools_wrote(read, name):
+    """The files are as Poetry 2.5.3 and pip-tools 7.7.0 left them."""
+    spec = read(name, {it.name: it.read_text() for it in Path(__file__).with_name("written").iterdir()})
+    pins = {it.requirement.partition(";")[0].strip(): it.hashes for it in (*spec.packages, *spec.constraints)}
+    assert {"click==8.1.7", "python-dateutil==2.9.0.post0", "six==1.17.0"} <= pins.keys()
+    assert [it[:8] for it in pins["six==1.17.0"]] == ["4721f391", "ff70335d"]
+    assert "iniconfig" not in [it.name for it in spec.packages]
+
+
 def test_pips_options(read, tmp_path, monkeypatch):
     monkeypatch.setenv("TOKEN", "hunter2")
     text = """
@@ -143,6 +155,7 @@ def test_pips_options(read, tmp_path, monkeypatch):
         ("pyproject.toml", "[project]\ndynamic = ['dependencies']", "folder under `packages`"),
         ("pyproject.toml", "[tool.ruff]", "has no [project] table"),
         ("uv.lock", "version = 1", "there is no file 'pyproject.toml'"),
+        ("poetry.lock", "", "empty or cut short"),
         ("pylock.toml", "lock-version = '2.0'", "not a lock of version 1"),
     ],
 )

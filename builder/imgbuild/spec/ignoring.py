@@ -49,7 +49,8 @@ class Rules:
 
 
 def _compile(line: str, path: Path) -> _Pattern:
-    text = posixpath.normpath(line.removeprefix("!").strip()).lstrip("/")
+    # Docker compares bytes, whatever the locale.
+    text = os.fsdecode(posixpath.normpath(line.removeprefix("!").strip()).lstrip("/").encode())
     parts = []
     for token in _TOKEN.finditer(text):
         if token[0].startswith("**"):

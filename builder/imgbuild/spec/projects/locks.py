@@ -65,7 +65,10 @@ def read_pylock(path: Path, needs: Needs, chosen: Collection[str]) -> None:
 def read_poetry_lock(path: Path, needs: Needs, chosen: Collection[str]) -> None:
     """Read the project beside it, and hold each package that the lock has one release of."""
     text = needs.read(path)
-    entries = parse_toml(text).get("package", [])
+    document = parse_toml(text)
+    if "metadata" not in document:
+        raise Invalid(f"{path.name} is empty or cut short", "Run `poetry lock` there.")
+    entries = document.get("package", [])
     _project_beside(path, needs).read(chosen)
     counts = Counter(canonicalize_name(entry["name"]) for entry in entries)
     for entry in entries:
