@@ -62,7 +62,15 @@ def files(bench: Bench, site: Site) -> None:
     plain = time.perf_counter() - began
     os.sync()
     own = site.imgbuild("build", "many", "--no-probe").seconds
+    image = site.store.get(image_tag("many"))
+    assert image
+    site.engine.remove(image_tag("many"))
+    os.sync()
+    began = time.perf_counter()
+    site.engine.load(site.store, image, image_tag("many"))
+    unpacking = time.perf_counter() - began
     result = (
-        f"{seconds(own)}, {own / tar:.1f} times `tar czf` ({seconds(tar)}); `COPY` takes {seconds(plain)}"
+        f"{seconds(own)}, {own / tar:.1f} times `tar czf` ({seconds(tar)}), "
+        f"and loading it again takes {seconds(unpacking)}; `COPY` takes {seconds(plain)}"
     )
     bench.report.row(f"{count:,} copied files", result, "3 times at most", own <= 3 * tar)

@@ -56,7 +56,15 @@ def _url(variable: str, typed: str) -> str | None:
 
 
 def _host_mirror() -> AptMirror | None:
-    listing = _ask_host("apt-get", "indextargets", "--no-release-info", "--format", "$(REPO_URI) $(RELEASE)")
+    # Given its lists of packages, apt would spend a second on reading them.
+    empty = (
+        "State::Lists=/nonexistent",
+        "State::status=/dev/null",
+        "Cache::pkgcache=",
+        "Cache::srcpkgcache=",
+    )
+    options = [*(f"-oDir::{it}" for it in empty), "--no-release-info", "--format", "$(REPO_URI) $(RELEASE)"]
+    listing = _ask_host("apt-get", "indextargets", *options)
     targets = [line.rsplit(" ", 1) for line in listing.splitlines() if " " in line]
     debian = [(url.rstrip("/"), suite) for url, suite in targets if "ubuntu" not in url]
 

@@ -32,6 +32,9 @@ def main() -> None:
             _fail(explain_os_error(error))
         except ImgbuildError as error:
             _fail(error)
+        finally:
+            # Collecting every module's objects would only delay the exit.
+            gc.freeze()
 
 
 def _dispatch(arguments: list[str]) -> None:

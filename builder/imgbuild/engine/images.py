@@ -84,7 +84,13 @@ def replacing(tag: str, look: Callable[[str], Json | None], remove: Callable[[st
     """
     before = look(tag) if tag.startswith(_OWN) else None
     yield
-    after = look(handle_of(before)) if before else None
+    drop_replaced(tag, before, look, remove)
+
+
+def drop_replaced(
+    tag: str, before: Json | None, look: Callable[[str], Json | None], remove: Callable[[str], None]
+) -> None:
+    after = look(handle_of(before)) if before and tag.startswith(_OWN) else None
     if after and not after.get("RepoTags"):
         pinned = [name for name in after.get("RepoDigests") or () if not name.startswith((_OWN, "moby-"))]
         if not pinned:

@@ -29,6 +29,7 @@ from imgbuild.oci.store import Store
 
 _PATIENCE = 60
 _LITTLE = 1_000_000
+_LAYOUT_NAME = re.compile(r"localhost(/[a-z0-9]+([-.][a-z0-9]+)*)+:latest")
 # Linux allows 128 kB. Only a CA bundle is larger, and that is no secret.
 _LARGEST_VARIABLE = 100_000
 
@@ -84,10 +85,9 @@ class Podman:
         last = self._look(tag)
         if images.is_image(last, image.id):
             return
-        with images.replacing(tag, self._look, self.remove):
-            if self._look(image.id):
-                self._tag(image.id, tag)
-                return
+        if self._look(image.id):
+            self._tag(image.id, tag)
+        else:
             # After an edit, the tag's last image has all but a little, and the others need no listing.
             lacking = images.beyond_chains(image, [images.diff_ids_of(last)] if last else [])
             if sum(layer.blob.size for layer in lacking) > _LITTLE:
@@ -98,12 +98,18 @@ class Podman:
             else:
                 with images.unpacking("Podman", lacking, counted=False):
                     self._pull_layout(store, image, tag)
+        images.drop_replaced(tag, last, self._look, self.remove)
 
     def _pull_layout(self, store: Store, image: Image, tag: str) -> None:
         """Have Podman pull the image straight from the cache. Podman opens only the blobs that it lacks."""
-        with temporary_tag(self) as temporary, _scratch() as (scratch, env), cache_in_use() as lock:
+        if not _LAYOUT_NAME.fullmatch(tag):
+            with temporary_tag(self) as temporary:
+                self._pull_layout(store, image, temporary)
+                self._tag(image.id, tag)
+            return
+        with _scratch() as (scratch, env), cache_in_use() as lock:
             # Podman 4 names the image after the layout's path and Podman 5 after its entry, so both are this.
-            name = temporary.removesuffix(":latest")
+            name = tag.removesuffix(":latest")
             layout = scratch / name
             layout.mkdir(parents=True)
             (layout / "blobs").symlink_to(store.root.absolute() / "blobs")
@@ -112,7 +118,6 @@ class Podman:
             pull = [self._program, "pull", "--quiet", f"oci:{name}:{name}"]
             # If this process is killed, Podman carries on, and `prune` must wait for it.
             process.output(f"loading {tag}", pull, cwd=scratch, env=env, pass_fds=[lock])
-            self._tag(image.id, tag)
 
     def _chains(self) -> list[tuple[str, ...]]:
         handles = set(self._podman("listing images", "images", "--quiet").split())

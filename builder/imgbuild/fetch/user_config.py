@@ -12,6 +12,7 @@ from typing import Any
 
 from uv import find_uv_bin
 
+from imgbuild.cache.folders import Folder
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.fetch.settings import Index, IndexSettings
 from imgbuild.net.connections import BUNDLE_VARIABLES, Network, environment_proxies
@@ -74,7 +75,9 @@ def _network(pip: dict[str, str]) -> Network:
 def uvs_own_index() -> str:
     """Ask uv which index it uses when none is configured."""
     command = [find_uv_bin(), "pip", "compile", "-", "--python", sys.executable]
-    command += ["--no-config", "--offline", "--no-cache", "--no-header", "--emit-index-url", "--color=never"]
+    command += ["--no-config", "--offline", "--no-header", "--emit-index-url", "--color=never"]
+    # With no cache, uv would first start Python to ask about it.
+    command.append(f"--cache-dir={Folder.UV.path()}")
     env = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
     result = subprocess.run(command, input="", capture_output=True, text=True, env=env, check=False)
     if found := re.search(r"--index-url (\S+)", result.stdout):

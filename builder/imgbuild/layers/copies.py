@@ -7,8 +7,8 @@ import posixpath
 import stat
 import tarfile
 from collections.abc import Iterator, Sequence
+from functools import cache
 
-from imgbuild.files import read_chunks
 from imgbuild.layers.splice import header_bytes
 from imgbuild.oci import Layer, Store, note_confined
 from imgbuild.recipe.placement import Member
@@ -44,26 +44,46 @@ def copy_layer(store: Store, members: Sequence[Member], mtime: int) -> Layer:
 
 
 def _chunks(member: Member, mtime: int) -> Iterator[bytes]:
-    info = tarfile.TarInfo(member.path[1:])
-    info.mode, info.uid, info.gid, info.mtime = stat.S_IMODE(member.mode), member.uid, member.gid, mtime
     if not stat.S_ISREG(member.mode):
-        info.type, info.linkname = (
-            tarfile.DIRTYPE if stat.S_ISDIR(member.mode) else tarfile.SYMTYPE,
-            member.digest,
-        )
+        info = _info(member.path[1:], member.mode, member.uid, member.gid, mtime)
+        info.type = tarfile.DIRTYPE if stat.S_ISDIR(member.mode) else tarfile.SYMTYPE
+        info.linkname = member.digest
         yield header_bytes(info)
         return
     digest, size = hashlib.sha256(), 0
     try:
         with open(member.source, "rb", buffering=0) as stream:
-            info.size = os.fstat(stream.fileno()).st_size
-            yield header_bytes(info)
-            for chunk in read_chunks(stream, 1 << 16):
+            expected = os.fstat(stream.fileno()).st_size
+            yield file_header(member, expected, mtime)
+            while chunk := stream.read(1 << 16):
                 digest.update(chunk)
                 size += len(chunk)
                 yield chunk
     except FileNotFoundError:
         raise FileChanged from None
-    if (digest.hexdigest(), size) != (member.digest, info.size):
+    if (digest.hexdigest(), size) != (member.digest, expected):
         raise FileChanged
     yield bytes(-size % tarfile.BLOCKSIZE)
+
+
+def file_header(member: Member, size: int, mtime: int) -> bytes:
+    """Return what tarfile would, which takes longer over a header than a small file takes to read."""
+    name, blank = member.path[1:], _blank_header(member.mode, member.uid, member.gid, mtime)
+    if len(name) > tarfile.LENGTH_NAME or not name.isascii() or size >= 8**11 or blank is None:
+        return header_bytes(_info(name, member.mode, member.uid, member.gid, mtime, size))
+    (header, rest), encoded, digits = blank, name.encode(), b"%011o" % size
+    checksum = b"%06o" % (rest + sum(encoded) + sum(digits))
+    return b"".join((encoded, header[len(encoded) : 124], digits, header[135:148], checksum, header[154:]))
+
+
+@cache
+def _blank_header(mode: int, uid: int, gid: int, mtime: int) -> tuple[bytes, int] | None:
+    """Return the header of a file with no name, and its checksum without the size. None if it needs pax."""
+    header = header_bytes(_info("", mode, uid, gid, mtime))
+    return (header, int(header[148:154], 8) - sum(header[124:135])) if len(header) == 512 else None
+
+
+def _info(name: str, mode: int, uid: int, gid: int, mtime: int, size: int = 0) -> tarfile.TarInfo:
+    info = tarfile.TarInfo(name)
+    info.mode, info.uid, info.gid, info.mtime, info.size = stat.S_IMODE(mode), uid, gid, mtime, size
+    return info

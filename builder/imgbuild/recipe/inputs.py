@@ -32,13 +32,12 @@ _KEY_NAMES = {"search_path": "path", "wheels": "packages", "more_indexes": "requ
 
 
 def inputs_record(spec: Spec, lock: Lock, copied: Mapping[str, FileEntry]) -> str:
-    files = _file_digests(copied, depth=1)
-    for depth in range(2, max((name.count("/") for name in copied), default=0) + 2):
-        finer = _file_digests(copied, depth)
-        if len(_text(finer)) > _ROOM_FOR_FILES:
+    names, depth = [name for name, entry in copied.items() if not stat.S_ISDIR(entry.mode)], 1
+    for finer in range(2, max((name.count("/") for name in copied), default=0) + 2):
+        if len(_text(dict.fromkeys((_group(name, finer) for name in names), _digest("")))) > _ROOM_FOR_FILES:
             break
-        files = finer
-    return _text({**_key_digests(spec), "lock": _lock_digest(lock), **files})
+        depth = finer
+    return _text({**_key_digests(spec), "lock": _lock_digest(lock), **_file_digests(copied, depth)})
 
 
 def changed_inputs(spec: Spec, labels: Mapping[str, str]) -> list[str] | None:
@@ -115,9 +114,13 @@ def _file_digests(copied: Mapping[str, FileEntry], depth: int) -> dict[str, str]
     groups = defaultdict(list)
     for name, (mode, digest) in sorted(copied.items()):
         if not stat.S_ISDIR(mode):
-            group = "/".join([_FILES, *name.split("/")[1:depth]])
-            groups[group].append((name, stat.S_ISLNK(mode), mode & (stat.S_IXUSR | SET_ID), digest))
+            member = (name, stat.S_ISLNK(mode), mode & (stat.S_IXUSR | SET_ID), digest)
+            groups[_group(name, depth)].append(member)
     return {group: _digest(members) for group, members in groups.items()}
+
+
+def _group(name: str, depth: int) -> str:
+    return "/".join([_FILES, *name.split("/")[1:depth]])
 
 
 def _differing(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
