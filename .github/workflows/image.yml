@@ -25,6 +25,8 @@ on:
         required: false
       COSIGN_PASSWORD:
         required: false
+      KUBECONFIG_DATA:
+        required: false
 
 permissions:
   contents: read
@@ -69,6 +71,8 @@ jobs:
 
   probe:
     needs: stage
+    # With that variable, the next job has the image probed on a cluster instead.
+    if: vars.PROBE_ON == ''
     strategy:
       fail-fast: false
       matrix:
@@ -87,8 +91,9 @@ jobs:
 
   promote:
     needs: [stage, probe]
-    runs-on: ubuntu-24.04
-    timeout-minutes: 15
+    if: ${{ !cancelled() && !failure() }}
+    runs-on: ${{ vars.PROBE_RUNNER || 'ubuntu-24.04' }}
+    timeout-minutes: 120
     steps:
       - uses: actions/checkout@v5
         with:
@@ -101,4 +106,14 @@ jobs:
           COSIGN_KEY: env://COSIGN_PRIVATE_KEY
           COSIGN_PRIVATE_KEY: ${{ secrets.COSIGN_PRIVATE_KEY }}
           COSIGN_PASSWORD: ${{ secrets.COSIGN_PASSWORD }}
-        run: ./imgbuild publish "$NAME" --candidate "$CANDIDATE" ${COSIGN_PRIVATE_KEY:+--sign}
+          PROBE_ON: ${{ vars.PROBE_ON }}
+          PROBE_OPTIONS: ${{ vars.PROBE_OPTIONS }}
+          KUBECONFIG_DATA: ${{ secrets.KUBECONFIG_DATA }}
+        run: |
+          if [ -n "$KUBECONFIG_DATA" ]; then
+            KUBECONFIG=$(mktemp "$RUNNER_TEMP/kubeconfig.XXXXXX")
+            printf '%s\n' "$KUBECONFIG_DATA" > "$KUBECONFIG"
+            export KUBECONFIG
+          fi
+          read -ra options <<< "${PROBE_ON:+--on=$PROBE_ON $PROBE_OPTIONS}"
+          ./imgbuild publish "$NAME" --candidate "$CANDIDATE" "${options[@]}" ${COSIGN_PRIVATE_KEY:+--sign}

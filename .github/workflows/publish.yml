@@ -18,6 +18,8 @@ on:
         required: false
       COSIGN_PASSWORD:
         required: false
+      KUBECONFIG_DATA:
+        required: false
 
 permissions:
   contents: read
@@ -39,8 +41,9 @@ jobs:
         env:
           # Empty, which means every image, unless this is an ordinary push.
           BEFORE: ${{ !github.event.forced && github.event.before || '' }}
+          RUNNERS: ${{ vars.GPU_RUNNERS }}
         run: |
-          matrix=$(./imgbuild matrix --changed-since "$BEFORE")
+          matrix=$(./imgbuild matrix --changed-since "$BEFORE" --runners "$RUNNERS")
           echo "matrix=$matrix" >> "$GITHUB_OUTPUT"
 
   image:

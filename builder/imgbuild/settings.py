@@ -17,6 +17,7 @@ class Settings:
     conda_channel: str = ""
     repository: str = ""
     insecure_registries: str = ""
+    gpus: str = ""
 
 
 def read_settings() -> Settings:

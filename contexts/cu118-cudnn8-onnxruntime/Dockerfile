@@ -46,7 +46,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     NV_CUDA_CUDART_VERSION="11.8.89" \
     NV_CUDNN_VERSION="8.9.6.50" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
-    NVIDIA_REQUIRE_CUDA="cuda>=11.0,driver>=450.80.02" \
+    NVIDIA_REQUIRE_CUDA="cuda>=11.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \
     VIRTUAL_ENV="/opt/venv"
@@ -56,6 +56,7 @@ LABEL org.opencontainers.image.title="cu118-cudnn8-onnxruntime" \
     org.opencontainers.image.version="cuda11.8.0-cudnn8.9.6.50" \
     org.opencontainers.image.base.name="debian:bookworm-slim" \
     com.nvidia.cudnn.version="8.9.6.50" \
+    imgbuild.gpu-drivers="sm_90=520.61.05" \
     imgbuild.cuda="11.8.0" \
     imgbuild.cudnn="8.9.6.50" \
     imgbuild.python="3.11" \

@@ -45,7 +45,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     NV_CUDA_CUDART_VERSION="11.8.89" \
     NV_CUDNN_VERSION="8.9.6.50" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
-    NVIDIA_REQUIRE_CUDA="cuda>=11.0,driver>=450.80.02" \
+    NVIDIA_REQUIRE_CUDA="cuda>=11.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \
     VIRTUAL_ENV="/opt/venv"

@@ -45,7 +45,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     NV_CUDA_CUDART_VERSION="12.4.127" \
     NV_CUDNN_VERSION="9.1.0.70" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
-    NVIDIA_REQUIRE_CUDA="cuda>=12.0,driver>=525.60.13" \
+    NVIDIA_REQUIRE_CUDA="cuda>=12.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \
     VIRTUAL_ENV="/opt/venv"

@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=21807fb2123474d8
+ARG INPUTS=380ef9a03c57df66
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -45,7 +45,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     NV_CUDA_CUDART_VERSION="12.8.90" \
     NV_CUDNN_VERSION="9.10.2.21" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
-    NVIDIA_REQUIRE_CUDA="cuda>=12.0,driver>=525.60.13" \
+    NVIDIA_REQUIRE_CUDA="cuda>=12.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \
     VIRTUAL_ENV="/opt/venv"
@@ -59,7 +59,7 @@ LABEL org.opencontainers.image.title="cu128-cudnn9-cupy" \
     imgbuild.cudnn="9.10.2.21" \
     imgbuild.python="3.11" \
     imgbuild.driver="525.60.13" \
-    imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
+    imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_120" \
     imgbuild.frameworks="cupy-cuda12x==14.3.0" \
-    imgbuild.inputs="name=e7796a6f91e6,description=5fe9c93c1cac,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=749440706ac0,lock=c340ffe77fdb"
+    imgbuild.inputs="name=e7796a6f91e6,description=5fe9c93c1cac,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=749440706ac0,lock=f4fe3837ca75"
 USER root

@@ -41,7 +41,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=189a137d63063055
+ARG INPUTS=4ab966cee2d253ac
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -64,7 +64,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     NV_CUDA_CUDART_VERSION="12.8.90" \
     NV_CUDNN_VERSION="9.10.2.21" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
-    NVIDIA_REQUIRE_CUDA="cuda>=12.0,driver>=525.60.13" \
+    NVIDIA_REQUIRE_CUDA="cuda>=12.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \
     VIRTUAL_ENV="/opt/venv"
@@ -78,7 +78,7 @@ LABEL org.opencontainers.image.title="cu128-cudnn9-jax" \
     imgbuild.cudnn="9.10.2.21" \
     imgbuild.python="3.12" \
     imgbuild.driver="525.60.13" \
-    imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
+    imgbuild.gpus="sm_50,sm_52,sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_120" \
     imgbuild.frameworks="jax-cuda12-pjrt==0.12.1,jaxlib==0.12.1,jax-cuda12-plugin==0.12.1,jax==0.12.1" \
-    imgbuild.inputs="name=2b951cc54b6f,description=fcec02582262,python=947b5d419676,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=db2b490d04f3,lock=f13de3e15305"
+    imgbuild.inputs="name=2b951cc54b6f,description=fcec02582262,python=947b5d419676,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=db2b490d04f3,lock=968383088d3d"
 USER root

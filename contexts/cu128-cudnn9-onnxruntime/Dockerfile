@@ -46,7 +46,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     NV_CUDA_CUDART_VERSION="12.8.90" \
     NV_CUDNN_VERSION="9.10.2.21" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
-    NVIDIA_REQUIRE_CUDA="cuda>=12.0,driver>=525.60.13" \
+    NVIDIA_REQUIRE_CUDA="cuda>=12.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \
     VIRTUAL_ENV="/opt/venv"
@@ -56,6 +56,7 @@ LABEL org.opencontainers.image.title="cu128-cudnn9-onnxruntime" \
     org.opencontainers.image.version="cuda12.8.1-cudnn9.10.2.21" \
     org.opencontainers.image.base.name="debian:bookworm-slim" \
     com.nvidia.cudnn.version="9.10.2.21" \
+    imgbuild.gpu-drivers="sm_100=570.26,sm_103=570.26,sm_107=570.26,sm_120=570.26,sm_121=570.26" \
     imgbuild.cuda="12.8.1" \
     imgbuild.cudnn="9.10.2.21" \
     imgbuild.python="3.11" \

@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=3119195de19ae813
+ARG INPUTS=73cc1c6afdd29fe2
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -45,7 +45,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     NV_CUDA_CUDART_VERSION="12.8.90" \
     NV_CUDNN_VERSION="9.10.2.21" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
-    NVIDIA_REQUIRE_CUDA="cuda>=12.0,driver>=525.60.13" \
+    NVIDIA_REQUIRE_CUDA="cuda>=12.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \
     VIRTUAL_ENV="/opt/venv"
@@ -55,11 +55,12 @@ LABEL org.opencontainers.image.title="cu128-cudnn9-tensorflow" \
     org.opencontainers.image.version="cuda12.8.1-cudnn9.10.2.21" \
     org.opencontainers.image.base.name="debian:bookworm-slim" \
     com.nvidia.cudnn.version="9.10.2.21" \
+    imgbuild.gpu-drivers="sm_100=570.26,sm_120=570.26" \
     imgbuild.cuda="12.8.1" \
     imgbuild.cudnn="9.10.2.21" \
     imgbuild.python="3.11" \
     imgbuild.driver="525.60.13" \
-    imgbuild.gpus="sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
+    imgbuild.gpus="sm_60,sm_61,sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_120" \
     imgbuild.frameworks="tensorflow==2.22.0" \
-    imgbuild.inputs="name=a04d4fe7e161,description=adcf3cf1ce18,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=c7c39dc82a67,lock=89cd1b69a42a"
+    imgbuild.inputs="name=a04d4fe7e161,description=adcf3cf1ce18,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=c7c39dc82a67,lock=92118ff7e3a0"
 USER root

@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=0252043f869152a7
+ARG INPUTS=7178a9b3bce948b8
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -52,7 +52,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     NV_CUDA_CUDART_VERSION="12.8.90" \
     NV_CUDNN_VERSION="9.10.2.21" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
-    NVIDIA_REQUIRE_CUDA="cuda>=12.0,driver>=525.60.13" \
+    NVIDIA_REQUIRE_CUDA="cuda>=12.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \
     VIRTUAL_ENV="/opt/venv"
@@ -66,7 +66,7 @@ LABEL org.opencontainers.image.title="cu128-cudnn9-torch2.10" \
     imgbuild.cudnn="9.10.2.21" \
     imgbuild.python="3.11" \
     imgbuild.driver="525.60.13" \
-    imgbuild.gpus="sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
+    imgbuild.gpus="sm_70,sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_120" \
     imgbuild.frameworks="torch==2.10.0,triton==3.6.0" \
-    imgbuild.inputs="name=5293d12f546c,description=15686a03038c,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=df07feb850e8,lock=44f6292602e3"
+    imgbuild.inputs="name=5293d12f546c,description=15686a03038c,cuda=e3ad7786ec44,cudnn=2d5c2b89afc9,packages=df07feb850e8,lock=e6c5b9c90edb"
 USER root

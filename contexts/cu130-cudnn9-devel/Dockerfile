@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=5b09d0df40e740f1
+ARG INPUTS=a2995795b1c92bf3
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -52,7 +52,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     NV_CUDA_CUDART_VERSION="13.0.96" \
     NV_CUDNN_VERSION="9.24.0.43" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
-    NVIDIA_REQUIRE_CUDA="cuda>=13.0,driver>=580.65.06" \
+    NVIDIA_REQUIRE_CUDA="cuda>=13.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \
     VIRTUAL_ENV="/opt/venv"
@@ -65,7 +65,7 @@ LABEL org.opencontainers.image.title="cu130-cudnn9-devel" \
     imgbuild.cuda="13.0.3" \
     imgbuild.cudnn="9.24.0.43" \
     imgbuild.python="3.11" \
-    imgbuild.driver="580.65.06" \
+    imgbuild.driver="580" \
     imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_110,sm_120,sm_121" \
-    imgbuild.inputs="name=d3b9dc8e1b34,description=2a6918227832,cuda=f4855ef405b7,cudnn=48b1d82b6180,flavor=9203992078c7,packages=ae2103d7bde6,lock=308dd6b7a9a2"
+    imgbuild.inputs="name=d3b9dc8e1b34,description=2a6918227832,cuda=f4855ef405b7,cudnn=48b1d82b6180,flavor=9203992078c7,packages=ae2103d7bde6,lock=9d85a819babf"
 USER root

@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=3ffc688aa18cc434
+ARG INPUTS=78e66414c46083e5
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -52,7 +52,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     NV_CUDA_CUDART_VERSION="13.0.96" \
     NV_CUDNN_VERSION="9.24.0.43" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
-    NVIDIA_REQUIRE_CUDA="cuda>=13.0,driver>=580.65.06" \
+    NVIDIA_REQUIRE_CUDA="cuda>=13.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \
     VIRTUAL_ENV="/opt/venv"
@@ -65,8 +65,8 @@ LABEL org.opencontainers.image.title="cu130-cudnn9-torch2.14" \
     imgbuild.cuda="13.0.3" \
     imgbuild.cudnn="9.24.0.43" \
     imgbuild.python="3.11" \
-    imgbuild.driver="580.65.06" \
-    imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
+    imgbuild.driver="580" \
+    imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_120,sm_121" \
     imgbuild.frameworks="torch==2.14.1,triton==3.8.0" \
-    imgbuild.inputs="name=3e4c403bec47,description=937eeff30cb7,cuda=f4855ef405b7,cudnn=48b1d82b6180,packages=3e75b2de335e,lock=f39b57bb60ee"
+    imgbuild.inputs="name=3e4c403bec47,description=937eeff30cb7,cuda=f4855ef405b7,cudnn=48b1d82b6180,packages=3e75b2de335e,lock=7f0a8bce9f56"
 USER root

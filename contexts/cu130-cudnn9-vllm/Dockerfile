@@ -40,7 +40,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=55da0c011104a844
+ARG INPUTS=eb02f17f74adb727
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -71,7 +71,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     NV_CUDA_CUDART_VERSION="13.0.96" \
     NV_CUDNN_VERSION="9.24.0.43" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
-    NVIDIA_REQUIRE_CUDA="cuda>=13.0,driver>=580.65.06" \
+    NVIDIA_REQUIRE_CUDA="cuda>=13.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \
     VIRTUAL_ENV="/opt/venv"
@@ -84,8 +84,8 @@ LABEL org.opencontainers.image.title="cu130-cudnn9-vllm" \
     imgbuild.cuda="13.0.3" \
     imgbuild.cudnn="9.24.0.43" \
     imgbuild.python="3.11" \
-    imgbuild.driver="580.65.06" \
-    imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
+    imgbuild.driver="580" \
+    imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_120,sm_121" \
     imgbuild.frameworks="torch==2.14.0,triton==3.8.0,nvidia-cudnn-frontend==1.35.1,torchvision==0.29.2,torchaudio==2.11.1" \
-    imgbuild.inputs="name=a9e8380d1e6c,description=03ee5fb23352,cuda=f4855ef405b7,cudnn=48b1d82b6180,packages=1dbaa2294299,lock=a60a9249f00e"
+    imgbuild.inputs="name=a9e8380d1e6c,description=03ee5fb23352,cuda=f4855ef405b7,cudnn=48b1d82b6180,packages=1dbaa2294299,lock=b12ce00fd2a3"
 USER root

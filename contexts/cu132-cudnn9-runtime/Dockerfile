@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=423f472b1eb548a2
+ARG INPUTS=2a54ddb16b0a8676
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -45,7 +45,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     NV_CUDA_CUDART_VERSION="13.2.86" \
     NV_CUDNN_VERSION="9.28.1.4" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
-    NVIDIA_REQUIRE_CUDA="cuda>=13.0,driver>=580.65.06" \
+    NVIDIA_REQUIRE_CUDA="cuda>=13.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \
     VIRTUAL_ENV="/opt/venv"
@@ -58,7 +58,7 @@ LABEL org.opencontainers.image.title="cu132-cudnn9-runtime" \
     imgbuild.cuda="13.2.2" \
     imgbuild.cudnn="9.28.1.4" \
     imgbuild.python="3.11" \
-    imgbuild.driver="580.65.06" \
+    imgbuild.driver="580" \
     imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_110,sm_120,sm_121" \
-    imgbuild.inputs="name=a82db719bed4,description=a7648c4f9ae7,cuda=bd251623a475,cudnn=dd7a0ebfe9e6,packages=68a1cfe1e12d,lock=46dbc8479d0a"
+    imgbuild.inputs="name=a82db719bed4,description=a7648c4f9ae7,cuda=bd251623a475,cudnn=dd7a0ebfe9e6,packages=68a1cfe1e12d,lock=e72f5b058c26"
 USER root

@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=bf5f1c87bbf555d5
+ARG INPUTS=a42ba786fad8469e
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -52,7 +52,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     NV_CUDA_CUDART_VERSION="13.2.86" \
     NV_CUDNN_VERSION="9.28.1.4" \
     NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
-    NVIDIA_REQUIRE_CUDA="cuda>=13.0,driver>=580.65.06" \
+    NVIDIA_REQUIRE_CUDA="cuda>=13.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \
     VIRTUAL_ENV="/opt/venv"
@@ -65,8 +65,8 @@ LABEL org.opencontainers.image.title="cu132-cudnn9-torch2.16" \
     imgbuild.cuda="13.2.2" \
     imgbuild.cudnn="9.28.1.4" \
     imgbuild.python="3.11" \
-    imgbuild.driver="580.65.06" \
-    imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_120,sm_121" \
+    imgbuild.driver="580" \
+    imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_120,sm_121" \
     imgbuild.frameworks="torch==2.16.0,triton==3.9.0" \
-    imgbuild.inputs="name=5453de85c2f7,description=b047cf56fa02,cuda=bd251623a475,cudnn=dd7a0ebfe9e6,packages=f6ff57b0ef5d,lock=4dee96347123"
+    imgbuild.inputs="name=5453de85c2f7,description=b047cf56fa02,cuda=bd251623a475,cudnn=dd7a0ebfe9e6,packages=f6ff57b0ef5d,lock=3345f9048b03"
 USER root

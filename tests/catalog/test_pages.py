@@ -28,7 +28,13 @@ OLD = Entry(
 )
 ENTRIES = [
     OLD,
-    replace(OLD, name="mid", cuda="12.10.0", frameworks={"torch": "2.3.1", "ctranslate2": "4.4.0"}),
+    replace(
+        OLD,
+        name="mid",
+        cuda="12.10.0",
+        frameworks={"torch": "2.3.1", "ctranslate2": "4.4.0"},
+        gpu_drivers={"sm_86": "535.54.03"},
+    ),
     replace(
         OLD, name="new", cuda="13.0.0", frameworks={"torch": "2.9.0"}, gpus=("sm_86",), driver="580.65.06"
     ),
@@ -102,6 +108,8 @@ def shown(page):
         ({"driver": "580"}, "old mid new"),
         ({"driver": "580.9"}, "old mid"),
         ({"driver": "470"}, ""),
+        ({"gpu": "sm_86", "driver": "525"}, "old"),
+        ({"gpu": "sm_70", "driver": "525"}, "old mid"),
         ({"framework": "torch", "gpu": "sm_86", "driver": "535.104.05"}, "mid"),
     ],
 )

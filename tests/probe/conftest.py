@@ -5,7 +5,18 @@ import shutil
 import pytest
 
 from imgbuild.cache.folders import cache_dir
-from support.environments import CCCL, CUBLAS, CUDART, CUDNN8, CUDNN9, NVCC, NVRTC, Environment
+from support.environments import (
+    CCCL,
+    CUBLAS,
+    CUDART,
+    CUDNN8,
+    CUDNN9,
+    DOUBLE,
+    NVCC,
+    NVRTC,
+    Environment,
+    shared_object,
+)
 
 
 @pytest.fixture(scope="package")
@@ -58,11 +69,23 @@ def torch(environments):
 
 
 @pytest.fixture(scope="package")
+def triton(torch):
+    """torch 2.3 brings it only on older Pythons."""
+    return torch.copy(torch.prefix.with_name("triton")).install("triton==2.3.1", "setuptools<80")
+
+
+@pytest.fixture(scope="package")
 def onnxruntime(environments):
     return environments(
         "onnxruntime",
         *(CUDART, CUBLAS, CUDNN9, "nvidia-cufft-cu12==11.0.2.54", "nvidia-curand-cu12==10.3.2.106"),
     ).install("onnxruntime-gpu==1.19.2", "numpy<2", dependencies=True)
+
+
+@pytest.fixture(scope="package")
+def driver(cudnn8, tmp_path_factory):
+    """A folder for LD_LIBRARY_PATH, with a double of the driver."""
+    return shared_object(tmp_path_factory.mktemp("driver") / "libcuda.so.1", DOUBLE, *cudnn8.includes).parent
 
 
 @pytest.fixture

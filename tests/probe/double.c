@@ -1,12 +1,14 @@
-/* Stands in for the driver, and for the calls of cuBLAS and cuDNN that need a GPU; it computes on the CPU.
-   It is compiled against NVIDIA's headers, and reads cuDNN's descriptors through the real library.
+/* Stands in for the driver, and for the calls of NVIDIA's libraries that need a GPU; it computes on the CPU.
+   It is compiled against NVIDIA's headers, and reads descriptors through the real cuDNN and cuSPARSE.
 
-   DOUBLE_FAIL=function:status makes a call fail, and DOUBLE_WRONG=ordinal spoils that GPU's results. */
+   DOUBLE_FAIL=function:status makes a call fail, on every GPU or on DOUBLE_ONLY=ordinal. With the status 0 it
+   hangs. DOUBLE_WRONG=ordinal spoils that GPU's results. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
-#ifndef WITH_LIBRARIES
+#if !defined(WITH_LIBRARIES) && !defined(WITH_MATH)
 #include <cuda.h>
 
 static int current = -1;
@@ -15,7 +17,9 @@ static int setting(const char *name, int otherwise) { return getenv(name) ? atoi
 
 static CUresult outcome(const char *function) {
     const char *fail = getenv("DOUBLE_FAIL");
-    return fail && !strncmp(fail, function, strlen(function)) ? atoi(strchr(fail, ':') + 1) : CUDA_SUCCESS;
+    if (!fail || strncmp(fail, function, strlen(function)) || setting("DOUBLE_ONLY", current) != current) return 0;
+    if (!atoi(strchr(fail, ':') + 1)) pause();
+    return atoi(strchr(fail, ':') + 1);
 }
 #define DONE return outcome(__func__)
 
@@ -64,7 +68,7 @@ CUresult cuLaunchKernel(CUfunction function, unsigned gx, unsigned gy, unsigned 
     DONE;
 }
 
-#else
+#elif defined(WITH_LIBRARIES)
 #include <cublas_v2.h>
 #include <cudnn.h>
 
@@ -80,6 +84,23 @@ cublasStatus_t cublasSgemm(cublasHandle_t handle, cublasOperation_t ta, cublasOp
             c[i + j * ldc] = *alpha * sum + *beta * c[i + j * ldc];
         }
     return CUBLAS_STATUS_SUCCESS;
+}
+
+static float *widened(const unsigned short *values, cudaDataType type, int count) {
+    unsigned *bits = malloc(4 * count);
+    for (int i = 0; i < count; i++) {
+        unsigned half = values[i], exponent = (half >> 10 & 31) + 112;
+        bits[i] = type == CUDA_R_16BF ? half << 16 : half >> 15 << 31 | exponent << 23 | (half & 1023) << 13;
+    }
+    return (float *)bits;
+}
+cublasStatus_t cublasGemmEx(cublasHandle_t handle, cublasOperation_t ta, cublasOperation_t tb, int m, int n, int k,
+                            const void *alpha, const void *a, cudaDataType at, int lda, const void *b, cudaDataType bt,
+                            int ldb, const void *beta, void *c, cudaDataType ct, int ldc, cublasComputeType_t compute,
+                            cublasGemmAlgo_t algorithm) {
+    if (at != bt || (at != CUDA_R_16F && at != CUDA_R_16BF) || ct != CUDA_R_32F || compute != CUBLAS_COMPUTE_32F)
+        return CUBLAS_STATUS_NOT_SUPPORTED;
+    return cublasSgemm(handle, ta, tb, m, n, k, alpha, widened(a, at, lda * k), lda, widened(b, bt, ldb * n), ldb, beta, c, ldc);
 }
 
 cudnnStatus_t cudnnCreate(cudnnHandle_t *handle) { return CUDNN_STATUS_SUCCESS; }
@@ -113,5 +134,98 @@ cudnnStatus_t cudnnConvolutionForward(
             *out = *(float *)alpha * sum + *(float *)beta * *out;
         }
     return CUDNN_STATUS_SUCCESS;
+}
+
+#else
+#include <cufft.h>
+#include <curand.h>
+#include <cusolverDn.h>
+#include <cusparse.h>
+#include <math.h>
+#include <nccl.h>
+
+cufftResult cufftPlan1d(cufftHandle *plan, int n, cufftType type, int batch) {
+    *plan = n;
+    return type == CUFFT_C2C && batch == 1 ? CUFFT_SUCCESS : CUFFT_INVALID_VALUE;
+}
+cufftResult cufftExecC2C(cufftHandle n, cufftComplex *in, cufftComplex *out, int direction) {
+    for (int k = 0; k < n; k++) {
+        out[k].x = out[k].y = 0;
+        for (int t = 0; t < n; t++) {
+            double angle = direction * 2 * M_PI * k * t / n;
+            out[k].x += in[t].x * cos(angle) - in[t].y * sin(angle);
+            out[k].y += in[t].x * sin(angle) + in[t].y * cos(angle);
+        }
+    }
+    return CUFFT_SUCCESS;
+}
+
+curandStatus_t curandCreateGenerator(curandGenerator_t *generator, curandRngType_t type) {
+    return curandCreateGeneratorHost(generator, type);
+}
+
+cusolverStatus_t cusolverDnCreate(cusolverDnHandle_t *handle) { return CUSOLVER_STATUS_SUCCESS; }
+cusolverStatus_t cusolverDnSpotrf_bufferSize(cusolverDnHandle_t handle, cublasFillMode_t side, int n, float *a, int lda, int *size) {
+    *size = n;
+    return CUSOLVER_STATUS_SUCCESS;
+}
+cusolverStatus_t cusolverDnSpotrf(cusolverDnHandle_t handle, cublasFillMode_t side, int n, float *a, int lda, float *work,
+                                  int size, int *info) {
+    if (side != CUBLAS_FILL_MODE_LOWER || size < n) return CUSOLVER_STATUS_INVALID_VALUE;
+    for (int j = 0; j < n; j++)
+        for (int i = j; i < n; i++) {
+            float rest = a[i + j * lda];
+            for (int p = 0; p < j; p++) rest -= a[i + p * lda] * a[j + p * lda];
+            a[i + j * lda] = i == j ? sqrtf(rest) : rest / a[j + j * lda];
+        }
+    return *info = 0;
+}
+
+cusparseStatus_t cusparseCreate(cusparseHandle_t *handle) { return CUSPARSE_STATUS_SUCCESS; }
+cusparseStatus_t cusparseSpMV_bufferSize(cusparseHandle_t handle, cusparseOperation_t operation, const void *alpha,
+                                         cusparseConstSpMatDescr_t a, cusparseConstDnVecDescr_t x, const void *beta,
+                                         cusparseDnVecDescr_t y, cudaDataType type, cusparseSpMVAlg_t algorithm, size_t *size) {
+    return *size = 0;
+}
+cusparseStatus_t cusparseSpMV(cusparseHandle_t handle, cusparseOperation_t operation, const void *alpha,
+                              cusparseConstSpMatDescr_t a, cusparseConstDnVecDescr_t x, const void *beta,
+                              cusparseDnVecDescr_t y, cudaDataType type, cusparseSpMVAlg_t algorithm, void *buffer) {
+    int64_t rows, width, count;
+    int *offsets, *columns;
+    float *values, *in, *out;
+    cusparseIndexType_t offset_type, column_type;
+    cusparseIndexBase_t base;
+    if (cusparseCsrGet((void *)a, &rows, &width, &count, (void **)&offsets, (void **)&columns, (void **)&values,
+                       &offset_type, &column_type, &base, &type) ||
+        cusparseDnVecGetValues((void *)x, (void **)&in) || cusparseDnVecGetValues(y, (void **)&out) ||
+        offsets[rows] != count || operation || base || type != CUDA_R_32F ||
+        offset_type != CUSPARSE_INDEX_32I || column_type != CUSPARSE_INDEX_32I)
+        return CUSPARSE_STATUS_INVALID_VALUE;
+    for (int row = 0; row < rows; row++) {
+        out[row] *= *(float *)beta;
+        for (int at = offsets[row]; at < offsets[row + 1]; at++) out[row] += *(float *)alpha * values[at] * in[columns[at]];
+    }
+    return CUSPARSE_STATUS_SUCCESS;
+}
+
+static struct rank { const float *given; float *result; size_t count; } ranks[8];
+static int rank_count, grouping;
+ncclResult_t ncclCommInitAll(ncclComm_t *communicators, int count, const int *devices) {
+    for (rank_count = 0; rank_count < count; rank_count++) communicators[rank_count] = (ncclComm_t)&ranks[rank_count];
+    return ncclSuccess;
+}
+ncclResult_t ncclGroupStart(void) { return !(grouping = 1); }
+ncclResult_t ncclAllReduce(const void *given, void *result, size_t count, ncclDataType_t type, ncclRedOp_t operation,
+                           ncclComm_t communicator, cudaStream_t stream) {
+    *(struct rank *)communicator = (struct rank){given, result, count};
+    return grouping && type == ncclFloat && operation == ncclSum ? ncclSuccess : ncclInvalidUsage;
+}
+ncclResult_t ncclGroupEnd(void) {
+    for (int to = 0; to < rank_count; to++)
+        for (size_t i = 0; i < ranks[to].count; i++) {
+            ranks[to].result[i] = 0;
+            for (int from = 0; from < rank_count; from++) ranks[to].result[i] += ranks[from].given[i];
+        }
+    return ncclSuccess;
 }
 #endif

@@ -1,19 +1,18 @@
 """As much of the gpu tier as runs without a GPU. A double drives the code; it never proves a GPU pass."""
 
 import ctypes
+import json
+import os
+import runpy
 import subprocess
-from pathlib import Path
+import sys
 
 import pytest
 
 from imgbuild import probe
-from imgbuild.probe.imgbuild_check.checks.gpu import work_checks
-from imgbuild.probe.imgbuild_check.inventory import Inventory
-from imgbuild.probe.imgbuild_check.process import ProcessRunner
 from imgbuild.probe.imgbuild_check.workers import Fault, api, kernel, numbers
-from support.environments import compiler, shared_object
-
-DOUBLE = (Path(__file__).parent / "double.c").read_text()
+from support.cli import ROOT
+from support.environments import DOUBLE, compiler, shared_object
 
 # Prints each function's result and parameters as the headers declare them, such as "i4 *i4 u8".
 DESCRIBE = """
@@ -21,6 +20,11 @@ DESCRIBE = """
 #include <nvrtc.h>
 #include <cublas_v2.h>
 #include <cudnn.h>
+#include <cufft.h>
+#include <curand.h>
+#include <cusolverDn.h>
+#include <cusparse.h>
+#include <nccl.h>
 #include <iostream>
 #include <type_traits>
 template <class Given> std::string type() {
@@ -31,12 +35,12 @@ template <class Given> std::string type() {
     else return (std::is_floating_point_v<T> ? "f" : std::is_unsigned_v<T> ? "u" : "i")
         + std::to_string(sizeof(T));
 }
+// C++ has a second cublasGemmEx. The library's own is the one that takes a cublasComputeType_t.
+template <class A, class B, class C, class D, class E, class F>
+auto exported(cublasStatus_t (*f)(
+    A, B, B, C, C, C, D, D, E, C, D, E, C, D, F, E, C, cublasComputeType_t, cublasGemmAlgo_t)) { return f; }
 template <class R, class... A> std::string show(R (*)(A...)) { return (type<R>() + ... + (" " + type<A>())); }
 """
-
-
-def includes(env):
-    return [f"-I{folder}" for folder in env.site.glob("nvidia/*/include")]
 
 
 def describe(ctype):
@@ -54,30 +58,34 @@ def stack(request, environments):
 
 
 @pytest.fixture(scope="module")
-def driver(cudnn8, tmp_path_factory):
-    """A folder for LD_LIBRARY_PATH."""
-    return shared_object(tmp_path_factory.mktemp("driver") / "libcuda.so.1", DOUBLE, *includes(cudnn8)).parent
-
-
-@pytest.fixture(scope="module")
 def libraries(stack, tmp_path_factory):
     (real,) = stack.folder("cudnn").glob("libcudnn.so.*")
-    flags = ("-DWITH_LIBRARIES", "-w", *includes(stack), real, f"-Wl,-rpath,{real.parent}")
+    flags = ("-DWITH_LIBRARIES", "-w", *stack.includes, real, f"-Wl,-rpath,{real.parent}")
     return str(shared_object(tmp_path_factory.mktemp("libraries") / "libdouble.so", DOUBLE, *flags))
 
 
-def test_every_prototype_and_constant_is_the_headers(stack, tmp_path):
+@pytest.fixture(scope="module")
+def math(torch, cudnn8, tmp_path_factory):
+    real = [next(torch.folder(name).glob(f"lib{name}.so.*")) for name in ("curand", "cusparse")]
+    flags = ("-DWITH_MATH", "-w", *cudnn8.includes, *torch.includes, *real, "-lm")
+    return str(shared_object(tmp_path_factory.mktemp("math") / "libdouble.so", DOUBLE, *flags))
+
+
+def test_every_prototype_and_constant_is_the_headers(stack, torch, tmp_path):
     constants = {name: value for name, value in vars(api).items() if name.startswith("CU")}
     constants |= {name: status for status, (name, _) in api.DRIVER_ERRORS.items()}
+    constants |= {name: status for status, name in api.SHORTAGES.values()} | api.NCCL_CONSTANTS
     values = [f"show(decltype(&{name})())" for name in api.PROTOTYPES] + [
         f"int({name})" for name in constants
     ]
+    values = [it.replace("&cublasGemmEx", "exported(cublasGemmEx)") for it in values]
     main = "".join(f'std::cout << {value} << "\\n";' for value in values)
     command = [
         compiler("c++"),
         "-std=c++17",
         "-w",
-        *includes(stack),
+        *stack.includes,
+        *torch.includes,
         "-xc++",
         "-",
         "-o",
@@ -91,8 +99,10 @@ def test_every_prototype_and_constant_is_the_headers(stack, tmp_path):
     for name, parameters in api.PROTOTYPES.items():
         ours, theirs = ["i4", *map(describe, parameters)], declared[name].split()
         assert len(ours) == len(theirs), name
-        # A void pointer also carries the address of floats on the device.
-        assert all(a == b or (a, b) == ("*v", "*f4") for a, b in zip(ours, theirs, strict=True)), (
+        # A void pointer also carries the address of numbers on the device.
+        assert all(
+            a == b or (a == "*v" and b in ("*f4", "*i4")) for a, b in zip(ours, theirs, strict=True)
+        ), (
             name,
             theirs,
         )
@@ -116,45 +126,27 @@ def test_the_kernel_is_native_code_wherever_nvrtc_knows_the_gpu(small, driver, s
     assert answer["error"] == ""
 
 
-@pytest.mark.parametrize("work", ["cublas", "cudnn"])
+@pytest.mark.parametrize("work", ["cublas", "fp16", "bf16", "cudnn"])
 def test_the_library_calls_give_the_reference_and_a_wrong_number_fails(stack, driver, libraries, work):
     assert stack.call("workers.gpu.run", work, libraries, 0, LD_LIBRARY_PATH=driver)["error"] == ""
     answer = stack.call("workers.gpu.run", work, libraries, 0, LD_LIBRARY_PATH=driver, DOUBLE_WRONG=0)
     assert answer["error"].startswith("wrong result")
 
 
-def test_every_gpu_is_tried(driver, monkeypatch):
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(driver))
-    monkeypatch.setenv("DOUBLE_WRONG", "1")
-    inventory = Inventory(None, in_image=False)
-    inventory.libraries = []
-    gpus = [{"name": name, "architecture": "sm_86"} for name in ("first", "second", "third")]
-    (check,) = work_checks(inventory, ProcessRunner(60, None), gpus)
-    assert (check.id, check.status) == ("gpu.kernel", "failed")
-    assert check.summary.startswith("kernel on GPU 1 (second, sm_86): wrong result")
-    assert "\n" not in check.summary
+@pytest.mark.parametrize("work", ["cufft", "curand", "cusolver", "cusparse", "nccl"])
+def test_the_math_libraries_give_the_reference_and_a_wrong_number_fails(torch, driver, math, work):
+    call = (
+        ("workers.gpu.all_reduce", math, [0, 1, 2]) if work == "nccl" else ("workers.gpu.run", work, math, 1)
+    )
+    path = f"{driver}:{torch.library_path}"
+    assert torch.call(*call, LD_LIBRARY_PATH=path)["error"] == ""
+    assert torch.call(*call, LD_LIBRARY_PATH=path, DOUBLE_WRONG=1)["error"].startswith("wrong result")
 
 
 def test_a_double_that_computes_correctly_is_still_no_gpu(small, driver):
     result = small.check("gpu", options=["--require-gpu"], LD_LIBRARY_PATH=driver, DOUBLE_GPUS=2)
     result.assert_fault("gpu.driver", driver, "opened no NVIDIA device", remedy="Only NVIDIA's own driver")
     assert (result["gpu"], result["gpus"]) == ("failed", [])
-
-
-@pytest.mark.parametrize(
-    ("setting", "naming", "remedy"),
-    [
-        ({"DOUBLE_FAIL": "cuInit:34"}, "CUDA_ERROR_STUB_LIBRARY", "off the loader's path"),
-        ({"DOUBLE_FAIL": "cuInit:803"}, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "reboot"),
-        ({"DOUBLE_FAIL": "cuInit:804"}, "CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE", "cuda-compat"),
-        ({"DOUBLE_FAIL": "cuInit:12345"}, "status 12345", "nvidia-smi"),
-        ({"DOUBLE_CUDA": 11040}, "too old for CUDA 12, which needs 525.60.13", "Upgrade the host's driver"),
-    ],
-)
-def test_the_drivers_errors_get_remedies(small, driver, setting, naming, remedy):
-    result = small.check("gpu", LD_LIBRARY_PATH=driver, **setting)
-    result.assert_fault("gpu.driver", naming, remedy=remedy)
-    assert result["gpu"] == "failed"
 
 
 @pytest.mark.parametrize(
@@ -233,12 +225,69 @@ def test_onnxruntime_cannot_pass_by_falling_back_to_the_cpu(onnxruntime):
     assert onnxruntime.call("workers.frameworks.compute", "onnxruntime", 0)["error"]
 
 
+DEEPER = {
+    "torch": (
+        "attention",
+        "import torch.nn.functional as F; real = F.scaled_dot_product_attention; "
+        "F.scaled_dot_product_attention = lambda *a: real(*a) + 0.1",
+    ),
+    "triton": (
+        "compute",
+        "import imgbuild.frameworks.triton.check as it; it._SOURCE = it._SOURCE.replace('* 2', '* 3')",
+    ),
+    "tensorflow": ("xla", "import tensorflow as tf; real = tf.constant; tf.constant = lambda a: real(a) + 1"),
+    "jax": ("xla", "import jax; real = jax.jit; jax.jit = lambda f: real(lambda *a: f(*a) + 1)"),
+}
+
+
+@pytest.mark.parametrize(
+    ("package", "fixture"),
+    [
+        ("torch", "torch"),
+        ("triton", "triton"),
+        *(pytest.param(name, "everything", marks=pytest.mark.extended) for name in DEEPER),
+    ],
+)
+@pytest.mark.usefixtures("environments")
+def test_each_deeper_trial_passes_on_the_cpu_and_can_fail(request, tmp_path, package, fixture):
+    (work, spoiler), env = DEEPER[package], request.getfixturevalue(fixture)
+    call = ("workers.frameworks.compute", package, None, work)
+    answer = env.call(*call, HOME=tmp_path)
+    assert (answer["error"], answer["value"]) == ("", ["math", "flash"] if work == "attention" else None)
+    assert "wrong result" in env.call(*call, before=spoiler, HOME=tmp_path)["error"]
+
+
+def test_check_gpu_reports_that_nothing_was_proven_without_one(small, tmp_path):
+    command = [
+        sys.executable,
+        "-S",
+        ROOT / "scripts/check-gpu",
+        small.prefix,
+        "--output",
+        tmp_path / "report",
+    ]
+    env = {"PATH": os.environ["PATH"], "CUDA_VISIBLE_DEVICES": "", "HOME": str(small.prefix)}
+    assert subprocess.run(command, env=env).returncode == 1
+    text = (tmp_path / "report").read_text()
+    report = json.loads(text)
+    assert (report["verdict"], report["tier"]["gpu"], str(small.prefix) in text) == (
+        "not-run",
+        "not-run",
+        False,
+    )
+    assert report["tests"] == {"with the GPUs hidden, the tier does not pass": "passed"}
+
+
+def test_check_gpu_spoils_the_reference_of_a_trial_that_passes(small, driver):
+    spoil = runpy.run_path(ROOT / "scripts/check-gpu")["SPOIL"]
+    answer = small.call("workers.gpu.run", "kernel", None, 0, before=spoil, LD_LIBRARY_PATH=driver)
+    assert answer["error"].startswith("wrong result")
+
+
 @pytest.mark.skipif(not probe.host_gpus(), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("fixture", ["torch", "cudnn9", "onnxruntime"])
 @pytest.mark.usefixtures("environments")
-def test_on_a_real_gpu(request, fixture):
+def test_on_a_real_gpu(request, fixture, tmp_path):
     env = request.getfixturevalue(fixture)
-    result = env.check("gpu", LD_LIBRARY_PATH=env.library_path, CUDA_VISIBLE_DEVICES=None)
-    result.assert_healthy()
-    assert result["gpu"] == "passed"
-    assert {"gpu.kernel", "gpu.cublas", "gpu.cudnn"} < result.having("passed")
+    command = [ROOT / "scripts/check-gpu", env.python, "--output", tmp_path / "report.json"]
+    subprocess.run(command, env=os.environ | {"LD_LIBRARY_PATH": env.library_path}, check=True)

@@ -237,3 +237,20 @@ def test_audit_fixes_ctranslate2_with_cudnn_installed_by_pip_alone(child, audite
     by_variable = f"ENV LD_LIBRARY_PATH={SITE}/nvidia/cudnn/lib:{SITE}/nvidia/cublas/lib"
     result = audited(child(by_variable, parent=broken))
     result.assert_fault("load.replaced-path", "load.ctranslate2", remedy="ld.so.conf.d", status="warning")
+
+
+@pytest.mark.parametrize("name", ["podman", pytest.param("docker_containerd", marks=pytest.mark.extended)])
+def test_a_failed_hand_over_is_not_run_and_ends_nothing(small_image, request, name):
+    running = request.getfixturevalue(name)
+    if running.engine.has_gpu():
+        pytest.skip("this engine has a GPU")
+    project, env = small_image.project, running.env | {"IMGBUILD_GPUS": "0"}
+    done = project("probe", "small", "--json", "--timeout=600", env=env)
+    result = Result(json.loads(done.stdout))
+    result.assert_fault("gpu.driver", "cannot give a container a GPU", remedy="nvidia-ctk", status="skipped")
+    assert (result["status"], result["gpu"], "Going on without a GPU" in done.stderr) == (
+        "passed",
+        "not-run",
+        True,
+    )
+    assert project("run", "small", "--", "printenv", "NVIDIA_VISIBLE_DEVICES", env=env).stdout == "void\n"

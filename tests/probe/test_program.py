@@ -21,6 +21,7 @@ from imgbuild.nvidia.libraries import LIBRARIES
 from imgbuild.probe import host
 from imgbuild.probe.imgbuild_check import fixes
 from imgbuild.probe.imgbuild_check.checks.compilers import compile_check_id
+from imgbuild.probe.imgbuild_check.checks.gpu import _LIBRARY_WORK
 from support.cli import ROOT, imgbuild
 from support.environments import CUDART, NVCC, NVRTC, Environment, Result
 from support.wheels import make_wheel
@@ -51,7 +52,9 @@ def test_every_check_has_an_entry_in_the_troubleshooting_guide():
     source = "".join(path.read_text() for path in Path(probe.__file__).parent.rglob("*.py"))
     ids = set(re.findall(r'"((?:files|load|gpu|host|probe)\.(?!tar|cu")[a-z-]+)"', source))
     ids |= {f"load.{row.name}" for row in (*LIBRARIES, *all_frameworks())}
-    ids |= {f"gpu.{name}" for name in ("cublas", "cudnn", *(row.name for row in all_frameworks()))}
+    ids |= {f"gpu.{name}" for name in (*_LIBRARY_WORK, *(row.name for row in all_frameworks()))}
+    ids |= {f"gpu.{row.name}-{name}" for row in all_frameworks() for name, _ in row.trials}
+    ids |= {f"gpu.{row.name}" for row in all_compilers() if row.launches_from}
     ids |= {"spec.NAME", "import.NAME", "accept.unused", *map(compile_check_id, all_compilers())}
     headings = re.findall(r"^### .*", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"`([^`]+)`", " ".join(headings))) == ids

@@ -9,7 +9,7 @@ import pytest
 
 from imgbuild import probe
 from imgbuild.engine import Outcome
-from imgbuild.errors import BadInput
+from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.probe import receipts
 from imgbuild.probe.answers import read_answer
 
@@ -116,6 +116,14 @@ def test_noise_around_the_programs_answer_is_ignored():
     )
 
 
-@pytest.mark.parametrize("status", [None, 1, 137])
+@pytest.mark.parametrize("status", [2, 1, 139])
 def test_an_answer_counts_only_with_the_exit_status_that_belongs_to_it(status):
     assert read_answer(Outcome(status, json.dumps(GOLDEN, indent=2), ""))["status"] == "failed"
+
+
+@pytest.mark.parametrize(
+    ("outcome", "remedy"), [(Outcome(137, "", ""), "more memory"), (Outcome(137, "", "", True), "--timeout")]
+)
+def test_a_probe_that_the_host_ended_gives_no_receipt(outcome, remedy):
+    with pytest.raises(SurroundingsError, match=remedy):
+        read_answer(outcome)

@@ -1,5 +1,6 @@
 import pytest
 
+from imgbuild.probe import Receipt
 from imgbuild.publish import weigh
 from imgbuild.publish.names import immutable_tag
 from imgbuild.registry import Reference
@@ -63,3 +64,22 @@ def test_the_immutable_tag_holds_exact_versions_and_a_short_digest():
 def test_a_long_name_still_gives_a_valid_tag_with_the_digest(length):
     tag = immutable_tag("n" * length, {"cuda": "12.1.1", "onnxruntime-gpu": "1.18.1"}, IMAGE)
     assert Reference.parse(f"lab.example/a:{tag}").tag.endswith("-111111111111")
+
+
+@pytest.mark.parametrize(
+    ("gpu", "summary", "counts"),
+    [
+        ("sm_120", "no kernel image is available", False),
+        ("sm_86", "cuMemAlloc_v2 failed with CUDA_ERROR_OUT_OF_MEMORY (2)", False),
+        ("sm_86", "driver 470.82 (CUDA 11.4) is too old for CUDA 12", False),
+        ("sm_86", "torch on GPU 0: did not finish in time", False),
+        ("sm_86", "torch on GPU 0: did not finish in time\ntorch on GPU 1: wrong result", True),
+        ("sm_86", "no kernel image is available", True),
+    ],
+)
+def test_an_earlier_releases_failure_counts_only_if_it_was_the_images(gpu, summary, counts):
+    old = make_receipt(IMAGE, "sm_86", failed="gpu.kernel").to_json()
+    old["gpus"][0]["architecture"], old["checks"][-1]["summary"] = gpu, summary
+    old["facts"]["gpus"]["sm_120"] = "unsupported"
+    proof = weigh(IMAGE, [make_receipt(IMAGE, "sm_80"), Receipt.model_validate(old)], ["sm_80"])
+    assert bool(proof.objection(waive_gpu=False)) == counts

@@ -49,7 +49,7 @@ def test_a_local_version_names_the_index_it_needs(refuse):
 @pytest.mark.parametrize(
     ("text", "cause", "offer"),
     [
-        ("cuda: 13.0 | driver: 535", "CUDA 13.0 needs driver 580.65.06 or newer", "driver: 580"),
+        ("cuda: 13.0 | driver: 535", "CUDA 13.0 needs driver 580 or newer", "driver: 580"),
         ("cuda: 13.0 | gpus: [v100]", "CUDA 13.0 has no code for sm_70", "cuda: 12.8"),
         ("cuda: 13.0 | cudnn: 8", "no cuDNN 8 wheel for CUDA 13", "cudnn: 9"),
         ("cuda: 12.1 | platforms: [linux/arm64]", "no wheels from NVIDIA for linux/arm64", "cuda: 12.8"),
@@ -105,3 +105,9 @@ def test_a_cuda_suffix_alone_does_not_make_a_package_nvidias(tiny, refuse):
     said = refuse("cuda: 12.1 | libraries: [] | packages: [acme-cu12]")
     assert "If it is NVIDIA's" in said
     assert "only a placeholder" not in said
+
+
+def test_a_stack_that_compiles_kernels_needs_a_cuda_that_knows_the_gpu(refuse):
+    assert "cannot compile kernels for sm_103" in refuse(
+        "cuda: 12.8 | packages: [torch==2.8.0] | gpus: [B300]"
+    )

@@ -19,6 +19,7 @@ NVCC = "nvidia-cuda-nvcc-cu12==12.1.105"
 CCCL = "nvidia-cuda-cccl-cu12==12.6.77"  # The wheel of 12.1 lacks nv/target, which its own headers need.
 CUDNN8 = "nvidia-cudnn-cu12==8.9.2.26"
 CUDNN9 = "nvidia-cudnn-cu12==9.1.0.70"
+DOUBLE = (Path(__file__).parents[1] / "probe/double.c").read_text()
 
 
 def conda_prefix(python):
@@ -93,6 +94,10 @@ class Environment:
     @property
     def library_path(self):
         return ":".join(map(str, sorted(self.site.glob("nvidia/*/lib"))))
+
+    @property
+    def includes(self):
+        return [f"-I{folder}" for folder in self.site.glob("nvidia/*/include")]
 
     def install(self, *requirements, dependencies=False):
         settings = fetch.index_settings()

@@ -7,19 +7,24 @@ another folder's spec of that name.
 import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 from imgbuild import probe, progress
 from imgbuild.cache.usage import cache_in_use
-from imgbuild.engine import Engine, ImageInfo, RunOptions
+from imgbuild.engine import Engine, ImageInfo, Run, RunOptions
+from imgbuild.engine.gpus import HIDDEN, Devices
 from imgbuild.engine.jobs import load_checked, loaded
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.layers.joining import joined_image
 from imgbuild.oci import Descriptor, Image, Store, export_layout
 from imgbuild.oci.tags import image_tag, image_tags
+from imgbuild.probe.sites import with_gpus_if_possible
 from imgbuild.recipe.inputs import changed_inputs, describe_changes
 from imgbuild.recipe.model import choose_platform
 from imgbuild.spec.model import Spec
+
+_NOT_STARTED = range(125, 129)
 
 
 class NotBuilt(BadInput):
@@ -77,13 +82,31 @@ def run_image(
 ) -> int:
     """Run `command` on this process's streams, with the GPU if there is one; return its exit status."""
     with _in_engine(spec, engine, platform) as reference:
-        return engine.attach(reference, command, gpu=engine.has_gpu(), options=options)
+        options = options or RunOptions()
+
+        def start(devices: Devices) -> int:
+            hidden = () if devices else tuple(map("=".join, HIDDEN.items()))
+            chosen = replace(options, devices=devices, env=(*hidden, *options.env))
+            status = engine.attach(reference, command, gpu=bool(devices), options=chosen)
+            if devices and status in _NOT_STARTED:
+                # This raises if the GPUs were the cause. Then the command has not run.
+                engine.run(reference, Run(["true"], gpu=True, devices=devices))
+            return status
+
+        return with_gpus_if_possible(start, probe.ProbeOptions(options.devices).devices_of(engine), False)[0]
 
 
-def probe_built(spec: Spec, engine: Engine, platform: str | None, *, require_gpu: bool) -> probe.Receipt:
+def probe_built(
+    spec: Spec,
+    engine: Engine,
+    platform: str | None,
+    *,
+    require_gpu: bool,
+    options: probe.ProbeOptions | None = None,
+) -> probe.Receipt:
     tag = image_tag(spec.name, choose_platform(spec, platform))
     with _in_engine(spec, engine, platform) as reference:
-        return probe.probe_image(engine, reference, require_gpu=require_gpu, name=tag)
+        return probe.probe_image(engine, reference, require_gpu=require_gpu, name=tag, options=options)
 
 
 def export_image(

@@ -18,6 +18,7 @@ from imgbuild.engine.jobs import DamagedLayer, load_checked, loaded
 from imgbuild.errors import ImgbuildError, Refused
 from imgbuild.lock.model import Lock
 from imgbuild.oci import Image, Store
+from imgbuild.probe.options import ProbeOptions
 from imgbuild.recipe.model import Recipe, choose_platform
 from imgbuild.settings import read_settings
 from imgbuild.solve import ensure_lock
@@ -35,6 +36,7 @@ class Options:
     platform: str | None = None
     started: float = field(default_factory=time.time)
     """Images built with one Options share one refreshed os stage: any made since then counts as fresh."""
+    probing: ProbeOptions = field(default_factory=ProbeOptions)
 
     @property
     def os_newer_than(self) -> int | None:
@@ -81,12 +83,14 @@ def build_image(spec: Spec, engine: Engine | EngineSource, options: Options | No
             except DamagedLayer as error:
                 progress.warn(f"{error.message}; making it again")
                 image = _build_and_load(work, options.probe)
-            receipt = probe.reusable_receipt(image.id, work.engines.found) if options.probe else None
+            found, devices = work.engines.found, options.probing.devices
+            receipt = probe.reusable_receipt(image.id, found, devices) if options.probe else None
             if receipt or not options.probe:
                 return Built(work.recipe, image, receipt)
             # Another build may move the image's own tag at any moment.
             reference = probing.enter_context(loaded(work.engine, work.store, image))
-        return Built(work.recipe, image, probe.probe_image(work.engine, reference, name=work.recipe.tag))
+        receipt = probe.probe_image(work.engine, reference, name=work.recipe.tag, options=options.probing)
+        return Built(work.recipe, image, receipt)
 
 
 def build_trial(spec: Spec, lock: Lock, engine: Engine | EngineSource, options: Options) -> Built:
@@ -94,7 +98,8 @@ def build_trial(spec: Spec, lock: Lock, engine: Engine | EngineSource, options: 
     with _workspace(spec, engine, options, lock) as work:
         image = make_image(work)
         with loaded(work.engine, work.store, image) as reference:
-            return Built(work.recipe, image, probe.probe_image(work.engine, reference, name=spec.name))
+            receipt = probe.probe_image(work.engine, reference, name=spec.name, options=options.probing)
+            return Built(work.recipe, image, receipt)
 
 
 def build_images(

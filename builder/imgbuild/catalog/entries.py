@@ -9,6 +9,7 @@ from imgbuild.lock.model import Stack
 from imgbuild.nvidia.gpus import gpu_architecture
 from imgbuild.oci.store import Store
 from imgbuild.publish import Evidence, Proof, remote_evidence, stored_receipts
+from imgbuild.recipe.claims import claimed_gpus, newer_drivers
 from imgbuild.registry import Reference, Repository, read_images
 from imgbuild.solve import ensure_lock
 from imgbuild.spec.model import Spec
@@ -36,6 +37,8 @@ class Entry:
     commands: tuple[str, ...]
     accepted: dict[str, str] = field(default_factory=dict)
     """The reason for each failure that the spec accepts."""
+    gpu_drivers: dict[str, str] = field(default_factory=dict)
+    """For the GPUs that need a newer one than `driver`."""
 
 
 def catalog_entries(
@@ -67,7 +70,7 @@ def _entry(spec: Spec, stack: Stack) -> Entry:
         cudnn=stack.cudnn,
         python=stack.python,
         frameworks=stack.frameworks,
-        gpus=tuple(sorted(stack.gpus, key=lambda gpu: (len(gpu), gpu))),
+        gpus=tuple(sorted(claimed_gpus(stack), key=lambda gpu: (len(gpu), gpu))),
         driver=stack.driver,
         size=stack.download_size,
         size_is_exact=False,
@@ -75,6 +78,7 @@ def _entry(spec: Spec, stack: Stack) -> Entry:
         validation="not validated",
         commands=(f"imgbuild pull {spec.name}", f"imgbuild build {spec.name}"),
         accepted=spec.accept,
+        gpu_drivers=newer_drivers(stack),
     )
 
 

@@ -10,13 +10,18 @@ from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.nvidia.gpus import gpu_architecture
 from imgbuild.oci.model import Json
 from imgbuild.paths import shipped
+from imgbuild.recipe.claims import claimed_gpus
+from imgbuild.solve import ensure_lock
 from imgbuild.spec.model import Spec
 
 _RUNNER_ARCHITECTURES = {"amd64": "x64", "arm64": "arm64"}
 
 
-def ci_matrix(specs: Sequence[Spec], changed_since: str | None = None) -> Json:
-    """List the images to build, in the shape of a GitHub Actions `strategy.matrix`."""
+def ci_matrix(specs: Sequence[Spec], changed_since: str | None = None, runners: Sequence[str] = ()) -> Json:
+    """List the images to build, in the shape of a GitHub Actions `strategy.matrix`.
+
+    `runners` names the GPUs that there are runners for. An image with no `tested_on` gets one that it serves.
+    """
     # For a branch's first push GitHub names a revision of zeros.
     if changed_since and changed_since.strip("0"):
         changed = _changed_files(changed_since)
@@ -25,15 +30,15 @@ def ci_matrix(specs: Sequence[Spec], changed_since: str | None = None) -> Json:
             for spec in specs
             if any(file.is_relative_to(path) for path in _inputs(spec) for file in changed)
         ]
-    return {"include": [_entry(spec) for spec in specs]}
+    return {"include": [_entry(spec, list(map(gpu_architecture, runners))) for spec in specs]}
 
 
-def _entry(spec: Spec) -> Json:
+def _entry(spec: Spec, offered: Sequence[str]) -> Json:
     architectures = list(dict.fromkeys(map(gpu_architecture, spec.tested_on)))
     runners = [
         ["self-hosted", _RUNNER_ARCHITECTURES[platform.split("/")[1]], "gpu", *wanted]
         for platform in spec.platforms
-        for wanted in [[architecture] for architecture in architectures] or [[]]
+        for wanted in [[architecture] for architecture in architectures] or [_served(spec, platform, offered)]
     ]
     return {
         "name": spec.name,
@@ -41,6 +46,14 @@ def _entry(spec: Spec) -> Json:
         "tested_on": architectures,
         "runners": runners,
     }
+
+
+def _served(spec: Spec, platform: str, offered: Sequence[str]) -> list[str]:
+    if not offered:
+        return []
+    claimed = claimed_gpus(ensure_lock(spec, locked=True).platforms[platform])
+    # With none, the job waits for a runner that could prove the image.
+    return [next((it for it in offered if it in claimed), claimed[-1] if claimed else offered[0])]
 
 
 def _inputs(spec: Spec) -> Iterator[Path]:

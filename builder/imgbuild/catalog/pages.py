@@ -34,7 +34,7 @@ def markdown_table(entries: Sequence[Entry]) -> str:
             entry.python,
             ", ".join(f"{name} {version}" for name, version in entry.frameworks.items()) or "none",
             _gpus(entry),
-            f"≥ {entry.driver}",
+            f"≥ {_drivers(entry)}",
             _size(entry),
             "; ".join(
                 [entry.validation, *(f"accepts {name}: {why}" for name, why in entry.accepted.items())]
@@ -72,11 +72,17 @@ def html_page(entries: Sequence[Entry]) -> str:
         gpus={gpu: cards.get(gpu, "") for gpu in gpus},
         size=_size,
         gpu_list=_gpus,
+        drivers=_drivers,
     )
 
 
 def _gpus(entry: Entry) -> str:
     return " ".join(gpu.removeprefix("sm_") for gpu in entry.gpus)
+
+
+def _drivers(entry: Entry) -> str:
+    gpus = " ".join(gpu.removeprefix("sm_") for gpu in entry.gpu_drivers)
+    return entry.driver + (f"; {max(entry.gpu_drivers.values())} for sm {gpus}" if gpus else "")
 
 
 def _size(entry: Entry) -> str:

@@ -8,10 +8,13 @@ import typer
 from imgbuild.cli.options import (
     AllOption,
     EngineOption,
+    GpusOption,
     JsonOption,
     SpecArgument,
     SpecsArgument,
+    TimeoutOption,
     chosen_specs,
+    probe_options,
 )
 from imgbuild.cli.output import print_json
 from imgbuild.errors import BadInput, ImgbuildError
@@ -97,6 +100,8 @@ def build(
     platform: Platform = None,
     engine: EngineOption = None,
     as_json: JsonOption = False,
+    gpus: GpusOption = None,
+    timeout: TimeoutOption = None,
 ) -> None:
     """Lock if needed, build, and probe."""
     from imgbuild.build import Options, build_image, build_images
@@ -105,7 +110,9 @@ def build(
     from imgbuild.repair import repair_image
 
     specs = chosen_specs(names, everything)
-    options = Options(locked, offline, refresh_os, not no_probe, platform)
+    options = Options(
+        locked, offline, refresh_os, not no_probe, platform, probing=probe_options(gpus, timeout)
+    )
     engines = EngineSource(engine, offline=offline)
     outcomes: dict[str, Built | ImgbuildError]
     if repair:
@@ -157,10 +164,12 @@ def run(
     shm_size: Annotated[str | None, typer.Option(help="The size of /dev/shm. The default is 16g.")] = None,
     platform: Platform = None,
     engine: EngineOption = None,
+    gpus: GpusOption = None,
 ) -> None:
     """Run a command in the built image, with the GPU if there is one."""
     from imgbuild.build import run_image
     from imgbuild.engine import RunOptions, find_engine
+    from imgbuild.engine.gpus import chosen_gpus
     from imgbuild.spec import load_spec
 
     options = RunOptions(
@@ -171,6 +180,7 @@ def run(
         user,
         workdir,
         shm_size,
+        chosen_gpus(gpus),
     )
     raise typer.Exit(run_image(load_spec(name), find_engine(engine), command or [], platform, options))
 

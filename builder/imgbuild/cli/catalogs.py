@@ -45,12 +45,16 @@ def matrix(
     as_json: Annotated[
         bool, typer.Option("--json", help="Indent the JSON, which is otherwise one line.")
     ] = False,
+    runners: Annotated[
+        str, typer.Option(metavar="LIST", help="The GPUs that there are runners for, such as sm_75,sm_120.")
+    ] = "",
 ) -> None:
     """Print a CI matrix of the images to build."""
     from imgbuild.catalog import ci_matrix
     from imgbuild.spec import project_specs
 
-    print(json.dumps(ci_matrix(project_specs(), changed_since), indent=2 if as_json else None))
+    offered = [name for name in runners.split(",") if name.strip()]
+    print(json.dumps(ci_matrix(project_specs(), changed_since, offered), indent=2 if as_json else None))
 
 
 @commands.command()

@@ -114,13 +114,16 @@ def show(name: SpecArgument, as_json: JsonOption = False) -> None:
 
 
 def _facts(stack: "Stack") -> dict[str, Any]:
+    from imgbuild.recipe.claims import claimed_gpus, newer_drivers
+
     return {
         "cuda": stack.cuda,
         "cudnn": stack.cudnn,
         "python": stack.python,
         "driver": stack.driver,
         "ptx_driver": stack.ptx_driver,
-        "gpus": stack.gpus,
+        "gpus": claimed_gpus(stack),
+        "gpu_drivers": newer_drivers(stack),
         "download_size": stack.download_size,
         "packages": dict(sorted(stack.packages.items())),
         "sources": {
@@ -134,10 +137,12 @@ def _facts(stack: "Stack") -> dict[str, Any]:
 def _print_stack(stack: "Stack", rows: list[tuple[str, str]]) -> None:
     from imgbuild.nvidia.gpus import describe_gpus
     from imgbuild.progress import format_size
+    from imgbuild.recipe.claims import claimed_gpus, newer_drivers
 
     ptx = f"{stack.ptx_driver} to compile PTX" if stack.ptx_driver else "the driver for PTX is not known"
     rows += [("CUDA", stack.cuda), ("cuDNN", stack.cudnn or "none"), ("Python", stack.python)]
-    rows += [("Driver", f"{stack.driver} or newer; {ptx}"), ("GPUs", describe_gpus(stack.gpus))]
+    rows += [("Driver", f"{stack.driver} or newer; {ptx}"), ("GPUs", describe_gpus(claimed_gpus(stack)))]
+    rows += [("Need that PTX", " ".join(newer_drivers(stack)))] if newer_drivers(stack) else []
     rows += [("Download", f"{format_size(stack.download_size)} in {len(stack.files)} files")]
     rows += [("OS packages", " ".join(stack.system))] if stack.system else []
     print()

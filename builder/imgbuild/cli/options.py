@@ -9,6 +9,7 @@ import typer
 from imgbuild.errors import BadInput
 
 if TYPE_CHECKING:
+    from imgbuild.probe import ProbeOptions
     from imgbuild.spec.model import Spec
 
 
@@ -39,6 +40,23 @@ EngineOption = Annotated[
     EngineName | None,
     typer.Option("--engine", envvar="IMGBUILD_ENGINE", help="Found automatically if unset."),
 ]
+GpusOption = Annotated[
+    str | None,
+    typer.Option(
+        "--gpus", metavar="none|all|LIST", help="The default is IMGBUILD_GPUS, then CUDA_VISIBLE_DEVICES."
+    ),
+]
+TimeoutOption = Annotated[
+    float | None,
+    typer.Option("--timeout", metavar="SECONDS", help="The limit for each check, instead of 300."),
+]
+
+
+def probe_options(gpus: str | None, timeout: float | None) -> "ProbeOptions":
+    from imgbuild.engine.gpus import chosen_gpus
+    from imgbuild.probe import ProbeOptions
+
+    return ProbeOptions(chosen_gpus(gpus), timeout)
 
 
 def chosen_specs(names: Sequence[str] | None, everything: bool) -> "list[Spec]":

@@ -5,7 +5,16 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from imgbuild.cli.options import AllOption, EngineOption, JsonOption, SpecsArgument, chosen_specs
+from imgbuild.cli import places
+from imgbuild.cli.options import (
+    AllOption,
+    EngineOption,
+    JsonOption,
+    SpecsArgument,
+    TimeoutOption,
+    chosen_specs,
+    probe_options,
+)
 from imgbuild.cli.output import print_json, print_table
 from imgbuild.errors import BadInput
 from imgbuild.progress import format_size, say
@@ -70,15 +79,27 @@ def publish(
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be sent.")] = False,
     engine: EngineOption = None,
     as_json: JsonOption = False,
+    on: places.On = None,
+    parallel: Annotated[int, typer.Option(min=1, help="With --on: how many images to probe at once.")] = 4,
+    context: places.Context = None,
+    namespace: places.Namespace = None,
+    patch: places.Patch = None,
+    srun: places.Srun = None,
+    wait: places.Wait = 1800,
+    gpus: Annotated[str, typer.Option(metavar="none|all|LIST", help="The GPUs of an SSH host.")] = "all",
+    timeout: TimeoutOption = None,
 ) -> None:
     """Push images whose receipts allow it, or promote staged ones."""
     from imgbuild.engine import existing_engine
     from imgbuild.publish import Options, find_digest, find_repository, find_signer, publish_specs
+    from imgbuild.publish.proving import release_on
+    from imgbuild.remote import PlaceOptions, find_place
     from imgbuild.spec.loading import spec_or_name
 
     if (key or certificate) and not sign:
         raise BadInput("--key and --certificate are for --sign", "Pass --sign too.")
-    repository = find_repository(to)
+    repository, probing = find_repository(to), probe_options(gpus, timeout)
+    place = find_place(on, PlaceOptions(probing, False, wait, context, namespace, patch, tuple(srun or ())))
     options = Options(
         allow_no_gpu=allow_no_gpu,
         stage=stage,
@@ -88,7 +109,12 @@ def publish(
         image=image,
     )
     specs = [spec_or_name(name) for name in names] if image and names else chosen_specs(names, everything)
-    done = publish_specs(specs, repository, options, lambda: existing_engine(engine))
+    if place:
+        done = release_on(
+            place, specs, repository, options, lambda: existing_engine(engine), probing, parallel
+        )
+    else:
+        done = publish_specs(specs, repository, options, lambda: existing_engine(engine))
     if as_json:
         print_json(
             done[0].to_json() if len(done) == 1 and not everything else [item.to_json() for item in done]

@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from imgbuild.engine.gpus import Devices
 from imgbuild.errors import BadInput
 
 SHARED_MEMORY = "16g"
@@ -20,6 +21,8 @@ class RunOptions:
     user: str | None = None
     workdir: str | None = None
     shm_size: str | None = None
+    devices: Devices | None = None
+    """The GPUs to use. None means all that the engine has."""
 
     def __post_init__(self) -> None:
         if self.shm_size and not re.fullmatch(r"(?i)\d+(\.\d+)? ?([kmgt]i?)?b?", self.shm_size):

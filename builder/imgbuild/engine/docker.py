@@ -148,8 +148,9 @@ class Docker:
 
     def run(self, reference: str, run: Run) -> Outcome:
         found = self._require(reference)
+        cdi = gpus.uses_cdi(self._daemon.info)
         with explained(f"running {reference}"):
-            return run_container(self._api, found["Id"], images.platform_of(found), run)
+            return run_container(self._api, found["Id"], images.platform_of(found), run, cdi=cdi)
 
     def attach(
         self, reference: str, command: Sequence[str], *, gpu: bool, options: RunOptions | None = None
@@ -161,7 +162,7 @@ class Docker:
             *(f"--publish={port}" for port in options.ports),
         ]
         arguments += [f"--user={options.user}"] if options.user else []
-        arguments += ["--gpus=all"] if gpu else []
+        arguments += gpus.docker_arguments(self._daemon.info, options.devices or gpus.ALL) if gpu else []
         return process.run_attached(
             self._daemon.program, arguments, reference, command, self._daemon.environment()
         )

@@ -13,7 +13,9 @@ from docker.types import DeviceRequest
 
 from imgbuild.engine import process
 from imgbuild.engine.archive import CHUNK
+from imgbuild.engine.attaching import SHARED_MEMORY
 from imgbuild.engine.failures import start_failure
+from imgbuild.engine.gpus import ALL, Devices, cdi_names
 from imgbuild.engine.model import Outcome, Run
 from imgbuild.engine.temporary import temporary_container
 from imgbuild.files import atomic_file
@@ -21,7 +23,7 @@ from imgbuild.files import atomic_file
 _TURNS_A_LINE = 50
 
 
-def run_container(api: Any, image: str, platform: str, run: Run) -> Outcome:
+def run_container(api: Any, image: str, platform: str, run: Run, *, cdi: bool = False) -> Outcome:
     with ExitStack() as stack:
         if run.send and run.read_only:
             # Docker refuses to copy into a read-only root, so the files become a layer first.
@@ -29,7 +31,7 @@ def run_container(api: Any, image: str, platform: str, run: Run) -> Outcome:
             with process.uninterrupted():
                 image = api.commit(carrier)["Id"]
                 stack.callback(_quietly, api.remove_image, image, noprune=True)
-        container = stack.enter_context(_container(api, image, platform, run))
+        container = stack.enter_context(_container(api, image, platform, run, cdi))
         outcome = _finish(api, container, run)
         if run.receive and outcome.status == 0:
             with atomic_file(run.receive[1]) as tar:
@@ -37,13 +39,22 @@ def run_container(api: Any, image: str, platform: str, run: Run) -> Outcome:
         return outcome
 
 
+def gpu_request(devices: Devices, cdi: bool) -> DeviceRequest:
+    if cdi:
+        return DeviceRequest(driver="cdi", device_ids=cdi_names(devices))
+    if devices == ALL:
+        return DeviceRequest(count=-1, capabilities=[["gpu"]])
+    return DeviceRequest(device_ids=list(devices), capabilities=[["gpu"]])
+
+
 @contextmanager
-def _container(api: Any, image: str, platform: str, run: Run) -> Iterator[str]:
+def _container(api: Any, image: str, platform: str, run: Run, cdi: bool = False) -> Iterator[str]:
     host = api.create_host_config(
         network_mode="host" if run.network else "none",
         read_only=run.read_only,
         tmpfs={"/tmp": "exec,mode=1777"} if run.read_only else None,
-        device_requests=[DeviceRequest(count=-1, capabilities=[["gpu"]])] if run.gpu else None,
+        device_requests=[gpu_request(run.devices, cdi)] if run.gpu else None,
+        shm_size=SHARED_MEMORY if run.gpu else None,
         # The daemon's default driver may keep nothing that can be read back.
         log_config={"type": "json-file"},
     )

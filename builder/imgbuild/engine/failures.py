@@ -56,8 +56,20 @@ _SURROUNDINGS = (
         "or use --engine podman.",
     ),
     (
-        r"could not select device driver|unresolvable CDI devices|failed to discover GPU vendor"
-        r"|nvidia-container-cli: ",
+        r"requirement error|requirements not met",
+        "the host's driver is too old for the image's CUDA",
+        "Upgrade the driver, or use an image with an older CUDA.",
+    ),
+    (
+        r"unresolvable CDI devices|stat nvidia\.com/gpu=",
+        "the engine cannot give a container a GPU",
+        "Run `sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, again after each new driver. "
+        "`nvidia-ctk cdi list` shows the devices.\n"
+        "Podman 4 reads the file of toolkit 1.19.1 or newer only with "
+        "`--feature-flag no-additional-gids-for-device-nodes`, and Podman 3 reads none.",
+    ),
+    (
+        r"could not select device driver|failed to discover GPU vendor|nvidia-container-cli: ",
         "the engine cannot give a container a GPU",
         "Check `nvidia-smi`, and install the NVIDIA Container Toolkit. Podman also needs "
         "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`, again after each new driver.",

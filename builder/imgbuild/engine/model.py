@@ -8,6 +8,7 @@ from threading import Event
 from typing import Protocol
 
 from imgbuild.engine.attaching import RunOptions
+from imgbuild.engine.gpus import ALL, Devices
 from imgbuild.errors import Refused
 from imgbuild.oci.model import Image, Json
 from imgbuild.oci.store import Store
@@ -78,6 +79,8 @@ class Run:
     """Another thread sets this to end the command as a timeout would."""
     on_line: Callable[[str], None] | None = None
     """Is called now and then with the last line of the command's stdout."""
+    devices: Devices = ALL
+    """Which GPUs `gpu` asks for."""
 
     def is_overdue(self, started: float) -> bool:
         """Tell whether the run should end now. `started` is by `time.monotonic`."""

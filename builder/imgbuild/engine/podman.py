@@ -18,7 +18,7 @@ from imgbuild.engine import archive, gpus, images, process
 from imgbuild.engine.attaching import RunOptions
 from imgbuild.engine.failures import engine_error
 from imgbuild.engine.model import Build, ImageInfo, Outcome, Run, Work
-from imgbuild.engine.podman_run import GPU_OPTIONS, run_container
+from imgbuild.engine.podman_run import run_container
 from imgbuild.engine.ports import forwarding
 from imgbuild.engine.temporary import temporary_container, temporary_tag
 from imgbuild.errors import SurroundingsError
@@ -217,7 +217,8 @@ class Podman:
     ) -> int:
         options = options or RunOptions()
         arguments = [*self._limits(), *self._as_user(self._require(reference), options.user)]
-        arguments += [*options.arguments(make_folders=not self._remote), *(GPU_OPTIONS if gpu else ())]
+        arguments += options.arguments(make_folders=not self._remote)
+        arguments += gpus.podman_arguments(options.devices or gpus.ALL) if gpu else []
         arguments += [f"--publish={port}" for port in options.ports if not self.embedded]
         with forwarding(options.ports if self.embedded else ()):
             return process.run_attached(self._program, arguments, reference, command)

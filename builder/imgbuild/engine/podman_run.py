@@ -7,13 +7,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from imgbuild.engine import process
+from imgbuild.engine.attaching import SHARED_MEMORY
 from imgbuild.engine.failures import engine_error, start_failure
-from imgbuild.engine.gpus import CDI_KIND
+from imgbuild.engine.gpus import podman_arguments
 from imgbuild.engine.model import Outcome, Run
 from imgbuild.files import atomic_file
 
-# SELinux keeps a labelled container from the driver's devices.
-GPU_OPTIONS = (f"--device={CDI_KIND}=all", "--security-opt=label=disable")
 _PODMAN_FAILED = 125
 
 
@@ -25,7 +24,7 @@ def run_container(
     create += ["--network=host"] if run.network else ["--network=none", "--http-proxy=false"]
     create += [f"--env={key}={value}" for key, value in run.env.items()]
     create += ["--read-only"] if run.read_only else []
-    create += GPU_OPTIONS if run.gpu else ()
+    create += [*podman_arguments(run.devices), f"--shm-size={SHARED_MEMORY}"] if run.gpu else []
     try:
         with process.uninterrupted():
             process.output(doing, [*create, image])

@@ -10,8 +10,9 @@ What is packed uses only the standard library of Python 3.8, and a change to it 
 
 `check.py` has two functions, which run in a worker process and raise `workers.Fault` when they know a remedy.
 `load()` imports the framework, makes it open all that it opens lazily, and returns a few words about its
-build. `compute(device)` does some work on that GPU, or on the CPU for None, and returns a `numbers.Trial`. An
-optional `prepare()` runs after the imports, and before any framework's `load()`.
+build. `compute(device)` does some work on that GPU, or on the CPU for None, and returns a `numbers.Trial`, or
+one for each back end by its name. An optional `prepare()` runs after the imports, and before any framework's
+`load()`.
 
 A compiler's `check.py` has `compile_for(gpu)` instead. It compiles a kernel for that architecture, such as
 90, with no GPU, and returns what it compiled, or None for a release that it cannot drive.
@@ -23,7 +24,7 @@ import importlib
 import pkgutil
 import re
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Collection, NamedTuple
 
 
 class Framework(NamedTuple):
@@ -38,6 +39,10 @@ class Framework(NamedTuple):
     """A pattern for the binaries that it loads only on request."""
     rank: int = 100
     """Its place in a report."""
+    compiles: bool = False
+    """Whether it compiles kernels for the very GPU that it finds, which its CUDA must then know."""
+    trials: tuple[tuple[str, str], ...] = ()
+    """More functions like `compute` in its `check.py`, each with a few words for the work."""
 
 
 class Compiler(NamedTuple):
@@ -50,6 +55,8 @@ class Compiler(NamedTuple):
     module: str
     """The one to import beside the frameworks."""
     runs_nvcc: bool = False
+    launches_from: int = 0
+    """The oldest architecture for the `compute` in its `check.py`, if it has one."""
 
 
 def folders() -> list[str]:
@@ -69,6 +76,12 @@ def all_frameworks() -> tuple[Framework, ...]:
 @lru_cache(maxsize=None)
 def all_compilers() -> tuple[Compiler, ...]:
     return tuple(_declared("COMPILER"))
+
+
+def compiles_at_run_time(packages: Collection[str]) -> bool:
+    patterns = [it.gpu_package or it.packages for it in all_frameworks() if it.compiles]
+    patterns += [it.packages for it in all_compilers() if not it.runs_nvcc]
+    return any(re.fullmatch("|".join(patterns), name) for name in packages)
 
 
 def framework_of(package: str) -> Framework | None:

@@ -134,6 +134,12 @@ def toolkit_code(cuda: str) -> tuple[str, ...]:
     return tuple(row.name for row in ARCHITECTURES if row.is_in(cuda))
 
 
+def can_target(cuda: str, gpu: int) -> bool:
+    """Tell whether that CUDA minor release compiles for this very GPU. One newer than the table it cannot."""
+    row = next((row for row in ARCHITECTURES if row.number == gpu), None)
+    return row.is_in(cuda) if row else gpu < ARCHITECTURES[-1].number
+
+
 def code(machine: str, ptx: int | None = None) -> tuple[str, ...]:
     """Spell out a table's shorthand, such as `code("80 86", ptx=86)`."""
     return (*(f"sm_{number}" for number in machine.split()), *([f"compute_{ptx}"] if ptx else []))

@@ -26,7 +26,10 @@ _OPTIONAL: dict[str, object] = {
 }
 _ABOUT_CUDA = {
     *(f"files.{name}" for name in ("stack", "intact", "copies", "driver", "search-path", "architectures")),
-    *(f"load.{name}" for name in ("nvcc", "ptxas", "replaced-path", *(it.name for it in LIBRARIES))),
+    *(
+        f"load.{name}"
+        for name in ("nvcc", "ptxas", "targets", "replaced-path", *(it.name for it in LIBRARIES))
+    ),
 }
 
 

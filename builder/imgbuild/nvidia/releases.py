@@ -15,7 +15,7 @@ class Family(NamedTuple):
 FAMILIES = {
     11: Family("450.80.02", "11.8"),
     12: Family("525.60.13", "12.8"),
-    13: Family("580.65.06", "13.0"),
+    13: Family("580", "13.0"),
 }
 USUAL_FAMILY = 12
 """When no package has an opinion: it runs on more drivers and more GPUs than 13."""
@@ -39,7 +39,7 @@ MINORS = {
     "12.6": Minor("560.28.03", 13),
     "12.8": Minor("570.26", 14),
     "12.9": Minor("575.51.03", 14),
-    "13.0": Minor("580.65.06", 15),
+    "13.0": Minor("580", 15),
     "13.1": Minor("590.44.01", 15),
     "13.2": Minor("595.45.04", 15),
     "13.3": Minor("610.43.02", 15),
@@ -55,5 +55,6 @@ def numbers(version: str) -> tuple[int, ...]:
 
 def driver_suffices(driver: str, needed: str) -> bool:
     """Compare two drivers as far as the first is spelt out: `525` stands for that whole branch."""
-    have = numbers(driver)
+    # Earlier locks name the first driver for x86-64 as the floor of CUDA 13. Jetson's is 580.00.
+    have, needed = numbers(driver), FAMILIES[13].driver if needed == "580.65.06" else needed
     return have >= numbers(needed)[: len(have)]

@@ -6,6 +6,7 @@ from imgbuild.probe.images import audit_image, probe_image
 from imgbuild.probe.imgbuild_check.report import junit as format_junit
 from imgbuild.probe.imgbuild_check.report import table as format_table
 from imgbuild.probe.model import Check, Facts, Findings, Gpu, Receipt, Report, parse_receipt
+from imgbuild.probe.options import ProbeOptions
 from imgbuild.probe.receipts import receipts_for, reusable_receipt
 from imgbuild.probe_program import probe_version, program
 
@@ -15,6 +16,7 @@ __all__ = [
     "Findings",
     "Gpu",
     "HostGpu",
+    "ProbeOptions",
     "Receipt",
     "Report",
     "audit_image",

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
+from imgbuild.probe.imgbuild_check.host_faults import host_remedy
 from imgbuild.probe.model import Receipt
 
 _NO_GPU = ""
@@ -48,7 +49,9 @@ def weigh(image_id: str, receipts: Iterable[Receipt], tested_on: Collection[str]
     Only a newer run on the same architecture lifts a GPU's failure: no other GPU or CPU vouches for it.
     """
     newest: dict[str, Receipt] = {}
-    own = (receipt for receipt in receipts if receipt.image_id == image_id and not receipt.lacked_gpu)
+    own = (
+        it for it in receipts if it.image_id == image_id and not it.lacked_gpu and not _blames_the_host(it)
+    )
     for receipt in sorted(own, key=lambda receipt: (receipt.created, _has_failed(receipt))):
         if receipt.gpus and _NO_GPU in newest and _has_failed(newest[_NO_GPU]):
             del newest[_NO_GPU]  # a run on a GPU repeats every check of a run without one
@@ -64,6 +67,22 @@ def weigh(image_id: str, receipts: Iterable[Receipt], tested_on: Collection[str]
     missing = sorted(set(tested_on) - passed_on.keys()) if tested_on or passed_on else [_ANY_GPU]
     standing = {id(receipt): receipt for receipt in newest.values()}
     return Proof(tuple(standing.values()), passed_on, tuple(missing))
+
+
+def _blames_the_host(receipt: Receipt) -> bool:
+    """Recognise an earlier release's receipt that failed an image for its host, or on an unserved GPU."""
+    failed = [check for check in receipt.checks if check.status == "failed"]
+    if not failed or not all(check.id.startswith("gpu.") for check in failed):
+        return False
+    served = receipt.facts.gpus
+    verdicts = {served.get(architecture, "unsupported") for architecture in receipt.architectures if served}
+    lines = [line for check in failed for line in check.summary.splitlines()]
+    return verdicts == {"unsupported"} or bool(
+        lines
+        and all(
+            " is too old for CUDA " in it or host_remedy(it, only_ptx=verdicts == {"ptx"}) for it in lines
+        )
+    )
 
 
 def _architectures(receipt: Receipt) -> list[str]:

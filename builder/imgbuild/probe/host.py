@@ -5,9 +5,13 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
+from imgbuild.engine.discovery import EngineSource
 from imgbuild.engine.gpus import find_cdi_spec
+from imgbuild.errors import BadInput
+from imgbuild.nvidia.gpus import gpu_architecture
 from imgbuild.probe.model import Check
 
+UNKNOWN = "an unknown architecture"
 PCI_DEVICES = Path("/sys/bus/pci/devices")
 _NVIDIA_VENDOR = "0x10de"
 _DISPLAY_CLASS = "0x03"
@@ -30,7 +34,25 @@ def host_checks() -> list[Check]:
 
 def _ask_driver() -> tuple[list[HostGpu], str]:
     """Return the GPUs that nvidia-smi lists, or else what it complained of."""
-    query = ["nvidia-smi", "--query-gpu=name,compute_cap,driver_version", "--format=csv,noheader"]
+    rows, complaint = _query("name,compute_cap,driver_version")
+    if "compute_cap" in complaint:
+        # An old driver has no such field, and only the card's name can tell.
+        rows, complaint = _query("name,driver_version")
+        return [HostGpu(name, _architecture_of(name), driver) for name, driver in rows], complaint
+    return [
+        HostGpu(name, "sm_" + number.replace(".", ""), driver) for name, number, driver in rows
+    ], complaint
+
+
+def _architecture_of(card: str) -> str:
+    try:
+        return gpu_architecture(card)
+    except BadInput:
+        return UNKNOWN
+
+
+def _query(fields: str) -> tuple[list[list[str]], str]:
+    query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
     try:
         done = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=30)
     except FileNotFoundError:
@@ -39,8 +61,8 @@ def _ask_driver() -> tuple[list[HostGpu], str]:
         return [], str(error)
     if done.returncode:
         return [], (done.stdout + done.stderr).strip() or f"exit status {done.returncode}"
-    rows = [line.rsplit(", ", 2) for line in done.stdout.splitlines()]
-    return [HostGpu(row[0], "sm_" + row[1].replace(".", ""), row[2]) for row in rows if len(row) == 3], ""
+    rows = [line.rsplit(", ", fields.count(",")) for line in done.stdout.splitlines()]
+    return [row for row in rows if len(row) > fields.count(",")], ""
 
 
 def _has_card() -> bool:
@@ -82,6 +104,9 @@ def _check_toolkit(*, has_gpu: bool) -> Check:
         return Check(id="host.toolkit", status="skipped", summary="no GPU to offer to containers")
     generate = "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
     if not shutil.which("nvidia-container-runtime-hook"):
+        # Docker Desktop keeps the toolkit in its own virtual machine.
+        if (engine := EngineSource().if_present()) and engine.has_gpu():
+            return Check(id="host.toolkit", status="passed", summary=f"{engine.describe()} offers the GPUs")
         return Check(
             id="host.toolkit",
             status="warning",

@@ -10,6 +10,7 @@ from imgbuild.errors import BadInput, Refused
 from imgbuild.nvidia.record import STACK_FILE
 from imgbuild.probe.answers import LOADER_ERROR, read_answer, requiring_gpu
 from imgbuild.probe.model import Receipt, Report
+from imgbuild.probe.options import ProbeOptions
 from imgbuild.probe.receipts import store_receipt
 from imgbuild.probe.sites import Container, Site
 from imgbuild.probe_program import PYTHON, TOO_OLD, probe_version
@@ -18,40 +19,56 @@ from imgbuild.probe_program import PYTHON, TOO_OLD, probe_version
 _NO_LOADER = re.compile(r"^exec \S+: no such file or directory|missing dynamic library\?", re.MULTILINE)
 
 
-def probe_image(engine: Runner, reference: str, *, require_gpu: bool = False, name: str = "") -> Receipt:
+def probe_image(
+    engine: Runner,
+    reference: str,
+    *,
+    require_gpu: bool = False,
+    name: str = "",
+    options: ProbeOptions | None = None,
+) -> Receipt:
     """Check an image that imgbuild made against its own record of its stack, and store the receipt.
 
     `name` is what to call it, where `reference` is an ID or a temporary tag.
     """
-    return probe_at(
-        Container(engine, _inspect(engine, reference)), name or reference, require_gpu=require_gpu
-    )
+    options = options or ProbeOptions()
+    site = Container(engine, _inspect(engine, reference), PYTHON, options, require_gpu)
+    return probe_at(site, name or reference, require_gpu=require_gpu, options=options)
 
 
-def probe_at(site: Site, name: str, *, require_gpu: bool = False) -> Receipt:
+def probe_at(
+    site: Site, name: str, *, require_gpu: bool = False, options: ProbeOptions | None = None
+) -> Receipt:
     """Check the image that a site runs, and store a receipt for the ID that the site saw."""
     with progress.step(f"Probing {name}"):
-        outcome, image_id = site.run(["--stack", STACK_FILE, "--json"])
+        receipt = receipt_from(site, name, options or ProbeOptions())
+    # Stored before the demand for a GPU is applied, which judges this host and not the image.
+    store_receipt(receipt)
+    return requiring_gpu(receipt) if require_gpu else receipt
+
+
+def receipt_from(site: Site, name: str, options: ProbeOptions) -> Receipt:
+    outcome, image_id, no_hand_over = site.run(["--stack", STACK_FILE, "--json", *options.arguments])
     if _found_no_python(outcome):
         raise Refused(
             f"{PYTHON} does not start in {name}: {outcome.stderr.strip()[-500:]}",
             "Use `imgbuild audit` for an image that imgbuild did not build.",
         )
     bound = {"image_id": image_id, "probe_version": probe_version(), "created": datetime.now(UTC)}
-    receipt = Receipt.model_validate(read_answer(outcome) | bound)
-    # Stored before the demand for a GPU is applied, which judges this host and not the image.
-    store_receipt(receipt)
-    return requiring_gpu(receipt) if require_gpu else receipt
+    return Receipt.model_validate(read_answer(outcome, no_hand_over) | bound)
 
 
-def audit_image(engine: Runner, reference: str, *, require_gpu: bool = False) -> Report:
+def audit_image(
+    engine: Runner, reference: str, *, require_gpu: bool = False, options: ProbeOptions | None = None
+) -> Report:
     """Check any image that the engine has, with no lock and no network."""
-    image = _inspect(engine, reference)
+    image, options = _inspect(engine, reference), options or ProbeOptions()
     with progress.step(f"Auditing {reference}"):
         for python in ("python3", "python", None):
             if python is None:
                 progress.say("No Python 3.8 or newer is on the image's PATH; bringing one along")
-            outcome = Container(engine, image, python).run(["--audit", "--json"]).outcome
+            site = Container(engine, image, python, options, require_gpu)
+            outcome, _, no_hand_over = site.run(["--audit", "--json", *options.arguments])
             if not _found_no_python(outcome):
                 break
     if _found_no_python(outcome):
@@ -59,7 +76,7 @@ def audit_image(engine: Runner, reference: str, *, require_gpu: bool = False) ->
             f"{reference} lacks a glibc that Python can start on: {outcome.stderr.strip()[-500:]}",
             "NVIDIA's libraries need glibc 2.17 or newer, as does the probe. Use a base such as Debian.",
         )
-    answer = read_answer(outcome)
+    answer = read_answer(outcome, no_hand_over)
     lines = _as_root(answer.get("dockerfile", []), image.config.get("User") or "")
     report = Report.model_validate(answer | {"image_id": image.id, "dockerfile": lines})
     return requiring_gpu(report) if require_gpu else report

@@ -105,6 +105,10 @@ class Receipt(Findings):
     image_id: str = Field(pattern=r"^sha256:[0-9a-f]{64}$")
     probe_version: str
     created: AwareDatetime
+    site: str = Field(default="", exclude_if=lambda value: not value)
+    """kubernetes, slurm or ssh. Empty for the caller's own engine."""
+    digest: str = Field(default="", exclude_if=lambda value: not value)
+    """The manifest that the site was given."""
 
     @field_validator("created")
     @classmethod

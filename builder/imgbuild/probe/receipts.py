@@ -4,6 +4,7 @@ from pathlib import Path
 
 from imgbuild import progress
 from imgbuild.cache.folders import Folder
+from imgbuild.engine.gpus import Devices
 from imgbuild.engine.model import Runner
 from imgbuild.errors import BadInput
 from imgbuild.files import write_atomic
@@ -37,7 +38,7 @@ def receipts_for(image_id: str) -> list[Receipt]:
     return sorted((r for r in receipts if r.image_id == image_id), key=lambda receipt: receipt.created)
 
 
-def reusable_receipt(image_id: str, engine: Runner | None) -> Receipt | None:
+def reusable_receipt(image_id: str, engine: Runner | None, devices: Devices | None = None) -> Receipt | None:
     """Return a passing receipt that probing again on this engine would only repeat."""
     same_probe = [receipt for receipt in receipts_for(image_id) if receipt.probe_version == probe_version()]
     current = sorted(weigh(image_id, same_probe, ()).standing, key=lambda receipt: receipt.created)
@@ -45,7 +46,7 @@ def reusable_receipt(image_id: str, engine: Runner | None) -> Receipt | None:
         return None
     on_gpu = [receipt for receipt in current if receipt.gpu == "passed"]
     has_gpu = engine.has_gpu() if engine else bool(host_gpus())
-    if has_gpu:
+    if has_gpu if devices is None else devices:
         proven = {architecture for receipt in on_gpu for architecture in receipt.architectures}
         present = {gpu.architecture for gpu in host_gpus()}
         # Where this host's GPUs are not the engine's, only a run can tell which it has.

@@ -3,25 +3,31 @@
 import io
 import subprocess
 import tarfile
-from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple, Protocol, TypeVar
 
+from imgbuild import progress
 from imgbuild.cache.scratch import scratch_dir
+from imgbuild.engine.gpus import HIDDEN, Devices
 from imgbuild.engine.model import ImageInfo, Outcome, Run, Runner
+from imgbuild.errors import SurroundingsError
 from imgbuild.probe.interpreter import add_interpreter
+from imgbuild.probe.options import ProbeOptions
 from imgbuild.probe_program import PYTHON, program
+
+T = TypeVar("T")
 
 _FOLDER = ".imgbuild-probe"
 _PROGRAM = f"/{_FOLDER}/imgbuild-check"
-_TIME_LIMIT = 3600
-"""For the whole run; each check has a much shorter limit of its own."""
 
 
 class SiteRun(NamedTuple):
     outcome: Outcome
     image_id: str | None
     """The image that the site really ran."""
+    no_hand_over: SurroundingsError | None = None
+    """Why it ran without the GPUs that were asked for."""
 
 
 class Site(Protocol):
@@ -35,6 +41,8 @@ class Container:
     image: ImageInfo
     python: str | None = PYTHON
     """None brings one along."""
+    options: ProbeOptions = field(default_factory=ProbeOptions)
+    require_gpu: bool = False
 
     def run(self, arguments: Sequence[str]) -> SiteRun:
         with scratch_dir() as scratch:
@@ -45,8 +53,29 @@ class Container:
                 else:
                     guest = add_interpreter(tar, f"{_FOLDER}/python", self.image.platform)
                     command = [guest, "-E", "-s", _PROGRAM, *arguments, "--guest"]
-            run = Run(command, send=scratch / "probe.tar", gpu=self.engine.has_gpu(), timeout=_TIME_LIMIT)
-            return SiteRun(self.engine.run(self.image.handle, run), self.image.id)
+
+            def start(devices: Devices) -> Outcome:
+                run = Run(command, send=scratch / "probe.tar", timeout=self.options.time_limit)
+                run = replace(run, gpu=True, devices=devices) if devices else replace(run, env=HIDDEN)
+                return self.engine.run(self.image.handle, run)
+
+            outcome, error = with_gpus_if_possible(
+                start, self.options.devices_of(self.engine), self.require_gpu
+            )
+            return SiteRun(outcome, self.image.id, error)
+
+
+def with_gpus_if_possible(
+    start: Callable[[Devices], T], devices: Devices, require_gpu: bool
+) -> tuple[T, SurroundingsError | None]:
+    """Start a container, and if that fails with GPUs, again without them."""
+    try:
+        return start(devices), None
+    except SurroundingsError as error:
+        if require_gpu or not devices:
+            raise
+        progress.warn(f"{error}\nGoing on without a GPU. `--gpus none` skips the attempt.")
+        return start(()), error
 
 
 @dataclass(frozen=True)

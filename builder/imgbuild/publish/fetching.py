@@ -1,5 +1,6 @@
 """Brings a published image into an engine, always by digest."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from imgbuild import probe
@@ -30,6 +31,7 @@ def probe_reference(
     *,
     platform: str | None = None,
     remove: bool = False,
+    options: probe.ProbeOptions | None = None,
 ) -> Receipt:
     """Probe a staged or released image and attach the receipt, be it a pass or a failure.
 
@@ -37,30 +39,45 @@ def probe_reference(
     """
     reference = find_reference(ref) if isinstance(ref, str) else ref
     with Repository(reference) as repository:
-        image = choose_image(find_images(repository, reference)[1], platform or own_platform())
-    if platform and not f"{platform}/".startswith(f"{image.platform}/"):
-        raise BadInput(f"{reference} has no image for {platform}", "`imgbuild verify` lists its platforms.")
+        image = find_image(repository, reference, platform, own_platform())
     pinned = reference.with_digest(image.manifest.digest)
     with ExitStack() as stack:
         if remove and not (engine.inspect(image.id) or engine.inspect(image.manifest.digest)):
             stack.callback(engine.remove, str(pinned))
         handle = _pull(reference, image, engine)
-        receipt = probe.probe_image(engine, handle, require_gpu=require_gpu, name=str(pinned))
-    if receipt.lacked_gpu:
-        # A runner that has lost its GPU says nothing about the image.
+        receipt = probe.probe_image(
+            engine, handle, require_gpu=require_gpu, name=str(pinned), options=options
+        )
+    attach_receipts(reference, image, [receipt])
+    return receipt
+
+
+def find_image(repository: Repository, reference: Reference, platform: str | None, default: str) -> Image:
+    image = choose_image(find_images(repository, reference)[1], platform or default)
+    if platform and not f"{platform}/".startswith(f"{image.platform}/"):
+        raise BadInput(f"{reference} has no image for {platform}", "`imgbuild verify` lists its platforms.")
+    return image
+
+
+def attach_receipts(reference: Reference, image: Image, receipts: Sequence[Receipt]) -> None:
+    pinned = reference.with_digest(image.manifest.digest)
+    # A runner that has lost its GPU says nothing about the image.
+    telling = [receipt for receipt in receipts if not receipt.lacked_gpu]
+    if len(telling) < len(receipts):
         warn(f"no GPU check ran, so no receipt was attached to {pinned}")
-        return receipt
+    if not telling:
+        return
     try:
         with Repository(reference, push=True) as repository:
-            attach(repository, image.manifest, [receipt_artifact(receipt)])
+            attach(repository, image.manifest, list(map(receipt_artifact, telling)))
     except LoginNeeded:
         warn(f"the receipt is kept here only: attaching it needs `docker login {reference.registry}`")
     except SurroundingsError as error:
-        message = f"the probe {receipt.status}, but its receipt could not be attached: {error.message}"
+        status = "passed" if all(it.status == "passed" for it in telling) else "failed"
+        message = f"the probe {status}, but its receipt could not be attached: {error.message}"
         raise SurroundingsError(message, error.remedy) from None
     else:
-        say(f"Attached the receipt to {pinned}")
-    return receipt
+        say(f"Attached {'the receipt' if len(telling) == 1 else f'{len(telling)} receipts'} to {pinned}")
 
 
 def _pull(reference: Reference, image: Image, engine: Engine) -> str:

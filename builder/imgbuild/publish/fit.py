@@ -10,8 +10,10 @@ from imgbuild.nvidia.gpus import gpu_architecture, runs_on
 from imgbuild.nvidia.releases import driver_suffices
 from imgbuild.platforms import own_platform
 from imgbuild.probe import host_gpus
+from imgbuild.probe.host import UNKNOWN
 from imgbuild.probe.model import Check
 from imgbuild.publish.evidence import Evidence
+from imgbuild.recipe.claims import compilers_reach
 
 _DRIVER = re.compile(r"[0-9]{3,}(?:\.[0-9]+){0,2}")
 _KERNEL_MODULE = Path("/sys/module/nvidia/version")
@@ -38,8 +40,10 @@ def find_host(gpus: Sequence[str], driver: str | None, wanted_platform: str | No
 
 def _ask_driver() -> tuple[str | None, tuple[str, ...]]:
     if gpus := [gpu for gpu in host_gpus() if _DRIVER.fullmatch(gpu.driver)]:
-        return gpus[0].driver, tuple(dict.fromkeys(gpu.architecture for gpu in gpus))
-    # An old driver's nvidia-smi has no compute_cap.
+        return gpus[0].driver, tuple(
+            dict.fromkeys(it.architecture for it in gpus if it.architecture != UNKNOWN)
+        )
+    # Where nvidia-smi is not installed.
     found = _DRIVER.search(_KERNEL_MODULE.read_text()) if _KERNEL_MODULE.exists() else None
     return found[0] if found else None, ()
 
@@ -98,6 +102,9 @@ def _code_for(evidence: Evidence, gpu: str) -> str:
     """
     assert evidence.stack
     found = gpu_code(evidence)
+    # An earlier release's lock and receipts claim more.
+    if not compilers_reach(evidence.stack, gpu):
+        return "unsupported"
     if gpu in found:
         return found[gpu]
     if not runs_on(evidence.stack.gpus, gpu):

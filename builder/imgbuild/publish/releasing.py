@@ -1,6 +1,6 @@
 """Publishes in an order that is safe to interrupt: blobs, manifests, attachments, signatures, then tags."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from imgbuild.cache.usage import cache_in_use
@@ -66,9 +66,17 @@ class Publication:
 
 
 def publish_specs(
-    specs: Sequence[Spec], to: Reference, options: Options, find_engine: FindEngine
+    specs: Sequence[Spec],
+    to: Reference,
+    options: Options,
+    find_engine: FindEngine,
+    *,
+    staged: Mapping[str, str] | None = None,
 ) -> list[Publication]:
-    """Publish the specs' images. Nothing is sent unless the gate admits every one of them."""
+    """Publish the specs' images. Nothing is sent unless the gate admits every one of them.
+
+    `staged` has the digest that this command staged for each name.
+    """
     specs = one_for_each_name(specs)
     if options.image and (options.candidate or len(specs) > 1):
         raise BadInput("--image publishes one image under one name", "Give one NAME, and no --candidate.")
@@ -81,7 +89,11 @@ def publish_specs(
             if options.image:
                 candidate = child_candidate(spec, repository, store, find_engine(), options.image)
             else:
-                candidate = find_candidate(spec, repository, store, find_engine, options.candidate)
+                digest = staged[spec.name] if staged else options.candidate
+                candidate = find_candidate(spec, repository, store, find_engine, digest)
+                if staged and not options.candidate:
+                    # Only a digest that the user names may take a release back.
+                    candidate = replace(candidate, source="staged")
             try:
                 planned.append((spec, candidate, _plan(spec, candidate, repository, options)))
             except Refused as refusal:
@@ -147,7 +159,8 @@ def _admit(spec: Spec, item: Evidence, options: Options) -> Proof:
         remedy = f"Run `imgbuild probe {spec.name}{option}`. Each new build needs receipts of its own."
     else:
         remedy = (
-            "Probe it on such a GPU, or `publish --stage` it and run `imgbuild probe REF` there.\n"
+            "Probe it on such a GPU: with `publish --on kubernetes`, `slurm` or `ssh://HOST`, "
+            "or `publish --stage` it and run `imgbuild probe REF` there.\n"
             "--allow-no-gpu publishes without that proof, and records the waiver."
         )
     raise Refused(

@@ -13,6 +13,7 @@ from imgbuild.publish.evidence import Evidence, remote_evidence
 from imgbuild.publish.fit import Host, check_fit, gpu_code
 from imgbuild.publish.names import candidate_tag
 from imgbuild.publish.signing import Trust
+from imgbuild.recipe.claims import compilers_reach
 from imgbuild.registry import Manifest, Reference, Repository, missing_blobs, read_images
 
 
@@ -69,7 +70,16 @@ class Verdict:
                 ("Driver", f"{summary.driver} or newer"),
                 (
                     "Code for",
-                    " ".join(sorted(native or evidence.stack.gpus, key=lambda gpu: (len(gpu), gpu))),
+                    " ".join(
+                        sorted(
+                            (
+                                it
+                                for it in native or evidence.stack.gpus
+                                if compilers_reach(evidence.stack, it)
+                            ),
+                            key=lambda gpu: (len(gpu), gpu),
+                        )
+                    ),
                 ),
             ]
         rows += [("Passed on", _models(evidence.proof()) or "no GPU")]

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping
 from imgbuild.files import Json
 from imgbuild.lock.model import Base, Stack
 from imgbuild.nvidia.gpus import runs_on
+from imgbuild.recipe.claims import claimed_gpus, newer_drivers
 from imgbuild.spec.model import Spec
 
 _VERSIONS = ("cuda", "cudnn", "python", "driver")
@@ -21,7 +22,8 @@ def standard_labels(spec: Spec, base: Base, stack: Stack) -> dict[str, str]:
         "org.opencontainers.image.base.digest": base.digest,
         "com.nvidia.cudnn.version": stack.cudnn,
     }
-    own = _stack_labels(stack.model_dump(include=set(_VERSIONS)), stack.gpus, stack.frameworks)
+    own = _stack_labels(stack.model_dump(include=set(_VERSIONS)), claimed_gpus(stack), stack.frameworks)
+    labels["imgbuild.gpu-drivers"] = ",".join(f"{gpu}={it}" for gpu, it in newer_drivers(stack).items())
     return {name: value for name, value in labels.items() if value} | own
 
 

@@ -144,7 +144,8 @@ class Recipe:
             "NV_CUDNN_VERSION": stack.cudnn,
             "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
             # Any driver of the CUDA family will do; without this, the hook demands the toolkit's own.
-            "NVIDIA_REQUIRE_CUDA": f"cuda>={stack.cuda.split('.')[0]}.0,driver>={stack.driver}",
+            # A clause about the driver's version can never hold on Jetson.
+            "NVIDIA_REQUIRE_CUDA": f"cuda>={stack.cuda.split('.')[0]}.0",
             "NVIDIA_VISIBLE_DEVICES": "all",
             "UV_CONSTRAINT": "/opt/imgbuild/constraints.txt",
             "VIRTUAL_ENV": "/opt/venv",

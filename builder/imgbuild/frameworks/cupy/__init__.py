@@ -7,4 +7,5 @@ FRAMEWORK = Framework(
     r"cupy(-cuda\d+x?)?",
     optional_files=r"/cupy(_backends|x)?/.*(cudnn|nccl|cusparselt|cutensor)",
     rank=6,
+    compiles=True,
 )

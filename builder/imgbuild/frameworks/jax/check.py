@@ -8,6 +8,7 @@ from importlib import import_module
 from importlib.metadata import version
 from importlib.util import find_spec
 from types import ModuleType
+from typing import Any
 
 from imgbuild.nvidia.libraries import SONAMES
 from imgbuild.probe.imgbuild_check.workers import Fault, numbers
@@ -58,15 +59,26 @@ def _call(plugin: ModuleType, name: str, *arguments: object) -> None:
 
 
 def compute(device: int | None) -> numbers.Trial:
+    image, filters, expected = numbers.convolution()
+    x, w = _put(image, device).reshape(numbers.IMAGE), _put(filters, device).reshape(numbers.FILTERS)
+    return _trial(import_module("jax").lax.conv(x, w, (1, 1), "VALID"), expected)
+
+
+def xla(device: int | None) -> numbers.Trial:
+    x, y, expected = numbers.square_add()
+    operands = _put(x, device), _put(y, device)
+    return _trial(import_module("jax").jit(lambda a, b: a * a + b)(*operands), expected)
+
+
+def _put(values: list[float], device: int | None) -> Any:
     # Otherwise it takes most of the GPU's memory.
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
-    jax, numpy = import_module("jax"), import_module("numpy")
+    jax = import_module("jax")
     target = jax.devices("cpu" if device is None else "gpu")[device or 0]
-    image, filters, expected = numbers.convolution()
-    x = jax.device_put(numpy.array(image, "float32").reshape(numbers.IMAGE), target)
-    w = jax.device_put(numpy.array(filters, "float32").reshape(numbers.FILTERS), target)
-    # cuDNN does the convolution; the subtraction is a kernel that XLA has to compile.
-    result = jax.lax.conv(x, w, (1, 1), "VALID") - 1
+    return jax.device_put(import_module("numpy").array(values, "float32"), target)
+
+
+def _trial(result: Any, expected: list[float]) -> numbers.Trial:
     (place,) = result.devices()
-    got = (numpy.asarray(result) + 1).ravel().tolist()
+    got = import_module("numpy").asarray(result).ravel().tolist()
     return numbers.Trial(got, expected, place.id if place.platform == "gpu" else None)

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import os
 import re
+from contextlib import contextmanager
 from importlib import import_module
 from importlib.metadata import requires
 from pathlib import Path
+from typing import Any, Iterator
 
 from imgbuild.nvidia.libraries import SONAMES
 from imgbuild.probe.imgbuild_check.workers import Fault, numbers
@@ -55,16 +57,34 @@ def built_with(build: dict[str, str], include: Path) -> tuple[str, str]:
     )
 
 
-def compute(device: int | None) -> numbers.Trial:
+@contextmanager
+def _on(device: int | None) -> Iterator[Any]:
     # Otherwise it takes all the memory of every GPU.
     os.environ["TF_FORCE_GPU_ALLOW_GROWTH"] = "true"
     tensorflow = import_module("tensorflow")
     tensorflow.config.set_soft_device_placement(False)
-    image, filters, expected = numbers.convolution()
     with tensorflow.device("/CPU:0" if device is None else f"/GPU:{device}"):
+        yield tensorflow
+
+
+def compute(device: int | None) -> numbers.Trial:
+    image, filters, expected = numbers.convolution()
+    with _on(device) as tensorflow:
         x = tensorflow.transpose(tensorflow.reshape(image, numbers.IMAGE), (0, 2, 3, 1))
         w = tensorflow.transpose(tensorflow.reshape(filters, numbers.FILTERS), (2, 3, 1, 0))
         result = tensorflow.nn.conv2d(x, w, strides=1, padding="VALID")
-    place = tensorflow.DeviceSpec.from_string(result.backing_device)
-    got = result.numpy().transpose(0, 3, 1, 2).ravel().tolist()
+        # Casts and element-wise operations are generated kernels, which can fail where cuDNN's work.
+        wide = tensorflow.cast(tensorflow.transpose(result, (0, 3, 1, 2)), tensorflow.float64)
+        return _trial(tensorflow, tensorflow.multiply(wide, 2.0), [2 * value for value in expected])
+
+
+def xla(device: int | None) -> numbers.Trial:
+    x, y, expected = numbers.square_add()
+    with _on(device) as tensorflow:
+        compiled = tensorflow.function(lambda a, b: a * a + b, jit_compile=True, autograph=False)
+        return _trial(tensorflow, compiled(tensorflow.constant(x), tensorflow.constant(y)), expected)
+
+
+def _trial(tensorflow: Any, result: Any, expected: list[float]) -> numbers.Trial:
+    place, got = tensorflow.DeviceSpec.from_string(result.backing_device), result.numpy().ravel().tolist()
     return numbers.Trial(got, expected, place.device_index if place.device_type == "GPU" else None)

@@ -6,7 +6,7 @@ import re
 
 from imgbuild.frameworks import Framework
 
-FRAMEWORK = Framework("torch", "torch", rank=1)
+FRAMEWORK = Framework("torch", "torch", rank=1, compiles=True, trials=(("attention", "its attention"),))
 
 LIBRARY = re.compile(r"lib(c10(_cuda)?|torch(_cpu|_cuda|_python)?)\.so")
 SYMBOL = re.compile(r"_Z(T[VIST])?N[KRO]*(3c10|2at|5torch|6caffe2|4c10d)|aoti_torch_|torch_|THP[A-Z]")

@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 import os
+import re
+import warnings
 from importlib import import_module
 from importlib.util import find_spec
+from typing import Any
 
 from imgbuild.probe.imgbuild_check.workers import Fault, numbers
 from imgbuild.probe.imgbuild_check.workers.libraries import exercise_cudnn, find_mapped, open_as, open_library
+
+_BACK_ENDS = {
+    "math": "MATH",
+    "flash": "FLASH_ATTENTION",
+    "efficient": "EFFICIENT_ATTENTION",
+    "cudnn": "CUDNN_ATTENTION",
+}
 
 
 def load() -> str:
@@ -43,4 +53,37 @@ def compute(device: int | None) -> numbers.Trial:
     )
     # cuDNN does the convolution; negating twice also runs kernels of torch's own.
     result = result.neg().neg()
+    return trial_of(result, expected)
+
+
+def trial_of(result: Any, expected: list[float]) -> numbers.Trial:
     return numbers.Trial(result.flatten().tolist(), expected, result.device.index if result.is_cuda else None)
+
+
+def attention(device: int | None) -> dict[str, numbers.Trial]:
+    """Try each back end alone. torch refuses one that it does not offer on this device."""
+    torch = import_module("torch")
+    if not hasattr(torch.nn.functional, "scaled_dot_product_attention"):
+        return {}
+    has_half = device is None or torch.cuda.get_device_capability(device) >= (7, 0)
+    inputs, expected = numbers.attention()
+    place, kind = "cpu" if device is None else f"cuda:{device}", torch.float16 if has_half else torch.float32
+    operands = [torch.tensor([[rows]], dtype=kind, device=place) for rows in inputs]
+    trials = {}
+    for name in _BACK_ENDS:
+        try:
+            with warnings.catch_warnings(), _only(torch, name):
+                warnings.simplefilter("ignore")
+                trials[name] = trial_of(torch.nn.functional.scaled_dot_product_attention(*operands), expected)
+        except RuntimeError as error:
+            if name == "math" or not re.search("No available kernel|No viable backend", str(error)):
+                raise
+    return trials
+
+
+def _only(torch: Any, name: str) -> Any:
+    if find_spec("torch.nn.attention"):
+        chooser = import_module("torch.nn.attention")
+        return chooser.sdpa_kernel(getattr(chooser.SDPBackend, _BACK_ENDS[name]))
+    # Before 2.3, which is also before cuDNN's.
+    return torch.backends.cuda.sdp_kernel(name == "flash", name == "math", name == "efficient")

@@ -2,4 +2,4 @@
 
 from imgbuild.frameworks import Compiler
 
-COMPILER = Compiler("triton", "(pytorch-)?triton", "triton")
+COMPILER = Compiler("triton", "(pytorch-)?triton", "triton", launches_from=80)

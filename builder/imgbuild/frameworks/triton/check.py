@@ -6,7 +6,11 @@ import os
 import runpy
 from glob import escape, glob
 from importlib import import_module
+from importlib.util import find_spec
 from typing import Any
+
+from imgbuild.frameworks.torch.check import trial_of
+from imgbuild.probe.imgbuild_check.workers import numbers
 
 # triton reads a kernel's source from its file.
 _SOURCE = """
@@ -25,11 +29,7 @@ def compile_for(gpu: int) -> str | None:
     release = tuple(map(int, triton.__version__.split(".")[:2]))
     if release < (2, 2):
         return None  # These link a launcher to the driver before they compile.
-    path = os.path.join(os.environ["HOME"], "kernel.py")
-    with open(path, "w") as stream:
-        stream.write(_SOURCE)
-    os.environ["TRITON_CACHE_DIR"] = os.environ["HOME"]
-    kernel = runpy.run_path(path)["double"]
+    kernel = _kernel()
     if release < (2, 3):
         arguments: Any = (kernel,), {"signature": "*fp32", "cc": gpu, "device": 0}
     else:
@@ -44,6 +44,27 @@ def compile_for(gpu: int) -> str | None:
         if release >= (3, 0) or not _cubins():
             raise
     return f"a kernel of {os.path.getsize(_cubins()[0])} bytes"
+
+
+def compute(device: int | None) -> numbers.Trial | dict[str, numbers.Trial]:
+    """Launch a kernel, which also builds a launcher and links it to the driver."""
+    if not find_spec("torch"):
+        return {}  # triton asks torch for the device and the stream.
+    os.environ["TRITON_INTERPRET"] = "1" if device is None else "0"
+    torch, values = import_module("torch"), numbers.random_values(128)
+    if device is not None:
+        torch.cuda.set_device(device)
+    x = torch.tensor(values, device="cpu" if device is None else "cuda")
+    _kernel()[(1,)](x)
+    return trial_of(x, [2 * value for value in values])
+
+
+def _kernel() -> Any:
+    path = os.path.join(os.environ["HOME"], "kernel.py")
+    with open(path, "w") as stream:
+        stream.write(_SOURCE)
+    os.environ["TRITON_CACHE_DIR"] = os.environ["HOME"]
+    return runpy.run_path(path)["double"]
 
 
 def _cubins() -> list[str]:

@@ -12,10 +12,10 @@ from imgbuild.nvidia.libraries import LibraryFile, identify
 
 from . import fixes
 from .inventory import InstalledLibrary, Inventory
-from .loader import entries_offering, resolve
+from .loader import entries_offering, is_mounted, resolve
 from .packages import InstalledPackage
 from .process import Answer
-from .results import Finding, Fix
+from .results import WARNING, Finding, Fix
 from .system_packages import by_policy, system_package
 
 _NOT_FOUND = (
@@ -24,6 +24,7 @@ _NOT_FOUND = (
     r"failed to open (lib[\w.+-]+\d)",
     r"Could not load library (lib[\w.+-]+\d)",
 )
+_HOSTS_FOLDERS = ("/usr/local/nvidia/", "/.singularity.d/")
 NUMPY_BREAK = (
     r"_ARRAY_API not found|compiled using NumPy 1\.x|numpy\.dtype size changed|multiarray failed to import"
 )
@@ -179,6 +180,9 @@ def mixed_cudnn(who: str, mapped: Sequence[str]) -> list[Finding]:
 def _displaced(inventory: Inventory, who: str, intruder: str, library: InstalledLibrary) -> Finding:
     summary = f"{who} loads {intruder} instead of {library.path} from {library.owner}"
     entries = entries_offering(intruder)
+    if intruder.startswith(_HOSTS_FOLDERS) and is_mounted(intruder):
+        remedy = "The host put it beside its driver, as GKE does with NCCL for GPUDirect. Leave it if so."
+        return Finding(f"{summary}; the host mounts that copy", remedy, status=WARNING)
     if intruder in map(os.path.realpath, re.split("[: ]", os.environ.get("LD_PRELOAD", ""))):
         return Finding(summary, "Take that file out of LD_PRELOAD.")
     if entries:

@@ -10,12 +10,13 @@ from imgbuild.frameworks import Framework, all_compilers, all_frameworks, framew
 from imgbuild.nvidia.libraries import DRIVER_LIBRARY, LibraryFile, identify, library_of_wheel
 from imgbuild.nvidia.record import StackRecord
 
-from .loader import cached_libraries, default_folders, files_in, is_shared_object, path_entries
+from .loader import cached_libraries, default_folders, files_in, is_mounted, is_shared_object, path_entries
 from .packages import InstalledPackage, installed_packages
 
 _NEVER_WALKED = {"/proc", "/sys", "/dev", "/run", "/usr/share", "/usr/include", "/.imgbuild-probe"}
 _NOT_THE_USERS = re.compile(r"(/usr)?/(s?bin|lib\w*)/|/usr/local/nvidia/|/\.singularity\.d/")
 """The OS's folders, and those in which a host mounts its driver."""
+_DRIVERS_FILE = re.compile(r"/[^/]*(nvidia|libcuda|libnv)[^/]*$")
 
 
 class InstalledLibrary(NamedTuple):
@@ -154,4 +155,6 @@ class Inventory:
     def unowned(self, paths: Iterable[str]) -> list[str]:
         """Return the real paths of those files that neither a Python package nor the OS put there."""
         real = dict.fromkeys(map(os.path.realpath, paths))
-        return [path for path in real if path not in self.binaries and not _NOT_THE_USERS.match(path)]
+        others = (path for path in real if path not in self.binaries and not _NOT_THE_USERS.match(path))
+        # CDI mounts the driver's files at the host's own paths, wherever those are.
+        return [path for path in others if not (_DRIVERS_FILE.search(path) and is_mounted(path))]

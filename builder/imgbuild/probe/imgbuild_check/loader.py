@@ -74,3 +74,14 @@ def files_in(folder: str) -> list[str]:
 
 def is_shared_object(path: str) -> bool:
     return re.search(r"\.so(\.\d+)*$", path) is not None
+
+
+def is_mounted(path: str) -> bool:
+    """Tell whether a file comes from the host rather than from the image's own layers."""
+    return any(f"{path}/".startswith(f"{point}/") for point in _mount_points())
+
+
+@lru_cache(maxsize=None)
+def _mount_points() -> set[str]:
+    with open("/proc/self/mountinfo", errors="replace") as mounts:
+        return {line.split()[4].replace("\\040", " ") for line in mounts} - {"/"}

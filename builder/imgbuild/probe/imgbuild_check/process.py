@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import getpass
 import json
 import os
 import re
 import select
 import signal
+import site
 import subprocess
 import sys
 import tempfile
@@ -57,6 +59,8 @@ def last_lines(output: str) -> str:
     """Return the end of some output, fit for a receipt: without colours, or the passwords of addresses."""
     plain = re.sub(r"\x1b\[[0-9;]*m", "", output)
     plain = re.sub(r"://[^/\s]*@", "://***@", plain)
+    # NCCL and MPI start their lines with HOST:PID.
+    plain = re.sub(rf"\b{re.escape(os.uname().nodename.partition('.')[0])}(?=:\d)", "HOST", plain)
     return "\n".join(line[:500] for line in plain.strip().splitlines()[-20:])
 
 
@@ -67,10 +71,23 @@ class ProcessRunner:
         """A folder for the checks' files, unless nothing is writable."""
         self.cancelled = False
         self._flags = flags
+        # As another user, or on a read-only root. CuPy's import needs a home, and torch's a user's name.
+        self._variables = {} if os.access(os.path.expanduser("~"), os.W_OK) else self.new_home()
+        try:
+            getpass.getuser()
+        except (KeyError, OSError):
+            self._variables["USER"] = "probe"
+
+    def new_home(self) -> dict[str, str]:
+        """Return the variables for an empty home: no cached kernel is found there, and none is left."""
+        if self.scratch is None:
+            return {}
+        home = tempfile.mkdtemp(dir=self.scratch)
+        return {"HOME": home, "XDG_CACHE_HOME": home, "PYTHONUSERBASE": site.getuserbase()}
 
     def command(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> Done:
         """Run it with `env` added, and end whatever it leaves running."""
-        temporary = {"TMPDIR": self.scratch} if self.scratch else {}
+        temporary = {"TMPDIR": self.scratch, **self._variables} if self.scratch else {}
         try:
             process = subprocess.Popen(
                 command,

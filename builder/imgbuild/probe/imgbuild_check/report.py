@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import Any, Mapping
 
-from .results import FAILED, PASSED, SKIPPED, WARNING, printable
+from .results import FAILED, PASSED, SKIPPED, WARNING, is_hosts_fault, printable
 
 _OUTPUT_LINES = 8
 
@@ -18,7 +18,7 @@ def table(result: Mapping[str, Any]) -> str:
         first, *rest = check["summary"].split("\n")
         status = check["status"].upper() if check["status"] == FAILED else check["status"]
         lines.append(f"{status:<8} {check['id']:<{width}}  {first}")
-        if check["status"] in (FAILED, WARNING):
+        if check["status"] in (FAILED, WARNING) or is_hosts_fault(check):
             rest += [f"| {line}" for line in check["output"].splitlines()[-_OUTPUT_LINES:]]
             rest += [f"Accepted: {check['accepted']}"] if check.get("accepted") else []
             rest += [f"Remedy: {line}" for line in check["remedy"].splitlines()]
@@ -33,7 +33,9 @@ def table(result: Mapping[str, Any]) -> str:
 
 def _gpu_line(result: Mapping[str, Any]) -> str:
     if result["gpu"] == "not-run":
-        return "The GPU checks did not run: no GPU was visible, so no kernel has been tried."
+        stopped = any(map(is_hosts_fault, result["checks"]))
+        why = "this host could not run them" if stopped else "no GPU was visible"
+        return f"The GPU checks did not run: {why}, so no kernel has been {'proven' if stopped else 'tried'}."
     names = ", ".join(dict.fromkeys(f"{gpu['name']} ({gpu['architecture']})" for gpu in result["gpus"]))
     where = f" on {names}" if names else ""
     driver = f" with driver {result['driver']}" if result["driver"] else ""

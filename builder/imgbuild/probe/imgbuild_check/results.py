@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Iterable, NamedTuple, Sequence
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 
 PASSED, WARNING, FAILED, SKIPPED = "passed", "warning", "failed", "skipped"
 _FINDINGS_SHOWN = 5
@@ -49,8 +49,9 @@ class Check(NamedTuple):
 GPU_REQUIRED = Check(
     "gpu.required",
     FAILED,
-    "--require-gpu was given, and no GPU is visible",
-    "Run on a host with an NVIDIA GPU, its driver and the container toolkit; `imgbuild doctor` checks those.",
+    "--require-gpu was given, and the GPU checks did not run",
+    "Run on a host with a free GPU that the stack serves, its driver and the container toolkit; "
+    "`imgbuild doctor` checks those.",
 )
 
 
@@ -85,6 +86,11 @@ def conclude(check_id: str, findings: Iterable[Finding], healthy: str) -> Check:
 def _spec_lines(fixes: Sequence[Fix]) -> list[str]:
     packages = sorted(fix.value for fix in fixes if fix.kind == "apt")
     return ["Install these OS packages. In the spec:", f"  apt: [{', '.join(packages)}]"] if packages else []
+
+
+def is_hosts_fault(check: Mapping[str, Any]) -> bool:
+    """Tell whether a check, as JSON, was left out for something that the host can mend."""
+    return bool(check["id"].startswith("gpu.") and check["status"] == SKIPPED and check["remedy"])
 
 
 def overall_status(statuses: Sequence[tuple[str, str]]) -> str:

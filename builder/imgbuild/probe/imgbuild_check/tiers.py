@@ -24,6 +24,7 @@ from .checks import (
     tools,
 )
 from .checks.gpu import GpuResult, gpu_tier
+from .checks.survey import hiding_unfit, survey_gpus
 from .fixes import dockerfile_lines
 from .imports import Imports
 from .inventory import Inventory
@@ -46,6 +47,13 @@ def run_tiers(
     def wanted(check_id: str) -> bool:
         return not only or check_id in only or check_id.partition(".")[0] in only
 
+    survey = survey_gpus(inventory, runner) if wanted("gpu.driver") else None
+    with hiding_unfit(survey):
+        checks = _without_a_gpu(inventory, runner, wanted)
+    return checks, gpu_tier(inventory, runner, survey) if survey else GpuResult([])
+
+
+def _without_a_gpu(inventory: Inventory, runner: ProcessRunner, wanted: Callable[[str], bool]) -> list[Check]:
     # Each worker may map a whole framework, so a large machine is not used to the full.
     with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
 
@@ -79,8 +87,7 @@ def run_tiers(
     for name, command in inventory.stack.probes.items() if inventory.stack else ():
         if wanted(f"spec.{name}"):
             checks.append(_guarded(f"spec.{name}", partial(tools.check_spec_probe, runner, name, command)))
-    checks.sort(key=lambda check: _TIERS.index(check.id.partition(".")[0]))
-    return checks, gpu_tier(inventory, runner) if wanted("gpu.driver") else GpuResult([])
+    return sorted(checks, key=lambda check: _TIERS.index(check.id.partition(".")[0]))
 
 
 def _file_checks(imports: Imports, runner: ProcessRunner) -> Plan:
@@ -123,6 +130,9 @@ def _tool_checks(inventory: Inventory, runner: ProcessRunner) -> Plan:
         framework.needs_ptxas and loading.uses_gpu(inventory, framework) for framework in inventory.frameworks
     ):
         plan["load.ptxas"] = partial(tools.check_ptxas, inventory, runner)
+    nvrtc = loading.library_to_open(inventory, "nvrtc")
+    if nvrtc and inventory.stack and architectures.compilers_cuda(inventory):
+        plan["load.targets"] = partial(tools.check_targets, inventory, runner, nvrtc)
     found_nvcc = inventory.in_image and shutil.which("nvcc") is not None
     should_have_nvcc = inventory.stack.has_nvcc if inventory.stack else found_nvcc
     if should_have_nvcc:

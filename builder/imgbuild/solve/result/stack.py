@@ -11,6 +11,7 @@ from imgbuild.lock.model import ROLES, CondaPackage, Stack, Wheel
 from imgbuild.nvidia.gpus import ARCHITECTURES, cudnn_code, runs_on, toolkit_code
 from imgbuild.nvidia.libraries import family_wheels
 from imgbuild.nvidia.releases import FAMILIES, MINORS
+from imgbuild.recipe.claims import claimed_gpus
 from imgbuild.solve.result import conda
 from imgbuild.solve.result.constraints import child_constraints
 from imgbuild.solve.result.system import system_packages
@@ -44,7 +45,7 @@ def make_stack(problem: Problem, solution: Solution, planner: Planner) -> Stack:
     newest_ptx = max([minor, *(Version(rule.built) for rule in rules if rule.built)])
     own_python = base.python == problem.target.python
     nvcc_for = _nvcc_users(problem, solution)
-    return Stack(
+    stack = Stack(
         cuda=str(solution.release.version),
         cudnn=str(solution.cudnn) if solution.cudnn else None,
         python=problem.target.python,
@@ -56,6 +57,7 @@ def make_stack(problem: Problem, solution: Solution, planner: Planner) -> Stack:
         ptx_driver=MINORS[str(newest_ptx)].driver if str(newest_ptx) in MINORS else None,
         gpus=tuple(row.name for row in ARCHITECTURES if all(runs_on(each, row.name) for each in code)),
     )
+    return stack.model_copy(update={"gpus": claimed_gpus(stack)})
 
 
 def _nvcc_users(problem: Problem, solution: Solution) -> list[str]:

@@ -4,8 +4,9 @@ from collections.abc import Collection, Iterator, Sequence
 
 from packaging.version import Version
 
+from imgbuild.frameworks import compiles_at_run_time
 from imgbuild.frameworks.tables import GPU_PARTS, PROJECTS
-from imgbuild.nvidia.gpus import cudnn_code, runs_on, toolkit_code
+from imgbuild.nvidia.gpus import can_target, cudnn_code, gpu_number, runs_on, toolkit_code
 from imgbuild.nvidia.libraries import (
     BY_NAME,
     CUDART,
@@ -41,6 +42,10 @@ def minor_mismatches(problem: Problem, minor: Version) -> Iterator[Mismatch]:
     for gpu, typed in problem.gpus.items():
         if not runs_on(toolkit_code(str(minor)), gpu):
             yield Mismatch("gpus", f"has no code for {gpu}" + (f" ({typed})" if typed != gpu else ""))
+        elif compiles_at_run_time(problem.requirements) and not can_target(str(minor), gpu_number(gpu)):
+            yield Mismatch(
+                "gpus", f"cannot compile kernels for {gpu}" + (f" ({typed})" if typed != gpu else "")
+            )
     runtimes = problem.versions(CUDART.wheel_for(minor.major))
     if minor not in map(minor_of, runtimes):
         yield Mismatch("platforms", f"has no wheels from NVIDIA for {problem.target.platform}")

@@ -11,9 +11,10 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from imgbuild import fetch
+from imgbuild.frameworks import compiles_at_run_time
 from imgbuild.frameworks.model import Project, Rule, admits
 from imgbuild.frameworks.tables import PROJECTS
-from imgbuild.nvidia.gpus import gpu_architecture, runs_on
+from imgbuild.nvidia.gpus import can_target, gpu_architecture, gpu_number, runs_on
 from imgbuild.nvidia.libraries import CUDNN, family_wheels
 from imgbuild.nvidia.releases import FAMILIES, MINORS, driver_suffices
 from imgbuild.platforms import forbids_executable_stack
@@ -195,7 +196,12 @@ class Problem:
         # The architectures were read from x86-64 wheels. On arm64, that is left to the probes.
         return [replace(rule, code=()) for rule in rules] if self.target.is_arm else rules
 
+    def can_target(self, minor: Version) -> bool:
+        return all(can_target(str(minor), gpu_number(gpu)) for gpu in self.gpus)
+
     def fits(self, name: str, version: Version, pairing: Pairing) -> bool:
+        if self.gpus and compiles_at_run_time([name]) and not any(map(self.can_target, pairing.minors)):
+            return False
         return all(map(pairing.suits, self.rules(name, version))) and not any(self.mismatches(name, version))
 
     def mismatches(self, name: str, version: Version) -> Iterator[Mismatch]:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import Counter
 from functools import lru_cache
 
-from imgbuild.frameworks import framework_of
-from imgbuild.nvidia.gpus import ARCHITECTURES, gpu_number
+from imgbuild.frameworks import compiles_at_run_time, framework_of
+from imgbuild.nvidia.gpus import ARCHITECTURES, can_target, gpu_number
 from imgbuild.nvidia.libraries import identify
 from imgbuild.nvidia.releases import numbers
 
@@ -43,20 +43,31 @@ def _read_code(inventory: Inventory) -> tuple[dict[str, Counter[Container]], lis
     return code, damaged
 
 
-def _worst(inventory: Inventory, gpu: int) -> tuple[str, str]:
+def worst_verdict(inventory: Inventory, gpu: int) -> tuple[str, str]:
     """Return the stack's verdict for a GPU, and the package that decides it."""
     major = inventory.cuda_major() or 0
     verdicts = [(verdict(containers, gpu), owner) for owner, containers in _read_code(inventory)[0].items()]
     dropped = [row.number for row in ARCHITECTURES if row.last_cuda and numbers(row.last_cuda)[0] < major]
     verdicts.append((UNSUPPORTED if gpu <= max(dropped, default=0) else NATIVE, f"CUDA {major}"))
+    if cuda := compilers_cuda(inventory):
+        verdicts.append((NATIVE if can_target(cuda, gpu) else UNSUPPORTED, f"the compiler of CUDA {cuda}"))
     return max(verdicts, key=lambda pair: VERDICTS.index(pair[0]))
+
+
+def compilers_cuda(inventory: Inventory) -> str | None:
+    """Return the CUDA minor release with which the stack compiles kernels when it runs, if it does."""
+    if not compiles_at_run_time(inventory.packages):
+        return None
+    wheels = (it.owner.version for it in inventory.main_libraries("nvrtc") if it.is_wheel and it.owner)
+    version = inventory.stack.cuda if inventory.stack else next(wheels, "")
+    return ".".join(version.split(".")[:2]) or None
 
 
 def gpu_verdicts(inventory: Inventory) -> dict[str, str]:
     if not _read_code(inventory)[0] and not inventory.cuda_major():
         return {}
     wanted = map(gpu_number, inventory.stack.required_gpus) if inventory.stack else []
-    return {f"sm_{gpu}": _worst(inventory, gpu)[0] for gpu in sorted({*_GPUS, *wanted})}
+    return {f"sm_{gpu}": worst_verdict(inventory, gpu)[0] for gpu in sorted({*_GPUS, *wanted})}
 
 
 def check_architectures(inventory: Inventory) -> Check:
@@ -64,7 +75,7 @@ def check_architectures(inventory: Inventory) -> Check:
     findings = list(damaged)
     verdicts = gpu_verdicts(inventory)
     for name in inventory.stack.required_gpus if inventory.stack else ():
-        kind, owner = _worst(inventory, gpu_number(name))
+        kind, owner = worst_verdict(inventory, gpu_number(name))
         if kind == UNSUPPORTED:
             remedy = (
                 f"Use a release that is built for {name}, or take it out of the spec's gpus and tested_on."

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import re
-import site
-import tempfile
 
 from imgbuild.frameworks import Compiler
 from imgbuild.nvidia.gpus import gpu_number
@@ -35,10 +33,7 @@ def check_compiler(inventory: Inventory, runner: ProcessRunner, compiler: Compil
     if runner.scratch is None:
         return Check(check_id, SKIPPED, "no folder is writable, and a compiler needs one")
     gpu = architecture_to_compile_for(inventory)
-    # With a home of its own, no cached kernel can stand in for a compile, and none is left behind.
-    home = tempfile.mkdtemp(dir=runner.scratch)
-    env = {"HOME": home, "XDG_CACHE_HOME": home, "PYTHONUSERBASE": site.getuserbase()}
-    answer = runner.worker("workers.frameworks.compile_for", compiler.name, gpu, env=env)
+    answer = runner.worker("workers.frameworks.compile_for", compiler.name, gpu, env=runner.new_home())
     failure = failure_of(answer)
     if wants_a_driver(answer) or not (failure or answer.value["compiled"]):
         return Check(check_id, SKIPPED, f"the probe cannot drive the compiler of {package} without a GPU")

@@ -1,89 +1,142 @@
-"""The gpu tier. Its checks run one at a time, on every visible GPU."""
+"""The gpu tier. Its trials run one at a time, on each GPU that the survey found fit."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple, Sequence
+from typing import Iterator, Mapping, NamedTuple, Sequence
 
-from imgbuild.nvidia.releases import FAMILIES
+from imgbuild.nvidia.gpus import gpu_number
 
 from ..diagnosis import explain, shadowing
+from ..fatbin import PTX
+from ..host_faults import host_remedy
 from ..inventory import Inventory
 from ..process import Answer, ProcessRunner
-from ..results import FAILED, PASSED, SKIPPED, Check, Finding, conclude
-from ..workers.api import RUNTIME_MESSAGES, UPGRADE_DRIVER
-from .loading import name_to_open, uses_gpu
+from ..results import FAILED, SKIPPED, Check, Finding, conclude
+from ..workers.api import RUNTIME_MESSAGES
+from .architectures import worst_verdict
+from .loading import library_to_open, uses_gpu
+from .survey import Gpu, Survey, describe, only_visible
 
-_WORK = {
-    "kernel": ("nvrtc", "a kernel"),
-    "cublas": ("cublas", "a GEMM"),
-    "cudnn": ("cudnn", "a convolution"),
+_LIBRARY_WORK = {
+    # The library, the work, and the oldest architecture that can do it.
+    "kernel": ("nvrtc", "a kernel", 0),
+    "cublas": ("cublas", "a GEMM", 0),
+    "fp16": ("cublas", "a GEMM in FP16", 53),
+    "bf16": ("cublas", "a GEMM in BF16", 80),
+    "cudnn": ("cudnn", "a convolution", 0),
+    "cufft": ("cufft", "a Fourier transform", 0),
+    "curand": ("curand", "a random sequence", 0),
+    "cusolver": ("cusolver", "a Cholesky factorisation", 0),
+    "cusparse": ("cusparse", "a sparse product", 0),
 }
 
 
 class GpuResult(NamedTuple):
     checks: list[Check]
-    gpus: Sequence[dict[str, str]] = ()
+    gpus: Sequence[Gpu] = ()
     driver: str | None = None
 
 
-def gpu_tier(inventory: Inventory, runner: ProcessRunner) -> GpuResult:
-    answer = runner.worker("workers.gpu.survey")
+class Work(NamedTuple):
+    name: str
+    what: str
+    library: str | None = None
+    package: tuple[str, str] | None = None
+    """Its folder under `frameworks`, and the function there."""
+    oldest: int = 0
+
+    def call(self, ordinal: int) -> tuple[list[object], dict[str, str]]:
+        """Return the worker with its arguments, and its variables."""
+        if self.package:
+            # Some frameworks open every GPU that they see.
+            folder, function = self.package
+            return ["workers.frameworks.compute", folder, 0, function], only_visible([ordinal])
+        return ["workers.gpu.run", self.name, self.library, ordinal], {}
+
+
+def planned_work(inventory: Inventory) -> Iterator[Work]:
+    for name, (component, what, oldest) in _LIBRARY_WORK.items():
+        if (library := library_to_open(inventory, component)) or name == "kernel":
+            yield Work(name, what, library, oldest=oldest)
+    for it in inventory.frameworks:
+        if uses_gpu(inventory, it):
+            yield Work(it.name, "its convolution", package=(it.name, "compute"))
+            yield from (Work(f"{it.name}-{name}", what, package=(it.name, name)) for name, what in it.trials)
+    for compiler in inventory.compilers:
+        if oldest := compiler.launches_from:
+            yield Work(compiler.name, "its kernel", package=(compiler.name, "compute"), oldest=oldest)
+
+
+def gpu_tier(inventory: Inventory, runner: ProcessRunner, survey: Survey) -> GpuResult:
+    """Only a GPU that finished its trials, or failed one, is named in the result."""
+    plan, left_out = list(planned_work(inventory)), list(survey.left_out)
+    tried: dict[int, dict[str, _Outcome]] = {}
+    for ordinal, gpu in survey.usable.items():
+        outcomes, interruption = _try_all(inventory, runner, plan, ordinal, gpu)
+        has_failed = any(it.status == FAILED for outcome in outcomes.values() for it in outcome.findings)
+        if has_failed or not interruption:
+            tried[ordinal] = outcomes
+        left_out += [interruption] if interruption else []
+    checks = [survey.driver, *([conclude("gpu.host", left_out, "")] if left_out else [])]
+    if tried:
+        checks += [
+            _summed_up(work, [it[work.name] for it in tried.values() if work.name in it]) for work in plan
+        ]
+        if nccl := library_to_open(inventory, "nccl"):
+            checks.append(_all_reduce(inventory, runner, nccl, {it: survey.usable[it] for it in tried}))
+    return GpuResult(checks, [survey.usable[ordinal] for ordinal in tried], survey.version)
+
+
+class _Outcome(NamedTuple):
+    findings: list[Finding]
+    back_ends: Sequence[str]
+
+
+def _try_all(
+    inventory: Inventory, runner: ProcessRunner, plan: Sequence[Work], ordinal: int, gpu: Gpu
+) -> tuple[dict[str, _Outcome], Finding | None]:
+    """Return what was tried on one GPU, and the fault of the host that ended that early."""
+    number = gpu_number(gpu["architecture"])
+    outcomes: dict[str, _Outcome] = {}
+    for work in (it for it in plan if number >= it.oldest):
+        (function, *arguments), variables = work.call(ordinal)
+        answer = runner.worker(str(function), *arguments, env={**runner.new_home(), **variables})
+        who = f"{work.name} on {describe(ordinal, gpu)}"
+        if interruption := _interruption(who, answer, only_ptx=worst_verdict(inventory, number)[0] == PTX):
+            return outcomes, interruption
+        if answer.value != []:
+            outcomes[work.name] = _Outcome(_findings(inventory, who, answer), answer.value or ())
+    return outcomes, None
+
+
+def _summed_up(work: Work, outcomes: Sequence[_Outcome]) -> Check:
+    if not outcomes:
+        return Check(f"gpu.{work.name}", SKIPPED, f"{work.what} is not to be had on these GPUs")
+    back_ends = ", ".join(dict.fromkeys(name for outcome in outcomes for name in outcome.back_ends))
+    what = f"{work.what} ({back_ends})" if back_ends else work.what
+    findings = (finding for outcome in outcomes for finding in outcome.findings)
+    return conclude(f"gpu.{work.name}", findings, f"{what} gives the CPU's numbers on {len(outcomes)} GPU(s)")
+
+
+def _all_reduce(inventory: Inventory, runner: ProcessRunner, library: str, gpus: Mapping[int, Gpu]) -> Check:
+    """A host that keeps its GPUs from talking leaves this check out, and the others stand."""
+    who = f"an all-reduce across {len(gpus)} GPU(s)"
+    answer = runner.worker("workers.gpu.all_reduce", library, list(gpus))
+    interruption = _interruption(who, answer, only_ptx=False)
+    findings = [interruption] if interruption else _findings(inventory, who, answer)
+    return conclude("gpu.nccl", findings, f"{who} gives the CPU's numbers")
+
+
+def _interruption(who: str, answer: Answer, *, only_ptx: bool) -> Finding | None:
+    remedy = answer.error and host_remedy(f"{answer.error}\n{answer.output}", only_ptx=only_ptx)
+    return Finding(f"{who}: {answer.error}", remedy, status=SKIPPED) if remedy else None
+
+
+def _findings(inventory: Inventory, who: str, answer: Answer) -> list[Finding]:
+    findings = shadowing(inventory, who, answer.mapped) if inventory.stack else []
     if answer.error:
-        finding = _explain(inventory, "the driver", answer)
-        return GpuResult([conclude("gpu.driver", [finding], "")])
-    if "absent" in answer.value:
-        return GpuResult([Check("gpu.driver", SKIPPED, answer.value["absent"])])
-    driver = _judge_driver(inventory, answer.value)
-    # An imitation of the driver names no GPU in any receipt.
-    gpus = answer.value["gpus"] if answer.value["has_hardware"] else []
-    checks = work_checks(inventory, runner, gpus) if driver.status == PASSED else []
-    return GpuResult([driver, *checks], gpus, answer.value["version"])
-
-
-def _judge_driver(inventory: Inventory, survey: dict[str, Any]) -> Check:
-    supported = f"CUDA {survey['cuda'] // 1000}.{survey['cuda'] % 1000 // 10}"
-    driver = f"driver {survey['version'] or 'of unknown version'} ({supported})"
-    major = inventory.cuda_major()
-    if major and survey["cuda"] // 1000 < major:
-        floor = f", which needs {FAMILIES[major].driver} or newer" if major in FAMILIES else ""
-        return Check("gpu.driver", FAILED, f"{driver} is too old for CUDA {major}{floor}", UPGRADE_DRIVER)
-    if not survey["has_hardware"]:
-        return Check(
-            "gpu.driver",
-            FAILED,
-            f"{survey['path']} lists a GPU, but opened no NVIDIA device of this kernel",
-            "Remove that library. Only NVIDIA's own driver, on a local GPU, can pass the GPU checks.",
-        )
-    return Check("gpu.driver", PASSED, f"{driver} with {len(survey['gpus'])} GPU(s)")
-
-
-def work_checks(inventory: Inventory, runner: ProcessRunner, gpus: Sequence[dict[str, str]]) -> list[Check]:
-    def on_each_gpu(name: str, what: str, function: str, *arguments: object) -> Check:
-        findings: list[Finding] = []
-        for ordinal, gpu in enumerate(gpus):
-            who = f"{name} on GPU {ordinal} ({gpu['name']}, {gpu['architecture']})"
-            answer = runner.worker(function, *arguments, ordinal)
-            if inventory.stack:
-                findings += shadowing(inventory, who, answer.mapped)
-            if answer.error:
-                findings.append(_explain(inventory, who, answer))
-        return conclude(f"gpu.{name}", findings, f"{what} gives the CPU's numbers on {len(gpus)} GPU(s)")
-
-    checks = []
-    for name, (component, what) in _WORK.items():
-        library = next((name_to_open(inventory, lib) for lib in inventory.main_libraries(component)), None)
-        if library or name == "kernel":
-            checks.append(on_each_gpu(name, what, "workers.gpu.run", name, library))
-    for framework in inventory.frameworks:
-        if uses_gpu(inventory, framework):
-            checks.append(
-                on_each_gpu(framework.name, "its convolution", "workers.frameworks.compute", framework.name)
-            )
-    return checks
-
-
-def _explain(inventory: Inventory, who: str, answer: Answer) -> Finding:
-    text = f"{answer.error}\n{answer.output}"
-    known = (remedy for message, remedy in RUNTIME_MESSAGES.items() if message in text)
-    fallback = "Check that `nvidia-smi` works on the host, and that files.architectures lists this GPU."
-    return explain(inventory, who, answer, next(known, fallback))
+        text = f"{answer.error}\n{answer.output}"
+        known = (remedy for message, remedy in RUNTIME_MESSAGES.items() if message in text)
+        fallback = "Try another GPU or driver, to tell a fault of this host from one of the stack."
+        findings.append(explain(inventory, who, answer, next(known, fallback)))
+    return findings

@@ -48,6 +48,10 @@ def name_to_open(inventory: Inventory, library: InstalledLibrary) -> str:
         return library.path
 
 
+def library_to_open(inventory: Inventory, component: str) -> str | None:
+    return next((name_to_open(inventory, it) for it in inventory.main_libraries(component)), None)
+
+
 def check_component(
     inventory: Inventory, runner: ProcessRunner, component: Library, env: Mapping[str, str]
 ) -> Check:

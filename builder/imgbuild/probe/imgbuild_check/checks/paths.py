@@ -5,12 +5,13 @@ from __future__ import annotations
 import os
 import re
 from glob import escape, glob
+from pathlib import Path
 
 from imgbuild.nvidia.libraries import identify
 
 from .. import fixes
 from ..inventory import Inventory
-from ..loader import candidates, entries_offering, files_in, is_shared_object, path_entries
+from ..loader import candidates, entries_offering, files_in, is_mounted, is_shared_object, path_entries
 from ..results import FAILED, WARNING, Check, Finding, conclude
 
 _MOUNTED_LATER = re.compile(
@@ -19,6 +20,7 @@ _MOUNTED_LATER = re.compile(
 """Where GKE, Apptainer, WSL and NVIDIA's images put the driver. These are empty or absent elsewhere."""
 _DRIVER_NAMES = ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1")
 _SMALLEST_DRIVER = 1 << 20
+GPU_DEVICES = ["/dev/nvidiactl", "/dev/dxg"]
 
 
 def check_search_path(inventory: Inventory) -> Check:
@@ -56,11 +58,8 @@ def _judge_entry(inventory: Inventory, entry: str) -> Finding | None:
     )
 
 
-def _is_mounted(path: str) -> bool:
-    """Tell whether a file comes from the host rather than from the image's own layers."""
-    with open("/proc/self/mountinfo", errors="replace") as mounts:
-        points = [line.split()[4].replace("\\040", " ") for line in mounts]
-    return any(point != "/" and f"{path}/".startswith(f"{point}/") for point in points)
+def _is_device(path: str) -> bool:
+    return Path(path).is_char_device()
 
 
 def check_driver_files(inventory: Inventory) -> Check:
@@ -69,13 +68,18 @@ def check_driver_files(inventory: Inventory) -> Check:
     files: dict[str, list[str]] = {}
     for path in dict.fromkeys(filter(os.path.isfile, reachable)):
         files.setdefault(os.path.realpath(path), []).append(path)
-    has_host_driver = inventory.in_image and any(map(_is_mounted, files))
+    has_host_driver = inventory.in_image and any(map(is_mounted, files))
     findings = []
     for real, names in files.items():
         is_stub = "/stubs/" in real or (os.path.getsize(real) < _SMALLEST_DRIVER and "/wsl/" not in real)
         if inventory.in_image:
             # NVIDIA's toolkit itself activates an image's cuda-compat where that suits the host's driver.
-            if _is_mounted(real) or (has_host_driver and "/compat/" in real and not entries_offering(real)):
+            if is_mounted(real) or (has_host_driver and "/compat/" in real and not entries_offering(real)):
+                continue
+            if not (has_host_driver or is_stub or "/compat/" in real) and any(map(_is_device, GPU_DEVICES)):
+                # gVisor shows no mount. A run without a GPU would find a baked-in one.
+                summary = f"{names[0]} is not mounted, and is taken to be the host's driver"
+                findings.append(Finding(summary, "Probe with `--gpus none` to be sure.", status=WARNING))
                 continue
         elif not is_stub:
             continue

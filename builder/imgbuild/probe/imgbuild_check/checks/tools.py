@@ -9,11 +9,15 @@ import sys
 import sysconfig
 from glob import escape, glob
 
+from imgbuild.nvidia.gpus import gpu_number
+
 from .. import fixes
+from ..fatbin import UNSUPPORTED
 from ..inventory import Inventory
 from ..process import ProcessRunner, ending, last_lines
 from ..results import FAILED, PASSED, SKIPPED, WARNING, Check, Finding, conclude
 from ..workers import kernel
+from .architectures import compilers_cuda, gpu_verdicts
 from .compilers import architecture_to_compile_for
 
 
@@ -99,13 +103,30 @@ def check_ptxas(inventory: Inventory, runner: ProcessRunner) -> Check:
     elif find("nvvm/libdevice/libdevice*.bc") is None:
         problem = "XLA finds no nvvm/libdevice/libdevice.10.bc"
     else:
-        done = runner.command(
-            [ptxas, f"-arch=sm_{gpu}", "-o", os.devnull, "--input-as-string", kernel.PTX.decode()]
-        )
-        if done.status != 0:
-            problem, output = f"{ptxas} {ending(done.status)}", last_lines(done.output)
+        for target in dict.fromkeys([gpu, *_claimed(inventory)]):
+            source = ["--input-as-string", kernel.PTX.decode()]
+            done = runner.command([ptxas, f"-arch=sm_{target}", "-o", os.devnull, *source])
+            if done.status != 0:
+                problem, output = f"{ptxas} {ending(done.status)} for sm_{target}", last_lines(done.output)
+                break
     findings = [Finding(problem, remedy, output=output)] if problem else []
     return conclude("load.ptxas", findings, f"ptxas compiles a kernel for sm_{gpu}, and libdevice is present")
+
+
+def _claimed(inventory: Inventory) -> list[int]:
+    """List the GPUs for which a locked stack says that it can compile."""
+    verdicts = gpu_verdicts(inventory) if inventory.stack and compilers_cuda(inventory) else {}
+    return [gpu_number(name) for name, verdict in verdicts.items() if verdict != UNSUPPORTED]
+
+
+def check_targets(inventory: Inventory, runner: ProcessRunner, nvrtc: str) -> Check:
+    gpus = _claimed(inventory)
+    answer = runner.worker("workers.kernel.refused_targets", nvrtc, gpus)
+    if answer.error:
+        return Check("load.targets", SKIPPED, "NVRTC does not run; see load.nvrtc")
+    remedy = "Keep the NVRTC of the lock's CUDA. An older one cannot compile for every GPU that is claimed."
+    findings = [Finding(f"NVRTC cannot compile for sm_{gpu}", remedy) for gpu in answer.value]
+    return conclude("load.targets", findings, f"NVRTC compiles for sm {' '.join(map(str, gpus))}")
 
 
 def check_spec_probe(runner: ProcessRunner, name: str, command: str) -> Check:

@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import ctypes
-from ctypes import POINTER, c_char_p, c_float, c_int, c_size_t, c_uint, c_ulonglong, c_void_p
+from ctypes import POINTER, c_char_p, c_float, c_int, c_int64, c_size_t, c_uint, c_ulonglong, c_void_p
 from typing import Any
 
 from . import Fault
 
 _INT, _SIZE, _FLOAT, _HANDLE = POINTER(c_int), POINTER(c_size_t), POINTER(c_float), POINTER(c_void_p)
 _TEXTS = POINTER(c_char_p)
+_TYPED = [c_void_p, c_int, c_int]
+"""A matrix, the type of its elements, and its leading dimension."""
+_SPMV = [c_void_p, c_int, *[c_void_p] * 5, c_int, c_int]
 
 PROTOTYPES: dict[str, list[Any]] = {
     # Each returns a status, which is 0 for success.
@@ -40,6 +43,25 @@ PROTOTYPES: dict[str, list[Any]] = {
     "nvrtcGetPTX": [c_void_p, c_char_p],
     "cublasCreate_v2": [_HANDLE],
     "cublasSgemm_v2": [c_void_p, *[c_int] * 5, _FLOAT, *[c_void_p, c_int] * 2, _FLOAT, c_void_p, c_int],
+    "cublasGemmEx": [c_void_p, *[c_int] * 5, c_void_p, *_TYPED, *_TYPED, c_void_p, *_TYPED, c_int, c_int],
+    "cufftPlan1d": [_INT, c_int, c_int, c_int],
+    "cufftExecC2C": [c_int, c_void_p, c_void_p, c_int],
+    "curandCreateGenerator": [_HANDLE, c_int],
+    "curandCreateGeneratorHost": [_HANDLE, c_int],
+    "curandSetPseudoRandomGeneratorSeed": [c_void_p, c_ulonglong],
+    "curandGenerateUniform": [c_void_p, c_void_p, c_size_t],
+    "cusolverDnCreate": [_HANDLE],
+    "cusolverDnSpotrf_bufferSize": [c_void_p, c_int, c_int, c_void_p, c_int, _INT],
+    "cusolverDnSpotrf": [c_void_p, c_int, c_int, *[c_void_p, c_int] * 2, c_void_p],
+    "cusparseCreate": [_HANDLE],
+    "cusparseCreateCsr": [_HANDLE, *[c_int64] * 3, *[c_void_p] * 3, *[c_int] * 4],
+    "cusparseCreateDnVec": [_HANDLE, c_int64, c_void_p, c_int],
+    "cusparseSpMV_bufferSize": [*_SPMV, _SIZE],
+    "cusparseSpMV": [*_SPMV, c_void_p],
+    "ncclCommInitAll": [_HANDLE, c_int, _INT],
+    "ncclGroupStart": [],
+    "ncclAllReduce": [c_void_p, c_void_p, c_size_t, c_int, c_int, c_void_p, c_void_p],
+    "ncclGroupEnd": [],
     "cudnnCreate": [_HANDLE],
     "cudnnCreateTensorDescriptor": [_HANDLE],
     "cudnnSetTensor4dDescriptor": [c_void_p, *[c_int] * 6],
@@ -54,7 +76,21 @@ PROTOTYPES: dict[str, list[Any]] = {
 
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75
 CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76
+CUDA_R_32F = 0
+CUDA_R_16F = 2
+CUDA_R_16BF = 14
 CUBLAS_OP_N = 0
+CUBLAS_COMPUTE_32F = 68
+CUBLAS_GEMM_DEFAULT = -1
+CUBLAS_FILL_MODE_LOWER = 0
+CUFFT_C2C = 0x29
+CUFFT_FORWARD = -1
+CURAND_RNG_PSEUDO_XORWOW = 101
+CUSPARSE_INDEX_32I = 2
+CUSPARSE_INDEX_BASE_ZERO = 0
+CUSPARSE_OPERATION_NON_TRANSPOSE = 0
+CUSPARSE_SPMV_ALG_DEFAULT = 0
+NCCL_CONSTANTS = {"ncclFloat": 7, "ncclSum": 0}
 CUDNN_TENSOR_NCHW = 0
 CUDNN_DATA_FLOAT = 0
 CUDNN_CROSS_CORRELATION = 1
@@ -72,6 +108,7 @@ DRIVER_ERRORS = {
     ),
     100: ("CUDA_ERROR_NO_DEVICE", "Give the container a GPU, and check CUDA_VISIBLE_DEVICES."),
     209: ("CUDA_ERROR_NO_BINARY_FOR_GPU", _OTHER_BUILD),
+    214: ("CUDA_ERROR_ECC_UNCORRECTABLE", "Reset this GPU, or use another. Its memory is faulty."),
     221: ("CUDA_ERROR_JIT_COMPILER_NOT_FOUND", "Put compute in NVIDIA_DRIVER_CAPABILITIES."),
     222: ("CUDA_ERROR_UNSUPPORTED_PTX_VERSION", UPGRADE_DRIVER),
     802: ("CUDA_ERROR_SYSTEM_NOT_READY", "Start nvidia-fabricmanager on the host."),
@@ -84,6 +121,16 @@ DRIVER_ERRORS = {
         "Remove cuda-compat from the image, which this GPU cannot use, and upgrade the host's driver.",
     ),
     999: ("CUDA_ERROR_UNKNOWN", "Reload the host's nvidia_uvm module, or reboot it."),
+}
+
+SHORTAGES = {
+    # Each library's own status for what the host denies it.
+    "cublas": (3, "CUBLAS_STATUS_ALLOC_FAILED"),
+    "cufft": (2, "CUFFT_ALLOC_FAILED"),
+    "curand": (102, "CURAND_STATUS_ALLOCATION_FAILED"),
+    "cusolver": (2, "CUSOLVER_STATUS_ALLOC_FAILED"),
+    "cusparse": (2, "CUSPARSE_STATUS_ALLOC_FAILED"),
+    "nccl": (2, "ncclSystemError"),
 }
 
 RUNTIME_MESSAGES = {
@@ -131,5 +178,8 @@ def raise_for(name: str, status: int) -> None:
     if is_driver_call and status in DRIVER_ERRORS:
         error, remedy = DRIVER_ERRORS[status]
         raise Fault(f"{name} failed with {error} ({status})", remedy)
+    for prefix, (shortage, error) in SHORTAGES.items():
+        if name.startswith(prefix) and status == shortage:
+            raise Fault(f"{name} failed with {error} ({status})")
     if status:
         raise Fault(f"{name} failed with status {status}")

@@ -43,5 +43,15 @@ def compile_for(name: str, gpu: int) -> dict[str, Any]:
         return {"failure": {"step": "compiling", **failure}}
 
 
-def compute(name: str, device: int | None) -> None:
-    verify(_module(name).compute(device), device)
+def compute(name: str, device: int | None, work: str = "compute") -> list[str] | None:
+    """Run one of a package's trials. If it has back ends, return those that this release offers."""
+    result = getattr(_module(name), work)(device)
+    if not isinstance(result, dict):
+        verify(result, device)
+        return None
+    for back_end, trial in result.items():
+        try:
+            verify(trial, device)
+        except Fault as fault:
+            raise Fault(f"{back_end}: {fault}", fault.remedy) from None
+    return list(result)

@@ -1,4 +1,4 @@
-"""Work on a GPU through ctypes alone. The process ends after one trial, and that frees everything."""
+"""The gpu tier's workers: the survey of the driver, and the trials of NVIDIA's libraries."""
 
 from __future__ import annotations
 
@@ -7,16 +7,28 @@ import os
 import re
 import stat
 from contextlib import suppress
-from ctypes import byref, c_float, c_int, c_size_t, c_ulonglong, c_void_p
-from itertools import product
-from typing import Any, Sequence
+from functools import partial
+from typing import Any, Callable, Sequence
 
 from ..loader import files_in
-from . import Fault, api, kernel, numbers
+from . import Fault, api, numbers, trials
 from .api import Api
-from .libraries import find_mapped, open_library
-from .numbers import Trial
+from .device import Device
+from .libraries import find_mapped
 
+ROOM = 1 << 30
+"""The free memory that a GPU needs for the frameworks to start."""
+_TRIALS: dict[str, Callable[[Device, Any], numbers.Trial]] = {
+    "kernel": trials.own_kernel,
+    "cublas": trials.gemm,
+    "fp16": partial(trials.gemm, kind=api.CUDA_R_16F),
+    "bf16": partial(trials.gemm, kind=api.CUDA_R_16BF),
+    "cudnn": trials.convolution,
+    "cufft": trials.fourier,
+    "curand": trials.random_numbers,
+    "cusolver": trials.cholesky,
+    "cusparse": trials.sparse_product,
+}
 # NVIDIA's kernel driver on Linux, under WSL 2, and on Jetson.
 _DEVICE_NODE = re.compile(r"/dev/(nvidia(ctl|\d+)|dxg|nvmap|nvgpu/.*)")
 
@@ -63,120 +75,15 @@ def holds_device_node() -> bool:
     return False
 
 
-class Device:
-    def __init__(self, driver: Api, ordinal: int) -> None:
-        self.driver = driver
-        self.ordinal = ordinal
-        self._handle = driver.integer("cuDeviceGet", ordinal)
-
-    @classmethod
-    def open(cls, ordinal: int) -> Device:
-        """Make its primary context current, which is the one that cuBLAS and cuDNN then use."""
-        driver = Api(ctypes.CDLL("libcuda.so.1"))
-        driver("cuInit", 0)
-        device = cls(driver, ordinal)
-        driver("cuCtxSetCurrent", driver.create("cuDevicePrimaryCtxRetain", device._handle))
-        return device
-
-    def name(self) -> str:
-        buffer = ctypes.create_string_buffer(256)
-        self.driver("cuDeviceGetName", buffer, len(buffer), self._handle)
-        return buffer.value.decode(errors="replace")
-
-    def sm(self) -> int:
-        major, minor = (
-            self.driver.integer("cuDeviceGetAttribute", attribute, self._handle)
-            for attribute in (
-                api.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR,
-                api.CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR,
-            )
-        )
-        return major * 10 + minor
-
-    def allocate(self, size: int) -> int:
-        address = c_ulonglong()
-        self.driver("cuMemAlloc_v2", byref(address), max(size, 1))
-        return address.value
-
-    def upload(self, values: Sequence[float]) -> int:
-        data = (c_float * len(values))(*values)
-        address = self.allocate(ctypes.sizeof(data))
-        self.driver("cuMemcpyHtoD_v2", address, data, ctypes.sizeof(data))
-        return address
-
-    def result(self, address: int, expected: Sequence[float]) -> Trial:
-        data = (c_float * len(expected))()
-        self.driver("cuCtxSynchronize")
-        self.driver("cuMemcpyDtoH_v2", data, address, ctypes.sizeof(data))
-        return Trial(list(data), expected, self.ordinal)
-
-
-def _kernel(device: Device, nvrtc: str | None) -> Trial:
-    code = kernel.compile_kernel(open_library(nvrtc), device.sm()) if nvrtc else kernel.PTX
-    module = device.driver.create("cuModuleLoadData", code)
-    function = device.driver.create("cuModuleGetFunction", module, kernel.NAME)
-    x, y = numbers.random_values(128), numbers.random_values(128)
-    addresses = [c_ulonglong(device.upload(values)) for values in (x, y)]
-    parameters = (c_void_p * 2)(*map(ctypes.addressof, addresses))
-    device.driver("cuLaunchKernel", function, 1, 1, 1, len(x), 1, 1, 0, None, parameters, None)
-    return device.result(addresses[1].value, [a * a + b for a, b in zip(x, y)])
-
-
-def _cublas(device: Device, library: str) -> Trial:
-    cublas = Api(open_library(library))
-    m, n, k = 24, 16, 32
-    a, b = numbers.random_values(m, k), numbers.random_values(k, n)
-    # cuBLAS keeps matrices by column.
-    expected = [sum(a[i + p * m] * b[p + j * k] for p in range(k)) for j, i in product(range(n), range(m))]
-    c = device.upload([0.5] * (m * n))
-    operands = (byref(c_float(1)), device.upload(a), m, device.upload(b), k, byref(c_float(0)), c, m)
-    cublas(
-        "cublasSgemm_v2",
-        cublas.create("cublasCreate_v2"),
-        api.CUBLAS_OP_N,
-        api.CUBLAS_OP_N,
-        m,
-        n,
-        k,
-        *operands,
-    )
-    return device.result(c, expected)
-
-
-def describe_convolution(cudnn: Api) -> tuple[c_void_p, c_void_p, c_void_p, c_void_p]:
-    """Return the descriptors of the image, the filters, the operation and the result. This needs no GPU."""
-    layout, kind = api.CUDNN_TENSOR_NCHW, api.CUDNN_DATA_FLOAT
-    x, y = cudnn.create("cudnnCreateTensorDescriptor"), cudnn.create("cudnnCreateTensorDescriptor")
-    w, operation = (
-        cudnn.create("cudnnCreateFilterDescriptor"),
-        cudnn.create("cudnnCreateConvolutionDescriptor"),
-    )
-    cudnn("cudnnSetTensor4dDescriptor", x, layout, kind, *numbers.IMAGE)
-    cudnn("cudnnSetFilter4dDescriptor", w, kind, layout, *numbers.FILTERS)
-    cudnn("cudnnSetConvolution2dDescriptor", operation, 0, 0, 1, 1, 1, 1, api.CUDNN_CROSS_CORRELATION, kind)
-    sizes = [c_int() for _ in numbers.RESULT]
-    cudnn("cudnnGetConvolution2dForwardOutputDim", operation, x, w, *map(byref, sizes))
-    shape = tuple(size.value for size in sizes)
-    if shape != numbers.RESULT:
-        raise Fault(f"cuDNN gives the result the shape {shape}, not {numbers.RESULT}")
-    cudnn("cudnnSetTensor4dDescriptor", y, layout, kind, *shape)
-    return x, w, operation, y
-
-
-def _cudnn(device: Device, library: str) -> Trial:
-    cudnn = Api(open_library(library))
-    handle = cudnn.create("cudnnCreate")
-    x, w, operation, y = describe_convolution(cudnn)
-    algorithm, size = api.CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM, c_size_t()
-    cudnn("cudnnGetConvolutionForwardWorkspaceSize", handle, x, w, operation, y, algorithm, byref(size))
-    image, filters, expected = numbers.convolution()
-    result = device.upload([0.5] * len(expected))
-    inputs = (byref(c_float(1)), x, device.upload(image), w, device.upload(filters))
-    method = (operation, algorithm, device.allocate(size.value), size.value)
-    cudnn("cudnnConvolutionForward", handle, *inputs, *method, byref(c_float(0)), y, result)
-    return device.result(result, expected)
+def reserve(ordinal: int) -> None:
+    """Fail if the GPU is taken or nearly full. Only the host's driver has a part in this."""
+    Device.open(ordinal).allocate(ROOM)
 
 
 def run(work: str, library: str, ordinal: int) -> None:
-    trial = {"kernel": _kernel, "cublas": _cublas, "cudnn": _cudnn}[work]
-    numbers.verify(trial(Device.open(ordinal), library), ordinal)
+    numbers.verify(_TRIALS[work](Device.open(ordinal), library), ordinal)
+
+
+def all_reduce(library: str, ordinals: Sequence[int]) -> None:
+    for trial, ordinal in zip(trials.all_reduce(list(map(Device.open, ordinals)), library), ordinals):
+        numbers.verify(trial, ordinal)

@@ -7,6 +7,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 
 from . import Fault
 from .api import Api
+from .libraries import open_library
 
 NAME = b"square_add"
 SOURCE = b"""
@@ -54,11 +55,26 @@ def compile_kernel(library: ctypes.CDLL, gpu: int) -> bytes:
         raise Fault(f"this NVRTC no longer compiles for sm_{gpu}", "Use an image with an older CUDA.")
     native = has_cubins and max(known) == gpu
     option = f"--gpu-architecture={'sm' if native else 'compute'}_{max(known)}"
+    return _compiled(nvrtc, option, "CUBIN" if native else "PTX")
+
+
+def refused_targets(library: str, gpus: list[int]) -> list[int]:
+    """List the architectures for which this NVRTC makes no machine code."""
+    nvrtc, refused = Api(open_library(library)), []
+    for gpu in gpus:
+        try:
+            _compiled(nvrtc, f"--gpu-architecture=sm_{gpu}", "CUBIN")
+        except Fault:
+            refused.append(gpu)
+    return refused
+
+
+def _compiled(nvrtc: Api, option: str, what: str) -> bytes:
     program = nvrtc.create("nvrtcCreateProgram", SOURCE, b"probe.cu", 0, None, None)
     if nvrtc.status("nvrtcCompileProgram", program, 1, (c_char_p * 1)(option.encode())):
         log = _fetch(nvrtc, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         raise Fault(f"NVRTC cannot compile: {' '.join(log.split())}")
-    return _fetch(nvrtc, program, "CUBIN" if native else "PTX")
+    return _fetch(nvrtc, program, what)
 
 
 def _fetch(nvrtc: Api, program: c_void_p, what: str) -> bytes:

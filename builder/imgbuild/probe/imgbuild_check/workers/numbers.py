@@ -6,6 +6,7 @@ products and sums are exact even in TF32.
 
 from __future__ import annotations
 
+import math
 import os
 from itertools import product
 from typing import NamedTuple, Sequence
@@ -19,6 +20,8 @@ IMAGE = (1, 3, 8, 10)
 FILTERS = (4, 3, 3, 3)
 RESULT = (1, 4, 6, 8)
 """The shapes of the convolution, in NCHW order."""
+ATTENTION = 64
+"""Both the length and the width of a head, which every back end takes."""
 
 
 class Trial(NamedTuple):
@@ -49,6 +52,25 @@ def convolution() -> tuple[list[float], list[float], list[float]]:
         for k, y, x in product(*map(range, RESULT[1:]))
     ]
     return image, filters, result
+
+
+def attention() -> tuple[list[list[list[float]]], list[float]]:
+    """Return one head's queries, keys and values, by row, and the flattened result. All are exact in FP16."""
+    rows = range(ATTENTION)
+    q, k, v = ([random_values(ATTENTION) for _ in rows] for _ in range(3))
+    q = [[value / 4 for value in row] for row in q]
+    result = []
+    for query in q:
+        weights = [math.exp(sum(a * b for a, b in zip(query, key)) / math.sqrt(ATTENTION)) for key in k]
+        total = sum(weights)
+        result += [sum(a * b for a, b in zip(weights, column)) / total for column in zip(*v)]
+    return [q, k, v], result
+
+
+def square_add() -> tuple[list[float], list[float], list[float]]:
+    """Return x, y and x * x + y."""
+    x, y = random_values(128), random_values(128)
+    return x, y, [a * a + b for a, b in zip(x, y)]
 
 
 def verify(trial: Trial, device: int | None) -> None:

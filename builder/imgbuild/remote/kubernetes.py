@@ -1,0 +1,202 @@
+"""Probes on Kubernetes, through the user's kubectl."""
+
+import json
+import re
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import yaml
+
+from imgbuild import progress, tasks
+from imgbuild.cache.scratch import scratch_dir
+from imgbuild.engine.model import Outcome
+from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.files import MALFORMED, Json
+from imgbuild.probe.sites import Site, SiteRun
+from imgbuild.remote import pods
+from imgbuild.remote.job import CONTAINER, GPU, job_manifest
+from imgbuild.remote.model import PlaceOptions, Target
+from imgbuild.remote.transport import Launch, cut_log, find_client, out_of_time, quoted, run_client
+
+_PATIENCE = 90
+_GRACE = 20
+"""Seconds for a controller or an autoscaler to answer."""
+_PASSING = re.compile(r"refused|reset by|timed? ?out|no answer|EOF|unable to handle|[Tt]oo ?[Mm]any ?[Rr]eq")
+
+
+class Kubernetes:
+    kind = "kubernetes"
+
+    def __init__(self, options: PlaceOptions) -> None:
+        self.options = options
+        self._patch = _read_patch(options.patch) if options.patch else None
+        self._kubectl = [find_client("kubectl", "Install it. It uses your kubeconfig.")]
+        self._kubectl += [f"--context={options.context}"] if options.context else []
+        self._kubectl += [f"--namespace={options.namespace}"] if options.namespace else []
+
+    def sites(self, target: Target, architectures: Sequence[str]) -> list[Site]:
+        return [_Job(self, target, it) for it in architectures] or [_Job(self, target, None)]
+
+    def attempt(self, *arguments: str, given: str = "", to_the_end: bool = False) -> Outcome:
+        return run_client([*self._kubectl, *arguments], given, limit=_PATIENCE, is_clean_up=to_the_end)
+
+    def ask(self, doing: str, *arguments: str) -> str:
+        """Read something, and bear with a server that is away for a moment."""
+        for pause in (1, 3, 0):
+            done = self.attempt(*arguments)
+            if done.status == 0:
+                return done.stdout
+            if not _PASSING.search(done.stderr):
+                break
+            tasks.sleep(pause)
+        raise _refusal(doing, done)
+
+    def items(self, kind: str, selector: str) -> list[Json] | None:
+        """List what the least role need not be allowed to see."""
+        done = self.attempt("get", kind, selector, "--output=json")
+        return None if done.status else list(json.loads(done.stdout)["items"])
+
+    def patched(self, job: Json) -> Json:
+        if self._patch is None:
+            return job
+        with scratch_dir() as folder:
+            (folder / "patch.json").write_text(json.dumps(self._patch, default=str))
+            options = ["--local", "--filename=-", f"--patch-file={folder / 'patch.json'}", "--output=json"]
+            done = self.attempt("patch", *options, given=json.dumps(job))
+        if done.status:
+            raise BadInput(f"{self.options.patch} does not fit a Job{quoted(done.stderr)}", "Mend it.")
+        result: Json = json.loads(done.stdout)
+        if _essence(result) != _essence(job):
+            raise BadInput(
+                f"{self.options.patch} changes what runs",
+                f"Leave the Job's name, and the image, command and args of the container `{CONTAINER}`.",
+            )
+        return result
+
+
+@dataclass(frozen=True)
+class _Job:
+    cluster: Kubernetes
+    target: Target
+    architecture: str | None
+
+    def run(self, arguments: Sequence[str]) -> SiteRun:
+        cluster, options = self.cluster, self.cluster.options
+        launch = Launch(arguments, options.probing.time_limit)
+        job = cluster.patched(job_manifest(self.target, self.architecture, launch, options.wait))
+        created = None
+        try:
+            created = cluster.attempt("create", "--filename=-", given=json.dumps(job), to_the_end=True)
+            if created.status:
+                raise _refusal("creating a Job", created)
+            pod = self._finished_pod(launch)
+            log = cluster.ask("reading the log", "logs", pod["metadata"]["name"], f"--container={CONTAINER}")
+        finally:
+            self._delete(launch.name, was_created=created is None or created.status == 0)
+        if (outcome := launch.outcome(log)) is None:
+            raise cut_log("the pod", log)
+        ran = re.search(r"sha256:[0-9a-f]{64}$", pods.container_of(pod).get("imageID", ""))
+        if not (ran and self.target.is_named_by(ran[0])):
+            raise SurroundingsError(
+                f"the pod ran {ran[0] if ran else 'an unnamed image'}, which is not {self.target.reference}",
+                "Look for an admission webhook or a mirror that replaces images.",
+            )
+        return SiteRun(outcome, self.target.image.id)
+
+    def _delete(self, name: str, *, was_created: bool) -> None:
+        options = ["--ignore-not-found", "--wait=false"]
+        done = self.cluster.attempt("delete", "job", name, *options, to_the_end=True)
+        if done.status and was_created:
+            progress.warn(f"the Job {name} stays until its time is up{quoted(done.stderr)}")
+
+    def _finished_pod(self, launch: Launch) -> Json:
+        began, wait, was_seen, started = time.monotonic(), self.cluster.options.wait, False, None
+        selector = f"--selector=job-name={launch.name}"
+        with progress.activity(f"Job {launch.name} on {self.architecture or 'any GPU'}") as tell:
+            while True:
+                waited = time.monotonic() - began
+                tasks.sleep(min(5, 0.5 + waited / 10))
+                listing = self.cluster.ask("listing pods", "get", "pods", selector, "--output=json")
+                pod: Json = next(iter(json.loads(listing)["items"]), {})
+                if trouble := pods.trouble_with(pod) if pod else was_seen and pods.evicted("it is gone"):
+                    raise trouble
+                was_seen, state = bool(pod), pods.container_of(pod).get("state", {})
+                if "terminated" in state:
+                    return pod
+                if "running" in state:
+                    started = started or time.monotonic()
+                    if time.monotonic() - started > launch.time_limit + _PATIENCE:
+                        raise out_of_time("the pod")
+                elif waited >= min(wait, _GRACE):
+                    self._give_up_if_hopeless(launch.name, pod, is_late=waited >= wait)
+                tell(pods.why_unscheduled(pod) or ("running" if started else "starting"))
+
+    def _give_up_if_hopeless(self, job: str, pod: Json, *, is_late: bool) -> None:
+        """A queue for busy GPUs, a slow pull and an autoscaler are waited for."""
+        name = pod["metadata"]["name"] if pod else job
+        events = self.cluster.items("events", f"--field-selector=involvedObject.name={name}") or []
+        said = {event.get("reason"): event.get("message", "") for event in events}
+        if not pod and (is_late or ("FailedCreate" in said and "exceeded quota" not in said["FailedCreate"])):
+            raise SurroundingsError(
+                f"the Job got no pod{quoted(said.get('FailedCreate', ''))}",
+                "Check the namespace's policies and quotas. A --patch can add what they ask for.",
+            )
+        if why := pods.why_unscheduled(pod):
+            is_coming = bool(said.keys() & {"TriggeredScaleUp", "Nominated"})
+            if is_late or not (is_coming or ("Insufficient" in why and self._has_gpus())):
+                wanted = (
+                    f"a free {self.architecture} GPU" if self.architecture else "a free GPU that it serves"
+                )
+                raise SurroundingsError(
+                    f"no node fits: the image needs {wanted}, with a driver that is new enough{quoted(why)}",
+                    f"Check the nodes' {GPU}.compute.* labels and their taints. --patch adds tolerations, "
+                    "--wait waits longer for busy GPUs, and --architecture tries only some of `tested_on`.",
+                )
+        elif is_late:
+            raise out_of_time("the pod's start")
+
+    def _has_gpus(self) -> bool:
+        nodes = self.cluster.items("nodes", "--chunk-size=0")
+        return nodes is None or any(it["status"].get("allocatable", {}).get(GPU, "0") != "0" for it in nodes)
+
+
+def _read_patch(path: Path) -> Json:
+    """Read a patch of the Job, of a Pod, or of a pod's spec alone."""
+    try:
+        patch = yaml.safe_load(path.read_bytes())
+    except (OSError, yaml.YAMLError) as error:
+        raise BadInput(
+            f"cannot read {path}: {' '.join(str(error).split())}", "Name a YAML or JSON file."
+        ) from None
+    if not isinstance(patch, dict) or not isinstance(spec := patch.get("spec", {}), dict):
+        raise BadInput(
+            f"{path} is not a map of keys", "Write a pod's keys, such as `runtimeClassName: nvidia`."
+        )
+    if not patch.keys() & {"spec", "metadata"}:
+        return {"spec": {"template": {"spec": patch}}}
+    if patch.get("kind") == "Job" or "template" in spec or not spec:
+        return patch
+    return {"spec": {"template": {key: patch[key] for key in ("metadata", "spec") if key in patch}}}
+
+
+def _essence(job: Json) -> object:
+    try:
+        [own] = [it for it in job["spec"]["template"]["spec"]["containers"] if it["name"] == CONTAINER]
+        return (
+            job["metadata"]["name"],
+            job["metadata"].get("namespace"),
+            own["image"],
+            own["command"],
+            own["args"],
+        )
+    except MALFORMED:
+        return None
+
+
+def _refusal(doing: str, done: Outcome) -> SurroundingsError:
+    remedy = "Check `kubectl get jobs` with the same --context and --namespace, and any --patch."
+    if "cannot " in done.stderr and "forbidden" in done.stderr:
+        remedy = "This user needs the Role in docs/clusters.md, in that namespace."
+    return SurroundingsError(f"{doing} failed{quoted(done.stderr.strip().rpartition(chr(10))[2])}", remedy)

@@ -1,0 +1,46 @@
+"""What every place is given, and what it offers."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from imgbuild.oci.model import Image
+from imgbuild.probe import ProbeOptions
+from imgbuild.probe.sites import Site
+from imgbuild.registry import Reference
+
+
+@dataclass(frozen=True)
+class PlaceOptions:
+    probing: ProbeOptions = field(default_factory=ProbeOptions)
+    require_gpu: bool = False
+    wait: float = 1800
+    """Seconds for a job to get its GPU and its image."""
+    context: str | None = None
+    namespace: str | None = None
+    patch: Path | None = None
+    srun: tuple[str, ...] = ()
+    engine: str | None = None
+    remove: bool = False
+    """These two are for the engine of an SSH host."""
+
+
+@dataclass(frozen=True)
+class Target:
+    """One image in a registry."""
+
+    reference: Reference
+    """By the digest of its platform's manifest, with no tag."""
+    image: Image
+    drivers: Mapping[str, str]
+    """The oldest driver for each architecture that it serves."""
+    is_named_by: Callable[[str], bool]
+    """Tells whether a digest, as a runtime reports it, is this image's."""
+
+
+class Place(Protocol):
+    kind: str
+
+    def sites(self, target: Target, architectures: Sequence[str]) -> list[Site]:
+        """Return a site for each run that those architectures call for. With none, any GPU will do."""

@@ -1,0 +1,180 @@
+"""What is wrong with a host is never held against the image. A double of the driver plants each fault."""
+
+import json
+import subprocess
+from types import SimpleNamespace
+
+import pytest
+
+from imgbuild import probe
+from imgbuild.probe import host
+from imgbuild.probe.imgbuild_check import loader
+from imgbuild.probe.imgbuild_check.checks import paths
+from imgbuild.probe.imgbuild_check.checks.gpu import gpu_tier
+from imgbuild.probe.imgbuild_check.checks.survey import Survey, hiding_unfit, only_visible
+from imgbuild.probe.imgbuild_check.host_faults import host_remedy
+from imgbuild.probe.imgbuild_check.inventory import Inventory
+from imgbuild.probe.imgbuild_check.process import ProcessRunner
+from imgbuild.probe.imgbuild_check.results import Check, Finding
+from imgbuild.probe.imgbuild_check.tiers import summarise
+from support.engines import require_root
+from support.environments import Result, shared_object
+from support.wheels import make_wheel
+
+
+@pytest.mark.parametrize(
+    ("setting", "reason", "remedy"),
+    [
+        ({"DOUBLE_FAIL": "cuInit:803"}, "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH", "reboot"),
+        ({"DOUBLE_FAIL": "cuInit:12345"}, "status 12345", "nvidia-smi"),
+        ({"DOUBLE_CUDA": 11040}, "too old for CUDA 12, which needs 525.60.13", "Upgrade the host's driver"),
+        ({"DOUBLE_SM": 35}, "(Double 0, sm_35) is not served by", "files.architectures"),
+        ({"DOUBLE_FAIL": "cuMemAlloc_v2:2"}, "is not free", "Free some of the GPU's memory"),
+        ({"DOUBLE_FAIL": "cuDevicePrimaryCtxRetain:46"}, "is not free", "exclusive mode"),
+    ],
+)
+def test_it_is_not_run_with_its_reason(small, driver, setting, reason, remedy):
+    result = small.check("gpu", LD_LIBRARY_PATH=driver, **setting)
+    result.assert_fault("gpu.driver", reason, remedy=remedy, status="skipped")
+    assert (result["status"], result["gpu"], result["gpus"]) == ("passed", "not-run", [])
+    assert remedy in probe.format_table(result)
+
+
+def test_a_gpu_that_is_newer_than_the_stack_is_not_run(torch, driver):
+    result = torch.check("gpu", LD_LIBRARY_PATH=driver, DOUBLE_SM=120)
+    result.assert_fault("gpu.driver", "sm_120) is not served by", remedy="Use a GPU", status="skipped")
+
+
+@pytest.mark.parametrize(("status", "remedy"), [(34, "off the loader's path"), (804, "cuda-compat")])
+def test_a_libcuda_of_the_images_own_still_fails(small, driver, status, remedy):
+    result = small.check("gpu", LD_LIBRARY_PATH=driver, DOUBLE_FAIL=f"cuInit:{status}")
+    result.assert_fault("gpu.driver", f"({status})", remedy=remedy)
+    assert result["gpu"] == "failed"
+
+
+def test_doctor_judges_the_host_and_so_fails(small, driver, monkeypatch):
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(driver))
+    monkeypatch.setenv("DOUBLE_CUDA", "11040")
+    Result(probe.check_environment(str(small.python)).to_json()).assert_fault("gpu.driver", remedy="Upgrade")
+
+
+@pytest.fixture
+def tier(driver, monkeypatch):
+    """Run the trials on two GPUs. The survey is made up, since it lets no double through."""
+
+    def run(limit=60, **variables):
+        for name, value in {"LD_LIBRARY_PATH": driver, **variables}.items():
+            monkeypatch.setenv(name, str(value))
+        inventory = Inventory(None, in_image=False)
+        inventory.libraries = []
+        gpus = {0: {"name": "first", "architecture": "sm_86"}, 1: {"name": "second", "architecture": "sm_90"}}
+        found = gpu_tier(
+            inventory, ProcessRunner(limit, None), Survey(Check("gpu.driver", "passed", ""), gpus)
+        )
+        return Result(summarise(found.checks, found))
+
+    return run
+
+
+def test_a_wrong_number_on_any_gpu_fails(tier):
+    result = tier(DOUBLE_WRONG=1)
+    assert result["gpu.kernel"]["summary"].startswith("kernel on GPU 1 (second, sm_90): wrong result")
+    assert (result["gpu"], len(result["gpus"])) == ("failed", 2)
+
+
+def test_a_gpu_that_fills_up_on_the_way_is_left_out(tier):
+    result = tier(DOUBLE_FAIL="cuModuleLoadData:2", DOUBLE_ONLY=1)
+    result.assert_fault("gpu.host", "GPU 1 (second, sm_90)", remedy="Free some", status="skipped")
+    assert [gpu["name"] for gpu in result["gpus"]] == ["first"]
+
+
+def test_a_trial_that_runs_out_of_time_proves_nothing(tier):
+    result = tier(limit=0.5, DOUBLE_FAIL="cuModuleLoadData:0")
+    result.assert_fault("gpu.host", "did not finish in time", remedy="--timeout", status="skipped")
+    assert (result["status"], result["gpu"], result["gpus"]) == ("passed", "not-run", [])
+
+
+def test_newer_ptx_is_the_hosts_fault_only_where_the_image_says_so():
+    error = "CUDA error: the provided PTX was compiled with an unsupported toolchain"
+    assert (host_remedy(error), "Upgrade" in host_remedy(error, only_ptx=True)) == (None, True)
+
+
+def test_the_other_tiers_see_only_the_fit_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "GPU-a, 5,7")
+    with hiding_unfit(Survey(Check("gpu.driver", "passed", ""), {0: {}, 2: {}}, [Finding("full", "")])):
+        assert subprocess.check_output(["printenv", "CUDA_VISIBLE_DEVICES"]) == b"GPU-a,7\n"
+    assert only_visible([1]) == {"CUDA_VISIBLE_DEVICES": "5"}
+
+
+@pytest.mark.skipif(bool(probe.host_gpus()), reason="triton would find the host's own driver")
+def test_triton_without_the_drivers_unversioned_name(triton, driver):
+    done = triton.execute(
+        "-c", "from triton.common import build; build.libcuda_dirs()", LD_LIBRARY_PATH=driver
+    )
+    assert "WSL 2" in host_remedy(done.stderr)
+
+
+def test_a_claim_that_the_compiler_cannot_keep_fails(small, copy, tmp_path):
+    env = copy(small).install(make_wheel(tmp_path, "cupy-cuda12x"))
+    result = env.check("load.targets", options=env.lock(), LD_LIBRARY_PATH=env.library_path)
+    assert result["load.targets"]["summary"].endswith("86 89 90")
+    result = env.check("load.targets", options=env.lock(cuda="12.8.1"), LD_LIBRARY_PATH=env.library_path)
+    result.assert_fault("load.targets", "cannot compile for sm_100", remedy="Keep the NVRTC")
+    gpus = result["facts"]["gpus"]
+    assert [gpus[f"sm_{it}"] for it in (100, 103, 120, 121)] == ["native", "unsupported"] * 2
+
+
+def test_a_user_with_no_home_gets_one(small, copy):
+    env = copy(small)
+    options = env.lock(probes={"home": 'touch "$HOME/.cache-of-kernels"'})
+    env.check("spec", options=options, HOME="/proc/nowhere").assert_healthy()
+
+
+def test_a_library_that_the_host_mounts_beside_its_driver_is_a_warning(small, copy, tmp_path):
+    require_root()
+    env, target = copy(small), "/usr/local/nvidia/lib64"
+    source = "int cudaRuntimeGetVersion(int *version) { *version = 12010; return 0; }"
+    folder = shared_object(tmp_path / "host/libcudart.so.12", source).parent
+    script = 'mount -t tmpfs none /usr/local; mkdir -p "$1"; mount --bind "$0" "$1"; shift; exec "$@"'
+    command = ["unshare", "--mount", "sh", "-ec", script, folder, target, env.python]
+    command += [env.prefix / "imgbuild-check", "--json", *env.lock(), "--only=load.cudart"]
+    printed = subprocess.check_output(command, env={"PATH": "/usr/bin:/bin", "LD_LIBRARY_PATH": target})
+    Result(json.loads(printed)).assert_fault("load.cudart", "host mounts", remedy="GKE", status="warning")
+
+
+def test_the_drivers_own_files_are_not_the_images_wherever_they_are_mounted(tmp_path, monkeypatch):
+    files = [str(tmp_path / name) for name in ("libGLX_nvidia.so.0", "libown.so")]
+    inventory = Inventory(None, in_image=True)
+    monkeypatch.setattr(loader, "_mount_points", set)
+    assert inventory.unowned(files) == files
+    monkeypatch.setattr(loader, "_mount_points", lambda: set(files))
+    assert inventory.unowned(files) == files[1:]
+
+
+def test_a_driver_that_shows_no_mount_is_only_suspect_beside_a_gpu(tmp_path, monkeypatch):
+    (tmp_path / "libcuda.so.1").write_bytes(bytes(2 << 20))
+    monkeypatch.setattr(paths, "candidates", lambda name: [str(tmp_path / name)])
+    monkeypatch.setattr(paths, "is_mounted", lambda path: False)
+    for devices, status in (([], "failed"), (["/dev/null"], "warning")):
+        monkeypatch.setattr(paths, "GPU_DEVICES", devices)
+        assert paths.check_driver_files(Inventory(None, in_image=True)).status == status
+
+
+OLD_SMI = """#!/bin/sh
+case "$1" in *compute_cap*) echo 'Field "compute_cap" is not a valid field to query.'; exit 2 ;; esac
+echo 'Tesla T4, 470.82.01'
+"""
+
+
+def test_an_old_nvidia_smi_and_a_toolkit_in_dockers_own_machine(tmp_path, monkeypatch):
+    (tmp_path / "nvidia-smi").write_text(OLD_SMI)
+    (tmp_path / "nvidia-smi").chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    desktop = SimpleNamespace(has_gpu=lambda: True, describe=lambda: "Docker")
+    monkeypatch.setattr(host, "find_cdi_spec", lambda: None)
+    monkeypatch.setattr(host.EngineSource, "if_present", lambda self: desktop)
+    summaries = [(check.status, check.summary) for check in host.host_checks()]
+    assert summaries == [
+        ("passed", "driver 470.82.01: Tesla T4 (sm_75)"),
+        ("passed", "Docker offers the GPUs"),
+    ]

@@ -1,0 +1,176 @@
+"""A real cluster. Its node has no GPU, so the honest result there is "not-run"."""
+
+import json
+import os
+import re
+import signal
+
+import pytest
+
+from support.cli import ROOT
+from support.kubernetes import NODE, running_kubernetes
+from support.namespaces import ADDRESS, REGISTRY, eventually
+
+pytestmark = pytest.mark.engine
+
+TO = f"{REGISTRY}/gpu"
+ON = ("--on=kubernetes", "--context=prober", "--namespace=gpu-probes")
+
+
+@pytest.fixture(scope="module")
+def cluster(shared_cache, tmp_path_factory):
+    """The user has the manual's role and no more, in a namespace that enforces the restricted standard."""
+    with running_kubernetes(tmp_path_factory.mktemp("kubernetes")) as cluster:
+        cluster.run("kubectl", "create", "namespace", "gpu-probes")
+        cluster.run(
+            "kubectl", "label", "namespace/gpu-probes", "pod-security.kubernetes.io/enforce=restricted"
+        )
+        role = re.search(r"```yaml\n(apiVersion: rbac.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S)[
+            1
+        ]
+        kubectl(cluster, "create", "--filename=-", stdin=role)
+        kubectl(cluster, "create", "rolebinding", "prober", "--role=imgbuild-probe", "--user=prober")
+        yield cluster
+
+
+def kubectl(cluster, *words, **options):
+    return cluster.run("kubectl", "--namespace=gpu-probes", *words, **options).stdout
+
+
+def publish(cluster, built, *words, **options):
+    env = {
+        "IMGBUILD_ENGINE": "podman",
+        "PATH": os.pathsep.join([cluster.env["PATH"], built.running.env["PATH"]]),
+    }
+    return cluster.imgbuild("publish", *words, f"--to={TO}", cwd=built.folder, env=env, **options)
+
+
+@pytest.fixture(scope="module")
+def staged(cluster, built):
+    return publish(cluster, built, "proven", "--stage").stdout.strip()
+
+
+def attachments(cluster):
+    return {it.parent.name for it in cluster.folder.glob("registry/**/_manifests/revisions/*/*/link")}
+
+
+@pytest.fixture
+def attaches_nothing(cluster, staged):
+    before = attachments(cluster)
+    assert before
+    yield
+    assert attachments(cluster) == before
+    assert kubectl(cluster, "get", "jobs", "--output=name") == ""
+
+
+@pytest.fixture
+def patch(tmp_path):
+    def patch(**container):
+        (tmp_path / "patch.yaml").write_text(json.dumps({"containers": [{"name": "probe", **container}]}))
+        return f"--patch={tmp_path / 'patch.yaml'}"
+
+    return patch
+
+
+def running_pod(cluster):
+    listing = kubectl(cluster, "get", "pods", "--field-selector=status.phase=Running", "--output=json")
+    return next(
+        (it for it in json.loads(listing)["items"] if "deletionTimestamp" not in it["metadata"]), None
+    )
+
+
+def test_a_receipt_comes_back_tied_to_the_digest(cluster, staged):
+    before = attachments(cluster)
+    printed = cluster.imgbuild("probe", staged, *ON, "--json").stdout
+    receipt = json.loads(printed)
+    assert (receipt["status"], receipt["gpu"], receipt["site"]) == ("passed", "not-run", "kubernetes")
+    assert receipt["digest"] == staged.partition("@")[2]
+    assert {"load.cudart", "spec.busy"} <= {it["id"] for it in receipt["checks"] if it["status"] == "passed"}
+    assert (NODE in printed, "gpu-probes" in printed) == (False, False)
+    assert len(attachments(cluster) - before) >= 1
+    assert kubectl(cluster, "get", "jobs", "--output=name") == ""
+
+
+def test_publish_probes_there_and_the_gate_still_refuses(cluster, built, staged):
+    said = publish(cluster, built, "proven", *ON, status=1).stderr
+    assert "proven on kubernetes: checks passed, GPU tier not-run" in said
+    assert "no GPU pass on sm_90" in said
+    assert not list(cluster.folder.glob("registry/**/tags/proven"))
+
+
+@pytest.mark.usefixtures("attaches_nothing")
+def test_no_node_for_one_architecture(cluster, staged):
+    wanted = ("--architecture=A100", "--wait=3")
+    said = cluster.imgbuild("probe", staged, *ON, *wanted, status=3).stderr
+    assert "no node fits: the image needs a free sm_80 GPU" in said
+
+
+@pytest.mark.usefixtures("attaches_nothing")
+@pytest.mark.parametrize("ending", ["eviction", "interrupt"])
+def test_a_run_that_is_ended(cluster, staged, patch, ending):
+    with cluster.start_imgbuild("probe", staged, *ON, patch(env=[{"name": "BUSY", "value": "1"}])) as caller:
+        pod = eventually(lambda: running_pod(cluster))
+        assert {it["name"] for it in pod["spec"]["volumes"]} == {"tmp", "shm"}, "it must have no token"
+        if ending == "eviction":
+            name = pod["metadata"]["name"]
+            eviction = json.dumps({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}})
+            address = f"/api/v1/namespaces/gpu-probes/pods/{name}/eviction"
+            cluster.run("kubectl", "create", f"--raw={address}", "--filename=-", stdin=eviction)
+        else:
+            os.killpg(caller.pid, signal.SIGINT)
+        said = caller.communicate()[1]
+    expected = (3, "the pod was evicted") if ending == "eviction" else (130, "Interrupted")
+    assert (caller.returncode, expected[1] in said) == (expected[0], True), said
+
+
+@pytest.mark.usefixtures("attaches_nothing")
+def test_an_image_that_cannot_be_pulled(cluster, staged):
+    """The caller is allowed plain HTTP to this address, and the node is not."""
+    env = {"IMGBUILD_INSECURE_REGISTRIES": f"{ADDRESS}:5000"}
+    said = cluster.imgbuild("probe", staged.replace("127.0.0.1", ADDRESS), *ON, status=3, env=env).stderr
+    assert "the node cannot pull the image" in said
+
+
+@pytest.mark.usefixtures("attaches_nothing")
+def test_a_cut_log(cluster, staged, tmp_path):
+    (tmp_path / "kubectl").write_text(
+        f"#!/bin/sh\nPATH={cluster.env['PATH']}\n"
+        'case "$*" in *" logs "*) set -- "$@" --limit-bytes=900 ;; esac\n'
+        'exec kubectl "$@"\n'
+    )
+    (tmp_path / "kubectl").chmod(0o755)
+    env = {"PATH": f"{tmp_path}:{cluster.env['PATH']}"}
+    assert "holds no whole result" in cluster.imgbuild("probe", staged, *ON, env=env, status=3).stderr
+
+
+@pytest.mark.usefixtures("attaches_nothing")
+def test_what_the_user_gets_wrong(cluster, staged, patch):
+    said = cluster.imgbuild("probe", staged, *ON, patch(image="other"), status=2).stderr
+    assert "changes what runs" in said
+    said = cluster.imgbuild("probe", staged, *ON, "--namespace=default", status=3).stderr
+    assert "needs the Role in docs/clusters.md" in said
+
+
+@pytest.mark.extended
+@pytest.mark.usefixtures("attaches_nothing")
+def test_a_pod_that_never_starts_or_is_not_admitted(cluster, staged, patch, tmp_path):
+    (tmp_path / "stuck.yaml").write_text("schedulerName: nobody")
+    said = cluster.imgbuild(
+        "probe", staged, *ON, f"--patch={tmp_path / 'stuck.yaml'}", "--wait=2", status=3
+    ).stderr
+    assert "the pod's start ran out of time" in said
+    root = patch(securityContext={"runAsUser": 0})
+    assert "violates PodSecurity" in cluster.imgbuild("probe", staged, *ON, root, "--wait=2", status=3).stderr
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(1800)
+def test_twenty_at_once_all_come_back(cluster, built):
+    names = [f"many{number}" for number in range(20)]
+    for name in names:
+        built.spec(name)
+    built("build", *names)
+    done = publish(cluster, built, *names, *ON, "--parallel=20", "--allow-no-gpu", "--json")
+    assert [it["name"] for it in json.loads(done.stdout) if not it["staged"]] == names
+    assert done.stderr.count("on kubernetes: checks passed") == 20
+    assert kubectl(cluster, "get", "jobs", "--output=name") == ""

@@ -1,0 +1,35 @@
+"""An image claims only the GPUs that its compilers can target, each with the driver that it needs."""
+
+from imgbuild.catalog import ci_matrix
+from imgbuild.lock.text import existing_lock
+from imgbuild.nvidia.releases import driver_suffices
+from imgbuild.recipe.claims import claimed_gpus, newer_drivers
+from imgbuild.recipe.model import Recipe
+from imgbuild.spec import load_spec
+
+
+def recipe(name):
+    spec = load_spec(name)
+    return Recipe(spec, existing_lock(spec), "linux/amd64")
+
+
+def test_an_older_locks_claims_are_corrected_where_kernels_are_compiled_at_run_time():
+    runtime = recipe("cu128-cudnn9-runtime").stack
+    cupy = recipe("cu128-cudnn9-cupy").stack.model_copy(update={"gpus": runtime.gpus})
+    assert set(claimed_gpus(runtime)) - set(claimed_gpus(cupy)) == {"sm_103", "sm_107", "sm_121"}
+
+
+def test_a_gpu_that_is_served_by_ptx_has_a_driver_of_its_own():
+    assert recipe("cu121-cudnn8-whisper").labels["imgbuild.gpu-drivers"] == "sm_90=535.54.03"
+    assert newer_drivers(recipe("cu121-cudnn8-torch2.3").stack) == {}
+
+
+def test_jetsons_driver_runs_cuda_13_also_by_an_older_lock():
+    assert driver_suffices("580.00", recipe("cu130-cudnn9-runtime").stack.driver)
+    assert (driver_suffices("580.00", "580.65.06"), driver_suffices("575.51", "580.65.06")) == (True, False)
+
+
+def test_ci_sends_an_image_to_a_runner_that_it_serves():
+    specs = list(map(load_spec, ("cu121-cudnn8-torch2.3", "cu128-cudnn9-torch2.10")))
+    entries = ci_matrix(specs, runners=["RTX 5090", "T4"])["include"]
+    assert [entry["runners"][0][-1] for entry in entries] == ["sm_75", "sm_120"]
