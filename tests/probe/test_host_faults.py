@@ -7,10 +7,11 @@ from types import SimpleNamespace
 import pytest
 
 from imgbuild import probe
+from imgbuild.frameworks.triton import COMPILER
 from imgbuild.probe import host
 from imgbuild.probe.imgbuild_check import loader
 from imgbuild.probe.imgbuild_check.checks import paths
-from imgbuild.probe.imgbuild_check.checks.gpu import gpu_tier
+from imgbuild.probe.imgbuild_check.checks.gpu import gpu_tier, planned_work
 from imgbuild.probe.imgbuild_check.checks.survey import Survey, hiding_unfit, only_visible
 from imgbuild.probe.imgbuild_check.host_faults import host_remedy
 from imgbuild.probe.imgbuild_check.inventory import Inventory
@@ -92,6 +93,16 @@ def test_a_trial_that_runs_out_of_time_proves_nothing(tier):
     result = tier(limit=0.5, DOUBLE_FAIL="cuModuleLoadData:0")
     result.assert_fault("gpu.host", "did not finish in time", remedy="--timeout", status="skipped")
     assert (result["status"], result["gpu"], result["gpus"]) == ("passed", "not-run", [])
+
+
+@pytest.mark.parametrize(
+    ("packages", "accept", "is_tried"),
+    [({"triton": "3"}, {}, True), ({}, {}, False), ({"triton": "3"}, {"load.triton": "no compiler"}, False)],
+)
+def test_triton_is_launched_only_where_the_image_promises_it(packages, accept, is_tried):
+    inventory = Inventory(SimpleNamespace(packages=packages, accept=accept), in_image=False)
+    inventory.compilers = {COMPILER: SimpleNamespace(name="triton", requested=False)}
+    assert ("triton" in [work.name for work in planned_work(inventory)]) == is_tried
 
 
 def test_newer_ptx_is_the_hosts_fault_only_where_the_image_says_so():

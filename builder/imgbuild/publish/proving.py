@@ -114,7 +114,7 @@ def release_on(
             [*dict.fromkeys(it.remedy for it in errors.values()), "Nothing was released."]
         )
         raise first
-    return publish_specs(specs, to, options, find_engine, staged=staged)
+    return publish_specs(specs, to, options, find_engine)
 
 
 def _prove(place: Place, spec: Spec, candidate: Reference, options: ProbeOptions) -> None:

@@ -1,6 +1,6 @@
 """Publishes in an order that is safe to interrupt: blobs, manifests, attachments, signatures, then tags."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from imgbuild.cache.usage import cache_in_use
@@ -66,17 +66,9 @@ class Publication:
 
 
 def publish_specs(
-    specs: Sequence[Spec],
-    to: Reference,
-    options: Options,
-    find_engine: FindEngine,
-    *,
-    staged: Mapping[str, str] | None = None,
+    specs: Sequence[Spec], to: Reference, options: Options, find_engine: FindEngine
 ) -> list[Publication]:
-    """Publish the specs' images. Nothing is sent unless the gate admits every one of them.
-
-    `staged` has the digest that this command staged for each name.
-    """
+    """Publish the specs' images. Nothing is sent unless the gate admits every one of them."""
     specs = one_for_each_name(specs)
     if options.image and (options.candidate or len(specs) > 1):
         raise BadInput("--image publishes one image under one name", "Give one NAME, and no --candidate.")
@@ -89,11 +81,7 @@ def publish_specs(
             if options.image:
                 candidate = child_candidate(spec, repository, store, find_engine(), options.image)
             else:
-                digest = staged[spec.name] if staged else options.candidate
-                candidate = find_candidate(spec, repository, store, find_engine, digest)
-                if staged and not options.candidate:
-                    # Only a digest that the user names may take a release back.
-                    candidate = replace(candidate, source="staged")
+                candidate = find_candidate(spec, repository, store, find_engine, options.candidate)
             try:
                 planned.append((spec, candidate, _plan(spec, candidate, repository, options)))
             except Refused as refusal:

@@ -132,7 +132,8 @@ class _Container:
     def _probe(self, engine: str, handle: str, request: Sequence[str], arguments: Sequence[str]) -> Outcome:
         ssh, outcome = self.ssh, None
         launch = Launch(arguments, ssh.options.probing.time_limit)
-        python, *rest = launch.command
+        # csh takes no line break in an argument.
+        python, *rest = (f"exec({word!r})" if "\n" in word else word for word in launch.command)
         command = [engine, "run", "--rm", "--interactive", f"--name={launch.name}", "--pull=never"]
         command += ["--network=none", "--no-healthcheck", f"--shm-size={SHARED_MEMORY}", *request]
         command += [f"--entrypoint={python}", handle, *rest]

@@ -20,7 +20,7 @@ from imgbuild.probe_program import PYTHON, program
 
 # Linux allows 128 kB for one argument.
 _LARGEST_ARGUMENT = 100_000
-# Runs on the image's Python. Kubernetes would expand a dollar sign in it.
+# Runs on the image's Python. It has no dollar sign or backslash, which Kubernetes or a shell would read.
 _LAUNCHER = """\
 import base64, json, os, subprocess, sys, tempfile, zlib
 def unpack(text): return zlib.decompress(base64.b64decode(text))
@@ -35,7 +35,8 @@ with tempfile.TemporaryDirectory(dir=writable) as folder:
         result = [done.returncode, done.stdout, done.stderr[-20000:], False]
     except subprocess.TimeoutExpired:
         result = [1, "", "", True]
-print("\\n" + mark, base64.b64encode(zlib.compress(json.dumps(result).encode())).decode(), flush=True)
+print()
+print(mark, base64.b64encode(zlib.compress(json.dumps(result).encode())).decode(), flush=True)
 """
 
 

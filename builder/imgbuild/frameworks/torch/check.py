@@ -82,8 +82,8 @@ def attention(device: int | None) -> dict[str, numbers.Trial]:
 
 
 def _only(torch: Any, name: str) -> Any:
-    if find_spec("torch.nn.attention"):
-        chooser = import_module("torch.nn.attention")
+    chooser = import_module("torch.nn.attention") if find_spec("torch.nn.attention") else None
+    if chooser and hasattr(chooser, "sdpa_kernel"):
         return chooser.sdpa_kernel(getattr(chooser.SDPBackend, _BACK_ENDS[name]))
     # Before 2.3, which is also before cuDNN's.
     return torch.backends.cuda.sdp_kernel(name == "flash", name == "math", name == "efficient")

@@ -149,6 +149,7 @@ def _suited(problem: Problem, subject: KnownPackage, pairs: list[Pairing]) -> se
         for pairing in pairs
         if named_major(subject.name) in (None, pairing.major)
         and any(all(map(pairing.suits, each)) for each in builds)
+        and problem.can_compile(subject.name, pairing.minors)
     }
 
 
@@ -161,6 +162,10 @@ def _needs_rows(problem: Problem, subject: KnownPackage) -> Iterator[tuple[Origi
     for what, group in groupby(subject.versions, text):
         versions = list(group)
         yield subject.origin, subject.title(versions[0], versions[-1]), what
+    first = next((it for it in problem.toolkit.minors if problem.can_compile(subject.name, [it])), None)
+    usable = [it for it in allowed_minors(problem) if not any(minor_mismatches(problem, it))]
+    if first and usable and usable[0] < first:
+        yield subject.origin, subject.name, f"compiles kernels for those GPUs only from CUDA {first}"
 
 
 def _no_gpu_part(problem: Problem, minors: list[Version]) -> Cause | None:

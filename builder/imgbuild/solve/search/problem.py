@@ -196,11 +196,14 @@ class Problem:
         # The architectures were read from x86-64 wheels. On arm64, that is left to the probes.
         return [replace(rule, code=()) for rule in rules] if self.target.is_arm else rules
 
-    def can_target(self, minor: Version) -> bool:
-        return all(can_target(str(minor), gpu_number(gpu)) for gpu in self.gpus)
+    def can_compile(self, name: str, minors: Iterable[Version]) -> bool:
+        """Tell whether one of these CUDA releases knows the spec's GPUs, if the package compiles for them."""
+        if not (self.gpus and compiles_at_run_time([name])):
+            return True
+        return any(all(can_target(str(minor), gpu_number(gpu)) for gpu in self.gpus) for minor in minors)
 
     def fits(self, name: str, version: Version, pairing: Pairing) -> bool:
-        if self.gpus and compiles_at_run_time([name]) and not any(map(self.can_target, pairing.minors)):
+        if not self.can_compile(name, pairing.minors):
             return False
         return all(map(pairing.suits, self.rules(name, version))) and not any(self.mismatches(name, version))
 

@@ -62,8 +62,11 @@ def planned_work(inventory: Inventory) -> Iterator[Work]:
         if uses_gpu(inventory, it):
             yield Work(it.name, "its convolution", package=(it.name, "compute"))
             yield from (Work(f"{it.name}-{name}", what, package=(it.name, name)) for name, what in it.trials)
-    for compiler in inventory.compilers:
-        if oldest := compiler.launches_from:
+    for compiler, package in inventory.compilers.items():
+        # Where the other tiers only warn of a broken compiler, this one must not fail for it.
+        accepted = {name.partition(".")[2] for name in inventory.stack.accept} if inventory.stack else ()
+        is_promised = not inventory.stack or inventory.is_locked(package) or package.requested
+        if (oldest := compiler.launches_from) and is_promised and compiler.name not in accepted:
             yield Work(compiler.name, "its kernel", package=(compiler.name, "compute"), oldest=oldest)
 
 
