@@ -50,7 +50,7 @@ def test_every_module_works_on_python_3_8(tmp_path):
 
 def test_every_check_has_an_entry_in_the_troubleshooting_guide():
     source = "".join(path.read_text() for path in Path(probe.__file__).parent.rglob("*.py"))
-    ids = set(re.findall(r'"((?:files|load|gpu|host|probe)\.(?!tar|cu")[a-z-]+)"', source))
+    ids = set(re.findall(r'"((?:files|load|gpu|host|probe)\.(?!tar"|cu")[a-z-]+)"', source))
     ids |= {f"load.{row.name}" for row in (*LIBRARIES, *all_frameworks())}
     ids |= {f"gpu.{name}" for name in (*_LIBRARY_WORK, *(row.name for row in all_frameworks()))}
     ids |= {f"gpu.{row.name}-{name}" for row in all_frameworks() for name, _ in row.trials}

@@ -1,10 +1,12 @@
 import pytest
 
 from imgbuild.oci import Store
-from imgbuild.registry import push_image
+from imgbuild.probe import Receipt
+from imgbuild.publish.evidence import receipt_artifact
+from imgbuild.registry import attach, push_image
 from support import releases
 from support.fronts import Reply
-from support.releases import compose_image, prove
+from support.releases import compose_image, make_receipt, prove
 
 
 @pytest.fixture
@@ -43,6 +45,14 @@ def test_it_judges_the_gpu_and_driver_that_are_named(site, image):
     for (gpu, driver), statuses in expected.items():
         checks = site.verify("--gpu", gpu, "--driver", driver, status=int("failed" in statuses))["checks"]
         assert (checks["gpu"]["status"], checks["driver"]["status"]) == statuses, (gpu, driver)
+
+
+def test_an_older_receipts_claim_of_a_gpu_that_the_compiler_lacks(site, image):
+    receipt = make_receipt(image.id).to_json()
+    receipt["facts"]["gpus"]["sm_103"] = "native"
+    with site.client() as client:
+        attach(client, image.manifest, [receipt_artifact(Receipt.model_validate(receipt))])
+    assert "cannot compile kernels" in site.verify("--gpu", "B300", status=1)["checks"]["gpu"]["summary"]
 
 
 def test_a_host_with_no_gpu_is_told_that_the_fit_is_unknown(site, image):

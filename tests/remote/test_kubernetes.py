@@ -124,6 +124,13 @@ def test_a_run_that_is_ended(cluster, staged, patch, ending):
 
 
 @pytest.mark.usefixtures("attaches_nothing")
+def test_a_check_that_runs_out_of_time(cluster, staged, patch):
+    busy = patch(env=[{"name": "BUSY", "value": "1"}])
+    said = cluster.imgbuild("probe", staged, *ON, busy, "--timeout=2", status=3).stderr
+    assert "spec.busy ran out of time or memory here" in said
+
+
+@pytest.mark.usefixtures("attaches_nothing")
 def test_an_image_that_cannot_be_pulled(cluster, staged):
     """The caller is allowed plain HTTP to this address, and the node is not."""
     env = {"IMGBUILD_INSECURE_REGISTRIES": f"{ADDRESS}:5000"}

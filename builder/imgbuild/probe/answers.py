@@ -13,7 +13,8 @@ from imgbuild.probe.imgbuild_check.system_packages import system_package
 from imgbuild.probe.model import Check, Findings
 
 LOADER_ERROR = re.compile(r"(\S+): error while loading shared libraries: ([^\s:]+)")
-_KILLED = (137, -9)
+_KILLED = (137, -9, 143, -15, 130)
+"""By SIGKILL or SIGTERM. The program answers the second with 130."""
 _Result = TypeVar("_Result", bound=Findings)
 
 
@@ -23,7 +24,9 @@ def read_answer(outcome: Outcome, no_hand_over: SurroundingsError | None = None)
     if outcome.timed_out:
         raise SurroundingsError("the probe did not finish in time", "Raise the limit with --timeout SECONDS.")
     if status in _KILLED:
-        raise SurroundingsError("the probe was killed", "Give the container more memory, then probe again.")
+        raise SurroundingsError(
+            "the probe was killed", "Probe again. If nobody stopped it, give it more memory."
+        )
     # An image's sitecustomize or .pth files may print before the program does.
     start = ("\n" + stdout).rfind("\n{\n")
     if status in (0, 1) and start >= 0:

@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 
 from imgbuild import progress
 from imgbuild.engine.model import ImageInfo, Outcome, Runner
-from imgbuild.errors import BadInput, Refused
+from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.nvidia.record import STACK_FILE
 from imgbuild.probe.answers import LOADER_ERROR, read_answer, requiring_gpu
 from imgbuild.probe.model import Receipt, Report
@@ -55,7 +55,13 @@ def receipt_from(site: Site, name: str, options: ProbeOptions) -> Receipt:
             "Use `imgbuild audit` for an image that imgbuild did not build.",
         )
     bound = {"image_id": image_id, "probe_version": probe_version(), "created": datetime.now(UTC)}
-    return Receipt.model_validate(read_answer(outcome, no_hand_over) | bound)
+    receipt = Receipt.model_validate(read_answer(outcome, no_hand_over) | bound)
+    if options.passed_before and receipt.starved:
+        raise SurroundingsError(
+            f"{', '.join(receipt.starved)} ran out of time or memory here, so there is no receipt for {name}",
+            "Raise the limit with --timeout SECONDS, or give the container more memory.",
+        )
+    return receipt
 
 
 def audit_image(

@@ -1,6 +1,7 @@
 """What a run of the checks found, and the receipt that binds that to an image."""
 
 import json
+import re
 from datetime import UTC
 from typing import Any, Literal, Self
 
@@ -82,6 +83,13 @@ class Findings(_Value):
     def lacked_gpu(self) -> bool:
         """Whether a GPU was demanded of a host that has none. That says nothing against the image."""
         return any(check.id == "gpu.required" for check in self.checks)
+
+    @property
+    def starved(self) -> list[str]:
+        """The failed checks, if each only ran out of time or was killed, as on a slow or a small host."""
+        failed = [check for check in self.checks if check.status == "failed" and check.id != "gpu.required"]
+        is_all = all(re.search("did not finish in time|crashed with SIGKILL", it.summary) for it in failed)
+        return [check.id for check in failed] if is_all else []
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

@@ -15,6 +15,8 @@ class ProbeOptions:
     """The GPUs to use. None means all that the engine has."""
     timeout: float | None = None
     """For each process, in seconds. None is the program's own."""
+    passed_before: bool = False
+    """The image is in a registry, and so has passed without a GPU. A check that now starves is the host's."""
 
     def __post_init__(self) -> None:
         if self.timeout is not None and not 0 < self.timeout <= 24 * _HOUR:

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import ExitStack
+from dataclasses import replace
 
 from imgbuild import probe
 from imgbuild.engine.model import Engine
@@ -41,6 +42,7 @@ def probe_reference(
     with Repository(reference) as repository:
         image = find_image(repository, reference, platform, own_platform())
     pinned = reference.with_digest(image.manifest.digest)
+    options = replace(options or probe.ProbeOptions(), passed_before=True)
     with ExitStack() as stack:
         if remove and not (engine.inspect(image.id) or engine.inspect(image.manifest.digest)):
             stack.callback(engine.remove, str(pinned))

@@ -102,9 +102,6 @@ def _code_for(evidence: Evidence, gpu: str) -> str:
     """
     assert evidence.stack
     found = gpu_code(evidence)
-    # An earlier release's lock and receipts claim more.
-    if not compilers_reach(evidence.stack, gpu):
-        return "unsupported"
     if gpu in found:
         return found[gpu]
     if not runs_on(evidence.stack.gpus, gpu):
@@ -118,6 +115,10 @@ def _check_gpu(evidence: Evidence, gpu: str, driver: str | None) -> Check:
     stack = evidence.stack
     assert stack
     code = _code_for(evidence, gpu)
+    if code == "native" and not compilers_reach(stack, gpu):
+        # An earlier release's lock and receipts still claim it.
+        summary = f"the image has code for {gpu}, but its CUDA {stack.cuda} cannot compile kernels for it"
+        return Check(id="gpu", status="failed", summary=summary, remedy="Choose an image with a newer CUDA.")
     if code == "native":
         return Check(id="gpu", status="passed", summary=f"the image has code for {gpu}")
     if code != "ptx":

@@ -37,11 +37,11 @@ def probe_on(
     architectures: Sequence[str] = (),
 ) -> list[Receipt]:
     """Probe on each architecture, by default those of `tested_on`. If a run fails, nothing is attached."""
-    wanted = list(dict.fromkeys(map(gpu_architecture, architectures)))
     with Repository(reference) as repository:
         evidence = remote_evidence(repository, find_image(repository, reference, platform, DEFAULT_PLATFORM))
     tested_on = evidence.summary.tested_on if evidence.summary else ()
-    return _probe(place, reference, evidence, wanted or tested_on, options, require_gpu)
+    wanted = list(dict.fromkeys(map(gpu_architecture, architectures or tested_on)))
+    return _probe(place, reference, evidence, wanted, options, require_gpu)
 
 
 def _probe(
@@ -52,7 +52,7 @@ def _probe(
     options: ProbeOptions,
     require_gpu: bool = False,
 ) -> list[Receipt]:
-    image, stack = evidence.image, evidence.stack
+    image, stack, options = evidence.image, evidence.stack, replace(options, passed_before=True)
     pinned = reference.with_digest(image.manifest.digest)
     drivers = dict.fromkeys(claimed_gpus(stack), stack.driver) | newer_drivers(stack) if stack else {}
     sites = place.sites(Target(pinned, image, drivers, partial(_is_named_by, pinned, image)), architectures)
