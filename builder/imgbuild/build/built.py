@@ -13,6 +13,7 @@ from pathlib import Path
 from imgbuild import probe, progress
 from imgbuild.cache.usage import cache_in_use
 from imgbuild.engine import Engine, ImageInfo, Run, RunOptions
+from imgbuild.engine.failures import NOT_STARTED
 from imgbuild.engine.gpus import HIDDEN, Devices
 from imgbuild.engine.jobs import load_checked, loaded
 from imgbuild.errors import BadInput, SurroundingsError
@@ -23,8 +24,6 @@ from imgbuild.probe.sites import with_gpus_if_possible
 from imgbuild.recipe.inputs import changed_inputs, describe_changes
 from imgbuild.recipe.model import choose_platform
 from imgbuild.spec.model import Spec
-
-_NOT_STARTED = range(125, 129)
 
 
 class NotBuilt(BadInput):
@@ -88,7 +87,7 @@ def run_image(
             hidden = () if devices else tuple(map("=".join, HIDDEN.items()))
             chosen = replace(options, devices=devices, env=(*hidden, *options.env))
             status = engine.attach(reference, command, gpu=bool(devices), options=chosen)
-            if devices and status in _NOT_STARTED:
+            if devices and status in NOT_STARTED:
                 # This raises if the GPUs were the cause. Then the command has not run.
                 engine.run(reference, Run(["true"], gpu=True, devices=devices))
             return status

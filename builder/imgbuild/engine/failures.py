@@ -7,6 +7,8 @@ from imgbuild.errors import ImgbuildError, SurroundingsError
 from imgbuild.net.credentials import redact
 
 TAIL_LINES = 40
+NOT_STARTED = range(125, 129)
+"""What `docker run` and `podman run` exit with when the command did not start."""
 
 _DISK_FULL = (
     r"no space left on device|disk quota exceeded|don't have enough free space|database or disk is full"

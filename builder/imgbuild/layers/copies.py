@@ -9,6 +9,7 @@ import tarfile
 from collections.abc import Iterator, Sequence
 from functools import cache
 
+from imgbuild.files import read_chunks
 from imgbuild.layers.splice import header_bytes
 from imgbuild.oci import Layer, Store, note_confined
 from imgbuild.recipe.placement import Member
@@ -55,7 +56,7 @@ def _chunks(member: Member, mtime: int) -> Iterator[bytes]:
         with open(member.source, "rb", buffering=0) as stream:
             expected = os.fstat(stream.fileno()).st_size
             yield file_header(member, expected, mtime)
-            while chunk := stream.read(1 << 16):
+            for chunk in read_chunks(stream, 1 << 16):
                 digest.update(chunk)
                 size += len(chunk)
                 yield chunk

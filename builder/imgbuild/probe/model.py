@@ -87,7 +87,7 @@ class Findings(_Value):
     @property
     def starved(self) -> list[str]:
         """The failed checks, if each only ran out of time or was killed, as on a slow or a small host."""
-        failed = [check for check in self.checks if check.status == "failed" and check.id != "gpu.required"]
+        failed = [check for check in self.checks if check.status == "failed"]
         is_all = all(re.search("did not finish in time|crashed with SIGKILL", it.summary) for it in failed)
         return [check.id for check in failed] if is_all else []
 

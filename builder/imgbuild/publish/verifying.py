@@ -60,6 +60,7 @@ class Verdict:
         if summary and evidence.stack:
             held = ", ".join(f"{name} {version}" for name, version in evidence.stack.frameworks.items())
             native = [gpu for gpu, code in gpu_code(evidence).items() if code == "native"]
+            served = [it for it in native or evidence.stack.gpus if compilers_reach(evidence.stack, it)]
             rows += [
                 ("Built from", f"{summary.name} ({summary.flavor})"),
                 ("Packages", f"{len(summary.packages)}; --json lists them"),
@@ -68,19 +69,7 @@ class Verdict:
                 ("Python", summary.python),
                 ("Frameworks", held or "none"),
                 ("Driver", f"{summary.driver} or newer"),
-                (
-                    "Code for",
-                    " ".join(
-                        sorted(
-                            (
-                                it
-                                for it in native or evidence.stack.gpus
-                                if compilers_reach(evidence.stack, it)
-                            ),
-                            key=lambda gpu: (len(gpu), gpu),
-                        )
-                    ),
-                ),
+                ("Code for", " ".join(sorted(served, key=lambda gpu: (len(gpu), gpu)))),
             ]
         rows += [("Passed on", _models(evidence.proof()) or "no GPU")]
         return [(title, "".join(filter(str.isprintable, text))) for title, text in rows]

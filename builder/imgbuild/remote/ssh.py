@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from imgbuild import progress, registry
 from imgbuild.engine import gpus
 from imgbuild.engine.attaching import SHARED_MEMORY
-from imgbuild.engine.failures import engine_error
+from imgbuild.engine.failures import NOT_STARTED, engine_error
 from imgbuild.engine.model import Outcome
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.files import Json
@@ -27,7 +27,6 @@ from imgbuild.remote.transport import (
 
 _ADDRESS = re.compile(r"ssh://(?:(\w[\w.@-]*)@)?(\w[\w.-]*|\[[0-9a-fA-F:.]+\])(?::([0-9]{1,5}))?/?")
 _SSH_FAILED = 255
-_NOT_STARTED = range(125, 129)
 _PATIENCE = 120
 
 
@@ -141,7 +140,7 @@ class _Container:
             with progress.step(f"Probing on {ssh.host}"):
                 done = ssh.run(command, packed_program(), limit=launch.time_limit + _PATIENCE)
                 outcome = launch.outcome(done.stdout)
-                if done.status in _NOT_STARTED and not outcome:
+                if done.status in NOT_STARTED and not outcome:
                     raise engine_error(f"starting a container on {ssh.host}", done.stderr)
         finally:
             # A container outlives the connection that started it.

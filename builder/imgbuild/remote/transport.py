@@ -9,6 +9,7 @@ import time
 import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from tempfile import TemporaryFile
 
 from imgbuild import tasks
@@ -63,6 +64,7 @@ class Launch:
             return None
 
 
+@cache
 def packed_program() -> str:
     return base64.b64encode(zlib.compress(program(), 9)).decode()
 
