@@ -10,6 +10,7 @@ import os
 import sys
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -27,7 +28,9 @@ def parse_arguments() -> argparse.Namespace:
     option = parser.add_argument
     option("--engine", choices=ENGINES, default="docker-containerd", help="default: %(default)s")
     option("--cases", nargs="+", choices=_CASES, default=_CASES, help="default: all")
-    option("--baselines", nargs="*", choices=INSTALLERS, default=list(INSTALLERS), help="default: both")
+    option("--baselines", nargs="*", choices=INSTALLERS, default=list(INSTALLERS), help="default: all")
+    option("--runs", type=int, default=3, help="of each contender, in turn; default: %(default)s")
+    option("--image", metavar="NAME", help="race this catalog image, in place of torch with ctranslate2")
     option("--tiny", action="store_true", help="use a tiny stack, to check the benchmark itself")
     option("--work", type=Path, metavar="DIR", help="keep the wheels and the os stage here, for the next run")
     option("--output", type=Path, metavar="FILE", help="also append the table to this file")
@@ -65,8 +68,18 @@ def main() -> int:
         if "IMGBUILD_BASE_MIRROR" not in os.environ:
             os.environ.setdefault("IMGBUILD_BASE_SOURCE", "bootstrap")
         stack = stacks.TINY if options.tiny else stacks.FLAGSHIP
+        if options.image:
+            stack = replace(stack, title=options.image, spec={"extends": options.image}, module="sys")
         return run(
-            Bench(options.engine, stack, options.cases, options.baselines, work, Report(options.output))
+            Bench(
+                options.engine,
+                stack,
+                options.cases,
+                options.baselines,
+                work,
+                Report(options.output),
+                options.runs,
+            )
         )
 
 

@@ -29,7 +29,8 @@ def parent(bench: Bench, site: Site) -> None:
     new = set(child.stack.wheels) - set(runtime.stack.wheels)
     # Offline, and without the parent's wheels, the build would fail if it had to make their layers again.
     site.download(child, new)
-    uploads = dict(site.release("child", "--offline").traffic.uploads)
+    site.imgbuild("build", "child", "--offline")
+    uploads = dict(site.release("child").traffic.uploads)
 
     blobs = {wheel: layer.blob for wheel in nvidia if (layer := layers.spliced(site.store, wheel))}
     held = {wheel.name for wheel in runtime.stack.wheels}

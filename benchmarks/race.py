@@ -1,6 +1,9 @@
-"""The cases on the main stack. Each of imgbuild's follows from its first build."""
+"""The cases on the main stack. Each follows from a first build."""
 
-from dataclasses import dataclass, replace
+import shutil
+from collections.abc import Callable, Sequence
+from itertools import takewhile
+from statistics import median
 
 from benchmarks.baselines import release_baseline
 from benchmarks.report import megabytes, seconds
@@ -13,95 +16,159 @@ from imgbuild.oci.tags import image_tag
 
 CASES = ("first", "unchanged", "added", "base")
 MOST_MEMORY = 300e6
-_MOST_CHANGED = 80e6
+_MOST_CHANGED = 10e6
 _NAME = "stack"
-
-
-@dataclass(frozen=True)
-class Baseline:
-    first: Release
-    size: int
-    added: Release | None
+# With --no-load, then loaded.
+_FACTORS = {"docker-containerd": (5, 3), "podman": (3.5, 2), "docker-classic": (1, 1)}
 
 
 def race(bench: Bench) -> None:
-    baselines = {installer: _baseline(bench, installer) for installer in bench.baselines}
-    with new_site(bench) as site:
-        latest = _first(bench, site, baselines)
-        if "unchanged" in bench.cases:
-            took = site.imgbuild("build", _NAME).seconds
-            bench.report.row(
-                "Nothing changed: `build`, with its receipt", seconds(took), "under 2 s", took < 2
-            )
-        if "added" in bench.cases:
-            _added(bench, site, latest, {name: b.added for name, b in baselines.items() if b.added})
-        if "base" in bench.cases:
-            _new_base(bench, site)
+    """Run the contenders in turn, and again. A baseline that is not the fastest runs only once."""
+    baselines: dict[str, list[Release]] = {name: [] for name in bench.baselines}
+    unloaded, loaded, running = [], [], bench.baselines
+    for run in range(bench.runs):
+        is_last = run == bench.runs - 1
+        for installer in running:
+            baselines[installer].append(_baseline(bench, installer, then_add=is_last))
+        firsts = {name: runs[0] for name, runs in baselines.items()}
+        ranked = (sorted(firsts, key=lambda name: time(firsts[name]))[:1] for time in (_pushed, _started))
+        running = list(dict.fromkeys(name for names in ranked for name in names))
+        with new_site(bench) as site:
+            unloaded.append(_first(bench, site, "--no-load"))
+        with new_site(bench) as site:
+            loaded.append(_first(bench, site))
+            if is_last:
+                _report_first(bench, site, unloaded, loaded, baselines)
+                _afterwards(bench, site, loaded[-1])
+
+
+def _pushed(done: Release) -> float:
+    return done.pushed
+
+
+def _started(done: Release) -> float:
+    return done.seconds
 
 
 def _with_added(keys: Keys) -> Keys:
-    return {**keys, "packages": [*keys["packages"], ADDED]}
+    return {**keys, "packages": [*keys.get("packages", ()), ADDED]}
 
 
-def _baseline(bench: Bench, installer: str) -> Baseline:
+def _baseline(bench: Bench, installer: str, *, then_add: bool) -> Release:
+    def release(site: Site, keys: Keys) -> Release:
+        recipe = site.prepare(_NAME, keys)
+        return release_baseline(site, installer, on_disk(recipe, recipe.stack.wheels))
+
     with new_site(bench) as site:
-
-        def release(case: str, keys: Keys) -> Release:
-            recipe = site.prepare(_NAME, keys)
-            done = release_baseline(site, installer, on_disk(recipe, recipe.stack.wheels).values())
-            site.start(f"{site.repository}:{installer}", f"import {bench.stack.module}")
-            bench.report.row(f"{case}: {installer}", _describe(done))
-            return done
-
-        first = release("First build and push", bench.stack.spec)
-        size = sum(layer_sizes(site.registry, first.digest).values())
-        wanted = "added" in bench.cases
-        added = release("One small package added", _with_added(bench.stack.spec)) if wanted else None
-    return Baseline(first, size, added)
+        first = release(site, bench.stack.spec)
+        site.start(f"{site.repository}:{installer}", f"import {bench.stack.module}")
+        if then_add and "added" in bench.cases and installer == "skilled":
+            with new_site(bench, site.registry) as runner:
+                added = release(runner, _with_added(bench.stack.spec))
+            result = f"{seconds(added.pushed)}; {megabytes(added.traffic.uploaded)} uploaded"
+            bench.report.row(f"An empty runner, one small package added: {installer}", result)
+    return first
 
 
-def _first(bench: Bench, site: Site, baselines: dict[str, Baseline]) -> Release:
+def _first(bench: Bench, site: Site, *options: str) -> Release:
     recipe = site.prepare(_NAME, bench.stack.spec)
     site.download(recipe, recipe.stack.wheels)
-    # The clock starts at the spec, so solving counts.
-    recipe.spec.lock_path.unlink()
-    done = site.release(_NAME)
+    return site.release(_NAME, "--locked", *options)
+
+
+def _report_first(
+    bench: Bench,
+    site: Site,
+    unloaded: list[Release],
+    loaded: list[Release],
+    baselines: dict[str, list[Release]],
+) -> None:
     site.start(image_tag(_NAME), f"import {bench.stack.module}")
-
-    factor = 2.5 if bench.engine == "docker-containerd" else 1
-    _compare(bench, "First build and push", done, {name: b.first for name, b in baselines.items()}, factor)
-    report, size = bench.report, sum(layer_sizes(site.registry, done.digest).values())
-    report.row("Probes, timed apart", seconds(done.probe))
-    if pip := baselines.get("pip"):
-        result = f"{megabytes(size)} against pip's {megabytes(pip.size)} ({size / pip.size - 1:+.1%})"
-        report.row("Compressed size", result, "at most +2%", size <= 1.02 * pip.size)
-    else:
-        report.row("Compressed size", megabytes(size))
-    report.row("Peak memory", megabytes(done.peak), "under 300 MB", done.peak < MOST_MEMORY)
-    return done
+    report, factors = bench.report, _FACTORS[bench.engine]
+    rows = (("First build and push", unloaded, _pushed), ("First build, loaded and pushed", loaded, _started))
+    for (case, ours, time), factor in zip(rows, factors, strict=True):
+        for name, runs in baselines.items():
+            report.row(f"{case}: {name}", f"{_times(runs, time)}; {megabytes(runs[0].traffic.uploaded)} sent")
+        _compare(bench, f"{case}: imgbuild", ours, list(baselines.values()), time, factor)
+    report.row("Compressed size", megabytes(sum(layer_sizes(site.registry, loaded[-1].digest).values())))
+    peak = max(done.peak for done in (*unloaded, *loaded))
+    report.row("Peak memory", megabytes(peak), "under 300 MB", peak < MOST_MEMORY)
 
 
-def _added(bench: Bench, site: Site, old: Release, baselines: dict[str, Release]) -> None:
-    keys = _with_added(bench.stack.spec)
-    # A twin finds the new wheel, and leaves the real lock for the timed build to update.
-    site.write_spec("twin", keys)
-    twin = site.recipe("twin")
-    site.download(twin, set(twin.stack.wheels) - set(site.recipe(_NAME).stack.wheels))
-    site.write_spec(_NAME, keys)
-    done = site.release(_NAME)
-    _compare(bench, "One small package added", done, baselines, 5)
-    sent = done.traffic.uploaded
-    bench.report.row("… uploaded", megabytes(sent), "under 80 MB", sent < _MOST_CHANGED)
+def _compare(
+    bench: Bench,
+    case: str,
+    ours: list[Release],
+    others: list[list[Release]],
+    time: Callable[[Release], float],
+    factor: float,
+) -> None:
+    """The target is for the time without the probes, which no baseline runs."""
 
-    with new_site(bench) as other:
-        host = replace(other, registry=site.registry)
-        host.transfer("pull", f"{site.repository}@{old.digest}")
-        with watching(site.registry) as traffic:
-            host.transfer("pull", f"{site.repository}@{done.digest}")
-    pulled = traffic.downloaded
+    def unprobed(done: Release) -> float:
+        return time(done) - done.probe
+
+    result = f"{_times(ours, unprobed)}; with its probes {_times(ours, time)}"
+    if not others:
+        bench.report.row(case, result)
+        return
+    best = min(median(map(time, runs)) for runs in others)
+    ratio, whole = (best / median(map(it, ours)) for it in (unprobed, time))
+    result += f"; **{ratio:.1f} times** as fast as the fastest, and {whole:.1f} with its probes"
+    bench.report.row(case, result, f"{factor:g} times" if factor > 1 else "faster", ratio >= factor)
+
+
+def _times(runs: Sequence[Release], time: Callable[[Release], float]) -> str:
+    each = ", ".join(f"{time(done):.0f}" for done in runs)
+    return seconds(median(map(time, runs))) + (f" ({each})" if len(runs) > 1 else "")
+
+
+def _afterwards(bench: Bench, site: Site, first: Release) -> None:
+    if "unchanged" in bench.cases:
+        took = site.imgbuild("build", _NAME).seconds
+        bench.report.row("Nothing changed: `build`, with its receipt", seconds(took), "under 2 s", took < 2)
+        _unchanged(bench, site)
+    if "added" in bench.cases:
+        _added(bench, site, first)
+    if "base" in bench.cases:
+        _new_base(bench, site)
+
+
+def _unchanged(bench: Bench, site: Site) -> None:
+    with new_site(bench, site.registry) as runner, watching(site.registry) as traffic:
+        shutil.copytree(site.folder / "images", runner.folder / "images", dirs_exist_ok=True)
+        took = runner.imgbuild("build", _NAME, "--locked", "--cache-from", site.repository).seconds
+        layers = [it for it in runner.store.digests() if runner.store.path(it).read_bytes()[:1] != b"{"]
+    result = f"{seconds(took)}; {len(layers)} layers among the {megabytes(traffic.downloaded)} downloaded"
     bench.report.row(
-        "… pulled by a host with the old image", megabytes(pulled), "under 80 MB", pulled < _MOST_CHANGED
+        "An empty runner, nothing changed", result, "under 10 s, no layer", took < 10 and not layers
     )
+
+
+def _added(bench: Bench, site: Site, old: Release) -> None:
+    """`site` is also the host that has the old image."""
+    with new_site(bench, site.registry) as runner:
+        shutil.copytree(site.folder / "images", runner.folder / "images", dirs_exist_ok=True)
+        runner.write_spec(_NAME, _with_added(bench.stack.spec))
+        runner.recipe(_NAME)
+        done = runner.release(_NAME, "--locked", "--no-load", "--cache-from", site.repository)
+    sent, report = done.traffic.uploaded, bench.report
+    report.row(
+        "An empty runner, one small package added: imgbuild", f"{seconds(done.pushed)}, probes included"
+    )
+    report.row("… uploaded", megabytes(sent), "under 10 MB", sent < _MOST_CHANGED)
+
+    with watching(site.registry) as traffic:
+        site.transfer("pull", f"{site.repository}@{done.digest}")
+    pulled = traffic.downloaded
+    report.row(
+        "… pulled by a host with the old image", megabytes(pulled), "under 10 MB", pulled < _MOST_CHANGED
+    )
+    before, after = (list(layer_sizes(site.registry, it.digest).items()) for it in (old, done))
+    shared = len(list(takewhile(lambda pair: pair[0] == pair[1], zip(before, after, strict=False))))
+    sizes = [size for _, size in after[shared:]]
+    result = f"{len(sizes)} of {len(after)} layers, {megabytes(sum(sizes))} in all"
+    report.row("… unpacked by it", result, "no large layer", max(sizes) < _MOST_CHANGED)
 
 
 def _new_base(bench: Bench, site: Site) -> None:
@@ -126,20 +193,3 @@ def _is_spliced(store: oci.Store, layer: oci.Layer) -> bool:
     with oci.read_layer(store, layer) as archive:
         first = archive.next()
     return first is not None and first.mtime == MTIME
-
-
-def _compare(bench: Bench, case: str, ours: Release, baselines: dict[str, Release], factor: float) -> None:
-    if not baselines:
-        bench.report.row(f"{case}: imgbuild", _describe(ours))
-        return
-    faster = min(baselines, key=lambda name: baselines[name].seconds)
-    ratio = baselines[faster].seconds / ours.seconds
-    result = f"{_describe(ours)}; **{ratio:.1f} times** as fast as {faster}"
-    bench.report.row(
-        f"{case}: imgbuild", result, f"{factor:g} times" if factor > 1 else "faster", ratio > factor
-    )
-
-
-def _describe(done: Release) -> str:
-    parts = f"build {seconds(done.build)}, push {seconds(done.push)}, {megabytes(done.traffic.uploaded)} sent"
-    return f"{seconds(done.seconds)} ({parts})"

@@ -8,7 +8,7 @@ import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -42,7 +42,7 @@ ENGINES: dict[str, Callable[[Path], AbstractContextManager[Any]]] = {
     "docker-classic": engines.running_docker_classic,
     "podman": engines.running_podman,
 }
-_FIND_ENGINE = "import imgbuild.engine; imgbuild.engine.find_engine()"
+_FIND_ENGINE = "import imgbuild.engine as it; it.find_engine().name == 'podman' or it.embedded_podman()"
 
 
 class Failed(Exception):
@@ -59,22 +59,26 @@ class Bench:
     baselines: list[str]
     work: Path
     report: Report
+    runs: int
 
 
 @dataclass(frozen=True)
 class Command:
     seconds: float
     peak: int
-    """The most memory that the process itself held."""
+    """The most memory that one of imgbuild's own processes held."""
     output: str
+    log: str
 
 
 @dataclass(frozen=True)
 class Release:
     """One way from a spec or a Dockerfile to an image in both the engine and the registry."""
 
-    build: float
-    push: float
+    pushed: float
+    """The seconds until the registry had it."""
+    started: float
+    """Those more until the engine had run a container."""
     traffic: Traffic
     digest: str
     probe: float = 0.0
@@ -82,7 +86,7 @@ class Release:
 
     @property
     def seconds(self) -> float:
-        return self.build + self.push
+        return self.pushed + self.started
 
 
 @dataclass
@@ -137,14 +141,16 @@ class Site:
         return timed([str(ROOT / "imgbuild"), *arguments], self.env, self.folder)
 
     def release(self, name: str, *options: str) -> Release:
+        """Build, probe and publish with one command."""
         os.sync()
         with watching(self.registry) as traffic:
-            build = self.imgbuild("build", name, "--no-probe", *options)
-            started = self.start(image_tag(name))
-            probe = self.imgbuild("probe", name)
-            push = self.imgbuild("publish", name, "--to", self.repository, "--allow-no-gpu")
-        digest, peak = push.output.strip().rpartition("@")[2], max(build.peak, probe.peak, push.peak)
-        return Release(build.seconds + started, push.seconds, traffic, digest, probe.seconds, peak)
+            done = self.imgbuild(
+                "publish", name, "--build", "--to", self.repository, "--allow-no-gpu", *options
+            )
+            started = self.start(image_tag(name)) if self.engine.inspect(image_tag(name)) else 0.0
+        probed = re.search(r"^Probing .*: done in ([\d.]+) s", done.log, re.MULTILINE)
+        digest = done.output.strip().rpartition("@")[2]
+        return Release(done.seconds, started, traffic, digest, float(probed[1]) if probed else 0.0, done.peak)
 
     def start(self, reference: str, code: str = "pass") -> float:
         """An engine may put off unpacking, so an image counts as built once a container has run."""
@@ -161,16 +167,20 @@ class Site:
 
 
 @contextmanager
-def new_site(bench: Bench) -> Iterator[Site]:
+def new_site(bench: Bench, registry: Registry = None) -> Iterator[Site]:
+    """With `registry`, it is another machine that uses that one."""
     with tempfile.TemporaryDirectory(dir=bench.work) as name:
         folder = Path(name)
         for part in ("images", "engine"):
             (folder / part).mkdir()
-        with ENGINES[bench.engine](folder / "engine") as running, registries.running_registry() as registry:
+        with (
+            ENGINES[bench.engine](folder / "engine") as running,
+            nullcontext(registry) if registry else registries.running_registry() as server,
+        ):
             env = {**os.environ, **running.env, "IMGBUILD_CACHE": str(folder / "cache")}
             # A new cache installs the embedded Podman's programs on first use, which must not be timed.
             subprocess.run([sys.executable, "-c", _FIND_ENGINE], env=env, check=True)
-            yield Site(folder, running.engine, registry, env)
+            yield Site(folder, running.engine, server, env)
 
 
 def _copy_stages(source: Store, target: Store) -> None:
@@ -181,6 +191,7 @@ def _copy_stages(source: Store, target: Store) -> None:
                 with source.path(layer.blob.digest).open("rb") as stream:
                     target.put(layer.blob.media_type, read_chunks(stream))
             target.tag(name, target.put_config(source.read(image.config), image.layers))
+            target.write_note(f"searched {image.id}", image.config, {})
 
 
 def on_disk(recipe: Recipe, wheels: Iterable[Wheel]) -> dict[Wheel, Path]:
@@ -193,23 +204,34 @@ def timed(command: list[str], env: dict[str, str], folder: Path) -> Command:
     print("+", *command, file=sys.stderr)
     peak, ended = 0, threading.Event()
 
-    def watch(status: Path) -> None:
+    def watch(pid: int) -> None:
         # The kernel's own account at exit would include the engine's client and uv.
         nonlocal peak
-        while not ended.wait(0.02):
-            with suppress(OSError):
-                peak = max(
-                    [peak, *(1024 * int(kb) for kb in re.findall(r"VmHWM:\s*(\d+)", status.read_text()))]
-                )
+        while not ended.wait(0.2):
+            peak = max(peak, _most_memory(pid))
 
     began = time.perf_counter()
-    with subprocess.Popen(command, env=env, cwd=folder, stdout=subprocess.PIPE, text=True) as process:
-        threading.Thread(target=watch, args=[Path(f"/proc/{process.pid}/status")], daemon=True).start()
+    streams: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(command, env=env, cwd=folder, **streams) as process:
+        threading.Thread(target=watch, args=[process.pid], daemon=True).start()
         try:
-            output, _ = process.communicate()
+            output, log = process.communicate()
         finally:
             ended.set()
+    took = time.perf_counter() - began
+    print(log, end="", file=sys.stderr)
     if process.returncode:
         print(output, file=sys.stderr)
         raise Failed(f"`{Path(command[0]).name} {' '.join(command[1:3])}` exited with {process.returncode}")
-    return Command(time.perf_counter() - began, peak, output)
+    return Command(took, peak, output, log)
+
+
+def _most_memory(pid: int) -> int:
+    """Return the highest mark of a process, or of a child of it that is imgbuild's own Python too."""
+    with suppress(OSError):
+        home = Path(f"/proc/{pid}")
+        if (home / "exe").resolve() == Path(sys.executable).resolve():
+            children = (int(it) for path in home.glob("task/*/children") for it in path.read_text().split())
+            marks = re.findall(r"VmHWM:\s*(\d+)", (home / "status").read_text())
+            return max([0, *(1024 * int(kb) for kb in marks), *map(_most_memory, children)])
+    return 0

@@ -1,6 +1,7 @@
 # Runs in a seed of unpacked Debian packages: installs them with dpkg, and writes the result as a tar.
 set -eu
 export DEBIAN_FRONTEND=noninteractive LC_ALL=C
+umask 022
 cd /bootstrap
 
 mkdir -p /var/lib/dpkg /etc/dpkg/dpkg.cfg.d /etc/apt/apt.conf.d
@@ -43,8 +44,14 @@ else
     grep '^deb ' apt/usr/share/doc/apt/examples/sources.list > /etc/apt/sources.list
 fi
 
-rm -rf /var/cache/debconf/*-old /var/lib/dpkg/*-old /var/cache/ldconfig/* /var/log/*.log
+# The same packages must give the same bytes on any day, and on any engine.
+rm -rf /var/cache/debconf/*-old /var/lib/dpkg/*-old /var/cache/ldconfig/* /var/log/*.log /etc/shadow- /etc/group-
+sed -i -E 's/^([^:]*:[^:]*:)[0-9]+/\1/' /etc/shadow
+ln -sfn /proc/mounts /etc/mtab
+chmod 755 /
+newest=$(stat --format=%Y /var/lib/dpkg/info/*.md5sums | sort -n | tail -n 1)
 tar --create --file root.tar --directory / --one-file-system --numeric-owner --sort=name --anchored \
+    --mtime="@$newest" --clamp-mtime \
     --exclude ./bootstrap --exclude ./.dockerenv --exclude './dev/*' --exclude './proc/*' --exclude './sys/*' \
     --exclude ./etc/hosts --exclude ./etc/hostname --exclude ./etc/resolv.conf \
     --exclude ./run/.containerenv --warning=no-file-changed . || [ $? -eq 1 ]

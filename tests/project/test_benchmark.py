@@ -14,9 +14,11 @@ def test_the_benchmark_measures_a_tiny_stack(tmp_path):
         "podman",
         "--cases",
         "first",
+        "unchanged",
         "added",
         "edit",
         "files",
+        "--runs=1",
         "--work",
         tmp_path / "work",
     ]

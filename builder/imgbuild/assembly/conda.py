@@ -23,7 +23,7 @@ _MTIME = 315532800
 
 
 def cached_conda_layer(store: Store, role: str, packages: Sequence[CondaPackage]) -> Layer | None:
-    return store.recall(_key(role, packages))
+    return store.recall(conda_key(role, packages))
 
 
 def conda_layer(work: Workspace, role: str, packages: Sequence[CondaPackage]) -> Layer:
@@ -47,7 +47,7 @@ def _make_layer(work: Workspace, role: str, packages: Sequence[CondaPackage]) ->
             )
         raw = _pack(store, folder / role, f"opt/{role}", folder / "layer.tar")
     layer = layers.normalise_layer(store, raw, _MTIME)
-    store.remember(_key(role, packages), layer)
+    store.remember(conda_key(role, packages), layer)
     if raw.blob != layer.blob:
         store.evict(raw.blob.digest)
     for package in packages:
@@ -59,7 +59,7 @@ def _script() -> Path:
     return shipped("templates") / "tools/conda/install.py"
 
 
-def _key(role: str, packages: Sequence[CondaPackage]) -> str:
+def conda_key(role: str, packages: Sequence[CondaPackage]) -> str:
     hashes = " ".join(package.sha256 for package in packages)
     return f"conda {role} {digest_of(_script().read_bytes())} {hashes}"
 

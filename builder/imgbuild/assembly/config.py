@@ -2,9 +2,10 @@
 
 import os
 from collections.abc import Mapping, Sequence
-from datetime import UTC, datetime
+from dataclasses import replace
 
 from imgbuild.base import SOURCE_LABEL
+from imgbuild.base.dates import created_at, timestamp
 from imgbuild.errors import BadInput
 from imgbuild.oci import Image, Store
 from imgbuild.oci.model import Json
@@ -12,6 +13,7 @@ from imgbuild.recipe.part import Step
 
 # An engine's record of the container that it built in differs on every run.
 _VOLATILE = ("Image", "Hostname", "ArgsEscaped")
+_ENGINE_LABEL = "io.buildah.version"
 
 
 def source_date_epoch() -> int | None:
@@ -21,16 +23,16 @@ def source_date_epoch() -> int | None:
     return int(text) if text else None
 
 
-def created_at(settings: Json) -> int:
-    return int(datetime.fromisoformat(settings.get("created") or _timestamp(0)).timestamp())
+def lasting(config: Json) -> Json:
+    """Drop what an engine's config says about the build."""
+    labels = {name: it for name, it in (config.get("Labels") or {}).items() if name != _ENGINE_LABEL}
+    return {name: it for name, it in (config | {"Labels": labels}).items() if it and name not in _VOLATILE}
 
 
-def age_in_days(image: Image) -> int:
-    return (int(datetime.now(UTC).timestamp()) - created_at(image.settings)) // 86400
-
-
-def dated(store: Store, image: Image, seconds: int) -> Image:
-    return store.put_image({**image.settings, "created": _timestamp(seconds)}, image.layers)
+def stage_on(store: Store, parent: Image, steps: Sequence[Step], config: Json, epoch: int) -> Image:
+    """Make a stage of the layers and settings that an engine gave, with none of the engine's own words."""
+    settings = {"created": timestamp(epoch), "config": lasting(config)}
+    return stacked(store, replace(parent, settings=parent.settings | settings), steps)
 
 
 def without_label(store: Store, image: Image, name: str) -> Image:
@@ -46,7 +48,7 @@ def without_label(store: Store, image: Image, name: str) -> Image:
 
 
 def stacked(store: Store, image: Image, steps: Sequence[Step]) -> Image:
-    created = _timestamp(created_at(image.settings))
+    created = timestamp(created_at(image.settings))
     history = image.settings.get("history") or [{"created": created} for _ in image.layers]
     added = [{"created": created, "created_by": f"imgbuild: {what}"} for what, _ in steps]
     layers = [*image.layers, *(layer for _, layer in steps)]
@@ -55,11 +57,11 @@ def stacked(store: Store, image: Image, steps: Sequence[Step]) -> Image:
 
 def finished(store: Store, image: Image, config: Json, labels: Mapping[str, str], epoch: int) -> Image:
     """Give `image` its final settings, in a config that says nothing of when or where it was written."""
-    created = _timestamp(epoch)
-    config = {name: value for name, value in config.items() if value and name not in _VOLATILE}
+    created = timestamp(epoch)
+    config = lasting(config)
     config["Labels"] = {
         SOURCE_LABEL: "pull",
-        **config["Labels"],
+        **config.get("Labels", {}),
         "org.opencontainers.image.created": created,
         **labels,
     }
@@ -67,7 +69,7 @@ def finished(store: Store, image: Image, config: Json, labels: Mapping[str, str]
         # The lock's digest is that of the image which the bootstrapped base stands in for.
         config["Labels"].pop("org.opencontainers.image.base.digest", None)
     history = [
-        {**entry, "created": _timestamp(min(created_at(entry), epoch))} for entry in image.settings["history"]
+        {**entry, "created": timestamp(min(created_at(entry), epoch))} for entry in image.settings["history"]
     ]
     platform: Json = {
         key: image.settings[key] for key in ("os", "architecture", "variant") if key in image.settings
@@ -75,7 +77,3 @@ def finished(store: Store, image: Image, config: Json, labels: Mapping[str, str]
     return store.put_image(
         {**platform, "created": created, "config": config, "history": history}, image.layers
     )
-
-
-def _timestamp(seconds: int) -> str:
-    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")

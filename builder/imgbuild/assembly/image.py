@@ -1,23 +1,29 @@
 """The build itself: one loop over a recipe's parts, which ends in the store."""
 
 import json
+import time
 from dataclasses import replace
 
 from imgbuild import progress
-from imgbuild.assembly.config import age_in_days, finished
+from imgbuild.assembly.config import finished
 from imgbuild.assembly.jobs import BuildJob, NeedsSnapshot, cached_prefix
+from imgbuild.assembly.origins import with_origins
 from imgbuild.assembly.stages import refuse_copied_leaks
 from imgbuild.assembly.unpacking import EarlyUnpacking
 from imgbuild.assembly.workspace import Workspace
+from imgbuild.base.dates import checked_at
+from imgbuild.binaries.scan import stored_scan
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.layers.copies import FileChanged
 from imgbuild.oci import Image, read_files
+from imgbuild.oci.model import digest_of
 from imgbuild.pruning import keep_with
 from imgbuild.recipe.copies import copied_files, warn_of_strays
-from imgbuild.recipe.folders import write_files
+from imgbuild.recipe.folders import Files, entries_digest, files_digest, write_files
 from imgbuild.recipe.labels import measured_labels
 from imgbuild.recipe.part import Draft
 from imgbuild.recipe.parts.system import OsStage
+from imgbuild.recipe.parts.wiring import Wiring
 
 _FACTS = "/opt/imgbuild/facts.json"
 OLD_AFTER_DAYS = 30
@@ -25,8 +31,10 @@ OLD_AFTER_DAYS = 30
 
 def make_image(work: Workspace) -> Image:
     """Put the image into the store. The engine is asked for only if something must run."""
-    draft, job, whole = cached_prefix(work)
-    unpacking = EarlyUnpacking(work)
+    if work.taker and not work.os_newer_than:
+        work.taker.newer_stages()
+    draft, job, whole = cached_prefix(work, may_take=True)
+    unpacking = None if work.tree else EarlyUnpacking(work)
     # The engine builds nothing, not even the os stage, before the wheels' binaries have been checked.
     fetching = BuildJob(work, while_waiting=unpacking if OsStage.name in whole else None)
     for part in work.recipe.parts:
@@ -34,20 +42,21 @@ def make_image(work: Workspace) -> Image:
 
     if len(whole) < len(work.recipe.parts):
         warn_of_strays(work.recipe.spec, work.recipe.copied)
-        needs_engine = work.recipe.spec.run or work.recipe.spec.template
-        work = _with_snapshot(work) if needs_engine else work
+        work = _with_snapshot(work) if work.recipe.spec.runs_steps else work
         try:
             draft, job = _assembled(work, unpacking)
         except (NeedsSnapshot, FileChanged):
             work = _with_snapshot(work)
             draft, job = _assembled(work, unpacking)
 
+    if work.taker:
+        work.taker.report()
     assert draft.start
-    if (days := age_in_days(draft.start)) > OLD_AFTER_DAYS:
+    if (days := int(time.time() - checked_at(work.store, draft.start)) // 86400) > OLD_AFTER_DAYS:
         progress.say(
             f"The os stage is {days} days old. `build --refresh-os` takes the current security updates."
         )
-    image = _finished(work, draft)
+    image = _finished(work, draft, job)
     if job.copies and not work.store.read_note(f"searched {image.id}"):
         refuse_copied_leaks(work, image, job.copies, draft.start)
         work.store.write_note(f"searched {image.id}", image.config, {})
@@ -55,9 +64,18 @@ def make_image(work: Workspace) -> Image:
     return image
 
 
-def _assembled(work: Workspace, unpacking: EarlyUnpacking) -> tuple[Draft, BuildJob]:
+def inputs_digest(work: Workspace) -> str:
+    """Hash all that gives the image but the OS packages: the rendered context, which builds the same one."""
+    rendered: Files = {name: it for name, it in work.context.files.items() if isinstance(it, bytes)}
+    return digest_of(f"{files_digest(rendered)} {entries_digest(work.recipe.copied)} {work.epoch}".encode())
+
+
+def _assembled(work: Workspace, unpacking: EarlyUnpacking | None) -> tuple[Draft, BuildJob]:
     draft, job = Draft(), BuildJob(work, while_waiting=unpacking)
     for part in work.recipe.parts:
+        if isinstance(part, Wiring):
+            for layer in work.image_of(draft).layers:
+                work.on_layer(layer)
         part.add_to(draft, job)
     return draft, job
 
@@ -71,10 +89,14 @@ def _with_snapshot(work: Workspace) -> Workspace:
     return replace(work, recipe=replace(work.recipe, snapshot=folder))
 
 
-def _finished(work: Workspace, draft: Draft) -> Image:
+def _finished(work: Workspace, draft: Draft, job: BuildJob) -> Image:
     recipe, image = work.recipe, work.image_of(draft)
     config = draft.config or recipe.config.apply(image.settings.get("config") or {})
     labels = _measured_labels(work, image) | recipe.own_labels
+    scans = {wheel.sha256: scan.model_dump() for wheel in job.wheels if (scan := stored_scan(wheel))}
+    origins = job.origins.model_copy(update={"inputs": inputs_digest(work), "scans": scans})
+    image, record = with_origins(work.store, image, origins)
+    job.used.add(record)
     return finished(work.store, image, config, labels, work.created(draft))
 
 

@@ -3,26 +3,28 @@
 import json
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import partial
 from typing import NoReturn, TypeVar
 
 from imgbuild import fetch, layers, progress
-from imgbuild.assembly.conda import cached_conda_layer, conda_layer
-from imgbuild.assembly.repeats import is_empty
+from imgbuild.assembly.conda import conda_key, conda_layer
+from imgbuild.assembly.config import lasting
+from imgbuild.assembly.origins import Origins
 from imgbuild.assembly.scripts import run_script
-from imgbuild.assembly.sources import build_wheel, cached_wheel
-from imgbuild.assembly.stages import build_section, build_stage, cached_stage
+from imgbuild.assembly.sources import build_key, build_wheel, cached_wheel, take_wheel
+from imgbuild.assembly.stages import build_section, build_stage, cached_stage, stage_tag
+from imgbuild.assembly.top import Made, Top
 from imgbuild.assembly.wheels import splice_wheels
 from imgbuild.assembly.workspace import Workspace
-from imgbuild.base.source import base_image, cached_base
+from imgbuild.base.source import base_image, base_tag, base_tags, cached_base
 from imgbuild.binaries.check import check_binaries
 from imgbuild.binaries.scan import is_scanned
 from imgbuild.engine.jobs import DamagedLayer
-from imgbuild.files import Json
+from imgbuild.layers.bytecode import bytecode_key
 from imgbuild.layers.copies import copy_key, copy_layer
+from imgbuild.layers.wheel import wheel_key
 from imgbuild.lock.model import CondaPackage, Wheel
 from imgbuild.oci import Descriptor, Image, Layer
-from imgbuild.oci.model import digest_of
 from imgbuild.recipe.folders import Files, entries_digest, files_digest
 from imgbuild.recipe.part import Draft
 from imgbuild.recipe.parts.steps import Steps
@@ -46,16 +48,24 @@ class BuildJob:
     """Carries out `recipe.part.Job` with the cache and an engine."""
 
     def __init__(
-        self, work: Workspace, *, may_make: bool = True, while_waiting: Callable[[], bool] | None = None
+        self,
+        work: Workspace,
+        *,
+        may_make: bool = True,
+        may_take: bool = True,
+        while_waiting: Callable[[], bool] | None = None,
     ) -> None:
         self._work, self._store = work, work.store
         self._may_make, self._while_waiting = may_make, while_waiting
+        self._taker, self._top = work.taker if may_take else None, Top(work)
         self._is_builder = work.recipe.builds is not None
         """A builder runs once, and so goes without bytecode. What it lacks is no fault of the image's."""
         self.copies = 0
         """How many of the last layers are copied files that were packed on the host."""
         self.used: set[Descriptor] = set()
         """The blobs without which the next build would have to make something again."""
+        self.origins = Origins()
+        self.wheels: list[Wheel] = []
 
     def dockerfile(self, name: str) -> str:
         return self._work.context.sections[name]
@@ -67,6 +77,8 @@ class BuildJob:
 
     def fetch_archives(self, builds: Sequence[SourceBuild]) -> None:
         work = self._work
+        for build in self._unbuilt(builds):
+            take_wheel(work, build)
         if sources := [build.source for build in self._unbuilt(builds)]:
             fetch.fetch_files(sources, work.recipe.spec, offline=work.offline, settings=work.indexes)
 
@@ -81,6 +93,7 @@ class BuildJob:
             or self._make(partial(build_wheel, work, build, partial(load_builder, work, build)))
             for build in builds
         ]
+        self.origins.built |= {build_key(work, it): wheel for it, wheel in zip(builds, wheels, strict=True)}
         if wheels and not self._is_builder:
             whole = recipe.stack.model_copy(update={"wheels": (*recipe.stack.wheels, *wheels)})
             if all(map(is_scanned, whole.wheels)):
@@ -94,62 +107,85 @@ class BuildJob:
 
     def base(self) -> Image:
         work, base, platform = self._work, self._work.recipe.lock.base, self._work.recipe.platform
+        newer_than = 0 if work.offline else work.os_newer_than
 
         def make() -> Image:
             return base_image(
-                base, platform, work.store, work.engine, offline=work.offline, settings=work.settings
+                base,
+                platform,
+                work.store,
+                work.engine,
+                offline=work.offline,
+                settings=work.settings,
+                newer_than=newer_than,
             )
 
-        return self._image(cached_base(base, platform, work.store, work.settings) or self._make(make))
+        def find() -> Image | None:
+            return cached_base(base, platform, work.store, work.settings, newer_than)
+
+        image = (
+            find() or self._taken_stage(base_tags(base, platform, work.settings), find) or self._make(make)
+        )
+        return self._stage(base_tag(base, image, platform), image)
 
     def conda(self, role: str, packages: Sequence[CondaPackage]) -> Layer:
-        cached = cached_conda_layer(self._store, role, packages)
-        return self._layer(cached or self._make(lambda: conda_layer(self._work, role, packages)))
+        key = conda_key(role, packages)
+        found = self._store.recall(key) or (self._taker.layer(key) if self._taker else None)
+        return self._layer(found or self._make(lambda: conda_layer(self._work, role, packages)), key)
 
     def stage(self, name: str, title: str, below: Draft) -> Image:
-        parent = self._work.stacked(below)
-        cached = cached_stage(self._work, parent, name)
-        return self._image(cached or self._make(lambda: build_stage(self._work, parent, name, title)))
+        work, parent = self._work, self._work.stacked(below)
+        tag, find = stage_tag(work, parent, name), partial(cached_stage, work, parent, name)
+        found = find() or self._taken_stage([tag], find)
+        return self._stage(tag, found or self._make(lambda: build_stage(work, parent, name, title)))
+
+    def _taken_stage(self, tags: list[str], find: Callable[[], Image | None]) -> Image | None:
+        may_take = self._taker and not self._work.os_newer_than
+        return find() if self._taker and may_take and any(map(self._taker.stage, tags)) else None
 
     def compile_bytecode(self, wheels: Sequence[Wheel], below: Draft) -> None:
         if not self._may_make or self._is_builder:
             return
-        spliced = {wheel: layer for wheel in wheels if (layer := layers.spliced(self._store, wheel))}
-        if layers.cached_bytecode(self._store, self._python, spliced) is None:
-            engine, python_image = self._work.engine, self._work.load(self._work.image_of(below))
+        work, store, python = self._work, self._store, self._python
+        spliced = {wheel: layer for wheel in wheels if (layer := layers.spliced(store, wheel))}
+        if taker := self._taker:
+            lacking = [
+                it for it in spliced if layers.cached_bytecode(store, python, {it: spliced[it]}) is None
+            ]
+            taker.releases.repository.in_parallel(partial(taker.bytecode, python), lacking)
+        if layers.cached_bytecode(store, python, spliced) is None:
+            sandbox, reference = work.sandbox(work.image_of(below))
 
             def compile_all(_: None) -> None:
-                layers.bytecode_layers(self._store, engine, python_image, self._python, spliced, stop_event())
+                layers.bytecode_layers(store, sandbox, reference, python, spliced, stop_event())
 
             run_tasks(compile_all, [None], 1, while_waiting=self._while_waiting, patience=None)
 
     def wheel_layers(self, wheel: Wheel) -> Iterator[Layer]:
         layer = layers.spliced(self._store, wheel) or self._make(_vanished)
-        yield self._layer(layer)
+        yield self._layer(layer, wheel_key(wheel).text())
         if self._is_builder:
             return
+        self.wheels.append(wheel)
         bytecode = layers.cached_bytecode(self._store, self._python, {wheel: layer})
-        yield from map(self._layer, (self._make(_vanished) if bytecode is None else bytecode).values())
+        for compiled in (self._make(_vanished) if bytecode is None else bytecode).values():
+            yield self._layer(compiled, bytecode_key(self._python, layer).text())
 
     def merged(self, members: Sequence[Layer]) -> Layer:
-        return self._layer(layers.group_layers(self._store, members))
+        group = layers.group_layers(self._store, members, self._work.unpacked if self._may_make else None)
+        self.origins.groups[group.diff_id] = [member.diff_id for member in members]
+        return self._layer(group)
 
     def script(self, title: str, files: Files, arguments: Sequence[str], below: Draft) -> Layer:
-        def make() -> tuple[list[Layer], Json]:
-            reference = self._work.load(self._work.image_of(below))
-            with progress.step(title):
-                return [run_script(self._work, reference, title, files, arguments)[0]], {}
+        def make() -> Made:
+            return [run_script(self._work, self._work.image_of(below), title, files, arguments)[0]], {}
 
         return self._on_top(below, [files_digest(files), *arguments], make)[0][0]
 
-    def preparation(self, files: Files, arguments: Sequence[str], below: Draft) -> tuple[list[Layer], Json]:
-        def make() -> tuple[list[Layer], Json]:
-            reference, title = (
-                self._work.load(self._work.image_of(below)),
-                "Preparing the user and the folders",
-            )
-            with progress.step(title):
-                layer, output = run_script(self._work, reference, title, files, arguments)
+    def preparation(self, files: Files, arguments: Sequence[str], below: Draft) -> Made:
+        def make() -> Made:
+            title = "Preparing the user and the folders"
+            layer, output = run_script(self._work, self._work.image_of(below), title, files, arguments)
             return [layer], json.loads(output)
 
         layers, facts = self._on_top(below, [files_digest(files), *arguments], make, is_a_step=False)
@@ -160,52 +196,40 @@ class BuildJob:
         cached = self._store.recall(copy_key(members, mtime))
         return cached or self._make(lambda: copy_layer(self._store, members, mtime))
 
-    def steps(self, name: str, below: Draft) -> tuple[list[Layer], Json]:
-        def make() -> tuple[list[Layer], Json]:
-            if self._work.recipe.spec.copy and not self._work.recipe.snapshot:
-                raise NeedsSnapshot
-            parent = self._work.image_of(below)
-            with progress.step("Running the spec's own steps"):
-                built = build_section(self._work, parent, name, below.start)
-            return list(built.layers[len(parent.layers) :]), built.settings["config"]
+    def steps(self, name: str, below: Draft) -> Made:
+        work, spec = self._work, self._work.recipe.spec
 
-        tools = files_digest(self._work.context.under("tools/"))
-        return self._on_top(
-            below, [self.dockerfile(name), tools, entries_digest(self._work.recipe.copied)], make
-        )
+        def make() -> Made:
+            if spec.copy and not work.recipe.snapshot:
+                raise NeedsSnapshot
+            parent = work.image_of(below)
+            with progress.step("Running the spec's own steps"):
+                built = build_section(work, parent, name, below.start)
+            config = lasting(built.settings["config"]) if spec.template else {}
+            return list(built.layers[len(parent.layers) :]), config
+
+        inputs = [
+            self.dockerfile(name),
+            files_digest(work.context.under("tools/")),
+            entries_digest(work.recipe.copied),
+        ]
+        # They may install OS packages too.
+        return self._on_top(below, inputs, make, newer_than=work.os_newer_than if spec.runs_steps else 0)
 
     def _on_top(
         self,
         below: Draft,
         inputs: list[str],
-        make: Callable[[], tuple[list[Layer], Json]],
+        make: Callable[[], Made],
         *,
         is_a_step: bool = True,
-    ) -> tuple[list[Layer], Json]:
-        """Recall or make layers that are written on the whole image, with their times clamped.
-
-        A step's layers are taken only from the image as last built, so that dropping it runs the steps again.
-        """
-        assert below.start
-        file_time = self._work.file_time(below)
-        beneath = [below.start.id, *(step.layer.diff_id for step in below.steps)]
-        key = f"on top {digest_of(json.dumps([beneath, file_time, inputs]).encode())}"
-        note = self._store.read_note(key)
-        if note and self._last_layers and self._last_layers.keys() >= set(note["layers"]):
-            return [self._last_layers[diff_id] for diff_id in note["layers"]], note["config"]
-        if note and not is_a_step and all(known := list(map(self._store.recall, note["layers"]))):
-            return list(filter(None, known)), note["config"]
-        raw, config = self._make(make)
-        clamped = (layers.normalise_layer(self._store, layer, file_time) for layer in raw)
-        made = [layer for layer in clamped if not is_empty(self._store, layer)]
-        facts = {"layers": [layer.diff_id for layer in made], "config": config}
-        self._store.write_note(key, (made or [below.steps[-1].layer])[-1].blob, facts)
+        newer_than: float = 0,
+    ) -> Made:
+        key = self._top.key(below, inputs)
+        cached = self._top.cached(key, is_a_step=is_a_step, newer_than=newer_than)
+        made, config = cached or self._make(lambda: self._top.make(key, below, make, may_take=not newer_than))
+        self.origins.on_top[key] = {"layers": [layer.diff_id for layer in made], "config": config}
         return made, config
-
-    @cached_property
-    def _last_layers(self) -> dict[str, Layer]:
-        image = self._store.get(self._work.recipe.tag)
-        return {layer.diff_id: layer for layer in image.layers} if image else {}
 
     @property
     def _python(self) -> str:
@@ -217,11 +241,14 @@ class BuildJob:
             raise NotCached
         return make()
 
-    def _image(self, image: Image) -> Image:
+    def _stage(self, tag: str, image: Image) -> Image:
+        self.origins.stages[tag] = self._store.read(image.config).decode()
         self.used.update(image.blobs)
         return image
 
-    def _layer(self, layer: Layer) -> Layer:
+    def _layer(self, layer: Layer, key: str | None = None) -> Layer:
+        if key:
+            self.origins.layers[key] = layer.diff_id
         self.used.add(layer.blob)
         return layer
 
@@ -230,9 +257,9 @@ def _vanished() -> NoReturn:
     raise DamagedLayer
 
 
-def cached_prefix(work: Workspace) -> tuple[Draft, BuildJob, list[str]]:
+def cached_prefix(work: Workspace, *, may_take: bool = False) -> tuple[Draft, BuildJob, list[str]]:
     """Add the recipe's parts for as long as the cache has them. The names are of the parts that are whole."""
-    draft, job, whole = Draft(), BuildJob(work, may_make=False), []
+    draft, job, whole = Draft(), BuildJob(work, may_make=False, may_take=may_take), []
     with suppress(NotCached):
         for part in work.recipe.parts:
             part.add_to(draft, job)

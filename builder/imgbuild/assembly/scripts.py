@@ -5,27 +5,29 @@ import tarfile
 from collections.abc import Sequence
 from pathlib import Path
 
+from imgbuild import progress
 from imgbuild.assembly.workspace import Workspace
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.engine import Run
 from imgbuild.engine.jobs import layer_and_output
 from imgbuild.layers.venv import PYTHON
-from imgbuild.oci import Layer
+from imgbuild.oci import Image, Layer
 from imgbuild.recipe.folders import Files
 
 _FOLDER = ".imgbuild-wiring"
 
 
 def run_script(
-    work: Workspace, reference: str, title: str, files: Files, arguments: Sequence[str]
+    work: Workspace, image: Image, title: str, files: Files, arguments: Sequence[str]
 ) -> tuple[Layer, str]:
-    """Run a script in an image of the engine's. `arguments` are paths among `files`, the script's first."""
-    with scratch_dir() as folder:
+    """Run a script in an image. `arguments` are paths among `files`, the script's first."""
+    sandbox, reference = work.sandbox(image)
+    with progress.step(title), scratch_dir() as folder:
         write_parcel(folder / "files.tar", _FOLDER, files)
         result = f"/{_FOLDER}/layer.tar"
         command = [PYTHON, "-BE", *(f"/{_FOLDER}/{path}" for path in arguments), result]
         run = Run(command, send=folder / "files.tar")
-        return layer_and_output(work.engine, work.store, reference, run, result, title.lower())
+        return layer_and_output(sandbox, work.store, reference, run, result, title.lower())
 
 
 def write_parcel(tar: Path, folder: str, files: Files) -> None:

@@ -51,6 +51,16 @@ def cached_wheel(work: Workspace, build: SourceBuild) -> Wheel | None:
     return wheel if wheel and layers.spliced(work.store, wheel) and is_scanned(wheel) else None
 
 
+def take_wheel(work: Workspace, build: SourceBuild) -> None:
+    if work.taker and (wheel := work.taker.built(build_key(work, build))):
+        _note_built(work, build, wheel)
+
+
+def _note_built(work: Workspace, build: SourceBuild, wheel: Wheel) -> None:
+    if layer := layers.spliced(work.store, wheel):
+        work.store.write_note(f"built {build_key(work, build)}", layer.blob, {"wheel": wheel.model_dump()})
+
+
 def build_wheel(work: Workspace, build: SourceBuild, builder: Builder) -> Wheel:
     source, key = build.source, build_key(work, build)
     lock = FileLock(Folder.LOCKS.path() / f"source-{key[:16]}")
@@ -69,9 +79,9 @@ def build_wheel(work: Workspace, build: SourceBuild, builder: Builder) -> Wheel:
                 sha256=sha256_of(path),
             )
             scanner = Scanner(wheel)
-            layer = layers.splice_wheel(work.store, wheel, path, watch=scanner.watch)
+            layers.splice_wheel(work.store, wheel, path, watch=scanner.watch)
             scanner.finish(path)
-        work.store.write_note(f"built {key}", layer.blob, {"wheel": wheel.model_dump()})
+        _note_built(work, build, wheel)
         if source.kind == "folder":
             fetch.discard(source)  # Each edit would leave another.
     return wheel

@@ -1,28 +1,34 @@
 """Has the engine run one part's Dockerfile lines, and keeps the os and packages stages in the cache."""
 
-import time
 from contextlib import nullcontext
 from dataclasses import replace
 
 from imgbuild import progress
-from imgbuild.assembly.config import created_at, dated, without_label
+from imgbuild.assembly.config import stage_on, without_label
 from imgbuild.assembly.leaks import Leak, refuse_leaks
 from imgbuild.assembly.secrets import Secrets, build_secrets
 from imgbuild.assembly.workspace import Workspace
-from imgbuild.base import SOURCE_LABEL
+from imgbuild.base.dates import checked_at, created_at, newest_package, note_checked
 from imgbuild.base.official import check_support
+from imgbuild.base.source import is_bootstrapped
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.engine import Build
 from imgbuild.engine.jobs import load_checked
 from imgbuild.engine.model import Work
 from imgbuild.engine.temporary import temporary_build
 from imgbuild.errors import SurroundingsError
+from imgbuild.layers.splice import MTIME
+from imgbuild.layers.tars import normalise_layer
 from imgbuild.oci import Image
 from imgbuild.recipe.folders import FileEntry, entries_digest, read_entries, write_files
+from imgbuild.recipe.part import Step
 
 _OS_TOOLS = "tools/os/"
 # The SHA-256 of each earlier build.sh that gives the same stages. An offline cache may hold only those.
-_EQUIVALENT_SCRIPTS = ("edb458cf2c1da124995c8eb931948d376203f9aa6a11b7274f916c318514238f",)
+_EQUIVALENT_SCRIPTS = (
+    "edb458cf2c1da124995c8eb931948d376203f9aa6a11b7274f916c318514238f",
+    "c131875250d6de50909e70bd22f7297664d110a05c2bd767c013d3ef68c9e4b6",
+)
 
 
 def _stage_tags(work: Workspace, parent: Image, section: str) -> list[str]:
@@ -33,9 +39,13 @@ def _stage_tags(work: Workspace, parent: Image, section: str) -> list[str]:
     return [f"stage/{section}/{entries_digest(each)}" for each in (entries, *earlier)]
 
 
+def stage_tag(work: Workspace, parent: Image, section: str) -> str:
+    return _stage_tags(work, parent, section)[0]
+
+
 def cached_stage(work: Workspace, parent: Image, section: str) -> Image | None:
     cached = next(filter(None, map(work.store.get, _stage_tags(work, parent, section))), None)
-    if cached is None or (section == "os" and created_at(cached.settings) < work.os_newer_than):
+    if cached is None or checked_at(work.store, cached) < work.os_newer_than:
         return None
     # An earlier release did not search its stages for passwords.
     if not work.store.read_note(f"searched {cached.id}"):
@@ -55,12 +65,22 @@ def build_stage(work: Workspace, parent: Image, section: str, title: str) -> Ima
         )
     check_support(work.recipe.lock.base, work.settings)
     with progress.step(title):
-        image = build_section(work, parent, section, None)
-    # Engines date an image by SOURCE_DATE_EPOCH, but this date must tell the packages' age.
-    image = dated(work.store, image, int(time.time()))
-    work.store.tag(_stage_tags(work, parent, section)[0], image)
+        image = _reproducible(work, build_section(work, parent, section, None), parent, section)
+    note_checked(work.store, image)
+    work.store.tag(stage_tag(work, parent, section), image)
     work.store.write_note(f"searched {image.id}", image.config, {})
     return image
+
+
+def _reproducible(work: Workspace, built: Image, parent: Image, section: str) -> Image:
+    """Date a stage by its newest package, and clamp its files' times to that."""
+    store, added = work.store, built.layers[len(parent.layers) :]
+    epoch = max(MTIME, created_at(parent.settings), newest_package(store, added))
+    steps: list[Step] = []
+    for layer in added:
+        below = [*parent.layers, *(step.layer for step in steps)]
+        steps.append(Step(f"the {section} stage", normalise_layer(store, layer, epoch, below)))
+    return stage_on(store, parent, steps, built.settings["config"], epoch)
 
 
 def build_section(work: Workspace, parent: Image, section: str, os_stage: Image | None) -> Image:
@@ -96,4 +116,4 @@ def _refuse_leaks(work: Workspace, image: Image, parent: Image, os_stage: Image 
 
 
 def _secrets(work: Workspace, parent: Image) -> Secrets:
-    return build_secrets(work, bootstrapped=parent.labels.get(SOURCE_LABEL) == "bootstrap")
+    return build_secrets(work, bootstrapped=is_bootstrapped(parent))

@@ -1,5 +1,6 @@
 """Takes each locked wheel from the index to a layer, and reads what its binaries need."""
 
+import os
 import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -16,7 +17,7 @@ from imgbuild.lock.model import Wheel
 from imgbuild.oci import Store
 from imgbuild.tasks import run_tasks, stop_event
 
-_WORKERS = 4
+_WORKERS = min(max(4, os.cpu_count() or 1), 16)
 _UNPACKED = 1.8
 _ROOM_FOR_THE_REST = 500_000_000
 
@@ -42,22 +43,26 @@ def splice_wheels(work: Workspace, wheels: Sequence[Wheel], while_waiting: Calla
     store, missing = work.store, missing_wheels(work.store, wheels)
     if not missing:
         return
-    check_room(store, missing, embedded=isinstance(work.engine, Podman) and work.engine.embedded)
+    unpacked = work.unpacked
+    is_embedded = unpacked is not None or (isinstance(work.engine, Podman) and work.engine.embedded)
+    check_room(store, missing, embedded=is_embedded)
     # Early unpacking needs the image's order. Otherwise, no large wheel should run alone at the end.
     if not while_waiting:
         missing.sort(key=lambda wheel: -wheel.size)
     fetch_file = partial(fetch.fetch_file, spec=work.recipe.spec, offline=work.offline, settings=work.indexes)
 
     def splice(wheel: Wheel) -> None:
-        stop = stop_event()
+        stop, is_own = stop_event(), wheel in work.recipe.plan.own
         # Another process may be at the same wheel, and would drop the download under this one.
         with FileLock(Folder.LOCKS.path() / f"splice-{wheel.sha256[:16]}").acquire(cancel_check=stop.is_set):
-            if missing_wheels(store, [wheel]):
+            if missing_wheels(store, [wheel]) and not (work.taker and work.taker.wheel(wheel, advance)):
                 path = fetch_file(wheel, advance=advance)
                 scanner = Scanner(wheel)
-                layers.splice_wheel(store, wheel, path, stop, scanner.watch)
+                layers.splice_wheel(store, wheel, path, stop, scanner.watch, unpacked if is_own else None)
                 scanner.finish(path)
                 fetch.discard(wheel)
+        if is_own and (layer := layers.spliced(store, wheel)):
+            work.on_layer(layer)
 
     title = f"Fetching and splicing {len(missing)} wheel{'s' * (len(missing) > 1)}"
     with progress.step(title, sum(wheel.size for wheel in missing)) as advance:

@@ -1,20 +1,26 @@
 """What the steps of one build share."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 from imgbuild import fetch
-from imgbuild.assembly.config import created_at, stacked
+from imgbuild.assembly.config import stacked
 from imgbuild.assembly.repeats import without_repeats
+from imgbuild.assembly.taking import Taker
+from imgbuild.base.dates import created_at
 from imgbuild.engine import Engine, loaded
 from imgbuild.engine.discovery import EngineSource
-from imgbuild.oci import Image, Store
+from imgbuild.engine.model import Sandbox
+from imgbuild.layers.unpacked import Unpacked
+from imgbuild.oci import Image, Layer, Store
 from imgbuild.recipe.model import Recipe
 from imgbuild.recipe.part import Draft
 from imgbuild.recipe.sources import SourceBuild
 from imgbuild.render import Context, render
 from imgbuild.settings import Settings
+from imgbuild.trees.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -26,9 +32,14 @@ class Workspace:
     """Temporary tags, kept to the end because the engine drops their layers with them."""
     settings: Settings
     offline: bool = False
-    os_newer_than: int = 0
+    os_newer_than: float = 0
     epoch: int | None = None
     """SOURCE_DATE_EPOCH."""
+    taker: Taker | None = None
+    tree: Tree | None = None
+    """Set if the image is to be kept out of the engine."""
+    on_layer: Callable[[Layer], None] = lambda layer: None
+    """Is told, on any thread and perhaps twice, of each finished layer that holds no copied file."""
 
     @cached_property
     def context(self) -> Context:
@@ -45,7 +56,22 @@ class Workspace:
     def for_builder(self, build: SourceBuild) -> "Workspace":
         """Return the workspace of the image that a source is built in. Its os stage is this one's."""
         spec = replace(build.owner, apt=build.spec.apt, copy=(), run=(), user=None)
-        return replace(self, recipe=Recipe(spec, build.lock, build.platform, builds=build))
+        return replace(
+            self,
+            recipe=Recipe(spec, build.lock, build.platform, builds=build),
+            tree=None,
+            on_layer=lambda layer: None,
+        )
+
+    @property
+    def unpacked(self) -> Unpacked | None:
+        return self.tree.unpacked if self.tree else None
+
+    def sandbox(self, image: Image) -> tuple[Sandbox, str]:
+        """Return what can run an image until the next call, and its name there."""
+        if self.tree and (shown := self.tree.showing(image)):
+            return shown, image.id
+        return self.engine, self.load(image)
 
     def load(self, image: Image) -> str:
         """Put an image into the engine until the build ends, and return its temporary tag."""

@@ -8,18 +8,18 @@ import re
 import subprocess
 import tarfile
 from collections.abc import Iterator, Mapping, Sequence
-from datetime import UTC, datetime
 from pathlib import Path
 
 from imgbuild import progress
+from imgbuild.base.dates import newest_package, timestamp
 from imgbuild.base.debs import download_debs
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.engine.jobs import layer_from_container, loaded
 from imgbuild.engine.model import Engine, Run
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import read_chunks
+from imgbuild.files import read_chunks, sha256_of
 from imgbuild.lock.model import Base
-from imgbuild.oci.model import Image
+from imgbuild.oci.model import Image, digest_of
 from imgbuild.oci.store import Store
 from imgbuild.paths import shipped
 from imgbuild.settings import Settings
@@ -36,16 +36,23 @@ def bootstrap(
     common = {"os": system, "architecture": architecture, "config": {"Env": [_PATH], "Cmd": ["bash"]}}
     with progress.step(f"Bootstrapping Debian {base.suite}"), scratch_dir() as work:
         debs = download_debs(base, architecture, work, settings)
-        _write_seed(debs, work / "seed.tar")
-        with (work / "seed.tar").open("rb") as stream:
-            seed = store.put_image(common, [store.put_tar(read_chunks(stream))])
-        with loaded(engine, store, seed) as reference:
-            run = Run(["/bin/dash", "/bootstrap/install.sh"])
-            layer = layer_from_container(engine, store, reference, run, "/bootstrap/root.tar", "dpkg")
-    created = datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+        key = f"bootstrap {digest_of(' '.join(map(sha256_of, [_script(), *debs])).encode())}"
+        if not (layer := store.recall(key)):
+            _write_seed(debs, work / "seed.tar")
+            with (work / "seed.tar").open("rb") as stream:
+                seed = store.put_image(common, [store.put_tar(read_chunks(stream))])
+            with loaded(engine, store, seed) as reference:
+                run = Run(["/bin/dash", "/bootstrap/install.sh"])
+                layer = layer_from_container(engine, store, reference, run, "/bootstrap/root.tar", "dpkg")
+            store.remember(key, layer)
+    created = timestamp(newest_package(store, [layer]))
     history = [{"created": created, "created_by": f"imgbuild: bootstrap Debian {base.suite}"}]
     config = {"Env": [_PATH], "Cmd": ["bash"], "Labels": dict(labels)}
     return store.put_image({**common, "config": config, "created": created, "history": history}, [layer])
+
+
+def _script() -> Path:
+    return shipped("templates") / "bootstrap.sh"
 
 
 def _write_seed(debs: Sequence[Path], target: Path) -> None:
@@ -66,7 +73,7 @@ def _write_seed(debs: Sequence[Path], target: Path) -> None:
                 link = tarfile.TarInfo(name)
                 link.type, link.linkname = tarfile.SYMTYPE, f"usr/{name}"
                 seed.addfile(link)
-        seed.add(shipped("templates") / "bootstrap.sh", "bootstrap/install.sh", filter=_owned_by_root)
+        seed.add(_script(), "bootstrap/install.sh", filter=_owned_by_root)
 
 
 def _members(deb: Path) -> Iterator[tuple[tarfile.TarInfo, io.BytesIO | None]]:

@@ -5,6 +5,7 @@ from contextlib import contextmanager
 
 from imgbuild import progress
 from imgbuild.base.bootstrap import bootstrap
+from imgbuild.base.dates import checked_at, note_checked
 from imgbuild.base.examine import examine, refuse_by_name
 from imgbuild.base.official import can_bootstrap, check_support, official_base
 from imgbuild.engine.model import Engine
@@ -56,10 +57,14 @@ def base_image(
     *,
     offline: bool = False,
     settings: Settings | None = None,
+    newer_than: float = 0,
 ) -> Image:
-    """Return the base in the cache, pulled or bootstrapped if it is not there yet."""
+    """Return the base in the cache, pulled or bootstrapped if it is not there yet.
+
+    One that was bootstrapped before `newer_than` does not count.
+    """
     settings = settings or read_settings()
-    if cached := cached_base(base, platform, store, settings):
+    if cached := cached_base(base, platform, store, settings, newer_than):
         return cached
     source = _source_for(base, settings)
     if offline:
@@ -84,16 +89,35 @@ def base_image(
     )
     image = bootstrap(base, platform, store, engine, {SOURCE_LABEL: "bootstrap"}, settings)
     store.tag(_bootstrapped_tag(base, platform), image)
+    note_checked(store, image)
     return image
 
 
-def cached_base(base: Base, platform: str, store: Store, settings: Settings) -> Image | None:
+def cached_base(
+    base: Base, platform: str, store: Store, settings: Settings, newer_than: float = 0
+) -> Image | None:
+    image = next(filter(None, map(store.get, base_tags(base, platform, settings))), None)
+    return None if image and is_bootstrapped(image) and checked_at(store, image) < newer_than else image
+
+
+def is_bootstrapped(image: Image) -> bool:
+    return image.labels.get(SOURCE_LABEL) == "bootstrap"
+
+
+def base_tag(base: Base, image: Image, platform: str) -> str:
+    if is_bootstrapped(image):
+        return _bootstrapped_tag(base, platform)
+    return _pulled_tag(base.reference, base.digest, platform)
+
+
+def base_tags(base: Base, platform: str, settings: Settings) -> list[str]:
+    """List the cache's tags for the images that may serve as this base, the best first."""
     source, tags = _source_for(base, settings), []
     if source != "bootstrap" or base.digest:
         tags.append(_pulled_tag(base.reference, base.digest, platform))
     if source != "pull":
         tags.append(_bootstrapped_tag(base, platform))
-    return next(filter(None, map(store.get, tags)), None)
+    return tags
 
 
 def _source_for(base: Base, settings: Settings) -> str:

@@ -78,7 +78,11 @@ class Scanner:
             filename = self._wheel.filename
             raise Refused(f"{filename} is damaged: {error}", "Lock another release of it.") from None
         binaries = [binary for binary in found if binary.links or binary.opens or binary.executable_stack]
-        write_atomic(_path(self._wheel), sealed(Scan(libraries=libraries, binaries=binaries).model_dump()))
+        store_scan(self._wheel, Scan(libraries=libraries, binaries=binaries))
+
+
+def store_scan(wheel: Wheel, scan: Scan) -> None:
+    write_atomic(_path(wheel), sealed(scan.model_dump()))
 
 
 def is_scanned(wheel: Wheel) -> bool:

@@ -11,12 +11,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from imgbuild import probe, progress
+from imgbuild.build.unchanged import fetch_borrowed
 from imgbuild.cache.usage import cache_in_use
 from imgbuild.engine import Engine, ImageInfo, Run, RunOptions
+from imgbuild.engine.discovery import EngineSource
 from imgbuild.engine.failures import NOT_STARTED
 from imgbuild.engine.gpus import HIDDEN, Devices
 from imgbuild.engine.jobs import load_checked, loaded
 from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.files import Json
 from imgbuild.layers.joining import joined_image
 from imgbuild.oci import Descriptor, Image, Store, export_layout
 from imgbuild.oci.tags import image_tag, image_tags
@@ -24,6 +27,7 @@ from imgbuild.probe.sites import with_gpus_if_possible
 from imgbuild.recipe.inputs import changed_inputs, describe_changes
 from imgbuild.recipe.model import choose_platform
 from imgbuild.spec.model import Spec
+from imgbuild.trees.tree import Tree
 
 
 class NotBuilt(BadInput):
@@ -33,9 +37,15 @@ class NotBuilt(BadInput):
         super().__init__(f"{spec.name} has not been built{other}", f"Run `imgbuild build {spec.name}` first.")
 
 
-def note_built(store: Store, spec: Spec, image: Image) -> None:
-    """Remember which spec file gave the image. Its path is no part of the image."""
-    store.write_note(_own_key(spec, image.platform), image.manifest, {})
+def note_built(
+    store: Store, spec: Spec, image: Image, loaded: bool = True, replaces: str | None = None
+) -> None:
+    """Remember which spec file gave the image. Its path is no part of the image.
+
+    `replaces` is the ID of the image that keeps the tag in the engine, as this one was not loaded.
+    """
+    facts = {} if loaded else {"unloaded": True, "replaces": None if replaces == image.id else replaces}
+    store.write_note(_own_key(spec, image.platform), image.manifest, facts)
     store.write_note(f"spec of {image.id}", image.config, {"path": os.fsencode(spec.path).hex()})
 
 
@@ -46,9 +56,11 @@ def built_image(spec: Spec, get_engine: Callable[[], Engine], platform: str | No
     """
     platform = choose_platform(spec, platform)
     store, tag = Store(), image_tag(spec.name, platform)
+    with cache_in_use():
+        fetch_borrowed(store, tag)
     try:
         engine = get_engine()
-        in_engine = engine.inspect(tag)
+        in_engine = _inspect(engine, spec, platform, store)
     except SurroundingsError:
         if store.get(tag) is None:
             raise
@@ -103,9 +115,23 @@ def probe_built(
     require_gpu: bool,
     options: probe.ProbeOptions | None = None,
 ) -> probe.Receipt:
-    tag = image_tag(spec.name, choose_platform(spec, platform))
-    with _in_engine(spec, engine, platform) as reference:
-        return probe.probe_image(engine, reference, require_gpu=require_gpu, name=tag, options=options)
+    """Probe the image. One that was built without loading stays out of the engine."""
+    platform, options = choose_platform(spec, platform), options or probe.ProbeOptions()
+    store, tag, sandbox = Store(), image_tag(spec.name, platform), None
+    with ExitStack() as held:
+        if _own_note(store, spec, platform).get("unloaded") and not _inspect(engine, spec, platform, store):
+            with cache_in_use():
+                image = built_image(spec, lambda: engine, platform)
+                sandbox = Tree(store, EngineSource(engine=engine), held, gpus=options.devices != ()).showing(
+                    image
+                )
+                reference = image.id if sandbox else held.enter_context(loaded(engine, store, image))
+            _warn_if_stale(spec, image)
+        else:
+            reference = held.enter_context(_in_engine(spec, engine, platform))
+        return probe.probe_image(
+            sandbox or engine, reference, require_gpu=require_gpu, name=tag, options=options
+        )
 
 
 def export_image(
@@ -137,7 +163,8 @@ def _in_engine(spec: Spec, engine: Engine, platform: str | None) -> Iterator[str
     store, tag = Store(), image_tag(spec.name, platform)
     with ExitStack() as held:
         with cache_in_use():
-            in_engine = engine.inspect(tag)
+            in_engine = _inspect(engine, spec, platform, store)
+            fetch_borrowed(store, tag, unless=in_engine.id if in_engine else None)
             found = _choose(spec, platform, store, in_engine)
             _warn_if_stale(spec, found)
             if isinstance(found, ImageInfo):
@@ -149,9 +176,19 @@ def _in_engine(spec: Spec, engine: Engine, platform: str | None) -> Iterator[str
         yield reference
 
 
+def _inspect(engine: Engine, spec: Spec, platform: str, store: Store) -> ImageInfo | None:
+    """Look the spec's tag up in the engine, where it counts unless a later build has passed it by."""
+    found = engine.inspect(image_tag(spec.name, platform))
+    return found if found and found.id != _own_note(store, spec, platform).get("replaces") else None
+
+
+def _own_note(store: Store, spec: Spec, platform: str) -> Json:
+    return store.read_note(_own_key(spec, platform)) or {}
+
+
 def _choose(spec: Spec, platform: str, store: Store, in_engine: ImageInfo | None) -> Image | ImageInfo:
     """Pick, of the images that this spec may have given, the first that is current, or else the first."""
-    tagged, note = store.get(image_tag(spec.name, platform)), store.read_note(_own_key(spec, platform))
+    tagged, note = store.get(image_tag(spec.name, platform)), _own_note(store, spec, platform)
     # With no tag left, the image was dropped, and only waits for `prune`.
     own = store.whole_image(Descriptor.from_json(note)) if note and (tagged or in_engine) else None
     images: dict[str, Image | ImageInfo] = {}

@@ -1,29 +1,35 @@
 """From a spec to a probed image."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from imgbuild import probe, progress
 from imgbuild.assembly.config import source_date_epoch
 from imgbuild.assembly.image import make_image
 from imgbuild.assembly.jobs import fetch_parts
+from imgbuild.assembly.releases import Releases
+from imgbuild.assembly.taking import Taker
 from imgbuild.assembly.workspace import Workspace
 from imgbuild.build.built import note_built
+from imgbuild.build.unchanged import CacheSource, borrow, take_receipts, unchanged_release
 from imgbuild.cache.usage import cache_in_use
 from imgbuild.engine import Engine
 from imgbuild.engine.discovery import EngineSource
-from imgbuild.engine.jobs import DamagedLayer, load_checked, loaded
-from imgbuild.errors import ImgbuildError, Refused
+from imgbuild.engine.jobs import DamagedLayer, load_checked
+from imgbuild.engine.model import Sandbox
+from imgbuild.errors import BadInput, ImgbuildError, Refused
 from imgbuild.lock.model import Lock
-from imgbuild.oci import Image, Store
+from imgbuild.oci import Image, Layer, Store
 from imgbuild.probe.options import ProbeOptions
 from imgbuild.recipe.model import Recipe, choose_platform
+from imgbuild.registry import Repository
 from imgbuild.settings import read_settings
 from imgbuild.solve import ensure_lock
 from imgbuild.spec.loading import one_for_each_name
 from imgbuild.spec.model import Spec
+from imgbuild.trees.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -37,6 +43,11 @@ class Options:
     started: float = field(default_factory=time.time)
     """Images built with one Options share one refreshed os stage: any made since then counts as fresh."""
     probing: ProbeOptions = field(default_factory=ProbeOptions)
+    load: bool | None = None
+    """Whether the image goes into the engine. With None it does, unless it is the one in `cache_from`."""
+    cache_from: CacheSource | None = None
+    on_layer: Callable[[Layer], None] = lambda layer: None
+    """See `Workspace.on_layer`."""
 
     @property
     def os_newer_than(self) -> int | None:
@@ -49,6 +60,10 @@ class Built:
     image: Image
     receipt: probe.Receipt | None
     """None if probing was turned off. A failed probe is a receipt, not an exception."""
+    loaded: bool = True
+    """Whether the engine has it."""
+    published: str | None = None
+    """Where `cache_from` has this very image, if it does."""
 
     @property
     def size(self) -> int:
@@ -66,6 +81,8 @@ class Built:
             "image": self.recipe.tag,
             "image_id": self.image.id,
             "size": self.size,
+            "loaded": self.loaded,
+            "published": self.published,
             **(self.receipt.to_json() if self.receipt else unprobed),
         }
 
@@ -77,29 +94,28 @@ def build_image(spec: Spec, engine: Engine | EngineSource, options: Options | No
     """
     options = options or Options()
     with ExitStack() as probing:
-        with _workspace(spec, engine, options) as work:
+        with _workspace(spec, engine, options, probing) as work:
+            if unchanged := _unchanged(work, options):
+                return unchanged
             try:
-                image = _build_and_load(work, options.probe)
+                outcome = _build(work, options, probing)
             except DamagedLayer as error:
                 progress.warn(f"{error.message}; making it again")
-                image = _build_and_load(work, options.probe)
-            found, devices = work.engines.found, options.probing.devices
-            receipt = probe.reusable_receipt(image.id, found, devices) if options.probe else None
-            if receipt or not options.probe:
-                return Built(work.recipe, image, receipt)
-            # Another build may move the image's own tag at any moment.
-            reference = probing.enter_context(loaded(work.engine, work.store, image))
-        receipt = probe.probe_image(work.engine, reference, name=work.recipe.tag, options=options.probing)
-        return Built(work.recipe, image, receipt)
+                outcome = _build(work, options, probing)
+        built, site = outcome
+        if site is None:
+            return built
+        return replace(
+            built, receipt=probe.probe_image(*site, name=built.recipe.tag, options=options.probing)
+        )
 
 
 def build_trial(spec: Spec, lock: Lock, engine: Engine | EngineSource, options: Options) -> Built:
     """Build and probe with a lock that is not on disk, and move no tag."""
-    with _workspace(spec, engine, options, lock) as work:
+    with ExitStack() as held, _workspace(spec, engine, options, held, lock) as work:
         image = make_image(work)
-        with loaded(work.engine, work.store, image) as reference:
-            receipt = probe.probe_image(work.engine, reference, name=spec.name, options=options.probing)
-            return Built(work.recipe, image, receipt)
+        receipt = probe.probe_image(*work.sandbox(image), name=spec.name, options=options.probing)
+        return Built(work.recipe, image, receipt)
 
 
 def build_images(
@@ -120,39 +136,96 @@ def build_images(
 
 def fetch_inputs(spec: Spec, engine: Engine | EngineSource, options: Options | None = None) -> Recipe:
     """Put all that an offline build needs into the cache. The engine installs the OS packages."""
-    with _workspace(spec, engine, options or Options()) as work:
+    with ExitStack() as held, _workspace(spec, engine, options or Options(), held) as work:
         fetch_parts(work)
     return work.recipe
 
 
 @contextmanager
 def _workspace(
-    spec: Spec, engine: Engine | EngineSource, options: Options, lock: Lock | None = None
+    spec: Spec, engine: Engine | EngineSource, options: Options, outer: ExitStack, lock: Lock | None = None
 ) -> Iterator[Workspace]:
+    """`outer` gets what must last through the probes."""
+    if options.offline and options.cache_from:
+        raise BadInput("--cache-from needs the network, which --offline forbids", "Pass one of the two.")
     epoch, platform = source_date_epoch(), choose_platform(spec, options.platform)
     engines = engine if isinstance(engine, EngineSource) else EngineSource(engine=engine)
     lock = lock or ensure_lock(spec, locked=options.locked, offline=options.offline, engines=engines)
-    recipe = Recipe(spec, lock, platform)
+    recipe, store, taker, tree = Recipe(spec, lock, platform), Store(), None, None
+    if source := options.cache_from:
+        repository = outer.enter_context(Repository(source.reference))
+        taker = Taker(store, Releases(repository, spec, platform, source.objection))
+    if options.load is False and not spec.runs_steps:
+        tree = Tree(store, engines, outer, offline=options.offline, gpus=options.probing.devices != ())
     with cache_in_use(), ExitStack() as held:
-        newer_than = options.os_newer_than or 0
-        yield Workspace(recipe, Store(), engines, held, read_settings(), options.offline, newer_than, epoch)
+        newer_than = options.started if options.refresh_os else 0
+        yield Workspace(
+            recipe,
+            store,
+            engines,
+            held,
+            read_settings(),
+            options.offline,
+            newer_than,
+            epoch,
+            taker,
+            tree,
+            options.on_layer,
+        )
 
 
-def _build_and_load(work: Workspace, will_probe: bool) -> Image:
-    """Make the image, load it if there is an engine, and tag it.
+def _unchanged(work: Workspace, options: Options) -> Built | None:
+    """Answer with the published image, if that needs none of its layers."""
+    store, tag = work.store, work.recipe.tag
+    release = None if options.load else unchanged_release(work)
+    if not (release and work.taker and options.cache_from):
+        return None
+    image, repository = release.image, work.taker.releases.repository
+    if (last := store.get(tag)) and last.id == image.id:
+        return None
+    take_receipts(options.cache_from, repository, image)
+    receipt = _reusable_receipt(work, image, options)
+    if options.probe and not receipt:
+        return None
+    _tag(work, borrow(store, repository, release), is_loaded=False)
+    progress.say(f"{work.recipe.spec.name} is up to date: nothing has changed since {release.reference}.")
+    return Built(work.recipe, image, receipt, loaded=False, published=str(release.reference))
 
-    The cache's tag moves last, since an engine is what finds a damaged layer.
+
+def _build(work: Workspace, options: Options, probing: ExitStack) -> tuple[Built, tuple[Sandbox, str] | None]:
+    """Make the image, load it if there is an engine, and tag it. Also return where to probe it, if need be.
+
+    The cache's tag moves last, since unpacking is what finds a damaged layer.
     """
     store, tag = work.store, work.recipe.tag
     last, image = store.get(tag), make_image(work)
-    is_new = last is None or last.id != image.id
-    if not is_new:
+    if last and last.id == image.id:
         progress.say(f"{work.recipe.spec.name} is up to date.")
-    if engine := work.engines.if_present():
-        if is_new and will_probe:
-            # Held under a name of this build's own, lest a build that moves the tag next remove it.
-            work.load(image)
+    release = next(work.taker.releases.own(lambda it: it.image.id == image.id), None) if work.taker else None
+    if release and work.taker and options.cache_from:
+        progress.say(f"This is the image that is published as {release.reference}.")
+        take_receipts(options.cache_from, work.taker.releases.repository, release.image)
+    engine = work.engines.if_present()
+    receipt, site = _reusable_receipt(work, image, options), None
+    if options.probe and not receipt:
+        # A name of this build's own, since another build may move the image's tag at any moment.
+        site = replace(work, held=probing).sandbox(image)
+        engine = work.engines.found
+    is_loaded = engine is not None and options.load is not False
+    if engine and is_loaded:
         load_checked(engine, store, image, tag)
-    note_built(store, work.recipe.spec, image)
-    store.tag(tag, image)
-    return image
+    _tag(work, image, is_loaded=is_loaded)
+    return Built(work.recipe, image, receipt, is_loaded, str(release.reference) if release else None), site
+
+
+def _reusable_receipt(work: Workspace, image: Image, options: Options) -> probe.Receipt | None:
+    if not options.probe:
+        return None
+    return probe.reusable_receipt(image.id, work.engines.if_present(), options.probing.devices)
+
+
+def _tag(work: Workspace, image: Image, *, is_loaded: bool) -> None:
+    engine = None if is_loaded else work.engines.if_present()
+    in_engine = engine.inspect(work.recipe.tag) if engine else None
+    note_built(work.store, work.recipe.spec, image, is_loaded, in_engine.id if in_engine else None)
+    work.store.tag(work.recipe.tag, image)

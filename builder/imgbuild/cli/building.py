@@ -7,12 +7,21 @@ import typer
 
 from imgbuild.cli.options import (
     AllOption,
+    Ca,
+    CacheFrom,
     EngineOption,
     GpusOption,
+    Identity,
+    Issuer,
     JsonOption,
+    Key,
+    Load,
+    Locked,
+    RefreshOs,
     SpecArgument,
     SpecsArgument,
     TimeoutOption,
+    cache_source,
     chosen_specs,
     probe_options,
 )
@@ -24,10 +33,6 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-Locked = Annotated[bool, typer.Option("--locked", help="Refuse a missing or stale lock.")]
-RefreshOs = Annotated[
-    bool, typer.Option("--refresh-os", help="Build the os stage again, for security updates.")
-]
 Platform = Annotated[
     str | None, typer.Option(help="One of the spec's platforms. The default is linux/amd64, on every host.")
 ]
@@ -102,6 +107,12 @@ def build(
     as_json: JsonOption = False,
     gpus: GpusOption = None,
     timeout: TimeoutOption = None,
+    load: Load = None,
+    cache_from: CacheFrom = None,
+    key: Key = None,
+    identity: Identity = None,
+    issuer: Issuer = None,
+    ca: Ca = None,
 ) -> None:
     """Lock if needed, build, and probe."""
     from imgbuild.build import Options, build_image, build_images
@@ -111,7 +122,14 @@ def build(
 
     specs = chosen_specs(names, everything)
     options = Options(
-        locked, offline, refresh_os, not no_probe, platform, probing=probe_options(gpus, timeout)
+        locked,
+        offline,
+        refresh_os,
+        not no_probe,
+        platform,
+        probing=probe_options(gpus, timeout),
+        load=load,
+        cache_from=cache_source(cache_from, key, identity, issuer, ca),
     )
     engines = EngineSource(engine, offline=offline)
     outcomes: dict[str, Built | ImgbuildError]

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import StrEnum
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -10,6 +11,7 @@ from imgbuild.errors import BadInput
 
 if TYPE_CHECKING:
     from imgbuild.probe import ProbeOptions
+    from imgbuild.publish import RegistryCache
     from imgbuild.spec.model import Spec
 
 
@@ -46,6 +48,32 @@ GpusOption = Annotated[
         "--gpus", metavar="none|all|LIST", help="The default is IMGBUILD_GPUS, then CUDA_VISIBLE_DEVICES."
     ),
 ]
+Locked = Annotated[bool, typer.Option("--locked", help="Refuse a missing or stale lock.")]
+RefreshOs = Annotated[
+    bool, typer.Option("--refresh-os", help="Build the os stage again, for security updates.")
+]
+CacheFrom = Annotated[
+    str | None,
+    typer.Option(
+        "--cache-from", metavar="REGISTRY/REPO", help="Take what fits from this repository's images."
+    ),
+]
+Load = Annotated[
+    bool | None,
+    typer.Option(
+        "--load/--no-load",
+        show_default=False,
+        help="Put the image into the engine. The default is to, unless --cache-from finds nothing changed.",
+    ),
+]
+Key = Annotated[str | None, typer.Option("--key", help="Demand signatures by this cosign public key.")]
+Identity = Annotated[
+    str | None, typer.Option("--identity", help="Demand signatures by this certificate identity.")
+]
+Issuer = Annotated[str | None, typer.Option("--issuer", help="The OIDC issuer of --identity.")]
+Ca = Annotated[
+    Path | None, typer.Option("--ca", help="The private CA of --identity, in place of Sigstore's.")
+]
 TimeoutOption = Annotated[
     float | None,
     typer.Option("--timeout", metavar="SECONDS", help="The limit for each check, instead of 300."),
@@ -57,6 +85,26 @@ def probe_options(gpus: str | None, timeout: float | None) -> "ProbeOptions":
     from imgbuild.probe import ProbeOptions
 
     return ProbeOptions(chosen_gpus(gpus), timeout)
+
+
+def cache_source(
+    repository: str | None,
+    key: str | None,
+    identity: str | None = None,
+    issuer: str | None = None,
+    ca: Path | None = None,
+) -> "RegistryCache | None":
+    if repository is None:
+        if any(it is not None for it in (key, identity, issuer, ca)):
+            raise BadInput(
+                "there is no --cache-from whose signatures to check", "Pass --cache-from REGISTRY/REPO too."
+            )
+        return None
+    from imgbuild.publish import RegistryCache, find_repository, find_trust
+
+    if not repository:
+        raise BadInput("--cache-from is empty", "Name a repository, such as ghcr.io/acme/gpu.")
+    return RegistryCache(find_repository(repository), find_trust(key, identity, issuer, ca))
 
 
 def chosen_specs(names: Sequence[str] | None, everything: bool) -> "list[Spec]":

@@ -1,5 +1,8 @@
 """The commands publish, verify and pull."""
 
+import sys
+from contextlib import redirect_stdout
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -8,32 +11,36 @@ import typer
 from imgbuild.cli import places
 from imgbuild.cli.options import (
     AllOption,
+    Ca,
+    CacheFrom,
     EngineOption,
+    Identity,
+    Issuer,
     JsonOption,
+    Key,
+    Load,
+    Locked,
+    RefreshOs,
     SpecsArgument,
     TimeoutOption,
+    cache_source,
     chosen_specs,
     probe_options,
 )
 from imgbuild.cli.output import print_json, print_table
-from imgbuild.errors import BadInput
+from imgbuild.errors import BadInput, Refused
 from imgbuild.progress import format_size, say
 
 if TYPE_CHECKING:
-    from imgbuild.publish import Publication, Verdict
+    from imgbuild.build import Options as BuildOptions
+    from imgbuild.publish import Options, Publication, Verdict
+    from imgbuild.registry import Reference
+    from imgbuild.spec.model import Spec
 
 commands = typer.Typer()
 
 Ref = Annotated[
     str, typer.Argument(metavar="REF", help="REGISTRY/REPO:NAME, or a NAME in IMGBUILD_REPOSITORY.")
-]
-Key = Annotated[str | None, typer.Option("--key", help="Demand signatures by this cosign public key.")]
-Identity = Annotated[
-    str | None, typer.Option("--identity", help="Demand signatures by this certificate identity.")
-]
-Issuer = Annotated[str | None, typer.Option("--issuer", help="The OIDC issuer of --identity.")]
-Ca = Annotated[
-    Path | None, typer.Option("--ca", help="The private CA of --identity, in place of Sigstore's.")
 ]
 Gpu = Annotated[
     list[str] | None, typer.Option("--gpu", help="Judge for this GPU (a10g, sm_86), not this host's.")
@@ -88,6 +95,16 @@ def publish(
     wait: places.Wait = 1800,
     gpus: Annotated[str, typer.Option(metavar="none|all|LIST", help="The GPUs of an SSH host.")] = "all",
     timeout: TimeoutOption = None,
+    build: Annotated[
+        bool, typer.Option("--build", help="Build first, and upload meanwhile. The options below imply it.")
+    ] = False,
+    locked: Locked = False,
+    refresh_os: RefreshOs = False,
+    load: Load = None,
+    cache_from: CacheFrom = None,
+    cache_key: Annotated[
+        str | None, typer.Option("--cache-key", help="Demand of --cache-from signatures by this public key.")
+    ] = None,
 ) -> None:
     """Push images whose receipts allow it, or promote staged ones."""
     from imgbuild.engine import existing_engine
@@ -109,6 +126,13 @@ def publish(
         image=image,
     )
     specs = [spec_or_name(name) for name in names] if image and names else chosen_specs(names, everything)
+    source = cache_source(cache_from, cache_key)
+    if build or locked or refresh_os or load is not None or source:
+        from imgbuild.build import Options as BuildOptions
+
+        here = probe_options(None, timeout)
+        building = BuildOptions(locked, refresh_os=refresh_os, probing=here, load=load, cache_from=source)
+        options = _build_first(specs, repository, options, building, engine)
     if place:
         done = release_on(
             place, specs, repository, options, lambda: existing_engine(engine), probing, parallel
@@ -169,13 +193,35 @@ def pull(
     _report(verdict, as_json)
 
 
+def _build_first(
+    specs: "list[Spec]", to: "Reference", options: "Options", building: "BuildOptions", engine: str | None
+) -> "Options":
+    from imgbuild.cli.probing import print_receipt
+    from imgbuild.engine.discovery import EngineSource
+    from imgbuild.publish.building import build_ahead
+
+    if options.candidate or options.image:
+        raise BadInput(
+            "--candidate and --image name an image that exists", "Drop them, or the options that build."
+        )
+    built, sent = build_ahead(specs, None if options.dry_run else to, EngineSource(engine), building)
+    if built[-1].exit_code and built[-1].receipt:
+        with redirect_stdout(sys.stderr):
+            print_receipt(built[-1].receipt)
+        raise Refused(
+            f"will not publish {built[-1].recipe.spec.name}: a probe failed", "Mend its cause, above."
+        )
+    return replace(options, sent_ahead=tuple(sent))
+
+
 def _print_publication(publication: "Publication") -> None:
     """Report a publication. The digest alone goes to stdout, for the next command to take."""
     if publication.options.stage:
         say(f"Staged. On each GPU host, run: imgbuild probe {publication.reference} --require-gpu")
     else:
+        verb = "Published" if publication.moved else "Nothing to release: it is already"
         for tag in publication.tags:
-            say(f"Published {publication.reference.name}:{tag}")
+            say(f"{verb} {publication.reference.name}:{tag}")
     if publication.gpu_waived:
         say("The GPU tier was waived, and the published receipt says so.")
     print(publication.reference)

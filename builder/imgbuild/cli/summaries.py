@@ -17,7 +17,7 @@ def print_built(built: Built, engine: Engine | None) -> None:
     stack, tag = built.recipe.stack, built.recipe.tag
     frameworks = [f"{name} {version}" for name, version in stack.frameworks.items()]
     versions = [f"CUDA {stack.cuda}", f"cuDNN {stack.cudnn or 'none'}", f"Python {stack.python}", *frameworks]
-    print(f"Built {tag}")
+    print(f"Built {tag}" + (f", which is published as {built.published}" if built.published else ""))
     print_table(
         [
             ("ID", built.image.id),
@@ -34,7 +34,9 @@ def print_built(built: Built, engine: Engine | None) -> None:
         print_receipt(built.receipt)
     if built.exit_code == 0:
         print(f"\nRun it:\n  imgbuild run {_typed(built)} -- python")
-    if built.exit_code == 0 and engine:
+    if built.exit_code == 0 and not built.loaded:
+        print("That puts it into the engine, which does not have it yet.")
+    elif built.exit_code == 0 and engine:
         gpu = ["--gpus", "all"] if engine.name == "docker" else ["--device", "nvidia.com/gpu=all"]
         print(f"or, on a host with a GPU:\n  {shlex.join([*engine.cli(), 'run', '--rm', '-it', *gpu, tag])}")
 

@@ -48,6 +48,7 @@ class EngineSource:
     ) -> None:
         self._name, self._offline = name, offline
         self.found = engine
+        self._has_looked = False
 
     def require(self) -> Engine:
         self.found = self.found or find_engine(self._name, offline=self._offline)
@@ -56,9 +57,12 @@ class EngineSource:
     def if_present(self) -> Engine | None:
         """Return the engine, unless none works or one would have to be installed."""
         try:
-            self.found = self.found or existing_engine(self._name, offline=self._offline)
+            if not self.found and (not self._has_looked or is_set_up()):
+                self.found = existing_engine(self._name, offline=self._offline)
         except SurroundingsError as error:
-            progress.warn(error.message)
+            if not self._has_looked:
+                progress.warn(error.message)
+        self._has_looked = True
         return self.found
 
 

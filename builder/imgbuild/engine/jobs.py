@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 
 from imgbuild.cache.scratch import scratch_dir
-from imgbuild.engine.model import ImageHost, Run, Runner
+from imgbuild.engine.model import ImageHost, Run, Sandbox
 from imgbuild.engine.temporary import temporary_tag
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import read_chunks
@@ -45,14 +45,14 @@ def loaded(engine: ImageHost, store: Store, image: Image) -> Iterator[str]:
 
 
 def layer_from_container(
-    engine: Runner, store: Store, reference: str, run: Run, tar: str, what: str
+    engine: Sandbox, store: Store, reference: str, run: Run, tar: str, what: str
 ) -> Layer:
     """Run a command as root, and keep the file `tar` that it writes as a layer."""
     return layer_and_output(engine, store, reference, run, tar, what)[0]
 
 
 def layer_and_output(
-    engine: Runner, store: Store, reference: str, run: Run, tar: str, what: str
+    engine: Sandbox, store: Store, reference: str, run: Run, tar: str, what: str
 ) -> tuple[Layer, str]:
     with scratch_dir() as work:
         outcome = engine.run(reference, replace(run, user="0:0", receive=(tar, work / "received.tar")))

@@ -158,18 +158,28 @@ class Builder(ImageHost, Protocol):
         """Remove the containers and the half-built images that bear these names."""
 
 
-class Runner(ImageHost, Protocol):
-    """Runs containers."""
+class Sandbox(Protocol):
+    """Runs commands in an image: an engine, or Podman on a folder."""
+
+    def describe(self) -> str: ...
+
+    def cli(self) -> list[str]: ...
+
+    def inspect(self, reference: str) -> ImageInfo | None: ...
 
     def run(self, reference: str, run: Run) -> Outcome: ...
+
+    def has_gpu(self) -> bool:
+        """Tell whether this can give a container a GPU."""
+
+
+class Runner(ImageHost, Sandbox, Protocol):
+    """Runs containers."""
 
     def attach(
         self, reference: str, command: Sequence[str], *, gpu: bool, options: RunOptions | None = None
     ) -> int:
         """Run with this process's standard streams and the image's entrypoint; return the exit status."""
-
-    def has_gpu(self) -> bool:
-        """Tell whether this engine can give a container a GPU."""
 
 
 class Engine(Builder, Runner, Protocol):

@@ -57,6 +57,10 @@ class Podman:
     def _remote(self) -> bool:
         return bool(self._version.get("Server"))
 
+    @property
+    def is_local(self) -> bool:
+        return not self._remote
+
     def describe(self) -> str:
         kind = " (embedded)" if self.embedded else " (remote)" if self._remote else ""
         return f"Podman {self._version['Server' if self._remote else 'Client']['Version']}{kind}"
@@ -211,6 +215,15 @@ class Podman:
         options = [*self._limits(), *self._as_user(found, run.user)]
         with temporary_container(self.name) as name:
             return run_container(self._program, found["Id"], name, run, options, f"running {reference}")
+
+    def run_on_folder(self, folder: Path, run: Run, options: Sequence[str]) -> Outcome:
+        options = [*options, *self._limits(), *self._as_user({"Config": {}}, run.user), "--rootfs"]
+        with temporary_container(self.name) as name:
+            return run_container(self._program, f"{folder}:O", name, run, options, "running the image")
+
+    def as_root(self) -> list[str]:
+        """Return what to put before a command of the host's, to give it the IDs of a container's root."""
+        return [self._program, "unshare"] if os.geteuid() else []
 
     def attach(
         self, reference: str, command: Sequence[str], *, gpu: bool, options: RunOptions | None = None

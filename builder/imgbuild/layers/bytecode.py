@@ -14,7 +14,7 @@ from threading import Event
 from imgbuild import oci, progress
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.engine.jobs import require_whole
-from imgbuild.engine.model import Engine, Run
+from imgbuild.engine.model import Run, Sandbox
 from imgbuild.errors import SurroundingsError
 from imgbuild.layers import splice, venv
 from imgbuild.lock.model import Wheel
@@ -38,7 +38,7 @@ def cached_bytecode(
 
 def bytecode_layers(
     store: Store,
-    engine: Engine,
+    engine: Sandbox,
     python_image: str,
     python_key: str,
     layers: Mapping[Wheel, Layer],
@@ -62,13 +62,13 @@ def bytecode_layers(
     return compiled
 
 
-def _key(python_key: str, layer: Layer) -> splice.Key:
+def bytecode_key(python_key: str, layer: Layer) -> splice.Key:
     return splice.Key("bytecode", f"{python_key} {layer.diff_id}")
 
 
 def _recall(store: Store, python_key: str, layer: Layer) -> Layer | None:
     """Find a layer's bytecode in the cache. A wheel with nothing to compile has the empty layer."""
-    key = _key(python_key, layer)
+    key = bytecode_key(python_key, layer)
     if cached := splice.recall_spliced(store, key):
         return cached
     if any(_LINE_OF_CODE.search(source) for _, source in _sources(store, layer)):
@@ -116,7 +116,7 @@ def _write_jobs(store: Store, layers: Sequence[Layer], path: Path) -> dict[Layer
     return names
 
 
-def _compile(engine: Engine, python_image: str, jobs: Path, results: Path, stop: Event | None) -> None:
+def _compile(engine: Sandbox, python_image: str, jobs: Path, results: Path, stop: Event | None) -> None:
     program = [venv.PYTHON, "-S", "-B", f"{_WORK}/compile_jobs.py"]
     run = Run(
         [*program, f"{_WORK}/jobs", f"{_WORK}/results", str(splice.MTIME)],
@@ -149,5 +149,5 @@ def _store_results(store: Store, python_key: str, jobs: Mapping[Layer, list[str]
 
         for layer, names in jobs.items():
             splice.write_spliced(
-                store, _key(python_key, layer), (file for name in names for file in files(name))
+                store, bytecode_key(python_key, layer), (file for name in names for file in files(name))
             )

@@ -7,18 +7,21 @@ import hashlib
 import struct
 from collections.abc import Iterator
 from contextlib import nullcontext
+from itertools import chain
 from typing import IO
 
 from isal import isal_zlib
 
 from imgbuild import progress
 from imgbuild.engine.jobs import DamagedLayer
+from imgbuild.files import read_chunks
 from imgbuild.oci import Image, Layer, Store
 from imgbuild.oci.codecs import GZIP_MAGIC
 from imgbuild.oci.model import LAYER_GZIP
 from imgbuild.streams import deflate
 from imgbuild.streams.blocks import BadStream
 
+_START = struct.Struct("<4sI")
 _HAS_CRC, _HAS_EXTRA, _HAS_NAME, _HAS_COMMENT = 2, 4, 8, 16
 # Most members are a tar header or a small file.
 _READ_SIZE = 1 << 15
@@ -35,8 +38,12 @@ def put_runs(store: Store, runs: deflate.Content) -> Layer:
             yield packed
 
     layer = Layer(store.put(LAYER_GZIP, chunks()), f"sha256:{diff.hexdigest()}")
-    store.remember(_key(layer), layer)
+    note_joined(store, layer)
     return layer
+
+
+def note_joined(store: Store, layer: Layer) -> None:
+    store.remember(_key(layer), layer)
 
 
 def joined_image(store: Store, image: Image) -> Image:
@@ -57,6 +64,14 @@ def joined_layer(store: Store, layer: Layer) -> Layer:
         raise DamagedLayer from error
     store.remember(_key(layer), joined)
     return joined
+
+
+def with_another_digest(store: Store, layer: Layer) -> Layer:
+    """Return the same stream with a later time in its gzip header, which no engine reads."""
+    with store.path(layer.blob.digest).open("rb") as source:
+        start, seconds = _START.unpack(source.read(_START.size))
+        blob = store.put(LAYER_GZIP, chain([_START.pack(start, seconds + 1)], read_chunks(source)))
+    return Layer(blob, layer.diff_id)
 
 
 def is_known_to_be_split(store: Store, layer: Layer) -> bool:

@@ -10,7 +10,7 @@ import posixpath
 import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -19,6 +19,7 @@ from imgbuild import oci
 from imgbuild.files import read_chunks
 from imgbuild.layers import venv
 from imgbuild.layers.joining import joined_layer, put_runs
+from imgbuild.layers.unpacked import Unpacked, date_folders, make_folders, writing
 from imgbuild.oci import Layer, Store
 from imgbuild.oci.model import digest_of
 from imgbuild.streams import deflate
@@ -62,6 +63,10 @@ class File:
     last: bool = False
     """Its content depends on the other files having been read."""
 
+    @property
+    def mode(self) -> int:
+        return 0o755 if self.executable else 0o644
+
 
 def file_of(path: str, data: bytes, *, executable: bool = False) -> File:
     return File(path, len(data), lambda: deflate.stored_run([data]), executable)
@@ -71,14 +76,28 @@ def is_source(path: str) -> bool:
     return path.endswith(".py") and path.startswith(venv.SITE_PACKAGES + "/")
 
 
-def write_spliced(store: Store, key: Key, files: Iterable[File]) -> Layer:
+def write_spliced(
+    store: Store, key: Key | None, files: Iterable[File], unpacked: Unpacked | None = None
+) -> Layer:
     """Store `files`, of which the last one at each path wins, and remember the layer under `key`."""
     by_path = {file.path: file for file in files}
     folders = _folders(by_path)
     if clashes := folders & by_path.keys():
         raise PathClash(f"{min(clashes)} is both a file and a folder")
-    layer = put_runs(store, _runs(sorted(folders), sorted(by_path.values(), key=_order)))
-    return _remember(store, key, layer)
+    ordered = sorted(by_path.values(), key=_order)
+    if unpacked is None:
+        return remember_spliced(store, key, put_runs(store, _runs(sorted(folders), ordered)))
+    root = unpacked.new_folder()
+    make_folders(root, sorted(folders))
+    written = (replace(it, content=partial(_written, it, root)) for it in ordered)
+    layer = put_runs(store, _runs(sorted(folders), written))
+    date_folders(root, folders, MTIME)
+    unpacked.keep(layer, root)
+    return remember_spliced(store, key, layer)
+
+
+def _written(file: File, root: Path) -> Content:
+    return writing(file.content(), root, file.path, file.mode, MTIME)
 
 
 def recall_spliced(store: Store, key: Key) -> Layer | None:
@@ -86,14 +105,15 @@ def recall_spliced(store: Store, key: Key) -> Layer | None:
         store.remember(layer.diff_id, layer, preferred=True)
         return layer
     if unjoined := store.recall(key.text(_UNJOINED_FORMAT)):
-        return _remember(store, key, joined_layer(store, unjoined))
+        return remember_spliced(store, key, joined_layer(store, unjoined))
     return None
 
 
-def _remember(store: Store, key: Key, layer: Layer) -> Layer:
+def remember_spliced(store: Store, key: Key | None, layer: Layer) -> Layer:
     oci.note_confined(store, layer, venv.ROOT)
     store.remember(layer.diff_id, layer, preferred=True)
-    store.remember(key.text(), layer)
+    if key:
+        store.remember(key.text(), layer)
     return layer
 
 
@@ -171,9 +191,7 @@ def _runs(folders: Iterable[str], files: Iterable[File]) -> Content:
         yield sparse(_header(folder, tarfile.DIRTYPE, 0o755, 0))
     padding = b""
     for file in files:
-        yield sparse(
-            padding + _header(file.path, tarfile.REGTYPE, 0o755 if file.executable else 0o644, file.size)
-        )
+        yield sparse(padding + _header(file.path, tarfile.REGTYPE, file.mode, file.size))
         padding = bytes(-file.size % tarfile.BLOCKSIZE)
         # An empty file has nothing to copy, but reading is what checks the content.
         yield from (pair for pair in file.content() if file.size)

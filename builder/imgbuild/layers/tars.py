@@ -4,35 +4,46 @@ import copy
 import posixpath
 import struct
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 from imgbuild import oci
+from imgbuild.layers.needless import list_layer, needless_entries
 from imgbuild.oci import Layer, Store
 from imgbuild.streams.deflate import CHUNK
 
-_FORMAT = 1
+_FORMAT = 2
 _PYC_HEADER = struct.Struct("<4sII")
 
 # Engines create these in order to mount over them, and some leave them in the layer.
 _MOUNT_POINTS = frozenset(
     {"/dev", "/dev/console", "/dev/pts", "/dev/shm", "/proc", "/sys", "/.dockerenv"}
-    | {"/etc/hostname", "/etc/hosts", "/etc/resolv.conf", "/run/.containerenv", "/run/secrets"}
+    | {
+        "/etc/hostname",
+        "/etc/hosts",
+        "/etc/resolv.conf",
+        "/run/.containerenv",
+        "/run/secrets",
+        "/run/tools/os",
+    }
 )
 
 
-def normalise_layer(store: Store, layer: Layer, epoch: int) -> Layer:
-    """Rewrite a layer with no time after `epoch`, and nothing that only says how or where it was built."""
-    key = f"normalised {_FORMAT} {epoch} {layer.diff_id}"
+def normalise_layer(store: Store, layer: Layer, epoch: int, below: Sequence[Layer] = ()) -> Layer:
+    """Rewrite a layer with no time after `epoch`, and nothing that only says how or where it was built.
+
+    Given the layers `below`, what it repeats of them goes too.
+    """
+    key = " ".join([f"normalised {_FORMAT} {epoch}", *(it.diff_id for it in (layer, *below))])
     if cached := store.recall(key):
         return cached
-    with oci.read_layer(store, layer) as archive:
-        listing = {oci.member_path(member.name): member for member in archive}
-    mount_points = _mount_points(listing)
+    listing = list_layer(store, layer)
+    dropped = needless_entries(store, listing, below) if below else set()
+    dropped |= _mount_points({path: member for path, member in listing.items() if path not in dropped})
 
     def members() -> Iterator[tuple[tarfile.TarInfo, Iterable[bytes]]]:
         with oci.read_layer(store, layer) as archive:
             for member in archive:
-                if oci.member_path(member.name) not in mount_points:
+                if oci.member_path(member.name) not in dropped:
                     content = _content(archive, member, listing, epoch) if member.isreg() else ()
                     yield _normalised(member, epoch), content
 
@@ -68,6 +79,7 @@ def _normalised(member: tarfile.TarInfo, epoch: int) -> tarfile.TarInfo:
     # Engines give whiteouts the time of the build, or none.
     is_whiteout = posixpath.basename(member.name).startswith(oci.WHITEOUT)
     member.mtime = 0 if is_whiteout else min(int(member.mtime), epoch)
+    member.mode = 0 if is_whiteout else member.mode
     member.uname = member.gname = ""
     # SELinux labels are the build host's.
     member.pax_headers = {

@@ -24,6 +24,7 @@ from imgbuild.errors import Refused
 from imgbuild.layers import record, splice, venv
 from imgbuild.layers.record import BadWheel
 from imgbuild.layers.splice import File
+from imgbuild.layers.unpacked import Unpacked
 from imgbuild.lock.model import Wheel
 from imgbuild.oci import WHITEOUT, Layer, Store
 from imgbuild.streams.deflate import Content, stored_run
@@ -50,11 +51,16 @@ _UNREADABLE = (
 
 def spliced(store: Store, wheel: Wheel) -> Layer | None:
     """Return the wheel's layer, if the store has it whole."""
-    return splice.recall_spliced(store, _key(wheel))
+    return splice.recall_spliced(store, wheel_key(wheel))
 
 
 def splice_wheel(
-    store: Store, wheel: Wheel, path: Path, stop: Event | None = None, watch: Watch = lambda name: None
+    store: Store,
+    wheel: Wheel,
+    path: Path,
+    stop: Event | None = None,
+    watch: Watch = lambda name: None,
+    unpacked: Unpacked | None = None,
 ) -> Layer:
     """Make the layer for the wheel at `path`, whose hash the caller has checked.
 
@@ -63,7 +69,7 @@ def splice_wheel(
     try:
         with path.open("rb") as raw, zipfile.ZipFile(raw) as archive:
             installation = _Installation(archive, raw, wheel.name, stop or Event(), watch)
-            return splice.write_spliced(store, _key(wheel), installation.files())
+            return splice.write_spliced(store, wheel_key(wheel), installation.files(), unpacked)
     except _UNREADABLE as error:
         raise Refused(
             f"{wheel.filename} cannot be installed: {error}",
@@ -71,7 +77,7 @@ def splice_wheel(
         ) from error
 
 
-def _key(wheel: Wheel) -> splice.Key:
+def wheel_key(wheel: Wheel) -> splice.Key:
     return splice.Key("wheel", wheel.sha256)
 
 

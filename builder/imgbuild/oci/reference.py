@@ -11,7 +11,7 @@ MAX_TAG = 128
 _LABEL = r"[A-Za-z0-9](?:[A-Za-z0-9-]*[A-Za-z0-9])?"
 _HOST = re.compile(rf"(?:{_LABEL}(?:\.{_LABEL})*|\[[0-9A-Fa-f:]+\])(?::(?P<port>[0-9]{{1,5}}))?")
 _COMPONENT = re.compile(r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*")
-_TAG = re.compile(rf"[A-Za-z0-9_][A-Za-z0-9_.-]{{0,{MAX_TAG - 1}}}")
+TAG = re.compile(rf"[A-Za-z0-9_][A-Za-z0-9_.-]{{0,{MAX_TAG - 1}}}")
 DIGEST = re.compile(r"sha256:[0-9a-f]{64}")
 
 
@@ -78,7 +78,7 @@ class Reference:
             return "a repository is lower-case letters and digits, joined by . _ - or /"
         if len(self.repository) > 255:
             return "the repository is longer than 255 characters"
-        if self.tag is not None and not _TAG.fullmatch(self.tag):
+        if self.tag is not None and not TAG.fullmatch(self.tag):
             return f"a tag is 1 to {MAX_TAG} letters, digits, _ . or -, and starts with neither . nor -"
         if self.digest is not None and not DIGEST.fullmatch(self.digest):
             return "a digest is sha256: and 64 lower-case hex digits"

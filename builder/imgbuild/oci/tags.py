@@ -1,5 +1,6 @@
 """The local tags of built images."""
 
+from imgbuild.oci.reference import MAX_TAG
 from imgbuild.platforms import AMD64, PLATFORMS
 
 
@@ -16,3 +17,8 @@ def image_tags(name: str) -> list[str]:
 
 def is_image_tag(tag: str) -> bool:
     return tag in image_tags(tag.rpartition("/")[2].partition(":")[0])
+
+
+def candidate_tag(name: str) -> str:
+    """Name a staged image. No image's name starts with an underscore, so this is never a release's tag."""
+    return f"_candidate-{name}"[:MAX_TAG]

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from datetime import UTC, datetime
 
 from imgbuild import progress
-from imgbuild.engine.model import ImageInfo, Outcome, Runner
+from imgbuild.engine.model import ImageInfo, Outcome, Sandbox
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.nvidia.record import STACK_FILE
 from imgbuild.probe.answers import LOADER_ERROR, read_answer, requiring_gpu
@@ -20,7 +20,7 @@ _NO_LOADER = re.compile(r"^exec \S+: no such file or directory|missing dynamic l
 
 
 def probe_image(
-    engine: Runner,
+    engine: Sandbox,
     reference: str,
     *,
     require_gpu: bool = False,
@@ -65,7 +65,7 @@ def receipt_from(site: Site, name: str, options: ProbeOptions) -> Receipt:
 
 
 def audit_image(
-    engine: Runner, reference: str, *, require_gpu: bool = False, options: ProbeOptions | None = None
+    engine: Sandbox, reference: str, *, require_gpu: bool = False, options: ProbeOptions | None = None
 ) -> Report:
     """Check any image that the engine has, with no lock and no network."""
     image, options = _inspect(engine, reference), options or ProbeOptions()
@@ -97,7 +97,7 @@ def _found_no_python(outcome: Outcome) -> bool:
     return not_run and not LOADER_ERROR.search(outcome.stderr)
 
 
-def _inspect(engine: Runner, reference: str) -> ImageInfo:
+def _inspect(engine: Sandbox, reference: str) -> ImageInfo:
     image = engine.inspect(reference)
     if image is None:
         pull = " ".join([*engine.cli(), "pull", reference])

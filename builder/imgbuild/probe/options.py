@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from imgbuild.engine.gpus import ALL, Devices
-from imgbuild.engine.model import Runner
+from imgbuild.engine.model import Sandbox
 from imgbuild.errors import BadInput
 
 _HOUR = 3600
@@ -31,7 +31,7 @@ class ProbeOptions:
         """For the whole run."""
         return max(_HOUR, 12 * (self.timeout or 0))
 
-    def devices_of(self, engine: Runner) -> Devices:
+    def devices_of(self, engine: Sandbox) -> Devices:
         if self.devices is None:
             return ALL if engine.has_gpu() else ()
         return self.devices

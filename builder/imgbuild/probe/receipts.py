@@ -5,7 +5,7 @@ from pathlib import Path
 from imgbuild import progress
 from imgbuild.cache.folders import Folder
 from imgbuild.engine.gpus import Devices
-from imgbuild.engine.model import Runner
+from imgbuild.engine.model import Sandbox
 from imgbuild.errors import BadInput
 from imgbuild.files import write_atomic
 from imgbuild.probe.gate import weigh
@@ -38,7 +38,7 @@ def receipts_for(image_id: str) -> list[Receipt]:
     return sorted((r for r in receipts if r.image_id == image_id), key=lambda receipt: receipt.created)
 
 
-def reusable_receipt(image_id: str, engine: Runner | None, devices: Devices | None = None) -> Receipt | None:
+def reusable_receipt(image_id: str, engine: Sandbox | None, devices: Devices | None = None) -> Receipt | None:
     """Return a passing receipt that probing again on this engine would only repeat."""
     same_probe = [receipt for receipt in receipts_for(image_id) if receipt.probe_version == probe_version()]
     current = sorted(weigh(image_id, same_probe, ()).standing, key=lambda receipt: receipt.created)

@@ -10,7 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from imgbuild import progress
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.engine.gpus import HIDDEN, Devices
-from imgbuild.engine.model import ImageInfo, Outcome, Run, Runner
+from imgbuild.engine.model import ImageInfo, Outcome, Run, Sandbox
 from imgbuild.errors import SurroundingsError
 from imgbuild.probe.interpreter import add_interpreter
 from imgbuild.probe.options import ProbeOptions
@@ -37,7 +37,7 @@ class Site(Protocol):
 
 @dataclass(frozen=True)
 class Container:
-    engine: Runner
+    engine: Sandbox
     image: ImageInfo
     python: str | None = PYTHON
     """None brings one along."""

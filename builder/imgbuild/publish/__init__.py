@@ -1,6 +1,7 @@
 """Publishes what was proven, and checks what was published."""
 
 from imgbuild.probe.gate import Proof, weigh
+from imgbuild.publish.caching import RegistryCache
 from imgbuild.publish.evidence import Evidence, remote_evidence, stored_receipts
 from imgbuild.publish.fetching import probe_reference, pull_release
 from imgbuild.publish.fit import Host, find_host
@@ -15,6 +16,7 @@ __all__ = [
     "Options",
     "Proof",
     "Publication",
+    "RegistryCache",
     "Signer",
     "Trust",
     "Verdict",

@@ -6,15 +6,17 @@ from typing import Literal
 
 from imgbuild.engine.model import Engine
 from imgbuild.errors import BadInput, ImgbuildError, Refused, SurroundingsError
-from imgbuild.layers.joining import is_known_to_be_split, joined_image
+from imgbuild.layers.joining import is_known_to_be_split, joined_image, with_another_digest
 from imgbuild.oci import model
 from imgbuild.oci.model import Descriptor, Image
 from imgbuild.oci.store import Store
+from imgbuild.oci.tags import image_tag
 from imgbuild.progress import say, warn
 from imgbuild.publish import evidence
 from imgbuild.publish.evidence import Evidence
 from imgbuild.publish.names import candidate_tag
 from imgbuild.registry import Artifact, Manifest, Repository, missing_blobs, read_images
+from imgbuild.registry.uploads import is_damaged
 from imgbuild.spec.model import Spec
 
 FindEngine = Callable[[], Engine | None]
@@ -47,7 +49,7 @@ def find_candidate(
     """Find the image to publish: the one under `digest`, else the one built here, else the one staged."""
     if digest:
         return _from_registry(spec, repository, repository.require_manifest(digest), "named")
-    built = {platform: _built(spec, store, find_engine, platform) for platform in spec.platforms}
+    built = {platform: _built(spec, repository, store, find_engine, platform) for platform in spec.platforms}
     images = [image for image in built.values() if image]
     staged = repository.get_manifest(candidate_tag(spec.name))
     if len(images) == len(built):
@@ -80,8 +82,19 @@ def child_candidate(
     return replace(_from_store(repository, store, [child.image], pushed, child.documents), source="child")
 
 
-def _built(spec: Spec, store: Store, find_engine: FindEngine, platform: str) -> Image | None:
+def _built(
+    spec: Spec, repository: Repository, store: Store, find_engine: FindEngine, platform: str
+) -> Image | None:
     from imgbuild import build  # slow to import, and `verify` shares this package
+    from imgbuild.build.unchanged import borrowed
+
+    found = borrowed(store, image_tag(spec.name, platform))
+    if (
+        found
+        and found[1].name == repository.reference.name
+        and not missing_blobs(repository, _blobs([found[0]]))
+    ):
+        return found[0]
 
     def engine() -> Engine:
         try:
@@ -92,13 +105,22 @@ def _built(spec: Spec, store: Store, find_engine: FindEngine, platform: str) -> 
         raise _NoEngine("there is no engine")
 
     try:
-        return joined_image(store, build.built_image(spec, engine, platform))
+        return _undamaged(repository, store, joined_image(store, build.built_image(spec, engine, platform)))
     except build.NotBuilt as error:
         if error.namesake:
             say(error.message)
     except _NoEngine:
         pass
     return None
+
+
+def _undamaged(repository: Repository, store: Store, image: Image) -> Image:
+    """Give another digest to each layer that the registry holds damaged, and so would not take again."""
+    layers = list(image.layers)
+    for number in range(len(layers)):
+        while is_damaged(repository.reference, layers[number].blob):
+            layers[number] = with_another_digest(store, layers[number])
+    return image if tuple(layers) == image.layers else store.put_config(store.read(image.config), layers)
 
 
 def _from_store(
@@ -124,16 +146,18 @@ def _from_store(
             continue  # a broken release must not block the one that replaces it
         if _ids(theirs) != _ids(images):
             continue
-        if any(is_known_to_be_split(store, layer) for image in theirs for layer in image.layers):
+        layers = [layer for image in theirs for layer in image.layers]
+        if any(is_known_to_be_split(store, it) or is_damaged(repository.reference, it.blob) for it in layers):
             twins += theirs
         elif not missing_blobs(repository, _blobs(theirs)):
             top, unsent, sent_as = manifest, (), theirs
             break
 
-    documents = {image.id: given or evidence.local_evidence(store, image).documents for image in images}
-    platforms = [
-        replace(_gather(repository, image, twins), documents=documents[image.id]) for image in sent_as
-    ]
+    # An image whose layers were left in this repository has its documents there.
+    here = [image for image in images if store.whole_image(image.manifest)]
+    documents = {image.id: given or evidence.local_evidence(store, image).documents for image in here}
+    gathered = (_gather(repository, image, twins) for image in sent_as)
+    platforms = [replace(it, documents=documents.get(it.image.id, it.documents)) for it in gathered]
     return Candidate(top, tuple(platforms), "built", unsent)
 
 

@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import TypeVar
 
 from imgbuild import probe
+from imgbuild.assembly.origins import origins_blob
 from imgbuild.cache.folders import Folder
 from imgbuild.errors import BadInput, Refused
 from imgbuild.files import write_atomic
@@ -96,6 +97,8 @@ def local_evidence(store: Store, image: Image) -> Evidence:
             key, image.config, {"digests": {kind: digest_of(it) for kind, it in contents.items()}}
         )
     documents = {kind: Artifact(kind, name, contents[kind]) for kind, name in _FILENAMES.items()}
+    if (record := origins_blob(image)) and store.has(record):
+        documents[record.media_type] = Artifact(record.media_type, "layers.json", store.read(record))
     return Evidence(image, documents, stored_receipts(image))
 
 

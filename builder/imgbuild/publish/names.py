@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 from imgbuild.errors import BadInput
 from imgbuild.lock.model import Stack
+from imgbuild.oci.tags import candidate_tag as candidate_tag
 from imgbuild.registry import MAX_TAG, Reference
 from imgbuild.settings import read_settings
 
@@ -45,11 +46,6 @@ def find_digest(text: str, repository: Reference) -> str:
     if reference.name != repository.name or not reference.digest:
         raise BadInput(f"{text} is not a digest in {repository}", "Pass what `publish --stage` printed.")
     return reference.digest
-
-
-def candidate_tag(name: str) -> str:
-    """Name a staged image. No image's name starts with an underscore, so this is never a release's tag."""
-    return f"_candidate-{name}"[:MAX_TAG]
 
 
 def frameworks(stack: Stack) -> dict[str, str]:

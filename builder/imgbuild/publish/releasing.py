@@ -31,6 +31,8 @@ class Options:
     """The digest of a staged image, which wins over any that was built here."""
     image: str | None = None
     """A child in the engine, which a Dockerfile built, to publish under the spec's name."""
+    sent_ahead: tuple[Descriptor, ...] = ()
+    """The blobs that went up during the build, to be counted among the uploads."""
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,8 @@ class Publication:
     uploads: tuple[Descriptor, ...]
     """The blobs that were sent, or that a dry run found missing."""
     options: Options
+    moved: bool = True
+    """Whether any tag was set or moved."""
 
     def to_json(self) -> Json:
         return {
@@ -61,6 +65,7 @@ class Publication:
             "uploads": [blob.to_json() for blob in self.uploads],
             "staged": self.options.stage,
             "signed": self.options.signer is not None,
+            "moved": self.moved,
             "dry_run": self.options.dry_run,
         }
 
@@ -192,11 +197,15 @@ def _send(
         _admit(spec, published, options)
     if not options.stage:
         _require_unclaimed(repository, plan.tags[0], candidate.top.digest)
+    moved = False
     for tag in plan.tags:
         current = repository.get_manifest(tag)
         if current is None or current.digest != candidate.top.digest:
             repository.put_manifest(candidate.top, tag)
-    return replace(plan, uploads=tuple(sent))
+            moved = True
+    return replace(
+        plan, uploads=(*(it for it in options.sent_ahead if it in candidate.blobs), *sent), moved=moved
+    )
 
 
 def _require_unclaimed(repository: Repository, tag: str, digest: str) -> None:

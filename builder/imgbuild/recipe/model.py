@@ -20,7 +20,7 @@ from imgbuild.recipe.parts.system import BaseImage, Conda, ImageStage, OsPackage
 from imgbuild.recipe.parts.wheels import SmallWheels, Wheels
 from imgbuild.recipe.parts.wiring import Wiring, host_compiler
 from imgbuild.recipe.sources import SourceBuild
-from imgbuild.recipe.wheel_plan import generations, plan_layers
+from imgbuild.recipe.wheel_plan import LayerPlan, generations, plan_layers
 from imgbuild.spec.model import DEFAULT_PLATFORM, Spec
 
 SECRET_IDS = ("ca", "pip", "netrc", "apt", "apt-sources")
@@ -54,8 +54,7 @@ class Recipe:
     @cached_property
     def parts(self) -> tuple[Part, ...]:
         """From stable to volatile, since engines share disk only for an equal prefix of layers."""
-        spec, stack = self.spec, self.stack
-        plan = plan_layers(stack.wheels, generations(stack.wheels))
+        spec, stack, plan = self.spec, self.stack, self.plan
 
         def conda(role: str, title: str) -> list[Part]:
             return [Conda(role, title, self.conda[role])] if role in self.conda else []
@@ -74,6 +73,10 @@ class Recipe:
             Wiring(spec, self.lock, stack),
             Steps(spec, self.copied, self.snapshot),
         )
+
+    @cached_property
+    def plan(self) -> LayerPlan:
+        return plan_layers(self.stack.wheels, generations(self.stack.wheels))
 
     @cached_property
     def source_builds(self) -> tuple[SourceBuild, ...]:

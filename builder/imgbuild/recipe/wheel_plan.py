@@ -8,8 +8,9 @@ from itertools import pairwise
 from imgbuild.lock.model import ROLES, Wheel
 
 # With the groups that makes 84 at most. Docker allows 125, and the base and a child image need room too.
-_OWN_LAYERS = 76
-_GROUPS = 4
+_OWN_LAYERS = 68
+_TIERS = ((2_000_000, 4), (500_000, 8), (0, 4))
+"""From which size, and in how many groups. A small package then shares its layer only with its like."""
 
 # An engine pulls every layer after a changed one again, so the groups together must stay small. Where they
 # would not, the size from which a wheel counts as large steps down. Steps keep that from happening often.
@@ -32,14 +33,15 @@ def plan_layers(wheels: Sequence[Wheel], inherited: Sequence[int] = ()) -> Layer
     """
     own: list[Wheel] = []
     small: list[Wheel] = []
-    surplus: list[Wheel] = []
+    shared: list[Wheel] = []
     for start, end in pairwise(sorted({0, *inherited, len(wheels)})):
         generation = wheels[start:end]
         large = _large(generation, _GROUPED_BYTES - sum(wheel.size for wheel in small))
         chosen = _largest_within(large, _OWN_LAYERS - sum(map(_layer_count, own)))
-        for wheel in generation:
-            (own if wheel in chosen else surplus if wheel in large else small).append(wheel)
-    return LayerPlan(tuple(own), (*_by_name(surplus), *_by_name(small)))
+        own += [wheel for wheel in generation if wheel in chosen]
+        shared += [wheel for wheel in generation if wheel not in chosen]
+        small += [wheel for wheel in generation if wheel not in large]
+    return LayerPlan(tuple(own), _grouped(shared))
 
 
 def _is_nvidia(wheel: Wheel) -> bool:
@@ -71,15 +73,16 @@ def _largest_within(wheels: Iterable[Wheel], layers: int) -> set[Wheel]:
     return chosen
 
 
-def _by_name(wheels: Iterable[Wheel]) -> list[tuple[Wheel, ...]]:
-    """Sort wheels into groups.
+def _grouped(wheels: Iterable[Wheel]) -> tuple[tuple[Wheel, ...], ...]:
+    """Sort wheels into groups, the larger ones first.
 
-    A wheel's group follows from its name alone, so adding or upgrading one moves no other.
+    A wheel's group follows from its name and its size alone, so adding or upgrading one moves no other.
     """
-    groups: list[list[Wheel]] = [[] for _ in range(_GROUPS)]
+    groups: dict[tuple[int, int], list[Wheel]] = {}
     for wheel in wheels:
-        groups[hashlib.sha256(wheel.name.encode()).digest()[0] % _GROUPS].append(wheel)
-    return [tuple(group) for group in groups if group]
+        least, count = next(tier for tier in _TIERS if wheel.size >= tier[0])
+        groups.setdefault((-least, hashlib.sha256(wheel.name.encode()).digest()[0] % count), []).append(wheel)
+    return tuple(tuple(groups[place]) for place in sorted(groups))
 
 
 def generations(wheels: Sequence[Wheel]) -> list[int]:

@@ -2,16 +2,16 @@
 
 from collections.abc import Iterator
 
-from imgbuild.cache.scratch import scratch_dir
 from imgbuild.errors import BadInput
-from imgbuild.oci.codecs import BAD_GZIP, GZIP_TYPES, TAR_TYPES, diff_id_of
-from imgbuild.oci.model import Image, Layer
+from imgbuild.files import read_chunks
+from imgbuild.oci.codecs import BAD_GZIP, GZIP_TYPES, TAR_TYPES, diff_id_of, is_gzip
+from imgbuild.oci.model import LAYER_GZIP, Image, Layer
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.store import Store
 from imgbuild.progress import Advance, step
 from imgbuild.registry.manifests import list_platforms, read_images
-from imgbuild.registry.repository import Manifest, Repository
-from imgbuild.registry.uploads import remember_repository, upload_blobs
+from imgbuild.registry.repository import Damaged, Manifest, Repository
+from imgbuild.registry.uploads import note_damaged, remember_repository, upload_blobs
 
 
 def resolve_digest(reference: Reference | str) -> str:
@@ -53,7 +53,7 @@ def pull_image(reference: Reference | str, platform: str, store: Store) -> Image
         if missing:
             with step(f"Pulling {reference}", sum(layer.blob.size for layer in missing)) as advance:
                 pulled = repository.in_parallel(
-                    lambda it: _pull_layer(repository, it, store, advance), missing
+                    lambda it: pull_layer(repository, it, store, advance), missing
                 )
             held |= {layer.diff_id: layer for layer in pulled}
     return store.put_config(remote.config_data, [held[layer.diff_id] for layer in remote.image.layers])
@@ -73,26 +73,29 @@ def _parsed(reference: Reference | str) -> Reference:
     return Reference.parse(reference) if isinstance(reference, str) else reference
 
 
-def _pull_layer(repository: Repository, layer: Layer, store: Store, advance: Advance) -> Layer:
+def pull_layer(
+    repository: Repository, layer: Layer, store: Store, advance: Advance = lambda _: None
+) -> Layer:
+    """Copy a layer into `store` as gzip, checked against both its digest and its diff ID."""
+
     def counted(chunks: Iterator[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
             yield chunk
             advance(len(chunk))
 
-    with scratch_dir() as folder:
-        path = folder / "layer"
-
-        def save(chunks: Iterator[bytes]) -> None:
-            with path.open("wb") as stream:
-                stream.writelines(counted(chunks))
-
-        repository.stream_blob(layer.blob, save)
-        try:
-            if diff_id_of(path) != layer.diff_id:
-                raise repository.damaged(f"the layer {layer.blob.digest} does not match its diff ID")
-        except BAD_GZIP:
-            raise repository.damaged(f"the layer {layer.blob.digest} is not valid gzip") from None
-        kept = store.put_layer_file(path, layer.diff_id)
+    try:
+        blob = repository.stream_blob(layer.blob, lambda chunks: store.put(LAYER_GZIP, counted(chunks)))
+    except Damaged:
+        note_damaged(repository.reference, layer.blob)
+        raise
+    path = store.path(blob.digest)
+    try:
+        if diff_id_of(path) != layer.diff_id:
+            raise repository.damaged(f"the layer {layer.blob.digest} does not match its diff ID")
+    except BAD_GZIP:
+        raise repository.damaged(f"the layer {layer.blob.digest} is not valid gzip") from None
+    with path.open("rb") as stream:
+        kept = Layer(blob, layer.diff_id) if is_gzip(stream) else store.put_tar(read_chunks(stream))
     store.remember(kept.diff_id, kept)
     remember_repository(repository.reference, layer.blob)
     return kept

@@ -12,9 +12,10 @@ from typing import Self, TypeVar
 import httpx
 
 from imgbuild.errors import SurroundingsError
+from imgbuild.files import MALFORMED
 from imgbuild.oci import model
 from imgbuild.oci.model import Descriptor, Json, canonical_json, digest_of
-from imgbuild.oci.reference import DIGEST, Reference
+from imgbuild.oci.reference import DIGEST, TAG, Reference
 from imgbuild.registry.session import Session
 from imgbuild.tasks import check_stopped, run_tasks
 
@@ -31,7 +32,10 @@ MOVING_TAGS = (
 _ACCEPT = {"Accept": ", ".join(INDEX_TYPES + IMAGE_TYPES)}
 _MAX_DOCUMENT = 32 << 20
 _PARALLEL = 4
-"""Seconds for a cancelled transfer to remove its partial file."""
+
+
+class Damaged(SurroundingsError):
+    """The registry answered, with the wrong bytes."""
 
 
 @dataclass(frozen=True)
@@ -108,6 +112,22 @@ class Repository:
         digest = self.session.retry(attempt)
         # Only a GET says why else it failed, and the header is optional.
         return digest if DIGEST.fullmatch(digest) else self.require_manifest(target).digest
+
+    def list_tags(self) -> list[str]:
+        tags: dict[str, None] = {}
+        url: str | httpx.URL = f"{self.path}/tags/list"
+        while found := self.get(url, {}, absent=(404, 405), stay=True):
+            response, data = found
+            try:
+                page = [tag for tag in json.loads(data)["tags"] or () if TAG.fullmatch(tag)]
+            except MALFORMED:
+                raise self.damaged("its list of tags is malformed") from None
+            is_new = not tags.keys() >= set(page)
+            tags |= dict.fromkeys(page)
+            if not is_new or "next" not in response.links:
+                break
+            url = response.url.join(response.links["next"]["url"])
+        return list(tags)
 
     def put_manifest(self, manifest: Manifest, tag: str | None = None) -> httpx.Headers:
         target = tag or manifest.digest
@@ -204,8 +224,8 @@ class Repository:
         """Return the results in order. The first failure, or Ctrl-C, stops the other transfers."""
         return run_tasks(work, items, _PARALLEL)
 
-    def damaged(self, fault: str) -> SurroundingsError:
-        return SurroundingsError(
+    def damaged(self, fault: str) -> "Damaged":
+        return Damaged(
             f"{self.reference}: {fault}",
             "The registry, or a proxy before it, holds damaged data. Push the image again.",
         )

@@ -94,6 +94,15 @@ def remember_repository(reference: Reference, blob: Descriptor) -> None:
     write_atomic(_repository_file(reference, blob), reference.repository)
 
 
+def note_damaged(reference: Reference, blob: Descriptor) -> None:
+    """Remember that a registry sent wrong bytes for a blob. It will go on saying that it has that blob."""
+    _repository_file(reference, blob).with_suffix(".damaged").touch()
+
+
+def is_damaged(reference: Reference, blob: Descriptor) -> bool:
+    return _repository_file(reference, blob).with_suffix(".damaged").exists()
+
+
 def _repository_file(reference: Reference, blob: Descriptor) -> Path:
     return Folder.BLOB_HOMES.path(reference.registry.replace(":", "_")) / blob.digest.partition(":")[2]
 

@@ -161,6 +161,11 @@ class Spec:
     """Every file that was read for `requirements`."""
 
     @property
+    def runs_steps(self) -> bool:
+        """Whether an engine must build on the whole image."""
+        return bool(self.run or self.template)
+
+    @property
     def lock_path(self) -> Path:
         return self.path.with_suffix(".lock")
 

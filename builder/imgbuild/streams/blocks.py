@@ -1,20 +1,18 @@
 """Inflates a DEFLATE stream and finds where its blocks end, to the bit.
 
-Only zlib's Z_BLOCK mode tells that, and no Python binding offers it, so this calls the system's zlib.
+Only zlib's Z_BLOCK mode tells that, and no Python binding offers it, so this calls zlib-ng directly.
 """
 
 import ctypes
-import sys
 from collections.abc import Iterator
-from functools import cache
 from typing import Self
 
-from imgbuild.errors import SurroundingsError
+from zlib_ng import zlib_ng
 
 _Z_STREAM_END, _Z_BLOCK, _Z_BUF_ERROR = 1, 5, -5
 _RAW = -15
 _AT_BOUNDARY, _IN_LAST_BLOCK, _SPARE_BITS = 128, 64, 7
-_OUTPUT = 1 << 18
+_OUTPUT = 1 << 19
 
 
 class BadStream(ValueError):
@@ -35,21 +33,12 @@ class _ZStream(ctypes.Structure):
         ("zfree", ctypes.c_void_p),
         ("opaque", ctypes.c_void_p),
         ("data_type", ctypes.c_int),
-        ("adler", ctypes.c_ulong),
+        ("adler", ctypes.c_uint),
         ("reserved", ctypes.c_ulong),
     )
 
 
-@cache
-def _zlib() -> ctypes.CDLL:
-    try:
-        library = ctypes.CDLL("libz.1.dylib" if sys.platform == "darwin" else "libz.so.1")
-    except OSError as error:
-        raise SurroundingsError(
-            f"cannot load the system's zlib: {error}", "Install it (Debian and Ubuntu: zlib1g)."
-        ) from None
-    library.zlibVersion.restype = ctypes.c_char_p
-    return library
+_ZLIB = ctypes.CDLL(zlib_ng.__file__)
 
 
 class BlockInflater:
@@ -58,35 +47,45 @@ class BlockInflater:
     def __init__(self) -> None:
         self.consumed = 0
         """Bytes of the stream."""
-        self.ended = False
+        self.block_start = 0
+        """The bit at which the block starts that is being read, or else the last block."""
+        self.end: int | None = None
+        """The bit at which the stream ends, once that has been read."""
         self._stream = _ZStream()
-        self._output = ctypes.create_string_buffer(_OUTPUT)
 
     def __enter__(self) -> Self:
-        zlib = _zlib()
-        if zlib.inflateInit2_(ctypes.byref(self._stream), _RAW, zlib.zlibVersion(), ctypes.sizeof(_ZStream)):
+        if _ZLIB.zng_inflateInit2(ctypes.byref(self._stream), _RAW):
             raise MemoryError
         return self
 
     def __exit__(self, *_: object) -> None:
-        _zlib().inflateEnd(ctypes.byref(self._stream))
+        _ZLIB.zng_inflateEnd(ctypes.byref(self._stream))
 
-    def feed(self, data: bytes) -> Iterator[tuple[bytes, int | None]]:
-        """Inflate `data`, and yield its pieces, each with the bit at which it ends a block, if it does."""
-        stream, inflate = self._stream, _zlib().inflate
-        pointer, output = ctypes.byref(stream), ctypes.addressof(self._output)
+    def feed(self, data: bytes, *, by_block: bool = True) -> Iterator[tuple[bytes, int | None]]:
+        """Inflate `data`, and yield its pieces, each with the bit at which it ends a block, if it does.
+
+        Without `by_block` a piece may span blocks. Those are small, and each piece has its cost.
+        """
+        stream, inflate = self._stream, _ZLIB.zng_inflate
+        buffer = ctypes.create_string_buffer(min(_OUTPUT, 8 * len(data) + 1024))
+        pointer, output, room = ctypes.byref(stream), ctypes.addressof(buffer), len(buffer)
         stream.next_in, stream.avail_in = data, len(data)
+        stream.next_out, stream.avail_out = output, room
         fed = self.consumed + len(data)
-        while not self.ended:
-            stream.next_out, stream.avail_out = output, _OUTPUT
+        while self.end is None:
             if inflate(pointer, _Z_BLOCK) not in (0, _Z_STREAM_END, _Z_BUF_ERROR):
                 raise BadStream(f"its compressed data is damaged ({(stream.msg or b'').decode()})")
+            state, left, boundary = stream.data_type, stream.avail_out, None
             self.consumed = fed - stream.avail_in
-            plain = ctypes.string_at(output, _OUTPUT - stream.avail_out)
-            if stream.data_type & _AT_BOUNDARY:
-                self.ended = bool(stream.data_type & _IN_LAST_BLOCK)
-                yield plain, 8 * self.consumed - (stream.data_type & _SPARE_BITS)
-            else:
-                yield plain, None
-                if stream.avail_out:
-                    return
+            if state & _AT_BOUNDARY:
+                boundary = 8 * self.consumed - (state & _SPARE_BITS)
+                if state & _IN_LAST_BLOCK:
+                    self.end = boundary
+                else:
+                    self.block_start = boundary
+                    if left and not by_block:
+                        continue
+            yield ctypes.string_at(output, room - left), boundary
+            if left and boundary is None:
+                return
+            stream.next_out, stream.avail_out = output, room

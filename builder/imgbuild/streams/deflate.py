@@ -84,27 +84,24 @@ def copied_run(source: IO[bytes], read_size: int = CHUNK) -> Content:
     """
     start = source.tell()
     held, passed = bytearray(), 0
-    # The first bit of the block that is being read, until it has been cleared.
-    mark: int | None = 0
     with BlockInflater() as inflater:
-        while not inflater.ended:
+        while inflater.end is None:
             source.seek(start + passed + len(held))
             if not (data := source.read(read_size)):
                 raise BadStream("its compressed data ends early")
             held += data
-            for plain, boundary in inflater.feed(data):
-                if mark is not None and mark // 8 < passed + len(held):
-                    held[mark // 8 - passed] &= ~(1 << mark % 8)
-                    mark = None
-                mark = mark if boundary is None else boundary
+            for plain, _ in inflater.feed(data, by_block=False):
                 if plain:
                     yield b"", plain
+            # Any block before this one was not the last, and so has no mark.
+            byte, bit = divmod(inflater.block_start, 8)
+            if passed <= byte < passed + len(held):
+                held[byte - passed] &= ~(1 << bit)
             # The next block may start in the last byte that was read.
             ready = inflater.consumed - 1 - passed
             yield bytes(held[:ready]), b""
             del held[:ready]
             passed += ready
-    assert mark is not None
-    spare_bits = -mark % 8
+    spare_bits = -inflater.end % 8
     source.seek(start + inflater.consumed)
     yield bytes([held[0] & 0xFF >> spare_bits]) + _alignment(spare_bits), b""

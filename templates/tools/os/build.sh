@@ -41,6 +41,17 @@ apt_update() { apt-get --quiet update; }
 
 apt_install() { apt-get --quiet install -- "$@"; }
 
+# Takes the day and the machine out of what this step's packages wrote, so that a later build gives the same bytes.
+forget_the_build() {
+    if [ /etc/shadow -nt "$APT_CONFIG" ]; then
+        sed -i -E 's/^([^:]*:[*!]+:)[0-9]+/\1/' /etc/shadow
+        rm -f /etc/shadow-
+    fi
+    find /etc/machine-id /var/lib/dbus/machine-id -type f -newer "$APT_CONFIG" -exec truncate -s 0 {} + 2>/dev/null || true
+    # These caches hold the times of files, and are made again when they are needed.
+    find /var/cache/fontconfig /var/cache/man -type f -newer "$APT_CONFIG" -delete 2>/dev/null || true
+}
+
 apt_clean() {
     # The SBOM wants each package's hash, which only apt's lists know.
     mkdir -p /opt/imgbuild
@@ -49,7 +60,8 @@ apt_clean() {
         sort -u >> /opt/imgbuild/deb-hashes.txt
     apt-get clean
     rm -rf /var/lib/apt/lists/* /var/cache/debconf/*-old /var/lib/dpkg/*-old /var/cache/ldconfig/* \
-        /var/log/apt/* /var/log/dpkg.log /var/log/alternatives.log
+        /var/log/apt/* /var/log/dpkg.log /var/log/alternatives.log /var/log/fontconfig.log
+    forget_the_build
 }
 
 pip_install() {

@@ -1,0 +1,105 @@
+"""Finds that a spec's image is the one already published, and then leaves its layers in the registry."""
+
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Protocol
+
+from imgbuild.assembly.image import inputs_digest
+from imgbuild.assembly.jobs import BuildJob
+from imgbuild.assembly.releases import Release
+from imgbuild.assembly.workspace import Workspace
+from imgbuild.base.source import base_tags
+from imgbuild.errors import SurroundingsError
+from imgbuild.oci import Image, Store
+from imgbuild.probe import Receipt
+from imgbuild.probe.receipts import receipts_for, store_receipt
+from imgbuild.recipe.part import Draft
+from imgbuild.recipe.parts.system import BaseImage, Conda, OsPackages, OsStage
+from imgbuild.registry import Reference, Repository, missing_blobs, pull_image
+from imgbuild.registry.uploads import is_damaged
+
+
+class CacheSource(Protocol):
+    """A repository to take layers from, and whom to trust there. `publish.RegistryCache` is one."""
+
+    @property
+    def reference(self) -> Reference: ...
+
+    def objection(self, repository: Repository, digest: str) -> str | None:
+        """Say why that manifest is not to be trusted, if it is not."""
+
+    def receipts(self, repository: Repository, image: Image) -> Sequence[Receipt]: ...
+
+
+def unchanged_release(work: Workspace) -> Release | None:
+    """Return the spec's release or candidate, if a build would only make it again."""
+    if not work.taker or (work.os_newer_than and work.recipe.spec.runs_steps):
+        return None
+    recipe, releases, inputs = work.recipe, work.taker.releases, inputs_digest(work)
+    bases = base_tags(recipe.lock.base, recipe.platform, work.settings)
+    for release in releases.own(lambda it: it.origins.inputs == inputs and it.origins.stages.keys() & bases):
+        if work.os_newer_than:
+            _refresh_stages(work)
+        own = {tag: work.store.get(tag) for tag in release.origins.stages}
+        if all(
+            not it or work.store.read(it.config).decode() == release.origins.stages[tag]
+            for tag, it in own.items()
+        ):
+            with suppress(SurroundingsError):
+                if _is_whole(releases.repository, release.image):
+                    return release
+    return None
+
+
+def _refresh_stages(work: Workspace) -> None:
+    draft, job = Draft(), BuildJob(work)
+    for part in work.recipe.parts:
+        if isinstance(part, BaseImage | OsStage | OsPackages) or (
+            isinstance(part, Conda) and part.name == "python"
+        ):
+            part.add_to(draft, job)
+
+
+def _is_whole(repository: Repository, image: Image) -> bool:
+    blobs = [layer.blob for layer in image.layers]
+    return not any(is_damaged(repository.reference, it) for it in blobs) and not missing_blobs(
+        repository, blobs
+    )
+
+
+def take_receipts(source: CacheSource, repository: Repository, image: Image) -> None:
+    """Add a published image's receipts to the cache's, of which the newest from each kind of host stays."""
+    with suppress(SurroundingsError):
+        if published := source.receipts(repository, image):
+            for receipt in sorted([*published, *receipts_for(image.id)], key=lambda it: it.created):
+                store_receipt(receipt)
+
+
+def borrow(store: Store, repository: Repository, release: Release) -> Image:
+    """Copy the manifest and the config alone, and note where the layers are."""
+    image = release.image
+    store.put(image.config.media_type, [repository.read_blob(image.config)])
+    store.put(image.manifest.media_type, [repository.require_manifest(image.manifest.digest).data])
+    home = str(repository.reference.with_digest(image.manifest.digest))
+    store.write_note(f"borrowed {image.manifest.digest}", image.manifest, {"from": home})
+    return image
+
+
+def borrowed(store: Store, tag: str) -> tuple[Image, Reference] | None:
+    """Return the image under a tag, with where it is, if its layers were left in a registry."""
+    manifest = store.tags().get(tag)
+    note = store.read_note(f"borrowed {manifest.digest}") if manifest else None
+    if manifest and note and not store.whole_image(manifest):
+        return store.read_image(manifest), Reference.parse(note["from"])
+    return None
+
+
+def fetch_borrowed(store: Store, tag: str, unless: str | None = None) -> None:
+    """Download those layers, unless the image's ID is `unless`."""
+    if (found := borrowed(store, tag)) and found[0].id != unless:
+        image, home = found
+        try:
+            store.tag(tag, pull_image(home, image.platform, store))
+        except SurroundingsError as error:
+            remedy = "`build --cache-from` left the layers there. Add --load, and it builds what is lost."
+            raise SurroundingsError(error.message, remedy) from None

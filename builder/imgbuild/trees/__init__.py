@@ -1,0 +1,1 @@
+"""An image as a folder of files, on which containers run with no import into an engine."""
