@@ -14,7 +14,7 @@ from imgbuild import oci
 from imgbuild.layers.splice import MTIME
 from imgbuild.oci.tags import image_tag
 
-CASES = ("first", "unchanged", "added", "base")
+CASES = ("no-load", "first", "unchanged", "added", "base")
 MOST_MEMORY = 300e6
 _MOST_CHANGED = 10e6
 _NAME = "stack"
@@ -33,8 +33,9 @@ def race(bench: Bench) -> None:
         firsts = {name: runs[0] for name, runs in baselines.items()}
         ranked = (sorted(firsts, key=lambda name: time(firsts[name]))[:1] for time in (_pushed, _started))
         running = list(dict.fromkeys(name for names in ranked for name in names))
-        with new_site(bench) as site:
-            unloaded.append(_first(bench, site, "--no-load"))
+        if "no-load" in bench.cases:
+            with new_site(bench) as site:
+                unloaded.append(_first(bench, site, "--no-load"))
         with new_site(bench) as site:
             loaded.append(_first(bench, site))
             if is_last:
@@ -89,7 +90,8 @@ def _report_first(
     for (case, ours, time), factor in zip(rows, factors, strict=True):
         for name, runs in baselines.items():
             report.row(f"{case}: {name}", f"{_times(runs, time)}; {megabytes(runs[0].traffic.uploaded)} sent")
-        _compare(bench, f"{case}: imgbuild", ours, list(baselines.values()), time, factor)
+        if ours:
+            _compare(bench, f"{case}: imgbuild", ours, list(baselines.values()), time, factor)
     report.row("Compressed size", megabytes(sum(layer_sizes(site.registry, loaded[-1].digest).values())))
     peak = max(done.peak for done in (*unloaded, *loaded))
     report.row("Peak memory", megabytes(peak), "under 300 MB", peak < MOST_MEMORY)

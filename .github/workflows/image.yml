@@ -41,6 +41,7 @@ jobs:
     timeout-minutes: 90
     outputs:
       candidate: ${{ steps.stage.outputs.candidate }}
+      unchanged: ${{ steps.stage.outputs.unchanged }}
     steps:
       - uses: actions/checkout@v5
         with:
@@ -55,24 +56,24 @@ jobs:
           df -h .
       - if: inputs.platforms != 'linux/amd64'
         uses: docker/setup-qemu-action@v4
-      - name: Build, and probe without a GPU
-        env:
-          PLATFORMS: ${{ inputs.platforms }}
-          REFRESH: ${{ inputs.refresh-os && 'yes' || '' }}
-        run: |
-          for platform in $PLATFORMS; do
-            ./imgbuild build "$NAME" --locked --platform "$platform" ${REFRESH:+--refresh-os}
-          done
       - uses: ./.github/actions/registry
       - id: stage
+        name: Build from the last release, probe without a GPU, and stage
+        env:
+          REFRESH: ${{ inputs.refresh-os && 'yes' || '' }}
         run: |
-          candidate=$(./imgbuild publish "$NAME" --stage)
+          options=(--no-load --cache-from "$IMGBUILD_REPOSITORY" ${REFRESH:+--refresh-os})
+          if [ -f cosign.pub ]; then options+=(--cache-key cosign.pub); fi
+          candidate=$(./imgbuild publish "$NAME" --build --locked --stage "${options[@]}")
           echo "candidate=$candidate" >> "$GITHUB_OUTPUT"
+          # An image that is already the release needs no GPU. Promoting it moves no tag.
+          released=$(./imgbuild verify "$NAME" --json | jq -r .digest || true)
+          if [ "${candidate#*@}" = "$released" ]; then echo "unchanged=true" >> "$GITHUB_OUTPUT"; fi
 
   probe:
     needs: stage
     # With that variable, the next job has the image probed on a cluster instead.
-    if: vars.PROBE_ON == ''
+    if: vars.PROBE_ON == '' && !needs.stage.outputs.unchanged
     strategy:
       fail-fast: false
       matrix:

@@ -99,7 +99,7 @@ def test_the_workflows_use_only_commands_and_options_that_exist():
     jobs = [job for path in WORKFLOWS for job in yaml.safe_load(path.read_text())["jobs"].values()]
     scripts = "\n".join(step.get("run", "") for job in jobs for step in job.get("steps", ()))
     calls = re.findall(r"\./imgbuild (\w+)(.*)", scripts)
-    assert {name for name, _ in calls} >= {"build", "probe", "publish", "lock", "matrix", "bake"}
+    assert {name for name, _ in calls} >= {"probe", "publish", "lock", "matrix", "bake"}
     for name, rest in calls:
         assert set(re.findall(r"--[\w-]+", rest)) <= {
             option for it in commands[name].params for option in it.opts

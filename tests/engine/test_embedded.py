@@ -39,10 +39,13 @@ exec setpriv --reuid "$ID" --regid "$ID" --clear-groups "$@"
 
 PROGRAM = """
 import json, os, pty, subprocess, sys
+from contextlib import ExitStack
 from pathlib import Path
 from imgbuild import errors, fetch
 from imgbuild.engine import Build, Run, find_engine
+from imgbuild.engine.discovery import EngineSource
 from imgbuild.oci import Store
+from imgbuild.trees.tree import Tree
 
 fetch.conda_environment = lambda *_, **__: Path(sys.argv[1])
 try:
@@ -59,6 +62,11 @@ try:
         "run": outcome.stdout.split(),
         "exported": engine.export("localhost/built", store).id == engine.inspect("localhost/built").id,
     }
+    with ExitStack() as held:
+        tree = Tree(store, EngineSource(engine=engine), held)
+        shown = tree.showing(engine.export("localhost/built", store))
+        again = shown.run("", Run(["sh", "-c", "stat -c %u /owned /made; id -u"]))
+    assert (again.stdout, shown.folder.parent.exists()) == (outcome.stdout, False), again
     terminal = pty.openpty()[1]
     run = [*engine.cli(), "run", "--rm", "-it", "localhost/given", "sh", "-c", "test -t 1 && exit 6"]
     report["terminal"] = subprocess.run(run, stdin=terminal, stdout=terminal).returncode

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from imgbuild import layers
 from imgbuild.errors import Refused
+from imgbuild.layers.group import split_group
 from imgbuild.lock.model import Wheel
 from imgbuild.oci import Store
 from support.layers import SITE, contents, splice, unpacked
@@ -46,6 +47,29 @@ def test_one_more_small_package_changes_one_group():
 
     assert after.own == before.own
     assert len(set(after.groups) - set(before.groups)) == 1
+
+
+def test_a_tiny_package_shares_no_layer_with_a_larger_one_and_comes_after_them():
+    tiny, plan = wheel("new", 100_000), layers.plan_layers([*stack([7 * MB, MB] * 4), wheel("new", 100_000)])
+
+    assert plan.groups[-1] == (tiny,)
+    assert all(len({wheel.size for wheel in group}) == 1 for group in plan.groups)
+
+
+def test_a_group_comes_apart_into_the_layers_that_made_it(store, tmp_path):
+    files = {"ns/__init__.py": "", "odd name/é.txt": "x", "a-1.0.data/data/lib64/f": "y", "z": ""}
+    wheels = [
+        make_wheel(tmp_path, "a", files=files, scripts={"a": "a:b"}),
+        make_wheel(tmp_path, "b", files={"ns/__init__.py": ""}),
+    ]
+    parts = [splice(store, path) for path in wheels]
+    group = layers.group_layers(store, parts)
+    for part in parts:
+        store.evict(part.blob.digest)
+
+    split_group(store, group)
+
+    assert [store.recall(part.diff_id) for part in parts] == parts
 
 
 def test_many_middling_wheels_do_not_swell_the_groups():

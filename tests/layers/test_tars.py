@@ -73,3 +73,20 @@ def test_bytecode_stays_valid_when_its_source_is_clamped_and_stale_when_it_was(s
 
     assert contents(store, layer)["lib/__pycache__/a.cpython-311.pyc"] == bytecode(EPOCH)
     assert contents(store, layer)["lib/__pycache__/b.cpython-311.pyc"] == bytecode(EPOCH + 1)
+
+
+def test_what_repeats_the_layers_below_is_dropped_and_nothing_else(store):
+    files = {"same": b"1", "edited": b"1", "opened": b"1", "a.py": b"", "gone": b"", "fresh/again": b""}
+    below = tar_layer(store, member("tmp"), member("fresh"), *(member(*it) for it in files.items()))
+    layer = tar_layer(
+        store,
+        member("tmp", mtime=5),
+        member("same", b"1", mtime=5),
+        member("edited", b"2"),
+        member("opened", b"1", mode=0o666),
+        member("a.py", b"", mtime=5),
+        *(member(name, b"") for name in (".wh.gone", ".wh.never", "new/.wh..wh..opq")),
+        *(member(name, b"") for name in ("fresh/.wh..wh..opq", "fresh/again")),
+    )
+    kept = set(unpacked(store, layers.normalise_layer(store, layer, 9, [below])))
+    assert kept == {"edited", "opened", "a.py", ".wh.gone", "fresh/.wh..wh..opq", "fresh/again"}

@@ -13,6 +13,7 @@ def test_the_benchmark_measures_a_tiny_stack(tmp_path):
         "--engine",
         "podman",
         "--cases",
+        "no-load",
         "first",
         "unchanged",
         "added",

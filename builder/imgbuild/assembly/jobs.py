@@ -22,6 +22,8 @@ from imgbuild.binaries.scan import is_scanned
 from imgbuild.engine.jobs import DamagedLayer
 from imgbuild.layers.bytecode import bytecode_key
 from imgbuild.layers.copies import copy_key, copy_layer
+from imgbuild.layers.group import group_key
+from imgbuild.layers.splice import recall_spliced
 from imgbuild.layers.wheel import wheel_key
 from imgbuild.lock.model import CondaPackage, Wheel
 from imgbuild.oci import Descriptor, Image, Layer
@@ -172,7 +174,11 @@ class BuildJob:
             yield self._layer(compiled, bytecode_key(self._python, layer).text())
 
     def merged(self, members: Sequence[Layer]) -> Layer:
-        group = layers.group_layers(self._store, members, self._work.unpacked if self._may_make else None)
+        def make() -> Layer:
+            merge = partial(layers.group_layers, self._store, unpacked=self._work.unpacked)
+            return run_tasks(merge, [members], 1, while_waiting=self._while_waiting)[0]
+
+        group = recall_spliced(self._store, group_key(it.diff_id for it in members)) or self._make(make)
         self.origins.groups[group.diff_id] = [member.diff_id for member in members]
         return self._layer(group)
 

@@ -4,6 +4,7 @@ import os
 import shutil
 from collections.abc import Callable, Sequence
 from functools import partial
+from threading import Semaphore
 
 from filelock import FileLock
 
@@ -17,7 +18,8 @@ from imgbuild.lock.model import Wheel
 from imgbuild.oci import Store
 from imgbuild.tasks import run_tasks, stop_event
 
-_WORKERS = min(max(4, os.cpu_count() or 1), 16)
+_CORES = min(os.cpu_count() or 1, 16)
+_WORKERS = max(4, _CORES)
 _UNPACKED = 1.8
 _ROOM_FOR_THE_REST = 500_000_000
 
@@ -51,6 +53,9 @@ def splice_wheels(work: Workspace, wheels: Sequence[Wheel], while_waiting: Calla
         missing.sort(key=lambda wheel: -wheel.size)
     fetch_file = partial(fetch.fetch_file, spec=work.recipe.spec, offline=work.offline, settings=work.indexes)
 
+    # An engine unpacks one layer at a time, so each moment that it waits for a core is added to the end.
+    cores = Semaphore(max(1, _CORES - 1) if while_waiting else _WORKERS)
+
     def splice(wheel: Wheel) -> None:
         stop, is_own = stop_event(), wheel in work.recipe.plan.own
         # Another process may be at the same wheel, and would drop the download under this one.
@@ -58,7 +63,8 @@ def splice_wheels(work: Workspace, wheels: Sequence[Wheel], while_waiting: Calla
             if missing_wheels(store, [wheel]) and not (work.taker and work.taker.wheel(wheel, advance)):
                 path = fetch_file(wheel, advance=advance)
                 scanner = Scanner(wheel)
-                layers.splice_wheel(store, wheel, path, stop, scanner.watch, unpacked if is_own else None)
+                with cores:
+                    layers.splice_wheel(store, wheel, path, stop, scanner.watch, unpacked if is_own else None)
                 scanner.finish(path)
                 fetch.discard(wheel)
         if is_own and (layer := layers.spliced(store, wheel)):

@@ -38,7 +38,8 @@ class Rootfs:
         `receive` must therefore lie in a folder that was sent.
         """
         config = self.inspect(reference).config
-        env = dict(entry.partition("=")[::2] for entry in config.get("Env") or ()) | dict(run.env)
+        settings = ("container=podman", *(config.get("Env") or ()))
+        env = dict(entry.partition("=")[::2] for entry in settings) | dict(run.env)
         options = ["--security-opt=label=disable", f"--workdir={config.get('WorkingDir') or '/'}"]
         with scratch_dir() as parcel:
             if run.send:

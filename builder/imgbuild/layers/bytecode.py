@@ -20,9 +20,11 @@ from imgbuild.layers import splice, venv
 from imgbuild.lock.model import Wheel
 from imgbuild.oci import Layer, Store
 from imgbuild.streams.zips import zip_content
+from imgbuild.tasks import run_tasks, stop_event
 
 _WORK = "/.imgbuild-bytecode"
 _JOB_BYTES = 1 << 20
+_FIRST_BATCH = 6
 _LINE_OF_CODE = re.compile(rb"^[ \t]*[^#\s]", re.MULTILINE)
 
 
@@ -50,16 +52,30 @@ def bytecode_layers(
     the source retires it. Setting `stop` ends the container, and so the call.
     """
     missing = [layer for layer in dict.fromkeys(layers.values()) if not _recall(store, python_key, layer)]
-    if missing:
-        require_whole(store, missing)
-        with progress.step("Compiling bytecode"), scratch_dir() as scratch:
-            jobs = _write_jobs(store, missing, scratch / "jobs.tar")
-            _compile(engine, python_image, scratch / "jobs.tar", scratch / "results.tar", stop)
+
+    def compile_batch(batch: Sequence[Layer]) -> None:
+        require_whole(store, batch)
+        with scratch_dir() as scratch:
+            jobs = _write_jobs(store, batch, scratch / "jobs.tar")
+            _compile(engine, python_image, scratch / "jobs.tar", scratch / "results.tar", stop_event())
             _store_results(store, python_key, jobs, scratch / "results.tar")
+
+    if missing:
+        # Two at a time: one is compiled on every core while the other is packed, which takes one.
+        with progress.step("Compiling bytecode"):
+            run_tasks(compile_batch, _batches(missing), 2, cancel=stop, patience=None)
     compiled = cached_bytecode(store, python_key, layers)
     if compiled is None:
         raise SurroundingsError("bytecode vanished from the cache during the build", "Build again.")
     return compiled
+
+
+def _batches(layers: Sequence[Layer]) -> Iterator[Sequence[Layer]]:
+    """Cut the layers into batches that grow, since the large wheels come first and are awaited first."""
+    start, count = 0, _FIRST_BATCH
+    while start < len(layers):
+        yield layers[start : start + count]
+        start, count = start + count, 2 * count
 
 
 def bytecode_key(python_key: str, layer: Layer) -> splice.Key:

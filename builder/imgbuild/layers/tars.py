@@ -7,7 +7,7 @@ import tarfile
 from collections.abc import Iterable, Iterator, Sequence
 
 from imgbuild import oci
-from imgbuild.layers.needless import list_layer, needless_entries
+from imgbuild.layers.needless import needless_entries
 from imgbuild.oci import Layer, Store
 from imgbuild.streams.deflate import CHUNK
 
@@ -36,8 +36,9 @@ def normalise_layer(store: Store, layer: Layer, epoch: int, below: Sequence[Laye
     key = " ".join([f"normalised {_FORMAT} {epoch}", *(it.diff_id for it in (layer, *below))])
     if cached := store.recall(key):
         return cached
-    listing = list_layer(store, layer)
-    dropped = needless_entries(store, listing, below) if below else set()
+    with oci.read_layer(store, layer) as archive:
+        listing = {oci.member_path(member.name): member for member in archive}
+    dropped = needless_entries(store, layer, below) if below else set()
     dropped |= _mount_points({path: member for path, member in listing.items() if path not in dropped})
 
     def members() -> Iterator[tuple[tarfile.TarInfo, Iterable[bytes]]]:

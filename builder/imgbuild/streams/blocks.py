@@ -12,7 +12,7 @@ from zlib_ng import zlib_ng
 _Z_STREAM_END, _Z_BLOCK, _Z_BUF_ERROR = 1, 5, -5
 _RAW = -15
 _AT_BOUNDARY, _IN_LAST_BLOCK, _SPARE_BITS = 128, 64, 7
-_OUTPUT = 1 << 19
+_OUTPUT = 1 << 18
 
 
 class BadStream(ValueError):
@@ -44,7 +44,7 @@ _ZLIB = ctypes.CDLL(zlib_ng.__file__)
 class BlockInflater:
     """For one stream. Positions count from its start."""
 
-    def __init__(self) -> None:
+    def __init__(self, read_size: int = _OUTPUT) -> None:
         self.consumed = 0
         """Bytes of the stream."""
         self.block_start = 0
@@ -52,6 +52,7 @@ class BlockInflater:
         self.end: int | None = None
         """The bit at which the stream ends, once that has been read."""
         self._stream = _ZStream()
+        self._output = ctypes.create_string_buffer(min(_OUTPUT, 8 * read_size + 1024))
 
     def __enter__(self) -> Self:
         if _ZLIB.zng_inflateInit2(ctypes.byref(self._stream), _RAW):
@@ -67,8 +68,7 @@ class BlockInflater:
         Without `by_block` a piece may span blocks. Those are small, and each piece has its cost.
         """
         stream, inflate = self._stream, _ZLIB.zng_inflate
-        buffer = ctypes.create_string_buffer(min(_OUTPUT, 8 * len(data) + 1024))
-        pointer, output, room = ctypes.byref(stream), ctypes.addressof(buffer), len(buffer)
+        pointer, output, room = ctypes.byref(stream), ctypes.addressof(self._output), len(self._output)
         stream.next_in, stream.avail_in = data, len(data)
         stream.next_out, stream.avail_out = output, room
         fed = self.consumed + len(data)

@@ -84,7 +84,7 @@ def copied_run(source: IO[bytes], read_size: int = CHUNK) -> Content:
     """
     start = source.tell()
     held, passed = bytearray(), 0
-    with BlockInflater() as inflater:
+    with BlockInflater(read_size) as inflater:
         while inflater.end is None:
             source.seek(start + passed + len(held))
             if not (data := source.read(read_size)):

@@ -20,7 +20,11 @@ from imgbuild.engine.podman import Podman
 from imgbuild.engine.rootfs import Rootfs
 from imgbuild.errors import SurroundingsError
 from imgbuild.layers.unpacked import Unpacked
+from imgbuild.layers.venv import SITE_PACKAGES
 from imgbuild.oci import Image, Layer, Store
+from imgbuild.tasks import run_tasks
+
+_REMOVERS = 8
 
 
 class Tree:
@@ -93,9 +97,23 @@ class Tree:
         with suppress(OSError):
             os.removexattr(home, "system.posix_acl_default")
         assert self._podman
-        # Some files belong to subordinate IDs.
-        self._held.callback(process.attempt, [*self._podman.as_root(), "rm", "-rf", "--", str(home)])
+        self._held.callback(self._remove, self._podman, home)
         return Unpacked(home)
+
+    def _remove(self, podman: Podman, home: Path) -> None:
+        """Remove the files as a container's root, since some belong to subordinate IDs.
+
+        Removing waits for the disk more than for a core, so the packages go side by side.
+        """
+        packages = [
+            str(it)
+            for it in home.glob(f"*{SITE_PACKAGES}/*")
+            if it.parent.resolve().is_relative_to(home.resolve())
+        ]
+        shares = [share for number in range(_REMOVERS) if (share := packages[number::_REMOVERS])]
+        command = [*podman.as_root(), "rm", "-rf", "--"]
+        run_tasks(lambda share: process.attempt([*command, *share]), shares, _REMOVERS, patience=None)
+        process.attempt([*command, str(home)])
 
     @cached_property
     def _podman(self) -> Podman | None:
