@@ -4,18 +4,18 @@ import json
 import random
 import re
 import secrets
+import shutil
 import subprocess
 import time
 from dataclasses import dataclass
-from pathlib import Path
 
 import pytest
 
 from imgbuild.assembly.origins import origins_blob
 from imgbuild.base.dates import created_at
-from imgbuild.engine import embedded_podman
 from imgbuild.oci import Image, Store, read_files, read_layer
 from imgbuild.publish.signing import find_cosign
+from support.engines import remove_storage
 from support.fronts import Reply, front
 from support.images import Project
 from support.indexes import serve_index
@@ -70,15 +70,15 @@ def release(podman, small_image, tmp_path_factory):
 
 @pytest.fixture
 def runner(release, shared_cache, tmp_path):
-    """The same checkout, with an empty cache. Only the programs from conda-forge are there."""
-    subprocess.run(["cp", "-r", release.project.folder, tmp_path / "project"], check=True)
-    (tmp_path / "cache").mkdir()
-    (tmp_path / "cache/tools").symlink_to(shared_cache / "tools")
-    release.project.running.engine.remove("localhost/imgbuild/app:latest")
+    """The same checkout, on a machine with an empty cache and an empty engine."""
+    shutil.copytree(release.project.folder, tmp_path / "project")
+    tools = shared_cache / "tools/podman"
+    shutil.copytree(tools, tmp_path / "cache/tools/podman", ignore=shutil.ignore_patterns("prefix"))
     release.index.requests.clear()
-    yield Project(tmp_path / "project", release.project.running, {"IMGBUILD_CACHE": str(tmp_path / "cache")})
-    # Its wrapper names the programs of the cache that last used it.
-    embedded_podman(Path(release.project.running.engine.cli()[0]).parents[1])
+    yield Project(
+        tmp_path / "project", env={"IMGBUILD_CACHE": str(tmp_path / "cache"), "IMGBUILD_ENGINE": "podman"}
+    )
+    remove_storage(tmp_path / "cache")
 
 
 def build(runner, source, *options, name="app"):
@@ -155,7 +155,7 @@ def test_a_bad_layer_is_built_again_and_the_next_release_does_without_it(release
     assert (upload["size"], upload["digest"] == large.blob.digest) == (large.blob.size, fault == "missing")
 
 
-def test_with_a_key_only_what_it_signed_is_taken(release, runner, tmp_path, shared_cache):
+def test_with_a_key_only_what_it_signed_is_taken(release, runner, tmp_path):
     password = {"COSIGN_PASSWORD": "sesame"}
     for name in ("ours", "theirs"):
         generate = [find_cosign(), "generate-key-pair", f"--output-key-prefix={name}"]
@@ -200,7 +200,7 @@ def test_options_that_contradict_each_other_are_refused(release):
 def test_a_weekly_rebuild_on_another_engine_gives_the_same_bytes_and_releases_nothing(
     release, runner, engine, request
 ):
-    runner.running = request.getfixturevalue(engine)
+    runner.env |= request.getfixturevalue(engine).env
     with front(release.registry) as server:
         source = f"{server.host}/gpu"
         done = runner(

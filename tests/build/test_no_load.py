@@ -69,7 +69,7 @@ def tree(podman):
 
 
 def test_a_build_probes_the_files_and_settings_that_an_engine_gives(project, monkeypatch):
-    images, noise = project.folder / "images", random.Random(str(project.folder))
+    images, noise = project.folder / "images", random.Random()
     large = {
         "large/__init__.py": "X = 1",
         "large/café " + "n" * 120: noise.randbytes(8_100_000),

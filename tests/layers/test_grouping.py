@@ -69,7 +69,9 @@ def test_a_group_comes_apart_into_the_layers_that_made_it(store, tmp_path):
 
     split_group(store, group)
 
-    assert [store.recall(part.diff_id) for part in parts] == parts
+    pieces = [store.recall(part.diff_id) for part in parts]
+    store.evict(group.blob.digest)
+    assert layers.group_layers(store, pieces) == group
 
 
 def test_many_middling_wheels_do_not_swell_the_groups():
