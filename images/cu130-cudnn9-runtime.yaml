@@ -3,3 +3,4 @@ description: CUDA 13.0 and cuDNN 9 libraries, with Python and no framework
 cuda: 13.0.3
 cudnn: 9.24.0.43
 packages: [nvidia-nccl-cu13==2.30.7]
+optional_platforms: [linux/arm64]

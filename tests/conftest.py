@@ -9,6 +9,7 @@ import pytest
 from hypothesis import settings
 
 pytest_plugins = [
+    "support.advisories",
     "support.engines",
     "support.images",
     "support.indexes",
@@ -54,7 +55,16 @@ def empty_cache(tmp_path, monkeypatch):
 
 # A test that uses one of these fixtures, however indirectly, is in that tier.
 TIERS = {
-    "network": {"registry", "secure_registry", "shared_registry", "locked", "baked", "environments"},
+    "network": {
+        "registry",
+        "secure_registry",
+        "shared_registry",
+        "locked",
+        "baked",
+        "environments",
+        "scanner",
+        "oras",
+    },
     "heavy": {"environments", "recording"},
 }
 if os.environ.get("IMGBUILD_TEST_INDEX"):

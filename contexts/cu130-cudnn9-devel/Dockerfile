@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=a2995795b1c92bf3
+ARG INPUTS=6886489fdbd5f4a3
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -67,5 +67,5 @@ LABEL org.opencontainers.image.title="cu130-cudnn9-devel" \
     imgbuild.python="3.11" \
     imgbuild.driver="580" \
     imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_110,sm_120,sm_121" \
-    imgbuild.inputs="name=d3b9dc8e1b34,description=2a6918227832,cuda=f4855ef405b7,cudnn=48b1d82b6180,flavor=9203992078c7,packages=ae2103d7bde6,lock=9d85a819babf"
+    imgbuild.inputs="name=d3b9dc8e1b34,description=2a6918227832,cuda=f4855ef405b7,cudnn=48b1d82b6180,flavor=9203992078c7,packages=ae2103d7bde6,lock=1f17ae623ea2"
 USER root

@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=78888e24bcfedc4b
+ARG INPUTS=fff365665d50b74c
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -60,5 +60,5 @@ LABEL org.opencontainers.image.title="cu130-cudnn9-runtime" \
     imgbuild.python="3.11" \
     imgbuild.driver="580" \
     imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_110,sm_120,sm_121" \
-    imgbuild.inputs="name=2a13c2870056,description=9e39f0a4ae6a,cuda=f4855ef405b7,cudnn=48b1d82b6180,packages=ae2103d7bde6,lock=4c3c6fb8fd74"
+    imgbuild.inputs="name=2a13c2870056,description=9e39f0a4ae6a,cuda=f4855ef405b7,cudnn=48b1d82b6180,packages=ae2103d7bde6,lock=0aef854408a6"
 USER root

@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=78e66414c46083e5
+ARG INPUTS=66184becf589dce2
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -68,5 +68,5 @@ LABEL org.opencontainers.image.title="cu130-cudnn9-torch2.14" \
     imgbuild.driver="580" \
     imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_120,sm_121" \
     imgbuild.frameworks="torch==2.14.1,triton==3.8.0" \
-    imgbuild.inputs="name=3e4c403bec47,description=937eeff30cb7,cuda=f4855ef405b7,cudnn=48b1d82b6180,packages=3e75b2de335e,lock=7f0a8bce9f56"
+    imgbuild.inputs="name=3e4c403bec47,description=937eeff30cb7,cuda=f4855ef405b7,cudnn=48b1d82b6180,packages=3e75b2de335e,lock=f1627bcb9bde"
 USER root

@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=2a54ddb16b0a8676
+ARG INPUTS=504404ee938c3160
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -60,5 +60,5 @@ LABEL org.opencontainers.image.title="cu132-cudnn9-runtime" \
     imgbuild.python="3.11" \
     imgbuild.driver="580" \
     imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_107,sm_110,sm_120,sm_121" \
-    imgbuild.inputs="name=a82db719bed4,description=a7648c4f9ae7,cuda=bd251623a475,cudnn=dd7a0ebfe9e6,packages=68a1cfe1e12d,lock=e72f5b058c26"
+    imgbuild.inputs="name=a82db719bed4,description=a7648c4f9ae7,cuda=bd251623a475,cudnn=dd7a0ebfe9e6,packages=68a1cfe1e12d,lock=4cedbe66be00"
 USER root

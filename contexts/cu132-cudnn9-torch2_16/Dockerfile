@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=a42ba786fad8469e
+ARG INPUTS=75c9f550d33de18c
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -68,5 +68,5 @@ LABEL org.opencontainers.image.title="cu132-cudnn9-torch2.16" \
     imgbuild.driver="580" \
     imgbuild.gpus="sm_75,sm_80,sm_86,sm_89,sm_90,sm_100,sm_103,sm_120,sm_121" \
     imgbuild.frameworks="torch==2.16.0,triton==3.9.0" \
-    imgbuild.inputs="name=5453de85c2f7,description=b047cf56fa02,cuda=bd251623a475,cudnn=dd7a0ebfe9e6,packages=f6ff57b0ef5d,lock=3345f9048b03"
+    imgbuild.inputs="name=5453de85c2f7,description=b047cf56fa02,cuda=bd251623a475,cudnn=dd7a0ebfe9e6,packages=f6ff57b0ef5d,lock=72065e4bd24c"
 USER root

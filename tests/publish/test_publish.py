@@ -301,3 +301,17 @@ def test_each_platform_is_gated_and_they_share_one_index(site):
         (arm.manifest.digest, "arm64"),
     ]
     assert site.verify("--platform", "linux/arm64")["passed_on"] == {"sm_90": "H100"}
+
+
+def test_an_optional_platform_is_released_if_it_is_built_and_no_child_inherits_it(site):
+    site.write_spec("optional_platforms: [arm64]")
+    prove(compose_image(), "sm_86")
+    assert list(site.publish()["image_ids"]) == ["linux/amd64"]
+    prove(compose_image(platform="linux/arm64"), "sm_90")
+    assert list(site.publish()["image_ids"]) == ["linux/amd64", "linux/arm64"]
+
+    site.move_to("another")
+    prove(compose_image(), "sm_86")
+    assert "has linux/arm64, which is not built here" in site.run("publish", "demo", "--to", site.to)[1]
+    site.write_spec("extends: demo", "child")
+    assert "is for linux/amd64, not" in site.run("build", "child", "--platform", "linux/arm64", status=2)[1]

@@ -1,5 +1,7 @@
 """With the real cosign, keys made here, and no public service."""
 
+import base64
+import json
 import os
 import subprocess
 from datetime import UTC, datetime, timedelta
@@ -161,3 +163,32 @@ def test_verify_takes_the_right_identity_only(site, keys):
     options = ["--ca", "ca.pem", "--issuer", ISSUER, "--identity"]
     assert site.verify(*options, IDENTITY)["checks"]["signature"]["status"] == "passed"
     assert site.verify(*options, "other@lab.example", status=1)["checks"]["signature"]["status"] == "failed"
+
+
+def test_a_promotion_signs_the_provenance_and_the_sbom_and_cosign_reads_the_attestation(site, keys):
+    prove(compose_image(), "sm_86")
+    digest = site.publish("--stage")["digest"]
+    site.move_to("promoter")
+    site.publish("--candidate", digest, "--sign", "--key", keys / "ours.key")
+    verdict = site.verify("--key", keys / "ours.pub")
+    assert (verdict["checks"]["signature"]["status"], len(verdict["provenance"])) == ("passed", 1)
+    site.run("sbom", f"{site.to}:demo", "--key", keys / "ours.pub")
+    assert (
+        "no SBOM that is signed"
+        in site.run("sbom", f"{site.to}:demo", "--key", keys / "theirs.pub", status=1)[1]
+    )
+
+    def attested(key):
+        options = [
+            "--type=slsaprovenance1",
+            f"--key={keys / key}",
+            "--insecure-ignore-tlog",
+            "--allow-http-registry",
+        ]
+        return subprocess.run(
+            [find_cosign(), "verify-attestation", *options, f"{site.to}:demo"], capture_output=True
+        )
+
+    statement = json.loads(base64.b64decode(json.loads(attested("ours.pub").stdout)["payload"]))
+    assert statement["predicate"]["buildDefinition"]["externalParameters"]["name"] == "demo"
+    assert attested("theirs.pub").returncode

@@ -14,9 +14,11 @@ from imgbuild.assembly.workspace import Workspace
 from imgbuild.base.dates import checked_at
 from imgbuild.binaries.scan import stored_scan
 from imgbuild.cache.scratch import scratch_dir
+from imgbuild.engine.emulation import require_emulator
 from imgbuild.layers.copies import FileChanged
 from imgbuild.oci import Image, read_files
 from imgbuild.oci.model import digest_of
+from imgbuild.platforms import own_platform
 from imgbuild.pruning import keep_with
 from imgbuild.recipe.copies import copied_files, warn_of_strays
 from imgbuild.recipe.folders import Files, entries_digest, files_digest, write_files
@@ -31,6 +33,8 @@ OLD_AFTER_DAYS = 30
 
 def make_image(work: Workspace) -> Image:
     """Put the image into the store. The engine is asked for only if something must run."""
+    if work.recipe.platform != own_platform() and len(cached_prefix(work)[2]) < len(work.recipe.parts):
+        require_emulator(work.engine, work.recipe.platform)
     if work.taker and not work.os_newer_than:
         work.taker.newer_stages()
     draft, job, whole = cached_prefix(work, may_take=True)

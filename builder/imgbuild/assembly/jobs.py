@@ -19,6 +19,7 @@ from imgbuild.assembly.workspace import Workspace
 from imgbuild.base.source import base_image, base_tag, base_tags, cached_base
 from imgbuild.binaries.check import check_binaries
 from imgbuild.binaries.scan import is_scanned
+from imgbuild.engine.emulation import require_emulator
 from imgbuild.engine.jobs import DamagedLayer
 from imgbuild.layers.bytecode import bytecode_key
 from imgbuild.layers.copies import copy_key, copy_layer
@@ -275,6 +276,7 @@ def cached_prefix(work: Workspace, *, may_take: bool = False) -> tuple[Draft, Bu
 
 def fetch_parts(work: Workspace) -> None:
     """Make the parts that need the network, and no others."""
+    require_emulator(work.engine, work.recipe.platform)
     draft, job = Draft(), BuildJob(work)
     for part in work.recipe.parts:
         part.fetch(job)
@@ -286,6 +288,7 @@ def fetch_parts(work: Workspace) -> None:
 def load_builder(work: Workspace, build: SourceBuild) -> str:
     """Make the image that a source is built in, and return its name in the engine."""
     work = work.for_builder(build)
+    require_emulator(work.engine, work.recipe.platform)
     draft, job = Draft(), BuildJob(work)
     for part in work.recipe.parts:
         part.fetch(job)

@@ -67,7 +67,7 @@ class Releases:
                 names = []
                 with suppress(SurroundingsError):
                     names = self.repository.list_tags() if self._answers else []
-                ancestors = [it.name for it in _lineage(self._spec)]
+                ancestors = [it.name for it in self._spec.ancestors]
                 names = [it for it in names if it not in self._read and not _NOT_A_NAME.fullmatch(it)]
                 names.sort(key=lambda name: (name not in ancestors, name.startswith("_"), name))
                 self._others = names[:_MOST_IMAGES]
@@ -106,9 +106,3 @@ class Releases:
                 progress.warn(f"taking nothing from {self.repository.reference}:{tag}: {objection}")
             self._trusted[digest] = not objection
         return self._trusted[digest]
-
-
-def _lineage(spec: Spec | None) -> Iterator[Spec]:
-    while spec:
-        yield spec
-        spec = spec.parent

@@ -53,8 +53,9 @@ def splice_wheels(work: Workspace, wheels: Sequence[Wheel], while_waiting: Calla
         missing.sort(key=lambda wheel: -wheel.size)
     fetch_file = partial(fetch.fetch_file, spec=work.recipe.spec, offline=work.offline, settings=work.indexes)
 
-    # An engine unpacks one layer at a time, so each moment that it waits for a core is added to the end.
-    cores = Semaphore(max(1, _CORES - 1) if while_waiting else _WORKERS)
+    # More workers download than splice. The largest wheel, and an engine that unpacks, each need a whole
+    # core, or they are left to run alone at the end.
+    cores = Semaphore(max(1, _CORES - 1) if while_waiting else _CORES)
 
     def splice(wheel: Wheel) -> None:
         stop, is_own = stop_event(), wheel in work.recipe.plan.own

@@ -15,6 +15,7 @@ from imgbuild.build.unchanged import fetch_borrowed
 from imgbuild.cache.usage import cache_in_use
 from imgbuild.engine import Engine, ImageInfo, Run, RunOptions
 from imgbuild.engine.discovery import EngineSource
+from imgbuild.engine.emulation import require_emulator
 from imgbuild.engine.failures import NOT_STARTED
 from imgbuild.engine.gpus import HIDDEN, Devices
 from imgbuild.engine.jobs import load_checked, loaded
@@ -93,6 +94,7 @@ def run_image(
 ) -> int:
     """Run `command` on this process's streams, with the GPU if there is one; return its exit status."""
     with _in_engine(spec, engine, platform) as reference:
+        require_emulator(engine, choose_platform(spec, platform))
         options = options or RunOptions()
 
         def start(devices: Devices) -> int:
@@ -126,7 +128,7 @@ def probe_built(
                     image
                 )
                 reference = image.id if sandbox else held.enter_context(loaded(engine, store, image))
-            _warn_if_stale(spec, image)
+            warn_if_stale(spec, image)
         else:
             reference = held.enter_context(_in_engine(spec, engine, platform))
         return probe.probe_image(
@@ -140,7 +142,7 @@ def export_image(
     with cache_in_use():
         store = Store()
         image = joined_image(store, built_image(spec, get_engine, platform))
-        _warn_if_stale(spec, image)
+        warn_if_stale(spec, image)
         export_layout(store, image, image_tag(spec.name, image.platform), folder)
     return image
 
@@ -166,7 +168,7 @@ def _in_engine(spec: Spec, engine: Engine, platform: str | None) -> Iterator[str
             in_engine = _inspect(engine, spec, platform, store)
             fetch_borrowed(store, tag, unless=in_engine.id if in_engine else None)
             found = _choose(spec, platform, store, in_engine)
-            _warn_if_stale(spec, found)
+            warn_if_stale(spec, found)
             if isinstance(found, ImageInfo):
                 reference = found.handle
             else:
@@ -219,7 +221,7 @@ def _own_key(spec: Spec, platform: str) -> str:
     return f"image of {os.fsencode(spec.path).hex()} {platform}"
 
 
-def _warn_if_stale(spec: Spec, image: Image | ImageInfo) -> None:
+def warn_if_stale(spec: Spec, image: Image | ImageInfo) -> None:
     if changes := changed_inputs(spec, image.labels):
         progress.warn(
             f"the image of {spec.name} is not that of the spec as it stands:\n{describe_changes(changes)}\n"

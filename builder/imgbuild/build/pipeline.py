@@ -13,6 +13,7 @@ from imgbuild.assembly.releases import Releases
 from imgbuild.assembly.taking import Taker
 from imgbuild.assembly.workspace import Workspace
 from imgbuild.build.built import note_built
+from imgbuild.build.circumstances import note_circumstances
 from imgbuild.build.unchanged import CacheSource, borrow, take_receipts, unchanged_release
 from imgbuild.cache.usage import cache_in_use
 from imgbuild.engine import Engine
@@ -215,6 +216,8 @@ def _build(work: Workspace, options: Options, probing: ExitStack) -> tuple[Built
     if engine and is_loaded:
         load_checked(engine, store, image, tag)
     _tag(work, image, is_loaded=is_loaded)
+    source = options.cache_from.reference.name if options.cache_from else None
+    note_circumstances(store, work.recipe.spec, image, {"refreshOs": options.refresh_os, "cacheFrom": source})
     return Built(work.recipe, image, receipt, is_loaded, str(release.reference) if release else None), site
 
 

@@ -9,6 +9,7 @@ from imgbuild.assembly.jobs import BuildJob
 from imgbuild.assembly.releases import Release
 from imgbuild.assembly.workspace import Workspace
 from imgbuild.base.source import base_tags
+from imgbuild.engine.emulation import require_emulator
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci import Image, Store
 from imgbuild.probe import Receipt
@@ -52,6 +53,7 @@ def unchanged_release(work: Workspace) -> Release | None:
 
 
 def _refresh_stages(work: Workspace) -> None:
+    require_emulator(work.engine, work.recipe.platform)
     draft, job = Draft(), BuildJob(work)
     for part in work.recipe.parts:
         if isinstance(part, BaseImage | OsStage | OsPackages) or (

@@ -5,11 +5,11 @@ from typing import Annotated
 import typer
 
 import imgbuild
-from imgbuild.cli import building, catalogs, locking, probing, publishing, specs
+from imgbuild.cli import building, catalogs, locking, probing, publishing, security, specs
 
 app = typer.Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-for group in (specs, locking, building, probing, publishing, catalogs):
+for group in (specs, locking, building, probing, publishing, security, catalogs):
     app.add_typer(group.commands)
 
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from imgbuild.cli.options import AllOption, JsonOption, SpecArgument, SpecsArgument, chosen_specs
+from imgbuild.cli.options import AllOption, Database, JsonOption, SpecArgument, SpecsArgument, chosen_specs
 from imgbuild.cli.output import print_json, print_table
 from imgbuild.errors import BadInput, Refused
 
@@ -36,13 +36,24 @@ def lock(
         ),
     ] = None,
     as_json: JsonOption = False,
+    vulnerable: Annotated[
+        bool, typer.Option("--upgrade-vulnerable", help="Take the fixes for known vulnerabilities that fit.")
+    ] = False,
+    database: Database = None,
 ) -> None:
     """Solve specs, and write NAME.lock beside each."""
     from imgbuild.solve import Upgrade, update_locks
 
-    if check and (upgrade or packages):
+    if check and (upgrade or packages or vulnerable):
         raise BadInput("--check changes nothing, so it cannot upgrade", "Run the two one after the other.")
+    if vulnerable and (upgrade or packages):
+        raise BadInput("--upgrade-vulnerable moves nothing else", "Run the two one after the other.")
+    if database is not None and not vulnerable:
+        raise BadInput("--database is for --upgrade-vulnerable", "Pass that too.")
     specs = chosen_specs(names, everything)
+    if vulnerable:
+        _upgrade_vulnerable(specs, database, as_json)
+        return
     if check:
         _check(specs, as_json)
         return
@@ -56,6 +67,24 @@ def lock(
     finally:
         if as_json and reports:
             print_json(reports)
+
+
+def _upgrade_vulnerable(specs: "Sequence[Spec]", database: str | None, as_json: bool) -> None:
+    from imgbuild.advisories import find_database, upgrade_vulnerable
+    from imgbuild.cli.security import print_finding
+
+    reports = []
+    for spec in sorted(specs, key=lambda spec: len(spec.ancestors)):
+        outcome, left = upgrade_vulnerable(spec, find_database(database))
+        reports.append(_report(spec, outcome) | {"vulnerable": [it.model_dump(mode="json") for it in left]})
+        if not as_json:
+            _print_outcome(spec, outcome)
+            for finding in left:
+                print_finding(finding, "  ")
+    if as_json:
+        print_json(reports)
+    else:
+        print("OS packages are not locked. `imgbuild build --refresh-os` takes their fixes.")
 
 
 def _check(specs: "Sequence[Spec]", as_json: bool) -> None:
@@ -101,14 +130,14 @@ def show(name: SpecArgument, as_json: JsonOption = False) -> None:
     spec = load_spec(name)
     found = ensure_lock(spec)
     if as_json:
-        platforms = {platform: _facts(found.platforms[platform]) for platform in spec.platforms}
+        platforms = {platform: _facts(found.platforms[platform]) for platform in spec.all_platforms}
         about = {"name": spec.name, "description": spec.description, "flavor": spec.flavor}
         base = {"base": found.base.reference, "base_digest": found.base.digest}
         print_json(about | base | platforms[spec.platforms[0]] | {"platforms": platforms})
         return
 
     print(spec.name + (f": {spec.description}" if spec.description else ""))
-    for platform in spec.platforms:
+    for platform in spec.all_platforms:
         base_text = f"{found.base.reference} ({found.base.digest or 'no digest pinned'})"
         _print_stack(found.platforms[platform], [("Platform", platform), ("Base", base_text)])
 

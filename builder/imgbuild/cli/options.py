@@ -66,6 +66,10 @@ Load = Annotated[
         help="Put the image into the engine. The default is to, unless --cache-from finds nothing changed.",
     ),
 ]
+Database = Annotated[
+    str | None,
+    typer.Option("--database", metavar="DIR", help="Advisories in OSV's zips, in place of osv.dev."),
+]
 Key = Annotated[str | None, typer.Option("--key", help="Demand signatures by this cosign public key.")]
 Identity = Annotated[
     str | None, typer.Option("--identity", help="Demand signatures by this certificate identity.")

@@ -155,6 +155,8 @@ def print_receipt(receipt: "Findings") -> None:
     from imgbuild.probe import format_table
 
     print(format_table(receipt.to_json()))
+    if getattr(receipt, "emulated", False):
+        print("These checks ran under emulation, and the receipt says so.")
 
 
 def _finish(

@@ -13,6 +13,7 @@ from imgbuild.cli.options import (
     AllOption,
     Ca,
     CacheFrom,
+    Database,
     EngineOption,
     Identity,
     Issuer,
@@ -105,6 +106,7 @@ def publish(
     cache_key: Annotated[
         str | None, typer.Option("--cache-key", help="Demand of --cache-from signatures by this public key.")
     ] = None,
+    database: Database = None,
 ) -> None:
     """Push images whose receipts allow it, or promote staged ones."""
     from imgbuild.engine import existing_engine
@@ -124,6 +126,7 @@ def publish(
         signer=find_signer(key, certificate) if sign else None,
         candidate=find_digest(candidate, repository) if candidate is not None else None,
         image=image,
+        database=database,
     )
     specs = [spec_or_name(name) for name in names] if image and names else chosen_specs(names, everything)
     source = cache_source(cache_from, cache_key)

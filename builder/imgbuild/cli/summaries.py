@@ -33,7 +33,7 @@ def print_built(built: Built, engine: Engine | None) -> None:
     else:
         print_receipt(built.receipt)
     if built.exit_code == 0:
-        print(f"\nRun it:\n  imgbuild run {_typed(built)} -- python")
+        print(f"\nRun it:\n  imgbuild run {built.recipe.spec.typed} -- python")
     if built.exit_code == 0 and not built.loaded:
         print("That puts it into the engine, which does not have it yet.")
     elif built.exit_code == 0 and engine:
@@ -53,12 +53,6 @@ def print_repaired(repaired: Repaired, engine: Engine | None) -> None:
             print(f"\n{repaired.advice}")
     elif repaired.built.exit_code:
         print("\nNo import failed, so there is nothing that --repair can mend.")
-
-
-def _typed(built: Built) -> str:
-    """Return what to type for this spec. A spec outside an images folder is found only by its path."""
-    spec = built.recipe.spec
-    return spec.name if spec.path.parent.name == "images" else shlex.quote(str(spec.path))
 
 
 def outcome_json(name: str, outcome: Built | ImgbuildError) -> dict[str, object]:

@@ -23,6 +23,7 @@ from imgbuild.errors import SurroundingsError
 from imgbuild.files import write_atomic
 from imgbuild.oci.model import Image, Json, Layer, digest_of
 from imgbuild.oci.store import Store
+from imgbuild.platforms import find_platform
 
 
 class Docker:
@@ -36,6 +37,10 @@ class Docker:
     def describe(self) -> str:
         store = "containerd" if self._containerd else "classic"
         return f"Docker {self._daemon.info['ServerVersion'].partition('+')[0]} ({store} store)"
+
+    def native_platform(self) -> str:
+        found = find_platform(machine := self._daemon.info["Architecture"])
+        return found.name if found else f"linux/{machine}"
 
     def cli(self) -> list[str]:
         return ["docker"]

@@ -169,6 +169,9 @@ class Sandbox(Protocol):
 
     def run(self, reference: str, run: Run) -> Outcome: ...
 
+    def native_platform(self) -> str:
+        """Name the platform whose images it runs without emulation."""
+
     def has_gpu(self) -> bool:
         """Tell whether this can give a container a GPU."""
 

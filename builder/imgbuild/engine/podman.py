@@ -65,6 +65,9 @@ class Podman:
         kind = " (embedded)" if self.embedded else " (remote)" if self._remote else ""
         return f"Podman {self._version['Server' if self._remote else 'Client']['Version']}{kind}"
 
+    def native_platform(self) -> str:
+        return str(self._version["Server" if self._remote else "Client"]["OsArch"])
+
     def cli(self) -> list[str]:
         return [self._program if self.embedded else "podman"]
 

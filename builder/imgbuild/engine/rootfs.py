@@ -25,6 +25,9 @@ class Rootfs:
     def cli(self) -> list[str]:
         return self.podman.cli()
 
+    def native_platform(self) -> str:
+        return self.podman.native_platform()
+
     def has_gpu(self) -> bool:
         return self.podman.has_gpu()
 

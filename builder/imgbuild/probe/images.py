@@ -48,13 +48,20 @@ def probe_at(
 
 
 def receipt_from(site: Site, name: str, options: ProbeOptions) -> Receipt:
-    outcome, image_id, no_hand_over = site.run(["--stack", STACK_FILE, "--json", *options.arguments])
+    outcome, image_id, no_hand_over, emulated = site.run(
+        ["--stack", STACK_FILE, "--json", *options.arguments]
+    )
     if _found_no_python(outcome):
         raise Refused(
             f"{PYTHON} does not start in {name}: {outcome.stderr.strip()[-500:]}",
             "Use `imgbuild audit` for an image that imgbuild did not build.",
         )
-    bound = {"image_id": image_id, "probe_version": probe_version(), "created": datetime.now(UTC)}
+    bound = {
+        "image_id": image_id,
+        "probe_version": probe_version(),
+        "created": datetime.now(UTC),
+        "emulated": emulated,
+    }
     receipt = Receipt.model_validate(read_answer(outcome, no_hand_over) | bound)
     if options.passed_before and receipt.starved:
         raise SurroundingsError(
@@ -74,7 +81,7 @@ def audit_image(
             if python is None:
                 progress.say("No Python 3.8 or newer is on the image's PATH; bringing one along")
             site = Container(engine, image, python, options, require_gpu)
-            outcome, _, no_hand_over = site.run(["--audit", "--json", *options.arguments])
+            outcome, _, no_hand_over, _ = site.run(["--audit", "--json", *options.arguments])
             if not _found_no_python(outcome):
                 break
     if _found_no_python(outcome):

@@ -117,6 +117,8 @@ class Receipt(Findings):
     """kubernetes, slurm or ssh. Empty for the caller's own engine."""
     digest: str = Field(default="", exclude_if=lambda value: not value)
     """The manifest that the site was given."""
+    emulated: bool = Field(default=False, exclude_if=lambda value: not value)
+    """Whether the checks ran on another architecture than the image's."""
 
     @field_validator("created")
     @classmethod

@@ -9,6 +9,7 @@ from typing import NamedTuple, Protocol, TypeVar
 
 from imgbuild import progress
 from imgbuild.cache.scratch import scratch_dir
+from imgbuild.engine.emulation import no_emulator
 from imgbuild.engine.gpus import HIDDEN, Devices
 from imgbuild.engine.model import ImageInfo, Outcome, Run, Sandbox
 from imgbuild.errors import SurroundingsError
@@ -28,6 +29,7 @@ class SiteRun(NamedTuple):
     """The image that the site really ran."""
     no_hand_over: SurroundingsError | None = None
     """Why it ran without the GPUs that were asked for."""
+    emulated: bool = False
 
 
 class Site(Protocol):
@@ -62,7 +64,15 @@ class Container:
             outcome, error = with_gpus_if_possible(
                 start, self.options.devices_of(self.engine), self.require_gpu
             )
-            return SiteRun(outcome, self.image.id, error)
+            emulated = self.image.platform != self.engine.native_platform()
+            if (
+                emulated
+                and outcome.status
+                and not outcome.stdout
+                and "exec format error" in outcome.stderr.lower()
+            ):
+                raise no_emulator(self.image.platform, self.engine.describe())
+            return SiteRun(outcome, self.image.id, error, emulated)
 
 
 def with_gpus_if_possible(

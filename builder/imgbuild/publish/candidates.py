@@ -1,6 +1,7 @@
 """Finds the image that `publish` means, here or in the registry, and everything known about it."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -16,6 +17,7 @@ from imgbuild.publish import evidence
 from imgbuild.publish.evidence import Evidence
 from imgbuild.publish.names import candidate_tag
 from imgbuild.registry import Artifact, Manifest, Repository, missing_blobs, read_images
+from imgbuild.registry.manifests import list_platforms
 from imgbuild.registry.uploads import is_damaged
 from imgbuild.spec.model import Spec
 
@@ -50,11 +52,21 @@ def find_candidate(
     if digest:
         return _from_registry(spec, repository, repository.require_manifest(digest), "named")
     built = {platform: _built(spec, repository, store, find_engine, platform) for platform in spec.platforms}
+    optional = {
+        it: _built(spec, repository, store, find_engine, it) for it in spec.all_platforms if it not in built
+    }
+    built |= {platform: image for platform, image in optional.items() if image}
     images = [image for image in built.values() if image]
     staged = repository.get_manifest(candidate_tag(spec.name))
     if len(images) == len(built):
         released = repository.get_manifest(spec.name)
         candidate = _from_store(repository, store, images, [staged, released])
+        with suppress(ImgbuildError):
+            had = list_platforms(repository, released) if released and optional else []
+            for platform in optional.keys() & had - built.keys():
+                warn(
+                    f"the last release of {spec.name} has {platform}, which is not built here and is left out"
+                )
         return replace(
             candidate,
             other_staged=staged.digest if staged and staged not in (candidate.top, released) else None,
@@ -85,8 +97,7 @@ def child_candidate(
 def _built(
     spec: Spec, repository: Repository, store: Store, find_engine: FindEngine, platform: str
 ) -> Image | None:
-    from imgbuild import build  # slow to import, and `verify` shares this package
-    from imgbuild.build.unchanged import borrowed
+    from imgbuild.build.unchanged import borrowed  # slow to import, and `verify` shares this package
 
     found = borrowed(store, image_tag(spec.name, platform))
     if (
@@ -95,6 +106,12 @@ def _built(
         and not missing_blobs(repository, _blobs([found[0]]))
     ):
         return found[0]
+    image = built_here(spec, find_engine, platform)
+    return _undamaged(repository, store, joined_image(store, image)) if image else None
+
+
+def built_here(spec: Spec, find_engine: FindEngine, platform: str) -> Image | None:
+    from imgbuild import build  # slow to import
 
     def engine() -> Engine:
         try:
@@ -105,7 +122,7 @@ def _built(
         raise _NoEngine("there is no engine")
 
     try:
-        return _undamaged(repository, store, joined_image(store, build.built_image(spec, engine, platform)))
+        return build.built_image(spec, engine, platform)
     except build.NotBuilt as error:
         if error.namesake:
             say(error.message)
@@ -189,7 +206,10 @@ def _gather(repository: Repository, image: Image, twins: Sequence[Image] = ()) -
 
     Receipts are bound to an image's ID, so those that `twins` has under another manifest count too.
     """
-    own, *others = (evidence.remote_evidence(repository, it) for it in (image, *twins) if it.id == image.id)
+    also = (evidence.SBOM, evidence.PROVENANCE, evidence.SCAN)
+    own, *others = (
+        evidence.remote_evidence(repository, it, also=also) for it in (image, *twins) if it.id == image.id
+    )
     receipts = tuple(receipt for each in (own, *others) for receipt in each.receipts)
     return replace(own, receipts=receipts + evidence.stored_receipts(image))
 

@@ -40,10 +40,13 @@ def require_current(spec: Spec, candidate: Candidate, repository: Repository, *,
         )
     elif changes:
         again = "" if candidate.source == "built" else " and `publish --stage`"
+        stale = [it.image.platform for it in candidate.platforms if changed_inputs(spec, it.image.labels)]
+        options = [f" --platform {it}" for it in stale] if len(candidate.platforms) > 1 else [""]
+        builds = " and ".join(f"`imgbuild build {spec.name}{option}`" for option in options)
         raise Refused(
             f"will not publish {spec.name}: its image is not that of the spec as it stands\n"
             + describe_changes(changes),
-            f"Run `imgbuild build {spec.name}`{again} again, or undo these changes.",
+            f"Run {builds}{again} again, or undo these changes.",
         )
     for item in candidate.platforms:
         _warn_of_gaps(spec, item, here=candidate.source == "built")

@@ -10,7 +10,7 @@ from imgbuild import probe
 from imgbuild.assembly.origins import origins_blob
 from imgbuild.cache.folders import Folder
 from imgbuild.errors import BadInput, Refused
-from imgbuild.files import write_atomic
+from imgbuild.files import MALFORMED, write_atomic
 from imgbuild.lock.model import Lock, Stack
 from imgbuild.nvidia.record import StackRecord
 from imgbuild.oci import read_files
@@ -25,6 +25,10 @@ RECEIPT = "application/vnd.imgbuild.receipt.v1+json"
 LOCK = "application/vnd.imgbuild.lock.v1+json"
 SUMMARY = "application/vnd.imgbuild.stack.v1+json"
 SBOM = "application/vnd.cyclonedx+json"
+PROVENANCE = "application/vnd.in-toto+json"
+SCAN = "application/vnd.imgbuild.scan.v1+json"
+VEX = "application/vnd.openvex+json"
+STATEMENTS = (PROVENANCE, SCAN, VEX)
 
 _FILENAMES = {SUMMARY: "stack.json", LOCK: "lock.json", SBOM: "sbom.cdx.json"}
 _IMAGE_FOLDER = "/opt/imgbuild"
@@ -48,6 +52,8 @@ class Evidence:
     """The media types that the registry lists for the image."""
     untrusted: int = 0
     """Attachments that were left out for want of a signature."""
+    statements: tuple[Artifact, ...] = ()
+    """Of the STATEMENTS, an image may have several of a kind."""
 
     @cached_property
     def summary(self) -> StackRecord | None:
@@ -132,12 +138,14 @@ def _read_documents(store: Store, image: Image, child: str = "", listed: bytes =
     return {SUMMARY: summary, LOCK: lock, SBOM: sbom}
 
 
-def remote_evidence(repository: Repository, image: Image, trusted: Trusted | None = None) -> Evidence:
-    """Read every attachment but the SBOM, which nothing here needs."""
+def remote_evidence(
+    repository: Repository, image: Image, trusted: Trusted | None = None, *, also: Collection[str] = ()
+) -> Evidence:
+    """Read the receipts, the lock and the stack. The SBOM and the STATEMENTS must be named in `also`."""
     listed = [
         (kind, referrer)
         for kind, referrer in list_referrers(repository, image.manifest)
-        if kind == RECEIPT or kind in _FILENAMES
+        if kind in (RECEIPT, *_FILENAMES, *STATEMENTS)
     ]
     count = len(listed)
     if trusted is not None:
@@ -145,11 +153,15 @@ def remote_evidence(repository: Repository, image: Image, trusted: Trusted | Non
         listed = [(kind, referrer) for kind, referrer in listed if referrer.digest in signed]
     artifacts = repository.in_parallel(
         lambda referrer: read_artifact(repository, image.manifest, referrer),
-        [referrer for kind, referrer in listed if kind != SBOM],
+        [referrer for kind, referrer in listed if kind in also or kind not in (SBOM, *STATEMENTS)],
     )
-    documents, receipts, waived = {}, [], False
+    documents, receipts, statements, waived = {}, [], [], False
     for artifact in filter(None, artifacts):
-        if artifact.media_type != RECEIPT:
+        if artifact.media_type in STATEMENTS:
+            statements.append(artifact)
+        elif artifact.media_type == SBOM and not _describes(artifact.data, image):
+            continue
+        elif artifact.media_type != RECEIPT:
             documents[artifact.media_type] = artifact
         elif (read := _read_receipt(artifact)) is None:
             warn(f"{repository.reference} holds a receipt that this imgbuild cannot read; it does not count")
@@ -157,7 +169,17 @@ def remote_evidence(repository: Repository, image: Image, trusted: Trusted | Non
             receipts.append(read[0])
             waived |= read[1]
     attached = frozenset(kind for kind, _ in listed)
-    return Evidence(image, documents, tuple(receipts), waived, attached, count - len(listed))
+    return Evidence(
+        image, documents, tuple(receipts), waived, attached, count - len(listed), tuple(statements)
+    )
+
+
+def _describes(sbom: bytes, image: Image) -> bool:
+    """Tell imgbuild's SBOM of this image from one that another tool has attached."""
+    try:
+        return bool(json.loads(sbom)["metadata"]["component"]["version"] == image.id)
+    except MALFORMED:
+        return False
 
 
 def _read_receipt(artifact: Artifact) -> tuple[Receipt, bool] | None:

@@ -5,6 +5,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from imgbuild import probe
+from imgbuild.engine.emulation import require_emulator
 from imgbuild.engine.model import Engine
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.oci.model import Image
@@ -42,6 +43,7 @@ def probe_reference(
     with Repository(reference) as repository:
         image = find_image(repository, reference, platform, own_platform())
     pinned = reference.with_digest(image.manifest.digest)
+    require_emulator(engine, image.platform)
     options = replace(options or probe.ProbeOptions(), passed_before=True)
     with ExitStack() as stack:
         if remove and not (engine.inspect(image.id) or engine.inspect(image.manifest.digest)):

@@ -13,8 +13,9 @@ from imgbuild.progress import warn
 from imgbuild.publish import names
 from imgbuild.publish.candidates import Candidate, FindEngine, child_candidate, find_candidate
 from imgbuild.publish.currency import require_current
-from imgbuild.publish.evidence import Evidence, receipt_artifact, remote_evidence
+from imgbuild.publish.evidence import PROVENANCE, Evidence, receipt_artifact, remote_evidence
 from imgbuild.publish.signing import Signer
+from imgbuild.publish.statements import with_statements
 from imgbuild.registry import Artifact, Reference, Repository, attach, missing_blobs, upload_blobs
 from imgbuild.registry.planning import open_to_plan
 from imgbuild.spec.loading import one_for_each_name
@@ -33,6 +34,8 @@ class Options:
     """A child in the engine, which a Dockerfile built, to publish under the spec's name."""
     sent_ahead: tuple[Descriptor, ...] = ()
     """The blobs that went up during the build, to be counted among the uploads."""
+    database: str | None = None
+    """A folder of advisories, for a spec with a `vulnerability_gate`."""
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,7 @@ def publish_specs(
             else:
                 candidate = find_candidate(spec, repository, store, find_engine, options.candidate)
             try:
+                candidate = with_statements(spec, candidate, repository.reference, store, options.database)
                 planned.append((spec, candidate, _plan(spec, candidate, repository, options)))
             except Refused as refusal:
                 other = (
@@ -148,7 +152,7 @@ def _admit(spec: Spec, item: Evidence, options: Options) -> Proof:
     if proof.failures:
         remedy = "Nothing waives a failed check. Mend its cause, then probe again on the same kind of host."
     elif proof.objection(waive_gpu=True):
-        option = f" --platform {item.image.platform}" if len(spec.platforms) > 1 else ""
+        option = f" --platform {item.image.platform}" if len(spec.all_platforms) > 1 else ""
         remedy = f"Run `imgbuild probe {spec.name}{option}`. Each new build needs receipts of its own."
     else:
         remedy = (
@@ -168,7 +172,7 @@ def _is_waived(proof: Proof, options: Options) -> bool:
 def _attachments(spec: Spec, item: Evidence, options: Options) -> list[Artifact]:
     proof = _admit(spec, item, options)
     receipts = [receipt_artifact(receipt, waived=_is_waived(proof, options)) for receipt in proof.standing]
-    return [*receipts, *item.documents.values()]
+    return [*receipts, *item.documents.values(), *item.statements]
 
 
 def _send(
@@ -185,6 +189,11 @@ def _send(
         to_sign |= {subject.digest, *(artifact.manifest(subject).digest for artifact in artifacts)}
     if options.signer:
         options.signer.sign(repository, sorted(to_sign))
+        for item in candidate.platforms:
+            for statement in (it for it in item.statements if it.media_type == PROVENANCE):
+                options.signer.attest(
+                    repository, {candidate.top.digest, item.image.manifest.digest}, statement.data
+                )
 
     # Readers see only what the registry holds, and a GPU host may have reported a failure during the upload.
     for item in candidate.platforms:

@@ -2,18 +2,19 @@
 
 import getpass
 import hashlib
+import json
 import os
 import re
 import shutil
 import subprocess
 import sys
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
 from imgbuild.cache.folders import Folder
-from imgbuild.cache.scratch import secret_dir
+from imgbuild.cache.scratch import scratch_dir, secret_dir
 from imgbuild.errors import BadInput, ImgbuildError, SurroundingsError
 from imgbuild.progress import step
 from imgbuild.registry import Manifest, Repository, tool_environment
@@ -56,23 +57,45 @@ class Signer:
         for note in filter(None, (self._note(repository, digest) for digest in unsigned)):
             note.touch()
 
-    def _note(self, repository: Repository, digest: str) -> Path | None:
-        """Name the marker for this key file and the signatures that `digest` has now.
+    def attest(self, repository: Repository, digests: Collection[str], statement: bytes) -> None:
+        """Sign a SLSA statement's predicate in the form that `cosign verify-attestation` reads."""
+        for digest in sorted(digests):
+            if not ((note := self._note(repository, digest, statement)) and note.exists()):
+                with scratch_dir() as folder:
+                    (folder / "predicate.json").write_text(json.dumps(json.loads(statement)["predicate"]))
+                    options = ["--type=slsaprovenance1", f"--predicate={folder / 'predicate.json'}"]
+                    self._sign(repository, [digest], "attest", options)
+                if note := self._note(repository, digest, statement):
+                    note.touch()
+
+    def _note(self, repository: Repository, digest: str, statement: bytes = b"") -> Path | None:
+        """Name the marker for this key file and the signatures that `digest`, or its statement, has now.
 
         A KMS key may have rotated.
         """
-        signatures = _signatures(repository, digest)
+        signatures = repository.get_manifest(_signature_tag(digest, "att" if statement else "sig"))
         if signatures is None or not Path(self.key).is_file():
             return None
         files = [Path(file).read_bytes() for file in (self.key, self.certificate) if file]
-        return Folder.SIGNED.path() / hashlib.sha256(b"\0".join([*files, signatures.data])).hexdigest()
+        return (
+            Folder.SIGNED.path()
+            / hashlib.sha256(b"\0".join([*files, signatures.data + statement])).hexdigest()
+        )
 
-    def _sign(self, repository: Repository, digests: Sequence[str]) -> None:
-        options = [f"--key={self.key}", "--tlog-upload=false", "--yes", *_tag_format(find_cosign(), "sign")]
+    def _sign(
+        self, repository: Repository, digests: Sequence[str], verb: str = "sign", more: Sequence[str] = ()
+    ) -> None:
+        options = [
+            f"--key={self.key}",
+            "--tlog-upload=false",
+            "--yes",
+            *_tag_format(find_cosign(), verb),
+            *more,
+        ]
         options += [f"--certificate={self.certificate}"] if self.certificate else []
         password = _password(self.key)
-        with step("Signing"):
-            result = _run(repository, "sign", options, digests, password)
+        with step("Signing" if verb == "sign" else "Signing the provenance"):
+            result = _run(repository, verb, options, digests, password)
         if result.returncode:
             raise _failure(result, "sign", "Check that --key is the private key, and COSIGN_PASSWORD.")
 
@@ -178,8 +201,8 @@ def _tag_format(cosign: str, verb: str) -> list[str]:
     ]
 
 
-def _signature_tag(digest: str) -> str:
-    return f"{digest.replace(':', '-')}.sig"
+def _signature_tag(digest: str, kind: str = "sig") -> str:
+    return f"{digest.replace(':', '-')}.{kind}"
 
 
 def _signatures(repository: Repository, digest: str) -> Manifest | None:

@@ -2,19 +2,26 @@
 
 import json
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING
 
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci.model import Descriptor, Image, Json
 from imgbuild.probe.gate import Proof
 from imgbuild.probe.model import Check
 from imgbuild.progress import format_size
-from imgbuild.publish.evidence import Evidence, remote_evidence
+from imgbuild.publish.evidence import PROVENANCE, SCAN, Evidence, remote_evidence
 from imgbuild.publish.fit import Host, check_fit, gpu_code
 from imgbuild.publish.names import candidate_tag
+from imgbuild.publish.provenance import Provenance, read_provenance
 from imgbuild.publish.signing import Trust
 from imgbuild.recipe.claims import compilers_reach
 from imgbuild.registry import Manifest, Reference, Repository, missing_blobs, read_images
+
+if TYPE_CHECKING:
+    from imgbuild.advisories.model import Report
 
 
 @dataclass(frozen=True)
@@ -29,6 +36,24 @@ class Verdict:
     @property
     def passed(self) -> bool:
         return all(check.status != "failed" for check in self.checks)
+
+    @property
+    def provenance(self) -> list[Provenance]:
+        """An image that was built twice, with the same result, has a statement from each build."""
+        statements = (it for it in self.evidence.statements if it.media_type == PROVENANCE)
+        return list(filter(None, (read_provenance(it, self.evidence.image) for it in statements)))
+
+    @cached_property
+    def scan(self) -> "Report | None":
+        """The latest that is attached."""
+        reports = []
+        for artifact in (it for it in self.evidence.statements if it.media_type == SCAN):
+            from imgbuild.advisories.model import Report  # slow to import
+
+            with suppress(ValueError):
+                reports.append(Report.model_validate_json(artifact.data))
+        own = (it for it in reversed(reports) if it.image_id == self.evidence.image.id)
+        return max(own, key=lambda report: report.created, default=None)
 
     def to_json(self) -> Json:
         evidence, proof = self.evidence, self.evidence.proof()
@@ -48,6 +73,8 @@ class Verdict:
             "accepted": proof.accepted,
             "gpu_waived": evidence.waived and bool(proof.missing),
             "attachments": sorted(evidence.attached),
+            "provenance": [it.to_json() for it in self.provenance],
+            "scan": self.scan.to_json() if self.scan else None,
             "receipts": [receipt.to_json() for receipt in proof.standing],
             "checks": [check.model_dump(exclude={"output"}) for check in self.checks],
         }
@@ -72,6 +99,13 @@ class Verdict:
                 ("Code for", " ".join(sorted(served, key=lambda gpu: (len(gpu), gpu)))),
             ]
         rows += [("Passed on", _models(evidence.proof()) or "no GPU")]
+        rows += dict.fromkeys(row for it in self.provenance for row in it.rows()) or [
+            ("Source", "no provenance")
+        ]
+        if scan := self.scan:
+            rows += [
+                ("Vulnerabilities", f"{scan}, on {scan.created.date()}; NVIDIA's libraries are not covered")
+            ]
         return [(title, "".join(filter(str.isprintable, text))) for title, text in rows]
 
 
@@ -90,7 +124,7 @@ def verify_reference(
             signed.update(trust.signed(repository, [top.digest, *attachments]))
             return signed
 
-        evidence = remote_evidence(repository, image, trusted if trust else None)
+        evidence = remote_evidence(repository, image, trusted if trust else None, also=(PROVENANCE, SCAN))
         lost = missing_blobs(repository, (layer.blob for layer in image.layers))
     checks = [_check_signatures(top.digest in signed, evidence, trust)]
     if checks[0].status != "failed":
@@ -174,7 +208,8 @@ def _check_receipts(evidence: Evidence, require_gpu: bool) -> Iterator[Check]:
             remedy=remedy,
         )
         return
-    yield Check(id="receipt", status="passed", summary="this very image passed its probes")
+    how = ", but only under emulation" if all(it.emulated for it in proof.standing) else ""
+    yield Check(id="receipt", status="passed", summary=f"this very image passed its probes{how}")
     for check_id, reason in proof.accepted.items():
         summary = "".join(
             filter(str.isprintable, f"{check_id} fails, and its publisher accepts that: {reason}")

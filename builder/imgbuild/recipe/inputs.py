@@ -27,7 +27,15 @@ LOCK_CHANGED = "the lock has changed"
 # containerd refuses a label of over 4096 bytes. Beyond this, folders are listed in place of their files.
 _ROOM_FOR_FILES = 3000
 _FILES = "files"
-_NOT_INPUTS = ("path", "parent", "origins", "requirement_files")
+_NOT_INPUTS = (
+    "path",
+    "parent",
+    "origins",
+    "requirement_files",
+    "vulnerability_gate",
+    "vulnerability_exceptions",
+    "optional_platforms",
+)
 _KEY_NAMES = {"search_path": "path", "wheels": "packages", "more_indexes": "requirements"}
 
 

@@ -33,9 +33,9 @@ def choose_platform(spec: Spec, platform: str | None) -> str:
     """
     if platform is None:
         return DEFAULT_PLATFORM if DEFAULT_PLATFORM in spec.platforms else spec.platforms[0]
-    if platform not in spec.platforms:
+    if platform not in spec.all_platforms:
         raise BadInput(
-            f"{spec.origin('platforms')}: {spec.name} is for {', '.join(spec.platforms)}, not {platform}",
+            f"{spec.origin('platforms')}: {spec.name} is for {', '.join(spec.all_platforms)}, not {platform}",
             "Add the platform to `platforms` in the spec, or in a fork of it.",
         )
     return platform

@@ -22,6 +22,7 @@ class Merge(Enum):
     APPEND = "appends"
     BY_KEY = "merges"
     BY_PACKAGE = "appends; replaces the same package"
+    OWN = "is not inherited"
 
 
 Text = Annotated[str, AfterValidator(values.single_line)]
@@ -60,6 +61,26 @@ class SourceEntry(BaseModel):
         "Whether the build gets nvcc and must yield GPU code.", "false"
     )
     timeout: Annotated[str, AfterValidator(values.seconds)] = _key("How long the build may take.", "4h")
+
+
+class ExceptionEntry(BaseModel):
+    """Why one advisory does not hold a release back, and for how long."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    reason: Annotated[str, AfterValidator(values.reason)] = Field(
+        description="Why the release may go out.", examples=["we load no checkpoints from outside"]
+    )
+    until: Annotated[str, AfterValidator(values.day)] = Field(
+        description="The last day on which this holds, in UTC.", examples=["2027-03-31"]
+    )
+    justification: Annotated[str, AfterValidator(values.justification)] = _key(
+        "OpenVEX's word for why the image is not affected.", "vulnerable_code_not_in_execute_path"
+    )
+
+
+ENTRIES: dict[str, type[BaseModel]] = {"source": SourceEntry, "vulnerability_exceptions": ExceptionEntry}
+"""The keys whose values are maps of maps."""
 
 
 class Document(BaseModel):
@@ -140,6 +161,9 @@ class Document(BaseModel):
     platforms: Annotated[list[Annotated[str, AfterValidator(values.platform)]], _WORDS] = _key(
         f"The platforms to lock. The default is `{DEFAULT_PLATFORM}`.", "[linux/amd64, linux/arm64]"
     )
+    optional_platforms: Annotated[
+        list[Annotated[str, AfterValidator(values.platform)]], _WORDS, Merge.OWN
+    ] = _key("More platforms to lock. A release has them only if they were built.", "[linux/arm64]")
     env: Annotated[
         dict[Annotated[str, AfterValidator(values.env_name)], Text], _ASSIGNMENTS, Merge.BY_KEY
     ] = _key("Environment variables, exactly as typed: `$` expands nothing.", "{HF_HOME: /srv/models}")
@@ -187,6 +211,15 @@ class Document(BaseModel):
     ] = _key(
         "Checks whose failure is only a warning, each with the reason.", "{import.foo: it opens a camera}"
     )
+    vulnerability_gate: Annotated[str, AfterValidator(values.severity)] = _key(
+        "`publish` refuses a fixable vulnerability of this severity or above. The default is `none`.", "high"
+    )
+    vulnerability_exceptions: Annotated[
+        dict[Annotated[str, AfterValidator(values.advisory)], ExceptionEntry], Merge.BY_KEY
+    ] = _key(
+        "Advisories that the gate lets through, each with a reason and a last day.",
+        "{CVE-2025-32434: {reason: we load only our own models, until: 2027-03-31}}",
+    )
     template: Word = _key("A Jinja template that extends the stock one.", "Dockerfile.j2")
 
 
@@ -210,6 +243,8 @@ _SYNONYMS = {
     "index_url": "indexes",
     "exclude_newer": "as_of",
     "apt_packages": "apt",
+    "fail_on": "vulnerability_gate",
+    "vulnerabilities": "vulnerability_gate",
     "cuda_version": "cuda",
     "cudnn_version": "cudnn",
 }
@@ -267,12 +302,14 @@ def _explain(fault: "ErrorDetails", nodes: dict[str, Node], path: Path) -> SpecE
     origin = Origin(path, node.line)
     if isinstance(cause := fault.get("ctx", {}).get("error"), Invalid):
         return SpecError(origin, f"{where}: {cause.message}", cause.remedy)
+    example = f"For example, `{key}: {(FIELDS[str(key)].examples or [''])[0]}`."
+    if fault["type"] == "missing":
+        return SpecError(origin, f"{key} {shown(str(inside[0]))}: it has no `{inside[1]}`", example)
     if fault["type"] == "extra_forbidden":
         message = f"{key} {shown(str(inside[0]))}: unknown key {shown(str(inside[1]))}"
-        return SpecError(origin, message, f"The keys are {', '.join(SourceEntry.model_fields)}.")
+        return SpecError(origin, message, f"The keys are {', '.join(ENTRIES[str(key)].model_fields)}.")
     a_map = "a map of names to values"
     wanted = {"list_type": "a list", "dict_type": a_map, "model_type": a_map}.get(fault["type"], "text")
     found = {"list": "a list", "dict": "a map"}.get(type(fault["input"]).__name__, "text")
-    example = f"For example, `{key}: {(FIELDS[str(key)].examples or [''])[0]}`."
     remedy = f"{example} {QUOTE}" if wanted == "text" else example
     return SpecError(origin, f"{where}: expected {wanted}, but YAML reads this as {found}", remedy)

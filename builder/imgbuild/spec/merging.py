@@ -10,7 +10,7 @@ from imgbuild.spec import limits
 from imgbuild.spec.copying import checked_copy
 from imgbuild.spec.document import MERGES, Merge, check_keys, check_values
 from imgbuild.spec.finding import find_spec, image_name
-from imgbuild.spec.model import Origin, SourceSettings, Spec
+from imgbuild.spec.model import Exemption, Origin, SourceSettings, Spec
 from imgbuild.spec.packages import existing_file, listed_packages, listed_ranges
 from imgbuild.spec.problems import Invalid, SpecError
 from imgbuild.spec.projects.needs import Needs
@@ -39,7 +39,7 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
         with _gathering(problems, origins["extends"], "extends"):
             chain = (*children, path)
             parent = read_spec(_parent_file(keys.pop("extends"), chain), problems, chain)
-    inherited = parent or Spec(name, path)
+    inherited = replace(parent, optional_platforms=()) if parent else Spec(name, path)
     if not keys.get("platforms"):
         keys.pop("platforms", None)
 
@@ -64,6 +64,8 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
     changes["copy"] = tuple(copies.values())
 
     keys["source"] = {name: _source_settings(**entry) for name, entry in keys["source"].items()}
+    exceptions = keys.get("vulnerability_exceptions", {})
+    keys["vulnerability_exceptions"] = {name: Exemption(**entry) for name, entry in exceptions.items()}
 
     if "template" in keys:
         with _gathering(problems, origins["template"], "template"):

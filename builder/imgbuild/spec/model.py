@@ -1,6 +1,7 @@
 """A spec with its parents merged in and its values checked."""
 
 import hashlib
+import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
@@ -102,6 +103,22 @@ class SourceSettings:
     timeout: int | None = None
 
 
+SEVERITIES = ("low", "medium", "high", "critical")
+UNSCANNED = "unscanned"
+"""The name of the exception for packages that no advisories cover."""
+
+
+@dataclass(frozen=True)
+class Exemption:
+    """One entry under `vulnerability_exceptions`."""
+
+    reason: str
+    until: str
+    """The last day on which it holds, as YYYY-MM-DD."""
+    justification: str = ""
+    """OpenVEX's word for why the image is not affected, if it is not."""
+
+
 @dataclass(frozen=True)
 class Copy:
     source: Path
@@ -159,11 +176,28 @@ class Spec:
     more_indexes: tuple[MoreIndex, ...] = ()
     requirement_files: tuple[Path, ...] = field(default=(), compare=False)
     """Every file that was read for `requirements`."""
+    vulnerability_gate: str = "none"
+    vulnerability_exceptions: dict[str, Exemption] = field(default_factory=dict)
+    optional_platforms: tuple[str, ...] = ()
+
+    @property
+    def all_platforms(self) -> tuple[str, ...]:
+        """Those that are locked, and can be built."""
+        return tuple(dict.fromkeys((*self.platforms, *self.optional_platforms)))
 
     @property
     def runs_steps(self) -> bool:
         """Whether an engine must build on the whole image."""
         return bool(self.run or self.template)
+
+    @property
+    def ancestors(self) -> tuple["Spec", ...]:
+        return (self.parent, *self.parent.ancestors) if self.parent else ()
+
+    @property
+    def typed(self) -> str:
+        """What to type for it in a shell. A spec outside an images folder is found only by its path."""
+        return self.name if self.path.parent.name == "images" else shlex.quote(str(self.path))
 
     @property
     def lock_path(self) -> Path:

@@ -9,13 +9,15 @@ _SCALAR = ["string", "number", "boolean"]
 
 def json_schema() -> dict[str, Any]:
     """Make the JSON Schema for editors, whose parsers read 3.11 as a number and an empty key as null."""
-    from imgbuild.spec.document import Document
+    from imgbuild.spec.document import ENTRIES, Document
 
     schema = Document.model_json_schema()
-    entry = schema.pop("$defs")["SourceEntry"]
-    inner = {key: _as_typed(key, each) for key, each in entry["properties"].items()}
+    definitions = schema.pop("$defs")
     properties = {key: _as_typed(key, each) for key, each in schema["properties"].items()}
-    properties["source"]["additionalProperties"] = entry | {"type": ["object", "null"], "properties": inner}
+    for outer, model in ENTRIES.items():
+        entry = definitions[model.__name__]
+        inner = {key: _as_typed(key, each) for key, each in entry["properties"].items()}
+        properties[outer]["additionalProperties"] = entry | {"type": ["object", "null"], "properties": inner}
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         **schema,

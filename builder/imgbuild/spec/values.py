@@ -11,6 +11,7 @@ from packaging.utils import canonicalize_name
 from imgbuild.nvidia.record import can_be_accepted
 from imgbuild.platforms import PLATFORMS, find_platform
 from imgbuild.spec import limits
+from imgbuild.spec.model import SEVERITIES, UNSCANNED
 from imgbuild.spec.problems import Invalid, nearest, shown
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
@@ -18,6 +19,13 @@ _REPOSITORY_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"
 _REFERENCE = (
     r"(?:(?:[A-Za-z0-9][A-Za-z0-9.-]*|\[[0-9a-fA-F:]+\])(?::[0-9]+)?/)?"
     rf"{_REPOSITORY_PART}(?:/{_REPOSITORY_PART})*(?::\w[\w.-]{{0,127}})?(?:@sha256:[0-9a-f]{{64}})?"
+)
+_JUSTIFICATIONS = (
+    "component_not_present",
+    "vulnerable_code_not_present",
+    "vulnerable_code_not_in_execute_path",
+    "vulnerable_code_cannot_be_controlled_by_adversary",
+    "inline_mitigations_already_exist",
 )
 _EXTENDED_BY = {"PATH": "path", "LD_LIBRARY_PATH": "library_paths"}
 
@@ -195,7 +203,7 @@ def acceptable_check(text: str) -> str:
 
 def reason(text: str) -> str:
     if not text.strip():
-        raise Invalid("there is no reason", "Say why the failure is harmless here. The receipt shows that.")
+        raise Invalid("there is no reason", "Say why this is harmless here. It is published with the image.")
     return paragraph(text.strip())
 
 
@@ -268,3 +276,25 @@ def yes_or_no(text: str) -> str:
 def seconds(text: str) -> str:
     match = _match(r"([1-9]\d{0,6}) *([smh]?)", text, "a length of time", "Write 90s, 30m or 4h.")
     return str(int(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1))
+
+
+def severity(text: str) -> str:
+    word = text.strip().lower()
+    word = "none" if word in ("no", "false", "off") else "medium" if word == "moderate" else word
+    if word not in (*SEVERITIES, "none"):
+        raise Invalid(f"{shown(text)} is not a severity", f"Write {', '.join(SEVERITIES)} or none.")
+    return word
+
+
+def advisory(text: str) -> str:
+    remedy = f"Write one ID as `imgbuild scan` prints it, such as CVE-2024-3094, or `{UNSCANNED}`."
+    return _match(rf"{UNSCANNED}|[A-Za-z]+(-[\w:.]+)+", text, "an advisory's ID", remedy)[0]
+
+
+def justification(text: str) -> str:
+    if (word := re.sub("[ -]", "_", text.strip().lower())) not in _JUSTIFICATIONS:
+        raise Invalid(
+            f"{shown(text)} is not one of OpenVEX's justifications",
+            f"Write one of {', '.join(_JUSTIFICATIONS)}.",
+        )
+    return word

@@ -9,7 +9,7 @@ from pathlib import Path
 
 _FIELDS = ("name", "version", "architecture", "source", "license", "sha256")
 _HASHES = Path("/opt/imgbuild/deb-hashes.txt")
-_DPKG = "${db:Status-Status}\t${Package}\t${Version}\t${Architecture}\t${source:Package}\n"
+_DPKG = "${db:Status-Status}\t${Package}\t${Version}\t${Architecture}\t${source:Package}\t${source:Version}\n"
 _RPM = "%{NAME}\t%{EVR}\t%{ARCH}\t%{SOURCERPM}\t%{LICENSE}\t\n"
 
 
@@ -45,8 +45,12 @@ def _os_packages() -> list[list[str]]:
         rows = _rows("dpkg-query", "--show", "--showformat", _DPKG)
         hashes = dict(line.split() for line in _HASHES.read_text().splitlines()) if _HASHES.exists() else {}
         return [
-            [name, version, *rest, _debian_license(name), hashes.get(f"{name}={version}", "")]
-            for status, name, version, *rest in rows
+            [
+                *(name, version, architecture),
+                source if source_version == version else f"{source} ({source_version})",
+                *(_debian_license(name), hashes.get(f"{name}={version}", "")),
+            ]
+            for status, name, version, architecture, source, source_version in rows
             if status == "installed"
         ]
     return _rows("rpm", "--query", "--all", "--queryformat", _RPM) if shutil.which("rpm") else []

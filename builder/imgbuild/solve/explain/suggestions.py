@@ -160,7 +160,7 @@ class _Trials:
         try:
             solution = search(problem)
             solution = with_newest(problem, solution, raising) if raising else solution
-            for platform in problem.spec.platforms:
+            for platform in problem.spec.all_platforms:
                 other = replace(problem, target=replace(problem.target, platform=platform))
                 found = solution if platform == problem.target.platform else search(other)
                 if problem.spec.flavor == "devel" and found.pairing.major < 13:

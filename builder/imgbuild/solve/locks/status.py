@@ -37,7 +37,7 @@ def lock_status(spec: Spec) -> Status:
     would = "; locking again would change:" if changes else ""
 
     is_unlisted = any(unlisted_files(spec, stack) for stack in lock.platforms.values())
-    if lock.spec_digest != digest or set(lock.platforms) != set(spec.platforms) or is_unlisted:
+    if lock.spec_digest != digest or set(lock.platforms) != set(spec.all_platforms) or is_unlisted:
         ancestor = shipped_ancestor(spec)
         if ancestor and lock.parent and lock.parent.shipped_digest not in (None, spec_digest(ancestor)):
             summary = f"the parent of {spec.name} moved: the spec {ancestor.name} has changed{would}"

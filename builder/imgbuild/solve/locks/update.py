@@ -126,14 +126,18 @@ def _check_names(specs: Sequence[Spec], upgrade: Upgrade) -> None:
             )
 
 
-def _relock(
-    spec: Spec, status: Status, upgrade: Upgrade, *, follow_parent: bool, engines: EngineSource | None = None
-) -> Outcome:
+def require_writable(spec: Spec) -> None:
     if is_read_only(spec):
         raise BadInput(
             f"{spec.name} is in the installed catalog, which is read-only",
             f"To change a pin, fork it: `imgbuild new NAME --from {spec.name}`.",
         )
+
+
+def _relock(
+    spec: Spec, status: Status, upgrade: Upgrade, *, follow_parent: bool, engines: EngineSource | None = None
+) -> Outcome:
+    require_writable(spec)
     parent = _parent_lock(spec)
     with progress.step(f"Locking {spec.name}"):
         solved = solve_spec(spec, status.lock, parent, upgrade, follow_parent=follow_parent, engines=engines)

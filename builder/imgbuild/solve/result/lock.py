@@ -73,7 +73,7 @@ def solve_spec(
         toolkit, evidence = Toolkit(index), Evidence(index)
         planner = Planner(index, base, python, engines or EngineSource())
         index.archives, placing = Archives(index, folder, planner.describe), Placing(planner, folder)
-        for platform in spec.platforms:
+        for platform in spec.all_platforms:
             start = kept_pins(platform, previous, parent, upgrade, follow_parent)
             if stacks and not start.pins:
                 first = next(iter(stacks.values()))
@@ -129,7 +129,7 @@ def _base(
         if pinned and not fresh_wanted:
             check_support(pinned.base)
             return pinned.base
-        base = resolve_base(spec.base, spec.platforms)
+        base = resolve_base(spec.base, spec.all_platforms)
     except Refused as error:
         raise Refused(f"{spec.origin('base')}: {error.message}", error.remedy) from None
     if pinned and not base.digest:

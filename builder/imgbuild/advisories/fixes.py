@@ -1,0 +1,218 @@
+"""Finds out by solving which fixes a spec can take, and what holds the others back."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from packageurl import PackageURL
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from imgbuild import progress
+from imgbuild.advisories.database import Database
+from imgbuild.advisories.model import PYPI, Finding, Package, Report
+from imgbuild.advisories.packages import public_version
+from imgbuild.advisories.scanning import scan_packages
+from imgbuild.errors import SurroundingsError
+from imgbuild.lock import write_lock
+from imgbuild.lock.model import Lock
+from imgbuild.repair.saving import with_holds
+from imgbuild.solve import Outcome, ensure_lock
+from imgbuild.solve.index.packages import PackageIndex
+from imgbuild.solve.index.uv import Unsolvable
+from imgbuild.solve.locks.update import require_writable, solve_again
+from imgbuild.spec import is_read_only
+from imgbuild.spec import model as spec_model
+from imgbuild.spec.model import Spec
+
+# A fixed release may have advisories of its own.
+_MOST_ROUNDS = 4
+# What to give up, in turn, to learn what holds a fix back.
+_KEYS: tuple[dict[str, Any], ...] = (
+    {"as_of": None},
+    {"cuda": None, "cudnn": None},
+    {"gpus": (), "driver": None},
+    {"optional_platforms": ()},
+    {"as_of": None, "cuda": None, "cudnn": None, "gpus": (), "driver": None},
+)
+
+
+def with_remedies(report: Report, spec: Spec | None) -> Report:
+    """Say for each finding what to do. With no spec, only whether a fix exists can be told."""
+    findings = [it.model_copy(update=_plain_remedy(it, spec)) for it in report.findings]
+    if spec and any(it.fixed and it.package.ecosystem == PYPI for it in findings):
+        with progress.step("Solving for the fixes"):
+            findings = _Fixer(spec, ensure_lock(spec, locked=True)).judge(findings)
+    return report.model_copy(update={"findings": tuple(findings)})
+
+
+def upgrade_vulnerable(spec: Spec, database: Database | None = None) -> tuple[Outcome, list[Finding]]:
+    """Move the lock to the first releases with the fixes that fit. Also return the findings that stay."""
+    require_writable(spec)
+    before = ensure_lock(spec)
+    fixer = _Fixer(spec, before)
+    for _ in range(_MOST_ROUNDS):
+        start = fixer.lock
+        findings, skipped, _ = scan_packages(_locked_packages(start), database)
+        if skipped:
+            raise SurroundingsError(f"osv-scanner passed over {skipped[0].name}", "The lock was not changed.")
+        left = [it for it in fixer.judge(findings) if not it.fits]
+        if fixer.lock == start:
+            break
+    # The lock must be that of the spec as it is written, which keeps these pins.
+    after = solve_again(spec, fixer.lock) if fixer.lock != before else before
+    if after != before:
+        write_lock(spec.lock_path, after)
+    return Outcome(after, before), left
+
+
+def _locked_packages(lock: Lock) -> list[Package]:
+    pins = {pin for stack in lock.platforms.values() for pin in stack.packages.items()}
+    return [Package(ecosystem=PYPI, name=name, version=public_version(it) or it) for name, it in sorted(pins)]
+
+
+def _plain_remedy(finding: Finding, spec: Spec | None) -> dict[str, object]:
+    if not finding.fixed:
+        return {}
+    if spec is None:
+        return {
+            "remedy": "Its publisher must rebuild it. Scan its spec to learn whether that can take the fix."
+        }
+    if finding.package.ecosystem == PYPI:
+        return {}
+    installed = {PackageURL.from_string(purl).name for purl in finding.package.purls}
+    if pins := [it for it in spec.apt if "=" in it and it.partition("=")[0].partition(":")[0] in installed]:
+        held = tuple(f"{spec.origin('apt')} ({pin})" for pin in pins)
+        return {
+            "fits": False,
+            "held_by": held,
+            "remedy": f"Drop that version, then run `imgbuild build {spec.typed} --refresh-os`.",
+        }
+    return {"fits": True, "remedy": f"imgbuild build {spec.typed} --refresh-os"}
+
+
+class _Fixer:
+    """Takes one package's fixes after another, each on top of those before."""
+
+    def __init__(self, spec: Spec, lock: Lock) -> None:
+        self.lock, self._spec, self._written = lock, spec, lock
+        self._index = PackageIndex(spec)
+        self._ranges: list[str] = []
+
+    def judge(self, findings: Sequence[Finding]) -> list[Finding]:
+        by_package = defaultdict(list)
+        for finding in findings:
+            if finding.fixed and finding.package.ecosystem == PYPI:
+                by_package[finding.package.name].append(finding)
+        verdicts = {
+            id(it): verdict
+            for name, group in by_package.items()
+            for it, verdict in self._package(name, group)
+        }
+        return [it.model_copy(update=verdicts.get(id(it))) for it in findings]
+
+    def _package(self, name: str, findings: list[Finding]) -> Iterator[tuple[Finding, dict[str, object]]]:
+        """Try for all of a package's fixes, then for all but the latest, and so on."""
+        typed, written = self._spec.typed, _versions(self._written, name)
+        for finding in findings:
+            if not written:
+                step = f"run: [pip install '{name}>={finding.fixed}']"
+                yield (
+                    finding,
+                    {"remedy": f"No lock pins it: the os stage or a step installs it. Add `{step}`."},
+                )
+            elif not any(map(finding.affects, written)):
+                yield finding, {"fits": True, "remedy": f"imgbuild build {typed}"}
+        waiting = [it for it in findings if any(map(it.affects, written))]
+        waiting += [
+            it for it in findings if it not in waiting and any(map(it.affects, _versions(self.lock, name)))
+        ]
+        command = f"imgbuild lock {typed} --upgrade-vulnerable"
+        if is_read_only(self._spec):
+            command = f"imgbuild new NAME --from {typed} && imgbuild lock NAME --upgrade-vulnerable"
+        while waiting and (obstacle := self._take(name, waiting)):
+            latest = max(Version(str(it.fixed)) for it in waiting)
+            yield from (
+                (it, {"fits": False, **obstacle}) for it in waiting if Version(str(it.fixed)) == latest
+            )
+            waiting = [it for it in waiting if Version(str(it.fixed)) != latest]
+        yield from ((it, {"fits": True, "remedy": command}) for it in waiting)
+
+    def _take(self, name: str, findings: Sequence[Finding]) -> dict[str, object] | None:
+        """Move to a release that has none of these findings, or else say what stands in the way."""
+        spec, locked = self._spec, _versions(self.lock, name)
+        if own := next((it for it in spec.packages if it.name == name and (it.wheel or it.address)), None):
+            return {
+                "held_by": (f"{own.origin} ({own.address or own.requirement})",),
+                "remedy": "Name a later release there.",
+            }
+        least = min(map(Version, locked), default=Version("0"))
+        later = [it for it in self._index.releases(name) if it >= least and not it.is_prerelease]
+        clear = [it for it in later if not any(finding.affects(str(it)) for finding in findings)]
+        if not clear:
+            return {"remedy": "The index has no release with the fix."}
+        gaps = "".join(f",!={it.public}" for it in later if it > clear[0] and it not in clear)
+        allowed, first = f"{name}>={clear[0].public}{gaps}", f"{name}=={clear[0].public}"
+        if any(finding.affects(it) for finding in findings for it in locked):
+            # The range goes first, since an exact pin would pass `as_of` by.
+            if isinstance(lock := self._solved(spec, allowed), str):
+                return self._obstacle(first, allowed, lock)
+            nearest = lock if _versions(lock, name) == {str(clear[0])} else self._solved(spec, first)
+            self.lock = lock if isinstance(nearest, str) else nearest
+        self._ranges.append(allowed)
+        return None
+
+    def _obstacle(self, first: str, allowed: str, reason: str) -> dict[str, object]:
+        """Loosen the spec until the fix fits. Pins stay where they can, so what moves is what held it."""
+        spec = self._spec
+        loose = replace(spec, packages=tuple(map(_unpinned, spec.packages)), constraints=())
+        # An override may be all that lets the rest resolve.
+        for start in dict.fromkeys((spec.overrides, ())):
+            kept = replace(loose, overrides=start)
+            for keys in ({}, *(it for it in _KEYS if any(getattr(spec, key) for key in it))):
+                if not isinstance(lock := self._solved(replace(kept, **keys), allowed), str):
+                    nearest = self._solved(replace(kept, **keys), first)
+                    return _differences(spec, lock if isinstance(nearest, str) else nearest, keys)
+        return {"remedy": f"No release with the fix installs beside the other packages: {reason}"}
+
+    def _solved(self, spec: Spec, constraint: str) -> Lock | str:
+        """Return the lock, or why there is none."""
+        try:
+            return solve_again(with_holds(spec, [*self._ranges, constraint]), self.lock)
+        except Unsolvable as failure:
+            return " ".join(str(failure).split())[:300]
+
+
+def _versions(lock: Lock, name: str) -> set[str]:
+    return {stack.packages[name] for stack in lock.platforms.values() if name in stack.packages}
+
+
+def _unpinned(package: spec_model.Package) -> spec_model.Package:
+    if package.wheel or package.address:
+        return package
+    requirement = Requirement(package.requirement)
+    requirement.specifier = SpecifierSet()
+    return replace(package, requirement=str(requirement), hashes=())
+
+
+def _differences(spec: Spec, lock: Lock, keys: dict[str, Any]) -> dict[str, object]:
+    """Name the spec's lines that a lock is at odds with, and what would resolve in their place."""
+    held, instead, stack = [], [], lock.platforms[spec.platforms[0]]
+    for entry in (*spec.packages, *spec.constraints, *spec.overrides):
+        requirement, version = Requirement(entry.requirement), stack.packages.get(entry.name)
+        is_local = entry.wheel or entry.address
+        if version and not is_local and not requirement.specifier.contains(version, prereleases=True):
+            held.append(f"{entry.origin} ({entry.requirement})")
+            instead.append(f"{entry.name}=={version}")
+    for key in (key for key in keys if getattr(spec, key)):
+        value, needed = getattr(spec, key), getattr(stack, key) if key in ("cuda", "cudnn") else None
+        if not f"{needed}.".startswith(f"{value}."):
+            held.append(
+                f"{spec.origin(key)} ({key}: {value if isinstance(value, str) else ', '.join(value)})"
+            )
+            instead.append(f"{key}: {needed}" if needed else f"no `{key}`")
+    if not held:
+        return {"remedy": "It fits only without another package's fix, or without a hash that a file lists."}
+    return {"held_by": tuple(held), "remedy": f"This resolves: {', '.join(dict.fromkeys(instead))}"}
