@@ -15,7 +15,7 @@ from imgbuild.advisories.database import Database
 from imgbuild.advisories.model import PYPI, Finding, Package, Report
 from imgbuild.advisories.packages import public_version
 from imgbuild.advisories.scanning import scan_packages
-from imgbuild.errors import SurroundingsError
+from imgbuild.errors import ImgbuildError, SurroundingsError
 from imgbuild.lock import write_lock
 from imgbuild.lock.model import Lock
 from imgbuild.repair.saving import with_holds
@@ -39,12 +39,18 @@ _KEYS: tuple[dict[str, Any], ...] = (
 )
 
 
-def with_remedies(report: Report, spec: Spec | None) -> Report:
+def with_remedies(report: Report, spec: Spec | None, *, offline: bool = False) -> Report:
     """Say for each finding what to do. With no spec, only whether a fix exists can be told."""
     findings = [it.model_copy(update=_plain_remedy(it, spec)) for it in report.findings]
     if spec and any(it.fixed and it.package.ecosystem == PYPI for it in findings):
-        with progress.step("Solving for the fixes"):
-            findings = _Fixer(spec, ensure_lock(spec, locked=True)).judge(findings)
+        # The findings stand without this.
+        try:
+            if offline:
+                raise SurroundingsError("solving needs the package index, which --offline forbids")
+            with progress.step("Solving for the fixes"):
+                findings = _Fixer(spec, ensure_lock(spec, locked=True)).judge(findings)
+        except ImgbuildError as error:
+            progress.warn(f"cannot tell which fixes {spec.name} can take: {error}")
     return report.model_copy(update={"findings": tuple(findings)})
 
 
@@ -81,7 +87,7 @@ def _plain_remedy(finding: Finding, spec: Spec | None) -> dict[str, object]:
             "remedy": "Its publisher must rebuild it. Scan its spec to learn whether that can take the fix."
         }
     if finding.package.ecosystem == PYPI:
-        return {}
+        return {"remedy": f"`imgbuild lock {spec.typed} --upgrade-vulnerable` takes the fix, if it fits."}
     installed = {PackageURL.from_string(purl).name for purl in finding.package.purls}
     if pins := [it for it in spec.apt if "=" in it and it.partition("=")[0].partition(":")[0] in installed]:
         held = tuple(f"{spec.origin('apt')} ({pin})" for pin in pins)

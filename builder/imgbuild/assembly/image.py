@@ -97,7 +97,7 @@ def _finished(work: Workspace, draft: Draft, job: BuildJob) -> Image:
     recipe, image = work.recipe, work.image_of(draft)
     config = draft.config or recipe.config.apply(image.settings.get("config") or {})
     labels = _measured_labels(work, image) | recipe.own_labels
-    scans = {wheel.sha256: scan.model_dump() for wheel in job.wheels if (scan := stored_scan(wheel))}
+    scans = {wheel.sha256: scan for wheel in job.wheels if (scan := stored_scan(wheel))}
     origins = job.origins.model_copy(update={"inputs": inputs_digest(work), "scans": scans})
     image, record = with_origins(work.store, image, origins)
     job.used.add(record)

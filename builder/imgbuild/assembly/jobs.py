@@ -9,7 +9,7 @@ from typing import NoReturn, TypeVar
 from imgbuild import fetch, layers, progress
 from imgbuild.assembly.conda import conda_key, conda_layer
 from imgbuild.assembly.config import lasting
-from imgbuild.assembly.origins import Origins
+from imgbuild.assembly.origins import OnTop, Origins
 from imgbuild.assembly.scripts import run_script
 from imgbuild.assembly.sources import build_key, build_wheel, cached_wheel, take_wheel
 from imgbuild.assembly.stages import build_section, build_stage, cached_stage, stage_tag
@@ -235,7 +235,7 @@ class BuildJob:
         key = self._top.key(below, inputs)
         cached = self._top.cached(key, is_a_step=is_a_step, newer_than=newer_than)
         made, config = cached or self._make(lambda: self._top.make(key, below, make, may_take=not newer_than))
-        self.origins.on_top[key] = {"layers": [layer.diff_id for layer in made], "config": config}
+        self.origins.on_top[key] = OnTop(layers=[layer.diff_id for layer in made], config=config)
         return made, config
 
     @property

@@ -3,15 +3,15 @@
 Each method is only an attempt. What the cache still lacks afterwards is built.
 """
 
-import json
 from collections import defaultdict
 from collections.abc import Sequence
 from threading import Lock
 
 from imgbuild import progress
+from imgbuild.assembly.origins import stage_of
 from imgbuild.assembly.releases import Release, Releases
 from imgbuild.base.dates import created_at
-from imgbuild.binaries.scan import Scan, store_scan
+from imgbuild.binaries.scan import store_scan
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import Json
 from imgbuild.layers import splice
@@ -44,9 +44,7 @@ class Taker:
         """Replace the cache's stages where the spec's release has later packages, lest it be taken back."""
         for release in self.releases.own(lambda _: True):
             for tag, config in release.origins.stages.items():
-                if (own := self._store.get(tag)) and created_at(own.settings) < created_at(
-                    json.loads(config)
-                ):
+                if (own := self._store.get(tag)) and created_at(own.settings) < stage_of(config)[1]:
                     self._stage(release, tag)
             break
 
@@ -63,7 +61,7 @@ class Taker:
             diff_id, scan = release.origins.layers[key.text()], release.origins.scans.get(wheel.sha256)
             if scan and (layer := self._layer(release, diff_id)):
                 splice.remember_spliced(self._store, key, layer)
-                store_scan(wheel, Scan.model_validate(scan))
+                store_scan(wheel, scan)
                 advance(wheel.size)
                 return True
         return False
@@ -82,8 +80,8 @@ class Taker:
     def on_top(self, key: str) -> tuple[list[Layer], Json] | None:
         for release in self.releases.own(lambda it: key in it.origins.on_top):
             note = release.origins.on_top[key]
-            if (layers := self._layers(release, note["layers"])) is not None:
-                return layers, note["config"]
+            if (layers := self._layers(release, note.layers)) is not None:
+                return layers, note.config
         return None
 
     def report(self) -> None:
@@ -95,7 +93,7 @@ class Taker:
 
     def _stage(self, release: Release, tag: str) -> Image | None:
         config = release.origins.stages[tag]
-        if (layers := self._layers(release, json.loads(config)["rootfs"]["diff_ids"])) is None:
+        if (layers := self._layers(release, stage_of(config)[0])) is None:
             return None
         image = self._store.put_config(config.encode(), layers)
         self._store.tag(tag, image)

@@ -69,7 +69,7 @@ def scan(
     advisories = find_database(database, offline=offline)
     document, spec = _find_sbom(target, platform, find_trust(key, identity, issuer, ca), engine, offline)
     report = scan_sbom(document, advisories, offline=offline)
-    report = with_remedies(with_exceptions(report, spec) if spec else report, spec)
+    report = with_remedies(with_exceptions(report, spec) if spec else report, spec, offline=offline)
     print_json(report.to_json()) if as_json else _print_report(report)
     raise typer.Exit(report.status not in ("clean", "excepted"))
 

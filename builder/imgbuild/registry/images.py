@@ -83,6 +83,7 @@ def pull_layer(
             yield chunk
             advance(len(chunk))
 
+    was_here = store.has(layer.blob)
     try:
         blob = repository.stream_blob(layer.blob, lambda chunks: store.put(LAYER_GZIP, counted(chunks)))
     except Damaged:
@@ -90,10 +91,13 @@ def pull_layer(
         raise
     path = store.path(blob.digest)
     try:
-        if diff_id_of(path) != layer.diff_id:
-            raise repository.damaged(f"the layer {layer.blob.digest} does not match its diff ID")
+        fault = "" if diff_id_of(path) == layer.diff_id else "does not match its diff ID"
     except BAD_GZIP:
-        raise repository.damaged(f"the layer {layer.blob.digest} is not valid gzip") from None
+        fault = "is not valid gzip"
+    if fault:
+        if not was_here:
+            store.evict(blob.digest)
+        raise repository.damaged(f"the layer {layer.blob.digest} {fault}")
     with path.open("rb") as stream:
         kept = Layer(blob, layer.diff_id) if is_gzip(stream) else store.put_tar(read_chunks(stream))
     store.remember(kept.diff_id, kept)
