@@ -29,7 +29,7 @@ def race(bench: Bench) -> None:
     for run in range(bench.runs):
         is_last = run == bench.runs - 1
         for installer in running:
-            baselines[installer].append(_baseline(bench, installer, then_add=is_last))
+            baselines[installer].append(_baseline(bench, installer, then_add=run == 0))
         firsts = {name: runs[0] for name, runs in baselines.items()}
         ranked = (sorted(firsts, key=lambda name: time(firsts[name]))[:1] for time in (_pushed, _started))
         running = list(dict.fromkeys(name for names in ranked for name in names))
