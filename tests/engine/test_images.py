@@ -49,17 +49,17 @@ def test_load_reads_nothing_of_an_image_that_the_engine_has(engine, maker, new_t
 
 
 @pytest.mark.parametrize("running", ["docker_classic", "docker_containerd", "podman_remote"], indirect=True)
-def test_load_sends_everything_if_a_partial_load_fails(engine, maker, new_tag, monkeypatch):
+def test_load_sends_everything_if_a_partial_load_fails_twice(engine, maker, new_tag, monkeypatch):
     write, sent = archive.write_archive, []
 
     def losing_the_first(store, image, tag, layers, advance):
         sent.append(len(layers))
-        return write(store, image, tag, layers[1:] if len(sent) == 1 else layers, advance)
+        return write(store, image, tag, layers[1:] if len(sent) < 3 else layers, advance)
 
     engine.load(maker.store, maker.image(), new_tag())
     monkeypatch.setattr(archive, "write_archive", losing_the_first)
     engine.load(maker.store, maker.image(maker.layer({"top": b"whole"}), maker.layer()), tag := new_tag())
-    assert sent == [2, 3]
+    assert sent == [2, 2, 3]
     assert engine.run(tag, Run(["cat", "/top"])).stdout == "whole"
 
 

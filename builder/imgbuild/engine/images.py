@@ -67,13 +67,13 @@ def unpacking(
 
 
 def send_lacking(image: Image, lacking: Sequence[Layer], send: Callable[[Sequence[Layer]], None]) -> None:
-    try:
-        send(lacking)
-    except SurroundingsError:
-        if len(lacking) == len(image.layers):
-            raise
-        # Another process may have removed the layers that were left out.
-        send(image.layers)
+    """Send those layers, and if that fails twice, all. Another process may have removed the others."""
+    for _ in range(2 if len(lacking) < len(image.layers) else 0):
+        try:
+            return send(lacking)
+        except SurroundingsError as error:
+            progress.say(f"Trying again, since {error.message}")
+    return send(image.layers)
 
 
 @contextmanager
