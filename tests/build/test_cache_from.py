@@ -121,6 +121,7 @@ def test_one_more_package_takes_all_the_rest_and_uploads_little(release, runner)
     assert max(layer.blob.size for layer in image.layers[len(release.image.layers) - 5 :]) < 1_000_000
 
 
+@pytest.mark.extended
 def test_another_spec_takes_from_its_siblings_and_its_steps_from_its_own_release(release, runner, tmp_path):
     runner.spec("sibling", keys(release.index, steps="run: [date +%N > /built]"))
     (runner.folder / "images/sibling.lock").write_bytes((runner.folder / "images/app.lock").read_bytes())
@@ -135,7 +136,7 @@ def test_another_spec_takes_from_its_siblings_and_its_steps_from_its_own_release
     assert "Probing" not in said
 
 
-@pytest.mark.parametrize("fault", ["damaged", "missing"])
+@pytest.mark.parametrize("fault", ["damaged", pytest.param("missing", marks=pytest.mark.extended)])
 def test_a_bad_layer_is_built_again_and_the_next_release_does_without_it(release, runner, fault):
     large = next(layer for layer in release.image.layers if 8_000_000 < layer.blob.size < 9_000_000)
 

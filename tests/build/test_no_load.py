@@ -166,6 +166,7 @@ def test_it_is_probed_published_and_run_though_the_engine_has_an_older_image(pro
     assert engine.inspect(tag).id == new.id
 
 
+@pytest.mark.extended
 def test_docker_gets_nothing_and_steps_stay_in_it_only_for_the_build(
     docker_containerd, small_image, tmp_path
 ):
