@@ -2,13 +2,15 @@
 
 import json
 import os
+import re
 import time
 import zipfile
 import zlib
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import cache
 from pathlib import Path
 
 import platformdirs
@@ -21,6 +23,7 @@ from imgbuild.files import MALFORMED
 
 VARIABLE = "OSV_SCANNER_LOCAL_DB_CACHE_DIRECTORY"
 _HOME = "https://osv-vulnerabilities.storage.googleapis.com"
+_NAME = re.compile(r'"name"\s*:\s*"([^"]*)"')
 _OLD_AFTER_DAYS = 7
 _UNREADABLE: tuple[type[Exception], ...] = (OSError, EOFError, zipfile.BadZipFile, zlib.error, *MALFORMED)
 
@@ -39,10 +42,7 @@ class Database:
             path, copy = self._path(ecosystem), target / "osv-scanner" / ecosystem / "all.zip"
             copy.parent.mkdir(parents=True)
             with _opened(path, ecosystem) as archive:
-                if ecosystem == PYPI:
-                    _copy_python_records(archive, copy, {it.name for it in packages})
-                else:
-                    copy.symlink_to(path.absolute())
+                _copy_records(archive, copy, {it.name for it in packages}, normalise=ecosystem == PYPI)
             times.append(path.stat().st_mtime)
         oldest = min(times, default=time.time())
         if (days := int(time.time() - oldest) // 86400) > _OLD_AFTER_DAYS:
@@ -77,13 +77,19 @@ def _opened(path: Path, ecosystem: str) -> Iterator[zipfile.ZipFile]:
         ) from None
 
 
-def _copy_python_records(archive: zipfile.ZipFile, target: Path, names: Collection[str]) -> None:
-    """Copy the records of these packages, with normalised names. To osv-scanner, Jinja2 is not jinja2."""
+def _copy_records(archive: zipfile.ZipFile, target: Path, names: Collection[str], *, normalise: bool) -> None:
+    """Copy the records that name these packages. osv-scanner would compare every record with every package.
+
+    Python's names must be normalised, since to osv-scanner Jinja2 is not jinja2.
+    """
+    spell: Callable[[str], str] = cache(canonicalize_name) if normalise else str
     with zipfile.ZipFile(target, "w") as copy:
-        for filename in (it for it in archive.namelist() if it.endswith(".json")):
-            record = json.loads(archive.read(filename))
-            packages = [it["package"] for it in record.get("affected") or () if "package" in it]
-            for package in packages:
-                package["name"] = canonicalize_name(package["name"])
-            if any(package["name"] in names for package in packages):
-                copy.writestr(filename, json.dumps(record))
+        for member in (it for it in archive.infolist() if it.filename.endswith(".json")):
+            text = archive.read(member).decode()
+            # Most records need no parsing. One in which this finds no name may be damaged, and gets it.
+            if (named := _NAME.findall(text)) and not any(spell(it) in names or "\\" in it for it in named):
+                continue
+            record = json.loads(text)
+            for package in (it["package"] for it in record.get("affected") or () if "package" in it):
+                package["name"] = spell(package["name"])
+            copy.writestr(member.filename, json.dumps(record))
