@@ -143,8 +143,9 @@ class BuildJob:
         return self._stage(tag, found or self._make(lambda: build_stage(work, parent, name, title)))
 
     def _taken_stage(self, tags: list[str], find: Callable[[], Image | None]) -> Image | None:
-        may_take = self._taker and not self._work.os_newer_than
-        return find() if self._taker and may_take and any(map(self._taker.stage, tags)) else None
+        if self._taker and not self._work.os_newer_than and any(map(self._taker.stage, tags)):
+            return find()
+        return None
 
     def compile_bytecode(self, wheels: Sequence[Wheel], below: Draft) -> None:
         if not self._may_make or self._is_builder:

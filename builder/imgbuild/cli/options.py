@@ -34,6 +34,17 @@ SpecsArgument = Annotated[
     list[str] | None,
     typer.Argument(metavar="SPEC...", help="Image names or .yaml files.", autocompletion=complete_names),
 ]
+TargetArgument = Annotated[
+    str,
+    typer.Argument(
+        metavar="SPEC|REF",
+        help="A built image's spec, or a registry reference.",
+        autocompletion=complete_names,
+    ),
+]
+ImagePlatformOption = Annotated[
+    str | None, typer.Option(help="One of the image's platforms. For a REF the default is this host's.")
+]
 AllOption = Annotated[
     bool, typer.Option("--all", help="Every spec in ./images, or the shipped catalog if there is none.")
 ]

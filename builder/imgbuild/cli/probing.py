@@ -10,9 +10,10 @@ from imgbuild.cli import places
 from imgbuild.cli.options import (
     EngineOption,
     GpusOption,
+    ImagePlatformOption,
     JsonOption,
+    TargetArgument,
     TimeoutOption,
-    complete_names,
     probe_options,
 )
 from imgbuild.cli.output import print_json
@@ -32,18 +33,9 @@ JunitOption = Annotated[
 
 @commands.command()
 def probe(
-    target: Annotated[
-        str,
-        typer.Argument(
-            metavar="SPEC|REF",
-            help="A built image's spec, or a registry reference.",
-            autocompletion=complete_names,
-        ),
-    ],
+    target: TargetArgument,
     require_gpu: RequireGpuOption = False,
-    platform: Annotated[
-        str | None, typer.Option(help="One of the image's platforms. For a REF the default is this host's.")
-    ] = None,
+    platform: ImagePlatformOption = None,
     remove: Annotated[
         bool, typer.Option("--rm", help="Remove a REF from the engine again afterwards.")
     ] = False,

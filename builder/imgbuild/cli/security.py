@@ -5,7 +5,17 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from imgbuild.cli.options import Ca, Database, EngineOption, Identity, Issuer, JsonOption, Key, complete_names
+from imgbuild.cli.options import (
+    Ca,
+    Database,
+    EngineOption,
+    Identity,
+    ImagePlatformOption,
+    Issuer,
+    JsonOption,
+    Key,
+    TargetArgument,
+)
 from imgbuild.cli.output import print_json
 from imgbuild.errors import BadInput
 
@@ -16,23 +26,11 @@ if TYPE_CHECKING:
 
 commands = typer.Typer()
 
-Target = Annotated[
-    str,
-    typer.Argument(
-        metavar="SPEC|REF",
-        help="A built image's spec, or a registry reference.",
-        autocompletion=complete_names,
-    ),
-]
-Platform = Annotated[
-    str | None, typer.Option(help="One of the image's platforms. For a REF the default is this host's.")
-]
-
 
 @commands.command()
 def sbom(
-    target: Target,
-    platform: Platform = None,
+    target: TargetArgument,
+    platform: ImagePlatformOption = None,
     key: Key = None,
     identity: Identity = None,
     issuer: Issuer = None,
@@ -48,12 +46,12 @@ def sbom(
 
 @commands.command()
 def scan(
-    target: Target,
+    target: TargetArgument,
     database: Database = None,
     offline: Annotated[
         bool, typer.Option("--offline", help="Use a local database, by default osv-scanner's own.")
     ] = False,
-    platform: Platform = None,
+    platform: ImagePlatformOption = None,
     key: Key = None,
     identity: Identity = None,
     issuer: Issuer = None,

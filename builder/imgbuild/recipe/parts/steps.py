@@ -44,9 +44,9 @@ class Steps(Part):
         Settings alone need no engine. Only a fork's template can set what the recipe's config does not.
         """
         spec = self.spec
-        if not (spec.template or spec.run or spec.copy or spec.user or spec.workdir):
+        if not (spec.runs_steps or spec.copy or spec.user or spec.workdir):
             return
-        if spec.template or spec.run or not self._add_directly(draft, job):
+        if spec.runs_steps or not self._add_directly(draft, job):
             layers, config = job.steps(self.name, draft)
             draft.add("a step of the spec", layers)
             draft.config = config if spec.template else None

@@ -4,7 +4,6 @@ import difflib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 from imgbuild import progress
 from imgbuild.engine.discovery import EngineSource
@@ -98,11 +97,8 @@ def update_locks(specs: Sequence[Spec], upgrade: Upgrade) -> Iterator[tuple[Spec
 
 
 def _parents_first(specs: Sequence[Spec]) -> list[Spec]:
-    def lineage(spec: Spec | None) -> list[Path]:
-        return [*lineage(spec.parent), spec.path] if spec else []
-
     chosen = {spec.path: spec for spec in specs}
-    paths = dict.fromkeys(path for spec in specs for path in lineage(spec))
+    paths = dict.fromkeys(it.path for spec in specs for it in (*reversed(spec.ancestors), spec))
     return [chosen[path] for path in paths if path in chosen]
 
 
