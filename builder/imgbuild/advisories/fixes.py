@@ -215,9 +215,7 @@ def _differences(spec: Spec, lock: Lock, keys: dict[str, Any]) -> dict[str, obje
     for key in (key for key in keys if getattr(spec, key)):
         value, needed = getattr(spec, key), getattr(stack, key) if key in ("cuda", "cudnn") else None
         if not f"{needed}.".startswith(f"{value}."):
-            held.append(
-                f"{spec.origin(key)} ({key}: {value if isinstance(value, str) else ', '.join(value)})"
-            )
+            held.append(f"{spec.origin(key)} ({spec.setting(key)})")
             instead.append(f"{key}: {needed}" if needed else f"no `{key}`")
     if not held:
         return {"remedy": "It fits only without another package's fix, or without a hash that a file lists."}

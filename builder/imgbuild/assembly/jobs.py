@@ -154,7 +154,9 @@ class BuildJob:
         spliced = {wheel: layer for wheel in wheels if (layer := layers.spliced(store, wheel))}
         if taker := self._taker:
             lacking = [
-                it for it in spliced if layers.cached_bytecode(store, python, {it: spliced[it]}) is None
+                layer
+                for it, layer in spliced.items()
+                if layers.cached_bytecode(store, python, {it: layer}) is None
             ]
             taker.releases.repository.in_parallel(partial(taker.bytecode, python), lacking)
         if layers.cached_bytecode(store, python, spliced) is None:

@@ -18,7 +18,7 @@ from imgbuild.layers import splice
 from imgbuild.layers.bytecode import bytecode_key
 from imgbuild.layers.group import group_key, split_group
 from imgbuild.layers.joining import note_joined
-from imgbuild.layers.wheel import spliced, wheel_key
+from imgbuild.layers.wheel import wheel_key
 from imgbuild.lock.model import Wheel
 from imgbuild.oci import Image, Layer, Store
 from imgbuild.oci.reference import Reference
@@ -66,9 +66,9 @@ class Taker:
                 return True
         return False
 
-    def bytecode(self, python_key: str, wheel: Wheel) -> None:
-        key = bytecode_key(python_key, source) if (source := spliced(self._store, wheel)) else None
-        if key and not splice.recall_spliced(self._store, key) and (layer := self.layer(key.text())):
+    def bytecode(self, python_key: str, source: Layer) -> None:
+        key = bytecode_key(python_key, source)
+        if layer := self.layer(key.text()):
             splice.remember_spliced(self._store, key, layer)
 
     def built(self, key: str) -> Wheel | None:

@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sys
 from collections.abc import Callable, Sequence
 from functools import partial
 from threading import Semaphore
@@ -18,7 +19,8 @@ from imgbuild.lock.model import Wheel
 from imgbuild.oci import Store
 from imgbuild.tasks import run_tasks, stop_event
 
-_CORES = min(os.cpu_count() or 1, 16)
+# A runner may be given only some of its host's cores.
+_CORES = min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, 16)
 _WORKERS = max(4, _CORES)
 _UNPACKED = 1.8
 _ROOM_FOR_THE_REST = 500_000_000

@@ -205,3 +205,8 @@ class Spec:
 
     def origin(self, key: str) -> Origin:
         return self.origins.get(key, Origin(self.path, 1))
+
+    def setting(self, key: str) -> str:
+        """Return a key with its value, which is text or a list of texts, for a message."""
+        value = getattr(self, key)
+        return f"{key}: {value if isinstance(value, str) else ', '.join(value)}"

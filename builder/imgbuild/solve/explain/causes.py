@@ -41,13 +41,12 @@ def diagnose(problem: Problem, free: Resolution, detail: str) -> Cause:
 
 
 def _key_row(problem: Problem, key: str) -> tuple[Origin, str, str]:
-    value = getattr(problem.spec, key)
     minors = problem.toolkit.minors
     left = [
         each for each in minors if all(mismatch.key != key for mismatch in minor_mismatches(problem, each))
     ]
     limit = f"allows CUDA {left[0]} to {left[-1]}" if left and left != minors else ""
-    return problem.spec.origin(key), f"{key}: {value if isinstance(value, str) else ', '.join(value)}", limit
+    return problem.spec.origin(key), problem.spec.setting(key), limit
 
 
 def _mismatch_cause(

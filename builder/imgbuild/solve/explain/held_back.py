@@ -47,8 +47,7 @@ def why_held_back(problem: Problem, solution: Solution, upgrade: Upgrade) -> Ite
 
 
 def _key(problem: Problem, key: str) -> str:
-    value = getattr(problem.spec, key)
-    return f"{problem.spec.origin(key)} ({key}: {value if isinstance(value, str) else ', '.join(value)})"
+    return f"{problem.spec.origin(key)} ({problem.spec.setting(key)})"
 
 
 def _causes(problem: Problem, solution: Solution, name: str, newer: list[Version]) -> Iterator[str]:
