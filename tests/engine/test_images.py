@@ -49,27 +49,43 @@ def test_load_reads_nothing_of_an_image_that_the_engine_has(engine, maker, new_t
 
 
 @pytest.mark.parametrize("running", ["docker_classic", "docker_containerd", "podman_remote"], indirect=True)
-def test_load_sends_everything_if_a_partial_load_fails_twice(engine, maker, new_tag, monkeypatch):
+def test_load_sends_everything_if_a_partial_load_fails(engine, maker, new_tag, monkeypatch):
     write, sent = archive.write_archive, []
 
     def losing_the_first(store, image, tag, layers, advance):
         sent.append(len(layers))
-        return write(store, image, tag, layers[1:] if len(sent) < 3 else layers, advance)
+        return write(store, image, tag, layers[1:] if len(sent) == 1 else layers, advance)
 
     engine.load(maker.store, maker.image(), new_tag())
     monkeypatch.setattr(archive, "write_archive", losing_the_first)
     engine.load(maker.store, maker.image(maker.layer({"top": b"whole"}), maker.layer()), tag := new_tag())
-    assert sent == [2, 2, 3]
+    assert sent == [2, 3]
     assert engine.run(tag, Run(["cat", "/top"])).stdout == "whole"
 
 
-def test_a_damaged_blob_loads_no_image(engine, maker, new_tag):
+@pytest.mark.parametrize("is_taken", [False, True])
+def test_a_damaged_blob_loads_no_image_and_moves_no_tag(engine, maker, new_tag, is_taken):
     image, tag = maker.image(maker.layer()), new_tag()
+    if is_taken:
+        engine.load(maker.store, maker.image(maker.layer()), tag)
+    before = engine.inspect(tag)
     blob = image.layers[-1].blob
     maker.store.path(blob.digest).write_bytes(b"\x1f\x8b" + bytes(blob.size - 2))
     with pytest.raises(SurroundingsError, match="loading"):
         engine.load(maker.store, image, tag)
-    assert engine.inspect(tag) is None
+    assert engine.inspect(tag) == before
+
+
+@pytest.mark.parametrize("running", ["docker_containerd"], indirect=True)
+def test_moving_a_tag_keeps_the_layers_that_both_images_have(engine, maker, new_tag):
+    # containerd's collector races the unpacking, and wins more often the longer the chain is.
+    shared, tag = [maker.layer() for _ in range(60)], new_tag()
+    engine.load(maker.store, maker.image(*shared), tag)
+    for layer in shared:
+        maker.store.evict(layer.blob.digest)
+    for _ in range(12):
+        engine.load(maker.store, image := maker.image(*shared, maker.layer()), tag)
+    assert engine.inspect(tag).id == image.id
 
 
 def test_moving_a_tag_drops_only_an_image_that_nothing_else_names(engine, maker, new_tag):

@@ -19,6 +19,7 @@ from imgbuild.engine.docker_push import pushed_image
 from imgbuild.engine.docker_run import run_container
 from imgbuild.engine.failures import engine_error
 from imgbuild.engine.model import Build, ImageInfo, Outcome, Run, Work
+from imgbuild.engine.temporary import temporary_tag
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import write_atomic
 from imgbuild.oci.model import Image, Json, Layer, digest_of
@@ -60,16 +61,26 @@ class Docker:
     def load(self, store: Store, image: Image, tag: str) -> None:
         handle = image.manifest.digest if self._containerd else image.id
         noted = not self._containerd or _read_note(handle).get("blobs")
-        if noted and images.is_image(self._look(tag), handle):
+        last = self._look(tag)
+        if noted and images.is_image(last, handle):
             # Even tagging it again would wait for the daemon's disk.
             return
         with images.replacing(tag, self._look, self.remove):
             if self._look(handle):
                 self._tag(handle, tag)
+            elif self._containerd and last:
+                # Docker names an image before it unpacks it. Were the tag to move then, containerd could
+                # collect the last image's snapshots while the new layers are being put on top of them.
+                with temporary_tag(self) as temporary:
+                    self._send_lacking(store, image, temporary)
+                    self._tag(handle, tag)
             else:
-                images.send_lacking(image, self._lacking(image), partial(self._send, store, image, tag))
+                self._send_lacking(store, image, tag)
             if self._containerd:
                 _write_note(handle, image.id, [layer.blob.digest for layer in image.layers])
+
+    def _send_lacking(self, store: Store, image: Image, tag: str) -> None:
+        images.send_lacking(image, self._lacking(image), partial(self._send, store, image, tag))
 
     def _lacking(self, image: Image) -> Sequence[Layer]:
         with explained("listing images"):

@@ -67,8 +67,8 @@ def unpacking(
 
 
 def send_lacking(image: Image, lacking: Sequence[Layer], send: Callable[[Sequence[Layer]], None]) -> None:
-    """Send those layers, and if that fails twice, all. Another process may have removed the others."""
-    for _ in range(2 if len(lacking) < len(image.layers) else 0):
+    """Send those layers, and if that fails, all. Another process may have removed the others."""
+    if len(lacking) < len(image.layers):
         try:
             return send(lacking)
         except SurroundingsError as error:
