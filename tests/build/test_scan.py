@@ -7,6 +7,7 @@ import pytest
 pytestmark = pytest.mark.engine
 
 
+@pytest.mark.extended
 def test_each_finding_of_a_built_image_has_a_remedy_that_works(advisories, project):
     project.spec("scanned", "packages: [six, idna==3.6]\nconstraints: [six<1.16]")
     project("lock", "scanned")

@@ -76,6 +76,7 @@ def test_pure_sources_build_offline_once_and_the_same_from_an_empty_cache(
     assert json.loads(again.stdout)["image_id"] == image.id
 
 
+@pytest.mark.extended
 def test_c_and_cuda_leave_no_compiler_behind_and_the_kernels_are_checked(project, tmp_path):
     compiled_sources(project.folder / "images")
     text = "packages: [./native, kernel-1.0.tar.gz]\ngpus: [H100]\n"
