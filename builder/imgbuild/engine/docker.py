@@ -65,19 +65,19 @@ class Docker:
         if noted and images.is_image(last, handle):
             # Even tagging it again would wait for the daemon's disk.
             return
-        with images.replacing(tag, self._look, self.remove):
-            if self._look(handle):
+        if self._look(handle):
+            self._tag(handle, tag)
+        elif self._containerd and last:
+            # Docker names an image before it unpacks it. Were the tag to move then, containerd could
+            # collect the last image's snapshots while the new layers are being put on top of them.
+            with temporary_tag(self) as temporary:
+                self._send_lacking(store, image, temporary)
                 self._tag(handle, tag)
-            elif self._containerd and last:
-                # Docker names an image before it unpacks it. Were the tag to move then, containerd could
-                # collect the last image's snapshots while the new layers are being put on top of them.
-                with temporary_tag(self) as temporary:
-                    self._send_lacking(store, image, temporary)
-                    self._tag(handle, tag)
-            else:
-                self._send_lacking(store, image, tag)
-            if self._containerd:
-                _write_note(handle, image.id, [layer.blob.digest for layer in image.layers])
+        else:
+            self._send_lacking(store, image, tag)
+        if self._containerd:
+            _write_note(handle, image.id, [layer.blob.digest for layer in image.layers])
+        images.drop_replaced(tag, last, self._look, self.remove)
 
     def _send_lacking(self, store: Store, image: Image, tag: str) -> None:
         images.send_lacking(image, self._lacking(image), partial(self._send, store, image, tag))
