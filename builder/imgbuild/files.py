@@ -5,8 +5,9 @@ import hashlib
 import json
 import os
 import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any, BinaryIO
 
@@ -37,6 +38,27 @@ def atomic_file(path: Path) -> Iterator[BinaryIO]:
 def write_atomic(path: Path, data: bytes | str) -> None:
     with atomic_file(path) as stream:
         stream.write(data.encode() if isinstance(data, str) else data)
+
+
+def rewrite(path: Path, data: bytes | str) -> None:
+    """Write one of the user's files atomically, through a link to it, keeping its owner and permissions."""
+    content, real = data.encode() if isinstance(data, str) else data, Path(os.path.realpath(path))
+    try:
+        if path.exists() and not path.is_file():  # Such as /dev/stdout.
+            path.write_bytes(content)
+            return
+        with atomic_file(real) as stream:
+            if real.exists():
+                status = real.stat()
+                # Only root can give a file away, and others can still keep its group.
+                for owner in ((-1, status.st_gid), (status.st_uid, -1)):
+                    with suppress(OSError):
+                        os.fchown(stream.fileno(), *owner)
+                with suppress(OSError):
+                    shutil.copystat(real, stream.name)
+            stream.write(content)
+    except OSError as error:
+        raise OSError(error.errno, error.strerror, str(path)) from None
 
 
 def read_chunks(stream: IO[bytes], size: int = 1 << 18) -> Iterator[bytes]:

@@ -3,6 +3,7 @@ import shutil
 import subprocess
 import sys
 from datetime import timedelta
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -13,6 +14,7 @@ from imgbuild.assembly.wheels import check_room
 from imgbuild.cli import explain_os_error
 from imgbuild.cli.quantities import parse_age, parse_size
 from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.files import rewrite
 from imgbuild.oci import Store
 from imgbuild.recipe.wheel_plan import generations
 from support.cli import imgbuild
@@ -38,10 +40,18 @@ def test_source_date_epoch_must_be_a_number(monkeypatch):
         source_date_epoch()
 
 
-def test_a_full_disk_names_the_remedy():
-    error = explain_os_error(OSError(errno.ENOSPC, "No space left on device", "/cache/blob"))
-    assert (error.exit_code, error.message) == (3, "the disk is full (/cache/blob)")
+def test_a_full_disk_gets_the_remedy_for_that_disk(empty_cache):
+    error = explain_os_error(OSError(errno.ENOSPC, "No space left on device", str(empty_cache / "blob")))
+    assert (error.exit_code, error.message) == (3, f"the disk that holds {empty_cache}/blob is full")
     assert "imgbuild prune" in error.remedy
+
+    with pytest.raises(OSError, match="No space") as caught:
+        rewrite(Path("/dev/full"), "lock")
+    error = explain_os_error(caught.value)
+    assert (
+        str(error)
+        == "the disk that holds /dev/full is full\nFree some space there, then run the command again."
+    )
 
 
 @pytest.mark.parametrize("number", [errno.EACCES, errno.EROFS])

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -5,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from imgbuild.errors import BadInput
-from imgbuild.lock import dump_lock, lock_changes, read_lock
+from imgbuild.lock import dump_lock, lock_changes, read_lock, write_lock
 from support.locks import make_lock, wheel
 
 GOLDEN = Path(__file__).with_name("format-1.lock")
@@ -39,6 +40,35 @@ def test_a_file_is_one_line():
 def test_a_bom_and_crlf_change_nothing(tmp_path, encoding):
     (tmp_path / "app.lock").write_bytes(TEXT.replace("\n", "\r\n").encode(encoding))
     assert read_lock(tmp_path / "app.lock") == read_lock(GOLDEN)
+
+
+def test_a_huge_lock_is_refused_unread(tmp_path):
+    (tmp_path / "app.lock").touch()
+    os.truncate(tmp_path / "app.lock", 1 << 40)
+    with pytest.raises(BadInput, match="over the limit of 16 MiB"):
+        read_lock(tmp_path / "app.lock")
+
+
+@pytest.mark.parametrize("exists", [True, False])
+def test_a_lock_is_written_through_a_link(tmp_path, exists):
+    link, real = tmp_path / "app.lock", tmp_path / "locks/app.lock"
+    link.symlink_to("locks/app.lock")
+    if exists:
+        real.parent.mkdir()
+        real.touch()
+    write_lock(link, make_lock())
+    assert link.is_symlink() and read_lock(real) == make_lock()
+
+
+def test_a_lock_keeps_its_owner_and_mode_and_gets_a_new_time(tmp_path):
+    path, owner = tmp_path / "app.lock", (os.geteuid() or 1234, os.getegid() or 5678)
+    path.touch()
+    path.chmod(0o640)
+    os.chown(path, *owner)
+    os.utime(path, (0, 0))
+    write_lock(path, make_lock())
+    status = path.stat()
+    assert (status.st_uid, status.st_gid, status.st_mode & 0o777) == (*owner, 0o640) and status.st_mtime > 0
 
 
 def test_merge_markers(refusal):

@@ -14,7 +14,7 @@ _UNUSABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST
 
 
 class Folder(Enum):
-    """Each with its name, what it holds, and whether `prune` frees what is in it."""
+    """Each with its name, what it holds, and whether `prune` frees what imgbuild put there."""
 
     OCI = "oci", "An OCI layout with the images, and notes of which input gave which layer", True
     DOWNLOADS = "downloads", "Locked files, until they have become layers", True
@@ -51,7 +51,7 @@ def folder_table() -> str:
 
 def cache_dir(*parts: str) -> Path:
     """Return the cache, or a folder in it, which is created on first use."""
-    folder = _cache_root().joinpath(*parts)
+    folder = cache_root().joinpath(*parts)
     try:
         folder.mkdir(parents=True, exist_ok=True)
     except OSError as error:
@@ -61,7 +61,7 @@ def cache_dir(*parts: str) -> Path:
 
 def unusable_cache(error: OSError) -> SurroundingsError | None:
     """Return the error to show, if this one means that the cache cannot be written."""
-    root = _cache_root()
+    root = cache_root()
     path = Path(os.fsdecode(error.filename)) if isinstance(error.filename, str | bytes | Path) else None
     if path and error.errno in _UNUSABLE and (path.is_relative_to(root) or root.is_relative_to(path)):
         return SurroundingsError(
@@ -71,6 +71,13 @@ def unusable_cache(error: OSError) -> SurroundingsError | None:
     return None
 
 
-def _cache_root() -> Path:
+def not_ours(folder: Path) -> SurroundingsError:
+    return SurroundingsError(
+        f"the cache needs {folder}, which holds files that imgbuild did not write",
+        "Set IMGBUILD_CACHE to another folder, or move them.",
+    )
+
+
+def cache_root() -> Path:
     root = read_settings().cache or platformdirs.user_cache_dir("imgbuild")
     return Path(root).expanduser().absolute()

@@ -7,23 +7,37 @@ from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
 
 from imgbuild import progress
-from imgbuild.cache.folders import cache_dir
+from imgbuild.cache.folders import cache_dir, cache_root
 from imgbuild.errors import SurroundingsError
-
-_REMEDY = "Free some space (`imgbuild prune` clears the cache), or set IMGBUILD_CACHE to a larger disk."
 
 
 def require_free_space(path: Path, size: int) -> None:
     """Refuse to start work that needs `size` bytes on the disk of `path`, which need not exist yet."""
-    path = path.absolute()
-    free = shutil.disk_usage(next(folder for folder in (path, *path.parents) if folder.exists())).free
-    if free < size:
+    if (free := _free(path)) < size:
         needed, left = progress.format_size(size), progress.format_size(free)
-        raise SurroundingsError(f"{path} needs about {needed} of free disk, and has {left}", _REMEDY)
+        raise SurroundingsError(
+            f"{path.absolute()} needs about {needed} of free disk, and has {left}", _remedy(path)
+        )
 
 
-def disk_full(path: Path) -> SurroundingsError:
-    return SurroundingsError(f"the disk that holds {path} is full", _REMEDY)
+def disk_full(path: Path | None = None) -> SurroundingsError:
+    """A failed write names no file. Then the fuller of the two disks that imgbuild writes to is meant."""
+    path = path or min(cache_root(), Path.cwd(), key=_free)
+    return SurroundingsError(f"the disk that holds {path} is full", _remedy(path))
+
+
+def _remedy(path: Path) -> str:
+    if _existing(path).stat().st_dev != _existing(cache_root()).stat().st_dev:
+        return "Free some space there, then run the command again."
+    return "Free some space (`imgbuild prune` clears the cache), or set IMGBUILD_CACHE to a larger disk."
+
+
+def _free(path: Path) -> int:
+    return shutil.disk_usage(_existing(path)).free
+
+
+def _existing(path: Path) -> Path:
+    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.exists())
 
 
 def cache_in_use() -> AbstractContextManager[int]:

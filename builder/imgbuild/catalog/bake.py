@@ -9,7 +9,7 @@ from pathlib import Path
 from imgbuild import render
 from imgbuild.catalog.templating import render_template
 from imgbuild.errors import BadInput, Refused
-from imgbuild.files import write_atomic
+from imgbuild.files import rewrite
 from imgbuild.lock.model import Lock
 from imgbuild.progress import warn
 from imgbuild.solve import ensure_lock
@@ -48,7 +48,7 @@ def write_bake(specs: Sequence[Spec], root: Path) -> list[str]:
         raise BadInput(f"{bake_file} exists, and imgbuild did not write it", "Move it out of the way.")
     targets = _targets(specs, locked=False)
     render.write_context(_contexts(targets), root / CONTEXTS)
-    write_atomic(bake_file, _hcl(targets))
+    rewrite(bake_file, _hcl(targets))
     if not link.is_symlink() and not link.exists():
         link.symlink_to(BAKE_FILE)
     elif link.resolve() != bake_file.resolve():

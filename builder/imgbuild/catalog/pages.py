@@ -9,7 +9,7 @@ from packaging.version import Version
 from imgbuild.catalog.entries import Entry
 from imgbuild.catalog.templating import render_template
 from imgbuild.errors import BadInput, Refused
-from imgbuild.files import write_atomic
+from imgbuild.files import rewrite
 from imgbuild.nvidia.gpus import ARCHITECTURES
 from imgbuild.progress import format_size
 
@@ -20,7 +20,7 @@ _HEADINGS = ("Image", "CUDA", "cuDNN", "Python", "Frameworks", "GPUs (sm)", "Dri
 def write_catalog(entries: Sequence[Entry], folder: Path) -> list[Path]:
     pages = {folder / "catalog.md": markdown_table(entries), folder / "index.html": html_page(entries)}
     for path, text in pages.items():
-        write_atomic(path, text)
+        rewrite(path, text)
     return list(pages)
 
 
@@ -57,7 +57,7 @@ def update_table(entries: Sequence[Entry], document: Path, *, check: bool = Fals
     if check and wanted != text:
         raise Refused(f"the table in {document} is out of date", f"Run `imgbuild catalog --into {document}`.")
     if wanted != text:
-        write_atomic(document.resolve(), wanted.encode(errors="surrogateescape"))
+        rewrite(document, wanted.encode(errors="surrogateescape"))
 
 
 def html_page(entries: Sequence[Entry]) -> str:

@@ -5,8 +5,10 @@ Command modules import the rest of imgbuild inside their functions, so that `--h
 
 import gc
 import io
+import os
 import sys
 from contextlib import suppress
+from pathlib import Path
 
 from imgbuild.cli.interrupts import Interrupts
 from imgbuild.errors import ImgbuildError, SurroundingsError
@@ -52,16 +54,14 @@ def _dispatch(arguments: list[str]) -> None:
 
 def explain_os_error(error: OSError) -> SurroundingsError:
     from imgbuild.cache.folders import unusable_cache
+    from imgbuild.cache.usage import disk_full
     from imgbuild.files import is_disk_full
 
     if explained := unusable_cache(error):
         return explained
-    where = f" ({error.filename})" if error.filename else ""
     if is_disk_full(error):
-        return SurroundingsError(
-            f"the disk is full{where}",
-            "Run `imgbuild prune`, or set IMGBUILD_CACHE to a larger disk. The next run carries on.",
-        )
+        return disk_full(Path(os.fsdecode(error.filename)) if error.filename else None)
+    where = f" ({error.filename})" if error.filename else ""
     return SurroundingsError(f"{error.strerror or error}{where}", "Mend that, then run the command again.")
 
 

@@ -154,7 +154,7 @@ def print_receipt(receipt: "Findings") -> None:
 def _finish(
     results: Sequence["Findings"], name: str, as_json: bool, junit: Path | None, footer: str = ""
 ) -> None:
-    from imgbuild.files import write_atomic
+    from imgbuild.files import rewrite
     from imgbuild.probe import format_junit
 
     documents = [result.to_json() for result in results]
@@ -166,8 +166,6 @@ def _finish(
         if footer:
             print(footer)
     if junit:
-        write_atomic(
-            junit, format_junit({"checks": [it for each in documents for it in each["checks"]]}, name)
-        )
+        rewrite(junit, format_junit({"checks": [it for each in documents for it in each["checks"]]}, name))
     if any(result.status != "passed" for result in results):
         raise typer.Exit(1)

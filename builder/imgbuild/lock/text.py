@@ -9,10 +9,11 @@ from packaging.version import InvalidVersion, Version
 from pydantic import ValidationError
 
 from imgbuild.errors import BadInput
-from imgbuild.files import write_atomic
+from imgbuild.files import rewrite
 from imgbuild.lock.model import FORMAT, Lock, Stack, with_nested
 from imgbuild.spec.model import Spec
 
+LOCK_BYTES = 16 * 1024 * 1024
 _MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
 _ONE_LINE_EACH = {"wheels", "conda", "constraints", "requires", "build_conda"}
 _SOURCES = {"sources", "built_requires"}
@@ -23,14 +24,17 @@ def dump_lock(lock: Lock) -> str:
 
 
 def write_lock(path: Path, lock: Lock) -> None:
-    write_atomic(path, dump_lock(lock))
+    rewrite(path, dump_lock(lock))
 
 
 def read_lock(path: Path) -> Lock:
     redo = f"Restore it from version control, or delete it and run `imgbuild lock {path.stem}`."
     try:
         # Bytes, so that json finds the encoding: editors and PowerShell add BOMs.
-        data = path.read_bytes()
+        with path.open("rb") as stream:
+            data = stream.read(LOCK_BYTES + 1)
+        if len(data) > LOCK_BYTES:
+            raise BadInput(f"{path}:1: the lock is over the limit of {LOCK_BYTES >> 20} MiB", redo)
         text = data.decode(json.detect_encoding(data))
     except FileNotFoundError:
         raise BadInput(f"{path} does not exist", f"Run `imgbuild lock {path.stem}`.") from None

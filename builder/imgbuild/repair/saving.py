@@ -1,6 +1,5 @@
 """Writes a repair's constraints into the spec, and its lock beside it."""
 
-import stat
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -8,7 +7,7 @@ import yaml
 from packaging.requirements import Requirement
 
 from imgbuild.errors import BadInput
-from imgbuild.files import write_atomic
+from imgbuild.files import rewrite
 from imgbuild.lock import write_lock
 from imgbuild.lock.digest import spec_digest
 from imgbuild.lock.model import Lock
@@ -31,24 +30,21 @@ def save_repair(spec: Spec, constraints: Sequence[str], lock: Lock) -> Spec:
         it.requirement for it in spec.constraints if it.name in names and it.origin.file != spec.path
     ]
     entries = [*inherited, *constraints]
-    path = spec.path.resolve()
-    before, mode = path.read_bytes(), stat.S_IMODE(path.stat().st_mode)
+    path = spec.path
+    before = path.read_bytes()
     try:
-        write_atomic(path, with_entries(before, "constraints", entries))
+        rewrite(path, with_entries(before, "constraints", entries))
         saved = load_spec(spec.path)
         if spec_digest(saved) != lock.spec_digest:
             raise BadInput("the spec is no longer the one that was repaired")
         write_lock(spec.lock_path, lock)
     except BaseException as error:
         if path.read_bytes() != before:
-            write_atomic(path, before)
+            rewrite(path, before)
         if not isinstance(error, BadInput | yaml.YAMLError | OSError):
             raise
         raise BadInput(
             f"the imports pass with more constraints, which cannot be written into {spec.path}",
             f"Add them yourself:\n  constraints: [{', '.join(entries)}]",
         ) from None
-    finally:
-        if stat.S_IMODE(path.stat().st_mode) != mode:
-            path.chmod(mode)
     return saved
