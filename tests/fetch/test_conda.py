@@ -3,6 +3,7 @@ import io
 import json
 import shutil
 import subprocess
+import sys
 import tarfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -76,16 +77,35 @@ def test_a_moved_cache_works_without_a_network(channel, configure, empty_cache, 
 
 
 def test_an_interrupted_installation_is_done_again(channel, monkeypatch):
-    async def interrupted(records, prefix, **options):
+    def interrupted(entries, archives, prefix):
         (prefix / "bin").mkdir(parents=True)
         (prefix / "bin/tool").write_text("half")
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(rattler, "install", interrupted)
+        patch.setattr(fetch.conda, "_install", interrupted)
         fetch.conda_environment("tool", ["tool"])
     prefix = fetch.conda_environment("tool", ["tool"], offline=True)
     assert prefix_seen_by(prefix) == str(prefix)
+
+
+def test_a_folder_of_the_users_is_not_replaced(channel, empty_cache):
+    (empty_cache / "tools/tool/prefix/mine").mkdir(parents=True)
+    with pytest.raises(SurroundingsError, match="did not write"):
+        fetch.conda_environment("tool", ["tool"])
+    assert (empty_cache / "tools/tool/prefix/mine").exists()
+
+
+def test_no_thread_of_rattlers_is_alive_at_exit(channel):
+    """Such a thread aborts the process if it calls into Python while that shuts down."""
+    program = """
+import os, threading
+from imgbuild import fetch
+fetch.conda_environment("tool", ["tool"])
+known = {str(it.native_id) for it in threading.enumerate()}
+print(*{open(f"/proc/self/task/{it}/comm").read() for it in set(os.listdir("/proc/self/task")) - known})
+"""
+    assert "tokio" not in subprocess.check_output([sys.executable, "-Pc", program], text=True)
 
 
 def test_other_specs_replace_the_environment(channel):

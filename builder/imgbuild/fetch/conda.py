@@ -1,34 +1,30 @@
 """Solving against conda-forge, and installing its programs into the cache."""
 
-import asyncio
 import errno
 import hashlib
 import json
 import os
 import shutil
-import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+import subprocess
+import sys
+from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from filelock import FileLock
 
 from imgbuild import progress
-from imgbuild.cache.folders import Folder
+from imgbuild.cache.folders import Folder, not_ours
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.fetch.channel import ToolPackage, channel_index
 from imgbuild.fetch.fetching import fetch_files
 from imgbuild.fetch.transfer import DiskFull
 from imgbuild.fetch.user_config import index_settings
-from imgbuild.files import sha256_of, write_atomic
+from imgbuild.files import Json, sha256_of, write_atomic
 from imgbuild.net.credentials import origin, redact
 
-if TYPE_CHECKING:
-    from rattler import Client, RepoDataRecord
-
-_environment_lock = threading.Lock()
+_JOB = Path(__file__).with_name("rattler_job.py")
 
 
 def conda_channel() -> str:
@@ -36,69 +32,56 @@ def conda_channel() -> str:
     return channel_index().url.rstrip("/")
 
 
-def conda_solve(specs: Sequence[str], **options: Any) -> "list[RepoDataRecord]":
-    """Call `rattler.solve` with the user's channel and network settings, and explain its errors."""
-    from rattler import Gateway, exceptions, solve
+def conda_solve(specs: Sequence[str], **options: Any) -> list[Json]:
+    """Solve with the user's channel and network settings, for this host unless `options` name another.
 
-    channel = conda_channel()
-    try:
-        gateway = Gateway(Folder.CONDA_INDEX.path(), client=_client())
-        return asyncio.run(solve([channel], specs, gateway=gateway, **options))
-    except exceptions.SolverError as error:
-        raise Refused(
-            redact(f"conda-forge has no set of packages for {', '.join(specs)}\n{error}".rstrip()),
-            "If you use a mirror of conda-forge, check that it is complete.",
-        ) from None
-    except (exceptions.GatewayError, exceptions.FetchRepoDataError) as error:
-        _raise_if_disk_full(error)
-        raise SurroundingsError(
-            redact(f"cannot read the conda channel {channel} ({error})"),
-            "Check the network, or name a mirror of conda-forge in IMGBUILD_CONDA_CHANNEL.",
-        ) from None
-
-
-def _raise_if_disk_full(error: Exception) -> None:
-    """Raise DiskFull if that is the cause. rattler's errors carry the system's only as text."""
-    if f"(os error {errno.ENOSPC})" in str(error):
-        raise DiskFull("conda-forge's files") from None
-
-
-def _client() -> "Client":
-    from rattler import Client
-    from rattler.networking import AddHeadersMiddleware, RetryMiddleware
-
-    settings = index_settings()
-    channel = channel_index()
-    login = channel.login or settings.login_for(channel.url)
-
-    def sign(host: str, path: str) -> dict[str, str] | None:
-        return (
-            {"Authorization": f"Basic {login.basic()}"} if login and host == origin(channel.url)[1] else None
-        )
-
-    with _variables(settings.network_environment()):
-        # rattler's limit is on a whole request, not on a silence, and a channel's index may be large.
-        return Client(
-            [RetryMiddleware(min(settings.retries, 2)), AddHeadersMiddleware(sign)],
-            timeout=max(1, round(4 * settings.timeout)),
-        )
-
-
-@contextmanager
-def _variables(values: dict[str, str]) -> Iterator[None]:
-    """Set environment variables for the block.
-
-    rattler takes its proxy and its CA bundle from the environment, when a client is made.
+    `rattler_job.solve` has the options, and the fields of each package.
     """
-    with _environment_lock:
-        before = {name: os.environ[name] for name in values if name in os.environ}
-        os.environ.update(values)
-        try:
-            yield
-        finally:
-            for name in values:
-                del os.environ[name]
-            os.environ.update(before)
+    settings, index, channel = index_settings(), channel_index(), conda_channel()
+    login = index.login or settings.login_for(index.url)
+    answer = _rattler(
+        "solve",
+        specs=specs,
+        channel=channel,
+        cache=Folder.CONDA_INDEX.path(),
+        logins={origin(index.url)[1]: login.basic()} if login else {},
+        retries=min(settings.retries, 2),
+        # rattler's limit is on a whole request, not on a silence, and a channel's index may be large.
+        timeout=max(1, round(4 * settings.timeout)),
+        environment=settings.network_environment(),
+        **options,
+    )
+    if answer.get("unsolvable"):
+        raise Refused(
+            redact(f"conda-forge has no set of packages for {', '.join(specs)}\n{answer['error']}".rstrip()),
+            "If you use a mirror of conda-forge, check that it is complete.",
+        )
+    if "error" in answer:
+        raise SurroundingsError(
+            redact(f"cannot read the conda channel {channel} ({answer['error']})"),
+            "Check the network, or name a mirror of conda-forge in IMGBUILD_CONDA_CHANNEL.",
+        )
+    return sorted(answer["result"], key=lambda package: package["name"])
+
+
+def _rattler(call: str, environment: dict[str, str] | None = None, **request: object) -> Json:
+    done = subprocess.run(
+        [sys.executable, "-P", _JOB, call],
+        input=json.dumps(request, default=str),
+        env={**os.environ, **(environment or {})},
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    if done.returncode:
+        last = done.stderr.strip().rpartition("\n")[2]
+        return {"error": f"rattler ended with status {done.returncode} {last}".strip()}
+    answer: Json = json.loads(done.stdout)
+    # rattler's errors carry the system's only as text.
+    if f"(os error {errno.ENOSPC})" in answer.get("error", ""):
+        raise DiskFull("conda-forge's files")
+    return answer
 
 
 def conda_environment(name: str, specs: Sequence[str], *, offline: bool = False) -> Path:
@@ -116,8 +99,12 @@ def conda_environment(name: str, specs: Sequence[str], *, offline: bool = False)
     with FileLock(folder / "lock"):
         if _read(stamp) == {**installed, "programs": _fingerprint(prefix)}:
             return prefix
-        kept = _read(folder / "packages.json")
-        archives = folder / "packages"
+        listing, archives = folder / "packages.json", folder / "packages"
+        if not listing.exists():
+            if not stamp.exists() and (prefix.exists() or archives.exists()):
+                raise not_ours(folder)
+            write_atomic(listing, "{}")
+        kept = _read(listing)
         if kept.get("request") != request or not _are_whole(archives, kept):
             if offline:
                 raise SurroundingsError(
@@ -126,7 +113,7 @@ def conda_environment(name: str, specs: Sequence[str], *, offline: bool = False)
                 )
             with conda_downloads():
                 kept = {"request": request, "records": _download(name, specs, archives)}
-            write_atomic(folder / "packages.json", json.dumps(kept))
+            write_atomic(listing, json.dumps(kept))
         stamp.unlink(missing_ok=True)
         shutil.rmtree(prefix, ignore_errors=True)
         with progress.step(f"Installing {name}"):
@@ -165,21 +152,10 @@ def _are_whole(archives: Path, kept: dict[str, Any]) -> bool:
 
 
 def _download(name: str, specs: Sequence[str], archives: Path) -> list[dict[str, Any]]:
-    from rattler import VirtualPackage
-
     with progress.step(f"Solving {name} from conda-forge"):
-        records = conda_solve(specs, virtual_packages=VirtualPackage.detect())
-    files = [
-        ToolPackage(
-            name=record.name.normalized,
-            version=str(record.version),
-            filename=record.file_name,
-            size=record.size or 0,
-            sha256=(record.sha256 or b"").hex(),
-            subdir=record.subdir,
-        )
-        for record in records
-    ]
+        files = [
+            ToolPackage(**{key: it[key] for key in ToolPackage.model_fields}) for it in conda_solve(specs)
+        ]
     paths = fetch_files(files, None)
     shutil.rmtree(archives, ignore_errors=True)
     archives.mkdir()
@@ -193,21 +169,15 @@ def _download(name: str, specs: Sequence[str], archives: Path) -> list[dict[str,
 
 
 def _install(entries: list[dict[str, Any]], archives: Path, prefix: Path) -> None:
-    from rattler import RepoDataRecord, exceptions, install
-
-    async def run(unpacked: Path) -> None:
-        records = [
-            await RepoDataRecord.from_package_archive(archives / entry["filename"]) for entry in entries
-        ]
-        await install(records, prefix, cache_dir=unpacked, show_progress=False)
-
     try:
         with scratch_dir() as unpacked:
-            asyncio.run(run(unpacked))
-    except (exceptions.InstallerError, exceptions.IoError) as error:
+            paths = [archives / entry["filename"] for entry in entries]
+            answer = _rattler("install", archives=paths, prefix=prefix, cache=unpacked)
+        if "error" in answer:
+            raise SurroundingsError(
+                f"cannot install into {prefix}: {answer['error']}",
+                "Check that its disk has room, then run the command again.",
+            )
+    except SurroundingsError:
         shutil.rmtree(prefix, ignore_errors=True)
-        _raise_if_disk_full(error)
-        raise SurroundingsError(
-            f"cannot install into {prefix}: {error}",
-            "Check that its disk has room, then run the command again.",
-        ) from None
+        raise

@@ -2,22 +2,19 @@
 
 import re
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 from packaging.version import Version
 
 from imgbuild import fetch
 from imgbuild.errors import Refused
+from imgbuild.files import Json
 from imgbuild.lock.model import CondaPackage
 from imgbuild.nvidia.libraries import NVCC_WHEEL, toolkit_wheel
 from imgbuild.platforms import PLATFORMS
 from imgbuild.solve.index.target import Target
 from imgbuild.solve.index.toolkit import Release
 from imgbuild.solve.versions import minor_of
-
-if TYPE_CHECKING:
-    from rattler import RepoDataRecord
-
 
 # Compilers, headers, static libraries and link stubs. Their dependencies also include the CUDA runtime and
 # conda's libgcc, of which the image has its own.
@@ -62,7 +59,7 @@ def nvcc_packages(target: Target, release: Release) -> tuple[CondaPackage, ...]:
             records = _solve(specs + exact, target)
         except Refused:
             continue
-        return tuple(_locked(each, "nvcc") for each in records if _NVCC_PARTS.fullmatch(each.name.normalized))
+        return tuple(_locked(each, "nvcc") for each in records if _NVCC_PARTS.fullmatch(each["name"]))
     raise Refused(
         f"conda-forge has no nvcc {minor} for {target.platform}, and NVIDIA's CUDA 12 wheels have none",
         "Choose another `cuda` (from 13.0 on, nvcc is a wheel), or `flavor: runtime`.",
@@ -76,34 +73,18 @@ def stub_name(target: Target) -> str:
 def stub_packages(target: Target, minor: Version) -> tuple[CondaPackage, ...]:
     """Find the stub that `-lcuda` links to, which none of NVIDIA's wheels has."""
     records = _solve([f"cuda-version >={minor.major},<={minor}", stub_name(target)], target)
-    return tuple(_locked(each, "nvcc") for each in records if each.name.normalized == stub_name(target))
+    return tuple(_locked(each, "nvcc") for each in records if each["name"] == stub_name(target))
 
 
-def _solve(specs: list[str], target: Target) -> "list[RepoDataRecord]":
-    import rattler
-    from rattler.package import BuildString
-
-    system = [
-        rattler.GenericVirtualPackage(rattler.PackageName(name), rattler.Version(version), BuildString("0"))
-        for name, version in (("__glibc", str(target.glibc)), ("__linux", "4.18"), ("__unix", "0"))
-    ]
-    records = fetch.conda_solve(
-        specs, platforms=[PLATFORMS[target.platform].conda_subdir, "noarch"], virtual_packages=system
+def _solve(specs: list[str], target: Target) -> list[Json]:
+    return fetch.conda_solve(
+        specs,
+        platforms=[PLATFORMS[target.platform].conda_subdir, "noarch"],
+        virtual_packages={"__glibc": str(target.glibc), "__linux": "4.18", "__unix": "0"},
     )
-    return sorted(records, key=lambda record: record.name.normalized)
 
 
-def _locked(record: "RepoDataRecord", role: Literal["python", "nvcc"]) -> CondaPackage:
-    if not record.sha256 or not record.size:
-        raise Refused(f"the conda channel gives no hash for {record.file_name}", "Use a complete mirror.")
-    return CondaPackage(
-        name=record.name.normalized,
-        version=str(record.version),
-        filename=record.file_name,
-        size=record.size,
-        sha256=record.sha256.hex(),
-        role=role,
-        build=str(record.build),
-        subdir=record.subdir,
-        license=" ".join((record.license or "").split()),
-    )
+def _locked(record: Json, role: Literal["python", "nvcc"]) -> CondaPackage:
+    if not record["sha256"] or not record["size"]:
+        raise Refused(f"the conda channel gives no hash for {record['filename']}", "Use a complete mirror.")
+    return CondaPackage(**record, role=role)
