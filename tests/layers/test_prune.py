@@ -1,3 +1,5 @@
+import hashlib
+import json
 import os
 import random
 import subprocess
@@ -6,10 +8,16 @@ import threading
 import time
 from datetime import timedelta
 
+import pytest
+
 from imgbuild import layers, oci, progress
+from imgbuild.build.built import note_built
 from imgbuild.cache.folders import cache_dir
 from imgbuild.cache.scratch import scratch_dir, secret_dir
+from imgbuild.errors import SurroundingsError
 from imgbuild.oci.tags import image_tags
+from imgbuild.spec import Spec
+from support.cli import imgbuild
 from support.layers import SETTINGS, member, tar_layer
 
 BUILT = "localhost/imgbuild/demo:latest"
@@ -26,14 +34,19 @@ def tagged(store, name, *parts):
     return image
 
 
-def file_in(*folder):
-    path = cache_dir(*folder) / "file"
-    path.write_bytes(bytes(100_000))
+def write(path, data=b"mine"):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_bytes(data)
     return path
 
 
+def download(seed):
+    data = random.Random(seed).randbytes(100_000)
+    return write(cache_dir("downloads", hashlib.sha256(data).hexdigest()) / "a.whl", data)
+
+
 def wait_a_month(cache):
-    for path in [*cache.glob("oci/stamps/*"), *cache.glob("downloads/**/*"), *cache.glob("tmp/**/*")]:
+    for path in [*cache.glob("oci/stamps/*"), *cache.glob("downloads/**/*"), *cache.glob("logs/*")]:
         os.utime(path, (time.time() - 30 * 86400,) * 2)
 
 
@@ -72,9 +85,9 @@ def test_a_folder_in_use_survives_and_an_abandoned_one_goes_at_once(empty_cache)
 
 def test_age_counts_from_the_last_use(store, empty_cache):
     used, unused = layer_of(store, 1), layer_of(store, 2)
-    old = [file_in("downloads", "a"), file_in("tmp", "a")]
+    old = [download(1), write(empty_cache / "logs/a-0123abcd.imgbuild.log", bytes(100_000))]
     wait_a_month(empty_cache)
-    new = [file_in("downloads", "b"), file_in("tmp", "b")]
+    new = [download(2), write(empty_cache / "logs/b-0123abcd.imgbuild.log")]
     store.recall(used.diff_id)
 
     pruned = layers.prune(WEEK)
@@ -106,14 +119,91 @@ def test_an_old_stage_goes_but_not_the_layers_that_it_shares(store, empty_cache)
     assert set(store.digests()) == {blob.digest for blob in image.blobs}
 
 
-def test_a_dry_run_tells_the_same_and_removes_nothing(store):
-    image, download = tagged(store, "base/x", layer_of(store, 1)), file_in("downloads", "a")
+def test_a_dry_run_names_the_same_and_removes_nothing(store):
+    image, file = tagged(store, "base/x", layer_of(store, 1)), download(1)
 
-    foreseen = layers.prune(dry_run=True)
+    foreseen, said = layers.prune(dry_run=True), imgbuild("prune", "--dry-run").stdout
 
-    assert store.get("base/x") == image and download.exists()
+    assert set(foreseen.paths) == {str(file), *(str(store.path(blob.digest)) for blob in image.blobs)}
+    assert set(said.splitlines()[:-1]) == {"base/x", *foreseen.paths}
+    assert store.get("base/x") == image and file.exists()
     assert layers.prune() == foreseen
-    assert store.digests() == [] and not download.exists()
+    assert store.digests() == [] and not file.parent.exists()
+
+
+def test_a_dry_run_counts_an_image_that_would_be_dropped(store):
+    image = tagged(store, BUILT, layer_of(store, 1))
+    foreseen = layers.prune(dry_run=True, dropping=[BUILT])
+    assert (foreseen.tags, foreseen.freed) == ((BUILT,), sum(blob.size for blob in image.blobs))
+    assert store.get(BUILT) == image
+
+
+def test_only_what_imgbuild_wrote_goes(store, empty_cache):
+    file, other = download(1), "0" * 64
+    ours = [
+        file,
+        write(file.with_name(".partial")),
+        write(empty_cache / f"attachments/{other}/lock.json"),
+        write(empty_cache / "logs/a-0123abcd.imgbuild.log"),
+        write(empty_cache / "tmp/imgbuild-scratch-abcd1234/deep/file"),
+        store.path(layer_of(store, 1).blob.digest),
+    ]
+    names = f"""
+        notes.txt logs/train-20240101.log logs/run/1.log downloads/model.pt downloads/{other}/data.zip
+        downloads/{file.parent.name}/notes.txt attachments/cv.pdf attachments/{other}/scan.pdf
+        attachments/mail/lock.json tmp/draft.txt tmp/tmpabcd1234/data tmp/imgbuild-scratch-notes/a
+        oci/config oci/layers/a.tar oci/layers/{other} oci/incoming/upload oci/blobs/sha256/{other}
+        stages/stage1.ckpt stages/podman-notes stages/one/file
+    """
+    theirs = [write(empty_cache / name) for name in names.split()]
+    for path in empty_cache.rglob("*"):
+        os.utime(path, (0, 0))
+
+    assert json.loads(imgbuild("prune", "--json").stdout)["removed"] == len(ours)
+
+    assert [path for path in ours if path.exists()] == []
+    assert [path for path in theirs if not path.exists()] == []
+
+
+def test_another_programs_images_in_the_same_layout_stay_whole(store, tmp_path):
+    shared, other = layer_of(store, 1), oci.Store(tmp_path / "other")
+    images = [tagged(other, name, layer_of(other, 1), layer_of(other, name)) for name in ("base/a", "b")]
+    index = json.dumps({"manifests": [images[1].manifest.to_json()]}).encode()
+    nested = other.put(oci.model.INDEX, [index])
+    entries = [
+        {**images[0].manifest.to_json(), "annotations": {oci.model.REF_NAME: "base/a", "by": "skopeo"}},
+        {**nested.to_json(), "platform": {"os": "linux"}},
+    ]
+    write(store.root / "index.json", json.dumps({"manifests": entries}).encode())
+    for digest in set(other.digests()) - {shared.blob.digest}:
+        write(store.path(digest), other.path(digest).read_bytes())
+    tagged(store, "stage/os", shared)
+
+    assert layers.prune().tags == ("stage/os",)
+
+    assert json.loads((store.root / "index.json").read_bytes())["manifests"] == entries
+    assert all(store.path(digest).exists() for digest in other.digests())
+
+
+def test_an_index_that_is_no_layouts_is_not_written_over(empty_cache):
+    write(empty_cache / "oci/index.json", b'{"tenancy": "acme"}')
+    with pytest.raises(SurroundingsError, match=r"did not write\nSet IMGBUILD_CACHE"):
+        oci.Store()
+
+
+def test_an_image_stays_while_its_spec_does_though_a_namesake_took_the_tag(store, tmp_path):
+    specs = [Spec("demo", write(tmp_path / folder / "Demo.yaml")) for folder in ("a", "gone", "b")]
+    images = [tagged(store, BUILT, layer_of(store, str(spec.path))) for spec in specs]
+    for spec, image in zip(specs, images, strict=True):
+        note_built(store, spec, image)
+    specs[1].path.unlink()
+
+    layers.prune()
+    assert [store.whole_image(image.manifest) for image in images] == [images[0], None, images[2]]
+
+    store.untag(BUILT)
+    layers.prune()
+    assert store.digests() == []
 
 
 def test_prune_waits_for_a_running_build(store, monkeypatch):

@@ -118,7 +118,7 @@ def test_free_space_is_checked_for_a_folder_that_does_not_exist_yet(tmp_path):
 
 def test_a_dead_writers_file_is_swept_and_a_live_one_is_not(store):
     def chunks():
-        (store.root / "incoming" / "dead").touch()
+        (store.root / "incoming" / ("dead" * 4)).touch()
         for path in store.root.glob("incoming/*"):
             os.utime(path, (0, 0))
         Store()

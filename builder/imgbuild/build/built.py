@@ -23,7 +23,7 @@ from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.files import Json
 from imgbuild.layers.joining import joined_image
 from imgbuild.oci import Descriptor, Image, Store, export_layout
-from imgbuild.oci.tags import image_tag, image_tags
+from imgbuild.oci.tags import built_key, image_tag, image_tags
 from imgbuild.probe.sites import with_gpus_if_possible
 from imgbuild.recipe.inputs import changed_inputs, describe_changes
 from imgbuild.recipe.model import choose_platform
@@ -46,8 +46,9 @@ def note_built(
     `replaces` is the ID of the image that keeps the tag in the engine, as this one was not loaded.
     """
     facts = {} if loaded else {"unloaded": True, "replaces": None if replaces == image.id else replaces}
-    store.write_note(_own_key(spec, image.platform), image.manifest, facts)
-    store.write_note(f"spec of {image.id}", image.config, {"path": os.fsencode(spec.path).hex()})
+    origin = {"path": os.fsencode(spec.path).hex()}
+    store.write_note(built_key(spec.path, image.platform), image.manifest, {**facts, **origin})
+    store.write_note(f"spec of {image.id}", image.config, origin)
 
 
 def built_image(spec: Spec, get_engine: Callable[[], Engine], platform: str | None = None) -> Image:
@@ -147,15 +148,16 @@ def export_image(
     return image
 
 
-def drop_image(name: str, engine: Engine) -> None:
-    """Untag a built image everywhere, so that the engine and `prune` may free its layers."""
+def drop_image(name: str, engine: Engine, *, dry_run: bool = False) -> list[str]:
+    """Untag a built image everywhere, so that the engine and `prune` may free it; return the tags."""
     store = Store()
     tags = [tag for tag in image_tags(name) if tag in store.tags() or engine.inspect(tag)]
     if not tags:
         raise BadInput(f"there is no built image called {name}", "`imgbuild list` shows the names.")
-    for tag in tags:
+    for tag in () if dry_run else tags:
         engine.remove(tag)
         store.untag(tag)
+    return tags
 
 
 @contextmanager
@@ -185,7 +187,7 @@ def _inspect(engine: Engine, spec: Spec, platform: str, store: Store) -> ImageIn
 
 
 def _own_note(store: Store, spec: Spec, platform: str) -> Json:
-    return store.read_note(_own_key(spec, platform)) or {}
+    return store.read_note(built_key(spec.path, platform)) or {}
 
 
 def _choose(spec: Spec, platform: str, store: Store, in_engine: ImageInfo | None) -> Image | ImageInfo:
@@ -215,10 +217,6 @@ def _other_spec(store: Store, spec: Spec, image_id: str) -> str | None:
     note = store.read_note(f"spec of {image_id}")
     path = Path(os.fsdecode(bytes.fromhex(note["path"]))) if note else spec.path
     return str(path) if path != spec.path and os.path.exists(path) else None
-
-
-def _own_key(spec: Spec, platform: str) -> str:
-    return f"image of {os.fsencode(spec.path).hex()} {platform}"
 
 
 def warn_if_stale(spec: Spec, image: Image | ImageInfo) -> None:

@@ -12,7 +12,7 @@ from pathlib import Path
 
 from imgbuild.cache.folders import Folder
 
-LOCKED_PREFIX = "imgbuild-scratch-"
+_PREFIX = "imgbuild-scratch-"
 
 
 def scratch_dir() -> AbstractContextManager[Path]:
@@ -28,34 +28,48 @@ def secret_dir(*, large: bool = False) -> AbstractContextManager[Path]:
 
 
 def remove_abandoned_secrets() -> None:
-    for place in _secret_places():
-        for folder in place.glob(f"{LOCKED_PREFIX}*"):
-            with suppress(OSError):
-                if folder.lstat().st_uid == os.geteuid():
-                    remove_unless_locked(folder)
+    for folder in secret_dirs():
+        remove_unless_locked(folder)
+
+
+def scratch_dirs() -> list[Path]:
+    return _lent(Folder.TMP.path())
+
+
+def secret_dirs() -> list[Path]:
+    """List this user's, in use or not."""
+    mine = []
+    for folder in (folder for place in _secret_places() for folder in _lent(place)):
+        with suppress(OSError):
+            if folder.lstat().st_uid == os.geteuid():
+                mine.append(folder)
+    return mine
+
+
+def _lent(parent: Path) -> list[Path]:
+    return [it for it in sorted(parent.glob(_PREFIX + "?" * 8)) if it.is_dir() and not it.is_symlink()]
 
 
 def is_locked(folder: Path) -> bool:
-    with _taken(folder) as taken:
+    with lock_if_free(folder) as taken:
         return not taken
 
 
 def remove_unless_locked(folder: Path) -> None:
-    with _taken(folder) as taken:
+    with lock_if_free(folder) as taken:
         if taken:
             _remove_tree(folder)
 
 
 @contextmanager
-def _taken(folder: Path) -> Iterator[bool]:
-    """Hold the folder's lock, if it is free."""
+def lock_if_free(folder: Path) -> Iterator[bool]:
     with ExitStack() as stack:
         try:
             descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
             stack.callback(os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
             taken = True
-        except (FileNotFoundError, BlockingIOError):
+        except (FileNotFoundError, BlockingIOError, PermissionError):
             taken = False
         yield taken
 
@@ -80,7 +94,7 @@ def _locked_folder(parent: Path) -> Iterator[Path]:
 def _make_locked(parent: Path) -> tuple[Path, int]:
     """Make a folder and lock it. Until a new folder is locked, another process may take it for abandoned."""
     while True:
-        folder = Path(tempfile.mkdtemp(prefix=LOCKED_PREFIX, dir=parent))
+        folder = Path(tempfile.mkdtemp(prefix=_PREFIX, dir=parent))
         with suppress(FileNotFoundError):
             descriptor = os.open(folder, os.O_RDONLY)
             fcntl.flock(descriptor, fcntl.LOCK_EX)

@@ -1,12 +1,14 @@
 """Content-addressed files that are known to be whole.
 
 Hashing gigabytes on every build is too slow, so a blob that has been hashed gets a stamp of its size,
-inode and times. A write, a copy or a restore changes those, and the blob is hashed again.
+inode and times. A write, a copy or a restore changes those, and the blob is hashed again. The stamp also
+tells imgbuild's blobs from those that another program put into the same layout.
 """
 
 import fcntl
 import hashlib
 import os
+import re
 import secrets
 import time
 from collections.abc import Iterable, Iterator
@@ -87,6 +89,7 @@ class Blobs:
             blob = Descriptor(media_type, f"sha256:{sha.hexdigest()}", stream.tell())
             if not self.has(blob):
                 os.utime(partial, (_BLOB_TIME, _BLOB_TIME))
+                self._stamp(blob.digest).touch()
                 partial.replace(self.path(blob.digest))
                 self.write(self._stamp(blob.digest), _identity(os.fstat(stream.fileno())))
         return blob
@@ -99,18 +102,17 @@ class Blobs:
             partial.replace(path)
 
     def evict(self, digest: str) -> None:
-        self._stamp(digest).unlink(missing_ok=True)
         self.path(digest).unlink(missing_ok=True)
+        self._stamp(digest).unlink(missing_ok=True)
 
     def digests(self) -> list[str]:
+        """List the blobs that imgbuild has written or used."""
         names = (f"sha256:{name}" for name in os.listdir(self.root / "blobs" / "sha256"))
-        return [name for name in names if DIGEST.fullmatch(name)]
+        return [name for name in names if DIGEST.fullmatch(name) and self._stamp(name).exists()]
 
     def last_used(self, digest: str) -> float:
         with suppress(FileNotFoundError):
             return self._stamp(digest).stat().st_mtime
-        with suppress(FileNotFoundError):
-            return self.path(digest).stat().st_ctime
         return 0.0
 
     def _stamp(self, digest: str) -> Path:
@@ -134,7 +136,8 @@ class Blobs:
         """Remove what killed writers left. The kernel has dropped their locks."""
         for partial in (self.root / "incoming").iterdir():
             with suppress(OSError):
-                if partial.stat().st_mtime < time.time() - _ABANDONED_AFTER:
+                is_ours = re.fullmatch(r"[0-9a-f]{16}", partial.name)
+                if is_ours and partial.stat().st_mtime < time.time() - _ABANDONED_AFTER:
                     with partial.open("r+b") as stream:
                         fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
                         partial.unlink()

@@ -1,28 +1,41 @@
-"""A layout's index.json, as a map from names to manifests."""
+"""A layout's index.json, which may list other programs' images too."""
 
 import json
-from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 
 from imgbuild.files import MALFORMED, write_atomic
 from imgbuild.oci import model
 from imgbuild.oci.layout_files import index_json
 from imgbuild.oci.manifests import parse_descriptor
-from imgbuild.oci.model import Descriptor
+from imgbuild.oci.model import Descriptor, Json
+
+
+def index_entries(root: Path) -> list[Json]:
+    """A damaged index lists nothing. Its images are then put together again from the layers."""
+    try:
+        return [dict(entry) for entry in json.loads((root / "index.json").read_bytes())["manifests"]]
+    except (FileNotFoundError, *MALFORMED):
+        return []
+
+
+def entry_name(entry: Json) -> str:
+    with suppress(*MALFORMED):
+        return str(entry["annotations"][model.REF_NAME])
+    return ""
 
 
 def read_index(root: Path) -> dict[str, Descriptor]:
-    """Read a layout's names.
-
-    A damaged index names nothing. Its images are then put together again from the layers.
-    """
-    try:
-        entries = json.loads((root / "index.json").read_bytes())["manifests"]
-        return {entry["annotations"][model.REF_NAME]: parse_descriptor(entry) for entry in entries}
-    except (FileNotFoundError, *MALFORMED):
-        return {}
+    names = {}
+    for entry in filter(entry_name, index_entries(root)):
+        with suppress(*MALFORMED):
+            names[entry_name(entry)] = parse_descriptor(entry)
+    return names
 
 
-def write_index(root: Path, names: Mapping[str, Descriptor]) -> None:
-    entries = [{**blob.to_json(), "annotations": {model.REF_NAME: name}} for name, blob in names.items()]
-    write_atomic(root / "index.json", index_json(entries))
+def set_name(root: Path, name: str, manifest: Descriptor | None) -> None:
+    """Move or remove one name, and leave the other entries as they are."""
+    if read_index(root).get(name) != manifest:
+        own = [{**manifest.to_json(), "annotations": {model.REF_NAME: name}}] if manifest else []
+        others = [entry for entry in index_entries(root) if entry_name(entry) != name]
+        write_atomic(root / "index.json", index_json([*others, *own]))

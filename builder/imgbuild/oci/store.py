@@ -8,19 +8,19 @@ which layer, or hold facts about a blob.
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 from filelock import FileLock
 
-from imgbuild.cache.folders import Folder
+from imgbuild.cache.folders import Folder, not_ours
 from imgbuild.cache.sealed import read_sealed, sealed
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import MALFORMED, read_chunks
 from imgbuild.oci import model
 from imgbuild.oci.blobs import Blobs
 from imgbuild.oci.codecs import compressed, is_gzip
-from imgbuild.oci.index import read_index, write_index
+from imgbuild.oci.index import read_index, set_name
 from imgbuild.oci.layout_files import LAYOUT_MARKER
 from imgbuild.oci.manifests import parse_image
 from imgbuild.oci.model import Descriptor, Image, Json, Layer, canonical_json
@@ -28,7 +28,10 @@ from imgbuild.oci.model import Descriptor, Image, Json, Layer, canonical_json
 
 class Store(Blobs):
     def __init__(self, root: Path | None = None) -> None:
-        super().__init__(root or Folder.OCI.path())
+        root = root or Folder.OCI.path()
+        if (root / "index.json").exists() and not (root / "oci-layout").exists():
+            raise not_ours(root)
+        super().__init__(root)
         (self.root / "layers").mkdir(exist_ok=True)
         self._ensure(self.root / "oci-layout", LAYOUT_MARKER)
 
@@ -76,10 +79,15 @@ class Store(Blobs):
     def read_note(self, key: str) -> Json | None:
         return read_sealed(self._note(key))
 
+    def notes(self) -> Iterator[tuple[Path, Json]]:
+        """List the notes that are whole. A damaged one stays until its key is written again."""
+        for path in (self.root / "layers").glob("[0-9a-f]" * 64):
+            if path.is_file() and (note := read_sealed(path)):
+                yield path, note
+
     def drop_stale_notes(self) -> None:
-        for path in (self.root / "layers").iterdir():
-            note = read_sealed(path)
-            if note is None or not self.path(note["digest"]).exists():
+        for path, note in self.notes():
+            if not self.path(note["digest"]).exists():
                 path.unlink(missing_ok=True)
 
     def put_image(self, settings: Json, layers: Sequence[Layer]) -> Image:
@@ -106,12 +114,12 @@ class Store(Blobs):
             raise SurroundingsError(f"{manifest.digest[:19]} is not a valid image: {error!r}") from error
 
     def tag(self, name: str, image: Image) -> None:
-        with self._editing_tags() as tags:
-            tags[name] = image.manifest
+        with FileLock(self.root / "index.lock"):
+            set_name(self.root, name, image.manifest)
 
     def untag(self, name: str) -> None:
-        with self._editing_tags() as tags:
-            tags.pop(name, None)
+        with FileLock(self.root / "index.lock"):
+            set_name(self.root, name, None)
 
     def tags(self) -> dict[str, Descriptor]:
         return read_index(self.root)
@@ -135,15 +143,6 @@ class Store(Blobs):
         """
         failed = [blob for blob in image.blobs if not self.rehash(blob.digest)]
         return not failed
-
-    @contextmanager
-    def _editing_tags(self) -> Iterator[dict[str, Descriptor]]:
-        with FileLock(self.root / "index.lock"):
-            before = self.tags()
-            tags = dict(before)
-            yield tags
-            if tags != before:
-                write_index(self.root, tags)
 
     def _ensure(self, path: Path, data: bytes) -> None:
         with suppress(FileNotFoundError):

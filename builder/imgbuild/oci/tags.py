@@ -1,5 +1,8 @@
 """The local tags of built images."""
 
+import os
+from pathlib import Path
+
 from imgbuild.oci.reference import MAX_TAG
 from imgbuild.platforms import AMD64, PLATFORMS
 
@@ -22,3 +25,8 @@ def is_image_tag(tag: str) -> bool:
 def candidate_tag(name: str) -> str:
     """Name a staged image. No image's name starts with an underscore, so this is never a release's tag."""
     return f"_candidate-{name}"[:MAX_TAG]
+
+
+def built_key(spec: Path, platform: str) -> str:
+    """Name the note of the image that a spec file last gave. The tag is shared with its namesakes."""
+    return f"image of {os.fsencode(spec).hex()} {platform}"
