@@ -5,6 +5,7 @@ Usage: build.py wheel|describe JOB.json ARCHIVE FOLDER
 FOLDER gets the wheel, or description.json. Progress goes to stdout, and the build's own output to stderr.
 """
 
+import importlib.util
 import os
 import shutil
 import sys
@@ -43,6 +44,21 @@ def unpack(archive: Path, folder: Path) -> Path:
 def _without_owner(member: tarfile.TarInfo, _: str) -> tarfile.TarInfo:
     member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
     return member
+
+
+def back_end(project: Path) -> list[str]:
+    """Return the name of the project's back end, and then the folders that it is imported from."""
+    # The image's Python may be 3.10, and pip is always there.
+    toml = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "pip._vendor.tomli")
+    path = project / "pyproject.toml"
+    system = toml.loads(path.read_text("utf-8-sig") if path.exists() else "").get("build-system", {})
+    return [system.get("build-backend", "setuptools.build_meta:__legacy__"), *system.get("backend-path", [])]
+
+
+def list_tracked_files(project: Path) -> None:
+    """Stand in for setuptools-scm, which gives setuptools every file that git tracks. A tar has no .git."""
+    manifest = project / "MANIFEST.in"
+    manifest.write_bytes(b"global-include *\n" + (manifest.read_bytes() if manifest.exists() else b""))
 
 
 def environment(job: Job) -> dict[str, str]:
@@ -92,10 +108,12 @@ def main(hook: str, job: Job, archive: Path, folder: Path) -> None:
     for each in (WORK / "tree", WORK / "result", folder):
         each.mkdir(parents=True, exist_ok=True)
     project = unpack(archive, WORK / "tree") / job.subdirectory
+    if job.is_checkout and importlib.util.find_spec("setuptools_scm"):
+        list_tracked_files(project)
     env = environment(job)
     install_wrappers(job, WORK / "bin", env["PATH"])
     command = [sys.executable, str(Path(__file__).with_name("hooks.py")), hook, str(WORK / "result")]
-    supervise(command, project, env, job.timeout)
+    supervise([*command, *back_end(project)], project, env, job.timeout)
 
     if hook == "describe":
         shutil.copy(WORK / "result/description.json", folder)

@@ -1,6 +1,8 @@
 """Calls the build back end of the project in the current folder, as PEP 517 says.
 
-Usage: hooks.py wheel|describe FOLDER
+Usage: hooks.py wheel|describe FOLDER BACK-END [BACK-END'S FOLDER]...
+
+It imports only the standard library. An import of pip would turn off setuptools' own copy of distutils.
 """
 
 import importlib
@@ -13,13 +15,9 @@ from pathlib import Path
 from typing import Any
 
 
-def back_end() -> Any:
-    # The image's Python may be 3.10, and pip is always there.
-    toml = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "pip._vendor.tomli")
-    project = Path("pyproject.toml")
-    system = toml.loads(project.read_text("utf-8-sig") if project.exists() else "").get("build-system", {})
-    sys.path[:1] = [str(Path(folder).resolve()) for folder in system.get("backend-path", [])]
-    module, _, inside = system.get("build-backend", "setuptools.build_meta:__legacy__").partition(":")
+def back_end(name: str, folders: list[str]) -> Any:
+    sys.path[:1] = [str(Path(folder).resolve()) for folder in folders]
+    module, _, inside = name.partition(":")
     return reduce(getattr, filter(None, inside.split(".")), importlib.import_module(module))
 
 
@@ -43,8 +41,8 @@ def describe(hooks: Any, folder: Path) -> None:
 
 
 if __name__ == "__main__":
-    hook, result = sys.argv[1:]
+    hook, result, name, *folders = sys.argv[1:]
     if hook == "describe":
-        describe(back_end(), Path(result))
+        describe(back_end(name, folders), Path(result))
     else:
-        back_end().build_wheel(result)
+        back_end(name, folders).build_wheel(result)

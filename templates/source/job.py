@@ -19,6 +19,8 @@ class Job:
     name: str
     version: str
     subdirectory: str
+    is_checkout: bool
+    """Whether the files are those of a git commit."""
     env: dict[str, str]
     gpus: list[int]
     """To compile for."""

@@ -9,6 +9,7 @@ import pytest
 from imgbuild.lock import read_lock
 from imgbuild.oci import Store, read_files
 from imgbuild.publish.sbom import InstalledPackages, make_sbom
+from imgbuild.solve.search.validate import PYTHONS
 from support.images import architectures_in, copy_cache
 from support.solving import stack_of
 from support.sources import commit, compiled_sources, make_archive, project_files
@@ -40,6 +41,7 @@ def test_pure_sources_build_offline_once_and_the_same_from_an_empty_cache(
         'version = "1.0"', 'dynamic = ["version"]'
     )
     versioned["pyproject.toml"] += "[tool.setuptools_scm]\n"
+    versioned["from_git/data.yaml"] = "tracked"
     revision = commit(tmp_path / "repository", versioned, "v3.1")
     spec = project.spec(
         "pure",
@@ -55,8 +57,11 @@ def test_pure_sources_build_offline_once_and_the_same_from_an_empty_cache(
     packages = json.loads(project("show", "pure", "--json").stdout)["packages"]
     assert (packages["from-git"], "six" in packages, "demo-gen" in packages) == ("3.1", True, False)
     image = Store().get(built["image"])
-    files = read_files(Store(), image, [f"{SITE}/demo_pure.py", "/opt/imgbuild/inventory.json"])
+    files = read_files(
+        Store(), image, [f"{SITE}/demo_pure.py", f"{SITE}/from_git/data.yaml", "/opt/imgbuild/inventory.json"]
+    )
     assert files[f"{SITE}/demo_pure.py"] == b"FACTS = (['lo'], False, False); BY = '2.0'"
+    assert files[f"{SITE}/from_git/data.yaml"] == b"tracked"
     assert "Building" not in project("build", "pure", "--no-probe").stderr
 
     inventory = InstalledPackages.model_validate_json(files["/opt/imgbuild/inventory.json"])
@@ -74,6 +79,14 @@ def test_pure_sources_build_offline_once_and_the_same_from_an_empty_cache(
     again = project("build", "pure", "--offline", "--no-probe", "--json", env=other)
     assert "Building demo-pure" in again.stderr
     assert json.loads(again.stdout)["image_id"] == image.id
+
+
+@pytest.mark.parametrize("python", [PYTHONS[0], PYTHONS[-1]])
+def test_a_real_setuptools_archive_builds_on_the_oldest_and_the_newest_python(project, python):
+    project.spec("hydra", f"python: '{python}'\npackages: [omegaconf==2.3.0]\n")
+    built = json.loads(project("build", "hydra", "--json").stdout)
+    assert built["facts"]["packages"]["antlr4-python3-runtime"] == "4.9.3"
+    assert "import.omegaconf" in [it["id"] for it in built["checks"] if it["status"] == "passed"]
 
 
 @pytest.mark.extended

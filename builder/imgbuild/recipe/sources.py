@@ -95,6 +95,7 @@ class SourceBuild:
             "name": source.name,
             "version": source.version,
             "subdirectory": self.address.subdirectory if self.address else "",
+            "is_checkout": source.kind == "git",
             "env": env,
             "gpus": gpus,
             "required_gpus": [gpu_number(gpu) for gpu in architectures(self.owner, "gpus")] if gpus else [],
