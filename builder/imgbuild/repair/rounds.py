@@ -57,6 +57,7 @@ def repair_image(spec: Spec, engine: Engine | EngineSource, options: Options | N
             f"{spec.name} is in the installed catalog, which is read-only",
             f"To repair it, fork it: `imgbuild new NAME --from {spec.name}`.",
         )
+    engine = engine if isinstance(engine, EngineSource) else EngineSource(engine=engine)
     first = build_image(spec, engine, options)
     if not _failed_imports(first):
         return Repaired(first)
@@ -105,7 +106,7 @@ class _State:
 
 
 class _Rounds:
-    def __init__(self, first: Built, engine: Engine | EngineSource, options: Options) -> None:
+    def __init__(self, first: Built, engine: EngineSource, options: Options) -> None:
         self._first, self._engine, self._options = first, engine, options
         self._left = MOST_ROUNDS
         self._built: set[frozenset[str]] = {frozenset()}
@@ -118,7 +119,7 @@ class _Rounds:
         while self._left:
             state = self.furthest
             failures = list(_failed_imports(state.built).values())
-            candidates = self._candidates(state, Suspects(index, state.built.recipe), failures)
+            candidates = self._candidates(state, Suspects(index, state.built.recipe, self._engine), failures)
             trial = next(filter(None, (self._try(state.plus(holds)) for holds in candidates)), None)
             if trial is None:
                 break
@@ -215,7 +216,7 @@ class _Rounds:
     def _solved(self, holds: tuple[Hold, ...]) -> Lock | str:
         """Return the lock, or in a line why there is none."""
         try:
-            return solve_again(self._spec(holds), self._first.recipe.lock)
+            return solve_again(self._spec(holds), self._first.recipe.lock, self._engine)
         except Unsolvable as failure:
             name = uv_messages.package_without_wheels(str(failure))
             return f"{name} has no wheel." if name else str(failure).partition("\n")[0][:300]

@@ -8,6 +8,7 @@ from itertools import pairwise
 from packaging.requirements import Requirement
 from packaging.version import Version
 
+from imgbuild.engine.discovery import EngineSource
 from imgbuild.recipe.model import Recipe
 from imgbuild.repair.saving import with_holds
 from imgbuild.solve.evidence.needs import declared
@@ -33,8 +34,8 @@ class Hold:
 
 
 class Suspects:
-    def __init__(self, index: PackageIndex, recipe: Recipe) -> None:
-        self._index, self._recipe = index, recipe
+    def __init__(self, index: PackageIndex, recipe: Recipe, engines: EngineSource) -> None:
+        self._index, self._recipe, self._engines = index, recipe, engines
         self._target = Target(recipe.platform, Version(recipe.lock.base.glibc), recipe.stack.python)
         wheels = [it for it in recipe.stack.wheels if it.role in ("framework", "other")]
         self._locked = {it.name: Version(it.version) for it in (*wheels, *recipe.stack.sources)}
@@ -67,7 +68,8 @@ class Suspects:
         # The spec's other pins may need more than existed then.
         for user in dict.fromkeys([self._oldest(chain), *self._newest_pin()]) if chain else ():
             try:
-                then = solve_again(replace(spec, as_of=str(self._day(user) or date.max)), recipe.lock)
+                day = str(self._day(user) or date.max)
+                then = solve_again(replace(spec, as_of=day), recipe.lock, self._engines)
             except Unsolvable:
                 continue
             versions = {name: Version(it) for name, it in then.platforms[recipe.platform].packages.items()}

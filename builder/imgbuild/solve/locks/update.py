@@ -72,10 +72,11 @@ def update_lock(spec: Spec, upgrade: Upgrade | None = None) -> Outcome:
     return _relock(spec, status, upgrade, follow_parent=True)
 
 
-def solve_again(spec: Spec, previous: Lock) -> Lock:
+def solve_again(spec: Spec, previous: Lock, engines: EngineSource | None = None) -> Lock:
     """Solve a changed spec from a lock's pins, or raise Unsolvable. This writes nothing."""
     try:
-        return solve_spec(spec, previous, _parent_lock(spec), follow_parent=False, explain=False).lock
+        parent = _parent_lock(spec, engines)
+        return solve_spec(spec, previous, parent, follow_parent=False, explain=False, engines=engines).lock
     except Refused as error:
         raise Unsolvable(error.message) from None
 
@@ -134,7 +135,7 @@ def _relock(
     spec: Spec, status: Status, upgrade: Upgrade, *, follow_parent: bool, engines: EngineSource | None = None
 ) -> Outcome:
     require_writable(spec)
-    parent = _parent_lock(spec)
+    parent = _parent_lock(spec, engines)
     with progress.step(f"Locking {spec.name}"):
         solved = solve_spec(spec, status.lock, parent, upgrade, follow_parent=follow_parent, engines=engines)
     if solved.lock != status.lock:
@@ -142,14 +143,14 @@ def _relock(
     return Outcome(solved.lock, status.lock, solved.holds)
 
 
-def _parent_lock(spec: Spec) -> Lock | None:
+def _parent_lock(spec: Spec, engines: EngineSource | None) -> Lock | None:
     if spec.parent is None:
         return None
     status = lock_status(spec.parent)
     if status.state in ("current", "parent-moved"):
         return status.lock
     try:
-        return ensure_lock(spec.parent)
+        return ensure_lock(spec.parent, engines=engines)
     except Refused:
         if status.shipped_spec_changed:
             raise
