@@ -173,4 +173,4 @@ def _title(build: SourceBuild) -> str:
 
 
 def _log_path(build: SourceBuild) -> Path:
-    return Folder.LOGS.path() / f"{build.source.name}-{build.digest[:8]}.log"
+    return Folder.LOGS.path() / f"{build.source.name}-{build.digest[:8]}.imgbuild.log"

@@ -120,6 +120,10 @@ def _own_packages(
         read_requirements(name, origin, needs)
     needs.constraints += listed_ranges("constraints", entries("constraints"), problems)
     needs.overrides += listed_ranges("overrides", entries("overrides"), problems)
+    needs.packages = [
+        replace(it, address=replace(it.address, spec_folder=path.parent)) if it.address else it
+        for it in needs.packages
+    ]
     return needs
 
 

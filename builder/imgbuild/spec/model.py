@@ -38,6 +38,8 @@ class Address:
     ref: str = ""
     subdirectory: str = ""
     sha256: str = ""
+    spec_folder: Path | None = field(default=None, compare=False)
+    """The folder of the spec that names a path, itself or through a file of requirements."""
 
     @property
     def path(self) -> Path:
