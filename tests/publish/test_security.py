@@ -6,6 +6,7 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from imgbuild.registry import Artifact, attach
+from support.advisories import days_ago
 from support.releases import compose_image, prove
 
 TODAY = datetime.now(UTC).date()
@@ -81,6 +82,56 @@ def test_an_unrated_finding_and_a_missing_database_do_not_pass_the_gate(site, ad
     assert "PYSEC-1 (unknown)" in site.refusal()
 
 
+def test_an_old_database_gives_the_gate_and_scan_no_result(site, advisories):
+    site.write_spec(gate("critical"))
+    prove(compose_image(), "sm_86")
+    digest = site.publish("--stage")["digest"]
+    advisories.path("PyPI").unlink()
+    advisories.add("PYSEC-1", "unrelated", modified=days_ago(1900))
+    assert "Nothing was scanned" in site.refusal("--candidate", digest, status=3)
+    assert "days ago; the limit is 7" in site.run("scan", "demo", status=3)[1]
+
+
+def test_an_exception_and_its_statement_cover_one_cve(site, advisories):
+    advisories.add("DSA-2-1", "libstdc++6", "1:13", ecosystem="Debian:12", upstream=["CVE-1-1", "CVE-1-2"])
+    advisories.add("DEBIAN-CVE-1-1", "libstdc++6", "1:13", ecosystem="Debian:12", severity="low")
+    advisories.add("DEBIAN-CVE-1-2", "libstdc++6", "1:13", ecosystem="Debian:12", severity="critical")
+    site.write_spec()
+    image = prove(compose_image(spec=site.folder / "images/demo.yaml"), "sm_86")
+    site.write_spec(gate("critical", TODAY, "CVE-1-1"))
+    assert "  DEBIAN-CVE-1-2 (critical)" in site.refusal()
+    site.write_spec(gate("critical", TODAY, "DSA-2-1"))
+    assert "Name each: DEBIAN-CVE-1-2, DEBIAN-CVE-1-1" in site.refusal()
+    site.write_spec(gate("critical", TODAY, "CVE-1-2", ", justification: component_not_present"))
+    site.publish()
+    (statement,) = json.loads(site.attachments(image, "exceptions.openvex.json")[0].data)["statements"]
+    assert statement["vulnerability"] == {"name": "DEBIAN-CVE-1-2", "aliases": ["CVE-1-2"]}
+    assert [it["@id"] for it in statement["products"][0]["subcomponents"]] == [
+        "pkg:deb/debian/libstdc%2B%2B6@12.2",
+        "pkg:deb/debian/libstdc%2B%2B6@1:12.2",
+    ]
+
+
+def test_a_last_affected_release_and_malware_hold_a_release_back(site, advisories):
+    advisories.add("GHSA-3", "pip", ("last_affected", "24.1"), severity="critical")
+    advisories.add("MAL-1", "torch")
+    site.write_spec(gate("critical"))
+    prove(compose_image(), "sm_86")
+    said = site.refusal()
+    assert "  GHSA-3 (critical) in pip 24.0: " in said
+    assert "  MAL-1 (unknown) in torch 2.3.1: malware" in said
+
+
+def test_offline_the_advice_for_a_package_that_no_lock_pins_is_a_step(site, advisories):
+    advisories.add("PYSEC-1", "pip", "25.0")
+    site.write_spec()
+    compose_image(spec=site.folder / "images/demo.yaml")
+    found = json.loads(site.run("scan", "demo", "--offline", "--json", status=1)[0])["findings"]
+    remedies = {it["id"]: it["remedy"] for it in found}
+    assert "Add `run: [pip install 'pip>=25.0']`" in remedies["PYSEC-1"]
+    assert "--upgrade-vulnerable" in remedies["GHSA-1"]
+
+
 @pytest.mark.parametrize("justification", ["", "vulnerable_code_not_in_execute_path"])
 def test_a_promotion_scans_again_and_attaches_the_result_and_the_exceptions(site, advisories, justification):
     site.write_spec(
@@ -100,6 +151,7 @@ def test_a_promotion_scans_again_and_attaches_the_result_and_the_exceptions(site
     assert "own models only" in statement["impact_statement" if justification else "action_statement"]
     assert statement["vulnerability"] == {"name": "GHSA-1", "aliases": ["CVE-2025-1"]}
     (product,) = statement["products"]
+    assert "?" not in product["@id"]
     assert digest.partition(":")[2] in product["@id"]
     assert product["subcomponents"] == [{"@id": "pkg:pypi/torch@2.3.1%2Bcu121"}]
 

@@ -87,6 +87,15 @@ def test_a_fix_that_was_never_released_is_not_promised(locked_then, advisories):
     assert upgrade(spec)[1]["A-1"].remedy == "The index has no release with the fix."
 
 
+def test_the_release_after_the_last_affected_one_is_the_fix_if_there_is_one(locked_then, advisories):
+    spec = locked_then("packages: [lib, other, bystander]")
+    advisories.add("A-1", "lib", ("last_affected", "2"))
+    advisories.add("A-2", "other", ("last_affected", "4"))
+    advisories.add("A-3", "bystander", affected={"ranges": [], "versions": ["1.0"]})
+    moved, left = upgrade(spec)
+    assert (moved, set(left), left["A-2"].is_fixable) == ({"lib": "3", "bystander": "2"}, {"A-2"}, False)
+
+
 def test_a_fork_keeps_its_fix_and_leaves_its_parent_alone(locked_then, advisories, write, tmp_path):
     parent = locked_then("packages: [lib]", "base")
     before = parent.lock_path.read_bytes()

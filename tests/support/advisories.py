@@ -4,6 +4,7 @@ import json
 import os
 import zipfile
 from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
 from pathlib import Path
 
 import pytest
@@ -15,7 +16,12 @@ VECTORS = {
     "critical": "CVSS:3.1/AV:N/AC:L/PR:N/UI:N/S:U/C:H/I:H/A:H",
     "high": "CVSS:3.1/AV:N/AC:L/PR:N/UI:N/S:U/C:H/I:N/A:N",
     "medium": "CVSS:3.1/AV:N/AC:L/PR:N/UI:N/S:U/C:L/I:N/A:N",
+    "low": "CVSS:3.1/AV:N/AC:H/PR:N/UI:N/S:U/C:N/I:L/A:N",
 }
+
+
+def days_ago(days):
+    return f"{datetime.now(UTC) - timedelta(days):%Y-%m-%dT%H:%M:%SZ}"
 
 
 @dataclass
@@ -31,7 +37,7 @@ class Advisories:
         ranges = [{"type": "ECOSYSTEM", "events": [{kind: version} for kind, version in pairs]}]
         entry = {"package": {"ecosystem": ecosystem, "name": name}, "ranges": ranges, **(affected or {})}
         rating = {"severity": [{"type": "CVSS_V3", "score": VECTORS[severity]}]} if severity else {}
-        record = {"id": id, "modified": "2026-01-01T00:00:00Z", "affected": [entry], **rating, **more}
+        record = {"id": id, "modified": days_ago(0), "affected": [entry], **rating, **more}
         path = self.path(ecosystem.partition(":")[0])
         path.parent.mkdir(parents=True, exist_ok=True)
         with zipfile.ZipFile(path, "a") as archive:

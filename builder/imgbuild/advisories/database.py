@@ -1,57 +1,78 @@
-"""A local copy of OSV's advisories: one all.zip for each ecosystem."""
+"""A local copy of OSV's advisories: one all.zip for each ecosystem, which is judged by its records alone."""
 
 import json
 import os
 import re
-import time
 import zipfile
 import zlib
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
+from datetime import UTC, date, datetime, timedelta
 from functools import cache
 from pathlib import Path
 
 import platformdirs
 from packaging.utils import canonicalize_name
 
-from imgbuild import progress
-from imgbuild.advisories.model import PYPI, Package
+from imgbuild.advisories.model import Package, release_of
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.files import MALFORMED
+from imgbuild.files import MALFORMED, Json
 
 VARIABLE = "OSV_SCANNER_LOCAL_DB_CACHE_DIRECTORY"
+FOLDERS = ("osv-scanner", "osv-scalibr")
+"""Where osv-scanner keeps its zips: the second from 2.5."""
+MOST_DAYS = 7
 _HOME = "https://osv-vulnerabilities.storage.googleapis.com"
 _NAME = re.compile(r'"name"\s*:\s*"([^"]*)"')
-_OLD_AFTER_DAYS = 7
-_UNREADABLE: tuple[type[Exception], ...] = (OSError, EOFError, zipfile.BadZipFile, zlib.error, *MALFORMED)
+_DAY = re.compile(r'"modified"\s*:\s*"(.{10})')
+_UNREADABLE: tuple[type[Exception], ...] = (
+    OSError,
+    EOFError,
+    RuntimeError,
+    zipfile.BadZipFile,
+    zlib.error,
+    *MALFORMED,
+)
 
 
 @dataclass(frozen=True)
 class Database:
     folder: Path
 
-    def lay_out(self, packages: Collection[Package], target: Path) -> str:
-        """Put what osv-scanner needs for these packages under `target`, and return the oldest file's day.
+    def read(self, packages: Sequence[Package]) -> tuple[date, dict[str, Json]]:
+        """Return the day of the oldest ecosystem, and by their IDs the records that name these packages."""
+        ecosystems = sorted({it.ecosystem for it in packages})
+        each = [self._newest([it for it in packages if it.ecosystem == name]) for name in ecosystems]
+        day = min((day for day, _ in each), default=datetime.now(UTC).date())
+        return day, {id: record for _, records in each for id, record in records.items()}
 
-        It would carry on without a file that is missing or damaged, and find nothing.
-        """
-        times = []
-        for ecosystem in sorted({it.ecosystem.partition(":")[0] for it in packages}):
-            path, copy = self._path(ecosystem), target / "osv-scanner" / ecosystem / "all.zip"
-            copy.parent.mkdir(parents=True)
-            with _opened(path, ecosystem) as archive:
-                _copy_records(archive, copy, {it.name for it in packages}, normalise=ecosystem == PYPI)
-            times.append(path.stat().st_mtime)
-        oldest = min(times, default=time.time())
-        if (days := int(time.time() - oldest) // 86400) > _OLD_AFTER_DAYS:
-            progress.warn(f"the advisories in {self.folder} are {days} days old")
-        return datetime.fromtimestamp(oldest, UTC).date().isoformat()
-
-    def _path(self, ecosystem: str) -> Path:
-        folder = self.folder if (self.folder / ecosystem).is_dir() else self.folder / "osv-scanner"
-        return folder / ecosystem / "all.zip"
+    def _newest(self, packages: Sequence[Package]) -> tuple[date, dict[str, Json]]:
+        """An upgrade of osv-scanner leaves the old folder beside the new one."""
+        family, release = packages[0].family, release_of(packages[0].ecosystem)
+        paths = [self.folder / it / family / "all.zip" for it in (*FOLDERS, "")]
+        today, copies, faults = datetime.now(UTC).date(), [], []
+        for path in list(filter(os.path.exists, paths)) or paths[:1]:
+            try:
+                day, records = _read(path, packages, today)
+            except _UNREADABLE as error:
+                faults.append((path, error.strerror if isinstance(error, OSError) else str(error)))
+                continue
+            if day == date.min:
+                faults.append((path, f"it holds no record about {release} that is dated {today} or earlier"))
+            elif (days := (today - day).days) > MOST_DAYS:
+                age = f"{day}, which is {days} days ago; the limit is {MOST_DAYS}"
+                faults.append((path, f"its newest record about {release} is of {age}"))
+            else:
+                copies.append((day, records))
+        if copies:
+            return max(copies, key=lambda it: it[0])
+        raise SurroundingsError(
+            "\n".join(f"cannot use the advisories for {family} in {path}: {why}" for path, why in faults),
+            f"Nothing was scanned. Save today's {_HOME}/{family}/all.zip there."
+            + f" If this is today's, OSV does not follow {release}: move to another base."
+            * (family != release),
+        )
 
 
 def find_database(folder: str | Path | None = None, *, offline: bool = False) -> Database | None:
@@ -59,37 +80,34 @@ def find_database(folder: str | Path | None = None, *, offline: bool = False) ->
     if folder == "":
         raise BadInput("--database is empty", "Name the folder that holds osv-scanner/ECOSYSTEM/all.zip.")
     named = folder or os.environ.get(VARIABLE)
-    return Database(Path(named or platformdirs.user_cache_dir()).expanduser()) if named or offline else None
+    if offline and not named:
+        named = os.environ.get("OSV_SCALIBR_LOCAL_DB_CACHE_DIRECTORY") or platformdirs.user_cache_dir()
+    return Database(Path(named).expanduser()) if named else None
 
 
-@contextmanager
-def _opened(path: Path, ecosystem: str) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            if not any(name.endswith(".json") for name in archive.namelist()):
-                raise ValueError("it holds no record")
-            yield archive
-    except _UNREADABLE as error:
-        reason = error.strerror if isinstance(error, OSError) else str(error)
-        raise SurroundingsError(
-            f"cannot read the advisories for {ecosystem} in {path}: {reason}",
-            f"Nothing was scanned. Save {_HOME}/{ecosystem}/all.zip there.",
-        ) from None
-
-
-def _copy_records(archive: zipfile.ZipFile, target: Path, names: Collection[str], *, normalise: bool) -> None:
-    """Copy the records that name these packages. osv-scanner would compare every record with every package.
-
-    Python's names must be normalised, since to osv-scanner Jinja2 is not jinja2.
-    """
-    spell: Callable[[str], str] = cache(canonicalize_name) if normalise else str
-    with zipfile.ZipFile(target, "w") as copy:
-        for member in (it for it in archive.infolist() if it.filename.endswith(".json")):
+def _read(path: Path, packages: Sequence[Package], today: date) -> tuple[date, dict[str, Json]]:
+    """Return the day of the newest record about these packages' release, and the records that name them."""
+    spell, release = cache(canonicalize_name), release_of(packages[0].ecosystem)
+    names, newest, records = {spell(it.name) for it in packages}, date.min, {}
+    with zipfile.ZipFile(path) as archive:
+        for member in archive.infolist():
+            # macOS adds a ._NAME beside each file that it zips.
+            if not member.filename.endswith(".json") or member.filename.rpartition("/")[2].startswith("._"):
+                continue
             text = archive.read(member).decode()
             # Most records need no parsing. One in which this finds no name may be damaged, and gets it.
-            if (named := _NAME.findall(text)) and not any(spell(it) in names or "\\" in it for it in named):
+            named = _NAME.findall(text)
+            is_wanted = not named or any(spell(it) in names or "\\" in it for it in named)
+            if not is_wanted and max(_DAY.findall(text), default="") <= newest.isoformat():
                 continue
-            record = json.loads(text)
-            for package in (it["package"] for it in record.get("affected") or () if "package" in it):
-                package["name"] = spell(package["name"])
-            copy.writestr(member.filename, json.dumps(record))
+            if (record := json.loads(text)).get("withdrawn"):
+                continue
+            if is_wanted:
+                records[record["id"]] = record
+            about = (it["package"]["ecosystem"] for it in record.get("affected") or () if "package" in it)
+            if release in map(release_of, about):
+                with suppress(*MALFORMED):
+                    # A day's grace, for clocks and time zones.
+                    if (day := date.fromisoformat(record["modified"][:10])) <= today + timedelta(1):
+                        newest = max(newest, day)
+    return newest, records

@@ -14,7 +14,7 @@ from imgbuild import progress
 from imgbuild.advisories.database import Database
 from imgbuild.advisories.model import PYPI, Finding, Package, Report
 from imgbuild.advisories.packages import public_version
-from imgbuild.advisories.scanning import scan_packages
+from imgbuild.advisories.scanning import Scanner
 from imgbuild.errors import ImgbuildError, SurroundingsError
 from imgbuild.lock import write_lock
 from imgbuild.lock.model import Lock
@@ -22,6 +22,7 @@ from imgbuild.repair.saving import with_holds
 from imgbuild.solve import Outcome, ensure_lock
 from imgbuild.solve.index.packages import PackageIndex
 from imgbuild.solve.index.uv import Unsolvable
+from imgbuild.solve.locks.status import lock_status
 from imgbuild.solve.locks.update import require_writable, solve_again
 from imgbuild.spec import is_read_only
 from imgbuild.spec import model as spec_model
@@ -41,8 +42,9 @@ _KEYS: tuple[dict[str, Any], ...] = (
 
 def with_remedies(report: Report, spec: Spec | None, *, offline: bool = False) -> Report:
     """Say for each finding what to do. With no spec, only whether a fix exists can be told."""
-    findings = [it.model_copy(update=_plain_remedy(it, spec)) for it in report.findings]
-    if spec and any(it.fixed and it.package.ecosystem == PYPI for it in findings):
+    lock = lock_status(spec).lock if spec else None
+    findings = [it.model_copy(update=_plain_remedy(it, spec, lock)) for it in report.findings]
+    if spec and any(_is_for_the_lock(it, lock) for it in findings):
         # The findings stand without this.
         try:
             if offline:
@@ -58,12 +60,10 @@ def upgrade_vulnerable(spec: Spec, database: Database | None = None) -> tuple[Ou
     """Move the lock to the first releases with the fixes that fit. Also return the findings that stay."""
     require_writable(spec)
     before = ensure_lock(spec)
-    fixer = _Fixer(spec, before)
+    fixer, scanner = _Fixer(spec, before), Scanner(database)
     for _ in range(_MOST_ROUNDS):
         start = fixer.lock
-        findings, skipped, _ = scan_packages(_locked_packages(start), database)
-        if skipped:
-            raise SurroundingsError(f"osv-scanner passed over {skipped[0].name}", "The lock was not changed.")
+        findings, _ = scanner.scan(_locked_packages(start), fixer.index)
         left = [it for it in fixer.judge(findings) if not it.fits]
         if fixer.lock == start:
             break
@@ -79,15 +79,33 @@ def _locked_packages(lock: Lock) -> list[Package]:
     return [Package(ecosystem=PYPI, name=name, version=public_version(it) or it) for name, it in sorted(pins)]
 
 
-def _plain_remedy(finding: Finding, spec: Spec | None) -> dict[str, object]:
-    if not finding.fixed:
+def _is_for_the_lock(finding: Finding, lock: Lock | None) -> bool:
+    is_locked = bool(lock and _versions(lock, finding.package.name))
+    return bool(finding.fixed) and finding.package.ecosystem == PYPI and is_locked
+
+
+def _plain_remedy(finding: Finding, spec: Spec | None, lock: Lock | None) -> dict[str, object]:
+    if finding.is_malware:
+        return {"remedy": "Take the package out, and treat every host that ran it as compromised."}
+    if not finding.is_fixable:
         return {}
     if spec is None:
         return {
             "remedy": "Its publisher must rebuild it. Scan its spec to learn whether that can take the fix."
         }
+    fork = f"Run `imgbuild new NAME --from {spec.typed}`, and work on NAME. " * is_read_only(spec)
+    if finding.package.ecosystem == PYPI and lock and not _versions(lock, finding.package.name):
+        wanted = f">={finding.fixed}" if finding.fixed else f">{finding.last_affected}"
+        step = f"run: [pip install '{finding.package.name}{wanted}']"
+        return {"remedy": f"No lock pins it: the os stage or a step installs it. {fork}Add `{step}`."}
     if finding.package.ecosystem == PYPI:
-        return {"remedy": f"`imgbuild lock {spec.typed} --upgrade-vulnerable` takes the fix, if it fits."}
+        command = f"imgbuild lock {'NAME' if fork else spec.typed} --upgrade-vulnerable"
+        return {"remedy": f"{fork}`{command}` takes the fix, if it fits."}
+    if finding.package.family == "Ubuntu" and "esm" in str(finding.fixed):
+        return {
+            "fits": False,
+            "remedy": "Only Ubuntu Pro has the fix. Move to a newer base, or drop the package.",
+        }
     installed = {PackageURL.from_string(purl).name for purl in finding.package.purls}
     if pins := [it for it in spec.apt if "=" in it and it.partition("=")[0].partition(":")[0] in installed]:
         held = tuple(f"{spec.origin('apt')} ({pin})" for pin in pins)
@@ -104,13 +122,13 @@ class _Fixer:
 
     def __init__(self, spec: Spec, lock: Lock) -> None:
         self.lock, self._spec, self._written = lock, spec, lock
-        self._index = PackageIndex(spec)
+        self.index = PackageIndex(spec)
         self._ranges: list[str] = []
 
     def judge(self, findings: Sequence[Finding]) -> list[Finding]:
         by_package = defaultdict(list)
         for finding in findings:
-            if finding.fixed and finding.package.ecosystem == PYPI:
+            if _is_for_the_lock(finding, self.lock):
                 by_package[finding.package.name].append(finding)
         verdicts = {
             id(it): verdict
@@ -123,13 +141,7 @@ class _Fixer:
         """Try for all of a package's fixes, then for all but the latest, and so on."""
         typed, written = self._spec.typed, _versions(self._written, name)
         for finding in findings:
-            if not written:
-                step = f"run: [pip install '{name}>={finding.fixed}']"
-                yield (
-                    finding,
-                    {"remedy": f"No lock pins it: the os stage or a step installs it. Add `{step}`."},
-                )
-            elif not any(map(finding.affects, written)):
+            if not any(map(finding.affects, (*written, *_versions(self.lock, name)))):
                 yield finding, {"fits": True, "remedy": f"imgbuild build {typed}"}
         waiting = [it for it in findings if any(map(it.affects, written))]
         waiting += [
@@ -155,7 +167,7 @@ class _Fixer:
                 "remedy": "Name a later release there.",
             }
         least = min(map(Version, locked), default=Version("0"))
-        later = [it for it in self._index.releases(name) if it >= least and not it.is_prerelease]
+        later = [it for it in self.index.releases(name) if it >= least and not it.is_prerelease]
         clear = [it for it in later if not any(finding.affects(str(it)) for finding in findings)]
         if not clear:
             return {"remedy": "The index has no release with the fix."}

@@ -24,6 +24,8 @@ def with_exceptions(report: Report, spec: Spec) -> Report:
     for name, entry in spec.vulnerability_exceptions.items():
         if name.upper() not in known or not _holds(entry, report):
             fault = f"ended on {entry.until}" if name.upper() in known else "matches no finding"
+            if listed := [it.id for it in report.findings if name.upper() in map(str.upper, it.listed_in)]:
+                fault = f"covers nothing, as that is about several CVEs. Name each: {', '.join(listed)}"
             progress.warn(f"{spec.origin('vulnerability_exceptions')}: the exception for {name} {fault}")
     return report.model_copy(
         update={"findings": tuple(map(marked, report.findings)), "gate": spec.vulnerability_gate}
@@ -34,7 +36,9 @@ def require_admissible(report: Report, spec: Spec) -> None:
     """Refuse what the spec's gate does not let through. `report` must have been through `with_exceptions`."""
     gate, where = spec.vulnerability_gate, spec.origin("vulnerability_gate")
     blocking = [
-        it for it in report.findings if it.fixed and not it.exception and it.rank >= SEVERITIES.index(gate)
+        it
+        for it in report.findings
+        if it.is_fixable and not it.exception and it.rank >= SEVERITIES.index(gate)
     ]
     waiver = spec.vulnerability_exceptions.get(UNSCANNED)
     if blocking:
@@ -55,13 +59,14 @@ def require_admissible(report: Report, spec: Spec) -> None:
     )
 
 
-def openvex(report: Report, spec: Spec, image: Reference) -> Json | None:
-    """State the exceptions in use. Only one with a justification claims that the image is not affected."""
-    product = str(
-        PackageURL(
-            "oci", None, image.repository.rpartition("/")[2], image.digest, {"repository_url": image.name}
-        )
-    )
+def openvex(report: Report, spec: Spec, image: Reference, index: str | None = None) -> Json | None:
+    """State the exceptions in use. Only one with a justification claims that the image is not affected.
+
+    A scanner knows an image by the digest that it pulled, which may be that of the `index` above it.
+    No purl has a qualifier: each would have to match, and Trivy and Grype write them differently.
+    """
+    digests = dict.fromkeys(filter(None, (image.digest, index)))
+    products = [str(PackageURL("oci", None, image.repository.rpartition("/")[2], it)) for it in digests]
     statements = []
     for finding in report.findings:
         if entry := _exemption(finding, report, spec):
@@ -72,12 +77,13 @@ def openvex(report: Report, spec: Spec, image: Reference) -> Json | None:
                     "justification": entry.justification,
                     "impact_statement": entry.reason,
                 }
+            parts = [
+                {"@id": it} for it in sorted({it for purl in finding.package.purls for it in _bare(purl)})
+            ]
             statements.append(
                 {
                     "vulnerability": {"name": finding.id, "aliases": list(finding.aliases)},
-                    "products": [
-                        {"@id": product, "subcomponents": [{"@id": it} for it in finding.package.purls]}
-                    ],
+                    "products": [{"@id": it, "subcomponents": parts} for it in products],
                     "status_notes": f"Excepted until {entry.until}.",
                     **stance,
                 }
@@ -94,6 +100,13 @@ def openvex(report: Report, spec: Spec, image: Reference) -> Json | None:
         "@id": f"urn:imgbuild:vex:{digest_of(canonical_json(content))}",
     }
     return name | content if statements else None
+
+
+def _bare(text: str) -> set[str]:
+    """Grype keeps a Debian epoch in the version, and Trivy does not."""
+    purl = PackageURL.from_string(text)
+    versions = (purl.version, (purl.version or "").rpartition(":")[2])
+    return {str(PackageURL(purl.type, purl.namespace, purl.name, it)) for it in versions}
 
 
 def _names(finding: Finding) -> set[str]:

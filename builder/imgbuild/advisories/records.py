@@ -1,56 +1,172 @@
-"""Reads OSV's records, as osv-scanner hands them back, for their severity and their fix."""
+"""Turns the OSV records that match a package into one finding for each CVE.
 
-from collections.abc import Iterator, Sequence
+osv-scanner's own groups will not do: it joins all the CVEs that one of Debian's or Ubuntu's advisories fixes.
+"""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 
-from packaging.utils import canonicalize_name
+from cvss import CVSS2, CVSS3, CVSS4, CVSSError
+from packaging.utils import canonicalize_name, canonicalize_version
 from packaging.version import InvalidVersion, Version
 
-from imgbuild.advisories.model import PYPI, Finding, Package
+from imgbuild.advisories.model import PYPI, Finding, Package, release_of
 from imgbuild.files import Json
 from imgbuild.spec.model import SEVERITIES
 
+_CALCULATORS = {"CVSS_V2": CVSS2, "CVSS_V3": CVSS3, "CVSS_V4": CVSS4}
 # CVSS's own bands.
 _LEAST_SCORES = {"critical": 9.0, "high": 7.0, "medium": 4.0, "low": 0.0}
-_WORDS = {"moderate": "medium", "negligible": "low", "unimportant": "low"}
+# Debian's and Ubuntu's verdicts on their own builds. The score beside them is NVD's, for the upstream code.
+_HARMLESS = {"unimportant", "negligible"}
+_WORDS = {it: it for it in SEVERITIES} | {"moderate": "medium"} | dict.fromkeys(_HARMLESS, "low")
 
 
-def findings_of(package: Package, entry: Json) -> Iterator[Finding]:
-    """Yield one finding for each group of records that are about the same fault."""
-    for group in entry.get("groups") or ():
-        records = [it for it in entry["vulnerabilities"] if it["id"] in group["ids"]]
-        affected = [it for record in records for it in record.get("affected") or () if _is_about(it, package)]
-        names = sorted({*group["ids"], *(group.get("aliases") or ())})
-        score = float(group["max_severity"]) if group.get("max_severity") else None
-        texts = [it.get("summary") or "" for it in records] + [it.get("details") or "" for it in records]
+def findings_of(package: Package, matched: Sequence[Json], local: Mapping[str, Json]) -> Iterator[Finding]:
+    """`local` holds a local database's records by their IDs, with those that did not match."""
+    records = {it["id"]: it for it in sorted(matched, key=lambda it: it["id"]) if not it.get("withdrawn")}
+    faults = {id: _faults(record, records) for id, record in records.items()}
+    meanings: dict[str, set[str]] = {}
+    by_fault: dict[str, list[Json]] = {}
+    for id, record in records.items():
+        for name in _names(record):
+            meanings.setdefault(name, set()).update(_cves([name]) or faults.get(name) or faults[id])
+        for fault in _cves(it["id"] for it in _cves_here(record, package)) or faults[id]:
+            by_fault.setdefault(fault, []).append(record)
+
+    for fault, about in by_fault.items():
+        own = [it for it in about if faults[it["id"]] == {fault}]
+        # An advisory lists the CVEs of all its releases. The CVE's own record says which of them have it.
+        tracked = local.get(f"{package.family.upper()}-{fault}", {})
+        if not own and any(_is_named(it, package) for it in tracked.get("affected") or ()):
+            continue
+        id = own[0]["id"] if own else fault
+        names = {fault, *(name for it in about for name in _names(it) if meanings[name] == {fault})}
+        texts = (it.get(key) for key in ("summary", "details") for it in own or about)
+        severity, score = (
+            _severity(package, own, fault) or _severity(package, about, fault) or ("unknown", None)
+        )
+        ending = _ended(package, own) or _ended(package, about)
+        affected = ending or [it for record in about for it in entries_about(record, package)]
+        fixed, last_affected = _end(package, ending)
         yield Finding(
-            id=_printable(min(group["ids"])),
-            aliases=tuple(_printable(name) for name in names if name != min(group["ids"])),
+            id=_printable(id),
+            aliases=tuple(map(_printable, sorted(names - {id}))),
+            listed_in=tuple(_printable(it["id"]) for it in about if it not in own),
             summary=_printable(next(filter(None, texts), ""))[:200],
             package=package,
-            severity=_severity(score, records, affected),
+            severity=severity,
             score=score,
-            fixed=_fixed(package, affected),
+            fixed=fixed and _printable(fixed),
+            last_affected=last_affected and _printable(last_affected),
             affects=partial(_affects, affected),
         )
 
 
-def _is_about(affected: Json, package: Package) -> bool:
-    named = affected.get("package") or {}
-    release, wanted = (it.removesuffix(":LTS") for it in (named.get("ecosystem", ""), package.ecosystem))
-    is_same = canonicalize_name(named.get("name", "")) == canonicalize_name(package.name)
-    return is_same and release in (wanted, wanted.partition(":")[0])
+def entries_about(record: Json, package: Package) -> list[Json]:
+    named = (it for it in record.get("affected") or () if _is_named(it, package))
+    releases = (release_of(package.ecosystem), package.family)
+    return [it for it in named if release_of(it["package"]["ecosystem"]) in releases]
 
 
-def _severity(score: float | None, records: Sequence[Json], affected: Sequence[Json]) -> str:
-    if score is not None:
-        return next(word for word, least in _LEAST_SCORES.items() if score >= least)
-    stated = [(it.get("database_specific") or {}).get("severity") for it in records]
-    stated += [rating.get("score") for it in (*records, *affected) for rating in it.get("severity") or ()]
-    stated += [(it.get("ecosystem_specific") or {}).get("urgency") for it in affected]
-    words = {_WORDS.get(word, word) for word in (str(it).lower().rstrip("*") for it in stated)}
-    return max(words & set(SEVERITIES), key=SEVERITIES.index, default="unknown")
+def is_listed(entry: Json, version: str) -> bool:
+    return canonicalize_version(version) in map(canonicalize_version, entry.get("versions") or ())
+
+
+def _is_named(entry: Json, package: Package) -> bool:
+    return canonicalize_name((entry.get("package") or {}).get("name", "")) == canonicalize_name(package.name)
+
+
+def _aliases(record: Json) -> set[str]:
+    return {record["id"], *(record.get("aliases") or ())}
+
+
+def _names(record: Json) -> set[str]:
+    # Ubuntu's older notices have their CVEs under `related`.
+    older = record.get("related") if record["id"].startswith("USN-") else None
+    return {*_aliases(record), *(record.get("upstream") or older or ())}
+
+
+def _cves(names: Iterable[str]) -> set[str]:
+    """DEBIAN-CVE-2023-1 and UBUNTU-CVE-2023-1 are CVE-2023-1."""
+    return {found[0] for name in names if (found := re.search(r"\bCVE-.+", name))}
+
+
+def _faults(record: Json, records: Mapping[str, Json]) -> set[str]:
+    """Return the CVEs that a record is about, or else one name that it shares with its aliases."""
+    if cves := _cves([record["id"]]) or _cves(_names(record)):
+        return cves
+    names = _aliases(record)
+    while more := {name for it in map(_aliases, records.values()) if it & names for name in it} - names:
+        names |= more
+    return _cves(names) or {min(names)}
+
+
+def _cves_here(record: Json, package: Package) -> list[Json]:
+    """Ubuntu's notices say which of their CVEs each package and release has, and rate them."""
+    maps = (
+        (it.get("database_specific") or {}).get("cves_map") or {} for it in entries_about(record, package)
+    )
+    return [cve for it in maps for cve in it.get("cves") or ()]
+
+
+def _severity(package: Package, records: Sequence[Json], fault: str) -> tuple[str, float | None] | None:
+    """Return the worst that any record says, by its score or else by its word; and the highest score."""
+    verdicts, all_scores, all_words = [], [], set()
+    for record in records:
+        entries = entries_about(record, package)
+        rated = (record, *entries, *(it for it in _cves_here(record, package) if it["id"] == fault))
+        ratings = [rating for it in rated for rating in it.get("severity") or ()]
+        stated = [it.get("score") for it in ratings] + [
+            (record.get("database_specific") or {}).get("severity")
+        ]
+        for specific in (it.get("ecosystem_specific") or {} for it in entries):
+            stated += [specific.get("urgency"), specific.get("ubuntu_priority")]
+        words = {str(it).lower().rstrip("*") for it in stated} & set(_WORDS)
+        scores = list(_scores(ratings))
+        bands = [next(word for word, least in _LEAST_SCORES.items() if it >= least) for it in scores]
+        verdicts += bands or [_WORDS[word] for word in words]
+        all_scores += scores
+        all_words |= words
+    if all_words and all_words <= _HARMLESS:
+        verdicts = ["low"]
+    return (max(verdicts, key=SEVERITIES.index), max(all_scores, default=None)) if verdicts else None
+
+
+def _scores(ratings: Sequence[Json]) -> Iterator[float]:
+    for rating in ratings:
+        if calculator := _CALCULATORS.get(rating.get("type", "")):
+            with suppress(CVSSError):
+                yield float(calculator(rating["score"]).base_score)
+
+
+def _ended(package: Package, records: Sequence[Json]) -> list[Json]:
+    """Return the entries of the records that know where the fault ends. The others lag behind."""
+    each = (entries_about(it, package) for it in records)
+    return [entry for entries in each if any(_end(package, entries)) for entry in entries]
+
+
+def _end(package: Package, affected: Sequence[Json]) -> tuple[str | None, str | None]:
+    """Return the first version with the fix, or else the last one that is affected."""
+    if package.ecosystem != PYPI:
+        # A release has one line of versions. The records are sorted, so a CVE's own comes before an advisory.
+        ends = [events[-1] for events in _ranges(affected) if events]
+        fixed = min((it["fixed"] for it in ends if "fixed" in it), key=lambda it: "esm" in it, default=None)
+        return fixed, None if fixed else next(
+            (it["last_affected"] for it in ends if "last_affected" in it), None
+        )
+    version, points = Version(package.version), [it for events in _ranges(affected) for it in _points(events)]
+    fixes = (
+        at for at, kind in points if kind == "fixed" and at > version and not _affects(affected, str(at))
+    )
+    if fix := min(fixes, default=None):
+        return str(fix), None
+    points += _points([{"last_affected": it} for entry in affected for it in entry.get("versions") or ()])
+    lasts = (at for at, kind in points if kind == "last_affected" and at >= version)
+    last = max((at for at in lasts if not _in_range(affected, at, just_after=True)), default=None)
+    return None, str(last) if last else None
 
 
 def _ranges(affected: Sequence[Json]) -> Iterator[list[Json]]:
@@ -58,27 +174,21 @@ def _ranges(affected: Sequence[Json]) -> Iterator[list[Json]]:
         yield from (it["events"] for it in entry.get("ranges") or () if it["type"] != "GIT")
 
 
-def _fixed(package: Package, affected: Sequence[Json]) -> str | None:
-    if package.ecosystem != PYPI:
-        # A release of a distribution has one line of versions.
-        fixes = [events[-1]["fixed"] for events in _ranges(affected) if events and "fixed" in events[-1]]
-        return _printable(fixes[-1]) if fixes else None
-    later = [at for events in _ranges(affected) for at, kind in _points(events) if kind == "fixed"]
-    clear = (it for it in sorted(later) if it > Version(package.version) and not _affects(affected, str(it)))
-    return next(map(str, clear), None)
-
-
 def _affects(affected: Sequence[Json], text: str) -> bool:
-    version = Version(Version(text).public)
+    public = Version(text).public
+    return _in_range(affected, Version(public)) or any(is_listed(entry, public) for entry in affected)
+
+
+def _in_range(affected: Sequence[Json], version: Version, *, just_after: bool = False) -> bool:
     for events in _ranges(affected):
         passed = [
             kind
             for at, kind in _points(events)
-            if at < version or (at == version and kind != "last_affected")
+            if at < version or (at == version and (just_after or kind != "last_affected"))
         ]
         if passed and passed[-1] == "introduced":
             return True
-    return any(str(version) in (entry.get("versions") or ()) for entry in affected)
+    return False
 
 
 def _points(events: Sequence[Json]) -> list[tuple[Version, str]]:

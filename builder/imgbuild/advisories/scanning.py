@@ -5,19 +5,28 @@ import os
 import re
 import shutil
 import subprocess
-from collections.abc import Sequence
+import zipfile
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
+from pathlib import Path
 
-from imgbuild.advisories.database import VARIABLE, Database
-from imgbuild.advisories.model import Finding, Package, Report, Skipped
+from packageurl import PackageURL
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+
+from imgbuild.advisories.database import FOLDERS, Database
+from imgbuild.advisories.model import PYPI, Finding, Package, Report, release_of
 from imgbuild.advisories.packages import packages_of
-from imgbuild.advisories.records import findings_of
+from imgbuild.advisories.records import entries_about, findings_of, is_listed
 from imgbuild.cache.scratch import scratch_dir
-from imgbuild.errors import SurroundingsError
+from imgbuild.errors import ImgbuildError, SurroundingsError
 from imgbuild.fetch import conda_environment, index_settings
-from imgbuild.files import MALFORMED
+from imgbuild.files import MALFORMED, Json
 from imgbuild.net.credentials import redact
 from imgbuild.platforms import AMD64, own_platform
+from imgbuild.solve.index.packages import PackageIndex
+from imgbuild.spec.model import Spec
 
 # Scanners have been tampered with, so this one is pinned by hash. conda-forge has no other platform.
 _PINNED = (
@@ -25,64 +34,142 @@ _PINNED = (
 )
 _FOUND_SOME = 1
 # It says these, and carries on.
-_GAPS = re.compile(r"^.*(could not load db|is not a valid JSON|Could not read ).*", re.MULTILINE)
+_GAPS = re.compile(
+    r"^.*(could not load db|is not a valid JSON|Could not read |Error during ).*", re.MULTILINE
+)
+_CONTROL = "imgbuild-control"
 
 
-def scan_sbom(sbom: bytes, database: Database | None = None, *, offline: bool = False) -> Report:
-    """Scan the packages of an SBOM that imgbuild wrote. Without `database`, their names go to osv.dev."""
-    subject, (packages, skipped) = json.loads(sbom)["metadata"]["component"], packages_of(sbom)
-    findings, passed_over, day = scan_packages(packages, database, offline=offline)
-    version = _run([find_scanner(offline=offline), "--version"]).stdout.partition("\n")[0].rpartition(" ")[2]
+def scan_sbom(
+    sbom: bytes, database: Database | None = None, *, offline: bool = False, spec: Spec | None = None
+) -> Report:
+    """Scan the packages of an SBOM that imgbuild wrote. Without `database`, their names go to osv.dev.
+
+    The indexes of `spec` are asked whether a release follows the last one that a record calls affected.
+    """
+    subject, (packages, skipped, kernel) = json.loads(sbom)["metadata"]["component"], packages_of(sbom)
+    scanner = Scanner(database, offline=offline)
+    findings, day = scanner.scan(packages, PackageIndex(spec) if spec and not offline else None)
     return Report(
         name=subject["name"],
         image_id=subject["version"],
         created=datetime.now(UTC).replace(microsecond=0),
-        scanner=f"osv-scanner {version}",
+        scanner=f"osv-scanner {scanner.version}",
         database=day,
-        packages=len(packages) - len(passed_over),
+        packages=len(packages),
         findings=tuple(findings),
-        skipped=(*skipped, *passed_over),
+        skipped=tuple(skipped),
+        kernel=tuple(kernel),
     )
 
 
-def scan_packages(
-    packages: Sequence[Package], database: Database | None, *, offline: bool = False
-) -> tuple[list[Finding], list[Skipped], str]:
-    """Return the findings, the worst first; the packages that were passed over; and the database's day."""
-    listed = [{"package": it.model_dump(exclude={"purls"})} for it in packages]
-    command = [find_scanner(offline=offline), "scan", "source", "--format=json", "--all-packages"]
-    with scratch_dir() as folder:
-        day = database.lay_out(packages, folder) if database else "online"
-        (folder / "packages.json").write_text(json.dumps({"results": [{"packages": listed}]}))
-        command += [
-            f"--lockfile=osv-scanner:{folder / 'packages.json'}",
-            *(["--offline"] if database else []),
+class Scanner:
+    def __init__(self, database: Database | None, *, offline: bool = False) -> None:
+        self._database, self._program = database, find_scanner(offline=offline)
+        self.version = self._run("--version").stdout.partition("\n")[0].rpartition(" ")[2]
+
+    def scan(self, packages: Sequence[Package], index: PackageIndex | None) -> tuple[list[Finding], str]:
+        """Return the findings, the worst first, and the database's day."""
+        day, local = self._database.read(packages) if self._database else ("online", {})
+        try:
+            matched = self._match_locally(packages, local)
+            if not self._database and packages:
+                matched = self._match(packages, None)
+            findings = [it for package in packages for it in findings_of(package, matched[package], local)]
+        except MALFORMED as error:
+            raise self._failure(f"a record is not in OSV's format ({error!r})") from None
+        findings = [_with_later_release(it, index) if index else it for it in findings]
+        findings.sort(key=lambda it: (it.severity == "unknown", -it.rank, it.package.name, it.id))
+        return findings, str(day)
+
+    def _match_locally(
+        self, packages: Sequence[Package], local: Mapping[str, Json]
+    ) -> dict[Package, list[Json]]:
+        """Each ecosystem also gets a control: a package and a record that must match.
+
+        Some releases of osv-scanner find nothing, with no word, in a list or a folder that they misread.
+        That goes for osv.dev's answers too, so the controls are tried before those.
+        """
+        controls = [
+            Package(ecosystem=it, name=_CONTROL, version="1") for it in {it.ecosystem for it in packages}
         ]
-        result = _run(
-            command, {VARIABLE: str(folder)} if database else index_settings().network_environment()
+        entries = [
+            {"package": {"ecosystem": it.ecosystem, "name": it.name}, "versions": ["1"]} for it in controls
+        ]
+        records = {**local, _CONTROL: {"id": _CONTROL, "affected": entries}}
+        asked = [*controls, *(packages if self._database else ())]
+        with scratch_dir() as folder:
+            _lay_out(records, asked, folder)
+            matched = self._match(asked, folder) if asked else {}
+        if missed := [it.ecosystem for it in controls if not matched[it]]:
+            raise self._failure(f"it missed a vulnerability that was planted for {min(missed)}")
+        return {package: [records[it["id"]] for it in found] for package, found in matched.items()}
+
+    def _match(self, packages: Sequence[Package], zips: Path | None) -> dict[Package, list[Json]]:
+        options = ["--offline", f"--local-db-path={zips}"] if zips else []
+        with scratch_dir() as folder:
+            # In one list, two ecosystems' packages of one name and version would be taken for one.
+            for family in {it.family for it in packages}:
+                options.append(self._list([it for it in packages if it.family == family], folder / family))
+            result = self._run("scan", "source", "--format=json", "--all-packages", "--no-ignore", *options)
+        gap = _GAPS.search(result.stderr)
+        try:
+            if gap or result.returncode not in (0, _FOUND_SOME):
+                raise ValueError
+            found = {}
+            for entry in (it for source in json.loads(result.stdout)["results"] for it in source["packages"]):
+                ecosystem, name, version = (entry["package"][key] for key in ("ecosystem", "name", "version"))
+                found[ecosystem.partition(":")[0], name, version] = entry.get("vulnerabilities") or []
+            if result.returncode == _FOUND_SOME and not any(found.values()):
+                raise ValueError
+        except MALFORMED:
+            said = gap[0] if gap else result.stderr.strip().rpartition("\n")[2]
+            raise self._failure(
+                said or f"no result, and exit status {result.returncode}", online=not zips
+            ) from None
+        if missed := [it for it in packages if (it.family, it.name, it.version) not in found]:
+            raise self._failure(f"it passed over {missed[0].name} {missed[0].version}")
+        return {it: found[it.family, it.name, it.version] for it in packages}
+
+    def _list(self, packages: Sequence[Package], path: Path) -> str:
+        """Write the packages down in the one form from which this osv-scanner takes a Debian release."""
+        if re.match(r"2\.[0-4]\.", self.version):
+            listed = [
+                {"package": {"ecosystem": release_of(it.ecosystem), "name": it.name, "version": it.version}}
+                for it in packages
+            ]
+            path.write_text(json.dumps({"results": [{"packages": listed}]}))
+            return f"--lockfile=osv-scanner:{path}"
+        path = path.with_suffix(".cdx.json")
+        components = [
+            {"type": "library", "name": it.name, "version": it.version, "purl": _purl(it)} for it in packages
+        ]
+        path.write_text(
+            json.dumps({"bomFormat": "CycloneDX", "specVersion": "1.5", "components": components})
         )
-    try:
-        if result.returncode not in (0, _FOUND_SOME) or _GAPS.search(result.stderr):
-            raise ValueError
-        entries = [entry for source in json.loads(result.stdout)["results"] for entry in source["packages"]]
-        scanned = {
-            (it["package"]["ecosystem"], it["package"]["name"], it["package"]["version"]): it
-            for it in entries
-        }
-        pairs = [(it, scanned.get((it.ecosystem, it.name, it.version))) for it in packages]
-        findings = [finding for package, entry in pairs if entry for finding in findings_of(package, entry)]
-    except MALFORMED:
-        raise _failure(result, database) from None
-    skipped = [
-        Skipped(name=f"{it.name} {it.version}", reason="osv-scanner passed over it")
-        for it, entry in pairs
-        if not entry
-    ]
-    return (
-        sorted(findings, key=lambda it: (it.severity == "unknown", -it.rank, it.package.name, it.id)),
-        skipped,
-        day,
-    )
+        return f"--lockfile=:{path}"
+
+    def _run(self, *arguments: str) -> "subprocess.CompletedProcess[str]":
+        env = {**os.environ, **({} if self._database else index_settings().network_environment())}
+        try:
+            return subprocess.run(
+                [self._program, *arguments],
+                env=env,
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                errors="replace",
+            )
+        except OSError as error:
+            raise self._failure(f"it cannot be started: {error.strerror}") from None
+
+    def _failure(self, cause: str, *, online: bool = False) -> SurroundingsError:
+        check = "Check that osv.dev is in reach, or pass --database DIR. " if online else ""
+        check += f"Check the files in {self._database.folder}. " if self._database else ""
+        return SurroundingsError(
+            f"osv-scanner did not finish the scan: {redact(cause)[-400:]}",
+            f"{check}{self._program} must be osv-scanner 2.2.2 or later.",
+        )
 
 
 def find_scanner(*, offline: bool = False) -> str:
@@ -100,20 +187,60 @@ def find_scanner(*, offline: bool = False) -> str:
         raise SurroundingsError(error.message, remedy) from None
 
 
-def _run(command: Sequence[str], env: dict[str, str] | None = None) -> "subprocess.CompletedProcess[str]":
-    variables = {**os.environ, **(env or {})}
-    return subprocess.run(
-        command, env=variables, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
-    )
+def _purl(package: Package) -> str:
+    if package.ecosystem == PYPI:
+        return str(PackageURL("pypi", None, package.name, package.version))
+    distro = {"distro": release_of(package.ecosystem).lower().replace(":", "-")}
+    return str(PackageURL("deb", package.family.lower(), package.name, package.version, distro))
 
 
-def _failure(result: "subprocess.CompletedProcess[str]", database: Database | None) -> SurroundingsError:
-    gap = _GAPS.search(result.stderr)
-    cause = gap[0] if gap else result.stderr.strip().rpartition("\n")[2] or f"exit status {result.returncode}"
-    check = (
-        f"the files in {database.folder}" if database else "that osv.dev is in reach, or pass --database DIR"
-    )
-    return SurroundingsError(
-        f"osv-scanner did not finish the scan: {redact(cause)[-400:]}",
-        f"Check {check}. imgbuild needs osv-scanner 2.",
-    )
+def _lay_out(records: Mapping[str, Json], packages: Sequence[Package], folder: Path) -> None:
+    """Write the zips that osv-scanner reads, with no more than it needs to compare versions.
+
+    It takes Jinja2 for another package than jinja2, and gives up on a record at its first GIT range.
+    Newer releases drop a record that has a field which they do not know.
+    """
+    by_name = defaultdict(list)
+    for package in packages:
+        by_name[canonicalize_name(package.name)].append(package)
+    for family in {it.family for it in packages}:
+        first, second = (folder / it / family / "all.zip" for it in FOLDERS)
+        first.parent.mkdir(parents=True)
+        second.parent.mkdir(parents=True)
+        with zipfile.ZipFile(first, "w") as archive:
+            for number, (id, record) in enumerate(records.items()):
+                names = {
+                    canonicalize_name(it["package"]["name"])
+                    for it in record.get("affected") or ()
+                    if "package" in it
+                }
+                named = (it for name in names for it in by_name[name] if it.family == family)
+                if affected := [_bare(entry, it) for it in named for entry in entries_about(record, it)]:
+                    archive.writestr(f"{number}.json", json.dumps({"id": id, "affected": affected}))
+        shutil.copyfile(first, second)
+
+
+def _bare(entry: Json, package: Package) -> Json:
+    ranges = (it for it in entry.get("ranges") or () if it["type"] != "GIT")
+    is_named = package.version in (entry.get("versions") or ())
+    is_named |= package.ecosystem == PYPI and is_listed(entry, package.version)
+    return {
+        "package": {"ecosystem": package.family, "name": package.name},
+        "ranges": [{"type": "ECOSYSTEM", "events": it["events"]} for it in ranges],
+        "versions": [package.version] * is_named,
+    }
+
+
+def _with_later_release(finding: Finding, index: PackageIndex) -> Finding:
+    """Name the release after the last affected one. There is none only if the index ends with that."""
+    if not finding.last_affected or finding.package.ecosystem != PYPI:
+        return finding
+    try:
+        releases = [Version(it.public) for it in index.releases(finding.package.name)]
+    except ImgbuildError:
+        return finding
+    later = (it for it in releases if it > Version(finding.package.version) and not it.is_prerelease)
+    if fixed := next((str(it) for it in later if not finding.affects(str(it))), None):
+        return finding.model_copy(update={"fixed": fixed})
+    is_newest = Version(finding.last_affected) in releases
+    return finding.model_copy(update={"last_affected": None}) if is_newest else finding

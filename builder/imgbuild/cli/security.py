@@ -66,7 +66,7 @@ def scan(
 
     advisories = find_database(database, offline=offline)
     document, spec = _find_sbom(target, platform, find_trust(key, identity, issuer, ca), engine, offline)
-    report = scan_sbom(document, advisories, offline=offline)
+    report = scan_sbom(document, advisories, offline=offline, spec=spec)
     report = with_remedies(with_exceptions(report, spec) if spec else report, spec, offline=offline)
     print_json(report.to_json()) if as_json else _print_report(report)
     raise typer.Exit(report.status not in ("clean", "excepted"))
@@ -91,14 +91,12 @@ def _find_sbom(
 
 
 def _print_report(report: "Report") -> None:
-    from imgbuild.advisories.model import NOT_COVERED
-
     for finding in report.findings:
         print_finding(finding)
     for skipped in report.skipped:
         print(f"Not scanned: {skipped.name} ({skipped.reason})")
     source = "osv.dev" if report.database == "online" else f"local advisories of {report.database}"
-    print(f"{report.name} is {report.status}: {report} ({report.scanner}, {source}).\n{NOT_COVERED}")
+    print(f"{report.name} is {report.status}: {report} ({report.scanner}, {source}).\n{report.notice}")
 
 
 def print_finding(finding: "Finding", indent: str = "") -> None:
@@ -109,6 +107,7 @@ def print_finding(finding: "Finding", indent: str = "") -> None:
     details = {
         "about": finding.summary,
         "also called": ", ".join(finding.aliases),
+        "listed in": ", ".join(finding.listed_in),
         "installed as": ", ".join(installed) if installed != [finding.package.name] else "",
         "excepted": finding.exception,
         "held back by": "; ".join(finding.held_by),
