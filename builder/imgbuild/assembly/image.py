@@ -20,7 +20,7 @@ from imgbuild.oci import Image, read_files
 from imgbuild.oci.model import digest_of
 from imgbuild.platforms import own_platform
 from imgbuild.pruning import keep_with
-from imgbuild.recipe.copies import copied_files, warn_of_strays
+from imgbuild.recipe.copies import copied_files
 from imgbuild.recipe.folders import Files, entries_digest, files_digest, write_files
 from imgbuild.recipe.labels import measured_labels
 from imgbuild.recipe.part import Draft
@@ -45,7 +45,6 @@ def make_image(work: Workspace) -> Image:
         part.fetch(fetching)
 
     if len(whole) < len(work.recipe.parts):
-        warn_of_strays(work.recipe.spec, work.recipe.copied)
         work = _with_snapshot(work) if work.recipe.spec.runs_steps else work
         try:
             draft, job = _assembled(work, unpacking)

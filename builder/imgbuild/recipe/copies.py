@@ -7,20 +7,15 @@ import stat
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from imgbuild import progress
 from imgbuild.errors import BadInput
 from imgbuild.oci import WHITEOUT
 from imgbuild.recipe.folders import FileEntry, Files
-from imgbuild.spec.ignoring import IGNORE_FILE
+from imgbuild.spec.ignoring import Snapshot
 from imgbuild.spec.model import Copy, Spec
 
 SET_ID = stat.S_ISUID | stat.S_ISGID
 _SYSTEM = re.compile(r"/|/(etc|usr(?!/src)|s?bin|lib\d*|root|boot|opt/(venv|python|imgbuild))(/.*)?")
 _KEYS = (".pem", ".key")
-_STRAY = re.compile(
-    r"/(\.git|\.venv|pyvenv\.cfg|\.env(?:\.(?!example|sample|template)[^/]+)?|\.netrc"
-    r"|id_(?:rsa|dsa|ecdsa|ed25519)|[^/]+\.(?:pem|key))(?:/|$)"
-)
 
 
 def copied_files(spec: Spec, snapshot: Path | None = None) -> Files:
@@ -31,7 +26,7 @@ def copied_files(spec: Spec, snapshot: Path | None = None) -> Files:
     files: Files = {}
     for number, copy in enumerate(spec.copy):
         name = f"copy/{number}" if copy.source.is_dir() else f"copy/{number}/{copy.source.name}"
-        files[name] = snapshot / name if snapshot else copy.source
+        files[name] = Snapshot(snapshot, name) if snapshot else copy.source
     return files
 
 
@@ -75,26 +70,6 @@ def chown_command(spec: Spec, number: int, copied: Mapping[str, FileEntry]) -> s
         if is_shared
         else f"{inside}; if [ -e {shlex.quote(target)} ]; then chown -h {owner} {shlex.quote(target)}; fi"
     )
-
-
-def warn_of_strays(spec: Spec, copied: Mapping[str, FileEntry]) -> None:
-    """Warn of what seldom belongs in an image, where no .dockerignore has had a say."""
-    for number, copy in enumerate(spec.copy):
-        if copy.source.is_dir() and not getattr(copy.source, "rules", ()):
-            start = f"copy/{number}/"
-            matches = (_STRAY.search(name) for name in copied if name.startswith(start))
-            found = {it.string[len(start) : it.end(1)] for it in matches if it}
-            found = {
-                it.removesuffix("/pyvenv.cfg")
-                for it in found
-                if not it.endswith(_KEYS) or is_private_key(copy.source / it)
-            }
-            if names := sorted(found):
-                listed = ", ".join(map(ascii, names[:8])) + (" and more" if names[8:] else "")
-                progress.warn(
-                    f"{spec.origin('copy')}: {listed} will be in the image. "
-                    f"To leave files out, list them in {copy.source / IGNORE_FILE}."
-                )
 
 
 def is_private_key(path: Path) -> bool:

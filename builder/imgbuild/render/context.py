@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 from imgbuild.errors import BadInput
 from imgbuild.lock.model import Lock
-from imgbuild.recipe.copies import check_names, warn_of_strays
+from imgbuild.recipe.copies import check_names
 from imgbuild.recipe.folders import Files, files_digest
 from imgbuild.recipe.model import SECRET_IDS, Recipe, choose_platform
 from imgbuild.recipe.tools import tool_files
 from imgbuild.render.template import render_sections
+from imgbuild.spec.ignoring import name_withheld
 from imgbuild.spec.model import Spec
 
 
@@ -24,9 +25,7 @@ class Context:
 
 def render_context(spec: Spec, lock: Lock, prefix: str = "", platform: str | None = None) -> Files:
     """Return a context for plain `docker build`. With a prefix, images can share one folder and its tools."""
-    recipe = Recipe(spec, lock, choose_platform(spec, platform))
-    warn_of_strays(spec, recipe.copied)
-    return render(recipe, prefix).files
+    return render(Recipe(spec, lock, choose_platform(spec, platform)), prefix).files
 
 
 def render(recipe: Recipe, prefix: str = "", *, whole: bool = True) -> Context:
@@ -38,6 +37,9 @@ def render(recipe: Recipe, prefix: str = "", *, whole: bool = True) -> Context:
             "Install these packages in a `run` step, with the base's own package manager.",
         )
     check_names(spec, recipe.copied)
+    if not recipe.builds:
+        local = (it.address.path for it in spec.packages if it.address and it.address.kind == "folder")
+        name_withheld([*local, *(copy.source for copy in spec.copy)])
     files = {name: content for part in recipe.parts for name, content in part.context_files().items()}
     generated = {name: content for name, content in files.items() if not name.startswith("copy/")}
     variables = {

@@ -5,7 +5,7 @@ import posixpath
 from pathlib import Path
 
 from imgbuild.spec.finding import project_of
-from imgbuild.spec.ignoring import IGNORE_FILE, Rules, Tree, walk
+from imgbuild.spec.ignoring import IGNORE_FILE, Tree, ignored_by, tree_at, walk
 from imgbuild.spec.model import Copy
 from imgbuild.spec.problems import Invalid, shown
 
@@ -17,30 +17,34 @@ def checked_copy(source: str, target: str, folder: Path, workdir: str | None) ->
         into = "/" if target.endswith("/") or posixpath.basename(target) in (".", "..") else ""
         target = posixpath.normpath(posixpath.join(workdir, target)).rstrip("/") + into
 
-    path, project = Tree(os.path.normpath(folder / source)), project_of(folder)
+    path, project = Path(os.path.normpath(folder / source)), project_of(folder)
     if not path.is_relative_to(project):
         raise _outside(source)
     _check_place(path, folder, project)
-    places = (it for it in dict.fromkeys([project, folder, path]) if path.is_relative_to(it))
-    path.rules = [Rules(it / IGNORE_FILE) for it in places if os.path.isfile(it / IGNORE_FILE)]
-    if path.is_dir():
-        _check_tree(path, folder, project, set())
-    elif ignoring := [it for it in path.rules if it.ignores(path.relative_to(it.folder).as_posix())]:
-        raise Invalid(
-            f"{shown(source)} is left out by {ignoring[0].folder / IGNORE_FILE}",
-            f"Add !{path.relative_to(ignoring[0].folder)} as the last line there, or do not copy it.",
-        )
-    return Copy(path, target)
+    tree = tree_at(path, folder)
+    for place in (path, path.resolve()):
+        if (rules := ignored_by(tree, place)) and (place.is_symlink() or not _keeps_within(tree)):
+            raise Invalid(
+                f"{shown(source)} is left out by {rules.path}",
+                f"Add !{place.relative_to(rules.path.parent)} as the last line there, or do not copy it.",
+            )
+    if tree.is_dir():
+        _check_tree(tree, folder, project, set())
+    return Copy(tree, target)
+
+
+def _keeps_within(tree: Tree) -> bool:
+    return tree.is_dir() and bool(walk(tree, judge=False))
 
 
 def _check_tree(top: Path, folder: Path, project: Path, visited: set[str]) -> None:
     """Follow every link as a copy might, so that no chain of them leads out."""
     visited.add(os.path.realpath(top))
-    for _, entry in walk(top):
+    for name, entry in walk(top, judge=False):
         if entry.is_file(follow_symlinks=False) or entry.is_dir(follow_symlinks=False):
             continue
-        path = Path(entry.path)
-        # A virtual environment links to its Python. Links are copied as links, and it gets a warning.
+        path = Path(top, name)
+        # A virtual environment links to its Python. Links are copied as links.
         if not (path.parent.name == "bin" and (path.parents[1] / "pyvenv.cfg").exists()):
             _check_place(path, folder, project)
             real = os.path.realpath(path)

@@ -1,102 +1,270 @@
-"""What a copied folder leaves out: .dockerignore's patterns, by Docker's rules, and imgbuild's own output."""
+"""Lists a project's files, for `copy` and for local packages.
 
+It leaves out what .dockerignore does, imgbuild's own output, version control's history, and credentials.
+"""
+
+import json
 import os
 import posixpath
 import re
-from collections.abc import Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Sequence
+from functools import cache
 from pathlib import Path, PosixPath
 from typing import NamedTuple
 
+from imgbuild import progress
+from imgbuild.cache.folders import cache_root
 from imgbuild.spec import limits
+from imgbuild.spec.credentials import holds_credentials
+from imgbuild.spec.finding import project_of
 from imgbuild.spec.problems import Invalid, shown
-from imgbuild.spec.text import read_text
+
+Entry = os.DirEntry[str]
 
 IGNORE_FILE = ".dockerignore"
 CONTEXT_MARK = ".imgbuild-context"
 """A rendered context has this file. Were it copied, each render would hold the one before."""
 _BAKE_FILES = ("bake.hcl", "docker-bake.hcl")
-_TOKEN = re.compile(r"\*\*/?|\\.|\[\^?(?:\\.|[^]\\])+\]|.", re.DOTALL)
+# History holds every secret that was ever committed.
+_HISTORY = {".git", ".hg", ".svn", ".bzr", ".jj", ".sl", ".pijul", ".repo", ".fslckout", "_darcs"}
+_BARE_REPOSITORY = {"HEAD", "objects", "refs"}
+_MOST_NAMED = 50
+
+_TOKEN = re.compile(r"\*\*/?|\\.|\[:\^?[a-z]+:\]|\{,|.", re.DOTALL)
+_CLASSES = {"alpha": "A-Za-z", "alnum": "0-9A-Za-z", "digit": "0-9", "lower": "a-z", "upper": "A-Z"}
+_TRANSLATED = {"*": "[^/]*", "?": "[^/]", "**": "(?:.*/)?", "**/": "(?:.*/)?", "[:space:]": r"\s"}
+_TRANSLATED |= {it: re.escape(it) for it in (*".+()$", "{,")}
+_TRANSLATED |= {f"[:{name}:]": it for name, it in _CLASSES.items()}
+
+_verdicts: dict[tuple[str, str, int, int], bool] = {}
+"""A command lists a folder several times, and reads each file for credentials once."""
+_withheld: dict[str, bool] = {}
+"""Each path that was left out for its secrets, and whether the user has been told."""
 
 
 class _Pattern(NamedTuple):
-    regex: re.Pattern[str]
+    text: str
     keeps: bool
-    start: str
-    """The text before its first wildcard."""
+    regex: re.Pattern[str]
+
+
+class _Matched(NamedTuple):
+    """The patterns that match a path or a folder above it, a bit for each."""
+
+    counted: int = 0
+    """Docker passes over a pattern that would change nothing, and then forgets it for what lies below."""
+    every: int = 0
 
 
 class Rules:
-    """One .dockerignore. The last pattern that matches a path, or a folder above it, decides."""
+    """One .dockerignore, as moby/patternmatcher and BuildKit's fsutil apply it."""
 
     def __init__(self, path: Path) -> None:
-        self.folder = path.parent
-        lines = (
-            line.strip()
-            for line in read_text(path, limits.SPEC_BYTES).split("\n")
-            if not line.startswith("#")
-        )
-        self._patterns = [_compile(line, path) for line in lines if line.strip("! ")]
-        self._any = re.compile("|".join(it.regex.pattern for it in self._patterns) or "(?!)", re.DOTALL)
+        self.path = path
+        data = path.read_bytes()
+        if (encoding := json.detect_encoding(data)) != "utf-8":
+            data = data.decode(encoding, "surrogateescape").encode(errors="surrogateescape")
+        lines = (it.strip() for it in os.fsdecode(data).split("\n") if not it.startswith("#"))
+        # Python warns that a later release may read [[ otherwise.
+        with warnings.catch_warnings(action="ignore"):
+            self._patterns = [_compile(line, path) for line in lines if line]
+            self._any = re.compile("|".join(it.regex.pattern for it in self._patterns) or "(?!)", re.ASCII)
+        self._keeping = sum(it.keeps << number for number, it in enumerate(self._patterns))
 
-    def ignores(self, name: str) -> bool:
-        if not self._any.fullmatch(name):
-            return False
-        return not next(it.keeps for it in reversed(self._patterns) if it.regex.fullmatch(name))
+    def below(self, above: _Matched, name: str) -> _Matched:
+        if not self._any.match(name):
+            return above
+        (counted, every), is_ignored = above, False
+        for number, pattern in enumerate(self._patterns):
+            if pattern.regex.match(name):
+                every |= 1 << number
+                counted |= (pattern.keeps == is_ignored) << number
+            if counted >> number & 1:
+                is_ignored = not pattern.keeps
+        return _Matched(counted, every)
+
+    def at(self, path: Path) -> tuple[_Matched, str]:
+        """Return what matches a path in this file's folder, and the start of the names within it."""
+        matched, start = _Matched(), ""
+        for part in path.relative_to(self.path.parent).parts:
+            matched, start = self.below(matched, start + part), f"{start}{part}/"
+        return matched, start
+
+    def ignores(self, matched: _Matched, *, is_file: bool) -> bool:
+        """The last pattern decides. Docker lists a file by those counted, and sends its bytes by all."""
+        return any(bits & ~self._keeping > bits & self._keeping for bits in matched[: 1 + is_file])
 
     def may_keep_within(self, folder: str) -> bool:
-        starts = (it.start for it in self._patterns if it.keeps)
-        return any(start.startswith(f"{folder}/") or f"{folder}/".startswith(start) for start in starts)
+        """`folder` ends with a slash."""
+        for text in (it.text for it in self._patterns if it.keeps):
+            start = "" if "|" in text else re.split(r"[*?[\\^]|.\{", text)[0]
+            is_deep = re.search(r"\*\*|[\[\\|{]", text) or text.count("/") >= folder.count("/")
+            if is_deep and (start.startswith(folder) or folder.startswith(start)):
+                return True
+        return False
 
 
 def _compile(line: str, path: Path) -> _Pattern:
-    # Docker compares bytes, whatever the locale.
-    text = os.fsdecode(posixpath.normpath(line.removeprefix("!").strip()).lstrip("/").encode())
-    parts = []
-    for token in _TOKEN.finditer(text):
-        if token[0].startswith("**"):
-            parts.append(".*" if token.end() == len(text) else "(?:.*/)?")
-        elif len(token[0]) > 2:
-            parts.append(token[0].replace("[", "\\[").removeprefix("\\"))
-        else:
-            parts.append({"*": "[^/]*", "?": "[^/]", "[": "["}.get(token[0], re.escape(token[0][-1])))
+    def clean(text: str) -> str:
+        return text and posixpath.normpath(re.sub("^/+", "/", text))
+
+    # Docker cleans a line as it reads it, and again as it compiles it.
+    text = clean(line.removeprefix("!").strip())
+    whole = clean(("!" * line.startswith("!") + (text.removeprefix("/") or text)).strip())
+    text = whole.removeprefix("!")
+    if not re.search(r"[][*?\\]", text):
+        regex = rf"{re.escape(text)}\Z"
+    elif plain := re.fullmatch(r"\*\*(/?)([^][*?\\]*)", text):
+        regex = rf"(?s:.*{plain[1]})?{re.escape(plain[2])}\Z"
+    elif plain := re.fullmatch(r"([^][*?\\]*)\*\*", text):
+        regex = re.escape(plain[1])
+    else:
+        # Whatever Docker does not escape has its meaning in a regular expression, such as | and \d.
+        tokens = _TOKEN.findall(text)
+        tokens[-1] = "(?:.*)" if tokens[-1] == "**" else _TRANSLATED.get(tokens[-1], tokens[-1])
+        regex = "".join(_TRANSLATED.get(it, it) for it in tokens[:-1]) + tokens[-1]
+        regex = rf"(?s:.*?)(?:^{regex}\Z)" if "|" in text else rf"{regex}\Z"
     try:
-        regex = re.compile(f"(?:{''.join(parts)})(?:/.*)?", re.DOTALL)
+        if text and _TOKEN.findall(text)[-1] != "\\":
+            return _Pattern(text, whole.startswith("!"), re.compile(regex, re.ASCII))
     except re.error:
-        raise Invalid(f"{shown(line)} in {path} is not a pattern", "Close its [, or write \\[.") from None
-    return _Pattern(regex, line.startswith("!"), re.split(r"[*?[\\]", text)[0])
+        pass
+    raise Invalid(
+        f"{shown(line)} in {path} is not a pattern",
+        "Close each [, put / between folders, and write \\[, \\! or \\\\ for the character itself.",
+    )
 
 
 class Tree(PosixPath):
-    """A folder of the user's, with the rules that apply to it."""
+    """A folder or a file of the user's, with the rules that apply to it."""
 
     rules: Sequence[Rules] = ()
+    project: Path | None = None
 
 
-def walk(top: Path) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Yield what is not left out, by its path from `top`. A folder comes before what it holds."""
-    rules = [(it, _prefix(top, it.folder)) for it in (top.rules if isinstance(top, Tree) else ())]
+class Snapshot(PosixPath):
+    """A folder that holds only what `walk` gave, and so is not searched again."""
 
-    def within(folder: str, start: str) -> Iterator[tuple[str, os.DirEntry[str]]]:
-        with os.scandir(folder) as listing:
-            entries = sorted(listing, key=lambda entry: entry.name)
-        has_contexts = os.path.exists(os.path.join(folder, "contexts", CONTEXT_MARK))
-        for entry in entries:
-            name, is_folder = start + entry.name, entry.is_dir(follow_symlinks=False)
-            against = [(it, prefix + name) for it, prefix in rules if it.ignores(prefix + name)]
-            if not is_folder:
-                if not against and not (has_contexts and entry.name in _BAKE_FILES):
-                    yield name, entry
-            elif os.path.exists(os.path.join(entry.path, CONTEXT_MARK)):
+
+def tree_at(path: Path, spec_folder: Path) -> Tree:
+    """Give a path the rules of the project, of the spec's folder, and its own."""
+    tree, real = Tree(path), path.resolve()
+    tree.project = project_of(spec_folder)
+    files = (it / IGNORE_FILE for it in dict.fromkeys([tree.project, spec_folder, real]))
+    tree.rules = [Rules(it) for it in files if os.path.isfile(it)]
+    return tree
+
+
+def ignored_by(tree: Tree, path: Path) -> Rules | None:
+    """Return the rules that leave a path out. A folder may still hold something that they keep."""
+    above = (it for it in tree.rules if path.is_relative_to(it.path.parent))
+    return next((it for it in above if it.ignores(it.at(path)[0], is_file=path.is_file())), None)
+
+
+def walk(
+    top: Path, *, judge: bool = True, skips: Callable[[str, Entry], bool] | None = None
+) -> list[tuple[str, Entry]]:
+    """List what is not left out, by its path from `top`. A folder comes before what it holds.
+
+    Unless `judge`, credentials are not looked for. `skips` leaves out more, a folder with all in it.
+    """
+    tree, real = top if isinstance(top, Tree) else Tree(top), Path(os.path.realpath(top))
+    judge, own_cache = judge and not isinstance(top, Snapshot), os.path.realpath(cache_root())
+    # `.aws/credentials` is told by its folder, which may be the one that is copied.
+    origin = tree.project if tree.project and real.is_relative_to(tree.project) else real.parent
+    prefix = "".join(f"{part}/" for part in real.relative_to(origin).parts)
+    found: list[tuple[str, Entry]] = []
+
+    def visit(folder: str, start: str, above: list[tuple[Rules, _Matched, str]]) -> bool:
+        """Add what a folder holds, and tell whether the folder itself belongs."""
+        if start.count("/") > limits.FOLDER_DEPTH:
+            raise Invalid(
+                f"{real / start.partition('/')[0]} is over the limit of {limits.FOLDER_DEPTH} nested folders",
+                f"List it in {IGNORE_FILE}, or move its files up.",
+            )
+        is_kept = not any(rules.ignores(matched, is_file=False) for rules, matched, _ in above)
+        if not (is_kept or os.access(folder, os.R_OK)):
+            return False
+        entries, before = _listing(folder), len(found)
+        if start and (CONTEXT_MARK in entries or folder == own_cache):
+            return False
+        if start and entries.keys() >= _BARE_REPOSITORY:
+            if is_kept:
+                _withheld.setdefault(folder, False)
+            return False
+        has_contexts = "contexts" in entries and os.path.exists(f"{folder}/contexts/{CONTEXT_MARK}")
+        for base, entry in entries.items():
+            name, is_folder = start + base, entry.is_dir(follow_symlinks=False)
+            here = [(rules, rules.below(it, path + base), f"{path}{base}/") for rules, it, path in above]
+            against = [
+                (rules, path)
+                for rules, it, path in here
+                if it.every and rules.ignores(it, is_file=entry.is_file(follow_symlinks=False))
+            ]
+            if against and not (is_folder and all(rules.may_keep_within(it) for rules, it in against)):
                 continue
-            elif not against:
-                yield name, entry
-                yield from within(entry.path, f"{name}/")
-            elif all(it.may_keep_within(path) for it, path in against):
-                kept = list(within(entry.path, f"{name}/"))
-                yield from [(name, entry), *kept] if kept else []
+            if base in _HISTORY:
+                if not against:
+                    _withheld.setdefault(entry.path, False)
+            elif (has_contexts and base in _BAKE_FILES) or (skips and skips(name, entry)):
+                continue
+            elif judge and _is_secret(prefix + name, entry):
+                if not against:
+                    _withheld.setdefault(entry.path, False)
+            else:
+                found.append((name, entry))
+                if is_folder and not visit(entry.path, f"{name}/", here):
+                    found.pop()
+        return is_kept or len(found) > before
 
-    return within(os.fspath(top), "")
+    visit(str(real), "", [(it, *it.at(real)) for it in tree.rules if real.is_relative_to(it.path.parent)])
+    return _without_linked_secrets(found, origin, prefix) if judge else found
 
 
-def _prefix(top: Path, folder: Path) -> str:
-    return "".join(f"{part}/" for part in top.relative_to(folder).parts)
+def _listing(folder: str) -> dict[str, Entry]:
+    with os.scandir(folder) as listing:
+        return dict(sorted((entry.name, entry) for entry in listing))
+
+
+def _is_secret(name: str, entry: Entry) -> bool:
+    status = entry.stat(follow_symlinks=False)
+    key = (name, entry.path, status.st_size, status.st_ctime_ns)
+    if (verdict := _verdicts.get(key)) is None:
+        verdict = _verdicts[key] = holds_credentials(name, entry)
+    return verdict
+
+
+def _without_linked_secrets(
+    found: list[tuple[str, Entry]], origin: Path, prefix: str
+) -> list[tuple[str, Entry]]:
+    """Leave out a link and its file if either name is a secret's, as with .env -> settings/production."""
+    listing, secret = cache(_listing), set[str]()
+    for name, link in (it for it in found if it[1].is_symlink() and os.path.isfile(it[1])):
+        if (real := Path(link).resolve()).is_relative_to(origin):
+            file, own = listing(str(real.parent))[real.name], real.relative_to(origin)
+            # .env.example says more of itself than a link called .env does.
+            names = [str(own)] if file.name.startswith(f"{link.name}.") else [str(own), prefix + name]
+            if _HISTORY.intersection(own.parts) or any(_is_secret(it, file) for it in names):
+                secret |= {link.path, file.path}
+    for path in secret.intersection(entry.path for _, entry in found):
+        _withheld.setdefault(path, False)
+    return [it for it in found if it[1].path not in secret]
+
+
+def name_withheld(sources: Iterable[Path]) -> None:
+    """Say, once, what `walk` has left out of these for its secrets. One that is itself a source is copied."""
+    places = {os.path.realpath(it) for it in sources}
+    starts = tuple(f"{it}/" for it in places)
+    new = [
+        path
+        for path, is_told in sorted(_withheld.items())
+        if not is_told and path.startswith(starts) and path not in places
+    ]
+    _withheld.update(dict.fromkeys(new, True))
+    if names := [it if it.isprintable() else repr(it) for it in map(os.path.relpath, new)]:
+        more = f" and {len(names) - _MOST_NAMED} more" if names[_MOST_NAMED:] else ""
+        progress.say(
+            f"Left out, as credentials or version history: {', '.join(names[:_MOST_NAMED])}{more}. "
+            "A file that has a `copy` entry of its own is copied."
+        )

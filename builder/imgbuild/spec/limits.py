@@ -11,3 +11,5 @@ EXTENDS_DEPTH = 32
 REQUIREMENTS_FILES = 64
 VALUE_BYTES = 16 * 1024
 """A Dockerfile line ends at 64 KiB, and quoting can triple a value."""
+FOLDER_DEPTH = 200
+"""In a copied folder or a local package. Python's own functions recurse to make or remove a tree."""
