@@ -1,4 +1,4 @@
-"""Generated patterns and trees, against a real Docker build. IMGBUILD_TEST_SEEDS=0-5000 tries more of them."""
+"""Generated patterns and trees, against a real Docker build. IMGBUILD_TEST_SEEDS=0-5000 tries more."""
 
 import os
 import random
