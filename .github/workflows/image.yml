@@ -47,6 +47,8 @@ jobs:
         with:
           ref: ${{ inputs.revision }}
           persist-credentials: false
+          # An unchanged image keeps its provenance only if the commit that it names is here.
+          fetch-depth: 0
       # A hosted runner promises only 14 GB, and a framework image needs more. These toolchains are not used.
       - name: Free disk space
         if: runner.environment == 'github-hosted'
@@ -100,6 +102,7 @@ jobs:
         with:
           ref: ${{ inputs.revision }}
           persist-credentials: false
+          fetch-depth: 0
       - uses: ./.github/actions/registry
       - name: Promote, signed if there is a key
         env:

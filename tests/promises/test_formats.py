@@ -64,13 +64,14 @@ def test_the_cache_gives_its_image_receipt_layer_scan_and_download(empty_cache):
     assert "opt/venv/lib/python/site-packages/six.py" in contents(Store(), layer)
 
 
-def test_the_cached_image_can_be_published(registry, empty_cache, no_engine):
+def test_the_cached_image_opens_but_must_be_built_again_to_be_published(registry, empty_cache, no_engine):
     unpack("cache.tar.gz", empty_cache)
+    assert IMAGE_ID in imgbuild("sbom", SPEC, env=no_engine).stdout
     said = imgbuild(
-        "publish", SPEC, "--to", f"{registry.host}/gpu", "--allow-no-gpu", "--json", env=no_engine
+        "publish", SPEC, "--to", f"{registry.host}/gpu", "--allow-no-gpu", env=no_engine, status=1
     )
-    assert IMAGE_ID in said.stdout
     assert "no record of its inputs" in said.stderr
+    assert registry.tags("gpu") == {}
 
 
 def test_the_published_image_verifies_and_can_be_pulled(registry, no_engine):

@@ -73,6 +73,14 @@ class Site:
             ]
         return [artifact for artifact in found if artifact.filename == filename]
 
+    def replace_attachment(self, image, old, new):
+        """Attaches `new`, and deletes `old`. Either may be None."""
+        with self.client() as client:
+            attach(client, image.manifest, [new] if new else [])
+            if old:
+                url = f"{client.path}/manifests/{old.manifest(image.manifest).digest}"
+                assert client.session.send("DELETE", url).is_success
+
     def move_to(self, machine):
         self.monkeypatch.setenv("IMGBUILD_CACHE", str(self.folder / machine))
 

@@ -6,6 +6,9 @@ import pytest
 
 from imgbuild.lock import read_lock, write_lock
 from imgbuild.oci import Store
+from imgbuild.publish.children import Child
+from imgbuild.registry import push_image
+from support.fronts import Reply
 from support.locks import wheel
 from support.releases import compose_image, prove
 
@@ -116,23 +119,26 @@ def test_two_specs_of_one_name_each_publish_their_own_image(site, images):
     assert site.tags()["demo"] == first.manifest.digest
 
 
-def test_an_image_with_no_record_is_published_with_a_warning(site):
-    prove(compose_image(), "sm_86")
-    assert "no record of its inputs" in site.run("publish", "demo", "--to", site.to)[1]
-    assert site.verify()["checks"]["layers"]["status"] == "passed"
+def test_an_image_with_no_record_of_its_inputs_is_refused_on_every_route(site, monkeypatch):
+    digest = prove(compose_image(spec=False), "sm_86").manifest.digest
+    for options in ([], ["--stage"]):
+        assert "Run `imgbuild build demo` again" in site.refusal(*options)
+    with monkeypatch.context() as patch:
+        patch.setattr("imgbuild.publish.releasing.require_current", lambda *_, **__: None)
+        site.publish("--stage")
+    site.move_to("promoter")
+    for options in ([], ["--candidate", digest]):
+        assert "no record of its inputs" in site.refusal(*options)
+    assert "demo" not in site.tags()
 
 
 @pytest.mark.parametrize("edited", [False, True])
-@pytest.mark.parametrize("recorded", [False, True])
-def test_only_a_named_candidate_takes_a_release_back(site, images, edited, recorded):
-    def make():
-        return build(images) if recorded else prove(compose_image(), "sm_86")
-
-    old = make().manifest.digest
+def test_only_a_named_candidate_takes_a_release_back(site, images, edited):
+    old = build(images).manifest.digest
     site.publish("--stage")
     if edited:
         appending("app/main.py", "1")(images)
-    new = make().manifest.digest
+    new = build(images).manifest.digest
     site.publish()
 
     site.move_to("empty")
@@ -165,3 +171,64 @@ def test_a_spec_that_was_changed_back_releases_its_earlier_image(site, images):
     Store().tag("localhost/imgbuild/demo:latest", old)
     site.publish()
     assert site.tags()["demo"] == old.manifest.digest
+
+
+def test_a_registry_that_fails_to_show_the_release_does_not_let_it_go_back(site, images):
+    build(images)
+    site.move_to("weekly")
+    new = build(images)
+    site.publish()
+    site.move_to("builder")
+    site.server.hook = lambda request: Reply(503) if request.path.endswith(new.id) else None
+    site.refusal(status=3)
+    assert site.tags()["demo"] == new.manifest.digest
+
+
+def release_both(site):
+    site.move_to("both")
+    for platform in ("linux/amd64", "linux/arm64"):
+        prove(compose_image(platform=platform), "sm_86")
+    site.publish()
+    site.move_to("builder")
+
+
+def test_a_release_loses_a_platform_only_when_the_spec_drops_it(site):
+    site.write_spec("optional_platforms: [arm64]")
+    site.write_spec(name="first")
+    prove(compose_image("first"), "sm_86")
+    prove(compose_image(), "sm_86")
+    older = site.publish("--stage")["digest"]
+    release_both(site)
+    prove(compose_image(), "sm_86")
+    before = site.tags()
+    for options in ([], ["--stage"], ["--dry-run"], ["--candidate", older], ["first"]):
+        assert "`imgbuild build demo --platform linux/arm64`" in site.refusal(*options)
+    site.server.hook = lambda request: Reply(503) if request.path.endswith("/manifests/demo") else None
+    site.refusal("--stage", "--candidate", older, status=3)
+    assert site.tags() == before
+
+    site.server.hook = lambda request: None
+    site.write_spec()
+    prove(compose_image(), "sm_86")
+    assert list(site.publish()["image_ids"]) == ["linux/amd64"]
+
+
+def test_a_platform_that_is_released_during_the_upload_stops_every_specs_tags(site):
+    site.write_spec("optional_platforms: [arm64]")
+    site.write_spec(name="first")
+    prove(compose_image("first"), "sm_86")
+    arm = compose_image(platform="linux/arm64", tag="rival")
+    prove(compose_image(), "sm_86")
+    late = [lambda: push_image(Store(), arm, f"{site.to}:demo") and None]
+    site.server.hook = lambda request: late.pop()() if late and request.is_upload else None
+    assert "has linux/arm64" in site.run("publish", "first", "demo", "--to", site.to, status=1)[1]
+    assert site.tags() == {"demo": arm.manifest.digest}
+
+
+def test_a_child_takes_no_platform_from_its_name(site, monkeypatch):
+    image = prove(compose_image(), "sm_86")
+    push_image(Store(), compose_image(platform="linux/arm64"), f"{site.to}:child")
+    monkeypatch.setattr("imgbuild.publish.children.read_child", lambda *_: Child(image, {}))
+    monkeypatch.setattr("imgbuild.engine.existing_engine", lambda _: None)
+    said = site.run("publish", "child", "--image", "any", "--to", site.to, status=1)[1]
+    assert "its last release has linux/arm64" in said

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from imgbuild.registry import pacing
-from support.fronts import DROP, Reply
+from support.fronts import DROP, Reply, add_referrers_api
 from support.registries import Registry
 from support.releases import compose_image, prove
 
@@ -96,3 +96,53 @@ def test_a_dry_run_asks_for_no_right_to_push(site, exists, monkeypatch):
     prove(compose_image(), "sm_86")
     assert "demo" in site.run("publish", "demo", "--to", site.to, "--dry-run")[0]
     assert set(scopes) == {f"repository:{site.repository}:pull"}
+
+
+@pytest.mark.parametrize("has_api", [True, False])
+def test_few_manifests_are_downloaded_since_docker_hub_counts_each_as_a_pull(site, has_api):
+    if has_api:
+        add_referrers_api(site.server)
+    counts = {}
+
+    def count(name, machine, action):
+        site.move_to(machine)
+        site.server.pulls()
+        action()
+        counts[name] = len(site.server.pulls())
+
+    image = prove(compose_image())
+    count("stage", "builder", lambda: site.publish("--stage"))
+    for gpu in ("sm_80", "sm_86"):
+        site.report(image, gpu)
+    count("promote", "promoter", site.publish)
+    count("verify", "reader", site.verify)
+    count("verify again", "reader", site.verify)
+    site.move_to("next")
+    prove(compose_image(), "sm_86")
+    count("publish", "next", site.publish)
+    count("unchanged", "next", site.publish)
+    cold = 1 if has_api else 2  # The image, and its list of attachments where that is a manifest too.
+    assert counts == {
+        "stage": 0,
+        "promote": cold,
+        "verify": cold,
+        "verify again": 0,
+        "publish": cold,
+        "unchanged": 0,
+    }
+
+
+def test_a_registry_that_takes_no_head_request_for_a_manifest_is_read_all_the_same(site):
+    site.server.hook = lambda it: Reply(405) if it.method == "HEAD" and "/manifests/" in it.path else None
+    prove(compose_image(), "sm_86")
+    assert (site.publish()["moved"], site.publish()["moved"], site.verify()["gpu"]) == (True, False, "passed")
+
+
+def test_a_spent_quota_is_named_and_moves_no_tag(site):
+    prove(compose_image(), "sm_86")
+    site.publish("--stage")
+    site.move_to("promoter")
+    spent = error(429, "TOOMANYREQUESTS", "You have reached your pull rate limit")
+    site.server.hook = lambda it: spent if it.method == "GET" and "/manifests/" in it.path else None
+    said = site.refusal(status=3)
+    assert ("pull rate limit" in said, "docker login" in said, "demo" in site.tags()) == (True, True, False)

@@ -18,13 +18,14 @@ def place(monkeypatch):
             place.asked.append(architecture)
             if architecture in place.lacks:
                 raise SurroundingsError("no node fits")
-            answer = make_receipt(target.image.id, architecture).to_json()
-            return SiteRun(Outcome(0, json.dumps(answer, indent=2), ""), target.image.id)
+            failed = place.fails.get(architecture)
+            answer = make_receipt(target.image.id, architecture, failed=failed).to_json()
+            return SiteRun(Outcome(int(bool(failed)), json.dumps(answer, indent=2), ""), target.image.id)
 
         place.target = target
         return SimpleNamespace(run=run)
 
-    place = SimpleNamespace(kind="slurm", asked=[], lacks=[])
+    place = SimpleNamespace(kind="slurm", asked=[], lacks=[], fails={})
     place.sites = lambda target, architectures: [site(target, it) for it in architectures]
     monkeypatch.setattr("imgbuild.remote.find_place", lambda on, options: place if on else None)
     return place
@@ -48,9 +49,18 @@ def test_one_command_releases_and_probes_only_what_is_missing(site, place):
     }
 
 
+def test_a_failure_is_attached_though_another_architecture_has_no_node(site, place):
+    site.write_spec("tested_on: [A100, A10G]")
+    prove(compose_image())
+    place.lacks, place.fails = ["sm_86"], {"sm_80": "gpu.kernel"}
+    assert "gpu.kernel on A100" in site.refusal("--on=slurm", status=3)
+    site.move_to("promoter")
+    assert "gpu.kernel on A100" in site.refusal("--allow-no-gpu")
+
+
 def test_only_this_images_digests_name_it(site, place):
-    other = prove(compose_image(name="other"))
     site.write_spec(name="other")
+    other = prove(compose_image(name="other"))
     site.run("publish", "other", "--to", site.to, "--stage")
     site.write_spec("tested_on: [A100]")
     image = prove(compose_image())

@@ -5,12 +5,11 @@ import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
-from imgbuild.lock import write_lock
 from imgbuild.oci import Layer, Store, model
 from imgbuild.oci.tags import image_tag
-from imgbuild.registry import push_image
+from imgbuild.publish.evidence import RECEIPT
+from imgbuild.registry import Artifact, attach, push_image
 from support.fronts import add_referrers_api
-from support.locks import make_lock
 from support.releases import STACK, compose_image, prove
 
 
@@ -224,6 +223,15 @@ def test_a_gpu_hosts_failure_blocks_even_a_waiver(site):
     assert "gpu.kernel on A10G" in site.refusal("--allow-no-gpu")
 
 
+def test_a_receipt_that_cannot_be_read_may_be_a_failure(site):
+    image = prove(compose_image(), "sm_86")
+    site.publish()
+    with site.client() as client:
+        (digest,) = attach(client, image.manifest, [Artifact(RECEIPT, "receipt.json", b'{"format": 99}')])
+    assert f"cannot read the receipt {digest}" in site.refusal()
+    assert digest in site.verify(status=1)["checks"]["receipt"]["summary"]
+
+
 def test_a_rebuild_after_staging_inherits_no_receipt(site):
     image = prove(compose_image())
     site.publish("--stage")
@@ -240,12 +248,6 @@ def test_a_broken_release_can_be_replaced(site):
     site.server.registry.blob_file(old.id).unlink()
     new = prove(compose_image(), "sm_86")
     assert site.publish()["digest"] == new.manifest.digest
-
-
-def test_an_image_from_an_older_lock_is_published_with_a_warning(site):
-    write_lock(site.folder / "images/demo.lock", make_lock())
-    prove(compose_image(), "sm_86")
-    assert "another lock" in site.run("publish", "demo", "--to", site.to)[1]
 
 
 def test_a_named_candidate_wins_over_a_later_one(site):
@@ -310,8 +312,5 @@ def test_an_optional_platform_is_released_if_it_is_built_and_no_child_inherits_i
     prove(compose_image(platform="linux/arm64"), "sm_90")
     assert list(site.publish()["image_ids"]) == ["linux/amd64", "linux/arm64"]
 
-    site.move_to("another")
-    prove(compose_image(), "sm_86")
-    assert "has linux/arm64, which is not built here" in site.run("publish", "demo", "--to", site.to)[1]
     site.write_spec("extends: demo", "child")
     assert "is for linux/amd64, not" in site.run("build", "child", "--platform", "linux/arm64", status=2)[1]

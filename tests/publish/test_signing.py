@@ -3,7 +3,10 @@
 import base64
 import json
 import os
+import re
+import shutil
 import subprocess
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -11,10 +14,18 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
+from imgbuild.build.circumstances import note_circumstances
+from imgbuild.files import sha256_of
+from imgbuild.oci import Store
+from imgbuild.publish.evidence import PROVENANCE, SBOM, SCAN, VEX
 from imgbuild.publish.signing import find_cosign
+from imgbuild.registry import Artifact, attach
+from imgbuild.spec import load_spec
 from support.fronts import Reply, front
 from support.releases import compose_image, prove
+from support.sources import commit
 
+GIT = shutil.which("git")
 IDENTITY, ISSUER = "release@lab.example", "https://login.lab.example"
 
 
@@ -192,3 +203,95 @@ def test_a_promotion_signs_the_provenance_and_the_sbom_and_cosign_reads_the_atte
     statement = json.loads(base64.b64decode(json.loads(attested("ours.pub").stdout)["payload"]))
     assert statement["predicate"]["buildDefinition"]["externalParameters"]["name"] == "demo"
     assert attested("theirs.pub").returncode
+
+
+@pytest.fixture
+def staged(site):
+    """A candidate from a clean checkout, which has earlier commits with another spec and another file."""
+    (site.folder / "bin/git").symlink_to(GIT)
+    commits = [commit(site.folder, {".gitignore": "/*\n!/images\n!/.gitignore\n", "images/app.py": "1"})]
+    site.write_spec("copy: {app.py: /srv/app.py}")
+    commits.append(commit(site.folder, {}))
+    (site.folder / "images/app.py").write_text("2")
+    image = prove(compose_image(), "sm_86")
+    commits.append(commit(site.folder, {}))
+    stage(site, image)
+    return image, commits
+
+
+def stage(site, image):
+    site.move_to("builder")
+    note_circumstances(Store(), load_spec("demo"), image, {})
+    site.publish("--stage")
+    site.move_to("promoter")
+
+
+def edited(artifact, old, new):
+    assert old.encode() in artifact.data
+    return replace(artifact, data=artifact.data.replace(old.encode(), new.encode()))
+
+
+def attested_commits(site, keys):
+    options = ["--type=slsaprovenance1", "--insecure-ignore-tlog", "--allow-http-registry"]
+    command = [find_cosign(), "verify-attestation", *options, f"--key={keys / 'ours.pub'}", f"{site.to}:demo"]
+    lines = subprocess.run(command, capture_output=True, check=True).stdout.splitlines()
+    payloads = (base64.b64decode(json.loads(line)["payload"]).decode() for line in lines)
+    return [re.findall(r'"gitCommit": ?"(\w+)"', payload) for payload in payloads]
+
+
+def test_a_second_statement_is_refused_until_the_builder_stages_again(site, keys, staged):
+    (image, commits), sign = staged, ["--sign", "--key", keys / "ours.key"]
+    (statement,) = site.attachments(image, "provenance.json")
+    site.replace_attachment(image, None, edited(statement, commits[-1], "f" * 40))
+    before = site.server.registry.tags(site.repository)
+    assert "it has 2 provenance statements" in site.refusal(*sign)
+    assert site.server.registry.tags(site.repository) == before
+
+    later = commit(site.folder, {"images/notes": ""})
+    for _ in range(2):
+        stage(site, image)
+    assert len(site.attachments(image, "provenance.json")) == 3
+    commit(site.folder, {"images/demo.yaml": "# Ours\n" + (site.folder / "images/demo.yaml").read_text()})
+    site.publish(*sign)
+    assert attested_commits(site, keys) == [[later]]
+    for options in ([], ["--key", keys / "ours.pub"]):
+        assert [it["revision"] for it in site.verify(*options)["provenance"]] == [later]
+
+
+def test_nothing_is_signed_if_an_attachment_was_replaced_doubled_or_removed(site, keys, staged):
+    image, commits = staged
+    names = ("provenance.json", "sbom.cdx.json", "lock.json", "stack.json")
+    statement, sbom, lock, stack = (site.attachments(image, name)[0] for name in names)
+    lock_file = sha256_of(site.folder / "images/demo.lock")
+    cases = [
+        (statement, None, "no provenance statements"),
+        (statement, edited(statement, commits[2], "f" * 40), "which this checkout lacks"),
+        (statement, edited(statement, commits[2], commits[1]), "whose 'images/app.py' is not the image's"),
+        (statement, edited(statement, commits[2], commits[0]), "is not the image's"),
+        (statement, edited(statement, image.manifest.digest[7:], "0" * 64), "does not agree"),
+        (statement, edited(statement, "a" * 64, "0" * 64), "does not agree"),
+        (statement, edited(statement, lock_file, "0" * 64), "does not agree"),
+        (statement, edited(statement, "amd64", "arm64"), "does not agree"),
+        (sbom, None, "lacks its lock, its stack.json or its SBOM"),
+        (sbom, edited(sbom, "2.36-9", "2.99"), "sbom.cdx.json that is attached"),
+        (None, edited(sbom, "2.36-9", "2.99"), "sbom.cdx.json that is attached"),
+        (lock, edited(lock, "a" * 64, "0" * 64), "lock.json that is attached"),
+        (None, edited(stack, "525.60.13", "450.80.02"), "stack.json that is attached"),
+    ]
+    for old, new, said in cases:
+        site.replace_attachment(image, old, new)
+        assert said in site.refusal("--sign", "--key", keys / "ours.key")
+        site.replace_attachment(image, new, old)
+    assert [it for it in site.server.registry.tags(site.repository) if "." in it or it == "demo"] == []
+
+
+def test_a_promoter_signs_neither_a_strangers_attachment_nor_a_commit_it_cannot_see(site, keys, staged):
+    image, _ = staged
+    strays = [Artifact(kind, "stray.json", b"{}") for kind in (PROVENANCE, SBOM, SCAN, VEX)]
+    with site.client() as client:
+        digests = attach(client, image.manifest, strays)
+    shutil.rmtree(site.folder / ".git")
+    site.publish("--sign", "--key", keys / "ours.key")
+    assert attested_commits(site, keys) == [[]]
+    tags = site.server.registry.tags(site.repository)
+    assert [it for it in digests if f"{it.replace(':', '-')}.sig" in tags] == []

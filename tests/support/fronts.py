@@ -63,6 +63,11 @@ class Front(ThreadingHTTPServer):
     def handle_error(self, request, client_address):
         """Clients that hang up are part of the tests."""
 
+    def pulls(self):
+        """The GETs of manifests since the last call, each of which Docker Hub would count as a pull."""
+        seen, self.requests[:] = list(self.requests), []
+        return [it.path for it in seen if it.method == "GET" and "/manifests/" in it.path]
+
 
 class _Handler(BaseHTTPRequestHandler):
     protocol_version = "HTTP/1.1"
@@ -133,6 +138,7 @@ def add_referrers_api(server, page_size=2):
             with suppress(KeyError):
                 manifest, digest = json.loads(request.body), digest_of(request.body)
                 entry = {key: manifest[key] for key in ("mediaType", "artifactType")}
+                entry["annotations"] = manifest.get("annotations", {})
                 subject = reply.headers["OCI-Subject"] = manifest["subject"]["digest"]
                 referrers.setdefault(subject, {})[digest] = {
                     **entry,

@@ -74,10 +74,15 @@ def compose_image(
 ):
     """A new image each time, tagged in the cache as a build would leave it.
 
-    With `spec`, the path of one, it gets a lock and the image gets a record of its inputs.
+    It has a record of the inputs of `spec`, a path, which gets a lock. The default is images/NAME.yaml,
+    and False leaves the record out.
     """
+    if spec is None and os.path.exists(f"images/{name}.yaml"):
+        spec = f"images/{name}.yaml"
     base = Base(reference="debian:bookworm-slim", distro="debian", glibc="2.36", apt=True)
-    lock = Lock(spec_digest="0", base=base, platforms={platform: STACK})
+    spec = spec and load_spec(str(spec))
+    platforms = spec.all_platforms if spec else [platform]
+    lock = Lock(spec_digest="0", base=base, platforms=dict.fromkeys(platforms, STACK))
     summary = STACK.model_dump(include={"cuda", "cudnn", "python", "driver"})
     summary |= {"name": name, "flavor": flavor, "tested_on": list(tested_on)}
     summary["packages"] = {wheel.name: wheel.version for wheel in STACK.wheels}
@@ -91,7 +96,6 @@ def compose_image(
     settings = {"os": "linux", "architecture": platform.split("/")[1], "created": "2026-01-01T00:00:00Z"}
     config = {}
     if spec:
-        spec = load_spec(str(spec))
         write_lock(spec.lock_path, lock)
         config["Labels"] = Recipe(spec, lock, platform).own_labels
     image = store.put_image({**settings, "config": config}, layers)

@@ -1,5 +1,6 @@
 """Where a build's inputs came from, and who ran it. The image's ID must not depend on that."""
 
+import hashlib
 import os
 import re
 import subprocess
@@ -8,6 +9,8 @@ from pathlib import Path
 from imgbuild import __version__
 from imgbuild.files import Json, sha256_of
 from imgbuild.oci import Image, Store
+from imgbuild.recipe.copies import copied_files, source_of
+from imgbuild.recipe.folders import read_entries
 from imgbuild.spec import is_read_only
 from imgbuild.spec.model import Spec
 
@@ -20,11 +23,49 @@ def noted_circumstances(store: Store, image: Image) -> Json | None:
     return (store.read_note(_key(image)) or {}).get("facts")
 
 
-def circumstances(spec: Spec, options: Json) -> Json:
-    """Describe a build that runs now. No path of this machine's is in it."""
+def checkout_of(spec: Spec) -> Path | None:
     folder = spec.path.parent if spec.path.is_file() else Path.cwd()
     top = None if is_read_only(spec) else _git(folder, "rev-parse", "--show-toplevel")
-    root = Path(top.removesuffix("\n")) if top else None
+    return Path(top.removesuffix("\n")) if top else None
+
+
+def commit_objection(spec: Spec, facts: Json, *, is_current: bool) -> str | None:
+    """Say why, by this checkout, the commit in another machine's `circumstances` cannot be the image's.
+
+    `is_current` says that the image holds the copied files as they are here.
+    """
+    if not facts["source"] or not (root := checkout_of(spec)):
+        return None
+    commit = str(facts["source"]["commit"])
+    if not re.fullmatch("[0-9a-f]{40,64}", commit) or _git(root, "cat-file", "-t", commit) != "commit\n":
+        return f"the commit {commit[:64]!r}, which this checkout lacks (if it is shallow, fetch the rest)"
+    if facts["source"]["dirty"]:
+        return None
+    differing, spec_name, own = [], str(facts["spec"]), {it.resolve() for it in _files(spec)}
+    for name in {spec_name, *(name for name, _ in facts["files"] if root / name in own)}:
+        text = _git(root, "cat-file", "--filters", f"{commit}:{name}") if name.isprintable() else None
+        stated = (sha256 for it, sha256 in facts["files"] if it == name)
+        # A file that git ignores, or a submodule's, is in no commit.
+        if name == spec_name if text is None else text_digests(os.fsencode(text)).isdisjoint(stated):
+            differing.append(name)
+    if is_current and spec.copy:
+        sources = (source_of(spec, name) for name in read_entries(copied_files(spec)))
+        copied = {it.parent.resolve() / it.name for it in sources}
+        options = ("--name-only", "-z", "--no-renames", "--diff-filter=AM", "--ignore-submodules")
+        edited = (_git(root, "diff", *options, commit, "--") or "").split("\0")
+        differing += [name for name in edited if name and root / name in copied]
+    return f"the commit {commit}, whose {min(differing)!r} is not the image's" if differing else None
+
+
+def text_digests(text: bytes) -> set[str]:
+    """Hash a file as each checkout may have it: git converts line ends."""
+    unix = text.replace(b"\r\n", b"\n")
+    return {hashlib.sha256(it).hexdigest() for it in (text, unix, unix.replace(b"\n", b"\r\n"))}
+
+
+def circumstances(spec: Spec, options: Json) -> Json:
+    """Describe a build that runs now. No path of this machine's is in it."""
+    root = checkout_of(spec)
 
     def name(path: Path) -> str:
         inside = (
@@ -32,15 +73,19 @@ def circumstances(spec: Spec, options: Json) -> Json:
         )
         return os.fsencode(inside).decode(errors="replace")
 
-    paths = [spec.path, spec.lock_path, *(it.path for it in spec.ancestors), *spec.requirement_files]
     return {
         "source": _source(root, spec) if root else None,
         "spec": name(spec.path) if spec.path.is_file() else None,
-        "files": [[name(it), sha256_of(it)] for it in filter(None, (*paths, spec.template)) if it.is_file()],
+        "files": [[name(it), sha256_of(it)] for it in _files(spec)],
         "imgbuild": __version__,
         "options": options,
         **_runner(),
     }
+
+
+def _files(spec: Spec) -> list[Path]:
+    paths = [spec.path, spec.lock_path, *(it.path for it in spec.ancestors), *spec.requirement_files]
+    return [it for it in filter(None, (*paths, spec.template)) if it.is_file()]
 
 
 def _source(root: Path, spec: Spec) -> Json | None:

@@ -154,7 +154,7 @@ def _workspace(
     lock = lock or ensure_lock(spec, locked=options.locked, offline=options.offline, engines=engines)
     recipe, store, taker, tree = Recipe(spec, lock, platform), Store(), None, None
     if source := options.cache_from:
-        repository = outer.enter_context(Repository(source.reference))
+        repository = outer.enter_context(Repository(source.reference, cached=True))
         taker = Taker(store, Releases(repository, spec, platform, source.objection))
     if options.load is False and not spec.runs_steps:
         tree = Tree(store, engines, outer, offline=options.offline, gpus=options.probing.devices != ())

@@ -51,7 +51,7 @@ def catalog_entries(
     specs = sorted(specs, key=lambda spec: spec.name)
     if repository is None:
         return [_built(spec) if local else _locked(spec) for spec in specs]
-    with Repository(repository) as client:
+    with Repository(repository, cached=True) as client:
         published = client.in_parallel(lambda spec: _published(spec, client), specs)
     return [entry or _unpublished(spec, local) for spec, entry in zip(specs, published, strict=True)]
 

@@ -30,7 +30,7 @@ def build_ahead(
         return built, sent
     with Repository(to, push=True) as repository:
         # A wrong address or login should not cost a build.
-        repository.get_manifest(specs[0].name)
+        repository.get_digest(specs[0].name)
         with early_uploads(repository, Store(), sent) as offer:
             build_all(replace(options, on_layer=lambda layer: offer(layer.blob)))
     return built, sent

@@ -28,4 +28,5 @@ class RegistryCache:
 
     def receipts(self, repository: Repository, image: Image) -> Sequence[Receipt]:
         trusted = partial(self.trust.signed, repository) if self.trust else None
-        return remote_evidence(repository, image, trusted).receipts
+        evidence = remote_evidence(repository, image, trusted)
+        return () if evidence.unreadable else evidence.receipts

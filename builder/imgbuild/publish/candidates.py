@@ -1,12 +1,11 @@
 """Finds the image that `publish` means, here or in the registry, and everything known about it."""
 
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Literal
 
 from imgbuild.engine.model import Engine
-from imgbuild.errors import BadInput, ImgbuildError, Refused, SurroundingsError
+from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.layers.joining import is_known_to_be_split, joined_image, with_another_digest
 from imgbuild.oci import model
 from imgbuild.oci.model import Descriptor, Image
@@ -17,7 +16,7 @@ from imgbuild.publish import evidence
 from imgbuild.publish.evidence import Evidence
 from imgbuild.publish.names import candidate_tag
 from imgbuild.registry import Artifact, Manifest, Repository, missing_blobs, read_images
-from imgbuild.registry.manifests import list_platforms
+from imgbuild.registry.repository import BROKEN
 from imgbuild.registry.uploads import is_damaged
 from imgbuild.spec.model import Spec
 
@@ -61,12 +60,6 @@ def find_candidate(
     if len(images) == len(built):
         released = repository.get_manifest(spec.name)
         candidate = _from_store(repository, store, images, [staged, released])
-        with suppress(ImgbuildError):
-            had = list_platforms(repository, released) if released and optional else []
-            for platform in optional.keys() & had - built.keys():
-                warn(
-                    f"the last release of {spec.name} has {platform}, which is not built here and is left out"
-                )
         return replace(
             candidate,
             other_staged=staged.digest if staged and staged not in (candidate.top, released) else None,
@@ -159,7 +152,7 @@ def _from_store(
             break
         try:
             theirs = [remote.image for remote in read_images(repository, manifest)]
-        except ImgbuildError:
+        except BROKEN:
             continue  # a broken release must not block the one that replaces it
         if _ids(theirs) != _ids(images):
             continue
@@ -174,7 +167,10 @@ def _from_store(
     here = [image for image in images if store.whole_image(image.manifest)]
     documents = {image.id: given or evidence.local_evidence(store, image).documents for image in here}
     gathered = (_gather(repository, image, twins) for image in sent_as)
-    platforms = [replace(it, documents=documents.get(it.image.id, it.documents)) for it in gathered]
+    platforms = [
+        replace(it, documents=documents[it.image.id], found={}) if it.image.id in documents else it
+        for it in gathered
+    ]
     return Candidate(top, tuple(platforms), "built", unsent)
 
 
@@ -189,7 +185,7 @@ def _from_registry(
         fault = f"is a build of {others.pop()}"
     elif lacking:
         fault = f"has no image for {lacking.pop()}"
-    elif not all(item.summary and item.lock and evidence.SBOM in item.attached for item in platforms):
+    elif not all(item.summary and item.stack and evidence.SBOM in item.documents for item in platforms):
         fault = "lacks its lock, its stack.json or its SBOM"
     elif missing_blobs(repository, _blobs(images)):
         fault = "has lost layers"
@@ -211,7 +207,8 @@ def _gather(repository: Repository, image: Image, twins: Sequence[Image] = ()) -
         evidence.remote_evidence(repository, it, also=also) for it in (image, *twins) if it.id == image.id
     )
     receipts = tuple(receipt for each in (own, *others) for receipt in each.receipts)
-    return replace(own, receipts=receipts + evidence.stored_receipts(image))
+    unreadable = tuple(digest for each in (own, *others) for digest in each.unreadable)
+    return replace(own, receipts=receipts + evidence.stored_receipts(image), unreadable=unreadable)
 
 
 def _index_entry(image: Image) -> model.Json:

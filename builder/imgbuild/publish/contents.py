@@ -31,7 +31,7 @@ def built_sbom(spec: Spec, find_engine: FindEngine, platform: str | None = None)
 
 
 def published_sbom(reference: Reference, platform: str | None = None, trust: Trust | None = None) -> bytes:
-    with Repository(reference) as repository:
+    with Repository(reference, cached=True) as repository:
         image = find_image(repository, reference, platform, own_platform())
         evidence = remote_evidence(
             repository, image, partial(trust.signed, repository) if trust else None, also=(SBOM,)

@@ -1,17 +1,20 @@
-"""Decides whether an image is the one to release now: built from the spec as it stands, and no step back."""
+"""Decides whether an image is the one to release now: of the spec as it stands, and no step back or loss."""
 
 from collections import Counter
 from datetime import datetime
 
-from imgbuild.errors import ImgbuildError, Refused
+from imgbuild.errors import Refused
 from imgbuild.lock import lock_changes
 from imgbuild.lock.text import existing_lock
 from imgbuild.oci.model import Image
+from imgbuild.platforms import PLATFORMS
 from imgbuild.progress import warn
 from imgbuild.publish.candidates import Candidate
 from imgbuild.publish.evidence import Evidence, remote_evidence
 from imgbuild.recipe.inputs import INPUTS_LABEL, LOCK_CHANGED, changed_inputs, describe_changes
 from imgbuild.registry import Repository, read_images
+from imgbuild.registry.manifests import list_platforms
+from imgbuild.registry.repository import BROKEN
 from imgbuild.spec.model import Spec
 
 
@@ -22,6 +25,12 @@ def require_current(spec: Spec, candidate: Candidate, repository: Repository, *,
     """
     if candidate.source == "child":
         return
+    if unrecorded := [it.image.platform for it in candidate.platforms if INPUTS_LABEL not in it.image.labels]:
+        raise Refused(
+            f"will not publish {spec.name}: its image has no record of its inputs, so it may not be that "
+            "of the spec as it stands",
+            f"Run {_commands(spec, candidate, unrecorded)} again.",
+        )
     release = [] if stage else _newer_release(spec, candidate, repository)
     changes = _changes(spec, candidate)
     if release and candidate.source == "named":
@@ -39,17 +48,46 @@ def require_current(spec: Spec, candidate: Candidate, repository: Repository, *,
             f"To go back to this one, {first}pass `--candidate {candidate.top.digest}`.",
         )
     elif changes:
-        again = "" if candidate.source == "built" else " and `publish --stage`"
         stale = [it.image.platform for it in candidate.platforms if changed_inputs(spec, it.image.labels)]
-        options = [f" --platform {it}" for it in stale] if len(candidate.platforms) > 1 else [""]
-        builds = " and ".join(f"`imgbuild build {spec.name}{option}`" for option in options)
         raise Refused(
             f"will not publish {spec.name}: its image is not that of the spec as it stands\n"
             + describe_changes(changes),
-            f"Run {builds}{again} again, or undo these changes.",
+            f"Run {_commands(spec, candidate, stale)} again, or undo these changes.",
         )
     for item in candidate.platforms:
-        _warn_of_gaps(spec, item, here=candidate.source == "built")
+        _warn_of_gaps(spec, item)
+
+
+def require_platforms(spec: Spec, candidate: Candidate, repository: Repository) -> None:
+    """Refuse to take a platform from the spec's tag, unless the spec has dropped it."""
+    offered, has_spec = {item.image.platform for item in candidate.platforms}, spec.path.is_file()
+    if has_spec and offered >= set(spec.all_platforms):
+        return
+    try:
+        top = repository.get_manifest(spec.name)
+        released = list_platforms(repository, top) if top else []
+    except BROKEN:
+        return
+    kept = spec.all_platforms if has_spec else PLATFORMS
+    if lost := [it for it in kept if it in released and it not in offered]:
+        if candidate.source == "child":
+            remedy = f"Publish it under another name, or list only its platform in a spec called {spec.name}."
+        else:
+            remedy = (
+                f"Run {_commands(spec, candidate, lost)}. To stop publishing a platform, "
+                f"remove it from `optional_platforms` in {spec.path.name}."
+            )
+        raise Refused(
+            f"will not publish {spec.name}: its last release has {' and '.join(lost)}, and this one has not",
+            remedy,
+        )
+
+
+def _commands(spec: Spec, candidate: Candidate, platforms: list[str]) -> str:
+    """Name the commands that make these platforms anew."""
+    options = [f" --platform {it}" for it in platforms] if len(spec.all_platforms) > 1 else [""]
+    builds = " and ".join(f"`imgbuild build {spec.name}{option}`" for option in options)
+    return builds if candidate.source == "built" else f"{builds} and `publish --stage`"
 
 
 def _changes(spec: Spec, candidate: Candidate) -> list[str]:
@@ -72,7 +110,7 @@ def _newer_release(spec: Spec, candidate: Candidate, repository: Repository) -> 
         return []
     try:
         images = [remote.image for remote in read_images(repository, top)]
-    except ImgbuildError:
+    except BROKEN:
         return []  # A broken release must not block the one that replaces it.
     if {image.id for image in images} == {item.image.id for item in candidate.platforms}:
         return []
@@ -91,20 +129,11 @@ def _same_inputs(candidate: Candidate, release: list[Image]) -> bool:
 
     Otherwise the spec has been changed back, and its older image is the right one.
     """
-    record = candidate.platforms[0].image.labels.get(INPUTS_LABEL)
-    return record is not None and record == release[0].labels.get(INPUTS_LABEL)
+    return candidate.platforms[0].image.labels[INPUTS_LABEL] == release[0].labels.get(INPUTS_LABEL)
 
 
-def _warn_of_gaps(spec: Spec, item: Evidence, *, here: bool) -> None:
-    if INPUTS_LABEL not in item.image.labels:
-        split = "" if here else " Its layers may also be of a form that SOCI before 0.14 reads as zeros."
-        warn(
-            f"this image of {spec.name} has no record of its inputs, so it may not be that of the spec as it "
-            f"stands.{split} `imgbuild build {spec.name}` makes one that has."
-        )
-        if existing_lock(spec) not in (None, item.lock):
-            warn(f"it was built from another lock than {spec.lock_path.name} holds now")
-    elif not spec.lock_path.exists():
+def _warn_of_gaps(spec: Spec, item: Evidence) -> None:
+    if not spec.lock_path.exists():
         warn(f"there is no {spec.lock_path.name} here to compare with the image's lock")
     if max(Counter(layer.diff_id for layer in item.image.layers).values(), default=0) > 1:
         warn(f"{spec.name} holds a layer twice, so GKE will not stream it. `imgbuild build` avoids that.")

@@ -1,8 +1,10 @@
 """What travels with an image: its receipts, its lock, a summary of its stack, and its SBOM."""
 
 import json
+import re
 from collections.abc import Callable, Collection, Iterable, Sequence
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
@@ -14,12 +16,13 @@ from imgbuild.files import MALFORMED, write_atomic
 from imgbuild.lock.model import Lock, Stack
 from imgbuild.nvidia.record import StackRecord
 from imgbuild.oci import read_files
-from imgbuild.oci.model import Image, canonical_json, digest_of
+from imgbuild.oci.model import Image, Layer, canonical_json, digest_of
 from imgbuild.oci.store import Store
 from imgbuild.probe import Receipt
 from imgbuild.probe.gate import Proof, weigh
-from imgbuild.progress import warn
+from imgbuild.recipe.inputs import INPUTS_LABEL
 from imgbuild.registry import Artifact, Repository, list_referrers, read_artifact
+from imgbuild.registry.images import pull_layer
 
 RECEIPT = "application/vnd.imgbuild.receipt.v1+json"
 LOCK = "application/vnd.imgbuild.lock.v1+json"
@@ -32,6 +35,8 @@ STATEMENTS = (PROVENANCE, SCAN, VEX)
 
 _FILENAMES = {SUMMARY: "stack.json", LOCK: "lock.json", SBOM: "sbom.cdx.json"}
 _IMAGE_FOLDER = "/opt/imgbuild"
+_PATHS = [f"{_IMAGE_FOLDER}/{name}.json" for name in ("stack", "lock", "inventory")]
+_LARGE_LAYER = 32 << 20
 _WAIVER = "gpu_waived"
 
 M = TypeVar("M")
@@ -54,6 +59,10 @@ class Evidence:
     """Attachments that were left out for want of a signature."""
     statements: tuple[Artifact, ...] = ()
     """Of the STATEMENTS, an image may have several of a kind."""
+    unreadable: tuple[str, ...] = ()
+    """The manifests of receipts that this imgbuild cannot read. Any of them may report a failure."""
+    found: dict[str, Artifact] = field(default_factory=dict)
+    """If `documents` came from a registry: those and any rivals, by their manifests' digests."""
 
     @cached_property
     def summary(self) -> StackRecord | None:
@@ -75,6 +84,13 @@ class Evidence:
     def proof(self, also_tested_on: Iterable[str] = ()) -> Proof:
         tested_on = {*also_tested_on, *(self.summary.tested_on if self.summary else ())}
         return weigh(self.image.id, self.receipts, tested_on)
+
+
+def unreadable_receipt(evidence: Evidence) -> Refused:
+    return Refused(
+        f"this imgbuild cannot read the receipt {evidence.unreadable[0]}, which may report a failure",
+        "Upgrade imgbuild. If that does not help, delete that manifest in the registry, and probe again.",
+    )
 
 
 def _parse(parser: Callable[[bytes], M], document: Artifact | None) -> M | None:
@@ -118,13 +134,50 @@ def child_documents(store: Store, image: Image, name: str, inventory: bytes) -> 
     return {kind: Artifact(kind, filename, contents[kind]) for kind, filename in _FILENAMES.items()}
 
 
+def with_own_documents(repository: Repository, store: Store, item: Evidence) -> Evidence:
+    """Refuse attached documents that differ from the files in the image, whose digest they do not affect."""
+    own = _read_documents(store, _upper_layers(repository, store, item.image))
+    for digest, document in item.found.items():
+        kind = document.media_type
+        if _substance(kind, document.data) != _substance(kind, own[kind]):
+            raise Refused(
+                f"the {_FILENAMES[kind]} that is attached to {item.image.manifest.digest[:19]} "
+                f"is not that of the image: {repository.reference.with_digest(digest)}",
+                "Find out who pushed that manifest. Delete it and stage again, or publish where the image "
+                "was built.",
+            )
+    return replace(item, documents={kind: Artifact(kind, _FILENAMES[kind], own[kind]) for kind in own})
+
+
+def _upper_layers(repository: Repository, store: Store, image: Image) -> Image:
+    """Download layers from the top until they hold the documents. Only a step's may be a large one."""
+    has_steps = re.search("(^|,)(run|template)=", image.labels.get(INPUTS_LABEL, ""))
+    layers: list[Layer] = []
+    found: set[str] = set()
+    for layer in reversed(image.layers):
+        if len(found) < len(_PATHS) and (layer.blob.size < _LARGE_LAYER or (has_steps and not found)):
+            layers.insert(0, store.recall(layer.diff_id) or pull_layer(repository, layer, store))
+            found.update(read_files(store, replace(image, layers=(layers[0],)), _PATHS))
+    return replace(image, layers=tuple(layers))
+
+
+def _substance(kind: str, data: bytes) -> object:
+    """Reduce an SBOM to its packages, since another release of imgbuild may word the rest otherwise."""
+    if kind == SBOM:
+        with suppress(*MALFORMED):
+            keys = ("name", "version", "purl", "hashes")
+            return sorted(
+                canonical_json([it.get(key) for key in keys]) for it in json.loads(data)["components"]
+            )
+    return data
+
+
 def _read_documents(store: Store, image: Image, child: str = "", listed: bytes = b"") -> dict[str, bytes]:
     from imgbuild.publish.sbom import InstalledPackages, make_sbom  # slow to import, and seldom needed
 
-    paths = [f"{_IMAGE_FOLDER}/{name}.json" for name in ("stack", "lock", "inventory")]
-    found = read_files(store, image, paths)
+    found = read_files(store, image, _PATHS)
     try:
-        summary, lock, inventory = (found[path] for path in paths)
+        summary, lock, inventory = (found[path] for path in _PATHS)
         record = StackRecord.parse(summary)
         name, inventory = child or record.name, listed or inventory
         summary = record._replace(name=child).dump() if child else summary
@@ -151,26 +204,35 @@ def remote_evidence(
     if trusted is not None:
         signed = trusted([referrer.digest for _, referrer in listed])
         listed = [(kind, referrer) for kind, referrer in listed if referrer.digest in signed]
-    artifacts = repository.in_parallel(
-        lambda referrer: read_artifact(repository, image.manifest, referrer),
-        [referrer for kind, referrer in listed if kind in also or kind not in (SBOM, *STATEMENTS)],
-    )
-    documents, receipts, statements, waived = {}, [], [], False
-    for artifact in filter(None, artifacts):
-        if artifact.media_type in STATEMENTS:
-            statements.append(artifact)
-        elif artifact.media_type == SBOM and not _describes(artifact.data, image):
+    wanted = [
+        (kind, referrer) for kind, referrer in listed if kind in also or kind not in (SBOM, *STATEMENTS)
+    ]
+    artifacts = repository.in_parallel(lambda it: read_artifact(repository, image.manifest, it[1]), wanted)
+    found, receipts, statements, unreadable, waived = {}, [], [], [], False
+    for (kind, referrer), artifact in zip(wanted, artifacts, strict=True):
+        if not artifact or artifact.media_type != kind:
             continue
-        elif artifact.media_type != RECEIPT:
-            documents[artifact.media_type] = artifact
+        if kind in STATEMENTS:
+            statements.append(artifact)
+        elif kind == SBOM and not _describes(artifact.data, image):
+            continue
+        elif kind != RECEIPT:
+            found[referrer.digest] = artifact
         elif (read := _read_receipt(artifact)) is None:
-            warn(f"{repository.reference} holds a receipt that this imgbuild cannot read; it does not count")
+            unreadable.append(referrer.digest)
         elif read[0].image_id == image.id:
             receipts.append(read[0])
             waived |= read[1]
-    attached = frozenset(kind for kind, _ in listed)
     return Evidence(
-        image, documents, tuple(receipts), waived, attached, count - len(listed), tuple(statements)
+        image,
+        {it.media_type: it for it in found.values()},
+        tuple(receipts),
+        waived,
+        frozenset(kind for kind, _ in listed),
+        count - len(listed),
+        tuple(dict.fromkeys(statements)),
+        tuple(unreadable),
+        found,
     )
 
 

@@ -40,7 +40,7 @@ def probe_reference(
     With `remove`, the engine does not keep the image, unless it had it before.
     """
     reference = find_reference(ref) if isinstance(ref, str) else ref
-    with Repository(reference) as repository:
+    with Repository(reference, cached=True) as repository:
         image = find_image(repository, reference, platform, own_platform())
     pinned = reference.with_digest(image.manifest.digest)
     require_emulator(engine, image.platform)
@@ -72,7 +72,7 @@ def attach_receipts(reference: Reference, image: Image, receipts: Sequence[Recei
     if not telling:
         return
     try:
-        with Repository(reference, push=True) as repository:
+        with Repository(reference, push=True, cached=True) as repository:
             attach(repository, image.manifest, list(map(receipt_artifact, telling)))
     except LoginNeeded:
         warn(f"the receipt is kept here only: attaching it needs `docker login {reference.registry}`")

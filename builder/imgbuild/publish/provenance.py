@@ -1,7 +1,8 @@
 """A SLSA v1 statement of where an image came from. docs/security.md defines its build type."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 
 from packageurl import PackageURL
@@ -45,17 +46,20 @@ class Provenance:
         ]
 
 
-def make_provenance(repository: str, evidence: Evidence, facts: Json) -> Artifact:
-    """`facts` are the build's `circumstances`. The same build gives the same statement."""
+def make_provenance(
+    repository: str, evidence: Evidence, facts: Json, supersedes: Sequence[str] = ()
+) -> Artifact:
+    """`facts` are the build's `circumstances`, and `supersedes` the digests of earlier statements."""
     image, lock, stack, summary = evidence.image, evidence.lock, evidence.stack, evidence.summary
     assert lock and stack and summary
     dependencies = [_source(facts["source"])] if facts["source"] else []
     dependencies += [{"name": name, "digest": {"sha256": sha256}} for name, sha256 in facts["files"]]
-    parameters = {"name": summary.name, "platform": image.platform, "spec": facts["spec"], **facts["options"]}
+    parameters = {**facts["options"], "name": summary.name, "platform": image.platform, "spec": facts["spec"]}
     predicate = {
         "buildDefinition": {
             "buildType": _BUILD_TYPE,
             "externalParameters": {name: value for name, value in parameters.items() if value is not None},
+            **({"internalParameters": {"supersedes": list(supersedes)}} if supersedes else {}),
             "resolvedDependencies": [*dependencies, _base(lock.base, image), *_locked_files(stack)],
         },
         "runDetails": {
@@ -70,6 +74,54 @@ def make_provenance(repository: str, evidence: Evidence, facts: Json) -> Artifac
         "predicate": predicate,
     }
     return Artifact(PROVENANCE, "provenance.json", canonical_json(statement))
+
+
+def own_statements(evidence: Evidence) -> dict[Artifact, list[str]]:
+    """Map each attached statement of imgbuild's build type to the digests of those that it supersedes."""
+    found: dict[Artifact, list[str]] = {}
+    for artifact in (it for it in evidence.statements if it.media_type == PROVENANCE):
+        with suppress(*MALFORMED):
+            definition = json.loads(artifact.data)["predicate"]["buildDefinition"]
+            if definition["buildType"] == _BUILD_TYPE:
+                found[artifact] = []
+                found[artifact] += map(str, definition["internalParameters"]["supersedes"])
+    return found
+
+
+def standing_statements(evidence: Evidence) -> list[Artifact]:
+    """List those that no other supersedes. Many registries let no client delete one."""
+    found = own_statements(evidence)
+    superseded = {digest for digests in found.values() for digest in digests}
+    return [it for it in found if it.blob.digest not in superseded]
+
+
+def stated_facts(artifact: Artifact, evidence: Evidence) -> Json | None:
+    """Return the `circumstances` in a statement, if all the rest is what this image and its lock give."""
+    if not (shown := read_provenance(artifact, evidence.image)):
+        return None
+    with suppress(*MALFORMED):
+        statement = json.loads(artifact.data)
+        definition = statement["predicate"]["buildDefinition"]
+        source = {"url": shown.source, "commit": shown.revision, "dirty": shown.dirty}
+        parameters = definition["externalParameters"]
+        facts = {
+            "source": source if shown.revision else None,
+            "spec": shown.spec,
+            "files": [
+                [str(it["name"]), str(it["digest"]["sha256"])]
+                for it in definition["resolvedDependencies"]
+                if it.keys() == {"name", "digest"}
+            ],
+            "imgbuild": shown.imgbuild,
+            "options": {key: parameters.get(key) for key in ("refreshOs", "cacheFrom", "recordedAtPublish")},
+            "runner": shown.builder,
+            "run": shown.run,
+        }
+        # A candidate may have been copied from another repository.
+        repository = statement["subject"][0]["name"]
+        if make_provenance(repository, evidence, facts, own_statements(evidence)[artifact]) == artifact:
+            return facts
+    return None
 
 
 def read_provenance(artifact: Artifact, image: Image) -> Provenance | None:

@@ -10,9 +10,11 @@ from imgbuild.nvidia.gpus import gpu_architecture
 from imgbuild.oci.model import Image
 from imgbuild.probe import ProbeOptions, Receipt
 from imgbuild.probe.answers import requiring_gpu
+from imgbuild.probe.gate import weigh
 from imgbuild.probe.images import receipt_from
 from imgbuild.probe.imgbuild_check.results import is_hosts_fault
 from imgbuild.probe.receipts import store_receipt
+from imgbuild.probe.sites import Site
 from imgbuild.progress import say
 from imgbuild.publish.candidates import FindEngine
 from imgbuild.publish.evidence import Evidence, remote_evidence
@@ -36,8 +38,8 @@ def probe_on(
     platform: str | None = None,
     architectures: Sequence[str] = (),
 ) -> list[Receipt]:
-    """Probe on each architecture, by default those of `tested_on`. If a run fails, nothing is attached."""
-    with Repository(reference) as repository:
+    """Probe on each architecture, by default those of `tested_on`. A failure is always attached."""
+    with Repository(reference, cached=True) as repository:
         evidence = remote_evidence(repository, find_image(repository, reference, platform, DEFAULT_PLATFORM))
     tested_on = evidence.summary.tested_on if evidence.summary else ()
     wanted = list(dict.fromkeys(map(gpu_architecture, architectures or tested_on)))
@@ -56,13 +58,26 @@ def _probe(
     pinned = reference.with_digest(image.manifest.digest)
     drivers = dict.fromkeys(claimed_gpus(stack), stack.driver) | newer_drivers(stack) if stack else {}
     sites = place.sites(Target(pinned, image, drivers, partial(_is_named_by, pinned, image)), architectures)
+
+    def attempt(site: Site) -> Receipt | ImgbuildError:
+        try:
+            made = receipt_from(site, str(pinned), options)
+        except ImgbuildError as error:
+            return error
+        made = made.model_copy(update={"site": place.kind, "digest": image.manifest.digest})
+        store_receipt(made)
+        receipt = requiring_gpu(made) if require_gpu else made
+        if receipt.status == "failed":  # At once, lest another run's error or Ctrl-C lose it.
+            attach_receipts(reference, image, [receipt])
+        return receipt
+
     # Each run must get to remove its job.
-    made = run_tasks(lambda site: receipt_from(site, str(pinned), options), sites, len(sites), patience=None)
-    receipts = [it.model_copy(update={"site": place.kind, "digest": image.manifest.digest}) for it in made]
-    for receipt in receipts:
-        store_receipt(receipt)
-    receipts = list(map(requiring_gpu, receipts)) if require_gpu else receipts
-    attach_receipts(reference, image, receipts)
+    outcomes = run_tasks(attempt, sites, len(sites), patience=None)
+    receipts = [it for it in outcomes if isinstance(it, Receipt)]
+    if error := next((it for it in outcomes if isinstance(it, ImgbuildError)), None):
+        error.message += "".join(f"\nA probe failed: {it}" for it in weigh(image.id, receipts, ()).failures)
+        raise error
+    attach_receipts(reference, image, [it for it in receipts if it.status != "failed"])
     return receipts
 
 
@@ -71,7 +86,7 @@ def _is_named_by(reference: Reference, image: Image, digest: str) -> bool:
     if digest in (image.id, image.manifest.digest):
         return True
     # For the digest of something else, a registry may answer with any error.
-    with suppress(ImgbuildError), Repository(reference) as repository:
+    with suppress(ImgbuildError), Repository(reference, cached=True) as repository:
         return image.id in (
             it.image.id for it in read_images(repository, repository.require_manifest(digest))
         )
@@ -118,7 +133,7 @@ def release_on(
 
 
 def _prove(place: Place, spec: Spec, candidate: Reference, options: ProbeOptions) -> None:
-    with Repository(candidate) as repository:
+    with Repository(candidate, cached=True) as repository:
         platforms = [remote_evidence(repository, image) for image in find_images(repository, candidate)[1]]
     for evidence in platforms:
         proof = evidence.proof(map(gpu_architecture, spec.tested_on))

@@ -12,10 +12,15 @@ from imgbuild.probe.gate import Proof
 from imgbuild.progress import warn
 from imgbuild.publish import names
 from imgbuild.publish.candidates import Candidate, FindEngine, child_candidate, find_candidate
-from imgbuild.publish.currency import require_current
-from imgbuild.publish.evidence import PROVENANCE, Evidence, receipt_artifact, remote_evidence
+from imgbuild.publish.currency import require_current, require_platforms
+from imgbuild.publish.evidence import (
+    PROVENANCE,
+    Evidence,
+    receipt_artifact,
+    remote_evidence,
+    unreadable_receipt,
+)
 from imgbuild.publish.signing import Signer
-from imgbuild.publish.statements import with_statements
 from imgbuild.registry import Artifact, Reference, Repository, attach, missing_blobs, upload_blobs
 from imgbuild.registry.planning import open_to_plan
 from imgbuild.spec.loading import one_for_each_name
@@ -77,13 +82,16 @@ def publish_specs(
     specs: Sequence[Spec], to: Reference, options: Options, find_engine: FindEngine
 ) -> list[Publication]:
     """Publish the specs' images. Nothing is sent unless the gate admits every one of them."""
+    from imgbuild.publish.statements import with_statements  # slow to import
+
     specs = one_for_each_name(specs)
     if options.image and (options.candidate or len(specs) > 1):
         raise BadInput("--image publishes one image under one name", "Give one NAME, and no --candidate.")
     if options.candidate and len(specs) > 1:
         raise BadInput("--candidate names one image", "Name the one spec that it was built from.")
     store = Store()
-    with cache_in_use(), open_to_plan(to) if options.dry_run else Repository(to, push=True) as repository:
+    repository = open_to_plan(to) if options.dry_run else Repository(to, push=True, cached=True)
+    with repository, cache_in_use():
         planned, refusals = [], []
         for spec in specs:
             if options.image:
@@ -91,7 +99,11 @@ def publish_specs(
             else:
                 candidate = find_candidate(spec, repository, store, find_engine, options.candidate)
             try:
-                candidate = with_statements(spec, candidate, repository.reference, store, options.database)
+                require_current(spec, candidate, repository, stage=options.stage)
+                require_platforms(spec, candidate, repository)
+                candidate = with_statements(
+                    spec, candidate, repository, store, options.database, signing=options.signer is not None
+                )
                 planned.append((spec, candidate, _plan(spec, candidate, repository, options)))
             except Refused as refusal:
                 other = (
@@ -108,11 +120,16 @@ def publish_specs(
                 replace(plan, uploads=tuple(missing_blobs(repository, candidate.blobs)))
                 for _, candidate, plan in planned
             ]
-        return [_send(spec, candidate, plan, repository, store) for spec, candidate, plan in planned]
+        sent = [_send(spec, candidate, plan, repository, store) for spec, candidate, plan in planned]
+        for spec, candidate, plan in planned:
+            _check_again(spec, candidate, plan, repository)
+        return [
+            replace(plan, uploads=uploads, moved=_move_tags(candidate, plan, repository))
+            for (_, candidate, plan), uploads in zip(planned, sent, strict=True)
+        ]
 
 
 def _plan(spec: Spec, candidate: Candidate, repository: Repository, options: Options) -> Publication:
-    require_current(spec, candidate, repository, stage=options.stage)
     proofs = [_admit(spec, item, options) for item in candidate.platforms]
     first, digest = candidate.platforms[0], candidate.top.digest
     assert first.summary and first.stack
@@ -145,6 +162,8 @@ def _admit(spec: Spec, item: Evidence, options: Options) -> Proof:
 
     Both the spec as it is now and the one that the image was built from have a say in `tested_on`.
     """
+    if item.unreadable:
+        raise unreadable_receipt(item)
     proof = item.proof(map(gpu_architecture, spec.tested_on))
     objection = proof.objection(waive_gpu=options.allow_no_gpu or options.stage)
     if objection is None:
@@ -177,7 +196,8 @@ def _attachments(spec: Spec, item: Evidence, options: Options) -> list[Artifact]
 
 def _send(
     spec: Spec, candidate: Candidate, plan: Publication, repository: Repository, store: Store
-) -> Publication:
+) -> tuple[Descriptor, ...]:
+    """Send all but the tags, and return the blobs that went up."""
     options = plan.options
     sent = upload_blobs(repository, store, candidate.blobs) if candidate.unsent else []
     for manifest in candidate.unsent:
@@ -185,8 +205,7 @@ def _send(
     to_sign = {candidate.top.digest}
     for item in candidate.platforms:
         subject, artifacts = item.image.manifest, _attachments(spec, item, options)
-        attach(repository, subject, artifacts)
-        to_sign |= {subject.digest, *(artifact.manifest(subject).digest for artifact in artifacts)}
+        to_sign |= {subject.digest, *attach(repository, subject, artifacts)}
     if options.signer:
         options.signer.sign(repository, sorted(to_sign))
         for item in candidate.platforms:
@@ -194,8 +213,12 @@ def _send(
                 options.signer.attest(
                     repository, {candidate.top.digest, item.image.manifest.digest}, statement.data
                 )
+    return (*(it for it in options.sent_ahead if it in candidate.blobs), *sent)
 
-    # Readers see only what the registry holds, and a GPU host may have reported a failure during the upload.
+
+def _check_again(spec: Spec, candidate: Candidate, plan: Publication, repository: Repository) -> None:
+    """Judge what the registry holds now. A GPU host or another publisher may have written meanwhile."""
+    options = plan.options
     for item in candidate.platforms:
         published = remote_evidence(repository, item.image)
         if not (published.summary and published.receipts):
@@ -204,23 +227,24 @@ def _send(
                 "No tag has moved. Run the command again.",
             )
         _admit(spec, published, options)
+    require_platforms(spec, candidate, repository)
     if not options.stage:
         _require_unclaimed(repository, plan.tags[0], candidate.top.digest)
+
+
+def _move_tags(candidate: Candidate, plan: Publication, repository: Repository) -> bool:
     moved = False
     for tag in plan.tags:
-        current = repository.get_manifest(tag)
-        if current is None or current.digest != candidate.top.digest:
+        if repository.get_digest(tag) != candidate.top.digest:
             repository.put_manifest(candidate.top, tag)
             moved = True
-    return replace(
-        plan, uploads=(*(it for it in options.sent_ahead if it in candidate.blobs), *sent), moved=moved
-    )
+    return moved
 
 
 def _require_unclaimed(repository: Repository, tag: str, digest: str) -> None:
-    current = repository.get_manifest(tag)
-    if current and current.digest != digest:
+    current = repository.get_digest(tag)
+    if current and current != digest:
         raise Refused(
-            f"{repository.reference}:{tag} already names {current.digest}, and is never overwritten",
+            f"{repository.reference}:{tag} already names {current}, and is never overwritten",
             "Someone else pushed that tag. Find out who, and remove it in the registry if it is wrong.",
         )

@@ -17,7 +17,7 @@ from imgbuild.cache.folders import Folder
 from imgbuild.cache.scratch import scratch_dir, secret_dir
 from imgbuild.errors import BadInput, ImgbuildError, SurroundingsError
 from imgbuild.progress import step
-from imgbuild.registry import Manifest, Repository, tool_environment
+from imgbuild.registry import Repository, tool_environment
 from imgbuild.registry.repository import MOVING_TAGS
 
 _ask = cache(getpass.getpass)
@@ -73,13 +73,13 @@ class Signer:
 
         A KMS key may have rotated.
         """
-        signatures = repository.get_manifest(_signature_tag(digest, "att" if statement else "sig"))
+        signatures = repository.get_digest(_signature_tag(digest, "att" if statement else "sig"))
         if signatures is None or not Path(self.key).is_file():
             return None
         files = [Path(file).read_bytes() for file in (self.key, self.certificate) if file]
         return (
             Folder.SIGNED.path()
-            / hashlib.sha256(b"\0".join([*files, signatures.data + statement])).hexdigest()
+            / hashlib.sha256(b"\0".join([*files, signatures.encode() + statement])).hexdigest()
         )
 
     def _sign(
@@ -205,8 +205,8 @@ def _signature_tag(digest: str, kind: str = "sig") -> str:
     return f"{digest.replace(':', '-')}.{kind}"
 
 
-def _signatures(repository: Repository, digest: str) -> Manifest | None:
-    return repository.get_manifest(_signature_tag(digest))
+def _signatures(repository: Repository, digest: str) -> str | None:
+    return repository.get_digest(_signature_tag(digest))
 
 
 def _run(
@@ -215,13 +215,16 @@ def _run(
     plain = ["--allow-http-registry"] if repository.session.scheme == "http" else []
     references = [str(repository.reference.with_digest(digest)) for digest in digests]
     with secret_dir() as folder:
-        return subprocess.run(
+        result = subprocess.run(
             [find_cosign(), verb, *options, *plain, *references],
             env={**os.environ, **tool_environment(repository.reference, folder), "COSIGN_PASSWORD": password},
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,
         )
+    if result.returncode and re.search("TOOMANYREQUESTS|429 Too Many Requests", result.stderr):
+        raise repository.session.rate_limited("429, to cosign")
+    return result
 
 
 def _failure(result: "subprocess.CompletedProcess[str]", doing: str, key_remedy: str) -> ImgbuildError:

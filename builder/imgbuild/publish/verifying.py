@@ -12,10 +12,10 @@ from imgbuild.oci.model import Descriptor, Image, Json
 from imgbuild.probe.gate import Proof
 from imgbuild.probe.model import Check
 from imgbuild.progress import format_size
-from imgbuild.publish.evidence import PROVENANCE, SCAN, Evidence, remote_evidence
+from imgbuild.publish.evidence import PROVENANCE, SCAN, Evidence, remote_evidence, unreadable_receipt
 from imgbuild.publish.fit import Host, check_fit, gpu_code
 from imgbuild.publish.names import candidate_tag
-from imgbuild.publish.provenance import Provenance, read_provenance
+from imgbuild.publish.provenance import Provenance, read_provenance, standing_statements
 from imgbuild.publish.signing import Trust
 from imgbuild.recipe.claims import compilers_reach
 from imgbuild.registry import Manifest, Reference, Repository, missing_blobs, read_images
@@ -39,8 +39,8 @@ class Verdict:
 
     @property
     def provenance(self) -> list[Provenance]:
-        """An image that was built twice, with the same result, has a statement from each build."""
-        statements = (it for it in self.evidence.statements if it.media_type == PROVENANCE)
+        """One, unless a second was attached that does not supersede the first."""
+        statements = standing_statements(self.evidence)
         return list(filter(None, (read_provenance(it, self.evidence.image) for it in statements)))
 
     @cached_property
@@ -112,7 +112,7 @@ class Verdict:
 def verify_reference(
     reference: Reference, host: Host, trust: Trust | None = None, *, require_gpu: bool = False
 ) -> Verdict:
-    with Repository(reference) as repository:
+    with Repository(reference, cached=True) as repository:
         top, images = find_images(repository, reference)
         image = choose_image(images, host.platform)
         # A tag may move meanwhile, so all that follows goes by digest.
@@ -140,7 +140,7 @@ def find_images(repository: Repository, reference: Reference) -> tuple[Manifest,
     top = repository.get_manifest(reference.target)
     if top is None:
         staged = candidate_tag(reference.tag or "")
-        if reference.tag and repository.get_manifest(staged):
+        if reference.tag and repository.get_digest(staged):
             raise SurroundingsError(
                 f"{reference} is staged, but not released", f"The candidate is {reference.with_tag(staged)}."
             )
@@ -191,6 +191,10 @@ def _check_layers(image: Image, lost: Sequence[Descriptor]) -> Check:
 
 def _check_receipts(evidence: Evidence, require_gpu: bool) -> Iterator[Check]:
     proof = evidence.proof()
+    if evidence.unreadable:
+        error = unreadable_receipt(evidence)
+        yield Check(id="receipt", status="failed", summary=error.message, remedy=error.remedy)
+        return
     if objection := proof.objection(waive_gpu=True):
         yield Check(
             id="receipt",

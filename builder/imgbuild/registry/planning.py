@@ -11,6 +11,9 @@ class _EmptyRepository(Repository):
     def get(self, *_: object, **__: object) -> None:
         return None
 
+    def _head(self, target: str) -> None:
+        return None
+
     def has_blob(self, blob: Descriptor) -> bool:
         return False
 
@@ -20,7 +23,7 @@ def open_to_plan(reference: Reference) -> Repository:
 
     Hosted registries deny reading a repository that does not exist yet, so such a one counts as empty.
     """
-    repository = Repository(reference)
+    repository = Repository(reference, cached=True)
     try:
         repository.get(f"{repository.path}/tags/list?n=1", {}, absent=(404, 405))
     except OutOfScope as error:

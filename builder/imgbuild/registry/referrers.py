@@ -4,6 +4,7 @@ import hashlib
 import json
 import time
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import httpx
@@ -11,14 +12,17 @@ from filelock import FileLock
 
 from imgbuild.cache.folders import Folder
 from imgbuild.errors import SurroundingsError
+from imgbuild.files import MALFORMED
 from imgbuild.oci import model
 from imgbuild.oci.manifests import parse_descriptor
-from imgbuild.oci.model import Descriptor, Json, digest_of
+from imgbuild.oci.model import Descriptor, Json, canonical_json, digest_of
 from imgbuild.registry.repository import Manifest, Repository
 from imgbuild.registry.session import SentAway
 from imgbuild.registry.uploads import upload_blob
 
 _EMPTY = Descriptor("application/vnd.oci.empty.v1+json", digest_of(b"{}"), 2)
+_FILE = "imgbuild.file"
+"""An annotation that repeats the manifest's one layer. Lists of referrers show it, which spares a GET."""
 _NO_API = (400, 404, 405, 406, 501)
 _MAX_WRITES = 8
 _WAIT_FACTOR = 2
@@ -39,13 +43,18 @@ class Artifact:
 
     def manifest(self, subject: Descriptor) -> Manifest:
         layer = {**self.blob.to_json(), "annotations": {"org.opencontainers.image.title": self.filename}}
-        return Manifest.of(
-            model.MANIFEST,
-            artifactType=self.media_type,
-            config=_EMPTY.to_json(),
-            layers=[layer],
-            subject=subject.to_json(),
-        )
+        return _manifest(subject, layer)
+
+
+def _manifest(subject: Descriptor, layer: Json, *, annotated: bool = True) -> Manifest:
+    return Manifest.of(
+        model.MANIFEST,
+        artifactType=layer["mediaType"],
+        config=_EMPTY.to_json(),
+        layers=[layer],
+        subject=subject.to_json(),
+        **({"annotations": {_FILE: canonical_json(layer).decode()}} if annotated else {}),
+    )
 
 
 def list_referrers(repository: Repository, subject: Descriptor) -> list[tuple[str, Descriptor]]:
@@ -54,6 +63,10 @@ def list_referrers(repository: Repository, subject: Descriptor) -> list[tuple[st
     A registry that gained the API may still have the tag.
     """
     entries = _listed_by_api(repository, subject) + _listed_by_tag(repository, subject)
+    for entry in entries:
+        # A wrong annotation gives a manifest of another digest, which nobody asks for.
+        with suppress(*MALFORMED):
+            repository.expect(_manifest(subject, json.loads(entry["annotations"][_FILE])))
     return list(dict.fromkeys((str(entry.get("artifactType")), parse_descriptor(entry)) for entry in entries))
 
 
@@ -71,26 +84,33 @@ def read_artifact(repository: Repository, subject: Descriptor, referrer: Descrip
     return Artifact(blob.media_type, filename, repository.read_blob(blob))
 
 
-def attach(repository: Repository, subject: Descriptor, artifacts: Sequence[Artifact]) -> None:
-    """Make each artifact a referrer of `subject`, unless it is one."""
+def attach(repository: Repository, subject: Descriptor, artifacts: Sequence[Artifact]) -> set[str]:
+    """Make each artifact a referrer of `subject`, unless it is one. Return their manifests' digests."""
     listed = {referrer.digest for _, referrer in list_referrers(repository, subject)}
+    digests = set()
 
     def push(artifact: Artifact) -> Json | None:
         """Return the artifact's entry in a list of referrers, unless it was there."""
         manifest = artifact.manifest(subject)
-        if manifest.digest in listed and repository.get_manifest(manifest.digest):
-            return None
+        for form in (manifest, _manifest(subject, manifest.content["layers"][0], annotated=False)):
+            repository.expect(form)
+            if form.digest in listed and repository.get_manifest(form.digest):
+                digests.add(form.digest)
+                return None
         for blob, data in ((_EMPTY, b"{}"), (artifact.blob, artifact.data)):
             if not repository.has_blob(blob):
                 upload_blob(repository, blob, data)
         repository.put_manifest(manifest)
-        return {**manifest.descriptor.to_json(), "artifactType": artifact.media_type}
+        digests.add(manifest.digest)
+        shown = {key: manifest.content[key] for key in ("artifactType", "annotations")}
+        return manifest.descriptor.to_json() | shown
 
     if pushed := [entry for artifact in dict.fromkeys(artifacts) if (entry := push(artifact))]:
         # Some registries answer with OCI-Subject and have no API, so only the listing tells.
         listed = {entry["digest"] for entry in _listed_by_api(repository, subject)}
         if lacking := [entry for entry in pushed if entry["digest"] not in listed]:
             _extend_tag(repository, subject, lacking)
+    return digests
 
 
 def _extend_tag(repository: Repository, subject: Descriptor, entries: list[Json]) -> None:
@@ -108,9 +128,7 @@ def _extend_tag(repository: Repository, subject: Descriptor, entries: list[Json]
                 return
             wanted = {**current, **wanted}
             kept = [
-                entry
-                for digest, entry in wanted.items()
-                if entry in entries or repository.get_manifest(digest)
+                entry for digest, entry in wanted.items() if entry in entries or repository.get_digest(digest)
             ]
             wanted = {entry["digest"]: entry for entry in kept}
             repository.put_manifest(Manifest.of(model.INDEX, manifests=kept), _fallback_tag(subject))

@@ -4,19 +4,21 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cached_property
+from threading import Lock
 from typing import Self, TypeVar
 
 import httpx
 
-from imgbuild.errors import SurroundingsError
+from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.files import MALFORMED
 from imgbuild.oci import model
 from imgbuild.oci.model import Descriptor, Json, canonical_json, digest_of
 from imgbuild.oci.reference import DIGEST, TAG, Reference
-from imgbuild.registry.session import Session
+from imgbuild.oci.store import Store
+from imgbuild.registry.session import Missing, Session
 from imgbuild.tasks import check_stopped, run_tasks
 
 T = TypeVar("T")
@@ -36,6 +38,10 @@ _PARALLEL = 4
 
 class Damaged(SurroundingsError):
     """The registry answered, with the wrong bytes."""
+
+
+BROKEN = (Damaged, Missing, BadInput)
+"""What reading an image raises if nobody could pull it. Any other error says nothing about the image."""
 
 
 @dataclass(frozen=True)
@@ -63,12 +69,18 @@ class Manifest:
 
 
 class Repository:
-    def __init__(self, reference: Reference, *, push: bool = False) -> None:
+    def __init__(self, reference: Reference, *, push: bool = False, cached: bool = False) -> None:
+        """With `cached`, manifests are kept in the store. Docker Hub counts each GET of one as a pull."""
         self.reference = Reference(reference.registry, reference.repository)
         self.session = Session(self.reference, "pull,push" if push else "pull")
         self.path = f"/v2/{reference.repository}"
         self.sends_referrers_away = False
         """Whether a request for referrers was redirected to another host, which is then not asked again."""
+        self._store: Store | None = None
+        self._expected: dict[str, bytes] = {}
+        self._reading: dict[str, Lock] = {}
+        with suppress(SurroundingsError, OSError):  # A reader needs no cache that it can write to.
+            self._store = Store() if cached else None
 
     def __enter__(self) -> Self:
         return self
@@ -77,7 +89,62 @@ class Repository:
         self.session.close()
 
     def get_manifest(self, target: str) -> Manifest | None:
-        """Return the manifest under a tag or a digest, if there is one."""
+        """Return the manifest under a tag or a digest, if the registry has one now."""
+        if not self._store:
+            return self._download(target)
+        if (head := self._head(target)) is None:
+            return None
+        digest = head.get("Docker-Content-Digest", "")
+        if not DIGEST.fullmatch(digest) or (":" in target and digest != target):
+            return self._download(target)
+        with self._reading.setdefault(digest, Lock()):
+            size = head.get("Content-Length", "")
+            data = self._expected.get(digest)
+            if data is None and size.isdecimal() and int(size) <= _MAX_DOCUMENT:
+                with suppress(SurroundingsError, OSError):
+                    data = self._store.read(Descriptor("", digest, int(size)))
+            return self._parse(target, head, data) if data else self._download(target)
+
+    def expect(self, manifest: Manifest) -> None:
+        """Spare the download of a manifest whose bytes are known."""
+        self._expected[manifest.digest] = manifest.data
+
+    def require_manifest(self, target: str) -> Manifest:
+        if manifest := self.get_manifest(target):
+            return manifest
+        raise Missing(
+            f"{self.reference}{'@' if ':' in target else ':'}{target} does not exist (404)",
+            "Check the repository and the tag.",
+        )
+
+    def get_digest(self, target: str) -> str | None:
+        """Find what a tag names, if anything. A HEAD request does not count as a pull."""
+        if (head := self._head(target)) is None:
+            return None
+        if DIGEST.fullmatch(digest := head.get("Docker-Content-Digest", "")):
+            return str(digest)
+        manifest = self._download(target)
+        return manifest.digest if manifest else None
+
+    def find_digest(self, target: str) -> str:
+        return self.get_digest(target) or self.require_manifest(target).digest
+
+    def _head(self, target: str) -> httpx.Headers | None:
+        """Return None for a 404, and no headers for another failure, since only a GET says why."""
+
+        def attempt() -> httpx.Headers | None:
+            url = f"{self.path}/manifests/{target}"
+            with closing(self.session.send("HEAD", url, headers=_ACCEPT)) as response:
+                if response.status_code in (401, 403):
+                    raise self.session.failure(response, f"answer for {url}")
+                response.read()
+                if response.status_code == 404:
+                    return None
+                return response.headers if response.is_success else httpx.Headers()
+
+        return self.session.retry(attempt)
+
+    def _download(self, target: str) -> Manifest | None:
         found = self.get(f"{self.path}/manifests/{target}", _ACCEPT)
         if found is None:
             return None
@@ -85,33 +152,21 @@ class Repository:
         expected = target if ":" in target else response.headers.get("Docker-Content-Digest", "")
         if DIGEST.fullmatch(expected) and digest_of(data) != expected:
             raise self.damaged(f"the manifest {target} does not match its digest")
+        return self._keep(self._parse(target, response.headers, data))
+
+    def _parse(self, target: str, headers: httpx.Headers, data: bytes) -> Manifest:
         try:
-            media_type = json.loads(data).get("mediaType") or response.headers["Content-Type"]
+            media_type = json.loads(data).get("mediaType") or headers["Content-Type"]
             return Manifest(media_type.partition(";")[0], data)
         except (ValueError, AttributeError, KeyError):
             raise self.damaged(f"the answer for {target} is not a manifest") from None
 
-    def require_manifest(self, target: str) -> Manifest:
-        if manifest := self.get_manifest(target):
-            return manifest
-        raise SurroundingsError(
-            f"{self.reference}{'@' if ':' in target else ':'}{target} does not exist (404)",
-            "Check the repository and the tag.",
-        )
-
-    def find_digest(self, target: str) -> str:
-        """Find what a tag names. A HEAD request does not count against Docker Hub's limit on pulls."""
-
-        def attempt() -> str:
-            url = f"{self.path}/manifests/{target}"
-            with closing(self.session.send("HEAD", url, headers=_ACCEPT)) as response:
-                if response.status_code in (401, 403):
-                    raise self.session.failure(response, f"answer for {url}")
-                return str(response.headers.get("Docker-Content-Digest", "")) if response.is_success else ""
-
-        digest = self.session.retry(attempt)
-        # Only a GET says why else it failed, and the header is optional.
-        return digest if DIGEST.fullmatch(digest) else self.require_manifest(target).digest
+    def _keep(self, manifest: Manifest) -> Manifest:
+        if self._store:
+            self.expect(manifest)
+            with suppress(SurroundingsError, OSError):
+                self._store.put(manifest.media_type, [manifest.data])
+        return manifest
 
     def list_tags(self) -> list[str]:
         tags: dict[str, None] = {}
@@ -131,6 +186,7 @@ class Repository:
 
     def put_manifest(self, manifest: Manifest, tag: str | None = None) -> httpx.Headers:
         target = tag or manifest.digest
+        self._keep(manifest)
 
         def attempt() -> httpx.Headers:
             url, headers = f"{self.path}/manifests/{target}", {"Content-Type": manifest.media_type}
@@ -152,7 +208,7 @@ class Repository:
         if "immutab" in message.lower():
             return True
         other_cause = re.search("BLOB_UNKNOWN|MANIFEST_(UNKNOWN|INVALID)", message)
-        return status in (400, 405, 409, 412) and not other_cause and self.get_manifest(tag) is not None
+        return status in (400, 405, 409, 412) and not other_cause and self.get_digest(tag) is not None
 
     def has_blob(self, blob: Descriptor) -> bool:
         def attempt() -> bool:

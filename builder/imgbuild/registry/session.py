@@ -32,6 +32,10 @@ class RateLimited(SurroundingsError):
     """The registry keeps answering 429."""
 
 
+class Missing(SurroundingsError):
+    """The registry answered 404."""
+
+
 class SentAway(Exception):
     """The registry redirected to another host."""
 
@@ -64,10 +68,7 @@ class Session:
         except (httpx.RequestError, Transient) as error:
             self._raise_if_lasting(error)
             if isinstance(error, Transient) and error.response and error.response.status_code == 429:
-                raise RateLimited(
-                    f"{self.registry} limits the rate of requests, and this host is over it ({error})",
-                    f"Wait, or run `docker login {self.registry}`: a login usually has a higher limit.",
-                ) from None
+                raise self.rate_limited(str(error)) from None
             raise (SurroundingsError if self._answered else NoAnswer)(
                 f"{self.registry} keeps failing: {_reason(error)}",
                 "Run the command again when the registry is back; finished transfers are kept.",
@@ -126,9 +127,15 @@ class Session:
         detail = describe(response)
         if response.status_code in (401, 403):
             return self._authoriser.refusal(detail, of_token=True)
-        return SurroundingsError(
+        return (Missing if response.status_code == 404 else SurroundingsError)(
             f"{self.registry} would not {doing} ({detail})",
             "Check that this is an OCI registry, and that the repository exists and allows it.",
+        )
+
+    def rate_limited(self, detail: str) -> RateLimited:
+        return RateLimited(
+            f"{self.registry} limits the rate of requests, and this host is over it ({detail})",
+            f"Wait, or run `docker login {self.registry}`: a login usually has a higher limit.",
         )
 
     def _send_login(self, request: httpx.Request) -> httpx.Response:
