@@ -96,7 +96,10 @@ def test_docker_copies_the_same(docker_containerd, tmp_path):
         try:
             tree = checked_copy(source, "/", folder, None).source
         except Invalid:
-            assert docker_copies({seed: source}) is not True, (seed, patterns[seed])
+            if docker_copies({seed: source}) is True:
+                out = tmp_path / f"out/{seed}"
+                assert any(out.glob("*")), patterns[seed]
+                assert is_same([], out), patterns[seed]
         else:
             sources[seed], kept[seed] = source, sorted(name for name, _ in walk(tree, judge=False))
     seeds = list(sources)

@@ -5,6 +5,7 @@ Usage: checkout.py URL REF COMMIT TAR
 The rendered Dockerfile runs this file too, so it uses only the standard library.
 """
 
+import io
 import os
 import re
 import subprocess
@@ -35,11 +36,15 @@ class Commit(NamedTuple):
     """As `git describe --long` has it, or empty if no tag precedes it."""
 
 
-def pack(files: Iterable[tuple[str, Path]], stream: IO[bytes]) -> None:
+def pack(files: Iterable[tuple[str, Path | bytes]], stream: IO[bytes]) -> None:
     """Write files and links under their names, with no trace of when, where or by whom."""
     with tarfile.open(fileobj=stream, mode="w|", format=tarfile.GNU_FORMAT) as archive:
         for name, path in sorted(files):
             member = tarfile.TarInfo(f"source/{name}")
+            if isinstance(path, bytes):
+                member.size = len(path)
+                archive.addfile(member, io.BytesIO(path))
+                continue
             if path.is_symlink():
                 member.type, member.linkname = tarfile.SYMTYPE, os.readlink(path)
                 archive.addfile(member)

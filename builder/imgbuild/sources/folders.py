@@ -1,31 +1,45 @@
-"""A local folder as a source: which of its files count, and their hash."""
+"""A local folder as a source: which of its files count, and their hash.
+
+They are what git does not ignore, and what the back end packs all the same. Other ignored data makes no lock
+stale.
+"""
 
 import hashlib
 import io
 import os
-from collections.abc import Iterator
+import posixpath
+import re
+import subprocess
+from collections.abc import Iterable
+from contextlib import suppress
+from functools import cached_property
 from pathlib import Path
-from typing import IO, Any, cast
+from typing import IO, Any, NamedTuple, cast
 
 from pathspec import GitIgnoreSpec
 
 from imgbuild.errors import BadInput
 from imgbuild.files import sha256_of
+from imgbuild.sources.back_ends import PROJECT_FILES, read_claims
 from imgbuild.sources.checkout import pack
 from imgbuild.spec.finding import SUFFIXES, project_of
-from imgbuild.spec.ignoring import CONTEXT_MARK
+from imgbuild.spec.ignoring import IGNORE_FILE, Entry, ignored_by, tree_at, walk
 from imgbuild.spec.model import Address
+from imgbuild.spec.problems import Invalid
 
-_LEFT_OUT = """
-.git .hg .env __pycache__/ *.egg-info/ .DS_Store .tox/ .nox/ .*_cache/ node_modules/ /build/ /dist/
-/bake.hcl /docker-bake.hcl
-""".split()  # noqa: SIM905
-# A folder with one of these is a virtual environment, a cache, or what imgbuild rendered.
-_MARKS = {"pyvenv.cfg", "CACHEDIR.TAG", "conda-meta", CONTEXT_MARK}
+_JUNK = re.compile(r"__pycache__|.*\.egg-info|\.DS_Store|\.[tn]ox")
+# A folder with one of these is a virtual environment or a cache.
+_MARKS = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta")
+_ALWAYS_IGNORED = (".env", ".*_cache/", "node_modules/", "/bake.hcl", "/docker-bake.hcl")
+_NOT_PACKAGES = re.compile(r"tests?|docs?|examples?|benchmarks?")
+_SPEC = re.compile(rb"""(?m)^["']?((extends|packages|requirements)["']? *:|cuda["']? *: *["']?\d)""")
 
 
 def pack_folder(address: Address, stream: IO[bytes]) -> None:
-    pack(_files(address), stream)
+    try:
+        pack(_files(address).items(), stream)
+    except Invalid as fault:
+        raise BadInput(f"the package {address}: {fault.message}", fault.remedy) from None
 
 
 def local_sha256(address: Address) -> str:
@@ -46,44 +60,169 @@ class _Hasher(io.RawIOBase):
         return len(data)
 
 
-def _files(address: Address) -> Iterator[tuple[str, Path]]:
-    top = address.path
-    own = top / ".gitignore"
-    ignored = GitIgnoreSpec.from_lines(
-        [*_LEFT_OUT, *(own.read_text("utf-8-sig", "replace").splitlines() if own.is_file() else [])]
-    )
-    for parent, folders, names in os.walk(top):
-        here = Path(parent)
-        if here != top and _MARKS.intersection([*names, *folders]):
-            folders.clear()
-            continue
-        links = [name for name in folders if (here / name).is_symlink()]
-        folders[:] = [name for name in folders if not ignored.match_file(f"{here.relative_to(top) / name}/")]
-        for path in (here / name for name in (*names, *links)):
-            name = path.relative_to(top).as_posix()
-            is_wanted = not (ignored.match_file(name + "/" * path.is_dir()) or _is_imgbuilds(path))
-            if is_wanted and (path.is_symlink() or path.is_file()):
-                yield name, _content(path, address)
-
-
-def _is_imgbuilds(path: Path) -> bool:
-    """Tell whether a file is a lock or its spec. A lock cannot hold its own hash."""
-    if path.suffix == ".lock":
-        return any(path.with_suffix(suffix).exists() for suffix in SUFFIXES)
-    return path.suffix in SUFFIXES and path.parent.name == "images"
-
-
-def _content(path: Path, address: Address) -> Path:
-    """Keep a link that stays in the folder. One to another file of the project gives that file."""
+def _files(address: Address) -> dict[str, Path | bytes]:
     assert address.start
-    if not path.is_symlink():
-        return path
-    real = Path(os.path.realpath(path))
-    if real.is_relative_to(address.path) and not os.path.isabs(os.readlink(path)):
-        return path
-    if real.is_file() and any(map(real.is_relative_to, (address.path, project_of(address.start)))):
-        return real
-    raise BadInput(
-        f"{path} is a link that leads out of the package {address}",
-        f"Put the files themselves there, or list the link in {address.path / '.gitignore'}.",
-    )
+    top, spec_folder = address.path, address.spec_folder or address.start
+    tree, choice = tree_at(top, spec_folder), _Choice(top, address.subdirectory, spec_folder)
+    for path in (choice.project / name for name in PROJECT_FILES[:2]):
+        if path.exists() and (rules := ignored_by(tree, path)):
+            raise Invalid(
+                f"its {path.name} is left out by {rules.path}",
+                f"Add !{top.relative_to(rules.path.parent) / '**'} as the last line there.",
+            )
+
+    def is_unread(name: str, entry: Entry) -> bool:
+        """Many a .dockerignore lists the README, and a back end fails without one that the project names."""
+        kind = re.fullmatch(r"(readme|licen)[^/]*", name.lower())
+        return not (kind and kind[1] in choice.claims.text.lower() and entry.is_file())
+
+    found = dict(walk(tree, skips=choice.skips) + walk(top, skips=is_unread))
+    files: dict[str, Path | bytes] = {}
+    for name, entry in found.items():
+        path = Path(entry.path)
+        if entry.is_file(follow_symlinks=False):
+            files[name] = path
+        elif entry.is_symlink():
+            # A link that stays in the folder is kept. One to a file that is not packed gives that file.
+            real = Path(os.path.realpath(path))
+            if real.is_relative_to(top) and not os.path.isabs(os.readlink(path)):
+                is_lost = real.is_file() and os.path.relpath(real, top) not in found
+                if not (is_lost and choice.in_package(name)):
+                    files[name] = path
+                    continue
+            if not (real.is_file() and any(map(real.is_relative_to, (top, project_of(spec_folder))))):
+                raise Invalid(
+                    f"{path} is a link that leads out of it",
+                    f"Put the files themselves there, or list the link in {top / IGNORE_FILE}.",
+                )
+            if not ignored_by(tree, real):
+                files[name] = real
+    return files | choice.manifest(files)
+
+
+class _Folder(NamedTuple):
+    patterns: list[tuple[str, GitIgnoreSpec]]
+    """The .gitignore files that apply, each with its own folder, the nearest first."""
+    is_ignored: bool = False
+    in_package: bool = False
+
+
+class _Choice:
+    """Decides on each path as the walk comes to it, so that a folder of ignored data is never entered."""
+
+    def __init__(self, top: Path, subdirectory: str, spec_folder: Path) -> None:
+        self.top, self.project, self._spec_folder = top, top / subdirectory, str(spec_folder)
+        self._start = subdirectory and f"{subdirectory}/"
+        self._repository = next((it for it in (top, *top.parents) if (it / ".git").exists()), None)
+        self.claims = claims = read_claims(self.project)
+        self._paths = [posixpath.normpath(it).lstrip("/") for it in claims.paths]
+        self._inside, self._written = _patterns(claims.inside), _patterns(claims.written)
+        self._named = _patterns(f"/{it}" for it in self._paths)
+
+        outputs = [f"/{it}/" for it in ("build", "dist") if not (top / it / "__init__.py").exists()]
+        patterns = [(f"{top}/", _patterns([*_ALWAYS_IGNORED, *outputs]))]
+        for folder in reversed((top, *top.parents)):
+            if folder.is_relative_to(self._repository or top):
+                patterns = _with_gitignore(patterns, str(folder).rstrip("/"))
+        # A package in an ignored folder is none of that repository's business.
+        own = [(at, it) for at, it in patterns if at == f"{top}/" or not it.match_file(f"{top}/"[len(at) :])]
+        self._folders = {"": _Folder(own)}
+
+    def in_package(self, name: str) -> bool:
+        return self._folders[posixpath.dirname(name)].in_package
+
+    def skips(self, name: str, entry: Entry) -> bool:
+        above, is_folder = self._folders[posixpath.dirname(name)], entry.is_dir(follow_symlinks=False)
+        if _JUNK.fullmatch(entry.name) or (
+            is_folder and any(os.path.lexists(f"{entry.path}/{it}") for it in _MARKS)
+        ):
+            return True
+        path, inner = entry.path + "/" * entry.is_dir(), name.removeprefix(self._start)
+        verdicts = (it.check_file(path[len(at) :]).include for at, it in above.patterns)
+        is_ignored = above.is_ignored or next((it for it in verdicts if it is not None), False)
+        if not is_folder:
+            is_wanted = not is_ignored or name in self._tracked or self._is_claimed(inner, above)
+            return not is_wanted or self._is_imgbuilds(entry.path, above)
+
+        in_package = above.in_package or (
+            not above.is_ignored
+            and not _NOT_PACKAGES.fullmatch(inner.partition("/")[0])
+            and (
+                os.path.exists(f"{path}__init__.py")
+                or inner.removeprefix("src/").lower() == self.claims.module
+                or (inner.startswith("src/") and not is_ignored)
+            )
+        )
+        # hatchling reads no .gitignore below the project's own.
+        is_read = not (in_package and self.claims.back_end == "hatchling")
+        patterns = _with_gitignore(above.patterns, entry.path) if is_read else above.patterns
+        self._folders[name] = _Folder(patterns, is_ignored, in_package)
+        return is_ignored and not (in_package or name in self._tracked or self._is_named_within(f"{inner}/"))
+
+    def _is_claimed(self, name: str, above: _Folder) -> bool:
+        # Poetry asks git what is ignored, and so with no repository packs it all.
+        packs_all = self.claims.back_end == "poetry" and not self._tracked
+        is_inside = above.in_package and (packs_all or self._inside.match_file(name))
+        return (is_inside or self._named.match_file(name)) and not self._written.match_file(name)
+
+    def _is_named_within(self, folder: str) -> bool:
+        starts = (re.split(r"[*?[]", f"{it}/")[0] for it in self._paths)
+        return any(start and (start.startswith(folder) or folder.startswith(start)) for start in starts)
+
+    def _is_imgbuilds(self, file: str, above: _Folder) -> bool:
+        """Tell whether a file is a lock or a spec. A lock cannot hold its own hash."""
+        if not file.endswith((".lock", *SUFFIXES)):
+            return False
+        path = Path(file)
+        is_own = str(path.parent) == self._spec_folder
+        if path.suffix == ".lock":
+            specs = filter(Path.is_file, map(path.with_suffix, SUFFIXES))
+            return any(is_own or not above.in_package or _SPEC.search(it.read_bytes()) for it in specs)
+        may_be_spec = path.parent.name == "images" and path.is_file() and not above.in_package
+        return may_be_spec and (is_own or bool(_SPEC.search(path.read_bytes())))
+
+    @cached_property
+    def _tracked(self) -> set[str]:
+        """The files that git tracks, and their folders. If git cannot tell, it tells no back end either."""
+        if not self._repository:
+            return set()
+        # A repository's settings may name a program to watch it with.
+        places = [f"--git-dir={self._repository / '.git'}", f"--work-tree={self._repository}"]
+        command = ["git", "-c", "core.fsmonitor=", *places, "ls-files", "-z", "--recurse-submodules"]
+        env = {name: it for name, it in os.environ.items() if not name.startswith("GIT_")}
+        tracked = set()
+        with suppress(OSError):
+            listed = subprocess.run(command, cwd=self.top, env=env, capture_output=True).stdout
+            for name in os.fsdecode(listed).split("\0"):
+                while name and name not in tracked:
+                    tracked.add(name)
+                    name = posixpath.dirname(name)
+        return tracked
+
+    def manifest(self, names: Iterable[str]) -> dict[str, bytes]:
+        """Name in MANIFEST.in the data files that setuptools-scm would learn of from git."""
+        tracked = self._tracked if self.claims.packs_tracked else ()
+        data = sorted(it for it in names if it in tracked and self.in_package(it) and not it.endswith(".py"))
+        globs = (re.sub(r"[^\w./-]", "?", it.removeprefix(self._start)) for it in data)
+        path = self.project / "MANIFEST.in"
+        text = "".join(f"include {it}\n" for it in globs).encode()
+        return (
+            {f"{self._start}{path.name}": text + (path.read_bytes() if path.is_file() else b"")}
+            if data
+            else {}
+        )
+
+
+def _with_gitignore(above: list[tuple[str, GitIgnoreSpec]], folder: str) -> list[tuple[str, GitIgnoreSpec]]:
+    if not os.path.isfile(path := f"{folder}/.gitignore"):
+        return above
+    return [(f"{folder}/", _patterns(Path(path).read_text("utf-8-sig", "replace").splitlines())), *above]
+
+
+def _patterns(lines: Iterable[str]) -> GitIgnoreSpec:
+    """As git does, pass over a line that is no pattern."""
+    patterns: list[Any] = []
+    for line in lines:
+        with suppress(ValueError, re.error):
+            patterns += GitIgnoreSpec.from_lines([line]).patterns
+    return GitIgnoreSpec(patterns)

@@ -73,7 +73,7 @@ def _outline(archive: Archive, texts: dict[str, str]) -> Outline:
     project, system, tool = (pyproject.get(key, {}) for key in ("project", "build-system", "tool"))
     config = configparser.ConfigParser(interpolation=None, strict=False)
     config.read_string(texts.get("setup.cfg", ""))
-    script = _parse(archive.texts.get("setup.py", b""))
+    script = parse_script(archive.texts.get("setup.py", b""))
 
     published = static = None
     if "PKG-INFO" in texts:
@@ -84,7 +84,7 @@ def _outline(archive: Archive, texts: dict[str, str]) -> Outline:
         static = static or project_metadata(project, published.version if published else "")
 
     back_end = re.split(r"[.:]", system.get("build-backend", "setuptools"))[0]
-    early = _argument(script, "setup_requires", [])
+    early = setup_argument(script, "setup_requires", [])
     requires = [*system.get("requires", ["setuptools>=40.8", "wheel"]), *BACK_ENDS.get(back_end, ())]
     requires += ["wheel"] if back_end == "setuptools" else []
     requires += [early] if isinstance(early, str) else early or []
@@ -96,7 +96,10 @@ def _outline(archive: Archive, texts: dict[str, str]) -> Outline:
     stated = published.name if published else project.get("name") or tool.get("poetry", {}).get("name")
     always = set(_modules(node for node in script.body if isinstance(node, ast.Import | ast.ImportFrom)))
     return Outline(
-        name=stated or config.get("metadata", "name", fallback="") or _argument(script, "name", "") or "",
+        name=stated
+        or config.get("metadata", "name", fallback="")
+        or setup_argument(script, "name", "")
+        or "",
         static=static,
         published=published,
         build_requires=[str(Requirement(line)) for line in requires],
@@ -122,7 +125,7 @@ def _stub_for(back_end: str, tool: dict[str, Any], name: str, steering: str) -> 
     return NVIDIA_INDEX if is_nvidias and re.search(r"pypi\.(ngc\.)?nvidia\.com|ERROR\.txt", steering) else ""
 
 
-def _parse(script: bytes) -> ast.Module:
+def parse_script(script: bytes) -> ast.Module:
     """Parse setup.py. What this Python cannot parse is left to the image's."""
     try:
         with warnings.catch_warnings(action="ignore"):
@@ -131,7 +134,7 @@ def _parse(script: bytes) -> ast.Module:
         return ast.Module([], [])
 
 
-def _argument(script: ast.Module, name: str, default: Any) -> Any:
+def setup_argument(script: ast.Module, name: str, default: Any) -> Any:
     """Return a keyword argument of setup(), or None if it is computed."""
     for call in (node for node in ast.walk(script) if isinstance(node, ast.Call)):
         for keyword in call.keywords if ast.unparse(call.func).endswith("setup") else ():

@@ -204,12 +204,9 @@ def walk(
             ]
             if against and not (is_folder and all(rules.may_keep_within(it) for rules, it in against)):
                 continue
-            if base in _HISTORY:
-                if not against:
-                    _withheld.setdefault(entry.path, False)
-            elif (has_contexts and base in _BAKE_FILES) or (skips and skips(name, entry)):
+            if (has_contexts and base in _BAKE_FILES) or (skips and skips(name, entry)):
                 continue
-            elif judge and _is_secret(prefix + name, entry):
+            if base in _HISTORY or (judge and _is_secret(prefix + name, entry)):
                 if not against:
                     _withheld.setdefault(entry.path, False)
             else:
