@@ -123,6 +123,11 @@ def test_a_password_is_refused_without_being_shown(refusal, line):
     assert "hunter2" not in refusal(f"cuda: 12.1\n{line}\n")
 
 
+def test_unknown_keys_do_not_each_list_the_known_ones(refusal):
+    message = refusal("cuda: 12.1\nzzz: 1\nqqq: 1")
+    assert message.count("imgbuild schema") == 2 and "library_paths" not in message
+
+
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n}, ' * 9}]\n" for n in range(12))
 ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n in range(2000))
 

@@ -14,6 +14,18 @@ from imgbuild.errors import BadInput
 _secrets: set[str] = set()
 # Masking a shorter one would only garble messages, and show where it occurs.
 SHORTEST_SECRET = 6
+TOKEN = r"""(?ax:
+    (?:hf|api_org|gh[pousr]|npm|r8|gsk|pnu|lin_api|ntn|shp(?:at|ca|pa|ss))_[A-Za-z0-9]{32,}
+  | (?:hf_oauth|github_pat|wandb_v1|lsv2_(?:pt|sk)|pcsk|do[opr]_v1|dckr_[po]at|glsa|sntry[su])_[\w-]{27,}
+  | (?:gl(?:pat|dt|rt|cbt|ptt|oas)|xox[abeprs]|xapp-\d|GOCSPX|tskey-[a-z]+)-[\w-]{20,}
+  | (?:sk-(?:proj|svcacct|admin|ant-[a-z]+\d\d|or-v1|lf)|nvapi|pypi(?=-AgE)|xkeysib)-[\w-]{32,}
+  | (?:sk|pplx|xai|pul|tvly|tvly-dev)-[A-Za-z0-9]{32,} | AKIA(?=\w*[\dBJOUXZ])[A-Z0-9]{16}\b  # No peptide.
+  | [sr]k_live_[A-Za-z0-9]{20,} | dapi[0-9a-f]{32} | AIzaSy[\w-]{33}
+  | (?:AKCp|cmVmdGtu|ABSKQmVk|AGE-SECRET-KEY-1)[A-Za-z0-9]{50,}
+  | (?<=\bSG\.)[\w-]{22}\.[\w-]{43} | (?<=\bya29\.)[\w-]{60,} | (?<=\bhv[sb]\.)[\w-]{24,}
+  | (?<=\.atlasv1\.)[\w-]{60,} | (?<=\d{8}:)AA[\w-]{33}\b
+)"""
+"""Tokens that their issuers mark, so that scanners can find them. gitleaks' rules list most of these."""
 
 
 @dataclass(frozen=True)
@@ -39,10 +51,12 @@ class Login:
 
 
 def redact(text: str) -> str:
-    """Mask URLs' credentials, their query strings, and every password from the configuration."""
+    """Mask URLs' credentials, their query strings, marked tokens, and the configuration's passwords."""
     for secret in sorted(_secrets.copy(), key=len, reverse=True):
         text = text.replace(secret, "****")
-    text = re.sub(r"(?<=://)[^/\s]*@(?!sha256:)", "****@", text)
+    text = re.sub(rf"\b{TOKEN}", "****", text)
+    # A password may hold a slash. After a port, or with no colon before it, an @ starts a git ref.
+    text = re.sub(r"(?<=://)(?:[^/\s]*|[^/\s:@[]*:(?!\d+/)[^\s@]*)@(?!sha256:)", "****@", text)
     text = re.sub(r"(://[^\s/]+/t/)[^\s/]+", r"\1****", text)  # A conda channel's token.
     return re.sub(r"(://[^\s?]+\?)[^\s'\"`)]+", r"\1****", text)
 

@@ -1,5 +1,6 @@
 """One spec file's keys. The JSON Schema and the reference table are generated from this model."""
 
+from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from imgbuild.spec import shapes, values
+from imgbuild.spec.credentials import Place, has_credential, is_credential
 from imgbuild.spec.model import DEFAULT_BASE, DEFAULT_PLATFORM, Origin
 from imgbuild.spec.problems import Invalid, SpecError, nearest, shown
 from imgbuild.spec.reading import QUOTE, Data, Node
@@ -274,7 +276,7 @@ def _key_remedy(key: str, earlier: int) -> str:
     if key == "name":
         return "Remove it: an image takes the name of its file."
     close = _SYNONYMS.get(key) or (nearest(key, FIELDS) if earlier < 100 else None)
-    return f"Did you mean `{close}`?" if close else f"The keys are {', '.join(FIELDS)}."
+    return f"Did you mean `{close}`?" if close else "Remove it, or look the key up with `imgbuild schema`."
 
 
 def check_values(nodes: dict[str, Node], path: Path, problems: list[SpecError]) -> dict[str, Any]:
@@ -287,7 +289,42 @@ def check_values(nodes: dict[str, Node], path: Path, problems: list[SpecError]) 
         problems += [_explain(fault, nodes, path) for fault in faults]
         bad = {fault["loc"][0] for fault in faults}
         document = Document.model_validate({key: data[key] for key in data if key not in bad})
-    return document.model_dump(by_alias=True, exclude_unset=True)
+    keys = document.model_dump(by_alias=True, exclude_unset=True)
+    problems += _credentials(keys, nodes, path)
+    return keys
+
+
+def _credentials(keys: dict[str, Any], nodes: dict[str, Node], path: Path) -> Iterator[SpecError]:
+    """Refuse a credential in the text that an image's config, history or attachments would hold."""
+
+    def refusal(key: str, member: str | int, what: str, remedy: str) -> SpecError:
+        message = f"{key}: {what} holds a credential, which anyone who has the image could read"
+        return SpecError(Origin(path, nodes[key].line_of(member)), message, remedy)
+
+    def at_run_time(name: str) -> str:
+        return (
+            f"Remove it, and pass it when a container starts: `imgbuild run -e {name} SPEC`, "
+            f"`docker run -e {name}`, or a Kubernetes Secret."
+        )
+
+    for key in ("env", "labels"):
+        for name, value in keys.get(key, {}).items():
+            if is_credential(name, value):
+                yield refusal(key, name, name, at_run_time(name if key == "env" else "NAME"))
+    for package, entry in keys.get("source", {}).items():
+        for name, value in entry.get("env", {}).items():
+            if is_credential(name, value):
+                remedy = "Remove it. Put the login for an index or a repository in ~/.netrc."
+                yield refusal("source", package, f"{name} for {package}", remedy)
+    texts: dict[str, dict[Any, Any]] = {
+        key: {"": " ".join(keys.get(key, ()))} for key in ("entrypoint", "cmd")
+    }
+    texts |= {"description": {"": keys.get("description", "")}, "run": dict(enumerate(keys.get("run", ())))}
+    texts |= {key: keys.get(key, {}) for key in ("probes", "accept", "vulnerability_exceptions")}
+    for key, members in texts.items():
+        for member, text in members.items():
+            if has_credential(str(text), Place.CONFIG):
+                yield refusal(key, member, "this text", at_run_time("NAME"))
 
 
 def _explain(fault: "ErrorDetails", nodes: dict[str, Node], path: Path) -> SpecError:

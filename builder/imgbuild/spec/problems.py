@@ -6,6 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from imgbuild.errors import BadInput
+from imgbuild.net.credentials import TOKEN
 from imgbuild.spec.model import Origin
 
 _MOST_SHOWN = 30
@@ -42,7 +43,8 @@ def nearest(word: str, choices: Iterable[str]) -> str | None:
 
 
 def shown(text: str) -> str:
-    """Return a value as a message may quote it: short, printable, and without a URL's password."""
+    """Return a value as a message may quote it: short, printable, and without a password or a token."""
+    text = re.sub(rf"\b{TOKEN}", "****", text)
     before, scheme, rest = text.partition("://")
     if scheme:
         # A password may hold a slash. With no colon before it, an @ after a slash starts a git ref.

@@ -8,12 +8,13 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from imgbuild.spec import limits
 from imgbuild.spec.model import Origin
-from imgbuild.spec.problems import SpecError, shown
+from imgbuild.spec.problems import SpecError, report, shown
 from imgbuild.spec.text import InvalidAt, line_at, read_text
 
 QUOTE = "Put text that holds any of : , [ ] { } * & ! in single quotes."
@@ -43,6 +44,28 @@ class Node:
         if isinstance(self.value, dict):
             return {key: item.data() for key, item in self.value.items()}
         return self.value
+
+    def line_of(self, member: int | str) -> int:
+        if isinstance(self.value, list) and isinstance(member, int):
+            return self.value[member].line
+        if isinstance(self.value, dict) and isinstance(member, str):
+            return self.value.get(member, self).line
+        return self.line
+
+
+def read_yaml(path: Path, *, typed: bool = False) -> Any:
+    """Read another tool's file within a spec's limits. Every scalar stays text, unless `typed`."""
+    try:
+        text = read_text(path, limits.SPEC_BYTES)
+        _Builder(text, path, []).document()
+        return yaml.load(text, _LOADER if typed else yaml.BaseLoader)
+    except InvalidAt as error:
+        fault = error
+    except yaml.MarkedYAMLError as error:
+        fault = _syntax_error(error, text)
+    except (yaml.YAMLError, ValueError):
+        fault = InvalidAt(1, "the file has a control character or a value that YAML forbids", "Remove it.")
+    raise report([SpecError(Origin(path, fault.line), fault.message, fault.remedy)])
 
 
 def read_keys(path: Path, problems: list[SpecError]) -> dict[str, Node] | None:
@@ -126,7 +149,7 @@ class _Builder:
         documents = (node for node in nodes if not node.null)
         root = next(documents, Node("", 1, null=True))
         if second := next(documents, None):
-            raise InvalidAt(second.line, "a second YAML document starts here", "Keep one spec in a file.")
+            raise InvalidAt(second.line, "a second YAML document starts here", "Keep one in a file.")
         return root
 
     def node(self, event: yaml.Event, depth: int) -> Node:
@@ -160,7 +183,7 @@ class _Builder:
 
     def alias(self, name: str, line: int, depth: int) -> Node:
         if name not in self.anchors:
-            raise InvalidAt(line, f"the alias *{name} has no complete anchor &{name} before it", QUOTE)
+            raise InvalidAt(line, "this alias, which starts with *, has no complete anchor before it", QUOTE)
         node, values, characters = self.anchors[name]
         self.spend(values, characters, line)
         if depth + _height(node) > limits.NESTING:
@@ -202,7 +225,7 @@ class _Builder:
         if self.values > limits.VALUES or self.characters > limits.EXPANDED_CHARACTERS:
             raise InvalidAt(
                 line,
-                f"with its aliases expanded, the spec is over the limit of {limits.VALUES:,} values "
+                f"with its aliases expanded, the file is over the limit of {limits.VALUES:,} values "
                 f"or {limits.EXPANDED_CHARACTERS:,} characters",
                 "Use fewer aliases, and move long package lists to `requirements` files.",
             )
@@ -222,5 +245,5 @@ def _too_deep(line: int) -> InvalidAt:
     return InvalidAt(
         line,
         f"the nesting here is over the limit of {limits.NESTING} levels",
-        "Each key takes text, a list of text or a map of text.",
+        "Check the brackets and the indentation.",
     )
