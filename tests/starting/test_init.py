@@ -8,6 +8,7 @@ from imgbuild.solve import lock_status
 from imgbuild.spec import load_spec
 from imgbuild.starting import init_spec
 from imgbuild.starting.writing import _read_project
+from support.credentials import GITHUB, HF, WORD, noise, pem
 from support.sources import project_files, write_tree
 
 DOCKERFILE = """
@@ -114,7 +115,7 @@ def test_it_extends_the_nearest_image_locks_and_overwrites_nothing(folder, real_
     files = {
         "Dockerfile": DOCKERFILE.replace("cudnn8", "cudnn9"),
         "requirements.txt": "",
-        "tls/a.key": "PRIVATE KEY",
+        "tools/py/pyvenv.cfg": "",
     }
     write_tree(folder, files)
     started = init_spec()
@@ -125,7 +126,7 @@ def test_it_extends_the_nearest_image_locks_and_overwrites_nothing(folder, real_
     )
     assert "#   cudnn: 9, with which the packages do not resolve" in text
     assert lock_status(load_spec("my-project")).state == "current"
-    assert (folder / ".dockerignore").read_text().endswith("\ntls/a.key\n")
+    assert (folder / ".dockerignore").read_text().endswith("\ntools/py\n")
 
     (folder / ".dockerignore").write_text("mine")
     with pytest.raises(BadInput, match="already exists"):
@@ -136,6 +137,57 @@ def test_it_extends_the_nearest_image_locks_and_overwrites_nothing(folder, real_
 def test_a_project_that_cannot_work_gets_its_spec_and_the_refusal(folder, real_index):
     write_tree(folder, project_files("app", requires=["torch==2.3.1", "ctranslate2==4.5.0"]))
     with pytest.raises(Refused, match=r"(?s)cannot share one cuDNN.*images/app.yaml is written"):
+        init_spec()
+
+
+CUDA = "FROM nvidia/cuda:12.1.1-runtime-ubuntu22.04\n"
+CONDA = "dependencies: [six]\n"
+LOGIN = f"https://me:{WORD}@host.example"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "listed"),
+    [
+        ("environment.yml", f"{CONDA}variables: {{HF_TOKEN: {HF}, A: b}}", "HF_TOKEN"),
+        ("environment.yml", f"{CONDA}variables:\n  PGPASSWORD: *{WORD}", "environment.yml:3"),
+        ("environment.yml", f"{CONDA}variables:\n  PGPASSWORD: '{WORD}", "environment.yml:3"),
+        ("environment.yml", f"dependencies: [six, '{LOGIN}/a b c d']", "host.example"),
+        ("environment.yml", f"dependencies: [six, {{pip: ['-i {LOGIN}/simple', a]}}]", "host.example"),
+        ("cog.yaml", f"build: {{cuda: 12.1, run: ['PGPASSWORD={WORD} psql']}}", "PGPASSWORD"),
+        ("Dockerfile", f"{CUDA}ENV PGPASSWORD={WORD}", "PGPASSWORD"),
+        ("Dockerfile", f"{CUDA}ENV PGPASSWORD=a {WORD}", "cannot read"),
+        ("Dockerfile", f"{CUDA}LABEL note={GITHUB}", "note"),
+        ("Dockerfile", f"{CUDA}ARG TOKEN={WORD}\nRUN fetch $TOKEN", "fetch ... TOKEN"),
+        ("Dockerfile", f"ARG TOKEN={WORD}\n{CUDA}RUN pip install a==${{TOKEN}}", "TOKEN"),
+        ("Dockerfile", f"{CUDA}ARG TOKEN={WORD}\nENV A=x$TOKEN\nENV B=$A\nLABEL c=$B\nWORKDIR /$B", "B,"),
+        ("Dockerfile", f"{CUDA}RUN fetch ${{TOKEN:-{WORD}}}", "TOKEN"),
+        ("Dockerfile", f"{CUDA}RUN mysql -p{WORD} && wandb login {WORD} && echo {WORD} > a", "wandb"),
+        ("Dockerfile", f"{CUDA}RUN PGPASSWORD={WORD} psql && fetch {noise(32)}", "PGPASSWORD"),
+        ("Dockerfile", f"{CUDA}RUN cat <<EOF > a\nword: {WORD}\nEOF", "Dockerfile:3"),
+        ("Dockerfile", f"{CUDA}RUN pip install git+https://me:a/{WORD}@host.example/a", "host.example"),
+        ("Dockerfile", f"{CUDA}RUN pip install a -i https://host.example/{noise(32)}/simple", "host.example"),
+        ("Dockerfile", f"{CUDA}RUN pip install a --proxy me:{WORD}@host.example", "'a'"),
+        ("Dockerfile", f"{CUDA}HEALTHCHECK CMD curl -u me:{WORD} localhost", "HEALTHCHECK"),
+        ("Dockerfile", f'{CUDA}CMD ["serve", "--api-key", "{WORD}"]', "CMD"),
+        ("Dockerfile", f"{CUDA}COPY deploy* /root/.ssh/", "COPY of deploy_key"),
+    ],
+    ids=lambda text: text if text in ("Dockerfile", "environment.yml", "cog.yaml") else "",
+)
+def test_a_credential_is_named_and_never_shown(folder, name, text, listed):
+    write_tree(folder, {name: text, "deploy_key": pem()})
+    try:
+        found, _ = _read_project(folder)
+        said = f"{found.keys} {found.left}"
+    except BadInput as error:
+        said = str(error)
+    assert listed in said
+    assert not any(it in said for it in (WORD, HF, GITHUB, noise(32), "../deploy_key"))
+
+
+@pytest.mark.parametrize("name", ["environment.yml", "cog.yaml"])
+def test_deep_nesting_meets_a_stated_limit(folder, name):
+    write_tree(folder, {name: "dependencies: " + "[" * 5000 + "]" * 5000})
+    with pytest.raises(BadInput, match=f"{name}:1: the nesting here is over the limit of 16 levels"):
         init_spec()
 
 

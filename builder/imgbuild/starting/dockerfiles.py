@@ -2,6 +2,7 @@
 
 import io
 import json
+import os
 import posixpath
 import re
 import shlex
@@ -10,8 +11,8 @@ from collections.abc import Iterator
 from dockerfile_parse import DockerfileParser
 
 from imgbuild.base.distributions import DISTRIBUTIONS
-from imgbuild.net.credentials import redact
-from imgbuild.starting.findings import Findings, from_images
+from imgbuild.spec.credentials import Place, has_credential, holds_credentials, is_credential, is_secret_name
+from imgbuild.starting.findings import Findings, from_images, quoted
 from imgbuild.starting.pip_commands import add_pip_install
 
 _CUDA_IMAGE = re.compile(r"(?:.*/)?nvidia/cuda:(\d+\.\d+)[\d.]*(?:-(cudnn)(\d*))?-(\w+)-([a-z]+)([\d.]+).*")
@@ -27,7 +28,8 @@ _ROUTINE = re.compile(
     r"|python[\d.]* -m venv|useradd|adduser|groupadd|addgroup|chown"
 )
 _OWN_VARIABLES = re.compile(r"DEBIAN_FRONTEND|CUDA_(HOME|PATH|VERSION)|VIRTUAL_ENV|(PIP|UV|POETRY|CONDA)_\w+")
-_SECRET_VARIABLES = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)(_|$)")
+_INSTRUCTIONS = {"RUN", "COPY", "ADD", "USER", "EXPOSE", "HEALTHCHECK", "VOLUME", "STOPSIGNAL", "ONBUILD"}
+_INSTRUCTIONS |= {"CMD", "ENTRYPOINT", "WORKDIR"}
 _OWN_FOLDERS = re.compile(
     r"\$|/usr/local/(cuda|nvidia)|/opt/(conda|venv)|.*/\.?venv/|(/usr(/local)?)?/s?bin$|$"
 )
@@ -39,8 +41,12 @@ def read_dockerfile(found: Findings, name: str) -> None:
     parser = DockerfileParser(fileobj=io.BytesIO(text.encode()))
     stages: list[list[tuple[str, str, str, dict[str, str]]]] = []
     named: dict[str, int] = {}
+    secrets: dict[str, str] = {}
     for line, context in zip(parser.structure, parser.context_structure, strict=True):
         instruction, value = line["instruction"], line["value"]
+        own = context.line_args | context.line_envs | context.line_labels
+        hidden = _secrets_among(own, value, secrets)
+        secrets = {k: v for k, v in secrets.items() if k not in own} | hidden
         if instruction == "FROM":
             words = [word for word in value.split() if not word.startswith("--")]
             base = _expanded(words[0], _first_arguments(parser)) if words else ""
@@ -48,9 +54,12 @@ def read_dockerfile(found: Findings, name: str) -> None:
             named[words[-1] if words else ""] = len(stages) - 1
         elif stages and instruction != "COMMENT":
             variables = _first_arguments(parser) | {k: v for k, v in context.args.items() if v} | context.envs
-            own = context.line_labels if instruction == "LABEL" else context.line_envs
-            head = (instruction, value, f"{name}:{line['startline'] + 1}")
-            stages[-1].append((*head, dict(own) if instruction in ("ENV", "LABEL") else variables))
+            where = f"{name}:{line['startline'] + 1}"
+            stages[-1] += [("SECRET", it, where, {}) for it in hidden]
+            known = own if instruction in ("ENV", "LABEL") else variables
+            stages[-1].append(
+                (instruction, value, where, {k: v for k, v in known.items() if k not in secrets})
+            )
     if not stages or not _read_base(found, stages[-1][0][1]):
         found.left.append(f"{name}, which starts from neither nvidia/cuda nor pytorch/pytorch")
         return
@@ -58,7 +67,24 @@ def read_dockerfile(found: Findings, name: str) -> None:
         try:
             _read_step(found, *step)
         except ValueError:
-            found.left.append(f"{step[2]}: {_short(f'{step[0]} {step[1]}')}")
+            found.left.append(f"{step[2]}: {_quoted_line(*step[:2])}")
+
+
+def _secrets_among(own: dict[str, str], line: str, secrets: dict[str, str]) -> dict[str, str]:
+    """Pick those of a line's variables that are credentials, or that an earlier one was expanded into."""
+    used = [secrets[name] for name in re.findall(r"\$\{?(\w+)", line) if name in secrets]
+    return {
+        name: text
+        for name, text in own.items()
+        if is_credential(name, text) or any(it in text for it in used)
+    }
+
+
+def _quoted_line(instruction: str, value: str) -> str:
+    """The parser takes each line of a here-document for an instruction, and such a line may hold anything."""
+    if instruction in _INSTRUCTIONS:
+        return f"{instruction} {quoted(value)}"
+    return "a line of a here-document"
 
 
 def _first_arguments(parser: DockerfileParser) -> dict[str, str]:
@@ -73,6 +99,10 @@ def _first_arguments(parser: DockerfileParser) -> dict[str, str]:
 
 
 def _expanded(text: str, variables: dict[str, str]) -> str:
+    """Expand variables. A secret one is not among them, and its default is not taken."""
+    text = re.sub(
+        r"\$\{(\w+):?-[^}]*\}", lambda it: f"${{{it[1]}}}" if is_secret_name(it[1]) else it[0], text
+    )
     pattern = r"\$(?:(\w+)|\{(\w+)(?::-([^}]*))?\})"
     return re.sub(pattern, lambda it: variables.get(it[1] or it[2]) or it[3] or it[0], text)
 
@@ -103,7 +133,9 @@ def _imported(found: Findings, *modules: str) -> list[str]:
 
 def _read_step(found: Findings, instruction: str, value: str, where: str, variables: dict[str, str]) -> None:
     keys, plain = found.keys, _expanded(value, variables)
-    if instruction == "RUN" and "<<" not in value:
+    if instruction == "SECRET":
+        found.withhold(value, where)
+    elif instruction == "RUN" and "<<" not in value:
         for command in _commands(re.sub(r"^(--\S+\s+)*", "", plain)):
             _read_command(found, command, where)
     elif instruction == "ENV":
@@ -111,7 +143,7 @@ def _read_step(found: Findings, instruction: str, value: str, where: str, variab
             _read_variable(found, name, text, where)
     elif instruction == "LABEL":
         for name, text in variables.items():
-            found.set("labels", name, text)
+            found.set_variable("labels", name, text, where)
     elif instruction == "WORKDIR":
         keys["workdir"] = posixpath.normpath(posixpath.join(keys.get("workdir", "/"), plain.strip("\"'")))
     elif instruction == "USER" and "$" not in plain:
@@ -119,7 +151,11 @@ def _read_step(found: Findings, instruction: str, value: str, where: str, variab
     elif instruction == "EXPOSE" and "$" not in plain:
         found.add("expose", *plain.split())
     elif instruction in ("CMD", "ENTRYPOINT"):
-        keys[instruction.lower()] = _array(value) if _array(value) is not None else ["/bin/sh", "-c", value]
+        words = ["/bin/sh", "-c", value] if (array := _array(value)) is None else array
+        if has_credential(" ".join(words), Place.LOGINS):
+            found.left.append(f"{where}: {instruction}, which holds a credential; have it read a variable")
+            words = []
+        keys[instruction.lower()] = words
     elif instruction in ("COPY", "ADD") and not re.search(r"--from|://|<<|\$", plain):
         rest = re.sub(r"^(--\S+\s+)*", "", plain)
         _read_copy(found, _array(rest) or shlex.split(rest), where)
@@ -130,7 +166,7 @@ def _read_step(found: Findings, instruction: str, value: str, where: str, variab
 def _array(value: str) -> list[str] | None:
     try:
         words = json.loads(value)
-    except ValueError:
+    except (ValueError, RecursionError):
         return None
     return list(map(str, words)) if isinstance(words, list) else None
 
@@ -152,7 +188,7 @@ def _read_command(found: Findings, words: list[str], where: str) -> None:
     text = " ".join(words)
     arguments = words[words.index("install") + 1 :] if "install" in words else []
     if {"|", "||", ">", ">>"} & set(words) or not (_APT.match(text) or _PIP.match(text)):
-        found.left += [] if _ROUTINE.match(text) else [f"{where}: RUN {_short(text)}"]
+        found.left += [] if _ROUTINE.match(text) else [f"{where}: RUN {quoted(' '.join([text, *variables]))}"]
     elif _APT.match(text):
         for name in (word for word in arguments if not word.startswith("-")):
             found.add_apt(name)
@@ -166,10 +202,8 @@ def _read_variable(found: Findings, name: str, text: str, where: str) -> None:
     if name in ("PATH", "LD_LIBRARY_PATH"):
         if folders := [folder for folder in text.split(":") if not _OWN_FOLDERS.match(folder)]:
             found.add("path" if name == "PATH" else "library_paths", *folders)
-    elif _SECRET_VARIABLES.search(name) or redact(text) != text:
-        found.left.append(f"{where}: {name}, which may be a secret; pass it with `imgbuild run -e`")
     elif not _OWN_VARIABLES.fullmatch(name):
-        found.set("env", name, text.strip(":") if name == "PYTHONPATH" else text)
+        found.set_variable("env", name, text.strip(":") if name == "PYTHONPATH" else text, where)
 
 
 def _read_copy(found: Findings, words: list[str], where: str) -> None:
@@ -182,9 +216,11 @@ def _read_copy(found: Findings, words: list[str], where: str) -> None:
             found.left.append(f"{where}: COPY of {pattern}, which is not in the project")
             continue
         for path in paths:
-            found.set("copy", from_images(path.relative_to(found.folder).as_posix()), target or "/")
-
-
-def _short(text: str) -> str:
-    text = redact(" ".join(text.split()))
-    return text if len(text) <= 100 else f"{text[:97]}..."
+            name = path.relative_to(found.folder).as_posix()
+            # An entry of its own would put it into the image.
+            with os.scandir((real := path.resolve()).parent) as listing:
+                is_secret = any(holds_credentials(name, it) for it in listing if it.name == real.name)
+            if is_secret:
+                found.left.append(f"{where}: COPY of {name}, which holds a credential; mount it at run time")
+            else:
+                found.set("copy", from_images(name), target or "/")

@@ -3,7 +3,8 @@
 import re
 import shlex
 
-from imgbuild.starting.findings import Findings, from_images
+from imgbuild.spec.credentials import masked
+from imgbuild.starting.findings import Findings, from_images, quoted
 from imgbuild.starting.pip_commands import add_pip_install
 
 # conda-forge's and the pytorch channel's names, where PyPI's differ.
@@ -48,7 +49,7 @@ def read_cog(found: Findings, name: str) -> None:
         if re.fullmatch(r"pip3? install [^&;|]*", command):
             add_pip_install(found, shlex.split(command)[2:], name)
         else:
-            found.left.append(f"{name}: the step {command.split()[0] if command.split() else ''} ...")
+            found.left.append(f"{name}: the step {quoted(command)}")
     found.left += [f"{name}: build.{key}" for key in build if key != "gpu"]
     found.keys["workdir"] = "/src"
     if "predict" in document:
@@ -66,9 +67,9 @@ def read_conda(found: Findings, name: str) -> None:
         ):
             _add_conda_package(found, name, *match.groups())
         else:
-            found.left.append(f"{name}: {entry}")
+            found.left.append(f"{name}: {masked(entry)}")
     for variable, value in (document.get("variables") or {}).items():
-        found.set("env", variable, value)
+        found.set_variable("env", variable, value, name)
 
 
 def _add_conda_package(found: Findings, where: str, name: str, limit: str, build: str) -> None:

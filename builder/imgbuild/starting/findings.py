@@ -5,16 +5,21 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from imgbuild.errors import BadInput
 from imgbuild.spec import limits, values
+from imgbuild.spec.credentials import is_credential, is_secret_name, masked
 from imgbuild.spec.problems import Invalid, shown
+from imgbuild.spec.reading import read_yaml
 from imgbuild.spec.text import read_text
 
 # The image has its own Python and CUDA.
 _NOT_FROM_APT = re.compile(
     r"python[\d.]*(-(pip|venv|dev|distutils|setuptools|wheel|is-python3))?|cuda-.*|lib(cudnn|nccl|cublas).*"
+)
+# A command that may have a password among its words, where no name marks it.
+_MAY_LOG_IN = re.compile(
+    r"(?i)token(?!iz)|secret|pass|pw|key|auth|log.?in|cred|licen[cs]e|netrc|user|\b(echo|printf)\b|\w:\S+@"
+    r"|(?<!mkdir)\s-[aupw]"
 )
 
 
@@ -37,6 +42,16 @@ class Findings:
     def set(self, key: str, name: str, value: str) -> None:
         self.keys.setdefault(key, {})[name] = value
 
+    def set_variable(self, key: str, name: str, value: str, where: str) -> None:
+        """Set a variable or a label, unless it is a credential or awaits one."""
+        if is_credential(name, value) or (not value and is_secret_name(name)):
+            self.withhold(name, where)
+        else:
+            self.set(key, name, value)
+
+    def withhold(self, name: str, where: str) -> None:
+        self.left.append(f"{where}: {name}, which may be a secret; pass it with `imgbuild run -e`")
+
     def add_apt(self, name: str) -> None:
         if python := re.fullmatch(r"python(3\.\d+)", name):
             self.keys["python"] = python[1]
@@ -56,13 +71,21 @@ class Findings:
 
     def yaml_of(self, name: str) -> dict[str, Any]:
         """Read a YAML map with every value as text, so that 3.10 stays 3.10."""
-        try:
-            document = yaml.load(self.text_of(name), yaml.BaseLoader)
-        except yaml.YAMLError as error:
-            raise BadInput(f"{name} is not YAML: {' '.join(str(error).split())}", "Mend that line.") from None
+        self.read.append(name)
+        document = read_yaml(self.folder / name)
         if not isinstance(document, dict):
             raise BadInput(f"{name} is not a map of keys", "Mend it, or move it away.")
         return document
+
+
+def quoted(command: str) -> str:
+    """Quote a command for the list of what is left. Of one that may log in, give only the names in it."""
+    text = masked(" ".join(command.split()))
+    if _MAY_LOG_IN.search(re.sub(r"://\*+@", "", text)):
+        names = re.findall(r"(?:\$\{?|(?<!\S)(?=\w+=))([A-Z][A-Z_]*)\b", text)
+        program = re.match(r"[\w./*-]*", text)
+        text = " ".join([program[0] if program else "", "...", *dict.fromkeys(filter(is_secret_name, names))])
+    return text if len(text) <= 100 else f"{text[:97]}..."
 
 
 def from_images(path: str) -> str:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable
 
 from imgbuild.net.credentials import redact
+from imgbuild.spec.credentials import masked
 from imgbuild.starting.findings import Findings, from_images
 
 _INDEXES = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
@@ -17,6 +18,7 @@ _WITH_VALUE: tuple[str, ...] = (
     "--timeout",
     "--retries",
     "--trusted-host",
+    "--proxy",
 )
 _WITH_VALUE += (
     "--default-timeout",
@@ -45,14 +47,14 @@ def add_pip_install(found: Findings, arguments: Iterable[str], where: str) -> No
         elif re.match(r"[./]", word):
             _add_path(found, "packages", word, where)
         elif "$" in word or redact(word) != word:
-            found.left.append(f"{where}: {redact(word)}, which has a variable or a login")
+            found.left.append(f"{where}: {masked(word)}, which has a variable or a login")
         elif not word.startswith("-") and word not in ("pip", "setuptools", "wheel", "uv", "poetry"):
             found.add("packages", word)
             names.append(re.split(r"[^\w.-]", word)[0])
-    if re.match(r"https://download\.pytorch\.org/whl/cu\d+", index):
+    if masked(index) == index and re.match(r"https://download\.pytorch\.org/whl/cu\d+", index):
         found.torch_index = re.sub(r"/torch_stable\.html$|/$", "", index)
-    elif index and (redact(index) != index or "$" in index or not names):
-        found.left.append(f"{where}: the index {redact(index)}; name it under `indexes`")
+    elif index and (masked(index) != index or "$" in index or not names):
+        found.left.append(f"{where}: the index {masked(index)}; name it under `indexes`")
     elif index:
         for name in names:
             found.set("indexes", name, index)

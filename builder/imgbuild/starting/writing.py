@@ -19,14 +19,14 @@ from imgbuild.lock import Lock, write_lock
 from imgbuild.lock.text import existing_lock
 from imgbuild.nvidia.releases import FAMILIES, USUAL_FAMILY
 from imgbuild.paths import shipped
-from imgbuild.recipe.copies import is_private_key
 from imgbuild.solve.index.uv import Unsolvable
 from imgbuild.solve.result.lock import solve_spec
 from imgbuild.solve.versions import minor_of
 from imgbuild.spec import Spec, load_spec
 from imgbuild.spec.finding import spec_files, visible_files
 from imgbuild.spec.forking import free_path, write_new
-from imgbuild.spec.ignoring import IGNORE_FILE
+from imgbuild.spec.ignoring import IGNORE_FILE, walk
+from imgbuild.spec.problems import Invalid
 from imgbuild.starting import python_projects
 from imgbuild.starting.dockerfiles import read_dockerfile
 from imgbuild.starting.environments import read_cog, read_conda
@@ -38,13 +38,12 @@ _IGNORED = """\
 # What stays out of the image.
 .git
 **/.env
-**/.env.*
+**/.env.local
+**/.env.*.local
 **/.venv
 **/venv
 **/__pycache__
 **/.*_cache
-**/id_rsa
-**/id_ed25519
 images/*.yaml
 images/*.lock
 """
@@ -89,10 +88,11 @@ def init_spec(name: str | None = None) -> Started:
         raise BadInput(
             f"{path.with_suffix('.lock')} already exists", "Choose another name. Nothing was changed."
         )
+    ignored = "" if (found.folder / IGNORE_FILE).exists() else _ignored(found.folder)
     write_new(path, _text(path, found, found.keys))
     written = [path]
-    if not (found.folder / IGNORE_FILE).exists():
-        write_new(found.folder / IGNORE_FILE, _IGNORED + "".join(f"{it}\n" for it in _strays(found.folder)))
+    if ignored:
+        write_new(found.folder / IGNORE_FILE, ignored)
         written.append(found.folder / IGNORE_FILE)
 
     keys = found.keys
@@ -114,14 +114,22 @@ def init_spec(name: str | None = None) -> Started:
     )
 
 
-def _strays(folder: Path) -> Iterator[str]:
-    """Yield a pattern for each virtual environment and private key that the usual patterns miss."""
-    for parent, folders, names in os.walk(folder):
-        is_venv = "pyvenv.cfg" in names
-        folders[:] = [] if is_venv else sorted(set(folders) - {".git", ".venv", "venv", "node_modules"})
-        keys = (Path(parent, name) for name in sorted(names) if is_private_key(Path(parent, name)))
-        for path in [Path(parent)] if is_venv else keys:
-            yield re.sub(r"[][*?\\!#]", r"\\\g<0>", path.relative_to(folder).as_posix())
+def _ignored(folder: Path) -> str:
+    """Return a .dockerignore, with a line for each virtual environment that the usual patterns miss."""
+    lines = []
+
+    def skips(name: str, entry: os.DirEntry[str]) -> bool:
+        if entry.name in (".venv", "venv", "node_modules"):
+            return True
+        if is_venv := entry.is_dir() and os.path.isfile(os.path.join(entry, "pyvenv.cfg")):
+            lines.append(re.sub(r"[][*?\\!#]", r"\\\g<0>", name) + "\n")
+        return is_venv
+
+    try:
+        walk(folder, judge=False, skips=skips)
+    except Invalid as fault:
+        raise BadInput(fault.message, fault.remedy) from None
+    return _IGNORED + "".join(lines)
 
 
 def _read_project(folder: Path) -> tuple[Findings, str]:
@@ -151,8 +159,9 @@ def _read_project(folder: Path) -> tuple[Findings, str]:
             )
         python_projects.choose_python(found, pyproject)
         python_projects.add_code(found, pyproject)
-    except MALFORMED as error:
-        message = f"{found.read[-1]} has an entry that init cannot read ({error})"
+    except MALFORMED:
+        # The error's own text may quote a password.
+        message = f"{found.read[-1]} has an entry that init cannot read"
         raise BadInput(message, "Check the file with the tool that it belongs to.") from None
     return found, python_projects.project_name(pyproject)
 
