@@ -184,10 +184,14 @@ def test_a_credential_is_named_and_never_shown(folder, name, text, listed):
     assert not any(it in said for it in (WORD, HF, GITHUB, noise(32), "../deploy_key"))
 
 
-@pytest.mark.parametrize("name", ["environment.yml", "cog.yaml"])
-def test_deep_nesting_meets_a_stated_limit(folder, name):
-    write_tree(folder, {name: "dependencies: " + "[" * 5000 + "]" * 5000})
-    with pytest.raises(BadInput, match=f"{name}:1: the nesting here is over the limit of 16 levels"):
+@pytest.mark.parametrize("depth", [70, 5000])
+@pytest.mark.parametrize(
+    ("name", "sign", "limit"),
+    [("environment.yml", ":", 16), ("cog.yaml", ":", 16), ("pyproject.toml", "=", 64)],
+)
+def test_deep_nesting_meets_a_stated_limit(folder, name, sign, limit, depth):
+    write_tree(folder, {name: f"dependencies{sign} " + "[" * depth + "]" * depth})
+    with pytest.raises(BadInput, match=f"{name}:.* over the limit of {limit} levels"):
         init_spec()
 
 

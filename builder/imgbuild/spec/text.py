@@ -2,9 +2,13 @@
 
 import json
 import re
+import tomllib
 from pathlib import Path
+from typing import Any
 
 from imgbuild.spec.problems import Invalid
+
+TOML_NESTING = 64
 
 
 class InvalidAt(Invalid):
@@ -34,6 +38,26 @@ def read_text(path: Path, limit: int) -> str:
     if marker := re.search(r"^(<{7}|>{7})( |$)", text, re.MULTILINE):
         raise InvalidAt(line_at(text, marker.start()), "this is a merge marker", "Finish the merge.")
     return text
+
+
+def parse_toml(text: str) -> dict[str, Any]:
+    too_deep = InvalidAt(1, f"the nesting is over the limit of {TOML_NESTING} levels", "Check the brackets.")
+    try:
+        table = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        line = re.search(r"line (\d+)", str(error))
+        raise InvalidAt(
+            int(line[1]) if line else 1, f"this is not TOML: {error}", "Mend that line."
+        ) from None
+    except RecursionError:
+        raise too_deep from None
+    level: list[Any] = [table]
+    for _ in range(TOML_NESTING + 1):
+        members = (it.values() if isinstance(it, dict) else it for it in level)
+        level = [it for each in members for it in each if isinstance(it, dict | list)]
+    if level:
+        raise too_deep
+    return table
 
 
 def line_at(text: str, offset: int) -> int:

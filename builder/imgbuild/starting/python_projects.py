@@ -8,7 +8,8 @@ from imgbuild.errors import BadInput
 from imgbuild.solve.search.validate import PYTHONS
 from imgbuild.spec.problems import Invalid
 from imgbuild.spec.projects.poetry import poetry_range
-from imgbuild.spec.projects.pyproject import Table, parse_toml
+from imgbuild.spec.projects.pyproject import Table
+from imgbuild.spec.text import parse_toml
 from imgbuild.starting.findings import Findings, from_images
 
 # The most exact comes first.
