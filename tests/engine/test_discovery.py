@@ -186,3 +186,12 @@ def test_a_gpu_with_no_toolkit_gets_a_warning(host, capsys):
     host(DEVICE)
     assert not gpus.docker_has_gpu({}, local=True)
     assert "NVIDIA Container Toolkit" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("name", ["storage.conf", "bin/podman"])
+def test_a_users_own_folder_called_podman_is_not_written_to(tmp_path, name):
+    (tmp_path / "podman" / name).parent.mkdir(parents=True)
+    (tmp_path / "podman" / name).write_text("mine")
+    with pytest.raises(SurroundingsError, match="files that imgbuild did not write"):
+        embedded_podman(tmp_path / "podman")
+    assert [path.read_text() for path in tmp_path.glob("podman/**/*") if path.is_file()] == ["mine"]

@@ -15,8 +15,9 @@ import pytest
 from imgbuild import fetch
 from imgbuild.engine.embedded import PACKAGES
 from support.cli import ROOT
-from support.debian import debian_packages
+from support.debian import debian_packages, debian_program
 from support.engines import remove_storage, require_root
+from support.environments import compiler
 
 pytestmark = pytest.mark.engine
 
@@ -32,6 +33,15 @@ mkdir "$TOOLS/bin" "$TOOLS/etc" "$TOOLS/work"
 ln -s /usr/bin/flock /bin/mkdir /bin/rm "$TOOLS/bin"
 [ -z "$UIDMAP" ] || install -m 4755 "$UIDMAP"/usr/bin/new?idmap "$TOOLS/bin"
 mount -t overlay etc -o "lowerdir=/etc,upperdir=$TOOLS/etc,workdir=$TOOLS/work" /etc
+mount -t tmpfs run /run; mount -t tmpfs net /dev/net
+[ -z "$TUN" ] || mknod -m "$TUN" /dev/net/tun c 10 200
+for words in "link set lo up" "link add lan type bridge" "addr add 192.0.2.1/24 dev lan" "link set lan up"; do
+    "$BUSYBOX" ip $words
+done
+# The resolver is on loopback, as systemd's is.
+echo 53 > /proc/sys/net/ipv4/ip_unprivileged_port_start
+echo nameserver 127.0.0.53 > "$RESOLVER"
+ln -sf "$RESOLVER" /etc/resolv.conf
 echo "tester:x:$ID:$ID::/nonexistent:/bin/sh" >> /etc/passwd
 echo tester:3000000:65536 | tee /etc/subuid > /etc/subgid
 exec setpriv --reuid "$ID" --regid "$ID" --clear-groups "$@"
@@ -74,6 +84,19 @@ try:
 finally:
     subprocess.run([*engine.cli(), "system", "migrate"], stdout=sys.stderr)
 """
+UDP_ECHO = """
+#include <netinet/in.h>
+int main(void) {
+    struct sockaddr_in address = {AF_INET, htons(8000)};
+    struct sockaddr *it = (void *)&address;
+    socklen_t size = sizeof address;
+    char data[64];
+    int server = socket(AF_INET, SOCK_DGRAM, 0);
+    bind(server, it, size);
+    for (;;) sendto(server, data, recvfrom(server, data, 64, 0, it, &size), 0, it, size);
+}
+"""
+TRIAL = Path(__file__).with_name("network_trial.py").read_text()
 
 
 @pytest.fixture
@@ -84,15 +107,25 @@ def as_user(maker, shared_cache):
     cache = home / ("a long cache with spaces " + "x" * 100)
     for path in (tools, cache, home / "context"):
         path.mkdir(parents=True)
-    maker.store.tag("given", maker.image(maker.layer({"owned": b""}, owner=42)))
+    busybox = debian_program("busybox-static", "busybox")
+    subprocess.run([compiler(), "-xc", "-o", folder / "echo", "-"], input=UDP_ECHO, text=True, check=True)
+    servers = maker.layer(
+        {"bin/busybox": busybox.read_bytes(), "bin/udp-echo": (folder / "echo").read_bytes()}
+    )
+    maker.store.tag("given", maker.image(servers, maker.layer({"owned": b""}, owner=42)))
     shutil.copytree(maker.store.root, home / "store")
     steps = "FROM localhost/given\nRUN echo > /made && chown 43:43 /made\nUSER 44\n"
     (home / "context/Dockerfile").write_text(steps)
     subprocess.run(["chown", "-R", f"{USER}:{USER}", folder], check=True)
 
-    def as_user(*, uidmap=False, within=()):
+    def as_user(
+        *, uidmap=False, within=(), program=PROGRAM, user=USER, tun="666", resolver="/run/resolv.conf"
+    ):
         mounts = {
-            "ID": str(USER),
+            "ID": str(user),
+            "BUSYBOX": busybox,
+            "TUN": tun,
+            "RESOLVER": resolver,
             "TOOLS": tools,
             "PYTHON": sys.base_prefix,
             "PACKAGES": site.getsitepackages()[0],
@@ -113,9 +146,9 @@ def as_user(maker, shared_cache):
             tools / "PYTHON" / Path(sys.executable).resolve().relative_to(Path(sys.base_prefix).resolve())
         )
         command = ["env", "-i", *(f"{name}={value}" for name, value in variables.items())]
-        command += [python, "-B", "-c", PROGRAM, tools / "PODMAN"]
+        command += [python, "-B", "-c", program, tools / "PODMAN"]
         result = subprocess.run(
-            ["unshare", "--mount", "sh", "-ec", AS_USER, "sh", *within, *command],
+            ["unshare", "--mount", "--net", "sh", "-ec", AS_USER, "sh", *within, *command],
             cwd=home,
             env={**os.environ, **mounts},
             capture_output=True,
@@ -140,6 +173,43 @@ def test_with_ranges_but_no_uidmap_everything_is_roots_and_the_user_is_told(as_u
     assert report == {"run": ["0", "0", "0"], "exported": True, "terminal": 6}, said
     assert "install uidmap" in said
     assert "not as 44" in said
+
+
+@pytest.mark.parametrize(
+    "who",
+    [
+        {"user": 0, "resolver": "/dev/net/resolv.conf"},
+        {},
+        pytest.param({"uidmap": True}, marks=pytest.mark.extended),
+    ],
+)
+def test_run_opens_only_the_named_ports_and_reaches_out(as_user, who):
+    report, said = as_user(program=TRIAL, **who)
+    assert report == {
+        "open": {
+            "8000": [],
+            "8001": ["127.0.0.1", "127.0.0.2", "192.0.2.1", "::1"],
+            "8002": ["127.0.0.1"],
+            "8003": ["::1"],
+            "8004": ["127.0.0.1", "127.0.0.2", "192.0.2.1"],
+            "8005": ["::1"],
+            "8006": ["192.0.2.1"],
+            "8007": ["192.0.2.1"],
+        },
+        "udp": True,
+        "helpers": True,
+        "reached": ["by-address", "by-name", "by-proxy"],
+        "in use": "cannot listen on port 9000 for -p 9000:80: Address already in use",
+        "left after a kill": [],
+    }, said
+    assert "does not get https_proxy" in said
+
+
+@pytest.mark.parametrize("tun", ["", "600"])
+def test_with_no_tun_device_the_hosts_network_never_stands_in(as_user, tun):
+    report, _ = as_user(program=TRIAL, tun=tun)
+    assert report["error"].startswith("the container cannot have a network of its own: /dev/net/tun")
+    assert report["with no network"] == 0
 
 
 def test_with_no_user_namespaces_the_error_says_what_to_do(as_user):

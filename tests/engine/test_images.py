@@ -9,6 +9,7 @@ from imgbuild.engine import Build, Run, archive, images
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.oci import Store, read_files
 from imgbuild.oci.model import INDEX
+from support.engines import ENGINES
 
 pytestmark = pytest.mark.engine
 
@@ -179,3 +180,13 @@ def test_an_absent_image_is_never_pulled(engine, maker):
 def test_what_is_no_image_name_is_refused(reference):
     with pytest.raises(BadInput):
         images.check_reference(reference)
+
+
+@pytest.mark.parametrize("running", [*ENGINES, "podman_remote"], indirect=True)
+def test_a_healthcheck_survives_loading_and_exporting(running, engine, maker, new_tag, tmp_path):
+    check = {"Test": ["CMD-SHELL", "true"], "Retries": 2}
+    image = maker.image(maker.layer(), Healthcheck=check)
+    engine.load(maker.store, image, tag := new_tag())
+    (found,) = json.loads(subprocess.check_output([*engine.cli(), "image", "inspect", tag]))
+    assert (found.get("Healthcheck") or found["Config"]["Healthcheck"]) == check
+    assert engine.export(tag, Store(tmp_path)).id == image.id

@@ -8,8 +8,9 @@ import threading
 
 import pytest
 
-from imgbuild.engine import Outcome, Run
+from imgbuild.engine import Outcome, Run, existing_engine, remove_abandoned_tags
 from imgbuild.errors import SurroundingsError
+from support.namespaces import eventually
 
 pytestmark = pytest.mark.engine
 
@@ -114,7 +115,6 @@ def test_attach_gives_a_terminal_if_there_is_one(shell):
 
 CALLS = {
     "run": "engine.run({tag!r}, Run(['bash', '-c', {script!r}], network=True))",
-    "attach": "engine.attach({tag!r}, ['bash -c \"' + {script!r} + '\"'], gpu=False)",
     "build": "engine.build(Build(Path.cwd(), 'localhost/imgbuild-tests/never', {platform!r}))",
 }
 
@@ -124,7 +124,6 @@ CALLS = {
     [
         *((name, "run", signal.SIGINT) for name in ("podman", "docker_classic")),
         *((name, "build", signal.SIGTERM) for name in ("podman", "docker_containerd")),
-        ("podman", "attach", signal.SIGTERM),
     ],
     indirect=["running"],
 )
@@ -143,3 +142,29 @@ def test_an_interruption_leaves_nothing(shell, maker, containers, listener, tmp_
         connection.settimeout(20)
         assert connection.recv(1) == b""
     assert containers() == []
+
+
+@pytest.mark.parametrize(
+    ("running", "trap", "signals", "status"),
+    [
+        ("podman", "exit 0", [signal.SIGINT], 0),
+        ("docker_classic", "exit 7", [signal.SIGTERM], 7),
+        ("podman", "echo no", [signal.SIGTERM, signal.SIGINT], 137),
+        *((name, "exit 0", [signal.SIGKILL], -signal.SIGKILL) for name in ("podman", "docker_containerd")),
+    ],
+    indirect=["running"],
+)
+def test_a_stopped_container_gives_its_own_status_and_leaves_nothing(
+    shell, containers, trap, signals, status
+):
+    script = f"trap '{trap}' INT TERM; echo ready; while :; do sleep 0.1; done"
+    call = f"engine.attach({shell!r}, [{script!r}], gpu=False)"
+    streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    with subprocess.Popen(python(call), **streams, start_new_session=True) as client:
+        for number in signals:
+            assert client.stdout.readline() in (b"ready\n", b"no\n")
+            os.killpg(client.pid, number)
+        assert b"Traceback" not in client.communicate()[1]
+    assert client.returncode == status
+    eventually(lambda: containers() == [])
+    remove_abandoned_tags(existing_engine)

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from imgbuild.cache.folders import Folder
 from imgbuild.engine import remove_abandoned_tags, temporary_tag
 from imgbuild.errors import SurroundingsError
 from support.cli import imgbuild
@@ -49,3 +50,42 @@ def test_a_tag_that_cannot_be_removed_now_is_removed_later(empty_cache, capsys):
     engine.down = False
     remove_abandoned_tags(lambda: engine)
     assert engine.removed == tag
+
+
+KILLED_PUSH = """
+import os, signal, sys
+from pathlib import Path
+from docker import APIClient
+from imgbuild.engine import find_engine
+from imgbuild.oci import Store
+APIClient.push = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
+find_engine().export(sys.argv[1], Store(Path(sys.argv[2])))
+"""
+
+
+@pytest.mark.engine
+@pytest.mark.parametrize("running", ["docker_containerd"], indirect=True)
+def test_prune_removes_the_tag_of_a_killed_push_and_spares_its_like(engine, shell, maker):
+    def tags():
+        listing = subprocess.check_output(
+            ["docker", "images", "--format={{.Repository}}:{{.Tag}}"], text=True
+        )
+        return {tag for tag in listing.split() if tag.startswith("127.0.0.1:") and "/imgbuild-" in tag}
+
+    engine.tag(shell, own := f"127.0.0.1:5000/imgbuild-{'0' * 32}:latest")
+    subprocess.run([sys.executable, "-c", KILLED_PUSH, shell, maker.store.root])
+    (left,) = tags() - {own}
+    assert left in imgbuild("prune", "--older-than", "52w", "--dry-run").stdout.split()
+    assert tags() == {own, left}
+    imgbuild("prune", "--older-than", "52w")
+    assert tags() == {own}
+    engine.remove(own)
+    assert engine.inspect(shell)
+
+
+def test_a_users_files_among_the_notes_are_left_alone(empty_cache):
+    folder = Folder.STAGES.path()
+    (folder / "docker-compose.yml").touch()
+    (folder / f"podman-{'0' * 12}").mkdir()
+    assert remove_abandoned_tags(lambda: pytest.fail("these are no notes")) == []
+    assert len(list(folder.iterdir())) == 2

@@ -1,7 +1,10 @@
 """Image configs: adding layers, settings and fixed times to an image in the store."""
 
+import json
 import os
+import re
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 
 from imgbuild.base import SOURCE_LABEL
@@ -14,6 +17,11 @@ from imgbuild.recipe.part import Step
 # An engine's record of the container that it built in differs on every run.
 _VOLATILE = ("Image", "Hostname", "ArgsEscaped")
 _ENGINE_LABEL = "io.buildah.version"
+_DOCKERS_OWN = re.compile(r"^\s*(HEALTHCHECK|SHELL|ONBUILD|MAINTAINER)\b", re.IGNORECASE | re.MULTILINE)
+_COMMANDS = re.compile(r"^\s*(SHELL|CMD|ENTRYPOINT)\s+(.*)", re.IGNORECASE | re.MULTILINE)
+_DEFAULT_SHELL = ["/bin/sh", "-c"]
+_AUTHOR = "author"
+"""MAINTAINER's key lies beside an image's config. Between an engine and the store it travels inside."""
 
 
 def source_date_epoch() -> int | None:
@@ -21,6 +29,19 @@ def source_date_epoch() -> int | None:
     if text and not (text.isascii() and text.isdigit() and len(text) <= 11):
         raise BadInput(f"SOURCE_DATE_EPOCH is {text!r}", "Set it to a whole number of seconds since 1970.")
     return int(text) if text else None
+
+
+def has_docker_settings(parent: Image, dockerfile: str) -> bool:
+    """Tell whether a build inherits or sets something that OCI's own config has no place for."""
+    inherited = map((parent.settings.get("config") or {}).get, ("Healthcheck", "Shell", "OnBuild"))
+    return any(inherited) or bool(_DOCKERS_OWN.search(dockerfile))
+
+
+def _apart(image: Image, config: Json) -> Json:
+    """Return the lasting config, and the author beside it."""
+    config = lasting(config)
+    author = config.pop(_AUTHOR, None) or image.settings.get(_AUTHOR)
+    return {"config": config} | ({_AUTHOR: author} if author else {})
 
 
 def lasting(config: Json) -> Json:
@@ -31,20 +52,47 @@ def lasting(config: Json) -> Json:
 
 def stage_on(store: Store, parent: Image, steps: Sequence[Step], config: Json, epoch: int) -> Image:
     """Make a stage of the layers and settings that an engine gave, with none of the engine's own words."""
-    settings = {"created": timestamp(epoch), "config": lasting(config)}
+    settings = {"created": timestamp(epoch), **_apart(parent, config)}
     return stacked(store, replace(parent, settings=parent.settings | settings), steps)
 
 
-def without_label(store: Store, image: Image, name: str) -> Image:
-    """Return `image` as if the instruction that set this label had not been there."""
-    labels = {label: value for label, value in image.labels.items() if label != name}
+def as_built(store: Store, image: Image, parent: Image, dockerfile: str, label: str) -> Image:
+    """Return what an engine built as Docker would have, and as if nothing had set this label."""
+    labels = {name: value for name, value in image.labels.items() if name != label}
     history = [
         entry
         for entry in image.settings["history"]
-        if not (entry.get("empty_layer") and f"LABEL {name}=" in entry.get("created_by", ""))
+        if not (entry.get("empty_layer") and f"LABEL {label}=" in entry.get("created_by", ""))
     ]
-    config = {**image.settings["config"], "Labels": labels}
+    config = {**image.settings["config"], "Labels": labels, _AUTHOR: image.settings.get(_AUTHOR)}
+    config["ExposedPorts"] = {port: {} for text in config.get("ExposedPorts") or () for port in _ports(text)}
+    for key, shell in _shells(parent, dockerfile).items():
+        if (config.get(key) or [])[:2] == _DEFAULT_SHELL:
+            config[key] = [*shell, *config[key][2:]]
     return store.put_image({**image.settings, "config": config, "history": history}, image.layers)
+
+
+def _ports(text: str) -> list[str]:
+    """Spell out an EXPOSE as Docker does. Podman keeps it as it was typed."""
+    match = re.fullmatch(r"(?:.*:)?(\d{1,5})(?:-(\d{1,5}))?/(\w+)", text.lower())
+    if not match:
+        return [text]
+    return [f"{port}/{match[3]}" for port in range(int(match[1]), int(match[2] or match[1]) + 1)]
+
+
+def _shells(parent: Image, dockerfile: str) -> dict[str, list[str]]:
+    """Return the SHELL of a CMD and an ENTRYPOINT in shell form. Podman gives them /bin/sh regardless."""
+    shell, shells = (parent.settings.get("config") or {}).get("Shell") or _DEFAULT_SHELL, {}
+    for word, rest in _COMMANDS.findall(re.sub(r"\\[ \t]*\r?\n", "", dockerfile)):
+        words = None
+        with suppress(ValueError):
+            words = json.loads(rest) if rest.startswith("[") else None
+        if word.upper() == "SHELL":
+            shell = words or shell
+        else:
+            shells[word.title()] = shell if words is None else _DEFAULT_SHELL
+    # One that starts with /bin/sh -c may have been applied already.
+    return {key: it for key, it in shells.items() if it[:2] != _DEFAULT_SHELL}
 
 
 def stacked(store: Store, image: Image, steps: Sequence[Step]) -> Image:
@@ -58,7 +106,8 @@ def stacked(store: Store, image: Image, steps: Sequence[Step]) -> Image:
 def finished(store: Store, image: Image, config: Json, labels: Mapping[str, str], epoch: int) -> Image:
     """Give `image` its final settings, in a config that says nothing of when or where it was written."""
     created = timestamp(epoch)
-    config = lasting(config)
+    settings = _apart(image, config)
+    config = settings["config"]
     config["Labels"] = {
         SOURCE_LABEL: "pull",
         **config.get("Labels", {}),
@@ -74,6 +123,4 @@ def finished(store: Store, image: Image, config: Json, labels: Mapping[str, str]
     platform: Json = {
         key: image.settings[key] for key in ("os", "architecture", "variant") if key in image.settings
     }
-    return store.put_image(
-        {**platform, "created": created, "config": config, "history": history}, image.layers
-    )
+    return store.put_image({**platform, "created": created, **settings, "history": history}, image.layers)

@@ -4,7 +4,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 
 from imgbuild import progress
-from imgbuild.assembly.config import stage_on, without_label
+from imgbuild.assembly.config import as_built, has_docker_settings, stage_on
 from imgbuild.assembly.leaks import Leak, refuse_leaks
 from imgbuild.assembly.secrets import Secrets, build_secrets
 from imgbuild.assembly.workspace import Workspace
@@ -34,6 +34,9 @@ _EQUIVALENT_SCRIPTS = (
 def _stage_tags(work: Workspace, parent: Image, section: str) -> list[str]:
     """Return the stage's tag, then those that it has in caches from earlier releases."""
     inputs = {"text": work.context.sections[section].encode(), "parent": parent.id.encode()}
+    if has_docker_settings(parent, work.context.sections[section]):
+        # An earlier release's stage may lack them.
+        inputs["format"] = b"docker"
     entries = read_entries({**work.context.under(_OS_TOOLS), **inputs})
     earlier = ({**entries, f"{_OS_TOOLS}build.sh": FileEntry(0, digest)} for digest in _EQUIVALENT_SCRIPTS)
     return [f"stage/{section}/{entries_digest(each)}" for each in (entries, *earlier)]
@@ -98,10 +101,16 @@ def build_section(work: Workspace, parent: Image, section: str, os_stage: Image 
         build = Build(
             folder, names.tag, work.recipe.platform, secrets=files, network=not work.offline, cache=False
         )
-        work.engine.build(replace(build, confidential=bool(secrets.logins)))
+        work.engine.build(
+            replace(
+                build,
+                confidential=bool(secrets.logins),
+                docker_format=has_docker_settings(parent, dockerfile),
+            )
+        )
     image = work.engine.export(names.tag, work.store)
     _refuse_leaks(work, image, parent, os_stage)
-    return without_label(work.store, image, Work.LABEL)
+    return as_built(work.store, image, parent, dockerfile, Work.LABEL)
 
 
 def refuse_copied_leaks(work: Workspace, image: Image, copies: int, os_stage: Image) -> None:

@@ -183,6 +183,9 @@ def run(
     platform: Platform = None,
     engine: EngineOption = None,
     gpus: GpusOption = None,
+    network: Annotated[
+        str | None, typer.Option(help="As Docker's: none, or host, which opens every port of the command.")
+    ] = None,
 ) -> None:
     """Run a command in the built image, with the GPU if there is one."""
     from imgbuild.build import run_image
@@ -199,6 +202,7 @@ def run(
         workdir,
         shm_size,
         chosen_gpus(gpus),
+        network,
     )
     raise typer.Exit(run_image(load_spec(name), find_engine(engine), command or [], platform, options))
 
@@ -237,7 +241,9 @@ def prune(
             "--image", metavar="NAME", help="First drop this built image from the cache and the engine."
         ),
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Remove nothing.")] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Name what would go, and remove nothing.")
+    ] = False,
     engine: EngineOption = None,
     as_json: JsonOption = False,
 ) -> None:
@@ -252,15 +258,16 @@ def prune(
 
     age = parse_age(older_than) if older_than is not None else None
     size = parse_size(max_size) if max_size is not None else None
-    if images and dry_run:
-        raise typer.BadParameter("--image cannot be combined with --dry-run")
-    for name in images or ():
-        drop_image(name, find_engine(engine))
-    pruned = layers.prune(age, size, dry_run)
-    if not dry_run:
-        remove_abandoned_tags(lambda: existing_engine(engine))
+    dropping = [
+        tag for name in images or () for tag in drop_image(name, find_engine(engine), dry_run=dry_run)
+    ]
+    pruned = layers.prune(age, size, dry_run, dropping)
+    in_engine = [*dropping, *remove_abandoned_tags(lambda: existing_engine(engine), dry_run)]
     if as_json:
-        print_json(asdict(pruned))
-    else:
-        verb = "Would free" if dry_run else "Freed"
-        print(f"{verb} {format_size(pruned.freed)}; {format_size(pruned.kept)} stays in the cache.")
+        print_json(asdict(pruned) | {"in_engine": in_engine})
+        return
+    if dry_run:
+        for name in dict.fromkeys((*in_engine, *pruned.tags, *pruned.paths)):
+            print(name)
+    verb = "Would free" if dry_run else "Freed"
+    print(f"{verb} {format_size(pruned.freed)}; {format_size(pruned.kept)} stays in the cache.")

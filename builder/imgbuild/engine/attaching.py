@@ -23,6 +23,8 @@ class RunOptions:
     shm_size: str | None = None
     devices: Devices | None = None
     """The GPUs to use. None means all that the engine has."""
+    network: str | None = None
+    """None is a network of the container's own."""
 
     def __post_init__(self) -> None:
         if self.shm_size and not re.fullmatch(r"(?i)\d+(\.\d+)? ?([kmgt]i?)?b?", self.shm_size):
@@ -39,7 +41,7 @@ class RunOptions:
                 )
 
     def arguments(self, *, make_folders: bool) -> list[str]:
-        """Return all but the user and the ports, which depend on the engine."""
+        """Return all but the user, the GPUs and the network, which depend on the engine."""
         arguments = [f"--shm-size={self.shm_size or SHARED_MEMORY}"]
         arguments += [f"--volume={_volume(volume, make_folders)}" for volume in self.volumes]
         arguments += [f"--env-file={path}" for path in self.env_files]

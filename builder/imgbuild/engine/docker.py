@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO
@@ -19,7 +20,7 @@ from imgbuild.engine.docker_push import pushed_image
 from imgbuild.engine.docker_run import run_container
 from imgbuild.engine.failures import engine_error
 from imgbuild.engine.model import Build, ImageInfo, Outcome, Run, Work
-from imgbuild.engine.temporary import temporary_tag
+from imgbuild.engine.temporary import temporary_container, temporary_tag
 from imgbuild.errors import SurroundingsError
 from imgbuild.files import write_atomic
 from imgbuild.oci.model import Image, Json, Layer, digest_of
@@ -111,7 +112,7 @@ class Docker:
         with progress.step("Reading the image from Docker") as advance:
             if self._containerd and self._daemon.local and any(map(store.recall, diff_ids)):
                 with explained("saving an image"):
-                    image = pushed_image(self._api, found["Id"], diff_ids, store)
+                    image = pushed_image(self, self._api, found["Id"], diff_ids, store)
             if image is None:
                 with self._saved(found) as stream:
                     image = archive.read_archive(stream, store, diff_ids, advance)
@@ -165,6 +166,9 @@ class Docker:
     def run(self, reference: str, run: Run) -> Outcome:
         found = self._require(reference)
         cdi = gpus.uses_cdi(self._daemon.info)
+        if run.gpu:
+            devices, variables = gpus.hand_over(run.devices, local=self._daemon.local, cdi=cdi)
+            run = replace(run, devices=devices, env={**variables, **run.env})
         with explained(f"running {reference}"):
             return run_container(self._api, found["Id"], images.platform_of(found), run, cdi=cdi)
 
@@ -173,15 +177,16 @@ class Docker:
     ) -> int:
         options = options or RunOptions()
         arguments = [f"--platform={images.platform_of(self._require(reference))}"]
-        arguments += [
-            *options.arguments(make_folders=False),
-            *(f"--publish={port}" for port in options.ports),
-        ]
+        if gpu:
+            devices = options.devices or gpus.ALL
+            arguments += gpus.docker_arguments(self._daemon.info, devices, local=self._daemon.local)
+        arguments += options.arguments(make_folders=False)
+        arguments += [f"--publish={port}" for port in options.ports]
+        arguments += [f"--network={options.network}"] if options.network else []
         arguments += [f"--user={options.user}"] if options.user else []
-        arguments += gpus.docker_arguments(self._daemon.info, options.devices or gpus.ALL) if gpu else []
-        return process.run_attached(
-            self._daemon.program, arguments, reference, command, self._daemon.environment()
-        )
+        with temporary_container(self.name) as name:
+            program, env = self._daemon.program, self._daemon.environment()
+            return process.run_attached(program, name, arguments, reference, command, env)
 
     def has_gpu(self) -> bool:
         return gpus.docker_has_gpu(self._daemon.info, local=self._daemon.local)

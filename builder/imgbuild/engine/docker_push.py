@@ -17,6 +17,8 @@ from typing import Any
 
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.engine.archive import CHUNK
+from imgbuild.engine.model import ImageHost
+from imgbuild.engine.temporary import temporary_tag
 from imgbuild.oci.codecs import GZIP_TYPES, TAR_TYPES
 from imgbuild.oci.model import Descriptor, Image, Layer
 from imgbuild.oci.store import Store
@@ -24,14 +26,13 @@ from imgbuild.oci.store import Store
 _TLS_HANDSHAKE = b"\x16"
 
 
-def pushed_image(api: Any, handle: str, diff_ids: Sequence[str], store: Store) -> Image | None:
+def pushed_image(
+    engine: ImageHost, api: Any, handle: str, diff_ids: Sequence[str], store: Store
+) -> Image | None:
     """Copy an image into the store. None if the daemon cannot push it here, as one in a VM cannot."""
-    with scratch_dir() as folder, _registry(store, folder) as repository:
+    with scratch_dir() as folder, _registry(engine, store, folder) as repository:
         api.tag(handle, repository, "latest")
-        try:
-            messages = list(api.push(repository, "latest", stream=True, decode=True, auth_config={}))
-        finally:
-            api.remove_image(f"{repository}:latest", noprune=True)
+        messages = list(api.push(repository, "latest", stream=True, decode=True, auth_config={}))
         if any("error" in message for message in messages):
             return None
         manifest = json.loads((folder / "latest").read_bytes())
@@ -51,10 +52,7 @@ def pushed_image(api: Any, handle: str, diff_ids: Sequence[str], store: Store) -
 
 
 @contextmanager
-def _registry(store: Store, folder: Path) -> Iterator[str]:
-    # Other users of this machine must not guess where to write.
-    name = f"imgbuild-{secrets.token_hex(16)}"
-
+def _registry(engine: ImageHost, store: Store, folder: Path) -> Iterator[str]:
     class Handler(BaseHTTPRequestHandler):
         def handle(self) -> None:
             # Docker tries TLS first, and goes on to plain HTTP only if that is what answers.
@@ -102,9 +100,14 @@ def _registry(store: Store, folder: Path) -> Iterator[str]:
         def log_message(self, format: str, *args: object) -> None:
             pass
 
-    with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
+    with (
+        ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server,
+        temporary_tag(engine, server.server_port) as tag,
+    ):
+        repository = tag.removesuffix(":latest")
+        name = repository.partition("/")[2]
         threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
         try:
-            yield f"127.0.0.1:{server.server_port}/{name}"
+            yield repository
         finally:
             server.shutdown()

@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 from imgbuild import fetch, progress
-from imgbuild.cache.folders import Folder, cache_dir
+from imgbuild.cache.folders import Folder, cache_dir, not_ours
 from imgbuild.engine.identities import Mode, current_mode, single_id_profile
 from imgbuild.engine.podman import Podman, own_limits
 from imgbuild.errors import SurroundingsError
@@ -52,19 +52,40 @@ if [ ! -d "$state/boot/$boot" ]; then
 fi
 # A container's terminal is handed over through a socket in TMPDIR, and the path of a socket must be short.
 case "$1" in run | start | exec) [ ${{#home}} -lt 80 ] || export TMPDIR=/tmp ;; esac
+# Builds take neither slirp4netns nor their seccomp profile from containers.conf.
+case "$1 $2" in "image build" | "buildx build") shift ;; esac
+if [ "$1" = build ]; then shift; set -- build --network=host{options} "$@"; fi
 {user}exec "$prefix/bin/podman" "$@"
 """
 _SINGLE_USER = """\
 # Podman fails if it finds ranges for this name in /etc/subuid and cannot use them.
 export USER=imgbuild-single-id
-# Builds do not take their seccomp profile from containers.conf.
-case "$1 $2" in "image build" | "buildx build") shift ;; esac
-if [ "$1" = build ]; then shift; set -- build --security-opt "seccomp=$home/seccomp.json" "$@"; fi
+"""
+_SLIRP = """\
+#!/bin/sh
+# Its sandbox holds only /etc and /run, and it must read the resolver's address. WSL keeps that elsewhere.
+case $(command -p readlink -f /etc/resolv.conf) in
+    /etc/* | /run/*) ;;
+    *) for word; do shift; [ "$word" = --enable-sandbox ] || set -- "$@" "$word"; done ;;
+esac
+exec {prefix}/bin/slirp4netns "$@"
+"""
+_FORWARDER = r"""#!/bin/sh
+# The path of its socket must be short. And 0.0.0.0 and :: each name one family of addresses, as in Docker.
+cd {state}/run || exit
+exec {prefix}/libexec/podman/rootlessport <<END
+$(command -p sed -E -e 's/}}$/,"TmpDir":"."}}/' \
+    -e 's/("host_ip":"0\.0\.0\.0"[^}}]*"(tcp|udp))"/\14"/g' -e 's/("host_ip":"::"[^}}]*"(tcp|udp))"/\16"/g')
+END
 """
 
 
 def is_set_up() -> bool:
-    return (cache_dir() / Folder.PODMAN.folder / "bin" / "podman").exists()
+    return _is_home(cache_dir() / Folder.PODMAN.folder)
+
+
+def _is_home(folder: Path) -> bool:
+    return (folder / "bin/podman").is_file() and wrapper_home(folder / "bin/podman") is not None
 
 
 def wrapper_home(program: Path) -> Path | None:
@@ -86,6 +107,11 @@ def embedded_podman(home: Path | None = None, *, offline: bool = False) -> Podma
             f"Podman cannot mount images under {home}",
             "Set IMGBUILD_CACHE to a path with no colon, comma, quotation mark or backslash.",
         )
+    # Another process may be writing the wrapper just now.
+    if any(path.name != "bin" or (path / "podman").exists() for path in home.glob("*")) and not _is_home(
+        home
+    ):
+        raise not_ours(home)
     prefix, mode = fetch.conda_environment("podman", PACKAGES, offline=offline), current_mode()
     new = not (home / mode).exists()
     for name, text in _files(home, prefix, mode).items():
@@ -118,8 +144,8 @@ def _files(home: Path, prefix: Path, mode: Mode) -> dict[str, str]:
     seccomp = json.loads((prefix / "share/containers/seccomp.json").read_bytes())
     settings: dict[str, dict[str, object]] = {
         "containers": {
-            # A network of its own would need firewall rules on the host.
-            "netns": "host",
+            # A bridge would need firewall rules on the host. conda-forge's Podman brings slirp4netns.
+            "netns": "slirp4netns",
             "default_sysctls": [],
             "default_ulimits": own_limits(),
             "log_driver": "k8s-file",
@@ -130,9 +156,11 @@ def _files(home: Path, prefix: Path, mode: Mode) -> dict[str, str]:
             "cgroup_manager": "cgroupfs",
             "conmon_path": [prefix / "bin/conmon"],
             "events_logger": "none",
-            "helper_binaries_dir": [prefix / "lib/podman", prefix / "libexec/podman", prefix / "bin"],
+            "helper_binaries_dir": [home / "helpers", prefix / "lib/podman", prefix / "bin"],
             "image_copy_tmp_dir": home / "tmp",
             "lock_type": "file",
+            # The usual 10.0.2.0/24 would hide real hosts in many a cloud's network.
+            "network_cmd_options": ["cidr=10.88.213.0/24", "enable_ipv6=false"],
             "runtime": prefix / "bin/runc",
             "tmp_dir": state / "run/libpod",
         },
@@ -146,7 +174,10 @@ def _files(home: Path, prefix: Path, mode: Mode) -> dict[str, str]:
     }
     paths = {"home": home, "prefix": prefix, "state": state}
     quoted = {name: shlex.quote(str(path)) for name, path in paths.items()}
+    options = ' --security-opt "seccomp=$home/seccomp.json"' if mode == "single-id" else ""
     return {
+        # First, since it marks the folder as imgbuild's.
+        "bin/podman": _WRAPPER.format(**quoted, options=options, user=_SINGLE_USER * (mode == "single-id")),
         "containers.conf": _toml(settings),
         "storage.conf": _toml(storage),
         "seccomp.json": json.dumps(single_id_profile(seccomp) if mode == "single-id" else seccomp),
@@ -155,7 +186,8 @@ def _files(home: Path, prefix: Path, mode: Mode) -> dict[str, str]:
         "helpers/fuse-overlayfs": f'#!/bin/sh\nexec {quoted["prefix"]}/bin/fuse-overlayfs "$@"\n',
         # Podman inflates layers through any pigz on PATH, and igzip is quicker than its own code.
         "helpers/pigz": f'#!/bin/sh\nexec {quoted["prefix"]}/bin/igzip "$@"\n',
-        "bin/podman": _WRAPPER.format(**quoted, user=_SINGLE_USER if mode == "single-id" else ""),
+        "helpers/slirp4netns": _SLIRP.format(**quoted),
+        "helpers/rootlessport": _FORWARDER.format(**quoted),
     }
 
 

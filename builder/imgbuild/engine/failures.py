@@ -103,6 +103,10 @@ _MISSING_PROGRAM = (
 )
 
 
+class NoNetwork(SurroundingsError):
+    """A container cannot have the network or the ports that were asked for, with or without a GPU."""
+
+
 class NotDocker(SurroundingsError):
     """Podman is standing in for Docker's client or its daemon."""
 

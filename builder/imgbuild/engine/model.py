@@ -31,6 +31,8 @@ class Build:
     cache: bool = True
     confidential: bool = False
     """The secrets or the proxy variables hold a password, so no copy of them may be made in the cache."""
+    docker_format: bool = False
+    """The image has a HEALTHCHECK, SHELL or ONBUILD, which Podman otherwise drops. It is slower to export."""
 
 
 @dataclass(frozen=True)

@@ -15,19 +15,21 @@ from imgbuild import progress, registry
 from imgbuild.cache.scratch import scratch_dir, secret_dir
 from imgbuild.cache.usage import cache_in_use
 from imgbuild.engine import archive, gpus, images, process
-from imgbuild.engine.attaching import RunOptions
+from imgbuild.engine.attaching import SHARED_MEMORY, RunOptions
 from imgbuild.engine.failures import engine_error
 from imgbuild.engine.model import Build, ImageInfo, Outcome, Run, Work
+from imgbuild.engine.network import podman_environment, podman_network
 from imgbuild.engine.podman_run import run_container
-from imgbuild.engine.ports import forwarding
 from imgbuild.engine.temporary import temporary_container, temporary_tag
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci import model
+from imgbuild.oci.codecs import GZIP_TYPES, TAR_TYPES
 from imgbuild.oci.layout_files import blob_name, layout_files
 from imgbuild.oci.model import Image, Json, Layer
 from imgbuild.oci.store import Store
 
 _PATIENCE = 60
+_DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 _LITTLE = 1_000_000
 _LAYOUT_NAME = re.compile(r"localhost(/[a-z0-9]+([-.][a-z0-9]+)*)+:latest")
 # Linux allows 128 kB. Only a CA bundle is larger, and that is no secret.
@@ -73,6 +75,7 @@ class Podman:
 
     def build(self, build: Build) -> None:
         command = [self._program, "build", "--layers", "--force-rm", "--pull=never"]
+        command.append(f"--format={'docker' if build.docker_format else 'oci'}")
         with (
             images.replacing(build.tag, self._look, self.remove),
             _scratch(confidential=build.confidential) as (scratch, env),
@@ -99,6 +102,7 @@ class Podman:
             lacking = images.beyond_chains(image, [images.diff_ids_of(last)] if last else [])
             if sum(layer.blob.size for layer in lacking) > _LITTLE:
                 lacking = images.beyond_chains(image, self._chains())
+            image = _with_its_healthcheck(store, image)
             if self._remote:
                 images.send_lacking(image, lacking, partial(self._send, store, image, tag))
                 self._tag(image.id, tag)
@@ -122,9 +126,13 @@ class Podman:
             (layout / "blobs").symlink_to(store.root.absolute() / "blobs")
             for filename, data in layout_files(image, name).items():
                 (layout / filename).write_bytes(data)
-            pull = [self._program, "pull", "--quiet", f"oci:{name}:{name}"]
+            # An older Podman finds no manifest of Docker's by name.
+            is_oci = image.manifest.media_type == model.MANIFEST
+            pull = [self._program, "pull", "--quiet", f"oci:{name}:{name}" if is_oci else f"oci:{name}"]
             # If this process is killed, Podman carries on, and `prune` must wait for it.
             process.output(f"loading {tag}", pull, cwd=scratch, env=env, pass_fds=[lock])
+        if not is_oci:
+            self._tag(image.id, tag)
 
     def _chains(self) -> list[tuple[str, ...]]:
         handles = set(self._podman("listing images", "images", "--quiet").split())
@@ -215,12 +223,13 @@ class Podman:
 
     def run(self, reference: str, run: Run) -> Outcome:
         found = self._require(reference)
-        options = [*self._limits(), *self._as_user(found, run.user)]
+        options = [*self._limits(), *self._as_user(found, run.user), *self._with_gpus(run)]
         with temporary_container(self.name) as name:
             return run_container(self._program, found["Id"], name, run, options, f"running {reference}")
 
     def run_on_folder(self, folder: Path, run: Run, options: Sequence[str]) -> Outcome:
-        options = [*options, *self._limits(), *self._as_user({"Config": {}}, run.user), "--rootfs"]
+        user = self._as_user({"Config": {}}, run.user)
+        options = [*options, *self._limits(), *user, *self._with_gpus(run), "--rootfs"]
         with temporary_container(self.name) as name:
             return run_container(self._program, f"{folder}:O", name, run, options, "running the image")
 
@@ -233,11 +242,17 @@ class Podman:
     ) -> int:
         options = options or RunOptions()
         arguments = [*self._limits(), *self._as_user(self._require(reference), options.user)]
+        arguments += gpus.podman_arguments(options.devices or gpus.ALL, local=self.is_local) if gpu else []
+        arguments += podman_network(options, local=self.is_local, embedded=self.embedded)
         arguments += options.arguments(make_folders=not self._remote)
-        arguments += gpus.podman_arguments(options.devices or gpus.ALL) if gpu else []
-        arguments += [f"--publish={port}" for port in options.ports if not self.embedded]
-        with forwarding(options.ports if self.embedded else ()):
-            return process.run_attached(self._program, arguments, reference, command)
+        with temporary_container(self.name) as name:
+            env = podman_environment(options)
+            return process.run_attached(self._program, name, arguments, reference, command, env)
+
+    def _with_gpus(self, run: Run) -> list[str]:
+        if not run.gpu:
+            return []
+        return [*gpus.podman_arguments(run.devices, local=self.is_local), f"--shm-size={SHARED_MEMORY}"]
 
     def _limits(self) -> list[str]:
         return [] if self._remote else [f"--ulimit={limit}" for limit in own_limits()]
@@ -275,6 +290,20 @@ class Podman:
 
     def _podman(self, doing: str, *args: str) -> str:
         return process.output(doing, [self._program, *args])
+
+
+def _with_its_healthcheck(store: Store, image: Image) -> Image:
+    """Give an image a manifest of Docker's, since Podman reads a HEALTHCHECK under no other. The ID stays."""
+    types = dict((GZIP_TYPES, TAR_TYPES, (model.CONFIG, "application/vnd.docker.container.image.v1+json")))
+    blobs = [image.config, *(layer.blob for layer in image.layers)]
+    config, *layers = (
+        replace(it, media_type=types.get(it.media_type, it.media_type)).to_json() for it in blobs
+    )
+    is_possible = all("docker" in blob["mediaType"] for blob in layers)
+    if not (is_possible and (image.settings.get("config") or {}).get("Healthcheck")):
+        return image
+    manifest = {"schemaVersion": 2, "mediaType": _DOCKER_MANIFEST, "config": config, "layers": layers}
+    return replace(image, manifest=store.put(_DOCKER_MANIFEST, [model.canonical_json(manifest)]))
 
 
 def own_limits() -> list[str]:

@@ -7,9 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from imgbuild.engine import process
-from imgbuild.engine.attaching import SHARED_MEMORY
 from imgbuild.engine.failures import engine_error, start_failure
-from imgbuild.engine.gpus import podman_arguments
 from imgbuild.engine.model import Outcome, Run
 from imgbuild.files import atomic_file
 
@@ -24,7 +22,6 @@ def run_container(
     create += ["--network=host"] if run.network else ["--network=none", "--http-proxy=false"]
     create += [f"--env={key}={value}" for key, value in run.env.items()]
     create += ["--read-only"] if run.read_only else []
-    create += [*podman_arguments(run.devices), f"--shm-size={SHARED_MEMORY}"] if run.gpu else []
     try:
         with process.uninterrupted():
             process.output(doing, [*create, image])

@@ -2,11 +2,11 @@
 
 import os
 import re
-import secrets
 import signal
 import subprocess
 import sys
 import threading
+import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -22,6 +22,9 @@ from imgbuild.net.credentials import redact
 
 POLL = 0.1
 _GRACE = 10.0
+_ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+# Its input closes even if imgbuild is killed. With no container yet, the client must not go on to start one.
+_WATCHDOG = 'read -r never; "$1" kill "$2" || kill -9 "$3"; exec "$1" rm --force --volumes "$2"'
 _PROXIES = {"http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy"}
 _CHATTER = re.compile(
     r"#\d+ (DONE |CACHED|\[internal\]|transferring |resolve |building with )|.*\(Reading database "
@@ -70,18 +73,19 @@ def text(data: bytes | None) -> str:
 
 
 @contextmanager
-def uninterrupted() -> Iterator[None]:
-    """Hold Ctrl-C and the signals that act like it back until the block has ended."""
-    if threading.current_thread() is not threading.main_thread():
-        yield
-        return
+def uninterrupted() -> Iterator[list[int]]:
+    """Hold Ctrl-C and the signals that act like it back until the block has ended.
+
+    A block that acts on them itself takes them out of the list.
+    """
     held: list[int] = []
-    handlers = {
-        number: signal.signal(number, lambda received, _: held.append(received))
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    }
+    if threading.current_thread() is not threading.main_thread():
+        yield held
+        return
+    heeded = [number for number in _ENDINGS if signal.getsignal(number) != signal.SIG_IGN]
+    handlers = {number: signal.signal(number, lambda received, _: held.append(received)) for number in heeded}
     try:
-        yield
+        yield held
     finally:
         for number, handler in handlers.items():
             signal.signal(number, handler)
@@ -144,24 +148,54 @@ def run_build(
 
 def run_attached(
     program: str,
+    name: str,
     options: Sequence[str],
     reference: str,
     command: Sequence[str],
     env: Mapping[str, str] | None = None,
 ) -> int:
-    """Run `docker run` or `podman run` on this process's standard streams."""
-    name = f"imgbuild-{secrets.token_hex(8)}"
+    """Run `docker run` or `podman run` on this process's standard streams; return the container's status.
+
+    A signal goes on to the container. Its first process ignores one that it has no handler for, so it is
+    killed at the second signal, or after as long as `docker stop` waits.
+    """
     terminal = ["--tty"] if os.isatty(0) and os.isatty(1) else []
     start = [program, "run", "--rm", "--interactive", "--pull=never", f"--name={name}", *terminal, *options]
-    with subprocess.Popen([*start, "--", reference, *command], env=env) as client:
-        try:
-            return client.wait()
-        except BaseException:
-            # The command is the container's first process, which ignores signals that it has no handler for.
-            with uninterrupted():
+    # A client that reads a terminal must stay in its foreground, and there it hands on Ctrl-C by itself.
+    is_typed_to = os.isatty(0) and not terminal
+    quiet = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with (
+        uninterrupted() as signals,
+        subprocess.Popen(
+            [*start, "--", reference, *command], env=env, start_new_session=not os.isatty(0)
+        ) as client,
+        child(["/bin/sh", "-c", _WATCHDOG, "sh", program, name, str(client.pid)], env=env, **quiet),
+    ):
+        while not signals and _is_running(client):
+            pass
+        if signals:
+            # `timeout` sends each signal twice: to the process, and to its group.
+            time.sleep(POLL)
+            del signals[1:]
+            deadline, number = time.monotonic() + _GRACE, signals[0]
+            send = [program, "kill", f"--signal={number:d}", name]
+            is_sent = is_typed_to and number == signal.SIGINT
+            while len(signals) < 2 and time.monotonic() < deadline and _is_running(client):
+                # This fails until the container has started.
+                is_sent = is_sent or attempt(send, env=env).returncode == 0
+            if client.poll() is None:
                 attempt([program, "kill", name], env=env)
                 with suppress(subprocess.TimeoutExpired):
-                    client.wait(2)
+                    client.wait(_GRACE)
                 client.kill()
-                attempt([program, "rm", "--force", "--volumes", name], env=env)
-            raise
+        if (status := client.wait()) < 0 or signals:
+            attempt([program, "kill", name], env=env)
+            attempt([program, "rm", "--force", "--volumes", name], env=env)
+        signals.clear()
+        return 128 - status if status < 0 else status
+
+
+def _is_running(process: "subprocess.Popen[bytes]") -> bool:
+    with suppress(subprocess.TimeoutExpired):
+        process.wait(POLL)
+    return process.returncode is None

@@ -4,6 +4,7 @@ Each has a note in the cache that is locked while its process lives, so `prune` 
 """
 
 import fcntl
+import re
 import secrets
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -16,13 +17,20 @@ from imgbuild.engine.process import uninterrupted
 from imgbuild.errors import ImgbuildError
 
 _WORK = ".work"
+_NOTE = re.compile(r"(docker|podman)-[0-9a-f]{12}(\.work)?")
+_PUSHED = re.compile(rb"127\.0\.0\.1:\d+/imgbuild-[0-9a-f]{32}:latest")
 
 
 @contextmanager
-def temporary_tag(engine: ImageHost) -> Iterator[str]:
-    """Lend a tag that no other process uses, and remove it afterwards with the layers that only it holds."""
+def temporary_tag(engine: ImageHost, port: int | None = None) -> Iterator[str]:
+    """Lend a tag that no other process uses, and remove it afterwards with the layers that only it holds.
+
+    With a `port`, the tag is in a registry on loopback, under a name that other users cannot guess.
+    """
     with _note(engine.name, "", lambda note: _untag(engine, note)) as note:
-        yield Work(note.stem).tag
+        if port:
+            note.write_text(f"127.0.0.1:{port}/imgbuild-{secrets.token_hex(16)}:latest")
+        yield _tag(note)
 
 
 @contextmanager
@@ -39,20 +47,24 @@ def temporary_container(engine_name: str) -> Iterator[str]:
         yield Work(note.stem).container
 
 
-def remove_abandoned_tags(get_engine: Callable[[], Engine | None]) -> None:
-    """Remove what killed builds left in the engine, which is looked for only if there is any."""
-    engine = None
+def remove_abandoned_tags(get_engine: Callable[[], Engine | None], dry_run: bool = False) -> list[str]:
+    """Remove what killed commands left in the engine, which is looked for only if there is any; name it."""
+    engine, names = None, []
+    notes = [it for it in Folder.STAGES.path().iterdir() if _NOTE.fullmatch(it.name) and it.is_file()]
     # Containers go first, since they hold on to images.
-    for note in sorted(Folder.STAGES.path().iterdir(), key=lambda note: note.suffix != _WORK):
-        try:
-            with suppress(FileNotFoundError, BlockingIOError), note.open("r+b") as guard:
-                fcntl.flock(guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    for note in sorted(notes, key=lambda note: note.suffix != _WORK):
+        with suppress(FileNotFoundError, BlockingIOError), note.open("r+b") as guard:
+            fcntl.flock(guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            name = Work(note.stem).container if note.suffix else _tag(note)
+            try:
                 engine = engine or get_engine()
                 if engine and note.name.startswith(engine.name):
-                    _remove(engine, note)
-        except ImgbuildError as error:
-            tag = Work(note.stem).tag
-            progress.warn(f"an earlier build's image {tag} stays in the engine: {error.message}")
+                    if not dry_run:
+                        _remove(engine, note)
+                    names.append(name)
+            except ImgbuildError as error:
+                progress.warn(f"an earlier command's {name} stays in the engine: {error.message}")
+    return names
 
 
 @contextmanager
@@ -76,6 +88,11 @@ def _remove(engine: Builder, note: Path) -> None:
     _untag(engine, note)
 
 
+def _tag(note: Path) -> str:
+    pushed = _PUSHED.fullmatch(note.read_bytes())
+    return pushed[0].decode() if pushed else Work(note.stem).tag
+
+
 def _untag(engine: ImageHost, note: Path) -> None:
-    engine.remove(Work(note.stem).tag)
+    engine.remove(_tag(note))
     note.unlink(missing_ok=True)
