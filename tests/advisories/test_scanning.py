@@ -226,6 +226,19 @@ def test_a_scanner_that_did_not_look_gives_no_result(scan, wrap_scanner, script,
         scan()
 
 
+def test_an_answer_from_osv_dev_that_knows_nothing_gives_no_result(scan, advisories, wrap_scanner):
+    # The fixture's records stand in for osv.dev.
+    local = f"--offline --local-db-path={advisories.folder}"
+    wrap_scanner(f'case $* in *--offline*) exec $REAL "$@";; *) exec $REAL "$@" {local};; esac')
+    os.environ[VARIABLE] = ""
+    with pytest.raises(SurroundingsError, match="lacks a well-known"):
+        scan()
+    advisories.add("A-1", "jinja2", "2.8")
+    advisories.add("A-2", "bash", "6", ecosystem=DEBIAN)
+    report = scan()
+    assert (report.database, fixes(report)) == ("online", {"A-2": "6"})
+
+
 def described(report):
     return {it.id: (it.severity, it.fixed, it.aliases, it.listed_in) for it in report.findings}
 

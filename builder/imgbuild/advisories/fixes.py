@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,6 +16,7 @@ from imgbuild.advisories.database import Database
 from imgbuild.advisories.model import PYPI, Finding, Package, Report
 from imgbuild.advisories.packages import public_version
 from imgbuild.advisories.scanning import Scanner
+from imgbuild.engine.discovery import EngineSource
 from imgbuild.errors import ImgbuildError, SurroundingsError
 from imgbuild.lock import write_lock
 from imgbuild.lock.model import Lock
@@ -40,17 +42,21 @@ _KEYS: tuple[dict[str, Any], ...] = (
 )
 
 
-def with_remedies(report: Report, spec: Spec | None, *, offline: bool = False) -> Report:
+def with_remedies(
+    report: Report, spec: Spec | None, *, offline: bool = False, engines: EngineSource | None = None
+) -> Report:
     """Say for each finding what to do. With no spec, only whether a fix exists can be told."""
-    lock = lock_status(spec).lock if spec else None
+    lock = None
+    # The findings stand without a lock, and without solving.
+    with suppress(ImgbuildError):
+        lock = lock_status(spec).lock if spec else None
     findings = [it.model_copy(update=_plain_remedy(it, spec, lock)) for it in report.findings]
     if spec and any(_is_for_the_lock(it, lock) for it in findings):
-        # The findings stand without this.
         try:
             if offline:
                 raise SurroundingsError("solving needs the package index, which --offline forbids")
             with progress.step("Solving for the fixes"):
-                findings = _Fixer(spec, ensure_lock(spec, locked=True)).judge(findings)
+                findings = _Fixer(spec, ensure_lock(spec, locked=True), engines).judge(findings)
         except ImgbuildError as error:
             progress.warn(f"cannot tell which fixes {spec.name} can take: {error}")
     return report.model_copy(update={"findings": tuple(findings)})
@@ -120,9 +126,9 @@ def _plain_remedy(finding: Finding, spec: Spec | None, lock: Lock | None) -> dic
 class _Fixer:
     """Takes one package's fixes after another, each on top of those before."""
 
-    def __init__(self, spec: Spec, lock: Lock) -> None:
+    def __init__(self, spec: Spec, lock: Lock, engines: EngineSource | None = None) -> None:
         self.lock, self._spec, self._written = lock, spec, lock
-        self.index = PackageIndex(spec)
+        self.index, self._engines = PackageIndex(spec), engines
         self._ranges: list[str] = []
 
     def judge(self, findings: Sequence[Finding]) -> list[Finding]:
@@ -198,7 +204,7 @@ class _Fixer:
     def _solved(self, spec: Spec, constraint: str) -> Lock | str:
         """Return the lock, or why there is none."""
         try:
-            return solve_again(with_holds(spec, [*self._ranges, constraint]), self.lock)
+            return solve_again(with_holds(spec, [*self._ranges, constraint]), self.lock, self._engines)
         except Unsolvable as failure:
             return " ".join(str(failure).split())[:300]
 

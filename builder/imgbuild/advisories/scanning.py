@@ -38,6 +38,8 @@ _GAPS = re.compile(
     r"^.*(could not load db|is not a valid JSON|Could not read |Error during ).*", re.MULTILINE
 )
 _CONTROL = "imgbuild-control"
+# The example in osv.dev's own manual.
+_KNOWN_VULNERABLE = Package(ecosystem=PYPI, name="jinja2", version="2.4.1")
 
 
 def scan_sbom(
@@ -73,8 +75,10 @@ class Scanner:
         day, local = self._database.read(packages) if self._database else ("online", {})
         try:
             matched = self._match_locally(packages, local)
-            if not self._database and packages:
-                matched = self._match(packages, None)
+            if not self._database:
+                matched = self._match([*packages, _KNOWN_VULNERABLE], None)
+                if not matched[_KNOWN_VULNERABLE]:
+                    raise self._failure("osv.dev's answer lacks a well-known vulnerability", online=True)
             findings = [it for package in packages for it in findings_of(package, matched[package], local)]
         except MALFORMED as error:
             raise self._failure(f"a record is not in OSV's format ({error!r})") from None

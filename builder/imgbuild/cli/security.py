@@ -62,12 +62,14 @@ def scan(
     """Report an image's known vulnerabilities, and what to do about each. Downloads no layer."""
     from imgbuild.advisories import find_database, scan_sbom, with_remedies
     from imgbuild.advisories.policy import with_exceptions
+    from imgbuild.engine.discovery import EngineSource
     from imgbuild.publish import find_trust
 
     advisories = find_database(database, offline=offline)
     document, spec = _find_sbom(target, platform, find_trust(key, identity, issuer, ca), engine, offline)
     report = scan_sbom(document, advisories, offline=offline, spec=spec)
-    report = with_remedies(with_exceptions(report, spec) if spec else report, spec, offline=offline)
+    report = with_exceptions(report, spec) if spec else report
+    report = with_remedies(report, spec, offline=offline, engines=EngineSource(engine, offline=offline))
     print_json(report.to_json()) if as_json else _print_report(report)
     raise typer.Exit(report.status not in ("clean", "excepted"))
 
