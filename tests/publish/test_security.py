@@ -112,6 +112,19 @@ def test_an_exception_and_its_statement_cover_one_cve(site, advisories):
     ]
 
 
+def test_every_platform_is_scanned_and_its_statements_name_the_index_too(site, advisories):
+    advisories.add("GHSA-3", "nvidia-cudnn-cu12", "9", severity="critical")
+    site.write_spec("platforms: [amd64, arm64]\n" + gate("critical", TODAY, "GHSA-3"))
+    images = [prove(compose_image(platform=it), "sm_86") for it in ("linux/amd64", "linux/arm64")]
+    index = site.publish()["digest"]
+    for image in images:
+        assert json.loads(site.attachments(image, "scan.json")[0].data)["image_id"] == image.id
+        (statement,) = json.loads(site.attachments(image, "exceptions.openvex.json")[0].data)["statements"]
+        products = statement["products"]
+        assert [it["@id"].partition("@")[2] for it in products] == [image.manifest.digest, index]
+        assert {"@id": "pkg:pypi/nvidia.cudnn.cu12@8.9.2.26"} in products[0]["subcomponents"]
+
+
 def test_a_last_affected_release_and_malware_hold_a_release_back(site, advisories):
     advisories.add("GHSA-3", "pip", ("last_affected", "24.1"), severity="critical")
     advisories.add("MAL-1", "torch")

@@ -103,10 +103,11 @@ def openvex(report: Report, spec: Spec, image: Reference, index: str | None = No
 
 
 def _bare(text: str) -> set[str]:
-    """Grype keeps a Debian epoch in the version, and Trivy does not."""
+    """Unlike Grype, Trivy takes a Debian epoch out of the version, and keeps the dot in zope.interface."""
     purl = PackageURL.from_string(text)
     versions = (purl.version, (purl.version or "").rpartition(":")[2])
-    return {str(PackageURL(purl.type, purl.namespace, purl.name, it)) for it in versions}
+    names = (purl.name, purl.name.replace("-", ".")) if purl.type == "pypi" else (purl.name,)
+    return {str(PackageURL(purl.type, purl.namespace, name, it)) for name in names for it in versions}
 
 
 def _names(finding: Finding) -> set[str]:
