@@ -115,13 +115,6 @@ def test_a_local_index_may_link_to_its_files(index, publish, configure, tmp_path
     assert fetch.fetch_file(file, SPEC).is_file()
 
 
-def test_a_failing_extra_index_does_not_hide_the_default_one(index, publish, configure, tmp_path):
-    with serve_index(tmp_path / "extra", password="unknown-to-us") as extra:
-        configure(PIP_EXTRA_INDEX_URL=extra.url)
-        assert fetch.fetch_file(publish(index.folder), SPEC).is_file()
-        assert extra.requests
-
-
 def test_a_file_that_is_nowhere_lists_the_places_searched(index, publish, tmp_path):
     with pytest.raises(SurroundingsError, match=f"(?s)no index has tool-1.0.*{index.url}/tool/.*`indexes`"):
         fetch.fetch_file(publish(tmp_path / "elsewhere"), SPEC)
@@ -178,11 +171,3 @@ def test_a_page_in_html_gives_each_files_facts(index):
     index.intercept = lambda request: request.answer(200, page)
     expected = fetch.IndexFile("a+b.whl", f"{index.root}/x/a%2Bb.whl", "ab", None, ">=3.9", yanked=True)
     assert fetch.project_files("a") == [expected]
-
-
-def test_an_extra_index_may_answer_403_for_what_it_lacks(index, publish, configure, tmp_path):
-    wheel = publish(index.folder)
-    with serve_index(tmp_path / "extra", intercept=lambda request: request.answer(403)) as extra:
-        configure(PIP_EXTRA_INDEX_URL=extra.url)
-        assert [file.filename for file in fetch.project_files(wheel.name)] == [wheel.filename]
-        assert extra.requests

@@ -2,6 +2,8 @@
 
 import pytest
 
+from imgbuild.lock import read_lock, write_lock
+from imgbuild.lock.digest import spec_digest
 from imgbuild.solve import lock_status
 from support.solving import offers
 
@@ -78,3 +80,31 @@ def test_as_of_gives_the_stack_of_its_day(real_index, solve):
         "4.44.2",
         "12.1.1",
     )
+
+
+def test_an_override_that_never_applies_removes_the_package(dated, solve, write, tmp_path):
+    never = " | overrides: ['dep; sys_platform == \"never\"']"
+    assert "dep" in solve(CUDA + "packages: [app]").packages
+    # As an earlier release locked it.
+    spec = write(CUDA + "packages: [app]" + never)
+    write_lock(
+        spec.lock_path, read_lock(spec.lock_path).model_copy(update={"spec_digest": spec_digest(spec)})
+    )
+    assert solve(CUDA + "packages: [app]" + never).packages.keys() & {"app", "dep"} == {"app"}
+    (tmp_path / "r.txt").write_text("app\ndep")
+    assert "dep" not in solve(CUDA + "requirements: [r.txt]" + never).packages
+    either = never.replace("]", ", 'dep<3; os_name == \"posix\"']")
+    assert solve(CUDA + "packages: [app]" + either).packages["dep"] == "2"
+
+
+@pytest.mark.parametrize(
+    ("name", "user"), [("dep", "`packages`"), ("nvidia-cuda-runtime-cu12", "the GPU stack")]
+)
+def test_an_override_cannot_remove_what_is_asked_for(dated, refuse, name, user):
+    message = refuse(CUDA + f"packages: [dep] | overrides: ['{name}; os_name == \"nt\"']")
+    assert f"no override of {name} applies on linux/amd64, which removes it, but {user} needs it" in message
+
+
+def test_torch_does_without_triton(real_index, solve):
+    stack = solve("packages: [torch==2.3.1] | overrides: ['triton; sys_platform == \"never\"']")
+    assert (stack.packages["torch"], "triton" in stack.packages) == ("2.3.1", False)

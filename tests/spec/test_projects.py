@@ -98,6 +98,22 @@ def test_poetrys_own_tables(read):
     ]
 
 
+def test_a_source_of_poetrys_holds_in_a_group_and_in_a_list(read):
+    text = (
+        POETRY_1
+        + """
+        h = {version = "1", source = "own"}
+        i = [{version = "1", platform = "linux", source = "own"}, {version = "2", platform = "darwin"}]
+        j = [{version = "1", markers = "sys_platform == 'darwin'", source = "own"}]
+        [[tool.poetry.source]]
+        name = "own"
+        url = "https://company.example/simple"
+        priority = "explicit"
+    """
+    )
+    assert list(read("pyproject.toml[dev]", {"pyproject.toml": text}).indexes) == ["h", "i"]
+
+
 @pytest.mark.parametrize("name", ["poetry.lock", "poetry-export.txt", "pip-compile.txt"])
 def test_what_poetry_and_pip_tools_wrote(read, name):
     """The files are as Poetry 2.5.3 and pip-tools 7.7.0 left them."""
@@ -114,7 +130,6 @@ def test_pips_options(read, tmp_path, monkeypatch):
         -i https://me:${TOKEN}@company.example/simple --trusted-host company.example
         --extra-index-url=https://wheels.example/cu121
         -f https://pages.example/torch.html
-        --find-links /absent/wheels
         -r "my reqs.txt"
         -c limits.txt
         -e .[gpu]
@@ -145,6 +160,8 @@ def test_pips_options(read, tmp_path, monkeypatch):
             "means nothing here\n  Write six==VERSION",
         ),
         ("r.txt", "a @ file:///home/me/a-1.2-py3-none-any.whl#sha256=00", "Write a==1.2 instead"),
+        ("r.txt", "-f absent\nsix", "there is no folder 'absent'"),
+        ("r.txt", "-f file:///absent/wheels\nsix", "there is no folder 'file:///absent/wheels'"),
         ("r.txt", "-e /home/me/project", "on the machine where this file was written"),
         ("r.txt", "pkg_resources==0.0.0", "Remove the line"),
         ("r.txt", "-i https://${UNSET_TOKEN}@x.example/simple", "UNSET_TOKEN is not set"),

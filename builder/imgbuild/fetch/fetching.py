@@ -87,7 +87,7 @@ def _fetch(
     advance: Advance,
     cancelled: threading.Event | None = None,
 ) -> None:
-    settings = settings.with_logins(spec.more_indexes if spec else ())
+    settings = settings.for_spec(spec)
     if any(isinstance(file, CondaPackage | ToolPackage) for file in files):
         settings = replace(settings, others=(*settings.others, channel_index()))
     with http_client(settings) as client:

@@ -2,7 +2,9 @@
 
 import json
 import os
-from collections.abc import Mapping
+import re
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
 from fnmatch import fnmatchcase
@@ -15,12 +17,17 @@ import httpx
 from packaging.utils import canonicalize_name
 
 from imgbuild.errors import SurroundingsError
-from imgbuild.fetch.network import http_client, with_retries
+from imgbuild.fetch.network import explained, http_client, with_retries
 from imgbuild.fetch.settings import IndexSettings
 from imgbuild.fetch.user_config import index_settings
 from imgbuild.net.credentials import redact
 
 _ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
+_ARCHIVES = (".whl", ".tar.gz", ".zip")
+_CLIENT_ERRORS = (400, 401, 403, 404, 410)
+_RELEASE_FILE = re.compile(r"\.(whl|egg|tgz|tar\.\w+)$|-v?\d.*\.(zip|exe)$")
+_LIST_TITLE = re.compile(r"(?i)pypi:repository-version|>\s*(links for|index of|directory listing for) ")
+_PROJECT_LINK = re.compile(r"""href=["'](?:[^"']*/)?([\w.-]+)/["'][^>]*>\s*\1/?\s*<""")
 
 
 @dataclass(frozen=True)
@@ -52,16 +59,24 @@ def project_files(
     """
     settings = settings or index_settings()
     with http_client(settings) as client:
-        urls = [index] if index else [known.url for known in settings.solving_indexes()]
-        for url in () if index and index.endswith((".html", ".htm")) else urls:
-            if files := read_page(project_page(url, name), client, settings, named=bool(index)):
-                return files
-        if index:
-            files = [replace(file, is_flat=True) for file in _read_flat(index, client, settings)]
+        if index and _is_a_page(index):
+            files = read_links(index, client, settings)
         else:
+            for url in [index] if index else [known.url for known in settings.solving_indexes()]:
+                if files := read_project(url, name, client, settings, is_the_only=bool(index)):
+                    return files
             flat = settings.find_links if settings.no_index else ()
-            files = [file for links in flat for file in read_page(links.url, client, settings)]
-    return [file for file in files if project_of_file(file.filename) == canonicalize_name(name)]
+            files = (
+                _front_page_files(index, client, settings)
+                if index
+                else [file for links in flat for file in read_links(links.url, client, settings)]
+            )
+    own = (file for file in files if project_of_file(file.filename) == canonicalize_name(name))
+    return [replace(file, is_flat=bool(index)) for file in own]
+
+
+def _is_a_page(url: str) -> bool:
+    return url.endswith((".html", ".htm"))
 
 
 def project_of_file(filename: str) -> str:
@@ -70,9 +85,9 @@ def project_of_file(filename: str) -> str:
     )
 
 
-def _read_flat(index: str, client: httpx.Client, settings: IndexSettings) -> list[IndexFile]:
+def _front_page_files(index: str, client: httpx.Client, settings: IndexSettings) -> list[IndexFile]:
     try:
-        return read_page(index, client, settings, named=True)
+        return read_links(index, client, settings)
     except SurroundingsError:
         return []  # A real index need not have a front page that lists files.
 
@@ -85,49 +100,101 @@ def local_path(url: str) -> Path:
     return Path(unquote(urlsplit(url).path))
 
 
-def read_page(
-    url: str,
-    client: httpx.Client,
-    settings: IndexSettings,
-    *,
-    named: bool = False,
+def read_project(
+    index: str, name: str, client: httpx.Client, settings: IndexSettings, *, is_the_only: bool = False
 ) -> list[IndexFile]:
-    """Return the files that a project's page, or a find-links page or folder, lists, if it exists.
+    """Return a project's files on an index, or none if the index says that it lacks the project.
 
-    `named` is for a page on one of a spec's `indexes`.
+    Any other answer is an error, since the next index may have a stranger's package of that name.
+    `is_the_only` is for a project that no other index would be asked for.
     """
+    url, name = project_page(index, name), canonicalize_name(name)
     if url.startswith("file:"):
         return _read_folder(local_path(url))
-
     # An index in an object store, as PyTorch's is, answers 403 for a project that it lacks.
-    extra = named or any(url.startswith(index.url) for index in settings.extras)
-    absent = (403, 404, 410) if extra and not settings.login_for(url) else (404, 410)
+    response = _get(url, client, settings, (403, 404, 410))
+    if response.status_code == 403 and not (
+        _is_open(index, client, settings) and (is_the_only or forbids_what_it_lacks(index, client, settings))
+    ):
+        raise explained(httpx.HTTPStatusError("", request=response.request, response=response), url, settings)
+    if response.is_error and canonicalize_name(response.url.path.rstrip("/").rpartition("/")[2]) == name:
+        return []
+    return _files_in(response, url, name)
 
+
+def read_links(url: str, client: httpx.Client, settings: IndexSettings) -> list[IndexFile]:
+    """Return the files of a find-links page or folder. As for pip, the address may be one file's."""
+    if url.endswith(_ARCHIVES):
+        return [IndexFile(unquote(url.rpartition("/")[2]), url)]
+    if url.startswith("file:"):
+        return _read_folder(local_path(url))
+    return _files_in(_get(url, client, settings), url)
+
+
+def forbids_what_it_lacks(index: str, client: httpx.Client, settings: IndexSettings) -> bool:
+    """Tell whether an index that is given no login answers 403 for a name that nobody has."""
+    url = project_page(index, "imgbuild-no-such-project")
+    if url not in settings.findings:
+        is_anonymous = not url.startswith("file:") and not settings.login_for(url)
+        settings.findings[url] = (
+            is_anonymous and _get(url, client, settings, _CLIENT_ERRORS).status_code == 403
+        )
+    return settings.findings[url]
+
+
+def _is_open(index: str, client: httpx.Client, settings: IndexSettings) -> bool:
+    """Tell whether an index shows anything with no login: its front page, torch, or a wanted package."""
+
+    def serves(name: str) -> bool:
+        url = project_page(index, name) if name else f"{index.rstrip('/')}/"
+        with suppress(SurroundingsError):
+            response = _get(url, client, settings)
+            return bool(_files_in(response, url, name) or (not name and _PROJECT_LINK.search(response.text)))
+        return False
+
+    if index not in settings.findings:
+        names = ("", "torch", *settings.wanted)
+        settings.findings[index] = not settings.login_for(index) and any(map(serves, names))
+    return settings.findings[index]
+
+
+def _get(
+    url: str, client: httpx.Client, settings: IndexSettings, borne: Container[int] = ()
+) -> httpx.Response:
     def get() -> httpx.Response:
         response = client.get(url, headers={"Accept": _ACCEPT})
-        return response if response.status_code in absent else response.raise_for_status()
+        return response if response.status_code in borne else response.raise_for_status()
 
-    response = with_retries(get, url, settings)
-    if not response.is_success:
-        return []
-    try:
+    return with_retries(get, url, settings)
+
+
+def _files_in(response: httpx.Response, url: str, name: str = "") -> list[IndexFile]:
+    """Read a page. It must have a file of that project, or else show that it is a list with no files."""
+    with suppress(ValueError, LookupError, TypeError, AttributeError, AssertionError, RecursionError):
         if "json" in response.headers.get("Content-Type", ""):
-            files = [_from_json(entry, str(response.url)) for entry in json.loads(response.content)["files"]]
+            entries = json.loads(response.content)["files"]
+            files, is_a_list = [_from_json(entry, str(response.url)) for entry in entries], entries == []
         else:
             files = _Links(str(response.url)).read(response.text)
-    except (ValueError, LookupError, TypeError, AttributeError, AssertionError):
-        raise SurroundingsError(
-            redact(f"{url} did not answer as a package index does"),
-            "Check the index's address, which usually ends in /simple.",
-        ) from None
-    # A server has no business naming files on this machine.
-    return [file for file in files if file.url.startswith(("http://", "https://"))]
+            is_a_list = bool(
+                _LIST_TITLE.search(response.text) or (not name and _PROJECT_LINK.search(response.text))
+            )
+        named = (it.filename for it in files if canonicalize_name(it.filename).startswith(name))
+        if response.is_success and (is_a_list or any(map(_RELEASE_FILE.search, named))):
+            # A server has no business naming files on this machine.
+            return [file for file in files if file.url.startswith(("http://", "https://"))]
+    moved = f", and led to {response.url.copy_with(query=None)}" if response.history else ""
+    raise SurroundingsError(
+        redact(f"{url} did not answer with a list of packages{moved}"),
+        "If it wants a login, put that in ~/.netrc. Otherwise check the address: an index's usually ends "
+        "in /simple, and a page for --find-links must link to the files.",
+    )
 
 
 def _read_folder(path: Path) -> list[IndexFile]:
     """List a folder's files. As for pip, a folder that this user cannot read counts as empty."""
     found = sorted(path.glob("*-*")) if os.path.isdir(path) else []
-    files = [IndexFile(it.name, it.as_uri()) for it in found if it.name.endswith((".whl", ".tar.gz", ".zip"))]
+    files = [IndexFile(it.name, it.as_uri()) for it in found if it.name.endswith(_ARCHIVES)]
     page = path / "index.html" if os.path.isdir(path) else path
     if page.suffix in (".html", ".htm") and os.access(page, os.R_OK):
         files += _Links(page.as_uri()).read(page.read_text(errors="replace"))

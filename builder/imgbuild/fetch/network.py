@@ -40,10 +40,10 @@ def with_retries(
     try:
         return retrying(attempt, pauses, progress=progress)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise _explain(error, url, settings) from None
+        raise explained(error, url, settings) from None
 
 
-def _explain(error: Exception, url: str, settings: IndexSettings) -> SurroundingsError:
+def explained(error: Exception, url: str, settings: IndexSettings) -> SurroundingsError:
     cause = str(error) or type(error).__name__
     remedy = "Check the network, then run the command again: it carries on where it stopped."
     if isinstance(error, httpx.HTTPStatusError):

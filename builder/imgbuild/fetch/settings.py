@@ -12,7 +12,7 @@ from imgbuild.cache.folders import Folder
 from imgbuild.files import write_atomic
 from imgbuild.net.connections import Network
 from imgbuild.net.credentials import Login, origin, with_login
-from imgbuild.spec.model import MoreIndex
+from imgbuild.spec.model import MoreIndex, Spec
 
 # uv's other variables would add packages or constraints of this machine's to a lock.
 _UV_KEPT = re.compile(
@@ -48,6 +48,12 @@ class IndexSettings:
     trusted_hosts: tuple[str, ...] = ()
     timeout: float = 30.0
     retries: int = 4
+    asks_all: bool = False
+    """Whether a package's releases come from every index, and not from the first that has any."""
+    wanted: tuple[str, ...] = ()
+    """The packages that the spec names. An index that serves one of them is open to us."""
+    findings: dict[str, bool] = field(default_factory=dict, compare=False, repr=False)
+    """What has been found out about the indexes that answer 403."""
 
     def solving_indexes(self) -> tuple[Index, ...]:
         """List the indexes for a lock's files. A local folder's builds may exist on this machine only."""
@@ -58,6 +64,10 @@ class IndexSettings:
     def with_logins(self, indexes: Iterable[MoreIndex]) -> "IndexSettings":
         """Add the credentials that a project's own files give."""
         return replace(self, others=(*self.others, *(Index(it.url, it.login) for it in indexes if it.login)))
+
+    def for_spec(self, spec: Spec | None) -> "IndexSettings":
+        wanted = tuple(it.name for it in spec.packages if it.is_direct and not it.address) if spec else ()
+        return replace(self.with_logins(spec.more_indexes if spec else ()), wanted=wanted)
 
     def login_for(self, url: str) -> Login | None:
         """Return the credentials for that scheme, host and port, and never another's."""

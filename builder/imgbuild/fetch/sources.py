@@ -6,15 +6,15 @@ from pathlib import Path
 
 from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.fetch.channel import ToolPackage, channel_index
-from imgbuild.fetch.listing import index_for, local_path, project_page, read_page
-from imgbuild.fetch.more_indexes import page_of, searched_indexes
+from imgbuild.fetch.listing import index_for, local_path
+from imgbuild.fetch.more_indexes import Listings, page_of, read_index, searched_indexes
 from imgbuild.fetch.placeholders import placeholder_wheel
 from imgbuild.fetch.places import address_of, take
-from imgbuild.fetch.transfer import DiskFull, Transfer, WrongHash
+from imgbuild.fetch.transfer import Transfer, WrongHash
 from imgbuild.files import write_atomic
 from imgbuild.lock.model import CondaPackage, LockedFile, Source, Wheel
 from imgbuild.net.credentials import redact
-from imgbuild.spec.model import Spec
+from imgbuild.spec.model import MoreIndex, Spec
 
 
 def obtain(transfer: Transfer, spec: Spec | None, offline: bool) -> None:
@@ -55,43 +55,41 @@ def _local_wheel(file: Wheel, spec: Spec | None) -> Path:
 
 
 def _search_indexes(transfer: Transfer, spec: Spec | None, offline: bool) -> None:
-    """Fetch the file from the first source that has it.
+    """Fetch the file from the first source that has it. A server's fault ends the search.
 
     The hash says which build is meant, so any source that has that one will do.
     """
-    file = transfer.file
-    pages = [page for page in _pages(transfer, spec) if page.startswith("file:") or not offline]
-    own = (*(spec.indexes.values() if spec else ()), *(index.url for index in searched_indexes(spec)))
-    failures: list[tuple[str, SurroundingsError]] = []
-    # Folders cost no traffic, so they go first.
-    for page in sorted(pages, key=lambda page: not page.startswith("file:")):
+    file, searched = transfer.file, []
+    other_builds: dict[str, WrongHash] = {}
+    for index in _indexes(transfer, spec, offline):
+        searched.append(page := page_of(index, file.name))
         try:
-            if _take_from(page, transfer, offline, any(page.startswith(url.rstrip("/")) for url in own)):
+            if _take_from(index, transfer, offline):
                 return
-        except DiskFull:
-            raise
+        except WrongHash as error:
+            other_builds[page] = error
         except SurroundingsError as error:
-            failures.append((page, error))
+            if file.filename in error.message:
+                raise
+            raise SurroundingsError(f"{file.filename}: {error.message}", error.remedy) from None
 
     if offline:
         raise _not_offline(file, spec)
-    if failures:
-        # A folder's own build under the same name explains less than what happened on the network.
-        _, failure = min(failures, key=lambda f: (f[0].startswith("file:"), not isinstance(f[1], WrongHash)))
-        named = failure.message if file.filename in failure.message else f"{file.filename}: {failure.message}"
-        raise SurroundingsError(named, failure.remedy)
+    if other_builds:
+        # A folder's own build under the same name explains less than a server's.
+        raise other_builds[min(other_builds, key=lambda page: page.startswith("file:"))]
     raise SurroundingsError(
-        "\n  ".join([f"no index has {file.filename}; these were searched:", *map(redact, pages)]),
+        "\n  ".join([f"no index has {file.filename}; these were searched:", *map(redact, searched)]),
         "Name the index that has it under `indexes` or in your pip configuration, "
         f"or run `imgbuild lock --upgrade-package {file.name}`.",
     )
 
 
-def _take_from(page: str, transfer: Transfer, offline: bool, named: bool) -> bool:
+def _take_from(index: MoreIndex, transfer: Transfer, offline: bool) -> bool:
     file = transfer.file
     listed_files = [
         listed
-        for listed in read_page(page, transfer.client, transfer.settings, named=named)
+        for listed in read_index(index, file.name, transfer.client, transfer.settings)
         if listed.sha256 == file.sha256 or listed.filename == file.filename
         if (local_path(listed.url).is_file() if listed.url.startswith("file:") else not offline)
     ]
@@ -104,20 +102,27 @@ def _take_from(page: str, transfer: Transfer, offline: bool, named: bool) -> boo
     return True
 
 
-def _pages(transfer: Transfer, spec: Spec | None) -> Iterator[str]:
-    settings, name = transfer.settings, transfer.file.name
-    chosen = index_for(name, spec.indexes) if spec else None
-    if chosen:
-        file = transfer.file
-        kind = file.kind if isinstance(file, Source) else file.source if isinstance(file, Wheel) else ""
-        yield chosen if kind == "page" else project_page(chosen, name)
-    else:
-        yield from (page_of(index, name) for index in searched_indexes(spec))
-    # A package with an index of its own may be private, so no other server hears its name.
-    for index in () if settings.no_index else (*settings.extras, settings.default):
-        if index.is_local or not chosen:
-            yield project_page(index.url, name)
-    yield from (links.url for links in settings.find_links)
+def _indexes(transfer: Transfer, spec: Spec | None, offline: bool) -> Iterator[MoreIndex]:
+    """Yield the places to look. Folders cost no traffic, so they go first, and the default index last."""
+    settings, file = transfer.settings, transfer.file
+    chosen = index_for(file.name, spec.indexes) if spec else None
+    kind = file.kind if isinstance(file, Source) else file.source if isinstance(file, Wheel) else ""
+    own = [MoreIndex(chosen, "links" if kind == "page" else "first")] if chosen else searched_indexes(spec)
+    users = [MoreIndex(it.url, "links") for it in settings.find_links]
+    users += (
+        []
+        if settings.no_index
+        else [MoreIndex(it.url, "first") for it in (*settings.extras, settings.default)]
+    )
+    yield from (it for it in (*own, *users) if it.url.startswith("file:"))
+    if offline:
+        return
+    yield from (it for it in own if not it.url.startswith("file:"))
+    # Such a package may be private, so no other index hears its name.
+    is_private = chosen or (spec and Listings(spec, settings).is_confined(file.name))
+    yield from (
+        it for it in users if not it.url.startswith("file:") and (it.role == "links" or not is_private)
+    )
 
 
 def _not_offline(file: LockedFile, spec: Spec | None) -> SurroundingsError:

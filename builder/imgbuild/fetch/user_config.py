@@ -16,7 +16,7 @@ from imgbuild.cache.folders import Folder
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.fetch.settings import Index, IndexSettings
 from imgbuild.net.connections import BUNDLE_VARIABLES, Network, environment_proxies
-from imgbuild.net.credentials import Login, read_netrc, split_login
+from imgbuild.net.credentials import Login, origin, read_netrc, split_login
 
 
 def index_settings() -> IndexSettings:
@@ -35,13 +35,17 @@ def index_settings() -> IndexSettings:
         *map(as_index, pip.get("index-url", "").split()),
     ] or [Index(uvs_own_index())]
     extras = [*_uv_indexes(uv, "extra"), *map(as_index, pip.get("extra-index-url", "").split())]
+    extras, default = list(dict.fromkeys(index for index in extras if index != defaults[0])), defaults[0]
+    if not default.is_local and not all(index.is_local for index in extras):
+        # The first index that has a name supplies it, so the public one goes last however it is named.
+        *extras, default = sorted([*extras, default], key=lambda index: is_public(index.url))
     find_links = [*_uv_indexes(uv, "flat"), *map(as_index, pip.get("find-links", "").split())]
     insecure = [host for table in uv for host in table.get("allow-insecure-host", [])]
     network = _network(pip)
     client_cert = pip.get("client-cert") or os.environ.get("SSL_CLIENT_CERT")
     return IndexSettings(
-        default=defaults[0],
-        extras=tuple(dict.fromkeys(index for index in extras if index != defaults[0])),
+        default=default,
+        extras=tuple(extras),
         find_links=tuple(dict.fromkeys(find_links)),
         others=(*defaults[1:], *_uv_indexes(uv, "explicit")),
         no_index=_is_true(pip.get("no-index")) or any(table.get("no-index") for table in uv),
@@ -56,6 +60,7 @@ def index_settings() -> IndexSettings:
         retries=int(
             _number("retries", os.environ.get("UV_HTTP_RETRIES") or pip.get("retries"), IndexSettings.retries)
         ),
+        asks_all=os.environ.get("UV_INDEX_STRATEGY", "").startswith("unsafe"),
     )
 
 
@@ -85,6 +90,10 @@ def uvs_own_index() -> str:
     raise SurroundingsError(
         f"uv does not name its default index: {result.stderr.strip()}", "Name an index in PIP_INDEX_URL."
     )
+
+
+def is_public(url: str) -> bool:
+    return origin(url) == origin(uvs_own_index())
 
 
 def _pip_variables() -> dict[str, str]:

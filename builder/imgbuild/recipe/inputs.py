@@ -32,6 +32,7 @@ _NOT_INPUTS = (
     "parent",
     "origins",
     "requirement_files",
+    "stale_lock",
     "vulnerability_gate",
     "vulnerability_exceptions",
     "optional_platforms",

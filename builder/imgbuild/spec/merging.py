@@ -47,6 +47,7 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
     needs = _own_packages(keys, nodes, path, problems)
     changes["more_indexes"] = tuple(dict.fromkeys([*needs.more_indexes, *inherited.more_indexes]))
     changes["requirement_files"] = (*inherited.requirement_files, *needs.files)
+    changes["stale_lock"] = needs.stale_lock or inherited.stale_lock
     keys["indexes"] = needs.indexes | keys.get("indexes", {})
     keys["source"] = {name: {} for name in needs.from_source} | keys.get("source", {})
     for key in ("packages", "constraints", "overrides"):
@@ -117,7 +118,8 @@ def _own_packages(
     is_list = "packages" in nodes and isinstance(nodes["packages"].value, list)
     needs = Needs(problems, listed_packages(entries("packages"), problems, is_list=is_list))
     for name, origin in entries("requirements"):
-        read_requirements(name, origin, needs)
+        with needs.reading_entry(name):
+            read_requirements(name, origin, needs)
     needs.constraints += listed_ranges("constraints", entries("constraints"), problems)
     needs.overrides += listed_ranges("overrides", entries("overrides"), problems)
     needs.packages = [

@@ -74,15 +74,17 @@ class Package:
     """The sha256 hashes of which its file must have one."""
     is_direct: bool = field(default=True, compare=False)
     """False for what a project's lock lists only because another package needs it."""
+    closed_file: str = field(default="", compare=False)
+    """The entry of `requirements` that lists it, if that file leaves the default index out."""
 
 
 def unnamed(address: Address) -> str:
     return f"unnamed-{address.digest}"
 
 
-IndexRole = Literal["first", "extra", "links", "login"]
+IndexRole = Literal["first", "extra", "links", "login", "none"]
 """A package comes from the first `first` that has it, or else from the default index. An `extra` index and a
-page of `links` add to that. A `login` is here only for its credentials."""
+page of `links` add to that. A `login` is here only for its credentials, and `none` is `--no-index`."""
 
 
 @dataclass(frozen=True)
@@ -92,6 +94,17 @@ class MoreIndex:
     url: str
     role: IndexRole
     login: Login | None = field(default=None, compare=False, repr=False)
+    closed_file: str = ""
+    """The entry of `requirements` that names it, if that file leaves the default index out."""
+
+
+@dataclass(frozen=True)
+class StaleLock:
+    """Another tool's lock, which no longer says what its pyproject.toml does."""
+
+    origin: Origin
+    reason: str
+    command: str
 
 
 @dataclass(frozen=True)
@@ -181,6 +194,7 @@ class Spec:
     vulnerability_gate: str = "none"
     vulnerability_exceptions: dict[str, Exemption] = field(default_factory=dict)
     optional_platforms: tuple[str, ...] = ()
+    stale_lock: StaleLock | None = field(default=None, compare=False)
 
     @property
     def all_platforms(self) -> tuple[str, ...]:

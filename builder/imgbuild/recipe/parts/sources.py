@@ -5,6 +5,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from imgbuild.fetch import fetch_file, index_for
+from imgbuild.fetch.listing import local_path
+from imgbuild.fetch.more_indexes import searched_indexes
 from imgbuild.lock.model import Wheel
 from imgbuild.recipe.folders import Files, files_digest
 from imgbuild.recipe.part import Draft, Job, Part
@@ -115,6 +117,9 @@ class _Stage:
         target = f"/archive/{source.filename}"
         place = address.location if address else index_for(source.name, self.build.owner.indexes) or ""
         if (address and address.start) or place.startswith(("file:", "ssh:")):
+            return []
+        folders = (it.url for it in searched_indexes(self.build.owner) if it.url.startswith("file:"))
+        if not place and any((local_path(it) / source.filename).is_file() for it in folders):
             return []
         if address and address.kind == "git":
             return ["checkout.py", place, address.ref, source.commit, target]

@@ -15,7 +15,7 @@ from packaging.version import InvalidVersion, Version
 from imgbuild import fetch
 from imgbuild.errors import SurroundingsError
 from imgbuild.fetch.fetching import fetch_unhashed
-from imgbuild.fetch.more_indexes import Listings, searched_indexes
+from imgbuild.fetch.more_indexes import Listings
 from imgbuild.files import sha256_of
 from imgbuild.lock.model import LockedFile, Wheel
 from imgbuild.solve.index.router import Router, routing
@@ -36,9 +36,8 @@ class PackageIndex:
 
     def __init__(self, spec: Spec) -> None:
         self.spec = spec
-        self.settings = fetch.index_settings().with_logins(spec.more_indexes)
-        more = searched_indexes(spec)
-        self._listings = Listings(more, self.settings) if more else None
+        self.settings = fetch.index_settings().for_spec(spec)
+        self.listings = Listings(spec, self.settings)
         self.router: Router | None = None
         self.files = cache(self._files)
         self.versions = cache(self._versions)
@@ -52,10 +51,7 @@ class PackageIndex:
 
     def _files(self, name: str) -> list[fetch.IndexFile]:
         index = fetch.index_for(name, self.spec.indexes)
-        if self._listings and not index:
-            files = self._listings.files(name)
-        else:
-            files = fetch.project_files(name, index, self.settings)
+        files = fetch.project_files(name, index, self.settings) if index else self.listings.files(name)
         if index and not files:
             self.lacking[name] = index
         self._omits_hashes |= not all(file.sha256 for file in files)
@@ -63,14 +59,14 @@ class PackageIndex:
 
     def is_routed(self, name: str) -> bool:
         """Tell whether uv must hear of a package through the router."""
-        return bool(self._listings or fetch.index_for(name, self.spec.indexes))
+        return bool(fetch.index_for(name, self.spec.indexes)) or any(self.listings.before_the_default(name))
 
     def unhashed(self, versions: Mapping[str, Version]) -> dict[str, list[str]]:
         """Return the wheels of those releases for which an index leaves a hash out.
 
-        With one index, which has given every hash so far, no more pages are read.
+        While every hash has been given, no more pages are read.
         """
-        if not (self._omits_hashes or len(self.settings.solving_indexes()) > 1):
+        if not self._omits_hashes:
             return {}
         self.prefetch(versions)
         found = {}
@@ -141,7 +137,7 @@ class PackageIndex:
 @contextmanager
 def open_index(spec: Spec) -> Iterator[PackageIndex]:
     index = PackageIndex(spec)
-    is_needed = spec.indexes or searched_indexes(spec)
+    is_needed = spec.indexes or index.listings.are_needed
     with (
         routing(index.is_routed, index.files, index.settings) if is_needed else nullcontext() as index.router
     ):

@@ -1,8 +1,9 @@
-"""Sends packages to the indexes that a spec names.
+"""Sends packages to every index but the default one.
 
 uv can tie only a direct dependency to an index, and only by its exact name. So it is given, before every
 other index, one on loopback that answers for the names that match and says 404 to the rest. That covers
-patterns and the dependencies of dependencies, and no other server hears a private package's name.
+patterns and the dependencies of dependencies, and no other server hears a private package's name. It also
+makes imgbuild the one judge of an index's answers: uv can pass over a 401, a 403 or a sign-in page.
 """
 
 import json
@@ -43,9 +44,9 @@ def routing(
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self) -> None:
             given, name, filename = (*unquote(self.path).strip("/").split("/"), "", "")[:3]
-            if given != token or not is_routed(name):
-                return self.send_error(404)
             try:
+                if given != token or not is_routed(name):
+                    return self.send_error(404)
                 if not filename:
                     return self._page(name)
                 listed = next((file for file in files(name) if file.filename == filename), None)

@@ -1,14 +1,17 @@
 """The machine, C library and Python that wheels are chosen for."""
 
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 from packaging import tags
+from packaging.requirements import Requirement
 from packaging.utils import parse_wheel_filename
 from packaging.version import Version
 
 from imgbuild.platforms import PLATFORMS
+from imgbuild.spec.model import Package, Spec
 
 _UV_GLIBCS = (17, 28, *range(31, 41))
 _OLD_TAG_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
@@ -48,6 +51,16 @@ class Target:
             "python_version": self.python,
             "python_full_version": f"{self.python}.0",
         }
+
+    def applicable(self, packages: Iterable[Package]) -> list[Package]:
+        """Keep the entries whose markers apply to this target."""
+        markers = ((package, Requirement(package.requirement).marker) for package in packages)
+        return [package for package, marker in markers if not marker or marker.evaluate(self.markers)]
+
+    def removed(self, spec: Spec) -> dict[str, Package]:
+        """Find the packages that have overrides, of which none applies here. As in uv, nothing needs them."""
+        replaced = {package.name for package in self.applicable(spec.overrides)}
+        return {package.name: package for package in spec.overrides if package.name not in replaced}
 
     def preference(self, filename: str) -> tuple[int, tuple[()] | tuple[int, str]] | None:
         """Rank a wheel: higher for the one that pip would take, None for one that does not install."""

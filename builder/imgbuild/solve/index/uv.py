@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
+from packaging.requirements import Requirement
 from packaging.version import Version
 from uv import find_uv_bin
 
@@ -68,6 +69,11 @@ class Resolution:
         return found
 
 
+def removal(name: str) -> str:
+    """Spell the override that makes every package do without that one."""
+    return f"{name} ; python_version < '0'"
+
+
 def resolve(request: Request, target: Target, index: PackageIndex) -> Resolution:
     if request.archives:
         return index.archives.resolve(request, target)
@@ -80,13 +86,15 @@ def resolve_among(
     """Resolve with the wheels of the indexes and of these folders. uv is never allowed to build."""
     if not request.requirements:
         return Resolution({}, {})
+    asked = [*(Requirement(it).name for it in request.requirements), *request.local]
     inputs = {
         "requirements.in": [
             *request.requirements,
             *(f"{name} @ {path.as_uri()}" for name, path in request.local.items()),
         ],
         "constraints.in": request.constraints,
-        "overrides.in": request.overrides,
+        # An override would remove what is asked for by name too.
+        "overrides.in": [it for it in request.overrides if it not in map(removal, asked)],
         "resolved.txt": [f"{name}=={version}" for name, version in request.preferred.items()],
     }
     options = ["--constraints", "constraints.in", "--overrides", "overrides.in", "--annotation-style", "line"]
@@ -165,7 +173,7 @@ def choose_wheels(versions: Mapping[str, Version], target: Target, index: Packag
 def _compile(
     inputs: Mapping[str, Sequence[str]], output: str, options: list[str], target: Target, index: PackageIndex
 ) -> tuple[str, str]:
-    environment = index.settings.uv_environment()
+    environment = index.listings.default.uv_environment()
     environment.setdefault("UV_CACHE_DIR", str(Folder.UV.path()))
     command = [find_uv_bin(), "pip", "compile", "requirements.in", "--output-file", output, *options]
     command += ["--python", sys.executable, "--no-python-downloads", "--python-version", target.python]
@@ -180,7 +188,7 @@ def _compile(
         for name, lines in inputs.items():
             (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
         result = subprocess.run(
-            command + index.settings.uv_arguments(),
+            command + index.listings.default.uv_arguments(),
             cwd=folder,
             env=environment | {"UV_NO_WRAP": "1"},
             stdin=subprocess.DEVNULL,

@@ -4,13 +4,16 @@ from dataclasses import dataclass
 from typing import Literal
 
 from packaging.requirements import Requirement
+from packaging.version import Version
 
+from imgbuild.errors import Refused
 from imgbuild.lock import Change, base_change, file_change, files_by_name
 from imgbuild.lock.digest import spec_digest
 from imgbuild.lock.model import Lock, LockedFile, Stack
 from imgbuild.lock.text import existing_lock
 from imgbuild.paths import shipped
-from imgbuild.spec.model import Package, Spec
+from imgbuild.solve.index.target import Target
+from imgbuild.spec.model import Package, Spec, StaleLock
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,8 @@ class Status:
 def lock_status(spec: Spec) -> Status:
     digest = spec_digest(spec)
     lock = existing_lock(spec)
+    if spec.stale_lock:
+        return Status("stale", lock, str(stale_project(spec.stale_lock)))
     if lock is None:
         return Status("missing", None, f"{spec.name} has no lock")
     parent = existing_lock(spec.parent) if spec.parent else None
@@ -37,7 +42,16 @@ def lock_status(spec: Spec) -> Status:
     would = "; locking again would change:" if changes else ""
 
     is_unlisted = any(unlisted_files(spec, stack) for stack in lock.platforms.values())
-    if lock.spec_digest != digest or set(lock.platforms) != set(spec.all_platforms) or is_unlisted:
+    has_removed = any(
+        Target(platform, Version(lock.base.glibc), stack.python).removed(spec).keys() & stack.packages
+        for platform, stack in lock.platforms.items()
+    )
+    if (
+        lock.spec_digest != digest
+        or set(lock.platforms) != set(spec.all_platforms)
+        or is_unlisted
+        or has_removed
+    ):
         ancestor = shipped_ancestor(spec)
         if ancestor and lock.parent and lock.parent.shipped_digest not in (None, spec_digest(ancestor)):
             summary = f"the parent of {spec.name} moved: the spec {ancestor.name} has changed{would}"
@@ -50,6 +64,13 @@ def lock_status(spec: Spec) -> Status:
         summary = f"the parent of {spec.name} moved: {spec.parent.name} has other pins{would}"
         return Status("parent-moved", lock, summary, changes)
     return Status("current", lock, f"the lock of {spec.name} is current")
+
+
+def stale_project(stale: StaleLock) -> Refused:
+    return Refused(
+        f"{stale.origin}: this lock is stale: {stale.reason}",
+        f"Run `{stale.command}` in {stale.origin.file.parent}.",
+    )
 
 
 def unlisted_files(spec: Spec, stack: Stack) -> list[tuple[Package, LockedFile]]:

@@ -14,7 +14,7 @@ from imgbuild.lock.text import existing_lock
 from imgbuild.solve.explain.held_back import HeldBack
 from imgbuild.solve.index.uv import Unsolvable
 from imgbuild.solve.locks.kept_pins import WORDS, Upgrade, wheels_named
-from imgbuild.solve.locks.status import Status, lock_status
+from imgbuild.solve.locks.status import Status, lock_status, stale_project
 from imgbuild.solve.result.lock import solve_spec
 from imgbuild.spec import is_read_only
 from imgbuild.spec.model import Spec
@@ -45,6 +45,8 @@ def ensure_lock(
     A fork's pins never follow its parent's here. That takes `update_lock`. An engine is asked for only
     if a source's metadata is not static.
     """
+    if spec.stale_lock:
+        raise stale_project(spec.stale_lock)
     status = lock_status(spec)
     command = f"`imgbuild lock {_argument(spec)}`"
     if status.lock and status.state in ("current", "parent-moved"):
@@ -65,6 +67,8 @@ def ensure_lock(
 
 def update_lock(spec: Spec, upgrade: Upgrade | None = None) -> Outcome:
     """Update a lock as `imgbuild lock` does: take the parent's present pins, and upgrade what is named."""
+    if spec.stale_lock:
+        raise stale_project(spec.stale_lock)
     status = lock_status(spec)
     upgrade = upgrade or Upgrade()
     if status.lock and status.state == "current" and not upgrade.touches(status.lock):

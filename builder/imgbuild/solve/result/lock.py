@@ -32,7 +32,13 @@ from imgbuild.solve.result.sources import source_notices, with_sources
 from imgbuild.solve.result.stack import make_stack
 from imgbuild.solve.search.choice import Solution
 from imgbuild.solve.search.problem import Problem
-from imgbuild.solve.search.validate import check_local_wheels, check_spec, choose_python
+from imgbuild.solve.search.validate import (
+    check_local_wheels,
+    check_origins,
+    check_removals,
+    check_spec,
+    choose_python,
+)
 from imgbuild.solve.sources.archives import Archives
 from imgbuild.solve.sources.placing import Placing
 from imgbuild.solve.sources.planning import Planner
@@ -82,11 +88,18 @@ def solve_spec(
             problem = Problem(spec, target, index, toolkit, evidence, start.pins, start.cuda)
             problem = _with_pins_as_preferences(replace(problem, archives=start.archives))
             check_spec(problem)
+            check_origins(problem)
             problem, solution = _search(placing, problem, explain)
+            check_origins(problem, solution.resolution)
             stack = with_sources(make_stack(problem, solution, planner), problem, solution, planner)
             stacks[platform] = stack = with_listed_hashes(stack, problem)
             _report_overridden_pins(spec, problem, stack)
+            check_removals(problem, stack.packages)
             if explain:
+                for name, override in target.removed(spec).items():
+                    progress.say(
+                        f"{override.origin}: no override of {name} applies on {platform}, so it is left out."
+                    )
                 notices += [*far_behind(problem, solution), *unchecked_wheels(problem, solution)]
                 notices += source_notices(problem, stack)
             holds += why_held_back(replace(problem, spec=spec), solution, upgrade)

@@ -23,7 +23,7 @@ from imgbuild.solve.evidence.source import Evidence
 from imgbuild.solve.index.packages import PackageIndex
 from imgbuild.solve.index.target import Target
 from imgbuild.solve.index.toolkit import PACKAGE, Toolkit
-from imgbuild.solve.index.uv import Request
+from imgbuild.solve.index.uv import Request, removal
 from imgbuild.solve.versions import pinned_version
 from imgbuild.spec.model import Package, Spec
 
@@ -74,12 +74,11 @@ class Problem:
 
     @cached_property
     def packages(self) -> list[Package]:
-        return self.applicable(self.spec.packages)
+        removed = self.target.removed(self.spec)
+        return [package for package in self.applicable(self.spec.packages) if package.name not in removed]
 
     def applicable(self, packages: Iterable[Package]) -> list[Package]:
-        """Keep the entries whose markers apply to this target."""
-        markers = ((package, Requirement(package.requirement).marker) for package in packages)
-        return [package for package, marker in markers if not marker or marker.evaluate(self.target.markers)]
+        return self.target.applicable(packages)
 
     @cached_property
     def requirements(self) -> dict[str, Requirement]:
@@ -124,7 +123,7 @@ class Problem:
             (*constraints, *self.bounds),
             self.local,
             self.preferred,
-            tuple(map(str, overrides)),
+            (*map(str, overrides), *map(removal, self.target.removed(self.spec))),
             self.spec.as_of,
             self._undated if self.spec.as_of else (),
             archives=self.archives,

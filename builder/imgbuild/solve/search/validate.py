@@ -1,15 +1,20 @@
 """Mistakes in a spec that show only beside its base or the index."""
 
+from collections.abc import Collection
+
 from packaging.version import Version
 
 from imgbuild.errors import BadInput, Refused
+from imgbuild.fetch import index_for
+from imgbuild.frameworks.tables import is_framework
 from imgbuild.lock.model import Base
-from imgbuild.nvidia.libraries import CUDNN
+from imgbuild.nvidia.libraries import CUDNN, is_from_the_toolkit
 from imgbuild.nvidia.releases import FAMILIES
+from imgbuild.solve.index.uv import Resolution
 from imgbuild.solve.search.pairings import allowed_minors
 from imgbuild.solve.search.problem import Problem
 from imgbuild.solve.versions import starts_with
-from imgbuild.spec.model import Spec
+from imgbuild.spec.model import Package, Spec
 
 PYTHONS = ("3.10", "3.11", "3.12", "3.13")
 _USUAL_PYTHON = "3.11"
@@ -44,6 +49,46 @@ def check_local_wheels(problem: Problem) -> None:
                 f"{package.origin}: {package.wheel.name} does not install on Python {target.python}, "
                 f"{target.platform} and glibc {target.glibc}",
                 "Build the wheel for those, or change `python`, `platforms` or `base`.",
+            )
+
+
+def check_origins(problem: Problem, found: Resolution | None = None) -> None:
+    """Refuse what a closed file needs, itself or in a resolution, and only the default index could supply."""
+    listings, named = problem.index.listings, problem.packages
+    placed = {package.name for package in named if package.wheel or package.address}
+    lacking: dict[str, Package] = {}
+    for name in (found.versions if found else problem.requirements) if listings.closed_files else ():
+        if name in placed or is_from_the_toolkit(name) or index_for(name, problem.spec.indexes):
+            continue
+        # imgbuild adds parts of frameworks itself, such as JAX's plug-in.
+        roots = found.roots(name) if found and not is_framework(name) else {name}
+        users = [package for package in named if package.name in roots]
+        is_closed = [package.closed_file in listings.closed_files for package in users]
+        if users and (all if found else any)(is_closed) and not listings.is_exclusive(name):
+            lacking[name] = users[is_closed.index(True)]
+    if lacking:
+        lines = (
+            f"{user.origin}: the indexes and folders that {user.closed_file} names have no {name}"
+            + ("" if user.name == name else f", which {user.name} needs")
+            for name, user in lacking.items()
+        )
+        raise Refused(
+            "\n".join(lines),
+            "That file leaves the default index out. If the package is private, put it there, and check "
+            "your login. If it is public, name the public index in the file too, or move the package to "
+            "`packages` in the spec.",
+        )
+
+
+def check_removals(problem: Problem, locked: Collection[str]) -> None:
+    """Refuse an override that removes what the stack needs, or what its own file of YAML asks for."""
+    for name, override in problem.target.removed(problem.spec).items():
+        own = (it for it in problem.applicable(problem.spec.packages) if it.origin.file == problem.spec.path)
+        if name in locked or any(package.name == name for package in own):
+            raise Refused(
+                f"{override.origin}: no override of {name} applies on {problem.target.platform}, which "
+                f"removes it, but {'the GPU stack' if name in locked else '`packages`'} needs it",
+                f"Remove the override, or add one for this case: a plain `{name}` allows any release.",
             )
 
 

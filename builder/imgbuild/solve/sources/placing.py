@@ -101,7 +101,10 @@ class Placing:
                 ):
                     requirement = Requirement(package.requirement)
                     requirement.name = name
-                    yield Package(name, str(requirement), package.origin, self._planner.places[name].wheel)
+                    wheel = self._planner.places[name].wheel
+                    yield Package(
+                        name, str(requirement), package.origin, wheel, closed_file=package.closed_file
+                    )
 
         return replace(problem, spec=replace(problem.spec, packages=tuple(entries())))
 

@@ -8,7 +8,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from imgbuild import progress
-from imgbuild.errors import ImgbuildError
+from imgbuild.errors import Refused
 from imgbuild.frameworks.tables import is_framework
 from imgbuild.nvidia.libraries import is_from_the_toolkit
 from imgbuild.solve.evidence.needs import declared
@@ -27,7 +27,7 @@ def search_with_sources(problem: Problem) -> tuple[Problem, Solution | Unsolvabl
     for name, newest in list(_far_behind(problem, solution)):
         try:
             problem, solution = _caught_up(problem, solution, name, newest) or (problem, solution)
-        except ImgbuildError as error:
+        except Refused as error:
             progress.warn(
                 f"{name} stays at an old release, as a newer one needs a source build: {error.message}"
             )

@@ -11,19 +11,22 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from imgbuild.spec.model import Origin, Package
+from imgbuild.spec.model import Origin, Package, StaleLock
 from imgbuild.spec.packages import existing_file, parse_package
 from imgbuild.spec.problems import Invalid
 from imgbuild.spec.projects.needs import Needs
 from imgbuild.spec.projects.pip_files import logical_lines, requirement_line
 from imgbuild.spec.projects.pyproject import Pyproject, Table, parse_toml
+from imgbuild.spec.projects.staleness import why_poetrys_is_stale, why_uvs_is_stale
 from imgbuild.spec.text import line_at
 
 
 def read_uv_lock(path: Path, needs: Needs, chosen: Collection[str]) -> None:
     text, project = needs.read(path), _project_beside(path, needs)
-    parse_toml(text)
     direct = _names(project, chosen)
+    if reason := why_uvs_is_stale(parse_toml(text), project):
+        needs.stale_lock = StaleLock(Origin(path, 1), reason, "uv lock")
+        return
     for _, line in logical_lines(_exported(project, chosen)):
         with needs.noting(Origin(path, 1)):
             package = requirement_line(re.sub(r"^-e ", "", line), Origin(path, 1))
@@ -69,7 +72,14 @@ def read_poetry_lock(path: Path, needs: Needs, chosen: Collection[str]) -> None:
     if "metadata" not in document:
         raise Invalid(f"{path.name} is empty or cut short", "Run `poetry lock` there.")
     entries = document.get("package", [])
-    _project_beside(path, needs).read(chosen)
+    project, was_read = _project_beside(path, needs), len(needs.packages)
+    project.read(chosen)
+    # Poetry leaves out what its markers never ask for.
+    direct = [it.name for it in needs.packages[was_read:] if ";" not in it.requirement]
+    if reason := why_poetrys_is_stale(document, text, project, direct):
+        needs.stale_lock = StaleLock(Origin(path, 1), reason, "poetry lock")
+    # Poetry 1 kept PyPI beside a primary source.
+    needs.is_closed &= all("source" in entry for entry in entries)
     counts = Counter(canonicalize_name(entry["name"]) for entry in entries)
     for entry in entries:
         name = canonicalize_name(entry["name"])

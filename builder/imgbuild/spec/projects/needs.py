@@ -4,14 +4,14 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
+from urllib.parse import unquote, urlsplit
 
-from imgbuild import progress
 from imgbuild.errors import BadInput
 from imgbuild.net.credentials import split_login
 from imgbuild.spec import limits, values
-from imgbuild.spec.model import IndexRole, MoreIndex, Origin, Package
+from imgbuild.spec.model import IndexRole, MoreIndex, Origin, Package, StaleLock
 from imgbuild.spec.problems import Invalid, SpecError, shown
 from imgbuild.spec.text import InvalidAt, read_text
 
@@ -29,6 +29,21 @@ class Needs:
     """The text of each file that was read."""
     included: set[tuple[Path, bool]] = field(default_factory=set)
     """The requirements files that were read, each with whether as constraints."""
+    is_closed: bool = False
+    """Whether the entry that is being read names an index in place of the default one, or no index."""
+    stale_lock: StaleLock | None = None
+
+    @contextmanager
+    def reading_entry(self, entry: str) -> Iterator[None]:
+        """Mark the packages and indexes of one entry of `requirements`, if it turns out to be closed."""
+        packages, indexes, self.is_closed = len(self.packages), len(self.more_indexes), False
+        yield
+        if self.is_closed:
+            own = self.more_indexes[indexes:]
+            if any(it.role == "none" for it in own):
+                own = [replace(it, role="login") if it.role in ("first", "extra") else it for it in own]
+            self.more_indexes[indexes:] = [replace(it, closed_file=entry) for it in own]
+            self.packages[packages:] = [replace(it, closed_file=entry) for it in self.packages[packages:]]
 
     def read(self, path: Path) -> str:
         if path not in self.files:
@@ -41,14 +56,15 @@ class Needs:
 
     def add_index(self, place: str, role: IndexRole, folder: Path) -> None:
         """Add an index. A login in its address is used, and goes no further than this process."""
-        if not re.match(r"\w+://", place):
-            if not (path := folder / os.path.expanduser(place)).exists():
-                # pip-compile writes its machine's own into the file, and pip passes over one that is missing.
-                if role == "links":
-                    progress.warn(f"there is no folder {shown(place)} of wheels here, so it is passed over")
-                    return
-                raise Invalid(f"there is no folder {shown(place)}", f"Paths start from {folder}.")
-            place = path.resolve().as_uri()
+        is_path = not re.match(r"\w+://|file:", place)
+        if is_path or place.startswith("file:"):
+            path = folder / (os.path.expanduser(place) if is_path else unquote(urlsplit(place).path))
+            if not os.access(path, os.R_OK):
+                raise Invalid(
+                    f"there is no folder {shown(place)} that can be read",
+                    f"Paths start from {folder}. If it was another machine's, remove the line.",
+                )
+            place = place if place.startswith("file://") else path.resolve().as_uri()
         try:
             url, login = split_login(place)
         except BadInput:

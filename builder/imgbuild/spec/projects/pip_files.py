@@ -12,7 +12,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from imgbuild.spec import limits
-from imgbuild.spec.model import Origin, Package
+from imgbuild.spec.model import MoreIndex, Origin, Package
 from imgbuild.spec.packages import COMMENT, existing_file, parse_package
 from imgbuild.spec.problems import Invalid, shown
 from imgbuild.spec.projects.needs import Needs
@@ -25,8 +25,8 @@ _SHORT = {
     "-i": "--index-url",
     "-f": "--find-links",
 }
-# imgbuild prefers wheels, installs by hash, gets CUDA from an index, and takes a pre-release that is named.
-_FLAGS = ("--prefer-binary", "--require-hashes", "--no-index", "--pre", "--no-deps")
+# imgbuild prefers wheels, installs by hash, and takes a pre-release that is named.
+_FLAGS = ("--prefer-binary", "--require-hashes", "--pre", "--no-deps")
 _IGNORED = ("--only-binary", "--trusted-host", "--use-feature")
 
 
@@ -60,6 +60,10 @@ def read_line(text: str, origin: Origin, needs: Needs, *, as_constraints: bool =
             read_pip_file(path, needs, as_constraints=option == "--constraint")
         elif option == "--index-url":
             needs.add_index(value, "first", origin.file.parent)
+            needs.is_closed = True
+        elif option == "--no-index":
+            needs.more_indexes.append(MoreIndex("", "none"))
+            needs.is_closed = True
         elif option in ("--extra-index-url", "--find-links"):
             needs.add_index(value, "links" if option == "--find-links" else "extra", origin.file.parent)
         elif option == "--no-binary" and ":all:" not in value:

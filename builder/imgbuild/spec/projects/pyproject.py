@@ -15,7 +15,7 @@ from imgbuild.spec.model import Origin, Package
 from imgbuild.spec.packages import existing_file, parse_package
 from imgbuild.spec.problems import Invalid, shown
 from imgbuild.spec.projects.needs import Needs
-from imgbuild.spec.projects.pip_files import read_pip_file
+from imgbuild.spec.projects.pip_files import read_line, read_pip_file
 from imgbuild.spec.projects.poetry import poetry_requirements
 from imgbuild.spec.text import InvalidAt, line_at
 
@@ -45,12 +45,12 @@ class Pyproject:
 
     def __post_init__(self) -> None:
         self.text = self.needs.read(self.path)
-        document = parse_toml(self.text)
+        self.document = document = parse_toml(self.text)
         self.project: Table = document.get("project", {})
         self.tool: Table = document.get("tool", {})
         self.uv: Table = self.tool.get("uv", {})
-        self.extras = _by_name(self.project.get("optional-dependencies", {}))
-        self.groups = _by_name(document.get("dependency-groups", {}))
+        self.extras = by_name(self.project.get("optional-dependencies", {}))
+        self.groups = by_name(document.get("dependency-groups", {}))
         if legacy := self.uv.get("dev-dependencies"):
             self.groups["dev"] = [*self.groups.get("dev", []), *legacy]
         self.name = canonicalize_name(self.project.get("name", ""))
@@ -83,25 +83,37 @@ class Pyproject:
             needs.add_index(url, "first", folder)
         for url in uv.get("find-links", []):
             needs.add_index(url, "links", folder)
+        needs.is_closed |= "index-url" in uv or any(index.get("default") for index in indexes)
+        if uv.get("no-index"):
+            read_line("--no-index", Origin(self.path, 1), needs)
         for name in uv.get("sources", {}):
             if "index" in (source := self._source_of(canonicalize_name(name), chosen)):
                 self._route(name, source["index"], indexes)
+        self._read_poetrys_sources(chosen)
+
+    def _read_poetrys_sources(self, chosen: Collection[str]) -> None:
         poetry = self.tool.get("poetry", {})
-        for index in poetry.get("source", []):
-            if "url" in index and index.get("priority") != "explicit":
-                needs.add_index(
-                    index["url"],
-                    "first" if index.get("priority", "primary") == "primary" else "extra",
-                    folder,
-                )
-        for name, entry in poetry.get("dependencies", {}).items():
-            if isinstance(entry, dict) and entry.get("source", "pypi").lower() != "pypi":
-                self._route(name, entry["source"], poetry.get("source", []))
+        sources = [it for it in poetry.get("source", []) if it.get("priority") != "explicit"]
+        for index in (it for it in sources if "url" in it):
+            is_primary = index.get("priority", "primary") in ("primary", "default")
+            self.needs.add_index(index["url"], "first" if is_primary else "extra", self.path.parent)
+            # A primary source turns PyPI off, unless that is listed too, which it is with no address.
+            self.needs.is_closed |= (
+                is_primary and not index.get("secondary") and all("url" in it for it in poetry["source"])
+            )
+        groups = by_name(poetry.get("group", {}))
+        for table in (poetry, *(groups[name] for name in chosen if name in groups)):
+            for name, value in table.get("dependencies", {}).items():
+                for entry in value if isinstance(value, list) else [value]:
+                    if isinstance(entry, dict) and entry.get("source", "pypi").lower() != "pypi":
+                        is_linux = entry.get("platform", "linux") == "linux"
+                        if is_linux and ("markers" not in entry or Marker(entry["markers"]).evaluate(_LINUX)):
+                            self._route(name, entry["source"], poetry.get("source", []))
 
     def lines(self, chosen: Collection[str]) -> Iterator[str]:
         poetry = self.tool.get("poetry", {})
-        groups = _by_name(poetry.get("group", {}))
-        offered = {*self.extras, *self.groups, *groups, *_by_name(poetry.get("extras", {}))}
+        groups = by_name(poetry.get("group", {}))
+        offered = {*self.extras, *self.groups, *groups, *by_name(poetry.get("extras", {}))}
         if unknown := sorted(set(chosen) - offered):
             remedy = f"It has {', '.join(sorted(offered))}." if offered else "It has none."
             raise Invalid(f"{self.path.name} has no extra or group {shown(unknown[0])}", remedy)
@@ -149,7 +161,7 @@ class Pyproject:
 
     def _source_of(self, name: str, chosen: Collection[str]) -> Table:
         """Return the entry of tool.uv.sources that holds on Linux, with these extras and groups."""
-        entries = _by_name(self.uv.get("sources", {})).get(name, [])
+        entries = by_name(self.uv.get("sources", {})).get(name, [])
         for entry in [entries] if isinstance(entries, dict) else entries:
             is_chosen = all(
                 canonicalize_name(entry[key]) in chosen for key in ("extra", "group") if key in entry
@@ -192,5 +204,5 @@ class Pyproject:
         self.needs.route(canonicalize_name(package), url, self.path.parent)
 
 
-def _by_name(table: Mapping[str, Any]) -> Table:
+def by_name(table: Mapping[str, Any]) -> Table:
     return {canonicalize_name(name): value for name, value in table.items()}
