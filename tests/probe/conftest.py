@@ -88,6 +88,13 @@ def driver(cudnn8, tmp_path_factory):
     return shared_object(tmp_path_factory.mktemp("driver") / "libcuda.so.1", DOUBLE, *cudnn8.includes).parent
 
 
+@pytest.fixture(scope="package")
+def math(torch, cudnn8, tmp_path_factory):
+    real = [next(torch.folder(name).glob(f"lib{name}.so.*")) for name in ("curand", "cusparse")]
+    flags = ("-DWITH_MATH", "-w", *cudnn8.includes, *torch.includes, *real, "-lm")
+    return str(shared_object(tmp_path_factory.mktemp("math") / "libdouble.so", DOUBLE, *flags))
+
+
 @pytest.fixture
 def copy(tmp_path):
     return lambda environment: environment.copy(tmp_path / "copy")

@@ -2,7 +2,8 @@
    It is compiled against NVIDIA's headers, and reads descriptors through the real cuDNN and cuSPARSE.
 
    DOUBLE_FAIL=function:status makes a call fail, on every GPU or on DOUBLE_ONLY=ordinal. With the status 0 it
-   hangs. DOUBLE_WRONG=ordinal spoils that GPU's results. */
+   hangs. If DOUBLE_LOST names a file, that failure creates it, and no GPU gives memory while it exists.
+   DOUBLE_WRONG=ordinal spoils that GPU's results. NCCL fails from DOUBLE_RANKS GPUs on, for DOUBLE_REASON. */
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,9 +17,11 @@ static int current = -1;
 static int setting(const char *name, int otherwise) { return getenv(name) ? atoi(getenv(name)) : otherwise; }
 
 static CUresult outcome(const char *function) {
-    const char *fail = getenv("DOUBLE_FAIL");
+    const char *fail = getenv("DOUBLE_FAIL"), *lost = getenv("DOUBLE_LOST");
+    if (lost && !access(lost, F_OK) && strstr(function, "cuMemAlloc")) return CUDA_ERROR_LAUNCH_FAILED;
     if (!fail || strncmp(fail, function, strlen(function)) || setting("DOUBLE_ONLY", current) != current) return 0;
     if (!atoi(strchr(fail, ':') + 1)) pause();
+    if (lost) fclose(fopen(lost, "w"));
     return atoi(strchr(fail, ':') + 1);
 }
 #define DONE return outcome(__func__)
@@ -211,6 +214,10 @@ cusparseStatus_t cusparseSpMV(cusparseHandle_t handle, cusparseOperation_t opera
 static struct rank { const float *given; float *result; size_t count; } ranks[8];
 static int rank_count, grouping;
 ncclResult_t ncclCommInitAll(ncclComm_t *communicators, int count, const int *devices) {
+    if (getenv("DOUBLE_RANKS") && count >= atoi(getenv("DOUBLE_RANKS"))) {
+        if (getenv("NCCL_DEBUG")) printf("\nnvls.cc:157 NCCL WARN %s\n", getenv("DOUBLE_REASON"));
+        return ncclUnhandledCudaError;
+    }
     for (rank_count = 0; rank_count < count; rank_count++) communicators[rank_count] = (ncclComm_t)&ranks[rank_count];
     return ncclSuccess;
 }

@@ -64,17 +64,12 @@ def libraries(stack, tmp_path_factory):
     return str(shared_object(tmp_path_factory.mktemp("libraries") / "libdouble.so", DOUBLE, *flags))
 
 
-@pytest.fixture(scope="module")
-def math(torch, cudnn8, tmp_path_factory):
-    real = [next(torch.folder(name).glob(f"lib{name}.so.*")) for name in ("curand", "cusparse")]
-    flags = ("-DWITH_MATH", "-w", *cudnn8.includes, *torch.includes, *real, "-lm")
-    return str(shared_object(tmp_path_factory.mktemp("math") / "libdouble.so", DOUBLE, *flags))
-
-
 def test_every_prototype_and_constant_is_the_headers(stack, torch, tmp_path):
     constants = {name: value for name, value in vars(api).items() if name.startswith("CU")}
     constants |= {name: status for status, (name, _) in api.DRIVER_ERRORS.items()}
     constants |= {name: status for status, name in api.SHORTAGES.values()} | api.NCCL_CONSTANTS
+    major = int(next(stack.folder("cudnn").glob("libcudnn.so.*")).suffix[1:])
+    constants |= {name: status for status, name in api.SHORTAGES_OF_CUDNN[major].items()}
     values = [f"show(decltype(&{name})())" for name in api.PROTOTYPES] + [
         f"int({name})" for name in constants
     ]

@@ -1,5 +1,6 @@
 """What is wrong with a host is never held against the image. A double of the driver plants each fault."""
 
+import getpass
 import json
 import subprocess
 from types import SimpleNamespace
@@ -9,8 +10,8 @@ import pytest
 from imgbuild import probe
 from imgbuild.frameworks.triton import COMPILER
 from imgbuild.probe import host
-from imgbuild.probe.imgbuild_check import loader
-from imgbuild.probe.imgbuild_check.checks import paths
+from imgbuild.probe.imgbuild_check import loader, process
+from imgbuild.probe.imgbuild_check.checks import gpu, paths, survey
 from imgbuild.probe.imgbuild_check.checks.gpu import gpu_tier, planned_work
 from imgbuild.probe.imgbuild_check.checks.survey import Survey, hiding_unfit, only_visible
 from imgbuild.probe.imgbuild_check.host_faults import host_remedy
@@ -18,6 +19,7 @@ from imgbuild.probe.imgbuild_check.inventory import Inventory
 from imgbuild.probe.imgbuild_check.process import ProcessRunner
 from imgbuild.probe.imgbuild_check.results import Check, Finding
 from imgbuild.probe.imgbuild_check.tiers import summarise
+from imgbuild.probe.imgbuild_check.workers import Fault, api
 from support.engines import require_root
 from support.environments import Result, shared_object
 from support.wheels import make_wheel
@@ -53,6 +55,15 @@ def test_a_libcuda_of_the_images_own_still_fails(small, driver, status, remedy):
     assert result["gpu"] == "failed"
 
 
+@pytest.mark.parametrize("setting", [{"DOUBLE_FAIL": "cuInit:804"}, {}])
+def test_a_libcuda_that_the_host_mounts_never_fails_the_image(driver, monkeypatch, setting):
+    for name, value in {"LD_LIBRARY_PATH": str(driver), **setting}.items():
+        monkeypatch.setenv(name, value)
+    monkeypatch.setattr(loader, "_mount_points", lambda: {str(driver / "libcuda.so.1")})
+    found = survey.survey_gpus(Inventory(None, in_image=True), ProcessRunner(60, None))
+    assert (found.driver.status, found.usable) == ("skipped", {})
+
+
 def test_doctor_judges_the_host_and_so_fails(small, driver, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(driver))
     monkeypatch.setenv("DOUBLE_CUDA", "11040")
@@ -86,7 +97,97 @@ def test_a_wrong_number_on_any_gpu_fails(tier):
 def test_a_gpu_that_fills_up_on_the_way_is_left_out(tier):
     result = tier(DOUBLE_FAIL="cuModuleLoadData:2", DOUBLE_ONLY=1)
     result.assert_fault("gpu.host", "GPU 1 (second, sm_90)", remedy="Free some", status="skipped")
-    assert [gpu["name"] for gpu in result["gpus"]] == ["first"]
+    assert [it["name"] for it in result["gpus"]] == ["first"]
+
+
+@pytest.mark.parametrize("status", [102, 214, 220, 802, 803, 806, 999])
+def test_a_gpu_that_breaks_down_on_the_way_is_left_out(tier, status):
+    result = tier(DOUBLE_FAIL=f"cuLaunchKernel:{status}", DOUBLE_ONLY=1)
+    result.assert_fault("gpu.host", f"({status})", remedy=api.DRIVER_ERRORS[status][1], status="skipped")
+    assert (result["status"], len(result["gpus"])) == ("passed", 1)
+
+
+@pytest.mark.parametrize(("status", "is_lost", "is_the_hosts"), [(719, 1, 1), (719, 0, 0), (700, 1, 0)])
+def test_an_error_that_says_little_is_the_hosts_if_the_gpu_is_gone(
+    tier, tmp_path, status, is_lost, is_the_hosts
+):
+    lost = {"DOUBLE_LOST": tmp_path / "lost"} if is_lost else {}
+    result = tier(DOUBLE_FAIL=f"cuLaunchKernel:{status}", DOUBLE_ONLY=1, **lost)
+    assert result.having("failed", "skipped") == {"gpu.host" if is_the_hosts else "gpu.kernel"}
+
+
+NVLS = "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 : CUDA error 401"
+
+
+@pytest.mark.parametrize(
+    ("setting", "status", "reason"),
+    [
+        ({"DOUBLE_RANKS": 2, "DOUBLE_REASON": NVLS}, "skipped", NVLS),
+        (
+            {"DOUBLE_RANKS": 2, "DOUBLE_REASON": "Connect to 192.0.2.7<4001> failed"},
+            "skipped",
+            "to HOST<4001>",
+        ),
+        ({"DOUBLE_RANKS": 1, "DOUBLE_REASON": "Cuda failure 'out of memory'"}, "skipped", "out of memory"),
+        ({"DOUBLE_RANKS": 1, "DOUBLE_REASON": "Cuda failure 'invalid argument'"}, "failed", "alone"),
+        ({"DOUBLE_RANKS": 2, "DOUBLE_REASON": "Cuda failure 'no kernel image'"}, "failed", "no kernel image"),
+        ({"DOUBLE_WRONG": 1}, "failed", "wrong result"),
+    ],
+)
+def test_nccl_is_the_hosts_fault_if_each_gpu_passes_alone(
+    tier, torch, math, monkeypatch, driver, setting, status, reason
+):
+    monkeypatch.setattr(gpu, "library_to_open", lambda inventory, name: math if name == "nccl" else None)
+    result = tier(LD_LIBRARY_PATH=f"{driver}:{torch.library_path}", **setting)
+    result.assert_fault("gpu.nccl", reason, remedy="", status=status)
+
+
+def test_the_real_nccl_gives_its_reason(tier, torch, monkeypatch):
+    """It finds that the double is no whole driver."""
+    nccl = str(torch.folder("nccl") / "libnccl.so.2")
+    monkeypatch.setattr(gpu, "library_to_open", lambda inventory, name: nccl if name == "nccl" else None)
+    tier().assert_fault("gpu.nccl", "alone: ncclCommInitAll failed with status 1", "Cuda failure", remedy="")
+
+
+@pytest.mark.parametrize(
+    ("function", "status"),
+    [
+        ("cudnnCreate", 2),
+        ("cudnnCreate", 4003),
+        ("cudnnConvolutionForward", 4004),
+        ("nvrtcCompileProgram", 1),
+    ],
+)
+def test_a_librarys_lack_of_memory_is_the_hosts(function, status):
+    with pytest.raises(Fault) as caught:
+        api.raise_for(function, status)
+    assert "Free some" in host_remedy(str(caught.value))
+
+
+WARNED = "W bfc_allocator.cc:291] Allocator (GPU_0_bfc) ran out of memory. This is not a failure."
+
+
+@pytest.mark.parametrize(
+    ("trial", "is_the_hosts"),
+    [
+        ("raise RuntimeError('CUDA failed with error out of memory')", True),
+        ("raise RuntimeError('BFCArena ' * 80 + 'Failed to allocate memory for requested buffer')", True),
+        ("raise RuntimeError('Graph execution error:\\n\\nOOM when allocating tensor' + '\\nat' * 30)", True),
+        ("raise RuntimeError('RESOURCE_EXHAUSTED: Out of memory while trying to allocate 8 bytes')", True),
+        ("raise RuntimeError('CUDA failure 999: unknown error ; GPU=0 ; hostname=secret ; file=a.cc')", True),
+        ("print('  what():  CUDA error: uncorrectable ECC error encountered\\nframe #0'); os.abort()", True),
+        ("raise RuntimeError('RESOURCE_EXHAUSTED: Shared memory size limit exceeded')", False),
+        (f"print({WARNED!r}); raise RuntimeError('No algorithm worked!')", False),
+        (f"print({WARNED!r}); os.kill(os.getpid(), 11)", False),
+        (f"print({WARNED!r}); print('Check failed: cudnn_version'); os.abort()", False),
+    ],
+)
+def test_a_framework_is_judged_by_its_error_and_not_by_its_log(tier, monkeypatch, trial, is_the_hosts):
+    code = f"import os, imgbuild.probe.imgbuild_check.workers.gpu as it; it.run = lambda *_: exec({trial!r});"
+    monkeypatch.setattr(process, "_START_WORKER", process._START_WORKER.replace(" serve(*", f"{code}serve(*"))
+    result = tier()
+    assert result.having("failed", "skipped") == {"gpu.host" if is_the_hosts else "gpu.kernel"}
+    assert "secret" not in json.dumps(result)
 
 
 def test_a_trial_that_runs_out_of_time_proves_nothing(tier):
@@ -151,6 +252,38 @@ def test_a_library_that_the_host_mounts_beside_its_driver_is_a_warning(small, co
     command += [env.prefix / "imgbuild-check", "--json", *env.lock(), "--only=load.cudart"]
     printed = subprocess.check_output(command, env={"PATH": "/usr/bin:/bin", "LD_LIBRARY_PATH": target})
     Result(json.loads(printed)).assert_fault("load.cudart", "host mounts", remedy="GKE", status="warning")
+
+
+@pytest.mark.parametrize(("folder", "status"), [(".singularity.d/libs", "skipped"), ("opt/libs", "failed")])
+def test_a_library_of_the_hosts_that_does_not_load_under_apptainer(empty, tmp_path, folder, status):
+    """As with a libGL that needs a newer glibc than the image has."""
+    (tmp_path / "versions").write_text("NEWER { global: *; };")
+    script = f"-Wl,--version-script={tmp_path / 'versions'}"
+    newer = shared_object(tmp_path / "newer/libbase.so", "void f() {}", script)
+    shared_object(tmp_path / folder / "libGL.so.1", "void f(); void g() { f(); }", newer)
+    (tmp_path / "versions").write_text("OLDER { global: *; };")
+    older = shared_object(tmp_path / "older/libbase.so", "void f() {}", script)
+    empty.write("viewer.py", "import ctypes; ctypes.CDLL('libGL.so.1')")
+    options = empty.lock(imports=["viewer"], probes={"shows": f"{empty.python} -c 'import viewer'"})
+    result = empty.check(
+        "import", "spec", options=options, LD_LIBRARY_PATH=f"{tmp_path / folder}:{older.parent}"
+    )
+    assert result.having(status) == {"import.viewer", "spec.shows"}
+
+
+def test_a_specs_probe_fails_as_another_user_only_if_the_gpu_has_a_part(empty):
+    probes = {
+        "needs-its-user": 'test "$(id -u)" = 54321',
+        "writes": 'test -z "$CUDA_VISIBLE_DEVICES" || { echo "cache: Permission denied"; exit 1; }',
+        "computes": 'test -z "$CUDA_VISIBLE_DEVICES"',
+        "needs-a-gpu": 'test -n "$CUDA_VISIBLE_DEVICES" && echo inexact || echo no GPU; exit 1',
+    }
+    options = empty.lock(probes=probes)
+    result = empty.check("spec", options=[*options, "--image-user=54321:0"], CUDA_VISIBLE_DEVICES=0)
+    assert result.having("skipped") == {"spec.needs-its-user", "spec.writes"}
+    assert result.having("failed") == {"spec.computes", "spec.needs-a-gpu"}
+    own = empty.check("spec", options=[*options, f"--image-user={getpass.getuser()}"], CUDA_VISIBLE_DEVICES=0)
+    assert len(own.having("failed")) == len(probes)
 
 
 def test_the_drivers_own_files_are_not_the_images_wherever_they_are_mounted(tmp_path, monkeypatch):

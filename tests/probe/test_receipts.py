@@ -1,6 +1,7 @@
 """The receipt's format, and which receipts the cache keeps and reuses."""
 
 import json
+from contextlib import nullcontext
 from datetime import UTC, datetime
 from pathlib import Path
 from types import SimpleNamespace
@@ -12,6 +13,9 @@ from imgbuild.engine import Outcome
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.probe import receipts
 from imgbuild.probe.answers import read_answer
+from imgbuild.probe.gate import weigh
+from imgbuild.probe.images import probe_at, receipt_from
+from imgbuild.probe.sites import SiteRun
 
 GOLDEN = json.loads((Path(__file__).parent / "golden-receipt.json").read_text())
 IMAGE = GOLDEN["image_id"]
@@ -89,6 +93,55 @@ def test_a_misplaced_or_damaged_receipt_never_counts(empty_cache):
     file.write_text(file.read_text().replace("abab", "cdcd"))
     file.with_name("sm_86.json").write_text("{")
     assert probe.receipts_for(IMAGE) == []
+
+
+@pytest.mark.parametrize("name", [None, "sm_86.json"])
+@pytest.mark.parametrize("damage", [lambda text: text[:90], lambda text: text.replace('at": 1', 'at": 2')])
+def test_a_failure_that_cannot_be_read_stands_until_a_new_run(empty_cache, name, damage):
+    store("sm_86", failed=True)
+    (file,) = empty_cache.glob("receipts/*/*.json")
+    file.write_text(damage(file.read_text()))
+    file.rename(file.with_name(name or file.name))
+    store("sm_80")
+    assert weigh(IMAGE, probe.receipts_for(IMAGE), ()).failures == ["probe.receipt on a GPU (sm_86)"]
+    store("sm_86")
+    assert [it.status for it in probe.receipts_for(IMAGE)] == ["passed", "passed"]
+
+
+def test_a_pass_is_not_reused_beside_another_probes_failure(reusable):
+    store("sm_86", failed=True, probe_version="0.0.1+old")
+    store()
+    assert reusable() is None
+
+
+FULL = {"id": "gpu.driver", "status": "skipped", "summary": "GPU 0 is not free", "remedy": "Free it."}
+
+
+@pytest.mark.parametrize(
+    ("check", "summary", "output", "more", "is_the_hosts"),
+    [
+        ("load.torch", "torch: did not finish in time", "", [], True),
+        ("load.together", "a, b: did not finish in time\nb, a: crashed with SIGSEGV", "", [], False),
+        ("import.app", "import app fails: OSError: [Errno 28] No space left on device", "", [], True),
+        ("probe.run", "it exited with status 1", "RuntimeError: can't start new thread", [], True),
+        ("spec.serves", "it exited with status 1", "torch.OutOfMemoryError: CUDA out of memory", [], True),
+        ("spec.serves", "it exited with status 1", "out of memory, retrying\nAssertionError", [], False),
+        ("spec.serves", "it exited with status 1", "RuntimeError: Found no NVIDIA driver", [], True),
+        ("spec.serves", "it exited with status 1", "AssertionError", [FULL], True),
+        ("load.cudnn", "libcudnn.so.9 is missing", "", [FULL], False),
+    ],
+)
+def test_an_image_that_has_passed_gets_no_receipt_from_a_host_in_want(
+    check, summary, output, more, is_the_hosts
+):
+    checks = [FAILURE | {"id": check, "summary": summary, "output": output}, *more]
+    answer = json.dumps({"status": "failed", "gpu": "not-run", "checks": checks}, indent=2)
+    site = SimpleNamespace(run=lambda arguments: SiteRun(Outcome(1, answer, ""), IMAGE))
+    assert receipt_from(site, "it", probe.ProbeOptions()).status == "failed"
+    store()
+    with pytest.raises(SurroundingsError, match="no receipt") if is_the_hosts else nullcontext():
+        probe_at(site, "it")
+    assert bool(weigh(IMAGE, probe.receipts_for(IMAGE), ()).failures) != is_the_hosts
 
 
 def test_only_a_passing_receipt_of_this_probe_is_reused(reusable):

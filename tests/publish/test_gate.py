@@ -1,9 +1,16 @@
+import json
+from itertools import permutations
+
 import pytest
 
-from imgbuild.probe import Receipt
+from imgbuild.probe import Receipt, probe_version, receipts_for
+from imgbuild.probe.answers import requiring_gpu
+from imgbuild.probe.imgbuild_check.results import gpu_status, overall_status
+from imgbuild.probe.receipts import store_receipt
 from imgbuild.publish import weigh
 from imgbuild.publish.names import immutable_tag
 from imgbuild.registry import Reference
+from support.cli import ROOT
 from support.releases import make_receipt
 
 IMAGE, OTHER = "sha256:" + "1" * 64, "sha256:" + "2" * 64
@@ -66,20 +73,91 @@ def test_a_long_name_still_gives_a_valid_tag_with_the_digest(length):
     assert Reference.parse(f"lab.example/a:{tag}").tag.endswith("-111111111111")
 
 
+FIRST_PROBE = json.loads((ROOT / "tests/promises/0.1.0/receipt.json").read_text())["probe_version"]
+WRONG = "kernel on GPU 0: wrong result: value 3 is 7, and the CPU's is 6"
+
+
+def run(*gpus, checks=None, summary=WRONG, **fields):
+    """A new receipt with those statuses. What is skipped is so for a fault of the host."""
+    statuses = {"gpu.driver": "passed", "gpu.kernel": "passed"} if gpus else {"gpu.driver": "skipped"}
+    statuses |= checks or {}
+    value = make_receipt(IMAGE).to_json() | {
+        "status": overall_status(statuses.items()),
+        "gpu": gpu_status(statuses.items()),
+        "gpus": [{"name": "GPU", "architecture": it} for it in gpus],
+        "facts": {"gpus": {"sm_80": "native", "sm_86": "native", "sm_120": "unsupported"}},
+        "checks": [
+            {"id": id, "status": it, "summary": summary, "remedy": "?"} for id, it in statuses.items()
+        ],
+    }
+    return Receipt.model_validate(value | fields)
+
+
+@pytest.mark.parametrize("version", [FIRST_PROBE, "0.1.0+8b81a3156b7f", probe_version()])
 @pytest.mark.parametrize(
-    ("gpu", "summary", "counts"),
+    ("gpu", "summary", "was_the_hosts"),
     [
-        ("sm_120", "no kernel image is available", False),
-        ("sm_86", "cuMemAlloc_v2 failed with CUDA_ERROR_OUT_OF_MEMORY (2)", False),
-        ("sm_86", "driver 470.82 (CUDA 11.4) is too old for CUDA 12", False),
-        ("sm_86", "torch on GPU 0: did not finish in time", False),
-        ("sm_86", "torch on GPU 0: did not finish in time\ntorch on GPU 1: wrong result", True),
-        ("sm_86", "no kernel image is available", True),
+        ("sm_120", "no kernel image is available", True),
+        ("sm_86", "cuMemAlloc_v2 failed with CUDA_ERROR_OUT_OF_MEMORY (2)", True),
+        ("sm_86", "driver 470.82 (CUDA 11.4) is too old for CUDA 12", True),
+        ("sm_86", "torch on GPU 0: did not finish in time", True),
+        ("sm_86", "torch on GPU 0: did not finish in time\ntorch on GPU 1: wrong result", False),
+        ("sm_86", "no kernel image is available", False),
+        ("sm_130", "no kernel image is available", False),
+        ("sm_130", WRONG, False),
+        ("sm_120", WRONG, False),
     ],
 )
-def test_an_earlier_releases_failure_counts_only_if_it_was_the_images(gpu, summary, counts):
-    old = make_receipt(IMAGE, "sm_86", failed="gpu.kernel").to_json()
-    old["gpus"][0]["architecture"], old["checks"][-1]["summary"] = gpu, summary
-    old["facts"]["gpus"]["sm_120"] = "unsupported"
-    proof = weigh(IMAGE, [make_receipt(IMAGE, "sm_80"), Receipt.model_validate(old)], ["sm_80"])
-    assert bool(proof.objection(waive_gpu=False)) == counts
+def test_only_the_first_probes_failure_can_have_been_the_hosts(version, gpu, summary, was_the_hosts):
+    receipts = [
+        run("sm_80"),
+        run(gpu, checks={"gpu.kernel": "failed"}, summary=summary, probe_version=version),
+    ]
+    is_admitted = weigh(IMAGE, receipts, ["sm_80"]).objection(waive_gpu=False) is None
+    assert is_admitted == (was_the_hosts and version == FIRST_PROBE)
+
+
+TWO = ("sm_86", "sm_86")
+
+
+@pytest.mark.usefixtures("empty_cache")
+@pytest.mark.parametrize(
+    ("gpus", "check", "later_gpus", "later_status", "is_lifted"),
+    [
+        ((), "gpu.driver", (), "skipped", False),
+        ((), "gpu.driver", ("sm_86",), "passed", True),
+        (TWO, "gpu.nccl", TWO, "skipped", False),
+        (TWO, "gpu.nccl", TWO, None, False),
+        (TWO, "gpu.nccl", ("sm_86",), "passed", False),
+        (TWO, "gpu.nccl", TWO, "passed", True),
+        (("sm_86",), "gpu.torch", ("sm_86",), None, False),
+        (("sm_86",), "spec.serves", ("sm_86",), "skipped", False),
+        (("sm_86",), "spec.serves", ("sm_86",), "passed", True),
+        (("sm_80", "sm_86"), "gpu.torch", ("sm_86",), "passed", False),
+    ],
+)
+def test_a_later_pass_lifts_only_what_it_repeats(gpus, check, later_gpus, later_status, is_lifted):
+    receipts = [run("sm_90"), run(*gpus, checks={check: "failed"})]
+    receipts.append(run(*later_gpus, checks={check: later_status} if later_status else {}))
+    for order in permutations(receipts):
+        assert (weigh(IMAGE, order, ()).objection(waive_gpu=False) is None) == is_lifted
+    # Nor may the cache overwrite the failure, or take it back in when it is told of it again.
+    for receipt in (*receipts, *receipts[::-1]):
+        store_receipt(receipt)
+    assert bool(weigh(IMAGE, receipts_for(IMAGE), ()).failures) != is_lifted
+
+
+def test_what_lifted_a_failure_is_published_beside_a_newer_run():
+    failure, *passes = (run(*TWO, checks={"gpu.nccl": it}) for it in ("failed", "passed", "skipped"))
+    assert weigh(IMAGE, [failure, *passes], ()).standing == tuple(passes)
+
+
+def test_a_pass_from_a_clock_that_is_ahead_lifts_nothing():
+    receipts = [run("sm_86", created="2999-01-01T00:00:00Z"), run("sm_86", checks={"gpu.kernel": "failed"})]
+    assert weigh(IMAGE, receipts, ()).failures
+
+
+@pytest.mark.parametrize(("check", "counts"), [("load.cudnn", True), ("spec.serves", False)])
+def test_the_lack_of_a_required_gpu_hides_no_failure_that_needs_none(check, counts):
+    receipt = requiring_gpu(run(checks={check: "failed"}))
+    assert (bool(weigh(IMAGE, [receipt], ()).failures), receipt.lacked_gpu) == (counts, not counts)

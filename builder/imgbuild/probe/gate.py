@@ -2,18 +2,22 @@
 
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
+from datetime import UTC, datetime
 
-from imgbuild.probe.imgbuild_check.host_faults import host_remedy
-from imgbuild.probe.model import Receipt
+from imgbuild.probe.imgbuild_check.host_faults import WRONG_NUMBERS, host_remedy
+from imgbuild.probe.imgbuild_check.results import is_hosts_fault
+from imgbuild.probe.model import Check, Receipt
 
 _NO_GPU = ""
 _ANY_GPU = "any GPU"
+_FIRST_PROBE = "0.1.0+85227ab1040a"
+"""The one released probe that failed an image for its host's faults."""
 
 
 @dataclass(frozen=True)
 class Proof:
     standing: tuple[Receipt, ...]
-    """The receipts that count: the newest receipt from each GPU architecture, and from a host with none."""
+    """The receipts that count: each failure or what lifted it, and the newest from each kind of host."""
     passed_on: dict[str, str]
     """Architecture to GPU model."""
     missing: tuple[str, ...]
@@ -46,42 +50,66 @@ class Proof:
 def weigh(image_id: str, receipts: Iterable[Receipt], tested_on: Collection[str]) -> Proof:
     """Decide what an image's receipts prove.
 
-    Only a newer run on the same architecture lifts a GPU's failure: no other GPU or CPU vouches for it.
+    A failure stands until a newer run on the same architecture has repeated every check that failed.
     """
-    newest: dict[str, Receipt] = {}
-    own = (
+    own = [
         it for it in receipts if it.image_id == image_id and not it.lacked_gpu and not _blames_the_host(it)
-    )
-    for receipt in sorted(own, key=lambda receipt: (receipt.created, _has_failed(receipt))):
-        if receipt.gpus and _NO_GPU in newest and _has_failed(newest[_NO_GPU]):
-            del newest[_NO_GPU]  # a run on a GPU repeats every check of a run without one
-        for architecture in _architectures(receipt):
-            newest[architecture] = receipt
+    ]
+    own.sort(key=lambda receipt: receipt.created)
+    passes = [receipt for receipt in own if not _has_failed(receipt)]
+    newest = {architecture: receipt for receipt in passes for architecture in _architectures(receipt)}
+    standing = list(newest.values())
+    for failure in filter(_has_failed, own):
+        for architecture in _architectures(failure):
+            later = [it for it in own if _repeats(it, failure, architecture)]
+            standing += [it for it in later if not _has_failed(it)][-1:] if later else [failure]
+            if not later:
+                newest.pop(architecture, None)
     passed_on = {
         gpu.architecture: gpu.name
         for architecture, receipt in sorted(newest.items())
-        if receipt.status == receipt.gpu == "passed"
+        if receipt.gpu == "passed"
         for gpu in receipt.gpus
         if gpu.architecture == architecture
     }
     missing = sorted(set(tested_on) - passed_on.keys()) if tested_on or passed_on else [_ANY_GPU]
-    standing = {id(receipt): receipt for receipt in newest.values()}
-    return Proof(tuple(standing.values()), passed_on, tuple(missing))
+    standing = [it for at, it in enumerate(own) if it in standing and it not in own[:at]]
+    return Proof(tuple(standing), passed_on, tuple(missing))
+
+
+def _repeats(run: Receipt, failure: Receipt, architecture: str) -> bool:
+    # A host whose clock is ahead would otherwise lift failures that are yet to come.
+    if not failure.created < run.created <= datetime.now(UTC):
+        return False
+    # A run on a GPU repeats every check of a run without one.
+    if architecture != _NO_GPU and architecture not in _architectures(run):
+        return False
+    again = {check.id: check for check in run.checks}
+
+    def is_repeated(check: Check) -> bool:
+        outcome = again.get(check.id)
+        if not check.id.startswith("gpu."):
+            return not (outcome and is_hosts_fault(outcome.model_dump()))
+        # One GPU alone has nothing to add up.
+        is_alone = check.id == "gpu.nccl" and len(run.gpus) == 1 < len(failure.gpus)
+        return bool(outcome and outcome.status != "skipped") and not (
+            is_alone and WRONG_NUMBERS.search(check.summary)
+        )
+
+    return all(map(is_repeated, failure.failed_checks))
 
 
 def _blames_the_host(receipt: Receipt) -> bool:
-    """Recognise an earlier release's receipt that failed an image for its host, or on an unserved GPU."""
-    failed = [check for check in receipt.checks if check.status == "failed"]
-    if not failed or not all(check.id.startswith("gpu.") for check in failed):
+    """Recognise a receipt of the first probe that failed an image for its host, or on an unserved GPU."""
+    failed = receipt.failed_checks
+    if receipt.probe_version != _FIRST_PROBE or not all(it.id.startswith("gpu.") for it in failed):
         return False
-    served = receipt.facts.gpus
-    verdicts = {served.get(architecture, "unsupported") for architecture in receipt.architectures if served}
+    verdicts = {receipt.facts.gpus.get(architecture) for architecture in receipt.architectures}
     lines = [line for check in failed for line in check.summary.splitlines()]
-    return verdicts == {"unsupported"} or bool(
-        lines
-        and all(
-            " is too old for CUDA " in it or host_remedy(it, only_ptx=verdicts == {"ptx"}) for it in lines
-        )
+    if not lines or any(map(WRONG_NUMBERS.search, lines)):
+        return False
+    return verdicts == {"unsupported"} or all(
+        " is too old for CUDA " in it or host_remedy(it, only_ptx=verdicts == {"ptx"}) for it in lines
     )
 
 
@@ -100,5 +128,5 @@ def _has_failed(receipt: Receipt) -> bool:
 
 def _describe_failure(receipt: Receipt) -> str:
     where = ", ".join(f"{gpu.name} ({gpu.architecture})" for gpu in receipt.gpus) or "a host with no GPU"
-    checks = ", ".join(check.id for check in receipt.checks if check.status == "failed")
+    checks = ", ".join(check.id for check in receipt.failed_checks)
     return f"{checks or 'the run'} on {where}"

@@ -9,9 +9,10 @@ from imgbuild.engine.model import ImageInfo, Outcome, Sandbox
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.nvidia.record import STACK_FILE
 from imgbuild.probe.answers import LOADER_ERROR, read_answer, requiring_gpu
+from imgbuild.probe.imgbuild_check.results import is_hosts_fault
 from imgbuild.probe.model import Receipt, Report
 from imgbuild.probe.options import ProbeOptions
-from imgbuild.probe.receipts import store_receipt
+from imgbuild.probe.receipts import receipts_for, store_receipt
 from imgbuild.probe.sites import Container, Site
 from imgbuild.probe_program import PYTHON, TOO_OLD, probe_version
 
@@ -42,9 +43,11 @@ def probe_at(
     """Check the image that a site runs, and store a receipt for the ID that the site saw."""
     with progress.step(f"Probing {name}"):
         receipt = receipt_from(site, name, options or ProbeOptions())
-    # Stored before the demand for a GPU is applied, which judges this host and not the image.
-    store_receipt(receipt)
-    return requiring_gpu(receipt) if require_gpu else receipt
+    result = requiring_gpu(receipt) if require_gpu else receipt
+    if receipt.status == "passed" or not result.lacked_gpu:
+        # Without the demand for a GPU, which judges this host and not the image.
+        store_receipt(receipt)
+    return result
 
 
 def receipt_from(site: Site, name: str, options: ProbeOptions) -> Receipt:
@@ -63,10 +66,14 @@ def receipt_from(site: Site, name: str, options: ProbeOptions) -> Receipt:
         "emulated": emulated,
     }
     receipt = Receipt.model_validate(read_answer(outcome, no_hand_over) | bound)
-    if options.passed_before and receipt.starved:
+    if receipt.starved and (
+        options.passed_before or any(it.status == "passed" for it in receipts_for(receipt.image_id))
+    ):
+        reasons = [*receipt.failed_checks, *(it for it in receipt.checks if is_hosts_fault(it.model_dump()))]
         raise SurroundingsError(
-            f"{', '.join(receipt.starved)} ran out of time or memory here, so there is no receipt for {name}",
-            "Raise the limit with --timeout SECONDS, or give the container more memory.",
+            f"{', '.join(receipt.starved)} ran out of time or memory here, or lacked disk or a GPU, "
+            f"so there is no receipt for {name}\n" + "\n".join(f"  {it.summary}" for it in reasons),
+            "Raise the limit with --timeout SECONDS, or give the container what it lacked.",
         )
     return receipt
 

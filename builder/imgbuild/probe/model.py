@@ -1,7 +1,6 @@
 """What a run of the checks found, and the receipt that binds that to an image."""
 
 import json
-import re
 from datetime import UTC
 from typing import Any, Literal, Self
 
@@ -16,7 +15,8 @@ from pydantic import (
 )
 
 from imgbuild.errors import BadInput
-from imgbuild.probe.imgbuild_check.results import gpu_status, overall_status
+from imgbuild.probe.imgbuild_check.host_faults import NEEDS_A_DRIVER, host_remedy
+from imgbuild.probe.imgbuild_check.results import GPU_REQUIRED, gpu_status, is_hosts_fault, overall_status
 
 FORMAT = 1
 
@@ -80,16 +80,34 @@ class Findings(_Value):
         return tuple(sorted({gpu.architecture for gpu in self.gpus}))
 
     @property
+    def failed_checks(self) -> list[Check]:
+        """Those that speak against the image."""
+        return [it for it in self.checks if it.status == "failed" and it.id != GPU_REQUIRED.id]
+
+    @property
     def lacked_gpu(self) -> bool:
-        """Whether a GPU was demanded of a host that has none. That says nothing against the image."""
-        return any(check.id == "gpu.required" for check in self.checks)
+        """Whether all that failed is the demand for a GPU, and the spec's probes, which may need one."""
+        is_all = all(it.id.startswith("spec.") for it in self.failed_checks)
+        return is_all and any(check.id == GPU_REQUIRED.id for check in self.checks)
 
     @property
     def starved(self) -> list[str]:
-        """The failed checks, if each only ran out of time or was killed, as on a slow or a small host."""
-        failed = [check for check in self.checks if check.status == "failed"]
-        is_all = all(re.search("did not finish in time|crashed with SIGKILL", it.summary) for it in failed)
-        return [check.id for check in failed] if is_all else []
+        """The failed checks, if each only lacked time, memory, disk or a GPU, as on a small or busy host."""
+        has_lost_gpu = any(it.id.startswith("gpu.") and is_hosts_fault(it.model_dump()) for it in self.checks)
+
+        def is_starved(check: Check) -> bool:
+            # The summary of a command that failed has only its status.
+            said = check.output.rpartition("\n")[2] if check.id.startswith(("spec.", "probe.")) else ""
+            if (
+                check.id.startswith("spec.")
+                and not self.gpus
+                and (has_lost_gpu or NEEDS_A_DRIVER.search(said))
+            ):
+                return True
+            lines = check.summary.split("\n")
+            return not check.id.startswith("gpu.") and all(host_remedy(f"{it}\n{said}") for it in lines)
+
+        return [it.id for it in self.failed_checks] if all(map(is_starved, self.failed_checks)) else []
 
     def to_json(self) -> dict[str, Any]:
         return self.model_dump(mode="json")

@@ -1,5 +1,7 @@
-"""The receipts in the cache: for each image, the latest from each set of GPU architectures."""
+"""The receipts in the cache: for each image, those that count."""
 
+import re
+from datetime import UTC, datetime
 from pathlib import Path
 
 from imgbuild import progress
@@ -10,39 +12,63 @@ from imgbuild.errors import BadInput
 from imgbuild.files import write_atomic
 from imgbuild.probe.gate import weigh
 from imgbuild.probe.host import host_gpus
-from imgbuild.probe.model import Receipt, parse_receipt
+from imgbuild.probe.model import Check, Gpu, Receipt, parse_receipt
 from imgbuild.probe_program import probe_version
 
 
 def store_receipt(receipt: Receipt) -> None:
-    """Store a receipt, and drop a failure without a GPU that it lifts."""
-    name = "+".join(receipt.architectures) or "no-gpu"
-    folder = _folder(receipt.image_id)
-    write_atomic(folder / f"{name}.json", receipt.model_dump_json(indent=2))
-    stored = receipts_for(receipt.image_id)
-    counted = weigh(receipt.image_id, stored, ()).standing
-    if receipt.gpus and any(not it.gpus and it.status == "failed" and it not in counted for it in stored):
-        (folder / "no-gpu.json").unlink(missing_ok=True)
+    """Store a receipt, and drop those that no longer count. It never takes the file of one that does."""
+    stored, name = _stored(receipt.image_id), "+".join(receipt.architectures) or "no-gpu"
+    standing = weigh(receipt.image_id, [*stored.values(), receipt], ()).standing
+    if receipt in standing and receipt not in stored.values():
+        path = _folder(receipt.image_id) / f"{name}.json"
+        if receipt.status == "failed" or stored.get(path) in standing:
+            path = path.with_name(f"{name}.{receipt.status}.{receipt.created:%Y%m%dT%H%M%S%f}.json")
+        write_atomic(path, receipt.model_dump_json(indent=2))
+        stored[path] = receipt
+    for path, old in stored.items():
+        if old not in standing:
+            path.unlink(missing_ok=True)
 
 
 def receipts_for(image_id: str) -> list[Receipt]:
     """List an image's receipts, oldest first. One made for another image never counts, wherever it lies."""
-    receipts = []
+    return sorted(_stored(image_id).values(), key=lambda receipt: receipt.created)
+
+
+def _stored(image_id: str) -> dict[Path, Receipt]:
+    receipts = {}
     for path in sorted(_folder(image_id).glob("*.json")):
         try:
-            receipts.append(parse_receipt(path.read_bytes()))
+            receipts[path] = parse_receipt(data := path.read_bytes())
         except FileNotFoundError:
             continue
         except BadInput as error:
-            progress.warn(f"ignoring {path}: {error.message}")
-    return sorted((r for r in receipts if r.image_id == image_id), key=lambda receipt: receipt.created)
+            if ".failed." in path.name or re.search(rb'"status":\s*"failed"', data):
+                receipts[path] = _unreadable_failure(path, image_id, error)
+            else:
+                progress.warn(f"ignoring {path}: {error.message}")
+    return {path: receipt for path, receipt in receipts.items() if receipt.image_id == image_id}
+
+
+def _unreadable_failure(path: Path, image_id: str, error: BadInput) -> Receipt:
+    """Stand in for a failure that is damaged or of a newer format, until a new run lifts it."""
+    return Receipt(
+        image_id=image_id,
+        probe_version="",
+        created=datetime.fromtimestamp(path.stat().st_mtime, UTC),
+        status="failed",
+        gpu="not-run",
+        gpus=tuple(Gpu(name="a GPU", architecture=it) for it in re.findall(r"sm_\d{2,3}", path.name)),
+        checks=(Check(id="probe.receipt", status="failed", summary=error.message, remedy=error.remedy),),
+    )
 
 
 def reusable_receipt(image_id: str, engine: Sandbox | None, devices: Devices | None = None) -> Receipt | None:
     """Return a passing receipt that probing again on this engine would only repeat."""
-    same_probe = [receipt for receipt in receipts_for(image_id) if receipt.probe_version == probe_version()]
-    current = sorted(weigh(image_id, same_probe, ()).standing, key=lambda receipt: receipt.created)
-    if not current or any(receipt.status != "passed" for receipt in current):
+    proof = weigh(image_id, receipts_for(image_id), ())
+    current = [receipt for receipt in proof.standing if receipt.probe_version == probe_version()]
+    if not current or proof.failures:
         return None
     on_gpu = [receipt for receipt in current if receipt.gpu == "passed"]
     has_gpu = engine.has_gpu() if engine else bool(host_gpus())

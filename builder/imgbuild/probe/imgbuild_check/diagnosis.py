@@ -11,11 +11,12 @@ from imgbuild.frameworks import torch
 from imgbuild.nvidia.libraries import LibraryFile, identify
 
 from . import fixes
+from .host_faults import HOSTS_LIBRARY
 from .inventory import InstalledLibrary, Inventory
 from .loader import entries_offering, is_mounted, resolve
 from .packages import InstalledPackage
 from .process import Answer
-from .results import WARNING, Finding, Fix
+from .results import SKIPPED, WARNING, Finding, Fix
 from .system_packages import by_policy, system_package
 
 _NOT_FOUND = (
@@ -38,7 +39,9 @@ def explain(inventory: Inventory, who: str, answer: Answer, fallback: str) -> Fi
         (match[1] for match in (re.search(pattern, text) for pattern in _NOT_FOUND) if match), None
     )
     symbol = re.search(r"(/\S+): undefined symbol: (\w+)", text)
-    if re.search(NUMPY_BREAK, text):
+    if re.search(HOSTS_LIBRARY[0], answer.error):
+        finding = Finding(finding.summary, HOSTS_LIBRARY[1], status=SKIPPED)
+    elif re.search(NUMPY_BREAK, text):
         finding = Finding(
             f"{who} was built for NumPy 1, and {inventory.packages.get('numpy', 'NumPy 2')} is installed",
             "Install 'numpy<2', or a release that was built for NumPy 2.",

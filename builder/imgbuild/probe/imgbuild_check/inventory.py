@@ -66,6 +66,8 @@ class Inventory:
         """With one, every locked library must load by name, and nothing else may take its place."""
         self.in_image = in_image
         """False on a host, whose driver and other software are not the environment's business."""
+        self.as_stranger = False
+        """Whether a cluster runs the image as another user than its own, or on a read-only root."""
         self.walked = list(walked)
         self.packages = {package.name: package for package in installed_packages()}
         self.frameworks: dict[Framework, InstalledPackage] = {}

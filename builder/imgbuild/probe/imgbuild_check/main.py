@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import json
 import os
+import pwd
 import re
 import resource
 import signal
@@ -36,6 +37,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--stack", metavar="FILE", help=f"what should be installed ({STACK_FILE} in imgbuild's images)")
     add("--audit", action="store_true", help="search the whole file system, as `imgbuild audit` does")
     add("--guest", action="store_true", help=argparse.SUPPRESS)
+    add("--image-user", help=argparse.SUPPRESS)
     return parser
 
 
@@ -75,6 +77,12 @@ def _has_glibc() -> bool:
         return False
 
 
+def _is_stranger(user: str) -> bool:
+    name = user.partition(":")[0] or "0"
+    uids = [int(name)] if name.isdigit() else [it.pw_uid for it in pwd.getpwall() if it.pw_name == name]
+    return os.getuid() not in uids or bool(os.statvfs("/").f_flag & os.ST_RDONLY)
+
+
 def _run(options: argparse.Namespace) -> dict[str, Any]:
     walked = walk_image() if options.audit else []
     ours = os.path.realpath(sys.prefix) == "/opt/venv" and os.path.isdir(os.path.dirname(STACK_FILE))
@@ -86,6 +94,7 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
         remedy = "Build the image again, or use `imgbuild audit` if imgbuild did not make it."
         unreadable = [Check("files.stack", FAILED, f"cannot read {stack_file}: {error}", remedy)]
     inventory = Inventory(stack, in_image=options.audit or stack_file == STACK_FILE, walked=walked)
+    inventory.as_stranger = options.image_user is not None and _is_stranger(options.image_user)
     if options.facts:
         return read_facts(inventory)
     if options.audit and not stack and not inventory.frameworks:

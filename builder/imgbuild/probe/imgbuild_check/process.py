@@ -45,6 +45,8 @@ class Answer(NamedTuple):
     """The shared objects in the worker's memory at its end."""
     crashed_in: Sequence[str] = ()
     """The Python files that it was running when it crashed, outermost first."""
+    message: str = ""
+    """All that the exception says, of which `error` has the start."""
 
 
 def ending(status: int | None) -> str:
@@ -56,12 +58,16 @@ def ending(status: int | None) -> str:
 
 
 def last_lines(output: str) -> str:
-    """Return the end of some output, fit for a receipt: without colours, or the passwords of addresses."""
-    plain = re.sub(r"\x1b\[[0-9;]*m", "", output)
+    return "\n".join(line[:500] for line in _fit_for_a_receipt(output).strip().splitlines()[-20:])
+
+
+def _fit_for_a_receipt(text: str) -> str:
+    """Take out colours, the passwords of addresses, and what names the host."""
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", text)
     plain = re.sub(r"://[^/\s]*@", "://***@", plain)
-    # NCCL and MPI start their lines with HOST:PID.
-    plain = re.sub(rf"\b{re.escape(os.uname().nodename.partition('.')[0])}(?=:\d)", "HOST", plain)
-    return "\n".join(line[:500] for line in plain.strip().splitlines()[-20:])
+    # NCCL and MPI start their lines with HOST:PID. NCCL also names sockets, and ONNX Runtime the host.
+    plain = re.sub(r"(?<=hostname=)\S+|\b[0-9a-f.:]{7,39}(%\w+)?(?=<\d+>)", "HOST", plain)
+    return re.sub(rf"\b{re.escape(os.uname().nodename.partition('.')[0])}(?=:\d)", "HOST", plain)
 
 
 class ProcessRunner:
@@ -124,11 +130,13 @@ class ProcessRunner:
     def worker(self, function: str, *arguments: object, env: Mapping[str, str] | None = None) -> Answer:
         """Call `module.function` of this package in a new interpreter."""
         root = os.path.dirname(os.path.abspath(imgbuild.__path__[0]))
-        start = [sys.executable, *self._flags, "-B", "-c", _START_WORKER, root]
+        # -u also unbuffers C's stdout, where NCCL gives its reasons.
+        start = [sys.executable, *self._flags, "-B", "-u", "-c", _START_WORKER, root]
         done = self.command([*start, function, json.dumps(arguments)], env)
         output, marker, rest = done.output.rpartition(ANSWER)
         if done.status == 0 and marker:
-            return Answer(output=last_lines(output), **json.loads(rest.partition("\n")[0]))
+            answer = Answer(output=last_lines(output), **json.loads(rest.partition("\n")[0]))
+            return answer._replace(error=_fit_for_a_receipt(answer.error))
         output, _, stack = done.output.partition("Fatal Python error: ")
         files = re.findall(r'File "(.+)", line', stack.rpartition("Current thread")[2].partition("\n\n")[0])
         return Answer(None, ending(done.status), "", last_lines(output), crashed_in=files[::-1])

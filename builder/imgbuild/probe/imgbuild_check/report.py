@@ -33,7 +33,7 @@ def table(result: Mapping[str, Any]) -> str:
 
 def _gpu_line(result: Mapping[str, Any]) -> str:
     if result["gpu"] == "not-run":
-        stopped = any(map(is_hosts_fault, result["checks"]))
+        stopped = any(it["id"].startswith("gpu.") and is_hosts_fault(it) for it in result["checks"])
         why = "this host could not run them" if stopped else "no GPU was visible"
         return f"The GPU checks did not run: {why}, so no kernel has been {'proven' if stopped else 'tried'}."
     names = ", ".join(dict.fromkeys(f"{gpu['name']} ({gpu['architecture']})" for gpu in result["gpus"]))

@@ -90,7 +90,7 @@ def _spec_lines(fixes: Sequence[Fix]) -> list[str]:
 
 def is_hosts_fault(check: Mapping[str, Any]) -> bool:
     """Tell whether a check, as JSON, was left out for something that the host can mend."""
-    return bool(check["id"].startswith("gpu.") and check["status"] == SKIPPED and check["remedy"])
+    return bool(check["status"] == SKIPPED and check["remedy"])
 
 
 def overall_status(statuses: Sequence[tuple[str, str]]) -> str:

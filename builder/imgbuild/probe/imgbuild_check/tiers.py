@@ -86,7 +86,9 @@ def _without_a_gpu(inventory: Inventory, runner: ProcessRunner, wanted: Callable
 
     for name, command in inventory.stack.probes.items() if inventory.stack else ():
         if wanted(f"spec.{name}"):
-            checks.append(_guarded(f"spec.{name}", partial(tools.check_spec_probe, runner, name, command)))
+            checks.append(
+                _guarded(f"spec.{name}", partial(tools.check_spec_probe, inventory, runner, name, command))
+            )
     return sorted(checks, key=lambda check: _TIERS.index(check.id.partition(".")[0]))
 
 

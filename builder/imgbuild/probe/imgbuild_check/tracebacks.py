@@ -9,19 +9,12 @@ from typing import Any, Mapping
 from imgbuild.nvidia.libraries import DRIVER_LIBRARY
 
 from .diagnosis import NUMPY_BREAK
+from .host_faults import NEEDS_A_DRIVER
 from .inventory import Inventory
 from .loader import resolve
 from .modules import modules_of
 from .packages import InstalledPackage
 from .process import Answer
-
-_NEEDS_A_DRIVER = re.compile(
-    r"lib(cuda|nvidia-[\w-]+|nvcuvid|nvoptix)\.so|(nvidia|cuda|gpu) driver|active drivers|nvidia-smi"
-    r"|NVMLError|CudaSupportError"
-    r"|cudaError(InsufficientDriver|NoDevice|StubLibrary)|CUDA_ERROR_(NO_DEVICE|STUB_LIBRARY)"
-    r"|\bno (cuda|nvidia|gpu)[\w -]*(gpu|device)|\bno gpus?\b|cuInit|cuda(\.| )is.(not )?available",
-    re.IGNORECASE,
-)
 
 
 def failure_of(answer: Answer) -> dict[str, Any]:
@@ -45,7 +38,7 @@ def wants_a_driver(answer: Answer) -> bool:
     if any(symbol or not DRIVER_LIBRARY.match(library) for library, symbol in lacking):
         return False
     has_gpus = resolve("libcuda.so.1") and os.environ.get("CUDA_VISIBLE_DEVICES") != ""
-    return any(map(_NEEDS_A_DRIVER.search, texts)) and not has_gpus
+    return any(map(NEEDS_A_DRIVER.search, texts)) and not has_gpus
 
 
 def raisers_of(inventory: Inventory, failure: Mapping[str, Any]) -> list[InstalledPackage]:

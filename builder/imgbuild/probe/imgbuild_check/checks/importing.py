@@ -10,6 +10,7 @@ from imgbuild.frameworks import torch
 from .. import fixes
 from ..binaries import missing_libraries, package_binaries
 from ..diagnosis import built_for_another_torch, explain
+from ..host_faults import AS_ITS_USER, NOT_PERMITTED
 from ..imports import Imports, Target
 from ..inventory import Inventory
 from ..packages import InstalledPackage
@@ -50,6 +51,8 @@ def check_import(imports: Imports, check_id: str) -> Check:
         if wants_a_driver(answer) or not re.match("(Import|ModuleNotFound)Error", failure.get("error", "")):
             return Check(check_id, SKIPPED, f"it needs NVIDIA's driver, which is not here: {reason}")
     if failure := failure_of(answer):
+        if inventory.as_stranger and NOT_PERMITTED.search(failure["error"]):
+            return Check(check_id, SKIPPED, last_lines(failure["error"]), AS_ITS_USER)
         finding = _explain(inventory, target, answer, failure)
         if _is_for_an_extra(target, failure) or not (target.promised or "shared object" in failure["error"]):
             finding = finding._replace(status=WARNING)
@@ -88,6 +91,8 @@ def _explain(inventory: Inventory, target: Target, answer: Answer, failure: Mapp
     who = str(raiser or target.modules.essential[0])
     text = "\n".join([failure["error"], *failure["messages"]])
     cause = explain(inventory, who, Answer(None, text, "", ""), "")
+    if cause.status == SKIPPED:
+        return cause._replace(summary=last_lines(summary), output=answer.output)
     if raiser and _is_for_another_torch(inventory, raiser):
         cause = built_for_another_torch(inventory, raiser, "its release goes with another")
     elif not cause.remedy and not cause.fixes:

@@ -162,7 +162,8 @@ def check_replaced_path(inventory: Inventory, again: Sequence[Check]) -> Check:
     folders = dict.fromkeys(os.path.dirname(library.path) for library in inventory.stack_libraries())
     findings = [
         Finding(
-            f"{check.id} fails when LD_LIBRARY_PATH is replaced, as some clusters do",
+            f"{check.id} fails when LD_LIBRARY_PATH is replaced, as some clusters do: "
+            + check.summary.partition("\n")[0],
             "List the libraries' folders in /etc/ld.so.conf.d and run ldconfig (`library_paths` in a spec).",
             tuple(map(fixes.register, folders)),
             FAILED if inventory.stack else WARNING,

@@ -13,6 +13,7 @@ from imgbuild.nvidia.releases import FAMILIES
 from ..diagnosis import explain
 from ..fatbin import UNSUPPORTED
 from ..inventory import Inventory
+from ..loader import is_mounted, resolve
 from ..process import ProcessRunner
 from ..results import FAILED, PASSED, SKIPPED, Check, Finding, conclude
 from ..workers.api import UPGRADE_DRIVER
@@ -21,7 +22,7 @@ from .architectures import worst_verdict
 Gpu = Dict[str, str]
 """Its `name` and its `architecture`."""
 
-# Of the driver's errors, only these come from a libcuda of the image's own.
+# Of the driver's errors, only these can come from a libcuda of the image's own.
 _THE_IMAGES = re.compile("STUB_LIBRARY|COMPAT_NOT_SUPPORTED|Remove this libcuda")
 _ASK_THE_HOST = "Check that `nvidia-smi` works on the host."
 
@@ -36,7 +37,10 @@ class Survey(NamedTuple):
 
 def survey_gpus(inventory: Inventory, runner: ProcessRunner) -> Survey:
     answer = runner.worker("workers.gpu.survey")
+    is_hosts = inventory.in_image and is_mounted(resolve("libcuda.so.1") or "")
     if _THE_IMAGES.search(answer.error + answer.remedy):
+        if is_hosts:
+            return _not_run(f"the host's libcuda: {answer.error}", _ASK_THE_HOST)
         return Survey(conclude("gpu.driver", [explain(inventory, "the driver", answer, "")], ""), {})
     if answer.error:
         return _not_run(f"the driver: {answer.error}", answer.remedy or _ASK_THE_HOST)
@@ -60,7 +64,8 @@ def survey_gpus(inventory: Inventory, runner: ProcessRunner) -> Survey:
         # An imitation of the driver names no GPU in any receipt.
         summary = f"{found['path']} lists a GPU, but opened no NVIDIA device of this kernel"
         remedy = "Remove that library. Only NVIDIA's own driver, on a local GPU, can pass the GPU checks."
-        return Survey(Check("gpu.driver", FAILED, summary, remedy), {}, version=found["version"])
+        check = Check("gpu.driver", SKIPPED if is_hosts else FAILED, summary, remedy)
+        return Survey(check, {}, version=found["version"])
     passed = Check("gpu.driver", PASSED, f"{driver} with {len(gpus)} GPU(s)")
     return Survey(passed, usable, left_out, found["version"])
 
@@ -74,6 +79,10 @@ def _unfit(inventory: Inventory, runner: ProcessRunner, ordinal: int, gpu: Gpu) 
     if verdict == UNSUPPORTED:
         remedy = "Use a GPU that files.architectures lists, or a stack that serves this one."
         return Finding(f"{describe(ordinal, gpu)} is not served by {owner}", remedy, status=SKIPPED)
+    return why_not_free(runner, ordinal, gpu)
+
+
+def why_not_free(runner: ProcessRunner, ordinal: int, gpu: Gpu) -> Finding | None:
     answer = runner.worker("workers.gpu.reserve", ordinal)
     if answer.error:
         summary = f"{describe(ordinal, gpu)} is not free: {answer.error}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -13,8 +14,9 @@ from imgbuild.nvidia.gpus import gpu_number
 
 from .. import fixes
 from ..fatbin import UNSUPPORTED
+from ..host_faults import AS_ITS_USER, HOSTS_LIBRARY, NOT_PERMITTED, THE_IMAGES
 from ..inventory import Inventory
-from ..process import ProcessRunner, ending, last_lines
+from ..process import Done, ProcessRunner, ending, last_lines
 from ..results import FAILED, PASSED, SKIPPED, WARNING, Check, Finding, conclude
 from ..workers import kernel
 from .architectures import compilers_cuda, gpu_verdicts
@@ -129,15 +131,31 @@ def check_targets(inventory: Inventory, runner: ProcessRunner, nvrtc: str) -> Ch
     return conclude("load.targets", findings, f"NVRTC compiles for sm {' '.join(map(str, gpus))}")
 
 
-def check_spec_probe(runner: ProcessRunner, name: str, command: str) -> Check:
+def check_spec_probe(inventory: Inventory, runner: ProcessRunner, name: str, command: str) -> Check:
     # Neither the command nor its successful output is reported: a receipt is published.
     done = runner.command(["/bin/sh", "-c", command])
     if done.status == 0:
         return Check(f"spec.{name}", PASSED, "the spec's own probe succeeds")
-    return Check(
+    check = Check(
         f"spec.{name}",
         FAILED,
         f"the spec's probe {name} {ending(done.status)}",
         f"Mend the image, or {name} under `probes` in the spec. It runs as the image's user, offline.",
         last_lines(done.output),
     )
+    end = "\n".join(check.output.splitlines()[-3:])
+    if re.search(HOSTS_LIBRARY[0], end):
+        return check._replace(status=SKIPPED, remedy=HOSTS_LIBRARY[1])
+    if not inventory.as_stranger or (done.status or 0) <= 0 or THE_IMAGES.search(check.output):
+        return check
+    # It has passed as the image's user. If it fails alike with no GPU, the GPU has no part in it.
+    if NOT_PERMITTED.search(end.rpartition("\n")[2]) or _gist(done) == _gist(
+        runner.command(["/bin/sh", "-c", command], {"CUDA_VISIBLE_DEVICES": ""})
+    ):
+        return check._replace(status=SKIPPED, remedy=AS_ITS_USER)
+    return check
+
+
+def _gist(done: Done) -> tuple[int | None, str]:
+    """Return the status and the last line, without what changes from run to run: numbers and paths."""
+    return done.status, re.sub(r"\S*[/\d]\S*", "", done.output.strip().rpartition("\n")[2])

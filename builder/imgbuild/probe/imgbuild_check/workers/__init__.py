@@ -26,17 +26,17 @@ def mapped_files() -> list[str]:
 
 def serve(function: str, arguments: str) -> None:
     module, _, name = function.rpartition(".")
-    value, error, remedy = None, "", ""
+    value, error, remedy, message = None, "", "", ""
     try:
         value = getattr(importlib.import_module(f"..{module}", __name__), name)(*json.loads(arguments))
     except Fault as fault:
         error, remedy = str(fault), fault.remedy
     except Exception as exception:
-        text = str(exception).strip()
-        print(text, file=sys.stderr)
-        first_line = text.partition("\n")[0][:400]
+        message = str(exception).strip()
+        print(message, file=sys.stderr)
+        first_line = message.partition("\n")[0][:400]
         error = f"{type(exception).__name__}: {first_line}"
-    answer = {"value": value, "error": error, "remedy": remedy, "mapped": mapped_files()}
+    answer = {"value": value, "error": error, "remedy": remedy, "message": message, "mapped": mapped_files()}
     sys.stderr.flush()
     print(ANSWER + json.dumps(answer), flush=True)
     # Without a driver, several frameworks crash in their exit handlers, which is no fault of the stack.

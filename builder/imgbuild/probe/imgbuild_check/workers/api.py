@@ -99,6 +99,7 @@ CUDA_ERROR_NO_DEVICE = 100
 
 UPGRADE_DRIVER = "Upgrade the host's driver, or use an image with an older CUDA."
 _OTHER_BUILD = "Use builds that have code for this GPU; files.architectures says which GPUs these serve."
+_FAULTY_KERNEL = "A kernel went wrong. Use another release of the library that launched it."
 DRIVER_ERRORS = {
     2: ("CUDA_ERROR_OUT_OF_MEMORY", "Free some of the GPU's memory; `nvidia-smi` shows who holds it."),
     34: ("CUDA_ERROR_STUB_LIBRARY", "A stub libcuda hides the driver. Take it off the loader's path."),
@@ -107,10 +108,20 @@ DRIVER_ERRORS = {
         "Another process holds this GPU in exclusive mode. Wait, or end it.",
     ),
     100: ("CUDA_ERROR_NO_DEVICE", "Give the container a GPU, and check CUDA_VISIBLE_DEVICES."),
+    102: ("CUDA_ERROR_DEVICE_NOT_LICENSED", "Give this virtual GPU its licence."),
     209: ("CUDA_ERROR_NO_BINARY_FOR_GPU", _OTHER_BUILD),
     214: ("CUDA_ERROR_ECC_UNCORRECTABLE", "Reset this GPU, or use another. Its memory is faulty."),
+    220: ("CUDA_ERROR_NVLINK_UNCORRECTABLE", "Reset this GPU, or use another. Its NVLink is faulty."),
     221: ("CUDA_ERROR_JIT_COMPILER_NOT_FOUND", "Put compute in NVIDIA_DRIVER_CAPABILITIES."),
     222: ("CUDA_ERROR_UNSUPPORTED_PTX_VERSION", UPGRADE_DRIVER),
+    **{
+        status: (f"CUDA_ERROR_{name}", _FAULTY_KERNEL)
+        for status, name in {
+            700: "ILLEGAL_ADDRESS",
+            715: "ILLEGAL_INSTRUCTION",
+            716: "MISALIGNED_ADDRESS",
+        }.items()
+    },
     802: ("CUDA_ERROR_SYSTEM_NOT_READY", "Start nvidia-fabricmanager on the host."),
     803: (
         "CUDA_ERROR_SYSTEM_DRIVER_MISMATCH",
@@ -120,6 +131,17 @@ DRIVER_ERRORS = {
         "CUDA_ERROR_COMPAT_NOT_SUPPORTED_ON_DEVICE",
         "Remove cuda-compat from the image, which this GPU cannot use, and upgrade the host's driver.",
     ),
+    **{
+        status: (f"CUDA_ERROR_MPS_{name}", "Check the host's Multi-Process Service, which shares this GPU.")
+        for status, name in {
+            805: "CONNECTION_FAILED",
+            806: "RPC_FAILURE",
+            807: "SERVER_NOT_READY",
+            808: "MAX_CLIENTS_REACHED",
+            809: "MAX_CONNECTIONS_REACHED",
+            810: "CLIENT_TERMINATED",
+        }.items()
+    },
     999: ("CUDA_ERROR_UNKNOWN", "Reload the host's nvidia_uvm module, or reboot it."),
 }
 
@@ -131,6 +153,15 @@ SHORTAGES = {
     "cusolver": (2, "CUSOLVER_STATUS_ALLOC_FAILED"),
     "cusparse": (2, "CUSPARSE_STATUS_ALLOC_FAILED"),
     "nccl": (2, "ncclSystemError"),
+    "nvrtc": (1, "NVRTC_ERROR_OUT_OF_MEMORY"),
+}
+SHORTAGES_OF_CUDNN = {
+    # By its major version. Neither uses the other's numbers.
+    8: {2: "CUDNN_STATUS_ALLOC_FAILED"},
+    9: {
+        4003: "CUDNN_STATUS_INTERNAL_ERROR_HOST_ALLOCATION_FAILED",
+        4004: "CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED",
+    },
 }
 
 RUNTIME_MESSAGES = {
@@ -178,7 +209,8 @@ def raise_for(name: str, status: int) -> None:
     if is_driver_call and status in DRIVER_ERRORS:
         error, remedy = DRIVER_ERRORS[status]
         raise Fault(f"{name} failed with {error} ({status})", remedy)
-    for prefix, (shortage, error) in SHORTAGES.items():
+    of_cudnn = (("cudnn", row) for table in SHORTAGES_OF_CUDNN.values() for row in table.items())
+    for prefix, (shortage, error) in (*SHORTAGES.items(), *of_cudnn):
         if name.startswith(prefix) and status == shortage:
             raise Fault(f"{name} failed with {error} ({status})")
     if status:

@@ -71,9 +71,11 @@ def refused_targets(library: str, gpus: list[int]) -> list[int]:
 
 def _compiled(nvrtc: Api, option: str, what: str) -> bytes:
     program = nvrtc.create("nvrtcCreateProgram", SOURCE, b"probe.cu", 0, None, None)
-    if nvrtc.status("nvrtcCompileProgram", program, 1, (c_char_p * 1)(option.encode())):
+    try:
+        nvrtc("nvrtcCompileProgram", program, 1, (c_char_p * 1)(option.encode()))
+    except Fault as fault:
         log = _fetch(nvrtc, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
-        raise Fault(f"NVRTC cannot compile: {' '.join(log.split())}")
+        raise Fault(f"NVRTC cannot compile: {' '.join(log.split())} ({fault})") from None
     return _fetch(nvrtc, program, what)
 
 
