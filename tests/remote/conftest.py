@@ -6,7 +6,9 @@ from support.images import Project
 SPEC = """
 tested_on: [H100]
 user: app
-probes: {busy: 'test -z "$BUSY" || sleep 600'}
+probes:
+  busy: 'test -z "$BUSY" || sleep 600'
+  owner: 'test "$(id -u)" = 1000'
 """
 
 

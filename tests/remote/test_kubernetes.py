@@ -4,10 +4,14 @@ import json
 import os
 import re
 import signal
+import subprocess
+import sys
 
 import pytest
 
+from imgbuild.remote import pods
 from support.cli import ROOT
+from support.environments import Result
 from support.kubernetes import NODE, running_kubernetes
 from support.namespaces import ADDRESS, REGISTRY, eventually
 
@@ -15,6 +19,13 @@ pytestmark = pytest.mark.engine
 
 TO = f"{REGISTRY}/gpu"
 ON = ("--on=kubernetes", "--context=prober", "--namespace=gpu-probes")
+HASTY = (
+    sys.executable,
+    "-c",
+    "import runpy, imgbuild.remote.kubernetes as it; it._GRACE = 0;"
+    "runpy.run_module('imgbuild', run_name='__main__')",
+)
+"""imgbuild, without its time of grace for an autoscaler or a pull."""
 
 
 @pytest.fixture(scope="module")
@@ -99,10 +110,124 @@ def test_publish_probes_there_and_the_gate_still_refuses(cluster, built, staged)
 
 
 @pytest.mark.usefixtures("attaches_nothing")
-def test_no_node_for_one_architecture(cluster, staged):
-    wanted = ("--architecture=A100", "--wait=3")
-    said = cluster.imgbuild("probe", staged, *ON, *wanted, status=3).stderr
+@pytest.mark.parametrize("options", [[], ["--wait=2"]])
+def test_no_node_for_one_architecture(cluster, staged, options):
+    said = cluster.run(*HASTY, "probe", staged, *ON, "--architecture=A100", *options, status=3).stderr
     assert "no node fits: the image needs a free sm_80 GPU" in said
+
+
+@pytest.fixture
+def label(cluster):
+    def label(major):
+        return ["kubectl", "label", "--overwrite", f"node/{NODE}", f"nvidia.com/gpu.compute.major={major}"]
+
+    yield label
+    cluster.run(*label(9))
+
+
+def before_kubectl(cluster, folder, cases):
+    """Return the variables for a kubectl that first runs those branches of a `case` on its arguments."""
+    script = f'#!/bin/sh\nPATH={cluster.env["PATH"]}\ncase "$*" in {cases} esac\nexec kubectl "$@"\n'
+    (folder / "kubectl").write_text(script)
+    (folder / "kubectl").chmod(0o755)
+    return {"PATH": f"{folder}:{cluster.env['PATH']}"}
+
+
+def test_a_pool_at_zero_nodes_is_waited_for_once_its_autoscaler_has_answered(
+    cluster, staged, label, tmp_path
+):
+    """The autoscaler answers as the events are first listed, and the node is there when they next are."""
+    event = {"apiVersion": "v1", "kind": "Event", "metadata": {"name": "up"}, "reason": "TriggeredScaleUp"}
+    event["involvedObject"] = {"kind": "Pod", "namespace": "gpu-probes", "name": "POD"}
+    (tmp_path / "event").write_text(json.dumps(event))
+    cases = f"""*involvedObject.name=imgbuild-probe-????????????-*)
+        pod=$(echo "$*" | sed 's/.*name=//; s/ .*//')
+        sed "s/POD/$pod/" {tmp_path}/event | kubectl create -n gpu-probes -f - >&2 ||
+        {" ".join(label(8))} >&2 ;;"""
+    env = before_kubectl(cluster, tmp_path, cases)
+    cluster.run(*HASTY, "probe", staged, *ON, "--architecture=A100", env=env)
+
+
+def test_a_new_nodes_first_pull_may_fail(cluster, staged, label, patch):
+    def pod():
+        listing = json.loads(kubectl(cluster, "get", "pods", "--output=json"))["items"]
+        return next((it for it in listing if "deletionTimestamp" not in it["metadata"]), {"metadata": {}})
+
+    [link] = cluster.folder.glob(f"registry/**/revisions/sha256/{staged.rpartition(':')[2]}/link")
+    options = ("--architecture=A100", "--wait=600", patch(imagePullPolicy="Always"))
+    command = cluster.command(*HASTY, "probe", staged, *ON, *options)
+    with subprocess.Popen(command, env=cluster.environment(), stderr=subprocess.PIPE, text=True) as caller:
+        eventually(lambda: pods.why_unscheduled(pod()))
+        hidden = link.rename(link.with_name("hidden"))
+        try:
+            cluster.run(*label(8))
+            eventually(lambda: pods.why_not_pulled(pod()) or caller.poll() is not None)
+        finally:
+            hidden.rename(link)
+        said = caller.communicate()[1]
+    assert caller.returncode == 0, said
+
+
+OWN_USERS = """
+apiVersion: admissionregistration.k8s.io/v1beta1
+kind: MutatingAdmissionPolicy
+metadata: {name: users}
+spec:
+  matchConstraints: PODS
+  reinvocationPolicy: Never
+  matchConditions: [{name: unset, expression: '!has(object.spec.securityContext.runAsUser)'}]
+  mutations:
+    - patchType: JSONPatch
+      jsonPatch: {expression: '[JSONPatch{op: "add", path: "/spec/securityContext/runAsUser", value: 50000}]'}
+---
+apiVersion: admissionregistration.k8s.io/v1beta1
+kind: MutatingAdmissionPolicyBinding
+metadata: {name: users}
+spec: {policyName: users}
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicy
+metadata: {name: users}
+spec:
+  matchConstraints: PODS
+  validations:
+    - expression: object.spec.securityContext.runAsUser >= 50000
+      message: >-
+        unable to validate against any security context constraint: provider restricted-v2:
+        .containers[0].runAsUser: Invalid value: 1000: must be in the ranges: [50000, 59999]
+---
+apiVersion: admissionregistration.k8s.io/v1
+kind: ValidatingAdmissionPolicyBinding
+metadata: {name: users}
+spec: {policyName: users, validationActions: [Deny]}
+""".replace(
+    "PODS", "{resourceRules: [{apiGroups: [''], apiVersions: [v1], operations: [CREATE], resources: [pods]}]}"
+)
+"""As OpenShift does, it refuses a user outside a range, and gives a pod that names none the range's first."""
+
+
+def test_a_namespace_with_its_own_range_of_users_needs_no_patch(cluster, staged):
+    def admitted_as(**context):
+        overrides = json.dumps({"spec": {"securityContext": context}})
+        trial = (
+            "run",
+            "it",
+            "--image=it",
+            "--dry-run=server",
+            f"--overrides={overrides}",
+            "--namespace=default",
+        )
+        return kubectl(cluster, *trial, "--output=jsonpath={..runAsUser}", status=None)
+
+    kubectl(cluster, "create", "--filename=-", stdin=OWN_USERS)
+    try:
+        eventually(lambda: (admitted_as(), admitted_as(runAsUser=1000)) == ("50000", ""))
+        receipt = Result(json.loads(cluster.imgbuild("probe", staged, *ON, "--json").stdout))
+    finally:
+        kubectl(cluster, "delete", "--filename=-", stdin=OWN_USERS)
+        eventually(lambda: admitted_as(runAsUser=1000))
+    assert receipt["status"] == receipt["spec.busy"]["status"] == "passed"
+    receipt.assert_fault("spec.owner", remedy="as another user", status="skipped")
 
 
 @pytest.mark.usefixtures("attaches_nothing")
@@ -134,19 +259,13 @@ def test_a_check_that_runs_out_of_time(cluster, staged, patch):
 def test_an_image_that_cannot_be_pulled(cluster, staged):
     """The caller is allowed plain HTTP to this address, and the node is not."""
     env = {"IMGBUILD_INSECURE_REGISTRIES": f"{ADDRESS}:5000"}
-    said = cluster.imgbuild("probe", staged.replace("127.0.0.1", ADDRESS), *ON, status=3, env=env).stderr
+    said = cluster.run(*HASTY, "probe", staged.replace("127.0.0.1", ADDRESS), *ON, status=3, env=env).stderr
     assert "the node cannot pull the image" in said
 
 
 @pytest.mark.usefixtures("attaches_nothing")
 def test_a_cut_log(cluster, staged, tmp_path):
-    (tmp_path / "kubectl").write_text(
-        f"#!/bin/sh\nPATH={cluster.env['PATH']}\n"
-        'case "$*" in *" logs "*) set -- "$@" --limit-bytes=900 ;; esac\n'
-        'exec kubectl "$@"\n'
-    )
-    (tmp_path / "kubectl").chmod(0o755)
-    env = {"PATH": f"{tmp_path}:{cluster.env['PATH']}"}
+    env = before_kubectl(cluster, tmp_path, '*" logs "*) set -- "$@" --limit-bytes=900 ;;')
     assert "holds no whole result" in cluster.imgbuild("probe", staged, *ON, env=env, status=3).stderr
 
 

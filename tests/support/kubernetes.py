@@ -61,6 +61,8 @@ def serve(folder, busybox, root):
         *("--token-auth-file=tokens.csv", "--authorization-mode=RBAC", "--service-account-issuer=test"),
         *(f"--service-account-key-file={key}", f"--service-account-signing-key-file={key}"),
         "--kubelet-preferred-address-types=InternalIP",
+        "--feature-gates=MutatingAdmissionPolicy=true",
+        "--runtime-config=admissionregistration.k8s.io/v1beta1=true",
     )
     _start_containerd(folder, busybox, root)
     eventually(lambda: succeeds("kubectl", "get", "--raw=/readyz"))

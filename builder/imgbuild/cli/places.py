@@ -19,6 +19,8 @@ Patch = Annotated[
 ]
 Srun = Annotated[list[str] | None, typer.Option("--srun", metavar="OPTIONS", help="More options for srun.")]
 Wait = Annotated[
-    float,
-    typer.Option("--wait", metavar="SECONDS", min=1, max=604800, help="How long a job may take to start."),
+    float | None,
+    typer.Option(
+        "--wait", metavar="SECONDS", min=1, max=604800, help="How long a job may take to start (30 minutes)."
+    ),
 ]

@@ -17,7 +17,10 @@ _FIRST_USER = 1000
 """What a spec's `user` gets, if it is a name."""
 
 
-def job_manifest(target: Target, architecture: str | None, launch: Launch, wait: float) -> Json:
+def job_manifest(
+    target: Target, architecture: str | None, launch: Launch, wait: float, *, names_user: bool
+) -> Json:
+    """Without `names_user` the cluster must give the pod one, as OpenShift does."""
     labels = {"app.kubernetes.io/name": "imgbuild-probe"}
     folders = {"tmp": ("/tmp", {}), "shm": ("/dev/shm", {"medium": "Memory"})}
     container = {
@@ -37,7 +40,7 @@ def job_manifest(target: Target, architecture: str | None, launch: Launch, wait:
         "enableServiceLinks": False,
         "securityContext": {
             "runAsNonRoot": True,
-            "runAsUser": _user(target),
+            **({"runAsUser": _user(target)} if names_user else {}),
             "seccompProfile": {"type": "RuntimeDefault"},
         },
         "nodeSelector": {"kubernetes.io/arch": target.image.platform.split("/")[1]},
@@ -63,7 +66,7 @@ def job_manifest(target: Target, architecture: str | None, launch: Launch, wait:
 
 
 def _user(target: Target) -> int:
-    number = re.fullmatch(r"([0-9]+)(:.*)?", (target.image.settings.get("config") or {}).get("User") or "")
+    number = re.fullmatch(r"([0-9]+)(:.*)?", target.setting("User"))
     return (int(number[1]) if number else 0) or _FIRST_USER
 
 

@@ -21,9 +21,20 @@ from imgbuild.remote.model import PlaceOptions, Target
 from imgbuild.remote.transport import Launch, cut_log, find_client, out_of_time, quoted, run_client
 
 _PATIENCE = 90
-_GRACE = 20
-"""Seconds for a controller or an autoscaler to answer."""
+_GRACE = 90
+"""Seconds for an autoscaler to answer, or for the kubelet's next three pulls.
+
+Cluster Autoscaler lets a pod that wants a GPU age for 30 s first.
+"""
+_BUSY_REGISTRY = re.compile(
+    r"QPS exceeded|reset by|timed? ?out|deadline|EOF|too ?many ?req|: (429|50\d) ", re.I
+)
+_OTHER_USER = re.compile(r"runAsUser|security context constraint")
 _PASSING = re.compile(r"refused|reset by|timed? ?out|no answer|EOF|unable to handle|[Tt]oo ?[Mm]any ?[Rr]eq")
+
+
+class _UserRefused(SurroundingsError):
+    """The namespace has its own range of users."""
 
 
 class Kubernetes:
@@ -83,9 +94,17 @@ class _Job:
     architecture: str | None
 
     def run(self, arguments: Sequence[str]) -> SiteRun:
+        arguments = [*arguments, f"--image-user={self.target.setting('User')}"]
+        try:
+            return self._run(arguments, names_user=True)
+        except _UserRefused:
+            return self._run(arguments, names_user=False)
+
+    def _run(self, arguments: Sequence[str], *, names_user: bool) -> SiteRun:
         cluster, options = self.cluster, self.cluster.options
         launch = Launch(arguments, options.probing.time_limit)
-        job = cluster.patched(job_manifest(self.target, self.architecture, launch, options.wait))
+        job = job_manifest(self.target, self.architecture, launch, options.start_limit, names_user=names_user)
+        job = cluster.patched(job)
         created = None
         try:
             created = cluster.attempt("create", "--filename=-", given=json.dumps(job), to_the_end=True)
@@ -112,8 +131,9 @@ class _Job:
             progress.warn(f"the Job {name} stays until its time is up{quoted(done.stderr)}")
 
     def _finished_pod(self, launch: Launch) -> Json:
-        began, wait, was_seen, started = time.monotonic(), self.cluster.options.wait, False, None
-        selector = f"--selector=job-name={launch.name}"
+        began, options, was_seen, started = time.monotonic(), self.cluster.options, False, None
+        selector, stuck_since = f"--selector=job-name={launch.name}", dict[str, float]()
+        events: dict[str, Json] = {}
         with progress.activity(f"Job {launch.name} on {self.architecture or 'any GPU'}") as tell:
             while True:
                 waited = time.monotonic() - began
@@ -125,41 +145,73 @@ class _Job:
                 was_seen, state = bool(pod), pods.container_of(pod).get("state", {})
                 if "terminated" in state:
                     return pod
+                unscheduled, unpulled = pods.why_unscheduled(pod), pods.why_not_pulled(pod)
+                is_late = waited >= options.start_limit
                 if "running" in state:
                     started = started or time.monotonic()
                     if time.monotonic() - started > launch.time_limit + _PATIENCE:
                         raise out_of_time("the pod")
-                elif waited >= min(wait, _GRACE):
-                    self._give_up_if_hopeless(launch.name, pod, is_late=waited >= wait)
-                tell(pods.why_unscheduled(pod) or ("running" if started else "starting"))
+                elif not pod:
+                    _give_up_on_a_pod(self._events(launch.name), is_late=is_late)
+                elif unscheduled or unpulled:
+                    since = stuck_since.setdefault("node" if unscheduled else "image", waited)
+                    if is_late or (options.wait is None and waited - since >= _GRACE):
+                        # Kept, since the server forgets them.
+                        events |= self._events(pod["metadata"]["name"])
+                        if unscheduled:
+                            self._give_up_on_a_node(unscheduled, events, is_late=is_late)
+                        else:
+                            _give_up_on_the_image(unpulled, events, is_late=is_late)
+                elif is_late:
+                    raise out_of_time("the pod's start")
+                tell(unscheduled or ("running" if started else "pulling again" if unpulled else "starting"))
 
-    def _give_up_if_hopeless(self, job: str, pod: Json, *, is_late: bool) -> None:
-        """A queue for busy GPUs, a slow pull and an autoscaler are waited for."""
-        name = pod["metadata"]["name"] if pod else job
+    def _events(self, name: str) -> dict[str, Json]:
         events = self.cluster.items("events", f"--field-selector=involvedObject.name={name}") or []
-        said = {event.get("reason"): event.get("message", "") for event in events}
-        if not pod and (is_late or ("FailedCreate" in said and "exceeded quota" not in said["FailedCreate"])):
+        return {event["metadata"]["name"]: event for event in events}
+
+    def _give_up_on_a_node(self, why: str, events: dict[str, Json], *, is_late: bool) -> None:
+        """A queue for busy GPUs is waited for, and so is an autoscaler that has answered."""
+        said = _messages(events)
+        is_coming = bool(said.keys() & {"TriggeredScaleUp", "Nominated"})
+        if is_late or not (is_coming or ("Insufficient" in why and self._has_gpus())):
+            wanted = f"a free {self.architecture} GPU" if self.architecture else "a free GPU that it serves"
             raise SurroundingsError(
-                f"the Job got no pod{quoted(said.get('FailedCreate', ''))}",
-                "Check the namespace's policies and quotas. A --patch can add what they ask for.",
+                f"no node fits: the image needs {wanted}, with a driver that is new enough"
+                + quoted(f"{why}\n{said.get('NotTriggerScaleUp', '')}"),
+                f"Check the nodes' taints and their {GPU}.compute.* labels, which a pool at zero nodes must "
+                "declare. --patch adds tolerations, --wait waits longer, and --architecture tries only some "
+                "of `tested_on`.",
             )
-        if why := pods.why_unscheduled(pod):
-            is_coming = bool(said.keys() & {"TriggeredScaleUp", "Nominated"})
-            if is_late or not (is_coming or ("Insufficient" in why and self._has_gpus())):
-                wanted = (
-                    f"a free {self.architecture} GPU" if self.architecture else "a free GPU that it serves"
-                )
-                raise SurroundingsError(
-                    f"no node fits: the image needs {wanted}, with a driver that is new enough{quoted(why)}",
-                    f"Check the nodes' {GPU}.compute.* labels and their taints. --patch adds tolerations, "
-                    "--wait waits longer for busy GPUs, and --architecture tries only some of `tested_on`.",
-                )
-        elif is_late:
-            raise out_of_time("the pod's start")
 
     def _has_gpus(self) -> bool:
         nodes = self.cluster.items("nodes", "--chunk-size=0")
         return nodes is None or any(it["status"].get("allocatable", {}).get(GPU, "0") != "0" for it in nodes)
+
+
+def _messages(events: dict[str, Json]) -> dict[str, str]:
+    return {event.get("reason", ""): event.get("message", "") for event in events.values()}
+
+
+def _give_up_on_a_pod(events: dict[str, Json], *, is_late: bool) -> None:
+    """A quota is waited for, and so is a webhook that does not answer."""
+    refusal = _messages(events).get("FailedCreate", "")
+    if is_late or (refusal and "exceeded quota" not in refusal and "failed calling webhook" not in refusal):
+        kind = _UserRefused if _OTHER_USER.search(refusal) else SurroundingsError
+        raise kind(
+            f"the Job got no pod{quoted(refusal)}",
+            "Check the namespace's policies and quotas. A --patch can add what they ask for.",
+        )
+
+
+def _give_up_on_the_image(why: str, events: dict[str, Json], *, is_late: bool) -> None:
+    """A busy registry is waited for, and so is a new pull, during which the pod still shows the old error."""
+    failed = [it for it in events.values() if it.get("message", "").startswith("Failed to pull")]
+    began = [it for it in events.values() if it.get("reason") == "Pulling"]
+    is_pulling = sum(it.get("count") or 1 for it in began) > sum(it.get("count") or 1 for it in failed)
+    why = failed[-1]["message"] if failed else why
+    if is_late or not (is_pulling or _BUSY_REGISTRY.search(why)):
+        raise pods.cannot_pull(why)
 
 
 def _read_patch(path: Path) -> Json:

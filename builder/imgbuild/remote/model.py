@@ -15,8 +15,8 @@ from imgbuild.registry import Reference
 class PlaceOptions:
     probing: ProbeOptions = field(default_factory=ProbeOptions)
     require_gpu: bool = False
-    wait: float = 1800
-    """Seconds for a job to get its GPU and its image."""
+    wait: float | None = None
+    """Seconds for a job to get its GPU and its image. They are waited in full, however hopeless it looks."""
     context: str | None = None
     namespace: str | None = None
     patch: Path | None = None
@@ -24,6 +24,10 @@ class PlaceOptions:
     engine: str | None = None
     remove: bool = False
     """These two are for the engine of an SSH host."""
+
+    @property
+    def start_limit(self) -> float:
+        return self.wait or 1800
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,10 @@ class Target:
     """The oldest driver for each architecture that it serves."""
     is_named_by: Callable[[str], bool]
     """Tells whether a digest, as a runtime reports it, is this image's."""
+
+    def setting(self, name: str) -> str:
+        """Return a text of the image's config, such as User."""
+        return (self.image.settings.get("config") or {}).get(name) or ""
 
 
 class Place(Protocol):

@@ -7,7 +7,7 @@ from imgbuild.files import Json
 from imgbuild.remote.job import CONTAINER
 from imgbuild.remote.transport import quoted
 
-_NO_PULL = ("ErrImagePull", "ImagePullBackOff", "InvalidImageName", "ErrImageNeverPull")
+_NO_PULL = ("InvalidImageName", "ErrImageNeverPull")
 _NO_START = ("CreateContainerConfigError", "CreateContainerError", "StartError", "ContainerCannotRun")
 
 
@@ -24,6 +24,20 @@ def why_unscheduled(pod: Json) -> str:
     scheduled = condition(pod, "PodScheduled")
     message = scheduled.get("message", "") if scheduled.get("reason") == "Unschedulable" else ""
     return re.sub(r"\s*(no new claims to deallocate, )?preemption:.*", "", message)
+
+
+def why_not_pulled(pod: Json) -> str:
+    """Return the error of a pull that the kubelet will try again."""
+    waiting = container_of(pod).get("state", {}).get("waiting", {})
+    is_retried = waiting.get("reason") in ("ErrImagePull", "ImagePullBackOff")
+    return waiting.get("message") or waiting["reason"] if is_retried else ""
+
+
+def cannot_pull(reason: str) -> SurroundingsError:
+    return SurroundingsError(
+        f"the node cannot pull the image{quoted(reason)}",
+        "It must reach the registry by that name. For a login, add imagePullSecrets with --patch.",
+    )
 
 
 def evicted(reason: str) -> SurroundingsError:
@@ -45,10 +59,7 @@ def trouble_with(pod: Json) -> SurroundingsError | None:
     if status.get("phase") == "Failed" and "reason" in status:
         return evicted(f"{status['reason']}: {status.get('message', '')}")
     if reason in _NO_PULL:
-        return SurroundingsError(
-            f"the node cannot pull the image{said}",
-            "It must reach the registry by that name. For a login, add imagePullSecrets with --patch.",
-        )
+        return cannot_pull(detail.get("message", ""))
     if reason in _NO_START:
         return SurroundingsError(
             f"the node cannot start the container{said}",

@@ -86,11 +86,13 @@ class _Job:
     options: PlaceOptions
 
     def run(self, arguments: Sequence[str]) -> SiteRun:
+        arguments = [*arguments, f"--image-user={self.target.setting('User')}"]
         launch, reference = Launch(arguments, self.options.probing.time_limit), self.target.reference
-        command = [self.srun, "--nodes=1", "--ntasks=1", f"--immediate={max(1, int(self.options.wait))}"]
+        wait = self.options.start_limit
+        command = [self.srun, "--nodes=1", "--ntasks=1", f"--immediate={max(1, int(wait))}"]
         has_gpus = any(re.match(r"--gres(=|$)|--gpus|-G|--tres-per", word) for word in self.extra)
         command += [*([] if has_gpus else ["--gres=gpu:1"]), *self.extra, f"--job-name={launch.name}"]
-        folder = (self.target.image.settings.get("config") or {}).get("WorkingDir") or "/"
+        folder = self.target.setting("WorkingDir") or "/"
         command += ["/bin/sh", "-c", _ON_THE_NODE, "sh", f"--pwd={folder}"]
         command += ["--no-https"] if registry.is_plain_allowed(reference.registry) else []
         # Apptainer checks what it pulls against this digest, and keeps no image ID to compare afterwards.
@@ -98,7 +100,7 @@ class _Job:
         outcome = None
         try:
             with progress.step(f"Job {launch.name} under Slurm"):
-                done = run_client(command, packed_program(), limit=2 * self.options.wait + launch.time_limit)
+                done = run_client(command, packed_program(), limit=2 * wait + launch.time_limit)
             outcome = launch.outcome(done.stdout)
         finally:
             if outcome is None:

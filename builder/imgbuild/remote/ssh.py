@@ -110,7 +110,7 @@ class _Container:
         ssh, reference = self.ssh, self.target.reference
         plain = ["--tls-verify=false"] if is_podman and registry.is_plain_allowed(reference.registry) else []
         with progress.step(f"Pulling {reference} on {ssh.host}"):
-            done = ssh.run([engine, "pull", "--quiet", *plain, str(reference)], limit=ssh.options.wait)
+            done = ssh.run([engine, "pull", "--quiet", *plain, str(reference)], limit=ssh.options.start_limit)
         if done.status:
             raise SurroundingsError(
                 f"{ssh.host} cannot pull the image{quoted(done.stderr)}",
