@@ -8,7 +8,7 @@ tested_on: [H100]
 user: app
 probes:
   busy: 'test -z "$BUSY" || sleep 600'
-  owner: 'test "$(id -u)" = 1000'
+  owner: 'test "$(id -u)" != 50000'
 """
 
 

@@ -53,6 +53,7 @@ def test_a_receipt_comes_back_from_the_gpu_that_slurm_chose(cluster, built):
     receipt = json.loads(printed)
     assert (receipt["status"], receipt["gpu"], receipt["site"]) == ("passed", "not-run", "slurm")
     assert not [it for it in receipt["checks"] if it["status"] == "warning"]
+    assert [it["status"] for it in receipt["checks"] if it["id"] == "spec.gpu"] == ["passed"]
     assert (receipt["digest"], socket.gethostname() in printed) == (staged.partition("@")[2], False)
     assert attachments(cluster) > before
 

@@ -10,6 +10,7 @@ from typing import NamedTuple, Protocol, TypeVar
 from imgbuild import progress
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.engine.emulation import no_emulator
+from imgbuild.engine.failures import NoNetwork
 from imgbuild.engine.gpus import HIDDEN, Devices
 from imgbuild.engine.model import ImageInfo, Outcome, Run, Sandbox
 from imgbuild.errors import SurroundingsError
@@ -82,7 +83,7 @@ def with_gpus_if_possible(
     try:
         return start(devices), None
     except SurroundingsError as error:
-        if require_gpu or not devices:
+        if require_gpu or not devices or isinstance(error, NoNetwork):
             raise
         progress.warn(f"{error}\nGoing on without a GPU. `--gpus none` skips the attempt.")
         return start(()), error
