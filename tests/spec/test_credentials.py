@@ -175,6 +175,8 @@ def test_a_real_key_in_any_form_but_not_its_public_half(judge):
     for key in (*keys, ed25519.Ed25519PrivateKey.generate()):
         assert judge("a", b"# ours\n" + key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, plain))
         assert judge("a", pkcs12.serialize_key_and_certificates(b"a", key, None, None, plain))
+        locked = serialization.BestAvailableEncryption(b"word")
+        assert judge("a", key.private_bytes(Encoding.DER, PrivateFormat.PKCS8, locked))
         for encoding in (Encoding.PEM, Encoding.DER):
             for form in [PrivateFormat.PKCS8, *([PrivateFormat.TraditionalOpenSSL] if key in keys else [])]:
                 assert judge("a", key.private_bytes(encoding, form, plain))

@@ -69,9 +69,11 @@ _LOGINS_TEXTS = (
     re.compile(rb"kind: (?:Config|Secret)\b(?![^{]*\{\{)"),  # Kubernetes' own, but no template of one.
     re.compile(rb'"(?:auths"\s*:|type"\s*:\s*"(?:service_account|authorized_user)")'),
 )
-# A private key in DER, a PKCS #12 or Java store, and a key whose first line says what it is.
+# A plain or encrypted key in DER, a PKCS #12 or Java store, and a key whose first line says what it is.
 _KEY_START = re.compile(
-    rb"(?s)0(?:[\0-\x7f]|\x81.|\x82..)\x02\x01(?:\0[\x02\x30]|\x01\x04|\x03\x30)|\xfe\xed\xfe\xed\0\0\0\x02"
+    rb"(?s)0(?:[\0-\x7f]|\x81.|\x82..)"
+    rb"(?:\x02\x01(?:\0[\x02\x30]|\x01\x04|\x03\x30)|0.\x06.\x2a\x86\x48\x86\xf7\x0d\x01[\x05\x0c])"
+    rb"|\xfe\xed\xfe\xed\0\0\0\x02"
     rb"|\s*-----BEGIN [A-Z0-9 ]*PRIVATE KEY[A-Z ]*-----\s+\w|PuTTY-User-Key-File-"
 )
 # Each pattern from here on starts with fixed text, which `re` finds 30 times as fast as one of several words.

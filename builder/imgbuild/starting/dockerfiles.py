@@ -188,7 +188,8 @@ def _read_command(found: Findings, words: list[str], where: str) -> None:
     text = " ".join(words)
     arguments = words[words.index("install") + 1 :] if "install" in words else []
     if {"|", "||", ">", ">>"} & set(words) or not (_APT.match(text) or _PIP.match(text)):
-        found.left += [] if _ROUTINE.match(text) else [f"{where}: RUN {quoted(' '.join([text, *variables]))}"]
+        command = " ".join([text, *(it for it in variables if is_secret_name(it.partition("=")[0]))])
+        found.left += [] if _ROUTINE.match(text) else [f"{where}: RUN {quoted(command)}"]
     elif _APT.match(text):
         for name in (word for word in arguments if not word.startswith("-")):
             found.add_apt(name)

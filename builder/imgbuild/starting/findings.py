@@ -19,7 +19,7 @@ _NOT_FROM_APT = re.compile(
 # A command that may have a password among its words, where no name marks it.
 _MAY_LOG_IN = re.compile(
     r"(?i)token(?!iz)|secret|pass|pw|key|auth|log.?in|cred|licen[cs]e|netrc|user|\b(echo|printf)\b|\w:\S+@"
-    r"|(?<!mkdir)\s-[aupw]"
+    r"|(?<!mkdir)\s-(?-i:[aupw])"
 )
 
 
@@ -79,12 +79,13 @@ class Findings:
 
 
 def quoted(command: str) -> str:
-    """Quote a command for the list of what is left. Of one that may log in, give only the names in it."""
+    """Quote a command for the list of what is left. Of one that may log in, give only names and places."""
     text = masked(" ".join(command.split()))
     if _MAY_LOG_IN.search(re.sub(r"://\*+@", "", text)):
         names = re.findall(r"(?:\$\{?|(?<!\S)(?=\w+=))([A-Z][A-Z_]*)\b", text)
-        program = re.match(r"[\w./*-]*", text)
-        text = " ".join([program[0] if program else "", "...", *dict.fromkeys(filter(is_secret_name, names))])
+        program = re.findall(r"^[\w./*{-]+", text)
+        places = re.findall(r"(?<=> )[~/]\S+|https?://[\w.*@-]+", text)
+        text = " ".join(dict.fromkeys([*program, "...", *filter(is_secret_name, names), *places]))
     return text if len(text) <= 100 else f"{text[:97]}..."
 
 
