@@ -1,15 +1,19 @@
 """Builds from source, on a real engine with the real setuptools, g++ and nvcc."""
 
 import json
+import re
 import shutil
 from pathlib import Path
 
 import pytest
 
+from imgbuild.assembly import sources
+from imgbuild.build import Options, build_image
 from imgbuild.lock import read_lock
 from imgbuild.oci import Store, read_files
 from imgbuild.publish.sbom import InstalledPackages, make_sbom
 from imgbuild.solve.search.validate import PYTHONS
+from imgbuild.spec import load_spec
 from support.images import architectures_in, copy_cache
 from support.solving import stack_of
 from support.sources import commit, compiled_sources, make_archive, project_files
@@ -87,6 +91,33 @@ def test_a_real_setuptools_archive_builds_on_the_oldest_and_the_newest_python(pr
     built = json.loads(project("build", "hydra", "--json").stdout)
     assert built["facts"]["packages"]["antlr4-python3-runtime"] == "4.9.3"
     assert "import.omegaconf" in [it["id"] for it in built["checks"] if it["status"] == "passed"]
+
+
+@pytest.mark.extended
+def test_refreshing_the_os_compiles_again_only_if_a_library_has_changed(project, tmp_path, monkeypatch):
+    compiled_sources(project.folder / "images")
+    make_archive(project.folder / "images", "pure")
+    spec = load_spec(project.spec("fresh", "packages: [./native, pure-1.0.tar.gz]"))
+    built, run, read = [], sources._run, sources.read_files
+    monkeypatch.setattr(
+        sources, "_run", lambda work, build, *rest: built.append(build.source.name) or run(work, build, *rest)
+    )
+
+    def refreshed(updated=None):
+        """Build as if Debian had a new version of that package."""
+
+        def status(*arguments):
+            pattern = rf"(?s)(Package: {updated}\n.*?\nVersion: )".encode()
+            return {path: re.sub(pattern, rb"\g<1>9:", text) for path, text in read(*arguments).items()}
+
+        built.clear()
+        monkeypatch.setattr(sources, "read_files", status)
+        build_image(spec, project.running.engine, Options(probe=False, refresh_os=True))
+        return built
+
+    refreshed()
+    assert refreshed("tzdata") == []
+    assert refreshed("libc6") == ["demo-c"]
 
 
 @pytest.mark.extended

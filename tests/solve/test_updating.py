@@ -4,9 +4,11 @@ import json
 
 import pytest
 
+from imgbuild.engine.discovery import EngineSource
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.lock import read_lock, write_lock
 from imgbuild.solve import Upgrade, ensure_lock, lock_status, update_lock, update_locks
+from imgbuild.solve.locks.update import solve_again
 from support.cli import imgbuild
 from support.solving import LINUX, stack_of
 from support.wheels import make_wheel
@@ -179,3 +181,23 @@ def test_a_parents_pin_of_cudart_yields_like_those_of_the_other_libraries(tiny, 
     lock = ensure_lock(write("extends: parent.yaml | packages: [tool]", "fork"))
     assert packages(lock)["nvidia-cuda-runtime-cu12"] == "12.1.105"
     assert "==12.1.55 gives way" in capsys.readouterr().err
+
+
+def test_the_chosen_engine_also_serves_a_parents_lock_and_a_second_solve(tiny, write, monkeypatch):
+    def interrupt(build, engines, is_last_try):
+        raise InterruptedError(engines)
+
+    monkeypatch.setattr("imgbuild.solve.sources.planning.description_of", interrupt)
+    for name in ("setuptools", "wheel"):
+        make_wheel(tiny.folder, name, "70.0")
+    tiny.archive("dynamic", "1.0", files={"setup.py": "from setuptools import setup; setup()"})
+    chosen, parent = EngineSource("docker"), write("cuda: 12.1 | packages: [dynamic]", "parent")
+    child, previous = write("extends: parent.yaml", "fork"), ensure_lock(write("cuda: 12.1"))
+    for solve in (
+        lambda: ensure_lock(child, engines=chosen),
+        lambda: solve_again(parent, previous, chosen),
+        lambda: solve_again(child, previous, chosen),
+    ):
+        with pytest.raises(InterruptedError) as caught:
+            solve()
+        assert caught.value.args == (chosen,)

@@ -11,7 +11,7 @@ from imgbuild.assembly.conda import conda_key, conda_layer
 from imgbuild.assembly.config import lasting
 from imgbuild.assembly.origins import OnTop, Origins
 from imgbuild.assembly.scripts import run_script
-from imgbuild.assembly.sources import build_key, build_wheel, cached_wheel, take_wheel
+from imgbuild.assembly.sources import build_wheel, cached_wheel, libraries_digest, recorded_key, take_wheel
 from imgbuild.assembly.stages import build_section, build_stage, cached_stage, stage_tag
 from imgbuild.assembly.top import Made, Top
 from imgbuild.assembly.wheels import splice_wheels
@@ -91,12 +91,10 @@ class BuildJob:
 
     def built_wheels(self, builds: Sequence[SourceBuild]) -> list[Wheel]:
         work, recipe = self._work, self._work.recipe
-        wheels = [
-            cached_wheel(work, build)
-            or self._make(partial(build_wheel, work, build, partial(load_builder, work, build)))
-            for build in builds
-        ]
-        self.origins.built |= {build_key(work, it): wheel for it, wheel in zip(builds, wheels, strict=True)}
+        wheels = [cached_wheel(work, it) or self._make(partial(_built_wheel, work, it)) for it in builds]
+        self.origins.built |= {
+            recorded_key(work, it): wheel for it, wheel in zip(builds, wheels, strict=True)
+        }
         if wheels and not self._is_builder:
             whole = recipe.stack.model_copy(update={"wheels": (*recipe.stack.wheels, *wheels)})
             if all(map(is_scanned, whole.wheels)):
@@ -277,7 +275,7 @@ def cached_prefix(work: Workspace, *, may_take: bool = False) -> tuple[Draft, Bu
     return draft, job, whole
 
 
-def fetch_parts(work: Workspace) -> None:
+def fetch_parts(work: Workspace) -> Draft:
     """Make the parts that need the network, and no others."""
     require_emulator(work.engine, work.recipe.platform)
     draft, job = Draft(), BuildJob(work)
@@ -286,6 +284,14 @@ def fetch_parts(work: Workspace) -> None:
     for part in work.recipe.parts:
         if part.downloads:
             part.add_to(draft, job)
+    return draft
+
+
+def _built_wheel(work: Workspace, build: SourceBuild) -> Wheel:
+    libraries = ""
+    if build.source.compiler != "none":
+        libraries = libraries_digest(work, build, work.stacked(fetch_parts(work.for_builder(build))))
+    return build_wheel(work, build, partial(load_builder, work, build), libraries)
 
 
 def load_builder(work: Workspace, build: SourceBuild) -> str:

@@ -1,6 +1,7 @@
 """Runs a source's own code in its builder, and keeps the wheel as a layer."""
 
 import json
+import re
 import shutil
 import tarfile
 from collections.abc import Callable, Iterator
@@ -21,6 +22,7 @@ from imgbuild.errors import Refused
 from imgbuild.files import Json, sha256_of, write_atomic
 from imgbuild.layers.venv import PYTHON
 from imgbuild.lock.model import Wheel
+from imgbuild.oci import Image, read_files
 from imgbuild.oci.model import digest_of
 from imgbuild.recipe.sources import SourceBuild, build_tools
 from imgbuild.recipe.tools import json_file
@@ -28,6 +30,7 @@ from imgbuild.sources.advice import advice, telling_lines
 from imgbuild.tasks import check_stopped, stop_event
 
 _FOLDER = ".imgbuild-source"
+_DPKG_STATUS = "/var/lib/dpkg/status"
 _RESULTS = ("warning: ", "has code for ")
 """How the script's last line starts, if it has read the wheel's kernels."""
 _GRACE = 60
@@ -45,28 +48,73 @@ def build_key(work: Workspace, build: SourceBuild) -> str:
     return digest_of(f"{build.digest} {work.context.sections['os']}".encode()).removeprefix("sha256:")
 
 
+def recorded_key(work: Workspace, build: SourceBuild) -> str:
+    """Name a cached wheel for other machines: by its build, and the OS libraries that this had."""
+    return f"{build_key(work, build)} {_note(work, build).get('libraries', '')}"
+
+
+def libraries_digest(work: Workspace, build: SourceBuild, builder: Image) -> str:
+    """Hash the versions of the builder's libraries and headers, and of the packages that the source names.
+
+    The kernel's headers change every week, and stay compatible.
+    """
+    status = read_files(work.store, builder, [_DPKG_STATUS]).get(_DPKG_STATUS, b"").decode(errors="replace")
+    named = {re.split("[:=/]", it)[0] for it in build.spec.apt}
+    versions = [
+        f"{name} {version}"
+        for name, version in re.findall(r"(?ms)^Package: (\S+)$.*?^Version: (\S+)$", status)
+        if name in named or ((name.startswith("lib") or name.endswith("-dev")) and name != "linux-libc-dev")
+    ]
+    return digest_of(" ".join(sorted(versions)).encode())[-16:]
+
+
 def cached_wheel(work: Workspace, build: SourceBuild) -> Wheel | None:
-    note = work.store.read_note(f"built {build_key(work, build)}")
+    """Return the wheel, unless `--refresh-os` has yet to compare the libraries that it was compiled with."""
+    note = _note(work, build)
+    is_due = build.source.compiler != "none" and note.get("checked", 0) < work.os_newer_than
+    return None if is_due else _noted_wheel(work, note)
+
+
+def take_wheel(work: Workspace, build: SourceBuild, libraries: str = "") -> None:
+    """Take the wheel from a published image. Given the builder's libraries, only one that had the same."""
+    start = f"{build_key(work, build)} {libraries}"
+    if work.taker and (libraries or build.source.compiler == "none" or not work.os_newer_than):
+        for release in work.taker.releases.all(
+            lambda it: any(key.startswith(start) for key in it.origins.built)
+        ):
+            key = next(key for key in release.origins.built if key.startswith(start))
+            if wheel := work.taker.built(key):
+                _note_built(work, build, wheel, key.partition(" ")[2])
+                return
+
+
+def _note(work: Workspace, build: SourceBuild) -> Json:
+    return work.store.read_note(f"built {build_key(work, build)}") or {}
+
+
+def _noted_wheel(work: Workspace, note: Json) -> Wheel | None:
     wheel = Wheel.model_validate(note["wheel"]) if note else None
     return wheel if wheel and layers.spliced(work.store, wheel) and is_scanned(wheel) else None
 
 
-def take_wheel(work: Workspace, build: SourceBuild) -> None:
-    if work.taker and (wheel := work.taker.built(build_key(work, build))):
-        _note_built(work, build, wheel)
-
-
-def _note_built(work: Workspace, build: SourceBuild, wheel: Wheel) -> None:
+def _note_built(work: Workspace, build: SourceBuild, wheel: Wheel, libraries: str) -> None:
     if layer := layers.spliced(work.store, wheel):
-        work.store.write_note(f"built {build_key(work, build)}", layer.blob, {"wheel": wheel.model_dump()})
+        note = {"wheel": wheel.model_dump(), "libraries": libraries, "checked": work.os_newer_than}
+        work.store.write_note(f"built {build_key(work, build)}", layer.blob, note)
 
 
-def build_wheel(work: Workspace, build: SourceBuild, builder: Builder) -> Wheel:
+def build_wheel(work: Workspace, build: SourceBuild, builder: Builder, libraries: str) -> Wheel:
     source, key = build.source, build_key(work, build)
     lock = FileLock(Folder.LOCKS.path() / f"source-{key[:16]}")
     if _is_held(lock):
         progress.say(f"Waiting for another imgbuild, which is building {source.name} ...")
     with lock:
+        if libraries and work.os_newer_than:
+            note = _note(work, build)
+            if note.get("libraries") == libraries and (same := _noted_wheel(work, note)):
+                _note_built(work, build, same, libraries)
+            else:
+                take_wheel(work, build, libraries)
         if cached := cached_wheel(work, build):
             return cached
         gpus = f" for {', '.join(source.gpus)}" if source.gpus else ""
@@ -81,7 +129,7 @@ def build_wheel(work: Workspace, build: SourceBuild, builder: Builder) -> Wheel:
             scanner = Scanner(wheel)
             layers.splice_wheel(work.store, wheel, path, watch=scanner.watch)
             scanner.finish(path)
-        _note_built(work, build, wheel)
+        _note_built(work, build, wheel, libraries)
         if source.kind == "folder":
             fetch.discard(source)  # Each edit would leave another.
     return wheel

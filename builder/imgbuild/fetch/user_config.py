@@ -5,7 +5,6 @@ import os
 import re
 import subprocess
 import sys
-import tomllib
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.fetch.settings import Index, IndexSettings
 from imgbuild.net.connections import BUNDLE_VARIABLES, Network, environment_proxies
 from imgbuild.net.credentials import Login, origin, read_netrc, split_login
+from imgbuild.spec.text import parse_toml
 
 
 def index_settings() -> IndexSettings:
@@ -181,13 +181,13 @@ def _uv_files() -> list[dict[str, Any]]:
 
 def _uv_tables(file: Path) -> list[dict[str, Any]]:
     try:
-        table = tomllib.loads(file.read_text(encoding="utf-8-sig"))
+        table = parse_toml(file.read_text(encoding="utf-8-sig"))
     except OSError:
         return []
     except ValueError as error:
         if file.name == "pyproject.toml":
             return []  # As for uv, a broken project nearby is no reason to stop.
-        raise BadInput(f"{file} is not valid TOML: {error}", "Mend it, or set UV_NO_CONFIG=1.") from None
+        raise BadInput(f"{file}: {error}", "Mend it, or set UV_NO_CONFIG=1.") from None
     if file.name == "pyproject.toml":
         table = table.get("tool", {}).get("uv")
     if table is None:

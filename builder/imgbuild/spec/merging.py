@@ -59,7 +59,7 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
     # Two specs' `certs/` are one entry only if they are one folder.
     copies = {copy.source: copy for copy in inherited.copy}
     for source, target in keys.pop("copy", {}).items():
-        with _gathering(problems, Origin(path, _line_of(nodes["copy"], source)), "copy"):
+        with _gathering(problems, Origin(path, nodes["copy"].line_of(source)), "copy"):
             copy = checked_copy(source, target, path.parent, keys.get("workdir", inherited.workdir))
             copies[copy.source] = copy
     changes["copy"] = tuple(copies.values())
@@ -113,7 +113,7 @@ def _own_packages(
     keys: dict[str, Any], nodes: dict[str, Node], path: Path, problems: list[SpecError]
 ) -> Needs:
     def entries(key: str) -> list[tuple[str, Origin]]:
-        return [(text, Origin(path, _line_of(nodes[key], at))) for at, text in enumerate(keys.pop(key, []))]
+        return [(text, Origin(path, nodes[key].line_of(at))) for at, text in enumerate(keys.pop(key, []))]
 
     is_list = "packages" in nodes and isinstance(nodes["packages"].value, list)
     needs = Needs(problems, listed_packages(entries("packages"), problems, is_list=is_list))
@@ -127,14 +127,6 @@ def _own_packages(
         for it in needs.packages
     ]
     return needs
-
-
-def _line_of(node: Node, member: int | str) -> int:
-    if isinstance(node.value, list) and isinstance(member, int):
-        return node.value[member].line
-    if isinstance(node.value, dict) and isinstance(member, str):
-        return node.value.get(member, node).line
-    return node.line
 
 
 @contextmanager

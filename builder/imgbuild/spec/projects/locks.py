@@ -16,9 +16,9 @@ from imgbuild.spec.packages import existing_file, parse_package
 from imgbuild.spec.problems import Invalid
 from imgbuild.spec.projects.needs import Needs
 from imgbuild.spec.projects.pip_files import logical_lines, requirement_line
-from imgbuild.spec.projects.pyproject import Pyproject, Table, parse_toml
+from imgbuild.spec.projects.pyproject import Pyproject, Table
 from imgbuild.spec.projects.staleness import why_poetrys_is_stale, why_uvs_is_stale
-from imgbuild.spec.text import line_at
+from imgbuild.spec.text import line_at, parse_toml
 
 
 def read_uv_lock(path: Path, needs: Needs, chosen: Collection[str]) -> None:

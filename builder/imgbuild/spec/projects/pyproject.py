@@ -1,7 +1,6 @@
 """pyproject.toml: its dependencies, extras and groups, and what uv's and Poetry's tables add."""
 
 import re
-import tomllib
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -17,7 +16,7 @@ from imgbuild.spec.problems import Invalid, shown
 from imgbuild.spec.projects.needs import Needs
 from imgbuild.spec.projects.pip_files import read_line, read_pip_file
 from imgbuild.spec.projects.poetry import poetry_requirements
-from imgbuild.spec.text import InvalidAt, line_at
+from imgbuild.spec.text import line_at, parse_toml
 
 Table = dict[str, Any]
 _LINUX = {
@@ -26,16 +25,6 @@ _LINUX = {
     "os_name": "posix",
     "platform_machine": "x86_64",
 }
-
-
-def parse_toml(text: str) -> Table:
-    try:
-        return tomllib.loads(text)
-    except (tomllib.TOMLDecodeError, RecursionError) as error:
-        line = re.search(r"line (\d+)", str(error))
-        raise InvalidAt(
-            int(line[1]) if line else 1, f"this is not TOML: {error}", "Mend that line."
-        ) from None
 
 
 @dataclass
