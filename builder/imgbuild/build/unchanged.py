@@ -34,7 +34,9 @@ class CacheSource(Protocol):
 
 def unchanged_release(work: Workspace) -> Release | None:
     """Return the spec's release or candidate, if a build would only make it again."""
-    if not work.taker or (work.os_newer_than and work.recipe.spec.runs_steps):
+    # On a refreshed OS, only a build can tell whether steps and compiled sources give the same files.
+    compiles = any(it.compiler != "none" for it in work.recipe.stack.sources)
+    if not work.taker or (work.os_newer_than and (work.recipe.spec.runs_steps or compiles)):
         return None
     recipe, releases, inputs = work.recipe, work.taker.releases, inputs_digest(work)
     bases = base_tags(recipe.lock.base, recipe.platform, work.settings)

@@ -4,13 +4,12 @@ import os
 from pathlib import Path
 from typing import Any
 
-import yaml
-
 from imgbuild.errors import BadInput
 from imgbuild.fetch.settings import Index
 from imgbuild.fetch.user_config import as_index
 from imgbuild.lock.model import LockedFile
 from imgbuild.settings import read_settings
+from imgbuild.spec.reading import read_yaml
 
 _NAME = "conda-forge"
 _CONDARC_FILES = (
@@ -40,9 +39,9 @@ def _from_conda() -> str | None:
         if not os.path.isfile(path):
             continue
         try:
-            if mirror := _mirror_in(yaml.safe_load(path.read_bytes()) or {}):
+            if mirror := _mirror_in(read_yaml(path, typed=True) or {}):
                 return os.path.expandvars(mirror)
-        except (yaml.YAMLError, AttributeError, TypeError):
+        except (AttributeError, TypeError):
             raise BadInput(
                 f"{path} is not a valid conda configuration", "Mend it, or set IMGBUILD_CONDA_CHANNEL."
             ) from None

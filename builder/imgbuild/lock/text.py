@@ -49,7 +49,9 @@ def read_lock(path: Path) -> Lock:
         )
     try:
         document = json.loads(text)
-    except (ValueError, RecursionError) as error:
+    except RecursionError:
+        raise BadInput(f"{path}:1: the lock is damaged: it nests too deeply", redo) from None
+    except ValueError as error:
         raise BadInput(f"{path}:{getattr(error, 'lineno', 1)}: the lock is damaged: {error}", redo) from None
 
     version = document.get("format") if isinstance(document, dict) else None
