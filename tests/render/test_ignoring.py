@@ -1,10 +1,14 @@
 """What `copy` leaves out, and whose the files become."""
 
+import os
+import time
+from unittest.mock import Mock
+
 import pytest
 
 from imgbuild.errors import BadInput
 from imgbuild.render import render_context, write_context
-from imgbuild.spec import load_spec
+from imgbuild.spec import credentials, ignoring, load_spec
 from imgbuild.spec.ignoring import walk
 from support.images import Project
 from support.locks import make_lock
@@ -140,12 +144,16 @@ def test_a_link_shares_the_secrecy_of_its_file(load, tmp_path):
     assert found == {"0/.env.example", "0/sub/.env", "0/x", "0/y"}
 
 
-def test_a_file_that_becomes_a_secret_is_judged_again(load, tmp_path):
-    write_tree(tmp_path, {"a/x": ""})
-    spec = load("copy: {../a: /a}")
-    assert copied(spec, tmp_path / "out") == ["0/x"]
-    write_tree(tmp_path, {"a/x": KEY})
-    assert copied(spec, tmp_path / "out") == []
+def test_a_later_command_reads_only_what_has_changed(load, tmp_path, monkeypatch, empty_cache):
+    write_tree(tmp_path / "a", {str(number): " " * len(KEY) for number in range(500)})
+    monkeypatch.setattr(ignoring, "time", Mock(time=lambda: time.time() + 60))
+    monkeypatch.setattr(credentials, "holds_credentials", spy := Mock(wraps=credentials.holds_credentials))
+    source, before = load("copy: {../a: /a}").copy[0].source, (tmp_path / "a/0").stat()
+    assert len(walk(source)) == len(walk(source)) == spy.call_count == 500
+    ignoring._judge_of.cache_clear()
+    (tmp_path / "a/0").write_text(KEY)
+    os.utime(tmp_path / "a/0", ns=(before.st_atime_ns, before.st_mtime_ns))
+    assert (len(walk(source)), spy.call_count) == (499, 501)
 
 
 def test_a_cache_in_the_project_is_not_copied(load, tmp_path, empty_cache):

@@ -15,7 +15,6 @@ from imgbuild.spec.model import Copy, Spec
 
 SET_ID = stat.S_ISUID | stat.S_ISGID
 _SYSTEM = re.compile(r"/|/(etc|usr(?!/src)|s?bin|lib\d*|root|boot|opt/(venv|python|imgbuild))(/.*)?")
-_KEYS = (".pem", ".key")
 
 
 def copied_files(spec: Spec, snapshot: Path | None = None) -> Files:
@@ -70,12 +69,6 @@ def chown_command(spec: Spec, number: int, copied: Mapping[str, FileEntry]) -> s
         if is_shared
         else f"{inside}; if [ -e {shlex.quote(target)} ]; then chown -h {owner} {shlex.quote(target)}; fi"
     )
-
-
-def is_private_key(path: Path) -> bool:
-    if not path.name.endswith(_KEYS):
-        return False
-    return path.is_file() and path.stat().st_size < 1 << 20 and b"PRIVATE KEY" in path.read_bytes()
 
 
 def source_of(spec: Spec, name: str) -> Path:

@@ -6,7 +6,6 @@ The back end makes the last choice, in its container. So a pattern may match too
 import configparser
 import posixpath
 import re
-import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -14,6 +13,7 @@ from typing import Any
 
 from imgbuild.files import MALFORMED
 from imgbuild.sources.outline import parse_script, setup_argument
+from imgbuild.spec.text import parse_toml
 
 PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 # The build writes this file anew, and only a checkout that has been built in has it.
@@ -58,7 +58,7 @@ def read_claims(folder: Path) -> Claims:
 
 
 def _read(claims: Claims, texts: dict[str, str]) -> None:
-    pyproject = tomllib.loads(texts["pyproject.toml"])
+    pyproject = parse_toml(texts["pyproject.toml"])
 
     def at(path: str, default: Any = ()) -> Any:
         value: Any = pyproject

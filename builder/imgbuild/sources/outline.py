@@ -3,7 +3,6 @@
 import ast
 import configparser
 import re
-import tomllib
 import warnings
 from collections.abc import Iterator
 from datetime import date
@@ -17,6 +16,7 @@ from imgbuild.files import MALFORMED
 from imgbuild.sources.archives import Archive, BadArchive, read_archive
 from imgbuild.sources.metadata import Metadata, core_metadata, is_binding, project_metadata
 from imgbuild.sources.recipes import BACK_ENDS, NVIDIA_INDEX
+from imgbuild.spec.text import parse_toml
 
 FORMAT = 1
 _READ = {
@@ -69,7 +69,7 @@ def read_outline(path: Path, subdirectory: str) -> Outline:
 
 
 def _outline(archive: Archive, texts: dict[str, str]) -> Outline:
-    pyproject = tomllib.loads(texts.get("pyproject.toml", ""))
+    pyproject = parse_toml(texts.get("pyproject.toml", ""))
     project, system, tool = (pyproject.get(key, {}) for key in ("project", "build-system", "tool"))
     config = configparser.ConfigParser(interpolation=None, strict=False)
     config.read_string(texts.get("setup.cfg", ""))

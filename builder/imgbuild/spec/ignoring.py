@@ -3,20 +3,26 @@
 It leaves out what .dockerignore does, imgbuild's own output, version control's history, and credentials.
 """
 
+import hashlib
 import json
 import os
 import posixpath
 import re
+import time
 import warnings
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import cache
 from pathlib import Path, PosixPath
 from typing import NamedTuple
 
 from imgbuild import progress
-from imgbuild.cache.folders import cache_root
-from imgbuild.spec import limits
-from imgbuild.spec.credentials import holds_credentials
+from imgbuild.cache.folders import Folder, cache_root
+from imgbuild.cache.sealed import read_sealed, sealed
+from imgbuild.errors import SurroundingsError
+from imgbuild.files import sha256_of, write_atomic
+from imgbuild.net.credentials import TOKEN
+from imgbuild.spec import credentials, limits
 from imgbuild.spec.finding import project_of
 from imgbuild.spec.problems import Invalid, shown
 
@@ -30,6 +36,7 @@ _BAKE_FILES = ("bake.hcl", "docker-bake.hcl")
 _HISTORY = {".git", ".hg", ".svn", ".bzr", ".jj", ".sl", ".pijul", ".repo", ".fslckout", "_darcs"}
 _BARE_REPOSITORY = {"HEAD", "objects", "refs"}
 _MOST_NAMED = 50
+_WORTH_SAVING = 500
 
 _TOKEN = re.compile(r"\*\*/?|\\.|\[:\^?[a-z]+:\]|\{,|.", re.DOTALL)
 _CLASSES = {"alpha": "A-Za-z", "alnum": "0-9A-Za-z", "digit": "0-9", "lower": "a-z", "upper": "A-Z"}
@@ -37,8 +44,6 @@ _TRANSLATED = {"*": "[^/]*", "?": "[^/]", "**": "(?:.*/)?", "**/": "(?:.*/)?", "
 _TRANSLATED |= {it: re.escape(it) for it in (*".+()$", "{,")}
 _TRANSLATED |= {f"[:{name}:]": it for name, it in _CLASSES.items()}
 
-_verdicts: dict[tuple[str, str, int, int], bool] = {}
-"""A command lists a folder several times, and reads each file for credentials once."""
 _withheld: dict[str, bool] = {}
 """Each path that was left out for its secrets, and whether the user has been told."""
 
@@ -170,10 +175,11 @@ def walk(
     Unless `judge`, credentials are not looked for. `skips` leaves out more, a folder with all in it.
     """
     tree, real = top if isinstance(top, Tree) else Tree(top), Path(os.path.realpath(top))
-    judge, own_cache = judge and not isinstance(top, Snapshot), os.path.realpath(cache_root())
+    own_cache = os.path.realpath(cache_root())
     # `.aws/credentials` is told by its folder, which may be the one that is copied.
     origin = tree.project if tree.project and real.is_relative_to(tree.project) else real.parent
     prefix = "".join(f"{part}/" for part in real.relative_to(origin).parts)
+    reader = _judge_of(origin) if judge and not isinstance(top, Snapshot) else None
     found: list[tuple[str, Entry]] = []
 
     def visit(folder: str, start: str, above: list[tuple[Rules, _Matched, str]]) -> bool:
@@ -206,7 +212,7 @@ def walk(
                 continue
             if (has_contexts and base in _BAKE_FILES) or (skips and skips(name, entry)):
                 continue
-            if base in _HISTORY or (judge and _is_secret(prefix + name, entry)):
+            if base in _HISTORY or (reader and reader.is_secret(prefix + name, entry)):
                 if not against:
                     _withheld.setdefault(entry.path, False)
             else:
@@ -216,7 +222,10 @@ def walk(
         return is_kept or len(found) > before
 
     visit(str(real), "", [(it, *it.at(real)) for it in tree.rules if real.is_relative_to(it.path.parent)])
-    return _without_linked_secrets(found, origin, prefix) if judge else found
+    if not reader:
+        return found
+    reader.save()
+    return _without_linked_secrets(found, reader, prefix)
 
 
 def _listing(folder: str) -> dict[str, Entry]:
@@ -224,25 +233,55 @@ def _listing(folder: str) -> dict[str, Entry]:
         return dict(sorted((entry.name, entry) for entry in listing))
 
 
-def _is_secret(name: str, entry: Entry) -> bool:
-    status = entry.stat(follow_symlinks=False)
-    key = (name, entry.path, status.st_size, status.st_ctime_ns)
-    if (verdict := _verdicts.get(key)) is None:
-        verdict = _verdicts[key] = holds_credentials(name, entry)
-    return verdict
+class _Judge:
+    """Reads a file for credentials, unless it had none and has not been touched since.
+
+    That is slower than hashing it, so for a large project the cache remembers, as git's index does.
+    """
+
+    def __init__(self, origin: Path) -> None:
+        self.origin, self._unsaved = origin, 0
+        self._file = f"project-{hashlib.sha256(bytes(origin)).hexdigest()}.json"
+        self._version = sha256_of(Path(credentials.__file__)) + TOKEN
+        self._clean: dict[str, str] = {}
+        with suppress(OSError):
+            saved = read_sealed(cache_root() / Folder.SCANS.folder / self._file)
+            self._clean = saved["clean"] if saved and saved["version"] == self._version else {}
+
+    def is_secret(self, name: str, entry: Entry) -> bool:
+        status = entry.stat(follow_symlinks=False)
+        state = f"{status.st_ino} {status.st_size} {status.st_ctime_ns}"
+        if self._clean.get(name) == state:
+            return False
+        # A second write within one tick of the file system's clock would not show.
+        is_settled = time.time() - status.st_ctime > 2
+        if credentials.holds_credentials(name, entry):
+            return True
+        if is_settled and os.access(entry, os.R_OK):
+            self._clean[name], self._unsaved = state, self._unsaved + 1
+        return False
+
+    def save(self) -> None:
+        if self._unsaved >= _WORTH_SAVING:
+            self._unsaved, saved = 0, sealed({"version": self._version, "clean": self._clean.copy()})
+            with suppress(OSError, SurroundingsError):
+                write_atomic(Folder.SCANS.path() / self._file, saved)
+
+
+_judge_of = cache(_Judge)
 
 
 def _without_linked_secrets(
-    found: list[tuple[str, Entry]], origin: Path, prefix: str
+    found: list[tuple[str, Entry]], judge: _Judge, prefix: str
 ) -> list[tuple[str, Entry]]:
     """Leave out a link and its file if either name is a secret's, as with .env -> settings/production."""
-    listing, secret = cache(_listing), set[str]()
+    listing, secret, origin = cache(_listing), set[str](), judge.origin
     for name, link in (it for it in found if it[1].is_symlink() and os.path.isfile(it[1])):
         if (real := Path(link).resolve()).is_relative_to(origin):
             file, own = listing(str(real.parent))[real.name], real.relative_to(origin)
             # .env.example says more of itself than a link called .env does.
             names = [str(own)] if file.name.startswith(f"{link.name}.") else [str(own), prefix + name]
-            if _HISTORY.intersection(own.parts) or any(_is_secret(it, file) for it in names):
+            if _HISTORY.intersection(own.parts) or any(judge.is_secret(it, file) for it in names):
                 secret |= {link.path, file.path}
     for path in secret.intersection(entry.path for _, entry in found):
         _withheld.setdefault(path, False)
