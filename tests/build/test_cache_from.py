@@ -101,8 +101,10 @@ def test_with_nothing_changed_no_layer_moves_until_the_image_is_run(release, run
         built, said = build(runner, source)
         assert (built["image_id"], built["status"], built["loaded"]) == (release.image.id, "passed", False)
         assert "app is up to date" in said
+        assert len(server.pulls()) == 2  # The image, and its list of attachments.
         again = json.loads(runner("publish", "app", "--to", source, "--allow-no-gpu", "--json").stdout)
         assert (again["moved"], again["uploads"], layers_fetched(server, release.image)) == (False, [], [])
+        assert len(server.pulls()) == 2
         assert [it.path for it in server.requests if it.method == "PUT" and "sha256:" not in it.path] == []
         assert runner.shell("app", "python -c 'import demo_made'; echo runs") == "runs\n"
     assert release.index.requests == []

@@ -106,7 +106,7 @@ def test_few_manifests_are_downloaded_since_docker_hub_counts_each_as_a_pull(sit
 
     def count(name, machine, action):
         site.move_to(machine)
-        site.server.pulls()
+        site.server.requests.clear()
         action()
         counts[name] = len(site.server.pulls())
 

@@ -255,7 +255,9 @@ def test_a_second_statement_is_refused_until_the_builder_stages_again(site, keys
     site.publish(*sign)
     assert attested_commits(site, keys) == [[later]]
     for options in ([], ["--key", keys / "ours.pub"]):
-        assert [it["revision"] for it in site.verify(*options)["provenance"]] == [later]
+        verdict = site.verify(*options)
+        assert [it["revision"] for it in verdict["provenance"]] == [later]
+    assert verdict["checks"]["signature"]["status"] == "passed"
 
 
 def test_nothing_is_signed_if_an_attachment_was_replaced_doubled_or_removed(site, keys, staged):

@@ -64,9 +64,8 @@ class Front(ThreadingHTTPServer):
         """Clients that hang up are part of the tests."""
 
     def pulls(self):
-        """The GETs of manifests since the last call, each of which Docker Hub would count as a pull."""
-        seen, self.requests[:] = list(self.requests), []
-        return [it.path for it in seen if it.method == "GET" and "/manifests/" in it.path]
+        """The GETs of manifests, each of which Docker Hub would count as a pull."""
+        return [it.path for it in self.requests if it.method == "GET" and "/manifests/" in it.path]
 
 
 class _Handler(BaseHTTPRequestHandler):

@@ -93,7 +93,7 @@ def publish(
     namespace: places.Namespace = None,
     patch: places.Patch = None,
     srun: places.Srun = None,
-    wait: places.Wait = 1800,
+    wait: places.Wait = None,
     gpus: Annotated[str, typer.Option(metavar="none|all|LIST", help="The GPUs of an SSH host.")] = "all",
     timeout: TimeoutOption = None,
     build: Annotated[

@@ -90,9 +90,12 @@ def own_statements(evidence: Evidence) -> dict[Artifact, list[str]]:
 
 def standing_statements(evidence: Evidence) -> list[Artifact]:
     """List those that no other supersedes. Many registries let no client delete one."""
-    found = own_statements(evidence)
-    superseded = {digest for digests in found.values() for digest in digests}
-    return [it for it in found if it.blob.digest not in superseded]
+    gone = superseded(evidence)
+    return [it for it in own_statements(evidence) if it.blob.digest not in gone]
+
+
+def superseded(evidence: Evidence) -> set[str]:
+    return {digest for digests in own_statements(evidence).values() for digest in digests}
 
 
 def stated_facts(artifact: Artifact, evidence: Evidence) -> Json | None:

@@ -65,8 +65,9 @@ def _probe(
         except ImgbuildError as error:
             return error
         made = made.model_copy(update={"site": place.kind, "digest": image.manifest.digest})
-        store_receipt(made)
         receipt = requiring_gpu(made) if require_gpu else made
+        if made.status == "passed" or not receipt.lacked_gpu:
+            store_receipt(made)
         if receipt.status == "failed":  # At once, lest another run's error or Ctrl-C lose it.
             attach_receipts(reference, image, [receipt])
         return receipt

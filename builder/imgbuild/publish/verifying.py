@@ -3,7 +3,7 @@
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING
 
@@ -15,7 +15,7 @@ from imgbuild.progress import format_size
 from imgbuild.publish.evidence import PROVENANCE, SCAN, Evidence, remote_evidence, unreadable_receipt
 from imgbuild.publish.fit import Host, check_fit, gpu_code
 from imgbuild.publish.names import candidate_tag
-from imgbuild.publish.provenance import Provenance, read_provenance, standing_statements
+from imgbuild.publish.provenance import Provenance, read_provenance, standing_statements, superseded
 from imgbuild.publish.signing import Trust
 from imgbuild.recipe.claims import compilers_reach
 from imgbuild.registry import Manifest, Reference, Repository, missing_blobs, read_images
@@ -125,6 +125,12 @@ def verify_reference(
             return signed
 
         evidence = remote_evidence(repository, image, trusted if trust else None, also=(PROVENANCE, SCAN))
+        if evidence.untrusted and (gone := superseded(evidence)):
+            # A statement that a signed one supersedes needs no signature.
+            with suppress(SurroundingsError):
+                attached = remote_evidence(repository, image, also=(PROVENANCE,)).statements
+                excused = [it for it in attached if it.blob.digest in gone and it not in evidence.statements]
+                evidence = replace(evidence, untrusted=evidence.untrusted - len(excused))
         lost = missing_blobs(repository, (layer.blob for layer in image.layers))
     checks = [_check_signatures(top.digest in signed, evidence, trust)]
     if checks[0].status != "failed":

@@ -27,7 +27,7 @@ def find_login(reference: Reference) -> Login | None:
         try:
             if login := _login_in(json.loads(text or "{}"), reference):
                 return login
-        except (ValueError, AttributeError, TypeError):
+        except (ValueError, AttributeError, TypeError, RecursionError):
             # The parser's own message could quote a secret.
             raise SurroundingsError(
                 f"{source} is not a valid file of logins",

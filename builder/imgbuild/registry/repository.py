@@ -103,7 +103,9 @@ class Repository:
             if data is None and size.isdecimal() and int(size) <= _MAX_DOCUMENT:
                 with suppress(SurroundingsError, OSError):
                     data = self._store.read(Descriptor("", digest, int(size)))
-            return self._parse(target, head, data) if data else self._download(target)
+            if data and size in ("", str(len(data))):
+                return self._parse(target, head, data)
+            return self._download(target)
 
     def expect(self, manifest: Manifest) -> None:
         """Spare the download of a manifest whose bytes are known."""
