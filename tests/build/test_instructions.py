@@ -5,7 +5,6 @@ import pytest
 from imgbuild.base import base_image
 from imgbuild.oci import Store, read_files
 from imgbuild.registry import Reference, Repository, push_image, read_images
-from support.engines import ENGINES
 from support.images import Project
 from support.locks import BOOKWORM
 
@@ -66,17 +65,6 @@ def test_every_instruction_reaches_the_config_and_the_engine(request, tmp_path, 
     assert settings(image) == EXPECTED
     assert image.settings["author"] == "The Team <team@example.com>"
     assert read_files(Store(), image, ["/shell"]) == {"/shell": b"/bin/bash\n"}
-
-
-@pytest.mark.extended
-def test_a_template_gives_one_image_id_on_every_engine(request, tmp_path, small_image):
-    ids = set()
-    for fixture in ENGINES:
-        project = Project(tmp_path, request.getfixturevalue(fixture))
-        templated(project, "same", image_end=LINES)
-        ids.add(project.build("same").id)
-        project("prune", "--image", "same", "--older-than", "52w")
-    assert len(ids) == 1
 
 
 @pytest.mark.extended

@@ -190,3 +190,12 @@ def test_a_healthcheck_survives_loading_and_exporting(running, engine, maker, ne
     (found,) = json.loads(subprocess.check_output([*engine.cli(), "image", "inspect", tag]))
     assert (found.get("Healthcheck") or found["Config"]["Healthcheck"]) == check
     assert engine.export(tag, Store(tmp_path)).id == image.id
+
+
+@pytest.mark.parametrize("running", ["podman"], indirect=True)
+def test_a_child_that_the_embedded_podman_builds_inherits_it(engine, maker, new_tag, tmp_path):
+    parent, child, check = new_tag(), new_tag(), {"Test": ["CMD", "true"]}
+    engine.load(maker.store, maker.image(Healthcheck=check), parent)
+    (tmp_path / "Dockerfile").write_text(f"FROM {parent}\nLABEL a=b\n")
+    subprocess.run([*engine.cli(), "build", "-q", "-t", child, tmp_path], check=True)
+    assert engine.export(child, Store(tmp_path / "store")).settings["config"]["Healthcheck"] == check

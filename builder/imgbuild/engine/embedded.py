@@ -38,6 +38,8 @@ home={home} prefix={prefix} state={state}
 # Podman looks for its signature policy under HOME, and no setting moves it.
 export HOME="$home" PATH="$home/helpers:$PATH" XDG_RUNTIME_DIR="$state/run" PODMAN_IGNORE_CGROUPSV1_WARNING=1
 export CONTAINERS_CONF="$home/containers.conf" CONTAINERS_STORAGE_CONF="$home/storage.conf"
+# In its own format, a build drops the image's HEALTHCHECK, SHELL and ONBUILD.
+export BUILDAH_FORMAT="${{BUILDAH_FORMAT:-docker}}"
 unset XDG_CONFIG_HOME XDG_DATA_HOME XDG_CACHE_HOME CONTAINER_HOST CONTAINER_CONNECTION
 # Podman expects a reboot to empty its runtime folder.
 read -r boot < /proc/sys/kernel/random/boot_id
