@@ -1,7 +1,14 @@
+import json
+import subprocess
+import tarfile
+from pathlib import Path
+
 import pytest
 
+from imgbuild.engine.identities import single_id_profile
 from imgbuild.render import render_context
 from imgbuild.spec import load_spec
+from support.cli import ROOT
 from support.images import Project
 from support.locks import make_lock
 
@@ -46,3 +53,25 @@ def test_an_id_that_a_step_gives_out_is_not_taken_first(dockerfile):
 def test_a_name_in_a_variable_may_be_the_user_so_the_step_goes_first(dockerfile):
     text = dockerfile("useradd $NAME")
     assert text.index("useradd $NAME") < text.index("add_user.py worker")
+
+
+@pytest.mark.engine
+def test_the_users_folders_are_theirs_where_chown_does_nothing(podman, small_image, tmp_path):
+    (program,) = podman.engine.cli()
+    profile = json.loads((Path(program).parents[1] / "seccomp.json").read_text())
+    (tmp_path / "seccomp.json").write_text(json.dumps(single_id_profile(profile)))
+    (tmp_path / "plan").write_text(
+        json.dumps({"user": "app", "workdir": "/srv/app", "targets": ["/srv/app"]})
+    )
+    options = [
+        f"--security-opt=seccomp={tmp_path}/seccomp.json",
+        "--network=none",
+        f"--volume={tmp_path}:/work",
+    ]
+    options += [f"--volume={ROOT}/templates/tools/image:/tools:ro", small_image.tag]
+    prepare = ["python", "-B", "/tools/prepare.py", "/work/plan", "/work/layer"]
+    places = json.loads(subprocess.check_output([program, "run", "--rm", *options, *prepare]))["places"]
+    with tarfile.open(tmp_path / "layer") as layer:
+        owned = {it.name: (it.uid, it.gid) for it in layer if it.uid}
+    assert owned == {"home/app": (1000, 1000), "srv/app": (1000, 1000)}
+    assert places["/srv/app"][1:] == [1000, 1000]
