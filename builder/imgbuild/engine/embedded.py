@@ -56,7 +56,9 @@ fi
 case "$1" in run | start | exec) [ ${{#home}} -lt 80 ] || export TMPDIR=/tmp ;; esac
 # Builds take neither slirp4netns nor their seccomp profile from containers.conf.
 case "$1 $2" in "image build" | "buildx build") shift ;; esac
-if [ "$1" = build ]; then shift; set -- build --network=host{options} "$@"; fi
+if [ "$1" = build ]; then
+    shift; set -- build --network=host --security-opt "seccomp=$home/seccomp.json" "$@"
+fi
 {user}exec "$prefix/bin/podman" "$@"
 """
 _SINGLE_USER = """\
@@ -176,10 +178,9 @@ def _files(home: Path, prefix: Path, mode: Mode) -> dict[str, str]:
     }
     paths = {"home": home, "prefix": prefix, "state": state}
     quoted = {name: shlex.quote(str(path)) for name, path in paths.items()}
-    options = ' --security-opt "seccomp=$home/seccomp.json"' if mode == "single-id" else ""
     return {
         # First, since it marks the folder as imgbuild's.
-        "bin/podman": _WRAPPER.format(**quoted, options=options, user=_SINGLE_USER * (mode == "single-id")),
+        "bin/podman": _WRAPPER.format(**quoted, user=_SINGLE_USER if mode == "single-id" else ""),
         "containers.conf": _toml(settings),
         "storage.conf": _toml(storage),
         "seccomp.json": json.dumps(single_id_profile(seccomp) if mode == "single-id" else seccomp),

@@ -119,16 +119,17 @@ class Podman:
                 self._tag(image.id, tag)
             return
         with _scratch() as (scratch, env), cache_in_use() as lock:
-            # Podman 4 names the image after the layout's path and Podman 5 after its entry, so both are this.
+            # Podman 4.3 names the image localhost/ and the layout's path, and Podman 5 after its entry.
             name = tag.removesuffix(":latest")
-            layout = scratch / name
+            path = name.removeprefix("localhost/")
+            layout = scratch / path
             layout.mkdir(parents=True)
             (layout / "blobs").symlink_to(store.root.absolute() / "blobs")
             for filename, data in layout_files(image, name).items():
                 (layout / filename).write_bytes(data)
             # An older Podman finds no manifest of Docker's by name.
             is_oci = image.manifest.media_type == model.MANIFEST
-            pull = [self._program, "pull", "--quiet", f"oci:{name}:{name}" if is_oci else f"oci:{name}"]
+            pull = [self._program, "pull", "--quiet", f"oci:{path}:{name}" if is_oci else f"oci:{path}"]
             # If this process is killed, Podman carries on, and `prune` must wait for it.
             process.output(f"loading {tag}", pull, cwd=scratch, env=env, pass_fds=[lock])
         if not is_oci:
