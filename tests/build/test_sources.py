@@ -103,6 +103,10 @@ def test_refreshing_the_os_compiles_again_only_if_a_library_has_changed(project,
         sources, "_run", lambda work, build, *rest: built.append(build.source.name) or run(work, build, *rest)
     )
 
+    # The stages count as refreshed already, which saves installing g++ three times.
+    for module in ("assembly.stages", "base.source"):
+        monkeypatch.setattr(f"imgbuild.{module}.checked_at", lambda *_: float("inf"))
+
     def refreshed(updated=None):
         """Build as if Debian had a new version of that package."""
 
