@@ -53,7 +53,7 @@ def probe(
     namespace: places.Namespace = None,
     patch: places.Patch = None,
     srun: places.Srun = None,
-    wait: places.Wait = 1800,
+    wait: places.Wait = None,
 ) -> None:
     """Check an image that imgbuild built, and store a receipt."""
     from imgbuild.engine import find_engine
