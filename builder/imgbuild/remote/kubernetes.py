@@ -7,8 +7,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import yaml
-
 from imgbuild import progress, tasks
 from imgbuild.cache.scratch import scratch_dir
 from imgbuild.engine.model import Outcome
@@ -19,6 +17,7 @@ from imgbuild.remote import pods
 from imgbuild.remote.job import CONTAINER, GPU, job_manifest
 from imgbuild.remote.model import PlaceOptions, Target
 from imgbuild.remote.transport import Launch, cut_log, find_client, out_of_time, quoted, run_client
+from imgbuild.spec.reading import read_yaml
 
 _PATIENCE = 90
 _GRACE = 90
@@ -216,12 +215,7 @@ def _give_up_on_the_image(why: str, events: dict[str, Json], *, is_late: bool) -
 
 def _read_patch(path: Path) -> Json:
     """Read a patch of the Job, of a Pod, or of a pod's spec alone."""
-    try:
-        patch = yaml.safe_load(path.read_bytes())
-    except (OSError, yaml.YAMLError) as error:
-        raise BadInput(
-            f"cannot read {path}: {' '.join(str(error).split())}", "Name a YAML or JSON file."
-        ) from None
+    patch = read_yaml(path, typed=True)
     if not isinstance(patch, dict) or not isinstance(spec := patch.get("spec", {}), dict):
         raise BadInput(
             f"{path} is not a map of keys", "Write a pod's keys, such as `runtimeClassName: nvidia`."
