@@ -215,6 +215,8 @@ def _give_up_on_the_image(why: str, events: dict[str, Json], *, is_late: bool) -
 
 def _read_patch(path: Path) -> Json:
     """Read a patch of the Job, of a Pod, or of a pod's spec alone."""
+    if not path.exists():
+        raise BadInput(f"cannot read {path}: there is no such file", "Name a YAML or JSON file.")
     patch = read_yaml(path, typed=True)
     if not isinstance(patch, dict) or not isinstance(spec := patch.get("spec", {}), dict):
         raise BadInput(
