@@ -27,11 +27,15 @@ APP = "user: app\nworkdir: /srv/app\ncopy: {..: .}\n"
 
 def test_an_edit_starts_no_container_and_gets_no_old_receipt(project):
     write_tree(project.folder, {"pkg/main.py": "print(1)", ".env": "SECRET", ".dockerignore": ".env\nimages"})
+    write_tree(
+        project.folder, {".git/HEAD": "", ".netrc": "machine example.com login me password x7Gq92mzPl"}
+    )
     project.spec("app", APP)
     first = json.loads(project("build", "app", "--json").stdout)
     (project.folder / "pkg/main.py").write_text("print(2)")
     result = project("build", "app", "--no-probe", "--json")
     assert [it for it in ("Wiring", "Preparing", "Running") if it in result.stderr] == []
+    assert result.stderr.count("version history: .git, .netrc. ") == 1
     assert (json.loads(result.stdout)["checks"], first["status"]) == ([], "passed")
     assert (
         project.shell("app", "python pkg/main.py; touch pkg/new new; ls -A") == "2\n.dockerignore\nnew\npkg\n"

@@ -38,7 +38,7 @@ def mode_commands(number: int, copy: Copy, copied: Mapping[str, FileEntry]) -> l
     """List shell commands that restore setuid and setgid bits, which Podman's COPY drops."""
     commands = []
     for name, (mode, _) in copied.items():
-        if name.startswith(f"copy/{number}/") and stat.S_ISREG(mode) and mode & SET_ID:
+        if mode & SET_ID and stat.S_ISREG(mode) and name.startswith(f"copy/{number}/"):
             chmod, target = f"chmod {stat.S_IMODE(mode):o} --", shlex.quote(copy.target)
             inside = f"{chmod} {shlex.quote(posixpath.join(copy.target, name.split('/', 2)[2]))}"
             either = f"if [ -d {target} ]; then {inside}; else {chmod} {target}; fi"
@@ -52,8 +52,8 @@ def is_users(spec: Spec, number: int, copied: Mapping[str, FileEntry]) -> bool:
     in_workdir = spec.workdir not in (None, "/") and f"{target}/".startswith(f"{spec.workdir}/")
     if not spec.user or (_SYSTEM.fullmatch(target) and not in_workdir):
         return False
-    modes = (entry.mode for name, entry in copied.items() if name.startswith(f"copy/{number}/"))
-    return not any(mode & SET_ID and stat.S_ISREG(mode) for mode in modes)
+    special = (name for name, (mode, _) in copied.items() if mode & SET_ID and stat.S_ISREG(mode))
+    return not any(name.startswith(f"copy/{number}/") for name in special)
 
 
 def chown_command(spec: Spec, number: int, copied: Mapping[str, FileEntry]) -> str:

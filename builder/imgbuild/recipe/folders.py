@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from imgbuild.errors import BadInput
-from imgbuild.files import read_chunks, write_atomic
+from imgbuild.files import write_atomic
 from imgbuild.spec.ignoring import CONTEXT_MARK, walk
 
 Files = dict[str, bytes | Path]
@@ -136,10 +136,13 @@ def _digest(content: bytes | _Local) -> str:
         return os.readlink(content.path)
     if stat.S_ISDIR(content.mode):
         return ""
-    digest = hashlib.sha256()
-    with open(content.path, "rb", buffering=0) as stream:
-        for chunk in read_chunks(stream, 1 << 16):
+    # A file object costs as much to make as a small file does to hash.
+    digest, file = hashlib.sha256(), os.open(content.path, os.O_RDONLY)
+    try:
+        while chunk := os.read(file, 1 << 16):
             digest.update(chunk)
+    finally:
+        os.close(file)
     return digest.hexdigest()
 
 

@@ -68,7 +68,7 @@ def _files(address: Address) -> dict[str, Path | bytes]:
         if path.exists() and (rules := ignored_by(tree, path)):
             raise Invalid(
                 f"its {path.name} is left out by {rules.path}",
-                f"Add !{top.relative_to(rules.path.parent) / '**'} as the last line there.",
+                "A package is built from what that file keeps. Take out the line that matches.",
             )
 
     def is_unread(name: str, entry: Entry) -> bool:
@@ -202,7 +202,8 @@ class _Choice:
     def manifest(self, names: Iterable[str]) -> dict[str, bytes]:
         """Name in MANIFEST.in the data files that setuptools-scm would learn of from git."""
         tracked = self._tracked if self.claims.packs_tracked else ()
-        data = sorted(it for it in names if it in tracked and self.in_package(it) and not it.endswith(".py"))
+        others = (it for it in names if not it.endswith((".py", ".pyi", "/py.typed")))
+        data = sorted(it for it in others if it in tracked and self.in_package(it))
         globs = (re.sub(r"[^\w./-]", "?", it.removeprefix(self._start)) for it in data)
         path = self.project / "MANIFEST.in"
         text = "".join(f"include {it}\n" for it in globs).encode()
