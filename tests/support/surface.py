@@ -1,10 +1,9 @@
-"""Describes what programs may rely on: exported names, commands, spec keys and template blocks.
+"""Describes what programs may rely on: the manual's names, commands, spec keys and template blocks.
 
 To record a release, run this file with that release's Python, and save the output in tests/promises.
 """
 
 import dataclasses
-import importlib
 import inspect
 import json
 import pkgutil
@@ -12,13 +11,26 @@ from functools import cached_property
 
 import typer.main
 
-import imgbuild
 from imgbuild.cli.app import app
 from imgbuild.render.template import BLOCKS
 from imgbuild.spec import json_schema
 
-# No package exported these, but exported functions take, return or raise them.
-MODELS = ("errors", "lock.model", "oci.model", "spec.model")
+CALLED = """
+    spec.load_spec solve.ensure_lock engine.find_engine build.build_image build.Options repair.repair_image
+    advisories.scan_sbom advisories.upgrade_vulnerable publish.find_repository publish.publish_specs
+    publish.Options publish.RegistryCache
+""".split()  # noqa: SIM905
+RETURNED = {
+    "spec.Spec": f"name path lock_path search_path {' '.join(json_schema()['properties'])}",
+    "lock.Lock": "platforms",
+    "lock.Stack": "cuda cudnn python driver gpus packages frameworks",
+    "errors.ImgbuildError": "exit_code",
+    "build.Built": "image size exit_code to_json receipt",
+    "repair.Repaired": "built constraints tried",
+    "advisories.Report": "findings",
+    "publish.Publication": "reference tags image_ids to_json",
+}
+"""Each with the members that the manual shows."""
 
 
 def parameters(function):
@@ -55,20 +67,10 @@ def members(cls):
 
 
 def python_names():
-    packages = [it.name for it in pkgutil.iter_modules(imgbuild.__path__) if it.ispkg]
-    found = {}
-    for path in (*packages, *MODELS):
-        module = importlib.import_module(f"imgbuild.{path}")
-        ours = [
-            name for name, it in vars(module).items() if getattr(it, "__module__", "").startswith("imgbuild")
-        ]
-        for name in getattr(
-            module, "__all__", [name for name in ours if name[0] != "_"] if path in MODELS else []
-        ):
-            value = getattr(module, name)
-            found[f"{path}.{name}"] = parameters(value) if callable(value) else None
-            if inspect.isclass(value):
-                found |= {f"{path}.{name}.{member}": it for member, it in members(value).items()}
+    found = {name: parameters(pkgutil.resolve_name(f"imgbuild.{name}")) for name in CALLED}
+    for name, shown in RETURNED.items():
+        own = members(pkgutil.resolve_name(f"imgbuild.{name}"))
+        found |= {name: None} | {f"{name}.{it}": own[it] for it in shown.split() if it in own}
     return found
 
 
