@@ -16,6 +16,8 @@ from pathlib import Path
 
 TAKEN = {int(word.removeprefix("--taken=")) for word in sys.argv if word.startswith("--taken=")}
 CHANGED: list[Path] = []
+OWNERS: dict[Path, tuple[int, int]] = {}
+"""In a container with a single ID, chown succeeds and does nothing."""
 
 
 def append(path: str, line: str) -> None:
@@ -54,6 +56,7 @@ def make_folder(path: Path, uid: int, gid: int) -> None:
         path.mkdir(parents=True)
         os.chown(path, uid, gid)
         CHANGED.append(path)
+        OWNERS[path.resolve()] = uid, gid
 
 
 def add_user(account: str, workdirs: list[str]) -> tuple[int, int]:

@@ -27,7 +27,12 @@ class Changes:
         if not os.path.lexists(path):
             self.note(path).symlink_to(target)
 
-    def pack(self, target: Path) -> None:
+    def pack(self, target: Path, owners: "dict[Path, tuple[int, int]] | None" = None) -> None:
+        def owned(member: tarfile.TarInfo) -> tarfile.TarInfo:
+            if owners and (owner := owners.get(Path("/", member.name))):
+                (member.uid, member.gid), member.uname, member.gname = owner, "", ""
+            return member
+
         with tarfile.open(target, "w") as archive:
             for path in sorted(self.paths):
-                archive.add(path, recursive=False)
+                archive.add(path, recursive=False, filter=owned)

@@ -10,15 +10,15 @@ import os
 import sys
 from pathlib import Path
 
-from add_user import CHANGED, add_user, make_folder
+from add_user import CHANGED, OWNERS, add_user, make_folder
 from changes import Changes
 
 
 def surroundings(target: Path) -> dict[str, list[int]]:
     """Return the mode and owner of a path, of each folder above it, and of what it holds."""
     paths = [*target.parents, target, *(target.iterdir() if target.is_dir() else ())]
-    found = {str(path): path.lstat() for path in paths if os.path.lexists(path)}
-    return {path: [status.st_mode, status.st_uid, status.st_gid] for path, status in found.items()}
+    found = {path: path.lstat() for path in paths if os.path.lexists(path)}
+    return {str(path): [it.st_mode, *OWNERS.get(path, (it.st_uid, it.st_gid))] for path, it in found.items()}
 
 
 if __name__ == "__main__":
@@ -31,6 +31,6 @@ if __name__ == "__main__":
     changes = Changes()
     for changed in CHANGED:
         changes.note(changed)
-    changes.pack(Path(sys.argv[2]))
+    changes.pack(Path(sys.argv[2]), OWNERS)
     places = {path: it for target in plan["targets"] for path, it in surroundings(Path(target)).items()}
     print(json.dumps({"owner": owner, "places": places}))
