@@ -10,7 +10,7 @@ import uv
 from benchmarks.sites import OS_TAG, Release, Site, timed
 from benchmarks.traffic import watching
 from imgbuild.engine.podman import own_limits
-from imgbuild.lock.model import Wheel
+from imgbuild.lock import Wheel
 
 _UV = "/inputs/tools/uv pip install --no-cache --python /opt/venv/bin/python --compile-bytecode"
 INSTALLERS = {

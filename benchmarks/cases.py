@@ -13,7 +13,7 @@ from benchmarks.race import MOST_MEMORY
 from benchmarks.report import megabytes, seconds
 from benchmarks.sites import Bench, Site, new_site
 from benchmarks.traffic import layer_sizes, stored_bytes
-from imgbuild import layers
+from imgbuild.image.wheels import spliced
 
 _MOST_GROWTH = 12
 _CATALOG_CACHE = "8GB"
@@ -32,7 +32,7 @@ def parent(bench: Bench, site: Site) -> None:
     site.imgbuild("build", "child", "--offline")
     uploads = dict(site.release("child").traffic.uploads)
 
-    blobs = {wheel: layer.blob for wheel in nvidia if (layer := layers.spliced(site.store, wheel))}
+    blobs = {wheel: layer.blob for wheel in nvidia if (layer := spliced(site.store, wheel))}
     held = {wheel.name for wheel in runtime.stack.wheels}
     again = [
         wheel for wheel in nvidia if wheel.name in held and (wheel in new or blobs[wheel].digest in uploads)

@@ -9,8 +9,8 @@ from statistics import median
 from benchmarks import stacks
 from benchmarks.report import seconds
 from benchmarks.sites import Bench, Site, timed
-from imgbuild.engine import Build
-from imgbuild.oci.tags import image_tag
+from imgbuild.engine.model import Build
+from imgbuild.oci.reference import image_tag
 from imgbuild.spec.model import DEFAULT_PLATFORM
 
 _OWN = {"user": "app", "workdir": "/app", "copy": {"../code": "."}}

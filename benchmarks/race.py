@@ -10,9 +10,11 @@ from benchmarks.report import megabytes, seconds
 from benchmarks.sites import Bench, Release, Site, new_site, on_disk
 from benchmarks.stacks import ADDED, OTHER_BASE, Keys
 from benchmarks.traffic import layer_sizes, watching
-from imgbuild import oci
-from imgbuild.layers.splice import MTIME
-from imgbuild.oci.tags import image_tag
+from imgbuild.image.splice import MTIME
+from imgbuild.oci.model import Layer
+from imgbuild.oci.reading import read_layer
+from imgbuild.oci.reference import image_tag
+from imgbuild.oci.store import Store
 
 CASES = ("no-load", "first", "unchanged", "added", "base")
 MOST_MEMORY = 300e6
@@ -191,7 +193,7 @@ def _new_base(bench: Bench, site: Site) -> None:
     bench.report.row(f"A new base OS: {OTHER_BASE}", result, "no wheel blob", bool(wheels) and not again)
 
 
-def _is_spliced(store: oci.Store, layer: oci.Layer) -> bool:
-    with oci.read_layer(store, layer) as archive:
+def _is_spliced(store: Store, layer: Layer) -> bool:
+    with read_layer(store, layer) as archive:
         first = archive.next()
     return first is not None and first.mtime == MTIME

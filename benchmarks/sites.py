@@ -18,20 +18,20 @@ import yaml
 from benchmarks.report import Report
 from benchmarks.stacks import Keys, Stack
 from benchmarks.traffic import Registry, Traffic, watching
-from imgbuild import fetch, solve
-from imgbuild.assembly.jobs import BuildJob
-from imgbuild.assembly.workspace import Workspace
-from imgbuild.engine import Engine, Run
-from imgbuild.engine.discovery import EngineSource
-from imgbuild.fetch.cache import cached_path
-from imgbuild.files import read_chunks
-from imgbuild.lock.model import Wheel
-from imgbuild.oci import Store
-from imgbuild.oci.tags import image_tag
-from imgbuild.recipe.model import Recipe
-from imgbuild.recipe.part import Draft
-from imgbuild.settings import read_settings
-from imgbuild.spec import load_spec
+from imgbuild.context import Context
+from imgbuild.engine.model import Engine, Run
+from imgbuild.fetch.download import fetch_files
+from imgbuild.fetch.transfer import cached_path
+from imgbuild.host.files import read_chunks
+from imgbuild.image.jobs import BuildJob
+from imgbuild.image.parts import Draft
+from imgbuild.image.recipe import Recipe
+from imgbuild.image.workspace import Workspace
+from imgbuild.lock import Wheel
+from imgbuild.oci.reference import image_tag
+from imgbuild.oci.store import Store
+from imgbuild.solve.update import ensure_lock
+from imgbuild.spec.loading import load_spec
 from imgbuild.spec.model import DEFAULT_PLATFORM
 from support import engines, registries  # type: ignore[import-not-found]
 
@@ -111,14 +111,14 @@ class Site:
 
     def recipe(self, name: str) -> Recipe:
         spec = load_spec(str(self.folder / "images" / f"{name}.yaml"))
-        return Recipe(spec, solve.ensure_lock(spec), DEFAULT_PLATFORM)
+        return Recipe(spec, ensure_lock(spec), DEFAULT_PLATFORM)
 
     def prepare(self, name: str, keys: Keys) -> Recipe:
         """Write and lock a spec, and put its OS layers into the cache and the engine. None of it is timed."""
         self.write_spec(name, keys)
         recipe = self.recipe(name)
         with ExitStack() as held:
-            work = Workspace(recipe, Store(), EngineSource(engine=self.engine), held, read_settings())
+            work = Workspace(recipe, Context(found_engine=self.engine), held)
             # torch brings triton, which needs a compiler. Every contender's image gets the same one.
             job, draft = BuildJob(work), Draft()
             for part in recipe.parts:
@@ -196,7 +196,7 @@ def _copy_stages(source: Store, target: Store) -> None:
 
 def on_disk(recipe: Recipe, wheels: Iterable[Wheel]) -> dict[Wheel, Path]:
     wheels = list(wheels)
-    paths = fetch.fetch_files(wheels, recipe.spec)
+    paths = fetch_files(wheels, recipe.spec)
     return {wheel: paths[wheel.sha256] for wheel in wheels}
 
 

@@ -11,7 +11,7 @@ from unittest import mock
 
 from isal import isal_zlib
 
-from imgbuild.layers.record import encode_hash
+from imgbuild.image.wheels import encode_hash
 
 Keys = dict[str, Any]
 

@@ -10,8 +10,7 @@ from job import NO_KERNELS, Failure, Job
 
 sys.path.append("/usr/local/bin/imgbuild-check")
 
-from imgbuild.probe.imgbuild_check.elf import is_native, read_elf
-from imgbuild.probe.imgbuild_check.fatbin import UNSUPPORTED, Container, read_containers, verdict
+from imgbuild.check.elf import UNSUPPORTED, Container, is_native, read_containers, read_elf, verdict
 
 _COMPILES_LATER = re.compile(
     rb"cpp_extension import .*\bload|cpp_extension\.load|load_inline|RawKernel|RawModule|SourceModule|nvrtc"

@@ -6,8 +6,7 @@ import zipfile
 
 import pytest
 
-from imgbuild.advisories import find_database, scan_sbom
-from imgbuild.advisories.database import VARIABLE
+from imgbuild.advisories.scanning import VARIABLE, find_database, scan_sbom
 from imgbuild.errors import SurroundingsError
 from imgbuild.publish.sbom import InstalledPackages, make_sbom
 from support.advisories import days_ago

@@ -1,10 +1,13 @@
 import pytest
 
-from imgbuild.base import SOURCE_LABEL, base_image, resolve_base, source
 from imgbuild.errors import BadInput, Refused, SurroundingsError
-from imgbuild.oci import Store
+from imgbuild.image import base as source
+from imgbuild.image.base import SOURCE_LABEL, base_image, resolve_base
 from imgbuild.oci.model import INDEX
-from imgbuild.registry import Manifest, Reference, Repository, push_image
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.repository import Manifest, Repository
+from imgbuild.oci.store import Store
+from imgbuild.oci.transfer import push_image
 from support.fronts import Reply, front
 from support.layers import member, tar_layer
 from support.locks import BOOKWORM

@@ -7,11 +7,10 @@ import time
 
 import pytest
 
-from imgbuild.assembly import image as assembly
-from imgbuild.assembly import stages
 from imgbuild.build.pipeline import Options, build_image
-from imgbuild.oci import Store
-from imgbuild.spec import load_spec
+from imgbuild.image import assembly, stages
+from imgbuild.oci.store import Store
+from imgbuild.spec.loading import load_spec
 from support.cli import COMMAND
 from support.images import Project, copy_cache
 

@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from imgbuild.oci import Store
+from imgbuild.oci.store import Store
 from support.engines import remove_storage, require_root
 from support.images import Project, copy_cache
 

@@ -11,9 +11,11 @@ from dataclasses import dataclass
 
 import pytest
 
-from imgbuild.assembly.origins import origins_blob
-from imgbuild.base.dates import created_at
-from imgbuild.oci import Image, Store, read_files, read_layer
+from imgbuild.image.bootstrap import created_at
+from imgbuild.image.remote_cache import origins_blob
+from imgbuild.oci.model import Image
+from imgbuild.oci.reading import read_files, read_layer
+from imgbuild.oci.store import Store
 from imgbuild.publish.signing import find_cosign
 from support.engines import remove_storage
 from support.fronts import Reply, front

@@ -7,10 +7,12 @@ import subprocess
 
 import pytest
 
-from imgbuild.base import base_image
-from imgbuild.engine import Build, loaded, temporary_tag
-from imgbuild.oci import Store
-from imgbuild.registry import push_image
+from imgbuild.engine.jobs import loaded
+from imgbuild.engine.model import Build
+from imgbuild.engine.temporary import temporary_tag
+from imgbuild.image.base import base_image
+from imgbuild.oci.store import Store
+from imgbuild.oci.transfer import push_image
 from support.cli import COMMAND
 from support.engines import remove_storage, require_root
 from support.firewall import PASSWORD, firewall

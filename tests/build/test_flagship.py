@@ -10,8 +10,9 @@ from pathlib import Path
 
 import pytest
 
-from imgbuild import probe
-from imgbuild.engine import Build, Run, StepFailed, temporary_tag
+from imgbuild.engine.model import Build, Run, StepFailed
+from imgbuild.engine.temporary import temporary_tag
+from imgbuild.probe.images import probe_image
 from support.cli import ROOT
 from support.images import Project
 
@@ -117,7 +118,7 @@ def test_the_environment_tells_build_scripts_the_versions(flagship):
 
 def test_the_labels_are_read_from_the_binaries(flagship):
     labels = flagship.engine.inspect(TAG).config["Labels"]
-    assert (labels["imgbuild.cudnn"], labels["imgbuild.base.source"]) == ("8.9.2.26", "bootstrap")
+    assert (labels["imgbuild.cudnn"], labels["imgbuild.image.base"]) == ("8.9.2.26", "bootstrap")
     assert {"sm_70", "sm_86", "sm_90"} <= set(labels["imgbuild.gpus"].split(","))
 
 
@@ -141,7 +142,7 @@ def test_a_planted_fault_fails_the_probe(flagship, tmp_path, fault, cause):
     (tmp_path / "Dockerfile").write_text(f"FROM {TAG}\nRUN {fault}\n")
     with temporary_tag(flagship.engine) as tag:
         flagship.engine.build(Build(tmp_path, tag, "linux/amd64", cache=False))
-        receipt = probe.probe_image(flagship.engine, tag)
+        receipt = probe_image(flagship.engine, tag)
     failed = [check for check in receipt.checks if check.status == "failed"]
     assert receipt.status == "failed"
     assert any(cause in check.summary + check.remedy for check in failed)

@@ -6,11 +6,12 @@ import stat
 
 import pytest
 
-from imgbuild import probe
-from imgbuild.assembly import jobs
 from imgbuild.build.pipeline import Options, build_image
-from imgbuild.oci import Store
-from imgbuild.spec import load_spec
+from imgbuild.image import jobs
+from imgbuild.image.stages import run_script
+from imgbuild.oci.store import Store
+from imgbuild.probe import images
+from imgbuild.spec.loading import load_spec
 from support.engines import ENGINES
 from support.images import Project, file_tree
 from support.layers import one_member
@@ -44,7 +45,7 @@ def test_a_changed_spec_is_refused_by_publish_and_warned_of_by_the_rest(project,
 
 def test_a_file_that_changes_during_the_build_is_not_taken_for_the_old_one(project, monkeypatch):
     path = project.spec("raced", "copy: {notes: /srv/}")
-    notes, wire = path.with_name("notes"), jobs.run_script
+    notes, wire = path.with_name("notes"), run_script
     notes.write_text("kept")
     monkeypatch.setattr(jobs, "run_script", lambda *given: notes.write_text("slip") and wire(*given))
     build_image(load_spec(str(path)), project.running.engine, Options(probe=False))
@@ -54,14 +55,14 @@ def test_a_file_that_changes_during_the_build_is_not_taken_for_the_old_one(proje
 
 
 def test_a_build_probes_its_own_image_though_another_takes_the_tag(project, small_image, monkeypatch):
-    engine, probe_image = project.running.engine, probe.probe_image
+    engine, probe_image = project.running.engine, images.probe_image
     spec = load_spec(str(project.spec("twin", "probes: {'no': 'false'}")))
 
     def after_the_other_build(*given, **options):
         engine.tag(small_image.tag, "localhost/imgbuild/twin:latest")
         return probe_image(*given, **options)
 
-    monkeypatch.setattr(probe, "probe_image", after_the_other_build)
+    monkeypatch.setattr("imgbuild.build.pipeline.probe_image", after_the_other_build)
     built = build_image(spec, engine)
     assert (built.receipt.image_id, built.exit_code) == (built.image.id, 1)
 

@@ -8,15 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from imgbuild.assembly.config import source_date_epoch
-from imgbuild.assembly.repeats import without_repeats
-from imgbuild.assembly.wheels import check_room
 from imgbuild.cli import explain_os_error
 from imgbuild.cli.quantities import parse_age, parse_size
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.files import rewrite
-from imgbuild.oci import Store
-from imgbuild.recipe.wheel_plan import generations
+from imgbuild.host.files import rewrite
+from imgbuild.image.jobs import check_room
+from imgbuild.image.stacking import source_date_epoch, without_repeats
+from imgbuild.image.wheel_plan import generations
+from imgbuild.oci.store import Store
 from support.cli import imgbuild
 from support.layers import SETTINGS, contents, member, tar_layer
 from support.locks import wheel

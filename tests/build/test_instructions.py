@@ -2,9 +2,12 @@
 
 import pytest
 
-from imgbuild.base import base_image
-from imgbuild.oci import Store, read_files
-from imgbuild.registry import Reference, Repository, push_image, read_images
+from imgbuild.image.base import base_image
+from imgbuild.oci.reading import read_files
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.repository import Repository, read_images
+from imgbuild.oci.store import Store
+from imgbuild.oci.transfer import push_image
 from support.images import Project
 from support.locks import BOOKWORM
 

@@ -7,10 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from imgbuild.assembly.leaks import Leak, refuse_leaks
-from imgbuild.assembly.secrets import Secrets
-from imgbuild.net.credentials import Login
-from imgbuild.oci import Store
+from imgbuild.host.credentials import Login
+from imgbuild.image.secrets import Leak, Secrets, refuse_leaks
+from imgbuild.oci.store import Store
 from support.layers import SETTINGS, member, symlink, tar_layer
 
 PASSWORD = "s3cr/t p@ss+wörd?"

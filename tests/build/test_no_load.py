@@ -7,15 +7,15 @@ from contextlib import ExitStack
 
 import pytest
 
-from imgbuild import probe
 from imgbuild.build.pipeline import Options, build_image
-from imgbuild.engine import Run, loaded
-from imgbuild.engine.discovery import EngineSource
-from imgbuild.engine.jobs import DamagedLayer
+from imgbuild.context import Context
+from imgbuild.engine.jobs import DamagedLayer, loaded
+from imgbuild.engine.model import Run
 from imgbuild.engine.rootfs import Rootfs
-from imgbuild.oci import Store
-from imgbuild.spec import load_spec
-from imgbuild.trees.tree import Tree
+from imgbuild.image.tree import Tree
+from imgbuild.oci.store import Store
+from imgbuild.probe import images as images_module
+from imgbuild.spec.loading import load_spec
 from support.images import Project
 from support.layers import damage, member, symlink, tar_layer
 from support.wheels import make_wheel
@@ -65,7 +65,7 @@ def stacked_on(image, *layers):
 @pytest.fixture
 def tree(podman):
     with ExitStack() as held:
-        yield Tree(Store(), EngineSource(engine=podman.engine), held)
+        yield Tree(Context(found_engine=podman.engine), held)
 
 
 def test_a_build_probes_the_files_and_settings_that_an_engine_gives(project, monkeypatch):
@@ -81,7 +81,7 @@ def test_a_build_probes_the_files_and_settings_that_an_engine_gives(project, mon
     (images / "app/main.py").write_text("pass")
     keys = "packages: [./large-1.0-py3-none-any.whl, ./tiny-1.0-py3-none-any.whl]\nenv: {A: b c=d}\n"
     spec = load_spec(str(project.spec("flat", keys + "user: app\nworkdir: /srv/app\ncopy: {app: /srv/app}")))
-    engine, probe_image, seen = project.running.engine, probe.probe_image, []
+    engine, probe_image, seen = project.running.engine, images_module.probe_image, []
 
     def surveying(sandbox, reference, **options):
         assert isinstance(sandbox, Rootfs)
@@ -89,7 +89,7 @@ def test_a_build_probes_the_files_and_settings_that_an_engine_gives(project, mon
         return probe_image(sandbox, reference, **options)
 
     with monkeypatch.context() as patch:
-        patch.setattr(probe, "probe_image", surveying)
+        patch.setattr("imgbuild.build.pipeline.probe_image", surveying)
         patch.setattr(type(engine), "load", None)
         built = build_image(spec, engine, Options(load=False))
     assert (built.receipt.status, built.receipt.image_id, built.loaded) == ("passed", built.image.id, False)

@@ -9,12 +9,15 @@ import urllib.request
 
 import pytest
 
-from imgbuild.build import Options, build_image
-from imgbuild.engine import Build, temporary_tag
+from imgbuild.build.pipeline import Options, build_image
 from imgbuild.engine.docker import Docker
-from imgbuild.publish import evidence
-from imgbuild.registry import Reference, Repository, list_referrers, read_artifact, read_images
-from imgbuild.spec import load_spec
+from imgbuild.engine.model import Build
+from imgbuild.engine.temporary import temporary_tag
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.referrers import list_referrers, read_artifact
+from imgbuild.oci.repository import Repository, read_images
+from imgbuild.publish.attachments import SBOM
+from imgbuild.spec.loading import load_spec
 from support.cli import COMMAND
 from support.images import Project
 from support.sources import write_tree
@@ -116,7 +119,7 @@ def test_a_child_goes_through_the_gate_with_an_sbom_of_its_own(project, small_im
     with Repository(Reference.parse(f"{registry.host}/gpu")) as repository:
         [remote] = read_images(repository, repository.require_manifest("svc"))
         subject = remote.image.manifest
-        referrer = dict(list_referrers(repository, subject))[evidence.SBOM]
+        referrer = dict(list_referrers(repository, subject))[SBOM]
         sbom = json.loads(read_artifact(repository, subject, referrer).data)
     assert sbom["metadata"]["component"]["name"] == "svc"
     assert "added" in [it["name"] for it in sbom["components"]]

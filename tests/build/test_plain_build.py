@@ -6,10 +6,12 @@ import subprocess
 
 import pytest
 
-from imgbuild.base import base_image
-from imgbuild.engine import loaded, temporary_tag
-from imgbuild.oci import Store, read_files
-from imgbuild.probe import probe_image
+from imgbuild.engine.jobs import loaded
+from imgbuild.engine.temporary import temporary_tag
+from imgbuild.image.base import base_image
+from imgbuild.oci.reading import read_files
+from imgbuild.oci.store import Store
+from imgbuild.probe.images import probe_image
 from support.images import Project, architectures_in, file_tree
 from support.locks import BOOKWORM
 from support.sources import commit, compiled_sources, git, project_files, write_tree

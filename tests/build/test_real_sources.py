@@ -5,7 +5,7 @@ import tomllib
 
 import pytest
 
-from imgbuild.oci import Store
+from imgbuild.oci.store import Store
 from support.cli import ROOT
 from support.images import architectures_in
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from imgbuild.oci import Store
+from imgbuild.oci.store import Store
 from support.cli import COMMAND
 from support.indexes import USER, Handler, serve_index
 from support.wheels import make_wheel

@@ -7,13 +7,15 @@ from pathlib import Path
 
 import pytest
 
-from imgbuild.assembly import sources
-from imgbuild.build import Options, build_image
+from imgbuild.build.pipeline import Options, build_image
+from imgbuild.image import source_builds as sources
+from imgbuild.image.source_builds import _run
 from imgbuild.lock import read_lock
-from imgbuild.oci import Store, read_files
+from imgbuild.oci.reading import read_files
+from imgbuild.oci.store import Store
 from imgbuild.publish.sbom import InstalledPackages, make_sbom
-from imgbuild.solve.search.validate import PYTHONS
-from imgbuild.spec import load_spec
+from imgbuild.solve.search import PYTHONS
+from imgbuild.spec.loading import load_spec
 from support.images import architectures_in, copy_cache
 from support.solving import stack_of
 from support.sources import commit, compiled_sources, make_archive, project_files
@@ -98,13 +100,13 @@ def test_refreshing_the_os_compiles_again_only_if_a_library_has_changed(project,
     compiled_sources(project.folder / "images")
     make_archive(project.folder / "images", "pure")
     spec = load_spec(project.spec("fresh", "packages: [./native, pure-1.0.tar.gz]"))
-    built, run, read = [], sources._run, sources.read_files
+    built, run, read = [], _run, read_files
     monkeypatch.setattr(
         sources, "_run", lambda work, build, *rest: built.append(build.source.name) or run(work, build, *rest)
     )
 
     # The stages count as refreshed already, which saves installing g++ three times.
-    for module in ("assembly.stages", "base.source"):
+    for module in ("image.stages", "image.base"):
         monkeypatch.setattr(f"imgbuild.{module}.checked_at", lambda *_: float("inf"))
 
     def refreshed(updated=None):

@@ -8,12 +8,16 @@ from threading import Event
 
 import pytest
 
-from imgbuild import fetch, tasks
-from imgbuild.assembly import jobs, stages, unpacking, wheels
 from imgbuild.build.pipeline import Options, build_image, fetch_inputs
 from imgbuild.errors import SurroundingsError
-from imgbuild.oci import Store
-from imgbuild.spec import load_spec
+from imgbuild.fetch import download
+from imgbuild.host import tasks
+from imgbuild.image import assembly as unpacking
+from imgbuild.image import jobs, stages
+from imgbuild.image.assembly import EarlyUnpacking
+from imgbuild.image.jobs import missing_wheels
+from imgbuild.oci.store import Store
+from imgbuild.spec.loading import load_spec
 from support.images import Project
 from support.wheels import make_wheel
 
@@ -34,7 +38,7 @@ def spec_with_wheels(project, name):
 def hold_back(monkeypatch, engine, then=lambda: None):
     """The late wheel arrives once the engine has the large ones. Returns the images loaded until then."""
     unpacked, early = Event(), []
-    load, fetch_file = type(engine).load, fetch.fetch_file
+    load, fetch_file = type(engine).load, download.fetch_file
 
     def loading(self, store, image, tag):
         load(self, store, image, tag)
@@ -51,7 +55,7 @@ def hold_back(monkeypatch, engine, then=lambda: None):
 
     monkeypatch.setattr(unpacking, "BATCH_BYTES", 1)
     monkeypatch.setattr(type(engine), "load", loading)
-    monkeypatch.setattr(fetch, "fetch_file", fetching)
+    monkeypatch.setattr("imgbuild.image.jobs.download.fetch_file", fetching)
     return early
 
 
@@ -107,7 +111,7 @@ def test_ctrl_c_ends_the_compiler_that_runs_beside_the_unpacking(project, monkey
         return False
 
     monkeypatch.setattr(type(engine), "run", slow)
-    monkeypatch.setattr(unpacking.EarlyUnpacking, "__call__", interrupt)
+    monkeypatch.setattr(EarlyUnpacking, "__call__", interrupt)
     with pytest.raises(KeyboardInterrupt):
         build_image(spec_with_wheels(project, "interrupted"), engine)
     assert subprocess.check_output([*engine.cli(), "ps", "--all", "--quiet"]) == b""
@@ -118,7 +122,7 @@ def test_fetch_unpacks_nothing(project, monkeypatch):
     monkeypatch.setattr(tasks, "IDLE_INTERVAL", 0)
     monkeypatch.setattr(type(project.running.engine), "load", None)
     recipe = fetch_inputs(spec_with_wheels(project, "fetched"), project.running.engine)
-    assert wheels.missing_wheels(Store(), recipe.stack.wheels) == []
+    assert missing_wheels(Store(), recipe.stack.wheels) == []
 
 
 def test_the_engine_builds_no_os_stage_before_the_binaries_are_checked(project, monkeypatch):

@@ -5,14 +5,14 @@ import subprocess
 
 import pytest
 
-from imgbuild.base import base_image
-from imgbuild.catalog import check_bake, write_bake
-from imgbuild.engine import loaded
+from imgbuild.engine.jobs import loaded
 from imgbuild.errors import BadInput, Refused
-from imgbuild.fetch import conda_environment
-from imgbuild.oci import Store
-from imgbuild.oci.tags import image_tag
-from imgbuild.spec import project_specs
+from imgbuild.fetch.conda import conda_environment
+from imgbuild.image.base import base_image
+from imgbuild.oci.reference import image_tag
+from imgbuild.oci.store import Store
+from imgbuild.project.bake import check_bake, write_bake
+from imgbuild.spec.loading import project_specs
 from support.cli import ROOT, imgbuild
 from support.images import Project
 from support.locks import BOOKWORM

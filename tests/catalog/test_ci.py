@@ -7,11 +7,11 @@ import pytest
 import typer
 import yaml
 
-from imgbuild.catalog import ci_matrix
 from imgbuild.cli.app import app
 from imgbuild.errors import BadInput
-from imgbuild.fetch import conda_environment
-from imgbuild.spec import project_specs
+from imgbuild.fetch.conda import conda_environment
+from imgbuild.project.bake import ci_matrix
+from imgbuild.spec.loading import project_specs
 from support.cli import ROOT
 from support.images import Project
 
@@ -68,7 +68,7 @@ def test_a_change_selects_the_images_that_it_reaches(project, path, names):
 
 
 def test_a_change_to_the_stock_template_selects_every_image(project, monkeypatch):
-    monkeypatch.setattr("imgbuild.catalog.matrix.shipped", lambda name: project.folder / name)
+    monkeypatch.setattr("imgbuild.project.bake.shipped", lambda name: project.folder / name)
     (project.folder / "templates").mkdir()
     (project.folder / "templates/Dockerfile.j2").touch()
     assert changed() == {"base", "child", "other"}

@@ -3,8 +3,8 @@ from dataclasses import replace
 
 import pytest
 
-from imgbuild.catalog import Entry, html_page, markdown_table, update_table
 from imgbuild.errors import BadInput, Refused
+from imgbuild.project.catalog import Entry, html_page, markdown_table, update_table
 from support.browser import running_browser
 from support.cli import ROOT, imgbuild
 

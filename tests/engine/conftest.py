@@ -13,10 +13,10 @@ from unittest import mock
 
 import pytest
 
-from imgbuild import fetch
-from imgbuild.engine import find_engine
+from imgbuild.engine.discovery import find_engine
 from imgbuild.engine.embedded import PACKAGES
-from imgbuild.oci import Store
+from imgbuild.fetch.conda import conda_environment
+from imgbuild.oci.store import Store
 from support.engines import ENGINES, Running
 
 PROGRAMS = ("sh", "bash", "cat", "chown", "id", "sleep", "stat")
@@ -71,7 +71,7 @@ def podman_remote(podman):
     """Podman's remote client, as on macOS, with the embedded Podman as its server."""
     with tempfile.TemporaryDirectory(dir="/tmp") as folder:
         socket = Path(folder, "podman.sock")
-        Path(folder, "podman").symlink_to(fetch.conda_environment("podman", PACKAGES) / "bin/podman-remote")
+        Path(folder, "podman").symlink_to(conda_environment("podman", PACKAGES) / "bin/podman-remote")
         env = {
             "IMGBUILD_ENGINE": "podman",
             "CONTAINER_HOST": f"unix://{socket}",

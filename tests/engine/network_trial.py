@@ -12,10 +12,11 @@ from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from pathlib import Path
 
-from imgbuild import fetch
-from imgbuild.engine import RunOptions, find_engine
+from imgbuild.engine import embedded
+from imgbuild.engine.attaching import RunOptions
+from imgbuild.engine.discovery import find_engine
 from imgbuild.errors import SurroundingsError
-from imgbuild.oci import Store
+from imgbuild.oci.store import Store
 
 HOST, IMAGE = "192.0.2.1", "localhost/given"
 PORTS = (
@@ -121,7 +122,7 @@ def trial(engine):
 
 
 if __name__ == "__main__":
-    fetch.conda_environment = lambda *_, **__: Path(sys.argv[1])
+    embedded.conda_environment = lambda *_, **__: Path(sys.argv[1])
     podman, store = find_engine(), Store(Path("store").absolute())
     try:
         podman.load(store, store.get("given"), IMAGE)

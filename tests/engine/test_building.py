@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from imgbuild.engine import Build, Run, StepFailed
 from imgbuild.engine.failures import build_error
+from imgbuild.engine.model import Build, Run, StepFailed
 from imgbuild.errors import SurroundingsError
 
 

@@ -5,7 +5,7 @@ import os
 import pytest
 
 from imgbuild.engine import gpus
-from imgbuild.engine.docker_run import gpu_request
+from imgbuild.engine.docker import gpu_request
 from imgbuild.engine.failures import engine_error
 from imgbuild.errors import BadInput, SurroundingsError
 from support.environments import shared_object

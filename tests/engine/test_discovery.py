@@ -6,7 +6,10 @@ from pathlib import Path
 
 import pytest
 
-from imgbuild.engine import Build, embedded_podman, existing_engine, find_engine, gpus
+from imgbuild.engine import gpus
+from imgbuild.engine.discovery import existing_engine, find_engine
+from imgbuild.engine.embedded import embedded_podman
+from imgbuild.engine.model import Build
 from imgbuild.errors import BadInput, SurroundingsError
 
 

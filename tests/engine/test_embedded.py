@@ -12,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from imgbuild import fetch
 from imgbuild.engine.embedded import PACKAGES
+from imgbuild.fetch.conda import conda_environment
 from support.cli import ROOT
 from support.debian import debian_packages, debian_program
 from support.engines import remove_storage, require_root
@@ -51,13 +51,15 @@ PROGRAM = """
 import json, os, pty, subprocess, sys
 from contextlib import ExitStack
 from pathlib import Path
-from imgbuild import errors, fetch
-from imgbuild.engine import Build, Run, find_engine
-from imgbuild.engine.discovery import EngineSource
-from imgbuild.oci import Store
-from imgbuild.trees.tree import Tree
+from imgbuild import errors
+from imgbuild.engine import embedded
+from imgbuild.engine.model import Build, Run
+from imgbuild.engine.discovery import find_engine
+from imgbuild.context import Context
+from imgbuild.oci.store import Store
+from imgbuild.image.tree import Tree
 
-fetch.conda_environment = lambda *_, **__: Path(sys.argv[1])
+embedded.conda_environment = lambda *_, **__: Path(sys.argv[1])
 try:
     engine = find_engine()
 except errors.SurroundingsError as error:
@@ -73,7 +75,9 @@ try:
         "exported": engine.export("localhost/built", store).id == engine.inspect("localhost/built").id,
     }
     with ExitStack() as held:
-        tree = Tree(store, EngineSource(engine=engine), held)
+        context = Context(found_engine=engine)
+        context.store = store
+        tree = Tree(context, held)
         shown = tree.showing(engine.export("localhost/built", store))
         again = shown.run("", Run(["sh", "-c", "stat -c %u /owned /made; id -u"]))
     assert (again.stdout, shown.folder.parent.exists()) == (outcome.stdout, False), again
@@ -130,7 +134,7 @@ def as_user(maker, shared_cache):
             "PYTHON": sys.base_prefix,
             "PACKAGES": site.getsitepackages()[0],
             "SOURCE": ROOT / "builder",
-            "PODMAN": fetch.conda_environment("podman", PACKAGES),
+            "PODMAN": conda_environment("podman", PACKAGES),
             "UIDMAP": debian_packages(["uidmap"]) if uidmap else "",
         }
         variables = {

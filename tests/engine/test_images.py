@@ -4,11 +4,15 @@ from unittest import mock
 
 import pytest
 
-from imgbuild import registry as client
-from imgbuild.engine import Build, Run, archive, images
+from imgbuild.engine import archive
+from imgbuild.engine.model import Build, Run, check_reference, replacing
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.oci import Store, read_files
 from imgbuild.oci.model import INDEX
+from imgbuild.oci.reading import read_files
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.repository import Manifest, Repository
+from imgbuild.oci.store import Store
+from imgbuild.oci.transfer import push_image
 from support.engines import ENGINES
 
 pytestmark = pytest.mark.engine
@@ -102,7 +106,7 @@ def test_moving_a_tag_drops_only_an_image_that_nothing_else_names(engine, maker,
 
 def test_moving_a_users_tag_drops_nothing():
     removed = []
-    with images.replacing("registry.example/app:1", lambda _: {"Id": "1", "RepoTags": []}, removed.append):
+    with replacing("registry.example/app:1", lambda _: {"Id": "1", "RepoTags": []}, removed.append):
         pass
     assert removed == []
 
@@ -147,13 +151,13 @@ def test_export_keeps_the_id_of_an_image_in_dockers_format(engine, shell, new_ta
 @pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
 def test_an_index_pulled_by_digest_has_the_config_digest_as_its_id(engine, maker, registry):
     image = maker.image(maker.layer())
-    name = client.Reference.parse(f"{registry.host}/app:one")
-    client.push_image(maker.store, image, name)
+    name = Reference.parse(f"{registry.host}/app:one")
+    push_image(maker.store, image, name)
     platform = {key: image.settings[key] for key in ("os", "architecture")}
     entry = {**image.manifest.to_json(), "platform": platform}
     content = json.dumps({"schemaVersion": 2, "mediaType": INDEX, "manifests": [entry]})
-    index = client.Manifest(INDEX, content.encode())
-    with client.Repository(name, push=True) as repository:
+    index = Manifest(INDEX, content.encode())
+    with Repository(name, push=True) as repository:
         repository.put_manifest(index, "all")
     reference = f"{registry.host}/app@{index.digest}"
 
@@ -179,7 +183,7 @@ def test_an_absent_image_is_never_pulled(engine, maker):
 @pytest.mark.parametrize("reference", ["--all", "", "a b", "../containers/x", "a?b"])
 def test_what_is_no_image_name_is_refused(reference):
     with pytest.raises(BadInput):
-        images.check_reference(reference)
+        check_reference(reference)
 
 
 @pytest.mark.parametrize("running", [*ENGINES, "podman_remote"], indirect=True)

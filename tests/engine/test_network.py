@@ -4,7 +4,7 @@ import socket
 
 import pytest
 
-from imgbuild.engine import RunOptions
+from imgbuild.engine.attaching import RunOptions
 from imgbuild.engine.network import podman_network
 from imgbuild.errors import BadInput, SurroundingsError
 

@@ -8,7 +8,9 @@ import threading
 
 import pytest
 
-from imgbuild.engine import Outcome, Run, existing_engine, remove_abandoned_tags
+from imgbuild.engine.discovery import existing_engine
+from imgbuild.engine.model import Outcome, Run
+from imgbuild.engine.temporary import remove_abandoned_tags
 from imgbuild.errors import SurroundingsError
 from support.namespaces import eventually
 

@@ -3,14 +3,14 @@ import sys
 
 import pytest
 
-from imgbuild.cache.folders import Folder
-from imgbuild.engine import remove_abandoned_tags, temporary_tag
+from imgbuild.engine.temporary import remove_abandoned_tags, temporary_tag
 from imgbuild.errors import SurroundingsError
+from imgbuild.host.cache import Folder
 from support.cli import imgbuild
 
 KILLED = """
 import os, signal, sys
-from imgbuild.engine import find_engine, temporary_tag
+from imgbuild.engine.discovery import find_engine; from imgbuild.engine.temporary import temporary_tag
 engine = find_engine()
 with temporary_tag(engine) as tag:
     engine.tag(sys.argv[1], tag)
@@ -56,8 +56,8 @@ KILLED_PUSH = """
 import os, signal, sys
 from pathlib import Path
 from docker import APIClient
-from imgbuild.engine import find_engine
-from imgbuild.oci import Store
+from imgbuild.engine.discovery import find_engine
+from imgbuild.oci.store import Store
 APIClient.push = lambda *_, **__: os.kill(os.getpid(), signal.SIGKILL)
 find_engine().export(sys.argv[1], Store(Path(sys.argv[2])))
 """

@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from imgbuild.fetch import network
-from imgbuild.lock.model import Wheel
+from imgbuild.fetch import listing as network
+from imgbuild.lock import Wheel
 from support.wheels import make_wheel
 
 

@@ -7,9 +7,11 @@ import sys
 import pytest
 from uv import find_uv_bin
 
-from imgbuild import fetch
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.spec import Spec
+from imgbuild.fetch.download import fetch_file
+from imgbuild.fetch.user_config import index_settings
+from imgbuild.host.credentials import redact
+from imgbuild.spec.model import Spec
 from support.indexes import USER, serve_index
 
 PASSWORD = "s3cret/p@ss%41"
@@ -24,12 +26,12 @@ def private(tmp_path, configure):
 
 def test_a_password_comes_from_the_indexs_address(private, publish, configure):
     configure(PIP_INDEX_URL=private.login_url)
-    assert fetch.fetch_file(publish(private.folder), None).is_file()
+    assert fetch_file(publish(private.folder), None).is_file()
 
 
 def test_a_password_comes_from_netrc(private, publish, tmp_path):
     (tmp_path / ".netrc").write_text(f"machine 127.0.0.1 login {USER} password {PASSWORD}\n")
-    assert fetch.fetch_file(publish(private.folder), None).is_file()
+    assert fetch_file(publish(private.folder), None).is_file()
 
 
 def test_a_specs_index_gets_the_password_configured_for_its_server(
@@ -40,13 +42,13 @@ def test_a_specs_index_gets_the_password_configured_for_its_server(
     )
     configure(UV_NO_CONFIG=None, UV_INDEX_MY_CORP_USERNAME=USER, UV_INDEX_MY_CORP_PASSWORD=PASSWORD)
     spec = Spec("app", tmp_path / "app.yaml", indexes={"tool": private.url})
-    assert fetch.fetch_file(publish(private.folder), spec).is_file()
+    assert fetch_file(publish(private.folder), spec).is_file()
 
 
 def test_a_refused_password_is_explained_but_not_shown(private, publish, configure):
     configure(PIP_INDEX_URL=private.url.replace("://", "://me:wrong-word@"))
     with pytest.raises(SurroundingsError, match=r"(?s)401.*refused the credentials") as caught:
-        fetch.fetch_file(publish(private.folder), None)
+        fetch_file(publish(private.folder), None)
     assert "wrong-word" not in str(caught.value)
     assert len(private.requests) == 1
 
@@ -62,22 +64,22 @@ def test_a_redirect_takes_no_password_to_another_server(private, publish, config
             "/files/" in request.path
             and request.answer(302, headers={"Location": storage.root + request.path})
         )
-        fetch.fetch_file(publish(private.folder), None)
+        fetch_file(publish(private.folder), None)
     assert [headers["Authorization"] for _, headers in storage.requests] == [None]
 
 
 def test_redact_knows_every_spelling_of_a_configured_password(private, configure):
     configure(PIP_INDEX_URL=private.login_url)
-    fetch.index_settings()
+    index_settings()
     basic = base64.b64encode(f"{USER}:{PASSWORD}".encode()).decode()
     text = f"{PASSWORD} {basic} https://a:b@host/x?sig=1 https://host/t/token/conda-forge"
-    assert fetch.redact(text) == "**** **** https://****@host/x?**** https://host/t/****/conda-forge"
+    assert redact(text) == "**** **** https://****@host/x?**** https://host/t/****/conda-forge"
 
 
 def test_a_malformed_address_is_refused_without_its_password(configure):
     configure(PIP_INDEX_URL="https://me:raw/word@host.example/simple")
     with pytest.raises(BadInput, match="percent-encode") as caught:
-        fetch.index_settings()
+        index_settings()
     assert "raw" not in str(caught.value)
 
 
@@ -86,30 +88,30 @@ def test_a_private_ca_works_once_it_is_named(publish, configure, tmp_path, varia
     with serve_index(tmp_path / "index", tls=True) as index:
         configure(PIP_INDEX_URL=index.url)
         with pytest.raises(SurroundingsError, match="For a private CA"):
-            fetch.fetch_file(publish(index.folder), None)
+            fetch_file(publish(index.folder), None)
         configure(**{variable: "127.0.0.1" if "HOST" in variable else index.ca})
-        assert fetch.fetch_file(publish(index.folder), None).is_file()
+        assert fetch_file(publish(index.folder), None).is_file()
 
 
 def test_a_client_certificate_is_presented(publish, configure, tmp_path):
     with serve_index(tmp_path / "index", tls=True, client_cert=True) as index:
         configure(**index.env | {"PIP_CLIENT_CERT": None})
         with pytest.raises(SurroundingsError):
-            fetch.fetch_file(publish(index.folder), None)
+            fetch_file(publish(index.folder), None)
         configure(**index.env)
-        assert fetch.fetch_file(publish(index.folder), None).is_file()
+        assert fetch_file(publish(index.folder), None).is_file()
 
 
 @pytest.mark.parametrize("variable", ["PIP_PROXY", "http_proxy", "ALL_PROXY"])
 def test_a_proxy_is_used_unless_the_host_is_exempt(index, publish, configure, variable):
     with serve_index(index.folder) as proxy:
         configure(**{variable: proxy.root.replace("://", "://me:word@")})
-        fetch.fetch_file(publish(index.folder), None)
+        fetch_file(publish(index.folder), None)
         assert {headers["Proxy-Authorization"] for _, headers in proxy.requests} == {"Basic bWU6d29yZA=="}
         assert not index.requests
 
         configure(NO_PROXY="127.0.0.1")
-        fetch.fetch_file(publish(index.folder, "other"), None)
+        fetch_file(publish(index.folder, "other"), None)
         assert len(proxy.requests) == len(index.requests) == 2
 
 
@@ -132,7 +134,7 @@ def test_uv_gets_the_users_index_and_nothing_of_this_machine(firewalled, publish
         UV_CONSTRAINT=tmp_path / "caps.txt",
         UV_NO_CONFIG=None,
     )
-    settings = fetch.index_settings()
+    settings = index_settings()
     command = [find_uv_bin(), "pip", "compile", "-", "--python", sys.executable, *settings.uv_arguments()]
     result = subprocess.run(
         command, input="tool", env=settings.uv_environment(), capture_output=True, text=True
@@ -143,7 +145,7 @@ def test_uv_gets_the_users_index_and_nothing_of_this_machine(firewalled, publish
 
 def test_pip_works_with_the_build_secret(firewalled, configure, tmp_path):
     configure(PIP_FIND_LINKS=tmp_path)
-    settings = fetch.index_settings()
+    settings = index_settings()
     assert str(tmp_path) not in settings.pip_conf()
     (tmp_path / "secret").write_text(settings.pip_conf())
     configure(PIP_INDEX_URL=None, PIP_CONFIG_FILE=tmp_path / "secret", PIP_CERT=settings.ca_bundle())

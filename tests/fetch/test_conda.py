@@ -11,8 +11,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import rattler.index
 
-from imgbuild import fetch
 from imgbuild.errors import Refused, SurroundingsError
+from imgbuild.fetch import conda
+from imgbuild.fetch.conda import conda_environment, conda_solve
 from support.indexes import serve_index
 
 BUILT_AT = "/opt/where-it-was-built"
@@ -60,19 +61,17 @@ def prefix_seen_by(prefix, program="tool"):
 
 def test_concurrent_callers_get_one_installation(channel):
     with ThreadPoolExecutor(3) as pool:
-        (prefix,) = set(pool.map(lambda _: fetch.conda_environment("tool", ["tool"]), range(3)))
+        (prefix,) = set(pool.map(lambda _: conda_environment("tool", ["tool"]), range(3)))
     assert prefix_seen_by(prefix, "helper") == str(prefix)
     assert sum(path.endswith("tool-1-0.tar.bz2") for path, _ in channel.requests) == 1
 
 
 def test_a_moved_cache_works_without_a_network(channel, configure, empty_cache, tmp_path):
-    fetch.conda_environment("tool", ["tool"])
+    conda_environment("tool", ["tool"])
     shutil.rmtree(empty_cache / "downloads")
     configure(IMGBUILD_CACHE=empty_cache.rename(tmp_path / "moved"))
     channel.requests.clear()
-    assert prefix_seen_by(fetch.conda_environment("tool", ["tool"])) == str(
-        tmp_path / "moved/tools/tool/prefix"
-    )
+    assert prefix_seen_by(conda_environment("tool", ["tool"])) == str(tmp_path / "moved/tools/tool/prefix")
     assert not channel.requests
 
 
@@ -83,16 +82,16 @@ def test_an_interrupted_installation_is_done_again(channel, monkeypatch):
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(fetch.conda, "_install", interrupted)
-        fetch.conda_environment("tool", ["tool"])
-    prefix = fetch.conda_environment("tool", ["tool"], offline=True)
+        patch.setattr(conda, "_install", interrupted)
+        conda_environment("tool", ["tool"])
+    prefix = conda_environment("tool", ["tool"], offline=True)
     assert prefix_seen_by(prefix) == str(prefix)
 
 
 def test_a_folder_of_the_users_is_not_replaced(channel, empty_cache):
     (empty_cache / "tools/tool/prefix/mine").mkdir(parents=True)
     with pytest.raises(SurroundingsError, match="did not write"):
-        fetch.conda_environment("tool", ["tool"])
+        conda_environment("tool", ["tool"])
     assert (empty_cache / "tools/tool/prefix/mine").exists()
 
 
@@ -100,8 +99,8 @@ def test_no_thread_of_rattlers_is_alive_at_exit(channel):
     """Such a thread aborts the process if it calls into Python while that shuts down."""
     program = """
 import os, threading
-from imgbuild import fetch
-fetch.conda_environment("tool", ["tool"])
+from imgbuild.fetch.conda import conda_environment
+conda_environment("tool", ["tool"])
 known = {str(it.native_id) for it in threading.enumerate()}
 print(*{open(f"/proc/self/task/{it}/comm").read() for it in set(os.listdir("/proc/self/task")) - known})
 """
@@ -109,27 +108,25 @@ print(*{open(f"/proc/self/task/{it}/comm").read() for it in set(os.listdir("/pro
 
 
 def test_other_specs_replace_the_environment(channel):
-    fetch.conda_environment("tool", ["tool"])
-    assert [path.name for path in (fetch.conda_environment("tool", ["helper"]) / "bin").iterdir()] == [
-        "helper"
-    ]
+    conda_environment("tool", ["tool"])
+    assert [path.name for path in (conda_environment("tool", ["helper"]) / "bin").iterdir()] == ["helper"]
 
 
 def test_offline_asks_no_server(channel):
     with pytest.raises(SurroundingsError, match="imgbuild fetch"):
-        fetch.conda_environment("tool", ["tool"], offline=True)
+        conda_environment("tool", ["tool"], offline=True)
     assert not channel.requests
 
 
 def test_a_missing_package_is_refused(channel):
     with pytest.raises(Refused, match="absent"):
-        fetch.conda_solve(["absent"])
+        conda_solve(["absent"])
 
 
 def test_a_refused_password_is_not_shown(channel):
     channel.password = "changed"
     with pytest.raises(SurroundingsError, match="IMGBUILD_CONDA_CHANNEL") as caught:
-        fetch.conda_solve(["tool"])
+        conda_solve(["tool"])
     assert "channel-secret" not in str(caught.value)
 
 
@@ -139,6 +136,6 @@ def test_a_silent_channel_is_given_up_on(channel, configure):
     channel.intercept = lambda request: ended.wait()
     try:
         with pytest.raises(SurroundingsError, match="cannot read the conda channel"):
-            fetch.conda_solve(["tool"])
+            conda_solve(["tool"])
     finally:
         ended.set()

@@ -2,8 +2,10 @@ import pytest
 from pip._internal.models.index import PyPI
 from rattler import Channel
 
-from imgbuild import fetch
 from imgbuild.errors import BadInput
+from imgbuild.fetch.conda import conda_channel
+from imgbuild.fetch.listing import project_files
+from imgbuild.fetch.user_config import index_settings
 
 
 @pytest.fixture
@@ -18,8 +20,8 @@ def write(tmp_path, configure):
 
 
 def test_with_no_settings_the_defaults_are_the_clients_own():
-    assert fetch.index_settings().default.url == PyPI.simple_url
-    assert f"{fetch.conda_channel()}/" == Channel("conda-forge").base_url
+    assert index_settings().default.url == PyPI.simple_url
+    assert f"{conda_channel()}/" == Channel("conda-forge").base_url
 
 
 def test_each_level_overrides_the_one_before(write, configure):
@@ -37,13 +39,13 @@ def test_each_level_overrides_the_one_before(write, configure):
     }
     for name, choose in levels.items():
         choose(url(name))
-        assert fetch.index_settings().default.url == url(name)
+        assert index_settings().default.url == url(name)
 
 
 def test_extra_indexes_add_up_and_only_remote_ones_solve(write, configure):
     write(".pip/pip.conf", "[global]\nextra-index-url =\n  https://b.example\n  file:///wheels\n")
     configure(UV_INDEX="https://a.example", PIP_INDEX_URL="https://c.example")
-    settings = fetch.index_settings()
+    settings = index_settings()
     assert [index.url for index in settings.extras] == [
         "https://a.example",
         "https://b.example",
@@ -67,7 +69,7 @@ def test_extra_indexes_add_up_and_only_remote_ones_solve(write, configure):
 def test_a_broken_configuration_is_a_clear_error(write, name, text):
     write(name, text)
     with pytest.raises(BadInput) as caught:
-        fetch.index_settings()
+        index_settings()
     assert caught.value.remedy
     assert "hunter2" not in str(caught.value)
 
@@ -88,16 +90,16 @@ def test_a_broken_configuration_is_a_clear_error(write, name, text):
 )
 def test_a_conda_mirror_is_found(write, name, text):
     write(name, text)
-    assert fetch.conda_channel() == "https://m.example/conda-forge"
+    assert conda_channel() == "https://m.example/conda-forge"
 
 
 def test_no_index_leaves_only_the_find_links(index, publish, configure, tmp_path):
     file = publish(tmp_path / "wheels")
     publish(tmp_path / "wheels", "other")
     configure(PIP_NO_INDEX=1, PIP_FIND_LINKS=tmp_path / "wheels")
-    assert fetch.index_settings().uv_arguments()[1:] == [
+    assert index_settings().uv_arguments()[1:] == [
         "--no-index",
         f"--find-links={tmp_path.as_uri()}/wheels",
     ]
-    assert [found.filename for found in fetch.project_files("tool")] == [file.filename]
+    assert [found.filename for found in project_files("tool")] == [file.filename]
     assert not index.requests

@@ -1,10 +1,10 @@
 import pytest
 
-from imgbuild import layers
-from imgbuild.engine import Run
 from imgbuild.engine.jobs import loaded
+from imgbuild.engine.model import Run
 from imgbuild.errors import SurroundingsError
-from imgbuild.oci import Store
+from imgbuild.image.bytecode import bytecode_layers, cached_bytecode
+from imgbuild.oci.store import Store
 from support.layers import SITE, contents, locked, splice
 from support.wheels import make_wheel
 
@@ -29,7 +29,7 @@ def store(tmp_path):
 def compiled(podman, small_image):
     def compiled(store, *paths):
         wheels = {locked(path): splice(store, path) for path in paths}
-        found = layers.bytecode_layers(store, podman.engine, small_image.tag, "3", wheels)
+        found = bytecode_layers(store, podman.engine, small_image.tag, "3", wheels)
         return {wheel.name: layer for wheel, layer in found.items()}
 
     return compiled
@@ -87,8 +87,8 @@ def test_cached_bytecode_needs_no_engine_until_python_changes(store, compiled, t
     path = make_wheel(tmp_path, "demo")
     layer, wheels = compiled(store, path)["demo"], {locked(path): splice(store, path)}
 
-    assert layers.bytecode_layers(store, None, "unused", "3", wheels) == {locked(path): layer}
-    assert layers.cached_bytecode(store, "4", wheels) is None
+    assert bytecode_layers(store, None, "unused", "3", wheels) == {locked(path): layer}
+    assert cached_bytecode(store, "4", wheels) is None
 
 
 def test_python_uses_the_bytecode_until_the_source_is_edited(shell):
@@ -116,5 +116,5 @@ def test_a_python_that_fails_is_reported(podman, store, tmp_path):
         loaded(podman.engine, store, image) as reference,
         pytest.raises(SurroundingsError, match="could not compile"),
     ):
-        layers.bytecode_layers(store, podman.engine, reference, "3", wheels)
-    assert layers.cached_bytecode(store, "3", wheels) is None
+        bytecode_layers(store, podman.engine, reference, "3", wheels)
+    assert cached_bytecode(store, "3", wheels) is None

@@ -4,9 +4,8 @@ import tarfile
 
 import pytest
 
-from imgbuild.layers.copies import file_header
-from imgbuild.layers.splice import header_bytes
-from imgbuild.recipe.placement import Member
+from imgbuild.image.copies import Member, file_header
+from imgbuild.image.splice import header_bytes
 
 
 @pytest.mark.parametrize("name", ["a", "app/x.py", "n" * 100, "app/" + "n" * 97, "n" * 101, "app/café"])

@@ -4,11 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imgbuild import layers
 from imgbuild.errors import Refused
-from imgbuild.layers.group import split_group
-from imgbuild.lock.model import Wheel
-from imgbuild.oci import Store
+from imgbuild.image.splice import group_layers, split_group
+from imgbuild.image.wheel_plan import LayerPlan, plan_layers
+from imgbuild.lock import Wheel
+from imgbuild.oci.store import Store
 from support.layers import SITE, contents, splice, unpacked
 from support.wheels import make_wheel
 
@@ -36,21 +36,19 @@ def test_nvidias_and_large_wheels_get_a_layer_each_in_lock_order():
     )
     six = wheel("six", 11_000)
 
-    assert layers.plan_layers([nvtx, cudnn, torch, six], []) == layers.LayerPlan(
-        (nvtx, cudnn, torch), ((six,),)
-    )
+    assert plan_layers([nvtx, cudnn, torch, six], []) == LayerPlan((nvtx, cudnn, torch), ((six,),))
 
 
 def test_one_more_small_package_changes_one_group():
     wheels = stack([800 * MB, 20 * MB, *[MB // 2] * 30])
-    before, after = layers.plan_layers(wheels, []), layers.plan_layers([*wheels, wheel("new", MB)], [])
+    before, after = plan_layers(wheels, []), plan_layers([*wheels, wheel("new", MB)], [])
 
     assert after.own == before.own
     assert len(set(after.groups) - set(before.groups)) == 1
 
 
 def test_a_tiny_package_shares_no_layer_with_a_larger_one_and_comes_after_them():
-    tiny, plan = wheel("new", 100_000), layers.plan_layers([*stack([7 * MB, MB] * 4), wheel("new", 100_000)])
+    tiny, plan = wheel("new", 100_000), plan_layers([*stack([7 * MB, MB] * 4), wheel("new", 100_000)])
 
     assert plan.groups[-1] == (tiny,)
     assert all(len({wheel.size for wheel in group}) == 1 for group in plan.groups)
@@ -63,7 +61,7 @@ def test_a_group_comes_apart_into_the_layers_that_made_it(store, tmp_path):
         make_wheel(tmp_path, "b", files={"ns/__init__.py": ""}),
     ]
     parts = [splice(store, path) for path in wheels]
-    group = layers.group_layers(store, parts)
+    group = group_layers(store, parts)
     for part in parts:
         store.evict(part.blob.digest)
 
@@ -71,11 +69,11 @@ def test_a_group_comes_apart_into_the_layers_that_made_it(store, tmp_path):
 
     pieces = [store.recall(part.diff_id) for part in parts]
     store.evict(group.blob.digest)
-    assert layers.group_layers(store, pieces) == group
+    assert group_layers(store, pieces) == group
 
 
 def test_many_middling_wheels_do_not_swell_the_groups():
-    plan = layers.plan_layers(stack([7 * MB] * 12 + [MB // 2] * 30), [])
+    plan = plan_layers(stack([7 * MB] * 12 + [MB // 2] * 30), [])
 
     assert sum(wheel.size for group in plan.groups for wheel in group) == 15 * MB
 
@@ -85,7 +83,7 @@ def test_a_parents_layers_start_its_childs_and_all_stay_in_budget(first, second,
     wheels, inherited, parent = [], [], ()
     for generation in (stack(first, "a"), stack(second, "b"), stack(third, "c")):
         wheels += generation
-        plan = layers.plan_layers(wheels, inherited)
+        plan = plan_layers(wheels, inherited)
 
         assert plan.own[: len(parent)] == parent
         assert 2 * len(plan.own) + len(plan.groups) <= 84
@@ -100,7 +98,7 @@ def test_a_group_is_its_layers_stacked_with_each_path_once(store, tmp_path):
     )
     second = splice(store, make_wheel(tmp_path, "b", files={"ns/__init__.py": "", "ns/x": "b"}))
 
-    group = layers.group_layers(store, [first, second])
+    group = group_layers(store, [first, second])
 
     assert contents(store, group) == contents(store, first) | contents(store, second)
     assert contents(store, group)[f"{SITE}/ns/x"] == b"b"
@@ -110,11 +108,11 @@ def test_a_group_is_its_layers_stacked_with_each_path_once(store, tmp_path):
 def test_a_group_is_the_same_from_any_cache_and_is_made_once(store, tmp_path):
     wheels, other = [make_wheel(tmp_path, name) for name in "ab"], Store(tmp_path / "other")
     parts = [splice(store, path) for path in wheels]
-    group = layers.group_layers(store, parts)
+    group = group_layers(store, parts)
     store.evict(parts[0].blob.digest)
 
-    assert layers.group_layers(store, parts) == group
-    assert layers.group_layers(other, [splice(other, path) for path in wheels]) == group
+    assert group_layers(store, parts) == group
+    assert group_layers(other, [splice(other, path) for path in wheels]) == group
 
 
 def test_a_file_where_another_package_has_a_folder_is_refused(store, tmp_path):
@@ -124,4 +122,4 @@ def test_a_file_where_another_package_has_a_folder_is_refused(store, tmp_path):
     ]
 
     with pytest.raises(Refused, match="site-packages/x is both a file and a folder"):
-        layers.group_layers(store, parts)
+        group_layers(store, parts)

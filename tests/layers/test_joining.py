@@ -13,14 +13,15 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from imgbuild import layers
 from imgbuild.engine.jobs import DamagedLayer
-from imgbuild.files import read_chunks
-from imgbuild.layers.joining import joined_image, joined_layer
-from imgbuild.oci import Layer, Store
-from imgbuild.oci.model import LAYER_GZIP, digest_of
-from imgbuild.streams import deflate
-from imgbuild.streams.blocks import BadStream
+from imgbuild.host import deflate
+from imgbuild.host.deflate import BadStream
+from imgbuild.host.files import read_chunks
+from imgbuild.image.joining import joined_image, joined_layer
+from imgbuild.image.splice import group_layers
+from imgbuild.image.wheels import spliced
+from imgbuild.oci.model import LAYER_GZIP, Layer, digest_of
+from imgbuild.oci.store import Store
 from support.layers import SETTINGS, locked, member, one_member, splice, tar_layer
 from support.wheels import make_wheel
 
@@ -171,18 +172,18 @@ def test_a_layer_cached_in_format_1_becomes_the_blob_that_the_wheel_gives(store,
     store.remember(f"wheel 1 {locked(DEMO).sha256}", old)
     image = store.put_image(SETTINGS, [old])
 
-    assert layers.spliced(store, locked(DEMO)) == store.recall(fresh.diff_id) == fresh
+    assert spliced(store, locked(DEMO)) == store.recall(fresh.diff_id) == fresh
     assert (joined_image(store, image).id, joined_image(store, image).layers) == (image.id, (fresh,))
-    assert layers.group_layers(store, [old]).diff_id == layers.group_layers(store, [fresh]).diff_id
+    assert group_layers(store, [old]).diff_id == group_layers(store, [fresh]).diff_id
 
 
 def test_damage_beneath_the_file_system_does_not_reach_a_group(store, tmp_path, monkeypatch):
     layer = splice(store, make_wheel(tmp_path, "a", files={"a.txt": "x" * 99}))
-    monkeypatch.setattr("imgbuild.oci.blobs._identity", lambda _: b"never changes")
+    monkeypatch.setattr("imgbuild.oci.store._identity", lambda _: b"never changes")
     assert store.has(layer.blob)
     path = store.path(layer.blob.digest)
     path.write_bytes(path.read_bytes().replace(b"imgbuild\n", b"imgbuilt\n"))
     assert store.has(layer.blob)
 
     with pytest.raises(DamagedLayer):
-        layers.group_layers(store, [layer])
+        group_layers(store, [layer])

@@ -6,8 +6,8 @@ import tarfile
 
 import pytest
 
-from imgbuild.layers.joining import joined_image
-from imgbuild.oci import Store
+from imgbuild.image.joining import joined_image
+from imgbuild.oci.store import Store
 from support.engines import require_root
 from support.images import file_tree
 from support.layers import SETTINGS, member, split, tar_layer

@@ -10,13 +10,15 @@ from datetime import timedelta
 
 import pytest
 
-from imgbuild import layers, oci, progress
 from imgbuild.build.built import note_built
-from imgbuild.cache.folders import cache_dir
-from imgbuild.cache.scratch import scratch_dir, secret_dir
 from imgbuild.errors import SurroundingsError
-from imgbuild.oci.tags import image_tags
-from imgbuild.spec import Spec
+from imgbuild.host import progress
+from imgbuild.host.cache import cache_dir, cache_in_use, scratch_dir, secret_dir
+from imgbuild.oci.model import INDEX, REF_NAME
+from imgbuild.oci.pruning import prune
+from imgbuild.oci.reference import image_tags
+from imgbuild.oci.store import Store
+from imgbuild.spec.model import Spec
 from support.cli import imgbuild
 from support.layers import SETTINGS, member, tar_layer
 
@@ -54,7 +56,7 @@ def test_a_built_image_survives_any_limit(store, empty_cache):
     image, loose = tagged(store, BUILT, layer_of(store, 1)), layer_of(store, 2)
     wait_a_month(empty_cache)
 
-    pruned = layers.prune(timedelta(0), 0)
+    pruned = prune(timedelta(0), 0)
 
     assert store.get(BUILT) == image
     assert store.recall(image.layers[0].diff_id) == image.layers[0]
@@ -64,13 +66,13 @@ def test_a_built_image_survives_any_limit(store, empty_cache):
 
 def test_an_image_for_any_platform_survives(store):
     images = {tag: tagged(store, tag, layer_of(store, tag)) for tag in image_tags("demo")}
-    assert layers.prune().tags == ()
+    assert prune().tags == ()
     assert {tag: store.get(tag) for tag in images} == images
     assert "localhost/imgbuild/demo:latest-arm64" in images
 
 
 def test_a_folder_in_use_survives_and_an_abandoned_one_goes_at_once(empty_cache):
-    abandon = "from imgbuild.cache.scratch import *; a, b = scratch_dir(), secret_dir()\n"
+    abandon = "from imgbuild.host.cache import *; a, b = scratch_dir(), secret_dir()\n"
     abandon += "print(a.__enter__(), b.__enter__(), sep='\\n', flush=True); os.kill(os.getpid(), 9)"
     with scratch_dir() as scratch, secret_dir() as secrets:
         left = subprocess.run(
@@ -78,7 +80,7 @@ def test_a_folder_in_use_survives_and_an_abandoned_one_goes_at_once(empty_cache)
         ).stdout.splitlines()
         assert len(left) == 2
         assert os.path.exists(left[0])
-        layers.prune(WEEK)
+        prune(WEEK)
         assert list(map(os.path.exists, [scratch, secrets, *left])) == [True, True, False, False]
     assert not secrets.is_relative_to(empty_cache)
 
@@ -90,7 +92,7 @@ def test_age_counts_from_the_last_use(store, empty_cache):
     new = [download(2), write(empty_cache / "logs/b-0123abcd.imgbuild.log")]
     store.recall(used.diff_id)
 
-    pruned = layers.prune(WEEK)
+    pruned = prune(WEEK)
 
     assert store.digests() == [used.blob.digest]
     assert [path.exists() for path in old + new] == [False, False, True, True]
@@ -102,7 +104,7 @@ def test_size_takes_the_least_recently_used_and_no_more(store, empty_cache):
     wait_a_month(empty_cache)
     recent = tagged(store, "stage/new", layer_of(store, 2))
 
-    pruned = layers.prune(max_size=150_000)
+    pruned = prune(max_size=150_000)
 
     assert (pruned.tags, pruned.freed) == (("stage/old",), sum(blob.size for blob in stage.blobs))
     assert store.get("stage/new") == recent
@@ -114,26 +116,26 @@ def test_an_old_stage_goes_but_not_the_layers_that_it_shares(store, empty_cache)
     image = tagged(store, BUILT, shared)
     wait_a_month(empty_cache)
 
-    assert layers.prune(max_size=0).tags == ()
-    assert layers.prune(WEEK).tags == ("stage/os",)
+    assert prune(max_size=0).tags == ()
+    assert prune(WEEK).tags == ("stage/os",)
     assert set(store.digests()) == {blob.digest for blob in image.blobs}
 
 
 def test_a_dry_run_names_the_same_and_removes_nothing(store):
     image, file = tagged(store, "base/x", layer_of(store, 1)), download(1)
 
-    foreseen, said = layers.prune(dry_run=True), imgbuild("prune", "--dry-run").stdout
+    foreseen, said = prune(dry_run=True), imgbuild("prune", "--dry-run").stdout
 
     assert set(foreseen.paths) == {str(file), *(str(store.path(blob.digest)) for blob in image.blobs)}
     assert set(said.splitlines()[:-1]) == {"base/x", *foreseen.paths}
     assert store.get("base/x") == image and file.exists()
-    assert layers.prune() == foreseen
+    assert prune() == foreseen
     assert store.digests() == [] and not file.parent.exists()
 
 
 def test_a_dry_run_counts_an_image_that_would_be_dropped(store):
     image = tagged(store, BUILT, layer_of(store, 1))
-    foreseen = layers.prune(dry_run=True, dropping=[BUILT])
+    foreseen = prune(dry_run=True, dropping=[BUILT])
     assert (foreseen.tags, foreseen.freed) == ((BUILT,), sum(blob.size for blob in image.blobs))
     assert store.get(BUILT) == image
 
@@ -166,12 +168,12 @@ def test_only_what_imgbuild_wrote_goes(store, empty_cache):
 
 
 def test_another_programs_images_in_the_same_layout_stay_whole(store, tmp_path):
-    shared, other = layer_of(store, 1), oci.Store(tmp_path / "other")
+    shared, other = layer_of(store, 1), Store(tmp_path / "other")
     images = [tagged(other, name, layer_of(other, 1), layer_of(other, name)) for name in ("base/a", "b")]
     index = json.dumps({"manifests": [images[1].manifest.to_json()]}).encode()
-    nested = other.put(oci.model.INDEX, [index])
+    nested = other.put(INDEX, [index])
     entries = [
-        {**images[0].manifest.to_json(), "annotations": {oci.model.REF_NAME: "base/a", "by": "skopeo"}},
+        {**images[0].manifest.to_json(), "annotations": {REF_NAME: "base/a", "by": "skopeo"}},
         {**nested.to_json(), "platform": {"os": "linux"}},
     ]
     write(store.root / "index.json", json.dumps({"manifests": entries}).encode())
@@ -179,7 +181,7 @@ def test_another_programs_images_in_the_same_layout_stay_whole(store, tmp_path):
         write(store.path(digest), other.path(digest).read_bytes())
     tagged(store, "stage/os", shared)
 
-    assert layers.prune().tags == ("stage/os",)
+    assert prune().tags == ("stage/os",)
 
     assert json.loads((store.root / "index.json").read_bytes())["manifests"] == entries
     assert all(store.path(digest).exists() for digest in other.digests())
@@ -188,7 +190,7 @@ def test_another_programs_images_in_the_same_layout_stay_whole(store, tmp_path):
 def test_an_index_that_is_no_layouts_is_not_written_over(empty_cache):
     write(empty_cache / "oci/index.json", b'{"tenancy": "acme"}')
     with pytest.raises(SurroundingsError, match=r"did not write\nSet IMGBUILD_CACHE"):
-        oci.Store()
+        Store()
 
 
 def test_an_image_stays_while_its_spec_does_though_a_namesake_took_the_tag(store, tmp_path):
@@ -198,20 +200,20 @@ def test_an_image_stays_while_its_spec_does_though_a_namesake_took_the_tag(store
         note_built(store, spec, image)
     specs[1].path.unlink()
 
-    layers.prune()
+    prune()
     assert [store.whole_image(image.manifest) for image in images] == [images[0], None, images[2]]
 
     store.untag(BUILT)
-    layers.prune()
+    prune()
     assert store.digests() == []
 
 
 def test_prune_waits_for_a_running_build(store, monkeypatch):
     waiting = threading.Event()
     monkeypatch.setattr(progress, "say", lambda _: waiting.set())
-    pruning = threading.Thread(target=layers.prune)
+    pruning = threading.Thread(target=prune)
 
-    with oci.cache_in_use(), oci.cache_in_use():
+    with cache_in_use(), cache_in_use():
         layer = layer_of(store, 1)
         pruning.start()
         assert waiting.wait(60)

@@ -18,10 +18,10 @@ from hypothesis import strategies as st
 from installer.destinations import SchemeDictionaryDestination
 from installer.sources import WheelFile
 
-from imgbuild import layers
 from imgbuild.errors import Refused
-from imgbuild.layers import venv
-from imgbuild.streams import deflate
+from imgbuild.host import deflate
+from imgbuild.image.splice import PYTHON, group_layers, scheme
+from imgbuild.image.wheels import splice_wheel, spliced
 from support.layers import SITE, contents, damage, locked, splice, unpacked
 from support.wheels import make_wheel
 
@@ -97,7 +97,7 @@ def assert_refused(store, path, reason):
 
 def test_the_layer_is_what_installer_installs(store, tmp_path):
     path, root = wheel(tmp_path, EVERY_KIND), tmp_path / "root"
-    destination = SchemeDictionaryDestination(venv.scheme("demo"), venv.PYTHON, "posix", destdir=str(root))
+    destination = SchemeDictionaryDestination(scheme("demo"), PYTHON, "posix", destdir=str(root))
     with WheelFile.open(path) as source:
         installer.install(source, destination, {"INSTALLER": b"imgbuild\n"})
     # purelib and platlib are one folder, which installer does not notice.
@@ -162,7 +162,7 @@ def test_any_archive_comes_back_through_gzip_and_tarfile(store, tmp_path, files,
     assert {name: data for name, data in found.items() if INFO not in name} == {
         f"{SITE}/{name}": data for name, data in files.items()
     }
-    assert contents(store, layers.group_layers(store, [layer])) == found
+    assert contents(store, group_layers(store, [layer])) == found
 
 
 def test_a_zip64_central_directory_is_read(store, tmp_path, monkeypatch):
@@ -295,18 +295,18 @@ def test_an_interrupted_splice_leaves_nothing(store, tmp_path):
     stop.set()
 
     with pytest.raises(KeyboardInterrupt):
-        layers.splice_wheel(store, locked(path), path, stop)
+        splice_wheel(store, locked(path), path, stop)
     assert store.digests() == []
 
 
 def test_a_damaged_layer_is_made_again(store, tmp_path):
     path = make_wheel(tmp_path, "demo")
     layer = splice(store, path)
-    assert layers.spliced(store, locked(path)) == layer
+    assert spliced(store, locked(path)) == layer
 
     damage(store.path(layer.blob.digest))
 
-    assert layers.spliced(store, locked(path)) is None
+    assert spliced(store, locked(path)) is None
     assert splice(store, path) == layer
     assert f"{SITE}/demo/__init__.py" in contents(store, layer)
 

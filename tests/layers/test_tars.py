@@ -1,13 +1,13 @@
 import struct
 
-from imgbuild import layers
+from imgbuild.image.normalising import normalise_layer
 from support.layers import contents, hard_link, member, symlink, tar_layer, unpacked
 
 EPOCH = 1_600_000_000
 
 
 def normalised(store, *members):
-    return layers.normalise_layer(store, tar_layer(store, *members), EPOCH)
+    return normalise_layer(store, tar_layer(store, *members), EPOCH)
 
 
 def test_two_engines_at_two_times_give_one_layer(store):
@@ -88,5 +88,5 @@ def test_what_repeats_the_layers_below_is_dropped_and_nothing_else(store):
         *(member(name, b"") for name in (".wh.gone", ".wh.never", "new/.wh..wh..opq")),
         *(member(name, b"") for name in ("fresh/.wh..wh..opq", "fresh/again")),
     )
-    kept = set(unpacked(store, layers.normalise_layer(store, layer, 9, [below])))
+    kept = set(unpacked(store, normalise_layer(store, layer, 9, [below])))
     assert kept == {"edited", "opened", "a.py", ".wh.gone", "fresh/.wh..wh..opq", "fresh/again"}

@@ -4,9 +4,11 @@ import subprocess
 
 import pytest
 
-from imgbuild import fetch, oci
 from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.fetch.conda import conda_environment
+from imgbuild.oci.export import export_layout
 from imgbuild.oci.model import digest_of_file
+from imgbuild.oci.store import Store
 from support.layers import SETTINGS, damage, splice
 from support.wheels import make_wheel
 
@@ -16,7 +18,7 @@ NAME = "localhost/imgbuild-test/exported:latest"
 @pytest.fixture
 def store(tmp_path):
     """Apart from the cache, so that the engines and skopeo are installed once for all tests."""
-    return oci.Store(tmp_path / "store")
+    return Store(tmp_path / "store")
 
 
 @pytest.fixture
@@ -32,8 +34,8 @@ def run(*command, env=None):
 
 @pytest.mark.network
 def test_skopeo_reads_the_layout(store, image, tmp_path):
-    skopeo = fetch.conda_environment("skopeo", ["skopeo"]) / "bin" / "skopeo"
-    oci.export_layout(store, image, NAME, tmp_path / "out")
+    skopeo = conda_environment("skopeo", ["skopeo"]) / "bin" / "skopeo"
+    export_layout(store, image, NAME, tmp_path / "out")
 
     for number, source in enumerate([f"oci:{tmp_path}/out", f"oci:{tmp_path}/out:{NAME}"]):
         run(skopeo, "--insecure-policy", "copy", source, f"dir:{tmp_path}/{number}")
@@ -43,7 +45,7 @@ def test_skopeo_reads_the_layout(store, image, tmp_path):
 @pytest.mark.engine
 def test_an_engine_loads_the_layout(any_engine, store, image, tmp_path):
     engine = any_engine.engine
-    oci.export_layout(store, image, NAME, tmp_path / "out")
+    export_layout(store, image, NAME, tmp_path / "out")
     run("tar", "-C", tmp_path / "out", "-cf", tmp_path / "out.tar", ".")
     try:
         run(*engine.cli(), "load", "-i", tmp_path / "out.tar", env=any_engine.env)
@@ -54,7 +56,7 @@ def test_an_engine_loads_the_layout(any_engine, store, image, tmp_path):
 
 @pytest.mark.engine
 def test_podman_pulls_the_folder_itself(podman, image, store, tmp_path):
-    oci.export_layout(store, image, NAME, tmp_path / "out")
+    export_layout(store, image, NAME, tmp_path / "out")
     try:
         pulled = run(*podman.engine.cli(), "pull", f"oci:{tmp_path}/out", env=podman.env)
         assert f"sha256:{pulled.strip()}" == image.id
@@ -64,12 +66,12 @@ def test_podman_pulls_the_folder_itself(podman, image, store, tmp_path):
 
 def test_a_second_export_adds_to_the_layout_and_mends_it(store, image, tmp_path):
     out, other = tmp_path / "out", store.put_image(SETTINGS, image.layers[:1])
-    oci.export_layout(store, image, "a", out)
-    oci.export_layout(store, image, "b", out)
+    export_layout(store, image, "a", out)
+    export_layout(store, image, "b", out)
     blob = out / "blobs" / other.layers[0].blob.digest.replace(":", "/")
     damage(blob)
 
-    oci.export_layout(store, other, "a", out)
+    export_layout(store, other, "a", out)
 
     entries = json.loads((out / "index.json").read_text())["manifests"]
     assert [entry["digest"] for entry in entries] == [image.manifest.digest, other.manifest.digest]
@@ -82,7 +84,7 @@ def test_a_foreign_folder_is_left_alone(store, image, tmp_path, target):
     (tmp_path / "out/index.json").write_text("mine")
 
     with pytest.raises(BadInput, match="Name a new or empty folder"):
-        oci.export_layout(store, image, NAME, tmp_path / target)
+        export_layout(store, image, NAME, tmp_path / target)
 
     assert [path.read_text() for path in (tmp_path / "out").iterdir()] == ["mine"]
 
@@ -91,6 +93,6 @@ def test_a_damaged_blob_is_not_exported(store, image, tmp_path):
     damage(store.path(image.layers[1].blob.digest))
 
     with pytest.raises(SurroundingsError, match="Build the image again"):
-        oci.export_layout(store, image, NAME, tmp_path / "out")
+        export_layout(store, image, NAME, tmp_path / "out")
 
     assert not (tmp_path / "out").exists()

@@ -3,9 +3,9 @@ import tarfile
 
 import pytest
 
-from imgbuild import oci
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci.model import Layer
+from imgbuild.oci.reading import read_files, read_layer
 from support.layers import SETTINGS, SITE, hard_link, member, splice, symlink, tar_layer
 from support.wheels import make_wheel
 
@@ -14,7 +14,7 @@ BASE = [member("./etc"), member("./etc/a", b"old"), member("./etc/b", b"b")]
 
 def read(store, stack, *wanted):
     image = store.put_image(SETTINGS, [tar_layer(store, *members) for members in stack])
-    return oci.read_files(store, image, wanted)
+    return read_files(store, image, wanted)
 
 
 @pytest.mark.parametrize(
@@ -46,11 +46,11 @@ def test_layers_that_cannot_matter_are_not_read(store, tmp_path):
     image = store.put_image(SETTINGS, [lowest, base, wheel])
     store.evict(lowest.blob.digest)
     module = f"/{SITE}/demo/__init__.py"
-    assert oci.read_files(store, image, [module]) == {module: b"VERSION = '1.0'\n"}
+    assert read_files(store, image, [module]) == {module: b"VERSION = '1.0'\n"}
 
     store.evict(wheel.blob.digest)
 
-    assert oci.read_files(store, image, ["/etc/a"]) == {"/etc/a": b"old"}
+    assert read_files(store, image, ["/etc/a"]) == {"/etc/a": b"old"}
 
 
 def test_an_uncompressed_layer_is_read(store):
@@ -59,7 +59,7 @@ def test_an_uncompressed_layer_is_read(store):
         archive.addfile(member("a")[0])
     blob = store.put("application/vnd.oci.image.layer.v1.tar", [tar.getvalue()])
 
-    with oci.read_layer(store, Layer(blob, blob.digest)) as archive:
+    with read_layer(store, Layer(blob, blob.digest)) as archive:
         assert archive.getnames() == ["a"]
 
 
@@ -74,5 +74,5 @@ def test_an_uncompressed_layer_is_read(store):
 def test_an_unreadable_layer_is_explained(store, data, reason):
     blob = store.put("any", [data])
 
-    with pytest.raises(SurroundingsError, match=reason), oci.read_layer(store, Layer(blob, blob.digest)):
+    with pytest.raises(SurroundingsError, match=reason), read_layer(store, Layer(blob, blob.digest)):
         pass

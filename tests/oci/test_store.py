@@ -9,10 +9,11 @@ from itertools import count
 
 import pytest
 
-from imgbuild import oci
 from imgbuild.errors import SurroundingsError
-from imgbuild.oci import Store, blobs
+from imgbuild.host.cache import require_free_space
+from imgbuild.oci import store as blobs
 from imgbuild.oci.model import digest_of_file
+from imgbuild.oci.store import Store, _identity
 from support.layers import SETTINGS, contents, damage, member, splice, tar_layer
 from support.wheels import make_wheel
 
@@ -61,7 +62,7 @@ def test_verify_finds_what_stamps_cannot(store, image):
     assert store.verify(image)
     path = store.path(image.layers[0].blob.digest)
     damage(path)
-    (store.root / "stamps" / path.name).write_bytes(blobs._identity(path.stat()))
+    (store.root / "stamps" / path.name).write_bytes(_identity(path.stat()))
     assert store.get("demo") == image
 
     assert not store.verify(image)
@@ -111,9 +112,9 @@ def test_a_full_disk_is_explained_and_leaves_nothing(store):
 
 
 def test_free_space_is_checked_for_a_folder_that_does_not_exist_yet(tmp_path):
-    oci.require_free_space(tmp_path / "a/b", 1)
+    require_free_space(tmp_path / "a/b", 1)
     with pytest.raises(SurroundingsError, match=r"needs about 1000000000\.00 GB"):
-        oci.require_free_space(tmp_path / "a/b", 10**18)
+        require_free_space(tmp_path / "a/b", 10**18)
 
 
 def test_a_dead_writers_file_is_swept_and_a_live_one_is_not(store):
@@ -131,7 +132,7 @@ def test_a_dead_writers_file_is_swept_and_a_live_one_is_not(store):
 def test_processes_share_a_store_and_lose_no_tag(store):
     program = """if True:
         import sys
-        from imgbuild.oci import Store
+        from imgbuild.oci.store import Store
         store = Store()
         for number in range(15):
             store.tag(f"{sys.argv[1]}{number}", store.put_image({}, [store.put_tar([bytes(1024 + number)])]))

@@ -4,7 +4,7 @@ import shutil
 
 import pytest
 
-from imgbuild.cache.folders import cache_dir
+from imgbuild.host.cache import cache_dir
 from support.environments import (
     CCCL,
     CUBLAS,

@@ -2,8 +2,9 @@
 
 import pytest
 
-from imgbuild import fetch, probe
-from imgbuild.frameworks import all_frameworks
+from imgbuild.check.frameworks import all_frameworks
+from imgbuild.fetch.conda import conda_environment
+from imgbuild.probe.images import check_environment
 from support.environments import CUDNN8, CUDNN9, Environment, Result
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(1800)]
@@ -35,8 +36,8 @@ def test_cupy_without_cudas_headers(everything, copy):
 
 
 def test_condas_real_cpu_only_torch():
-    prefix = fetch.conda_environment("cpu-torch", ["python 3.12.*", "pytorch * cpu_generic*"])
-    result = Result(probe.check_environment(str(prefix)).to_json())
+    prefix = conda_environment("cpu-torch", ["python 3.12.*", "pytorch * cpu_generic*"])
+    result = Result(check_environment(str(prefix)).to_json())
     result.assert_fault("load.torch", "CPU-only", remedy="CUDA build")
 
 

@@ -9,8 +9,8 @@ import sys
 
 import pytest
 
-from imgbuild import probe
-from imgbuild.probe.imgbuild_check.workers import Fault, api, kernel, numbers
+from imgbuild.check.workers import Fault, api, kernel, numbers
+from imgbuild.probe.host import host_gpus
 from support.cli import ROOT
 from support.environments import DOUBLE, compiler, shared_object
 
@@ -279,7 +279,7 @@ def test_check_gpu_spoils_the_reference_of_a_trial_that_passes(small, driver):
     assert answer["error"].startswith("wrong result")
 
 
-@pytest.mark.skipif(not probe.host_gpus(), reason="needs an NVIDIA GPU")
+@pytest.mark.skipif(not host_gpus(), reason="needs an NVIDIA GPU")
 @pytest.mark.parametrize("fixture", ["torch", "cudnn9", "onnxruntime"])
 @pytest.mark.usefixtures("environments")
 def test_on_a_real_gpu(request, fixture, tmp_path):

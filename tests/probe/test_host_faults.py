@@ -7,19 +7,21 @@ from types import SimpleNamespace
 
 import pytest
 
-from imgbuild import probe
-from imgbuild.frameworks.triton import COMPILER
+from imgbuild.check import gpu, loader, process
+from imgbuild.check import linking as paths
+from imgbuild.check.frameworks import TRITON
+from imgbuild.check.gpu import Survey, gpu_tier, hiding_unfit, only_visible, planned_work, survey_gpus
+from imgbuild.check.host_faults import host_remedy
+from imgbuild.check.inventory import Inventory
+from imgbuild.check.linking import check_driver_files
+from imgbuild.check.main import summarise
+from imgbuild.check.process import ProcessRunner
+from imgbuild.check.results import Check, Finding, table
+from imgbuild.check.workers import Fault, api
+from imgbuild.context import Context
 from imgbuild.probe import host
-from imgbuild.probe.imgbuild_check import loader, process
-from imgbuild.probe.imgbuild_check.checks import gpu, paths, survey
-from imgbuild.probe.imgbuild_check.checks.gpu import gpu_tier, planned_work
-from imgbuild.probe.imgbuild_check.checks.survey import Survey, hiding_unfit, only_visible
-from imgbuild.probe.imgbuild_check.host_faults import host_remedy
-from imgbuild.probe.imgbuild_check.inventory import Inventory
-from imgbuild.probe.imgbuild_check.process import ProcessRunner
-from imgbuild.probe.imgbuild_check.results import Check, Finding
-from imgbuild.probe.imgbuild_check.tiers import summarise
-from imgbuild.probe.imgbuild_check.workers import Fault, api
+from imgbuild.probe.host import host_checks, host_gpus
+from imgbuild.probe.images import check_environment
 from support.engines import require_root
 from support.environments import Result, shared_object
 from support.wheels import make_wheel
@@ -40,7 +42,7 @@ def test_it_is_not_run_with_its_reason(small, driver, setting, reason, remedy):
     result = small.check("gpu", LD_LIBRARY_PATH=driver, **setting)
     result.assert_fault("gpu.driver", reason, remedy=remedy, status="skipped")
     assert (result["status"], result["gpu"], result["gpus"]) == ("passed", "not-run", [])
-    assert remedy in probe.format_table(result)
+    assert remedy in table(result)
 
 
 def test_a_gpu_that_is_newer_than_the_stack_is_not_run(torch, driver):
@@ -60,14 +62,14 @@ def test_a_libcuda_that_the_host_mounts_never_fails_the_image(driver, monkeypatc
     for name, value in {"LD_LIBRARY_PATH": str(driver), **setting}.items():
         monkeypatch.setenv(name, value)
     monkeypatch.setattr(loader, "_mount_points", lambda: {str(driver / "libcuda.so.1")})
-    found = survey.survey_gpus(Inventory(None, in_image=True), ProcessRunner(60, None))
+    found = survey_gpus(Inventory(None, in_image=True), ProcessRunner(60, None))
     assert (found.driver.status, found.usable) == ("skipped", {})
 
 
 def test_doctor_judges_the_host_and_so_fails(small, driver, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(driver))
     monkeypatch.setenv("DOUBLE_CUDA", "11040")
-    Result(probe.check_environment(str(small.python)).to_json()).assert_fault("gpu.driver", remedy="Upgrade")
+    Result(check_environment(str(small.python)).to_json()).assert_fault("gpu.driver", remedy="Upgrade")
 
 
 @pytest.fixture
@@ -183,7 +185,7 @@ WARNED = "W bfc_allocator.cc:291] Allocator (GPU_0_bfc) ran out of memory. This 
     ],
 )
 def test_a_framework_is_judged_by_its_error_and_not_by_its_log(tier, monkeypatch, trial, is_the_hosts):
-    code = f"import os, imgbuild.probe.imgbuild_check.workers.gpu as it; it.run = lambda *_: exec({trial!r});"
+    code = f"import os, imgbuild.check.workers.gpu as it; it.run = lambda *_: exec({trial!r});"
     monkeypatch.setattr(process, "_START_WORKER", process._START_WORKER.replace(" serve(*", f"{code}serve(*"))
     result = tier()
     assert result.having("failed", "skipped") == {"gpu.host" if is_the_hosts else "gpu.kernel"}
@@ -202,7 +204,7 @@ def test_a_trial_that_runs_out_of_time_proves_nothing(tier):
 )
 def test_triton_is_launched_only_where_the_image_promises_it(packages, accept, is_tried):
     inventory = Inventory(SimpleNamespace(packages=packages, accept=accept), in_image=False)
-    inventory.compilers = {COMPILER: SimpleNamespace(name="triton", requested=False)}
+    inventory.compilers = {TRITON: SimpleNamespace(name="triton", requested=False)}
     assert ("triton" in [work.name for work in planned_work(inventory)]) == is_tried
 
 
@@ -218,7 +220,7 @@ def test_the_other_tiers_see_only_the_fit_gpus(monkeypatch):
     assert only_visible([1]) == {"CUDA_VISIBLE_DEVICES": "5"}
 
 
-@pytest.mark.skipif(bool(probe.host_gpus()), reason="triton would find the host's own driver")
+@pytest.mark.skipif(bool(host_gpus()), reason="triton would find the host's own driver")
 def test_triton_without_the_drivers_unversioned_name(triton, driver):
     done = triton.execute(
         "-c", "from triton.common import build; build.libcuda_dirs()", LD_LIBRARY_PATH=driver
@@ -301,7 +303,7 @@ def test_a_driver_that_shows_no_mount_is_only_suspect_beside_a_gpu(tmp_path, mon
     monkeypatch.setattr(paths, "is_mounted", lambda path: False)
     for devices, status in (([], "failed"), (["/dev/null"], "warning")):
         monkeypatch.setattr(paths, "GPU_DEVICES", devices)
-        assert paths.check_driver_files(Inventory(None, in_image=True)).status == status
+        assert check_driver_files(Inventory(None, in_image=True)).status == status
 
 
 OLD_SMI = """#!/bin/sh
@@ -316,8 +318,8 @@ def test_an_old_nvidia_smi_and_a_toolkit_in_dockers_own_machine(tmp_path, monkey
     monkeypatch.setenv("PATH", str(tmp_path))
     desktop = SimpleNamespace(has_gpu=lambda: True, describe=lambda: "Docker")
     monkeypatch.setattr(host, "find_cdi_spec", lambda: None)
-    monkeypatch.setattr(host.EngineSource, "if_present", lambda self: desktop)
-    summaries = [(check.status, check.summary) for check in host.host_checks()]
+    monkeypatch.setattr(Context, "if_present", lambda self: desktop)
+    summaries = [(check.status, check.summary) for check in host_checks()]
     assert summaries == [
         ("passed", "driver 470.82.01: Tesla T4 (sm_75)"),
         ("passed", "Docker offers the GPUs"),

@@ -6,10 +6,11 @@ import subprocess
 
 import pytest
 
-from imgbuild import probe
-from imgbuild.engine import Build, Run, StepFailed
+from imgbuild.engine.model import Build, Run, StepFailed
 from imgbuild.errors import Refused
-from imgbuild.oci import Store
+from imgbuild.oci.store import Store
+from imgbuild.probe.gate import receipts_for, reusable_receipt
+from imgbuild.probe.images import audit_image, probe_image
 from support.cli import imgbuild
 from support.debian import debian_packages
 from support.environments import CUBLAS, CUDNN9, Environment, Result, compiler, conda_prefix, shared_object
@@ -53,12 +54,12 @@ def child(podman, small_image, context):
 
 @pytest.fixture
 def probed(podman):
-    return lambda tag: Result(probe.probe_image(podman.engine, tag).to_json())
+    return lambda tag: Result(probe_image(podman.engine, tag).to_json())
 
 
 @pytest.fixture
 def audited(podman):
-    return lambda tag: Result(probe.audit_image(podman.engine, tag).to_json())
+    return lambda tag: Result(audit_image(podman.engine, tag).to_json())
 
 
 def test_probe_stores_a_receipt_that_is_bound_to_the_image(small_image, podman, tmp_path):
@@ -67,7 +68,7 @@ def test_probe_stores_a_receipt_that_is_bound_to_the_image(small_image, podman, 
     result.assert_healthy()
     assert result.having("passed") >= {"load.cudart", "load.replaced-path"}
     assert result["image_id"] == podman.engine.inspect(small_image.tag).id
-    assert probe.reusable_receipt(result["image_id"], podman.engine).to_json() == result
+    assert reusable_receipt(result["image_id"], podman.engine).to_json() == result
     assert 'name="load.cudart"' in (tmp_path / "report.xml").read_text()
     assert str(small_image.project.folder.parent) not in done.stdout
 
@@ -78,7 +79,7 @@ def test_require_gpu_fails_the_command_and_not_the_images_receipt(small_image, p
     done = small_image.project("probe", "small", "--require-gpu", status=1)
     assert "gpu.required" in done.stdout
     assert "The GPU checks did not run" in done.stdout
-    assert [receipt.status for receipt in probe.receipts_for(small_image.result["image_id"])] == ["passed"]
+    assert [receipt.status for receipt in receipts_for(small_image.result["image_id"])] == ["passed"]
 
 
 def test_it_works_as_any_user_on_a_read_only_root_with_an_empty_environment(small_image, podman):
@@ -150,7 +151,7 @@ def test_audit_prints_lines_that_fix_the_image(child, audited, podman, context):
     result.assert_fault("files.search-path", CUDART, remedy="instead")
     assert result["gpu"] != "passed"
     assert podman.engine.inspect(broken) == before
-    assert probe.receipts_for(before.id) == []
+    assert receipts_for(before.id) == []
 
     printed = imgbuild("audit", broken, env=podman.env, status=1).stdout
     lines = printed.partition("Add these lines to its Dockerfile:")[2].strip().splitlines()
@@ -179,15 +180,13 @@ def test_audit_brings_a_python_to_an_image_with_none(request, running, child, sm
         [*command, small.folder("cuda_runtime") / "libcudart.so.12"], input=b"int main() {}", check=True
     )
     broken = child(FOREIGN, TOOLKIT, NO_PYTHON, "COPY server /app/", "USER 1234", engine=engine)
-    result = Result(probe.audit_image(engine, broken).to_json())
+    result = Result(audit_image(engine, broken).to_json())
     result.assert_fault(
         "files.needs", "/app/server", "/usr/local/cuda/lib64/libcudart.so.12", remedy="ld.so.conf.d"
     )
     assert result["facts"]["python"] is None
 
-    fixed = Result(
-        probe.audit_image(engine, child(*result["dockerfile"], parent=broken, engine=engine)).to_json()
-    )
+    fixed = Result(audit_image(engine, child(*result["dockerfile"], parent=broken, engine=engine)).to_json())
     fixed.assert_healthy()
     assert fixed["load.cudart"]["summary"] == "12.1 from /usr/local/cuda/lib64"
 

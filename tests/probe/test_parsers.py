@@ -11,9 +11,9 @@ from elftools.elf.elffile import ELFFile
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from imgbuild.nvidia.gpus import Code
-from imgbuild.probe.imgbuild_check import fatbin, loader
-from imgbuild.probe.imgbuild_check.elf import Damaged, Elf
+from imgbuild.check import loader
+from imgbuild.check.elf import VERDICTS, Damaged, Elf, parse, read_containers, verdict
+from imgbuild.check.gpus import Code
 
 codes = st.builds(Code, st.booleans(), st.integers(30, 130), st.sampled_from(["", "a", "f"]))
 stacks = st.lists(st.frozensets(codes, min_size=1, max_size=4), min_size=1, max_size=4)
@@ -42,7 +42,7 @@ def scribble(data, changes, places):
 @given(stacks)
 def test_a_fat_binary_reads_back(containers):
     data = pack(containers) + bytes(24)
-    assert fatbin.parse(io.BytesIO(data), 0, len(data)) == Counter(containers)
+    assert parse(io.BytesIO(data), 0, len(data)) == Counter(containers)
 
 
 @settings(max_examples=300)
@@ -51,8 +51,8 @@ def test_a_damaged_fat_binary_is_read_or_reported(containers, changes, cut):
     data = pack(containers)
     data = scribble(data, changes, range(len(data)))[: len(data) - cut]
     with suppress(Damaged):
-        found = fatbin.parse(io.BytesIO(data), 0, len(data))
-        assert not found or fatbin.verdict(found, 86) in fatbin.VERDICTS
+        found = parse(io.BytesIO(data), 0, len(data))
+        assert not found or verdict(found, 86) in VERDICTS
 
 
 @pytest.fixture(scope="module")
@@ -76,7 +76,7 @@ def test_a_damaged_elf_file_is_read_or_reported(cudart, tmp_path_factory, change
         Elf.imports,
         Elf.exports,
         Elf.versions_defined,
-        fatbin.read_containers,
+        read_containers,
         lambda elf: elf.strings("lib"),
     )
     for read in readers:
@@ -130,13 +130,11 @@ def test_a_few_special_kernels_neither_add_nor_remove_a_gpu():
     containers = Counter(
         {general: 400, general | {Code(False, 120)}: 1, frozenset({Code(False, 90, "a")}): 900}
     )
-    assert [fatbin.verdict(containers, gpu) for gpu in (75, 86, 90, 120)] == ["native"] * 2 + [
-        "unsupported"
-    ] * 2
+    assert [verdict(containers, gpu) for gpu in (75, 86, 90, 120)] == ["native"] * 2 + ["unsupported"] * 2
 
 
 def test_torchs_fat_binary_gives_the_list_that_torch_itself_reports(torch):
-    containers = fatbin.read_containers(Elf(str(torch.site / "torch/lib/libtorch_cuda.so")))
+    containers = read_containers(Elf(str(torch.site / "torch/lib/libtorch_cuda.so")))
     own = torch.execute("-c", "import torch; print(torch._C._cuda_getArchFlags())").stdout.split()
     assert {f"sm_{code.sm}" for container in containers for code in container} == set(own)
 

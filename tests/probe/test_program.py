@@ -15,21 +15,22 @@ from xml.etree import ElementTree
 
 import pytest
 
-from imgbuild import probe
-from imgbuild.frameworks import all_compilers, all_frameworks
-from imgbuild.nvidia.libraries import LIBRARIES
+import imgbuild as package
+from imgbuild.check.compilers import compile_check_id
+from imgbuild.check.diagnosis import dockerfile_lines, register, unlist
+from imgbuild.check.frameworks import all_compilers, all_frameworks
+from imgbuild.check.gpu import _LIBRARY_WORK
+from imgbuild.check.nvidia import LIBRARIES
+from imgbuild.image.program import program
 from imgbuild.probe import host
-from imgbuild.probe.imgbuild_check import fixes
-from imgbuild.probe.imgbuild_check.checks.compilers import compile_check_id
-from imgbuild.probe.imgbuild_check.checks.gpu import _LIBRARY_WORK
 from support.cli import ROOT, imgbuild
 from support.environments import CUDART, NVCC, NVRTC, Environment, Result
 from support.wheels import make_wheel
 
 
 def test_the_archive_is_stored_with_fixed_times_and_imports_only_the_standard_library():
-    assert probe.program().startswith(b"#!/opt/venv/bin/python\n")
-    with zipfile.ZipFile(io.BytesIO(probe.program())) as archive:
+    assert program().startswith(b"#!/opt/venv/bin/python\n")
+    with zipfile.ZipFile(io.BytesIO(program())) as archive:
         assert {(m.compress_type, m.date_time[0]) for m in archive.infolist()} == {(zipfile.ZIP_STORED, 1980)}
         nodes = [node for name in archive.namelist() for node in ast.walk(ast.parse(archive.read(name)))]
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
@@ -49,7 +50,7 @@ def test_every_module_works_on_python_3_8(tmp_path):
 
 
 def test_every_check_has_an_entry_in_the_troubleshooting_guide():
-    source = "".join(path.read_text() for path in Path(probe.__file__).parent.rglob("*.py"))
+    source = "".join(path.read_text() for path in Path(package.__file__).parent.glob("[cp][hr]*/**/*.py"))
     ids = set(re.findall(r'"((?:files|load|gpu|host|probe)\.(?!tar"|cu")[a-z-]+)"', source))
     ids |= {f"load.{row.name}" for row in (*LIBRARIES, *all_frameworks())}
     ids |= {f"gpu.{name}" for name in (*_LIBRARY_WORK, *(row.name for row in all_frameworks()))}
@@ -162,8 +163,8 @@ def test_output_loses_passwords_and_control_characters(small, copy, tmp_path):
 
 def test_a_path_from_the_image_cannot_add_an_instruction(monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", '/bad:/a"$b')
-    wanted = [fixes.register("/x\nRUN evil"), fixes.register("/it's; here"), fixes.unlist("/bad")]
-    variable, run = fixes.dockerfile_lines(wanted)
+    wanted = [register("/x\nRUN evil"), register("/it's; here"), unlist("/bad")]
+    variable, run = dockerfile_lines(wanted)
     assert variable == r'ENV LD_LIBRARY_PATH="/a\"\$b"'
     assert subprocess.check_output(run[4:].partition(">>")[0], shell=True, text=True) == "/it's; here\n"
 

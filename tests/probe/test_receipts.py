@@ -8,14 +8,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from imgbuild import probe
-from imgbuild.engine import Outcome
+from imgbuild.engine.model import Outcome
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.probe import receipts
-from imgbuild.probe.answers import read_answer
-from imgbuild.probe.gate import weigh
-from imgbuild.probe.images import probe_at, receipt_from
-from imgbuild.probe.sites import SiteRun
+from imgbuild.image.program import probe_version
+from imgbuild.probe import gate as receipts
+from imgbuild.probe.gate import receipts_for, reusable_receipt, store_receipt, weigh
+from imgbuild.probe.host import HostGpu
+from imgbuild.probe.images import SiteRun, probe_at, receipt_from
+from imgbuild.probe.model import ProbeOptions, Receipt, parse_receipt, read_answer
 
 GOLDEN = json.loads((Path(__file__).parent / "golden-receipt.json").read_text())
 IMAGE = GOLDEN["image_id"]
@@ -25,14 +25,14 @@ pytestmark = pytest.mark.usefixtures("empty_cache")
 
 
 def store(architecture=None, *, failed=False, **fields):
-    value = {**GOLDEN, "probe_version": probe.probe_version(), "created": datetime.now(UTC), **fields}
+    value = {**GOLDEN, "probe_version": probe_version(), "created": datetime.now(UTC), **fields}
     value["gpus"] = [{"name": "GPU", "architecture": architecture}] if architecture else []
     if not architecture:
         value |= {"gpu": "not-run", "checks": GOLDEN["checks"][:1]}
     if failed:
         value |= {"status": "failed", "checks": [*value["checks"], FAILURE]}
-    receipt = probe.Receipt.model_validate(value)
-    receipts.store_receipt(receipt)
+    receipt = Receipt.model_validate(value)
+    store_receipt(receipt)
     return receipt
 
 
@@ -40,15 +40,15 @@ def store(architecture=None, *, failed=False, **fields):
 def reusable(monkeypatch):
     def ask(*architectures, has_gpu=None):
         monkeypatch.setattr(
-            receipts, "host_gpus", lambda: [probe.HostGpu("GPU", sm, "535") for sm in architectures]
+            receipts, "host_gpus", lambda: [HostGpu("GPU", sm, "535") for sm in architectures]
         )
-        return probe.reusable_receipt(IMAGE, SimpleNamespace(has_gpu=lambda: has_gpu or bool(architectures)))
+        return reusable_receipt(IMAGE, SimpleNamespace(has_gpu=lambda: has_gpu or bool(architectures)))
 
     return ask
 
 
 def test_a_receipt_of_format_1_reads_and_writes_unchanged():
-    assert probe.parse_receipt(json.dumps({**GOLDEN, "added later": 1}).encode()).to_json() == GOLDEN
+    assert parse_receipt(json.dumps({**GOLDEN, "added later": 1}).encode()).to_json() == GOLDEN
 
 
 @pytest.mark.parametrize(
@@ -65,7 +65,7 @@ def test_a_receipt_of_format_1_reads_and_writes_unchanged():
 )
 def test_a_receipt_that_is_newer_or_contradicts_itself_is_refused(change, message):
     with pytest.raises(BadInput, match=message):
-        probe.parse_receipt(json.dumps(GOLDEN | change).encode())
+        parse_receipt(json.dumps(GOLDEN | change).encode())
 
 
 @pytest.mark.parametrize(
@@ -73,18 +73,18 @@ def test_a_receipt_that_is_newer_or_contradicts_itself_is_refused(change, messag
 )
 def test_what_is_no_receipt_is_refused(data):
     with pytest.raises(BadInput):
-        probe.parse_receipt(data)
+        parse_receipt(data)
 
 
 def test_receipts_accumulate_by_exact_architecture_and_the_latest_of_each_counts():
     store("sm_80", failed=True)
     kept = [store(), store("sm_86"), store("sm_80")]
-    assert probe.receipts_for(IMAGE) == kept
+    assert receipts_for(IMAGE) == kept
 
 
 def test_a_run_on_a_gpu_replaces_an_earlier_failure_without_one():
     store(failed=True)
-    assert [store("sm_86")] == probe.receipts_for(IMAGE)
+    assert [store("sm_86")] == receipts_for(IMAGE)
 
 
 def test_a_misplaced_or_damaged_receipt_never_counts(empty_cache):
@@ -92,7 +92,7 @@ def test_a_misplaced_or_damaged_receipt_never_counts(empty_cache):
     (file,) = empty_cache.glob("receipts/*/*.json")
     file.write_text(file.read_text().replace("abab", "cdcd"))
     file.with_name("sm_86.json").write_text("{")
-    assert probe.receipts_for(IMAGE) == []
+    assert receipts_for(IMAGE) == []
 
 
 @pytest.mark.parametrize("name", [None, "sm_86.json"])
@@ -103,9 +103,9 @@ def test_a_failure_that_cannot_be_read_stands_until_a_new_run(empty_cache, name,
     file.write_text(damage(file.read_text()))
     file.rename(file.with_name(name or file.name))
     store("sm_80")
-    assert weigh(IMAGE, probe.receipts_for(IMAGE), ()).failures == ["probe.receipt on a GPU (sm_86)"]
+    assert weigh(IMAGE, receipts_for(IMAGE), ()).failures == ["probe.receipt on a GPU (sm_86)"]
     store("sm_86")
-    assert [it.status for it in probe.receipts_for(IMAGE)] == ["passed", "passed"]
+    assert [it.status for it in receipts_for(IMAGE)] == ["passed", "passed"]
 
 
 def test_a_pass_is_not_reused_beside_another_probes_failure(reusable):
@@ -137,11 +137,11 @@ def test_an_image_that_has_passed_gets_no_receipt_from_a_host_in_want(
     checks = [FAILURE | {"id": check, "summary": summary, "output": output}, *more]
     answer = json.dumps({"status": "failed", "gpu": "not-run", "checks": checks}, indent=2)
     site = SimpleNamespace(run=lambda arguments: SiteRun(Outcome(1, answer, ""), IMAGE))
-    assert receipt_from(site, "it", probe.ProbeOptions()).status == "failed"
+    assert receipt_from(site, "it", ProbeOptions()).status == "failed"
     store()
     with pytest.raises(SurroundingsError, match="no receipt") if is_the_hosts else nullcontext():
         probe_at(site, "it")
-    assert bool(weigh(IMAGE, probe.receipts_for(IMAGE), ()).failures) != is_the_hosts
+    assert bool(weigh(IMAGE, receipts_for(IMAGE), ()).failures) != is_the_hosts
 
 
 def test_only_a_passing_receipt_of_this_probe_is_reused(reusable):

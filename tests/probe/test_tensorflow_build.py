@@ -1,7 +1,7 @@
 import pytest
 
-from imgbuild.frameworks.tensorflow.check import built_with
-from imgbuild.probe.imgbuild_check.workers import Fault
+from imgbuild.check.frameworks.tensorflow import built_with
+from imgbuild.check.workers import Fault
 
 
 def test_the_header_gives_the_versions_that_the_build_information_lacks(tmp_path):

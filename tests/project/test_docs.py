@@ -10,8 +10,8 @@ import pytest
 import typer.main
 
 from imgbuild.cli.app import app
-from imgbuild.render import render_context
-from imgbuild.spec import load_spec
+from imgbuild.image.render import render_context
+from imgbuild.spec.loading import load_spec
 from support.cli import COMMAND, ROOT
 from support.locks import make_lock
 

@@ -1,6 +1,5 @@
 import ast
 import importlib.metadata
-import re
 import subprocess
 import sys
 import tomllib
@@ -11,19 +10,19 @@ import rattler
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from imgbuild import fetch
-from imgbuild.base import apt_mirror
-from imgbuild.fetch.user_config import uvs_own_index
+from imgbuild.fetch.conda import conda_channel
+from imgbuild.fetch.user_config import index_settings, uvs_own_index
+from imgbuild.image.bootstrap import apt_mirror
 from support.cli import ROOT, imgbuild
 from support.locks import BOOKWORM
 
 PACKAGE = ROOT / "builder/imgbuild"
 
 
-def pipeline():
-    """The order that docs/architecture.md gives, which is the order of its table's rows."""
-    rows = re.findall(r"^\| (`\w+`.*?) \|", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
-    return [name for row in rows for name in re.findall(r"`(\w+)`", row)]
+ORDER = """
+    errors host check spec lock fetch oci engine migrations context image probe solve build repair advisories
+    publish project cli
+""".split()  # noqa: SIM905
 
 
 def imported(path):
@@ -35,23 +34,20 @@ def imported(path):
 
 
 def test_imports_follow_the_pipeline():
-    order = pipeline()
     backwards = []
     for path in PACKAGE.rglob("*.py"):
         owner = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        # A framework's check runs only inside the probe.
-        owner = "probe" if path.match("frameworks/*/check.py") else owner
         if not owner.startswith("__"):
             used = {name.split(".")[1] for name in imported(path) if name.startswith("imgbuild.")}
-            later = order[order.index(owner) + 1 :]
+            later = ORDER[ORDER.index(owner) + 1 :]
             backwards += [f"{path.relative_to(PACKAGE)} imports {name}" for name in used if name in later]
     assert backwards == []
 
 
 def test_render_loads_no_engine_registry_or_solver():
-    program = "import sys, imgbuild.render; print(*sys.modules)"
+    program = "import sys, imgbuild.image.render; print(*sys.modules)"
     modules = subprocess.check_output([sys.executable, "-Pc", program], text=True).split()
-    assert not {f"imgbuild.{name}" for name in ("engine", "registry", "solve", "probe")} & set(modules)
+    assert not {f"imgbuild.{name}" for name in ("engine", "oci.session", "solve", "probe")} & set(modules)
 
 
 def test_every_library_that_is_imported_is_declared_and_no_other():
@@ -59,7 +55,7 @@ def test_every_library_that_is_imported_is_declared_and_no_other():
     modules = {
         name.partition(".")[0]
         for path in PACKAGE.rglob("*.py")
-        if "probe" not in path.parts and path.name != "check.py"
+        if "check" not in path.parts
         for name in imported(path)
     }
     # pydantic pins its own core.
@@ -90,8 +86,8 @@ def test_no_file_names_a_package_registry():
         pytest.skip("not a git checkout")
     mirror = apt_mirror(BOOKWORM, from_host=True)
     configured = [
-        fetch.index_settings().default.url,
-        fetch.conda_channel(),
+        index_settings().default.url,
+        conda_channel(),
         *([mirror.archive] if mirror else []),
     ]
     defaults = [uvs_own_index(), rattler.Channel("conda-forge").base_url]

@@ -10,13 +10,20 @@ from pathlib import Path
 
 import pytest
 
-from imgbuild import layers, probe, solve
-from imgbuild.assembly.releases import Releases
+from imgbuild.check.nvidia import StackRecord
+from imgbuild.fetch.binaries import is_scanned
+from imgbuild.image.remote_cache import Releases
+from imgbuild.image.wheels import spliced
 from imgbuild.lock import dump_lock, read_lock
-from imgbuild.nvidia.record import StackRecord
-from imgbuild.oci import Store
-from imgbuild.registry import Reference, Repository, pull_image
-from imgbuild.spec import load_spec
+from imgbuild.oci.pruning import prune
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.repository import Repository
+from imgbuild.oci.store import Store
+from imgbuild.oci.transfer import pull_image
+from imgbuild.probe.gate import receipts_for
+from imgbuild.probe.model import parse_receipt
+from imgbuild.solve.pins import lock_status
+from imgbuild.spec.loading import load_spec
 from support.cli import imgbuild
 from support.layers import contents
 
@@ -46,26 +53,26 @@ def test_the_lock_is_current_and_is_written_as_it_was_read():
     lock = read_lock(LOCK)
     assert lock.format == 2
     assert [it.kind for it in lock.platforms["linux/amd64"].sources] == ["index", "folder"]
-    assert solve.lock_status(load_spec(SPEC)).state == "current"
+    assert lock_status(load_spec(SPEC)).state == "current"
     assert dump_lock(lock) == LOCK.read_text()
 
 
 def test_the_receipt_and_the_stack_record_lose_nothing():
     receipt, stack = (FOLDER / "receipt.json").read_bytes(), (FOLDER / "stack.json").read_bytes()
-    assert probe.parse_receipt(receipt).to_json().items() >= json.loads(receipt).items()
+    assert parse_receipt(receipt).to_json().items() >= json.loads(receipt).items()
     assert json.loads(StackRecord.parse(stack).dump()).items() >= json.loads(stack).items()
 
 
 def test_the_cache_gives_its_image_receipt_layer_and_scan_even_after_a_prune(empty_cache):
     unpack("cache.tar.gz", empty_cache)
-    assert layers.prune().removed == 3  # The attachments, which are read from the image again.
+    assert prune().removed == 3  # The attachments, which are read from the image again.
     (six,) = (it for it in read_lock(LOCK).platforms["linux/amd64"].wheels if it.name == "six")
     image = Store().get("localhost/imgbuild/sources:latest")
     assert image.id == IMAGE_ID
     assert "opt/venv/lib/python/site-packages/docopt.py" in contents(Store(), image.layers[0])
-    assert [receipt.status for receipt in probe.receipts_for(IMAGE_ID)] == ["passed"]
-    assert solve.is_scanned(six)
-    assert layers.spliced(Store(), six).diff_id == SIX
+    assert [receipt.status for receipt in receipts_for(IMAGE_ID)] == ["passed"]
+    assert is_scanned(six)
+    assert spliced(Store(), six).diff_id == SIX
 
 
 def test_the_cached_image_can_be_published_with_its_provenance(registry, empty_cache, no_engine):

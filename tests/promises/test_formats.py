@@ -10,12 +10,17 @@ from pathlib import Path
 
 import pytest
 
-from imgbuild import fetch, layers, probe, solve
+from imgbuild.check.nvidia import StackRecord
+from imgbuild.fetch.binaries import is_scanned
+from imgbuild.fetch.download import fetch_file
+from imgbuild.image.wheels import spliced
 from imgbuild.lock import dump_lock, read_lock
-from imgbuild.nvidia.record import StackRecord
-from imgbuild.oci import Store
-from imgbuild.registry import pull_image
-from imgbuild.spec import load_spec
+from imgbuild.oci.store import Store
+from imgbuild.oci.transfer import pull_image
+from imgbuild.probe.gate import receipts_for
+from imgbuild.probe.model import parse_receipt
+from imgbuild.solve.pins import lock_status
+from imgbuild.spec.loading import load_spec
 from support.cli import imgbuild
 from support.layers import contents
 
@@ -36,13 +41,13 @@ def no_engine(tmp_path, empty_cache, no_logins):
 
 
 def test_the_lock_is_current_and_is_written_as_it_was_read():
-    assert solve.lock_status(load_spec(SPEC)).state == "current"
+    assert lock_status(load_spec(SPEC)).state == "current"
     assert dump_lock(read_lock(FOLDER / "legacy.lock")) == (FOLDER / "legacy.lock").read_text()
 
 
 def test_the_receipt_loses_nothing():
     data = (FOLDER / "receipt.json").read_bytes()
-    assert probe.parse_receipt(data).to_json().items() >= json.loads(data).items()
+    assert parse_receipt(data).to_json().items() >= json.loads(data).items()
 
 
 def test_the_stack_record_loses_nothing():
@@ -56,10 +61,10 @@ def test_the_cache_gives_its_image_receipt_layer_scan_and_download(empty_cache):
         it for it in read_lock(FOLDER / "legacy.lock").platforms["linux/amd64"].wheels if it.name == "six"
     )
     assert Store().get("localhost/imgbuild/legacy:latest").id == IMAGE_ID
-    assert [receipt.status for receipt in probe.receipts_for(IMAGE_ID)] == ["passed"]
-    assert solve.is_scanned(six)
-    assert fetch.fetch_file(six, None, offline=True).stat().st_size == six.size
-    layer = layers.spliced(Store(), six)
+    assert [receipt.status for receipt in receipts_for(IMAGE_ID)] == ["passed"]
+    assert is_scanned(six)
+    assert fetch_file(six, None, offline=True).stat().st_size == six.size
+    layer = spliced(Store(), six)
     assert layer.diff_id == SIX
     assert "opt/venv/lib/python/site-packages/six.py" in contents(Store(), layer)
 

@@ -7,8 +7,10 @@ from typer.testing import CliRunner
 
 from imgbuild.cli.app import app
 from imgbuild.errors import ImgbuildError
-from imgbuild.publish.evidence import receipt_artifact
-from imgbuild.registry import Reference, Repository, attach, list_referrers, read_artifact
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.referrers import attach, list_referrers, read_artifact
+from imgbuild.oci.repository import Repository
+from imgbuild.publish.attachments import receipt_artifact
 from support.fronts import front
 from support.releases import make_receipt
 
@@ -90,7 +92,7 @@ def site(tmp_path, shared_registry, repository, no_logins, short_pauses, monkeyp
     """Its machine has no engine and no GPU."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IMGBUILD_ENGINE", "podman")
-    monkeypatch.setattr("imgbuild.registry.referrers._WAIT_FACTOR", 0)
+    monkeypatch.setattr("imgbuild.oci.referrers._WAIT_FACTOR", 0)
     monkeypatch.setattr("imgbuild.publish.fit._KERNEL_MODULE", tmp_path / "none")
     (tmp_path / "bin").mkdir()
     with monkeypatch.context() as patch, front(shared_registry) as server:

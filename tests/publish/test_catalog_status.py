@@ -5,15 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from imgbuild.probe.gate import store_receipt
 from imgbuild.probe.model import Check
-from imgbuild.probe.receipts import store_receipt
 from support.locks import make_lock
 from support.releases import compose_image, make_receipt, prove
 
 
 @pytest.fixture
 def entry(site, monkeypatch):
-    monkeypatch.setattr("imgbuild.catalog.entries.ensure_lock", lambda spec, locked: make_lock())
+    monkeypatch.setattr("imgbuild.project.catalog.ensure_lock", lambda spec, locked: make_lock())
     return lambda *options: json.loads(site.run("catalog", "--json", *options)[0])[0]
 
 
@@ -50,7 +50,7 @@ def test_an_image_built_only_for_arm64_counts(site, entry, monkeypatch):
     lock = make_lock()
     both = {**lock.platforms, "linux/arm64": lock.platforms["linux/amd64"]}
     lock = lock.model_copy(update={"platforms": both})
-    monkeypatch.setattr("imgbuild.catalog.entries.ensure_lock", lambda spec, locked: lock)
+    monkeypatch.setattr("imgbuild.project.catalog.ensure_lock", lambda spec, locked: lock)
     site.write_spec("platforms: [amd64, arm64]")
     prove(compose_image(platform="linux/arm64"))
     assert entry("--local")["validation"] == "built here: passed without a GPU"

@@ -8,11 +8,13 @@ import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
-from imgbuild.fetch import conda_environment
-from imgbuild.oci import Store
-from imgbuild.publish import Host, pull_release, verify_reference
-from imgbuild.publish.evidence import SBOM, local_evidence
-from imgbuild.registry import Reference
+from imgbuild.fetch.conda import conda_environment
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.store import Store
+from imgbuild.publish.attachments import SBOM, local_evidence
+from imgbuild.publish.fit import Host
+from imgbuild.publish.proving import pull_release
+from imgbuild.publish.verifying import verify_reference
 from support.images import Project
 from support.releases import compose_image, prove
 

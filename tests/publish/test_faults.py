@@ -10,8 +10,8 @@ from contextlib import nullcontext
 
 import pytest
 
-from imgbuild.oci import Store
-from imgbuild.registry import pull_image
+from imgbuild.oci.store import Store
+from imgbuild.oci.transfer import pull_image
 from support.cli import COMMAND
 from support.fronts import DROP, Reply
 from support.releases import compose_image, prove
@@ -48,7 +48,7 @@ def test_a_registry_killed_during_an_upload_keeps_the_old_release(site, registry
             registry.stop()
 
     with monkeypatch.context() as patch:
-        patch.setattr("imgbuild.registry.uploads.step", lambda *_: nullcontext(kill_halfway))
+        patch.setattr("imgbuild.oci.transfer.step", lambda *_: nullcontext(kill_halfway))
         _, message = site.run("publish", "demo", "--to", f"{registry.host}/{site.repository}", status=3)
     assert "Run the command again" in message
     registry.start()

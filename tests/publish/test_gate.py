@@ -3,13 +3,12 @@ from itertools import permutations
 
 import pytest
 
-from imgbuild.probe import Receipt, probe_version, receipts_for
-from imgbuild.probe.answers import requiring_gpu
-from imgbuild.probe.imgbuild_check.results import gpu_status, overall_status
-from imgbuild.probe.receipts import store_receipt
-from imgbuild.publish import weigh
+from imgbuild.check.results import gpu_status, overall_status
+from imgbuild.image.program import probe_version
+from imgbuild.oci.reference import Reference
+from imgbuild.probe.gate import receipts_for, store_receipt, weigh
+from imgbuild.probe.model import Receipt, requiring_gpu
 from imgbuild.publish.names import immutable_tag
-from imgbuild.registry import Reference
 from support.cli import ROOT
 from support.releases import make_receipt
 

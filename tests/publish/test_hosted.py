@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from imgbuild.registry import pacing
+from imgbuild.oci import repository as pacing
 from support.fronts import DROP, Reply, add_referrers_api
 from support.registries import Registry
 from support.releases import compose_image, prove

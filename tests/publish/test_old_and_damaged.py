@@ -4,8 +4,8 @@ import hashlib
 
 import pytest
 
-from imgbuild.cache.folders import cache_dir
-from imgbuild.oci.tags import image_tag
+from imgbuild.host.cache import cache_dir
+from imgbuild.oci.reference import image_tag
 from support.layers import one_member, split
 from support.releases import compose_image, prove
 

@@ -12,12 +12,12 @@ from in_toto_attestation.v1.resource_descriptor import ResourceDescriptor
 from in_toto_attestation.v1.statement import Statement
 from in_toto_attestation.v1.statement_pb2 import Statement as StatementMessage
 
-from imgbuild.build.circumstances import circumstances, note_circumstances
-from imgbuild.fetch import conda_environment
-from imgbuild.files import sha256_of
-from imgbuild.oci import Store
-from imgbuild.publish.evidence import PROVENANCE
-from imgbuild.spec import load_spec
+from imgbuild.build.provenance import circumstances, note_circumstances
+from imgbuild.fetch.conda import conda_environment
+from imgbuild.host.files import sha256_of
+from imgbuild.oci.store import Store
+from imgbuild.publish.attachments import PROVENANCE
+from imgbuild.spec.loading import load_spec
 from support.releases import STACK, compose_image, prove
 from support.sources import commit, git
 

@@ -5,9 +5,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from imgbuild.engine import Outcome
+from imgbuild.engine.model import Outcome
 from imgbuild.errors import SurroundingsError
-from imgbuild.probe.sites import SiteRun
+from imgbuild.probe.images import SiteRun
 from support.releases import compose_image, make_receipt, prove
 
 
@@ -27,7 +27,7 @@ def place(monkeypatch):
 
     place = SimpleNamespace(kind="slurm", asked=[], lacks=[], fails={})
     place.sites = lambda target, architectures: [site(target, it) for it in architectures]
-    monkeypatch.setattr("imgbuild.remote.find_place", lambda on, options: place if on else None)
+    monkeypatch.setattr("imgbuild.probe.places.find_place", lambda on, options: place if on else None)
     return place
 
 

@@ -5,10 +5,13 @@ import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
-from imgbuild.oci import Layer, Store, model
-from imgbuild.oci.tags import image_tag
-from imgbuild.publish.evidence import RECEIPT
-from imgbuild.registry import Artifact, attach, push_image
+from imgbuild.oci import model
+from imgbuild.oci.model import Layer
+from imgbuild.oci.reference import image_tag
+from imgbuild.oci.referrers import Artifact, attach
+from imgbuild.oci.store import Store
+from imgbuild.oci.transfer import push_image
+from imgbuild.publish.attachments import RECEIPT
 from support.fronts import add_referrers_api
 from support.releases import STACK, compose_image, prove
 
@@ -101,7 +104,7 @@ def test_an_unchanged_image_uploads_nothing_and_reads_no_layer(site, monkeypatch
     image = prove(compose_image(), "sm_86")
     site.publish()
     site.server.requests.clear()
-    monkeypatch.delattr("imgbuild.publish.evidence.read_files")
+    monkeypatch.delattr("imgbuild.publish.attachments.read_files")
     assert site.publish()["uploads"] == []
     assert [request.path.rpartition("/")[2] for request in writes(site)] == [image.manifest.digest]
 

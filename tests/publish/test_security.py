@@ -5,7 +5,7 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 
-from imgbuild.registry import Artifact, attach
+from imgbuild.oci.referrers import Artifact, attach
 from support.advisories import days_ago
 from support.releases import compose_image, prove
 

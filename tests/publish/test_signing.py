@@ -14,13 +14,13 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from imgbuild.build.circumstances import note_circumstances
-from imgbuild.files import sha256_of
-from imgbuild.oci import Store
-from imgbuild.publish.evidence import PROVENANCE, SBOM, SCAN, VEX
+from imgbuild.build.provenance import note_circumstances
+from imgbuild.host.files import sha256_of
+from imgbuild.oci.referrers import Artifact, attach
+from imgbuild.oci.store import Store
+from imgbuild.publish.attachments import PROVENANCE, SBOM, SCAN, VEX
 from imgbuild.publish.signing import find_cosign
-from imgbuild.registry import Artifact, attach
-from imgbuild.spec import load_spec
+from imgbuild.spec.loading import load_spec
 from support.fronts import Reply, front
 from support.releases import compose_image, prove
 from support.sources import commit

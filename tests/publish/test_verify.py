@@ -1,9 +1,10 @@
 import pytest
 
-from imgbuild.oci import Store
-from imgbuild.probe import Receipt
-from imgbuild.publish.evidence import receipt_artifact
-from imgbuild.registry import attach, push_image
+from imgbuild.oci.referrers import attach
+from imgbuild.oci.store import Store
+from imgbuild.oci.transfer import push_image
+from imgbuild.probe.model import Receipt
+from imgbuild.publish.attachments import receipt_artifact
 from support import releases
 from support.fronts import Reply
 from support.releases import compose_image, make_receipt, prove

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from imgbuild.oci import Store
+from imgbuild.oci.store import Store
 
 
 @pytest.fixture(autouse=True)

@@ -7,10 +7,11 @@ from urllib.parse import parse_qs
 import pytest
 
 from imgbuild.errors import SurroundingsError
-from imgbuild.net.credentials import Login
-from imgbuild.registry import LoginNeeded, NoAnswer, Reference, pull_image, push_image, resolve_digest
-from imgbuild.registry.connection import _network
-from imgbuild.registry.logins import find_login
+from imgbuild.host.credentials import Login
+from imgbuild.oci.logins import _network, find_login
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.session import LoginNeeded, NoAnswer
+from imgbuild.oci.transfer import pull_image, push_image, resolve_digest
 from support.fronts import Reply, front
 from support.registries import PASSWORD, USER, running_registry
 
@@ -206,7 +207,7 @@ def test_a_token_service_cannot_pass_the_login_on(shared_registry):
 @pytest.fixture
 def far_away(monkeypatch):
     """Treats the tests' servers as hosts out on the network."""
-    for module in ("registry.connection", "net.connections"):
+    for module in ("oci.logins", "host.http"):
         monkeypatch.setattr(f"imgbuild.{module}.is_loopback", lambda host: False)
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         monkeypatch.delenv(name)

@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from imgbuild.errors import BadInput
-from imgbuild.registry import Reference, is_plain_allowed
+from imgbuild.oci.logins import is_plain_allowed
+from imgbuild.oci.reference import Reference
 
 DIGEST = "sha256:" + "a" * 64
 

@@ -4,16 +4,10 @@ import httpx
 import pytest
 
 from imgbuild.oci import model
-from imgbuild.registry import (
-    Artifact,
-    Manifest,
-    Reference,
-    Repository,
-    attach,
-    list_referrers,
-    push_image,
-    read_artifact,
-)
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.referrers import Artifact, attach, list_referrers, read_artifact
+from imgbuild.oci.repository import Manifest, Repository
+from imgbuild.oci.transfer import push_image
 from support.fronts import Reply, add_referrers_api, front
 
 NOTES = [Artifact("application/vnd.tests.note", f"{number}.txt", b"note %d" % number) for number in range(5)]

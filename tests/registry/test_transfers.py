@@ -9,15 +9,10 @@ import pytest
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.oci import model
 from imgbuild.oci.model import Layer, digest_of
-from imgbuild.registry import (
-    Manifest,
-    NoAnswer,
-    Reference,
-    Repository,
-    pull_image,
-    push_image,
-    resolve_digest,
-)
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.repository import Manifest, Repository
+from imgbuild.oci.session import NoAnswer
+from imgbuild.oci.transfer import pull_image, push_image, resolve_digest
 from support.fronts import DROP, Reply, front
 
 AMD64 = {"os": "linux", "architecture": "amd64"}

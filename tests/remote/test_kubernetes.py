@@ -9,7 +9,7 @@ import sys
 
 import pytest
 
-from imgbuild.remote import pods
+from imgbuild.probe.kubernetes import why_not_pulled, why_unscheduled
 from support.cli import ROOT
 from support.environments import Result
 from support.kubernetes import NODE, running_kubernetes
@@ -157,11 +157,11 @@ def test_a_new_nodes_first_pull_may_fail(cluster, staged, label, patch):
     options = ("--architecture=A100", "--wait=600", patch(imagePullPolicy="Always"))
     command = cluster.command(*HASTY, "probe", staged, *ON, *options)
     with subprocess.Popen(command, env=cluster.environment(), stderr=subprocess.PIPE, text=True) as caller:
-        eventually(lambda: pods.why_unscheduled(pod()))
+        eventually(lambda: why_unscheduled(pod()))
         hidden = link.rename(link.with_name("hidden"))
         try:
             cluster.run(*label(8))
-            eventually(lambda: pods.why_not_pulled(pod()) or caller.poll() is not None)
+            eventually(lambda: why_not_pulled(pod()) or caller.poll() is not None)
         finally:
             hidden.rename(link)
         said = caller.communicate()[1]

@@ -5,9 +5,8 @@ import sys
 
 import pytest
 
-from imgbuild.remote import Target
-from imgbuild.remote.job import _node_terms
-from imgbuild.remote.transport import Launch, packed_program
+from imgbuild.probe.kubernetes import _node_terms
+from imgbuild.probe.remote import Launch, Target, packed_program
 from support.cli import imgbuild
 
 

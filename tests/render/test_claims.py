@@ -1,11 +1,11 @@
 """An image claims only the GPUs that its compilers can target, each with the driver that it needs."""
 
-from imgbuild.catalog import ci_matrix
-from imgbuild.lock.text import existing_lock
-from imgbuild.nvidia.releases import driver_suffices
-from imgbuild.recipe.claims import claimed_gpus, newer_drivers
-from imgbuild.recipe.model import Recipe
-from imgbuild.spec import load_spec
+from imgbuild.check.nvidia import driver_suffices
+from imgbuild.fetch.claims import claimed_gpus, newer_drivers
+from imgbuild.image.recipe import Recipe
+from imgbuild.lock import existing_lock
+from imgbuild.project.bake import ci_matrix
+from imgbuild.spec.loading import load_spec
 
 
 def recipe(name):

@@ -3,8 +3,10 @@ import re
 import pytest
 
 from imgbuild.errors import BadInput
-from imgbuild.render import context_drift, files_digest, image_tag, render_context, write_context
-from imgbuild.spec import load_spec
+from imgbuild.image.folders import context_drift, files_digest, write_context
+from imgbuild.image.render import render_context
+from imgbuild.oci.reference import image_tag
+from imgbuild.spec.loading import load_spec
 from support.images import Project
 from support.locks import BOOKWORM, make_lock, wheel
 

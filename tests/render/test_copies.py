@@ -6,8 +6,9 @@ import stat
 import pytest
 
 from imgbuild.errors import BadInput
-from imgbuild.render import context_drift, render_context, write_context
-from imgbuild.spec import load_spec
+from imgbuild.image.folders import context_drift, write_context
+from imgbuild.image.render import render_context
+from imgbuild.spec.loading import load_spec
 from support.images import Project
 from support.locks import make_lock
 

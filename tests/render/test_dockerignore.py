@@ -6,9 +6,8 @@ import subprocess
 
 import pytest
 
-from imgbuild.spec.copying import checked_copy
-from imgbuild.spec.ignoring import walk
-from imgbuild.spec.problems import Invalid
+from imgbuild.spec.text import Invalid
+from imgbuild.spec.walking import checked_copy, walk
 from support.sources import write_tree
 
 pytestmark = pytest.mark.engine

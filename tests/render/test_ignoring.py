@@ -7,9 +7,12 @@ from unittest.mock import Mock
 import pytest
 
 from imgbuild.errors import BadInput
-from imgbuild.render import render_context, write_context
-from imgbuild.spec import credentials, ignoring, load_spec
-from imgbuild.spec.ignoring import walk
+from imgbuild.image.folders import write_context
+from imgbuild.image.render import render_context
+from imgbuild.spec import credentials
+from imgbuild.spec import walking as ignoring
+from imgbuild.spec.loading import load_spec
+from imgbuild.spec.walking import _judge_of, walk
 from support.images import Project
 from support.locks import make_lock
 from support.sources import write_tree
@@ -150,7 +153,7 @@ def test_a_later_command_reads_only_what_has_changed(load, tmp_path, monkeypatch
     monkeypatch.setattr(credentials, "holds_credentials", spy := Mock(wraps=credentials.holds_credentials))
     source, before = load("copy: {../a: /a}").copy[0].source, (tmp_path / "a/0").stat()
     assert len(walk(source)) == len(walk(source)) == spy.call_count == 500
-    ignoring._judge_of.cache_clear()
+    _judge_of.cache_clear()
     (tmp_path / "a/0").write_text(KEY)
     os.utime(tmp_path / "a/0", ns=(before.st_atime_ns, before.st_mtime_ns))
     assert (len(walk(source)), spy.call_count) == (499, 501)

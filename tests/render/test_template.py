@@ -1,9 +1,8 @@
 import pytest
 
 from imgbuild.errors import BadInput
-from imgbuild.render import render_context
-from imgbuild.render.template import BLOCKS
-from imgbuild.spec import load_spec
+from imgbuild.image.render import BLOCKS, render_context
+from imgbuild.spec.loading import load_spec
 from support.images import Project
 from support.locks import make_lock
 

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from imgbuild.engine.identities import single_id_profile
-from imgbuild.render import render_context
-from imgbuild.spec import load_spec
+from imgbuild.engine.embedded import single_id_profile
+from imgbuild.image.render import render_context
+from imgbuild.spec.loading import load_spec
 from support.cli import ROOT
 from support.images import Project
 from support.locks import make_lock

@@ -1,7 +1,7 @@
 import pytest
 
 from imgbuild.errors import Refused
-from imgbuild.solve import ensure_lock
+from imgbuild.solve.update import ensure_lock
 from support.solving import stack_of, stock_with_cuda, write_spec
 
 

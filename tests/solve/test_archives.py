@@ -5,10 +5,11 @@ import tarfile
 
 import pytest
 
-from imgbuild.engine.discovery import EngineSource
+from imgbuild.context import Context
 from imgbuild.errors import Refused
 from imgbuild.lock import read_lock
-from imgbuild.solve import Upgrade, ensure_lock, update_lock
+from imgbuild.solve.pins import Upgrade
+from imgbuild.solve.update import ensure_lock, update_lock
 from support.indexes import serve_index
 from support.solving import stack_of
 from support.sources import make_archive
@@ -22,7 +23,7 @@ def tools(tiny, monkeypatch):
     for version, day in (("60.0", "2022-01-01"), ("70.0", "2024-06-01"), ("90.0", "2026-06-01")):
         tiny.release("setuptools", version, day)
     tiny.release("wheel", "0.40", "2022-01-01")
-    monkeypatch.setattr(EngineSource, "require", lambda self: pytest.fail("an engine was asked for"))
+    monkeypatch.setattr(Context, "require", lambda self: pytest.fail("an engine was asked for"))
 
 
 def sources(stack):

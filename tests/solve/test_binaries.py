@@ -6,15 +6,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from imgbuild import fetch
-from imgbuild.binaries.scan import stored_scan
 from imgbuild.errors import Refused
-from imgbuild.layers import splice_wheel
-from imgbuild.lock import write_lock
-from imgbuild.lock.model import Wheel
-from imgbuild.oci import Store
-from imgbuild.solve import Scanner, check_binaries, ensure_lock, is_scanned
-from imgbuild.spec import load_spec
+from imgbuild.fetch.binaries import Scanner, check_binaries, is_scanned, stored_scan
+from imgbuild.fetch.download import fetch_file
+from imgbuild.image.wheels import splice_wheel
+from imgbuild.lock import Wheel, write_lock
+from imgbuild.oci.store import Store
+from imgbuild.solve.update import ensure_lock
+from imgbuild.spec.loading import load_spec
 from support.layers import locked
 from support.locks import BOOKWORM, make_lock
 from support.solving import stack_of
@@ -99,7 +98,7 @@ def test_a_clash_with_a_mere_dependency_is_left_to_the_probe(check):
 
 
 def test_a_name_is_found_wherever_a_chunk_ends(tmp_path, monkeypatch):
-    monkeypatch.setattr("imgbuild.binaries.scan._CHUNK", 4096)
+    monkeypatch.setattr("imgbuild.fetch.binaries._CHUNK", 4096)
     files = {f"{at}.so": elf(["libcudart.so.11.0"], padding=at) for at in range(69632 - 260, 69632 - 220)}
     binaries = stored_scan(scanned(tmp_path, "long", files)).binaries
     assert [(each.links, each.opens) for each in binaries] == [(["libcudart.so.11.0"], [])] * len(files)
@@ -122,7 +121,7 @@ def test_splicing_shows_the_scanner_every_binary(tmp_path, empty_cache, monkeypa
     files = {"a.so": elf(["libcudart.so.12"], padding=3_000_000), "b.so.1": elf(opens=["libcufft.so.11"])}
     apart = stored_scan(scanned(tmp_path, "both", files))
     assert len(apart.binaries) == 2
-    monkeypatch.setattr("imgbuild.binaries.scan.zip_content", None)
+    monkeypatch.setattr("imgbuild.fetch.binaries.zip_content", None)
     path = make_wheel(tmp_path, "other", files=files)
     scanner = Scanner(locked(path))
     splice_wheel(Store(), locked(path), path, watch=scanner.watch)
@@ -142,7 +141,7 @@ def test_the_real_ctranslate2_4_5_is_refused_on_cudnn_8(tmp_path):
     spec = load_spec("cu121-cudnn9-whisper")
     stack = stack_of(ensure_lock(spec, locked=True))
     (wheel,) = (each for each in stack.wheels if each.name == "ctranslate2")
-    Scanner(wheel).finish(fetch.fetch_file(wheel, spec))
+    Scanner(wheel).finish(fetch_file(wheel, spec))
     cudnn_9 = {**CUDA_12, "nvidia/lib/libcudnn.so.9": ""}
     check_binaries(
         spec, stack.model_copy(update={"wheels": (wheel, scanned(tmp_path, "n", cudnn_9, "cuda"))})

@@ -9,10 +9,13 @@ import pytest
 from packaging.requirements import Requirement
 from uv import find_uv_bin
 
-from imgbuild import fetch
-from imgbuild.solve import ensure_lock, lock_status
-from imgbuild.solve.result.lock import solve_spec
-from imgbuild.spec import load_spec, spec_names
+from imgbuild.fetch.download import placeholder_wheel
+from imgbuild.fetch.user_config import index_settings
+from imgbuild.solve.pins import lock_status
+from imgbuild.solve.solver import solve_spec
+from imgbuild.solve.update import ensure_lock
+from imgbuild.spec.finding import spec_names
+from imgbuild.spec.loading import load_spec
 from support.cli import ROOT, imgbuild
 from support.solving import LINUX, stack_of
 from support.wheels import make_wheel
@@ -78,7 +81,7 @@ def constraints(tmp_path):
 
 
 def test_uv_in_a_child_gets_the_frameworks_that_fit(real_index, constraints, shared_cache):
-    settings = fetch.index_settings()
+    settings = index_settings()
     command = [find_uv_bin(), "pip", "compile", "-", "-c", constraints("cu121-cudnn8-runtime")]
     command += ["--python", sys.executable, "--no-python-downloads", "--python-version", "3.11"]
     command += ["--python-platform", "x86_64-manylinux_2_36", "--cache-dir", str(shared_cache / "uv")]
@@ -91,7 +94,7 @@ def test_uv_in_a_child_gets_the_frameworks_that_fit(real_index, constraints, sha
 
 def test_pip_in_a_child_keeps_the_placeholder_and_bans_other_families(constraints, tmp_path):
     version = shipped_stack("cu128-cudnn9-onnxruntime").packages["onnxruntime"]
-    filename, content = fetch.placeholder_wheel("onnxruntime", version)
+    filename, content = placeholder_wheel("onnxruntime", version)
     (tmp_path / filename).write_bytes(content)
     offered = tmp_path / "offered"
     make_wheel(offered, "onnxruntime", "1.99.0", tag="py3-none-any")

@@ -4,9 +4,9 @@ import os
 
 import pytest
 
-from imgbuild.solve import ensure_lock
-from imgbuild.solve.evidence.reading import Contents
-from imgbuild.solve.search.libraries import nvcc_users
+from imgbuild.fetch.evidence import Contents
+from imgbuild.solve.needs import nvcc_users
+from imgbuild.solve.update import ensure_lock
 from support.solving import LINUX, offers, stack_of
 from support.wheels import elf, make_wheel
 

@@ -4,8 +4,10 @@ import json
 
 import pytest
 
-from imgbuild.advisories import find_database, upgrade_vulnerable
-from imgbuild.solve import ensure_lock, lock_status
+from imgbuild.advisories.fixes import upgrade_vulnerable
+from imgbuild.advisories.scanning import find_database
+from imgbuild.solve.pins import lock_status
+from imgbuild.solve.update import ensure_lock
 from support.cli import imgbuild
 from support.solving import stack_of
 

@@ -11,9 +11,9 @@ import pytest
 from uv import find_uv_bin
 
 from imgbuild.errors import BadInput
-from imgbuild.render import render_context
-from imgbuild.sources.folders import local_sha256, pack_folder
-from imgbuild.spec import load_spec
+from imgbuild.fetch.folders import local_sha256, pack_folder
+from imgbuild.image.render import render_context
+from imgbuild.spec.loading import load_spec
 from support.images import Project
 from support.locks import make_lock
 from support.sources import commit, git, project_files, write_tree

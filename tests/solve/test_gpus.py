@@ -1,7 +1,7 @@
 import pytest
 
+from imgbuild.check.gpus import ARCHITECTURES, gpu_architecture, runs_on
 from imgbuild.errors import BadInput
-from imgbuild.solve import ARCHITECTURES, gpu_architecture, runs_on
 
 SPELLINGS = {
     "sm_70": ["Tesla V100-SXM2-16GB"],

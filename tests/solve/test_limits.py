@@ -2,9 +2,9 @@
 
 import pytest
 
+from imgbuild.fetch.digest import spec_digest
 from imgbuild.lock import read_lock, write_lock
-from imgbuild.lock.digest import spec_digest
-from imgbuild.solve import lock_status
+from imgbuild.solve.pins import lock_status
 from support.solving import offers
 
 CUDA = "cuda: 12.1 | libraries: [] | "

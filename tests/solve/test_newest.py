@@ -2,7 +2,8 @@
 
 import pytest
 
-from imgbuild.solve import Upgrade, update_lock
+from imgbuild.solve.pins import Upgrade
+from imgbuild.solve.update import update_lock
 from support.cli import imgbuild
 from support.solving import write_spec
 

@@ -7,9 +7,10 @@ import sys
 import pytest
 from uv import find_uv_bin
 
-from imgbuild import fetch
-from imgbuild.render import render_context
-from imgbuild.solve import ensure_lock, lock_status
+from imgbuild.fetch.download import fetch_files
+from imgbuild.image.render import render_context
+from imgbuild.solve.pins import lock_status
+from imgbuild.solve.update import ensure_lock
 from support.indexes import USER, serve_index
 from support.solving import stack_of
 from support.sources import project_files, write_tree
@@ -68,7 +69,7 @@ def test_index_lines_and_folders_of_wheels(tiny, write, tmp_path, option, versio
         spec = write(CUDA + "requirements: [r.txt]")
         lock = ensure_lock(spec)
         assert stack_of(lock).packages["lib"] == version
-        assert len(fetch.fetch_files(stack_of(lock).wheels, spec)) == len(stack_of(lock).wheels)
+        assert len(fetch_files(stack_of(lock).wheels, spec)) == len(stack_of(lock).wheels)
     files = render_context(spec, lock)
     assert "stack/wheels/own-1.0-py3-none-any.whl" in files
     text = b"".join(it for it in files.values() if isinstance(it, bytes)) + spec.lock_path.read_bytes()

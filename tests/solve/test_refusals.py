@@ -3,7 +3,7 @@
 import pytest
 
 from imgbuild.errors import BadInput
-from imgbuild.solve import ensure_lock
+from imgbuild.solve.update import ensure_lock
 from support.solving import offers, stack_of
 
 pytestmark = pytest.mark.usefixtures("real_index")

@@ -5,9 +5,10 @@ import os
 
 import pytest
 
-from imgbuild import fetch
 from imgbuild.errors import Refused, SurroundingsError
-from imgbuild.solve import ensure_lock, lock_status
+from imgbuild.fetch.download import fetch_files
+from imgbuild.solve.pins import lock_status
+from imgbuild.solve.update import ensure_lock
 from support.indexes import USER, Handler, serve_index
 from support.solving import LINUX, stack_of
 from support.wheels import make_wheel
@@ -169,7 +170,7 @@ def test_a_wheel_with_no_hash_is_downloaded_once_in_all(tiny, write, tmp_path, m
 
         monkeypatch.setattr(Handler, "answer", count_and_cut_once)
         wheel = locked(spec)["acme"]
-        assert sha256(fetch.fetch_files([wheel], spec)[wheel.sha256]) == sha256(path)
+        assert sha256(fetch_files([wheel], spec)[wheel.sha256]) == sha256(path)
     assert 2_000_000 in served
     assert sum(served) < 1.2 * path.stat().st_size
 

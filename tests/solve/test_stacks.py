@@ -3,7 +3,7 @@
 import pytest
 from packaging.version import Version
 
-from imgbuild.solve import ensure_lock
+from imgbuild.solve.update import ensure_lock
 
 pytestmark = pytest.mark.usefixtures("real_index")
 

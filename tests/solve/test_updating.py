@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from imgbuild.engine.discovery import EngineSource
+from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.lock import read_lock, write_lock
-from imgbuild.solve import Upgrade, ensure_lock, lock_status, update_lock, update_locks
-from imgbuild.solve.locks.update import solve_again
+from imgbuild.solve.pins import Upgrade, lock_status
+from imgbuild.solve.update import ensure_lock, solve_again, update_lock, update_locks
 from support.cli import imgbuild
 from support.solving import LINUX, stack_of
 from support.wheels import make_wheel
@@ -110,7 +110,7 @@ def test_a_changed_shipped_spec_stops_a_build_until_the_fork_is_locked_again(
     tiny, write, tmp_path, monkeypatch
 ):
     (tmp_path / "catalog").mkdir()
-    monkeypatch.setattr("imgbuild.solve.locks.status.shipped", lambda name: tmp_path / "catalog")
+    monkeypatch.setattr("imgbuild.solve.pins.shipped", lambda name: tmp_path / "catalog")
     write("cuda: 12.1 | cudnn: 8", "catalog/line")
     before = ensure_lock(write("extends: catalog/line.yaml", "fork"))
     ensure_lock(write("cuda: 12.1 | cudnn: 9", "catalog/line"))
@@ -122,7 +122,7 @@ def test_a_changed_shipped_spec_stops_a_build_until_the_fork_is_locked_again(
 
 
 def test_an_installed_catalog_is_read_only(family, monkeypatch):
-    monkeypatch.setattr("imgbuild.solve.locks.update.is_read_only", lambda spec: True)
+    monkeypatch.setattr("imgbuild.solve.update.is_read_only", lambda spec: True)
     assert update_lock(family[0]).state == "unchanged"
     with pytest.raises(BadInput, match="imgbuild new NAME --from parent"):
         update_lock(family[0], Upgrade(everything=True))
@@ -136,7 +136,7 @@ def test_a_base_pin_moves_only_when_asked_and_a_parent_without_one_is_no_drift(f
     assert lock_status(fork).state == "current"
     assert update_lock(fork, Upgrade(packages=("base",))).lock.base == old  # No registry is asked.
 
-    monkeypatch.setattr("imgbuild.solve.result.lock.resolve_base", lambda reference, platforms: new)
+    monkeypatch.setattr("imgbuild.solve.solver.resolve_base", lambda reference, platforms: new)
     edited = write("extends: parent.yaml | packages: [extra]", "fork")
     assert update_lock(edited).lock.base == old
     assert update_lock(edited, Upgrade(packages=("base",))).lock.base == new
@@ -187,11 +187,11 @@ def test_the_chosen_engine_also_serves_a_parents_lock_and_a_second_solve(tiny, w
     def interrupt(build, engines, is_last_try):
         raise InterruptedError(engines)
 
-    monkeypatch.setattr("imgbuild.solve.sources.planning.description_of", interrupt)
+    monkeypatch.setattr("imgbuild.solve.planning.description_of", interrupt)
     for name in ("setuptools", "wheel"):
         make_wheel(tiny.folder, name, "70.0")
     tiny.archive("dynamic", "1.0", files={"setup.py": "from setuptools import setup; setup()"})
-    chosen, parent = EngineSource("docker"), write("cuda: 12.1 | packages: [dynamic]", "parent")
+    chosen, parent = Context("docker"), write("cuda: 12.1 | packages: [dynamic]", "parent")
     child, previous = write("extends: parent.yaml", "fork"), ensure_lock(write("cuda: 12.1"))
     for solve in (
         lambda: ensure_lock(child, engines=chosen),

@@ -6,10 +6,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from imgbuild.sources.advice import advice, telling_lines
-from imgbuild.sources.archives import BadArchive
-from imgbuild.sources.outline import read_outline
-from imgbuild.sources.recipes import recipe_for
+from imgbuild.fetch.archives import BadArchive
+from imgbuild.fetch.outline import read_outline
+from imgbuild.fetch.recipes import advice, recipe_for, telling_lines
 from imgbuild.spec.model import SourceSettings, Spec
 from support.sources import make_archive
 

@@ -6,8 +6,8 @@ import sys
 
 import pytest
 
-from imgbuild.paths import shipped
-from imgbuild.sources import advice
+from imgbuild.fetch.recipes import HUNG, NO_KERNELS
+from imgbuild.host.files import shipped
 from support.sources import write_tree
 
 
@@ -72,4 +72,4 @@ def test_a_build_that_does_nothing_is_ended(script, tmp_path, monkeypatch):
     monkeypatch.setattr(supervisor, "IDLE_SECONDS", 0.2)
     with pytest.raises(script("job").Failure, match="printed and computed nothing") as caught:
         supervisor.supervise(["sleep", "600"], tmp_path, {**os.environ, "MAX_JOBS": "1"}, 600)
-    assert (caught.value.status, script("job").NO_KERNELS) == (advice.HUNG, advice.NO_KERNELS)
+    assert (caught.value.status, script("job").NO_KERNELS) == (HUNG, NO_KERNELS)

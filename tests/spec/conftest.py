@@ -1,7 +1,7 @@
 import pytest
 
 from imgbuild.errors import BadInput
-from imgbuild.spec import load_spec
+from imgbuild.spec.loading import load_spec
 
 
 @pytest.fixture(autouse=True)

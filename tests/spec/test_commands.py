@@ -8,8 +8,9 @@ import pytest
 import yaml
 
 from imgbuild.errors import BadInput
-from imgbuild.paths import shipped
-from imgbuild.spec import all_specs, json_schema, load_spec, new_spec
+from imgbuild.host.files import shipped
+from imgbuild.spec.document import json_schema
+from imgbuild.spec.loading import all_specs, load_spec, new_spec
 from support.cli import ROOT, imgbuild
 
 FLAGSHIP = "cu121-cudnn8-runtime"

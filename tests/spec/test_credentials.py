@@ -16,7 +16,7 @@ from cryptography.hazmat.primitives import serialization
 from cryptography.hazmat.primitives.asymmetric import ec, ed25519, rsa
 from cryptography.hazmat.primitives.serialization import Encoding, PrivateFormat, pkcs12
 
-from imgbuild.net.credentials import redact
+from imgbuild.host.credentials import redact
 from imgbuild.spec.credentials import holds_credentials
 from support.credentials import GITHUB, HEX, HF, LETTERS, WORD, noise, pem
 from support.sources import write_tree

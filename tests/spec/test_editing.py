@@ -3,7 +3,7 @@
 import pytest
 import yaml
 
-from imgbuild.spec.editing import with_entries
+from imgbuild.spec.reading import with_entries
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,8 @@
 import pytest
 
 from imgbuild.errors import BadInput
-from imgbuild.spec import limits, load_spec, project_specs
+from imgbuild.spec import limits
+from imgbuild.spec.loading import load_spec, project_specs
 
 PARENT = """
 cuda: 12.1

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from imgbuild.errors import BadInput
-from imgbuild.spec import load_spec
+from imgbuild.spec.loading import load_spec
 from support.sources import write_tree
 
 PYPROJECT = """

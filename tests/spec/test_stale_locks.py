@@ -9,7 +9,7 @@ from pathlib import Path
 import pytest
 from uv import find_uv_bin
 
-from imgbuild.spec import load_spec
+from imgbuild.spec.loading import load_spec
 from support.cli import imgbuild
 from support.solving import stock_with_cuda
 from support.sources import commit, write_tree

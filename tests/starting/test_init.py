@@ -4,10 +4,9 @@ import pytest
 import yaml
 
 from imgbuild.errors import BadInput, Refused
-from imgbuild.solve import lock_status
-from imgbuild.spec import load_spec
-from imgbuild.starting import init_spec
-from imgbuild.starting.writing import _read_project
+from imgbuild.project.init import _read_project, init_spec
+from imgbuild.solve.pins import lock_status
+from imgbuild.spec.loading import load_spec
 from support.credentials import GITHUB, HF, WORD, noise, pem
 from support.sources import project_files, write_tree
 

@@ -9,8 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from imgbuild.advisories.database import VARIABLE
-from imgbuild.advisories.scanning import find_scanner
+from imgbuild.advisories.scanning import VARIABLE, find_scanner
 
 VECTORS = {
     "critical": "CVSS:3.1/AV:N/AC:L/PR:N/UI:N/S:U/C:H/I:H/A:H",

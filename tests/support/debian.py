@@ -7,8 +7,7 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from imgbuild.cache.folders import cache_dir
-from imgbuild.cache.scratch import scratch_dir
+from imgbuild.host.cache import cache_dir, scratch_dir
 
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 

@@ -16,9 +16,11 @@ from unittest import mock
 
 import pytest
 
-from imgbuild import fetch
-from imgbuild.engine import Engine, embedded_podman, find_engine
+from imgbuild.engine.discovery import find_engine
+from imgbuild.engine.embedded import embedded_podman
+from imgbuild.engine.model import Engine
 from imgbuild.errors import SurroundingsError
+from imgbuild.fetch.conda import conda_environment
 from support.debian import debian_packages
 
 ENGINES = ["podman", "docker_classic", "docker_containerd"]
@@ -79,7 +81,7 @@ def running_docker_containerd(folder: Path):
 
 @contextmanager
 def _running_docker(folder, root, settings):
-    tools = fetch.conda_environment("docker", ["docker-cli", "docker-buildx", "runc"])
+    tools = conda_environment("docker", ["docker-cli", "docker-buildx", "runc"])
     plugins = folder / "client" / "cli-plugins"
     plugins.mkdir(parents=True)
     (plugins / "docker-buildx").symlink_to(tools / "bin" / "docker-buildx")

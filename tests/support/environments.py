@@ -9,8 +9,10 @@ from pathlib import Path
 
 from uv import find_uv_bin
 
-from imgbuild import fetch, probe
-from imgbuild.cache.folders import cache_dir
+from imgbuild.fetch.conda import conda_environment
+from imgbuild.fetch.user_config import index_settings
+from imgbuild.host.cache import cache_dir
+from imgbuild.image import program as program_module
 
 CUDART = "nvidia-cuda-runtime-cu12==12.1.105"
 NVRTC = "nvidia-cuda-nvrtc-cu12==12.1.105"
@@ -25,14 +27,12 @@ DOUBLE = (Path(__file__).parents[1] / "probe/double.c").read_text()
 def conda_prefix(python):
     # 3.12 is also the one that `audit` brings along, and 3.8 doubles as an example of conda's CUDA layout.
     name = "audit-python" if python == "3.12" else f"python{python}"
-    return fetch.conda_environment(
-        name, [f"python {python}.*", *(["cuda-cudart 12.1.*"] * (python == "3.8"))]
-    )
+    return conda_environment(name, [f"python {python}.*", *(["cuda-cudart 12.1.*"] * (python == "3.8"))])
 
 
 def compiler(language="c"):
     program = {"c": "gcc", "c++": "g++"}[language]
-    return shutil.which(program) or str(fetch.conda_environment("gcc", ["gcc", "gxx"]) / "bin" / program)
+    return shutil.which(program) or str(conda_environment("gcc", ["gcc", "gxx"]) / "bin" / program)
 
 
 def shared_object(path, source="", *flags):
@@ -77,7 +77,7 @@ class Environment:
         subprocess.run(
             [conda_prefix(python) / "bin/python", "-m", "venv", "--without-pip", prefix], check=True
         )
-        (prefix / "imgbuild-check").write_bytes(probe.program())
+        (prefix / "imgbuild-check").write_bytes(program_module.program())
         return cls(prefix).install(*requirements) if requirements else cls(prefix)
 
     @property
@@ -100,7 +100,7 @@ class Environment:
         return [f"-I{folder}" for folder in self.site.glob("nvidia/*/include")]
 
     def install(self, *requirements, dependencies=False):
-        settings = fetch.index_settings()
+        settings = index_settings()
         command = [
             find_uv_bin(),
             "pip",
@@ -162,7 +162,7 @@ class Environment:
     def call(self, function, *arguments, before="", **variables):
         """Run one of the program's workers, after the Python code `before`, and return its answer."""
         start = f"import sys; sys.path.insert(0, sys.argv[1])\n{before}\n"
-        start += "from imgbuild.probe.imgbuild_check.workers import serve; serve(*sys.argv[2:])"
+        start += "from imgbuild.check.workers import serve; serve(*sys.argv[2:])"
         done = self.execute(
             "-c", start, self.prefix / "imgbuild-check", function, json.dumps(arguments), **variables
         )

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
-from imgbuild.base.debs import private_apt
+from imgbuild.image.bootstrap import private_apt
 from support.indexes import USER, serve_index
 from support.locks import BOOKWORM
 

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from imgbuild.oci import Store, member_path, read_files, read_layer
-from imgbuild.probe.imgbuild_check.elf import read_elf
-from imgbuild.probe.imgbuild_check.fatbin import read_containers
+from imgbuild.check.elf import read_containers, read_elf
+from imgbuild.oci.reading import member_path, read_files, read_layer
+from imgbuild.oci.store import Store
 from support.cli import imgbuild
 
 SMALL = "cuda: 12.1\ncudnn: none\nlibraries: [cudart]\n"

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import trustme
 
-from imgbuild import fetch
+from imgbuild.fetch.conda import conda_environment
 from support.debian import debian_packages
 from support.namespaces import ADDRESS, call, daemon, eventually, isolated, succeeds, write
 
@@ -31,7 +31,7 @@ _KERNEL = {
 def running_kubernetes(folder):
     """The context `admin` may do anything, and `prober` nothing until it is given a role."""
     parts = [f"kubernetes-{part}" for part in ("server", "node", "client")]
-    tools = fetch.conda_environment("kubernetes", [*parts, "etcd", "runc"])
+    tools = conda_environment("kubernetes", [*parts, "etcd", "runc"])
     root = debian_packages(["containerd", "containernetworking-plugins"], "bookworm")
     path = os.pathsep.join([str(tools / "bin"), str(root / "usr/bin"), os.environ["PATH"]])
     with isolated(

@@ -9,10 +9,10 @@ import zlib
 
 import pytest
 
-from imgbuild import layers
-from imgbuild.lock.model import Wheel
-from imgbuild.oci import Layer, Store
-from imgbuild.oci.model import LAYER_GZIP
+from imgbuild.image.wheels import splice_wheel
+from imgbuild.lock import Wheel
+from imgbuild.oci.model import LAYER_GZIP, Layer
+from imgbuild.oci.store import Store
 
 SITE = "opt/venv/lib/python/site-packages"
 SETTINGS = {"os": "linux", "architecture": "amd64", "config": {}}
@@ -31,7 +31,7 @@ def locked(path):
 
 
 def splice(store, path):
-    return layers.splice_wheel(store, locked(path), path)
+    return splice_wheel(store, locked(path), path)
 
 
 def member(name, data=None, **fields):

@@ -14,8 +14,8 @@ import sys
 import time
 from pathlib import Path
 
-from imgbuild.oci import Store
-from imgbuild.registry import push_image
+from imgbuild.oci.store import Store
+from imgbuild.oci.transfer import push_image
 from support.debian import debian_packages, debian_program
 from support.registries import running_registry
 

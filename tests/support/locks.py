@@ -1,6 +1,6 @@
 """Locks written by hand, for tests that need no solver."""
 
-from imgbuild.lock.model import Base, Lock, Stack, Wheel
+from imgbuild.lock import Base, Lock, Stack, Wheel
 
 BOOKWORM = Base(
     reference="debian:bookworm-slim", distro="debian", suite="bookworm", glibc="2.36", apt=True, python="3.11"

@@ -19,10 +19,10 @@ from urllib.parse import unquote
 
 import pytest
 
-from imgbuild import fetch
-from imgbuild.cache.sealed import read_sealed, sealed
-from imgbuild.fetch.ranges import RemoteFile
-from imgbuild.solve.evidence.reading import cache_path
+from imgbuild.fetch.evidence import RemoteFile, cache_path
+from imgbuild.fetch.listing import http_client, project_files
+from imgbuild.fetch.user_config import index_settings
+from imgbuild.host.cache import read_sealed, sealed
 from support.indexes import serve_index
 
 RECORDING = Path(__file__).parents[1] / "solve/index.json.xz"
@@ -40,7 +40,7 @@ class Recording:
     def __init__(self):
         empty = {"pages": {}, "metadata": {}, "hashes": {}, "files": {}, "contents": []}
         self.data = json.loads(lzma.decompress(RECORDING.read_bytes())) if RECORDING.exists() else empty
-        self.real = fetch.index_settings() if MODE == "record" else None
+        self.real = index_settings() if MODE == "record" else None
         self.listed = {}
 
     def answer(self, handler):
@@ -67,7 +67,7 @@ class Recording:
         )
 
     def pass_on(self, handler, name, filename):
-        with fetch.http_client(self.real) as client:
+        with http_client(self.real) as client:
             part = client.get(
                 self.real_files(name)[filename].url, headers={"Range": handler.headers["Range"]}
             )
@@ -115,13 +115,13 @@ class Recording:
 
     def real_files(self, name):
         if name not in self.listed:
-            self.listed[name] = {file.filename: file for file in fetch.project_files(name, None, self.real)}
+            self.listed[name] = {file.filename: file for file in project_files(name, None, self.real)}
         return self.listed[name]
 
     def record_file(self, name, filename, *, whole):
         file = self.real_files(name)[filename]
         self.data["hashes"][filename] = file.sha256
-        with fetch.http_client(self.real) as client:
+        with http_client(self.real) as client:
             if whole:
                 self.data["files"][filename] = base64.b64encode(client.get(file.url).content).decode()
                 return

@@ -160,4 +160,4 @@ def no_logins(tmp_path, monkeypatch):
 
 @pytest.fixture
 def short_pauses(monkeypatch):
-    monkeypatch.setattr("imgbuild.registry.session.PAUSES", (0.01,) * 6)
+    monkeypatch.setattr("imgbuild.oci.session.PAUSES", (0.01,) * 6)

@@ -8,14 +8,13 @@ import tarfile
 from datetime import UTC, datetime, timedelta
 
 from imgbuild.build.built import note_built
-from imgbuild.lock import write_lock
-from imgbuild.lock.model import Base, CondaPackage, Lock, Stack, Wheel
-from imgbuild.oci import Store
-from imgbuild.oci.tags import image_tag
-from imgbuild.probe import Receipt
-from imgbuild.probe.receipts import store_receipt
-from imgbuild.recipe.model import Recipe
-from imgbuild.spec import load_spec
+from imgbuild.image.recipe import Recipe
+from imgbuild.lock import Base, CondaPackage, Lock, Stack, Wheel, write_lock
+from imgbuild.oci.reference import image_tag
+from imgbuild.oci.store import Store
+from imgbuild.probe.gate import store_receipt
+from imgbuild.probe.model import Receipt
+from imgbuild.spec.loading import load_spec
 
 CARDS = {"sm_80": "A100", "sm_86": "A10G", "sm_90": "H100"}
 CODE = {"sm_60": "unsupported", "sm_80": "native", "sm_86": "native", "sm_90": "native", "sm_120": "ptx"}

@@ -6,7 +6,7 @@ import subprocess
 from contextlib import contextmanager
 from dataclasses import replace
 
-from imgbuild import fetch
+from imgbuild.fetch.conda import conda_environment
 from support.debian import debian_packages
 from support.namespaces import ADDRESS, call, daemon, eventually, isolated, succeeds, write
 
@@ -24,7 +24,7 @@ _PACKAGES = [
 @contextmanager
 def running_slurm(folder):
     root = debian_packages([*_PACKAGES, "libnuma1", "libudev1"])
-    apptainer = fetch.conda_environment("apptainer", ["apptainer", "squashfs-tools"])
+    apptainer = conda_environment("apptainer", ["apptainer", "squashfs-tools"])
     env = {
         "PATH": os.pathsep.join([str(apptainer / "bin"), "/usr/sbin", os.environ["PATH"]]),
         "SLURM_CONF": str(folder / "slurm.conf"),

@@ -1,6 +1,6 @@
 """Specs on disk, and an index with tiny stand-ins for NVIDIA's wheels."""
 
-from imgbuild.spec import load_spec
+from imgbuild.spec.loading import load_spec
 from support.wheels import make_wheel
 
 LINUX = "py3-none-manylinux_2_17_x86_64"

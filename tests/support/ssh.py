@@ -6,7 +6,7 @@ import subprocess
 from contextlib import contextmanager
 from pathlib import Path
 
-from imgbuild import fetch
+from imgbuild.fetch.conda import conda_environment
 from support.engines import require_root
 from support.namespaces import eventually
 from support.registries import free_port
@@ -16,7 +16,7 @@ from support.registries import free_port
 def running_sshd(folder, engine_env):
     """Yield the variables under which `ssh://gpu-host` gets there. A login has `engine_env`."""
     require_root()
-    tools, port = fetch.conda_environment("openssh", ["openssh"]), free_port()
+    tools, port = conda_environment("openssh", ["openssh"]), free_port()
     for name in ("host", "user"):
         subprocess.run(
             [tools / "bin/ssh-keygen", "-q", "-N", "", "-ted25519", "-f", folder / name], check=True

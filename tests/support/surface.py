@@ -12,8 +12,8 @@ from functools import cached_property
 import typer.main
 
 from imgbuild.cli.app import app
-from imgbuild.render.template import BLOCKS
-from imgbuild.spec import json_schema
+from imgbuild.image.render import BLOCKS
+from imgbuild.spec.document import json_schema
 
 CALLED = """
     spec.load_spec solve.ensure_lock engine.find_engine build.build_image build.Options repair.repair_image

@@ -11,23 +11,20 @@ from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from imgbuild import progress
-from imgbuild.advisories.database import Database
-from imgbuild.advisories.model import PYPI, Finding, Package, Report
-from imgbuild.advisories.packages import public_version
-from imgbuild.advisories.scanning import Scanner
-from imgbuild.engine.discovery import EngineSource
+from imgbuild.advisories.policy import PYPI, Finding, Package, Report
+from imgbuild.advisories.records import public_version
+from imgbuild.advisories.scanning import Database, Scanner
+from imgbuild.context import Context
 from imgbuild.errors import ImgbuildError, SurroundingsError
-from imgbuild.lock import write_lock
-from imgbuild.lock.model import Lock
-from imgbuild.repair.saving import with_holds
-from imgbuild.solve import Outcome, ensure_lock
-from imgbuild.solve.index.packages import PackageIndex
-from imgbuild.solve.index.uv import Unsolvable
-from imgbuild.solve.locks.status import lock_status
-from imgbuild.solve.locks.update import require_writable, solve_again
-from imgbuild.spec import is_read_only
+from imgbuild.host import progress
+from imgbuild.lock import Lock, write_lock
+from imgbuild.repair import with_holds
+from imgbuild.solve.index import PackageIndex
+from imgbuild.solve.pins import lock_status
+from imgbuild.solve.update import Outcome, ensure_lock, require_writable, solve_again
+from imgbuild.solve.uv import Unsolvable
 from imgbuild.spec import model as spec_model
+from imgbuild.spec.finding import is_read_only
 from imgbuild.spec.model import Spec
 
 # A fixed release may have advisories of its own.
@@ -43,7 +40,7 @@ _KEYS: tuple[dict[str, Any], ...] = (
 
 
 def with_remedies(
-    report: Report, spec: Spec | None, *, offline: bool = False, engines: EngineSource | None = None
+    report: Report, spec: Spec | None, *, offline: bool = False, context: Context | None = None
 ) -> Report:
     """Say for each finding what to do. With no spec, only whether a fix exists can be told."""
     lock = None
@@ -56,7 +53,7 @@ def with_remedies(
             if offline:
                 raise SurroundingsError("solving needs the package index, which --offline forbids")
             with progress.step("Solving for the fixes"):
-                findings = _Fixer(spec, ensure_lock(spec, locked=True), engines).judge(findings)
+                findings = _Fixer(spec, ensure_lock(spec, locked=True), context).judge(findings)
         except ImgbuildError as error:
             progress.warn(f"cannot tell which fixes {spec.name} can take: {error}")
     return report.model_copy(update={"findings": tuple(findings)})
@@ -126,9 +123,9 @@ def _plain_remedy(finding: Finding, spec: Spec | None, lock: Lock | None) -> dic
 class _Fixer:
     """Takes one package's fixes after another, each on top of those before."""
 
-    def __init__(self, spec: Spec, lock: Lock, engines: EngineSource | None = None) -> None:
+    def __init__(self, spec: Spec, lock: Lock, context: Context | None = None) -> None:
         self.lock, self._spec, self._written = lock, spec, lock
-        self.index, self._engines = PackageIndex(spec), engines
+        self.index, self._context = PackageIndex(spec), context
         self._ranges: list[str] = []
 
     def judge(self, findings: Sequence[Finding]) -> list[Finding]:
@@ -204,7 +201,7 @@ class _Fixer:
     def _solved(self, spec: Spec, constraint: str) -> Lock | str:
         """Return the lock, or why there is none."""
         try:
-            return solve_again(with_holds(spec, [*self._ranges, constraint]), self.lock, self._engines)
+            return solve_again(with_holds(spec, [*self._ranges, constraint]), self.lock, self._context)
         except Unsolvable as failure:
             return " ".join(str(failure).split())[:300]
 

@@ -10,25 +10,28 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
-from imgbuild import probe, progress
 from imgbuild.build.unchanged import fetch_borrowed
-from imgbuild.cache.usage import cache_in_use
-from imgbuild.engine import Engine, ImageInfo, Run, RunOptions
-from imgbuild.engine.discovery import EngineSource
-from imgbuild.engine.emulation import require_emulator
+from imgbuild.context import Context
+from imgbuild.engine.attaching import RunOptions
 from imgbuild.engine.failures import NOT_STARTED
 from imgbuild.engine.gpus import HIDDEN, Devices
-from imgbuild.engine.jobs import load_checked, loaded
+from imgbuild.engine.jobs import load_checked, loaded, require_emulator
+from imgbuild.engine.model import Engine, ImageInfo, Run
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.files import Json
-from imgbuild.layers.joining import joined_image
-from imgbuild.oci import Descriptor, Image, Store, export_layout
-from imgbuild.oci.tags import built_key, image_tag, image_tags
-from imgbuild.probe.sites import with_gpus_if_possible
-from imgbuild.recipe.inputs import changed_inputs, describe_changes
-from imgbuild.recipe.model import choose_platform
+from imgbuild.host import progress
+from imgbuild.host.cache import cache_in_use
+from imgbuild.host.files import Json
+from imgbuild.image.inputs import changed_inputs, describe_changes
+from imgbuild.image.joining import joined_image
+from imgbuild.image.recipe import choose_platform
+from imgbuild.image.tree import Tree
+from imgbuild.oci.export import export_layout
+from imgbuild.oci.model import Descriptor, Image
+from imgbuild.oci.reference import built_key, image_tag, image_tags
+from imgbuild.oci.store import Store
+from imgbuild.probe.images import probe_image, with_gpus_if_possible
+from imgbuild.probe.model import ProbeOptions, Receipt
 from imgbuild.spec.model import Spec
-from imgbuild.trees.tree import Tree
 
 
 class NotBuilt(BadInput):
@@ -107,7 +110,7 @@ def run_image(
                 engine.run(reference, Run(["true"], gpu=True, devices=devices))
             return status
 
-        return with_gpus_if_possible(start, probe.ProbeOptions(options.devices).devices_of(engine), False)[0]
+        return with_gpus_if_possible(start, ProbeOptions(options.devices).devices_of(engine), False)[0]
 
 
 def probe_built(
@@ -116,25 +119,21 @@ def probe_built(
     platform: str | None,
     *,
     require_gpu: bool,
-    options: probe.ProbeOptions | None = None,
-) -> probe.Receipt:
+    options: ProbeOptions | None = None,
+) -> Receipt:
     """Probe the image. One that was built without loading stays out of the engine."""
-    platform, options = choose_platform(spec, platform), options or probe.ProbeOptions()
+    platform, options = choose_platform(spec, platform), options or ProbeOptions()
     store, tag, sandbox = Store(), image_tag(spec.name, platform), None
     with ExitStack() as held:
         if _own_note(store, spec, platform).get("unloaded") and not _inspect(engine, spec, platform, store):
             with cache_in_use():
                 image = built_image(spec, lambda: engine, platform)
-                sandbox = Tree(store, EngineSource(engine=engine), held, gpus=options.devices != ()).showing(
-                    image
-                )
+                sandbox = Tree(Context(found_engine=engine), held, gpus=options.devices != ()).showing(image)
                 reference = image.id if sandbox else held.enter_context(loaded(engine, store, image))
             warn_if_stale(spec, image)
         else:
             reference = held.enter_context(_in_engine(spec, engine, platform))
-        return probe.probe_image(
-            sandbox or engine, reference, require_gpu=require_gpu, name=tag, options=options
-        )
+        return probe_image(sandbox or engine, reference, require_gpu=require_gpu, name=tag, options=options)
 
 
 def export_image(

@@ -5,32 +5,31 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
-from imgbuild import probe, progress
-from imgbuild.assembly.config import source_date_epoch
-from imgbuild.assembly.image import make_image
-from imgbuild.assembly.jobs import fetch_parts
-from imgbuild.assembly.releases import Releases
-from imgbuild.assembly.taking import Taker
-from imgbuild.assembly.workspace import Workspace
 from imgbuild.build.built import note_built
-from imgbuild.build.circumstances import note_circumstances
+from imgbuild.build.provenance import note_circumstances
 from imgbuild.build.unchanged import CacheSource, borrow, take_receipts, unchanged_release
-from imgbuild.cache.usage import cache_in_use
-from imgbuild.engine import Engine
-from imgbuild.engine.discovery import EngineSource
+from imgbuild.context import Context
 from imgbuild.engine.jobs import DamagedLayer, load_checked
-from imgbuild.engine.model import Sandbox
+from imgbuild.engine.model import Engine, Sandbox
 from imgbuild.errors import BadInput, ImgbuildError, Refused
-from imgbuild.lock.model import Lock
-from imgbuild.oci import Image, Layer, Store
-from imgbuild.probe.options import ProbeOptions
-from imgbuild.recipe.model import Recipe, choose_platform
-from imgbuild.registry import Repository
-from imgbuild.settings import read_settings
-from imgbuild.solve import ensure_lock
+from imgbuild.host import progress
+from imgbuild.host.cache import cache_in_use
+from imgbuild.image.assembly import make_image
+from imgbuild.image.jobs import fetch_parts
+from imgbuild.image.recipe import Recipe, choose_platform
+from imgbuild.image.remote_cache import Releases, Taker
+from imgbuild.image.stacking import source_date_epoch
+from imgbuild.image.tree import Tree
+from imgbuild.image.workspace import Workspace
+from imgbuild.lock import Lock
+from imgbuild.oci.model import Image, Layer
+from imgbuild.oci.repository import Repository
+from imgbuild.probe.gate import reusable_receipt
+from imgbuild.probe.images import probe_image
+from imgbuild.probe.model import ProbeOptions, Receipt
+from imgbuild.solve.update import ensure_lock
 from imgbuild.spec.loading import one_for_each_name
 from imgbuild.spec.model import Spec
-from imgbuild.trees.tree import Tree
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ class Options:
 class Built:
     recipe: Recipe
     image: Image
-    receipt: probe.Receipt | None
+    receipt: Receipt | None
     """None if probing was turned off. A failed probe is a receipt, not an exception."""
     loaded: bool = True
     """Whether the engine has it."""
@@ -88,10 +87,10 @@ class Built:
         }
 
 
-def build_image(spec: Spec, engine: Engine | EngineSource, options: Options | None = None) -> Built:
+def build_image(spec: Spec, engine: Engine | Context, options: Options | None = None) -> Built:
     """Lock if needed, build, tag the image in the cache and in the engine, and probe it.
 
-    Given an EngineSource, an image that is up to date needs no engine unless it must be probed.
+    Given a Context, an image that is up to date needs no engine unless it must be probed.
     """
     options = options or Options()
     with ExitStack() as probing:
@@ -106,21 +105,19 @@ def build_image(spec: Spec, engine: Engine | EngineSource, options: Options | No
         built, site = outcome
         if site is None:
             return built
-        return replace(
-            built, receipt=probe.probe_image(*site, name=built.recipe.tag, options=options.probing)
-        )
+        return replace(built, receipt=probe_image(*site, name=built.recipe.tag, options=options.probing))
 
 
-def build_trial(spec: Spec, lock: Lock, engine: Engine | EngineSource, options: Options) -> Built:
+def build_trial(spec: Spec, lock: Lock, engine: Engine | Context, options: Options) -> Built:
     """Build and probe with a lock that is not on disk, and move no tag."""
     with ExitStack() as held, _workspace(spec, engine, options, held, lock) as work:
         image = make_image(work)
-        receipt = probe.probe_image(*work.sandbox(image), name=spec.name, options=options.probing)
+        receipt = probe_image(*work.sandbox(image), name=spec.name, options=options.probing)
         return Built(work.recipe, image, receipt)
 
 
 def build_images(
-    specs: Sequence[Spec], engine: Engine | EngineSource, options: Options | None = None
+    specs: Sequence[Spec], engine: Engine | Context, options: Options | None = None
 ) -> dict[str, Built | ImgbuildError]:
     """Build each spec in turn, carrying on past a failure."""
     specs = one_for_each_name(specs)
@@ -135,7 +132,7 @@ def build_images(
     return outcomes
 
 
-def fetch_inputs(spec: Spec, engine: Engine | EngineSource, options: Options | None = None) -> Recipe:
+def fetch_inputs(spec: Spec, engine: Engine | Context, options: Options | None = None) -> Recipe:
     """Put all that an offline build needs into the cache. The engine installs the OS packages."""
     with ExitStack() as held, _workspace(spec, engine, options or Options(), held) as work:
         fetch_parts(work)
@@ -144,35 +141,23 @@ def fetch_inputs(spec: Spec, engine: Engine | EngineSource, options: Options | N
 
 @contextmanager
 def _workspace(
-    spec: Spec, engine: Engine | EngineSource, options: Options, outer: ExitStack, lock: Lock | None = None
+    spec: Spec, engine: Engine | Context, options: Options, outer: ExitStack, lock: Lock | None = None
 ) -> Iterator[Workspace]:
     """`outer` gets what must last through the probes."""
     if options.offline and options.cache_from:
         raise BadInput("--cache-from needs the network, which --offline forbids", "Pass one of the two.")
     epoch, platform = source_date_epoch(), choose_platform(spec, options.platform)
-    engines = engine if isinstance(engine, EngineSource) else EngineSource(engine=engine)
-    lock = lock or ensure_lock(spec, locked=options.locked, offline=options.offline, engines=engines)
-    recipe, store, taker, tree = Recipe(spec, lock, platform), Store(), None, None
+    context = Context.of(engine, offline=options.offline)
+    lock = lock or ensure_lock(spec, locked=options.locked, offline=options.offline, context=context)
+    recipe, store, taker, tree = Recipe(spec, lock, platform), context.store, None, None
     if source := options.cache_from:
         repository = outer.enter_context(Repository(source.reference, cached=True))
         taker = Taker(store, Releases(repository, spec, platform, source.objection))
     if options.load is False and not spec.runs_steps:
-        tree = Tree(store, engines, outer, offline=options.offline, gpus=options.probing.devices != ())
+        tree = Tree(context, outer, gpus=options.probing.devices != ())
     with cache_in_use(), ExitStack() as held:
         newer_than = options.started if options.refresh_os else 0
-        yield Workspace(
-            recipe,
-            store,
-            engines,
-            held,
-            read_settings(),
-            options.offline,
-            newer_than,
-            epoch,
-            taker,
-            tree,
-            options.on_layer,
-        )
+        yield Workspace(recipe, context, held, newer_than, epoch, taker, tree, options.on_layer)
 
 
 def _unchanged(work: Workspace, options: Options) -> Built | None:
@@ -206,12 +191,12 @@ def _build(work: Workspace, options: Options, probing: ExitStack) -> tuple[Built
     if release and work.taker and options.cache_from:
         progress.say(f"This is the image that is published as {release.reference}.")
         take_receipts(options.cache_from, work.taker.releases.repository, release.image)
-    engine = work.engines.if_present()
+    engine = work.context.engine_if_present()
     receipt, site = _reusable_receipt(work, image, options), None
     if options.probe and not receipt:
         # A name of this build's own, since another build may move the image's tag at any moment.
         site = replace(work, held=probing).sandbox(image)
-        engine = work.engines.found
+        engine = work.context.found_engine
     is_loaded = engine is not None and options.load is not False
     if engine and is_loaded:
         load_checked(engine, store, image, tag)
@@ -221,14 +206,14 @@ def _build(work: Workspace, options: Options, probing: ExitStack) -> tuple[Built
     return Built(work.recipe, image, receipt, is_loaded, str(release.reference) if release else None), site
 
 
-def _reusable_receipt(work: Workspace, image: Image, options: Options) -> probe.Receipt | None:
+def _reusable_receipt(work: Workspace, image: Image, options: Options) -> Receipt | None:
     if not options.probe:
         return None
-    return probe.reusable_receipt(image.id, work.engines.if_present(), options.probing.devices)
+    return reusable_receipt(image.id, work.context.engine_if_present(), options.probing.devices)
 
 
 def _tag(work: Workspace, image: Image, *, is_loaded: bool) -> None:
-    engine = None if is_loaded else work.engines.if_present()
+    engine = None if is_loaded else work.context.engine_if_present()
     in_engine = engine.inspect(work.recipe.tag) if engine else None
     note_built(work.store, work.recipe.spec, image, is_loaded, in_engine.id if in_engine else None)
     work.store.tag(work.recipe.tag, image)

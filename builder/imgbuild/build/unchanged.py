@@ -4,20 +4,21 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Protocol
 
-from imgbuild.assembly.image import inputs_digest
-from imgbuild.assembly.jobs import BuildJob
-from imgbuild.assembly.releases import Release
-from imgbuild.assembly.workspace import Workspace
-from imgbuild.base.source import base_tags
-from imgbuild.engine.emulation import require_emulator
+from imgbuild.engine.jobs import require_emulator
 from imgbuild.errors import SurroundingsError
-from imgbuild.oci import Image, Store
-from imgbuild.probe import Receipt
-from imgbuild.probe.receipts import receipts_for, store_receipt
-from imgbuild.recipe.part import Draft
-from imgbuild.recipe.parts.system import BaseImage, Conda, OsPackages, OsStage
-from imgbuild.registry import Reference, Repository, missing_blobs, pull_image
-from imgbuild.registry.uploads import is_damaged
+from imgbuild.image.assembly import inputs_digest
+from imgbuild.image.base import base_tags
+from imgbuild.image.jobs import BuildJob
+from imgbuild.image.parts import BaseImage, Conda, Draft, OsPackages, OsStage
+from imgbuild.image.remote_cache import Release
+from imgbuild.image.workspace import Workspace
+from imgbuild.oci.model import Image
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.repository import Repository
+from imgbuild.oci.store import Store
+from imgbuild.oci.transfer import is_damaged, missing_blobs, pull_image
+from imgbuild.probe.gate import receipts_for, store_receipt
+from imgbuild.probe.model import Receipt
 
 
 class CacheSource(Protocol):
@@ -39,7 +40,7 @@ def unchanged_release(work: Workspace) -> Release | None:
     if not work.taker or (work.os_newer_than and (work.recipe.spec.runs_steps or compiles)):
         return None
     recipe, releases, inputs = work.recipe, work.taker.releases, inputs_digest(work)
-    bases = base_tags(recipe.lock.base, recipe.platform, work.settings)
+    bases = base_tags(recipe.lock.base, recipe.platform, work.context.settings)
     for release in releases.own(lambda it: it.origins.inputs == inputs and it.origins.stages.keys() & bases):
         if work.os_newer_than:
             _refresh_stages(work)

@@ -53,9 +53,8 @@ def _dispatch(arguments: list[str]) -> None:
 
 
 def explain_os_error(error: OSError) -> SurroundingsError:
-    from imgbuild.cache.folders import unusable_cache
-    from imgbuild.cache.usage import disk_full
-    from imgbuild.files import is_disk_full
+    from imgbuild.host.cache import disk_full, unusable_cache
+    from imgbuild.host.files import is_disk_full
 
     if explained := unusable_cache(error):
         return explained

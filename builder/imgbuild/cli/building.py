@@ -29,7 +29,7 @@ from imgbuild.cli.output import print_json
 from imgbuild.errors import BadInput, ImgbuildError
 
 if TYPE_CHECKING:
-    from imgbuild.build import Built
+    from imgbuild.build.pipeline import Built
 
 commands = typer.Typer()
 
@@ -49,9 +49,10 @@ def render(
     as_json: JsonOption = False,
 ) -> None:
     """Write a build context that plain `docker build` accepts."""
-    from imgbuild.render import render_context, write_context
-    from imgbuild.solve import ensure_lock
-    from imgbuild.spec import load_spec
+    from imgbuild.image.folders import write_context
+    from imgbuild.image.render import render_context
+    from imgbuild.solve.update import ensure_lock
+    from imgbuild.spec.loading import load_spec
 
     spec = load_spec(name)
     files = render_context(spec, ensure_lock(spec, locked=locked), platform=platform)
@@ -74,9 +75,9 @@ def fetch(
     as_json: JsonOption = False,
 ) -> None:
     """Fill the cache, for `build --offline`."""
-    from imgbuild.build import Options, fetch_inputs
-    from imgbuild.cache.folders import cache_dir
-    from imgbuild.engine import find_engine
+    from imgbuild.build.pipeline import Options, fetch_inputs
+    from imgbuild.engine.discovery import find_engine
+    from imgbuild.host.cache import cache_dir
 
     specs = chosen_specs(names, everything)
     options = Options(locked=locked, refresh_os=refresh_os, platform=platform)
@@ -115,9 +116,9 @@ def build(
     ca: Ca = None,
 ) -> None:
     """Lock if needed, build, and probe."""
-    from imgbuild.build import Options, build_image, build_images
+    from imgbuild.build.pipeline import Options, build_image, build_images
     from imgbuild.cli.summaries import outcome_json, print_built, print_outcomes, print_repaired
-    from imgbuild.engine.discovery import EngineSource
+    from imgbuild.context import Context
     from imgbuild.repair import repair_image
 
     specs = chosen_specs(names, everything)
@@ -131,23 +132,23 @@ def build(
         load=load,
         cache_from=cache_source(cache_from, key, identity, issuer, ca),
     )
-    engines = EngineSource(engine, offline=offline)
+    context = Context(engine, offline=offline)
     outcomes: dict[str, Built | ImgbuildError]
     if repair:
         if len(specs) > 1 or everything:
             raise BadInput("--repair edits one spec at a time", "Name the spec whose import fails.")
-        repaired = repair_image(specs[0], engines, options)
+        repaired = repair_image(specs[0], context, options)
         outcomes = {specs[0].name: repaired.built}
-        print_json(repaired.to_json()) if as_json else print_repaired(repaired, engines.found)
+        print_json(repaired.to_json()) if as_json else print_repaired(repaired, context.found_engine)
     elif len(specs) == 1 and not everything:
-        built = build_image(specs[0], engines, options)
+        built = build_image(specs[0], context, options)
         outcomes = {specs[0].name: built}
         if as_json:
             print_json(built.to_json())
         else:
-            print_built(built, engines.found)
+            print_built(built, context.found_engine)
     else:
-        outcomes = build_images(specs, engines, options)
+        outcomes = build_images(specs, context, options)
         if as_json:
             print_json([outcome_json(name, outcome) for name, outcome in outcomes.items()])
         else:
@@ -188,10 +189,11 @@ def run(
     ] = None,
 ) -> None:
     """Run a command in the built image, with the GPU if there is one."""
-    from imgbuild.build import run_image
-    from imgbuild.engine import RunOptions, find_engine
+    from imgbuild.build.built import run_image
+    from imgbuild.engine.attaching import RunOptions
+    from imgbuild.engine.discovery import find_engine
     from imgbuild.engine.gpus import chosen_gpus
-    from imgbuild.spec import load_spec
+    from imgbuild.spec.loading import load_spec
 
     options = RunOptions(
         tuple(volumes or ()),
@@ -216,9 +218,9 @@ def export(
     as_json: JsonOption = False,
 ) -> None:
     """Write the built image as an OCI layout."""
-    from imgbuild.build import export_image
-    from imgbuild.engine import find_engine
-    from imgbuild.spec import load_spec
+    from imgbuild.build.built import export_image
+    from imgbuild.engine.discovery import find_engine
+    from imgbuild.spec.loading import load_spec
 
     image = export_image(load_spec(name), lambda: find_engine(engine), oci, platform)
     if as_json:
@@ -250,18 +252,19 @@ def prune(
     """Free space in the cache. With no limit, all goes that no built image needs."""
     from dataclasses import asdict
 
-    from imgbuild import layers
-    from imgbuild.build import drop_image
+    from imgbuild.build.built import drop_image
     from imgbuild.cli.quantities import parse_age, parse_size
-    from imgbuild.engine import existing_engine, find_engine, remove_abandoned_tags
-    from imgbuild.progress import format_size
+    from imgbuild.engine.discovery import existing_engine, find_engine
+    from imgbuild.engine.temporary import remove_abandoned_tags
+    from imgbuild.host.progress import format_size
+    from imgbuild.oci import pruning
 
     age = parse_age(older_than) if older_than is not None else None
     size = parse_size(max_size) if max_size is not None else None
     dropping = [
         tag for name in images or () for tag in drop_image(name, find_engine(engine), dry_run=dry_run)
     ]
-    pruned = layers.prune(age, size, dry_run, dropping)
+    pruned = pruning.prune(age, size, dry_run, dropping)
     in_engine = [*dropping, *remove_abandoned_tags(lambda: existing_engine(engine), dry_run)]
     if as_json:
         print_json(asdict(pruned) | {"in_engine": in_engine})

@@ -10,8 +10,8 @@ import typer
 from imgbuild.cli.options import JsonOption
 from imgbuild.cli.output import print_json
 from imgbuild.errors import BadInput
-from imgbuild.progress import say
-from imgbuild.settings import read_settings
+from imgbuild.host.progress import say
+from imgbuild.host.settings import read_settings
 
 commands = typer.Typer()
 
@@ -24,8 +24,8 @@ def bake(
     as_json: JsonOption = False,
 ) -> None:
     """Write bake.hcl and contexts/ here, for `docker buildx bake`."""
-    from imgbuild.catalog import check_bake, write_bake
-    from imgbuild.spec import project_specs
+    from imgbuild.project.bake import check_bake, write_bake
+    from imgbuild.spec.loading import project_specs
 
     targets = (check_bake if check else write_bake)(project_specs(), Path())
     if as_json:
@@ -50,8 +50,8 @@ def matrix(
     ] = "",
 ) -> None:
     """Print a CI matrix of the images to build."""
-    from imgbuild.catalog import ci_matrix
-    from imgbuild.spec import project_specs
+    from imgbuild.project.bake import ci_matrix
+    from imgbuild.spec.loading import project_specs
 
     offered = [name for name in runners.split(",") if name.strip()]
     print(json.dumps(ci_matrix(project_specs(), changed_since, offered), indent=2 if as_json else None))
@@ -79,9 +79,9 @@ def catalog(
     as_json: Annotated[bool, typer.Option("--json", help="Print the entries, and write no page.")] = False,
 ) -> None:
     """Write the catalog as a Markdown table and an HTML page."""
-    from imgbuild.catalog import catalog_entries, update_table, write_catalog
-    from imgbuild.publish import find_repository
-    from imgbuild.spec import project_specs
+    from imgbuild.project.catalog import catalog_entries, update_table, write_catalog
+    from imgbuild.publish.names import find_repository
+    from imgbuild.spec.loading import project_specs
 
     if check and not into:
         raise BadInput("--check needs --into", "Name the Markdown file that holds the table.")

@@ -11,8 +11,8 @@ from imgbuild.cli.output import print_json, print_table
 from imgbuild.errors import BadInput, Refused
 
 if TYPE_CHECKING:
-    from imgbuild.lock.model import Stack
-    from imgbuild.solve import Outcome
+    from imgbuild.lock import Stack
+    from imgbuild.solve.update import Outcome
     from imgbuild.spec.model import Spec
 
 commands = typer.Typer()
@@ -42,7 +42,8 @@ def lock(
     database: Database = None,
 ) -> None:
     """Solve specs, and write NAME.lock beside each."""
-    from imgbuild.solve import Upgrade, update_locks
+    from imgbuild.solve.pins import Upgrade
+    from imgbuild.solve.update import update_locks
 
     if check and (upgrade or packages or vulnerable):
         raise BadInput("--check changes nothing, so it cannot upgrade", "Run the two one after the other.")
@@ -70,7 +71,8 @@ def lock(
 
 
 def _upgrade_vulnerable(specs: "Sequence[Spec]", database: str | None, as_json: bool) -> None:
-    from imgbuild.advisories import find_database, upgrade_vulnerable
+    from imgbuild.advisories.fixes import upgrade_vulnerable
+    from imgbuild.advisories.scanning import find_database
     from imgbuild.cli.security import print_finding
 
     reports = []
@@ -88,7 +90,7 @@ def _upgrade_vulnerable(specs: "Sequence[Spec]", database: str | None, as_json: 
 
 
 def _check(specs: "Sequence[Spec]", as_json: bool) -> None:
-    from imgbuild.solve import lock_status
+    from imgbuild.solve.pins import lock_status
 
     found = [(spec.name, lock_status(spec)) for spec in specs]
     if as_json:
@@ -124,8 +126,8 @@ def _print_outcome(spec: "Spec", outcome: "Outcome") -> None:
 @commands.command()
 def show(name: SpecArgument, as_json: JsonOption = False) -> None:
     """One image's resolved stack."""
-    from imgbuild.solve import ensure_lock
-    from imgbuild.spec import load_spec
+    from imgbuild.solve.update import ensure_lock
+    from imgbuild.spec.loading import load_spec
 
     spec = load_spec(name)
     found = ensure_lock(spec)
@@ -143,7 +145,7 @@ def show(name: SpecArgument, as_json: JsonOption = False) -> None:
 
 
 def _facts(stack: "Stack") -> dict[str, Any]:
-    from imgbuild.recipe.claims import claimed_gpus, newer_drivers
+    from imgbuild.fetch.claims import claimed_gpus, newer_drivers
 
     return {
         "cuda": stack.cuda,
@@ -164,9 +166,9 @@ def _facts(stack: "Stack") -> dict[str, Any]:
 
 
 def _print_stack(stack: "Stack", rows: list[tuple[str, str]]) -> None:
-    from imgbuild.nvidia.gpus import describe_gpus
-    from imgbuild.progress import format_size
-    from imgbuild.recipe.claims import claimed_gpus, newer_drivers
+    from imgbuild.check.gpus import describe_gpus
+    from imgbuild.fetch.claims import claimed_gpus, newer_drivers
+    from imgbuild.host.progress import format_size
 
     ptx = f"{stack.ptx_driver} to compile PTX" if stack.ptx_driver else "the driver for PTX is not known"
     rows += [("CUDA", stack.cuda), ("cuDNN", stack.cudnn or "none"), ("Python", stack.python)]

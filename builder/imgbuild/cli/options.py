@@ -10,8 +10,8 @@ import typer
 from imgbuild.errors import BadInput
 
 if TYPE_CHECKING:
-    from imgbuild.probe import ProbeOptions
-    from imgbuild.publish import RegistryCache
+    from imgbuild.probe.model import ProbeOptions
+    from imgbuild.publish.building import RegistryCache
     from imgbuild.spec.model import Spec
 
 
@@ -21,7 +21,7 @@ class EngineName(StrEnum):
 
 
 def complete_names(incomplete: str) -> list[str]:
-    from imgbuild.spec import spec_names
+    from imgbuild.spec.finding import spec_names
 
     return [name for name in spec_names() if name.startswith(incomplete)]
 
@@ -97,7 +97,7 @@ TimeoutOption = Annotated[
 
 def probe_options(gpus: str | None, timeout: float | None) -> "ProbeOptions":
     from imgbuild.engine.gpus import chosen_gpus
-    from imgbuild.probe import ProbeOptions
+    from imgbuild.probe.model import ProbeOptions
 
     return ProbeOptions(chosen_gpus(gpus), timeout)
 
@@ -115,7 +115,9 @@ def cache_source(
                 "there is no --cache-from whose signatures to check", "Pass --cache-from REGISTRY/REPO too."
             )
         return None
-    from imgbuild.publish import RegistryCache, find_repository, find_trust
+    from imgbuild.publish.building import RegistryCache
+    from imgbuild.publish.names import find_repository
+    from imgbuild.publish.signing import find_trust
 
     if not repository:
         raise BadInput("--cache-from is empty", "Name a repository, such as ghcr.io/acme/gpu.")
@@ -123,7 +125,7 @@ def cache_source(
 
 
 def chosen_specs(names: Sequence[str] | None, everything: bool) -> "list[Spec]":
-    from imgbuild.spec import load_spec, project_specs
+    from imgbuild.spec.loading import load_spec, project_specs
 
     if everything == bool(names):
         raise BadInput("name one or more specs, or pass --all", "`imgbuild list` shows the names.")

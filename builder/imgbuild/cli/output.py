@@ -16,7 +16,7 @@ def print_table(rows: Sequence[Sequence[str]], indent: str = "") -> None:
 
 
 def print_specs(as_json: bool) -> None:
-    from imgbuild.spec import spec_summaries
+    from imgbuild.spec.finding import spec_summaries
 
     summaries = spec_summaries()
     if as_json:

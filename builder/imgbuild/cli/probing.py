@@ -56,9 +56,10 @@ def probe(
     wait: places.Wait = None,
 ) -> None:
     """Check an image that imgbuild built, and store a receipt."""
-    from imgbuild.engine import find_engine
-    from imgbuild.probe import probe_image
-    from imgbuild.remote import PlaceOptions, find_place
+    from imgbuild.engine.discovery import find_engine
+    from imgbuild.probe.images import probe_image
+    from imgbuild.probe.places import find_place
+    from imgbuild.probe.remote import PlaceOptions
 
     # This machine's variables name its own GPUs.
     options = probe_options("all" if on and gpus is None else gpus, timeout)
@@ -67,7 +68,7 @@ def probe(
     )
     is_file = target.endswith((".yaml", ".yml"))
     if place := find_place(on, where):
-        from imgbuild.publish import find_reference
+        from imgbuild.publish.names import find_reference
         from imgbuild.publish.proving import probe_on
 
         if is_file or target.startswith("localhost/"):
@@ -89,14 +90,14 @@ def probe(
         # This is how engines name an image that is in no registry.
         receipt = probe_image(find_engine(engine), target, require_gpu=require_gpu, options=options)
     elif "/" in target and not is_file:
-        from imgbuild.publish import probe_reference
+        from imgbuild.publish.proving import probe_reference
 
         receipt = probe_reference(
             target, find_engine(engine), require_gpu, platform=platform, remove=remove, options=options
         )
     else:
         from imgbuild.build.built import probe_built
-        from imgbuild.spec import load_spec
+        from imgbuild.spec.loading import load_spec
 
         receipt = probe_built(
             load_spec(target), find_engine(engine), platform, require_gpu=require_gpu, options=options
@@ -115,8 +116,8 @@ def audit(
     timeout: TimeoutOption = None,
 ) -> None:
     """Check anyone's image, and print the Dockerfile lines that fix it."""
-    from imgbuild.engine import find_engine
-    from imgbuild.probe import audit_image
+    from imgbuild.engine.discovery import find_engine
+    from imgbuild.probe.images import audit_image
 
     options = probe_options(gpus, timeout)
     report = audit_image(find_engine(engine), image, require_gpu=require_gpu, options=options)
@@ -136,7 +137,8 @@ def doctor(
     timeout: TimeoutOption = None,
 ) -> None:
     """Check a Python environment, and this host's driver and container toolkit."""
-    from imgbuild.probe import ProbeOptions, check_environment
+    from imgbuild.probe.images import check_environment
+    from imgbuild.probe.model import ProbeOptions
 
     report = check_environment(python, require_gpu=require_gpu, options=ProbeOptions(timeout=timeout))
     _finish([report], "doctor", as_json, junit)
@@ -144,9 +146,9 @@ def doctor(
 
 def print_receipt(receipt: "Findings") -> None:
     """Print the table of checks, and whether the GPU checks ran."""
-    from imgbuild.probe import format_table
+    from imgbuild.check.results import table
 
-    print(format_table(receipt.to_json()))
+    print(table(receipt.to_json()))
     if getattr(receipt, "emulated", False):
         print("These checks ran under emulation, and the receipt says so.")
 
@@ -154,8 +156,8 @@ def print_receipt(receipt: "Findings") -> None:
 def _finish(
     results: Sequence["Findings"], name: str, as_json: bool, junit: Path | None, footer: str = ""
 ) -> None:
-    from imgbuild.files import rewrite
-    from imgbuild.probe import format_junit
+    from imgbuild.check.results import format_junit
+    from imgbuild.host.files import rewrite
 
     documents = [result.to_json() for result in results]
     if as_json:

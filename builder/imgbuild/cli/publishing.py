@@ -30,12 +30,13 @@ from imgbuild.cli.options import (
 )
 from imgbuild.cli.output import print_json, print_table
 from imgbuild.errors import BadInput, Refused
-from imgbuild.progress import format_size, say
+from imgbuild.host.progress import format_size, say
 
 if TYPE_CHECKING:
-    from imgbuild.build import Options as BuildOptions
-    from imgbuild.publish import Options, Publication, Verdict
-    from imgbuild.registry import Reference
+    from imgbuild.build.pipeline import Options as BuildOptions
+    from imgbuild.oci.reference import Reference
+    from imgbuild.publish.releasing import Options, Publication
+    from imgbuild.publish.verifying import Verdict
     from imgbuild.spec.model import Spec
 
 commands = typer.Typer()
@@ -109,10 +110,13 @@ def publish(
     database: Database = None,
 ) -> None:
     """Push images whose receipts allow it, or promote staged ones."""
-    from imgbuild.engine import existing_engine
-    from imgbuild.publish import Options, find_digest, find_repository, find_signer, publish_specs
+    from imgbuild.engine.discovery import existing_engine
+    from imgbuild.probe.places import find_place
+    from imgbuild.probe.remote import PlaceOptions
+    from imgbuild.publish.names import find_digest, find_repository
     from imgbuild.publish.proving import release_on
-    from imgbuild.remote import PlaceOptions, find_place
+    from imgbuild.publish.releasing import Options, publish_specs
+    from imgbuild.publish.signing import find_signer
     from imgbuild.spec.loading import spec_or_name
 
     if (key or certificate) and not sign:
@@ -131,7 +135,7 @@ def publish(
     specs = [spec_or_name(name) for name in names] if image and names else chosen_specs(names, everything)
     source = cache_source(cache_from, cache_key)
     if build or locked or refresh_os or load is not None or source:
-        from imgbuild.build import Options as BuildOptions
+        from imgbuild.build.pipeline import Options as BuildOptions
 
         here = probe_options(None, timeout)
         building = BuildOptions(locked, refresh_os=refresh_os, probing=here, load=load, cache_from=source)
@@ -165,7 +169,10 @@ def verify(
     as_json: JsonOption = False,
 ) -> None:
     """Check a published image's receipts, signatures and fit with this host. Downloads no layer."""
-    from imgbuild.publish import find_host, find_reference, find_trust, verify_reference
+    from imgbuild.publish.fit import find_host
+    from imgbuild.publish.names import find_reference
+    from imgbuild.publish.signing import find_trust
+    from imgbuild.publish.verifying import verify_reference
 
     trust, host = find_trust(key, identity, issuer, ca), find_host(gpu or (), driver, platform)
     _report(verify_reference(find_reference(ref), host, trust, require_gpu=require_gpu), as_json)
@@ -186,8 +193,12 @@ def pull(
     as_json: JsonOption = False,
 ) -> None:
     """Verify a published image, then pull the very digest that was verified."""
-    from imgbuild.engine import find_engine
-    from imgbuild.publish import find_host, find_reference, find_trust, pull_release, verify_reference
+    from imgbuild.engine.discovery import find_engine
+    from imgbuild.publish.fit import find_host
+    from imgbuild.publish.names import find_reference
+    from imgbuild.publish.proving import pull_release
+    from imgbuild.publish.signing import find_trust
+    from imgbuild.publish.verifying import verify_reference
 
     trust, host = find_trust(key, identity, issuer, ca), find_host(gpu or (), driver, platform)
     verdict = verify_reference(find_reference(ref), host, trust, require_gpu=require_gpu)
@@ -200,14 +211,14 @@ def _build_first(
     specs: "list[Spec]", to: "Reference", options: "Options", building: "BuildOptions", engine: str | None
 ) -> "Options":
     from imgbuild.cli.probing import print_receipt
-    from imgbuild.engine.discovery import EngineSource
+    from imgbuild.context import Context
     from imgbuild.publish.building import build_ahead
 
     if options.candidate or options.image:
         raise BadInput(
             "--candidate and --image name an image that exists", "Drop them, or the options that build."
         )
-    built, sent = build_ahead(specs, None if options.dry_run else to, EngineSource(engine), building)
+    built, sent = build_ahead(specs, None if options.dry_run else to, Context(engine), building)
     if built[-1].exit_code and built[-1].receipt:
         with redirect_stdout(sys.stderr):
             print_receipt(built[-1].receipt)

@@ -20,8 +20,8 @@ from imgbuild.cli.output import print_json
 from imgbuild.errors import BadInput
 
 if TYPE_CHECKING:
-    from imgbuild.advisories import Finding, Report
-    from imgbuild.publish import Trust
+    from imgbuild.advisories.policy import Finding, Report
+    from imgbuild.publish.signing import Trust
     from imgbuild.spec.model import Spec
 
 commands = typer.Typer()
@@ -39,7 +39,7 @@ def sbom(
     as_json: JsonOption = False,
 ) -> None:
     """Print an image's CycloneDX SBOM, which is always JSON. Downloads no layer."""
-    from imgbuild.publish import find_trust
+    from imgbuild.publish.signing import find_trust
 
     print_json(json.loads(_find_sbom(target, platform, find_trust(key, identity, issuer, ca), engine)[0]))
 
@@ -60,16 +60,17 @@ def scan(
     as_json: JsonOption = False,
 ) -> None:
     """Report an image's known vulnerabilities, and what to do about each. Downloads no layer."""
-    from imgbuild.advisories import find_database, scan_sbom, with_remedies
+    from imgbuild.advisories.fixes import with_remedies
     from imgbuild.advisories.policy import with_exceptions
-    from imgbuild.engine.discovery import EngineSource
-    from imgbuild.publish import find_trust
+    from imgbuild.advisories.scanning import find_database, scan_sbom
+    from imgbuild.context import Context
+    from imgbuild.publish.signing import find_trust
 
     advisories = find_database(database, offline=offline)
     document, spec = _find_sbom(target, platform, find_trust(key, identity, issuer, ca), engine, offline)
     report = scan_sbom(document, advisories, offline=offline, spec=spec)
     report = with_exceptions(report, spec) if spec else report
-    report = with_remedies(report, spec, offline=offline, engines=EngineSource(engine, offline=offline))
+    report = with_remedies(report, spec, offline=offline, context=Context(engine, offline=offline))
     print_json(report.to_json()) if as_json else _print_report(report)
     raise typer.Exit(report.status not in ("clean", "excepted"))
 
@@ -77,10 +78,10 @@ def scan(
 def _find_sbom(
     target: str, platform: str | None, trust: "Trust | None", engine: str | None, offline: bool = False
 ) -> "tuple[bytes, Spec | None]":
-    from imgbuild.engine import existing_engine
-    from imgbuild.publish import find_reference
-    from imgbuild.publish.contents import built_sbom, published_sbom
-    from imgbuild.spec import load_spec
+    from imgbuild.engine.discovery import existing_engine
+    from imgbuild.publish.names import find_reference
+    from imgbuild.publish.proving import built_sbom, published_sbom
+    from imgbuild.spec.loading import load_spec
 
     if target.startswith("localhost/") and not target.endswith((".yaml", ".yml")):
         raise BadInput(f"{target} is an engine's name for an image", "Give the spec that it was built from.")

@@ -27,7 +27,7 @@ def new(
     as_json: JsonOption = False,
 ) -> None:
     """Start a fork of an image, in ./images."""
-    from imgbuild.spec import new_spec
+    from imgbuild.spec.loading import new_spec
 
     path = new_spec(name, parent)
     if as_json:
@@ -44,7 +44,7 @@ def init(
     as_json: JsonOption = False,
 ) -> None:
     """Write images/NAME.yaml for the project in this folder."""
-    from imgbuild.starting import init_spec
+    from imgbuild.project.init import init_spec
 
     done = init_spec(name)
     if as_json:
@@ -61,6 +61,6 @@ def init(
 @commands.command()
 def schema(as_json: Annotated[bool, typer.Option("--json", hidden=True)] = True) -> None:
     """Print the JSON Schema of a spec, for editors."""
-    from imgbuild.spec import json_schema
+    from imgbuild.spec.document import json_schema
 
     print_json(json_schema())

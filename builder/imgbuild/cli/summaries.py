@@ -3,13 +3,13 @@
 import shlex
 from collections.abc import Mapping
 
-from imgbuild.build import Built
+from imgbuild.build.pipeline import Built
 from imgbuild.cli.output import print_table
 from imgbuild.cli.probing import print_receipt
-from imgbuild.engine import Engine
+from imgbuild.engine.model import Engine
 from imgbuild.errors import ImgbuildError
+from imgbuild.host.progress import format_size
 from imgbuild.probe.model import Check
-from imgbuild.progress import format_size
 from imgbuild.repair import Repaired
 
 

@@ -7,14 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import IO, cast
 
-from imgbuild.cache.scratch import scratch_dir
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import read_chunks
-from imgbuild.oci.codecs import diff_id_of
-from imgbuild.oci.layout_files import blob_name, layout_files
-from imgbuild.oci.model import Image, Layer
+from imgbuild.host.cache import scratch_dir
+from imgbuild.host.files import read_chunks
+from imgbuild.host.progress import Advance
+from imgbuild.oci.model import Image, Layer, blob_name, layout_files
 from imgbuild.oci.store import Store
-from imgbuild.progress import Advance
+from imgbuild.oci.tars import diff_id_of
 
 CHUNK = 1 << 20
 _LARGEST_CONFIG = 4 << 20

@@ -5,13 +5,13 @@ import shutil
 from collections.abc import Callable
 from pathlib import Path
 
-from imgbuild import progress
 from imgbuild.engine.embedded import embedded_podman, is_set_up, wrapper_home
 from imgbuild.engine.failures import NotDocker
 from imgbuild.engine.model import Engine
 from imgbuild.engine.podman import Podman
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.settings import read_settings
+from imgbuild.host import progress
+from imgbuild.host.settings import read_settings
 
 
 def find_engine(name: str | None = None, *, offline: bool = False) -> Engine:
@@ -38,32 +38,6 @@ def existing_engine(name: str | None = None, *, offline: bool = False) -> Engine
     """Find an engine as `find_engine` does, but return None where that would have to install one."""
     engine, _ = _installed(name, offline)
     return engine or (embedded_podman(offline=offline) if is_set_up() else None)
-
-
-class EngineSource:
-    """Gives a build its engine, and looks for one only when it is asked."""
-
-    def __init__(
-        self, name: str | None = None, *, offline: bool = False, engine: Engine | None = None
-    ) -> None:
-        self._name, self._offline = name, offline
-        self.found = engine
-        self._has_looked = False
-
-    def require(self) -> Engine:
-        self.found = self.found or find_engine(self._name, offline=self._offline)
-        return self.found
-
-    def if_present(self) -> Engine | None:
-        """Return the engine, unless none works or one would have to be installed."""
-        try:
-            if not self.found and (not self._has_looked or is_set_up()):
-                self.found = existing_engine(self._name, offline=self._offline)
-        except SurroundingsError as error:
-            if not self._has_looked:
-                progress.warn(error.message)
-        self._has_looked = True
-        return self.found
 
 
 def _installed(name: str | None, offline: bool) -> tuple[Engine | None, list[SurroundingsError]]:

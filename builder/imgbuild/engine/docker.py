@@ -1,31 +1,149 @@
 """Docker, with either image store: the Engine API for images and containers, BuildKit for builds."""
 
+import itertools
+import threading
+import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import IO
+from typing import IO, Any
 
-from docker.errors import NotFound
+import requests
+from docker.errors import APIError, NotFound
+from docker.types import DeviceRequest
 from docker.utils import parse_repository_tag
 
-from imgbuild import progress
-from imgbuild.cache.folders import Folder
-from imgbuild.cache.sealed import read_sealed, sealed
-from imgbuild.engine import archive, gpus, images, process
-from imgbuild.engine.attaching import RunOptions
-from imgbuild.engine.docker_api import Daemon, explained
-from imgbuild.engine.docker_push import pushed_image
-from imgbuild.engine.docker_run import run_container
-from imgbuild.engine.failures import engine_error
-from imgbuild.engine.model import Build, ImageInfo, Outcome, Run, Work
+from imgbuild.engine import archive, gpus, process
+from imgbuild.engine.archive import CHUNK
+from imgbuild.engine.attaching import SHARED_MEMORY, RunOptions
+from imgbuild.engine.docker_api import Daemon, explained, pushed_image
+from imgbuild.engine.failures import engine_error, start_failure
+from imgbuild.engine.gpus import ALL, Devices, cdi_names
+from imgbuild.engine.model import (
+    Build,
+    ImageInfo,
+    Outcome,
+    Run,
+    Work,
+    absent,
+    beyond_chains,
+    check_reference,
+    diff_ids_of,
+    drop_replaced,
+    image_info,
+    is_image,
+    platform_of,
+    replacing,
+    send_lacking,
+    unpacking,
+)
 from imgbuild.engine.temporary import temporary_container, temporary_tag
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import write_atomic
-from imgbuild.oci.model import Image, Json, Layer, digest_of
+from imgbuild.host import progress
+from imgbuild.host.cache import Folder, read_sealed, sealed
+from imgbuild.host.files import Json, atomic_file, write_atomic
+from imgbuild.host.platforms import find_platform
+from imgbuild.oci.model import Image, Layer, digest_of
 from imgbuild.oci.store import Store
-from imgbuild.platforms import find_platform
+
+# Runs one command in a Docker container.
+
+
+_TURNS_A_LINE = 50
+
+
+def run_container(api: Any, image: str, platform: str, run: Run, *, cdi: bool = False) -> Outcome:
+    with ExitStack() as stack:
+        if run.send and run.read_only:
+            # Docker refuses to copy into a read-only root, so the files become a layer first.
+            carrier = stack.enter_context(_container(api, image, platform, Run(run.command, send=run.send)))
+            with process.uninterrupted():
+                image = api.commit(carrier)["Id"]
+                stack.callback(_quietly, api.remove_image, image, noprune=True)
+        container = stack.enter_context(_container(api, image, platform, run, cdi))
+        outcome = _finish(api, container, run)
+        if run.receive and outcome.status == 0:
+            with atomic_file(run.receive[1]) as tar:
+                tar.writelines(api.get_archive(container, run.receive[0], CHUNK)[0])
+        return outcome
+
+
+def gpu_request(devices: Devices, cdi: bool) -> DeviceRequest:
+    if cdi:
+        return DeviceRequest(driver="cdi", device_ids=cdi_names(devices))
+    if devices == ALL:
+        return DeviceRequest(count=-1, capabilities=[["gpu"]])
+    return DeviceRequest(device_ids=list(devices), capabilities=[["gpu"]])
+
+
+@contextmanager
+def _container(api: Any, image: str, platform: str, run: Run, cdi: bool = False) -> Iterator[str]:
+    host = api.create_host_config(
+        network_mode="host" if run.network else "none",
+        read_only=run.read_only,
+        tmpfs={"/tmp": "exec,mode=1777"} if run.read_only else None,
+        device_requests=[gpu_request(run.devices, cdi)] if run.gpu else None,
+        shm_size=SHARED_MEMORY if run.gpu else None,
+        # The daemon's default driver may keep nothing that can be read back.
+        log_config={"type": "json-file"},
+    )
+    with temporary_container("docker") as name, ExitStack() as stack:
+        stack.callback(_quietly, api.remove_container, name, force=True, v=True)
+        with process.uninterrupted():
+            api.create_container(
+                image,
+                name=name,
+                platform=platform,
+                entrypoint=list(run.command),
+                environment=dict(run.env),
+                user=run.user,
+                healthcheck={"test": ["NONE"]},
+                host_config=host,
+                use_config_proxy=run.network,
+            )
+        if run.send and not run.read_only:
+            with run.send.open("rb") as tar:
+                api.put_archive(name, "/", tar)
+        yield name
+
+
+def _finish(api: Any, container: str, run: Run) -> Outcome:
+    try:
+        api.start(container)
+    except APIError as error:
+        if outcome := start_failure(str(error.explanation)):
+            return outcome
+        raise
+    started, ended, expired = time.monotonic(), threading.Event(), threading.Event()
+
+    def watch() -> None:
+        turns = itertools.count(1)
+        while not run.is_overdue(started):
+            if ended.wait(process.POLL):
+                return
+            if run.on_line and next(turns) % _TURNS_A_LINE == 0:
+                with suppress(requests.RequestException):
+                    lines = process.text(api.logs(container, stdout=True, stderr=False)).splitlines()
+                    run.on_line(lines[-1] if lines else "")
+        expired.set()
+        _quietly(api.kill, container)
+
+    try:
+        threading.Thread(target=watch).start()
+        status = api.wait(container)["StatusCode"]
+    finally:
+        ended.set()
+    stdout = process.text(api.logs(container, stdout=True, stderr=False))
+    stderr = process.text(api.logs(container, stdout=False, stderr=True))
+    return Outcome(status, stdout, stderr, expired.is_set() and status != 0)
+
+
+def _quietly(call: Any, *args: object, **options: object) -> None:
+    """Run a clean-up, which must finish and must not hide the error that led to it."""
+    with process.uninterrupted(), suppress(requests.RequestException):
+        call(*args, **options)
 
 
 class Docker:
@@ -56,14 +174,14 @@ class Docker:
             "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
         }
         command = [self._daemon.program, "build", "--progress=plain", *process.proxy_arguments()]
-        with images.replacing(build.tag, self._look, self.remove):
+        with replacing(build.tag, self._look, self.remove):
             process.run_build(command, build, env)
 
     def load(self, store: Store, image: Image, tag: str) -> None:
         handle = image.manifest.digest if self._containerd else image.id
         noted = not self._containerd or _read_note(handle).get("blobs")
         last = self._look(tag)
-        if noted and images.is_image(last, handle):
+        if noted and is_image(last, handle):
             # Even tagging it again would wait for the daemon's disk.
             return
         if self._look(handle):
@@ -78,10 +196,10 @@ class Docker:
             self._send_lacking(store, image, tag)
         if self._containerd:
             _write_note(handle, image.id, [layer.blob.digest for layer in image.layers])
-        images.drop_replaced(tag, last, self._look, self.remove)
+        drop_replaced(tag, last, self._look, self.remove)
 
     def _send_lacking(self, store: Store, image: Image, tag: str) -> None:
-        images.send_lacking(image, self._lacking(image), partial(self._send, store, image, tag))
+        send_lacking(image, self._lacking(image), partial(self._send, store, image, tag))
 
     def _lacking(self, image: Image) -> Sequence[Layer]:
         with explained("listing images"):
@@ -92,10 +210,10 @@ class Docker:
             return [layer for layer in image.layers if layer.blob.digest not in held]
         # This one keeps chains of layers, and never opens the file of a layer whose chain it has.
         found = filter(None, map(self._look, handles))
-        return images.beyond_chains(image, map(images.diff_ids_of, found))
+        return beyond_chains(image, map(diff_ids_of, found))
 
     def _send(self, store: Store, image: Image, tag: str, layers: Sequence[Layer]) -> None:
-        with images.unpacking("Docker", layers, counted=True) as advance, explained(f"loading {tag}"):
+        with unpacking("Docker", layers, counted=True) as advance, explained(f"loading {tag}"):
             content = archive.write_archive(store, image, tag, layers, advance)
             for message in self._api.load_image(content, quiet=True):
                 said = message.get("error") or message.get("stream", "")
@@ -108,7 +226,7 @@ class Docker:
 
     def export(self, reference: str, store: Store) -> Image:
         found = self._require(reference)
-        diff_ids, image = images.diff_ids_of(found), None
+        diff_ids, image = diff_ids_of(found), None
         with progress.step("Reading the image from Docker") as advance:
             if self._containerd and self._daemon.local and any(map(store.recall, diff_ids)):
                 with explained("saving an image"):
@@ -140,14 +258,14 @@ class Docker:
         if found is None:
             return None
         if not self._containerd:
-            return images.image_info(found, found["Id"])
+            return image_info(found, found["Id"])
         if not _read_note(found["Id"]):
             with self._saved(found) as stream:
-                _write_note(found["Id"], digest_of(archive.read_config(stream, images.diff_ids_of(found))))
-        return images.image_info(found, _read_note(found["Id"])["config"])
+                _write_note(found["Id"], digest_of(archive.read_config(stream, diff_ids_of(found))))
+        return image_info(found, _read_note(found["Id"])["config"])
 
     def tag(self, reference: str, tag: str) -> None:
-        with images.replacing(tag, self._look, self.remove):
+        with replacing(tag, self._look, self.remove):
             self._tag(reference, tag)
 
     def _tag(self, reference: str, tag: str) -> None:
@@ -170,13 +288,13 @@ class Docker:
             devices, variables = gpus.hand_over(run.devices, local=self._daemon.local, cdi=cdi)
             run = replace(run, devices=devices, env={**variables, **run.env})
         with explained(f"running {reference}"):
-            return run_container(self._api, found["Id"], images.platform_of(found), run, cdi=cdi)
+            return run_container(self._api, found["Id"], platform_of(found), run, cdi=cdi)
 
     def attach(
         self, reference: str, command: Sequence[str], *, gpu: bool, options: RunOptions | None = None
     ) -> int:
         options = options or RunOptions()
-        arguments = [f"--platform={images.platform_of(self._require(reference))}"]
+        arguments = [f"--platform={platform_of(self._require(reference))}"]
         if gpu:
             devices = options.devices or gpus.ALL
             arguments += gpus.docker_arguments(self._daemon.info, devices, local=self._daemon.local)
@@ -192,7 +310,7 @@ class Docker:
         return gpus.docker_has_gpu(self._daemon.info, local=self._daemon.local)
 
     def _look(self, reference: str) -> Json | None:
-        images.check_reference(reference)
+        check_reference(reference)
         with explained(f"inspecting {reference}"), suppress(NotFound):
             found: Json = self._api.inspect_image(reference)
             return found
@@ -201,7 +319,7 @@ class Docker:
     def _require(self, reference: str) -> Json:
         if found := self._look(reference):
             return found
-        raise images.absent(reference)
+        raise absent(reference)
 
 
 # The containerd store names an image by its manifest's digest, and tells neither the config's digest nor

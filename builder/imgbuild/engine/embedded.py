@@ -2,17 +2,54 @@
 
 import json
 import os
+import pwd
 import re
 import shlex
+import shutil
 import sys
+from contextlib import suppress
 from pathlib import Path
+from typing import Literal
 
-from imgbuild import fetch, progress
-from imgbuild.cache.folders import Folder, cache_dir, not_ours
-from imgbuild.engine.identities import Mode, current_mode, single_id_profile
 from imgbuild.engine.podman import Podman, own_limits
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import atomic_file
+from imgbuild.fetch.conda import conda_environment
+from imgbuild.host import progress
+from imgbuild.host.cache import Folder, cache_dir, not_ours
+from imgbuild.host.files import Json, atomic_file
+
+# Which user IDs a container of the embedded Podman can have.
+
+
+Mode = Literal["root", "rootless", "single-id"]
+
+_OWNERS = ("chown", "fchown", "lchown", "fchownat")
+_SWITCHES = ("setuid", "setgid", "setreuid", "setregid", "setresuid", "setresgid", "setgroups")
+
+
+def current_mode() -> Mode:
+    if os.geteuid() == 0:
+        return "root"
+    mappable = shutil.which("newuidmap") and shutil.which("newgidmap")
+    return "rootless" if mappable and _has_range("subuid") and _has_range("subgid") else "single-id"
+
+
+def _has_range(table: str) -> bool:
+    names = {str(os.geteuid())}
+    with suppress(KeyError):
+        names.add(pwd.getpwuid(os.geteuid()).pw_name)
+    with suppress(OSError):
+        return any(line.partition(":")[0] in names for line in Path("/etc", table).read_text().splitlines())
+    return False
+
+
+def single_id_profile(profile: Json) -> Json:
+    """Make a seccomp profile under which calls that need a second ID do nothing, as dpkg needs."""
+    faked = [name + width for name in (*_OWNERS, *_SWITCHES) for width in ("", "32")]
+    rules = [{**rule, "names": [n for n in rule["names"] if n not in faked]} for rule in profile["syscalls"]]
+    rules.append({"names": faked, "action": "SCMP_ACT_ERRNO", "errnoRet": 0})
+    return {**profile, "syscalls": [rule for rule in rules if rule["names"]]}
+
 
 # Podman links to SQLite without saying so. fuse-overlayfs is for where the kernel's overlay cannot work.
 PACKAGES = ["podman >=5.8,<6", "runc >=1.2", "libsqlite", "fuse-overlayfs", "isa-l"]
@@ -116,7 +153,7 @@ def embedded_podman(home: Path | None = None, *, offline: bool = False) -> Podma
         home
     ):
         raise not_ours(home)
-    prefix, mode = fetch.conda_environment("podman", PACKAGES, offline=offline), current_mode()
+    prefix, mode = conda_environment("podman", PACKAGES, offline=offline), current_mode()
     new = not (home / mode).exists()
     for name, text in _files(home, prefix, mode).items():
         _write(home / name, text)

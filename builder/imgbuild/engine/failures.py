@@ -4,7 +4,7 @@ import re
 
 from imgbuild.engine.model import Outcome, StepFailed
 from imgbuild.errors import ImgbuildError, SurroundingsError
-from imgbuild.net.credentials import redact
+from imgbuild.host.credentials import redact
 
 TAIL_LINES = 40
 NOT_STARTED = range(125, 129)

@@ -11,10 +11,10 @@ from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
-from imgbuild import progress
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.oci.model import Json
-from imgbuild.settings import read_settings
+from imgbuild.host import progress
+from imgbuild.host.files import Json
+from imgbuild.host.settings import read_settings
 
 CDI_KIND = "nvidia.com/gpu"
 ALL = ("all",)

@@ -8,11 +8,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from ipaddress import ip_address
 
-from imgbuild import progress
 from imgbuild.engine.attaching import RunOptions
 from imgbuild.engine.failures import NoNetwork
 from imgbuild.engine.process import proxy_variables
 from imgbuild.errors import BadInput
+from imgbuild.host import progress
 
 TUN = "/dev/net/tun"
 _PORT = re.compile(

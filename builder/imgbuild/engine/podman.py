@@ -5,28 +5,109 @@ import os
 import re
 import resource
 import subprocess
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from imgbuild import progress, registry
-from imgbuild.cache.scratch import scratch_dir, secret_dir
-from imgbuild.cache.usage import cache_in_use
-from imgbuild.engine import archive, gpus, images, process
+from imgbuild.engine import archive, gpus, process
 from imgbuild.engine.attaching import SHARED_MEMORY, RunOptions
-from imgbuild.engine.failures import engine_error
-from imgbuild.engine.model import Build, ImageInfo, Outcome, Run, Work
+from imgbuild.engine.failures import engine_error, start_failure
+from imgbuild.engine.model import (
+    Build,
+    ImageInfo,
+    Outcome,
+    Run,
+    Work,
+    absent,
+    beyond_chains,
+    check_reference,
+    diff_ids_of,
+    drop_replaced,
+    handle_of,
+    image_info,
+    is_image,
+    replacing,
+    send_lacking,
+    unpacking,
+)
 from imgbuild.engine.network import podman_environment, podman_network
-from imgbuild.engine.podman_run import run_container
 from imgbuild.engine.temporary import temporary_container, temporary_tag
 from imgbuild.errors import SurroundingsError
-from imgbuild.oci import model
-from imgbuild.oci.codecs import GZIP_TYPES, TAR_TYPES
-from imgbuild.oci.layout_files import blob_name, layout_files
-from imgbuild.oci.model import Image, Json, Layer
+from imgbuild.host import progress
+from imgbuild.host.cache import cache_in_use, scratch_dir, secret_dir
+from imgbuild.host.files import Json, atomic_file, canonical_json
+from imgbuild.oci.logins import is_plain_allowed
+from imgbuild.oci.model import CONFIG, MANIFEST, Image, Layer, blob_name, layout_files
 from imgbuild.oci.store import Store
+from imgbuild.oci.tars import GZIP_TYPES, TAR_TYPES
+
+# Runs one command in a Podman container.
+
+
+_PODMAN_FAILED = 125
+
+
+def run_container(
+    podman: str, image: str, name: str, run: Run, options: Sequence[str], doing: str
+) -> Outcome:
+    create = [podman, "create", f"--name={name}", "--pull=never", "--no-healthcheck", *options]
+    create += [f"--entrypoint={json.dumps(list(run.command))}"]
+    create += ["--network=host"] if run.network else ["--network=none", "--http-proxy=false"]
+    create += [f"--env={key}={value}" for key, value in run.env.items()]
+    create += ["--read-only"] if run.read_only else []
+    try:
+        with process.uninterrupted():
+            process.output(doing, [*create, image])
+        if run.send:
+            _send(podman, name, run.send, doing)
+        outcome = _finish(podman, name, run)
+        if outcome.status == _PODMAN_FAILED and "Error: unable to start container" in outcome.stderr:
+            if failure := start_failure(outcome.stderr):
+                return failure
+            raise engine_error(doing, outcome.stderr)
+        if run.receive and outcome.status == 0:
+            with atomic_file(run.receive[1]) as tar:
+                process.output(doing, [podman, "cp", f"{name}:{run.receive[0]}", "-"], stdout=tar)
+        return outcome
+    finally:
+        _remove(podman, name)
+
+
+def _send(podman: str, name: str, path: Path, doing: str) -> None:
+    """Unpack a tar. Now and then Podman fails it, since its helper ends before the tar's padding."""
+    for _ in range(3):
+        with path.open("rb") as tar:
+            result = process.attempt([podman, "cp", "--archive=false", "-", f"{name}:/"], stdin=tar)
+        if "broken pipe" not in result.stderr:
+            break
+    if result.returncode:
+        raise engine_error(doing, result.stderr or result.stdout)
+
+
+def _finish(podman: str, name: str, run: Run) -> Outcome:
+    start = [podman, "start", "--attach", "--sig-proxy=false", name]
+    with process.child(start, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as client:
+        started = time.monotonic()
+        while not run.is_overdue(started):
+            try:
+                stdout, stderr = client.communicate(timeout=process.POLL)
+                return Outcome(client.returncode, process.text(stdout), process.text(stderr))
+            except subprocess.TimeoutExpired as running:
+                if run.on_line and running.output:
+                    run.on_line(process.text(running.output[-1000:]).rstrip().rpartition("\n")[2])
+        # Removal, unlike a signal, also ends a container that has not started yet.
+        _remove(podman, name)
+        stdout, stderr = client.communicate()
+    return Outcome(137, process.text(stdout), process.text(stderr), timed_out=True)
+
+
+def _remove(podman: str, name: str) -> None:
+    with process.uninterrupted():
+        process.attempt([podman, "rm", "--force", "--time=0", "--volumes", name])
+
 
 _PATIENCE = 60
 _DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
@@ -77,7 +158,7 @@ class Podman:
         command = [self._program, "build", "--layers", "--force-rm", "--pull=never"]
         command.append(f"--format={'docker' if build.docker_format else 'oci'}")
         with (
-            images.replacing(build.tag, self._look, self.remove),
+            replacing(build.tag, self._look, self.remove),
             _scratch(confidential=build.confidential) as (scratch, env),
         ):
             if self._remote:
@@ -93,23 +174,23 @@ class Podman:
 
     def load(self, store: Store, image: Image, tag: str) -> None:
         last = self._look(tag)
-        if images.is_image(last, image.id):
+        if is_image(last, image.id):
             return
         if self._look(image.id):
             self._tag(image.id, tag)
         else:
             # After an edit, the tag's last image has all but a little, and the others need no listing.
-            lacking = images.beyond_chains(image, [images.diff_ids_of(last)] if last else [])
+            lacking = beyond_chains(image, [diff_ids_of(last)] if last else [])
             if sum(layer.blob.size for layer in lacking) > _LITTLE:
-                lacking = images.beyond_chains(image, self._chains())
+                lacking = beyond_chains(image, self._chains())
             image = _with_its_healthcheck(store, image)
             if self._remote:
-                images.send_lacking(image, lacking, partial(self._send, store, image, tag))
+                send_lacking(image, lacking, partial(self._send, store, image, tag))
                 self._tag(image.id, tag)
             else:
-                with images.unpacking("Podman", lacking, counted=False):
+                with unpacking("Podman", lacking, counted=False):
                     self._pull_layout(store, image, tag)
-        images.drop_replaced(tag, last, self._look, self.remove)
+        drop_replaced(tag, last, self._look, self.remove)
 
     def _pull_layout(self, store: Store, image: Image, tag: str) -> None:
         """Have Podman pull the image straight from the cache. Podman opens only the blobs that it lacks."""
@@ -128,7 +209,7 @@ class Podman:
             for filename, data in layout_files(image, name).items():
                 (layout / filename).write_bytes(data)
             # An older Podman finds no manifest of Docker's by name.
-            is_oci = image.manifest.media_type == model.MANIFEST
+            is_oci = image.manifest.media_type == MANIFEST
             pull = [self._program, "pull", "--quiet", f"oci:{path}:{name}" if is_oci else f"oci:{path}"]
             # If this process is killed, Podman carries on, and `prune` must wait for it.
             process.output(f"loading {tag}", pull, cwd=scratch, env=env, pass_fds=[lock])
@@ -141,10 +222,10 @@ class Podman:
             return []
         # An image may go between the two calls, and the others are still printed.
         listing = process.attempt([self._program, "image", "inspect", *handles]).stdout
-        return [images.diff_ids_of(found) for found in json.loads(listing or "[]")]
+        return [diff_ids_of(found) for found in json.loads(listing or "[]")]
 
     def _send(self, store: Store, image: Image, tag: str, layers: Sequence[Layer]) -> None:
-        with images.unpacking("Podman", layers, counted=True) as advance, scratch_dir() as scratch:
+        with unpacking("Podman", layers, counted=True) as advance, scratch_dir() as scratch:
             # The remote client sends only files, and would spool a stream to /var/tmp.
             with (scratch / "image.tar").open("wb") as tar:
                 tar.writelines(archive.write_archive(store, image, tag, layers, advance))
@@ -154,7 +235,7 @@ class Podman:
         found = self._require(reference)
         with progress.step("Reading the image from Podman") as advance, _scratch() as (scratch, env):
             # Saving an image of Docker's format as a layout would rewrite its config.
-            if not self._remote and found.get("ManifestType") == model.MANIFEST:
+            if not self._remote and found.get("ManifestType") == MANIFEST:
                 return self._export_layout(found, store, scratch, env)
             save = [self._program, "save", "--quiet", "--format=docker-archive", found["Id"]]
             with (
@@ -164,14 +245,14 @@ class Podman:
                 assert saving.stdout
                 if not saving.stdout.peek(1):  # type: ignore[attr-defined]
                     raise engine_error(f"saving {reference}", (scratch / "errors").read_text())
-                return archive.read_archive(saving.stdout, store, images.diff_ids_of(found), advance)
+                return archive.read_archive(saving.stdout, store, diff_ids_of(found), advance)
 
     def _export_layout(self, found: Json, store: Store, layout: Path, env: dict[str, str]) -> Image:
         """Have Podman write the image as a layout.
 
         Podman skips a blob whose file is in the layout, so an empty file stands for each known layer.
         """
-        diff_ids = images.diff_ids_of(found)
+        diff_ids = diff_ids_of(found)
         known = {diff_id: layer for diff_id in diff_ids if (layer := store.recall(diff_id))}
         (layout / "blobs" / "sha256").mkdir(parents=True)
         for diff_id in known:
@@ -191,21 +272,21 @@ class Podman:
             known.get(diff_id) or store.put_layer_file(layout / blob_name(diff_id), diff_id)
             for diff_id in diff_ids
         ]
-        return store.put_config((layout / blob_name(images.handle_of(found))).read_bytes(), layers)
+        return store.put_config((layout / blob_name(handle_of(found))).read_bytes(), layers)
 
     def pull(self, reference: str) -> None:
-        images.check_reference(reference)
+        check_reference(reference)
         host, slash, _ = reference.partition("/")
-        plain = ["--tls-verify=false"] if slash and registry.is_plain_allowed(host) else []
+        plain = ["--tls-verify=false"] if slash and is_plain_allowed(host) else []
         with progress.step(f"Pulling {reference}"), _scratch() as (_, env):
             process.output(f"pulling {reference}", [self._program, "pull", "-q", *plain, reference], env=env)
 
     def inspect(self, reference: str) -> ImageInfo | None:
         found = self._look(reference)
-        return images.image_info(found, images.handle_of(found)) if found else None
+        return image_info(found, handle_of(found)) if found else None
 
     def tag(self, reference: str, tag: str) -> None:
-        with images.replacing(tag, self._look, self.remove):
+        with replacing(tag, self._look, self.remove):
             self._tag(reference, tag)
 
     def _tag(self, reference: str, tag: str) -> None:
@@ -276,7 +357,7 @@ class Podman:
         return gpus.local_podman_has_gpu()
 
     def _look(self, reference: str) -> Json | None:
-        images.check_reference(reference)
+        check_reference(reference)
         result = process.attempt([self._program, "image", "inspect", reference])
         if result.returncode == 0:
             return dict(json.loads(result.stdout)[0])
@@ -287,7 +368,7 @@ class Podman:
     def _require(self, reference: str) -> Json:
         if found := self._look(reference):
             return found
-        raise images.absent(reference)
+        raise absent(reference)
 
     def _podman(self, doing: str, *args: str) -> str:
         return process.output(doing, [self._program, *args])
@@ -295,7 +376,7 @@ class Podman:
 
 def _with_its_healthcheck(store: Store, image: Image) -> Image:
     """Give an image a manifest of Docker's, since Podman reads a HEALTHCHECK under no other. The ID stays."""
-    types = dict((GZIP_TYPES, TAR_TYPES, (model.CONFIG, "application/vnd.docker.container.image.v1+json")))
+    types = dict((GZIP_TYPES, TAR_TYPES, (CONFIG, "application/vnd.docker.container.image.v1+json")))
     blobs = [image.config, *(layer.blob for layer in image.layers)]
     config, *layers = (
         replace(it, media_type=types.get(it.media_type, it.media_type)).to_json() for it in blobs
@@ -304,7 +385,7 @@ def _with_its_healthcheck(store: Store, image: Image) -> Image:
     if not (is_possible and (image.settings.get("config") or {}).get("Healthcheck")):
         return image
     manifest = {"schemaVersion": 2, "mediaType": _DOCKER_MANIFEST, "config": config, "layers": layers}
-    return replace(image, manifest=store.put(_DOCKER_MANIFEST, [model.canonical_json(manifest)]))
+    return replace(image, manifest=store.put(_DOCKER_MANIFEST, [canonical_json(manifest)]))
 
 
 def own_limits() -> list[str]:

@@ -13,12 +13,12 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from imgbuild import progress
-from imgbuild.cache.usage import cache_in_use
 from imgbuild.engine import guard
 from imgbuild.engine.failures import TAIL_LINES, build_error, engine_error
 from imgbuild.engine.model import Build
-from imgbuild.net.credentials import redact
+from imgbuild.host import progress
+from imgbuild.host.cache import cache_in_use
+from imgbuild.host.credentials import redact
 
 POLL = 0.1
 _GRACE = 10.0

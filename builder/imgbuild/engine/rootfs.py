@@ -4,10 +4,10 @@ import tarfile
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from imgbuild.cache.scratch import scratch_dir
 from imgbuild.engine.model import ImageInfo, Outcome, Run
 from imgbuild.engine.podman import Podman
-from imgbuild.files import atomic_file
+from imgbuild.host.cache import scratch_dir
+from imgbuild.host.files import atomic_file
 from imgbuild.oci.model import Image
 
 

@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from imgbuild import progress
-from imgbuild.cache.folders import Folder
 from imgbuild.engine.model import Builder, Engine, ImageHost, Work
 from imgbuild.engine.process import uninterrupted
 from imgbuild.errors import ImgbuildError
+from imgbuild.host import progress
+from imgbuild.host.cache import Folder
 
 _WORK = ".work"
 _NOTE = re.compile(r"(docker|podman)-[0-9a-f]{12}(\.work)?")

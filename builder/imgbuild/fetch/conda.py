@@ -13,16 +13,14 @@ from typing import Any
 
 from filelock import FileLock
 
-from imgbuild import progress
-from imgbuild.cache.folders import Folder, not_ours
-from imgbuild.cache.scratch import scratch_dir
 from imgbuild.errors import Refused, SurroundingsError
-from imgbuild.fetch.channel import ToolPackage, channel_index
-from imgbuild.fetch.fetching import fetch_files
+from imgbuild.fetch.download import fetch_files
 from imgbuild.fetch.transfer import DiskFull
-from imgbuild.fetch.user_config import index_settings
-from imgbuild.files import Json, sha256_of, write_atomic
-from imgbuild.net.credentials import origin, redact
+from imgbuild.fetch.user_config import ToolPackage, channel_index, index_settings
+from imgbuild.host import progress
+from imgbuild.host.cache import Folder, not_ours, scratch_dir
+from imgbuild.host.credentials import origin, redact
+from imgbuild.host.files import Json, sha256_of, write_atomic
 
 _JOB = Path(__file__).with_name("rattler_job.py")
 

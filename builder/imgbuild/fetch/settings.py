@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-from imgbuild.cache.folders import Folder
-from imgbuild.files import write_atomic
-from imgbuild.net.connections import Network
-from imgbuild.net.credentials import Login, origin, with_login
+from imgbuild.host.cache import Folder
+from imgbuild.host.credentials import Login, origin, with_login
+from imgbuild.host.files import write_atomic
+from imgbuild.host.http import Network
 from imgbuild.spec.model import MoreIndex, Spec
 
 # uv's other variables would add packages or constraints of this machine's to a lock.

@@ -1,24 +1,87 @@
 """One file from one address into the cache: resumed, retried and checked."""
 
+import fcntl
 import hashlib
-from collections.abc import Iterable
+import os
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import BinaryIO
 
 import httpx
 
-from imgbuild.cache.folders import cache_dir
-from imgbuild.errors import SurroundingsError
-from imgbuild.fetch.cache import PARTIAL
-from imgbuild.fetch.listing import local_path
-from imgbuild.fetch.network import with_retries
+from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.fetch.listing import local_path, with_retries
 from imgbuild.fetch.settings import IndexSettings
-from imgbuild.files import atomic_file, is_disk_full, sha256_of
-from imgbuild.lock.model import LockedFile
-from imgbuild.net.credentials import redact
-from imgbuild.progress import Advance, format_size
-from imgbuild.tasks import check_stopped
+from imgbuild.host import tasks
+from imgbuild.host.cache import Folder, cache_dir
+from imgbuild.host.credentials import redact
+from imgbuild.host.files import atomic_file, is_disk_full, sha256_of
+from imgbuild.host.progress import Advance, format_size
+from imgbuild.host.tasks import check_stopped
+from imgbuild.lock import LockedFile
+
+# The download cache. A file is at downloads/SHA256/FILENAME only once its hash has been checked.
+
+
+PARTIAL = ".partial"
+
+
+def cached_path(file: LockedFile) -> Path:
+    if not re.fullmatch(r"[0-9a-f]{64}", file.sha256) or not re.fullmatch(r"\w[\w.+!=~-]*", file.filename):
+        raise BadInput(
+            f"the lock has no valid file name and sha256 for {file.name!r}",
+            "Restore the lock, or delete it and run `imgbuild lock`.",
+        )
+    return Folder.DOWNLOADS.path() / file.sha256 / file.filename
+
+
+def is_cached(file: LockedFile) -> bool:
+    return cached_path(file).is_file()
+
+
+def discard(file: LockedFile) -> None:
+    with claim(file) as path:
+        path.unlink(missing_ok=True)
+        path.with_name(PARTIAL).unlink(missing_ok=True)
+
+
+@contextmanager
+def claim(file: LockedFile) -> Iterator[Path]:
+    """Lock the file's place against other threads and processes, and yield it.
+
+    The lock is on the folder itself, which goes away if it ends up empty, so a failure leaves nothing.
+    """
+    path = cached_path(file)
+    while True:
+        path.parent.mkdir(exist_ok=True)
+        try:
+            descriptor = os.open(path.parent, os.O_RDONLY)
+        except FileNotFoundError:
+            continue
+        try:
+            if _take(descriptor, path.parent):
+                try:
+                    yield path
+                    return
+                finally:
+                    with suppress(OSError):
+                        path.parent.rmdir()
+        finally:
+            os.close(descriptor)
+        tasks.sleep(0.05)
+
+
+def _take(descriptor: int, folder: Path) -> bool:
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        # The last holder may have removed the folder since it was opened.
+        return os.path.samestat(os.fstat(descriptor), folder.stat())
+    except (BlockingIOError, FileNotFoundError):
+        return False
+
 
 _CHUNK = 1 << 20
 

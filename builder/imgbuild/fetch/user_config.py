@@ -11,11 +11,14 @@ from typing import Any
 
 from uv import find_uv_bin
 
-from imgbuild.cache.folders import Folder
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.fetch.settings import Index, IndexSettings
-from imgbuild.net.connections import BUNDLE_VARIABLES, Network, environment_proxies
-from imgbuild.net.credentials import Login, origin, read_netrc, split_login
+from imgbuild.host.cache import Folder
+from imgbuild.host.credentials import Login, origin, read_netrc, split_login
+from imgbuild.host.http import BUNDLE_VARIABLES, Network, environment_proxies
+from imgbuild.host.settings import read_settings
+from imgbuild.lock import LockedFile
+from imgbuild.spec.reading import read_yaml
 from imgbuild.spec.text import parse_toml
 
 
@@ -248,3 +251,64 @@ def _number(option: str, text: str | None, default: float) -> float:
 
 def _is_true(text: str | None) -> bool:
     return (text or "").lower() in ("1", "true", "yes", "on", "y", "t")
+
+
+# The address of conda-forge, or of the user's mirror of it.
+
+
+_NAME = "conda-forge"
+_CONDARC_FILES = (
+    "~/.mambarc",
+    "~/.condarc",
+    "~/.conda/.condarc",
+    "~/.config/conda/.condarc",
+    "/etc/conda/.condarc",
+)
+
+
+class ToolPackage(LockedFile):
+    """A conda package for the host, which no lock holds."""
+
+    subdir: str
+
+
+def channel_index() -> Index:
+    return as_index((read_settings().conda_channel or _from_conda() or _from_rattler()).rstrip("/") + "/")
+
+
+def _from_conda() -> str | None:
+    if alias := os.environ.get("CONDA_CHANNEL_ALIAS"):
+        return f"{alias.rstrip('/')}/{_NAME}"
+    for name in filter(None, (os.environ.get("CONDARC"), *_CONDARC_FILES)):
+        path = Path(os.path.expanduser(name))
+        if not os.path.isfile(path):
+            continue
+        try:
+            if mirror := _mirror_in(read_yaml(path, typed=True) or {}):
+                return os.path.expandvars(mirror)
+        except (AttributeError, TypeError):
+            raise BadInput(
+                f"{path} is not a valid conda configuration", "Mend it, or set IMGBUILD_CONDA_CHANNEL."
+            ) from None
+    return None
+
+
+def _mirror_in(condarc: dict[str, Any]) -> str | None:
+    mirrors = [
+        *((condarc.get("mirrored_channels") or {}).get(_NAME) or []),
+        *(url for url in condarc.get("channels") or [] if url.rstrip("/").endswith(f"/{_NAME}")),
+    ]
+    if mirrors:
+        return str(mirrors[0])
+    root = (condarc.get("custom_channels") or {}).get(_NAME) or condarc.get("channel_alias")
+    return f"{root.rstrip('/')}/{_NAME}" if root else None
+
+
+def _from_rattler() -> str:
+    from rattler import Channel, Config
+
+    default = Channel(_NAME).base_url
+    for original, mirrors in Config.load_from_default_locations("pixi").mirrors.items():
+        if mirrors and default.startswith(original.rstrip("/") + "/"):
+            return mirrors[0].rstrip("/") + default.removeprefix(original.rstrip("/"))
+    return default

@@ -8,15 +8,13 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from imgbuild import progress
-from imgbuild.cache.usage import cache_in_use, require_free_space
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.files import MALFORMED, atomic_file, write_atomic
+from imgbuild.host import progress
+from imgbuild.host.cache import cache_in_use, require_free_space
+from imgbuild.host.files import MALFORMED, Json, atomic_file, write_atomic
 from imgbuild.oci import model
-from imgbuild.oci.blobs import damaged
-from imgbuild.oci.layout_files import LAYOUT_MARKER, layout_files
-from imgbuild.oci.model import Descriptor, Image, Json
-from imgbuild.oci.store import Store
+from imgbuild.oci.model import LAYOUT_MARKER, Descriptor, Image, layout_files
+from imgbuild.oci.store import Store, damaged
 
 
 def export_layout(store: Store, image: Image, name: str, folder: Path) -> None:

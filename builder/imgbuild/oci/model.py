@@ -1,12 +1,13 @@
 """The parts of an OCI image."""
 
 import hashlib
+import json
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from imgbuild.files import Json as Json
-from imgbuild.files import canonical_json as canonical_json
-from imgbuild.files import sha256_of
+from imgbuild.host.files import Json, canonical_json, sha256_of
+from imgbuild.oci.reference import DIGEST
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 INDEX = "application/vnd.oci.image.index.v1+json"
@@ -68,3 +69,61 @@ class Image:
     @property
     def labels(self) -> dict[str, str]:
         return self.settings.get("config", {}).get("Labels") or {}
+
+
+# Parses descriptors and manifests, wherever they come from. A wrong shape raises one of MALFORMED.
+
+
+def parse_descriptor(entry: Json) -> Descriptor:
+    """Read a descriptor, and check it, since its digest becomes a path or a URL."""
+    blob = Descriptor.from_json(entry)
+    if not (
+        DIGEST.fullmatch(blob.digest) and isinstance(blob.size, int) and isinstance(blob.media_type, str)
+    ):
+        raise ValueError(f"not a sha256 descriptor: {blob.digest!r}")
+    return blob
+
+
+def parse_image(manifest: Descriptor, content: Json, read: Callable[[Descriptor], bytes]) -> Image:
+    """Put an image together from its manifest's content, and the config that `read` gives."""
+    config = parse_descriptor(content["config"])
+    settings = json.loads(read(config))
+    pairs = zip(content["layers"], settings["rootfs"]["diff_ids"], strict=True)
+    layers = tuple(Layer(parse_descriptor(blob), diff_id) for blob, diff_id in pairs)
+    if not all(DIGEST.fullmatch(layer.diff_id) for layer in layers):
+        raise ValueError("not an image config")
+    return Image(manifest, config, settings, layers)
+
+
+# The small files that make a folder or an archive of blobs into an image that every engine loads.
+
+
+LAYOUT_MARKER = b'{"imageLayoutVersion":"1.0.0"}'
+_CONTAINERD_NAME = "io.containerd.image.name"
+
+
+def blob_name(digest: str) -> str:
+    return "blobs/" + digest.replace(":", "/")
+
+
+def index_json(entries: Sequence[Json]) -> bytes:
+    return canonical_json({"schemaVersion": 2, "mediaType": INDEX, "manifests": entries})
+
+
+def layout_files(
+    image: Image, name: str, entries: Sequence[Json] = (), docker_entries: Sequence[Json] = ()
+) -> dict[str, bytes]:
+    """Return the files that list `image` as `name`, after those earlier entries that have other names.
+
+    Docker's classic store reads manifest.json in place of the index.
+    """
+    own = {**image.manifest.to_json(), "annotations": {REF_NAME: name, _CONTAINERD_NAME: name}}
+    others = [it for it in entries if it.get("annotations", {}).get(REF_NAME) != name]
+    layers = [blob_name(layer.blob.digest) for layer in image.layers]
+    for_docker = [it for it in docker_entries if name not in (it.get("RepoTags") or [])]
+    for_docker.append({"Config": blob_name(image.id), "RepoTags": [name], "Layers": layers})
+    return {
+        "oci-layout": LAYOUT_MARKER,
+        "index.json": index_json([*others, own]),
+        "manifest.json": canonical_json(for_docker),
+    }

@@ -8,10 +8,9 @@ from dataclasses import dataclass, field
 from typing import IO, cast
 
 from imgbuild.errors import SurroundingsError
-from imgbuild.oci.blobs import damaged
-from imgbuild.oci.codecs import BAD_GZIP, inflated, is_zstd
 from imgbuild.oci.model import Image, Layer
-from imgbuild.oci.store import Store
+from imgbuild.oci.store import Store, damaged
+from imgbuild.oci.tars import BAD_GZIP, inflated, is_zstd
 
 WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"

@@ -5,25 +5,208 @@ killed at any moment. Beside the layout lie notes: small files, each under a key
 which layer, or hold facts about a blob.
 """
 
+import fcntl
 import hashlib
 import json
+import os
+import re
+import secrets
+import time
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from filelock import FileLock
 
-from imgbuild.cache.folders import Folder, not_ours
-from imgbuild.cache.sealed import read_sealed, sealed
 from imgbuild.errors import SurroundingsError
-from imgbuild.files import MALFORMED, read_chunks
+from imgbuild.host import progress
+from imgbuild.host.cache import Folder, disk_full, not_ours, read_sealed, sealed
+from imgbuild.host.files import MALFORMED, Json, canonical_json, is_disk_full, read_chunks, write_atomic
 from imgbuild.oci import model
-from imgbuild.oci.blobs import Blobs
-from imgbuild.oci.codecs import compressed, is_gzip
-from imgbuild.oci.index import read_index, set_name
-from imgbuild.oci.layout_files import LAYOUT_MARKER
-from imgbuild.oci.manifests import parse_image
-from imgbuild.oci.model import Descriptor, Image, Json, Layer, canonical_json
+from imgbuild.oci.model import (
+    LAYOUT_MARKER,
+    Descriptor,
+    Image,
+    Layer,
+    digest_of,
+    digest_of_file,
+    index_json,
+    parse_descriptor,
+    parse_image,
+)
+from imgbuild.oci.reference import DIGEST
+from imgbuild.oci.tars import compressed, is_gzip
+
+# Content-addressed files that are known to be whole.
+#
+# Hashing gigabytes on every build is too slow, so a blob that has been hashed gets a stamp of its size,
+# inode and times. A write, a copy or a restore changes those, and the blob is hashed again. The stamp also
+# tells imgbuild's blobs from those that another program put into the same layout.
+
+
+# Clocks tick coarsely. With a time far in the past, even a write in the same tick changes the stamp.
+_BLOB_TIME = 315619200
+# A writer locks its file just after creating it, so a young unlocked file may still be alive.
+_ABANDONED_AFTER = 10
+
+
+class Blobs:
+    def __init__(self, root: Path) -> None:
+        self.root = root
+        for folder in ("blobs/sha256", "incoming", "stamps"):
+            (root / folder).mkdir(parents=True, exist_ok=True)
+        self._sweep_incoming()
+
+    def path(self, digest: str) -> Path:
+        if not DIGEST.fullmatch(digest):
+            raise SurroundingsError(f"{digest!r} is not a sha256 digest", "imgbuild reads no other kind.")
+        return self.root / "blobs" / "sha256" / digest.removeprefix("sha256:")
+
+    def has(self, blob: Descriptor) -> bool:
+        """Tell whether the blob is here and whole, which counts as a use. A damaged one is evicted."""
+        try:
+            status = self.path(blob.digest).stat()
+        except FileNotFoundError:
+            return False
+        stamp = self._stamp(blob.digest)
+        with suppress(FileNotFoundError):
+            if stamp.read_bytes() == _identity(status):
+                with suppress(PermissionError):
+                    os.utime(stamp)
+                return status.st_size == blob.size
+        return self.rehash(blob.digest) and status.st_size == blob.size
+
+    def rehash(self, digest: str) -> bool:
+        """Hash a blob whatever its stamp says, and evict it if it is damaged."""
+        try:
+            identity = _identity(self.path(digest).stat())
+            whole = digest_of_file(self.path(digest)) == digest
+        except FileNotFoundError:
+            return False
+        if whole:
+            self.write(self._stamp(digest), identity)
+        else:
+            progress.warn(f"the cached blob {digest[:19]} was damaged and has been removed")
+            self.evict(digest)
+        return whole
+
+    def read(self, blob: Descriptor) -> bytes:
+        """Return the checked bytes of a small blob."""
+        with suppress(FileNotFoundError):
+            data = self.path(blob.digest).read_bytes()
+            if digest_of(data) == blob.digest:
+                return data
+            self.evict(blob.digest)
+        raise damaged(blob)
+
+    def put(self, media_type: str, chunks: Iterable[bytes]) -> Descriptor:
+        """Store a blob. If `chunks` raises, nothing is kept."""
+        sha = hashlib.sha256()
+        with self._incoming() as (partial, stream):
+            for chunk in chunks:
+                sha.update(chunk)
+                stream.write(chunk)
+            stream.flush()
+            blob = Descriptor(media_type, f"sha256:{sha.hexdigest()}", stream.tell())
+            if not self.has(blob):
+                os.utime(partial, (_BLOB_TIME, _BLOB_TIME))
+                self._stamp(blob.digest).touch()
+                partial.replace(self.path(blob.digest))
+                self.write(self._stamp(blob.digest), _identity(os.fstat(stream.fileno())))
+        return blob
+
+    def write(self, path: Path, data: bytes) -> None:
+        """Replace a small file at once. It is not synced, so its reader must tolerate damage."""
+        with self._incoming() as (partial, stream):
+            stream.write(data)
+            stream.flush()
+            partial.replace(path)
+
+    def evict(self, digest: str) -> None:
+        self.path(digest).unlink(missing_ok=True)
+        self._stamp(digest).unlink(missing_ok=True)
+
+    def digests(self) -> list[str]:
+        """List the blobs that imgbuild has written or used."""
+        names = (f"sha256:{name}" for name in os.listdir(self.root / "blobs" / "sha256"))
+        return [name for name in names if DIGEST.fullmatch(name) and self._stamp(name).exists()]
+
+    def last_used(self, digest: str) -> float:
+        with suppress(FileNotFoundError):
+            return self._stamp(digest).stat().st_mtime
+        return 0.0
+
+    def _stamp(self, digest: str) -> Path:
+        return self.root / "stamps" / self.path(digest).name
+
+    @contextmanager
+    def _incoming(self) -> Iterator[tuple[Path, BinaryIO]]:
+        partial = self.root / "incoming" / secrets.token_hex(8)
+        try:
+            with partial.open("xb", buffering=1 << 16) as stream:
+                fcntl.flock(stream, fcntl.LOCK_EX)
+                yield partial, stream
+        except OSError as error:
+            if is_disk_full(error):
+                raise disk_full(self.root) from error
+            raise
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _sweep_incoming(self) -> None:
+        """Remove what killed writers left. The kernel has dropped their locks."""
+        for partial in (self.root / "incoming").iterdir():
+            with suppress(OSError):
+                is_ours = re.fullmatch(r"[0-9a-f]{16}", partial.name)
+                if is_ours and partial.stat().st_mtime < time.time() - _ABANDONED_AFTER:
+                    with partial.open("r+b") as stream:
+                        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        partial.unlink()
+
+
+def damaged(blob: Descriptor) -> SurroundingsError:
+    return SurroundingsError(
+        f"the cached blob {blob.digest[:19]} is missing or damaged",
+        "Build the image again: imgbuild makes such a blob anew.",
+    )
+
+
+def _identity(status: os.stat_result) -> bytes:
+    return f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
+
+
+# A layout's index.json, which may list other programs' images too.
+
+
+def index_entries(root: Path) -> list[Json]:
+    """A damaged index lists nothing. Its images are then put together again from the layers."""
+    try:
+        return [dict(entry) for entry in json.loads((root / "index.json").read_bytes())["manifests"]]
+    except (FileNotFoundError, *MALFORMED):
+        return []
+
+
+def entry_name(entry: Json) -> str:
+    with suppress(*MALFORMED):
+        return str(entry["annotations"][model.REF_NAME])
+    return ""
+
+
+def read_index(root: Path) -> dict[str, Descriptor]:
+    names = {}
+    for entry in filter(entry_name, index_entries(root)):
+        with suppress(*MALFORMED):
+            names[entry_name(entry)] = parse_descriptor(entry)
+    return names
+
+
+def set_name(root: Path, name: str, manifest: Descriptor | None) -> None:
+    """Move or remove one name, and leave the other entries as they are."""
+    if read_index(root).get(name) != manifest:
+        own = [{**manifest.to_json(), "annotations": {model.REF_NAME: name}}] if manifest else []
+        others = [entry for entry in index_entries(root) if entry_name(entry) != name]
+        write_atomic(root / "index.json", index_json([*others, *own]))
 
 
 class Store(Blobs):

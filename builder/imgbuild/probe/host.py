@@ -5,10 +5,10 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from imgbuild.engine.discovery import EngineSource
+from imgbuild.check.gpus import gpu_architecture
+from imgbuild.context import Context
 from imgbuild.engine.gpus import find_cdi_spec
 from imgbuild.errors import BadInput
-from imgbuild.nvidia.gpus import gpu_architecture
 from imgbuild.probe.model import Check
 
 UNKNOWN = "an unknown architecture"
@@ -105,7 +105,7 @@ def _check_toolkit(*, has_gpu: bool) -> Check:
     generate = "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
     if not shutil.which("nvidia-container-runtime-hook"):
         # Docker Desktop keeps the toolkit in its own virtual machine.
-        if (engine := EngineSource().if_present()) and engine.has_gpu():
+        if (engine := Context().engine_if_present()) and engine.has_gpu():
             return Check(id="host.toolkit", status="passed", summary=f"{engine.describe()} offers the GPUs")
         return Check(
             id="host.toolkit",

@@ -1,20 +1,175 @@
 """Probes imgbuild's own images, and audits other people's."""
 
+import io
+import os
 import re
-from collections.abc import Sequence
+import shutil
+import subprocess
+import sys
+import tarfile
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from pathlib import Path, PurePosixPath
+from typing import NamedTuple, Protocol, TypeVar
 
-from imgbuild import progress
-from imgbuild.engine.model import ImageInfo, Outcome, Sandbox
+from imgbuild.check.nvidia import STACK_FILE
+from imgbuild.check.results import is_hosts_fault
+from imgbuild.engine.failures import NoNetwork
+from imgbuild.engine.gpus import HIDDEN, Devices
+from imgbuild.engine.jobs import no_emulator
+from imgbuild.engine.model import ImageInfo, Outcome, Run, Sandbox
 from imgbuild.errors import BadInput, Refused, SurroundingsError
-from imgbuild.nvidia.record import STACK_FILE
-from imgbuild.probe.answers import LOADER_ERROR, read_answer, requiring_gpu
-from imgbuild.probe.imgbuild_check.results import is_hosts_fault
-from imgbuild.probe.model import Receipt, Report
-from imgbuild.probe.options import ProbeOptions
-from imgbuild.probe.receipts import receipts_for, store_receipt
-from imgbuild.probe.sites import Container, Site
-from imgbuild.probe_program import PYTHON, TOO_OLD, probe_version
+from imgbuild.host import progress
+from imgbuild.host.cache import scratch_dir
+from imgbuild.host.platforms import own_platform
+from imgbuild.image.program import PYTHON, TOO_OLD, probe_version, program
+from imgbuild.probe.gate import receipts_for, store_receipt
+from imgbuild.probe.host import host_checks
+from imgbuild.probe.model import (
+    LOADER_ERROR,
+    Check,
+    ProbeOptions,
+    Receipt,
+    Report,
+    read_answer,
+    requiring_gpu,
+)
+
+# A Python to bring along into an image that has none.
+
+
+_VERSION = "3.12"
+_UNUSED = {"__pycache__", "ensurepip", "idlelib", "lib2to3", "pydoc_data", "site-packages", "test", "tkinter"}
+
+
+def add_interpreter(tar: tarfile.TarFile, folder: str, image_platform: str) -> str:
+    """Add a relocatable Python under `folder`, and return the path at which it runs in the container."""
+    from imgbuild.fetch.conda import conda_environment
+
+    if sys.platform != "linux" or image_platform != own_platform():
+        raise SurroundingsError(
+            f"this host cannot supply a Python for a {image_platform} image that has none",
+            f"Audit it on a {image_platform} host, or add python3 to a copy of the image.",
+        )
+    prefix = conda_environment("audit-python", [f"python {_VERSION}.*"])
+    executable = f"bin/python{_VERSION}"
+    # Of its libraries only libffi goes along: its zlib or libstdc++ would hide that the image lacks them.
+    libffi = [f"lib/{path.name}" for path in sorted(prefix.glob("lib/libffi.so.*"))]
+    for name in (".", "bin", "lib"):
+        tar.add(prefix / name, str(PurePosixPath(folder, name)), recursive=False, filter=_for_any_user)
+    for name in (executable, f"lib/python{_VERSION}", *libffi):
+        tar.add(prefix / name, f"{folder}/{name}", filter=_for_any_user)
+    return f"/{folder}/{executable}"
+
+
+def _for_any_user(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
+    if PurePosixPath(member.name).name in _UNUSED:
+        return None
+    member.mode, member.uid, member.gid, member.uname, member.gname = 0o755, 0, 0, "", ""
+    return member
+
+
+# Places where the probe can run. The program is always the host's copy: an image's could say anything.
+
+
+T = TypeVar("T")
+
+_FOLDER = ".imgbuild-probe"
+_PROGRAM = f"/{_FOLDER}/imgbuild-check"
+
+
+class SiteRun(NamedTuple):
+    outcome: Outcome
+    image_id: str | None
+    """The image that the site really ran."""
+    no_hand_over: SurroundingsError | None = None
+    """Why it ran without the GPUs that were asked for."""
+    emulated: bool = False
+
+
+class Site(Protocol):
+    def run(self, arguments: Sequence[str]) -> SiteRun:
+        """Run imgbuild-check with these arguments."""
+
+
+@dataclass(frozen=True)
+class Container:
+    engine: Sandbox
+    image: ImageInfo
+    python: str | None = PYTHON
+    """None brings one along."""
+    options: ProbeOptions = field(default_factory=ProbeOptions)
+    require_gpu: bool = False
+
+    def run(self, arguments: Sequence[str]) -> SiteRun:
+        with scratch_dir() as scratch:
+            with tarfile.open(scratch / "probe.tar", "w") as tar:
+                _add_program(tar)
+                if self.python:
+                    command = [self.python, _PROGRAM, *arguments]
+                else:
+                    guest = add_interpreter(tar, f"{_FOLDER}/python", self.image.platform)
+                    command = [guest, "-E", "-s", _PROGRAM, *arguments, "--guest"]
+
+            def start(devices: Devices) -> Outcome:
+                run = Run(command, send=scratch / "probe.tar", timeout=self.options.time_limit)
+                run = replace(run, gpu=True, devices=devices) if devices else replace(run, env=HIDDEN)
+                return self.engine.run(self.image.handle, run)
+
+            outcome, error = with_gpus_if_possible(
+                start, self.options.devices_of(self.engine), self.require_gpu
+            )
+            emulated = self.image.platform != self.engine.native_platform()
+            if (
+                emulated
+                and outcome.status
+                and not outcome.stdout
+                and "exec format error" in outcome.stderr.lower()
+            ):
+                raise no_emulator(self.image.platform, self.engine.describe())
+            return SiteRun(outcome, self.image.id, error, emulated)
+
+
+def with_gpus_if_possible(
+    start: Callable[[Devices], T], devices: Devices, require_gpu: bool
+) -> tuple[T, SurroundingsError | None]:
+    """Start a container, and if that fails with GPUs, again without them."""
+    try:
+        return start(devices), None
+    except SurroundingsError as error:
+        if require_gpu or not devices or isinstance(error, NoNetwork):
+            raise
+        progress.warn(f"{error}\nGoing on without a GPU. `--gpus none` skips the attempt.")
+        return start(()), error
+
+
+@dataclass(frozen=True)
+class LocalPython:
+    python: str
+
+    def run(self, arguments: Sequence[str]) -> SiteRun:
+        with scratch_dir() as scratch:
+            (scratch / "imgbuild-check").write_bytes(program())
+            command, pipe = [self.python, str(scratch / "imgbuild-check"), *arguments], subprocess.PIPE
+            with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, errors="replace") as process:
+                try:
+                    stdout, stderr = process.communicate()
+                except BaseException:
+                    # Not kill: the program must get to end the processes of its checks.
+                    process.terminate()
+                    process.wait()
+                    raise
+        return SiteRun(Outcome(process.returncode, stdout, stderr), None)
+
+
+def _add_program(tar: tarfile.TarFile) -> None:
+    folder, file = tarfile.TarInfo(_FOLDER), tarfile.TarInfo(_PROGRAM.lstrip("/"))
+    folder.type, folder.mode = tarfile.DIRTYPE, 0o755
+    file.size, file.mode = len(program()), 0o644
+    tar.addfile(folder)
+    tar.addfile(file, io.BytesIO(program()))
+
 
 # What runc and crun say of a program whose dynamic loader the image lacks.
 _NO_LOADER = re.compile(r"^exec \S+: no such file or directory|missing dynamic library\?", re.MULTILINE)
@@ -129,3 +284,41 @@ def _as_root(lines: Sequence[str], user: str) -> list[str]:
     ):
         return list(lines)
     return ["USER root", *lines, f"USER {user}"]
+
+
+# Runs the checks on a Python environment of this host.
+
+
+def check_environment(
+    python: str | None = None, *, require_gpu: bool = False, options: ProbeOptions | None = None
+) -> Report:
+    """Check that interpreter or environment folder (by default the active one), and the host's driver."""
+    if sys.platform != "linux":
+        raise SurroundingsError("doctor checks Linux environments only", "Use `imgbuild audit` on an image.")
+    interpreter = _find_python(python)
+    with progress.step(f"Checking {interpreter}"):
+        outcome = LocalPython(interpreter).run(["--json", *(options or ProbeOptions()).arguments]).outcome
+    if outcome.status == TOO_OLD:
+        raise BadInput(f"{interpreter} is older than Python 3.8", "Pass a newer one with --python.")
+    answer = read_answer(outcome)
+    checks = [Check.model_validate(check) for check in answer["checks"]]
+    # Here it is the host that is being judged.
+    faults = [check for check in checks if is_hosts_fault(check.model_dump())]
+    gravity = "warning" if answer["gpu"] == "passed" else "failed"
+    checks = [it.model_copy(update={"status": gravity}) if it in faults else it for it in checks]
+    checks += host_checks()
+    if any(check.status == "failed" for check in checks):
+        answer["status"] = "failed"
+    report = Report.model_validate(answer | {"checks": checks})
+    return requiring_gpu(report) if require_gpu else report
+
+
+def _find_python(python: str | None) -> str:
+    # Not sys.executable: that is imgbuild's own environment, and seldom the one that the user works in.
+    wanted = python or os.environ.get("VIRTUAL_ENV") or "python3"
+    found = shutil.which(Path(wanted, "bin", "python")) or shutil.which(wanted)
+    if found is None:
+        raise BadInput(
+            f"{wanted} is not a Python", "Pass --python an interpreter or an environment's folder."
+        )
+    return os.path.abspath(found)

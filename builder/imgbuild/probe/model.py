@@ -1,8 +1,11 @@
 """What a run of the checks found, and the receipt that binds that to an image."""
 
 import json
+import re
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import UTC
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 from pydantic import (
     AwareDatetime,
@@ -14,9 +17,13 @@ from pydantic import (
     model_validator,
 )
 
-from imgbuild.errors import BadInput
-from imgbuild.probe.imgbuild_check.host_faults import NEEDS_A_DRIVER, host_remedy
-from imgbuild.probe.imgbuild_check.results import GPU_REQUIRED, gpu_status, is_hosts_fault, overall_status
+from imgbuild.check.diagnosis import system_package
+from imgbuild.check.host_faults import NEEDS_A_DRIVER, host_remedy
+from imgbuild.check.process import ending, last_lines
+from imgbuild.check.results import GPU_REQUIRED, gpu_status, is_hosts_fault, overall_status
+from imgbuild.engine.gpus import ALL, Devices
+from imgbuild.engine.model import Outcome, Sandbox
+from imgbuild.errors import BadInput, SurroundingsError
 
 FORMAT = 1
 
@@ -165,3 +172,97 @@ def parse_receipt(data: bytes) -> Receipt:
         raise BadInput(
             f"the receipt is not valid: {where}{': ' if where else ''}{first['msg']}", again
         ) from None
+
+
+# What a user can choose about a run of the probe.
+
+
+_HOUR = 3600
+
+
+@dataclass(frozen=True)
+class ProbeOptions:
+    devices: Devices | None = None
+    """The GPUs to use. None means all that the engine has."""
+    timeout: float | None = None
+    """For each process, in seconds. None is the program's own."""
+    passed_before: bool = False
+    """The image is in a registry, and so has passed without a GPU. A check that now starves is the host's."""
+
+    def __post_init__(self) -> None:
+        if self.timeout is not None and not 0 < self.timeout <= 24 * _HOUR:
+            raise BadInput(f"--timeout is {self.timeout:g}", "Give seconds, up to a day's, such as 1800.")
+
+    @property
+    def arguments(self) -> list[str]:
+        return [f"--timeout={self.timeout}"] if self.timeout else []
+
+    @property
+    def time_limit(self) -> float:
+        """For the whole run."""
+        return max(_HOUR, 12 * (self.timeout or 0))
+
+    def devices_of(self, engine: Sandbox) -> Devices:
+        if self.devices is None:
+            return ALL if engine.has_gpu() else ()
+        return self.devices
+
+
+# Reads what the program printed.
+
+
+LOADER_ERROR = re.compile(r"(\S+): error while loading shared libraries: ([^\s:]+)")
+_KILLED = (137, -9, 143, -15, 130)
+"""By SIGKILL or SIGTERM. The program answers the second with 130."""
+_Result = TypeVar("_Result", bound=Findings)
+
+
+def read_answer(outcome: Outcome, no_hand_over: SurroundingsError | None = None) -> dict[str, Any]:
+    """Return the program's JSON, or a failure if it did not get to the end. The host's faults are raised."""
+    status, stdout, stderr = outcome.status, outcome.stdout, outcome.stderr
+    if outcome.timed_out:
+        raise SurroundingsError("the probe did not finish in time", "Raise the limit with --timeout SECONDS.")
+    if status in _KILLED:
+        raise SurroundingsError(
+            "the probe was killed", "Probe again. If nobody stopped it, give it more memory."
+        )
+    # An image's sitecustomize or .pth files may print before the program does.
+    start = ("\n" + stdout).rfind("\n{\n")
+    if status in (0, 1) and start >= 0:
+        with suppress(ValueError):
+            answer: dict[str, Any] = json.JSONDecoder().raw_decode(stdout, start)[0]
+            if (Findings.model_validate(answer).status == "passed") == (status == 0):
+                return _with_reason(answer, no_hand_over) if no_hand_over else answer
+    failure = Check(
+        id="probe.run",
+        status="failed",
+        summary=f"the probe {ending(status)} and gave no result",
+        remedy="See its output. Python must start with its standard library, and have enough memory.",
+        output=last_lines(stdout + stderr),
+    )
+    if lacks := LOADER_ERROR.search(stderr):
+        summary = f"{lacks[1]} needs {lacks[2]}, which is missing, so no other check could run"
+        remedy = f"Install {system_package(lacks[2]) or 'the OS package that has it'}, or stop removing it."
+        failure = failure.model_copy(update={"id": "files.needs", "summary": summary, "remedy": remedy})
+    return {"status": "failed", "gpu": "not-run", "checks": [failure]}
+
+
+def _with_reason(answer: dict[str, Any], error: SurroundingsError) -> dict[str, Any]:
+    """Say why no GPU was visible. The engine's own words may hold the host's paths, and so stay out."""
+    cause = re.search(r"failed because (.*):", error.message)
+    reason = {
+        "summary": cause[1] if cause else "the container did not start with a GPU",
+        "remedy": error.remedy or "Run `imgbuild doctor` on that host.",
+    }
+    checks = (
+        it | reason if (it["id"], it["status"]) == ("gpu.driver", "skipped") else it
+        for it in answer["checks"]
+    )
+    return answer | {"checks": list(checks)}
+
+
+def requiring_gpu(result: _Result) -> _Result:
+    if result.gpu != "not-run":
+        return result
+    required = Check.model_validate(GPU_REQUIRED.to_json())
+    return result.model_copy(update={"status": "failed", "checks": (*result.checks, required)})

@@ -4,20 +4,34 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from imgbuild.engine.model import Engine
+from imgbuild.engine.model import Engine, Run
 from imgbuild.errors import BadInput, Refused, SurroundingsError
-from imgbuild.layers.joining import is_known_to_be_split, joined_image, with_another_digest
-from imgbuild.oci import model
-from imgbuild.oci.model import Descriptor, Image
+from imgbuild.host import progress
+from imgbuild.host.cache import scratch_dir
+from imgbuild.host.files import Json, shipped
+from imgbuild.host.progress import say, warn
+from imgbuild.image.folders import Files
+from imgbuild.image.joining import is_known_to_be_split, joined_image, with_another_digest
+from imgbuild.image.splice import PYTHON
+from imgbuild.image.stages import write_parcel
+from imgbuild.oci.model import INDEX, Descriptor, Image
+from imgbuild.oci.reference import candidate_tag, image_tag
+from imgbuild.oci.referrers import Artifact
+from imgbuild.oci.repository import BROKEN, Manifest, Repository, read_images
 from imgbuild.oci.store import Store
-from imgbuild.oci.tags import image_tag
-from imgbuild.progress import say, warn
-from imgbuild.publish import evidence
-from imgbuild.publish.evidence import Evidence
-from imgbuild.publish.names import candidate_tag
-from imgbuild.registry import Artifact, Manifest, Repository, missing_blobs, read_images
-from imgbuild.registry.repository import BROKEN
-from imgbuild.registry.uploads import is_damaged
+from imgbuild.oci.transfer import is_damaged, missing_blobs
+from imgbuild.probe.gate import receipts_for
+from imgbuild.probe.images import probe_image
+from imgbuild.publish.attachments import (
+    PROVENANCE,
+    SBOM,
+    SCAN,
+    Evidence,
+    child_documents,
+    local_evidence,
+    remote_evidence,
+    stored_receipts,
+)
 from imgbuild.spec.model import Spec
 
 FindEngine = Callable[[], Engine | None]
@@ -80,7 +94,7 @@ def find_candidate(
 def child_candidate(
     spec: Spec, repository: Repository, store: Store, engine: Engine | None, reference: str
 ) -> Candidate:
-    from imgbuild.publish.children import read_child  # slow to import, and `verify` shares this package
+    # slow to import, and `verify` shares this package
 
     child = read_child(spec.name, reference, engine, store)
     pushed = [repository.get_manifest(tag) for tag in (candidate_tag(spec.name), spec.name)]
@@ -104,7 +118,10 @@ def _built(
 
 
 def built_here(spec: Spec, find_engine: FindEngine, platform: str) -> Image | None:
-    from imgbuild import build  # slow to import
+    from imgbuild.build.built import (
+        NotBuilt,
+        built_image,  # slow to import
+    )
 
     def engine() -> Engine:
         try:
@@ -115,8 +132,8 @@ def built_here(spec: Spec, find_engine: FindEngine, platform: str) -> Image | No
         raise _NoEngine("there is no engine")
 
     try:
-        return build.built_image(spec, engine, platform)
-    except build.NotBuilt as error:
+        return built_image(spec, engine, platform)
+    except NotBuilt as error:
         if error.namesake:
             say(error.message)
     except _NoEngine:
@@ -142,7 +159,7 @@ def _from_store(
 ) -> Candidate:
     manifests = [Manifest(image.manifest.media_type, store.read(image.manifest)) for image in images]
     if len(images) > 1:
-        manifests.append(Manifest.of(model.INDEX, manifests=[_index_entry(image) for image in images]))
+        manifests.append(Manifest.of(INDEX, manifests=[_index_entry(image) for image in images]))
     top, unsent, sent_as = manifests[-1], tuple(manifests), images
 
     # The same image may have gone up with its layers compressed otherwise. Receipts hang on that digest.
@@ -165,7 +182,7 @@ def _from_store(
 
     # An image whose layers were left in this repository has its documents there.
     here = [image for image in images if store.whole_image(image.manifest)]
-    documents = {image.id: given or evidence.local_evidence(store, image).documents for image in here}
+    documents = {image.id: given or local_evidence(store, image).documents for image in here}
     gathered = (_gather(repository, image, twins) for image in sent_as)
     platforms = [
         replace(it, documents=documents[it.image.id], found={}) if it.image.id in documents else it
@@ -185,7 +202,7 @@ def _from_registry(
         fault = f"is a build of {others.pop()}"
     elif lacking:
         fault = f"has no image for {lacking.pop()}"
-    elif not all(item.summary and item.stack and evidence.SBOM in item.documents for item in platforms):
+    elif not all(item.summary and item.stack and SBOM in item.documents for item in platforms):
         fault = "lacks its lock, its stack.json or its SBOM"
     elif missing_blobs(repository, _blobs(images)):
         fault = "has lost layers"
@@ -202,16 +219,14 @@ def _gather(repository: Repository, image: Image, twins: Sequence[Image] = ()) -
 
     Receipts are bound to an image's ID, so those that `twins` has under another manifest count too.
     """
-    also = (evidence.SBOM, evidence.PROVENANCE, evidence.SCAN)
-    own, *others = (
-        evidence.remote_evidence(repository, it, also=also) for it in (image, *twins) if it.id == image.id
-    )
+    also = (SBOM, PROVENANCE, SCAN)
+    own, *others = (remote_evidence(repository, it, also=also) for it in (image, *twins) if it.id == image.id)
     receipts = tuple(receipt for each in (own, *others) for receipt in each.receipts)
     unreadable = tuple(digest for each in (own, *others) for digest in each.unreadable)
-    return replace(own, receipts=receipts + evidence.stored_receipts(image), unreadable=unreadable)
+    return replace(own, receipts=receipts + stored_receipts(image), unreadable=unreadable)
 
 
-def _index_entry(image: Image) -> model.Json:
+def _index_entry(image: Image) -> Json:
     platform = {
         key: image.settings[key] for key in ("os", "architecture", "variant") if key in image.settings
     }
@@ -224,3 +239,54 @@ def _ids(images: Sequence[Image]) -> set[str]:
 
 def _blobs(images: Sequence[Image]) -> list[Descriptor]:
     return [blob for image in images for blob in image.blobs if blob != image.manifest]
+
+
+# An image that a Dockerfile built on one of imgbuild's, made ready for the gate.
+
+
+_FOLDER = ".imgbuild-contents"
+
+
+@dataclass(frozen=True)
+class Child:
+    image: Image
+    documents: dict[str, Artifact]
+
+
+def read_child(name: str, reference: str, engine: Engine | None, store: Store) -> Child:
+    """Copy the image into the cache, list what it holds, and probe it if it has no receipt."""
+    found = engine.inspect(reference) if engine else None
+    if not engine or not found:
+        raise BadInput(
+            f"{engine.describe() if engine else 'no engine'} has no image {reference}",
+            "Build it with `docker build` or `podman build`. --engine chooses between the two.",
+        )
+    if "imgbuild.cuda" not in found.labels:
+        raise Refused(
+            f"{reference} is not built on an image of imgbuild's, so there is no stack to hold it to",
+            "Start its last stage with `FROM localhost/imgbuild/NAME`. `imgbuild audit` checks any image.",
+        )
+    if not receipts_for(found.id):
+        probe_image(engine, found.handle, name=reference)
+    with progress.step(f"Listing what {reference} holds"):
+        contents = _contents(engine, found.handle, reference)
+    image = joined_image(store, engine.export(found.handle, store))
+    return Child(image, child_documents(store, image, name, contents))
+
+
+def _contents(engine: Engine, handle: str, reference: str) -> bytes:
+    """The image's own inventory is its parent's, since nothing in a Dockerfile renews it."""
+    templates = shipped("templates")
+    files: Files = {
+        it.name: it for it in (templates / "child/contents.py", templates / "tools/image/inventory.py")
+    }
+    with scratch_dir() as folder:
+        write_parcel(folder / "files.tar", _FOLDER, files)
+        run = Run([PYTHON, "-BE", f"/{_FOLDER}/contents.py"], user="0:0", send=folder / "files.tar")
+        outcome = engine.run(handle, run)
+    if outcome.status:
+        raise Refused(
+            f"cannot list what {reference} holds: {outcome.stderr.strip()[-300:]}",
+            f"Its {PYTHON} and its package database must stay as the parent has them.",
+        )
+    return outcome.stdout.encode()

@@ -5,15 +5,14 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from imgbuild.check.gpus import gpu_architecture, runs_on
+from imgbuild.check.nvidia import driver_suffices
 from imgbuild.errors import BadInput
-from imgbuild.nvidia.gpus import gpu_architecture, runs_on
-from imgbuild.nvidia.releases import driver_suffices
-from imgbuild.platforms import own_platform
-from imgbuild.probe import host_gpus
-from imgbuild.probe.host import UNKNOWN
+from imgbuild.fetch.claims import compilers_reach
+from imgbuild.host.platforms import own_platform
+from imgbuild.probe.host import UNKNOWN, host_gpus
 from imgbuild.probe.model import Check
-from imgbuild.publish.evidence import Evidence
-from imgbuild.recipe.claims import compilers_reach
+from imgbuild.publish.attachments import Evidence
 
 _DRIVER = re.compile(r"[0-9]{3,}(?:\.[0-9]+){0,2}")
 _KERNEL_MODULE = Path("/sys/module/nvidia/version")

@@ -4,10 +4,9 @@ import re
 from collections.abc import Mapping
 
 from imgbuild.errors import BadInput
-from imgbuild.lock.model import Stack
-from imgbuild.oci.tags import candidate_tag as candidate_tag
-from imgbuild.registry import MAX_TAG, Reference
-from imgbuild.settings import read_settings
+from imgbuild.host.settings import read_settings
+from imgbuild.lock import Stack
+from imgbuild.oci.reference import MAX_TAG, Reference
 
 REPOSITORY_VARIABLE = "IMGBUILD_REPOSITORY"
 _SHORT_DIGEST = 12

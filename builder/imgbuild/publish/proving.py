@@ -1,32 +1,120 @@
 """Has a published image probed elsewhere, and releases it on that proof."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
-from imgbuild.errors import ImgbuildError
-from imgbuild.nvidia.gpus import gpu_architecture
+from imgbuild.build.built import NotBuilt, warn_if_stale
+from imgbuild.build.unchanged import borrowed
+from imgbuild.check.gpus import gpu_architecture
+from imgbuild.check.results import is_hosts_fault
+from imgbuild.engine.jobs import require_emulator
+from imgbuild.engine.model import Engine
+from imgbuild.errors import BadInput, ImgbuildError, Refused, SurroundingsError
+from imgbuild.fetch.claims import claimed_gpus, newer_drivers
+from imgbuild.host.cache import cache_in_use
+from imgbuild.host.platforms import own_platform
+from imgbuild.host.progress import say, step, warn
+from imgbuild.host.tasks import run_tasks
+from imgbuild.image.recipe import choose_platform
 from imgbuild.oci.model import Image
-from imgbuild.probe import ProbeOptions, Receipt
-from imgbuild.probe.answers import requiring_gpu
-from imgbuild.probe.gate import weigh
-from imgbuild.probe.images import receipt_from
-from imgbuild.probe.imgbuild_check.results import is_hosts_fault
-from imgbuild.probe.receipts import store_receipt
-from imgbuild.probe.sites import Site
-from imgbuild.progress import say
-from imgbuild.publish.candidates import FindEngine
-from imgbuild.publish.evidence import Evidence, remote_evidence
-from imgbuild.publish.fetching import attach_receipts, find_image
+from imgbuild.oci.reference import Reference, image_tag
+from imgbuild.oci.referrers import attach
+from imgbuild.oci.repository import Repository, read_images
+from imgbuild.oci.session import LoginNeeded
+from imgbuild.oci.store import Store
+from imgbuild.probe.gate import store_receipt, weigh
+from imgbuild.probe.images import Site, probe_image, receipt_from
+from imgbuild.probe.model import ProbeOptions, Receipt, requiring_gpu
+from imgbuild.probe.remote import Place, Target
+from imgbuild.publish.attachments import SBOM, Evidence, local_evidence, receipt_artifact, remote_evidence
+from imgbuild.publish.candidates import FindEngine, built_here
+from imgbuild.publish.names import find_reference
 from imgbuild.publish.releasing import Options, Publication, publish_specs
-from imgbuild.publish.verifying import find_images
-from imgbuild.recipe.claims import claimed_gpus, newer_drivers
-from imgbuild.registry import Reference, Repository, read_images
-from imgbuild.remote import Place, Target
+from imgbuild.publish.signing import Trust
+from imgbuild.publish.verifying import Verdict, choose_image, find_images
 from imgbuild.spec.loading import one_for_each_name
 from imgbuild.spec.model import DEFAULT_PLATFORM, Spec
-from imgbuild.tasks import run_tasks
+
+# Brings a published image into an engine, always by digest.
+
+
+def pull_release(verdict: Verdict, engine: Engine) -> None:
+    reference = verdict.reference
+    handle = _pull(reference, verdict.evidence.image, engine)
+    if reference.tag:
+        engine.tag(handle, str(reference.with_tag(reference.tag)))
+    say(f"Pulled {reference} into {engine.describe()}")
+
+
+def probe_reference(
+    ref: Reference | str,
+    engine: Engine,
+    require_gpu: bool = False,
+    *,
+    platform: str | None = None,
+    remove: bool = False,
+    options: ProbeOptions | None = None,
+) -> Receipt:
+    """Probe a staged or released image and attach the receipt, be it a pass or a failure.
+
+    With `remove`, the engine does not keep the image, unless it had it before.
+    """
+    reference = find_reference(ref) if isinstance(ref, str) else ref
+    with Repository(reference, cached=True) as repository:
+        image = find_image(repository, reference, platform, own_platform())
+    pinned = reference.with_digest(image.manifest.digest)
+    require_emulator(engine, image.platform)
+    options = replace(options or ProbeOptions(), passed_before=True)
+    with ExitStack() as stack:
+        if remove and not (engine.inspect(image.id) or engine.inspect(image.manifest.digest)):
+            stack.callback(engine.remove, str(pinned))
+        handle = _pull(reference, image, engine)
+        receipt = probe_image(engine, handle, require_gpu=require_gpu, name=str(pinned), options=options)
+    attach_receipts(reference, image, [receipt])
+    return receipt
+
+
+def find_image(repository: Repository, reference: Reference, platform: str | None, default: str) -> Image:
+    image = choose_image(find_images(repository, reference)[1], platform or default)
+    if platform and not f"{platform}/".startswith(f"{image.platform}/"):
+        raise BadInput(f"{reference} has no image for {platform}", "`imgbuild verify` lists its platforms.")
+    return image
+
+
+def attach_receipts(reference: Reference, image: Image, receipts: Sequence[Receipt]) -> None:
+    pinned = reference.with_digest(image.manifest.digest)
+    # A runner that has lost its GPU says nothing about the image.
+    telling = [receipt for receipt in receipts if not receipt.lacked_gpu]
+    if len(telling) < len(receipts):
+        warn(f"no GPU check ran, so no receipt was attached to {pinned}")
+    if not telling:
+        return
+    try:
+        with Repository(reference, push=True, cached=True) as repository:
+            attach(repository, image.manifest, list(map(receipt_artifact, telling)))
+    except LoginNeeded:
+        warn(f"the receipt is kept here only: attaching it needs `docker login {reference.registry}`")
+    except SurroundingsError as error:
+        status = "passed" if all(it.status == "passed" for it in telling) else "failed"
+        message = f"the probe {status}, but its receipt could not be attached: {error.message}"
+        raise SurroundingsError(message, error.remedy) from None
+    else:
+        say(f"Attached {'the receipt' if len(telling) == 1 else f'{len(telling)} receipts'} to {pinned}")
+
+
+def _pull(reference: Reference, image: Image, engine: Engine) -> str:
+    pinned = str(reference.with_digest(image.manifest.digest))
+    with step(f"Pulling {pinned}"):
+        engine.pull(pinned)
+    pulled = engine.inspect(pinned)
+    if pulled is None or pulled.id != image.id:
+        raise SurroundingsError(
+            f"{engine.describe()} did not get the image {image.id} for {pinned}",
+            "Check the engine's registry mirrors.",
+        )
+    return pulled.handle
 
 
 def probe_on(
@@ -148,3 +236,32 @@ def _prove(place: Place, spec: Spec, candidate: Reference, options: ProbeOptions
                 is_the_reason = check.id == "gpu.driver" and check.status == "skipped"
                 if check.status == "failed" or is_the_reason or is_hosts_fault(check.model_dump()):
                     say(f"  {check.id}: {check.summary}" + (f"\n    {check.remedy}" if check.remedy else ""))
+
+
+# Finds the SBOM of a built or a published image, with no layer downloaded.
+
+
+def built_sbom(spec: Spec, find_engine: FindEngine, platform: str | None = None) -> bytes:
+    platform, store = choose_platform(spec, platform), Store()
+    with cache_in_use():
+        if found := borrowed(store, image_tag(spec.name, platform)):
+            warn_if_stale(spec, found[0])
+            return published_sbom(found[1], platform)
+        if (image := built_here(spec, find_engine, platform)) is None:
+            raise NotBuilt(spec)
+        warn_if_stale(spec, image)
+        return local_evidence(store, image).documents[SBOM].data
+
+
+def published_sbom(reference: Reference, platform: str | None = None, trust: Trust | None = None) -> bytes:
+    with Repository(reference, cached=True) as repository:
+        image = find_image(repository, reference, platform, own_platform())
+        evidence = remote_evidence(
+            repository, image, partial(trust.signed, repository) if trust else None, also=(SBOM,)
+        )
+    if SBOM not in evidence.documents:
+        raise Refused(
+            f"{reference} has no SBOM" + (f" that is signed by {trust}" if trust else " of imgbuild's"),
+            "`imgbuild publish` attaches one. A plain copy leaves it behind, and `oras cp -r` does not.",
+        )
+    return evidence.documents[SBOM].data

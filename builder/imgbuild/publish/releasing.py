@@ -3,26 +3,29 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from imgbuild.cache.usage import cache_in_use
+from imgbuild.check.gpus import gpu_architecture
 from imgbuild.errors import BadInput, Refused, SurroundingsError
-from imgbuild.nvidia.gpus import gpu_architecture
-from imgbuild.oci.model import Descriptor, Json
+from imgbuild.host.cache import cache_in_use
+from imgbuild.host.files import Json
+from imgbuild.host.progress import warn
+from imgbuild.oci.model import Descriptor
+from imgbuild.oci.reference import Reference, candidate_tag
+from imgbuild.oci.referrers import Artifact, attach
+from imgbuild.oci.repository import Repository, open_to_plan
 from imgbuild.oci.store import Store
+from imgbuild.oci.transfer import missing_blobs, upload_blobs
 from imgbuild.probe.gate import Proof
-from imgbuild.progress import warn
-from imgbuild.publish import names
-from imgbuild.publish.candidates import Candidate, FindEngine, child_candidate, find_candidate
-from imgbuild.publish.currency import require_current, require_platforms
-from imgbuild.publish.evidence import (
+from imgbuild.publish.attachments import (
     PROVENANCE,
     Evidence,
     receipt_artifact,
     remote_evidence,
     unreadable_receipt,
 )
+from imgbuild.publish.candidates import Candidate, FindEngine, child_candidate, find_candidate
+from imgbuild.publish.names import immutable_tag
 from imgbuild.publish.signing import Signer
-from imgbuild.registry import Artifact, Reference, Repository, attach, missing_blobs, upload_blobs
-from imgbuild.registry.planning import open_to_plan
+from imgbuild.publish.staleness import require_current, require_platforms
 from imgbuild.spec.loading import one_for_each_name
 from imgbuild.spec.model import Spec
 
@@ -82,7 +85,7 @@ def publish_specs(
     specs: Sequence[Spec], to: Reference, options: Options, find_engine: FindEngine
 ) -> list[Publication]:
     """Publish the specs' images. Nothing is sent unless the gate admits every one of them."""
-    from imgbuild.publish.statements import with_statements  # slow to import
+    from imgbuild.publish.provenance import with_statements  # slow to import
 
     specs = one_for_each_name(specs)
     if options.image and (options.candidate or len(specs) > 1):
@@ -140,8 +143,8 @@ def _plan(spec: Spec, candidate: Candidate, repository: Repository, options: Opt
         )
 
     versions = {"cuda": first.summary.cuda, "cudnn": first.summary.cudnn, "py": first.summary.python}
-    immutable = names.immutable_tag(spec.name, versions | first.stack.frameworks, digest)
-    tags = (names.candidate_tag(spec.name),) if options.stage else (immutable, spec.name)
+    immutable = immutable_tag(spec.name, versions | first.stack.frameworks, digest)
+    tags = (candidate_tag(spec.name),) if options.stage else (immutable, spec.name)
     if not options.stage:
         _require_unclaimed(repository, immutable, digest)
     return Publication(

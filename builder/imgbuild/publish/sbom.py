@@ -14,8 +14,9 @@ from packaging.utils import canonicalize_name, canonicalize_version
 from pydantic import BaseModel
 
 import imgbuild
-from imgbuild.lock.model import Source, Stack
-from imgbuild.oci.model import Image, canonical_json
+from imgbuild.host.files import canonical_json
+from imgbuild.lock import Source, Stack
+from imgbuild.oci.model import Image
 
 _LONGEST_LICENCE = 200
 """Some wheels put a whole licence text in the field that should name it."""

@@ -13,12 +13,11 @@ from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 
-from imgbuild.cache.folders import Folder
-from imgbuild.cache.scratch import scratch_dir, secret_dir
 from imgbuild.errors import BadInput, ImgbuildError, SurroundingsError
-from imgbuild.progress import step
-from imgbuild.registry import Repository, tool_environment
-from imgbuild.registry.repository import MOVING_TAGS
+from imgbuild.host.cache import Folder, scratch_dir, secret_dir
+from imgbuild.host.progress import step
+from imgbuild.oci.logins import tool_environment
+from imgbuild.oci.repository import MOVING_TAGS, Repository
 
 _ask = cache(getpass.getpass)
 _CONDA_SPEC = "cosign>=3.0.4,<4"
@@ -182,7 +181,7 @@ def _password(key: str) -> str:
 
 @cache
 def find_cosign() -> str:
-    from imgbuild.fetch import conda_environment
+    from imgbuild.fetch.conda import conda_environment
 
     return shutil.which("cosign") or str(conda_environment("cosign", [_CONDA_SPEC]) / "bin" / "cosign")
 

@@ -8,20 +8,22 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 from imgbuild.errors import SurroundingsError
-from imgbuild.oci.model import Descriptor, Image, Json
+from imgbuild.fetch.claims import compilers_reach
+from imgbuild.host.files import Json
+from imgbuild.host.progress import format_size
+from imgbuild.oci.model import Descriptor, Image
+from imgbuild.oci.reference import Reference, candidate_tag
+from imgbuild.oci.repository import Manifest, Repository, read_images
+from imgbuild.oci.transfer import missing_blobs
 from imgbuild.probe.gate import Proof
 from imgbuild.probe.model import Check
-from imgbuild.progress import format_size
-from imgbuild.publish.evidence import PROVENANCE, SCAN, Evidence, remote_evidence, unreadable_receipt
+from imgbuild.publish.attachments import PROVENANCE, SCAN, Evidence, remote_evidence, unreadable_receipt
 from imgbuild.publish.fit import Host, check_fit, gpu_code
-from imgbuild.publish.names import candidate_tag
 from imgbuild.publish.provenance import Provenance, read_provenance, standing_statements, superseded
 from imgbuild.publish.signing import Trust
-from imgbuild.recipe.claims import compilers_reach
-from imgbuild.registry import Manifest, Reference, Repository, missing_blobs, read_images
 
 if TYPE_CHECKING:
-    from imgbuild.advisories.model import Report
+    from imgbuild.advisories.policy import Report
 
 
 @dataclass(frozen=True)
@@ -48,7 +50,7 @@ class Verdict:
         """The latest that is attached."""
         reports = []
         for artifact in (it for it in self.evidence.statements if it.media_type == SCAN):
-            from imgbuild.advisories.model import Report  # slow to import
+            from imgbuild.advisories.policy import Report  # slow to import
 
             with suppress(ValueError):
                 reports.append(Report.model_validate_json(artifact.data))

@@ -16,7 +16,7 @@ from collections.abc import Iterator
 from enum import IntEnum
 from functools import cache
 
-from imgbuild.net.credentials import TOKEN, redact
+from imgbuild.host.credentials import TOKEN, redact
 
 _CONFIG_BYTES = 64 << 10
 _TEXT_BYTES = 1 << 20

@@ -5,13 +5,23 @@ from enum import Enum
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
+import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
-from imgbuild.spec import shapes, values
+from imgbuild.spec import reading, values
 from imgbuild.spec.credentials import Place, has_credential, is_credential
 from imgbuild.spec.model import DEFAULT_BASE, DEFAULT_PLATFORM, Origin
-from imgbuild.spec.problems import Invalid, SpecError, nearest, shown
-from imgbuild.spec.reading import QUOTE, Data, Node
+from imgbuild.spec.reading import (
+    QUOTE,
+    Data,
+    Node,
+    arguments,
+    assignments,
+    map_or_nothing,
+    one_or_many,
+    separated_by,
+)
+from imgbuild.spec.text import Invalid, SpecError, nearest, shown
 
 if TYPE_CHECKING:
     from pydantic_core import ErrorDetails
@@ -33,12 +43,12 @@ Script = Annotated[str, AfterValidator(values.script)]
 Folder = Annotated[str, AfterValidator(values.absolute_path)]
 Gpu = Annotated[str, AfterValidator(values.gpu)]
 
-_MANY = BeforeValidator(shapes.one_or_many)
-_WORDS = BeforeValidator(shapes.separated_by(r"[\s,]"))
-_COMMAS = BeforeValidator(shapes.separated_by(r"[\n,]"))
-_COLONS = BeforeValidator(shapes.separated_by(r"[\n:]"))
-_ARGUMENTS = BeforeValidator(shapes.arguments)
-_ASSIGNMENTS = BeforeValidator(shapes.assignments)
+_MANY = BeforeValidator(one_or_many)
+_WORDS = BeforeValidator(separated_by(r"[\s,]"))
+_COMMAS = BeforeValidator(separated_by(r"[\n,]"))
+_COLONS = BeforeValidator(separated_by(r"[\n:]"))
+_ARGUMENTS = BeforeValidator(arguments)
+_ASSIGNMENTS = BeforeValidator(assignments)
 
 
 def _key(description: str, example: str) -> Any:
@@ -57,7 +67,7 @@ class SourceEntry(BaseModel):
         "OS packages for the build alone.", "[libpq-dev]"
     )
     requires: Annotated[
-        list[Annotated[str, AfterValidator(values.build_requirement)]], BeforeValidator(shapes.requirements)
+        list[Annotated[str, AfterValidator(values.build_requirement)]], BeforeValidator(reading.requirements)
     ] = _key("Python packages for the build alone.", "[setuptools<70]")
     cuda: Annotated[str, AfterValidator(values.yes_or_no)] = _key(
         "Whether the build gets nvcc and must yield GPU code.", "false"
@@ -118,7 +128,7 @@ class Document(BaseModel):
         "[torch==2.3.1, ctranslate2<4.6]",
     )
     requirements: Annotated[
-        list[Word], BeforeValidator(shapes.separated_by(r"\n|,(?![^[]*\])")), Merge.BY_PACKAGE
+        list[Word], BeforeValidator(separated_by(r"\n|,(?![^[]*\])")), Merge.BY_PACKAGE
     ] = _key(
         "A project's own files: requirements.txt, pyproject.toml, uv.lock, pylock.toml, poetry.lock.",
         "[requirements.txt]",
@@ -144,7 +154,7 @@ class Document(BaseModel):
     source: Annotated[
         dict[
             Annotated[str, AfterValidator(values.package_name)],
-            Annotated[SourceEntry, BeforeValidator(shapes.map_or_nothing)],
+            Annotated[SourceEntry, BeforeValidator(map_or_nothing)],
         ],
         Merge.BY_KEY,
     ] = _key("How packages are built from source.", "{flash-attn: {env: {MAX_JOBS: 4}}}")
@@ -350,3 +360,53 @@ def _explain(fault: "ErrorDetails", nodes: dict[str, Node], path: Path) -> SpecE
     found = {"list": "a list", "dict": "a map"}.get(type(fault["input"]).__name__, "text")
     remedy = f"{example} {QUOTE}" if wanted == "text" else example
     return SpecError(origin, f"{where}: expected {wanted}, but YAML reads this as {found}", remedy)
+
+
+# The spec's JSON Schema and its table of keys, both made from the document's model.
+
+
+_SCALAR = ["string", "number", "boolean"]
+
+
+def json_schema() -> dict[str, Any]:
+    """Make the JSON Schema for editors, whose parsers read 3.11 as a number and an empty key as null."""
+
+    schema = Document.model_json_schema()
+    definitions = schema.pop("$defs")
+    properties = {key: _as_typed(key, each) for key, each in schema["properties"].items()}
+    for outer, model in ENTRIES.items():
+        entry = definitions[model.__name__]
+        inner = {key: _as_typed(key, each) for key, each in entry["properties"].items()}
+        properties[outer]["additionalProperties"] = entry | {"type": ["object", "null"], "properties": inner}
+    return {
+        "$schema": "http://json-schema.org/draft-07/schema#",
+        **schema,
+        "properties": properties,
+        "anyOf": [{"required": [key]} for key in ("cuda", "packages", "requirements", "extends")],
+    }
+
+
+def _as_typed(key: str, entry: dict[str, Any]) -> dict[str, Any]:
+    shapes: dict[str, dict[str, Any]] = {
+        "string": {"type": [*_SCALAR, "null"]},
+        "array": {"type": ["array", *_SCALAR, "null"], "items": {"type": _SCALAR}},
+        "object": {"type": ["object", "null"], "additionalProperties": {"type": [*_SCALAR, "null"]}},
+    }
+    shape = shapes[entry["type"]]
+    if key in ("env", "labels"):
+        shape |= {"type": ["object", "array", "string", "null"], "items": {"type": "string", "pattern": "="}}
+    if key == "flavor":
+        shape = {"enum": ["runtime", "devel", None]}
+    examples = [yaml.load(example, yaml.BaseLoader) for example in entry["examples"]]
+    return {"description": entry["description"], **shape, "examples": examples}
+
+
+def key_table() -> str:
+    """List the keys in Markdown, for the manual."""
+
+    rows = [
+        f"| `{key}` | {field.description} | `{(field.examples or [''])[0]}` | "
+        f"{'' if key == 'extends' else MERGES[key].value} |"
+        for key, field in FIELDS.items()
+    ]
+    return "\n".join(["| Key | Meaning | Example | In a child |", "|---|---|---|---|", *rows])

@@ -3,14 +3,17 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from imgbuild.paths import is_installed, shipped
-from imgbuild.spec.problems import Invalid, nearest, shown
+from imgbuild.host.files import is_installed, shipped
+from imgbuild.spec.reading import read_keys
+from imgbuild.spec.text import Invalid, nearest, shown
 
 if TYPE_CHECKING:
     from imgbuild.spec.model import Spec
+
 
 SUFFIXES = (".yaml", ".yml")
 
@@ -118,3 +121,24 @@ def _name_remedy(reference: str, folders: Sequence[Path], child: Path | None) ->
     close = nearest(name_key(reference), names)
     guess = f"Did you mean {close}? " if close else ""
     return f"{guess}`imgbuild list` shows the names; a path ends in .yaml or .yml."
+
+
+# What `list` shows. It reads each file's own text only, so it is quick and no broken spec stops it.
+
+
+@dataclass(frozen=True)
+class Summary:
+    name: str
+    description: str
+    path: Path
+
+
+def spec_summaries() -> list[Summary]:
+    return [Summary(name, _description(path), path) for name, path in visible_files().items()]
+
+
+def _description(path: Path) -> str:
+    for key, node in (read_keys(path, []) or {}).items():
+        if key.lower() == "description" and isinstance(node.value, str) and not node.null:
+            return "".join(filter(str.isprintable, " ".join(node.value.split())))
+    return ""

@@ -7,15 +7,15 @@ from pathlib import Path
 from typing import Any
 
 from imgbuild.spec import limits
-from imgbuild.spec.copying import checked_copy
 from imgbuild.spec.document import MERGES, Merge, check_keys, check_values
 from imgbuild.spec.finding import find_spec, image_name
 from imgbuild.spec.model import Exemption, Origin, SourceSettings, Spec
 from imgbuild.spec.packages import existing_file, listed_packages, listed_ranges
-from imgbuild.spec.problems import Invalid, SpecError
 from imgbuild.spec.projects.needs import Needs
 from imgbuild.spec.projects.reading import read_requirements
 from imgbuild.spec.reading import Node, read_keys
+from imgbuild.spec.text import Invalid, SpecError
+from imgbuild.spec.walking import checked_copy
 
 # In these lists a repeated entry means something.
 _ORDERED = ("run", "entrypoint", "cmd")

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Literal
 
-from imgbuild.net.credentials import Login
-from imgbuild.platforms import AMD64
+from imgbuild.host.credentials import Login
+from imgbuild.host.platforms import AMD64
 
 DEFAULT_BASE = "debian:bookworm-slim"
 DEFAULT_PLATFORM = AMD64.name

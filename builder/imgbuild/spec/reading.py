@@ -4,8 +4,10 @@ The tree is built from the parser's events. So no scalar is ever converted (3.10
 yes), duplicate keys are seen, and the limits apply before anything large is made.
 """
 
+import json
 import re
-from collections.abc import Iterator
+import shlex
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,8 +16,8 @@ import yaml
 
 from imgbuild.spec import limits
 from imgbuild.spec.model import Origin
-from imgbuild.spec.problems import SpecError, report, shown
-from imgbuild.spec.text import InvalidAt, line_at, read_text
+from imgbuild.spec.text import Invalid, InvalidAt, SpecError, line_at, read_text, report, shown
+from imgbuild.spec.values import bounded
 
 QUOTE = "Put text that holds any of : , [ ] { } * & ! in single quotes."
 
@@ -247,3 +249,115 @@ def _too_deep(line: int) -> InvalidAt:
         f"the nesting here is over the limit of {limits.NESTING} levels",
         "Check the brackets and the indentation.",
     )
+
+
+# The shapes in which people write a list or a map, brought to one.
+
+
+Shape = Callable[[Data], Data]
+
+
+def one_or_many(value: Data) -> Data:
+    return [bounded(value)] if isinstance(value, str) else value
+
+
+def separated_by(separators: str) -> Shape:
+    """Split text into names that cannot hold the separator, so that `apt: git curl` is two packages."""
+
+    def split(value: Data) -> Data:
+        if not isinstance(value, str):
+            return value
+        return [part for part in re.split(separators, bounded(value)) if part.strip()]
+
+    return split
+
+
+def arguments(value: Data) -> Data:
+    """Split one string into words as a shell would. No shell runs it."""
+    if not isinstance(value, str):
+        return value
+    remedy = "Write a list. For a shell, use [sh, -c, 'COMMAND']."
+    bounded(value)
+    try:
+        words = shlex.split(value)
+    except ValueError as error:
+        raise Invalid(f"cannot split the command into words: {str(error).lower()}", remedy) from None
+    if re.search(r"[|&;<>$`]", re.sub(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", "", value)):
+        raise Invalid("the command has shell syntax, but no shell will run it", remedy)
+    return [*words]
+
+
+def assignments(value: Data) -> Data:
+    """Accept Compose's `[NAME=value]`, which many type from habit."""
+    if isinstance(value, dict):
+        return value
+    items = bounded(value).split("\n") if isinstance(value, str) else value
+    pairs = [item.partition("=") for item in items if isinstance(item, str) and "=" in item]
+    found: dict[str, Data] = {name: text for name, _, text in pairs}
+    return found if len(found) == len(items) else value
+
+
+def map_or_nothing(value: Data) -> Data:
+    return value or {}
+
+
+def requirements(value: Data) -> Data:
+    """Join again what YAML splits at the comma of [cython>=3,<3.1]."""
+    items = one_or_many(value)
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        return items
+    return [*filter(None, re.sub(r"\n(?=\s*([<>]|[=!~]=))", ",", "\n".join(map(str, items))).split("\n"))]
+
+
+# Adds entries to a list in a spec file, and leaves every other byte as it is.
+
+
+_UNREADABLE = "\xa0\t\ufeff\x1a"
+"""What a spec may hold and YAML does not take. A space in their place keeps every offset."""
+
+
+def with_entries(data: bytes, key: str, entries: Sequence[str]) -> bytes:
+    """Return the spec with more entries under `key`, in the style that the key already has."""
+    encoding = json.detect_encoding(data).removesuffix("-sig")
+    if encoding in ("utf-16", "utf-32"):
+        encoding += "-le" if data.startswith(b"\xff") else "-be"
+    text = data.decode(encoding)
+    mark, text = (text[0], text[1:]) if text.startswith("\ufeff") else ("", text)
+    newline = next(iter(re.findall(r"\r\n|\r|\n", text)), "\n")
+    start, end, new = _edit(re.sub(f"[{_UNREADABLE}]", " ", text), key, entries)
+    return (mark + text[:start] + new.replace("\n", newline) + text[end:]).encode(encoding)
+
+
+def _edit(text: str, key: str, entries: Sequence[str]) -> tuple[int, int, str]:
+    """Return the span to replace, and what to put there."""
+    root: Any = yaml.compose(text, yaml.SafeLoader)
+    # Quotes only where YAML needs them, or where the file may also be read as JSON.
+    is_json = getattr(root, "flow_style", False)
+    items = [it if re.fullmatch(r"[\w.<>=!+-]+", it) and not is_json else json.dumps(it) for it in entries]
+    listed = ", ".join(items)
+    pairs = root.value if isinstance(root, yaml.MappingNode) else []
+    name, value = next(((name, value) for name, value in pairs if name.value == key), (None, None))
+    if name is None or value is None:
+        if is_json:
+            at = root.start_mark.index + 1
+            return at, at, f'"{key}": [{listed}]' + ", " * bool(pairs)
+        at = len(text.rstrip(" ")) if not pairs else min(root.end_mark.index, len(text.rstrip(" ")))
+        opening = "" if at == 0 or text[at - 1] in "\r\n" else "\n"
+        return at, at, f"{opening}{' ' * (root.start_mark.column if pairs else 0)}{key}: [{listed}]\n"
+
+    start, end = value.start_mark.index, value.end_mark.index
+    if isinstance(value, yaml.SequenceNode) and value.flow_style:
+        at = value.value[-1].end_mark.index if value.value else end - 1
+        return at, at, ", " * bool(value.value) + listed
+    if isinstance(value, yaml.SequenceNode):
+        dash = re.split(r"[\r\n]", text[: value.value[-1].start_mark.index])[-1]
+        at = _line_end(text, value.value[-1].end_mark.index)
+        return at, at, "".join(f"\n{dash}{item}" for item in items)
+    if value.tag.endswith(":null"):
+        return start, end, " " * (start == end) + f"[{listed}]"
+    old = re.split(r"(?:\s*,\s*|\s+)(?=[A-Za-z])", value.value) if ";" not in value.value else [value.value]
+    return start, end, f"[{', '.join([*map(json.dumps, old), *items])}]"
+
+
+def _line_end(text: str, offset: int) -> int:
+    return offset + len(re.split(r"[\r\n]", text[offset:], maxsplit=1)[0])

@@ -8,11 +8,11 @@ from urllib.parse import urlsplit
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
-from imgbuild.nvidia.record import can_be_accepted
-from imgbuild.platforms import PLATFORMS, find_platform
+from imgbuild.check.nvidia import can_be_accepted
+from imgbuild.host.platforms import PLATFORMS, find_platform
 from imgbuild.spec import limits
 from imgbuild.spec.model import SEVERITIES, UNSCANNED
-from imgbuild.spec.problems import Invalid, nearest, shown
+from imgbuild.spec.text import Invalid, nearest, shown
 
 _CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 _REPOSITORY_PART = r"[a-z0-9]+(?:(?:[._]|__|-+)[a-z0-9]+)*"

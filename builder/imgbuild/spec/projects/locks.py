@@ -13,12 +13,11 @@ from packaging.utils import canonicalize_name
 
 from imgbuild.spec.model import Origin, Package, StaleLock
 from imgbuild.spec.packages import existing_file, parse_package
-from imgbuild.spec.problems import Invalid
 from imgbuild.spec.projects.needs import Needs
 from imgbuild.spec.projects.pip_files import logical_lines, requirement_line
 from imgbuild.spec.projects.pyproject import Pyproject, Table
 from imgbuild.spec.projects.staleness import why_poetrys_is_stale, why_uvs_is_stale
-from imgbuild.spec.text import line_at, parse_toml
+from imgbuild.spec.text import Invalid, line_at, parse_toml
 
 
 def read_uv_lock(path: Path, needs: Needs, chosen: Collection[str]) -> None:

@@ -9,11 +9,10 @@ from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from imgbuild.errors import BadInput
-from imgbuild.net.credentials import split_login
+from imgbuild.host.credentials import split_login
 from imgbuild.spec import limits, values
 from imgbuild.spec.model import IndexRole, MoreIndex, Origin, Package, StaleLock
-from imgbuild.spec.problems import Invalid, SpecError, shown
-from imgbuild.spec.text import InvalidAt, read_text
+from imgbuild.spec.text import Invalid, InvalidAt, SpecError, read_text, shown
 
 
 @dataclass

@@ -14,9 +14,8 @@ from packaging.utils import canonicalize_name
 from imgbuild.spec import limits
 from imgbuild.spec.model import MoreIndex, Origin, Package
 from imgbuild.spec.packages import COMMENT, existing_file, parse_package
-from imgbuild.spec.problems import Invalid, shown
 from imgbuild.spec.projects.needs import Needs
-from imgbuild.spec.text import InvalidAt
+from imgbuild.spec.text import Invalid, InvalidAt, shown
 
 _SHORT = {
     "-r": "--requirement",

@@ -4,15 +4,14 @@ import re
 
 from packaging.utils import canonicalize_name
 
-from imgbuild.files import MALFORMED
+from imgbuild.host.files import MALFORMED
 from imgbuild.spec.model import Origin
 from imgbuild.spec.packages import existing_file
-from imgbuild.spec.problems import Invalid
 from imgbuild.spec.projects.locks import read_poetry_lock, read_pylock, read_uv_lock
 from imgbuild.spec.projects.needs import Needs
 from imgbuild.spec.projects.pip_files import read_pip_file
 from imgbuild.spec.projects.pyproject import Pyproject
-from imgbuild.spec.text import InvalidAt
+from imgbuild.spec.text import Invalid, InvalidAt
 
 _CHOICE = re.compile(r"(.*\.(?:toml|lock))\s*(?:\[([^]]*)\]|:([\w.:-]+))")
 

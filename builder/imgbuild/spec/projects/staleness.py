@@ -20,7 +20,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from imgbuild.files import MALFORMED
+from imgbuild.host.files import MALFORMED
 from imgbuild.spec.projects.needs import Needs
 from imgbuild.spec.projects.pip_files import logical_lines
 from imgbuild.spec.projects.pyproject import Pyproject, Table, by_name

@@ -1,1 +1,0 @@
-"""Reads what wheels' binaries need, and checks that against the lock. This runs during a build."""

@@ -1,0 +1,158 @@
+"""Runs commands and workers in processes of their own, with a time limit."""
+
+from __future__ import annotations
+
+import getpass
+import json
+import os
+import re
+import select
+import signal
+import site
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import contextmanager, suppress
+from typing import Any, Iterator, Mapping, NamedTuple, Sequence
+
+import imgbuild
+from imgbuild.check.workers import ANSWER
+
+_KEPT_BYTES = 4 << 20
+"""An import's answer lists every file that it loaded."""
+_START_WORKER = (
+    # The working folder leaves sys.path, or a file there called torch.py would be checked instead.
+    "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)];"
+    "from imgbuild.check.workers import serve; serve(*sys.argv[2:])"
+)
+
+
+class Done(NamedTuple):
+    status: int | None
+    """None if the time ran out; negative for a signal."""
+    output: str
+
+
+class Answer(NamedTuple):
+    value: Any
+    error: str
+    """Empty if the worker's function returned."""
+    remedy: str
+    output: str
+    mapped: Sequence[str] = ()
+    """The shared objects in the worker's memory at its end."""
+    crashed_in: Sequence[str] = ()
+    """The Python files that it was running when it crashed, outermost first."""
+    message: str = ""
+    """All that the exception says, of which `error` has the start."""
+
+
+def ending(status: int | None) -> str:
+    if status is None:
+        return "did not finish in time"
+    if -status in set(signal.Signals):
+        return f"crashed with {signal.Signals(-status).name}"
+    return f"exited with status {status}"
+
+
+def last_lines(output: str) -> str:
+    return "\n".join(line[:500] for line in _fit_for_a_receipt(output).strip().splitlines()[-20:])
+
+
+def _fit_for_a_receipt(text: str) -> str:
+    """Take out colours, the passwords of addresses, and what names the host."""
+    plain = re.sub(r"\x1b\[[0-9;]*m", "", text)
+    plain = re.sub(r"://[^/\s]*@", "://***@", plain)
+    # NCCL and MPI start their lines with HOST:PID. NCCL also names sockets, and ONNX Runtime the host.
+    plain = re.sub(r"(?<=hostname=)\S+|\b[0-9a-f.:]{7,39}(%\w+)?(?=<\d+>)", "HOST", plain)
+    return re.sub(rf"\b{re.escape(os.uname().nodename.partition('.')[0])}(?=:\d)", "HOST", plain)
+
+
+class ProcessRunner:
+    def __init__(self, timeout: float, scratch: str | None, flags: Sequence[str] = ()) -> None:
+        self.timeout = timeout
+        self.scratch = scratch
+        """A folder for the checks' files, unless nothing is writable."""
+        self.cancelled = False
+        self._flags = flags
+        # As another user, or on a read-only root. CuPy's import needs a home, and torch's a user's name.
+        self._variables = {} if os.access(os.path.expanduser("~"), os.W_OK) else self.new_home()
+        try:
+            getpass.getuser()
+        except (KeyError, OSError):
+            self._variables["USER"] = "probe"
+
+    def new_home(self) -> dict[str, str]:
+        """Return the variables for an empty home: no cached kernel is found there, and none is left."""
+        if self.scratch is None:
+            return {}
+        home = tempfile.mkdtemp(dir=self.scratch)
+        return {"HOME": home, "XDG_CACHE_HOME": home, "PYTHONUSERBASE": site.getuserbase()}
+
+    def command(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> Done:
+        """Run it with `env` added, and end whatever it leaves running."""
+        temporary = {"TMPDIR": self.scratch, **self._variables} if self.scratch else {}
+        try:
+            process = subprocess.Popen(
+                command,
+                env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1", **temporary, **(env or {})},
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                start_new_session=True,
+            )
+        except OSError as error:
+            return Done(127, str(error))
+        with process:
+            try:
+                return self._watch(process)
+            finally:
+                with suppress(ProcessLookupError, PermissionError):
+                    os.killpg(process.pid, signal.SIGKILL)
+
+    def _watch(self, process: subprocess.Popen[bytes]) -> Done:
+        assert process.stdout is not None
+        deadline = time.monotonic() + self.timeout
+        pipes, output, status = [process.stdout.fileno()], b"", None
+        while time.monotonic() < deadline and not self.cancelled:
+            # Not "until the pipe closes": a daemon that the command started may hold it open for ever.
+            status = process.poll()
+            if select.select(pipes, [], [], 0 if status is not None else 0.1 if pipes else 0.005)[0]:
+                chunk = os.read(pipes[0], 65536)
+                output = (output + chunk)[-_KEPT_BYTES:]
+                pipes = pipes if chunk else []
+            elif status is not None:
+                break
+        return Done(status, output.decode(errors="replace"))
+
+    def worker(self, function: str, *arguments: object, env: Mapping[str, str] | None = None) -> Answer:
+        """Call `module.function` of this package in a new interpreter."""
+        root = os.path.dirname(os.path.abspath(imgbuild.__path__[0]))
+        # -u also unbuffers C's stdout, where NCCL gives its reasons.
+        start = [sys.executable, *self._flags, "-B", "-u", "-c", _START_WORKER, root]
+        done = self.command([*start, function, json.dumps(arguments)], env)
+        output, marker, rest = done.output.rpartition(ANSWER)
+        if done.status == 0 and marker:
+            answer = Answer(output=last_lines(output), **json.loads(rest.partition("\n")[0]))
+            return answer._replace(error=_fit_for_a_receipt(answer.error))
+        output, _, stack = done.output.partition("Fatal Python error: ")
+        files = re.findall(r'File "(.+)", line', stack.rpartition("Current thread")[2].partition("\n\n")[0])
+        return Answer(None, ending(done.status), "", last_lines(output), crashed_in=files[::-1])
+
+
+@contextmanager
+def scratch_folder() -> Iterator[str | None]:
+    """Lend a folder to write to, if there is one.
+
+    On a read-only root, Docker leaves only /dev/shm to write to.
+    """
+    for parent in (os.environ.get("TMPDIR") or "/tmp", "/tmp", "/dev/shm"):
+        try:
+            folder = tempfile.TemporaryDirectory(prefix="imgbuild-check-", dir=parent)
+        except OSError:
+            continue
+        with folder as path:
+            yield path
+        return
+    yield None

@@ -1,0 +1,171 @@
+"""The result of a check, and the verdicts that follow from several."""
+
+from __future__ import annotations
+
+from collections import Counter
+from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+
+PASSED, WARNING, FAILED, SKIPPED = "passed", "warning", "failed", "skipped"
+_FINDINGS_SHOWN = 5
+
+
+class Fix(NamedTuple):
+    """One step towards a working image; `fixes.dockerfile_lines` knows the kinds."""
+
+    kind: str
+    value: str
+
+
+class Finding(NamedTuple):
+    summary: str
+    remedy: str
+    fixes: tuple[Fix, ...] = ()
+    status: str = FAILED
+    output: str = ""
+    about_cuda: bool = False
+    """Whether one of CUDA's own libraries is missing or displaced, which no spec can accept."""
+
+
+class Check(NamedTuple):
+    id: str
+    status: str
+    summary: str
+    remedy: str = ""
+    output: str = ""
+    fixes: tuple[Fix, ...] = ()
+    about_cuda: bool = False
+    accepted: str = ""
+    """The spec's reason, if it made this failure a warning."""
+    involved: tuple[str, ...] = ()
+    """The packages in a failed import's traceback, outermost first, then the one that the error names."""
+
+    def to_json(self) -> dict[str, object]:
+        texts = {
+            key: printable(getattr(self, key)) for key in ("id", "status", "summary", "remedy", "output")
+        }
+        rare = {"accepted": printable(self.accepted), "involved": list(self.involved)}
+        return {**texts, **{key: value for key, value in rare.items() if value}}
+
+
+GPU_REQUIRED = Check(
+    "gpu.required",
+    FAILED,
+    "--require-gpu was given, and the GPU checks did not run",
+    "Run on a host with a free GPU that the stack serves, its driver and the container toolkit; "
+    "`imgbuild doctor` checks those.",
+)
+
+
+def printable(text: str) -> str:
+    """Strip escape sequences from the image's names and output, before they reach a terminal, JSON or XML."""
+    return "".join(char if char == "\n" or char.isprintable() else " " for char in text)
+
+
+def conclude(check_id: str, findings: Iterable[Finding], healthy: str) -> Check:
+    """Make one check from all that was found wrong; `healthy` is its summary if nothing was."""
+    found = sorted(dict.fromkeys(findings), key=lambda finding: finding.status != FAILED)
+    if not found:
+        return Check(check_id, PASSED, healthy)
+    shown = found[:_FINDINGS_SHOWN]
+    lines = [finding.summary for finding in shown]
+    if len(found) > len(shown):
+        lines.append(f"and {len(found) - len(shown)} more")
+    fixes = tuple(dict.fromkeys(fix for finding in found for fix in finding.fixes))
+    # However many findings are shown, the remedy covers them all.
+    remedies = [*dict.fromkeys(filter(None, (finding.remedy for finding in found))), *_spec_lines(fixes)]
+    return Check(
+        check_id,
+        found[0].status,
+        "\n".join(lines),
+        "\n".join(remedies),
+        next((finding.output for finding in found if finding.output), ""),
+        fixes,
+        any(finding.about_cuda for finding in found if finding.status == FAILED),
+    )
+
+
+def _spec_lines(fixes: Sequence[Fix]) -> list[str]:
+    packages = sorted(fix.value for fix in fixes if fix.kind == "apt")
+    return ["Install these OS packages. In the spec:", f"  apt: [{', '.join(packages)}]"] if packages else []
+
+
+def is_hosts_fault(check: Mapping[str, Any]) -> bool:
+    """Tell whether a check, as JSON, was left out for something that the host can mend."""
+    return bool(check["status"] == SKIPPED and check["remedy"])
+
+
+def overall_status(statuses: Sequence[tuple[str, str]]) -> str:
+    return FAILED if any(status == FAILED for _, status in statuses) else PASSED
+
+
+def gpu_status(statuses: Sequence[tuple[str, str]]) -> str:
+    """Sum up the gpu tier. It passes only if NVIDIA's driver answered and a kernel computed right."""
+    tier = [
+        (name, status) for name, status in statuses if name.startswith("gpu.") and name != GPU_REQUIRED.id
+    ]
+    if overall_status(tier) == FAILED:
+        return FAILED
+    return PASSED if {("gpu.driver", PASSED), ("gpu.kernel", PASSED)} <= set(tier) else "not-run"
+
+
+# A result as a table for people, and as JUnit XML. Both take the result's JSON.
+
+
+_OUTPUT_LINES = 8
+
+
+def table(result: Mapping[str, Any]) -> str:
+    checks = result["checks"]
+    width = max(len(check["id"]) for check in checks)
+    lines = []
+    for check in checks:
+        first, *rest = check["summary"].split("\n")
+        status = check["status"].upper() if check["status"] == FAILED else check["status"]
+        lines.append(f"{status:<8} {check['id']:<{width}}  {first}")
+        if check["status"] in (FAILED, WARNING) or is_hosts_fault(check):
+            rest += [f"| {line}" for line in check["output"].splitlines()[-_OUTPUT_LINES:]]
+            rest += [f"Accepted: {check['accepted']}"] if check.get("accepted") else []
+            rest += [f"Remedy: {line}" for line in check["remedy"].splitlines()]
+        lines += [" " * (width + 11) + line for line in rest]
+    counts = Counter(check["status"] for check in checks)
+    totals = ", ".join(
+        f"{counts[kind]} {kind}" for kind in (FAILED, WARNING, PASSED, SKIPPED) if counts[kind]
+    )
+    lines += ["", f"Checks {result['status']}: {totals}.", _gpu_line(result)]
+    return printable("\n".join(lines))
+
+
+def _gpu_line(result: Mapping[str, Any]) -> str:
+    if result["gpu"] == "not-run":
+        stopped = any(it["id"].startswith("gpu.") and is_hosts_fault(it) for it in result["checks"])
+        why = "this host could not run them" if stopped else "no GPU was visible"
+        return f"The GPU checks did not run: {why}, so no kernel has been {'proven' if stopped else 'tried'}."
+    names = ", ".join(dict.fromkeys(f"{gpu['name']} ({gpu['architecture']})" for gpu in result["gpus"]))
+    where = f" on {names}" if names else ""
+    driver = f" with driver {result['driver']}" if result["driver"] else ""
+    return f"The GPU checks {result['gpu']}{where}{driver}."
+
+
+def format_junit(result: Mapping[str, Any], name: str) -> str:
+    from xml.etree.ElementTree import Element, SubElement, tostring
+
+    counts = Counter(check["status"] for check in result["checks"])
+    totals = {
+        "tests": len(result["checks"]),
+        "failures": counts[FAILED],
+        "errors": 0,
+        "skipped": counts[SKIPPED],
+    }
+    root = Element("testsuites")
+    suite = SubElement(
+        root, "testsuite", {key: str(count) for key, count in totals.items()}, name=printable(name)
+    )
+    for check in result["checks"]:
+        case = SubElement(suite, "testcase", name=check["id"], classname=check["id"].partition(".")[0])
+        text = printable("\n".join(filter(None, (check["summary"], check["remedy"], check["output"]))))
+        tag = {FAILED: "failure", SKIPPED: "skipped"}.get(check["status"])
+        if tag:
+            SubElement(case, tag, message=printable(check["summary"])).text = text
+        else:
+            SubElement(case, "system-out").text = f"{check['status']}: {text}"
+    return '<?xml version="1.0" encoding="utf-8"?>\n' + tostring(root, encoding="unicode") + "\n"

@@ -1,1 +1,0 @@
-"""CUDA's Python bindings."""

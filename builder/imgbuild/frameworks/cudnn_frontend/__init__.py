@@ -1,1 +1,0 @@
-"""cuDNN's front end."""

@@ -1,0 +1,167 @@
+"""The build itself: one loop over a recipe's parts, which ends in the store."""
+
+import json
+import time
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import cached_property, partial
+from itertools import accumulate
+
+from imgbuild.context import Context
+from imgbuild.engine.jobs import load_checked, require_emulator
+from imgbuild.engine.temporary import temporary_tag
+from imgbuild.fetch.binaries import stored_scan
+from imgbuild.host import progress
+from imgbuild.host.cache import Folder, cache_in_use, read_sealed, scratch_dir, sealed
+from imgbuild.host.files import Json, write_atomic
+from imgbuild.host.platforms import own_platform
+from imgbuild.image.bootstrap import checked_at
+from imgbuild.image.builders import SourceBuild
+from imgbuild.image.config import measured_labels
+from imgbuild.image.copies import FileChanged, copied_files
+from imgbuild.image.folders import Files, entries_digest, files_digest, write_files
+from imgbuild.image.jobs import BuildJob, NeedsSnapshot, cached_prefix, load_builder
+from imgbuild.image.parts import Draft, OsStage, Wiring
+from imgbuild.image.recipe import Recipe
+from imgbuild.image.remote_cache import with_origins
+from imgbuild.image.source_builds import build_key, describe, failure
+from imgbuild.image.stacking import finished
+from imgbuild.image.stages import refuse_copied_leaks
+from imgbuild.image.workspace import Workspace
+from imgbuild.oci.model import Image, digest_of
+from imgbuild.oci.pruning import keep_with
+from imgbuild.oci.reading import read_files
+
+# Has the engine unpack an image's first layers while the later ones are still being made.
+#
+# Unpacking is most of a first build, and an engine does it a layer at a time, with cores to spare.
+
+
+# Each load has a fixed cost, but a failed download is reported only between two loads.
+BATCH_BYTES = 200_000_000
+
+
+class EarlyUnpacking:
+    def __init__(self, work: Workspace) -> None:
+        self._work = work
+        self._loaded = 0
+
+    def __call__(self) -> bool:
+        """Load the next batch of the layers that are ready, and return whether there was one."""
+        work = self._work
+        draft, _, whole = cached_prefix(work)
+        waiting = draft.steps[self._loaded :] if OsStage.name in whole else []
+        for count, size in enumerate(accumulate(step.layer.blob.size for step in waiting), 1):
+            if size >= BATCH_BYTES:
+                self._loaded += count
+                image = work.image_of(Draft(draft.start, draft.steps[: self._loaded]))
+                load_checked(work.engine, work.store, image, self._tag)
+                return True
+        return False
+
+    @cached_property
+    def _tag(self) -> str:
+        return self._work.held.enter_context(temporary_tag(self._work.engine))
+
+
+_FACTS = "/opt/imgbuild/facts.json"
+OLD_AFTER_DAYS = 30
+
+
+def make_image(work: Workspace) -> Image:
+    """Put the image into the store. The engine is asked for only if something must run."""
+    if work.recipe.platform != own_platform() and len(cached_prefix(work)[2]) < len(work.recipe.parts):
+        require_emulator(work.engine, work.recipe.platform)
+    if work.taker and not work.os_newer_than:
+        work.taker.newer_stages()
+    draft, job, whole = cached_prefix(work, may_take=True)
+    unpacking = None if work.tree else EarlyUnpacking(work)
+    # The engine builds nothing, not even the os stage, before the wheels' binaries have been checked.
+    fetching = BuildJob(work, while_waiting=unpacking if OsStage.name in whole else None)
+    for part in work.recipe.parts:
+        part.fetch(fetching)
+
+    if len(whole) < len(work.recipe.parts):
+        work = _with_snapshot(work) if work.recipe.spec.runs_steps else work
+        try:
+            draft, job = _assembled(work, unpacking)
+        except (NeedsSnapshot, FileChanged):
+            work = _with_snapshot(work)
+            draft, job = _assembled(work, unpacking)
+
+    if work.taker:
+        work.taker.report()
+    assert draft.start
+    if (days := int(time.time() - checked_at(work.store, draft.start)) // 86400) > OLD_AFTER_DAYS:
+        progress.say(
+            f"The os stage is {days} days old. `build --refresh-os` takes the current security updates."
+        )
+    image = _finished(work, draft, job)
+    if job.copies and not work.store.read_note(f"searched {image.id}"):
+        refuse_copied_leaks(work, image, job.copies, draft.start)
+        work.store.write_note(f"searched {image.id}", image.config, {})
+    keep_with(work.store, image, job.used)
+    return image
+
+
+def inputs_digest(work: Workspace) -> str:
+    """Hash all that gives the image but the OS packages: the rendered context, which builds the same one."""
+    rendered: Files = {name: it for name, it in work.rendered.files.items() if isinstance(it, bytes)}
+    return digest_of(f"{files_digest(rendered)} {entries_digest(work.recipe.copied)} {work.epoch}".encode())
+
+
+def _assembled(work: Workspace, unpacking: EarlyUnpacking | None) -> tuple[Draft, BuildJob]:
+    draft, job = Draft(), BuildJob(work, while_waiting=unpacking)
+    for part in work.recipe.parts:
+        if isinstance(part, Wiring):
+            for layer in work.image_of(draft).layers:
+                work.on_layer(layer)
+        part.add_to(draft, job)
+    return draft, job
+
+
+def _with_snapshot(work: Workspace) -> Workspace:
+    """Take a private copy of the copied files, so that the image's record and key are of its own bytes."""
+    if not work.recipe.spec.copy:
+        return work
+    folder = work.held.enter_context(scratch_dir())
+    write_files(copied_files(work.recipe.spec), folder)
+    return replace(work, recipe=replace(work.recipe, snapshot=folder))
+
+
+def _finished(work: Workspace, draft: Draft, job: BuildJob) -> Image:
+    recipe, image = work.recipe, work.image_of(draft)
+    config = draft.config or recipe.config.apply(image.settings.get("config") or {})
+    labels = _measured_labels(work, image) | recipe.own_labels
+    scans = {wheel.sha256: scan for wheel in job.wheels if (scan := stored_scan(wheel))}
+    origins = job.origins.model_copy(update={"inputs": inputs_digest(work), "scans": scans})
+    image, record = with_origins(work.store, image, origins)
+    job.used.add(record)
+    return finished(work.store, image, config, labels, work.created(draft))
+
+
+def _measured_labels(work: Workspace, image: Image) -> dict[str, str]:
+    """Read the labels from the image's own files, once: a large layer may lie above them."""
+    key = f"facts of {image.id}"
+    note = work.store.read_note(key)
+    if note is None:
+        note = {"facts": read_files(work.store, image, [_FACTS])[_FACTS].decode()}
+        work.store.write_note(key, image.layers[-1].blob, note)
+    return measured_labels(work.recipe.stack, json.loads(note["facts"]))
+
+
+# Asks a source for its metadata while a lock is solved, before there is any image.
+
+
+def description_of(build: SourceBuild, context: Context, is_last_try: bool) -> Json:
+    """Return `requires`, and `metadata`. That is empty if the build must first be given those."""
+    with cache_in_use(), ExitStack() as held:
+        outer = Workspace(Recipe(build.owner, build.lock, build.platform), context, held)
+        work = outer.for_builder(build)
+        path = Folder.SCANS.path() / f"{build_key(work, build)}-description.json"
+        found = read_sealed(path) or describe(work, build, partial(load_builder, work, build))
+    if not found["metadata"] and (is_last_try or not found["requires"]):
+        raise failure(build, "reading the metadata of")
+    if found["metadata"]:
+        write_atomic(path, sealed(found))
+    return found

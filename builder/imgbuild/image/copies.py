@@ -1,0 +1,256 @@
+"""The files that a spec copies, as a part of its build context."""
+
+import hashlib
+import marshal
+import os
+import posixpath
+import re
+import shlex
+import stat
+import tarfile
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+from imgbuild.errors import BadInput
+from imgbuild.host.files import Json, read_chunks
+from imgbuild.image.folders import FileEntry, Files
+from imgbuild.image.splice import header_bytes
+from imgbuild.oci.model import Layer
+from imgbuild.oci.reading import WHITEOUT, note_confined
+from imgbuild.oci.store import Store
+from imgbuild.spec.model import Copy, Spec
+from imgbuild.spec.walking import Snapshot
+
+SET_ID = stat.S_ISUID | stat.S_ISGID
+_SYSTEM = re.compile(r"/|/(etc|usr(?!/src)|s?bin|lib\d*|root|boot|opt/(venv|python|imgbuild))(/.*)?")
+
+
+def copied_files(spec: Spec, snapshot: Path | None = None) -> Files:
+    """Map the copied files into a context.
+
+    With `snapshot`, a folder that holds them, they are read from there.
+    """
+    files: Files = {}
+    for number, copy in enumerate(spec.copy):
+        name = f"copy/{number}" if copy.source.is_dir() else f"copy/{number}/{copy.source.name}"
+        files[name] = Snapshot(snapshot, name) if snapshot else copy.source
+    return files
+
+
+def copy_pattern(number: int, copy: Copy) -> str:
+    """Return COPY's source. It is never the file's own name, which COPY would read as a pattern."""
+    return f"copy/{number}/" if copy.source.is_dir() else f"copy/{number}/*"
+
+
+def mode_commands(number: int, copy: Copy, copied: Mapping[str, FileEntry]) -> list[str]:
+    """List shell commands that restore setuid and setgid bits, which Podman's COPY drops."""
+    commands = []
+    for name, (mode, _) in copied.items():
+        if mode & SET_ID and stat.S_ISREG(mode) and name.startswith(f"copy/{number}/"):
+            chmod, target = f"chmod {stat.S_IMODE(mode):o} --", shlex.quote(copy.target)
+            inside = f"{chmod} {shlex.quote(posixpath.join(copy.target, name.split('/', 2)[2]))}"
+            either = f"if [ -d {target} ]; then {inside}; else {chmod} {target}; fi"
+            commands.append(inside if copy.source.is_dir() else either)
+    return commands
+
+
+def is_users(spec: Spec, number: int, copied: Mapping[str, FileEntry]) -> bool:
+    """Tell whether a copy is given to `user`. The system's own folders, and what is setuid, stay root's."""
+    target = posixpath.normpath(spec.copy[number].target)
+    in_workdir = spec.workdir not in (None, "/") and f"{target}/".startswith(f"{spec.workdir}/")
+    if not spec.user or (_SYSTEM.fullmatch(target) and not in_workdir):
+        return False
+    special = (name for name, (mode, _) in copied.items() if mode & SET_ID and stat.S_ISREG(mode))
+    return not any(name.startswith(f"copy/{number}/") for name in special)
+
+
+def chown_command(spec: Spec, number: int, copied: Mapping[str, FileEntry]) -> str:
+    """Return the shell command that gives a copy to a user who did not exist when it was made."""
+    target, user = posixpath.normpath(spec.copy[number].target), spec.user or ""
+    names = sorted({name.split("/")[2] for name in copied if name.startswith(f"copy/{number}/")})
+    owner = shlex.quote(user) + ("" if ":" in user else f":$(id -g {shlex.quote(user)})")
+    paths = shlex.join(posixpath.join(target, name) for name in names)
+    inside = f'for path in {paths}; do if [ -e "$path" ]; then chown -hR {owner} "$path"; fi; done'
+    is_shared = target in ("/opt", "/srv", "/home", "/var", "/tmp", "/mnt") and target != spec.workdir
+    return (
+        inside
+        if is_shared
+        else f"{inside}; if [ -e {shlex.quote(target)} ]; then chown -h {owner} {shlex.quote(target)}; fi"
+    )
+
+
+def source_of(spec: Spec, name: str) -> Path:
+    """Return the user's own path for `copy/NUMBER/...`."""
+    _, number, *rest = name.split("/")
+    source = spec.copy[int(number)].source
+    return source.joinpath(*rest) if source.is_dir() else source
+
+
+def check_names(spec: Spec, names: Iterable[str]) -> None:
+    """Refuse what an image cannot hold under its own name."""
+    for name in names:
+        if name.rpartition("/")[2].startswith(WHITEOUT):
+            raise _refusal(spec, source_of(spec, name))
+    for copy in spec.copy:
+        if f"/{WHITEOUT}" in copy.target:
+            raise _refusal(spec, copy.target)
+
+
+def _refusal(spec: Spec, path: Path | str) -> BadInput:
+    return BadInput(
+        f"{spec.origin('copy')}: {str(path)!r} cannot be in an image, where {WHITEOUT}NAME deletes NAME",
+        "Rename it, or move it out of what is copied.",
+    )
+
+
+# Where copied files land, by COPY's rules, for the cases that need no engine to work that out.
+
+
+# What lands here changes the accounts, the loader's cache or the image's inventory.
+_NEEDS_A_STEP = re.compile(
+    r"/(opt/(venv|python|imgbuild)|var/lib/dpkg|proc|sys|dev|etc/(ld\.so[^/]*|passwd|group|os-release))(/|$)"
+)
+_LOADERS_FOLDERS = re.compile(r"(/usr(/local)?)?/lib(64)?(/[\w-]+-linux-gnu)?|/usr/local/(cuda|nvidia)/.*")
+
+
+class Member(NamedTuple):
+    """One entry of a layer."""
+
+    path: str
+    mode: int
+    uid: int
+    gid: int
+    digest: str = ""
+    """A file's SHA-256, or a link's target."""
+    source: str = ""
+
+
+def placed_copies(
+    spec: Spec, copied: Mapping[str, FileEntry], snapshot: Path | None, facts: Json
+) -> list[list[Member]] | None:
+    """List each copy's members, or return None if a link or a folder of the image is in the way.
+
+    `facts` is what prepare.py printed.
+    """
+    there = {path: Member(path, *status) for path, status in facts["places"].items()}
+    layers = []
+    for number, (copy, source) in enumerate(
+        zip(spec.copy, copied_files(spec, snapshot).values(), strict=True)
+    ):
+        assert isinstance(source, Path)
+        uid, gid = facts["owner"] if is_users(spec, number, copied) else (0, 0)
+        start, target = f"copy/{number}/", posixpath.normpath(copy.target)
+        own = [(name[len(start) :], entry) for name, entry in copied.items() if name.startswith(start)]
+        if source.is_dir():
+            folder, root = target, f"{source}/"
+            members = [
+                Member(f"{folder.rstrip('/')}/{name}", mode, uid, gid, digest, root + name)
+                for name, (mode, digest) in own
+            ]
+        else:
+            [(name, (mode, digest))] = own
+            is_folder = copy.target.endswith("/") or (
+                target in there and not stat.S_ISREG(there[target].mode)
+            )
+            path = posixpath.join(target, name) if is_folder else target
+            folder, members = posixpath.dirname(path), [Member(path, mode, uid, gid, digest, str(source))]
+        above = [str(it) for it in (*reversed(Path(folder).parents), folder) if str(it) != "/"]
+        parents = [there.get(it) or Member(it, stat.S_IFDIR | 0o755, uid, gid) for it in above]
+        if not all(stat.S_ISDIR(it.mode) for it in parents) or any(
+            _is_special(it, there, spec) for it in members
+        ):
+            return None
+        layers.append([*parents, *members])
+        there |= {member.path: member for member in layers[-1]}
+    return layers
+
+
+def _is_special(member: Member, there: Mapping[str, Member], spec: Spec) -> bool:
+    if (old := there.get(member.path)) and not (stat.S_ISREG(old.mode) and stat.S_ISREG(member.mode)):
+        return True
+    if ".so" in member.path:
+        folder = posixpath.dirname(member.path)
+        if _LOADERS_FOLDERS.fullmatch(folder) or folder in map(posixpath.normpath, spec.library_paths):
+            return True
+    return _NEEDS_A_STEP.match(member.path) is not None
+
+
+# Copied files as a layer, made on the host.
+
+
+_FORMAT = 1
+_BATCH = 1 << 18
+
+
+class FileChanged(Exception):
+    """A file is no longer what it was when the image's record was made."""
+
+
+def copy_key(members: Sequence[Member], mtime: int) -> str:
+    described = marshal.dumps([member[:5] for member in members], 2)
+    return f"copy {_FORMAT} {mtime} {hashlib.sha256(described).hexdigest()}"
+
+
+def copy_layer(store: Store, members: Sequence[Member], mtime: int) -> Layer:
+    def batches() -> Iterator[bytes]:
+        batch = bytearray()
+        for member in members:
+            for chunk in _chunks(member, mtime):
+                batch += chunk
+                if len(batch) > _BATCH:
+                    yield bytes(batch)
+                    batch.clear()
+        yield bytes(batch + bytes(2 * tarfile.BLOCKSIZE))
+
+    layer = store.put_tar(batches())
+    note_confined(store, layer, posixpath.commonpath([it.path for it in members if it.source] or ["/"]))
+    store.remember(copy_key(members, mtime), layer)
+    return layer
+
+
+def _chunks(member: Member, mtime: int) -> Iterator[bytes]:
+    if not stat.S_ISREG(member.mode):
+        info = _info(member.path[1:], member.mode, member.uid, member.gid, mtime)
+        info.type = tarfile.DIRTYPE if stat.S_ISDIR(member.mode) else tarfile.SYMTYPE
+        info.linkname = member.digest
+        yield header_bytes(info)
+        return
+    digest, size = hashlib.sha256(), 0
+    try:
+        with open(member.source, "rb", buffering=0) as stream:
+            expected = os.fstat(stream.fileno()).st_size
+            yield file_header(member, expected, mtime)
+            for chunk in read_chunks(stream, 1 << 16):
+                digest.update(chunk)
+                size += len(chunk)
+                yield chunk
+    except FileNotFoundError:
+        raise FileChanged from None
+    if (digest.hexdigest(), size) != (member.digest, expected):
+        raise FileChanged
+    yield bytes(-size % tarfile.BLOCKSIZE)
+
+
+def file_header(member: Member, size: int, mtime: int) -> bytes:
+    """Return what tarfile would, which takes longer over a header than a small file takes to read."""
+    name, blank = member.path[1:], _blank_header(member.mode, member.uid, member.gid, mtime)
+    if len(name) > tarfile.LENGTH_NAME or not name.isascii() or size >= 8**11 or blank is None:
+        return header_bytes(_info(name, member.mode, member.uid, member.gid, mtime, size))
+    (header, rest), encoded, digits = blank, name.encode(), b"%011o" % size
+    checksum = b"%06o" % (rest + sum(encoded) + sum(digits))
+    return b"".join((encoded, header[len(encoded) : 124], digits, header[135:148], checksum, header[154:]))
+
+
+@cache
+def _blank_header(mode: int, uid: int, gid: int, mtime: int) -> tuple[bytes, int] | None:
+    """Return the header of a file with no name, and its checksum without the size. None if it needs pax."""
+    header = header_bytes(_info("", mode, uid, gid, mtime))
+    return (header, int(header[148:154], 8) - sum(header[124:135])) if len(header) == 512 else None
+
+
+def _info(name: str, mode: int, uid: int, gid: int, mtime: int, size: int = 0) -> tarfile.TarInfo:
+    info = tarfile.TarInfo(name)
+    info.mode, info.uid, info.gid, info.mtime, info.size = stat.S_IMODE(mode), uid, gid, mtime, size
+    return info

@@ -1,0 +1,55 @@
+"""Packs the `check` package, with the facts that it needs, into one executable file."""
+
+import hashlib
+import io
+import zipfile
+from functools import cache
+from pathlib import Path
+
+import imgbuild
+
+PYTHON = "/opt/venv/bin/python"
+TOO_OLD = 96
+"""The program's exit status under a Python older than 3.8."""
+PACKED = ("errors.py", "check/**/*.py")
+
+# Any Python, 2.7 included, can parse this far.
+_MAIN = f"""\
+import sys
+
+if sys.version_info < (3, 8):
+    sys.stderr.write("imgbuild-check needs Python 3.8 or newer\\n")
+    sys.exit({TOO_OLD})
+
+from imgbuild.check.main import main
+
+sys.exit(main())
+"""
+
+
+@cache
+def program() -> bytes:
+    """Return a zipapp with the same bytes on every machine.
+
+    It is not compressed, as an image may lack zlib.
+    """
+    root = Path(imgbuild.__file__).parent
+    paths = (path for pattern in PACKED for path in root.glob(pattern))
+    members = {path.relative_to(root.parent).as_posix(): path.read_bytes() for path in paths}
+    # The real one would import the rest of imgbuild.
+    members |= {"imgbuild/__init__.py": b""}
+    members["__main__.py"] = _MAIN.encode()
+    stream = io.BytesIO()
+    stream.write(f"#!{PYTHON}\n".encode())
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name in sorted(members):
+            member = zipfile.ZipInfo(name)
+            member.create_system = 3
+            member.external_attr = 0o100644 << 16
+            archive.writestr(member, members[name])
+    return stream.getvalue()
+
+
+def probe_version() -> str:
+    """Name this probe. Any change to a check changes that, so an old receipt is never taken for a new one."""
+    return f"{imgbuild.__version__}+{hashlib.sha256(program()).hexdigest()[:12]}"

@@ -1,0 +1,172 @@
+"""The files of a build context."""
+
+import difflib
+import re
+import traceback
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import jinja2
+from jinja2 import nodes
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+from pydantic import BaseModel
+
+from imgbuild.errors import BadInput
+from imgbuild.host.files import shipped
+from imgbuild.image.config import FILTERS
+from imgbuild.image.copies import check_names
+from imgbuild.image.folders import Files, files_digest, tool_files
+from imgbuild.image.recipe import SECRET_IDS, Recipe, choose_platform
+from imgbuild.lock import Lock
+from imgbuild.spec.model import Origin, Spec
+from imgbuild.spec.walking import name_withheld
+
+# Runs the stock template, or a fork's extension of it, in Jinja's sandbox.
+
+
+STOCK = "Dockerfile.j2"
+BLOCKS = ("os_start", "os_end", "steps", "image_end")
+
+_HELP = "docs/forking.md lists the template's blocks, variables and filters."
+
+
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def is_safe_attribute(self, obj: object, attr: str, value: object) -> bool:
+        # The methods of a Path or a model would read and write the host's files.
+        if isinstance(obj, Path):
+            return attr in ("name", "stem", "suffix")
+        if isinstance(obj, BaseModel):
+            return attr in type(obj).model_fields
+        return super().is_safe_attribute(obj, attr, value)
+
+
+def render_sections(
+    template: Path | None, parts: Sequence[str], values: Mapping[str, object]
+) -> dict[str, str]:
+    """Render each part's block of the stock template, with a fork's blocks inside them."""
+    stock = shipped("templates") / STOCK
+    environment = _Sandbox(
+        loader=jinja2.FunctionLoader(lambda name: stock.read_text() if name == STOCK else None),
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        keep_trailing_newline=True,
+    )
+    environment.filters.update(FILTERS)
+    if template is None:
+        return _render_parts(environment.get_template(STOCK), parts, values)
+    return _render_fork(environment, template, parts, values)
+
+
+def _render_parts(
+    template: jinja2.Template, parts: Sequence[str], values: Mapping[str, object]
+) -> dict[str, str]:
+    context = template.new_context(dict(values))
+    # A run from the top gives the context its parent's blocks and macros.
+    "".join(template.root_render_func(context))
+    return {name: "".join(context.blocks[f"part_{name}"][0](context)) for name in parts}
+
+
+def _render_fork(
+    environment: jinja2.Environment, path: Path, parts: Sequence[str], values: Mapping[str, object]
+) -> dict[str, str]:
+    try:
+        tree = environment.parse(path.read_text("utf-8-sig"), filename=str(path))
+        _check_shape(tree, path)
+        tree.set_environment(environment)
+        code = environment.compile(tree, path.name + " (fork)", str(path))
+        return _render_parts(jinja2.Template.from_code(environment, code, environment.globals), parts, values)
+    except jinja2.TemplateSyntaxError as error:
+        raise BadInput(f"{Origin(path, error.lineno)}: {error.message}", _HELP) from error
+    except Exception as error:  # A template is a program, and can raise anything.
+        if isinstance(error, BadInput) and error.remedy == _HELP:
+            raise
+        lines = [frame.lineno for frame in _template_frames(environment) if frame.filename == str(path)]
+        reason = f"{error} cannot be included" if isinstance(error, jinja2.TemplateNotFound) else error
+        raise BadInput(f"{Origin(path, (lines[-1] if lines else 1) or 1)}: {reason}", _HELP) from error
+
+
+def _template_frames(environment: jinja2.Environment) -> traceback.StackSummary:
+    """Return the frames of the exception that is being handled, with the templates' own line numbers."""
+    try:
+        environment.handle_exception()
+    except Exception as rewritten:
+        return traceback.extract_tb(rewritten.__traceback__)
+
+
+def _check_shape(tree: nodes.Template, path: Path) -> None:
+    """Refuse a fork's template whose text would be lost.
+
+    Jinja drops unknown blocks and text outside blocks without a word.
+    """
+
+    def refuse(node: nodes.Node | None, reason: str) -> BadInput:
+        return BadInput(f"{Origin(path, node.lineno if node else 1)}: {reason}", _HELP)
+
+    parent = tree.find(nodes.Extends)
+    if parent is None or not isinstance(parent.template, nodes.Const) or parent.template.value != STOCK:
+        raise refuse(parent, f'a template must start with {{% extends "{STOCK}" %}}')
+    for node in tree.body:
+        if isinstance(node, nodes.Block):
+            if node.name not in BLOCKS:
+                nearest = difflib.get_close_matches(node.name, BLOCKS, 1, 0)[0]
+                raise refuse(node, f"there is no block {node.name}; did you mean {nearest}?")
+            # A block that ends mid-line would swallow the next instruction.
+            node.body.append(nodes.Output([nodes.TemplateData("\n")]).set_lineno(node.lineno))
+        elif isinstance(node, nodes.Output):
+            for part in node.nodes:
+                if not isinstance(part, nodes.TemplateData) or re.search(
+                    r"^\s*[^\s#]", part.data, re.MULTILINE
+                ):
+                    raise refuse(
+                        part, f"text outside a block has no effect; put it in one of {', '.join(BLOCKS)}"
+                    )
+
+
+@dataclass(frozen=True)
+class Rendered:
+    files: Files
+    sections: dict[str, str]
+    """The Dockerfile's lines, by the name of their part."""
+
+    def under(self, *folders: str) -> Files:
+        return {path: content for path, content in self.files.items() if path.startswith(folders)}
+
+
+def render_context(spec: Spec, lock: Lock, prefix: str = "", platform: str | None = None) -> Files:
+    """Return a context for plain `docker build`. With a prefix, images can share one folder and its tools."""
+    return render(Recipe(spec, lock, choose_platform(spec, platform)), prefix).files
+
+
+def render(recipe: Recipe, prefix: str = "", *, whole: bool = True) -> Rendered:
+    """Render a recipe. Unless `whole`, the archives of sources are left out of the files."""
+    spec, base = recipe.spec, recipe.lock.base
+    if spec.apt and not base.apt:
+        raise BadInput(
+            f"{spec.origin('apt')}: the base {base.reference} has no apt",
+            "Install these packages in a `run` step, with the base's own package manager.",
+        )
+    check_names(spec, recipe.copied)
+    if not recipe.builds:
+        local = (it.address.path for it in spec.packages if it.address and it.address.kind == "folder")
+        name_withheld([*local, *(copy.source for copy in spec.copy)])
+    files = {name: content for part in recipe.parts for name, content in part.context_files().items()}
+    generated = {name: content for name, content in files.items() if not name.startswith("copy/")}
+    variables = {
+        "spec": spec,
+        "base": base,
+        "stack": recipe.stack,
+        "platform": recipe.platform,
+        "config": recipe.config,
+        "prefix": prefix,
+        "secrets": SECRET_IDS,
+        "conda_roles": sorted({*recipe.conda, *(it.role for it in recipe.stack.build_conda)}),
+        # Older Podman does not notice a change in a mounted file; an argument makes it.
+        "inputs": files_digest(generated)[:16],
+        **{name: value for part in recipe.parts for name, value in part.variables().items()},
+    }
+    sections = render_sections(spec.template, [part.name for part in recipe.parts], variables)
+    for part in recipe.parts if whole else ():
+        files |= part.carried_files()
+    files["Dockerfile"] = "".join(sections.values()).encode()
+    return Rendered({prefix + path: content for path, content in files.items()} | tool_files(), sections)

@@ -1,0 +1,348 @@
+"""The spliced form of a layer: a tar+gzip in which each file keeps the DEFLATE stream that it came with.
+
+The blob is one gzip member, made of runs. One holds a tar header, after the padding of the file before it;
+the next holds that file's content. Folders come first, then Python sources, so that compiling a layer never
+reads past them.
+"""
+
+import csv
+import io
+import os
+import posixpath
+import re
+import secrets
+import tarfile
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+from imgbuild.engine.jobs import require_whole
+from imgbuild.errors import Refused
+from imgbuild.host import deflate
+from imgbuild.host.deflate import BlockInflater, Content
+from imgbuild.host.files import read_chunks
+from imgbuild.image.joining import joined_layer, put_runs
+from imgbuild.oci.model import Layer, digest_of
+from imgbuild.oci.reading import note_confined
+from imgbuild.oci.store import Store
+
+# Where a wheel's files go in the image. No path holds a Python version.
+
+
+ROOT = "/opt/venv"
+PYTHON = f"{ROOT}/bin/python"
+SITE_PACKAGES = f"{ROOT}/lib/python/site-packages"
+
+# A folder entry in a layer would replace the link, so files are put where the link leads.
+_LINKS = (
+    (re.compile(rf"^{ROOT}/lib64(?=/)"), f"{ROOT}/lib"),
+    (re.compile(rf"^{ROOT}/lib/python3\.\d+t?(?=/)"), f"{ROOT}/lib/python"),
+    (re.compile(rf"^{ROOT}/include/site/python3\.\d+t?(?=/)"), f"{ROOT}/include/site/python"),
+)
+_OWN = re.compile(
+    rf"{ROOT}/((pyvenv\.cfg|bin/python(3(\.\d+)?)?)(/.*)?"
+    r"|bin|include|lib|lib64|(lib|include/site)/python(3\.\d+t?)?|lib/python/site-packages)"
+)
+
+
+def scheme(distribution: str) -> dict[str, str]:
+    return {
+        "purelib": SITE_PACKAGES,
+        "platlib": SITE_PACKAGES,
+        "scripts": f"{ROOT}/bin",
+        "headers": f"{ROOT}/include/site/python/{distribution}",
+        "data": ROOT,
+    }
+
+
+def real_path(path: str) -> str:
+    for link, target in _LINKS:
+        path = link.sub(target, path)
+    return path
+
+
+def is_own(path: str) -> bool:
+    """Tell whether a file at `path` would replace a part of the venv itself."""
+    return _OWN.fullmatch(path) is not None
+
+
+# The files of spliced layers, written in the pass that splices them. That spares inflating them twice.
+
+
+class Unpacked:
+    """A folder for each layer. Any thread may add one."""
+
+    def __init__(self, home: Path) -> None:
+        self._home = home
+        self._folders: dict[str, Path] = {}
+
+    def new_folder(self) -> Path:
+        return self._home / secrets.token_hex(8)
+
+    def keep(self, layer: Layer, folder: Path) -> None:
+        self._folders[layer.diff_id] = folder
+
+    def take(self, layer: Layer) -> Path | None:
+        return self._folders.pop(layer.diff_id, None)
+
+
+def make_folders(root: Path, folders: Iterable[str]) -> None:
+    """Make the folders, of which each must come after its parent."""
+    root.mkdir()
+    for folder in folders:
+        os.mkdir(target := _on_host(root, folder))
+        os.chmod(target, 0o755)
+
+
+def date_folders(root: Path, folders: Iterable[str], mtime: int) -> None:
+    for folder in folders:
+        os.utime(_on_host(root, folder), (mtime, mtime))
+
+
+def writing(content: Content, root: Path, path: str, mode: int, mtime: int) -> Content:
+    """Pass `content` through, and write it to a file too."""
+    with open(_on_host(root, path), "xb") as stream:
+        for pair in content:
+            stream.write(pair[1])
+            yield pair
+        stream.flush()
+        os.fchmod(stream.fileno(), mode)
+        os.utime(stream.fileno(), (mtime, mtime))
+
+
+def _on_host(root: Path, path: str) -> bytes:
+    """A layer's names are UTF-8, whatever this host's are."""
+    return os.fsencode(root) + path.encode(errors="surrogateescape")
+
+
+FORMAT = 2
+"""Part of every cache key. Raise it when the same input starts to give other bytes."""
+_UNJOINED_FORMAT = 1
+"""The same streams, each in a gzip member of its own."""
+
+MTIME = 315619200
+"""1980-01-02: early, yet a time that a zip can hold in every time zone."""
+
+_END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
+_LONGEST_HEADER = 1 << 17
+EMPTY_DIFF_ID = digest_of(_END_OF_TAR)
+
+
+class Key(NamedTuple):
+    """What a spliced layer is remembered by."""
+
+    kind: str
+    source: str
+
+    def text(self, format: int = FORMAT) -> str:
+        return f"{self.kind} {format} {self.source}"
+
+
+class PathClash(ValueError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class File:
+    path: str
+    """Absolute, and inside the venv."""
+    size: int
+    content: Callable[[], Content]
+    executable: bool = False
+    last: bool = False
+    """Its content depends on the other files having been read."""
+
+    @property
+    def mode(self) -> int:
+        return 0o755 if self.executable else 0o644
+
+
+def file_of(path: str, data: bytes, *, executable: bool = False) -> File:
+    return File(path, len(data), lambda: deflate.stored_run([data]), executable)
+
+
+def is_source(path: str) -> bool:
+    return path.endswith(".py") and path.startswith(SITE_PACKAGES + "/")
+
+
+def write_spliced(
+    store: Store, key: Key | None, files: Iterable[File], unpacked: Unpacked | None = None
+) -> Layer:
+    """Store `files`, of which the last one at each path wins, and remember the layer under `key`."""
+    by_path = {file.path: file for file in files}
+    folders = _folders(by_path)
+    if clashes := folders & by_path.keys():
+        raise PathClash(f"{min(clashes)} is both a file and a folder")
+    ordered = sorted(by_path.values(), key=_order)
+    if unpacked is None:
+        return remember_spliced(store, key, put_runs(store, _runs(sorted(folders), ordered)))
+    root = unpacked.new_folder()
+    make_folders(root, sorted(folders))
+    written = (replace(it, content=partial(_written, it, root)) for it in ordered)
+    layer = put_runs(store, _runs(sorted(folders), written))
+    date_folders(root, folders, MTIME)
+    unpacked.keep(layer, root)
+    return remember_spliced(store, key, layer)
+
+
+def _written(file: File, root: Path) -> Content:
+    return writing(file.content(), root, file.path, file.mode, MTIME)
+
+
+def recall_spliced(store: Store, key: Key) -> Layer | None:
+    if layer := store.recall(key.text()):
+        store.remember(layer.diff_id, layer, preferred=True)
+        return layer
+    if unjoined := store.recall(key.text(_UNJOINED_FORMAT)):
+        return remember_spliced(store, key, joined_layer(store, unjoined))
+    return None
+
+
+def remember_spliced(store: Store, key: Key | None, layer: Layer) -> Layer:
+    note_confined(store, layer, ROOT)
+    store.remember(layer.diff_id, layer, preferred=True)
+    if key:
+        store.remember(key.text(), layer)
+    return layer
+
+
+def read_spliced(blob: Path) -> Iterator[File]:
+    """Return the files of a blob that `write_spliced` wrote. Their content is read from it on demand."""
+    padding = 0
+    runs = _find_runs(blob)
+    while (header := next(runs).head[padding:]) != _END_OF_TAR:
+        with tarfile.TarFile(fileobj=io.BytesIO(header), encoding="utf-8") as archive:
+            member = next(iter(archive))
+        padding = -member.size % tarfile.BLOCKSIZE
+        path, executable = f"/{member.name}", member.mode == 0o755
+        if member.size:
+            first = last = next(runs)
+            while last.plain_end - first.plain_start < member.size:
+                last = next(runs)
+            yield File(path, member.size, partial(_read_run, blob, first.start, last.end), executable)
+        elif member.isreg():
+            yield file_of(path, b"", executable=executable)
+
+
+class _Run(NamedTuple):
+    start: int
+    end: int
+    plain_start: int
+    plain_end: int
+    head: bytes
+    """Enough of its data for any tar header."""
+
+
+def _find_runs(blob: Path) -> Iterator[_Run]:
+    """Cut a blob wherever a block ends on a byte, leaving out the runs that hold no data."""
+    start = offset = len(deflate.GZIP_HEADER)
+    plain_start = plain_end = 0
+    head = b""
+    with blob.open("rb") as source, BlockInflater() as inflater:
+        source.seek(offset)
+        for data in read_chunks(source):
+            for plain, boundary in inflater.feed(data):
+                plain_end += len(plain)
+                head += plain if len(head) < _LONGEST_HEADER else b""
+                if boundary is not None and boundary % 8 == 0:
+                    end = offset + boundary // 8
+                    if head:
+                        yield _Run(start, end, plain_start, plain_end, head)
+                    start, plain_start, head = end, plain_end, b""
+
+
+def _read_run(blob: Path, start: int, end: int) -> Content:
+    inflater = zlib.decompressobj(wbits=-15)
+    with blob.open("rb") as source:
+        source.seek(start)
+        # Small reads, since data may inflate to a thousand times its size.
+        while packed := source.read(min(1 << 13, end - source.tell())):
+            yield packed, inflater.decompress(packed)
+
+
+def _order(file: File) -> tuple[bool, bool, str]:
+    return not is_source(file.path), file.last, file.path
+
+
+def _folders(paths: Iterable[str]) -> set[str]:
+    folders: set[str] = set()
+    for path in paths:
+        while (path := posixpath.dirname(path)) != "/" and path not in folders:
+            folders.add(path)
+    return folders
+
+
+def _runs(folders: Iterable[str], files: Iterable[File]) -> Content:
+    def sparse(data: bytes) -> tuple[bytes, bytes]:
+        return deflate.sparse_run(data), data
+
+    for folder in folders:
+        yield sparse(_header(folder, tarfile.DIRTYPE, 0o755, 0))
+    padding = b""
+    for file in files:
+        yield sparse(padding + _header(file.path, tarfile.REGTYPE, file.mode, file.size))
+        padding = bytes(-file.size % tarfile.BLOCKSIZE)
+        # An empty file has nothing to copy, but reading is what checks the content.
+        yield from (pair for pair in file.content() if file.size)
+    yield sparse(padding + _END_OF_TAR)
+
+
+def _header(path: str, kind: bytes, mode: int, size: int) -> bytes:
+    member = tarfile.TarInfo(path.lstrip("/"))
+    member.type, member.mode, member.size, member.mtime = kind, mode, size, MTIME
+    return header_bytes(member)
+
+
+def header_bytes(member: tarfile.TarInfo) -> bytes:
+    try:
+        # Half of a large wheel's paths pass 100 bytes. ustar holds them in one block, where pax takes three.
+        return member.tobuf(tarfile.USTAR_FORMAT, "ascii", "strict")
+    except ValueError:
+        return member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+
+
+# Merging spliced layers, still without a compressor.
+
+
+_RECORD = re.compile(rf"{SITE_PACKAGES}/[^/]+\.dist-info/RECORD")
+_BYTECODE = re.compile(r"/__pycache__/([^/]*)\.[^./]+\.pyc$")
+
+
+def group_layers(store: Store, layers: Iterable[Layer], unpacked: Unpacked | None = None) -> Layer:
+    """Merge wheel and bytecode layers into one, with the files that they give when stacked in this order."""
+    members = list(layers)
+    key = group_key(layer.diff_id for layer in members)
+    if cached := recall_spliced(store, key):
+        return cached
+    require_whole(store, members)
+    blobs = [store.path(joined_layer(store, layer).blob.digest) for layer in members]
+    files = (file for blob in blobs for file in read_spliced(blob))
+    try:
+        return write_spliced(store, key, files, unpacked)
+    except PathClash as error:
+        raise Refused(
+            f"two packages cannot be installed together: {error}",
+            "Remove one of the packages that install that path.",
+        ) from error
+
+
+def group_key(diff_ids: Iterable[str]) -> Key:
+    return Key("group", " ".join(diff_ids))
+
+
+def split_group(store: Store, group: Layer) -> None:
+    """Take a merged layer apart, by each wheel's RECORD.
+
+    The pieces are remembered by diff ID. One that lost a file to a later wheel gets an ID that nobody seeks.
+    """
+    files = {file.path: file for file in read_spliced(store.path(group.blob.digest))}
+    compiled = {_BYTECODE.sub(r"/\1.py", path): it for path, it in files.items() if _BYTECODE.search(path)}
+    for record in [file for path, file in files.items() if _RECORD.fullmatch(path)]:
+        rows = csv.reader(io.StringIO(b"".join(plain for _, plain in record.content()).decode(), newline=""))
+        paths = [real_path(posixpath.normpath(f"{SITE_PACKAGES}/{row[0]}")) for row in rows if row]
+        own = [files[path] for path in paths if path in files]
+        for members in ([*own, replace(record, last=True)], [compiled[it] for it in paths if it in compiled]):
+            write_spliced(store, None, members)

@@ -1,0 +1,90 @@
+"""What the steps of one build share."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from imgbuild.context import Context
+from imgbuild.engine.jobs import loaded
+from imgbuild.engine.model import Engine, Sandbox
+from imgbuild.image.bootstrap import created_at
+from imgbuild.image.builders import SourceBuild
+from imgbuild.image.parts import Draft
+from imgbuild.image.recipe import Recipe
+from imgbuild.image.remote_cache import Taker
+from imgbuild.image.render import Rendered, render
+from imgbuild.image.splice import Unpacked
+from imgbuild.image.stacking import stacked, without_repeats
+from imgbuild.image.tree import Tree
+from imgbuild.oci.model import Image, Layer
+from imgbuild.oci.store import Store
+
+
+@dataclass(frozen=True)
+class Workspace:
+    recipe: Recipe
+    context: Context
+    held: ExitStack
+    """Temporary tags, kept to the end because the engine drops their layers with them."""
+    os_newer_than: float = 0
+    epoch: int | None = None
+    """SOURCE_DATE_EPOCH."""
+    taker: Taker | None = None
+    tree: Tree | None = None
+    """Set if the image is to be kept out of the engine."""
+    on_layer: Callable[[Layer], None] = lambda layer: None
+    """Is told, on any thread and perhaps twice, of each finished layer that holds no copied file."""
+
+    @cached_property
+    def rendered(self) -> Rendered:
+        return render(self.recipe, whole=False)
+
+    @property
+    def store(self) -> Store:
+        return self.context.store
+
+    @property
+    def engine(self) -> Engine:
+        return self.context.engine
+
+    def for_builder(self, build: SourceBuild) -> "Workspace":
+        """Return the workspace of the image that a source is built in. Its os stage is this one's."""
+        spec = replace(build.owner, apt=build.spec.apt, copy=(), run=(), user=None)
+        return replace(
+            self,
+            recipe=Recipe(spec, build.lock, build.platform, builds=build),
+            tree=None,
+            on_layer=lambda layer: None,
+        )
+
+    @property
+    def unpacked(self) -> Unpacked | None:
+        return self.tree.unpacked if self.tree else None
+
+    def sandbox(self, image: Image) -> tuple[Sandbox, str]:
+        """Return what can run an image until the next call, and its name there."""
+        if self.tree and (shown := self.tree.showing(image)):
+            return shown, image.id
+        return self.engine, self.load(image)
+
+    def load(self, image: Image) -> str:
+        """Put an image into the engine until the build ends, and return its temporary tag."""
+        return self.held.enter_context(loaded(self.engine, self.store, image))
+
+    def stacked(self, draft: Draft) -> Image:
+        assert draft.start
+        return stacked(self.store, draft.start, draft.steps) if draft.steps else draft.start
+
+    def image_of(self, draft: Draft) -> Image:
+        """Return the draft with the layers that the finished image will start with."""
+        return without_repeats(self.store, self.stacked(draft))
+
+    def created(self, draft: Draft) -> int:
+        assert draft.start
+        return created_at(draft.start.settings) if self.epoch is None else self.epoch
+
+    def file_time(self, draft: Draft) -> int:
+        """Return the time to which files are clamped that are written after the os stage."""
+        assert draft.start
+        return min(self.created(draft), created_at(draft.start.settings))

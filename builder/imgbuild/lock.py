@@ -1,0 +1,366 @@
+"""The lock: every file of an image by name, size and hash, and no address."""
+
+import json
+import operator
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from packaging.utils import InvalidWheelFilename, parse_wheel_filename
+from packaging.version import InvalidVersion, Version
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from imgbuild.errors import BadInput
+from imgbuild.host.files import rewrite
+from imgbuild.spec.model import Spec
+
+FORMAT = 2
+"""The newest. A lock that needs nothing of it is written in format 1, which older releases read."""
+
+# These values reach Dockerfiles, shells and paths, and a lock may come from anyone's pull request.
+Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+-]*$", max_length=200)]
+Release = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+!-]*$", max_length=200)]
+FileName = Annotated[
+    str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+!-]*\.(whl|conda|tar\.bz2)$", max_length=255)
+]
+Dotted = Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)*$", max_length=40)]
+Minor = Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+$", max_length=10)]
+Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.+-]*$", max_length=200)]
+Constraint = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]*[<>=!][A-Za-z0-9<>=!.,*+]+$")]
+Platform = Annotated[str, Field(pattern=r"^linux/[a-z0-9]+$")]
+Gpu = Annotated[str, Field(pattern=r"^sm_[0-9]+$")]
+
+
+def _optional(empty: object, pattern: str | None = None) -> Any:
+    """Declare a field that is written only if it has a value."""
+    return Field(default=empty, pattern=pattern, exclude_if=operator.not_)
+
+
+class _Value(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+
+class LockedFile(_Value):
+    name: Name
+    version: Release
+    filename: FileName
+    size: int = Field(ge=0)
+    sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
+
+
+class Wheel(LockedFile):
+    role: Literal["cuda", "cudnn", "framework", "other"] = "other"
+    source: Literal["index", "local", "placeholder", "url", "page"] = "index"
+    """A placeholder is metadata that imgbuild writes. The spec has the place of a local wheel, of one at a
+    URL, and of a flat page of wheels."""
+
+
+class Source(LockedFile):
+    """A package to build. The file is its archive, or else the tar of its commit or folder."""
+
+    filename: Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+!-]*$", max_length=255)]
+    kind: Literal["index", "page", "url", "git", "folder", "file"] = "index"
+    address: str = _optional("", pattern=r"^([0-9a-f]{16})?$")
+    """The digest of its address in the spec."""
+    commit: str = _optional("", pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})?$")
+    compiler: Literal["none", "c", "cuda"] = "none"
+    gpus: tuple[Gpu, ...] = _optional(())
+    """The architectures that it is compiled for, if it has kernels."""
+    system: tuple[Name, ...] = _optional(())
+    """The OS packages that its compilers come in."""
+    shares: tuple[Name, ...] = _optional(())
+    """The wheels of the stack that it is built against."""
+    requires: tuple[Wheel, ...] = _optional(())
+    """The wheels that only its build has."""
+    built_requires: tuple["Source", ...] = _optional(())
+    """The same, for those that are themselves built from source."""
+
+
+class CondaPackage(LockedFile):
+    role: Literal["python", "nvcc"]
+    build: Name
+    subdir: Name
+    license: str = Field(default="", pattern=r"^[^\x00-\x1f]*$")
+
+
+class Base(_Value):
+    reference: str = Field(pattern=r"^[A-Za-z0-9\[][A-Za-z0-9_.:/@\[\]-]*$")
+    """As the spec names it, never a mirror's name for it."""
+    digest: str | None = Field(default=None, pattern=r"^sha256:[0-9a-f]{64}$")
+    """Of the manifest or index. None when no registry answered at lock time."""
+    distro: Word
+    """`ID` in os-release."""
+    suite: Word = ""
+    """`VERSION_CODENAME` in os-release."""
+    glibc: Dotted
+    apt: bool
+    python: Minor | None = None
+    """The minor version that the base's own packages offer."""
+    user: str = Field(default="", pattern=r"^[A-Za-z0-9_.:@-]*$")
+    """The base's own USER, which the Dockerfile restores."""
+
+
+ROLES = ("cuda", "cudnn", "framework", "other")
+"""The order of a spec's own wheels in a lock."""
+
+
+class Stack(_Value):
+    """What one platform's image holds."""
+
+    cuda: Dotted
+    cudnn: Release | None
+    python: Minor
+    """The minor version. It is the base's own unless `conda` has packages in the python role."""
+    wheels: tuple[Wheel, ...]
+    """In layer order: the parent's first, then CUDA, cuDNN, frameworks, and the rest by falling size."""
+    conda: tuple[CondaPackage, ...] = ()
+    system: tuple[Name, ...] = ()
+    """Debian packages that the stack needs beyond the `os` stage, such as a compiler."""
+    constraints: tuple[Constraint, ...] = ()
+    """The lines of the constraints file that guards a child image's installs."""
+    driver: Dotted
+    """The oldest host driver that runs this stack."""
+    ptx_driver: Dotted | None = None
+    """The oldest that can also compile its PTX."""
+    gpus: tuple[Gpu, ...] = ()
+    """The architectures served, such as sm_86."""
+    sources: tuple[Source, ...] = _optional(())
+    build_conda: tuple[CondaPackage, ...] = _optional(())
+    """nvcc's parts, where the sources need them and the image has none."""
+
+    @property
+    def files(self) -> tuple[Wheel | Source | CondaPackage, ...]:
+        return (*self.wheels, *self.sources, *self.conda)
+
+    @property
+    def packages(self) -> dict[str, str]:
+        """Each Python package's version, by name."""
+        return {file.name: file.version for file in (*self.wheels, *self.sources)}
+
+    @property
+    def frameworks(self) -> dict[str, str]:
+        """The version of each wheel in the framework role, by name."""
+        return {wheel.name: wheel.version for wheel in self.wheels if wheel.role == "framework"}
+
+    @property
+    def download_size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
+class Parent(_Value):
+    """What a fork must remember to tell, with no network, that its parent has moved since."""
+
+    shipped_digest: str | None = None
+    """The spec digest of the nearest ancestor that comes with imgbuild."""
+    differs: tuple[Name, ...] = ()
+    """The parent's pins that the fork did not take: package names, and `base`."""
+
+
+class Lock(_Value):
+    format: int = 1
+    spec_digest: str
+    parent: Parent | None = None
+    base: Base
+    platforms: dict[Platform, Stack] = Field(min_length=1)
+
+
+def format_for(stacks: Iterable[Stack]) -> int:
+    """Return the oldest format that can hold these."""
+    is_new = (it.sources or any(wheel.source in ("url", "page") for wheel in it.wheels) for it in stacks)
+    return FORMAT if any(is_new) else 1
+
+
+def with_nested(sources: Iterable[Source]) -> Iterator[Source]:
+    """Yield each source, after those that are built only for it."""
+    for source in sources:
+        yield from with_nested(source.built_requires)
+        yield source
+
+
+# A lock as text: JSON with one line for each file, so that a diff shows one line for each change.
+
+
+LOCK_BYTES = 16 * 1024 * 1024
+_MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
+_ONE_LINE_EACH = {"wheels", "conda", "constraints", "requires", "build_conda"}
+_SOURCES = {"sources", "built_requires"}
+
+
+def dump_lock(lock: Lock) -> str:
+    return _dump(lock.model_dump(mode="json"), "", "") + "\n"
+
+
+def write_lock(path: Path, lock: Lock) -> None:
+    rewrite(path, dump_lock(lock))
+
+
+def read_lock(path: Path) -> Lock:
+    redo = f"Restore it from version control, or delete it and run `imgbuild lock {path.stem}`."
+    try:
+        # Bytes, so that json finds the encoding: editors and PowerShell add BOMs.
+        with path.open("rb") as stream:
+            data = stream.read(LOCK_BYTES + 1)
+        if len(data) > LOCK_BYTES:
+            raise BadInput(f"{path}:1: the lock is over the limit of {LOCK_BYTES >> 20} MiB", redo)
+        text = data.decode(json.detect_encoding(data))
+    except FileNotFoundError:
+        raise BadInput(f"{path} does not exist", f"Run `imgbuild lock {path.stem}`.") from None
+    except (IsADirectoryError, UnicodeDecodeError):
+        raise BadInput(f"{path}:1: the lock is damaged: it is not a text file", redo) from None
+
+    if marker := _MERGE_MARKER.search(text):
+        line = text.count("\n", 0, marker.start()) + 1
+        raise BadInput(
+            f"{path}:{line}: the lock has merge conflict markers",
+            f"Take either side whole (`git checkout --ours {path}`), then run `imgbuild lock {path.stem}`.",
+        )
+    try:
+        document = json.loads(text)
+    except RecursionError:
+        raise BadInput(f"{path}:1: the lock is damaged: it nests too deeply", redo) from None
+    except ValueError as error:
+        raise BadInput(f"{path}:{getattr(error, 'lineno', 1)}: the lock is damaged: {error}", redo) from None
+
+    version = document.get("format") if isinstance(document, dict) else None
+    if isinstance(version, int) and version > FORMAT:
+        raise BadInput(
+            f"{path}:{_line_of(text, 'format')}: a newer imgbuild wrote this lock "
+            f"(format {version}; this one reads up to format {FORMAT})",
+            "Upgrade imgbuild.",
+        )
+    if version not in range(1, FORMAT + 1):
+        raise BadInput(f"{path}:1: the lock is damaged: it has no format version", redo)
+    try:
+        lock = Lock.model_validate(document)
+    except ValidationError as error:
+        first = error.errors()[0]
+        place = ".".join(map(str, first["loc"]))
+        line = _line_of(text, first["input"])
+        raise BadInput(f"{path}:{line}: the lock is damaged: {place}: {first['msg']}", redo) from None
+
+    for stack in lock.platforms.values():
+        if filename := _inconsistent_wheel(stack):
+            raise BadInput(
+                f"{path}:{_line_of(text, filename)}: the lock is damaged: "
+                f"{filename} is listed twice, or under another name or version",
+                redo,
+            )
+        if name := _inconsistent_source(stack):
+            message = f"{name} is listed twice, or is built against what the lock lacks"
+            raise BadInput(f"{path}:{_line_of(text, name)}: the lock is damaged: {message}", redo)
+    return lock
+
+
+def _inconsistent_source(stack: Stack) -> str | None:
+    """Find a repeated source, or one that shares a wheel which the stack lacks."""
+    wheels = {wheel.name for wheel in stack.wheels}
+    seen = set(wheels)
+    for source in stack.sources:
+        if source.name in seen or not all(wheels.issuperset(it.shares) for it in with_nested([source])):
+            return source.name
+        seen.add(source.name)
+    return None
+
+
+def _inconsistent_wheel(stack: Stack) -> str | None:
+    seen = set()
+    for wheel in stack.wheels:
+        try:
+            name, version, _, _ = parse_wheel_filename(wheel.filename)
+            if name in seen or (name, version) != (wheel.name, Version(wheel.version)):
+                return wheel.filename
+        except (InvalidWheelFilename, InvalidVersion):
+            return wheel.filename
+        seen.add(name)
+    return None
+
+
+def _line_of(text: str, value: object) -> int:
+    return text.count("\n", 0, max(text.find(json.dumps(value)), 0)) + 1
+
+
+def _dump(value: object, key: str, indent: str) -> str:
+    inner = indent + "  "
+    if isinstance(value, dict):
+        rows = [f"{inner}{json.dumps(name)}: {_dump(item, name, inner)}" for name, item in value.items()]
+        return "{\n" + ",\n".join(rows) + f"\n{indent}}}"
+    if isinstance(value, list) and value and key in _ONE_LINE_EACH:
+        return "[\n" + ",\n".join(inner + json.dumps(item) for item in value) + f"\n{indent}]"
+    if isinstance(value, list) and key in _SOURCES:
+        return "[\n" + ",\n".join(inner + _dump(item, "", inner) for item in value) + f"\n{indent}]"
+    return json.dumps(value)
+
+
+def existing_lock(spec: Spec) -> Lock | None:
+    return read_lock(spec.lock_path) if spec.lock_path.exists() else None
+
+
+# What differs between two locks.
+
+
+@dataclass(frozen=True)
+class Change:
+    name: str
+    old: str | None
+    new: str | None
+
+    def __str__(self) -> str:
+        if self.old is None:
+            return f"+ {self.name} {self.new}"
+        if self.new is None:
+            return f"- {self.name} {self.old}"
+        return f"  {self.name} {self.old} -> {self.new}"
+
+
+def lock_changes(old: Lock, new: Lock) -> list[Change]:
+    changes = [change] if (change := base_change(old.base, new.base)) else []
+    for platform in dict.fromkeys([*old.platforms, *new.platforms]):
+        before, after = old.platforms.get(platform), new.platforms.get(platform)
+        if before is None or after is None:
+            changes.append(Change("platform", platform if before else None, platform if after else None))
+            continue
+        suffix = f" ({platform})" if len(new.platforms) > 1 else ""
+        changes += [Change(each.name + suffix, each.old, each.new) for each in stack_changes(before, after)]
+    return changes
+
+
+def base_change(old: Base, new: Base) -> Change | None:
+    before, after = (f"{base.reference} ({(base.digest or 'no digest')[:19]})" for base in (old, new))
+    return Change("base", before, after) if before != after else None
+
+
+def stack_changes(old: Stack, new: Stack) -> list[Change]:
+    headline = (
+        ("CUDA", old.cuda, new.cuda),
+        ("cuDNN", old.cudnn, new.cudnn),
+        ("Python", old.python, new.python),
+    )
+    changes = [Change(*row) for row in headline if row[1] != row[2]]
+    before, after = files_by_name(old), files_by_name(new)
+    for name in sorted(before | after):
+        if change := file_change(name, before.get(name), after.get(name)):
+            changes.append(change)
+    return changes
+
+
+def files_by_name(stack: Stack) -> dict[str, Wheel | Source | CondaPackage]:
+    """Index a stack's files by name.
+
+    conda's packages get a prefix, because a wheel may have the same name.
+    """
+    return {("conda." if isinstance(file, CondaPackage) else "") + file.name: file for file in stack.files}
+
+
+def file_change(name: str, old: LockedFile | None, new: LockedFile | None) -> Change | None:
+    if old is None or new is None or old.version != new.version:
+        return Change(name, old.version if old else None, new.version if new else None)
+    if old.sha256 != new.sha256:
+        return Change(name, _with_hash(old), _with_hash(new))
+    return None
+
+
+def _with_hash(file: LockedFile) -> str:
+    commit = file.commit if isinstance(file, Source) else ""
+    return f"{file.version} ({(commit or file.sha256)[:8]})"

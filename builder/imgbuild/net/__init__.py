@@ -1,1 +1,0 @@
-"""HTTP for downloads and registries alike: trust, proxies, retries, and keeping passwords out of messages."""

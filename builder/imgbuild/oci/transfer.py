@@ -1,0 +1,284 @@
+"""Whole images, between a registry and the cache."""
+
+import queue
+import threading
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager, nullcontext, suppress
+from pathlib import Path
+
+import httpx
+
+from imgbuild.errors import BadInput, ImgbuildError, SurroundingsError
+from imgbuild.host.cache import Folder
+from imgbuild.host.files import read_chunks, write_atomic
+from imgbuild.host.http import Transient
+from imgbuild.host.progress import Advance, step
+from imgbuild.host.tasks import IDLE_INTERVAL, Stopped, check_stopped, run_tasks
+from imgbuild.oci.model import LAYER_GZIP, Descriptor, Image, Layer, digest_of_file
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.repository import Damaged, Manifest, Pacer, Repository, list_platforms, read_images
+from imgbuild.oci.session import describe
+from imgbuild.oci.store import Store
+from imgbuild.oci.tars import BAD_GZIP, GZIP_TYPES, TAR_TYPES, diff_id_of, is_gzip
+
+# Gets blobs into a repository: skipped if they are there, mounted if a neighbour has them, else sent.
+
+
+def missing_blobs(repository: Repository, blobs: Iterable[Descriptor]) -> list[Descriptor]:
+    """List the blobs that the repository lacks, largest first, lest the longest upload start last."""
+    unique = sorted({blob.digest: blob for blob in blobs}.values(), key=lambda blob: -blob.size)
+    present = repository.in_parallel(repository.has_blob, unique)
+    return [blob for blob, found in zip(unique, present, strict=True) if not found]
+
+
+def upload_blobs(repository: Repository, store: Store, blobs: Iterable[Descriptor]) -> list[Descriptor]:
+    """Upload the missing blobs, and return those whose bytes had to be sent."""
+    missing = missing_blobs(repository, blobs)
+    if not missing:
+        return []
+    pacer = Pacer(repository.reference.registry)
+    with step(f"Uploading to {repository.reference}", sum(blob.size for blob in missing)) as advance:
+        sent = repository.in_parallel(
+            lambda blob: upload_blob(repository, blob, store.path(blob.digest), advance, pacer), missing
+        )
+    return [blob for blob, was_sent in zip(missing, sent, strict=True) if was_sent]
+
+
+def upload_blob(
+    repository: Repository,
+    blob: Descriptor,
+    source: Path | bytes,
+    advance: Advance = lambda count: None,
+    pacer: Pacer | None = None,
+) -> bool:
+    """Mount or send a blob, and return whether its bytes were sent."""
+    session = repository.session
+    counted = 0
+
+    def chunks() -> Iterator[bytes]:
+        nonlocal counted
+        assert isinstance(source, Path)
+        with source.open("rb") as stream:
+            for chunk in read_chunks(stream):
+                check_stopped()
+                yield chunk
+                advance(max(stream.tell() - counted, 0))
+                counted = max(stream.tell(), counted)
+
+    def attempt() -> bool:
+        location = session.retry(lambda: _begin(repository, blob))
+        if location is None:
+            return False
+        # The location's own query is the registry's signed state, which must not be encoded anew.
+        url = f"{location}{'&' if location.query else '?'}digest={blob.digest}"
+        headers = {"Content-Type": "application/octet-stream", "Content-Length": str(blob.size)}
+        body = source if isinstance(source, bytes) else chunks
+        with closing(session.send("PUT", url, headers=headers, body=body)) as response:
+            if response.status_code in (404, 416):  # a restarted registry has forgotten the upload
+                raise Transient(describe(response))
+            if response.status_code == 400 and isinstance(source, Path):
+                _discard_if_damaged(source, blob)
+            if not response.is_success:
+                raise session.failure(response, f"take the blob {blob.digest}")
+            response.read()
+        return True
+
+    def paced() -> bool:
+        with pacer.turn(blob) if pacer else nullcontext():
+            return attempt()
+
+    sent = session.retry(paced)
+    if isinstance(source, Path):
+        remember_repository(repository.reference, blob)
+    return sent
+
+
+def remember_repository(reference: Reference, blob: Descriptor) -> None:
+    """Remember which repository has a blob. A mount has to name a repository that holds the blob."""
+    write_atomic(_repository_file(reference, blob), reference.repository)
+
+
+def note_damaged(reference: Reference, blob: Descriptor) -> None:
+    """Remember that a registry sent wrong bytes for a blob. It will go on saying that it has that blob."""
+    _repository_file(reference, blob).with_suffix(".damaged").touch()
+
+
+def is_damaged(reference: Reference, blob: Descriptor) -> bool:
+    return _repository_file(reference, blob).with_suffix(".damaged").exists()
+
+
+def _repository_file(reference: Reference, blob: Descriptor) -> Path:
+    return Folder.BLOB_HOMES.path(reference.registry.replace(":", "_")) / blob.digest.partition(":")[2]
+
+
+def _begin(repository: Repository, blob: Descriptor) -> httpx.URL | None:
+    """Start an upload, and return where to send the blob, or None if it could be mounted."""
+    session, url = repository.session, f"{repository.path}/blobs/uploads/"
+    known = _repository_file(repository.reference, blob)
+    # A damaged note only makes the mount fail.
+    source = known.read_text(errors="replace") if known.exists() else None
+    response = None
+    if source and source != repository.reference.repository:
+        mount = httpx.URL(url, params={"mount": blob.digest, "from": source})
+        try:
+            response = session.send("POST", mount, scopes=(f"repository:{source}:pull",))
+            response.read()
+        except SurroundingsError:
+            pass  # This login may not read the neighbour. Any wider fault shows again below.
+    if response is None or not response.is_success:
+        response = session.send("POST", url)
+        response.read()
+    elif response.status_code == 201:
+        return None
+    if response.status_code != 202 or "Location" not in response.headers:
+        raise session.failure(response, "start an upload")
+    return response.url.join(response.headers["Location"])
+
+
+def _discard_if_damaged(path: Path, blob: Descriptor) -> None:
+    if digest_of_file(path) == blob.digest:
+        return
+    path.unlink()
+    raise SurroundingsError(
+        f"the cache's copy of {blob.digest} was damaged, and has been removed",
+        "Run `imgbuild build` to make it again, then publish.",
+    )
+
+
+def resolve_digest(reference: Reference | str) -> str:
+    """Return the digest of the manifest or index that `reference` names now."""
+    reference = _parsed(reference)
+    with Repository(reference) as repository:
+        return repository.find_digest(reference.target)
+
+
+def offered_platforms(reference: Reference, store: Store) -> list[str]:
+    """Return the platforms under a reference with a digest.
+
+    They never change, so the registry is asked once.
+    """
+    key = f"platforms of {reference.digest}"
+    if known := store.read_note(key):
+        return list(known["platforms"])
+    with Repository(reference) as repository:
+        top = repository.require_manifest(reference.target)
+        platforms = list_platforms(repository, top)
+    store.write_note(key, store.put(top.media_type, [top.data]), {"platforms": platforms})
+    return platforms
+
+
+def pull_image(reference: Reference | str, platform: str, store: Store) -> Image:
+    """Copy one platform's image into `store`, with its ID intact and its layers as gzip."""
+    reference = _parsed(reference)
+    with Repository(reference) as repository:
+        (remote,) = read_images(repository, repository.require_manifest(reference.target), platform)
+        wanted = {layer.diff_id: layer for layer in remote.image.layers}
+        held = {diff_id: layer for diff_id in wanted if (layer := store.recall(diff_id))}
+        missing = [layer for diff_id, layer in wanted.items() if diff_id not in held]
+        for layer in missing:
+            if layer.blob.media_type not in GZIP_TYPES + TAR_TYPES:
+                raise BadInput(
+                    f"{reference} has a layer of type {layer.blob.media_type}, which imgbuild cannot read",
+                    "Use a gzip copy of it: `skopeo copy --dest-compress-format gzip` makes one.",
+                )
+        if missing:
+            with step(f"Pulling {reference}", sum(layer.blob.size for layer in missing)) as advance:
+                pulled = repository.in_parallel(
+                    lambda it: pull_layer(repository, it, store, advance), missing
+                )
+            held |= {layer.diff_id: layer for layer in pulled}
+    return store.put_config(remote.config_data, [held[layer.diff_id] for layer in remote.image.layers])
+
+
+def push_image(store: Store, image: Image, reference: Reference | str) -> str:
+    """Push with no gate and no attachments, and return the manifest's digest."""
+    reference = _parsed(reference)
+    with Repository(reference, push=True) as repository:
+        upload_blobs(repository, store, [image.config, *(layer.blob for layer in image.layers)])
+        manifest = Manifest(image.manifest.media_type, store.read(image.manifest))
+        repository.put_manifest(manifest, reference.target)
+    return manifest.digest
+
+
+def _parsed(reference: Reference | str) -> Reference:
+    return Reference.parse(reference) if isinstance(reference, str) else reference
+
+
+def pull_layer(
+    repository: Repository, layer: Layer, store: Store, advance: Advance = lambda _: None
+) -> Layer:
+    """Copy a layer into `store` as gzip, checked against both its digest and its diff ID."""
+
+    def counted(chunks: Iterator[bytes]) -> Iterator[bytes]:
+        for chunk in chunks:
+            yield chunk
+            advance(len(chunk))
+
+    was_here = store.has(layer.blob)
+    try:
+        blob = repository.stream_blob(layer.blob, lambda chunks: store.put(LAYER_GZIP, counted(chunks)))
+    except Damaged:
+        note_damaged(repository.reference, layer.blob)
+        raise
+    path = store.path(blob.digest)
+    try:
+        fault = "" if diff_id_of(path) == layer.diff_id else "does not match its diff ID"
+    except BAD_GZIP:
+        fault = "is not valid gzip"
+    if fault:
+        if not was_here:
+            store.evict(blob.digest)
+        raise repository.damaged(f"the layer {layer.blob.digest} {fault}")
+    with path.open("rb") as stream:
+        kept = Layer(blob, layer.diff_id) if is_gzip(stream) else store.put_tar(read_chunks(stream))
+    store.remember(kept.diff_id, kept)
+    remember_repository(repository.reference, layer.blob)
+    return kept
+
+
+# Uploads blobs while others are still being made.
+
+
+_WORKERS = 3
+
+
+@contextmanager
+def early_uploads(
+    repository: Repository, store: Store, sent: list[Descriptor]
+) -> Iterator[Callable[[Descriptor], None]]:
+    """Lend a function that has a blob uploaded, and add to `sent`. A block that ends well waits for them all.
+
+    A failure only ends these uploads. The caller's own, which must follow, meets it again and reports it.
+    """
+    waiting: queue.SimpleQueue[Descriptor | None] = queue.SimpleQueue()
+    offered: dict[Descriptor, object] = {}
+    cancel, pacer = threading.Event(), Pacer(repository.reference.registry)
+
+    def offer(blob: Descriptor) -> None:
+        if offered.setdefault(blob, mine := object()) is mine:
+            waiting.put(blob)
+
+    def drain(_: int) -> None:
+        while True:
+            check_stopped()
+            with suppress(queue.Empty):
+                if (blob := waiting.get(timeout=IDLE_INTERVAL)) is None:
+                    return
+                path = store.path(blob.digest)
+                if not repository.has_blob(blob) and upload_blob(repository, blob, path, pacer=pacer):
+                    sent.append(blob)
+
+    def upload() -> None:
+        with suppress(ImgbuildError, OSError, Stopped):
+            run_tasks(drain, range(_WORKERS), _WORKERS, cancel=cancel)
+
+    thread = threading.Thread(target=upload, daemon=True)
+    thread.start()
+    try:
+        yield offer
+        for _ in range(_WORKERS):
+            waiting.put(None)
+        thread.join()
+    finally:
+        cancel.set()
+        thread.join()

@@ -1,0 +1,170 @@
+"""Takes the probe into a container that shares no files with this machine, and brings its result back."""
+
+import base64
+import json
+import secrets
+import shutil
+import subprocess
+import time
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryFile
+from typing import Protocol
+
+from imgbuild.engine import process
+from imgbuild.engine.model import Outcome
+from imgbuild.errors import SurroundingsError
+from imgbuild.host import tasks
+from imgbuild.host.credentials import redact
+from imgbuild.image.program import PYTHON, program
+from imgbuild.oci.model import Image
+from imgbuild.oci.reference import Reference
+from imgbuild.probe.images import Site
+from imgbuild.probe.model import ProbeOptions
+
+# Linux allows 128 kB for one argument.
+_LARGEST_ARGUMENT = 100_000
+# Runs on the image's Python. It has no dollar sign or backslash, which Kubernetes or a shell would read.
+_LAUNCHER = """\
+import base64, json, os, subprocess, sys, tempfile, zlib
+def unpack(text): return zlib.decompress(base64.b64decode(text))
+mark, limit, arguments, *parts = sys.argv[1:]
+writable = next(filter(lambda path: os.access(path, os.W_OK), ["/tmp", "/dev/shm"]), None)
+with tempfile.TemporaryDirectory(dir=writable) as folder:
+    with open(folder + "/imgbuild-check", "wb") as stream:
+        stream.write(unpack("".join(parts) or sys.stdin.read()))
+    command = [sys.executable, stream.name, *json.loads(arguments)]
+    try:
+        done = subprocess.run(command, capture_output=True, text=True, errors="replace", timeout=float(limit))
+        result = [done.returncode, done.stdout, done.stderr[-20000:], False]
+    except subprocess.TimeoutExpired:
+        result = [1, "", "", True]
+print()
+print(mark, base64.b64encode(zlib.compress(json.dumps(result).encode())).decode(), flush=True)
+"""
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One run of this machine's copy of the program. Only that run knows the mark of its result."""
+
+    arguments: Sequence[str]
+    time_limit: float
+    name: str = field(default_factory=lambda: f"imgbuild-probe-{secrets.token_hex(6)}")
+    """For its job or its container."""
+
+    @property
+    def command(self) -> list[str]:
+        """It reads `packed_program` from its standard input, unless `program_parts` follow."""
+        return [PYTHON, "-I", "-c", _LAUNCHER, self.name, str(self.time_limit), json.dumps(self.arguments)]
+
+    def outcome(self, log: str) -> Outcome | None:
+        """Find the result in what was printed. None if it is not there whole, which its checksum shows."""
+        try:
+            line = log.rpartition(f"\n{self.name} ")[2].split()[0]
+            return Outcome(*json.loads(zlib.decompress(base64.b64decode(line))))
+        except (IndexError, ValueError, TypeError, zlib.error):
+            return None
+
+
+@cache
+def packed_program() -> str:
+    return base64.b64encode(zlib.compress(program(), 9)).decode()
+
+
+def program_parts() -> list[str]:
+    text = packed_program()
+    return [text[at : at + _LARGEST_ARGUMENT] for at in range(0, len(text), _LARGEST_ARGUMENT)]
+
+
+def find_client(name: str, remedy: str) -> str:
+    if found := shutil.which(name):
+        return found
+    raise SurroundingsError(f"there is no `{name}` on PATH", remedy)
+
+
+def run_client(
+    command: Sequence[str], given: str = "", *, limit: float, is_clean_up: bool = False
+) -> Outcome:
+    """Run kubectl, srun or ssh. It ends early if the calling task is stopped, unless it cleans up."""
+    with TemporaryFile() as stdin:
+        stdin.write(given.encode())
+        stdin.seek(0)
+        with process.child(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as client:
+            deadline = time.monotonic() + limit
+            while time.monotonic() < deadline:
+                try:
+                    stdout, stderr = client.communicate(timeout=process.POLL)
+                    return Outcome(client.returncode, process.text(stdout), process.text(stderr))
+                except subprocess.TimeoutExpired:
+                    if not is_clean_up:
+                        tasks.check_stopped()
+    return Outcome(1, "", f"no answer in {limit:.0f} s", timed_out=True)
+
+
+def quoted(output: str) -> str:
+    """Return the end of a client's output, for an error's message."""
+    lines = [line[:400] for line in redact(output).splitlines() if line.strip()][-8:]
+    return "".join(f"\n  {''.join(filter(str.isprintable, line))}" for line in lines)
+
+
+def cut_log(where: str, log: str) -> SurroundingsError:
+    return SurroundingsError(
+        f"the output of {where} holds no whole result{quoted(log)}",
+        "If it was cut short, run the command again. Otherwise see whether the image's Python starts there.",
+    )
+
+
+def out_of_time(where: str) -> SurroundingsError:
+    return SurroundingsError(
+        f"{where} ran out of time", "Raise --wait for the queue and the pull, or --timeout for the checks."
+    )
+
+
+# What every place is given, and what it offers.
+
+
+@dataclass(frozen=True)
+class PlaceOptions:
+    probing: ProbeOptions = field(default_factory=ProbeOptions)
+    require_gpu: bool = False
+    wait: float | None = None
+    """Seconds for a job to get its GPU and its image. They are waited in full, however hopeless it looks."""
+    context: str | None = None
+    namespace: str | None = None
+    patch: Path | None = None
+    srun: tuple[str, ...] = ()
+    engine: str | None = None
+    remove: bool = False
+    """These two are for the engine of an SSH host."""
+
+    @property
+    def start_limit(self) -> float:
+        return self.wait or 1800
+
+
+@dataclass(frozen=True)
+class Target:
+    """One image in a registry."""
+
+    reference: Reference
+    """By the digest of its platform's manifest, with no tag."""
+    image: Image
+    drivers: Mapping[str, str]
+    """The oldest driver for each architecture that it serves."""
+    is_named_by: Callable[[str], bool]
+    """Tells whether a digest, as a runtime reports it, is this image's."""
+
+    def setting(self, name: str) -> str:
+        """Return a text of the image's config, such as User."""
+        return (self.image.settings.get("config") or {}).get(name) or ""
+
+
+class Place(Protocol):
+    kind: str
+
+    def sites(self, target: Target, architectures: Sequence[str]) -> list[Site]:
+        """Return a site for each run that those architectures call for. With none, any GPU will do."""

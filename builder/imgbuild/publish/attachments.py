@@ -1,0 +1,254 @@
+"""What travels with an image: its receipts, its lock, a summary of its stack, and its SBOM."""
+
+import json
+import re
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TypeVar
+
+from imgbuild.check.nvidia import StackRecord
+from imgbuild.errors import BadInput, Refused
+from imgbuild.host.cache import Folder
+from imgbuild.host.files import MALFORMED, canonical_json, write_atomic
+from imgbuild.image.inputs import INPUTS_LABEL
+from imgbuild.image.remote_cache import origins_blob
+from imgbuild.lock import Lock, Stack
+from imgbuild.oci.model import Image, Layer, digest_of
+from imgbuild.oci.reading import read_files
+from imgbuild.oci.referrers import Artifact, list_referrers, read_artifact
+from imgbuild.oci.repository import Repository
+from imgbuild.oci.store import Store
+from imgbuild.oci.transfer import pull_layer
+from imgbuild.probe.gate import Proof, receipts_for, weigh
+from imgbuild.probe.model import Receipt, parse_receipt
+
+RECEIPT = "application/vnd.imgbuild.receipt.v1+json"
+LOCK = "application/vnd.imgbuild.lock.v1+json"
+SUMMARY = "application/vnd.imgbuild.stack.v1+json"
+SBOM = "application/vnd.cyclonedx+json"
+PROVENANCE = "application/vnd.in-toto+json"
+SCAN = "application/vnd.imgbuild.scan.v1+json"
+VEX = "application/vnd.openvex+json"
+STATEMENTS = (PROVENANCE, SCAN, VEX)
+
+_FILENAMES = {SUMMARY: "stack.json", LOCK: "lock.json", SBOM: "sbom.cdx.json"}
+_IMAGE_FOLDER = "/opt/imgbuild"
+_PATHS = [f"{_IMAGE_FOLDER}/{name}.json" for name in ("stack", "lock", "inventory")]
+_LARGE_LAYER = 32 << 20
+_WAIVER = "gpu_waived"
+
+M = TypeVar("M")
+Trusted = Callable[[Sequence[str]], Collection[str]]
+"""Picks the manifest digests whose signatures hold."""
+
+
+@dataclass(frozen=True)
+class Evidence:
+    image: Image
+    documents: dict[str, Artifact]
+    """By media type."""
+    receipts: tuple[Receipt, ...]
+    """Only those made for this image."""
+    waived: bool = False
+    """Whether a publisher waived the GPU tier."""
+    attached: frozenset[str] = frozenset()
+    """The media types that the registry lists for the image."""
+    untrusted: int = 0
+    """Attachments that were left out for want of a signature."""
+    statements: tuple[Artifact, ...] = ()
+    """Of the STATEMENTS, an image may have several of a kind."""
+    unreadable: tuple[str, ...] = ()
+    """The manifests of receipts that this imgbuild cannot read. Any of them may report a failure."""
+    found: dict[str, Artifact] = field(default_factory=dict)
+    """If `documents` came from a registry: those and any rivals, by their manifests' digests."""
+
+    @cached_property
+    def summary(self) -> StackRecord | None:
+        return _parse(StackRecord.parse, self.documents.get(SUMMARY))
+
+    @cached_property
+    def lock(self) -> Lock | None:
+        return _parse(Lock.model_validate_json, self.documents.get(LOCK))
+
+    @property
+    def stack(self) -> Stack | None:
+        return self.lock.platforms.get(self.image.platform) if self.lock else None
+
+    @property
+    def size(self) -> int:
+        """What a first pull downloads."""
+        return sum(blob.size for blob in set(self.image.blobs))
+
+    def proof(self, also_tested_on: Iterable[str] = ()) -> Proof:
+        tested_on = {*also_tested_on, *(self.summary.tested_on if self.summary else ())}
+        return weigh(self.image.id, self.receipts, tested_on)
+
+
+def unreadable_receipt(evidence: Evidence) -> Refused:
+    return Refused(
+        f"this imgbuild cannot read the receipt {evidence.unreadable[0]}, which may report a failure",
+        "Upgrade imgbuild. If that does not help, delete that manifest in the registry, and probe again.",
+    )
+
+
+def _parse(parser: Callable[[bytes], M], document: Artifact | None) -> M | None:
+    try:
+        return parser(document.data) if document else None
+    except ValueError:
+        return None
+
+
+def receipt_artifact(receipt: Receipt, *, waived: bool = False) -> Artifact:
+    content = {**receipt.to_json(), _WAIVER: waived}
+    return Artifact(RECEIPT, "receipt.json", canonical_json(content))
+
+
+def local_evidence(store: Store, image: Image) -> Evidence:
+    """Gather a built image's documents and receipts. The documents are read from it once, and then cached."""
+    folder = Folder.ATTACHMENTS.path(image.id.partition(":")[2])
+    key = f"attachments of {image.id}"
+    paths = {kind: folder / name for kind, name in _FILENAMES.items()}
+    contents = {kind: path.read_bytes() for kind, path in paths.items() if path.is_file()}
+    if (store.read_note(key) or {}).get("digests") != {kind: digest_of(it) for kind, it in contents.items()}:
+        contents = _read_documents(store, image)
+        for kind, data in contents.items():
+            write_atomic(paths[kind], data)
+        store.write_note(
+            key, image.config, {"digests": {kind: digest_of(it) for kind, it in contents.items()}}
+        )
+    documents = {kind: Artifact(kind, name, contents[kind]) for kind, name in _FILENAMES.items()}
+    if (record := origins_blob(image)) and store.has(record):
+        documents[record.media_type] = Artifact(record.media_type, "layers.json", store.read(record))
+    return Evidence(image, documents, stored_receipts(image))
+
+
+def stored_receipts(image: Image) -> tuple[Receipt, ...]:
+    return tuple(receipts_for(image.id))
+
+
+def child_documents(store: Store, image: Image, name: str, inventory: bytes) -> dict[str, Artifact]:
+    """Make a child's documents: its parent's stack and lock, under its own name, and an SBOM of its own."""
+    contents = _read_documents(store, image, name, inventory)
+    return {kind: Artifact(kind, filename, contents[kind]) for kind, filename in _FILENAMES.items()}
+
+
+def with_own_documents(repository: Repository, store: Store, item: Evidence) -> Evidence:
+    """Refuse attached documents that differ from the files in the image, whose digest they do not affect."""
+    own = _read_documents(store, _upper_layers(repository, store, item.image))
+    for digest, document in item.found.items():
+        kind = document.media_type
+        if _substance(kind, document.data) != _substance(kind, own[kind]):
+            raise Refused(
+                f"the {_FILENAMES[kind]} that is attached to {item.image.manifest.digest[:19]} "
+                f"is not that of the image: {repository.reference.with_digest(digest)}",
+                "Find out who pushed that manifest. Delete it and stage again, or publish where the image "
+                "was built.",
+            )
+    return replace(item, documents={kind: Artifact(kind, _FILENAMES[kind], own[kind]) for kind in own})
+
+
+def _upper_layers(repository: Repository, store: Store, image: Image) -> Image:
+    """Download layers from the top until they hold the documents. Only a step's may be a large one."""
+    has_steps = re.search("(^|,)(run|template)=", image.labels.get(INPUTS_LABEL, ""))
+    layers: list[Layer] = []
+    found: set[str] = set()
+    for layer in reversed(image.layers):
+        if len(found) < len(_PATHS) and (layer.blob.size < _LARGE_LAYER or (has_steps and not found)):
+            layers.insert(0, store.recall(layer.diff_id) or pull_layer(repository, layer, store))
+            found.update(read_files(store, replace(image, layers=(layers[0],)), _PATHS))
+    return replace(image, layers=tuple(layers))
+
+
+def _substance(kind: str, data: bytes) -> object:
+    """Reduce an SBOM to its packages, since another release of imgbuild may word the rest otherwise."""
+    if kind == SBOM:
+        with suppress(*MALFORMED):
+            keys = ("name", "version", "purl", "hashes")
+            return sorted(
+                canonical_json([it.get(key) for key in keys]) for it in json.loads(data)["components"]
+            )
+    return data
+
+
+def _read_documents(store: Store, image: Image, child: str = "", listed: bytes = b"") -> dict[str, bytes]:
+    from imgbuild.publish.sbom import (
+        InstalledPackages,
+        make_sbom,  # slow to import, and seldom needed
+    )
+
+    found = read_files(store, image, _PATHS)
+    try:
+        summary, lock, inventory = (found[path] for path in _PATHS)
+        record = StackRecord.parse(summary)
+        name, inventory = child or record.name, listed or inventory
+        summary = record._replace(name=child).dump() if child else summary
+        stack = Lock.model_validate_json(lock).platforms[image.platform]
+        sbom = make_sbom(name, image, stack, InstalledPackages.model_validate_json(inventory))
+    except (KeyError, ValueError):
+        raise Refused(
+            f"the image {image.id[:19]} lacks a readable stack, lock or inventory in {_IMAGE_FOLDER}",
+            "Build it with `imgbuild build`, or from the Dockerfile that `imgbuild render` writes.",
+        ) from None
+    return {SUMMARY: summary, LOCK: lock, SBOM: sbom}
+
+
+def remote_evidence(
+    repository: Repository, image: Image, trusted: Trusted | None = None, *, also: Collection[str] = ()
+) -> Evidence:
+    """Read the receipts, the lock and the stack. The SBOM and the STATEMENTS must be named in `also`."""
+    listed = [
+        (kind, referrer)
+        for kind, referrer in list_referrers(repository, image.manifest)
+        if kind in (RECEIPT, *_FILENAMES, *STATEMENTS)
+    ]
+    count = len(listed)
+    if trusted is not None:
+        signed = trusted([referrer.digest for _, referrer in listed])
+        listed = [(kind, referrer) for kind, referrer in listed if referrer.digest in signed]
+    wanted = [
+        (kind, referrer) for kind, referrer in listed if kind in also or kind not in (SBOM, *STATEMENTS)
+    ]
+    artifacts = repository.in_parallel(lambda it: read_artifact(repository, image.manifest, it[1]), wanted)
+    found, receipts, statements, unreadable, waived = {}, [], [], [], False
+    for (kind, referrer), artifact in zip(wanted, artifacts, strict=True):
+        if not artifact or artifact.media_type != kind:
+            continue
+        if kind in STATEMENTS:
+            statements.append(artifact)
+        elif kind == SBOM and not _describes(artifact.data, image):
+            continue
+        elif kind != RECEIPT:
+            found[referrer.digest] = artifact
+        elif (read := _read_receipt(artifact)) is None:
+            unreadable.append(referrer.digest)
+        elif read[0].image_id == image.id:
+            receipts.append(read[0])
+            waived |= read[1]
+    return Evidence(
+        image,
+        {it.media_type: it for it in found.values()},
+        tuple(receipts),
+        waived,
+        frozenset(kind for kind, _ in listed),
+        count - len(listed),
+        tuple(dict.fromkeys(statements)),
+        tuple(unreadable),
+        found,
+    )
+
+
+def _describes(sbom: bytes, image: Image) -> bool:
+    """Tell imgbuild's SBOM of this image from one that another tool has attached."""
+    try:
+        return bool(json.loads(sbom)["metadata"]["component"]["version"] == image.id)
+    except MALFORMED:
+        return False
+
+
+def _read_receipt(artifact: Artifact) -> tuple[Receipt, bool] | None:
+    try:
+        return parse_receipt(artifact.data), json.loads(artifact.data).get(_WAIVER) is True
+    except BadInput:
+        return None

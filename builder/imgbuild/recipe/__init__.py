@@ -1,1 +1,0 @@
-"""The one description of an image: its parts in order, and its config. `render` and `build` both read it."""

@@ -1,1 +1,0 @@
-"""The kinds of part. `Recipe.parts` puts them in order."""

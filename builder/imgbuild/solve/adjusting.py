@@ -1,0 +1,184 @@
+"""Resolves on one pairing, again and again, until every rule holds and nothing needed is missing."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from packaging.requirements import Requirement
+from packaging.version import Version
+
+from imgbuild.check.nvidia import named_major
+from imgbuild.fetch.download import placeholder_wheel
+from imgbuild.fetch.evidence import Contents, declared
+from imgbuild.fetch.rules import GPU_PARTS, PROJECTS, Rule, admits, substitutes_among
+from imgbuild.host.cache import Folder
+from imgbuild.host.files import write_atomic
+from imgbuild.solve.needs import unmet_needs, wanted_wheels
+from imgbuild.solve.pairings import pairing_constraints, version_range
+from imgbuild.solve.problem import Adjustment, Pairing, Problem, constrained
+from imgbuild.solve.toolkit import Release
+from imgbuild.solve.uv import Request, Resolution, Unsolvable, resolve
+
+
+@dataclass(frozen=True)
+class Resolved:
+    request: Request
+    resolution: Resolution
+
+
+def first_request(problem: Problem, pairing: Pairing) -> Request:
+    request = problem.request()
+    parts: list[str] = []
+    for name, requirement in problem.requirements.items():
+        if name in GPU_PARTS and not problem.is_other_build(name):
+            # An extra such as [cuda12] names its family, and the pairing's bans do the rest.
+            named = {named_major(f"-{extra}") for extra in requirement.extras} & set(GPU_PARTS[name])
+            for part in map(Requirement, GPU_PARTS[name][next(filter(None, named), pairing.major)]):
+                # Or uv would reason about every release's extra, and its account would be of those.
+                part.specifier &= requirement.specifier if part.name == name else ""
+                parts.append(str(part))
+    constraints = (name + specifier for name, specifier in pairing_constraints(problem, pairing).items())
+    return constrained(replace(request, requirements=(*request.requirements, *parts)), *constraints)
+
+
+def resolve_adjusted(
+    problem: Problem, pairing: Pairing, request: Request, release: Release | None = None
+) -> Resolved:
+    """Resolve until every rule holds.
+
+    Given a toolkit release, this also adds its libraries, cuDNN and the placeholders.
+    """
+    return adjust(
+        problem, pairing, Resolved(request, resolve(request, problem.target, problem.index)), release
+    )
+
+
+def adjust(problem: Problem, pairing: Pairing, found: Resolved, release: Release | None) -> Resolved:
+    resolution = found.resolution
+    request = replace(found.request, preferred={**found.request.preferred, **resolution.pins})
+    adjustment = next(_adjustments(problem, pairing, request, resolution, release), None)
+    if adjustment is None:
+        return found
+    failures = []
+    for option in adjustment.options:
+        try:
+            return resolve_adjusted(problem, pairing, option, release)
+        except Unsolvable as failure:
+            failures.append(failure)
+    raise Unsolvable("\n".join([adjustment.reason, *map(str, failures[:1])]).strip())
+
+
+def _adjustments(
+    problem: Problem, pairing: Pairing, request: Request, found: Resolution, release: Release | None
+) -> Iterator[Adjustment]:
+    for name, version in found.versions.items():
+        is_placeholder = name in request.local and name not in problem.local
+        if name in PROJECTS and not is_placeholder:
+            yield from _broken_rules(problem, pairing, request, found, name, version)
+    placeholders = request.local.keys() - problem.local.keys()
+    real = {name: version for name, version in found.versions.items() if name not in placeholders}
+    contents = problem.evidence.of_resolution(real, problem.local, problem.target)
+    yield from _pre_releases(problem, request, found, contents)
+    yield from unmet_needs(problem, pairing, request, found, contents)
+    if release is None:
+        return
+
+    if missing := sorted(wanted_wheels(problem, pairing, release, real, contents) - set(found.versions)):
+        yield Adjustment([replace(request, requirements=(*request.requirements, *missing))])
+    yield from _cudnn_followers(problem, pairing, request, found)
+    yield from _substitutions(request, found, contents)
+
+
+def _pre_releases(
+    problem: Problem, request: Request, found: Resolution, contents: Mapping[str, Contents]
+) -> Iterator[Adjustment]:
+    """Rule out a pre-release that nobody asked for. uv takes one when no final release has a wheel."""
+    for name, version in found.versions.items():
+        if not version.is_prerelease or name in request.local:
+            continue
+        asked = [Requirement(text) for text in (*request.requirements, *request.overrides)]
+        asked += [Requirement(package.requirement) for package in problem.spec.constraints]
+        for user in contents.keys() & found.needed_by[name]:
+            asked += [requirement for _, requirement in declared(contents[user], problem.target.markers)]
+        ranges = [requirement.specifier for requirement in asked if requirement.name == name]
+        releases = [it for it in problem.index.releases(name) if problem.existed(name, it)]
+        finals = [it for it in releases if not it.is_prerelease and all(it in each for each in ranges)]
+        if finals and not any(each.prereleases for each in ranges):
+            early = {version, *(it for it in releases if it.is_prerelease)}
+            yield Adjustment([constrained(request, name + ",".join(f"!={it}" for it in sorted(early)))])
+
+
+def _broken_rules(
+    problem: Problem, pairing: Pairing, request: Request, found: Resolution, name: str, version: Version
+) -> Iterator[Adjustment]:
+    """Propose adjustments for a package's broken rules.
+
+    Either the other package gives way, or this one leaves the releases that have the rule.
+    """
+    for rule in PROJECTS[name].matching(version):
+        cudnn = [pairing.cudnn_wheel + rule.cudnn] if rule.cudnn and problem.rules(name, version) else []
+        for need in map(Requirement, (*rule.requires, *cudnn)):
+            if need.name in found.versions and not admits(str(need.specifier), found.versions[need.name]):
+                yield Adjustment(
+                    [
+                        constrained(request, str(need), name + rule.versions),
+                        constrained(request, name + _outside(problem, name, rule)),
+                    ],
+                    f"{name} {version} needs {need}, though its metadata may not say so ({rule.source}).",
+                )
+
+
+def _cudnn_followers(
+    problem: Problem, pairing: Pairing, request: Request, found: Resolution
+) -> Iterator[Adjustment]:
+    """Move cudnn-frontend to the release made for the locked cuDNN, if the spec leaves room for it."""
+    cudnn = found.versions.get(pairing.cudnn_wheel)
+    for name, project in PROJECTS.items():
+        if cudnn is None or project.follows != "cudnn" or name not in found.versions:
+            continue
+        versions = problem.versions(name)
+        in_step = [
+            each for each in versions if all(admits(r.best_with_cudnn, cudnn) for r in project.matching(each))
+        ]
+        accepted = f"{name}=={found.versions[name]}"
+        if found.versions[name] not in in_step and accepted not in request.constraints:
+            yield Adjustment(
+                [
+                    constrained(request, name + version_range(in_step, versions)),
+                    constrained(request, accepted),
+                ]
+            )
+
+
+def _substitutions(
+    request: Request, found: Resolution, contents: Mapping[str, Contents]
+) -> Iterator[Adjustment]:
+    for loser, winner, local, always, if_files_clash in substitutes_among(contents):
+        if loser in request.local or not (always or loser in found.versions):
+            continue
+        if if_files_clash and set(contents[winner].modules).isdisjoint(contents[loser].modules):
+            continue
+        version = found.versions[winner]
+        placeholder = _placeholder(loser, f"{version.public}+{local}")
+        options = [
+            replace(constrained(request, f"{winner}=={version}"), local={**request.local, loser: placeholder})
+        ]
+        # A ceiling on the loser has to hold for the package that stands in for it.
+        if found.versions.get(loser, version).release < version.release:
+            options.append(constrained(request, f"{winner}<={found.versions[loser]}"))
+        yield Adjustment(options, f"{winner} {version} takes the place of {loser}, which has the same files.")
+
+
+def _placeholder(name: str, version: str) -> Path:
+    filename, content = placeholder_wheel(name, version)
+    path = Folder.PLACEHOLDERS.path() / filename
+    write_atomic(path, content)
+    return path
+
+
+def _outside(problem: Problem, name: str, rule: Rule) -> str:
+    versions = problem.versions(name)
+    return (
+        version_range([version for version in versions if not admits(rule.versions, version)], versions)
+        or "<0"
+    )

@@ -1,0 +1,299 @@
+"""Resolves with the releases of some packages that have only a source archive.
+
+Each such release starts as a stand-in that requires nothing. The one that uv chooses is then read, and uv is
+asked again. So only the archives that matter are downloaded.
+"""
+
+import re
+import threading
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, replace
+from datetime import date
+from functools import cache
+from pathlib import Path
+
+from packaging.requirements import InvalidRequirement, Requirement
+from packaging.utils import canonicalize_name
+from packaging.version import Version
+from pydantic import ValidationError
+
+from imgbuild.errors import Refused
+from imgbuild.fetch.archives import BadArchive
+from imgbuild.fetch.download import fetch_file, metadata_wheel, placeholder_wheel
+from imgbuild.fetch.listing import IndexFile
+from imgbuild.fetch.outline import FORMAT, Metadata, Outline, read_outline
+from imgbuild.fetch.recipes import BuildRecipe, recipe_for
+from imgbuild.fetch.rules import RENAMED, is_framework
+from imgbuild.fetch.transfer import discard
+from imgbuild.host.cache import Folder, read_sealed, sealed
+from imgbuild.host.files import write_atomic
+from imgbuild.lock import Source
+from imgbuild.solve.index import PackageIndex
+from imgbuild.solve.target import Target
+from imgbuild.solve.uv import (
+    Request,
+    Resolution,
+    Unsolvable,
+    packages_without_wheels,
+    resolve,
+    resolve_among,
+    tried_wheels_of,
+)
+from imgbuild.spec.model import Address
+
+# A source that a solve may take, as far as it is known without running it.
+
+
+@dataclass(frozen=True)
+class Candidate:
+    source: Source
+    """With nothing yet of how it is built."""
+    outline: Outline
+    recipe: BuildRecipe
+    day: date | None
+    metadata: Metadata | None = None
+    asked: tuple[str, ...] = ()
+    """The build's requirements that its back end named."""
+
+    @property
+    def has_kernels(self) -> bool:
+        if self.recipe.cuda is None:
+            return self.outline.has_kernels
+        return self.recipe.cuda and (self.outline.has_kernels or not self.outline.uses_cuda)
+
+    @property
+    def needs_nvcc(self) -> bool:
+        return (
+            self.outline.has_kernels or self.outline.uses_cuda
+            if self.recipe.cuda is None
+            else self.recipe.cuda
+        )
+
+    @property
+    def needs_torch(self) -> bool:
+        """Whether it is built against torch, and so needs the same one when it runs."""
+        listed = map(Requirement, (*self.outline.build_requires, *self.recipe.requires, *self.asked))
+        is_optional = "torch" in self.outline.may_import and self.outline.has_kernels
+        return (
+            "torch" in (*self.outline.imports, *(canonicalize_name(it.name) for it in listed)) or is_optional
+        )
+
+    @property
+    def needs_stack(self) -> bool:
+        return self.needs_torch or self.needs_nvcc
+
+
+def outline_of(source: Source, address: Address | None, index: PackageIndex) -> Outline:
+    """Read a source's files, and keep the answer by its hash. A faulty archive does not stay in the cache."""
+    subdirectory = address.subdirectory if address else ""
+    place = f"-{address.digest}" if address and subdirectory else ""
+    path = Folder.SCANS.path() / f"{source.sha256}{place}-source-{FORMAT}.json"
+    try:
+        return Outline.model_validate(read_sealed(path))
+    except ValidationError:
+        pass
+    try:
+        outline = read_outline(fetch_file(source, index.spec, settings=index.settings), subdirectory)
+    except BadArchive as fault:
+        discard(source)
+        raise Refused(
+            f"{address or source.filename} {fault}",
+            "Nothing of it was unpacked or kept. Take another release, or list a mended copy's folder.",
+        ) from None
+    write_atomic(path, sealed(outline.model_dump(mode="json", exclude_defaults=True)))
+    return outline
+
+
+# Wheels that hold only a source's metadata. With them uv resolves sources, and never has to build one.
+
+
+def write_stand_in(folder: Path, name: str, version: str, fields: Collection[str] = ()) -> Path:
+    filename, content = metadata_wheel(name, version, fields)
+    folder.mkdir(parents=True, exist_ok=True)
+    (folder / filename).write_bytes(content)
+    return folder / filename
+
+
+def stand_in_fields(candidate: Candidate, placed: Collection[str]) -> list[str]:
+    """List the fields of a source's stand-in. `placed` are the packages whose place the spec names."""
+    assert candidate.metadata
+    metadata, added = candidate.metadata, [*candidate.recipe.adds, *["torch"] * candidate.needs_torch]
+    fields = [f"Requires-Python: {metadata.python}"] if metadata.python else []
+    fields += [f"Provides-Extra: {extra}" for extra in metadata.extras]
+    fields += [f"Requires-Dist: {line}" for line in (*_without_addresses(candidate, placed), *added)]
+    return [" ".join(field.split()) for field in fields]
+
+
+def _without_addresses(candidate: Candidate, placed: Collection[str]) -> Iterator[str]:
+    """uv would fetch an address itself, and the lock could not say where the package came from."""
+    assert candidate.metadata
+    for line in candidate.metadata.requires:
+        try:
+            need = Requirement(line)
+        except InvalidRequirement:
+            # uv mends the usual slips in a version range.
+            yield from [] if "@" in line else [line]
+            continue
+        if need.url and canonicalize_name(need.name) not in placed:
+            if "extra" not in str(need.marker):
+                raise Refused(
+                    f"{candidate.source.name} requires {need.name} from an address, which the spec must name",
+                    f"Add to `packages`: {need.name} @ {need.url}",
+                )
+            yield f"{need.name}<0 ; {need.marker}"
+        else:
+            need.url = None
+            yield str(need)
+
+
+_MOST_READ = 8
+"""Of one package's releases. A conflict could otherwise have every one of them run in a container."""
+
+
+class Stub(Refused):
+    """An archive that would only download a wheel from another index."""
+
+    def __init__(self, name: str, index: str) -> None:
+        super().__init__(f"the default index has only a placeholder for {name}")
+        self.name, self.index = name, index
+
+
+class Unavailable(Unsolvable):
+    """The solution needs sources that cannot be had."""
+
+    def __init__(self, faults: dict[str, Refused], found: Resolution) -> None:
+        super().__init__("\n".join(fault.message.splitlines()[0] for fault in faults.values()))
+        self.faults, self.found = faults, found
+
+
+class Archives:
+    def __init__(self, index: PackageIndex, folder: Path, describe: Callable[[Candidate], Candidate]) -> None:
+        self._index, self._folder, self._describe = index, folder, describe
+        self.releases = cache(self._releases)
+        self._read: dict[str, dict[Version, Candidate | Refused]] = {}
+        self._implied: dict[str, set[str]] = {}
+        """For each package that was read, those without a wheel that it needs."""
+        self._folders: dict[tuple[object, ...], Path] = {}
+        self._turn = threading.RLock()
+        self.placed = {package.name for package in index.spec.packages if package.wheel or package.address}
+
+    def _releases(self, name: str, target: Target) -> dict[Version, IndexFile]:
+        """Return the archive of each release that has no wheel for the target. Frameworks are never built."""
+        if is_framework(name) or name in RENAMED:
+            return {}
+        archives = self._index.archives_of(name, target)
+        return {it: archives[it] for it in archives if not self._index.best_file(name, it, target)}
+
+    def lacking(self, failure: Unsolvable, target: Target) -> set[str]:
+        """List the packages for which a source archive may mend a failure."""
+        names = set()
+        for name in packages_without_wheels(str(failure)):
+            newest = max(self.releases(name, target), default=None)
+            wheels = self._index.versions(name, target.machine)
+            # A release from before the package had wheels declares too little to conflict.
+            if newest and not (tried_wheels_of(name, str(failure)) and wheels and newest < wheels[-1]):
+                names.add(name)
+        return names
+
+    def widened(self, request: Request, target: Target) -> tuple[Request, Resolution | Unsolvable]:
+        """Allow archives for as many packages as the request needs to resolve."""
+        while True:
+            try:
+                return request, resolve(request, target, self._index)
+            except Unsolvable as failure:
+                if not (more := self.lacking(failure, target) - request.archives):
+                    return request, failure
+                request = replace(request, archives=request.archives | more)
+
+    def resolve(self, request: Request, target: Target) -> Resolution:
+        while True:
+            with self._turn:
+                names = self._with_implied(request.archives) - request.local.keys()
+                folders = [self._stand_ins(name, request, target) for name in sorted(names)]
+                known = {(name, version) for name in names for version in self._read.get(name, ())}
+            found = resolve_among(request, folders, target, self._index)
+            chosen = {
+                name: found.versions[name]
+                for name in sorted(names & found.versions.keys())
+                if found.versions[name] in self.releases(name, target)
+            }
+            if known.issuperset(chosen.items()):
+                break
+            for name, version in chosen.items():
+                self._consider(name, version, request, target)
+
+        read = {name: self._read[name][version] for name, version in chosen.items()}
+        if faults := {name: fault for name, fault in read.items() if isinstance(fault, Refused)}:
+            raise Unavailable(faults, found)
+        for name, version in chosen.items():
+            path = self._folder / "read" / placeholder_wheel(name, str(version))[0]
+            self._index.chosen[name, version, target] = IndexFile(path.name, path.as_uri())
+        return replace(found, sources=frozenset(chosen))
+
+    def candidate(self, name: str, version: Version, target: Target) -> Candidate:
+        """Read a release's archive, or raise Refused."""
+        with self._turn:
+            read = self._read.setdefault(name, {})
+            if version not in read:
+                read[version] = Refused(
+                    f"{name} needs itself in order to be built", "Take another release of it."
+                )
+                try:
+                    read[version] = self._from_index(name, version, target)
+                except Refused as fault:
+                    read[version] = fault
+                except BaseException:
+                    del read[version]
+                    raise
+            if isinstance(found := read[version], Refused):
+                raise found
+            return found
+
+    def _from_index(self, name: str, version: Version, target: Target) -> Candidate:
+        listed = self._index.archives_of(name, target)[version]
+        filename = re.sub(r"[^\w.+!-]", "_", listed.filename, flags=re.ASCII)
+        bare = Source(name=name, version=str(version), filename=filename, size=0, sha256="0" * 64)
+        source = self._index.measured(
+            bare.model_copy(update={"kind": "page"} if listed.is_flat else {}), listed
+        )
+        outline = outline_of(source, None, self._index)
+        if outline.stub_for:
+            raise Stub(name, outline.stub_for)
+        recipe = recipe_for(name, self._index.spec)
+        candidate = self._describe(Candidate(source, outline, recipe, listed.uploaded or outline.written))
+        write_stand_in(self._folder / "read", name, str(version), stand_in_fields(candidate, self.placed))
+        return candidate
+
+    def _consider(self, name: str, version: Version, request: Request, target: Target) -> None:
+        """Read a release, and allow archives for what it needs, lest uv go back to one that is not read."""
+        with self._turn:
+            if version in self._read.get(name, ()):
+                return
+            try:
+                self.candidate(name, version, target)
+            except Refused:
+                return
+            alone = Request((f"{name}=={version}",), overrides=request.overrides, archives=frozenset([name]))
+            self._implied.setdefault(name, set()).update(self.widened(alone, target)[0].archives)
+
+    def _with_implied(self, names: Iterable[str]) -> set[str]:
+        found, waiting = set(), list(names)
+        while waiting:
+            if (name := waiting.pop()) not in found:
+                found.add(name)
+                waiting += self._implied.get(name, ())
+        return found
+
+    def _stand_ins(self, name: str, request: Request, target: Target) -> Path:
+        """Return a folder with a stand-in for each release. It never changes, since uv caches by path."""
+        read, as_of = self._read.get(name, {}), None if name in request.undated else request.as_of
+        key = (name, target, as_of, *((version, isinstance(it, Refused)) for version, it in read.items()))
+        if key not in self._folders:
+            folder = self._folders[key] = self._folder / f"offer-{len(self._folders)}"
+            folder.mkdir()
+            for version, file in self.releases(name, target).items():
+                known = read.get(version)
+                if (known or len(read) < _MOST_READ) and not (as_of and str(file.uploaded or "") > as_of):
+                    fields = stand_in_fields(known, self.placed) if isinstance(known, Candidate) else []
+                    write_stand_in(folder, name, str(version), fields)
+        return self._folders[key]

@@ -1,0 +1,302 @@
+"""Why a spec has no solution: who needs what, and where each was typed."""
+
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from imgbuild.check.nvidia import named_major
+from imgbuild.fetch.rules import GPU_PARTS, PROJECTS, Rule, is_framework
+from imgbuild.solve.pairings import allowed_cudnns, allowed_minors, cudnn_mismatches, minor_mismatches
+from imgbuild.solve.problem import Mismatch, Pairing, Problem
+from imgbuild.solve.uv import (
+    Request,
+    Resolution,
+    Unsolvable,
+    package_without_wheels,
+    python_requirement,
+    resolve,
+    unknown_package,
+    unknown_release,
+)
+from imgbuild.spec.model import Origin
+
+# The packages of a refused spec that the tables know, and the releases that each could be.
+
+
+@dataclass(frozen=True)
+class KnownPackage:
+    """A package that the tables know, which the spec names or which one of its packages brings."""
+
+    name: str
+    versions: list[Version]
+    root: str
+    origin: Origin
+
+    def title(self, first: Version, last: Version) -> str:
+        through = f" (for {self.root})" if self.root != self.name else ""
+        return f"{self.name} {first}" + (f" to {last}" if last != first else "") + through
+
+
+def known_packages(problem: Problem, free: Resolution) -> Iterator[KnownPackage]:
+    origins = {package.name: package.origin for package in problem.packages}
+    for name in dict.fromkeys([*origins, *free.versions]):
+        if name in origins:
+            if problem.has_rules(name) or named_major(name):
+                versions = problem.wanted_versions(name)
+                if versions := [each for each in versions if not _too_old(name, each)] or versions:
+                    yield KnownPackage(name, versions, name, origins[name])
+        elif problem.has_rules(name) and PROJECTS[name].framework:
+            root = next(each for each in origins if each in free.roots(name))
+            # Any release may do unless the package that brings it pins it, and then this is the one.
+            yield KnownPackage(name, _versions_left_by(problem, root, name, free), root, origins[root])
+
+
+def _versions_left_by(problem: Problem, root: str, name: str, free: Resolution) -> list[Version]:
+    narrowed = Request(
+        (str(problem.requirements[root]), f"{root}=={free.versions[root]}"),
+        (f"{name}!={free.versions[name]}",),
+        {root: problem.local[root]} if root in problem.local else {},
+        archives=problem.archives,
+    )
+    try:
+        resolve(narrowed, problem.target, problem.index)
+    except Unsolvable:
+        return [free.versions[name]]
+    return [
+        each for each in problem.versions(name) if not _too_old(name, each) and each <= free.versions[name]
+    ]
+
+
+def _too_old(name: str, version: Version) -> bool:
+    return name in PROJECTS and version < Version(PROJECTS[name].oldest)
+
+
+# Rules and version ranges, in words.
+
+
+def versions_in_words(specifier: str) -> str:
+    """Put a version range into words. `==12.*` is "12", and `>=9.3,<10` is "9.3 or a later 9"."""
+    bounds = {each.operator: each.version for each in SpecifierSet(specifier)}
+    if "==" in bounds:
+        return bounds["=="].removesuffix(".*")
+    if ">=" not in bounds:
+        return f"older than {bounds['<']}"
+    return f"{bounds['>=']} or " + (f"a later {Version(bounds['>=']).major}" if "<" in bounds else "newer")
+
+
+def needs(rules: Sequence[Rule]) -> str:
+    """Say what the rules need of CUDA and cuDNN, if anything."""
+    parts = [f"CUDA {versions_in_words(rule.cuda)}" for rule in rules if rule.cuda]
+    for rule in rules:
+        if rule.cudnn:
+            parts.append(
+                f"cuDNN {versions_in_words(rule.cudnn)}" + (f" ({rule.why_cudnn})" if rule.why_cudnn else "")
+            )
+    return f"needs {' and '.join(parts)}" if parts else ""
+
+
+@dataclass(frozen=True)
+class Cause:
+    heading: str
+    rows: list[tuple[Origin, str, str]]
+    detail: str = ""
+    roots: tuple[str, ...] = ()
+
+
+def diagnose(problem: Problem, free: Resolution, detail: str) -> Cause:
+    """Find why a spec has no solution.
+
+    `free` is what uv chooses with none of imgbuild's constraints, and `detail` its reason to refuse.
+    """
+    known = list(known_packages(problem, free))
+    return (
+        _conflicting_keys(problem)
+        or _unusable_package(problem, known)
+        or _no_common_pairing(problem, known)
+        or _conflict(problem, detail, free)
+    )
+
+
+def _key_row(problem: Problem, key: str) -> tuple[Origin, str, str]:
+    minors = problem.toolkit.minors
+    left = [
+        each for each in minors if all(mismatch.key != key for mismatch in minor_mismatches(problem, each))
+    ]
+    limit = f"allows CUDA {left[0]} to {left[-1]}" if left and left != minors else ""
+    return problem.spec.origin(key), problem.spec.setting(key), limit
+
+
+def _mismatch_cause(
+    problem: Problem, origin: Origin, who: str, mismatch: Mismatch, roots: tuple[str, ...]
+) -> Cause:
+    rows = [(origin, who, ""), *([_key_row(problem, mismatch.key)] if mismatch.key != "packages" else [])]
+    return Cause(f"{who} {mismatch.text}", rows, roots=roots)
+
+
+def _conflicting_keys(problem: Problem) -> Cause | None:
+    """Find keys that are at odds with each other, whatever the packages."""
+    spec, minors = problem.spec, allowed_minors(problem)
+    mismatches = {minor: list(minor_mismatches(problem, minor)) for minor in minors}
+    if all(mismatches.values()):
+        if spec.cuda:
+            return _mismatch_cause(
+                problem, spec.origin("cuda"), f"CUDA {spec.cuda}", mismatches[minors[-1]][0], ()
+            )
+        keys = dict.fromkeys(mismatch.key for found in mismatches.values() for mismatch in found)
+        return Cause("no CUDA release meets all of these", [_key_row(problem, key) for key in keys])
+    if spec.cudnn in (None, "none"):
+        return None
+    majors = sorted({minor.major for minor in minors if not mismatches[minor]})
+    cudnns = [version for major in majors for version in allowed_cudnns(problem, major)]
+    if not cudnns:
+        keys = {key: None for key in ("cuda", "cudnn", "gpus", "driver") if getattr(spec, key)}
+        families = " or ".join(map(str, majors))
+        heading = f"NVIDIA has no cuDNN {spec.cudnn} wheel for CUDA {families} on {problem.target.platform}"
+        return Cause(heading, [_key_row(problem, key) for key in keys])
+    if all(any(cudnn_mismatches(problem, version)) for version in cudnns):
+        mismatch = next(cudnn_mismatches(problem, cudnns[-1]))
+        return _mismatch_cause(problem, spec.origin("cudnn"), f"cuDNN {spec.cudnn}", mismatch, ())
+    return None
+
+
+def _unusable_package(problem: Problem, known: list[KnownPackage]) -> Cause | None:
+    """Find a package that cannot be used, whatever the others."""
+    for subject in known:
+        mismatches = [list(problem.mismatches(subject.name, version)) for version in subject.versions]
+        if all(mismatches):
+            title = subject.title(subject.versions[0], subject.versions[-1])
+            return _mismatch_cause(problem, subject.origin, title, mismatches[-1][0], (subject.root,))
+    return None
+
+
+def _no_common_pairing(problem: Problem, known: list[KnownPackage]) -> Cause | None:
+    spec = problem.spec
+    minors = [minor for minor in allowed_minors(problem) if not any(minor_mismatches(problem, minor))]
+    pairs = [
+        Pairing((minor,), cudnn)
+        for minor in minors
+        for cudnn in [
+            *(
+                (each,)
+                for each in allowed_cudnns(problem, minor.major)
+                if not any(cudnn_mismatches(problem, each))
+            ),
+            *([()] if spec.cudnn in (None, "none") else []),
+        ]
+    ]
+    suited = {subject.name: _suited(problem, subject, pairs) for subject in known}
+    if not known or set.intersection(*suited.values()):
+        return _no_gpu_part(problem, minors)
+    # Leave out the packages without which there is still nothing in common.
+    needed = list(known)
+    for subject in sorted(known, key=lambda each: each.root == each.name):
+        rest = [suited[each.name] for each in needed if each is not subject]
+        if rest and not set.intersection(*rest):
+            needed.remove(subject)
+
+    rows = [row for subject in needed for row in _needs_rows(problem, subject)]
+    keys = [key for key in ("cuda", "cudnn", "gpus", "driver") if getattr(spec, key)]
+    keys += ["platforms"] if problem.target.is_arm else []
+    keys += ["flavor"] if spec.flavor == "devel" and not spec.cuda else []
+    rows += [_key_row(problem, key) for key in keys]
+    if len(needed) == 1:
+        wanted = [f"CUDA {spec.cuda}"] if spec.cuda else []
+        wanted += [f"cuDNN {spec.cudnn}"] if spec.cudnn not in (None, "none") else []
+        which = (
+            f" for {' with '.join(wanted)}"
+            if wanted and len(keys) == len(wanted)
+            else " that meets all of these"
+        )
+        asked = problem.requirements.get(needed[0].name, needed[0].name)
+        heading = f"the default index (PyPI) has no build of {asked}{which}"
+    else:
+        shared_cuda = set.intersection(
+            *({pairing.minors for pairing in suited[each.name]} for each in needed)
+        )
+        heading = f"these packages cannot share one {'cuDNN' if shared_cuda else 'CUDA'}"
+    return Cause(heading, rows, roots=tuple(dict.fromkeys(subject.root for subject in needed)))
+
+
+def _suited(problem: Problem, subject: KnownPackage, pairs: list[Pairing]) -> set[Pairing]:
+    usable = (each for each in subject.versions if not any(problem.mismatches(subject.name, each)))
+    builds = {tuple(problem.rules(subject.name, version)) for version in usable}
+    return {
+        pairing
+        for pairing in pairs
+        if named_major(subject.name) in (None, pairing.major)
+        and any(all(map(pairing.suits, each)) for each in builds)
+        and problem.can_compile(subject.name, pairing.minors)
+    }
+
+
+def _needs_rows(problem: Problem, subject: KnownPackage) -> Iterator[tuple[Origin, str, str]]:
+    def text(version: Version) -> str:
+        mismatch = next(problem.mismatches(subject.name, version), None)
+        named = f"needs CUDA {major}" if (major := named_major(subject.name)) else "has no such needs"
+        return mismatch.text if mismatch else needs(problem.rules(subject.name, version)) or named
+
+    for what, group in groupby(subject.versions, text):
+        versions = list(group)
+        yield subject.origin, subject.title(versions[0], versions[-1]), what
+    first = next((it for it in problem.toolkit.minors if problem.can_compile(subject.name, [it])), None)
+    usable = [it for it in allowed_minors(problem) if not any(minor_mismatches(problem, it))]
+    if first and usable and usable[0] < first:
+        yield subject.origin, subject.name, f"compiles kernels for those GPUs only from CUDA {first}"
+
+
+def _no_gpu_part(problem: Problem, minors: list[Version]) -> Cause | None:
+    for package in problem.packages:
+        families = GPU_PARTS.get(package.name)
+        if families and not any(minor.major in families for minor in minors):
+            what = f"needs CUDA {' or '.join(map(str, families))}"
+            rows = [(package.origin, package.requirement, what)]
+            rows += [
+                _key_row(problem, key) for key in ("cuda", "gpus", "driver") if getattr(problem.spec, key)
+            ]
+            return Cause(f"{package.name} {what}", rows)
+    return None
+
+
+def _named_gpu_part(problem: Problem, words: set[str]) -> tuple[str, str] | None:
+    """Find a package and its GPU part, if the spec names both and uv's reasoning is about them."""
+    named = words & set(problem.requirements)
+    parts = (
+        (name, part) for name in named & set(GPU_PARTS) for each in GPU_PARTS[name].values() for part in each
+    )
+    return next(((name, part) for name, part in parts if part in named), None)
+
+
+def _conflict(problem: Problem, detail: str, free: Resolution) -> Cause:
+    """Report uv's own reasoning, for a conflict that nothing in the tables explains."""
+    words = set(re.findall(r"[a-z0-9][a-z0-9-]*", detail))
+    named = words | {root for word in words & set(free.versions) for root in free.roots(word)}
+    # Where a wheel was built for another CUDA, the frameworks are what decided this one.
+    named |= set(filter(is_framework, problem.requirements)) if {"stack", "has"} <= words else set()
+    packages = [each for each in problem.packages if each.name in named] or problem.packages
+    rows = [(package.origin, package.requirement, "") for package in packages]
+    limits = {key: problem.applicable(getattr(problem.spec, key)) for key in ("constraints", "overrides")}
+    limits = {key: [it for it in limits[key] if it.name in words] for key in limits}
+    rows += [(it.origin, it.requirement, f"in `{key}`") for key in limits for it in limits[key]]
+    rows += [_key_row(problem, "as_of")] if problem.spec.as_of else []
+    if free.versions or not packages:
+        rows += [_key_row(problem, key) for key in ("cuda", "cudnn", "gpus") if getattr(problem.spec, key)]
+        rows += [_key_row(problem, "platforms")] if problem.target.is_arm else []
+
+    heading = "these requirements conflict"
+    if free.versions and limits["overrides"]:
+        heading = f"the override {limits['overrides'][0].requirement} breaks a rule of the GPU stack"
+    elif free.versions and (plug_in := _named_gpu_part(problem, words)):
+        heading = f"{plug_in[1]} is a plug-in, which must match the release of {plug_in[0]}"
+    elif name := unknown_package(detail):
+        heading = f"no index has a package named {name}"
+    elif name := package_without_wheels(detail):
+        heading = f"{name} has no wheel for Python {problem.target.python} on {problem.target.platform}"
+    elif newer := python_requirement(detail):
+        heading = f"{newer[0]} needs Python {newer[1]}, and the image has {problem.target.python}"
+    elif release := unknown_release(detail):
+        heading = f"no index has {release}"
+    return Cause(heading, rows, detail, tuple(dict.fromkeys(package.name for package in packages)))

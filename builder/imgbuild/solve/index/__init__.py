@@ -1,1 +1,0 @@
-"""Asks the package indexes, directly and through uv."""

@@ -1,0 +1,296 @@
+"""One platform's solving task, and the tests of whether a release suits it."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
+from pathlib import Path
+from typing import NamedTuple
+
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
+from packaging.version import Version
+
+from imgbuild.check.frameworks import compiles_at_run_time
+from imgbuild.check.gpus import can_target, gpu_architecture, gpu_number, runs_on
+from imgbuild.check.nvidia import CUDNN, FAMILIES, MINORS, driver_suffices, family_wheels, is_from_the_toolkit
+from imgbuild.fetch.evidence import Contents, declared, read_contents
+from imgbuild.fetch.listing import IndexFile, http_client, index_for
+from imgbuild.fetch.rules import PROJECTS, Project, Rule, admits
+from imgbuild.host.platforms import forbids_executable_stack
+from imgbuild.host.tasks import run_tasks
+from imgbuild.solve.index import PackageIndex
+from imgbuild.solve.target import Target, pinned_version
+from imgbuild.solve.toolkit import PACKAGE, Toolkit
+from imgbuild.solve.uv import Request, choose_files, removal
+from imgbuild.spec.model import Package, Spec
+
+# The contents of the wheels that one solve looks at, each read once.
+
+
+WORKERS = 8
+
+
+class Evidence:
+    def __init__(self, index: PackageIndex) -> None:
+        self._index = index
+        self._read: dict[str, Contents] = {}
+        self._named = {package.name for package in index.spec.packages}
+
+    def of_resolution(
+        self, versions: Mapping[str, Version], local: Mapping[str, Path], target: Target
+    ) -> dict[str, Contents]:
+        """Read each resolved package, apart from NVIDIA's libraries."""
+        listed = {
+            name: it for name, it in versions.items() if name not in local and not is_from_the_toolkit(name)
+        }
+        files = choose_files(listed, target, self._index)
+        files |= {name: IndexFile(path.name, path.as_uri()) for name, path in local.items()}
+        return dict(zip(files, self._contents(files.items()), strict=True))
+
+    def of_releases(
+        self, name: str, versions: Collection[Version], target: Target
+    ) -> dict[Version, Contents]:
+        """Read those of a package's releases that have a wheel for the target."""
+        files = {it: file for it in versions if (file := self._index.best_file(name, it, target))}
+        return dict(zip(files, self._contents([(name, file) for file in files.values()]), strict=True))
+
+    def _contents(self, files: Collection[tuple[str, IndexFile]]) -> list[Contents]:
+        new = [(name, file) for name, file in files if file.filename not in self._read]
+        if not new:
+            return [self._read[file.filename] for _, file in files]
+        with http_client(self._index.settings) as client:
+
+            def read(entry: tuple[str, IndexFile]) -> None:
+                name, file = entry
+                thorough = name in self._named and name not in PROJECTS
+                self._read[file.filename] = read_contents(file, thorough, client, self._index.settings)
+
+            run_tasks(read, new, WORKERS)
+        return [self._read[file.filename] for _, file in files]
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """The CUDA minor releases and cuDNN releases still open, all of one CUDA major and one cuDNN major."""
+
+    minors: tuple[Version, ...]
+    cudnns: tuple[Version, ...]
+    """Empty where there may be no cuDNN."""
+
+    @property
+    def major(self) -> int:
+        return self.minors[0].major
+
+    @property
+    def cudnn_wheel(self) -> str:
+        return CUDNN.wheel_for(self.major)
+
+    def suits(self, rule: Rule) -> bool:
+        return any(admits(rule.cuda, minor) for minor in self.minors) and (
+            not rule.cudnn or any(admits(rule.cudnn, version) for version in self.cudnns)
+        )
+
+
+class Mismatch(NamedTuple):
+    key: str
+    """The spec's key that the release is at odds with."""
+    text: str
+
+
+@dataclass(frozen=True)
+class Problem:
+    spec: Spec
+    target: Target
+    index: PackageIndex
+    toolkit: Toolkit
+    evidence: Evidence
+    preferred: Mapping[str, str] = field(default_factory=dict)
+    preferred_cuda: Version | None = None
+    bounds: tuple[str, ...] = ()
+    """Constraints of the search's own, while it looks for newer releases."""
+    raising: str = ""
+    """The package that it looks for a newer release of."""
+    archives: frozenset[str] = frozenset()
+    """The packages that may be built from the source archives on their index."""
+
+    @cached_property
+    def packages(self) -> list[Package]:
+        removed = self.target.removed(self.spec)
+        return [package for package in self.applicable(self.spec.packages) if package.name not in removed]
+
+    def applicable(self, packages: Iterable[Package]) -> list[Package]:
+        return self.target.applicable(packages)
+
+    @cached_property
+    def requirements(self) -> dict[str, Requirement]:
+        merged: dict[str, Requirement] = {}
+        for package in self.packages:
+            own = Requirement(package.requirement)
+            entry = merged.setdefault(package.name, Requirement(package.name))
+            # A local wheel's metadata may lack the local version that its name has.
+            entry.specifier &= SpecifierSet() if package.wheel else own.specifier
+            entry.extras |= own.extras
+        return merged
+
+    @cached_property
+    def local(self) -> dict[str, Path]:
+        return {package.name: package.wheel for package in self.packages if package.wheel}
+
+    @cached_property
+    def gpus(self) -> dict[str, str]:
+        """Each wanted architecture, with the name that the spec gave it."""
+        return {gpu_architecture(name): name for name in self.spec.gpus}
+
+    @cached_property
+    def overridden(self) -> set[str]:
+        return {package.name for package in self.applicable(self.spec.overrides)}
+
+    @cached_property
+    def pins(self) -> dict[str, Version]:
+        """The release of each package that the spec allows no choice of."""
+        entries = self.applicable((*self.spec.packages, *self.spec.constraints, *self.spec.overrides))
+        return {it.name: pin for it in entries if (pin := pinned_version(Requirement(it.requirement)))}
+
+    def request(self) -> Request:
+        # To uv an override also replaces the spec's own requirement, with its extras.
+        own = {name: self.requirements[name] for name in self.overridden & set(self.requirements)}
+        overrides = [Requirement(package.requirement) for package in self.applicable(self.spec.overrides)]
+        for override in overrides:
+            override.extras |= own.get(override.name, override).extras
+        constraints = [package.requirement for package in self.applicable(self.spec.constraints)]
+        constraints += [f"{name}{requirement.specifier}" for name, requirement in own.items()]
+        return Request(
+            tuple(map(str, self.requirements.values())),
+            (*constraints, *self.bounds),
+            self.local,
+            self.preferred,
+            (*map(str, overrides), *map(removal, self.target.removed(self.spec))),
+            self.spec.as_of,
+            self._undated if self.spec.as_of else (),
+            archives=self.archives,
+        )
+
+    @cached_property
+    def _undated(self) -> tuple[str, ...]:
+        """What `as_of` leaves alone: pins, what they pin in turn, and CUDA, which moves by releases."""
+        names = {name for release in self.toolkit.versions for name in self.toolkit.release(release).pins}
+        names |= {PACKAGE, *(name for major in FAMILIES for name in family_wheels(major)), *self.pins}
+        waiting = [(name, version) for name, version in self.pins.items() if name not in self.local]
+        while waiting:
+            name, version = waiting.pop()
+            for contents in self.evidence.of_releases(name, [version], self.target).values():
+                for extra, requirement in declared(contents, self.target.markers):
+                    if requirement.name not in names and (pin := pinned_version(requirement)) and not extra:
+                        names.add(requirement.name)
+                        waiting.append((requirement.name, pin))
+        return tuple(sorted(names))
+
+    def existed(self, name: str, version: Version) -> bool:
+        """Tell whether a release is old enough for `as_of`."""
+        day = self.index.releases(name).get(version) if self.spec.as_of else None
+        return day is None or str(day) <= str(self.spec.as_of)
+
+    def requirement(self, name: str, specifier: str) -> str:
+        """Spell a named package's requirement with another range."""
+        extras = sorted(self.requirements[name].extras)
+        return name + (f"[{','.join(extras)}]" if extras else "") + specifier
+
+    def versions(self, name: str) -> tuple[Version, ...]:
+        wheels = self.index.versions(name, self.target.machine)
+        archives = self.index.archives.releases(name, self.target) if name in self.archives else ()
+        return (
+            tuple(sorted({*wheels, *(it for it in archives if not it.is_prerelease)})) if archives else wheels
+        )
+
+    def wanted_versions(self, name: str) -> list[Version]:
+        specifier = str(self.requirements[name].specifier) if name in self.requirements else ""
+        return [version for version in self.versions(name) if admits(specifier, version)]
+
+    def is_other_build(self, name: str) -> bool:
+        """Tell whether the package may be built differently from the one that the tables describe."""
+        return (
+            name in self.local
+            or index_for(name, self.spec.indexes) is not None
+            or "+" in str(self.requirements.get(name, ""))
+        )
+
+    def has_rules(self, name: str) -> bool:
+        return name in self._with_rules
+
+    @cached_property
+    def _with_rules(self) -> set[str]:
+        """A release beyond the table is taken to be like the last one, unless the spec insists on it."""
+
+        def only_newer(name: str, project: Project) -> bool:
+            wanted = self.wanted_versions(name) if name in self.requirements else []
+            return bool(wanted) and not any(map(project.knows, wanted))
+
+        own = {name: project for name, project in PROJECTS.items() if not self.is_other_build(name)}
+        return {name for name, project in own.items() if not only_newer(name, project)}
+
+    def rules(self, name: str, version: Version) -> list[Rule]:
+        """Return the rules about the default build, if that is the one in use."""
+        if not self.has_rules(name) or version.local:
+            return []
+        rules = _matching(name, version)
+        # The architectures were read from x86-64 wheels. On arm64, that is left to the probes.
+        return [replace(rule, code=()) for rule in rules] if self.target.is_arm else rules
+
+    def can_compile(self, name: str, minors: Iterable[Version]) -> bool:
+        """Tell whether one of these CUDA releases knows the spec's GPUs, if the package compiles for them."""
+        if not (self.gpus and compiles_at_run_time([name])):
+            return True
+        return any(all(can_target(str(minor), gpu_number(gpu)) for gpu in self.gpus) for minor in minors)
+
+    def fits(self, name: str, version: Version, pairing: Pairing) -> bool:
+        if not self.can_compile(name, pairing.minors):
+            return False
+        return all(map(pairing.suits, self.rules(name, version))) and not any(self.mismatches(name, version))
+
+    def mismatches(self, name: str, version: Version) -> Iterator[Mismatch]:
+        """Say why that release cannot be used, whichever CUDA and cuDNN it is given."""
+        if self.has_rules(name) and version < Version(PROJECTS[name].oldest):
+            yield Mismatch(
+                "packages", f"is older than {PROJECTS[name].oldest}, the oldest that imgbuild supports"
+            )
+        rules = self.rules(name, version)
+        built = next((rule.built for rule in rules if rule.built), None)
+        for rule in rules:
+            if rule.executable_stack and forbids_executable_stack(self.target.glibc.release):
+                text = (
+                    f"asks for an executable stack, which the base's glibc {self.target.glibc} does not load"
+                )
+                yield Mismatch("base", text)
+            if rule.cpu_on_arm and self.target.is_arm:
+                yield Mismatch("platforms", "is built for the CPU alone on linux/arm64")
+            for gpu, typed in self.gpus.items() if rule.code else ():
+                if not runs_on(rule.code, gpu):
+                    yield Mismatch("gpus", f"has no code for {gpu}" + (f" ({typed})" if typed != gpu else ""))
+                elif (needed := _jit_driver(rule, built, gpu)) and not driver_suffices(
+                    self.spec.driver or needed, needed
+                ):
+                    yield Mismatch("driver", f"has only PTX for {gpu}, which needs driver {needed}")
+
+
+@cache
+def _matching(name: str, version: Version) -> list[Rule]:
+    return PROJECTS[name].matching(version)
+
+
+def _jit_driver(rule: Rule, built: str | None, gpu: str) -> str | None:
+    native = runs_on((each for each in rule.code if each.startswith("sm_")), gpu)
+    return MINORS[built].driver if not native and built in MINORS else None
+
+
+# A change to a request whose resolution cannot stand.
+
+
+@dataclass(frozen=True)
+class Adjustment:
+    options: list[Request]
+    """Tried in order. With none, there is no solution."""
+    reason: str = ""
+
+
+def constrained(request: Request, *constraints: str) -> Request:
+    return replace(request, constraints=(*request.constraints, *constraints))

@@ -1,1 +1,0 @@
-"""Turns what the search found into a lock."""

@@ -1,0 +1,112 @@
+"""The machine, C library and Python that wheels are chosen for."""
+
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import cached_property
+
+from packaging import tags
+from packaging.requirements import Requirement
+from packaging.utils import parse_wheel_filename
+from packaging.version import InvalidVersion, Version
+
+from imgbuild.host.platforms import PLATFORMS
+from imgbuild.spec.model import Package, Spec
+
+_UV_GLIBCS = (17, 28, *range(31, 41))
+_OLD_TAG_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+
+
+@dataclass(frozen=True)
+class Target:
+    platform: str
+    glibc: Version
+    python: str
+
+    @property
+    def machine(self) -> str:
+        return PLATFORMS[self.platform].machine
+
+    @property
+    def is_arm(self) -> bool:
+        return self.machine == "aarch64"
+
+    @property
+    def uv_platform(self) -> str:
+        minor = max((known for known in _UV_GLIBCS if known <= self.glibc.minor), default=_UV_GLIBCS[0])
+        return f"{self.machine}-manylinux_2_{minor}"
+
+    @property
+    def markers(self) -> dict[str, str]:
+        return {
+            "os_name": "posix",
+            "sys_platform": "linux",
+            "platform_system": "Linux",
+            "platform_machine": self.machine,
+            "platform_release": "",
+            "platform_version": "",
+            "platform_python_implementation": "CPython",
+            "implementation_name": "cpython",
+            "implementation_version": f"{self.python}.0",
+            "python_version": self.python,
+            "python_full_version": f"{self.python}.0",
+        }
+
+    def applicable(self, packages: Iterable[Package]) -> list[Package]:
+        """Keep the entries whose markers apply to this target."""
+        markers = ((package, Requirement(package.requirement).marker) for package in packages)
+        return [package for package, marker in markers if not marker or marker.evaluate(self.markers)]
+
+    def removed(self, spec: Spec) -> dict[str, Package]:
+        """Find the packages that have overrides, of which none applies here. As in uv, nothing needs them."""
+        replaced = {package.name for package in self.applicable(spec.overrides)}
+        return {package.name: package for package in spec.overrides if package.name not in replaced}
+
+    def preference(self, filename: str) -> tuple[int, tuple[()] | tuple[int, str]] | None:
+        """Rank a wheel: higher for the one that pip would take, None for one that does not install."""
+        _, _, build, own = parse_wheel_filename(filename)
+        ranks = [self._ranks[tag] for tag in own if tag in self._ranks]
+        return (-min(ranks), build) if ranks else None
+
+    def meets(self, requires_python: str | None) -> bool:
+        """Tell whether this Python is new enough. As for uv, a ceiling or a faulty range says nothing."""
+        floors = re.findall(r">=? *(\d+\.\d+)", requires_python or "")
+        return all(Version(floor) <= Version(self.python) for floor in floors)
+
+    @cached_property
+    def _ranks(self) -> dict[tags.Tag, int]:
+        names = []
+        for minor in range(self.glibc.minor, 4, -1):
+            names += [f"manylinux_2_{minor}", *filter(None, [_OLD_TAG_NAMES.get(minor)])]
+        platforms = [f"{name}_{self.machine}" for name in (*names, "linux")]
+        version = Version(self.python).release
+        interpreter = f"cp{version[0]}{version[1]}"
+        ordered = (
+            *tags.cpython_tags(version, [interpreter], platforms),
+            *tags.compatible_tags(version, interpreter, platforms),
+        )
+        return {tag: rank for rank, tag in enumerate(ordered)}
+
+
+# Compares versions as specs spell them.
+
+
+def minor_of(version: Version | str) -> Version:
+    return Version(".".join(str(version).split(".")[:2]))
+
+
+def starts_with(version: Version, typed: str) -> bool:
+    """Tell whether `12.1.1` is one of the releases meant by `12`, `12.1` or `12.1.1`."""
+    wanted = Version(typed).release
+    return version.release[: len(wanted)] == wanted
+
+
+def pinned_version(requirement: Requirement) -> Version | None:
+    """Return the one release that a requirement admits, if it is written so."""
+    exact = [
+        it.version for it in requirement.specifier if it.operator in ("==", "===") and "*" not in it.version
+    ]
+    try:
+        return Version(exact[0]) if exact else None
+    except InvalidVersion:
+        return None

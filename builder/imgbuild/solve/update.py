@@ -1,0 +1,162 @@
+"""Keeping the lock beside a spec up to date."""
+
+import difflib
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from imgbuild.context import Context
+from imgbuild.errors import BadInput, Refused, SurroundingsError
+from imgbuild.host import progress
+from imgbuild.lock import Change, Lock, existing_lock, lock_changes, write_lock
+from imgbuild.solve.held_back import HeldBack
+from imgbuild.solve.pins import WORDS, Status, Upgrade, lock_status, stale_project, wheels_named
+from imgbuild.solve.solver import solve_spec
+from imgbuild.solve.uv import Unsolvable
+from imgbuild.spec.finding import is_read_only
+from imgbuild.spec.model import Spec
+
+
+@dataclass(frozen=True)
+class Outcome:
+    lock: Lock
+    previous: Lock | None
+    holds: tuple[HeldBack, ...] = ()
+
+    @property
+    def state(self) -> str:
+        return (
+            "written" if self.previous is None else "unchanged" if self.previous == self.lock else "updated"
+        )
+
+    @property
+    def changes(self) -> list[Change]:
+        return lock_changes(self.previous, self.lock) if self.previous else []
+
+
+def ensure_lock(
+    spec: Spec, *, locked: bool = False, offline: bool = False, context: Context | None = None
+) -> Lock:
+    """Return the spec's lock, which is written if it is missing and updated if the spec was edited.
+
+    A fork's pins never follow its parent's here. That takes `update_lock`. An engine is asked for only
+    if a source's metadata is not static.
+    """
+    if spec.stale_lock:
+        raise stale_project(spec.stale_lock)
+    status = lock_status(spec)
+    command = f"`imgbuild lock {_argument(spec)}`"
+    if status.lock and status.state in ("current", "parent-moved"):
+        if status.state == "parent-moved":
+            progress.warn(f"the parent of {spec.name} moved. Its own lock is kept until you run {command}.")
+        return status.lock
+    if locked or status.shipped_spec_changed:
+        raise Refused(str(status), f"Run {command}, and review the change.")
+    if offline:
+        raise SurroundingsError(f"{status.summary}, and locking needs the network", f"Run {command} first.")
+
+    outcome = _relock(spec, status, Upgrade(), follow_parent=status.lock is None, context=context)
+    progress.say(f"{'Updated' if status.lock else 'Wrote'} {spec.lock_path}")
+    for change in outcome.changes:
+        progress.say(f"  {change}")
+    return outcome.lock
+
+
+def update_lock(spec: Spec, upgrade: Upgrade | None = None) -> Outcome:
+    """Update a lock as `imgbuild lock` does: take the parent's present pins, and upgrade what is named."""
+    if spec.stale_lock:
+        raise stale_project(spec.stale_lock)
+    status = lock_status(spec)
+    upgrade = upgrade or Upgrade()
+    if status.lock and status.state == "current" and not upgrade.touches(status.lock):
+        return Outcome(status.lock, status.lock)
+    return _relock(spec, status, upgrade, follow_parent=True)
+
+
+def solve_again(spec: Spec, previous: Lock, context: Context | None = None) -> Lock:
+    """Solve a changed spec from a lock's pins, or raise Unsolvable. This writes nothing."""
+    try:
+        parent = _parent_lock(spec, context)
+        return solve_spec(spec, previous, parent, follow_parent=False, explain=False, context=context).lock
+    except Refused as error:
+        raise Unsolvable(error.message) from None
+
+
+def update_locks(specs: Sequence[Spec], upgrade: Upgrade) -> Iterator[tuple[Spec, Outcome]]:
+    """Update several locks.
+
+    Parents go first. One refusal does not stop the rest: all are raised together at the end.
+    """
+    _check_names(specs, upgrade)
+    refusals = []
+    for spec in _parents_first(specs):
+        try:
+            yield spec, update_lock(spec, upgrade)
+        except Refused as error:
+            refusals.append(error)
+    if refusals:
+        raise refusals[0] if len(refusals) == 1 else Refused("\n\n".join(map(str, refusals)))
+
+
+def _parents_first(specs: Sequence[Spec]) -> list[Spec]:
+    chosen = {spec.path: spec for spec in specs}
+    paths = dict.fromkeys(it.path for spec in specs for it in (*reversed(spec.ancestors), spec))
+    return [chosen[path] for path in paths if path in chosen]
+
+
+def _check_names(specs: Sequence[Spec], upgrade: Upgrade) -> None:
+    for word in upgrade.packages:
+        if not re.fullmatch(r"[\w.-]+", word):
+            raise BadInput(
+                f"--upgrade-package takes a name, not {word!r}", "A version range goes in the spec."
+            )
+    locks = [existing_lock(spec) for spec in specs] if upgrade.packages else []
+    known = {*WORDS, *(package.name for spec in specs for package in spec.packages)}
+    known |= {
+        name for lock in filter(None, locks) for stack in lock.platforms.values() for name in stack.packages
+    }
+    for word in upgrade.packages:
+        if all(locks) and not wheels_named(word) & known:
+            close = difflib.get_close_matches(word, known, n=1)
+            raise BadInput(
+                f"there is no {word} to upgrade in {specs[0].name if len(specs) == 1 else 'these images'}",
+                f"Did you mean {close[0]}?" if close else "`imgbuild show SPEC` lists an image's packages.",
+            )
+
+
+def require_writable(spec: Spec) -> None:
+    if is_read_only(spec):
+        raise BadInput(
+            f"{spec.name} is in the installed catalog, which is read-only",
+            f"To change a pin, fork it: `imgbuild new NAME --from {spec.name}`.",
+        )
+
+
+def _relock(
+    spec: Spec, status: Status, upgrade: Upgrade, *, follow_parent: bool, context: Context | None = None
+) -> Outcome:
+    require_writable(spec)
+    parent = _parent_lock(spec, context)
+    with progress.step(f"Locking {spec.name}"):
+        solved = solve_spec(spec, status.lock, parent, upgrade, follow_parent=follow_parent, context=context)
+    if solved.lock != status.lock:
+        write_lock(spec.lock_path, solved.lock)
+    return Outcome(solved.lock, status.lock, solved.holds)
+
+
+def _parent_lock(spec: Spec, context: Context | None) -> Lock | None:
+    if spec.parent is None:
+        return None
+    status = lock_status(spec.parent)
+    if status.state in ("current", "parent-moved"):
+        return status.lock
+    try:
+        return ensure_lock(spec.parent, context=context)
+    except Refused:
+        if status.shipped_spec_changed:
+            raise
+        return status.lock  # The fork may override whatever keeps its parent from resolving.
+
+
+def _argument(spec: Spec) -> str:
+    return str(spec.origin("")).rpartition(":")[0]

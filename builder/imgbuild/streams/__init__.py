@@ -1,1 +1,0 @@
-"""DEFLATE streams, which are copied from a zip into a gzip file without being compressed again."""
