@@ -6,10 +6,13 @@ class ImgbuildError(Exception):
 
     exit_code = 1
 
-    def __init__(self, message: str, remedy: str = "") -> None:
-        super().__init__(message, remedy)
-        self.message = message
+    def __init__(self, cause: str, remedy: str = "", *, origin: object = None) -> None:
+        super().__init__(cause, remedy)
+        self.origin = origin
+        """The file and line that is at fault, if one is."""
+        self.cause = cause
         self.remedy = remedy
+        self.message = f"{origin}: {cause}" if origin else cause
 
     def __str__(self) -> str:
         return f"{self.message}\n{self.remedy}" if self.remedy else self.message
