@@ -114,15 +114,17 @@ def gpu_status(statuses: Sequence[tuple[str, str]]) -> str:
 _OUTPUT_LINES = 8
 
 
-def table(result: Mapping[str, Any]) -> str:
+def table(result: Mapping[str, Any], *, brief: bool = False) -> str:
+    """With `brief`, list only the checks that call for attention."""
     checks = result["checks"]
-    width = max(len(check["id"]) for check in checks)
+    shown = [check for check in checks if not brief or _needs_attention(check)]
+    width = max((len(check["id"]) for check in shown), default=0)
     lines = []
-    for check in checks:
+    for check in shown:
         first, *rest = check["summary"].split("\n")
         status = check["status"].upper() if check["status"] == FAILED else check["status"]
         lines.append(f"{status:<8} {check['id']:<{width}}  {first}")
-        if check["status"] in (FAILED, WARNING) or is_hosts_fault(check):
+        if _needs_attention(check):
             rest += [f"| {line}" for line in check["output"].splitlines()[-_OUTPUT_LINES:]]
             rest += [f"Accepted: {check['accepted']}"] if check.get("accepted") else []
             rest += [f"Remedy: {line}" for line in check["remedy"].splitlines()]
@@ -132,7 +134,11 @@ def table(result: Mapping[str, Any]) -> str:
         f"{counts[kind]} {kind}" for kind in (FAILED, WARNING, PASSED, SKIPPED) if counts[kind]
     )
     lines += ["", f"Checks {result['status']}: {totals}.", _gpu_line(result)]
-    return printable("\n".join(lines))
+    return printable("\n".join(lines).lstrip("\n"))
+
+
+def _needs_attention(check: Mapping[str, Any]) -> bool:
+    return check["status"] in (FAILED, WARNING) or is_hosts_fault(check)
 
 
 def _gpu_line(result: Mapping[str, Any]) -> str:
