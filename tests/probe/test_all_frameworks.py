@@ -2,7 +2,7 @@
 
 import pytest
 
-from imgbuild.check.frameworks import all_frameworks
+from imgbuild.check.frameworks import FRAMEWORKS
 from imgbuild.fetch.conda import conda_environment
 from imgbuild.probe.images import check_environment
 from support.environments import CUDNN8, CUDNN9, Environment, Result
@@ -13,7 +13,7 @@ pytestmark = [pytest.mark.extended, pytest.mark.timeout(1800)]
 def test_all_six_load_alone_and_together(everything):
     result = everything.check(LD_LIBRARY_PATH=everything.library_path)
     result.assert_healthy()
-    assert {f"load.{framework.name}" for framework in all_frameworks()} | {"load.together"} < result.having(
+    assert {f"load.{framework.name}" for framework in FRAMEWORKS} | {"load.together"} < result.having(
         "passed"
     )
 

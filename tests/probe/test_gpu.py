@@ -228,7 +228,7 @@ DEEPER = {
     ),
     "triton": (
         "compute",
-        "import imgbuild.frameworks.triton.check as it; it._SOURCE = it._SOURCE.replace('* 2', '* 3')",
+        "import imgbuild.check.frameworks.triton as it; it._SOURCE = it._SOURCE.replace('* 2', '* 3')",
     ),
     "tensorflow": ("xla", "import tensorflow as tf; real = tf.constant; tf.constant = lambda a: real(a) + 1"),
     "jax": ("xla", "import jax; real = jax.jit; jax.jit = lambda f: real(lambda *a: f(*a) + 1)"),

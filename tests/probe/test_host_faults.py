@@ -318,7 +318,7 @@ def test_an_old_nvidia_smi_and_a_toolkit_in_dockers_own_machine(tmp_path, monkey
     monkeypatch.setenv("PATH", str(tmp_path))
     desktop = SimpleNamespace(has_gpu=lambda: True, describe=lambda: "Docker")
     monkeypatch.setattr(host, "find_cdi_spec", lambda: None)
-    monkeypatch.setattr(Context, "if_present", lambda self: desktop)
+    monkeypatch.setattr(Context, "engine_if_present", lambda self: desktop)
     summaries = [(check.status, check.summary) for check in host_checks()]
     assert summaries == [
         ("passed", "driver 470.82.01: Tesla T4 (sm_75)"),

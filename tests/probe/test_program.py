@@ -18,7 +18,7 @@ import pytest
 import imgbuild as package
 from imgbuild.check.compilers import compile_check_id
 from imgbuild.check.diagnosis import dockerfile_lines, register, unlist
-from imgbuild.check.frameworks import all_compilers, all_frameworks
+from imgbuild.check.frameworks import COMPILERS, FRAMEWORKS
 from imgbuild.check.gpu import _LIBRARY_WORK
 from imgbuild.check.nvidia import LIBRARIES
 from imgbuild.image.program import program
@@ -52,11 +52,11 @@ def test_every_module_works_on_python_3_8(tmp_path):
 def test_every_check_has_an_entry_in_the_troubleshooting_guide():
     source = "".join(path.read_text() for path in Path(package.__file__).parent.glob("[cp][hr]*/**/*.py"))
     ids = set(re.findall(r'"((?:files|load|gpu|host|probe)\.(?!tar"|cu")[a-z-]+)"', source))
-    ids |= {f"load.{row.name}" for row in (*LIBRARIES, *all_frameworks())}
-    ids |= {f"gpu.{name}" for name in (*_LIBRARY_WORK, *(row.name for row in all_frameworks()))}
-    ids |= {f"gpu.{row.name}-{name}" for row in all_frameworks() for name, _ in row.trials}
-    ids |= {f"gpu.{row.name}" for row in all_compilers() if row.launches_from}
-    ids |= {"spec.NAME", "import.NAME", "accept.unused", *map(compile_check_id, all_compilers())}
+    ids |= {f"load.{row.name}" for row in (*LIBRARIES, *FRAMEWORKS)}
+    ids |= {f"gpu.{name}" for name in (*_LIBRARY_WORK, *(row.name for row in FRAMEWORKS))}
+    ids |= {f"gpu.{row.name}-{name}" for row in FRAMEWORKS for name, _ in row.trials}
+    ids |= {f"gpu.{row.name}" for row in COMPILERS if row.launches_from}
+    ids |= {"spec.NAME", "import.NAME", "accept.unused", *map(compile_check_id, COMPILERS)}
     headings = re.findall(r"^### .*", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"`([^`]+)`", " ".join(headings))) == ids
 

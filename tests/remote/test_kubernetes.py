@@ -22,7 +22,7 @@ ON = ("--on=kubernetes", "--context=prober", "--namespace=gpu-probes")
 HASTY = (
     sys.executable,
     "-c",
-    "import runpy, imgbuild.remote.kubernetes as it; it._GRACE = 0;"
+    "import runpy, imgbuild.probe.kubernetes as it; it._GRACE = 0;"
     "runpy.run_module('imgbuild', run_name='__main__')",
 )
 """imgbuild, without its time of grace for an autoscaler or a pull."""

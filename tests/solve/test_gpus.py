@@ -1,7 +1,8 @@
 import pytest
 
-from imgbuild.check.gpus import ARCHITECTURES, gpu_architecture, runs_on
+from imgbuild.check.gpus import ARCHITECTURES, runs_on
 from imgbuild.errors import BadInput
+from imgbuild.spec.gpus import gpu_architecture
 
 SPELLINGS = {
     "sm_70": ["Tesla V100-SXM2-16GB"],

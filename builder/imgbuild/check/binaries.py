@@ -8,9 +8,9 @@ from collections import Counter
 from functools import lru_cache
 from typing import NamedTuple
 
+from imgbuild.check.conventions import TORCH_LIBRARY, is_optional_file, is_optional_library, variant_of
 from imgbuild.check.diagnosis import system_package
 from imgbuild.check.elf import Damaged, Elf, is_native, read_elf
-from imgbuild.check.frameworks import LIBRARY, is_optional_file, is_optional_library, variant_of
 from imgbuild.check.inventory import Inventory, is_gpu_package
 from imgbuild.check.loader import is_shared_object, resolve
 from imgbuild.check.nvidia import DRIVER_LIBRARY, identify
@@ -30,7 +30,7 @@ def uses_cuda(elf: Elf) -> bool:
 
 
 def links_torch(elf: Elf) -> bool:
-    return any(map(LIBRARY.fullmatch, elf.needed))
+    return any(map(TORCH_LIBRARY.fullmatch, elf.needed))
 
 
 def is_plug_in(elf: Elf) -> bool:

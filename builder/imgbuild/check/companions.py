@@ -9,6 +9,15 @@ from functools import lru_cache
 from typing import Iterator, Sequence
 
 from imgbuild.check.binaries import exports, links_torch, package_binaries, provider
+from imgbuild.check.conventions import (
+    TORCH_LIBRARY,
+    TORCH_SYMBOL,
+    cuda_in_name,
+    is_ffmpeg,
+    needs_exact_build,
+    torch_in_name,
+    variant_of,
+)
 from imgbuild.check.diagnosis import apt, built_for_another_torch, explain, missing_library
 from imgbuild.check.elf import (
     NATIVE,
@@ -23,17 +32,7 @@ from imgbuild.check.elf import (
     read_elf,
     verdict,
 )
-from imgbuild.check.frameworks import (
-    LIBRARY,
-    SYMBOL,
-    compiles_at_run_time,
-    cuda_in_name,
-    framework_of,
-    is_ffmpeg,
-    needs_exact_build,
-    torch_in_name,
-    variant_of,
-)
+from imgbuild.check.frameworks import compiles_at_run_time, framework_of
 from imgbuild.check.gpus import ARCHITECTURES, can_target, gpu_number
 from imgbuild.check.inventory import Inventory, is_gpu_package
 from imgbuild.check.loader import cached_libraries, is_shared_object
@@ -60,11 +59,11 @@ def torch_companions(inventory: Inventory) -> dict[InstalledPackage, list[Elf]]:
 
 def check_torch_symbols(inventory: Inventory) -> Check:
     installed, companions = inventory.packages["torch"], torch_companions(inventory)
-    own = [path for path in installed.files if LIBRARY.fullmatch(os.path.basename(path))]
+    own = [path for path in installed.files if TORCH_LIBRARY.fullmatch(os.path.basename(path))]
     offered = set().union(*(exports(path) for path in own if os.path.exists(path)))
 
     def unresolved(package: InstalledPackage, elf: Elf) -> list[str]:
-        names = {name for name in elf.imports() if SYMBOL.match(name)} - offered
+        names = {name for name in elf.imports() if TORCH_SYMBOL.match(name)} - offered
         for library in elf.needed if names else ():
             path = provider(inventory, elf, package, library)
             names -= exports(path) if path else set()
@@ -175,7 +174,7 @@ def _load_order(inventory: Inventory, package: InstalledPackage, elf: Elf) -> li
     def visit(binary: Elf) -> None:
         seen.add(binary.path)
         for name in binary.needed:
-            path = None if LIBRARY.fullmatch(name) else provider(inventory, binary, package, name)
+            path = None if TORCH_LIBRARY.fullmatch(name) else provider(inventory, binary, package, name)
             if path and path in inventory.binaries and path not in seen:
                 visit(read_elf(path))
         order.append(binary.path)

@@ -9,7 +9,7 @@ import shlex
 import sys
 from typing import Any, Iterable, Mapping, Sequence
 
-from imgbuild.check.frameworks import SYMBOL, companion_release, is_ffmpeg
+from imgbuild.check.conventions import TORCH_SYMBOL, companion_release, is_ffmpeg
 from imgbuild.check.host_faults import HOSTS_LIBRARY, NEEDS_A_DRIVER
 from imgbuild.check.inventory import InstalledLibrary, Inventory, modules_of
 from imgbuild.check.loader import entries_offering, is_mounted, path_entries, resolve
@@ -149,7 +149,7 @@ def explain(inventory: Inventory, who: str, answer: Answer, fallback: str) -> Fi
         pass
     elif missing:
         finding = missing_library(inventory, who, missing)
-    elif symbol and SYMBOL.match(symbol[2]):
+    elif symbol and TORCH_SYMBOL.match(symbol[2]):
         owner = inventory.binaries.get(os.path.realpath(symbol[1]))
         finding = built_for_another_torch(inventory, owner, f"{symbol[1]} needs the symbol {symbol[2]}")
     elif symbol:

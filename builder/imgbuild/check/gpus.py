@@ -2,12 +2,10 @@
 
 from __future__ import annotations
 
-import difflib
 import re
 from typing import Iterable, NamedTuple
 
 from imgbuild.check.nvidia import numbers
-from imgbuild.errors import BadInput
 
 
 class Architecture(NamedTuple):
@@ -60,13 +58,8 @@ ARCHITECTURES = (
 )
 
 # Jetson parts run only their own machine code (torch/cuda/__init__.py).
-_JETSON = {53, 62, 72, 87}
+JETSON = {53, 62, 72, 87}
 
-# Words in what nvidia-smi and cloud consoles print that never change the architecture.
-_NOISE = re.compile(
-    r"nvidia|tesla|geforce|quadro|gpu|laptop|generation|blackwell|server|workstation|edition"
-    r"|ti|super|sxm\d*|pcie|nvl|hbm\d*e?|mega|\d+gb?"
-)
 _CODE = re.compile(r"(sm|compute)_(\d+)([af]?)")
 
 
@@ -83,7 +76,7 @@ class Code(NamedTuple):
             return gpu == self.sm
         if self.is_ptx and not self.suffix:
             return gpu >= self.sm
-        if gpu in _JETSON or self.sm in _JETSON:
+        if gpu in JETSON or self.sm in JETSON:
             return gpu == self.sm
         return gpu // 10 == self.sm // 10 and gpu >= self.sm
 
@@ -93,38 +86,9 @@ def gpu_number(architecture: str) -> int:
     return int(architecture[3:].rstrip("af"))
 
 
-def _card_key(name: str) -> str:
-    words = [word for word in re.findall(r"[a-z0-9]+", name.lower()) if not _NOISE.fullmatch(word)]
-    return re.sub(r"^(rtx|gtx)|(?<=\d)(ti)?(super)?$", "", "".join(words))
-
-
-_CARDS = {_card_key(card): (card, row.name) for row in ARCHITECTURES for card in row.cards.split(", ")}
-
-
-def gpu_architecture(name: str) -> str:
-    """Return `sm_XY` for a card's name, a compute capability or an architecture, however it is spelt."""
-    if number := re.fullmatch(r"(?:sm|compute|cc)?[ _-]?(\d{1,2})\.?(\d)[af]?", name.strip().lower()):
-        architecture = f"sm_{int(number[1])}{number[2]}"
-        if int(architecture[3:]) in _JETSON or any(row.name == architecture for row in ARCHITECTURES):
-            return architecture
-        # A spelt-out architecture newer than the table must stay usable.
-        if int(architecture[3:]) > int(ARCHITECTURES[-1].name[3:]) and not name.strip().isdigit():
-            return architecture
-    key = _card_key(name)
-    if key in _CARDS:
-        return _CARDS[key][1]
-    close = difflib.get_close_matches(key, _CARDS, n=1)
-    guess = f"Did you mean {_CARDS[close[0]][0]}? " if close else ""
-    raise BadInput(
-        f"{name!r} is not a GPU that imgbuild knows",
-        f"{guess}For any card, give its compute capability, such as 8.6 or sm_86: "
-        "`nvidia-smi --query-gpu=compute_cap --format=csv` prints it.",
-    )
-
-
 def runs_on(architectures: Iterable[str], gpu: str) -> bool:
     """Tell whether any of this code (sm_86, sm_90a, sm_100f, or compute_86 for PTX) runs on the GPU."""
-    target = gpu_number(gpu_architecture(gpu))
+    target = gpu_number(gpu)
     matches = filter(None, map(_CODE.fullmatch, architectures))
     return any(Code(match[1] == "compute", int(match[2]), match[3]).runs_on(target) for match in matches)
 

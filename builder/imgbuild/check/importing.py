@@ -8,6 +8,14 @@ import threading
 from typing import Any, Mapping, NamedTuple, Sequence
 
 from imgbuild.check.binaries import linked_libraries, missing_libraries, package_binaries
+from imgbuild.check.conventions import (
+    LAZY_NAMES,
+    PACKAGE_OF_MODULE,
+    TORCH_LIBRARY,
+    companion_release,
+    normalise,
+    package_of_module,
+)
 from imgbuild.check.diagnosis import (
     apt,
     built_for_another_torch,
@@ -19,11 +27,10 @@ from imgbuild.check.diagnosis import (
     system_package,
     wants_a_driver,
 )
-from imgbuild.check.frameworks import LAZY_NAMES, LIBRARY, companion_release
 from imgbuild.check.host_faults import AS_ITS_USER, NOT_PERMITTED
 from imgbuild.check.inventory import Inventory, Modules, is_gpu_package, modules_of
 from imgbuild.check.nvidia import identify, library_of_wheel
-from imgbuild.check.packages import InstalledPackage, normalise
+from imgbuild.check.packages import InstalledPackage
 from imgbuild.check.process import Answer, ProcessRunner, last_lines
 from imgbuild.check.results import FAILED, PASSED, SKIPPED, WARNING, Check, Finding, Fix, conclude
 
@@ -82,7 +89,7 @@ def _targets(inventory: Inventory) -> dict[str, Target]:
             continue
         if stack and named is not None and stack.packages.get(name) == package.version:
             # What the lock only brought along is tried as far as the named packages load it.
-            promised = name in named or (name != "torch" and _links(inventory, package, LIBRARY))
+            promised = name in named or (name != "torch" and _links(inventory, package, TORCH_LIBRARY))
         else:
             promised = name in (named or ()) or _uses_the_gpu_stack(inventory, package)
         added = stack is not None and package.requested and name not in (*stack.packages, "pip")
@@ -114,25 +121,11 @@ def _uses_the_gpu_stack(inventory: Inventory, package: InstalledPackage) -> bool
     declared = package.needs(extras=True) & set(inventory.packages)
     return (
         any(map(is_gpu_package, [package.name, *declared]))
-        or _links(inventory, package, LIBRARY)
+        or _links(inventory, package, TORCH_LIBRARY)
         or any(map(identify, linked_libraries(inventory).get(package, ())))
     )
 
 
-_PACKAGE_OF_MODULE = {
-    "pkg_resources": "setuptools<81",
-    "distutils": "setuptools",
-    "cv2": "opencv-python-headless",
-    "PIL": "pillow",
-    "yaml": "pyyaml",
-    "sklearn": "scikit-learn",
-    "skimage": "scikit-image",
-    "google.protobuf": "protobuf",
-    "google": "protobuf",
-    "dateutil": "python-dateutil",
-    "attr": "attrs",
-    "bs4": "beautifulsoup4",
-}
 REPAIR = "`imgbuild build --repair` looks for older dependencies with which it works."
 
 
@@ -221,9 +214,9 @@ def _is_for_another_torch(inventory: Inventory, package: InstalledPackage) -> bo
 
 def _without_known_cause(inventory: Inventory, failure: Mapping[str, Any], text: str) -> Finding:
     absent = failure.get("absent") or ""
-    if absent in _PACKAGE_OF_MODULE or (absent and "." not in absent and failure["frames"]):
-        package = _PACKAGE_OF_MODULE.get(absent, absent.replace("_", "-"))
-        if absent in _PACKAGE_OF_MODULE:
+    if absent in PACKAGE_OF_MODULE or (absent and "." not in absent and failure["frames"]):
+        package = package_of_module(absent)
+        if absent in PACKAGE_OF_MODULE:
             remedy = f"Install the package that has {absent}. In the spec:\n  packages: [{package}]"
             return Finding("", remedy, (pip("install", "--no-cache-dir", package),))
         return Finding("", f"Install the package that has {absent}, probably:\n  packages: [{package}]")

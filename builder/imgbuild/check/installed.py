@@ -6,13 +6,14 @@ import os
 import re
 from typing import Iterator
 
+from imgbuild.check.conventions import companion_release, normalise
 from imgbuild.check.diagnosis import pip, reinstall, same_library
-from imgbuild.check.frameworks import companion_release, framework_of
+from imgbuild.check.frameworks import framework_of
 from imgbuild.check.importing import Imports
 from imgbuild.check.inventory import InstalledLibrary, Inventory, is_gpu_package
 from imgbuild.check.loader import is_shared_object
 from imgbuild.check.nvidia import identify, library_of_wheel
-from imgbuild.check.packages import InstalledPackage, normalise
+from imgbuild.check.packages import InstalledPackage
 from imgbuild.check.process import ProcessRunner
 from imgbuild.check.results import FAILED, SKIPPED, WARNING, Check, Finding, conclude
 

@@ -7,7 +7,7 @@ import re
 import sys
 from typing import Iterable, Iterator, NamedTuple
 
-from imgbuild.check.frameworks import Framework, all_compilers, all_frameworks, framework_of
+from imgbuild.check.frameworks import COMPILERS, FRAMEWORKS, Framework, framework_of
 from imgbuild.check.loader import (
     cached_libraries,
     default_folders,
@@ -77,14 +77,14 @@ class Inventory:
         self.walked = list(walked)
         self.packages = {package.name: package for package in installed_packages()}
         self.frameworks: dict[Framework, InstalledPackage] = {}
-        for framework in all_frameworks():
+        for framework in FRAMEWORKS:
             # Of a CPU and a GPU build, such as onnxruntime and onnxruntime-gpu, the GPU one is meant.
             builds = [self.packages[name] for name in self.packages if framework_of(name) == framework]
             if builds:
                 self.frameworks[framework] = max(builds, key=lambda package: len(package.name))
         self.compilers = {
             compiler: package
-            for compiler in all_compilers()
+            for compiler in COMPILERS
             for name, package in self.packages.items()
             if re.fullmatch(compiler.packages, name)
         }

@@ -19,8 +19,9 @@ from typing import Any, Callable, Dict, Mapping, Sequence
 from imgbuild.check import companions, compilers, importing, linking, loading
 from imgbuild.check.companions import check_architectures, compilers_cuda, gpu_verdicts
 from imgbuild.check.compilers import check_nvcc, check_ptxas, check_spec_probe, check_targets, check_triton
+from imgbuild.check.conventions import normalise
 from imgbuild.check.diagnosis import dockerfile_lines
-from imgbuild.check.frameworks import TRITON, all_frameworks
+from imgbuild.check.frameworks import FRAMEWORKS, TRITON
 from imgbuild.check.gpu import GpuResult, gpu_tier, hiding_unfit, survey_gpus
 from imgbuild.check.importing import Imports
 from imgbuild.check.installed import (
@@ -34,7 +35,6 @@ from imgbuild.check.installed import (
 from imgbuild.check.inventory import Inventory, read_stack, walk_image
 from imgbuild.check.linking import check_driver_files, check_search_path
 from imgbuild.check.nvidia import FAMILIES, STACK_FILE, can_be_accepted
-from imgbuild.check.packages import normalise
 from imgbuild.check.process import ProcessRunner, last_lines, scratch_folder
 from imgbuild.check.results import (
     FAILED,
@@ -353,7 +353,7 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
 
 def _move_to_framework_environment(files: Sequence[str]) -> None:
     """Start again in the environment that has a framework. Many images activate it only in the entrypoint."""
-    names = "|".join(framework.name for framework in all_frameworks())
+    names = "|".join(framework.name for framework in FRAMEWORKS)
     pattern = re.compile(rf"(.*)/lib/python3\.(?:[89]|\d\d)/site-packages/(?:{names}|jaxlib)/")
     for prefix in dict.fromkeys(match[1] for match in map(pattern.match, files) if match):
         python = f"{prefix}/bin/python"

@@ -10,7 +10,7 @@ import sys
 from contextlib import suppress
 from typing import Iterator, NamedTuple
 
-from imgbuild.check.frameworks import is_developers_extra
+from imgbuild.check.conventions import is_developers_extra, normalise
 from imgbuild.check.loader import files_in, is_shared_object
 
 
@@ -43,10 +43,6 @@ class InstalledPackage:
 
     def __str__(self) -> str:
         return f"{self.name} {self.version}"
-
-
-def normalise(name: str) -> str:
-    return re.sub(r"[-_.]+", "-", name).lower()
 
 
 def installed_packages() -> list[InstalledPackage]:

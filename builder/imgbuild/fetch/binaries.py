@@ -16,7 +16,7 @@ from typing import NamedTuple
 from packaging.version import Version
 from pydantic import BaseModel, ValidationError
 
-from imgbuild.check.frameworks import is_optional_file, variant_of
+from imgbuild.check.conventions import is_optional_file, variant_of
 from imgbuild.check.nvidia import DRIVER_LIBRARY, Library, library_of_stem
 from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.host.cache import Folder, read_sealed, sealed

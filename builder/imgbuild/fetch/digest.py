@@ -7,12 +7,12 @@ from collections.abc import Iterator
 
 from packaging.requirements import Requirement
 
-from imgbuild.check.gpus import gpu_architecture
 from imgbuild.check.nvidia import BY_NAME, DEFAULT_LIBRARIES
 from imgbuild.errors import BadInput
 from imgbuild.fetch.folders import local_sha256
 from imgbuild.fetch.recipes import PACING
 from imgbuild.host.files import sha256_of
+from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.model import MoreIndex, SourceSettings, Spec
 
 

@@ -17,7 +17,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 from pydantic import BaseModel, ValidationError
 
-from imgbuild.check.frameworks import (
+from imgbuild.check.conventions import (
     cuda_in_name,
     is_developers_extra,
     is_optional_file,

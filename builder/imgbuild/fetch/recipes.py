@@ -8,6 +8,7 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
+from imgbuild.check.conventions import package_of_module
 from imgbuild.spec.model import SourceSettings, Spec
 
 NVIDIA_INDEX = "https://pypi.nvidia.com"
@@ -28,18 +29,18 @@ BACK_ENDS = {
 """What each would ask for besides the project's own list. Any other is asked, in a container."""
 
 IMPORTED = {
-    "Cython": "cython",
-    "cffi": "cffi",
-    "distutils": "setuptools",
-    "numpy": "numpy",
-    "packaging": "packaging",
-    "pkg_resources": "setuptools<81",
-    "psutil": "psutil",
-    "pybind11": "pybind11",
-    "six": "six",
-    "torch": "torch",
+    "Cython",
+    "cffi",
+    "distutils",
+    "numpy",
+    "packaging",
+    "pkg_resources",
+    "psutil",
+    "pybind11",
+    "six",
+    "torch",
 }
-"""The package behind each module that a setup.py often imports without declaring it."""
+"""The modules that a setup.py often imports without declaring them."""
 
 
 @dataclass(frozen=True)
@@ -218,7 +219,7 @@ def _guesses(spec: Spec, log: str, status: int) -> Iterator[tuple[str, dict[str,
     if status == 137 or re.search(r"Killed signal|\bKilled\b|signal 9|out of memory|bad_alloc", log):
         yield "It ran out of memory. Try", {"env": {"MAX_JOBS": "1"}}
     if modules := re.findall(r"No module named '?(\w+)", log):
-        package = IMPORTED.get(modules[-1], modules[-1].strip("_").replace("_", "-"))
+        package = package_of_module(modules[-1].strip("_"))
         yield f"It imports {modules[-1]} without declaring it. Try", {"requires": [package]}
     if header := re.search(
         r"\b(cublas|cufft|curand|cusolver|cusparse|cudnn|nccl|nvrtc|nvml|nvjpeg|npp)\w*\.h: No such", log

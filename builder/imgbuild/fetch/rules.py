@@ -10,7 +10,7 @@ from typing import NamedTuple
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from imgbuild.check.frameworks import TORCHCODEC
+from imgbuild.check.conventions import TORCHCODEC
 from imgbuild.check.gpus import code
 from imgbuild.check.nvidia import FAMILIES
 

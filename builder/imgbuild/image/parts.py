@@ -7,7 +7,6 @@ from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
-from imgbuild.check.gpus import gpu_architecture
 from imgbuild.check.nvidia import StackRecord
 from imgbuild.fetch.download import address_of, fetch_file, placeholder_wheel
 from imgbuild.fetch.listing import index_for, local_path, searched_indexes
@@ -29,6 +28,7 @@ from imgbuild.image.wheel_plan import LayerPlan
 from imgbuild.lock import Base, CondaPackage, Lock, Stack, Wheel
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.reference import Reference
+from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.model import DEFAULT_BASE, Spec
 
 

@@ -1,4 +1,4 @@
-"""Packs the `check` package, with the facts that it needs, into one executable file."""
+"""Packs the `check` package into one executable file."""
 
 import hashlib
 import io
@@ -11,7 +11,6 @@ import imgbuild
 PYTHON = "/opt/venv/bin/python"
 TOO_OLD = 96
 """The program's exit status under a Python older than 3.8."""
-PACKED = ("errors.py", "check/**/*.py")
 
 # Any Python, 2.7 included, can parse this far.
 _MAIN = f"""\
@@ -34,7 +33,7 @@ def program() -> bytes:
     It is not compressed, as an image may lack zlib.
     """
     root = Path(imgbuild.__file__).parent
-    paths = (path for pattern in PACKED for path in root.glob(pattern))
+    paths = root.glob("check/**/*.py")
     members = {path.relative_to(root.parent).as_posix(): path.read_bytes() for path in paths}
     # The real one would import the rest of imgbuild.
     members |= {"imgbuild/__init__.py": b""}

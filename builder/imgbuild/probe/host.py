@@ -5,11 +5,11 @@ import subprocess
 from pathlib import Path
 from typing import NamedTuple
 
-from imgbuild.check.gpus import gpu_architecture
 from imgbuild.context import Context
 from imgbuild.engine.gpus import find_cdi_spec
 from imgbuild.errors import BadInput
 from imgbuild.probe.model import Check
+from imgbuild.spec.gpus import gpu_architecture
 
 UNKNOWN = "an unknown architecture"
 PCI_DEVICES = Path("/sys/bus/pci/devices")

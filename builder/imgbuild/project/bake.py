@@ -11,7 +11,6 @@ from pathlib import Path
 import jinja2
 
 import imgbuild
-from imgbuild.check.gpus import gpu_architecture
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.fetch.claims import claimed_gpus
 from imgbuild.host.files import Json, rewrite, shipped
@@ -22,6 +21,7 @@ from imgbuild.image.render import render_context
 from imgbuild.lock import Lock
 from imgbuild.oci.reference import image_tag
 from imgbuild.solve.update import ensure_lock
+from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.model import Spec
 
 # The templates beside this file.

@@ -8,7 +8,7 @@ from typing import Literal
 
 from packaging.version import Version
 
-from imgbuild.check.gpus import ARCHITECTURES, gpu_architecture
+from imgbuild.check.gpus import ARCHITECTURES
 from imgbuild.errors import BadInput, Refused
 from imgbuild.fetch.claims import claimed_gpus, newer_drivers
 from imgbuild.host.files import rewrite
@@ -21,6 +21,7 @@ from imgbuild.probe.gate import Proof
 from imgbuild.project.bake import render_template
 from imgbuild.publish.attachments import Evidence, remote_evidence, stored_receipts
 from imgbuild.solve.update import ensure_lock
+from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.model import Spec
 
 State = Literal["gpu", "partly", "failed", "none"]

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from imgbuild.check.gpus import gpu_architecture, runs_on
+from imgbuild.check.gpus import runs_on
 from imgbuild.check.nvidia import driver_suffices
 from imgbuild.errors import BadInput
 from imgbuild.fetch.claims import compilers_reach
@@ -13,6 +13,7 @@ from imgbuild.host.platforms import own_platform
 from imgbuild.probe.host import UNKNOWN, host_gpus
 from imgbuild.probe.model import Check
 from imgbuild.publish.attachments import Evidence
+from imgbuild.spec.gpus import gpu_architecture
 
 _DRIVER = re.compile(r"[0-9]{3,}(?:\.[0-9]+){0,2}")
 _KERNEL_MODULE = Path("/sys/module/nvidia/version")

@@ -7,7 +7,6 @@ from functools import partial
 
 from imgbuild.build.built import NotBuilt, warn_if_stale
 from imgbuild.build.unchanged import borrowed
-from imgbuild.check.gpus import gpu_architecture
 from imgbuild.check.results import is_hosts_fault
 from imgbuild.engine.jobs import require_emulator
 from imgbuild.engine.model import Engine
@@ -34,6 +33,7 @@ from imgbuild.publish.names import find_reference
 from imgbuild.publish.releasing import Options, Publication, publish_specs
 from imgbuild.publish.signing import Trust
 from imgbuild.publish.verifying import Verdict, choose_image, find_images
+from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.loading import one_for_each_name
 from imgbuild.spec.model import DEFAULT_PLATFORM, Spec
 

@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from imgbuild.check.gpus import gpu_architecture
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host.cache import cache_in_use
 from imgbuild.host.files import Json
@@ -26,6 +25,7 @@ from imgbuild.publish.candidates import Candidate, FindEngine, child_candidate, 
 from imgbuild.publish.names import immutable_tag
 from imgbuild.publish.signing import Signer
 from imgbuild.publish.staleness import require_current, require_platforms
+from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.loading import one_for_each_name
 from imgbuild.spec.model import Spec
 

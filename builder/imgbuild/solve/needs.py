@@ -10,7 +10,7 @@ from typing import NamedTuple
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from imgbuild.check.frameworks import all_compilers
+from imgbuild.check.frameworks import COMPILERS
 from imgbuild.check.nvidia import BY_NAME, COMPILER_LIBRARIES, CUDNN_LIBRARIES, LIBRARIES, named_major
 from imgbuild.errors import BadInput
 from imgbuild.fetch.digest import named_libraries
@@ -239,7 +239,7 @@ def nvcc_users(contents: Mapping[str, Contents]) -> list[str]:
     return [
         name
         for name, wheel in contents.items()
-        if any(it.runs_nvcc and re.fullmatch(it.packages, name) for it in all_compilers())
+        if any(it.runs_nvcc and re.fullmatch(it.packages, name) for it in COMPILERS)
         or (wheel.has_cuda_sources and any(re.match(r"ninja\b(?!.*extra)", line) for line in wheel.requires))
     ]
 

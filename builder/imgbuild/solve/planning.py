@@ -11,6 +11,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from imgbuild.check.conventions import package_of_module
 from imgbuild.check.gpus import gpu_number
 from imgbuild.check.nvidia import COMPILER_LIBRARIES, is_from_the_toolkit
 from imgbuild.context import Context
@@ -53,7 +54,7 @@ def build_requirements(
     outline = candidate.outline
     lines = [*outline.build_requires, *candidate.asked, *candidate.recipe.requires]
     lines += [
-        IMPORTED[module]
+        package_of_module(module)
         for module in (*outline.imports, *outline.may_import)
         if module in IMPORTED and module != "torch"
     ]

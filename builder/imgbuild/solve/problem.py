@@ -11,7 +11,7 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from imgbuild.check.frameworks import compiles_at_run_time
-from imgbuild.check.gpus import can_target, gpu_architecture, gpu_number, runs_on
+from imgbuild.check.gpus import can_target, gpu_number, runs_on
 from imgbuild.check.nvidia import CUDNN, FAMILIES, MINORS, driver_suffices, family_wheels, is_from_the_toolkit
 from imgbuild.fetch.evidence import Contents, declared, read_contents
 from imgbuild.fetch.listing import IndexFile, http_client, index_for
@@ -22,6 +22,7 @@ from imgbuild.solve.index import PackageIndex
 from imgbuild.solve.target import Target, pinned_version
 from imgbuild.solve.toolkit import PACKAGE, Toolkit
 from imgbuild.solve.uv import Request, choose_files, removal
+from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.model import Package, Spec
 
 # The contents of the wheels that one solve looks at, each read once.

@@ -6,7 +6,7 @@ import importlib
 from types import ModuleType
 from typing import Any
 
-from imgbuild.check.frameworks import all_frameworks
+from imgbuild.check.frameworks import FRAMEWORKS
 from imgbuild.check.workers import Fault
 from imgbuild.check.workers.failures import describe
 from imgbuild.check.workers.numbers import verify
@@ -23,7 +23,7 @@ def load(*names: str) -> list[str]:
     """
     for name in names:
         importlib.import_module(name)
-    frameworks = [_module(name) for name in names if name in (it.name for it in all_frameworks())]
+    frameworks = [_module(name) for name in names if name in (it.name for it in FRAMEWORKS)]
     for framework in frameworks:
         getattr(framework, "prepare", lambda: None)()
     return [framework.load() for framework in frameworks]

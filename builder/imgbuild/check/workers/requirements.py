@@ -9,7 +9,8 @@ from glob import glob
 from importlib import import_module
 from typing import Any
 
-from imgbuild.check.packages import installed_packages, normalise
+from imgbuild.check.conventions import normalise
+from imgbuild.check.packages import installed_packages
 
 
 def unmet() -> list[list[str]] | None:
