@@ -7,6 +7,7 @@ import subprocess
 
 import pytest
 
+from imgbuild.context import Context
 from imgbuild.engine.jobs import loaded
 from imgbuild.engine.model import Build
 from imgbuild.engine.temporary import temporary_tag
@@ -28,7 +29,7 @@ def test_a_private_base_without_apt_keeps_its_user_environment_and_certificates(
     project, secure_registry, tmp_path, monkeypatch
 ):
     engine, store = project.running.engine, Store()
-    with loaded(engine, store, base_image(BOOKWORM, "linux/amd64", store, engine)) as debian:
+    with loaded(engine, store, base_image(BOOKWORM, "linux/amd64", Context(found_engine=engine))) as debian:
         (tmp_path / "Dockerfile").write_text(
             f"FROM {debian}\n"
             "RUN rm /usr/bin/apt* /usr/lib/*/libstdc++* && useradd service && mkdir -p /etc/ssl/certs"

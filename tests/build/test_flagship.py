@@ -118,7 +118,7 @@ def test_the_environment_tells_build_scripts_the_versions(flagship):
 
 def test_the_labels_are_read_from_the_binaries(flagship):
     labels = flagship.engine.inspect(TAG).config["Labels"]
-    assert (labels["imgbuild.cudnn"], labels["imgbuild.image.base"]) == ("8.9.2.26", "bootstrap")
+    assert (labels["imgbuild.cudnn"], labels["imgbuild.base.source"]) == ("8.9.2.26", "bootstrap")
     assert {"sm_70", "sm_86", "sm_90"} <= set(labels["imgbuild.gpus"].split(","))
 
 

@@ -2,6 +2,7 @@
 
 import pytest
 
+from imgbuild.context import Context
 from imgbuild.image.base import base_image
 from imgbuild.oci.reading import read_files
 from imgbuild.oci.reference import Reference
@@ -73,7 +74,7 @@ def test_every_instruction_reaches_the_config_and_the_engine(request, tmp_path, 
 @pytest.mark.extended
 def test_they_survive_publishing_and_being_a_base(project, registry, small_image):
     store, base = Store(), Reference.parse(f"{registry.host}/base:one")
-    plain = base_image(BOOKWORM, "linux/amd64", store, project.running.engine)
+    plain = base_image(BOOKWORM, "linux/amd64", Context(found_engine=project.running.engine))
     inherited = {key: EXPECTED[key] for key in ("Shell", "Healthcheck", "StopSignal", "Volumes")}
     config = plain.settings["config"] | inherited | {"OnBuild": EXPECTED["OnBuild"]}
     push_image(store, store.put_image(plain.settings | {"config": config}, plain.layers), base)

@@ -6,6 +6,7 @@ import subprocess
 
 import pytest
 
+from imgbuild.context import Context
 from imgbuild.engine.jobs import loaded
 from imgbuild.engine.temporary import temporary_tag
 from imgbuild.image.base import base_image
@@ -80,7 +81,7 @@ def plain_build(project, name, tag):
     engine, store = project.running.engine, Store()
     project("render", name, "-o", name)
     ca = ["--secret", f"id=ca,src={os.environ['SSL_CERT_FILE']}"] if "SSL_CERT_FILE" in os.environ else []
-    with loaded(engine, store, base_image(BOOKWORM, "linux/amd64", store, engine)) as base:
+    with loaded(engine, store, base_image(BOOKWORM, "linux/amd64", Context(found_engine=engine))) as base:
         command = [*engine.cli(), "build", "--network=host", *ca, f"--build-arg=BASE_IMAGE={base}", "-t", tag]
         env = {**os.environ, **project.environment(), "DOCKER_BUILDKIT": "1"}
         result = subprocess.run([*command, project.folder / name], env=env, capture_output=True, text=True)

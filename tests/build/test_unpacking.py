@@ -9,6 +9,7 @@ from threading import Event
 import pytest
 
 from imgbuild.build.pipeline import Options, build_image, fetch_inputs
+from imgbuild.context import Context
 from imgbuild.errors import SurroundingsError
 from imgbuild.fetch import download
 from imgbuild.host import tasks
@@ -121,7 +122,9 @@ def test_fetch_unpacks_nothing(project, monkeypatch):
     monkeypatch.setattr(unpacking, "BATCH_BYTES", 1)
     monkeypatch.setattr(tasks, "IDLE_INTERVAL", 0)
     monkeypatch.setattr(type(project.running.engine), "load", None)
-    recipe = fetch_inputs(spec_with_wheels(project, "fetched"), project.running.engine)
+    recipe = fetch_inputs(
+        spec_with_wheels(project, "fetched"), Context(found_engine=project.running.engine), Options()
+    )
     assert missing_wheels(Store(), recipe.stack.wheels) == []
 
 

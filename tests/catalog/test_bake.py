@@ -5,6 +5,7 @@ import subprocess
 
 import pytest
 
+from imgbuild.context import Context
 from imgbuild.engine.jobs import loaded
 from imgbuild.errors import BadInput, Refused
 from imgbuild.fetch.conda import conda_environment
@@ -145,7 +146,7 @@ def test_what_buildx_bakes_from_a_clean_clone_is_probed_and_published(
         "--allow=network.host",
     ]
     try:
-        with loaded(engine, store, base_image(BOOKWORM, "linux/amd64", store, engine)) as base:
+        with loaded(engine, store, base_image(BOOKWORM, "linux/amd64", Context(found_engine=engine))) as base:
             environment = {
                 **os.environ,
                 **docker_containerd.env,

@@ -12,6 +12,7 @@ from packaging.utils import canonicalize_name
 
 from imgbuild.fetch.conda import conda_channel
 from imgbuild.fetch.user_config import index_settings, uvs_own_index
+from imgbuild.host.settings import read_settings
 from imgbuild.image.bootstrap import apt_mirror
 from support.cli import ROOT, imgbuild
 from support.locks import BOOKWORM
@@ -84,7 +85,7 @@ def test_no_file_names_a_package_registry():
     listing = subprocess.run(["git", "ls-files"], cwd=ROOT, capture_output=True, text=True)
     if listing.returncode:
         pytest.skip("not a git checkout")
-    mirror = apt_mirror(BOOKWORM, from_host=True)
+    mirror = apt_mirror(BOOKWORM, read_settings(), from_host=True)
     configured = [
         index_settings().default.url,
         conda_channel(),

@@ -136,7 +136,7 @@ def test_a_base_pin_moves_only_when_asked_and_a_parent_without_one_is_no_drift(f
     assert lock_status(fork).state == "current"
     assert update_lock(fork, Upgrade(packages=("base",))).lock.base == old  # No registry is asked.
 
-    monkeypatch.setattr("imgbuild.solve.solver.resolve_base", lambda reference, platforms: new)
+    monkeypatch.setattr("imgbuild.solve.solver.resolve_base", lambda *_: new)
     edited = write("extends: parent.yaml | packages: [extra]", "fork")
     assert update_lock(edited).lock.base == old
     assert update_lock(edited, Upgrade(packages=("base",))).lock.base == new

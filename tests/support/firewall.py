@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
+from imgbuild.host.settings import read_settings
 from imgbuild.image.bootstrap import private_apt
 from support.indexes import USER, serve_index
 from support.locks import BOOKWORM
@@ -53,7 +54,7 @@ class Tunnel(BaseHTTPRequestHandler):
 
 def _mirror_debian(work, target):
     """The signed lists, and the package `hello`, where an archive keeps them."""
-    apt = private_apt(BOOKWORM, "amd64", work)
+    apt = private_apt(BOOKWORM, "amd64", work, read_settings())
     apt("install", "--download-only", "--yes", "hello")
     for path in (work / "lists").glob("*_dists_bookworm*"):
         name = target / "dists" / path.name.partition("_dists_")[2].replace("_", "/")

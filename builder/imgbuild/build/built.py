@@ -5,7 +5,7 @@ another folder's spec of that name.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
@@ -54,18 +54,18 @@ def note_built(
     store.write_note(f"spec of {image.id}", image.config, origin)
 
 
-def built_image(spec: Spec, get_engine: Callable[[], Engine], platform: str | None = None) -> Image:
-    """Return the image, in the cache.
+def built_image(spec: Spec, context: Context, platform: str | None = None) -> Image:
+    """Return the image, in the cache. No engine is installed for this.
 
     If the engine has another that is as current, that one is copied there.
     """
     platform = choose_platform(spec, platform)
-    store, tag = Store(), image_tag(spec.name, platform)
+    store, tag = context.store, image_tag(spec.name, platform)
     with cache_in_use():
         fetch_borrowed(store, tag)
     try:
-        engine = get_engine()
-        in_engine = _inspect(engine, spec, platform, store)
+        engine = context.engine_if_present()
+        in_engine = _inspect(engine, spec, platform, store) if engine else None
     except SurroundingsError:
         if store.get(tag) is None:
             raise
@@ -75,29 +75,22 @@ def built_image(spec: Spec, get_engine: Callable[[], Engine], platform: str | No
         return found
     if (image := store.get(tag)) and image.id == found.id:
         return image
-    with cache_in_use(), progress.step(f"Reading {tag} from {engine.describe()}"):
-        image = engine.export(found.handle, store)
+    with cache_in_use(), progress.step(f"Reading {tag} from {context.engine.describe()}"):
+        image = context.engine.export(found.handle, store)
         store.tag(tag, image)
     return image
 
 
-def runnable_image(spec: Spec, engine: Engine, platform: str | None = None) -> str:
-    """Return the image's tag in `engine`, which gets it from the cache if it lacks it."""
-    tag = image_tag(spec.name, choose_platform(spec, platform))
-    with _in_engine(spec, engine, platform) as reference:
-        engine.tag(reference, tag)
-    return tag
-
-
 def run_image(
     spec: Spec,
-    engine: Engine,
+    context: Context,
     command: Sequence[str],
     platform: str | None = None,
     options: RunOptions | None = None,
 ) -> int:
     """Run `command` on this process's streams, with the GPU if there is one; return its exit status."""
-    with _in_engine(spec, engine, platform) as reference:
+    engine = context.engine
+    with _in_engine(spec, context, platform) as reference:
         require_emulator(engine, choose_platform(spec, platform))
         options = options or RunOptions()
 
@@ -115,7 +108,7 @@ def run_image(
 
 def probe_built(
     spec: Spec,
-    engine: Engine,
+    context: Context,
     platform: str | None,
     *,
     require_gpu: bool,
@@ -123,33 +116,35 @@ def probe_built(
 ) -> Receipt:
     """Probe the image. One that was built without loading stays out of the engine."""
     platform, options = choose_platform(spec, platform), options or ProbeOptions()
-    store, tag, sandbox = Store(), image_tag(spec.name, platform), None
+    engine, store = context.engine, context.store
+    tag, sandbox = image_tag(spec.name, platform), None
     with ExitStack() as held:
         if _own_note(store, spec, platform).get("unloaded") and not _inspect(engine, spec, platform, store):
             with cache_in_use():
-                image = built_image(spec, lambda: engine, platform)
-                sandbox = Tree(Context(found_engine=engine), held, gpus=options.devices != ()).showing(image)
+                image = built_image(spec, context, platform)
+                sandbox = Tree(context, held, gpus=options.devices != ()).showing(image)
                 reference = image.id if sandbox else held.enter_context(loaded(engine, store, image))
             warn_if_stale(spec, image)
         else:
-            reference = held.enter_context(_in_engine(spec, engine, platform))
+            reference = held.enter_context(_in_engine(spec, context, platform))
         return probe_image(sandbox or engine, reference, require_gpu=require_gpu, name=tag, options=options)
 
 
-def export_image(
-    spec: Spec, get_engine: Callable[[], Engine], folder: Path, platform: str | None = None
-) -> Image:
+def export_image(spec: Spec, context: Context, folder: Path, platform: str | None = None) -> Image:
+    store, tag = context.store, image_tag(spec.name, choose_platform(spec, platform))
+    if tag not in store.tags():
+        # Only an engine can have it, so one that does not work is the error.
+        context.engine.describe()
     with cache_in_use():
-        store = Store()
-        image = joined_image(store, built_image(spec, get_engine, platform))
+        image = joined_image(store, built_image(spec, context, platform))
         warn_if_stale(spec, image)
-        export_layout(store, image, image_tag(spec.name, image.platform), folder)
+        export_layout(store, image, tag, folder)
     return image
 
 
-def drop_image(name: str, engine: Engine, *, dry_run: bool = False) -> list[str]:
+def drop_image(name: str, context: Context, *, dry_run: bool = False) -> list[str]:
     """Untag a built image everywhere, so that the engine and `prune` may free it; return the tags."""
-    store = Store()
+    engine, store = context.engine, context.store
     tags = [tag for tag in image_tags(name) if tag in store.tags() or engine.inspect(tag)]
     if not tags:
         raise BadInput(f"there is no built image called {name}", "`imgbuild list` shows the names.")
@@ -160,10 +155,10 @@ def drop_image(name: str, engine: Engine, *, dry_run: bool = False) -> list[str]
 
 
 @contextmanager
-def _in_engine(spec: Spec, engine: Engine, platform: str | None) -> Iterator[str]:
+def _in_engine(spec: Spec, context: Context, platform: str | None) -> Iterator[str]:
     """Return a reference to the spec's image that no other process can move."""
     platform = choose_platform(spec, platform)
-    store, tag = Store(), image_tag(spec.name, platform)
+    engine, store, tag = context.engine, context.store, image_tag(spec.name, platform)
     with ExitStack() as held:
         with cache_in_use():
             in_engine = _inspect(engine, spec, platform, store)

@@ -93,8 +93,9 @@ def build_image(spec: Spec, engine: Engine | Context, options: Options | None = 
     Given a Context, an image that is up to date needs no engine unless it must be probed.
     """
     options = options or Options()
+    context = Context.of(engine, offline=options.offline)
     with ExitStack() as probing:
-        with _workspace(spec, engine, options, probing) as work:
+        with _workspace(spec, context, options, probing) as work:
             if unchanged := _unchanged(work, options):
                 return unchanged
             try:
@@ -108,16 +109,16 @@ def build_image(spec: Spec, engine: Engine | Context, options: Options | None = 
         return replace(built, receipt=probe_image(*site, name=built.recipe.tag, options=options.probing))
 
 
-def build_trial(spec: Spec, lock: Lock, engine: Engine | Context, options: Options) -> Built:
+def build_trial(spec: Spec, lock: Lock, context: Context, options: Options) -> Built:
     """Build and probe with a lock that is not on disk, and move no tag."""
-    with ExitStack() as held, _workspace(spec, engine, options, held, lock) as work:
+    with ExitStack() as held, _workspace(spec, context, options, held, lock) as work:
         image = make_image(work)
         receipt = probe_image(*work.sandbox(image), name=spec.name, options=options.probing)
         return Built(work.recipe, image, receipt)
 
 
 def build_images(
-    specs: Sequence[Spec], engine: Engine | Context, options: Options | None = None
+    specs: Sequence[Spec], context: Context, options: Options
 ) -> dict[str, Built | ImgbuildError]:
     """Build each spec in turn, carrying on past a failure."""
     specs = one_for_each_name(specs)
@@ -125,29 +126,28 @@ def build_images(
     for number, spec in enumerate(specs, 1):
         progress.say(f"[{number}/{len(specs)}] {spec.name}")
         try:
-            outcomes[spec.name] = build_image(spec, engine, options)
+            outcomes[spec.name] = build_image(spec, context, options)
         except ImgbuildError as error:
             progress.say(f"error: {error}")
             outcomes[spec.name] = error
     return outcomes
 
 
-def fetch_inputs(spec: Spec, engine: Engine | Context, options: Options | None = None) -> Recipe:
+def fetch_inputs(spec: Spec, context: Context, options: Options) -> Recipe:
     """Put all that an offline build needs into the cache. The engine installs the OS packages."""
-    with ExitStack() as held, _workspace(spec, engine, options or Options(), held) as work:
+    with ExitStack() as held, _workspace(spec, context, options, held) as work:
         fetch_parts(work)
     return work.recipe
 
 
 @contextmanager
 def _workspace(
-    spec: Spec, engine: Engine | Context, options: Options, outer: ExitStack, lock: Lock | None = None
+    spec: Spec, context: Context, options: Options, outer: ExitStack, lock: Lock | None = None
 ) -> Iterator[Workspace]:
     """`outer` gets what must last through the probes."""
     if options.offline and options.cache_from:
         raise BadInput("--cache-from needs the network, which --offline forbids", "Pass one of the two.")
     epoch, platform = source_date_epoch(), choose_platform(spec, options.platform)
-    context = Context.of(engine, offline=options.offline)
     lock = lock or ensure_lock(spec, locked=options.locked, offline=options.offline, context=context)
     recipe, store, taker, tree = Recipe(spec, lock, platform), context.store, None, None
     if source := options.cache_from:

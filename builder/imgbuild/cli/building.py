@@ -76,13 +76,13 @@ def fetch(
 ) -> None:
     """Fill the cache, for `build --offline`."""
     from imgbuild.build.pipeline import Options, fetch_inputs
-    from imgbuild.engine.discovery import find_engine
+    from imgbuild.context import Context
     from imgbuild.host.cache import cache_dir
 
     specs = chosen_specs(names, everything)
     options = Options(locked=locked, refresh_os=refresh_os, platform=platform)
-    found = find_engine(engine)
-    fetched = [fetch_inputs(spec, found, options).spec.name for spec in specs]
+    context = Context(engine)
+    fetched = [fetch_inputs(spec, context, options).spec.name for spec in specs]
     if as_json:
         print_json({"cache": str(cache_dir()), "names": fetched})
     else:
@@ -190,8 +190,8 @@ def run(
 ) -> None:
     """Run a command in the built image, with the GPU if there is one."""
     from imgbuild.build.built import run_image
+    from imgbuild.context import Context
     from imgbuild.engine.attaching import RunOptions
-    from imgbuild.engine.discovery import find_engine
     from imgbuild.engine.gpus import chosen_gpus
     from imgbuild.spec.loading import load_spec
 
@@ -206,7 +206,7 @@ def run(
         chosen_gpus(gpus),
         network,
     )
-    raise typer.Exit(run_image(load_spec(name), find_engine(engine), command or [], platform, options))
+    raise typer.Exit(run_image(load_spec(name), Context(engine), command or [], platform, options))
 
 
 @commands.command()
@@ -219,10 +219,10 @@ def export(
 ) -> None:
     """Write the built image as an OCI layout."""
     from imgbuild.build.built import export_image
-    from imgbuild.engine.discovery import find_engine
+    from imgbuild.context import Context
     from imgbuild.spec.loading import load_spec
 
-    image = export_image(load_spec(name), lambda: find_engine(engine), oci, platform)
+    image = export_image(load_spec(name), Context(engine), oci, platform)
     if as_json:
         print_json({"layout": str(oci), "image_id": image.id, "digest": image.manifest.digest})
     else:
@@ -254,16 +254,15 @@ def prune(
 
     from imgbuild.build.built import drop_image
     from imgbuild.cli.quantities import parse_age, parse_size
-    from imgbuild.engine.discovery import existing_engine, find_engine
+    from imgbuild.context import Context
+    from imgbuild.engine.discovery import existing_engine
     from imgbuild.engine.temporary import remove_abandoned_tags
     from imgbuild.host.progress import format_size
     from imgbuild.oci import pruning
 
     age = parse_age(older_than) if older_than is not None else None
     size = parse_size(max_size) if max_size is not None else None
-    dropping = [
-        tag for name in images or () for tag in drop_image(name, find_engine(engine), dry_run=dry_run)
-    ]
+    dropping = [tag for name in images or () for tag in drop_image(name, Context(engine), dry_run=dry_run)]
     pruned = pruning.prune(age, size, dry_run, dropping)
     in_engine = [*dropping, *remove_abandoned_tags(lambda: existing_engine(engine), dry_run)]
     if as_json:

@@ -97,10 +97,11 @@ def probe(
         )
     else:
         from imgbuild.build.built import probe_built
+        from imgbuild.context import Context
         from imgbuild.spec.loading import load_spec
 
         receipt = probe_built(
-            load_spec(target), find_engine(engine), platform, require_gpu=require_gpu, options=options
+            load_spec(target), Context(engine), platform, require_gpu=require_gpu, options=options
         )
     return _finish([receipt], target, as_json, junit)
 

@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from imgbuild.check.nvidia import CUDNN_LIBRARIES, identify
-from imgbuild.engine.model import Engine
+from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host import progress
 from imgbuild.host.platforms import DISTRIBUTIONS, SUPPORT_ENDED
-from imgbuild.host.settings import Settings, read_settings
+from imgbuild.host.settings import Settings
 from imgbuild.image.bootstrap import apt_mirror, bootstrap, checked_at, note_checked
 from imgbuild.lock import Base
 from imgbuild.oci.model import Image
@@ -45,12 +45,12 @@ def official_base(reference: str) -> Base | None:
     return None
 
 
-def check_support(base: Base, settings: Settings | None = None) -> None:
+def check_support(base: Base, settings: Settings) -> None:
     """Refuse a Debian release on which apt can only fail. A company's base or mirror may still serve it."""
     if base.distro != "debian" or base.suite not in SUPPORT_ENDED or not base.apt:
         return
     reason = f"support for Debian {base.suite} ended on {SUPPORT_ENDED[base.suite]}"
-    if _OFFICIAL.fullmatch(base.reference) and not apt_mirror(base, from_host=False, settings=settings):
+    if _OFFICIAL.fullmatch(base.reference) and not apt_mirror(base, settings, from_host=False):
         raise Refused(
             f"cannot build on {base.reference}: {reason}, and its security archive is gone",
             f"Use `base: {DEFAULT_BASE}`, or name an archive that still serves it in IMGBUILD_APT_MIRROR.",
@@ -164,17 +164,16 @@ SOURCE_LABEL = "imgbuild.base.source"
 _SOURCES = ("auto", "pull", "bootstrap")
 
 
-def resolve_base(reference: str, platforms: Sequence[str]) -> Base:
+def resolve_base(reference: str, platforms: Sequence[str], context: Context) -> Base:
     """Return the base's facts for a lock, with its digest whenever a registry answers."""
     refuse_by_name(reference)
-    settings = read_settings()
+    settings = context.settings
     official = official_base(reference)
     if official is None:
-        store = Store()
         with _explaining_limits(reference):
             digest = resolve_digest(_location(settings, reference, None))
         found = [
-            examine(reference, digest, store, _pull(settings, reference, digest, platform, store))
+            examine(reference, digest, context.store, _pull(context, reference, digest, platform))
             for platform in platforms
         ]
         check_support(found[0], settings)
@@ -183,7 +182,7 @@ def resolve_base(reference: str, platforms: Sequence[str]) -> Base:
     if official.digest or (can_bootstrap(reference) and _source(settings) == "bootstrap"):
         return official
     try:
-        return official.model_copy(update={"digest": _pin(settings, reference, platforms)})
+        return official.model_copy(update={"digest": _pin(context, reference, platforms)})
     except NoAnswer:
         if not can_bootstrap(reference) or _source(settings) == "pull":
             raise
@@ -191,25 +190,16 @@ def resolve_base(reference: str, platforms: Sequence[str]) -> Base:
         return official
 
 
-def base_image(
-    base: Base,
-    platform: str,
-    store: Store,
-    engine: Engine,
-    *,
-    offline: bool = False,
-    settings: Settings | None = None,
-    newer_than: float = 0,
-) -> Image:
+def base_image(base: Base, platform: str, context: Context, newer_than: float = 0) -> Image:
     """Return the base in the cache, pulled or bootstrapped if it is not there yet.
 
     One that was bootstrapped before `newer_than` does not count.
     """
-    settings = settings or read_settings()
-    if cached := cached_base(base, platform, store, settings, newer_than):
+    settings = context.settings
+    if cached := cached_base(base, platform, context, newer_than):
         return cached
     source = _source_for(base, settings)
-    if offline:
+    if context.offline:
         raise SurroundingsError(
             f"the base {base.reference} is not in the cache", "Run `imgbuild fetch` with the network first."
         )
@@ -221,7 +211,7 @@ def base_image(
         )
     else:
         try:
-            return _pull(settings, base.reference, base.digest, platform, store)
+            return _pull(context, base.reference, base.digest, platform)
         except NoAnswer as error:
             if source == "pull":
                 raise _not_substituted(base, error) from error
@@ -229,16 +219,15 @@ def base_image(
     progress.say(
         f"{why}: making the base from Debian's {base.suite} packages, labelled {SOURCE_LABEL}=bootstrap."
     )
-    image = bootstrap(base, platform, store, engine, {SOURCE_LABEL: "bootstrap"}, settings)
-    store.tag(_bootstrapped_tag(base, platform), image)
-    note_checked(store, image)
+    image = bootstrap(base, platform, context, {SOURCE_LABEL: "bootstrap"})
+    context.store.tag(_bootstrapped_tag(base, platform), image)
+    note_checked(context.store, image)
     return image
 
 
-def cached_base(
-    base: Base, platform: str, store: Store, settings: Settings, newer_than: float = 0
-) -> Image | None:
-    image = next(filter(None, map(store.get, base_tags(base, platform, settings))), None)
+def cached_base(base: Base, platform: str, context: Context, newer_than: float) -> Image | None:
+    store = context.store
+    image = next(filter(None, map(store.get, base_tags(base, platform, context.settings))), None)
     return None if image and is_bootstrapped(image) and checked_at(store, image) < newer_than else image
 
 
@@ -271,11 +260,11 @@ def _bootstrapped_tag(base: Base, platform: str) -> str:
     return f"base/bootstrap/{base.suite}/{platform}"
 
 
-def _pin(settings: Settings, reference: str, platforms: Sequence[str]) -> str:
+def _pin(context: Context, reference: str, platforms: Sequence[str]) -> str:
     """Return the digest of an official tag, once that has every platform."""
     with _explaining_limits(reference):
-        digest = resolve_digest(_location(settings, reference, None))
-        offered = offered_platforms(_location(settings, reference, digest), Store())
+        digest = resolve_digest(_location(context.settings, reference, None))
+        offered = offered_platforms(_location(context.settings, reference, digest), context.store)
     if lacking := [platform for platform in platforms if platform not in offered]:
         raise SurroundingsError(
             f"{reference} has no image for {' or '.join(lacking)} at the moment, so it was not pinned",
@@ -294,11 +283,11 @@ def _explaining_limits(reference: str) -> Iterator[None]:
         raise RateLimited(error.message, error.remedy + (mirror if from_hub else "")) from None
 
 
-def _pull(settings: Settings, reference: str, digest: str | None, platform: str, store: Store) -> Image:
-    tag = _pulled_tag(reference, digest, platform)
+def _pull(context: Context, reference: str, digest: str | None, platform: str) -> Image:
+    store, tag = context.store, _pulled_tag(reference, digest, platform)
     with _explaining_limits(reference):
         image = (store.get(tag) if digest else None) or pull_image(
-            _location(settings, reference, digest), platform, store
+            _location(context.settings, reference, digest), platform, store
         )
     store.tag(tag, image)
     return image

@@ -15,14 +15,15 @@ from datetime import UTC, datetime
 from functools import partial
 from pathlib import Path
 
+from imgbuild.context import Context
 from imgbuild.engine.jobs import layer_from_container, loaded
-from imgbuild.engine.model import Engine, Run
+from imgbuild.engine.model import Run
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.credentials import redact
 from imgbuild.host.files import Json, read_chunks, sha256_of, shipped
-from imgbuild.host.settings import Settings, read_settings
+from imgbuild.host.settings import Settings
 from imgbuild.lock import Base
 from imgbuild.oci.model import Image, Layer, digest_of
 from imgbuild.oci.reading import member_path, read_layer
@@ -83,9 +84,8 @@ class AptMirror:
         )
 
 
-def apt_mirror(base: Base, *, from_host: bool, settings: Settings | None = None) -> AptMirror | None:
+def apt_mirror(base: Base, settings: Settings, *, from_host: bool) -> AptMirror | None:
     """Return the mirror that the user named, or else, if `from_host`, the one this Debian host uses."""
-    settings = settings or read_settings()
     archive = _url("IMGBUILD_APT_MIRROR", settings.apt_mirror)
     if archive is None:
         return _host_mirror() if from_host else None
@@ -182,11 +182,9 @@ def download_debs(base: Base, architecture: str, root: Path, settings: Settings)
     return sorted((root / "archives").glob("*.deb"))
 
 
-def private_apt(
-    base: Base, architecture: str, root: Path, settings: Settings | None = None
-) -> Callable[..., None]:
+def private_apt(base: Base, architecture: str, root: Path, settings: Settings) -> Callable[..., None]:
     """Return an apt-get for the base's suite, with fresh lists, that keeps all its state in `root`."""
-    mirror = apt_mirror(base, from_host=True, settings=settings)
+    mirror = apt_mirror(base, settings, from_host=True)
     if mirror is None or not (shutil.which("apt-get") and shutil.which("dpkg-deb") and _KEYRING.exists()):
         raise SurroundingsError(
             f"cannot make {base.reference} from Debian's packages on this host",
@@ -218,13 +216,12 @@ _MERGED = re.compile(r"(bin|sbin|lib|lib64)(/|$)")
 _UNWANTED = re.compile(r"usr/share/(doc|info|lintian|locale|man)/")
 
 
-def bootstrap(
-    base: Base, platform: str, store: Store, engine: Engine, labels: Mapping[str, str], settings: Settings
-) -> Image:
+def bootstrap(base: Base, platform: str, context: Context, labels: Mapping[str, str]) -> Image:
+    engine, store = context.engine, context.store
     system, architecture = platform.split("/")
     common = {"os": system, "architecture": architecture, "config": {"Env": [_PATH], "Cmd": ["bash"]}}
     with progress.step(f"Bootstrapping Debian {base.suite}"), scratch_dir() as work:
-        debs = download_debs(base, architecture, work, settings)
+        debs = download_debs(base, architecture, work, context.settings)
         key = f"bootstrap {digest_of(' '.join(map(sha256_of, [_script(), *debs])).encode())}"
         if not (layer := store.recall(key)):
             _write_seed(debs, work / "seed.tar")

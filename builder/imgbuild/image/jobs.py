@@ -252,18 +252,10 @@ class BuildJob:
         newer_than = 0 if work.context.offline else work.os_newer_than
 
         def make() -> Image:
-            return base_image(
-                base,
-                platform,
-                work.store,
-                work.engine,
-                offline=work.context.offline,
-                settings=work.context.settings,
-                newer_than=newer_than,
-            )
+            return base_image(base, platform, work.context, newer_than)
 
         def find() -> Image | None:
-            return cached_base(base, platform, work.store, work.context.settings, newer_than)
+            return cached_base(base, platform, work.context, newer_than)
 
         image = (
             find()

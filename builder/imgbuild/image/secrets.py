@@ -53,7 +53,7 @@ def build_secrets(work: Workspace, *, bootstrapped: bool) -> Secrets:
     A base that came from the host's Debian mirror keeps using that mirror.
     """
     base, settings = work.recipe.lock.base, work.context.indexes
-    mirror = apt_mirror(base, from_host=bootstrapped, settings=work.context.settings) if base.apt else None
+    mirror = apt_mirror(base, work.context.settings, from_host=bootstrapped) if base.apt else None
     if mirror and not mirror.archive.startswith("http"):
         mirror = None
     contents = {

@@ -24,12 +24,12 @@ from imgbuild.host.tasks import check_stopped, stop_event
 from imgbuild.image.builders import SourceBuild, build_tools
 from imgbuild.image.folders import json_file
 from imgbuild.image.splice import PYTHON
-from imgbuild.image.stages import write_parcel
 from imgbuild.image.wheels import splice_wheel, spliced
 from imgbuild.image.workspace import Workspace
 from imgbuild.lock import Wheel
 from imgbuild.oci.model import Image, digest_of
 from imgbuild.oci.reading import member_content, read_files
+from imgbuild.oci.tars import write_parcel
 
 _FOLDER = ".imgbuild-source"
 _DPKG_STATUS = "/var/lib/dpkg/status"

@@ -1,14 +1,11 @@
 """Has the engine run one part's Dockerfile lines, and keeps the os and packages stages in the cache."""
 
-import io
 import json
-import tarfile
 import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property
-from pathlib import Path
 
 from imgbuild.engine.jobs import layer_and_output, load_checked
 from imgbuild.engine.model import Build, Run, Work
@@ -27,6 +24,7 @@ from imgbuild.image.splice import MTIME, PYTHON
 from imgbuild.image.stacking import as_built, has_docker_settings, is_empty, stage_on
 from imgbuild.image.workspace import Workspace
 from imgbuild.oci.model import Image, Layer, digest_of
+from imgbuild.oci.tars import write_parcel
 
 _OS_TOOLS = "tools/os/"
 # The SHA-256 of each earlier build.sh that gives the same stages. An offline cache may hold only those.
@@ -155,17 +153,6 @@ def run_script(
         command = [PYTHON, "-BE", *(f"/{_FOLDER}/{path}" for path in arguments), result]
         run = Run(command, send=folder / "files.tar")
         return layer_and_output(sandbox, work.store, reference, run, result, title.lower())
-
-
-def write_parcel(tar: Path, folder: str, files: Files) -> None:
-    """Write the tar that puts files into a folder at a container's root."""
-    with tarfile.open(tar, "w") as archive:
-        for name, content in files.items():
-            member = tarfile.TarInfo(f"{folder}/{name}")
-            with io.BytesIO(content) if isinstance(content, bytes) else content.open("rb") as stream:
-                member.size = stream.seek(0, io.SEEK_END)
-                stream.seek(0)
-                archive.addfile(member, stream)
 
 
 # The layers that are written on the whole image: the wiring, and the spec's own steps.

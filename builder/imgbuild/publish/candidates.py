@@ -4,21 +4,22 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from imgbuild.context import Context
 from imgbuild.engine.model import Engine, Run
-from imgbuild.errors import BadInput, Refused, SurroundingsError
+from imgbuild.errors import BadInput, Refused
 from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.files import Json, shipped
-from imgbuild.host.progress import say, warn
+from imgbuild.host.progress import say
 from imgbuild.image.folders import Files
 from imgbuild.image.joining import is_known_to_be_split, joined_image, with_another_digest
 from imgbuild.image.splice import PYTHON
-from imgbuild.image.stages import write_parcel
 from imgbuild.oci.model import INDEX, Descriptor, Image
 from imgbuild.oci.reference import candidate_tag, image_tag
 from imgbuild.oci.referrers import Artifact
 from imgbuild.oci.repository import BROKEN, Manifest, Repository, read_images
 from imgbuild.oci.store import Store
+from imgbuild.oci.tars import write_parcel
 from imgbuild.oci.transfer import is_damaged, missing_blobs
 from imgbuild.probe.gate import receipts_for
 from imgbuild.probe.images import probe_image
@@ -35,10 +36,6 @@ from imgbuild.publish.attachments import (
 from imgbuild.spec.model import Spec
 
 FindEngine = Callable[[], Engine | None]
-
-
-class _NoEngine(SurroundingsError):
-    """A machine that only promotes needs none."""
 
 
 @dataclass(frozen=True)
@@ -123,21 +120,11 @@ def built_here(spec: Spec, find_engine: FindEngine, platform: str) -> Image | No
         built_image,  # slow to import
     )
 
-    def engine() -> Engine:
-        try:
-            if found := find_engine():
-                return found
-        except SurroundingsError as error:
-            warn(f"cannot look for {spec.name} in the engine: {error.message}")
-        raise _NoEngine("there is no engine")
-
     try:
-        return built_image(spec, engine, platform)
+        return built_image(spec, Context(find=find_engine), platform)
     except NotBuilt as error:
         if error.namesake:
             say(error.message)
-    except _NoEngine:
-        pass
     return None
 
 

@@ -252,7 +252,8 @@ def solve_spec(
 ) -> Solved:
     """Solve a spec. Without `explain` there are no notices, and Unsolvable takes the place of a refusal."""
     upgrade = upgrade or Upgrade()
-    base = _base(spec, previous, parent, upgrade, follow_parent)
+    context = context or Context()
+    base = _base(spec, previous, parent, upgrade, follow_parent, context)
     python = choose_python(spec, base)
     stacks: dict[str, Stack] = {}
     holds: list[HeldBack] = []
@@ -261,7 +262,7 @@ def solve_spec(
         runtimes = (library.wheel_for(major) for library in (CUDNN, CUDART) for major in FAMILIES)
         index.prefetch([PACKAGE, *PROJECTS, *runtimes, *_unpinned(spec)])
         toolkit, evidence = Toolkit(index), Evidence(index)
-        planner = Planner(index, base, python, context or Context())
+        planner = Planner(index, base, python, context)
         index.archives, placing = Archives(index, folder, planner.describe), Placing(planner, folder)
         for platform in spec.all_platforms:
             start = kept_pins(platform, previous, parent, upgrade, follow_parent)
@@ -314,7 +315,12 @@ def _unpinned(spec: Spec) -> list[str]:
 
 
 def _base(
-    spec: Spec, previous: Lock | None, parent: Lock | None, upgrade: Upgrade, follow_parent: bool
+    spec: Spec,
+    previous: Lock | None,
+    parent: Lock | None,
+    upgrade: Upgrade,
+    follow_parent: bool,
+    context: Context,
 ) -> Base:
     own_way = previous and previous.parent and "base" in previous.parent.differs
     locks = (parent, previous) if follow_parent and not own_way else (previous, parent)
@@ -324,9 +330,9 @@ def _base(
     fresh_wanted = upgrade.everything or upgrade.names("base")
     try:
         if pinned and not fresh_wanted:
-            check_support(pinned.base)
+            check_support(pinned.base, context.settings)
             return pinned.base
-        base = resolve_base(spec.base, spec.all_platforms)
+        base = resolve_base(spec.base, spec.all_platforms, context)
     except Refused as error:
         raise Refused(f"{spec.origin('base')}: {error.message}", error.remedy) from None
     if pinned and not base.digest:
