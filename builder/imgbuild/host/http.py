@@ -1,4 +1,4 @@
-"""Opens connections through the user's proxy, and with their certificates."""
+"""HTTP: clients that use the user's proxy and certificates, retries, and a server on loopback."""
 
 import functools
 import ipaddress
@@ -6,7 +6,9 @@ import itertools
 import ssl
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from typing import TypeVar
 from urllib.parse import urlsplit
@@ -21,6 +23,10 @@ from imgbuild.host.credentials import origin, redact, split_login
 
 BUNDLE_VARIABLES = ("REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE", "SSL_CERT_FILE")
 USER_AGENT = f"imgbuild/{imgbuild.__version__}"
+_LONGEST_PAUSE = 60.0
+_LASTING_SERVER_ERRORS = (501, 505)
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -144,15 +150,6 @@ def _tls(
     return context
 
 
-# Repeats a request for as long as its failure may pass.
-
-
-T = TypeVar("T")
-
-_LONGEST_PAUSE = 60.0
-_LASTING_SERVER_ERRORS = (501, 505)
-
-
 class Transient(Exception):
     """A failure that another attempt may not meet."""
 
@@ -209,3 +206,27 @@ def _retry_after(error: Exception) -> float:
     response = error.response if isinstance(error, httpx.HTTPStatusError | Transient) else None
     asked = response.headers.get("Retry-After", "") if response is not None else ""
     return float(asked) if asked.isdecimal() else 0
+
+
+class Handler(BaseHTTPRequestHandler):
+    """Answers a program that imgbuild started, and logs nothing."""
+
+    def answer(self, status: int, headers: Mapping[str, str]) -> None:
+        self.send_response(status)
+        for key, value in headers.items():
+            self.send_header(key, value)
+        self.end_headers()
+
+    def log_message(self, format: str, *args: object) -> None:
+        pass
+
+
+@contextmanager
+def serving(handler: type[Handler]) -> Iterator[int]:
+    """Serve on a free port of 127.0.0.1, and yield its number."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=(0.02,), daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
