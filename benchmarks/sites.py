@@ -22,6 +22,7 @@ from imgbuild.context import Context
 from imgbuild.engine.model import Engine, Run
 from imgbuild.fetch.download import fetch_files
 from imgbuild.fetch.transfer import cached_path
+from imgbuild.fetch.user_config import index_settings
 from imgbuild.host.files import read_chunks
 from imgbuild.image.jobs import BuildJob
 from imgbuild.image.parts import Draft
@@ -196,7 +197,7 @@ def _copy_stages(source: Store, target: Store) -> None:
 
 def on_disk(recipe: Recipe, wheels: Iterable[Wheel]) -> dict[Wheel, Path]:
     wheels = list(wheels)
-    paths = fetch_files(wheels, recipe.spec)
+    paths = fetch_files(wheels, recipe.spec, index_settings())
     return {wheel: paths[wheel.sha256] for wheel in wheels}
 
 

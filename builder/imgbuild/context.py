@@ -36,7 +36,7 @@ class Context:
 
     @cached_property
     def indexes(self) -> IndexSettings:
-        return index_settings()
+        return index_settings(offline=self.offline)
 
     @cached_property
     def store(self) -> Store:

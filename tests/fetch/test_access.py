@@ -26,12 +26,12 @@ def private(tmp_path, configure):
 
 def test_a_password_comes_from_the_indexs_address(private, publish, configure):
     configure(PIP_INDEX_URL=private.login_url)
-    assert fetch_file(publish(private.folder), None).is_file()
+    assert fetch_file(publish(private.folder), None, index_settings()).is_file()
 
 
 def test_a_password_comes_from_netrc(private, publish, tmp_path):
     (tmp_path / ".netrc").write_text(f"machine 127.0.0.1 login {USER} password {PASSWORD}\n")
-    assert fetch_file(publish(private.folder), None).is_file()
+    assert fetch_file(publish(private.folder), None, index_settings()).is_file()
 
 
 def test_a_specs_index_gets_the_password_configured_for_its_server(
@@ -42,13 +42,13 @@ def test_a_specs_index_gets_the_password_configured_for_its_server(
     )
     configure(UV_NO_CONFIG=None, UV_INDEX_MY_CORP_USERNAME=USER, UV_INDEX_MY_CORP_PASSWORD=PASSWORD)
     spec = Spec("app", tmp_path / "app.yaml", indexes={"tool": private.url})
-    assert fetch_file(publish(private.folder), spec).is_file()
+    assert fetch_file(publish(private.folder), spec, index_settings()).is_file()
 
 
 def test_a_refused_password_is_explained_but_not_shown(private, publish, configure):
     configure(PIP_INDEX_URL=private.url.replace("://", "://me:wrong-word@"))
     with pytest.raises(SurroundingsError, match=r"(?s)401.*refused the credentials") as caught:
-        fetch_file(publish(private.folder), None)
+        fetch_file(publish(private.folder), None, index_settings())
     assert "wrong-word" not in str(caught.value)
     assert len(private.requests) == 1
 
@@ -64,7 +64,7 @@ def test_a_redirect_takes_no_password_to_another_server(private, publish, config
             "/files/" in request.path
             and request.answer(302, headers={"Location": storage.root + request.path})
         )
-        fetch_file(publish(private.folder), None)
+        fetch_file(publish(private.folder), None, index_settings())
     assert [headers["Authorization"] for _, headers in storage.requests] == [None]
 
 
@@ -88,30 +88,30 @@ def test_a_private_ca_works_once_it_is_named(publish, configure, tmp_path, varia
     with serve_index(tmp_path / "index", tls=True) as index:
         configure(PIP_INDEX_URL=index.url)
         with pytest.raises(SurroundingsError, match="For a private CA"):
-            fetch_file(publish(index.folder), None)
+            fetch_file(publish(index.folder), None, index_settings())
         configure(**{variable: "127.0.0.1" if "HOST" in variable else index.ca})
-        assert fetch_file(publish(index.folder), None).is_file()
+        assert fetch_file(publish(index.folder), None, index_settings()).is_file()
 
 
 def test_a_client_certificate_is_presented(publish, configure, tmp_path):
     with serve_index(tmp_path / "index", tls=True, client_cert=True) as index:
         configure(**index.env | {"PIP_CLIENT_CERT": None})
         with pytest.raises(SurroundingsError):
-            fetch_file(publish(index.folder), None)
+            fetch_file(publish(index.folder), None, index_settings())
         configure(**index.env)
-        assert fetch_file(publish(index.folder), None).is_file()
+        assert fetch_file(publish(index.folder), None, index_settings()).is_file()
 
 
 @pytest.mark.parametrize("variable", ["PIP_PROXY", "http_proxy", "ALL_PROXY"])
 def test_a_proxy_is_used_unless_the_host_is_exempt(index, publish, configure, variable):
     with serve_index(index.folder) as proxy:
         configure(**{variable: proxy.root.replace("://", "://me:word@")})
-        fetch_file(publish(index.folder), None)
+        fetch_file(publish(index.folder), None, index_settings())
         assert {headers["Proxy-Authorization"] for _, headers in proxy.requests} == {"Basic bWU6d29yZA=="}
         assert not index.requests
 
         configure(NO_PROXY="127.0.0.1")
-        fetch_file(publish(index.folder, "other"), None)
+        fetch_file(publish(index.folder, "other"), None, index_settings())
         assert len(proxy.requests) == len(index.requests) == 2
 
 

@@ -11,6 +11,8 @@ import pytest
 from imgbuild.errors import SurroundingsError
 from imgbuild.fetch.download import fetch_file
 from imgbuild.fetch.transfer import is_cached
+from imgbuild.fetch.user_config import index_settings
+from imgbuild.host.tasks import run_tasks
 from support.indexes import serve_index
 
 PIECE = 100_000
@@ -47,7 +49,7 @@ def test_a_connection_that_keeps_dropping_is_resumed_each_time(index, publish):
     file = publish(index.folder, size=8 * PIECE)
     index.intercept = cut_short(index, file)
     counted = []
-    assert fetch_file(file, None, advance=counted.append).is_file()
+    assert fetch_file(file, None, index_settings(), advance=counted.append).is_file()
     assert ranges(index) == [None, *(f"bytes={n * PIECE}-" for n in range(1, 9))]
     assert sum(counted) == file.size
 
@@ -56,7 +58,7 @@ def test_a_server_without_ranges_starts_over(index, publish, empty_cache):
     index.ranges = False
     file = publish(index.folder)
     leave_partial(empty_cache, file, b"PK")
-    assert fetch_file(file, None).stat().st_size == file.size
+    assert fetch_file(file, None, index_settings()).stat().st_size == file.size
     assert ranges(index) == ["bytes=2-"]
 
 
@@ -64,14 +66,14 @@ def test_a_server_without_ranges_starts_over(index, publish, empty_cache):
 def test_a_damaged_partial_file_earns_a_fresh_start(index, publish, empty_cache, size):
     file = publish(index.folder)
     leave_partial(empty_cache, file, bytes(size))
-    assert fetch_file(file, None).is_file()
+    assert fetch_file(file, None, index_settings()).is_file()
     assert ranges(index) == [f"bytes={size}-", None]
 
 
 def test_a_busy_server_is_asked_again(index, publish):
     statuses = [503, None, 429, 502]
     index.intercept = lambda request: statuses and (status := statuses.pop(0)) and request.answer(status)
-    assert fetch_file(publish(index.folder), None).is_file()
+    assert fetch_file(publish(index.folder), None, index_settings()).is_file()
     assert len(index.requests) == 5
 
 
@@ -79,7 +81,7 @@ def test_retries_end(index, publish, configure):
     configure(PIP_RETRIES=2)
     index.intercept = lambda request: request.answer(503)
     with pytest.raises(SurroundingsError, match="503 Service Unavailable"):
-        fetch_file(publish(index.folder), None)
+        fetch_file(publish(index.folder), None, index_settings())
     assert len(index.requests) == 3
 
 
@@ -87,7 +89,7 @@ def test_a_dead_network_names_the_file_and_the_address(publish, configure, tmp_p
     with serve_index(tmp_path / "index") as index:
         configure(**index.env)
     with pytest.raises(SurroundingsError, match=f"(?s)tool-1.0.*cannot fetch {index.url}.*Check the network"):
-        fetch_file(publish(index.folder), None)
+        fetch_file(publish(index.folder), None, index_settings())
     assert not list((empty_cache / "downloads").iterdir())
 
 
@@ -100,7 +102,7 @@ def test_an_endless_answer_is_cut_off(index, publish):
 
     index.intercept = endless
     with pytest.raises(SurroundingsError, match="larger than the locked"):
-        fetch_file(publish(index.folder), None)
+        fetch_file(publish(index.folder), None, index_settings())
 
 
 @pytest.mark.skipif(not os.path.exists("/dev/full"), reason="needs a device that is always full")
@@ -110,9 +112,9 @@ def test_a_full_disk_is_explained_and_the_next_run_carries_on(index, publish, em
     folder.mkdir(parents=True)
     (folder / ".partial").symlink_to("/dev/full")
     with pytest.raises(SurroundingsError, match=f"(?s)disk is full.*{file.filename}.*imgbuild prune"):
-        fetch_file(file, None)
+        fetch_file(file, None, index_settings())
     assert not folder.exists()
-    assert fetch_file(file, None).is_file()
+    assert fetch_file(file, None, index_settings()).is_file()
 
 
 @pytest.fixture
@@ -127,15 +129,19 @@ def test_a_caller_can_stop_a_stalled_download(index, publish, stall):
     stop = threading.Event()
     index.intercept = lambda request: stop.set() or stall.wait()
     with pytest.raises(KeyboardInterrupt):
-        fetch_file(publish(index.folder), None, stop=stop)
+        run_tasks(
+            lambda file: fetch_file(file, None, index_settings()), [publish(index.folder)], 1, cancel=stop
+        )
 
 
 CHILD = """
 import signal, sys
 from imgbuild.fetch.download import fetch_file
+from imgbuild.fetch.user_config import index_settings
 from imgbuild.lock import Wheel
 signal.signal(signal.SIGINT, signal.default_int_handler)
-fetch_file(Wheel.model_validate_json(sys.argv[1]), None, advance=lambda count: print(count, flush=True))
+wheel = Wheel.model_validate_json(sys.argv[1])
+fetch_file(wheel, None, index_settings(), lambda count: print(count, flush=True))
 """
 
 
@@ -155,5 +161,5 @@ def test_ctrl_c_ends_a_stalled_download_and_the_next_run_resumes_it(index, publi
     assert not is_cached(file)
 
     index.intercept = None
-    assert fetch_file(file, None).stat().st_size == file.size
+    assert fetch_file(file, None, index_settings()).stat().st_size == file.size
     assert ranges(index)[-1].startswith("bytes=")

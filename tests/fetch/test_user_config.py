@@ -4,7 +4,7 @@ from rattler import Channel
 
 from imgbuild.errors import BadInput
 from imgbuild.fetch.conda import conda_channel
-from imgbuild.fetch.listing import project_files
+from imgbuild.fetch.indexes import project_files
 from imgbuild.fetch.user_config import index_settings
 
 
@@ -101,5 +101,5 @@ def test_no_index_leaves_only_the_find_links(index, publish, configure, tmp_path
         "--no-index",
         f"--find-links={tmp_path.as_uri()}/wheels",
     ]
-    assert [found.filename for found in project_files("tool")] == [file.filename]
+    assert [found.filename for found in project_files("tool", index_settings())] == [file.filename]
     assert not index.requests

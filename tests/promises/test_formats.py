@@ -13,6 +13,7 @@ import pytest
 from imgbuild.check.nvidia import StackRecord
 from imgbuild.fetch.binaries import is_scanned
 from imgbuild.fetch.download import fetch_file
+from imgbuild.fetch.user_config import index_settings
 from imgbuild.image.wheels import spliced
 from imgbuild.lock import dump_lock, read_lock
 from imgbuild.oci.store import Store
@@ -63,7 +64,7 @@ def test_the_cache_gives_its_image_receipt_layer_scan_and_download(empty_cache):
     assert Store().get("localhost/imgbuild/legacy:latest").id == IMAGE_ID
     assert [receipt.status for receipt in receipts_for(IMAGE_ID)] == ["passed"]
     assert is_scanned(six)
-    assert fetch_file(six, None, offline=True).stat().st_size == six.size
+    assert fetch_file(six, None, index_settings(offline=True)).stat().st_size == six.size
     layer = spliced(Store(), six)
     assert layer.diff_id == SIX
     assert "opt/venv/lib/python/site-packages/six.py" in contents(Store(), layer)

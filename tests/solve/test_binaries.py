@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from imgbuild.errors import Refused
 from imgbuild.fetch.binaries import Scanner, check_binaries, is_scanned, stored_scan
 from imgbuild.fetch.download import fetch_file
+from imgbuild.fetch.user_config import index_settings
 from imgbuild.image.wheels import splice_wheel
 from imgbuild.lock import Wheel, write_lock
 from imgbuild.oci.store import Store
@@ -141,7 +142,7 @@ def test_the_real_ctranslate2_4_5_is_refused_on_cudnn_8(tmp_path):
     spec = load_spec("cu121-cudnn9-whisper")
     stack = stack_of(ensure_lock(spec, locked=True))
     (wheel,) = (each for each in stack.wheels if each.name == "ctranslate2")
-    Scanner(wheel).finish(fetch_file(wheel, spec))
+    Scanner(wheel).finish(fetch_file(wheel, spec, index_settings()))
     cudnn_9 = {**CUDA_12, "nvidia/lib/libcudnn.so.9": ""}
     check_binaries(
         spec, stack.model_copy(update={"wheels": (wheel, scanned(tmp_path, "n", cudnn_9, "cuda"))})

@@ -8,6 +8,7 @@ import pytest
 from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.fetch import user_config
 from imgbuild.fetch.download import fetch_file
+from imgbuild.fetch.user_config import index_settings
 from imgbuild.image.render import render_context
 from imgbuild.solve.pins import lock_status
 from imgbuild.solve.update import ensure_lock
@@ -117,7 +118,7 @@ def test_however_it_is_named_it_supplies_the_package_or_stops_the_lock_and_the_f
     tiny.requests.clear()
     for fault in ("403", "sign-in page"):
         private.intercept = FAULTS[fault]
-        for act in (lambda: ensure_lock(spec), lambda: fetch_file(wheel, spec)):
+        for act in (lambda: ensure_lock(spec), lambda: fetch_file(wheel, spec, index_settings())):
             with pytest.raises(SurroundingsError, match=private.root):
                 act()
     assert not has_heard(tiny)
@@ -151,7 +152,7 @@ def test_an_index_in_place_of_the_public_one_must_have_the_package(tiny, private
     with pytest.raises(Refused, match=r"r\.\w+:\d: the indexes and folders that r\.\w+ names have no acme"):
         ensure_lock(spec)
     with pytest.raises(SurroundingsError, match="no index has acme"):
-        fetch_file(wheel, spec)
+        fetch_file(wheel, spec, index_settings())
     assert not has_heard(tiny)
 
 
@@ -183,7 +184,7 @@ def test_pytorchs_index_answers_403_for_what_it_lacks(tiny, served, naming, way,
         with pytest.raises(Refused, match="have no acme"):
             ensure_lock(spec)
     else:
-        assert fetch_file(locked(spec), spec).is_file()
+        assert fetch_file(locked(spec), spec, index_settings()).is_file()
 
 
 def test_the_public_index_goes_last_and_a_file_may_name_it(tiny, private, naming, monkeypatch):
@@ -207,7 +208,7 @@ def test_no_index_takes_the_folders_files_and_no_others(tiny, naming, tmp_path):
     spec = naming("r.txt", f"--no-index\n--extra-index-url {tiny.url}\n-f wheels\nacme")
     assert lock_status(spec).state == "stale"
     assert (locked(spec).sha256, locked(spec, "acme-core").version) == (sha256(tmp_path / "wheels"), "1.0")
-    assert fetch_file(locked(spec), spec).is_file()
+    assert fetch_file(locked(spec), spec, index_settings()).is_file()
     with pytest.raises(Refused, match="have no absent"):
         ensure_lock(naming("r.txt", "--no-index -f wheels\nabsent"))
     assert not has_heard(tiny) and not has_heard(tiny, "absent")

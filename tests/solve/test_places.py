@@ -8,6 +8,7 @@ import pytest
 
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.fetch.download import fetch_file
+from imgbuild.fetch.user_config import index_settings
 from imgbuild.image.render import render_context
 from imgbuild.solve.pins import Upgrade, lock_status
 from imgbuild.solve.update import ensure_lock, update_lock
@@ -25,7 +26,7 @@ def tools(tiny):
 
 
 def names_in(source, spec):
-    with tarfile.open(fetch_file(source, spec)) as archive:
+    with tarfile.open(fetch_file(source, spec, index_settings())) as archive:
         return [name.removeprefix("source/") for name in archive.getnames()]
 
 
@@ -70,7 +71,7 @@ def test_a_moved_tag_is_refused_and_leaves_nothing(write, tmp_path, empty_cache)
     commit(tmp_path / "tool", {"more.py": ""}, "v1")
     shutil.rmtree(empty_cache / "downloads")
     with pytest.raises(Refused, match=f"the tag v1 has moved from {first[:12]}") as caught:
-        fetch_file(source, spec)
+        fetch_file(source, spec, index_settings())
     assert "--upgrade-package tool" in caught.value.remedy
     assert [*(empty_cache / "downloads").iterdir(), *(empty_cache / "tmp").iterdir()] == []
 
@@ -94,11 +95,11 @@ def test_a_wheel_and_an_archive_at_urls(tiny, write, empty_cache):
     shutil.rmtree(empty_cache / "downloads")
     locked = next(it for it in stack.wheels if it.source == "url")
     with pytest.raises(SurroundingsError, match="--offline forbids"):
-        fetch_file(stack.sources[0], spec, offline=True)
-    assert fetch_file(locked, spec).read_bytes() == wheel.read_bytes()
+        fetch_file(stack.sources[0], spec, index_settings(offline=True))
+    assert fetch_file(locked, spec, index_settings()).read_bytes() == wheel.read_bytes()
     make_archive(tiny.folder / "elsewhere", "tool", more={"evil.py": ""})
     with pytest.raises(SurroundingsError, match="does not match the sha256 hash in the lock"):
-        fetch_file(stack.sources[0], spec)
+        fetch_file(stack.sources[0], spec, index_settings())
     assert list(empty_cache.rglob("tool*")) == []
 
 
@@ -151,5 +152,5 @@ def test_a_flat_page_of_wheels(tiny, write, empty_cache, page):
     lock = ensure_lock(spec)
     [locked] = [it for it in stack_of(lock).wheels if it.role == "other"]
     shutil.rmtree(empty_cache / "downloads")
-    assert fetch_file(locked, spec).read_bytes() == wheels[0].read_bytes()
+    assert fetch_file(locked, spec, index_settings()).read_bytes() == wheels[0].read_bytes()
     assert f"--find-links {url}\n".encode() in render_context(spec, lock)["stack/requirements-2.txt"]

@@ -8,6 +8,7 @@ import pytest
 from uv import find_uv_bin
 
 from imgbuild.fetch.download import fetch_files
+from imgbuild.fetch.user_config import index_settings
 from imgbuild.image.render import render_context
 from imgbuild.solve.pins import lock_status
 from imgbuild.solve.update import ensure_lock
@@ -69,7 +70,7 @@ def test_index_lines_and_folders_of_wheels(tiny, write, tmp_path, option, versio
         spec = write(CUDA + "requirements: [r.txt]")
         lock = ensure_lock(spec)
         assert stack_of(lock).packages["lib"] == version
-        assert len(fetch_files(stack_of(lock).wheels, spec)) == len(stack_of(lock).wheels)
+        assert len(fetch_files(stack_of(lock).wheels, spec, index_settings())) == len(stack_of(lock).wheels)
     files = render_context(spec, lock)
     assert "stack/wheels/own-1.0-py3-none-any.whl" in files
     text = b"".join(it for it in files.values() if isinstance(it, bytes)) + spec.lock_path.read_bytes()

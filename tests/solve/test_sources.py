@@ -7,6 +7,7 @@ import pytest
 
 from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.fetch.download import fetch_files
+from imgbuild.fetch.user_config import index_settings
 from imgbuild.solve.pins import lock_status
 from imgbuild.solve.update import ensure_lock
 from support.indexes import USER, Handler, serve_index
@@ -170,7 +171,7 @@ def test_a_wheel_with_no_hash_is_downloaded_once_in_all(tiny, write, tmp_path, m
 
         monkeypatch.setattr(Handler, "answer", count_and_cut_once)
         wheel = locked(spec)["acme"]
-        assert sha256(fetch_files([wheel], spec)[wheel.sha256]) == sha256(path)
+        assert sha256(fetch_files([wheel], spec, index_settings())[wheel.sha256]) == sha256(path)
     assert 2_000_000 in served
     assert sum(served) < 1.2 * path.stat().st_size
 

@@ -20,7 +20,8 @@ from urllib.parse import unquote
 import pytest
 
 from imgbuild.fetch.evidence import RemoteFile, cache_path
-from imgbuild.fetch.listing import http_client, project_files
+from imgbuild.fetch.indexes import project_files
+from imgbuild.fetch.listing import http_client
 from imgbuild.fetch.user_config import index_settings
 from imgbuild.host.cache import read_sealed, sealed
 from support.indexes import serve_index
@@ -115,7 +116,7 @@ class Recording:
 
     def real_files(self, name):
         if name not in self.listed:
-            self.listed[name] = {file.filename: file for file in project_files(name, None, self.real)}
+            self.listed[name] = {file.filename: file for file in project_files(name, self.real)}
         return self.listed[name]
 
     def record_file(self, name, filename, *, whole):

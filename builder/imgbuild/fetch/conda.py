@@ -154,7 +154,7 @@ def _download(name: str, specs: Sequence[str], archives: Path) -> list[dict[str,
         files = [
             ToolPackage(**{key: it[key] for key in ToolPackage.model_fields}) for it in conda_solve(specs)
         ]
-    paths = fetch_files(files, None)
+    paths = fetch_files(files, None, index_settings())
     shutil.rmtree(archives, ignore_errors=True)
     archives.mkdir()
     for file in files:

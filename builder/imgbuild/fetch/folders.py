@@ -21,7 +21,7 @@ from typing import IO, Any, NamedTuple, cast
 from pathspec import GitIgnoreSpec
 
 from imgbuild.errors import BadInput
-from imgbuild.fetch.archives import pack
+from imgbuild.fetch.checkout import pack
 from imgbuild.fetch.outline import parse_script, setup_argument
 from imgbuild.host.files import MALFORMED, sha256_of
 from imgbuild.spec.finding import SUFFIXES, project_of

@@ -3,12 +3,10 @@
 import json
 import os
 import re
-from collections.abc import Callable, Container, Mapping
+from collections.abc import Callable, Container, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import UTC, date, datetime
-from fnmatch import fnmatchcase
-from functools import cache, cached_property
 from html.parser import HTMLParser
 from pathlib import Path
 from typing import Any, TypeVar
@@ -17,27 +15,39 @@ from urllib.parse import unquote, urldefrag, urljoin, urlsplit
 import httpx
 from packaging.utils import canonicalize_name
 
-from imgbuild.check.nvidia import is_from_the_toolkit
 from imgbuild.errors import SurroundingsError
 from imgbuild.fetch.settings import IndexSettings
-from imgbuild.fetch.user_config import index_settings, is_public
 from imgbuild.host.credentials import redact
 from imgbuild.host.http import is_transient_status, open_client, retrying
-from imgbuild.spec.model import MoreIndex, Spec
-
-# An HTTP client for package indexes, with their credentials, and words for its failures.
-
 
 T = TypeVar("T")
 
 FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 30.0
 _CONNECT_TIMEOUT = 15.0
+_ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
+_ARCHIVES = (".whl", ".tar.gz", ".zip")
+_CLIENT_ERRORS = (400, 401, 403, 404, 410)
+_RELEASE_FILE = re.compile(r"\.(whl|egg|tgz|tar\.\w+)$|-v?\d.*\.(zip|exe)$")
+_LIST_TITLE = re.compile(r"(?i)pypi:repository-version|>\s*(links for|index of|directory listing for) ")
+_PROJECT_LINK = re.compile(r"""href=["'](?:[^"']*/)?([\w.-]+)/["'][^>]*>\s*\1/?\s*<""")
 
 
-def http_client(settings: IndexSettings | None = None) -> httpx.Client:
+@dataclass(frozen=True)
+class IndexFile:
+    filename: str
+    url: str
+    sha256: str | None = None
+    size: int | None = None
+    requires_python: str | None = None
+    yanked: bool = False
+    uploaded: date | None = None
+    is_flat: bool = False
+    """Whether a spec's index lists it on one page with other projects' files."""
+
+
+def http_client(settings: IndexSettings) -> httpx.Client:
     """Make a client that follows redirects, and gives each request the credentials for its own host."""
-    settings = settings or index_settings()
 
     def sign(request: httpx.Request) -> None:
         # A hook runs again for each redirect, after httpx has dropped the last host's header.
@@ -56,10 +66,10 @@ def with_retries(
     try:
         return retrying(attempt, pauses, progress=progress)
     except (httpx.HTTPError, httpx.InvalidURL) as error:
-        raise explained(error, url, settings) from None
+        raise _explained(error, url, settings) from None
 
 
-def explained(error: Exception, url: str, settings: IndexSettings) -> SurroundingsError:
+def _explained(error: Exception, url: str, settings: IndexSettings) -> SurroundingsError:
     cause = str(error) or type(error).__name__
     remedy = "Check the network, then run the command again: it carries on where it stopped."
     if isinstance(error, httpx.HTTPStatusError):
@@ -83,74 +93,11 @@ def explained(error: Exception, url: str, settings: IndexSettings) -> Surroundin
     return SurroundingsError(redact(f"cannot fetch {url}{through} ({cause})"), remedy)
 
 
-_ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
-_ARCHIVES = (".whl", ".tar.gz", ".zip")
-_CLIENT_ERRORS = (400, 401, 403, 404, 410)
-_RELEASE_FILE = re.compile(r"\.(whl|egg|tgz|tar\.\w+)$|-v?\d.*\.(zip|exe)$")
-_LIST_TITLE = re.compile(r"(?i)pypi:repository-version|>\s*(links for|index of|directory listing for) ")
-_PROJECT_LINK = re.compile(r"""href=["'](?:[^"']*/)?([\w.-]+)/["'][^>]*>\s*\1/?\s*<""")
+def files_of(name: str, files: Iterable[IndexFile]) -> list[IndexFile]:
+    def project(filename: str) -> str:
+        return filename.split("-")[0] if filename.endswith(".whl") else filename.rpartition("-")[0]
 
-
-@dataclass(frozen=True)
-class IndexFile:
-    filename: str
-    url: str
-    sha256: str | None = None
-    size: int | None = None
-    requires_python: str | None = None
-    yanked: bool = False
-    uploaded: date | None = None
-    is_flat: bool = False
-    """Whether a spec's index lists it on one page with other projects' files."""
-
-
-def index_for(name: str, indexes: Mapping[str, str]) -> str | None:
-    """Find the index that `indexes` gives a package: by its name, or else by the longest pattern."""
-    name = canonicalize_name(name)
-    patterns = [pattern for pattern in indexes if fnmatchcase(name, pattern)]
-    return indexes[max(patterns, key=lambda pattern: (pattern == name, len(pattern)))] if patterns else None
-
-
-def project_files(
-    name: str, index: str | None = None, settings: IndexSettings | None = None
-) -> list[IndexFile]:
-    """List the project's files on that index, or else, as uv does, on the user's first that has any.
-
-    `index` may also be one flat page or folder of files.
-    """
-    settings = settings or index_settings()
-    with http_client(settings) as client:
-        if index and _is_a_page(index):
-            files = read_links(index, client, settings)
-        else:
-            for url in [index] if index else [known.url for known in settings.solving_indexes()]:
-                if files := read_project(url, name, client, settings, is_the_only=bool(index)):
-                    return files
-            flat = settings.find_links if settings.no_index else ()
-            files = (
-                _front_page_files(index, client, settings)
-                if index
-                else [file for links in flat for file in read_links(links.url, client, settings)]
-            )
-    own = (file for file in files if project_of_file(file.filename) == canonicalize_name(name))
-    return [replace(file, is_flat=bool(index)) for file in own]
-
-
-def _is_a_page(url: str) -> bool:
-    return url.endswith((".html", ".htm"))
-
-
-def project_of_file(filename: str) -> str:
-    return canonicalize_name(
-        filename.split("-")[0] if filename.endswith(".whl") else filename.rpartition("-")[0]
-    )
-
-
-def _front_page_files(index: str, client: httpx.Client, settings: IndexSettings) -> list[IndexFile]:
-    try:
-        return read_links(index, client, settings)
-    except SurroundingsError:
-        return []  # A real index need not have a front page that lists files.
+    return [file for file in files if canonicalize_name(project(file.filename)) == canonicalize_name(name)]
 
 
 def project_page(index: str, name: str) -> str:
@@ -177,10 +124,25 @@ def read_project(
     if response.status_code == 403 and not (
         _is_open(index, client, settings) and (is_the_only or forbids_what_it_lacks(index, client, settings))
     ):
-        raise explained(httpx.HTTPStatusError("", request=response.request, response=response), url, settings)
+        raise _explained(
+            httpx.HTTPStatusError("", request=response.request, response=response), url, settings
+        )
     if response.is_error and canonicalize_name(response.url.path.rstrip("/").rpartition("/")[2]) == name:
         return []
     return _files_in(response, url, name)
+
+
+def read_only_index(index: str, name: str, client: httpx.Client, settings: IndexSettings) -> list[IndexFile]:
+    """Return a project's files on the one index that is asked for it, which may be a flat page or folder."""
+    if index.endswith((".html", ".htm")):
+        files = read_links(index, client, settings)
+    elif files := read_project(index, name, client, settings, is_the_only=True):
+        return files
+    else:
+        # A real index need not have a front page that lists files.
+        with suppress(SurroundingsError):
+            files = read_links(index, client, settings)
+    return [replace(file, is_flat=True) for file in files_of(name, files)]
 
 
 def read_links(url: str, client: httpx.Client, settings: IndexSettings) -> list[IndexFile]:
@@ -310,110 +272,3 @@ class _Links(HTMLParser):
                 uploaded=_day(attributes.get("data-upload-time")),
             )
         )
-
-
-# Which indexes are asked for a package before the default one, and whether that is asked at all.
-
-
-def searched_indexes(spec: Spec | None) -> list[MoreIndex]:
-    """List them without PyPI itself, which means the default index, and so a mirror where one is set."""
-    listed = spec.more_indexes if spec else ()
-    return [it for it in listed if it.role not in ("login", "none") and not is_public(it.url)]
-
-
-def page_of(index: MoreIndex, name: str) -> str:
-    return index.url if index.role == "links" else project_page(index.url, name)
-
-
-def read_index(index: MoreIndex, name: str, client: httpx.Client, settings: IndexSettings) -> list[IndexFile]:
-    if index.role == "links":
-        return read_links(index.url, client, settings)
-    return read_project(index.url, name, client, settings)
-
-
-class Listings:
-    def __init__(self, spec: Spec, settings: IndexSettings) -> None:
-        self._spec, self._settings = spec, settings
-        self._specs = searched_indexes(spec)
-        self._users = [
-            *(
-                MoreIndex(it.url, "extra" if settings.asks_all else "first")
-                for it in settings.solving_indexes()[:-1]
-            ),
-            *(
-                MoreIndex(it.url, "links")
-                for it in settings.find_links
-                if not (it.is_local or settings.no_index)
-            ),
-        ]
-        self.default = replace(settings, extras=(), others=(*settings.others, *settings.extras))
-        """With the default index alone. uv hears of no other, since it passes over some faults."""
-        self.are_needed = bool(self._specs or self._users or self._exclusive)
-        self._page = cache(self._read)
-
-    def files(self, name: str) -> list[IndexFile]:
-        found, is_all = self.before_the_default(name)
-        found += [] if is_all else project_files(name, None, self.default)
-        # Of two files of one name the first counts, and any may tell the release's day.
-        days = {file.filename: file.uploaded for file in found if file.uploaded}
-        unique = {file.filename: file for file in reversed(found)}
-        return [replace(file, uploaded=days.get(filename)) for filename, file in unique.items()]
-
-    def before_the_default(self, name: str) -> tuple[list[IndexFile], bool]:
-        """Return a project's files on the other indexes, and whether the search ends there.
-
-        It never does for the toolkit: an index of other builds has only some of NVIDIA's releases.
-        """
-        found: list[IndexFile] = []
-        for indexes in (self._specs, self._users):
-            first = next(filter(None, (self._listed(it, name) for it in indexes if it.role == "first")), [])
-            found += [
-                *first,
-                *(file for it in indexes if it.role != "first" for file in self._listed(it, name)),
-            ]
-            if (first or self.is_exclusive(name) or self.is_confined(name)) and not is_from_the_toolkit(name):
-                return found, True
-        return found, False
-
-    def is_exclusive(self, name: str) -> bool:
-        """Tell whether a closed file's own indexes have the project."""
-        return any(self._listed(it, name) for it in self._specs if it.closed_file in self._exclusive)
-
-    def is_confined(self, name: str) -> bool:
-        """Tell whether a file lists the package, and allows it no index but its own."""
-        files = {it.closed_file for it in self._spec.packages if it.name == name} & self._exclusive
-        return bool(files and not is_from_the_toolkit(name) and files & self.closed_files)
-
-    @cached_property
-    def closed_files(self) -> set[str]:
-        """The entries of `requirements` for which the default index does not stand in.
-
-        It does for PyTorch's index, which holds no private name, and little but torch.
-        """
-
-        def is_private(index: MoreIndex) -> bool:
-            if index.role in ("first", "extra"):
-                with http_client(self._settings) as client:
-                    return not (
-                        forbids_what_it_lacks(index.url, client, self._settings)
-                        and self._listed(index, "torch")
-                    )
-            return index.role == "none"
-
-        indexes = self._spec.more_indexes
-        return {it.closed_file for it in indexes if it.closed_file in self._exclusive and is_private(it)}
-
-    @cached_property
-    def _exclusive(self) -> set[str]:
-        """The closed files, but for those that name the public index themselves."""
-        closed = [it for it in self._spec.more_indexes if it.closed_file]
-        public = {it.closed_file for it in closed if it.role in ("first", "extra") and is_public(it.url)}
-        return {it.closed_file for it in closed} - public
-
-    def _listed(self, index: MoreIndex, name: str) -> list[IndexFile]:
-        files = self._page(index, "" if index.role == "links" else name)
-        return [file for file in files if project_of_file(file.filename) == name]
-
-    def _read(self, index: MoreIndex, name: str) -> list[IndexFile]:
-        with http_client(self._settings) as client:
-            return read_index(index, name, client, self._settings)

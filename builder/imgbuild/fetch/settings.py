@@ -4,15 +4,17 @@ import hashlib
 import os
 import re
 import ssl
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+
+import certifi
 
 from imgbuild.host.cache import Folder
 from imgbuild.host.credentials import Login, origin, with_login
 from imgbuild.host.files import write_atomic
 from imgbuild.host.http import Network
-from imgbuild.spec.model import MoreIndex, Spec
+from imgbuild.spec.model import Spec
 
 # uv's other variables would add packages or constraints of this machine's to a lock.
 _UV_KEPT = re.compile(
@@ -34,6 +36,8 @@ class Index:
 @dataclass(frozen=True)
 class IndexSettings:
     default: Index
+    offline: bool = False
+    """Whether the command may use only the cache and local folders."""
     extras: tuple[Index, ...] = ()
     find_links: tuple[Index, ...] = ()
     others: tuple[Index, ...] = ()
@@ -61,13 +65,11 @@ class IndexSettings:
             return ()
         return (*(index for index in self.extras if not index.is_local), self.default)
 
-    def with_logins(self, indexes: Iterable[MoreIndex]) -> "IndexSettings":
-        """Add the credentials that a project's own files give."""
-        return replace(self, others=(*self.others, *(Index(it.url, it.login) for it in indexes if it.login)))
-
-    def for_spec(self, spec: Spec | None) -> "IndexSettings":
-        wanted = tuple(it.name for it in spec.packages if it.is_direct and not it.address) if spec else ()
-        return replace(self.with_logins(spec.more_indexes if spec else ()), wanted=wanted)
+    def for_spec(self, spec: Spec) -> "IndexSettings":
+        """Add the credentials that a project's own files give, and the packages that it wants."""
+        logins = (Index(it.url, it.login) for it in spec.more_indexes if it.login)
+        wanted = tuple(it.name for it in spec.packages if it.is_direct and not it.address)
+        return replace(self, others=(*self.others, *logins), wanted=wanted)
 
     def login_for(self, url: str) -> Login | None:
         """Return the credentials for that scheme, host and port, and never another's."""
@@ -85,7 +87,7 @@ class IndexSettings:
         if not self.authorities:
             return None
         system = ssl.get_default_verify_paths().openssl_cafile
-        files = [Path(system)] if os.path.isfile(system) else [_certifi()]
+        files = [Path(system)] if os.path.isfile(system) else [Path(certifi.where())]
         for path in self.authorities:
             files += sorted(path.glob("*.[0-9]")) if path.is_dir() else [path]
         pattern = re.compile(rb"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
@@ -121,11 +123,8 @@ class IndexSettings:
             arguments += ["--allow-insecure-host", host]
         return arguments
 
-    def uv_environment(self, indexes: Mapping[str, str] | None = None) -> dict[str, str]:
-        """Return the whole environment to run uv in.
-
-        `indexes` are more of them, by name, that need credentials.
-        """
+    def uv_environment(self) -> dict[str, str]:
+        """Return the whole environment to run uv in."""
         variables = {
             name: value
             for name, value in os.environ.items()
@@ -134,11 +133,8 @@ class IndexSettings:
         variables |= self.network_environment()
         variables.setdefault("UV_HTTP_TIMEOUT", str(max(1, round(self.timeout))))
         variables.setdefault("UV_HTTP_RETRIES", str(min(self.retries, 3)))
-        for name, url in {
-            **{name: index.url for name, index in self._named().items()},
-            **(indexes or {}),
-        }.items():
-            if login := self.login_for(url):
+        for name, index in self._named().items():
+            if login := self.login_for(index.url):
                 prefix = f"UV_INDEX_{re.sub(r'[^A-Z0-9]', '_', name.upper())}"
                 variables |= {f"{prefix}_USERNAME": login.user, f"{prefix}_PASSWORD": login.password}
         return variables
@@ -173,9 +169,3 @@ class IndexSettings:
 
     def _named(self) -> dict[str, Index]:
         return {f"user{number}": index for number, index in enumerate(self.solving_indexes())}
-
-
-def _certifi() -> Path:
-    import certifi
-
-    return Path(certifi.where())

@@ -1,4 +1,7 @@
-"""One file from one address into the cache: resumed, retried and checked."""
+"""One file from one address into the cache: resumed, retried and checked.
+
+A file is at downloads/SHA256/FILENAME only once its hash has been checked.
+"""
 
 import fcntl
 import hashlib
@@ -15,18 +18,15 @@ import httpx
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.fetch.listing import local_path, with_retries
 from imgbuild.fetch.settings import IndexSettings
-from imgbuild.host import tasks
 from imgbuild.host.cache import Folder, cache_dir
 from imgbuild.host.credentials import redact
 from imgbuild.host.files import atomic_file, is_disk_full, sha256_of
 from imgbuild.host.progress import Advance, format_size
-from imgbuild.host.tasks import check_stopped
+from imgbuild.host.tasks import check_stopped, sleep
 from imgbuild.lock import LockedFile
 
-# The download cache. A file is at downloads/SHA256/FILENAME only once its hash has been checked.
-
-
 PARTIAL = ".partial"
+_CHUNK = 1 << 20
 
 
 def cached_path(file: LockedFile) -> Path:
@@ -71,7 +71,7 @@ def claim(file: LockedFile) -> Iterator[Path]:
                         path.parent.rmdir()
         finally:
             os.close(descriptor)
-        tasks.sleep(0.05)
+        sleep(0.05)
 
 
 def _take(descriptor: int, folder: Path) -> bool:
@@ -81,9 +81,6 @@ def _take(descriptor: int, folder: Path) -> bool:
         return os.path.samestat(os.fstat(descriptor), folder.stat())
     except (BlockingIOError, FileNotFoundError):
         return False
-
-
-_CHUNK = 1 << 20
 
 
 class WrongHash(SurroundingsError):

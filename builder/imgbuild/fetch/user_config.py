@@ -1,4 +1,4 @@
-"""Reads the settings that the user's pip and uv have, from the places that their manuals name."""
+"""Reads the settings that the user's pip, uv and conda have, from the places that their manuals name."""
 
 import configparser
 import os
@@ -21,8 +21,17 @@ from imgbuild.lock import LockedFile
 from imgbuild.spec.reading import read_yaml
 from imgbuild.spec.text import parse_toml
 
+_CHANNEL = "conda-forge"
+_CONDARC_FILES = (
+    "~/.mambarc",
+    "~/.condarc",
+    "~/.conda/.condarc",
+    "~/.config/conda/.condarc",
+    "/etc/conda/.condarc",
+)
 
-def index_settings() -> IndexSettings:
+
+def index_settings(*, offline: bool = False) -> IndexSettings:
     """Read the user's settings for pip and uv.
 
     Variables win over files, and at the same level uv wins over pip.
@@ -33,21 +42,22 @@ def index_settings() -> IndexSettings:
 
     defaults = [
         *_uv_indexes(uv[:1], "default"),
-        *map(as_index, pip_variables.get("index-url", "").split()),
+        *map(_as_index, pip_variables.get("index-url", "").split()),
         *_uv_indexes(uv[1:], "default"),
-        *map(as_index, pip.get("index-url", "").split()),
+        *map(_as_index, pip.get("index-url", "").split()),
     ] or [Index(uvs_own_index())]
-    extras = [*_uv_indexes(uv, "extra"), *map(as_index, pip.get("extra-index-url", "").split())]
+    extras = [*_uv_indexes(uv, "extra"), *map(_as_index, pip.get("extra-index-url", "").split())]
     extras, default = list(dict.fromkeys(index for index in extras if index != defaults[0])), defaults[0]
     if not default.is_local and not all(index.is_local for index in extras):
         # The first index that has a name supplies it, so the public one goes last however it is named.
         *extras, default = sorted([*extras, default], key=lambda index: is_public(index.url))
-    find_links = [*_uv_indexes(uv, "flat"), *map(as_index, pip.get("find-links", "").split())]
+    find_links = [*_uv_indexes(uv, "flat"), *map(_as_index, pip.get("find-links", "").split())]
     insecure = [host for table in uv for host in table.get("allow-insecure-host", [])]
     network = _network(pip)
     client_cert = pip.get("client-cert") or os.environ.get("SSL_CLIENT_CERT")
     return IndexSettings(
         default=default,
+        offline=offline,
         extras=tuple(extras),
         find_links=tuple(dict.fromkeys(find_links)),
         others=(*defaults[1:], *_uv_indexes(uv, "explicit")),
@@ -104,7 +114,7 @@ def _pip_variables() -> dict[str, str]:
     return {_option(name.removeprefix("PIP_")): value for name, value in variables.items()}
 
 
-def as_index(location: str, folder: Path | None = None) -> Index:
+def _as_index(location: str, folder: Path | None = None) -> Index:
     if not re.match(r"\w+://|file:", location):
         return Index(((folder or Path.cwd()) / os.path.expanduser(location)).absolute().as_uri())
     return Index(*split_login(location))
@@ -190,7 +200,7 @@ def _uv_tables(file: Path) -> list[dict[str, Any]]:
     except ValueError as error:
         if file.name == "pyproject.toml":
             return []  # As for uv, a broken project nearby is no reason to stop.
-        raise BadInput(f"{file}: {error}", "Mend it, or set UV_NO_CONFIG=1.") from None
+        raise BadInput(f"{file}: {error}", "Fix it, or set UV_NO_CONFIG=1.") from None
     if file.name == "pyproject.toml":
         table = table.get("tool", {}).get("uv")
     if table is None:
@@ -225,7 +235,7 @@ def _kind(entry: dict[str, Any]) -> str:
 
 
 def _uv_index(entry: dict[str, Any], folder: Path | None) -> Index:
-    index = as_index(entry["url"], folder)
+    index = _as_index(entry["url"], folder)
     prefix = "UV_INDEX_" + re.sub(r"[^A-Z0-9]", "_", (entry.get("name") or "").upper())
     user, password = (os.environ.get(f"{prefix}_{part}", "") for part in ("USERNAME", "PASSWORD"))
     if not user and not password:
@@ -238,32 +248,19 @@ def _certificate(location: str) -> Path:
     if not path.exists():
         raise BadInput(
             f"the certificate file {path} does not exist",
-            "Mend `cert` or `client-cert` in pip's configuration, or the SSL_* or *_CA_BUNDLE variable.",
+            "Fix `cert` or `client-cert` in pip's configuration, or the SSL_* or *_CA_BUNDLE variable.",
         )
     return path
 
 
 def _number(option: str, text: str | None, default: float) -> float:
     if text and not re.fullmatch(r"[0-9]+(\.[0-9]*)?", text):
-        raise BadInput(f"pip's or uv's {option} is {text!r}, which is not a number", "Mend that setting.")
+        raise BadInput(f"pip's or uv's {option} is {text!r}, which is not a number", "Fix that setting.")
     return float(text) if text else default
 
 
 def _is_true(text: str | None) -> bool:
     return (text or "").lower() in ("1", "true", "yes", "on", "y", "t")
-
-
-# The address of conda-forge, or of the user's mirror of it.
-
-
-_NAME = "conda-forge"
-_CONDARC_FILES = (
-    "~/.mambarc",
-    "~/.condarc",
-    "~/.conda/.condarc",
-    "~/.config/conda/.condarc",
-    "/etc/conda/.condarc",
-)
 
 
 class ToolPackage(LockedFile):
@@ -273,12 +270,13 @@ class ToolPackage(LockedFile):
 
 
 def channel_index() -> Index:
-    return as_index((read_settings().conda_channel or _from_conda() or _from_rattler()).rstrip("/") + "/")
+    """Return the address of conda-forge, or of the user's mirror of it."""
+    return _as_index((read_settings().conda_channel or _from_conda() or _from_rattler()).rstrip("/") + "/")
 
 
 def _from_conda() -> str | None:
     if alias := os.environ.get("CONDA_CHANNEL_ALIAS"):
-        return f"{alias.rstrip('/')}/{_NAME}"
+        return f"{alias.rstrip('/')}/{_CHANNEL}"
     for name in filter(None, (os.environ.get("CONDARC"), *_CONDARC_FILES)):
         path = Path(os.path.expanduser(name))
         if not os.path.isfile(path):
@@ -288,26 +286,26 @@ def _from_conda() -> str | None:
                 return os.path.expandvars(mirror)
         except (AttributeError, TypeError):
             raise BadInput(
-                f"{path} is not a valid conda configuration", "Mend it, or set IMGBUILD_CONDA_CHANNEL."
+                f"{path} is not a valid conda configuration", "Fix it, or set IMGBUILD_CONDA_CHANNEL."
             ) from None
     return None
 
 
 def _mirror_in(condarc: dict[str, Any]) -> str | None:
     mirrors = [
-        *((condarc.get("mirrored_channels") or {}).get(_NAME) or []),
-        *(url for url in condarc.get("channels") or [] if url.rstrip("/").endswith(f"/{_NAME}")),
+        *((condarc.get("mirrored_channels") or {}).get(_CHANNEL) or []),
+        *(url for url in condarc.get("channels") or [] if url.rstrip("/").endswith(f"/{_CHANNEL}")),
     ]
     if mirrors:
         return str(mirrors[0])
-    root = (condarc.get("custom_channels") or {}).get(_NAME) or condarc.get("channel_alias")
-    return f"{root.rstrip('/')}/{_NAME}" if root else None
+    root = (condarc.get("custom_channels") or {}).get(_CHANNEL) or condarc.get("channel_alias")
+    return f"{root.rstrip('/')}/{_CHANNEL}" if root else None
 
 
 def _from_rattler() -> str:
     from rattler import Channel, Config
 
-    default = Channel(_NAME).base_url
+    default = Channel(_CHANNEL).base_url
     for original, mirrors in Config.load_from_default_locations("pixi").mirrors.items():
         if mirrors and default.startswith(original.rstrip("/") + "/"):
             return mirrors[0].rstrip("/") + default.removeprefix(original.rstrip("/"))

@@ -129,5 +129,5 @@ def fetch_tools() -> Files:
     """Return the scripts with which a Dockerfile gets what `imgbuild fetch` would."""
     return {
         "download.py": (shipped("templates") / "source/download.py").read_bytes(),
-        "checkout.py": resources.files("imgbuild.sources").joinpath("checkout.py").read_bytes(),
+        "checkout.py": resources.files("imgbuild.fetch").joinpath("checkout.py").read_bytes(),
     }

@@ -9,8 +9,9 @@ from typing import NamedTuple, Protocol
 
 from imgbuild.check.nvidia import StackRecord
 from imgbuild.fetch.download import address_of, fetch_file, placeholder_wheel
-from imgbuild.fetch.listing import index_for, local_path, searched_indexes
+from imgbuild.fetch.indexes import index_for, index_options, local_copy
 from imgbuild.fetch.rules import substitutes_among
+from imgbuild.fetch.user_config import index_settings
 from imgbuild.host.files import Json
 from imgbuild.image.builders import SourceBuild, build_tools, fetch_tools
 from imgbuild.image.config import DRIVER_PATH, user_steps
@@ -388,10 +389,7 @@ class Installation:
         """Return pip's options for finding a wheel, and add the files that this takes."""
         index = index_for(wheel.name, self._spec.indexes)
         if wheel.source == "index":
-            folders = (
-                local_path(it.url) for it in searched_indexes(self._spec) if it.url.startswith("file:")
-            )
-            if path := next((it / wheel.filename for it in folders if (it / wheel.filename).is_file()), None):
+            if path := local_copy(wheel.filename, self._spec):
                 self.files[f"wheels/{wheel.filename}"] = path
                 return f"--no-index\n--find-links {_FOLDERS['local']}\n"
             return "".join(f"{option} {url}\n" for option, url in index_options(wheel.name, self._spec))
@@ -406,14 +404,6 @@ class Installation:
         elif wheel.source == "placeholder":
             self.files[f"wheels/{wheel.filename}"] = placeholder_wheel(wheel.name, wheel.version)[1]
         return f"--no-index\n--find-links {_FOLDERS.get(wheel.source, index)}\n"
-
-
-def index_options(name: str, spec: Spec) -> list[tuple[str, str]]:
-    """Return the options with which pip finds a package. The hash then decides between the indexes."""
-    if index := index_for(name, spec.indexes):
-        return [("--index-url", index)]
-    remote = (it for it in searched_indexes(spec) if not it.url.startswith("file:"))
-    return [("--find-links" if it.role == "links" else "--extra-index-url", it.url) for it in remote]
 
 
 def _requirement(wheel: Wheel) -> str:
@@ -466,7 +456,7 @@ class SourceStages(Part):
         carried = (stage for stage in self._stages if not stage.fetch)
         return {
             f"sources/{it.name}/archive/{it.build.source.filename}": fetch_file(
-                it.build.source, it.build.owner
+                it.build.source, it.build.owner, index_settings()
             )
             for it in carried
         }
@@ -540,8 +530,7 @@ class _Stage:
         place = address.location if address else index_for(source.name, self.build.owner.indexes) or ""
         if (address and address.start) or place.startswith(("file:", "ssh:")):
             return []
-        folders = (it.url for it in searched_indexes(self.build.owner) if it.url.startswith("file:"))
-        if not place and any((local_path(it) / source.filename).is_file() for it in folders):
+        if not place and local_copy(source.filename, self.build.owner):
             return []
         if address and address.kind == "git":
             return ["checkout.py", place, address.ref, source.commit, target]

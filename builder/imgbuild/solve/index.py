@@ -20,7 +20,8 @@ from packaging.version import InvalidVersion, Version
 
 from imgbuild.errors import ImgbuildError, SurroundingsError
 from imgbuild.fetch.download import fetch_unhashed
-from imgbuild.fetch.listing import IndexFile, Listings, http_client, index_for, project_files
+from imgbuild.fetch.indexes import Listings, index_for
+from imgbuild.fetch.listing import IndexFile, http_client
 from imgbuild.fetch.settings import IndexSettings
 from imgbuild.fetch.user_config import index_settings
 from imgbuild.host.credentials import redact
@@ -163,7 +164,7 @@ class PackageIndex:
 
     def _files(self, name: str) -> list[IndexFile]:
         index = index_for(name, self.spec.indexes)
-        files = project_files(name, index, self.settings) if index else self.listings.files(name)
+        files = self.listings.files(name)
         if index and not files:
             self.lacking[name] = index
         self._omits_hashes |= not all(file.sha256 for file in files)

@@ -14,7 +14,8 @@ from imgbuild.check.frameworks import compiles_at_run_time
 from imgbuild.check.gpus import can_target, gpu_number, runs_on
 from imgbuild.check.nvidia import CUDNN, FAMILIES, MINORS, driver_suffices, family_wheels, is_from_the_toolkit
 from imgbuild.fetch.evidence import Contents, declared, read_contents
-from imgbuild.fetch.listing import IndexFile, http_client, index_for
+from imgbuild.fetch.indexes import index_for
+from imgbuild.fetch.listing import IndexFile, http_client
 from imgbuild.fetch.rules import PROJECTS, Project, Rule, admits
 from imgbuild.host.platforms import forbids_executable_stack
 from imgbuild.host.tasks import run_tasks

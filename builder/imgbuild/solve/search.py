@@ -18,7 +18,7 @@ from imgbuild.check.nvidia import (
 )
 from imgbuild.errors import BadInput, Refused
 from imgbuild.fetch.evidence import Contents
-from imgbuild.fetch.listing import index_for
+from imgbuild.fetch.indexes import index_for
 from imgbuild.fetch.rules import PROJECTS, admits, is_framework
 from imgbuild.lock import Base
 from imgbuild.solve.adjusting import adjust, first_request, resolve_adjusted

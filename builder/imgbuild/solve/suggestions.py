@@ -10,7 +10,7 @@ from packaging.version import Version
 from imgbuild.check.nvidia import FAMILIES, MINORS, driver_suffices, named_major
 from imgbuild.errors import BadInput, ImgbuildError, Refused
 from imgbuild.fetch.digest import named_libraries
-from imgbuild.fetch.listing import index_for
+from imgbuild.fetch.indexes import index_for
 from imgbuild.fetch.recipes import NVIDIA_INDEX, recipe_for
 from imgbuild.fetch.rules import PROJECTS, RENAMED, is_framework
 from imgbuild.host.tasks import check_stopped, run_tasks
