@@ -9,7 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from imgbuild.cli import explain_os_error
-from imgbuild.cli.quantities import parse_age, parse_size
+from imgbuild.cli.building import parse_age, parse_size
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host.files import rewrite
 from imgbuild.image.jobs import check_room
@@ -69,7 +69,7 @@ def test_a_home_that_cannot_hold_the_cache_names_its_variable(tmp_path):
 def test_an_interrupt_that_lands_in_a_finaliser_is_not_lost():
     program = """if True:
         import os, signal, time
-        from imgbuild.cli.interrupts import Interrupts
+        from imgbuild.cli import Interrupts
         class Closing:
             def __del__(self):
                 signal.raise_signal(signal.SIGINT)

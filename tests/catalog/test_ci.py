@@ -4,10 +4,9 @@ import re
 import subprocess
 
 import pytest
-import typer
 import yaml
 
-from imgbuild.cli.app import app
+from imgbuild.cli.app import load_command
 from imgbuild.errors import BadInput
 from imgbuild.fetch.conda import conda_environment
 from imgbuild.project.bake import ci_matrix
@@ -95,12 +94,11 @@ def test_the_workflows_are_clean_under_actionlint_and_shellcheck():
 
 
 def test_the_workflows_use_only_commands_and_options_that_exist():
-    commands = typer.main.get_command(app).commands
     jobs = [job for path in WORKFLOWS for job in yaml.safe_load(path.read_text())["jobs"].values()]
     scripts = "\n".join(step.get("run", "") for job in jobs for step in job.get("steps", ()))
     calls = re.findall(r"\./imgbuild (\w+)(.*)", scripts)
     assert {name for name, _ in calls} >= {"probe", "publish", "lock", "matrix", "bake"}
     for name, rest in calls:
         assert set(re.findall(r"--[\w-]+", rest)) <= {
-            option for it in commands[name].params for option in it.opts
+            option for it in load_command(name).params for option in it.opts
         }

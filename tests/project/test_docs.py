@@ -7,9 +7,8 @@ import subprocess
 import sys
 
 import pytest
-import typer.main
 
-from imgbuild.cli.app import app
+from imgbuild.cli.app import load_command
 from imgbuild.image.render import render_context
 from imgbuild.spec.loading import load_spec
 from support.cli import COMMAND, ROOT
@@ -24,11 +23,10 @@ def blocks(page, language):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_each_command_parses(page):
-    group = typer.main.get_command(app)
     lines = "".join(blocks(page, "sh")).replace("\\\n", " ")
     for line in re.findall(r"(?m)^(?:\w+=\S+ )*(?:\./)?imgbuild (\w[^|>&\n]*)", lines):
         name, *arguments = shlex.split(line, comments=True)
-        assert group.commands[name].make_context(name, arguments).args == []
+        assert load_command(name).make_context(name, arguments).args == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

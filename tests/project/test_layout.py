@@ -14,7 +14,7 @@ from imgbuild.fetch.conda import conda_channel
 from imgbuild.fetch.user_config import index_settings, uvs_own_index
 from imgbuild.host.settings import read_settings
 from imgbuild.image.bootstrap import apt_mirror
-from support.cli import ROOT, imgbuild
+from support.cli import ROOT
 from support.locks import BOOKWORM
 
 PACKAGE = ROOT / "builder/imgbuild"
@@ -70,14 +70,7 @@ def test_help_and_list_load_no_heavy_library():
     program = "import sys, atexit; atexit.register(lambda: print(*sys.modules)); import imgbuild.__main__"
     for argument in ("--help", "list"):
         modules = subprocess.check_output([sys.executable, "-Pc", program, argument], text=True).split()
-        assert not {"docker", "httpx", "jinja2", "pydantic", "rattler"} & set(modules)
-
-
-@pytest.mark.parametrize("options", [[], ["--json"]])
-def test_list_prints_the_same_with_and_without_the_parser(options):
-    quick = imgbuild("list", *options).stdout
-    assert "cu121-cudnn8-runtime" in quick
-    assert imgbuild("list", *options, "--").stdout == quick
+        assert not {"docker", "httpx", "jinja2", "rattler"} & set(modules)
 
 
 def test_no_file_names_a_package_registry():

@@ -1,87 +1,74 @@
-"""The commands render, fetch, build, run, export and prune."""
+"""The commands fetch, build, run, export and prune."""
 
+import re
+import shlex
+from collections.abc import Mapping
+from dataclasses import asdict, replace
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
+from imgbuild.build.built import drop_image, export_image, run_image
+from imgbuild.build.pipeline import Built, Options, build_image, build_images, fetch_inputs
 from imgbuild.cli.options import (
-    AllOption,
-    Ca,
-    CacheFrom,
-    EngineOption,
-    GpusOption,
-    Identity,
-    Issuer,
-    JsonOption,
-    Key,
-    Load,
+    AsJson,
+    Building,
+    EngineChoice,
+    Gpus,
     Locked,
+    Platform,
     RefreshOs,
-    SpecArgument,
-    SpecsArgument,
-    TimeoutOption,
-    cache_source,
-    chosen_specs,
-    probe_options,
+    Signatures,
+    SpecName,
+    Specs,
+    Timeout,
+    build_option,
+    check_option,
+    output_option,
+    print_json,
+    print_table,
 )
-from imgbuild.cli.output import print_json
+from imgbuild.cli.probing import print_checks
+from imgbuild.context import Context
+from imgbuild.engine.attaching import RunOptions
+from imgbuild.engine.gpus import chosen_gpus
+from imgbuild.engine.model import Engine
+from imgbuild.engine.temporary import remove_abandoned_tags
 from imgbuild.errors import BadInput, ImgbuildError
+from imgbuild.host.cache import cache_dir
+from imgbuild.host.progress import format_size
+from imgbuild.oci import pruning
+from imgbuild.probe.model import Check, ProbeOptions
+from imgbuild.publish.building import RegistryCache
+from imgbuild.publish.names import find_repository
+from imgbuild.publish.signing import find_trust
+from imgbuild.repair import Repaired, repair_image
+from imgbuild.spec.loading import load_spec
 
-if TYPE_CHECKING:
-    from imgbuild.build.pipeline import Built
+_SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "": 86400, "w": 604800}
+_BYTES = {"": 1, "b": 1} | {
+    letter + suffix: base**power
+    for power, letter in enumerate("kmgt", 1)
+    for suffix, base in (("", 1000), ("b", 1000), ("ib", 1024))
+}
 
-commands = typer.Typer()
-
-Platform = Annotated[
-    str | None, typer.Option(help="One of the spec's platforms. The default is linux/amd64, on every host.")
-]
-
-
-@commands.command()
-def render(
-    name: SpecArgument,
-    output: Annotated[
-        Path | None, typer.Option("--output", "-o", metavar="DIR", help="The default is build/NAME.")
-    ] = None,
-    locked: Locked = False,
-    platform: Platform = None,
-    as_json: JsonOption = False,
-) -> None:
-    """Write a build context that plain `docker build` accepts."""
-    from imgbuild.image.folders import write_context
-    from imgbuild.image.render import render_context
-    from imgbuild.solve.update import ensure_lock
-    from imgbuild.spec.loading import load_spec
-
-    spec = load_spec(name)
-    files = render_context(spec, ensure_lock(spec, locked=locked), platform=platform)
-    folder = output or Path("build", spec.name)
-    write_context(files, folder)
-    if as_json:
-        print_json({"name": spec.name, "context": str(folder), "files": sorted(files)})
-    else:
-        print(folder)
+_container_option = partial(Option, rich_help_panel="The container")
 
 
-@commands.command()
 def fetch(
-    names: SpecsArgument = None,
-    everything: AllOption = False,
+    *,
+    chosen: Specs,
     locked: Locked = False,
     refresh_os: RefreshOs = False,
     platform: Platform = None,
-    engine: EngineOption = None,
-    as_json: JsonOption = False,
+    engine: EngineChoice = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Fill the cache, for `build --offline`."""
-    from imgbuild.build.pipeline import Options, fetch_inputs
-    from imgbuild.context import Context
-    from imgbuild.host.cache import cache_dir
-
-    specs = chosen_specs(names, everything)
+    specs, context = chosen.load(), Context(engine)
     options = Options(locked=locked, refresh_os=refresh_os, platform=platform)
-    context = Context(engine)
     fetched = [fetch_inputs(spec, context, options).spec.name for spec in specs]
     if as_json:
         print_json({"cache": str(cache_dir()), "names": fetched})
@@ -89,112 +76,88 @@ def fetch(
         print(f"{cache_dir()} has all that `imgbuild build --offline` needs for {', '.join(fetched)}.")
 
 
-@commands.command()
 def build(
-    names: SpecsArgument = None,
-    everything: AllOption = False,
-    locked: Locked = False,
-    no_probe: Annotated[bool, typer.Option("--no-probe", help="Skip the probes.")] = False,
-    offline: Annotated[bool, typer.Option("--offline", help="Use only the cache.")] = False,
-    refresh_os: RefreshOs = False,
+    *,
+    chosen: Specs,
+    platform: Platform = None,
+    engine: EngineChoice = None,
+    building: Building,
+    offline: Annotated[bool, build_option("--offline", help="Use only the cache.")] = False,
     repair: Annotated[
         bool,
-        typer.Option(
-            "--repair", help="If an import fails, find constraints that mend it and add them to the spec."
+        build_option(
+            "--repair", help="If an import fails, find constraints that fix it and add them to the spec."
         ),
     ] = False,
-    platform: Platform = None,
-    engine: EngineOption = None,
-    as_json: JsonOption = False,
-    gpus: GpusOption = None,
-    timeout: TimeoutOption = None,
-    load: Load = None,
-    cache_from: CacheFrom = None,
-    key: Key = None,
-    identity: Identity = None,
-    issuer: Issuer = None,
-    ca: Ca = None,
+    no_probe: Annotated[bool, check_option("--no-probe", help="Skip the probes.")] = False,
+    gpus: Gpus = None,
+    timeout: Timeout = None,
+    signatures: Signatures,
+    verbose: Annotated[
+        bool, output_option("--verbose", help="List every check, and not only those that need attention.")
+    ] = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Lock if needed, build, and probe."""
-    from imgbuild.build.pipeline import Options, build_image, build_images
-    from imgbuild.cli.summaries import outcome_json, print_built, print_outcomes, print_repaired
-    from imgbuild.context import Context
-    from imgbuild.repair import repair_image
-
-    specs = chosen_specs(names, everything)
-    options = Options(
-        locked,
-        offline,
-        refresh_os,
-        not no_probe,
-        platform,
-        probing=probe_options(gpus, timeout),
-        load=load,
-        cache_from=cache_source(cache_from, key, identity, issuer, ca),
-    )
-    context = Context(engine, offline=offline)
-    outcomes: dict[str, Built | ImgbuildError]
-    if repair:
-        if len(specs) > 1 or everything:
+    specs, context = chosen.load(), Context(engine, offline=offline)
+    options = build_options(building, signatures, ProbeOptions(chosen_gpus(gpus), timeout))
+    options = replace(options, offline=offline, probe=not no_probe, platform=platform)
+    if len(specs) != 1 or chosen.everything:
+        if repair:
             raise BadInput("--repair edits one spec at a time", "Name the spec whose import fails.")
-        repaired = repair_image(specs[0], context, options)
-        outcomes = {specs[0].name: repaired.built}
-        print_json(repaired.to_json()) if as_json else print_repaired(repaired, context.found_engine)
-    elif len(specs) == 1 and not everything:
-        built = build_image(specs[0], context, options)
-        outcomes = {specs[0].name: built}
-        if as_json:
-            print_json(built.to_json())
-        else:
-            print_built(built, context.found_engine)
-    else:
         outcomes = build_images(specs, context, options)
         if as_json:
-            print_json([outcome_json(name, outcome) for name, outcome in outcomes.items()])
+            print_json([_outcome_json(name, outcome) for name, outcome in outcomes.items()])
         else:
-            print_outcomes(outcomes)
-    raise typer.Exit(max((outcome.exit_code for outcome in outcomes.values()), default=0))
+            _print_outcomes(outcomes, verbose)
+        raise Exit(max((outcome.exit_code for outcome in outcomes.values()), default=0))
+
+    repaired = repair_image(specs[0], context, options) if repair else None
+    built = repaired.built if repaired else build_image(specs[0], context, options)
+    if as_json:
+        print_json((repaired or built).to_json())
+    else:
+        _print_built(built, context.found_engine, verbose)
+        if repaired:
+            _print_repair(repaired)
+    raise Exit(built.exit_code)
 
 
-@commands.command()
 def run(
-    name: SpecArgument,
+    name: SpecName,
     command: Annotated[
-        list[str] | None, typer.Argument(metavar="-- CMD...", help="The default is the image's own.")
+        list[str] | None, Argument(metavar="-- CMD...", help="The default is the image's own.")
     ] = None,
     volumes: Annotated[
         list[str] | None,
-        typer.Option("--volume", "-v", metavar="HOST:PATH", help="Mount a folder or a file."),
+        _container_option("--volume", "-v", metavar="HOST:PATH", help="Mount a folder or a file."),
     ] = None,
     env: Annotated[
         list[str] | None,
-        typer.Option("--env", "-e", metavar="NAME[=VALUE]", help="Set a variable, or pass yours on."),
+        _container_option("--env", "-e", metavar="NAME[=VALUE]", help="Set a variable, or pass yours on."),
     ] = None,
     env_files: Annotated[
-        list[Path] | None, typer.Option("--env-file", help="Set a file's variables.")
+        list[Path] | None, _container_option("--env-file", help="Set a file's variables.")
     ] = None,
     ports: Annotated[
-        list[str] | None, typer.Option("--publish", "-p", metavar="HOST:PORT", help="Publish a port.")
+        list[str] | None, _container_option("--publish", "-p", metavar="HOST:PORT", help="Publish a port.")
     ] = None,
     user: Annotated[
-        str | None, typer.Option("--user", "-u", help="NAME or UID, with :GROUP if you like.")
+        str | None, _container_option("--user", "-u", help="NAME or UID, with :GROUP if you like.")
     ] = None,
-    workdir: Annotated[str | None, typer.Option("--workdir", "-w", help="The folder to start in.")] = None,
-    shm_size: Annotated[str | None, typer.Option(help="The size of /dev/shm. The default is 16g.")] = None,
-    platform: Platform = None,
-    engine: EngineOption = None,
-    gpus: GpusOption = None,
+    workdir: Annotated[
+        str | None, _container_option("--workdir", "-w", help="The folder to start in.")
+    ] = None,
+    shm_size: Annotated[
+        str | None, _container_option(help="The size of /dev/shm. The default is 16g.")
+    ] = None,
     network: Annotated[
-        str | None, typer.Option(help="As Docker's: none, or host, which opens every port of the command.")
+        str | None,
+        _container_option(help="As Docker's: none, or host, which opens every port of the command."),
     ] = None,
+    platform: Platform = None,
+    engine: EngineChoice = None,
+    gpus: Gpus = None,
 ) -> None:
-    """Run a command in the built image, with the GPU if there is one."""
-    from imgbuild.build.built import run_image
-    from imgbuild.context import Context
-    from imgbuild.engine.attaching import RunOptions
-    from imgbuild.engine.gpus import chosen_gpus
-    from imgbuild.spec.loading import load_spec
-
     options = RunOptions(
         tuple(volumes or ()),
         tuple(env or ()),
@@ -206,22 +169,16 @@ def run(
         chosen_gpus(gpus),
         network,
     )
-    raise typer.Exit(run_image(load_spec(name), Context(engine), command or [], platform, options))
+    raise Exit(run_image(load_spec(name), Context(engine), command or [], platform, options))
 
 
-@commands.command()
 def export(
-    name: SpecArgument,
-    oci: Annotated[Path, typer.Option(metavar="DIR", help="An empty folder, or an OCI layout to add to.")],
+    name: SpecName,
+    oci: Annotated[Path, Option(metavar="DIR", help="An empty folder, or an OCI layout to add to.")],
     platform: Platform = None,
-    engine: EngineOption = None,
-    as_json: JsonOption = False,
+    engine: EngineChoice = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Write the built image as an OCI layout."""
-    from imgbuild.build.built import export_image
-    from imgbuild.context import Context
-    from imgbuild.spec.loading import load_spec
-
     image = export_image(load_spec(name), Context(engine), oci, platform)
     if as_json:
         print_json({"layout": str(oci), "image_id": image.id, "digest": image.manifest.digest})
@@ -229,42 +186,27 @@ def export(
         print(f"{oci} holds {image.manifest.digest}")
 
 
-@commands.command()
 def prune(
     older_than: Annotated[
-        str | None, typer.Option(metavar="AGE", help="Remove what was last used before this: 12h, 30d, 2w.")
+        str | None, Option(metavar="AGE", help="Remove what was last used before this: 12h, 30d, 2w.")
     ] = None,
     max_size: Annotated[
-        str | None, typer.Option(metavar="SIZE", help="Remove the least recently used, down to this: 20GB.")
+        str | None, Option(metavar="SIZE", help="Remove the least recently used, down to this: 20GB.")
     ] = None,
     images: Annotated[
         list[str] | None,
-        typer.Option(
-            "--image", metavar="NAME", help="First drop this built image from the cache and the engine."
-        ),
+        Option("--image", metavar="NAME", help="First drop this built image from the cache and the engine."),
     ] = None,
-    dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Name what would go, and remove nothing.")
-    ] = False,
-    engine: EngineOption = None,
-    as_json: JsonOption = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="Name what would go, and remove nothing.")] = False,
+    engine: EngineChoice = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Free space in the cache. With no limit, all goes that no built image needs."""
-    from dataclasses import asdict
-
-    from imgbuild.build.built import drop_image
-    from imgbuild.cli.quantities import parse_age, parse_size
-    from imgbuild.context import Context
-    from imgbuild.engine.discovery import existing_engine
-    from imgbuild.engine.temporary import remove_abandoned_tags
-    from imgbuild.host.progress import format_size
-    from imgbuild.oci import pruning
-
+    context = Context(engine)
     age = parse_age(older_than) if older_than is not None else None
     size = parse_size(max_size) if max_size is not None else None
-    dropping = [tag for name in images or () for tag in drop_image(name, Context(engine), dry_run=dry_run)]
+    dropping = [tag for name in images or () for tag in drop_image(name, context, dry_run=dry_run)]
     pruned = pruning.prune(age, size, dry_run, dropping)
-    in_engine = [*dropping, *remove_abandoned_tags(lambda: existing_engine(engine), dry_run)]
+    in_engine = [*dropping, *remove_abandoned_tags(context.engine_if_present, dry_run)]
     if as_json:
         print_json(asdict(pruned) | {"in_engine": in_engine})
         return
@@ -273,3 +215,94 @@ def prune(
             print(name)
     verb = "Would free" if dry_run else "Freed"
     print(f"{verb} {format_size(pruned.freed)}; {format_size(pruned.kept)} stays in the cache.")
+
+
+def build_options(building: Building, signatures: Signatures, probing: ProbeOptions) -> Options:
+    if building.cache_from == "":
+        raise BadInput("--cache-from is empty", "Name a repository, such as ghcr.io/acme/gpu.")
+    if building.cache_from is None and signatures != Signatures():
+        raise BadInput(
+            "there is no --cache-from whose signatures to check", "Pass --cache-from REGISTRY/REPO too."
+        )
+    locked, refresh_os, load, cache_from = building
+    cache = RegistryCache(find_repository(cache_from), find_trust(*signatures)) if cache_from else None
+    return Options(locked, refresh_os=refresh_os, probing=probing, load=load, cache_from=cache)
+
+
+def parse_age(text: str) -> timedelta:
+    return timedelta(seconds=_parse(text, _SECONDS, "an age", "12h, 30d or 2w"))
+
+
+def parse_size(text: str) -> int:
+    return _parse(text, _BYTES, "a size", "500MB or 20GB")
+
+
+def _parse(text: str, units: Mapping[str, int], what: str, examples: str) -> int:
+    match = re.fullmatch(r"(\d+(?:\.\d+)?) ?([a-z]*)", text.strip().lower())
+    if match is None or match[2] not in units or (units is _SECONDS and len(match[1]) > 7):
+        raise BadInput(f"{text!r} is not {what}", f"Write it as {examples}.")
+    return int(float(match[1]) * units[match[2]])
+
+
+def _print_built(built: Built, engine: Engine | None, verbose: bool) -> None:
+    stack, tag = built.recipe.stack, built.recipe.tag
+    frameworks = [f"{name} {version}" for name, version in stack.frameworks.items()]
+    versions = [f"CUDA {stack.cuda}", f"cuDNN {stack.cudnn or 'none'}", f"Python {stack.python}", *frameworks]
+    print(f"Built {tag}" + (f", which is published as {built.published}" if built.published else ""))
+    print_table(
+        [
+            ("ID", built.image.id),
+            ("Size", f"{format_size(built.size)} compressed, in {len(built.image.layers)} layers"),
+            ("Versions", ", ".join(versions)),
+            ("Driver", f"{stack.driver} or newer"),
+        ],
+        indent="  ",
+    )
+    print()
+    if built.receipt is None:
+        print("No probe ran, and neither did the GPU checks. `imgbuild probe` runs them.")
+    else:
+        print_checks(built.receipt, brief=not verbose)
+    if built.exit_code == 0:
+        print(f"\nRun it:\n  imgbuild run {built.recipe.spec.typed} -- python")
+    if built.exit_code == 0 and not built.loaded:
+        print("That puts it into the engine, which does not have it yet.")
+    elif built.exit_code == 0 and engine:
+        gpu = ["--gpus", "all"] if engine.name == "docker" else ["--device", "nvidia.com/gpu=all"]
+        print(f"or, on a host with a GPU:\n  {shlex.join([*engine.cli(), 'run', '--rm', '-it', *gpu, tag])}")
+
+
+def _print_repair(repaired: Repaired) -> None:
+    path = str(repaired.built.recipe.spec.origin("")).rpartition(":")[0]
+    if repaired.constraints:
+        print(f"\nRepaired. Added to {path}:\n  constraints: [{', '.join(repaired.constraints)}]")
+    elif repaired.tried:
+        lines = "".join(f"\n  {line}" for line in repaired.tried)
+        print(f"\nNothing fixed the imports, so {path} and its lock are as they were. Tried:{lines}")
+        if repaired.advice:
+            print(f"\n{repaired.advice}")
+    elif repaired.built.exit_code:
+        print("\nNo import failed, so there is nothing that --repair can fix.")
+
+
+def _outcome_json(name: str, outcome: Built | ImgbuildError) -> dict[str, object]:
+    if isinstance(outcome, Built):
+        return outcome.to_json()
+    check = Check(id="build", status="failed", summary=outcome.message, remedy=outcome.remedy)
+    return {"name": name, "status": "failed", "gpu": "not-run", "checks": [check.model_dump()]}
+
+
+def _print_outcomes(outcomes: Mapping[str, Built | ImgbuildError], verbose: bool) -> None:
+    rows = [("IMAGE", "SIZE", "PROBES", "GPU", "")]
+    for name, outcome in outcomes.items():
+        if isinstance(outcome, ImgbuildError):
+            rows.append((name, "-", "not built", "not-run", outcome.message.splitlines()[0]))
+        elif outcome.receipt is None:
+            rows.append((name, format_size(outcome.size), "not-run", "not-run", ""))
+        else:
+            if verbose or any(check.status in ("failed", "warning") for check in outcome.receipt.checks):
+                print(f"{name}:")
+                print_checks(outcome.receipt, brief=not verbose)
+                print()
+            rows.append((name, format_size(outcome.size), outcome.receipt.status, outcome.receipt.gpu, ""))
+    print_table(rows)

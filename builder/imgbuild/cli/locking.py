@@ -1,67 +1,156 @@
-"""The commands lock and show."""
+"""The commands that write and read locks, and build no image: init, lock, show, render, bake and matrix."""
 
+import json
+import os
 from collections.abc import Sequence
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated, Any
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
 
-import typer
+from packageurl import PackageURL
+from typer import Argument, Option
 
-from imgbuild.cli.options import AllOption, Database, JsonOption, SpecArgument, SpecsArgument, chosen_specs
-from imgbuild.cli.output import print_json, print_table
+from imgbuild.advisories.fixes import upgrade_vulnerable
+from imgbuild.advisories.policy import Finding
+from imgbuild.advisories.scanning import find_database
+from imgbuild.check.gpus import describe_gpus
+from imgbuild.cli.options import AsJson, Database, Locked, Platform, SpecName, Specs, print_json, print_table
+from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused
+from imgbuild.fetch.claims import claimed_gpus, newer_drivers
+from imgbuild.host.progress import format_size
+from imgbuild.image.folders import write_context
+from imgbuild.image.render import render_context
+from imgbuild.lock import Stack
+from imgbuild.project.bake import check_bake, ci_matrix, write_bake
+from imgbuild.project.init import init_spec
+from imgbuild.solve.pins import Upgrade, lock_status
+from imgbuild.solve.update import Outcome, ensure_lock, update_locks
+from imgbuild.spec.loading import load_spec, project_specs
+from imgbuild.spec.model import Spec
 
-if TYPE_CHECKING:
-    from imgbuild.lock import Stack
-    from imgbuild.solve.update import Outcome
-    from imgbuild.spec.model import Spec
-
-commands = typer.Typer()
+_upgrade_option = partial(Option, rich_help_panel="Upgrading")
 
 
-@commands.command()
+def init(
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="The default is the project's name.")] = None,
+    as_json: AsJson = False,
+) -> None:
+    done = init_spec(name)
+    if as_json:
+        about = {"name": done.path.stem, "path": str(done.path), "extends": done.extends, "read": done.read}
+        print_json(about | {"written": list(map(str, done.written)), "not_carried_over": done.left})
+        return
+    written = ", ".join(os.path.relpath(path) for path in done.written)
+    print(f"Read {', '.join(done.read)}.\nWrote {written}{f', on {done.extends}' if done.extends else ''}.")
+    if done.left:
+        print("\n  ".join(["Not carried over:", *done.left]))
+    print(f"Now run: imgbuild build {done.path.stem}")
+
+
 def lock(
-    names: SpecsArgument = None,
-    everything: AllOption = False,
+    *,
+    chosen: Specs,
     check: Annotated[
-        bool, typer.Option("--check", help="Write nothing; fail if a lock is out of date. Needs no network.")
+        bool, Option("--check", help="Write nothing; fail if a lock is out of date. Needs no network.")
     ] = False,
-    upgrade: Annotated[bool, typer.Option("--upgrade", "-U", help="Move every pin that may move.")] = False,
+    upgrade: Annotated[
+        bool, _upgrade_option("--upgrade", "-U", help="Move every pin that may move.")
+    ] = False,
     packages: Annotated[
         list[str] | None,
-        typer.Option(
+        _upgrade_option(
             "--upgrade-package",
             "-P",
             metavar="NAME",
             help="Move one package, or cudnn, nccl, cuda, nvcc, python or base. May be repeated.",
         ),
     ] = None,
-    as_json: JsonOption = False,
     vulnerable: Annotated[
-        bool, typer.Option("--upgrade-vulnerable", help="Take the fixes for known vulnerabilities that fit.")
+        bool,
+        _upgrade_option("--upgrade-vulnerable", help="Take the fixes for known vulnerabilities that fit."),
     ] = False,
     database: Database = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Solve specs, and write NAME.lock beside each."""
-    from imgbuild.solve.pins import Upgrade
-    from imgbuild.solve.update import update_locks
-
     if check and (upgrade or packages or vulnerable):
         raise BadInput("--check changes nothing, so it cannot upgrade", "Run the two one after the other.")
     if vulnerable and (upgrade or packages):
         raise BadInput("--upgrade-vulnerable moves nothing else", "Run the two one after the other.")
     if database is not None and not vulnerable:
         raise BadInput("--database is for --upgrade-vulnerable", "Pass that too.")
-    specs = chosen_specs(names, everything)
     if vulnerable:
-        _upgrade_vulnerable(specs, database, as_json)
-        return
-    if check:
-        _check(specs, as_json)
+        _upgrade_vulnerable(chosen.load(), database, as_json)
+    elif check:
+        _check(chosen.load(), as_json)
+    else:
+        _update(chosen.load(), Upgrade(upgrade, tuple(packages or ())), as_json)
+
+
+def show(name: SpecName, as_json: AsJson = False) -> None:
+    spec = load_spec(name)
+    found = ensure_lock(spec, context=Context())
+    if as_json:
+        platforms = {platform: _facts(found.platforms[platform]) for platform in spec.all_platforms}
+        about = {"name": spec.name, "description": spec.description, "flavor": spec.flavor}
+        base = {"base": found.base.reference, "base_digest": found.base.digest}
+        print_json(about | base | platforms[spec.platforms[0]] | {"platforms": platforms})
         return
 
+    print(spec.name + (f": {spec.description}" if spec.description else ""))
+    for platform in spec.all_platforms:
+        base_text = f"{found.base.reference} ({found.base.digest or 'no digest pinned'})"
+        _print_stack(found.platforms[platform], [("Platform", platform), ("Base", base_text)])
+
+
+def render(
+    name: SpecName,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="DIR", help="The default is build/NAME.")
+    ] = None,
+    locked: Locked = False,
+    platform: Platform = None,
+    as_json: AsJson = False,
+) -> None:
+    spec = load_spec(name)
+    files = render_context(spec, ensure_lock(spec, locked=locked, context=Context()), platform=platform)
+    folder = output or Path("build", spec.name)
+    write_context(files, folder)
+    if as_json:
+        print_json({"name": spec.name, "context": str(folder), "files": sorted(files)})
+    else:
+        print(folder)
+
+
+def bake(
+    check: Annotated[bool, Option("--check", help="Write nothing; exit 1 if a file would change.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    targets = (check_bake if check else write_bake)(project_specs(), Path())
+    if as_json:
+        print_json({"targets": targets})
+    else:
+        print(f"bake.hcl and contexts/ are {'up to date' if check else 'written'}: {len(targets)} targets")
+
+
+def matrix(
+    changed_since: Annotated[
+        str | None, Option(metavar="REV", help="Only images whose inputs differ from this git revision.")
+    ] = None,
+    as_json: Annotated[bool, Option("--json", help="Indent the JSON, which is otherwise one line.")] = False,
+    runners: Annotated[
+        str, Option(metavar="LIST", help="The GPUs that there are runners for, such as sm_75,sm_120.")
+    ] = "",
+) -> None:
+    offered = [name for name in runners.split(",") if name.strip()]
+    print(json.dumps(ci_matrix(project_specs(), changed_since, offered), indent=2 if as_json else None))
+
+
+def _update(specs: Sequence[Spec], upgrade: Upgrade, as_json: bool) -> None:
     reports = []
     try:
-        for spec, outcome in update_locks(specs, Upgrade(upgrade, tuple(packages or ()))):
+        for spec, outcome in update_locks(specs, upgrade):
             reports.append(_report(spec, outcome))
             if not as_json:
                 _print_outcome(spec, outcome)
@@ -70,11 +159,7 @@ def lock(
             print_json(reports)
 
 
-def _upgrade_vulnerable(specs: "Sequence[Spec]", database: str | None, as_json: bool) -> None:
-    from imgbuild.advisories.fixes import upgrade_vulnerable
-    from imgbuild.advisories.scanning import find_database
-    from imgbuild.cli.security import print_finding
-
+def _upgrade_vulnerable(specs: Sequence[Spec], database: str | None, as_json: bool) -> None:
     reports = []
     for spec in sorted(specs, key=lambda spec: len(spec.ancestors)):
         outcome, left = upgrade_vulnerable(spec, find_database(database))
@@ -89,9 +174,7 @@ def _upgrade_vulnerable(specs: "Sequence[Spec]", database: str | None, as_json: 
         print("OS packages are not locked. `imgbuild build --refresh-os` takes their fixes.")
 
 
-def _check(specs: "Sequence[Spec]", as_json: bool) -> None:
-    from imgbuild.solve.pins import lock_status
-
+def _check(specs: Sequence[Spec], as_json: bool) -> None:
     found = [(spec.name, lock_status(spec)) for spec in specs]
     if as_json:
         print_json(
@@ -106,7 +189,7 @@ def _check(specs: "Sequence[Spec]", as_json: bool) -> None:
         raise Refused(f"out of date: {', '.join(drifted)}", "Run the same command without --check.")
 
 
-def _report(spec: "Spec", outcome: "Outcome") -> dict[str, Any]:
+def _report(spec: Spec, outcome: Outcome) -> dict[str, Any]:
     return {
         "name": spec.name,
         "status": outcome.state,
@@ -116,37 +199,14 @@ def _report(spec: "Spec", outcome: "Outcome") -> dict[str, Any]:
     }
 
 
-def _print_outcome(spec: "Spec", outcome: "Outcome") -> None:
+def _print_outcome(spec: Spec, outcome: Outcome) -> None:
     stack = outcome.lock.platforms[spec.platforms[0]]
     versions = f"CUDA {stack.cuda}, cuDNN {stack.cudnn or 'none'}, Python {stack.python}"
     lines = [f"{spec.name}: {outcome.state} ({versions}, {len(stack.files)} files)"]
     print("\n".join([*lines, *(f"  {each}" for each in (*outcome.changes, *outcome.holds))]), flush=True)
 
 
-@commands.command()
-def show(name: SpecArgument, as_json: JsonOption = False) -> None:
-    """One image's resolved stack."""
-    from imgbuild.solve.update import ensure_lock
-    from imgbuild.spec.loading import load_spec
-
-    spec = load_spec(name)
-    found = ensure_lock(spec)
-    if as_json:
-        platforms = {platform: _facts(found.platforms[platform]) for platform in spec.all_platforms}
-        about = {"name": spec.name, "description": spec.description, "flavor": spec.flavor}
-        base = {"base": found.base.reference, "base_digest": found.base.digest}
-        print_json(about | base | platforms[spec.platforms[0]] | {"platforms": platforms})
-        return
-
-    print(spec.name + (f": {spec.description}" if spec.description else ""))
-    for platform in spec.all_platforms:
-        base_text = f"{found.base.reference} ({found.base.digest or 'no digest pinned'})"
-        _print_stack(found.platforms[platform], [("Platform", platform), ("Base", base_text)])
-
-
-def _facts(stack: "Stack") -> dict[str, Any]:
-    from imgbuild.fetch.claims import claimed_gpus, newer_drivers
-
+def _facts(stack: Stack) -> dict[str, Any]:
     return {
         "cuda": stack.cuda,
         "cudnn": stack.cudnn,
@@ -165,11 +225,7 @@ def _facts(stack: "Stack") -> dict[str, Any]:
     }
 
 
-def _print_stack(stack: "Stack", rows: list[tuple[str, str]]) -> None:
-    from imgbuild.check.gpus import describe_gpus
-    from imgbuild.fetch.claims import claimed_gpus, newer_drivers
-    from imgbuild.host.progress import format_size
-
+def _print_stack(stack: Stack, rows: list[tuple[str, str]]) -> None:
     ptx = f"{stack.ptx_driver} to compile PTX" if stack.ptx_driver else "the driver for PTX is not known"
     rows += [("CUDA", stack.cuda), ("cuDNN", stack.cudnn or "none"), ("Python", stack.python)]
     rows += [("Driver", f"{stack.driver} or newer; {ptx}"), ("GPUs", describe_gpus(claimed_gpus(stack)))]
@@ -182,3 +238,22 @@ def _print_stack(stack: "Stack", rows: list[tuple[str, str]]) -> None:
     roles = [getattr(file, "role", "built from source") for file in stack.files]
     files = zip(stack.files, roles, strict=True)
     print_table([(file.name, file.version, format_size(file.size), role) for file, role in files], "  ")
+
+
+def print_finding(finding: Finding, indent: str = "") -> None:
+    installed = [PackageURL.from_string(purl).name for purl in finding.package.purls]
+    verdict = {True: "this spec can take the fix", False: "this spec cannot take the fix", None: "to do"}
+    details = {
+        "about": finding.summary,
+        "also called": ", ".join(finding.aliases),
+        "listed in": ", ".join(finding.listed_in),
+        "installed as": ", ".join(installed) if installed != [finding.package.name] else "",
+        "excepted": finding.exception,
+        "held back by": "; ".join(finding.held_by),
+        verdict[finding.fits]: finding.remedy,
+    }
+    print(
+        f"\n{indent}  ".join(
+            [f"{indent}{finding}", *(f"{title}: {text}" for title, text in details.items() if text)]
+        )
+    )

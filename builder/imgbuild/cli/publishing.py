@@ -1,128 +1,109 @@
-"""The commands publish, verify and pull."""
+"""The commands that write to or read from a registry: publish, verify, pull, sbom, scan and catalog."""
 
+import json
 import sys
 from contextlib import redirect_stdout
-from dataclasses import replace
+from dataclasses import asdict, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
-import typer
+from typer import Argument, Exit, Option
 
-from imgbuild.cli import places
+from imgbuild.advisories.fixes import with_remedies
+from imgbuild.advisories.policy import Report, with_exceptions
+from imgbuild.advisories.scanning import find_database, scan_sbom
+from imgbuild.cli.building import build_options
+from imgbuild.cli.locking import print_finding
 from imgbuild.cli.options import (
-    AllOption,
-    Ca,
-    CacheFrom,
+    AsJson,
+    Building,
     Database,
-    EngineOption,
-    Identity,
-    Issuer,
-    JsonOption,
-    Key,
-    Load,
-    Locked,
-    RefreshOs,
-    SpecsArgument,
-    TimeoutOption,
-    cache_source,
-    chosen_specs,
-    probe_options,
+    EngineChoice,
+    Hardware,
+    ImagePlatform,
+    Remote,
+    Signatures,
+    SpecOrRef,
+    Specs,
+    Timeout,
+    build_option,
+    check_option,
+    print_json,
+    print_table,
+    remote_option,
+    signature_option,
 )
-from imgbuild.cli.output import print_json, print_table
+from imgbuild.cli.probing import place_options, print_checks
+from imgbuild.context import Context
+from imgbuild.engine.gpus import chosen_gpus
 from imgbuild.errors import BadInput, Refused
 from imgbuild.host.progress import format_size, say
+from imgbuild.probe.model import ProbeOptions
+from imgbuild.probe.places import find_place
+from imgbuild.project.catalog import catalog_entries, update_table, write_catalog
+from imgbuild.publish.building import build_ahead
+from imgbuild.publish.fit import find_host
+from imgbuild.publish.names import find_digest, find_reference, find_repository
+from imgbuild.publish.proving import built_sbom, published_sbom, pull_release, release_on
+from imgbuild.publish.releasing import Options, Publication, publish_specs
+from imgbuild.publish.signing import find_signer, find_trust
+from imgbuild.publish.verifying import Verdict, verify_reference
+from imgbuild.spec.finding import SUFFIXES
+from imgbuild.spec.loading import load_spec, project_specs, spec_or_name
+from imgbuild.spec.model import Spec
 
-if TYPE_CHECKING:
-    from imgbuild.build.pipeline import Options as BuildOptions
-    from imgbuild.oci.reference import Reference
-    from imgbuild.publish.releasing import Options, Publication
-    from imgbuild.publish.verifying import Verdict
-    from imgbuild.spec.model import Spec
-
-commands = typer.Typer()
-
-Ref = Annotated[
-    str, typer.Argument(metavar="REF", help="REGISTRY/REPO:NAME, or a NAME in IMGBUILD_REPOSITORY.")
-]
-Gpu = Annotated[
-    list[str] | None, typer.Option("--gpu", help="Judge for this GPU (a10g, sm_86), not this host's.")
-]
-Driver = Annotated[
-    str | None, typer.Option("--driver", help="Judge for this driver (535.104), not this host's.")
-]
-Platform = Annotated[str | None, typer.Option(help="Such as linux/arm64. Default: this host's.")]
-RequireGpu = Annotated[bool, typer.Option("--require-gpu", help="Refuse an image whose GPU tier was waived.")]
+Ref = Annotated[str, Argument(metavar="REF", help="REGISTRY/REPO:NAME, or a NAME in IMGBUILD_REPOSITORY.")]
+RequireGpu = Annotated[bool, Option("--require-gpu", help="Refuse an image whose GPU tier was waived.")]
 
 
-@commands.command()
 def publish(
-    names: SpecsArgument = None,
+    *,
+    chosen: Specs,
     to: Annotated[
-        str | None, typer.Option(metavar="REGISTRY/REPO", help="IMGBUILD_REPOSITORY is the default.")
+        str | None, Option(metavar="REGISTRY/REPO", help="IMGBUILD_REPOSITORY is the default.")
     ] = None,
-    everything: AllOption = False,
-    allow_no_gpu: Annotated[
-        bool, typer.Option("--allow-no-gpu", help="Waive the GPU tier, and say so in the receipt.")
-    ] = False,
-    stage: Annotated[bool, typer.Option("--stage", help="Push a candidate for a GPU host to probe.")] = False,
+    stage: Annotated[bool, Option("--stage", help="Push a candidate for a GPU host to probe.")] = False,
     candidate: Annotated[
-        str | None,
-        typer.Option(metavar="DIGEST", help="Promote this staged digest, or the REF that holds it."),
+        str | None, Option(metavar="DIGEST", help="Promote this staged digest, or the REF that holds it.")
     ] = None,
     image: Annotated[
         str | None,
-        typer.Option(
-            "--image", metavar="IMAGE", help="Publish this child, which a Dockerfile built, as NAME."
-        ),
+        Option("--image", metavar="IMAGE", help="Publish this child, which a Dockerfile built, as NAME."),
     ] = None,
+    dry_run: Annotated[bool, Option("--dry-run", help="Show what would be sent.")] = False,
+    engine: EngineChoice = None,
+    database: Database = None,
+    allow_no_gpu: Annotated[
+        bool, check_option("--allow-no-gpu", help="Waive the GPU tier, and say so in the receipt.")
+    ] = False,
+    timeout: Timeout = None,
     sign: Annotated[
-        bool, typer.Option("--sign", help="Sign the image and its receipts with cosign.")
+        bool, signature_option("--sign", help="Sign the image and its receipts with cosign.")
     ] = False,
     key: Annotated[
         str | None,
-        typer.Option(help="The private key for --sign: a file or a KMS address. Default: COSIGN_KEY."),
+        signature_option(help="The private key for --sign: a file or a KMS address. Default: COSIGN_KEY."),
     ] = None,
     certificate: Annotated[
-        Path | None, typer.Option(help="A certificate for --key, to sign as an identity.")
+        Path | None, signature_option(help="A certificate for --key, to sign as an identity.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Show what would be sent.")] = False,
-    engine: EngineOption = None,
-    as_json: JsonOption = False,
-    on: places.On = None,
-    parallel: Annotated[int, typer.Option(min=1, help="With --on: how many images to probe at once.")] = 4,
-    context: places.Context = None,
-    namespace: places.Namespace = None,
-    patch: places.Patch = None,
-    srun: places.Srun = None,
-    wait: places.Wait = None,
-    gpus: Annotated[str, typer.Option(metavar="none|all|LIST", help="The GPUs of an SSH host.")] = "all",
-    timeout: TimeoutOption = None,
+    remote: Remote,
+    parallel: Annotated[int, remote_option(min=1, help="How many images to probe at once.")] = 4,
+    gpus: Annotated[str, remote_option(metavar="none|all|LIST", help="The GPUs of an SSH host.")] = "all",
     build: Annotated[
-        bool, typer.Option("--build", help="Build first, and upload meanwhile. The options below imply it.")
+        bool, build_option("--build", help="Build first, and upload meanwhile. The options below imply it.")
     ] = False,
-    locked: Locked = False,
-    refresh_os: RefreshOs = False,
-    load: Load = None,
-    cache_from: CacheFrom = None,
+    building: Building,
     cache_key: Annotated[
-        str | None, typer.Option("--cache-key", help="Demand of --cache-from signatures by this public key.")
+        str | None, build_option(help="Demand of --cache-from signatures by this public key.")
     ] = None,
-    database: Database = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Push images whose receipts allow it, or promote staged ones."""
-    from imgbuild.engine.discovery import existing_engine
-    from imgbuild.probe.places import find_place
-    from imgbuild.probe.remote import PlaceOptions
-    from imgbuild.publish.names import find_digest, find_repository
-    from imgbuild.publish.proving import release_on
-    from imgbuild.publish.releasing import Options, publish_specs
-    from imgbuild.publish.signing import find_signer
-    from imgbuild.spec.loading import spec_or_name
-
     if (key or certificate) and not sign:
         raise BadInput("--key and --certificate are for --sign", "Pass --sign too.")
-    repository, probing = find_repository(to), probe_options(gpus, timeout)
-    place = find_place(on, PlaceOptions(probing, False, wait, context, namespace, patch, tuple(srun or ())))
+    context, repository = Context(engine), find_repository(to)
+    probing = ProbeOptions(chosen_gpus(gpus), timeout)
+    place = find_place(remote.on, place_options(remote, probing))
     options = Options(
         allow_no_gpu=allow_no_gpu,
         stage=stage,
@@ -132,103 +113,141 @@ def publish(
         image=image,
         database=database,
     )
-    specs = [spec_or_name(name) for name in names] if image and names else chosen_specs(names, everything)
-    source = cache_source(cache_from, cache_key)
-    if build or locked or refresh_os or load is not None or source:
-        from imgbuild.build.pipeline import Options as BuildOptions
-
-        here = probe_options(None, timeout)
-        building = BuildOptions(locked, refresh_os=refresh_os, probing=here, load=load, cache_from=source)
-        options = _build_first(specs, repository, options, building, engine)
+    specs = list(map(spec_or_name, chosen.names)) if image and chosen.names else chosen.load()
+    if build or building != Building() or cache_key is not None:
+        here = build_options(building, Signatures(cache_key), ProbeOptions(chosen_gpus(None), timeout))
+        if candidate or image:
+            raise BadInput(
+                "--candidate and --image name an image that exists", "Drop them, or the options that build."
+            )
+        built, sent = build_ahead(specs, None if dry_run else repository, context, here)
+        if (last := built[-1]).exit_code and last.receipt:
+            with redirect_stdout(sys.stderr):
+                print_checks(last.receipt, brief=True)
+            raise Refused(
+                f"will not publish {last.recipe.spec.name}: a probe failed", "Fix its cause, above."
+            )
+        options = replace(options, sent_ahead=tuple(sent))
     if place:
-        done = release_on(
-            place, specs, repository, options, lambda: existing_engine(engine), probing, parallel
-        )
+        done = release_on(place, specs, repository, options, context.engine_if_present, probing, parallel)
     else:
-        done = publish_specs(specs, repository, options, lambda: existing_engine(engine))
+        done = publish_specs(specs, repository, options, context.engine_if_present)
     if as_json:
-        print_json(
-            done[0].to_json() if len(done) == 1 and not everything else [item.to_json() for item in done]
-        )
-        return
-    for publication in done:
-        (_print_plan if dry_run else _print_publication)(publication)
+        documents = [publication.to_json() for publication in done]
+        print_json(documents[0] if len(done) == 1 and not chosen.everything else documents)
+    else:
+        for publication in done:
+            (_print_plan if dry_run else _print_publication)(publication)
 
 
-@commands.command()
 def verify(
     ref: Ref,
-    key: Key = None,
-    identity: Identity = None,
-    issuer: Issuer = None,
-    ca: Ca = None,
-    gpu: Gpu = None,
-    driver: Driver = None,
-    platform: Platform = None,
+    *,
+    signatures: Signatures,
+    hardware: Hardware,
     require_gpu: RequireGpu = False,
-    as_json: JsonOption = False,
+    as_json: AsJson = False,
 ) -> None:
-    """Check a published image's receipts, signatures and fit with this host. Downloads no layer."""
-    from imgbuild.publish.fit import find_host
-    from imgbuild.publish.names import find_reference
-    from imgbuild.publish.signing import find_trust
-    from imgbuild.publish.verifying import verify_reference
-
-    trust, host = find_trust(key, identity, issuer, ca), find_host(gpu or (), driver, platform)
-    _report(verify_reference(find_reference(ref), host, trust, require_gpu=require_gpu), as_json)
+    _report(_verdict(ref, signatures, hardware, require_gpu), as_json)
 
 
-@commands.command()
 def pull(
     ref: Ref,
-    key: Key = None,
-    identity: Identity = None,
-    issuer: Issuer = None,
-    ca: Ca = None,
-    gpu: Gpu = None,
-    driver: Driver = None,
-    platform: Platform = None,
+    *,
+    signatures: Signatures,
+    hardware: Hardware,
     require_gpu: RequireGpu = False,
-    engine: EngineOption = None,
-    as_json: JsonOption = False,
+    engine: EngineChoice = None,
+    as_json: AsJson = False,
 ) -> None:
-    """Verify a published image, then pull the very digest that was verified."""
-    from imgbuild.engine.discovery import find_engine
-    from imgbuild.publish.fit import find_host
-    from imgbuild.publish.names import find_reference
-    from imgbuild.publish.proving import pull_release
-    from imgbuild.publish.signing import find_trust
-    from imgbuild.publish.verifying import verify_reference
-
-    trust, host = find_trust(key, identity, issuer, ca), find_host(gpu or (), driver, platform)
-    verdict = verify_reference(find_reference(ref), host, trust, require_gpu=require_gpu)
+    verdict = _verdict(ref, signatures, hardware, require_gpu)
     if verdict.passed:
-        pull_release(verdict, find_engine(engine))
+        pull_release(verdict, Context(engine).engine)
     _report(verdict, as_json)
 
 
-def _build_first(
-    specs: "list[Spec]", to: "Reference", options: "Options", building: "BuildOptions", engine: str | None
-) -> "Options":
-    from imgbuild.cli.probing import print_receipt
-    from imgbuild.context import Context
-    from imgbuild.publish.building import build_ahead
-
-    if options.candidate or options.image:
-        raise BadInput(
-            "--candidate and --image name an image that exists", "Drop them, or the options that build."
-        )
-    built, sent = build_ahead(specs, None if options.dry_run else to, Context(engine), building)
-    if built[-1].exit_code and built[-1].receipt:
-        with redirect_stdout(sys.stderr):
-            print_receipt(built[-1].receipt)
-        raise Refused(
-            f"will not publish {built[-1].recipe.spec.name}: a probe failed", "Mend its cause, above."
-        )
-    return replace(options, sent_ahead=tuple(sent))
+def sbom(
+    target: SpecOrRef,
+    *,
+    platform: ImagePlatform = None,
+    signatures: Signatures,
+    engine: EngineChoice = None,
+    as_json: AsJson = False,
+) -> None:
+    print_json(json.loads(_find_sbom(target, platform, signatures, Context(engine))[0]))
 
 
-def _print_publication(publication: "Publication") -> None:
+def scan(
+    target: SpecOrRef,
+    *,
+    database: Database = None,
+    offline: Annotated[
+        bool, Option("--offline", help="Use a local database, by default osv-scanner's own.")
+    ] = False,
+    platform: ImagePlatform = None,
+    signatures: Signatures,
+    engine: EngineChoice = None,
+    as_json: AsJson = False,
+) -> None:
+    context, advisories = Context(engine, offline=offline), find_database(database, offline=offline)
+    document, spec = _find_sbom(target, platform, signatures, context)
+    report = scan_sbom(document, advisories, offline=offline, spec=spec)
+    report = with_exceptions(report, spec) if spec else report
+    report = with_remedies(report, spec, offline=offline, context=context)
+    print_json(report.to_json()) if as_json else _print_report(report)
+    raise Exit(report.status not in ("clean", "excepted"))
+
+
+def catalog(
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="DIR", help="Gets catalog.md and index.html.")
+    ] = Path("catalog"),
+    repository: Annotated[
+        str | None,
+        Option(metavar="REGISTRY/REPO", help="Read sizes and receipts there. Default: IMGBUILD_REPOSITORY."),
+    ] = None,
+    local: Annotated[bool, Option("--local", help="Also read images that were built here.")] = False,
+    into: Annotated[
+        Path | None, Option(metavar="FILE", help="Only put the table in this Markdown file, at its markers.")
+    ] = None,
+    check: Annotated[bool, Option("--check", help="With --into: exit 1 if the table is stale.")] = False,
+    as_json: Annotated[bool, Option("--json", help="Print the entries, and write no page.")] = False,
+) -> None:
+    if check and not into:
+        raise BadInput("--check needs --into", "Name the Markdown file that holds the table.")
+    named = repository or Context().settings.repository
+    entries = catalog_entries(project_specs(), find_repository(named) if named else None, local=local)
+    if into:
+        update_table(entries, into, check=check)
+        say(f"The table in {into} is up to date.")
+    if as_json:
+        print_json([asdict(entry) for entry in entries])
+    elif not into:
+        print(*write_catalog(entries, output), sep="\n")
+
+
+def _verdict(ref: str, signatures: Signatures, hardware: Hardware, require_gpu: bool) -> Verdict:
+    trust, host = find_trust(*signatures), find_host(hardware.gpu or (), hardware.driver, hardware.platform)
+    return verify_reference(find_reference(ref), host, trust, require_gpu=require_gpu)
+
+
+def _find_sbom(
+    target: str, platform: str | None, signatures: Signatures, context: Context
+) -> tuple[bytes, Spec | None]:
+    trust = find_trust(*signatures)
+    if "/" in target and not target.endswith(SUFFIXES):
+        if target.startswith("localhost/"):
+            raise BadInput(
+                f"{target} is an engine's name for an image", "Give the spec that it was built from."
+            )
+        return published_sbom(find_reference(target), platform, trust), None
+    if trust:
+        raise BadInput("only a published image has signatures", "Give REGISTRY/REPO:NAME, or drop the key.")
+    spec = load_spec(target)
+    return built_sbom(spec, context.engine_if_present, platform), spec
+
+
+def _print_publication(publication: Publication) -> None:
     """Report a publication. The digest alone goes to stdout, for the next command to take."""
     if publication.options.stage:
         say(f"Staged. On each GPU host, run: imgbuild probe {publication.reference} --require-gpu")
@@ -241,7 +260,7 @@ def _print_publication(publication: "Publication") -> None:
     print(publication.reference)
 
 
-def _print_plan(plan: "Publication") -> None:
+def _print_plan(plan: Publication) -> None:
     print(f"Would {'stage' if plan.options.stage else 'publish'} {plan.reference}")
     rows = [("upload", blob.digest, format_size(blob.size)) for blob in plan.uploads]
     rows += [("attach", artifact.filename, format_size(artifact.blob.size)) for artifact in plan.attachments]
@@ -255,7 +274,7 @@ def _print_plan(plan: "Publication") -> None:
     )
 
 
-def _report(verdict: "Verdict", as_json: bool) -> None:
+def _report(verdict: Verdict, as_json: bool) -> None:
     if as_json:
         print_json(verdict.to_json())
     else:
@@ -267,4 +286,13 @@ def _report(verdict: "Verdict", as_json: bool) -> None:
             rows += [(check.status, check.id, check.summary)] + [("", "", check.remedy)] * bool(check.remedy)
         print_table(rows, "  ")
     if not verdict.passed:
-        raise typer.Exit(1)
+        raise Exit(1)
+
+
+def _print_report(report: Report) -> None:
+    for finding in report.findings:
+        print_finding(finding)
+    for skipped in report.skipped:
+        print(f"Not scanned: {skipped.name} ({skipped.reason})")
+    source = "osv.dev" if report.database == "online" else f"local advisories of {report.database}"
+    print(f"{report.name} is {report.status}: {report} ({report.scanner}, {source}).\n{report.notice}")
