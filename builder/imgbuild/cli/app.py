@@ -16,7 +16,7 @@ COMMANDS = {
     "list": ("specs.list_images", "List the images in ./images and in the shipped catalog."),
     "new": ("specs.new", "Start a fork of an image, in ./images."),
     "init": ("locking.init", "Write images/NAME.yaml for the project in this folder."),
-    "schema": ("specs.schema", "Print the JSON Schema of a spec, for editors."),
+    "schema": ("locking.schema", "Print the JSON Schema of a spec, for editors."),
     "lock": ("locking.lock", "Solve specs, and write NAME.lock beside each."),
     "show": ("locking.show", "One image's resolved stack."),
     "render": ("locking.render", "Write a build context that plain `docker build` accepts."),

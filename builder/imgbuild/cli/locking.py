@@ -1,4 +1,4 @@
-"""The commands that write and read locks, and build no image: init, lock, show, render, bake and matrix."""
+"""The commands about specs and locks, which build no image: init, schema, lock, show, render, bake and matrix."""
 
 import json
 import os
@@ -27,6 +27,7 @@ from imgbuild.project.bake import check_bake, ci_matrix, write_bake
 from imgbuild.project.init import init_spec
 from imgbuild.solve.pins import Upgrade, lock_status
 from imgbuild.solve.update import Outcome, ensure_lock, update_locks
+from imgbuild.spec.document import json_schema
 from imgbuild.spec.loading import load_spec, project_specs
 from imgbuild.spec.model import Spec
 
@@ -47,6 +48,10 @@ def init(
     if done.left:
         print("\n  ".join(["Not carried over:", *done.left]))
     print(f"Now run: imgbuild build {done.path.stem}")
+
+
+def schema(as_json: Annotated[bool, Option("--json", hidden=True)] = True) -> None:
+    print_json(json_schema())
 
 
 def lock(

@@ -1,11 +1,10 @@
-"""The commands that need no solver, and so start quickly: list, new and schema."""
+"""The commands that need no solver, and so start quickly: list and new."""
 
 from typing import Annotated
 
 from typer import Argument, Option
 
 from imgbuild.cli.options import AsJson, complete_names, print_json, print_table
-from imgbuild.spec.document import json_schema
 from imgbuild.spec.finding import spec_summaries
 from imgbuild.spec.loading import new_spec
 
@@ -30,7 +29,3 @@ def new(
         print_json({"name": path.stem, "path": str(path)})
     else:
         print(f"Wrote images/{path.name}. Edit it, then run: imgbuild build {path.stem}")
-
-
-def schema(as_json: Annotated[bool, Option("--json", hidden=True)] = True) -> None:
-    print_json(json_schema())
