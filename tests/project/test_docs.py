@@ -39,8 +39,8 @@ def test_each_link_leads_somewhere(page):
             assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in headings]
 
 
-def test_the_forking_specs_and_template_render(tmp_path):
-    page = ROOT / "docs/forking.md"
+def test_the_specs_and_the_template_of_your_own_image_render(tmp_path):
+    page = ROOT / "docs/your-image.md"
     (tmp_path / "Dockerfile.j2").write_text(blocks(page, "jinja")[0])
     for text in blocks(page, "yaml"):
         (tmp_path / "example.yaml").write_text(text)
@@ -52,7 +52,8 @@ def test_the_walk_throughs_run(project, registry, tmp_path):
     """As printed, in an empty repository, except that the parent is a small image and the registry local."""
     project.spec("cu121-cudnn8-runtime")
     launcher = f'imgbuild() {{ {shlex.join(COMMAND)} "$@"; }}\n'
-    script = launcher + blocks(ROOT / "docs/forking.md", "sh")[0].replace("registry.example", registry.host)
+    steps = blocks(ROOT / "docs/your-image.md", "sh")[0]
+    script = launcher + steps.replace("registry.example", registry.host)
     env = {**os.environ, **project.environment()}
     subprocess.run(["sh", "-ec", script], cwd=project.folder, env=env, check=True)
     assert "acme-base" in registry.tags("gpu")
