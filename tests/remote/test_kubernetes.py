@@ -36,9 +36,7 @@ def cluster(shared_cache, tmp_path_factory):
         cluster.run(
             "kubectl", "label", "namespace/gpu-probes", "pod-security.kubernetes.io/enforce=restricted"
         )
-        role = re.search(r"```yaml\n(apiVersion: rbac.*?)```", (ROOT / "docs/clusters.md").read_text(), re.S)[
-            1
-        ]
+        role = re.search(r"```yaml\n(apiVersion: rbac.*?)```", (ROOT / "docs/probes.md").read_text(), re.S)[1]
         kubectl(cluster, "create", "--filename=-", stdin=role)
         kubectl(cluster, "create", "rolebinding", "prober", "--role=imgbuild-probe", "--user=prober")
         yield cluster
@@ -274,7 +272,7 @@ def test_what_the_user_gets_wrong(cluster, staged, patch):
     said = cluster.imgbuild("probe", staged, *ON, patch(image="other"), status=2).stderr
     assert "changes what runs" in said
     said = cluster.imgbuild("probe", staged, *ON, "--namespace=default", status=3).stderr
-    assert "needs the Role in docs/clusters.md" in said
+    assert "needs the Role in docs/probes.md" in said
 
 
 @pytest.mark.extended

@@ -28,7 +28,7 @@ from imgbuild.spec.walking import name_withheld
 STOCK = "Dockerfile.j2"
 BLOCKS = ("os_start", "os_end", "steps", "image_end")
 
-_HELP = "docs/forking.md lists the template's blocks, variables and filters."
+_HELP = "docs/your-image.md lists the template's blocks, variables and filters."
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):

@@ -403,5 +403,5 @@ def _essence(job: Json) -> object:
 def _refusal(doing: str, done: Outcome) -> SurroundingsError:
     remedy = "Check `kubectl get jobs` with the same --context and --namespace, and any --patch."
     if "cannot " in done.stderr and "forbidden" in done.stderr:
-        remedy = "This user needs the Role in docs/clusters.md, in that namespace."
+        remedy = "This user needs the Role in docs/probes.md, in that namespace."
     return SurroundingsError(f"{doing} failed{quoted(done.stderr.strip().rpartition(chr(10))[2])}", remedy)

@@ -139,7 +139,7 @@ def _plan(spec: Spec, candidate: Candidate, repository: Repository, options: Opt
     if first.summary.flavor == "devel":
         warn(
             f"{spec.name} is a devel image, and NVIDIA's terms do not list nvcc as redistributable. "
-            "Read docs/licensing.md before you make it public."
+            "Read Licensing in docs/publishing.md before you make it public."
         )
 
     versions = {"cuda": first.summary.cuda, "cudnn": first.summary.cudnn, "py": first.summary.python}

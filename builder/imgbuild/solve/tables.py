@@ -1,4 +1,4 @@
-"""The solver's tables as Markdown, for docs/compatibility.md."""
+"""The solver's tables as Markdown, for docs/tables.md."""
 
 from collections.abc import Iterable, Sequence
 
