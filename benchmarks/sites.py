@@ -192,7 +192,6 @@ def _copy_stages(source: Store, target: Store) -> None:
                 with source.path(layer.blob.digest).open("rb") as stream:
                     target.put(layer.blob.media_type, read_chunks(stream))
             target.tag(name, target.put_config(source.read(image.config), image.layers))
-            target.write_note(f"searched {image.id}", image.config, {})
 
 
 def on_disk(recipe: Recipe, wheels: Iterable[Wheel]) -> dict[Wheel, Path]:

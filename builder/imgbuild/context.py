@@ -12,6 +12,7 @@ from imgbuild.fetch.settings import IndexSettings
 from imgbuild.fetch.user_config import index_settings
 from imgbuild.host import progress
 from imgbuild.host.settings import Settings, read_settings
+from imgbuild.migrations import migrate_cache
 from imgbuild.oci.store import Store
 
 
@@ -40,7 +41,9 @@ class Context:
 
     @cached_property
     def store(self) -> Store:
-        return Store()
+        store = Store()
+        migrate_cache(store)
+        return store
 
     @property
     def engine(self) -> Engine:

@@ -9,11 +9,11 @@ import pytest
 
 from imgbuild.build.pipeline import Options, build_image
 from imgbuild.context import Context
-from imgbuild.engine.jobs import DamagedLayer, loaded
+from imgbuild.engine.jobs import loaded
 from imgbuild.engine.model import Run
 from imgbuild.engine.rootfs import Rootfs
 from imgbuild.image.tree import Tree
-from imgbuild.oci.store import Store
+from imgbuild.oci.store import DamagedLayer, Store
 from imgbuild.probe import images as images_module
 from imgbuild.spec.loading import load_spec
 from support.images import Project

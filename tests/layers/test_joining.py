@@ -13,15 +13,16 @@ import pytest
 from hypothesis import HealthCheck, example, given, settings
 from hypothesis import strategies as st
 
-from imgbuild.engine.jobs import DamagedLayer
+from imgbuild.context import Context
+from imgbuild.fetch.binaries import Scan, store_scan
 from imgbuild.host import deflate
 from imgbuild.host.deflate import BadStream
 from imgbuild.host.files import read_chunks
-from imgbuild.image.joining import joined_image, joined_layer
 from imgbuild.image.splice import group_layers
 from imgbuild.image.wheels import spliced
+from imgbuild.oci.joining import joined_image, joined_layer
 from imgbuild.oci.model import LAYER_GZIP, Layer, digest_of
-from imgbuild.oci.store import Store
+from imgbuild.oci.store import DamagedLayer, Store
 from support.layers import SETTINGS, locked, member, one_member, splice, tar_layer
 from support.wheels import make_wheel
 
@@ -170,9 +171,10 @@ def test_a_layer_cached_in_format_1_becomes_the_blob_that_the_wheel_gives(store,
     old = Layer(store.put(LAYER_GZIP, [DEMO.with_name("demo-format-1.tar.gz").read_bytes()]), fresh.diff_id)
     assert old.blob.digest == "sha256:03e58ca10a8a5f147efa8e7aa7b2762c1d28467682087794ce357ef1689f0643"
     store.remember(f"wheel 1 {locked(DEMO).sha256}", old)
+    store_scan(locked(DEMO), Scan(libraries={}, binaries=[]))
     image = store.put_image(SETTINGS, [old])
 
-    assert spliced(store, locked(DEMO)) == store.recall(fresh.diff_id) == fresh
+    assert spliced(Context().store, locked(DEMO)) == store.recall(fresh.diff_id) == fresh
     assert (joined_image(store, image).id, joined_image(store, image).layers) == (image.id, (fresh,))
     assert group_layers(store, [old]).diff_id == group_layers(store, [fresh]).diff_id
 

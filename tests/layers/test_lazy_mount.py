@@ -6,7 +6,7 @@ import tarfile
 
 import pytest
 
-from imgbuild.image.joining import joined_image
+from imgbuild.oci.joining import joined_image
 from imgbuild.oci.store import Store
 from support.engines import require_root
 from support.images import file_tree

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from imgbuild.check.nvidia import StackRecord
+from imgbuild.context import Context
 from imgbuild.fetch.binaries import is_scanned
 from imgbuild.fetch.download import fetch_file
 from imgbuild.fetch.user_config import index_settings
@@ -61,7 +62,7 @@ def test_the_cache_gives_its_image_receipt_layer_scan_and_download(empty_cache):
     (six,) = (
         it for it in read_lock(FOLDER / "legacy.lock").platforms["linux/amd64"].wheels if it.name == "six"
     )
-    assert Store().get("localhost/imgbuild/legacy:latest").id == IMAGE_ID
+    assert Context().store.get("localhost/imgbuild/legacy:latest").id == IMAGE_ID
     assert [receipt.status for receipt in receipts_for(IMAGE_ID)] == ["passed"]
     assert is_scanned(six)
     assert fetch_file(six, None, index_settings(offline=True)).stat().st_size == six.size

@@ -12,7 +12,7 @@ from in_toto_attestation.v1.resource_descriptor import ResourceDescriptor
 from in_toto_attestation.v1.statement import Statement
 from in_toto_attestation.v1.statement_pb2 import Statement as StatementMessage
 
-from imgbuild.build.provenance import circumstances, note_circumstances
+from imgbuild.build.provenance import note_provenance, provenance_of
 from imgbuild.fetch.conda import conda_environment
 from imgbuild.host.files import sha256_of
 from imgbuild.oci.store import Store
@@ -37,7 +37,7 @@ def built(site):
     image = prove(compose_image(spec=path), "sm_86")
     revision = commit(site.folder, {".gitignore": "/*\n!/images\n!/.gitignore\n"})
     git(site.folder, "remote", "add", "origin", "https://robot:hunter22@git.example/lab/gpu.git")
-    note_circumstances(Store(), load_spec(str(path)), image, {})
+    note_provenance(Store(), load_spec(str(path)), image, {})
     return image, revision
 
 
@@ -77,7 +77,7 @@ def test_oras_finds_it_and_in_totos_own_types_accept_it(oras, site, built, tmp_p
 
 def test_the_tree_is_dirty_with_an_edit_a_new_file_or_an_ignored_spec(tmp_path, monkeypatch):
     def source(path="images/a.yaml"):
-        return circumstances(load_spec(str(tmp_path / path)), {})["source"]
+        return provenance_of(load_spec(str(tmp_path / path)), {})["source"]
 
     commit(tmp_path, {"images/a.yaml": "cuda: 12.1", ".gitignore": "b.yaml"})
     (tmp_path / "b.yaml").write_text("cuda: 12.1")

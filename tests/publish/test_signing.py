@@ -14,7 +14,7 @@ from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
-from imgbuild.build.provenance import note_circumstances
+from imgbuild.build.provenance import note_provenance
 from imgbuild.host.files import sha256_of
 from imgbuild.oci.referrers import Artifact, attach
 from imgbuild.oci.store import Store
@@ -221,7 +221,7 @@ def staged(site):
 
 def stage(site, image):
     site.move_to("builder")
-    note_circumstances(Store(), load_spec("demo"), image, {})
+    note_provenance(Store(), load_spec("demo"), image, {})
     site.publish("--stage")
     site.move_to("promoter")
 

@@ -22,12 +22,13 @@ from imgbuild.host import progress
 from imgbuild.host.cache import cache_in_use
 from imgbuild.host.files import Json
 from imgbuild.image.inputs import changed_inputs, describe_changes
-from imgbuild.image.joining import joined_image
 from imgbuild.image.recipe import choose_platform
 from imgbuild.image.tree import Tree
 from imgbuild.oci.export import export_layout
+from imgbuild.oci.joining import joined_image
 from imgbuild.oci.model import Descriptor, Image
-from imgbuild.oci.reference import built_key, image_tag, image_tags
+from imgbuild.oci.records import built_key, decode_path, encode_path, read_record, update_record
+from imgbuild.oci.reference import image_tag, image_tags
 from imgbuild.oci.store import Store
 from imgbuild.probe.images import probe_image, with_gpus_if_possible
 from imgbuild.probe.model import ProbeOptions, Receipt
@@ -49,9 +50,9 @@ def note_built(
     `replaces` is the ID of the image that keeps the tag in the engine, as this one was not loaded.
     """
     facts = {} if loaded else {"unloaded": True, "replaces": None if replaces == image.id else replaces}
-    origin = {"path": os.fsencode(spec.path).hex()}
-    store.write_note(built_key(spec.path, image.platform), image.manifest, {**facts, **origin})
-    store.write_note(f"spec of {image.id}", image.config, origin)
+    path = encode_path(spec.path)
+    store.write_note(built_key(spec.path, image.platform), image.manifest, {**facts, "path": path})
+    update_record(store, image.config, path=path)
 
 
 def built_image(spec: Spec, context: Context, platform: str | None = None) -> Image:
@@ -208,8 +209,8 @@ def _choose(spec: Spec, platform: str, store: Store, in_engine: ImageInfo | None
 
 def _other_spec(store: Store, spec: Spec, image_id: str) -> str | None:
     """Return the file that the image was built from, if that is another and still exists."""
-    note = store.read_note(f"spec of {image_id}")
-    path = Path(os.fsdecode(bytes.fromhex(note["path"]))) if note else spec.path
+    record = read_record(store, image_id)
+    path = decode_path(record["path"]) if "path" in record else spec.path
     return str(path) if path != spec.path and os.path.exists(path) else None
 
 

@@ -6,10 +6,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
 
 from imgbuild.build.built import note_built
-from imgbuild.build.provenance import note_circumstances
+from imgbuild.build.provenance import note_provenance
 from imgbuild.build.unchanged import CacheSource, borrow, take_receipts, unchanged_release
 from imgbuild.context import Context
-from imgbuild.engine.jobs import DamagedLayer, load_checked
+from imgbuild.engine.jobs import load_checked
 from imgbuild.engine.model import Engine, Sandbox
 from imgbuild.errors import BadInput, ImgbuildError, Refused
 from imgbuild.host import progress
@@ -24,6 +24,7 @@ from imgbuild.image.workspace import Workspace
 from imgbuild.lock import Lock
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.repository import Repository
+from imgbuild.oci.store import DamagedLayer
 from imgbuild.probe.gate import reusable_receipt
 from imgbuild.probe.images import probe_image
 from imgbuild.probe.model import ProbeOptions, Receipt
@@ -202,7 +203,7 @@ def _build(work: Workspace, options: Options, probing: ExitStack) -> tuple[Built
         load_checked(engine, store, image, tag)
     _tag(work, image, is_loaded=is_loaded)
     source = options.cache_from.reference.name if options.cache_from else None
-    note_circumstances(store, work.recipe.spec, image, {"refreshOs": options.refresh_os, "cacheFrom": source})
+    note_provenance(store, work.recipe.spec, image, {"refreshOs": options.refresh_os, "cacheFrom": source})
     return Built(work.recipe, image, receipt, is_loaded, str(release.reference) if release else None), site
 
 

@@ -11,17 +11,14 @@ from imgbuild.host.files import Json, sha256_of
 from imgbuild.image.copies import copied_files, source_of
 from imgbuild.image.folders import read_entries
 from imgbuild.oci.model import Image
+from imgbuild.oci.records import update_record
 from imgbuild.oci.store import Store
 from imgbuild.spec.finding import is_read_only
 from imgbuild.spec.model import Spec
 
 
-def note_circumstances(store: Store, spec: Spec, image: Image, options: Json) -> None:
-    store.write_note(_key(image), image.config, {"facts": circumstances(spec, options)})
-
-
-def noted_circumstances(store: Store, image: Image) -> Json | None:
-    return (store.read_note(_key(image)) or {}).get("facts")
+def note_provenance(store: Store, spec: Spec, image: Image, options: Json) -> None:
+    update_record(store, image.config, provenance=provenance_of(spec, options))
 
 
 def checkout_of(spec: Spec) -> Path | None:
@@ -31,7 +28,7 @@ def checkout_of(spec: Spec) -> Path | None:
 
 
 def commit_objection(spec: Spec, facts: Json, *, is_current: bool) -> str | None:
-    """Say why, by this checkout, the commit in another machine's `circumstances` cannot be the image's.
+    """Say why, by this checkout, the commit in another machine's provenance cannot be the image's.
 
     `is_current` says that the image holds the copied files as they are here.
     """
@@ -64,7 +61,7 @@ def text_digests(text: bytes) -> set[str]:
     return {hashlib.sha256(it).hexdigest() for it in (text, unix, unix.replace(b"\n", b"\r\n"))}
 
 
-def circumstances(spec: Spec, options: Json) -> Json:
+def provenance_of(spec: Spec, options: Json) -> Json:
     """Describe a build that runs now. No path of this machine's is in it."""
     root = checkout_of(spec)
 
@@ -134,7 +131,3 @@ def _git(folder: Path, *arguments: str) -> str | None:
     except FileNotFoundError:
         return None
     return None if done.returncode else os.fsdecode(done.stdout)
-
-
-def _key(image: Image) -> str:
-    return f"circumstances of {image.id}"

@@ -13,6 +13,7 @@ from imgbuild.image.parts import BaseImage, Conda, Draft, OsPackages, OsStage
 from imgbuild.image.remote_cache import Release
 from imgbuild.image.workspace import Workspace
 from imgbuild.oci.model import Image
+from imgbuild.oci.records import read_record, update_record
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.repository import Repository
 from imgbuild.oci.store import Store
@@ -86,16 +87,19 @@ def borrow(store: Store, repository: Repository, release: Release) -> Image:
     store.put(image.config.media_type, [repository.read_blob(image.config)])
     store.put(image.manifest.media_type, [repository.require_manifest(image.manifest.digest).data])
     home = str(repository.reference.with_digest(image.manifest.digest))
-    store.write_note(f"borrowed {image.manifest.digest}", image.manifest, {"from": home})
+    update_record(store, image.config, borrowed=home)
     return image
 
 
 def borrowed(store: Store, tag: str) -> tuple[Image, Reference] | None:
     """Return the image under a tag, with where it is, if its layers were left in a registry."""
     manifest = store.tags().get(tag)
-    note = store.read_note(f"borrowed {manifest.digest}") if manifest else None
-    if manifest and note and not store.whole_image(manifest):
-        return store.read_image(manifest), Reference.parse(note["from"])
+    if manifest and not store.whole_image(manifest):
+        with suppress(SurroundingsError):
+            image = store.read_image(manifest)
+            home = read_record(store, image.id).get("borrowed", "")
+            if home.endswith(manifest.digest):
+                return image, Reference.parse(home)
     return None
 
 

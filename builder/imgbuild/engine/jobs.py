@@ -3,7 +3,7 @@
 import io
 import struct
 import tarfile
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -14,20 +14,7 @@ from imgbuild.host.cache import scratch_dir
 from imgbuild.host.files import read_chunks
 from imgbuild.host.platforms import AMD64, ARM64
 from imgbuild.oci.model import Image, Layer
-from imgbuild.oci.store import Store
-
-
-class DamagedLayer(SurroundingsError):
-    """The cache held a damaged blob and has dropped it, so the same build will now succeed."""
-
-    def __init__(self) -> None:
-        super().__init__("a layer in the cache was damaged, and has been dropped", "Build again.")
-
-
-def require_whole(store: Store, layers: Iterable[Layer]) -> None:
-    """Hash layers before others are made from them, which would carry their damage under a valid digest."""
-    if [layer for layer in layers if not store.rehash(layer.blob.digest)]:
-        raise DamagedLayer
+from imgbuild.oci.store import DamagedLayer, Store
 
 
 def load_checked(engine: ImageHost, store: Store, image: Image, tag: str) -> None:

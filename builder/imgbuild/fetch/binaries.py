@@ -95,7 +95,7 @@ def is_scanned(wheel: Wheel) -> bool:
 
 def stored_scan(wheel: Wheel) -> Scan | None:
     try:
-        return Scan.model_validate(read_sealed(_path(wheel), or_unsealed=True))
+        return Scan.model_validate(read_sealed(_path(wheel)))
     except ValidationError:
         return None
 

@@ -157,15 +157,10 @@ def sealed(value: Json) -> bytes:
     return canonical_json({**value, "check": _checksum(value)})
 
 
-def read_sealed(path: Path, *, or_unsealed: bool = False) -> Json | None:
-    """Read a sealed file, or return None if it is missing or damaged.
-
-    `or_unsealed` is for a kind of file that older caches hold without a checksum.
-    """
+def read_sealed(path: Path) -> Json | None:
+    """Read a sealed file, or return None if it is missing or damaged."""
     try:
         value: Json = json.loads(path.read_bytes())
-        if or_unsealed and value.get("check") is None:
-            return value
         return value if value.pop("check") == _checksum(value) else None
     except (FileNotFoundError, *MALFORMED):
         return None

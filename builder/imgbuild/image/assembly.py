@@ -29,8 +29,8 @@ from imgbuild.image.stacking import finished
 from imgbuild.image.stages import refuse_copied_leaks
 from imgbuild.image.workspace import Workspace
 from imgbuild.oci.model import Image, digest_of
-from imgbuild.oci.pruning import keep_with
 from imgbuild.oci.reading import read_files
+from imgbuild.oci.records import read_record, update_record
 
 # Has the engine unpack an image's first layers while the later ones are still being made.
 #
@@ -97,10 +97,10 @@ def make_image(work: Workspace) -> Image:
             f"The os stage is {days} days old. `build --refresh-os` takes the current security updates."
         )
     image = _finished(work, draft, job)
-    if job.copies and not work.store.read_note(f"searched {image.id}"):
+    if job.copies and not read_record(work.store, image.id).get("searched"):
         refuse_copied_leaks(work, image, job.copies, draft.start)
-        work.store.write_note(f"searched {image.id}", image.config, {})
-    keep_with(work.store, image, job.used)
+        update_record(work.store, image.config, searched=True)
+    update_record(work.store, image.config, kept=sorted({blob.digest for blob in job.used}))
     return image
 
 

@@ -27,6 +27,7 @@ from imgbuild.host.settings import Settings
 from imgbuild.lock import Base
 from imgbuild.oci.model import Image, Layer, digest_of
 from imgbuild.oci.reading import member_path, read_layer
+from imgbuild.oci.records import read_record, update_record
 from imgbuild.oci.store import Store
 
 # The two dates of a base or a stage.
@@ -57,13 +58,12 @@ def newest_package(store: Store, layers: Iterable[Layer]) -> int:
 
 
 def note_checked(store: Store, image: Image) -> None:
-    store.write_note(f"checked {image.id}", image.config, {"time": time.time()})
+    update_record(store, image.config, checked=time.time())
 
 
 def checked_at(store: Store, image: Image) -> float:
     """Return the last time at which the image is known to have had the current packages."""
-    note = store.read_note(f"checked {image.id}")
-    return float(note["time"]) if note else created_at(image.settings)
+    return read_record(store, image.id).get("checked") or created_at(image.settings)
 
 
 # Where apt finds packages during a build. None of this stays in an image.

@@ -11,7 +11,6 @@ from importlib import resources
 from pathlib import Path
 from threading import Event
 
-from imgbuild.engine.jobs import require_whole
 from imgbuild.engine.model import Run, Sandbox
 from imgbuild.errors import SurroundingsError
 from imgbuild.host import progress
@@ -23,7 +22,7 @@ from imgbuild.image.splice import PYTHON
 from imgbuild.lock import Wheel
 from imgbuild.oci.model import Layer
 from imgbuild.oci.reading import member_content, read_layer
-from imgbuild.oci.store import Store
+from imgbuild.oci.store import Store, require_whole
 
 _WORK = "/.imgbuild-bytecode"
 _JOB_BYTES = 1 << 20

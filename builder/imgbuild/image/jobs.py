@@ -15,7 +15,7 @@ from typing import NoReturn, TypeVar
 
 from filelock import FileLock
 
-from imgbuild.engine.jobs import DamagedLayer, require_emulator
+from imgbuild.engine.jobs import require_emulator
 from imgbuild.engine.podman import Podman
 from imgbuild.errors import SurroundingsError
 from imgbuild.fetch import download
@@ -39,12 +39,21 @@ from imgbuild.image.remote_cache import OnTop, Origins
 from imgbuild.image.source_builds import build_wheel, cached_wheel, libraries_digest, recorded_key, take_wheel
 from imgbuild.image.splice import group_key, group_layers, recall_spliced
 from imgbuild.image.stacking import lasting
-from imgbuild.image.stages import Made, Top, build_section, build_stage, cached_stage, run_script, stage_tag
+from imgbuild.image.stages import (
+    Made,
+    Top,
+    build_section,
+    build_stage,
+    cached_stage,
+    is_clean,
+    run_script,
+    stage_tag,
+)
 from imgbuild.image.wheels import splice_wheel, spliced, wheel_key
 from imgbuild.image.workspace import Workspace
 from imgbuild.lock import CondaPackage, Wheel
 from imgbuild.oci.model import Descriptor, Image, Layer, digest_of
-from imgbuild.oci.store import Store
+from imgbuild.oci.store import DamagedLayer, Store
 
 # A layer for each set of locked conda-forge packages: another Python, or nvcc.
 
@@ -272,7 +281,9 @@ class BuildJob:
     def stage(self, name: str, title: str, below: Draft) -> Image:
         work, parent = self._work, self._work.stacked(below)
         tag, find = stage_tag(work, parent, name), partial(cached_stage, work, parent, name)
-        found = find() or self._taken_stage([tag], find)
+        found = find()
+        if not found and (taken := self._taken_stage([tag], find)) and is_clean(work, parent, taken):
+            found = taken
         return self._stage(tag, found or self._make(lambda: build_stage(work, parent, name, title)))
 
     def _taken_stage(self, tags: list[str], find: Callable[[], Image | None]) -> Image | None:

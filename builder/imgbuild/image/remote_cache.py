@@ -21,10 +21,10 @@ from imgbuild.host.files import MALFORMED, Json, canonical_json
 from imgbuild.image import splice
 from imgbuild.image.bootstrap import created_at
 from imgbuild.image.bytecode import bytecode_key
-from imgbuild.image.joining import note_joined
 from imgbuild.image.splice import group_key, split_group
 from imgbuild.image.wheels import wheel_key
 from imgbuild.lock import Wheel
+from imgbuild.oci.joining import note_joined
 from imgbuild.oci.model import Descriptor, Image, Layer, parse_descriptor
 from imgbuild.oci.reference import Reference, candidate_tag
 from imgbuild.oci.repository import Repository, read_images

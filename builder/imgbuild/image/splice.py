@@ -19,15 +19,14 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from imgbuild.engine.jobs import require_whole
 from imgbuild.errors import Refused
 from imgbuild.host import deflate
 from imgbuild.host.deflate import BlockInflater, Content
 from imgbuild.host.files import read_chunks
-from imgbuild.image.joining import joined_layer, put_runs
+from imgbuild.oci.joining import joined_layer, put_runs
 from imgbuild.oci.model import Layer, digest_of
 from imgbuild.oci.reading import note_confined
-from imgbuild.oci.store import Store
+from imgbuild.oci.store import Store, require_whole
 
 # Where a wheel's files go in the image. No path holds a Python version.
 
@@ -120,8 +119,6 @@ def _on_host(root: Path, path: str) -> bytes:
 
 FORMAT = 2
 """Part of every cache key. Raise it when the same input starts to give other bytes."""
-_UNJOINED_FORMAT = 1
-"""The same streams, each in a gzip member of its own."""
 
 MTIME = 315619200
 """1980-01-02: early, yet a time that a zip can hold in every time zone."""
@@ -137,8 +134,8 @@ class Key(NamedTuple):
     kind: str
     source: str
 
-    def text(self, format: int = FORMAT) -> str:
-        return f"{self.kind} {format} {self.source}"
+    def text(self) -> str:
+        return f"{self.kind} {FORMAT} {self.source}"
 
 
 class PathClash(ValueError):
@@ -195,10 +192,7 @@ def _written(file: File, root: Path) -> Content:
 def recall_spliced(store: Store, key: Key) -> Layer | None:
     if layer := store.recall(key.text()):
         store.remember(layer.diff_id, layer, preferred=True)
-        return layer
-    if unjoined := store.recall(key.text(_UNJOINED_FORMAT)):
-        return remember_spliced(store, key, joined_layer(store, unjoined))
-    return None
+    return layer
 
 
 def remember_spliced(store: Store, key: Key | None, layer: Layer) -> Layer:

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 
 from imgbuild.engine.jobs import layer_and_output, load_checked
 from imgbuild.engine.model import Build, Run, Work
@@ -23,44 +23,37 @@ from imgbuild.image.secrets import Leak, Secrets, build_secrets, refuse_leaks
 from imgbuild.image.splice import MTIME, PYTHON
 from imgbuild.image.stacking import as_built, has_docker_settings, is_empty, stage_on
 from imgbuild.image.workspace import Workspace
+from imgbuild.migrations import migrate_stage
 from imgbuild.oci.model import Image, Layer, digest_of
 from imgbuild.oci.tars import write_parcel
 
 _OS_TOOLS = "tools/os/"
-# The SHA-256 of each earlier build.sh that gives the same stages. An offline cache may hold only those.
-_EQUIVALENT_SCRIPTS = (
-    "edb458cf2c1da124995c8eb931948d376203f9aa6a11b7274f916c318514238f",
-    "c131875250d6de50909e70bd22f7297664d110a05c2bd767c013d3ef68c9e4b6",
-)
 
 
-def _stage_tags(work: Workspace, parent: Image, section: str) -> list[str]:
-    """Return the stage's tag, then those that it has in caches from earlier releases."""
+def stage_tag(work: Workspace, parent: Image, section: str, script: str = "") -> str:
+    """Name a stage by its inputs. `script` is a SHA-256 to take in place of build.sh's."""
     inputs = {"text": work.rendered.sections[section].encode(), "parent": parent.id.encode()}
     if has_docker_settings(parent, work.rendered.sections[section]):
-        # An earlier release's stage may lack them.
         inputs["format"] = b"docker"
     entries = read_entries({**work.rendered.under(_OS_TOOLS), **inputs})
-    earlier = ({**entries, f"{_OS_TOOLS}build.sh": FileEntry(0, digest)} for digest in _EQUIVALENT_SCRIPTS)
-    return [f"stage/{section}/{entries_digest(each)}" for each in (entries, *earlier)]
-
-
-def stage_tag(work: Workspace, parent: Image, section: str) -> str:
-    return _stage_tags(work, parent, section)[0]
+    if script:
+        entries[f"{_OS_TOOLS}build.sh"] = FileEntry(0, script)
+    return f"stage/{section}/{entries_digest(entries)}"
 
 
 def cached_stage(work: Workspace, parent: Image, section: str) -> Image | None:
-    cached = next(filter(None, map(work.store.get, _stage_tags(work, parent, section))), None)
-    if cached is None or checked_at(work.store, cached) < work.os_newer_than:
-        return None
-    # An earlier release did not search its stages for passwords.
-    if not work.store.read_note(f"searched {cached.id}"):
-        try:
-            _refuse_leaks(work, cached, parent, None)
-        except Leak:
-            return None
-        work.store.write_note(f"searched {cached.id}", cached.config, {})
-    return cached
+    store, tag = work.store, partial(stage_tag, work, parent, section)
+    cached = store.get(tag()) or migrate_stage(store, tag(), tag, partial(is_clean, work, parent))
+    return cached if cached and checked_at(store, cached) >= work.os_newer_than else None
+
+
+def is_clean(work: Workspace, parent: Image, stage: Image) -> bool:
+    """Search a stage that was built elsewhere for this build's passwords. What holds one is evicted."""
+    try:
+        _refuse_leaks(work, stage, parent, None)
+    except Leak:
+        return False
+    return True
 
 
 def build_stage(work: Workspace, parent: Image, section: str, title: str) -> Image:
@@ -74,7 +67,6 @@ def build_stage(work: Workspace, parent: Image, section: str, title: str) -> Ima
         image = _reproducible(work, build_section(work, parent, section, None), parent, section)
     note_checked(work.store, image)
     work.store.tag(stage_tag(work, parent, section), image)
-    work.store.write_note(f"searched {image.id}", image.config, {})
     return image
 
 

@@ -11,7 +11,6 @@ from pathlib import Path
 from imgbuild.context import Context
 from imgbuild.engine import process
 from imgbuild.engine.embedded import embedded_podman
-from imgbuild.engine.jobs import DamagedLayer
 from imgbuild.engine.model import Sandbox
 from imgbuild.engine.podman import Podman
 from imgbuild.engine.rootfs import Rootfs
@@ -21,6 +20,7 @@ from imgbuild.host.cache import disk_full, scratch_dir
 from imgbuild.host.tasks import run_tasks
 from imgbuild.image.splice import SITE_PACKAGES, Unpacked
 from imgbuild.oci.model import Image, Layer
+from imgbuild.oci.store import DamagedLayer
 
 _REMOVERS = 8
 

@@ -28,7 +28,8 @@ from imgbuild.host.cache import (
 from imgbuild.host.files import MALFORMED, Json, sha256_of
 from imgbuild.host.platforms import PLATFORMS
 from imgbuild.oci.model import Descriptor, Image
-from imgbuild.oci.reference import built_key, image_tag, is_image_tag
+from imgbuild.oci.records import built_key, decode_path, read_record
+from imgbuild.oci.reference import image_tag, is_image_tag
 from imgbuild.oci.store import Store, entry_name, index_entries
 
 _HASH = "[0-9a-f]" * 64
@@ -56,11 +57,6 @@ class _Item:
     size: int
     used: float
     remove: Callable[[], None]
-
-
-def keep_with(store: Store, image: Image, blobs: Iterable[Descriptor]) -> None:
-    """Have `prune` spare these too for as long as `image` is a built one, so that it stays up to date."""
-    store.write_note(_kept_key(image), image.config, {"kept": sorted({blob.digest for blob in blobs})})
 
 
 def prune(
@@ -129,7 +125,7 @@ def _read(store: Store, manifests: dict[str, Descriptor]) -> dict[str, Image]:
 
 def _built(store: Store, tagged: dict[str, Image]) -> list[Image]:
     """List the images with a spec's tag, and those that lost it to another folder's spec of that name."""
-    specs = {Path(os.fsdecode(bytes.fromhex(note["path"]))) for _, note in store.notes() if "path" in note}
+    specs = {decode_path(note["path"]) for _, note in store.notes() if "path" in note}
     keys = [
         built_key(spec, platform)
         for spec in filter(_may_exist, specs)
@@ -147,13 +143,8 @@ def _may_exist(path: Path) -> bool:
         return True
 
 
-def _kept_key(image: Image) -> str:
-    return f"kept with {image.id}"
-
-
 def _needed(store: Store, built: list[Image]) -> set[str]:
-    notes = filter(None, (store.read_note(_kept_key(image)) for image in built))
-    return _digests(built) | {digest for note in notes for digest in note["kept"]}
+    return _digests(built) | {it for image in built for it in read_record(store, image.id).get("kept", ())}
 
 
 def _reachable(store: Store, entries: Iterable[Json]) -> set[str]:

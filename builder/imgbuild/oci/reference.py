@@ -1,9 +1,7 @@
 """Image references, read as Docker reads them."""
 
-import os
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 
 from imgbuild.errors import BadInput
 from imgbuild.host.platforms import AMD64, PLATFORMS
@@ -109,8 +107,3 @@ def is_image_tag(tag: str) -> bool:
 def candidate_tag(name: str) -> str:
     """Name a staged image. No image's name starts with an underscore, so this is never a release's tag."""
     return f"_candidate-{name}"[:MAX_TAG]
-
-
-def built_key(spec: Path, platform: str) -> str:
-    """Name the note of the image that a spec file last gave. The tag is shared with its namesakes."""
-    return f"image of {os.fsencode(spec).hex()} {platform}"

@@ -51,6 +51,13 @@ _BLOB_TIME = 315619200
 _ABANDONED_AFTER = 10
 
 
+class DamagedLayer(SurroundingsError):
+    """The cache held a damaged blob and has dropped it, so the same build will now succeed."""
+
+    def __init__(self) -> None:
+        super().__init__("a layer in the cache was damaged, and has been dropped", "Build again.")
+
+
 class Blobs:
     def __init__(self, root: Path) -> None:
         self.root = root
@@ -335,3 +342,9 @@ class Store(Blobs):
 
     def _note(self, key: str) -> Path:
         return self.root / "layers" / hashlib.sha256(key.encode()).hexdigest()
+
+
+def require_whole(store: Store, layers: Iterable[Layer]) -> None:
+    """Hash layers before others are made from them, which would carry their damage under a valid digest."""
+    if [layer for layer in layers if not store.rehash(layer.blob.digest)]:
+        raise DamagedLayer

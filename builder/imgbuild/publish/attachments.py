@@ -17,6 +17,7 @@ from imgbuild.image.remote_cache import origins_blob
 from imgbuild.lock import Lock, Stack
 from imgbuild.oci.model import Image, Layer, digest_of
 from imgbuild.oci.reading import read_files
+from imgbuild.oci.records import read_record, update_record
 from imgbuild.oci.referrers import Artifact, list_referrers, read_artifact
 from imgbuild.oci.repository import Repository
 from imgbuild.oci.store import Store
@@ -108,16 +109,15 @@ def receipt_artifact(receipt: Receipt, *, waived: bool = False) -> Artifact:
 def local_evidence(store: Store, image: Image) -> Evidence:
     """Gather a built image's documents and receipts. The documents are read from it once, and then cached."""
     folder = Folder.ATTACHMENTS.path(image.id.partition(":")[2])
-    key = f"attachments of {image.id}"
     paths = {kind: folder / name for kind, name in _FILENAMES.items()}
     contents = {kind: path.read_bytes() for kind, path in paths.items() if path.is_file()}
-    if (store.read_note(key) or {}).get("digests") != {kind: digest_of(it) for kind, it in contents.items()}:
+    if read_record(store, image.id).get("attachments") != {
+        kind: digest_of(it) for kind, it in contents.items()
+    }:
         contents = _read_documents(store, image)
         for kind, data in contents.items():
             write_atomic(paths[kind], data)
-        store.write_note(
-            key, image.config, {"digests": {kind: digest_of(it) for kind, it in contents.items()}}
-        )
+        update_record(store, image.config, attachments={kind: digest_of(it) for kind, it in contents.items()})
     documents = {kind: Artifact(kind, name, contents[kind]) for kind, name in _FILENAMES.items()}
     if (record := origins_blob(image)) and store.has(record):
         documents[record.media_type] = Artifact(record.media_type, "layers.json", store.read(record))

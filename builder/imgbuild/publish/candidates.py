@@ -12,8 +12,8 @@ from imgbuild.host.cache import scratch_dir
 from imgbuild.host.files import Json, shipped
 from imgbuild.host.progress import say
 from imgbuild.image.folders import Files
-from imgbuild.image.joining import is_known_to_be_split, joined_image, with_another_digest
 from imgbuild.image.splice import PYTHON
+from imgbuild.oci.joining import is_known_to_be_split, joined_image, with_another_digest
 from imgbuild.oci.model import INDEX, Descriptor, Image
 from imgbuild.oci.reference import candidate_tag, image_tag
 from imgbuild.oci.referrers import Artifact

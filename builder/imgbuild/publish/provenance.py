@@ -10,9 +10,8 @@ from packageurl import PackageURL
 
 from imgbuild.build.provenance import (
     checkout_of,
-    circumstances,
     commit_objection,
-    noted_circumstances,
+    provenance_of,
     text_digests,
 )
 from imgbuild.errors import Refused
@@ -22,6 +21,7 @@ from imgbuild.image.base import is_bootstrapped
 from imgbuild.image.inputs import changed_inputs
 from imgbuild.lock import Base, CondaPackage, Source, Stack, dump_lock, with_nested
 from imgbuild.oci.model import Image
+from imgbuild.oci.records import read_record
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.referrers import Artifact
 from imgbuild.oci.repository import Repository
@@ -74,7 +74,7 @@ class Provenance:
 def make_provenance(
     repository: str, evidence: Evidence, facts: Json, supersedes: Sequence[str] = ()
 ) -> Artifact:
-    """`facts` are the build's `circumstances`, and `supersedes` the digests of earlier statements."""
+    """`facts` are the build's provenance, and `supersedes` the digests of earlier statements."""
     image, lock, stack, summary = evidence.image, evidence.lock, evidence.stack, evidence.summary
     assert lock and stack and summary
     dependencies = [_source(facts["source"])] if facts["source"] else []
@@ -124,7 +124,7 @@ def superseded(evidence: Evidence) -> set[str]:
 
 
 def stated_facts(artifact: Artifact, evidence: Evidence) -> Json | None:
-    """Return the `circumstances` in a statement, if all the rest is what this image and its lock give."""
+    """Return the provenance in a statement, if all the rest is what this image and its lock give."""
     if not (shown := read_provenance(artifact, evidence.image)):
         return None
     with suppress(*MALFORMED):
@@ -244,13 +244,13 @@ def with_statements(
 
 def _built(spec: Spec, item: Evidence, to: Reference, store: Store) -> Artifact:
     """State where the image came from. A machine that has not built it passes on what it can confirm."""
-    facts = noted_circumstances(store, item.image)
+    facts = read_record(store, item.image.id).get("provenance")
     if not facts:
         with suppress(Refused):
             statement, stated = _attached(spec, item, check_commit=True)
             if not stated["source"] or checkout_of(spec):
                 return statement
-    return _superseding(item, to, facts or circumstances(spec, {"recordedAtPublish": True}))
+    return _superseding(item, to, facts or provenance_of(spec, {"recordedAtPublish": True}))
 
 
 def _promoted(spec: Spec, item: Evidence, to: Reference, signing: bool) -> Artifact:

@@ -12,12 +12,11 @@ from typing import IO
 
 from isal import isal_zlib
 
-from imgbuild.engine.jobs import DamagedLayer
 from imgbuild.host import deflate, progress
 from imgbuild.host.deflate import BadStream
 from imgbuild.host.files import read_chunks
 from imgbuild.oci.model import LAYER_GZIP, Image, Layer
-from imgbuild.oci.store import Store
+from imgbuild.oci.store import DamagedLayer, Store
 from imgbuild.oci.tars import GZIP_MAGIC
 
 _START = struct.Struct("<4sI")
