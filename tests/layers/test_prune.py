@@ -56,7 +56,7 @@ def test_a_built_image_survives_any_limit(store, empty_cache):
     image, loose = tagged(store, BUILT, layer_of(store, 1)), layer_of(store, 2)
     wait_a_month(empty_cache)
 
-    pruned = prune(timedelta(0), 0)
+    pruned = prune(Store(), timedelta(0), 0)
 
     assert store.get(BUILT) == image
     assert store.recall(image.layers[0].diff_id) == image.layers[0]
@@ -66,7 +66,7 @@ def test_a_built_image_survives_any_limit(store, empty_cache):
 
 def test_an_image_for_any_platform_survives(store):
     images = {tag: tagged(store, tag, layer_of(store, tag)) for tag in image_tags("demo")}
-    assert prune().tags == ()
+    assert prune(Store()).tags == ()
     assert {tag: store.get(tag) for tag in images} == images
     assert "localhost/imgbuild/demo:latest-arm64" in images
 
@@ -80,7 +80,7 @@ def test_a_folder_in_use_survives_and_an_abandoned_one_goes_at_once(empty_cache)
         ).stdout.splitlines()
         assert len(left) == 2
         assert os.path.exists(left[0])
-        prune(WEEK)
+        prune(Store(), WEEK)
         assert list(map(os.path.exists, [scratch, secrets, *left])) == [True, True, False, False]
     assert not secrets.is_relative_to(empty_cache)
 
@@ -92,7 +92,7 @@ def test_age_counts_from_the_last_use(store, empty_cache):
     new = [download(2), write(empty_cache / "logs/b-0123abcd.imgbuild.log")]
     store.recall(used.diff_id)
 
-    pruned = prune(WEEK)
+    pruned = prune(Store(), WEEK)
 
     assert store.digests() == [used.blob.digest]
     assert [path.exists() for path in old + new] == [False, False, True, True]
@@ -104,7 +104,7 @@ def test_size_takes_the_least_recently_used_and_no_more(store, empty_cache):
     wait_a_month(empty_cache)
     recent = tagged(store, "stage/new", layer_of(store, 2))
 
-    pruned = prune(max_size=150_000)
+    pruned = prune(Store(), max_size=150_000)
 
     assert (pruned.tags, pruned.freed) == (("stage/old",), sum(blob.size for blob in stage.blobs))
     assert store.get("stage/new") == recent
@@ -116,26 +116,26 @@ def test_an_old_stage_goes_but_not_the_layers_that_it_shares(store, empty_cache)
     image = tagged(store, BUILT, shared)
     wait_a_month(empty_cache)
 
-    assert prune(max_size=0).tags == ()
-    assert prune(WEEK).tags == ("stage/os",)
+    assert prune(Store(), max_size=0).tags == ()
+    assert prune(Store(), WEEK).tags == ("stage/os",)
     assert set(store.digests()) == {blob.digest for blob in image.blobs}
 
 
 def test_a_dry_run_names_the_same_and_removes_nothing(store):
     image, file = tagged(store, "base/x", layer_of(store, 1)), download(1)
 
-    foreseen, said = prune(dry_run=True), imgbuild("prune", "--dry-run").stdout
+    foreseen, said = prune(Store(), dry_run=True), imgbuild("prune", "--dry-run").stdout
 
     assert set(foreseen.paths) == {str(file), *(str(store.path(blob.digest)) for blob in image.blobs)}
     assert set(said.splitlines()[:-1]) == {"base/x", *foreseen.paths}
     assert store.get("base/x") == image and file.exists()
-    assert prune() == foreseen
+    assert prune(Store()) == foreseen
     assert store.digests() == [] and not file.parent.exists()
 
 
 def test_a_dry_run_counts_an_image_that_would_be_dropped(store):
     image = tagged(store, BUILT, layer_of(store, 1))
-    foreseen = prune(dry_run=True, dropping=[BUILT])
+    foreseen = prune(Store(), dry_run=True, dropping=[BUILT])
     assert (foreseen.tags, foreseen.freed) == ((BUILT,), sum(blob.size for blob in image.blobs))
     assert store.get(BUILT) == image
 
@@ -181,7 +181,7 @@ def test_another_programs_images_in_the_same_layout_stay_whole(store, tmp_path):
         write(store.path(digest), other.path(digest).read_bytes())
     tagged(store, "stage/os", shared)
 
-    assert prune().tags == ("stage/os",)
+    assert prune(Store()).tags == ("stage/os",)
 
     assert json.loads((store.root / "index.json").read_bytes())["manifests"] == entries
     assert all(store.path(digest).exists() for digest in other.digests())
@@ -200,18 +200,18 @@ def test_an_image_stays_while_its_spec_does_though_a_namesake_took_the_tag(store
         note_built(store, spec, image)
     specs[1].path.unlink()
 
-    prune()
+    prune(Store())
     assert [store.whole_image(image.manifest) for image in images] == [images[0], None, images[2]]
 
     store.untag(BUILT)
-    prune()
+    prune(Store())
     assert store.digests() == []
 
 
 def test_prune_waits_for_a_running_build(store, monkeypatch):
     waiting = threading.Event()
     monkeypatch.setattr(progress, "say", lambda _: waiting.set())
-    pruning = threading.Thread(target=prune)
+    pruning = threading.Thread(target=prune, args=[store])
 
     with cache_in_use(), cache_in_use():
         layer = layer_of(store, 1)

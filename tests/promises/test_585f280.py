@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from imgbuild.check.nvidia import StackRecord
+from imgbuild.context import Context
 from imgbuild.fetch.binaries import is_scanned
 from imgbuild.image.remote_cache import Releases
 from imgbuild.image.wheels import spliced
@@ -65,7 +66,7 @@ def test_the_receipt_and_the_stack_record_lose_nothing():
 
 def test_the_cache_gives_its_image_receipt_layer_and_scan_even_after_a_prune(empty_cache):
     unpack("cache.tar.gz", empty_cache)
-    assert prune().removed == 3  # The attachments, which are read from the image again.
+    assert prune(Context().store).removed == 3  # The attachments, which are read from the image again.
     (six,) = (it for it in read_lock(LOCK).platforms["linux/amd64"].wheels if it.name == "six")
     image = Store().get("localhost/imgbuild/sources:latest")
     assert image.id == IMAGE_ID

@@ -205,7 +205,7 @@ def prune(
     age = parse_age(older_than) if older_than is not None else None
     size = parse_size(max_size) if max_size is not None else None
     dropping = [tag for name in images or () for tag in drop_image(name, context, dry_run=dry_run)]
-    pruned = pruning.prune(age, size, dry_run, dropping)
+    pruned = pruning.prune(context.store, age, size, dry_run, dropping)
     in_engine = [*dropping, *remove_abandoned_tags(context.engine_if_present, dry_run)]
     if as_json:
         print_json(asdict(pruned) | {"in_engine": in_engine})

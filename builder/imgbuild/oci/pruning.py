@@ -60,6 +60,7 @@ class _Item:
 
 
 def prune(
+    store: Store,
     older_than: timedelta | None = None,
     max_size: int | None = None,
     dry_run: bool = False,
@@ -71,7 +72,6 @@ def prune(
     `dropping`. This waits for whoever holds `cache_in_use`.
     """
     with nullcontext() if dry_run else cache_to_itself():
-        store = Store()
         if older_than is not None:
             cutoff = time.time() - older_than.total_seconds()
         else:
