@@ -1,4 +1,7 @@
-"""The lock: every file of an image by name, size and hash, and no address."""
+"""The lock: every file of an image by name, size and hash, and no address.
+
+Its text is JSON with one line for each file, so that a diff shows one line for each change.
+"""
 
 import json
 import operator
@@ -14,23 +17,28 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from imgbuild.errors import BadInput
 from imgbuild.host.files import rewrite
-from imgbuild.spec.model import Spec
+from imgbuild.spec.model import Origin, Spec
+from imgbuild.spec.text import line_at
 
 FORMAT = 2
-"""The newest. A lock that needs nothing of it is written in format 1, which older releases read."""
+"""The one that is written. Format 1 is the same without sources and URLs."""
+LOCK_BYTES = 16 * 1024 * 1024
+_MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
+_ONE_LINE_EACH = {"wheels", "conda", "constraints", "requires", "build_conda"}
+_SOURCES = {"sources", "built_requires"}
 
 # These values reach Dockerfiles, shells and paths, and a lock may come from anyone's pull request.
-Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+-]*$", max_length=200)]
-Release = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+!-]*$", max_length=200)]
-FileName = Annotated[
+_Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+-]*$", max_length=200)]
+_Version = Annotated[str, Field(pattern=r"^[A-Za-z0-9][A-Za-z0-9_.+!-]*$", max_length=200)]
+_FileName = Annotated[
     str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+!-]*\.(whl|conda|tar\.bz2)$", max_length=255)
 ]
-Dotted = Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)*$", max_length=40)]
-Minor = Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+$", max_length=10)]
-Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.+-]*$", max_length=200)]
-Constraint = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]*[<>=!][A-Za-z0-9<>=!.,*+]+$")]
-Platform = Annotated[str, Field(pattern=r"^linux/[a-z0-9]+$")]
-Gpu = Annotated[str, Field(pattern=r"^sm_[0-9]+$")]
+_Dotted = Annotated[str, Field(pattern=r"^[0-9]+(\.[0-9]+)*$", max_length=40)]
+_Minor = Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+$", max_length=10)]
+_Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.+-]*$", max_length=200)]
+_Constraint = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]*[<>=!][A-Za-z0-9<>=!.,*+]+$")]
+_Platform = Annotated[str, Field(pattern=r"^linux/[a-z0-9]+$")]
+_Gpu = Annotated[str, Field(pattern=r"^sm_[0-9]+$")]
 
 
 def _optional(empty: object, pattern: str | None = None) -> Any:
@@ -43,9 +51,9 @@ class _Value(BaseModel):
 
 
 class LockedFile(_Value):
-    name: Name
-    version: Release
-    filename: FileName
+    name: _Name
+    version: _Version
+    filename: _FileName
     size: int = Field(ge=0)
     sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
 
@@ -66,11 +74,11 @@ class Source(LockedFile):
     """The digest of its address in the spec."""
     commit: str = _optional("", pattern=r"^([0-9a-f]{40}|[0-9a-f]{64})?$")
     compiler: Literal["none", "c", "cuda"] = "none"
-    gpus: tuple[Gpu, ...] = _optional(())
+    gpus: tuple[_Gpu, ...] = _optional(())
     """The architectures that it is compiled for, if it has kernels."""
-    system: tuple[Name, ...] = _optional(())
+    system: tuple[_Name, ...] = _optional(())
     """The OS packages that its compilers come in."""
-    shares: tuple[Name, ...] = _optional(())
+    shares: tuple[_Name, ...] = _optional(())
     """The wheels of the stack that it is built against."""
     requires: tuple[Wheel, ...] = _optional(())
     """The wheels that only its build has."""
@@ -80,8 +88,8 @@ class Source(LockedFile):
 
 class CondaPackage(LockedFile):
     role: Literal["python", "nvcc"]
-    build: Name
-    subdir: Name
+    build: _Name
+    subdir: _Name
     license: str = Field(default="", pattern=r"^[^\x00-\x1f]*$")
 
 
@@ -90,13 +98,13 @@ class Base(_Value):
     """As the spec names it, never a mirror's name for it."""
     digest: str | None = Field(default=None, pattern=r"^sha256:[0-9a-f]{64}$")
     """Of the manifest or index. None when no registry answered at lock time."""
-    distro: Word
+    distro: _Word
     """`ID` in os-release."""
-    suite: Word = ""
+    suite: _Word = ""
     """`VERSION_CODENAME` in os-release."""
-    glibc: Dotted
+    glibc: _Dotted
     apt: bool
-    python: Minor | None = None
+    python: _Minor | None = None
     """The minor version that the base's own packages offer."""
     user: str = Field(default="", pattern=r"^[A-Za-z0-9_.:@-]*$")
     """The base's own USER, which the Dockerfile restores."""
@@ -109,22 +117,22 @@ ROLES = ("cuda", "cudnn", "framework", "other")
 class Stack(_Value):
     """What one platform's image holds."""
 
-    cuda: Dotted
-    cudnn: Release | None
-    python: Minor
+    cuda: _Dotted
+    cudnn: _Version | None
+    python: _Minor
     """The minor version. It is the base's own unless `conda` has packages in the python role."""
     wheels: tuple[Wheel, ...]
     """In layer order: the parent's first, then CUDA, cuDNN, frameworks, and the rest by falling size."""
     conda: tuple[CondaPackage, ...] = ()
-    system: tuple[Name, ...] = ()
+    system: tuple[_Name, ...] = ()
     """Debian packages that the stack needs beyond the `os` stage, such as a compiler."""
-    constraints: tuple[Constraint, ...] = ()
+    constraints: tuple[_Constraint, ...] = ()
     """The lines of the constraints file that guards a child image's installs."""
-    driver: Dotted
+    driver: _Dotted
     """The oldest host driver that runs this stack."""
-    ptx_driver: Dotted | None = None
+    ptx_driver: _Dotted | None = None
     """The oldest that can also compile its PTX."""
-    gpus: tuple[Gpu, ...] = ()
+    gpus: tuple[_Gpu, ...] = ()
     """The architectures served, such as sm_86."""
     sources: tuple[Source, ...] = _optional(())
     build_conda: tuple[CondaPackage, ...] = _optional(())
@@ -154,22 +162,22 @@ class Parent(_Value):
 
     shipped_digest: str | None = None
     """The spec digest of the nearest ancestor that comes with imgbuild."""
-    differs: tuple[Name, ...] = ()
+    differs: tuple[_Name, ...] = ()
     """The parent's pins that the fork did not take: package names, and `base`."""
 
 
 class Lock(_Value):
     format: int = 1
+    """The default is part of digests that are already recorded, so it does not follow FORMAT."""
     spec_digest: str
     parent: Parent | None = None
     base: Base
-    platforms: dict[Platform, Stack] = Field(min_length=1)
+    platforms: dict[_Platform, Stack] = Field(min_length=1)
 
 
-def format_for(stacks: Iterable[Stack]) -> int:
-    """Return the oldest format that can hold these."""
-    is_new = (it.sources or any(wheel.source in ("url", "page") for wheel in it.wheels) for it in stacks)
-    return FORMAT if any(is_new) else 1
+def unless_the_same(lock: Lock, previous: Lock | None) -> Lock:
+    """Return the new lock, or the previous one if only its format differs: that is not worth a rewrite."""
+    return previous if previous and lock.model_copy(update={"format": previous.format}) == previous else lock
 
 
 def with_nested(sources: Iterable[Source]) -> Iterator[Source]:
@@ -177,15 +185,6 @@ def with_nested(sources: Iterable[Source]) -> Iterator[Source]:
     for source in sources:
         yield from with_nested(source.built_requires)
         yield source
-
-
-# A lock as text: JSON with one line for each file, so that a diff shows one line for each change.
-
-
-LOCK_BYTES = 16 * 1024 * 1024
-_MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
-_ONE_LINE_EACH = {"wheels", "conda", "constraints", "requires", "build_conda"}
-_SOURCES = {"sources", "built_requires"}
 
 
 def dump_lock(lock: Lock) -> str:
@@ -198,58 +197,59 @@ def write_lock(path: Path, lock: Lock) -> None:
 
 def read_lock(path: Path) -> Lock:
     redo = f"Restore it from version control, or delete it and run `imgbuild lock {path.stem}`."
+
+    def damaged(how: object, line: int = 1) -> BadInput:
+        return BadInput(f"the lock is damaged: {how}", redo, origin=Origin(path, line))
+
     try:
-        # Bytes, so that json finds the encoding: editors and PowerShell add BOMs.
         with path.open("rb") as stream:
             data = stream.read(LOCK_BYTES + 1)
         if len(data) > LOCK_BYTES:
-            raise BadInput(f"{path}:1: the lock is over the limit of {LOCK_BYTES >> 20} MiB", redo)
+            raise BadInput(
+                f"the lock is over the limit of {LOCK_BYTES >> 20} MiB", redo, origin=Origin(path, 1)
+            )
+        # Editors and PowerShell add byte-order marks.
         text = data.decode(json.detect_encoding(data))
     except FileNotFoundError:
         raise BadInput(f"{path} does not exist", f"Run `imgbuild lock {path.stem}`.") from None
     except (IsADirectoryError, UnicodeDecodeError):
-        raise BadInput(f"{path}:1: the lock is damaged: it is not a text file", redo) from None
+        raise damaged("it is not a text file") from None
 
     if marker := _MERGE_MARKER.search(text):
-        line = text.count("\n", 0, marker.start()) + 1
         raise BadInput(
-            f"{path}:{line}: the lock has merge conflict markers",
+            "the lock has merge conflict markers",
             f"Take either side whole (`git checkout --ours {path}`), then run `imgbuild lock {path.stem}`.",
+            origin=Origin(path, line_at(text, marker.start())),
         )
     try:
         document = json.loads(text)
     except RecursionError:
-        raise BadInput(f"{path}:1: the lock is damaged: it nests too deeply", redo) from None
+        raise damaged("it nests too deeply") from None
     except ValueError as error:
-        raise BadInput(f"{path}:{getattr(error, 'lineno', 1)}: the lock is damaged: {error}", redo) from None
+        raise damaged(error, getattr(error, "lineno", 1)) from None
 
     version = document.get("format") if isinstance(document, dict) else None
     if isinstance(version, int) and version > FORMAT:
         raise BadInput(
-            f"{path}:{_line_of(text, 'format')}: a newer imgbuild wrote this lock "
-            f"(format {version}; this one reads up to format {FORMAT})",
+            f"a newer imgbuild wrote this lock (format {version}; this one reads up to format {FORMAT})",
             "Upgrade imgbuild.",
+            origin=Origin(path, _line_of(text, "format")),
         )
     if version not in range(1, FORMAT + 1):
-        raise BadInput(f"{path}:1: the lock is damaged: it has no format version", redo)
+        raise damaged("it has no format version")
     try:
         lock = Lock.model_validate(document)
     except ValidationError as error:
         first = error.errors()[0]
         place = ".".join(map(str, first["loc"]))
-        line = _line_of(text, first["input"])
-        raise BadInput(f"{path}:{line}: the lock is damaged: {place}: {first['msg']}", redo) from None
+        raise damaged(f"{place}: {first['msg']}", _line_of(text, first["input"])) from None
 
     for stack in lock.platforms.values():
-        if filename := _inconsistent_wheel(stack):
-            raise BadInput(
-                f"{path}:{_line_of(text, filename)}: the lock is damaged: "
-                f"{filename} is listed twice, or under another name or version",
-                redo,
-            )
+        if name := _inconsistent_wheel(stack):
+            raise damaged(f"{name} is listed twice, or under another name or version", _line_of(text, name))
         if name := _inconsistent_source(stack):
-            message = f"{name} is listed twice, or is built against what the lock lacks"
-            raise BadInput(f"{path}:{_line_of(text, name)}: the lock is damaged: {message}", redo)
+            how = f"{name} is listed twice, or is built against what the lock lacks"
+            raise damaged(how, _line_of(text, name))
     return lock
 
 
@@ -278,7 +278,7 @@ def _inconsistent_wheel(stack: Stack) -> str | None:
 
 
 def _line_of(text: str, value: object) -> int:
-    return text.count("\n", 0, max(text.find(json.dumps(value)), 0)) + 1
+    return line_at(text, max(text.find(json.dumps(value)), 0))
 
 
 def _dump(value: object, key: str, indent: str) -> str:
@@ -295,9 +295,6 @@ def _dump(value: object, key: str, indent: str) -> str:
 
 def existing_lock(spec: Spec) -> Lock | None:
     return read_lock(spec.lock_path) if spec.lock_path.exists() else None
-
-
-# What differs between two locks.
 
 
 @dataclass(frozen=True)
@@ -364,3 +361,9 @@ def file_change(name: str, old: LockedFile | None, new: LockedFile | None) -> Ch
 def _with_hash(file: LockedFile) -> str:
     commit = file.commit if isinstance(file, Source) else ""
     return f"{file.version} ({(commit or file.sha256)[:8]})"
+
+
+def format_for(stacks: Iterable[Stack]) -> int:
+    """Return the oldest format that can hold these."""
+    is_new = (it.sources or any(wheel.source in ("url", "page") for wheel in it.wheels) for it in stacks)
+    return FORMAT if any(is_new) else 1

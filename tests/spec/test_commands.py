@@ -10,7 +10,7 @@ import yaml
 from imgbuild.errors import BadInput
 from imgbuild.host.files import shipped
 from imgbuild.spec.document import json_schema
-from imgbuild.spec.loading import all_specs, load_spec, new_spec
+from imgbuild.spec.loading import load_spec, new_spec, project_specs
 from support.cli import ROOT, imgbuild
 
 FLAGSHIP = "cu121-cudnn8-runtime"
@@ -103,7 +103,7 @@ def test_schema_prints_the_committed_schema():
 def test_the_schema_accepts_the_catalog():
     validator = jsonschema.Draft7Validator(json_schema())
     validator.check_schema(validator.schema)
-    specs = all_specs()
+    specs = project_specs()
     assert specs
     for spec in specs:
         validator.validate(yaml.safe_load(spec.path.read_text()))

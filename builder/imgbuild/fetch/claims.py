@@ -1,4 +1,4 @@
-"""The GPUs that a stack claims, and the driver that each needs. This also corrects an older lock's claims."""
+"""The GPUs that a stack claims, and the driver that each needs."""
 
 from packaging.version import Version
 
@@ -19,6 +19,10 @@ def claimed_gpus(stack: Stack) -> tuple[str, ...]:
     return tuple(gpu for gpu in stack.gpus if compilers_reach(stack, gpu))
 
 
+def with_claimed_gpus(stack: Stack) -> Stack:
+    return stack.model_copy(update={"gpus": claimed_gpus(stack)})
+
+
 def newer_drivers(stack: Stack) -> dict[str, str]:
     """Return the driver for each GPU that needs more than the stack's floor, since it is served by PTX."""
     if not stack.ptx_driver or driver_suffices(stack.driver, stack.ptx_driver):
@@ -27,7 +31,5 @@ def newer_drivers(stack: Stack) -> dict[str, str]:
     rules = (rule for name, it in versions.items() if not it.local for rule in PROJECTS[name].matching(it))
     machine_code = [[it for it in rule.code if it.startswith("sm_")] for rule in rules if rule.code]
     return {
-        gpu: stack.ptx_driver
-        for gpu in claimed_gpus(stack)
-        if not all(runs_on(code, gpu) for code in machine_code)
+        gpu: stack.ptx_driver for gpu in stack.gpus if not all(runs_on(code, gpu) for code in machine_code)
     }

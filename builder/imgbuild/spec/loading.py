@@ -15,7 +15,6 @@ from imgbuild.spec.finding import (
     name_key,
     project_folder,
     spec_files,
-    spec_names,
     visible_files,
 )
 from imgbuild.spec.model import Spec
@@ -37,11 +36,6 @@ def spec_or_name(name: str) -> Spec:
         except Invalid as fault:
             raise BadInput(fault.message, fault.remedy) from None
     return load_spec(name)
-
-
-def all_specs() -> list[Spec]:
-    """Load the specs in ./images and the shipped catalog, parents before children."""
-    return _load(spec_names())
 
 
 def project_specs() -> list[Spec]:
