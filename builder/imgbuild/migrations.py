@@ -5,12 +5,15 @@ and so never change.
 """
 
 import json
+import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import cast
 
 from filelock import FileLock
 
+from imgbuild.check.host_faults import host_remedy
+from imgbuild.check.results import FAILED, GPU_REQUIRED, HOST, SKIPPED, WRONG_NUMBERS
 from imgbuild.errors import SurroundingsError
 from imgbuild.host import progress
 from imgbuild.host.cache import Folder, cache_in_use, sealed
@@ -35,6 +38,10 @@ _STAGE_SCRIPTS = (
     "edb458cf2c1da124995c8eb931948d376203f9aa6a11b7274f916c318514238f",
     "c131875250d6de50909e70bd22f7297664d110a05c2bd767c013d3ef68c9e4b6",
 )
+_FIRST_PROBE = "0.1.0+85227ab1040a"
+"""The one released probe that failed an image for its host's faults."""
+_WRONG_NUMBERS = re.compile(r"wrong result|the result (has \d+ values|the shape)")
+_CUT_SHORT = re.compile(r"did not finish in time|crashed with SIG(KILL|TERM)|exited with status 137")
 
 
 def migrate_cache(store: Store) -> None:
@@ -122,3 +129,33 @@ def migrate_stage(
         return None
     store.tag(tag, stage)
     return stage
+
+
+def migrate_receipt(value: Json) -> Json:
+    """Give a valid receipt's checks the `origin` and `cause` that earlier probes said only in words."""
+    checks = [dict(check) for check in value["checks"]]
+    old = [check for check in checks if "origin" not in check]
+    failed = [check for check in old if check["status"] == FAILED and check["id"] != GPU_REQUIRED.id]
+    for check in old:
+        if check["status"] == SKIPPED and check["remedy"]:
+            check["origin"] = HOST
+    for check in failed:
+        if _WRONG_NUMBERS.search(check["summary"]):
+            check["cause"] = WRONG_NUMBERS
+    if value["probe_version"] == _FIRST_PROBE and _blames_the_host(value, failed):
+        for check in failed:
+            check["origin"] = HOST
+    return value | {"checks": checks}
+
+
+def _blames_the_host(value: Json, failed: list[Json]) -> bool:
+    """Tell whether the first probe failed an image for its host, or on a GPU that it does not serve."""
+    lines = [line for check in failed for line in check["summary"].splitlines()]
+    if not lines or any("cause" in check or not check["id"].startswith("gpu.") for check in failed):
+        return False
+    verdicts = {value["facts"]["gpus"].get(gpu["architecture"]) for gpu in value["gpus"]}
+    return verdicts == {"unsupported"} or all(
+        " is too old for CUDA " in line
+        or host_remedy(line, None if _CUT_SHORT.search(line) else 0, only_ptx=verdicts == {"ptx"})
+        for line in lines
+    )

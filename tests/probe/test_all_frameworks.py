@@ -3,8 +3,10 @@
 import pytest
 
 from imgbuild.check.frameworks import FRAMEWORKS
+from imgbuild.context import Context
 from imgbuild.fetch.conda import conda_environment
-from imgbuild.probe.images import check_environment
+from imgbuild.probe.host import check_environment
+from imgbuild.probe.model import ProbeOptions
 from support.environments import CUDNN8, CUDNN9, Environment, Result
 
 pytestmark = [pytest.mark.extended, pytest.mark.timeout(1800)]
@@ -37,7 +39,7 @@ def test_cupy_without_cudas_headers(everything, copy):
 
 def test_condas_real_cpu_only_torch():
     prefix = conda_environment("cpu-torch", ["python 3.12.*", "pytorch * cpu_generic*"])
-    result = Result(check_environment(str(prefix)).to_json())
+    result = Result(check_environment(str(prefix), Context(), ProbeOptions()).to_json())
     result.assert_fault("load.torch", "CPU-only", remedy="CUDA build")
 
 

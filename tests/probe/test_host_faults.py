@@ -16,12 +16,12 @@ from imgbuild.check.inventory import Inventory
 from imgbuild.check.linking import check_driver_files
 from imgbuild.check.main import summarise
 from imgbuild.check.process import ProcessRunner
-from imgbuild.check.results import Check, Finding, table
+from imgbuild.check.results import Check, Finding, conclude, table
 from imgbuild.check.workers import Fault, api
 from imgbuild.context import Context
 from imgbuild.probe import host
-from imgbuild.probe.host import host_checks, host_gpus
-from imgbuild.probe.images import check_environment
+from imgbuild.probe.host import check_environment, host_checks, host_gpus
+from imgbuild.probe.model import ProbeOptions
 from support.engines import require_root
 from support.environments import Result, shared_object
 from support.wheels import make_wheel
@@ -43,6 +43,7 @@ def test_it_is_not_run_with_its_reason(small, driver, setting, reason, remedy):
     result.assert_fault("gpu.driver", reason, remedy=remedy, status="skipped")
     assert (result["status"], result["gpu"], result["gpus"]) == ("passed", "not-run", [])
     assert remedy in table(result)
+    assert result["gpu.driver"]["origin"] == "host"
 
 
 def test_a_gpu_that_is_newer_than_the_stack_is_not_run(torch, driver):
@@ -57,6 +58,12 @@ def test_a_libcuda_of_the_images_own_still_fails(small, driver, status, remedy):
     assert result["gpu"] == "failed"
 
 
+def test_a_libcuda_of_the_images_own_that_does_not_load_fails(small, tmp_path):
+    (tmp_path / "libcuda.so.1").write_text("no library")
+    result = small.check("gpu", LD_LIBRARY_PATH=tmp_path)
+    result.assert_fault("gpu.driver", "libcuda.so.1", remedy="Remove this libcuda")
+
+
 @pytest.mark.parametrize("setting", [{"DOUBLE_FAIL": "cuInit:804"}, {}])
 def test_a_libcuda_that_the_host_mounts_never_fails_the_image(driver, monkeypatch, setting):
     for name, value in {"LD_LIBRARY_PATH": str(driver), **setting}.items():
@@ -69,7 +76,9 @@ def test_a_libcuda_that_the_host_mounts_never_fails_the_image(driver, monkeypatc
 def test_doctor_judges_the_host_and_so_fails(small, driver, monkeypatch):
     monkeypatch.setenv("LD_LIBRARY_PATH", str(driver))
     monkeypatch.setenv("DOUBLE_CUDA", "11040")
-    Result(check_environment(str(small.python)).to_json()).assert_fault("gpu.driver", remedy="Upgrade")
+    Result(check_environment(str(small.python), Context(), ProbeOptions()).to_json()).assert_fault(
+        "gpu.driver", remedy="Upgrade"
+    )
 
 
 @pytest.fixture
@@ -94,6 +103,7 @@ def test_a_wrong_number_on_any_gpu_fails(tier):
     result = tier(DOUBLE_WRONG=1)
     assert result["gpu.kernel"]["summary"].startswith("kernel on GPU 1 (second, sm_90): wrong result")
     assert (result["gpu"], len(result["gpus"])) == ("failed", 2)
+    assert (result["gpu.kernel"]["origin"], result["gpu.kernel"]["cause"]) == ("image", "wrong numbers")
 
 
 def test_a_gpu_that_fills_up_on_the_way_is_left_out(tier):
@@ -142,6 +152,7 @@ def test_nccl_is_the_hosts_fault_if_each_gpu_passes_alone(
     monkeypatch.setattr(gpu, "library_to_open", lambda inventory, name: math if name == "nccl" else None)
     result = tier(LD_LIBRARY_PATH=f"{driver}:{torch.library_path}", **setting)
     result.assert_fault("gpu.nccl", reason, remedy="", status=status)
+    assert (result["gpu.nccl"].get("cause") == "wrong numbers") == ("DOUBLE_WRONG" in setting)
 
 
 def test_the_real_nccl_gives_its_reason(tier, torch, monkeypatch):
@@ -206,6 +217,30 @@ def test_triton_is_launched_only_where_the_image_promises_it(packages, accept, i
     inventory = Inventory(SimpleNamespace(packages=packages, accept=accept), in_image=False)
     inventory.compilers = {TRITON: SimpleNamespace(name="triton", requested=False)}
     assert ("triton" in [work.name for work in planned_work(inventory)]) == is_tried
+
+
+KILLED, FULL = "import os; os.kill(os.getpid(), 9)", "raise OSError(28, 'No space left on device')"
+
+
+def test_a_failure_has_its_origin_in_the_host_only_for_want_of_time_memory_or_disk(empty):
+    modules = {"killed": KILLED, "full": FULL, "aborts": "import os; os.abort()", "divides": "1 / 0"}
+    for name, code in modules.items():
+        empty.write(f"{name}.py", code)
+    probes = {
+        "killed": "exit 137",
+        "full": "echo torch.OutOfMemoryError: CUDA out of memory; exit 1",
+        "recovers": "echo out of memory, retrying; echo AssertionError; exit 1",
+    }
+    result = empty.check("import", "spec", options=empty.lock(imports=list(modules), probes=probes))
+    assert {check["id"]: check["origin"] for check in result["checks"]} == {
+        **dict.fromkeys(["import.killed", "import.full", "spec.killed", "spec.full"], "host"),
+        **dict.fromkeys(["import.aborts", "import.divides", "spec.recovers"], "image"),
+    }
+
+
+def test_one_fault_of_the_images_makes_a_check_the_images():
+    late, crashed = Finding("a, b", "", origin="host"), Finding("b, a", "")
+    assert [conclude("load.together", it, "").origin for it in ([late], [late, crashed])] == ["host", "image"]
 
 
 def test_newer_ptx_is_the_hosts_fault_only_where_the_image_says_so():
@@ -318,8 +353,7 @@ def test_an_old_nvidia_smi_and_a_toolkit_in_dockers_own_machine(tmp_path, monkey
     monkeypatch.setenv("PATH", str(tmp_path))
     desktop = SimpleNamespace(has_gpu=lambda: True, describe=lambda: "Docker")
     monkeypatch.setattr(host, "find_cdi_spec", lambda: None)
-    monkeypatch.setattr(Context, "engine_if_present", lambda self: desktop)
-    summaries = [(check.status, check.summary) for check in host_checks()]
+    summaries = [(check.status, check.summary) for check in host_checks(Context(found_engine=desktop))]
     assert summaries == [
         ("passed", "driver 470.82.01: Tesla T4 (sm_75)"),
         ("passed", "Docker offers the GPUs"),

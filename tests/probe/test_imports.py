@@ -39,6 +39,7 @@ def test_a_failure_shows_the_exception_and_where_it_came_from(install, check):
     naming = ("ImportError: cannot import name 'Folder'", "raised in middle 1.0, about hub 1.0")
     result.assert_fault("import.app", *naming, remedy="--repair")
     assert result["import.app"]["involved"] == ["app", "middle", "hub"]
+    assert result["import.app"]["summary"] == f"{result['import.app']['cause']} ({naming[1]})"
 
 
 @pytest.mark.parametrize(

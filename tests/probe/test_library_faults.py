@@ -156,6 +156,7 @@ def test_a_library_that_hangs_or_crashes_fails_with_its_output(small, copy, tmp_
     result = env.check("load.cudart", "files.owners", options=["--timeout=3"])
     result.assert_fault("load.cudart", ending, remedy="Reinstall")
     assert result["load.cudart"]["output"] == "last words"
+    assert result["load.cudart"]["origin"] == ("image" if "abort" in body else "host")
     assert result["files.owners"]["status"] == "passed"
 
 

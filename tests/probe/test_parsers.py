@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from imgbuild.check import loader
-from imgbuild.check.elf import VERDICTS, Damaged, Elf, parse, read_containers, verdict
+from imgbuild.check.elf import Damaged, Elf, parse, read_containers, verdict
 from imgbuild.check.gpus import Code
 
 codes = st.builds(Code, st.booleans(), st.integers(30, 130), st.sampled_from(["", "a", "f"]))
@@ -52,7 +52,37 @@ def test_a_damaged_fat_binary_is_read_or_reported(containers, changes, cut):
     data = scribble(data, changes, range(len(data)))[: len(data) - cut]
     with suppress(Damaged):
         found = parse(io.BytesIO(data), 0, len(data))
-        assert not found or verdict(found, 86) in VERDICTS
+        # What is read must be in the file: each code has an entry of its own, of 48 bytes or more.
+        assert sum(count * len(container) for container, count in found.items()) <= len(data) // 48
+        assert all(struct.pack("<I", code.sm) in data for container in found for code in container)
+        if found:
+            assert verdict(found, 86) == expected_verdict(list(found.elements()), 86)
+
+
+def offer(container, gpu):
+    """NVIDIA's rules for a GPU that is no Jetson, written out again."""
+
+    def runs(code):
+        if code.suffix == "a":
+            return code.sm == gpu
+        is_kin = code.sm // 10 == gpu // 10 and code.sm not in (53, 62, 72, 87)
+        return code.sm <= gpu and (is_kin or (code.is_ptx and not code.suffix))
+
+    kinds = {code.is_ptx for code in container if runs(code)}
+    return "native" if False in kinds else "ptx" if kinds else "unsupported"
+
+
+def expected_verdict(containers, gpu):
+    """Of so few containers none is a stray, so the widest vote, or else the best counts."""
+    spans = [len({code.sm // 10 for code in container}) for container in containers]
+    offers = [offer(it, gpu) for it, span in zip(containers, spans, strict=True) if span == max(spans)]
+    best_first = [kind for kind in ("native", "ptx", "unsupported") if kind in offers]
+    return best_first[0] if max(spans) == 1 else max(best_first, key=offers.count)
+
+
+@given(stacks, st.sampled_from([75, 86, 90, 103, 120]))
+def test_the_verdict_is_that_of_most_of_the_widest_kernels(containers, gpu):
+    assert verdict(Counter(containers), gpu) == expected_verdict(containers, gpu)
 
 
 @pytest.fixture(scope="module")

@@ -21,6 +21,7 @@ from imgbuild.check.diagnosis import dockerfile_lines, register, unlist
 from imgbuild.check.frameworks import COMPILERS, FRAMEWORKS
 from imgbuild.check.gpu import _LIBRARY_WORK
 from imgbuild.check.nvidia import LIBRARIES
+from imgbuild.context import Context
 from imgbuild.image.program import program
 from imgbuild.probe import host
 from support.cli import ROOT, imgbuild
@@ -36,6 +37,7 @@ def test_the_archive_is_stored_with_fixed_times_and_imports_only_the_standard_li
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names == {"imgbuild"}
+    assert {module.split(".")[1] for module in modules if module.startswith("imgbuild.")} == {"check"}
 
 
 @pytest.mark.network
@@ -101,7 +103,7 @@ def machine(tmp_path, monkeypatch):
         monkeypatch.setenv("PATH", str(tmp_path / "bin"))
         monkeypatch.setattr(host, "PCI_DEVICES", tmp_path / "pci")
         monkeypatch.setattr("imgbuild.engine.gpus._ROOT", tmp_path)
-        return [f"{check.status} {check.summary} {check.remedy}" for check in host.host_checks()]
+        return [f"{check.status} {check.summary} {check.remedy}" for check in host.host_checks(Context())]
 
     return check
 

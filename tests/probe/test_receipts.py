@@ -16,6 +16,7 @@ from imgbuild.probe.gate import receipts_for, reusable_receipt, store_receipt, w
 from imgbuild.probe.host import HostGpu
 from imgbuild.probe.images import SiteRun, probe_at, receipt_from
 from imgbuild.probe.model import ProbeOptions, Receipt, parse_receipt, read_answer
+from support.cli import ROOT
 
 GOLDEN = json.loads((Path(__file__).parent / "golden-receipt.json").read_text())
 IMAGE = GOLDEN["image_id"]
@@ -114,34 +115,49 @@ def test_a_pass_is_not_reused_beside_another_probes_failure(reusable):
     assert reusable() is None
 
 
-FULL = {"id": "gpu.driver", "status": "skipped", "summary": "GPU 0 is not free", "remedy": "Free it."}
+FULL = {"id": "gpu.driver", "status": "skipped", "summary": "GPU 0 is not free", "origin": "host"}
 
 
 @pytest.mark.parametrize(
-    ("check", "summary", "output", "more", "is_the_hosts"),
+    ("check", "origin", "output", "more", "is_the_hosts"),
     [
-        ("load.torch", "torch: did not finish in time", "", [], True),
-        ("load.together", "a, b: did not finish in time\nb, a: crashed with SIGSEGV", "", [], False),
-        ("import.app", "import app fails: OSError: [Errno 28] No space left on device", "", [], True),
-        ("probe.run", "it exited with status 1", "RuntimeError: can't start new thread", [], True),
-        ("spec.serves", "it exited with status 1", "torch.OutOfMemoryError: CUDA out of memory", [], True),
-        ("spec.serves", "it exited with status 1", "out of memory, retrying\nAssertionError", [], False),
-        ("spec.serves", "it exited with status 1", "RuntimeError: Found no NVIDIA driver", [], True),
-        ("spec.serves", "it exited with status 1", "AssertionError", [FULL], True),
-        ("load.cudnn", "libcudnn.so.9 is missing", "", [FULL], False),
+        ("load.torch", "host", "", [], True),
+        ("load.together", "image", "", [], False),
+        ("import.app", "host", "", [FAILURE], False),
+        ("spec.serves", "host", "", [], True),
+        ("spec.serves", "image", "AssertionError", [], False),
+        ("spec.serves", "image", "RuntimeError: Found no NVIDIA driver", [], True),
+        ("spec.serves", "image", "AssertionError", [FULL], True),
+        ("load.cudnn", "image", "", [FULL], False),
+        ("probe.run", None, "RuntimeError: can't start new thread", [], True),
+        ("probe.run", None, "ImportError", [], False),
     ],
 )
 def test_an_image_that_has_passed_gets_no_receipt_from_a_host_in_want(
-    check, summary, output, more, is_the_hosts
+    check, origin, output, more, is_the_hosts
 ):
-    checks = [FAILURE | {"id": check, "summary": summary, "output": output}, *more]
+    checks = [FAILURE | {"id": check, "origin": origin, "output": output}, *more]
     answer = json.dumps({"status": "failed", "gpu": "not-run", "checks": checks}, indent=2)
-    site = SimpleNamespace(run=lambda arguments: SiteRun(Outcome(1, answer, ""), IMAGE))
+    outcome = Outcome(1, "", output) if check == "probe.run" else Outcome(1, answer, "")
+    site = SimpleNamespace(run=lambda arguments: SiteRun(outcome, IMAGE))
     assert receipt_from(site, "it", ProbeOptions()).status == "failed"
     store()
     with pytest.raises(SurroundingsError, match="no receipt") if is_the_hosts else nullcontext():
-        probe_at(site, "it")
+        probe_at(site, "it", ProbeOptions())
     assert bool(weigh(IMAGE, receipts_for(IMAGE), ()).failures) != is_the_hosts
+
+
+@pytest.mark.parametrize("release", ["0.1.0", "585f280"])
+def test_an_earlier_releases_checks_get_their_origin_and_cause(release):
+    old = json.loads((ROOT / "tests/promises" / release / "receipt.json").read_text())
+    checks = [
+        {"id": "gpu.host", "status": "skipped", "summary": "GPU 1 is not free", "remedy": "Free it."},
+        {"id": "gpu.bf16", "status": "skipped", "summary": "it is not to be had on these GPUs"},
+        {"id": "gpu.nccl", "status": "failed", "summary": "an all-reduce: wrong result: value 0 is 1"},
+    ]
+    receipt = parse_receipt(json.dumps(old | {"status": "failed", "checks": checks}).encode())
+    assert [(it.origin, it.cause) for it in receipt.checks] == [("host", ""), ("", ""), ("", "wrong numbers")]
+    assert parse_receipt(receipt.model_dump_json().encode()) == receipt
 
 
 def test_only_a_passing_receipt_of_this_probe_is_reused(reusable):

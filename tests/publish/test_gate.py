@@ -7,7 +7,7 @@ from imgbuild.check.results import gpu_status, overall_status
 from imgbuild.image.program import probe_version
 from imgbuild.oci.reference import Reference
 from imgbuild.probe.gate import receipts_for, store_receipt, weigh
-from imgbuild.probe.model import Receipt, requiring_gpu
+from imgbuild.probe.model import parse_receipt, requiring_gpu
 from imgbuild.publish.names import immutable_tag
 from support.cli import ROOT
 from support.releases import make_receipt
@@ -77,7 +77,7 @@ WRONG = "kernel on GPU 0: wrong result: value 3 is 7, and the CPU's is 6"
 
 
 def run(*gpus, checks=None, summary=WRONG, **fields):
-    """A new receipt with those statuses. What is skipped is so for a fault of the host."""
+    """A new receipt with those statuses, as earlier releases wrote it. A skip is for a fault of the host."""
     statuses = {"gpu.driver": "passed", "gpu.kernel": "passed"} if gpus else {"gpu.driver": "skipped"}
     statuses |= checks or {}
     value = make_receipt(IMAGE).to_json() | {
@@ -89,7 +89,7 @@ def run(*gpus, checks=None, summary=WRONG, **fields):
             {"id": id, "status": it, "summary": summary, "remedy": "?"} for id, it in statuses.items()
         ],
     }
-    return Receipt.model_validate(value | fields)
+    return parse_receipt(json.dumps(value | fields).encode())
 
 
 @pytest.mark.parametrize("version", [FIRST_PROBE, "0.1.0+8b81a3156b7f", probe_version()])

@@ -1,4 +1,4 @@
-"""Checks of compiled packages that must suit this torch, this CUDA or this FFmpeg."""
+"""Checks that compiled code suits the rest: this torch, this CUDA, this FFmpeg, and the spec's GPUs."""
 
 from __future__ import annotations
 
@@ -36,10 +36,13 @@ from imgbuild.check.frameworks import compiles_at_run_time, framework_of
 from imgbuild.check.gpus import ARCHITECTURES, can_target, gpu_number
 from imgbuild.check.inventory import Inventory, is_gpu_package
 from imgbuild.check.loader import cached_libraries, is_shared_object
-from imgbuild.check.nvidia import DRIVER_LIBRARY, identify, numbers
+from imgbuild.check.nvidia import DRIVER_LIBRARY, identify, minor_release, numbers
 from imgbuild.check.packages import InstalledPackage
 from imgbuild.check.process import ProcessRunner
 from imgbuild.check.results import FAILED, WARNING, Check, Finding, conclude
+
+# Kepler is left out: no release of a framework that the probe knows runs on it.
+_GPUS = [row.number for row in ARCHITECTURES if row.number >= 50]
 
 
 def _variants(binaries: Sequence[Elf]) -> list[list[Elf]]:
@@ -133,7 +136,7 @@ def check_variants(inventory: Inventory, runner: ProcessRunner) -> Check:
         with_torch = "torch" in inventory.packages and (
             "torch" in package.needs() or any(map(links_torch, builds))
         )
-        answer = runner.worker("workers.libraries.open_all", paths, with_torch)
+        answer = runner.worker("libraries.open_all", paths, with_torch)
         if answer.error:
             who = f"{package}'s {os.path.basename(builds[0].path)}"
             findings.setdefault(package, explain(inventory, who, answer, "Use another release of it."))
@@ -146,7 +149,7 @@ def check_variants(inventory: Inventory, runner: ProcessRunner) -> Check:
 def _torch_cuda(inventory: Inventory) -> str | None:
     """Return the CUDA minor release that packages pick their builds by: the runtime that torch brought."""
     wheels = (library.owner for library in inventory.main_libraries("cudart") if library.is_wheel)
-    return next((".".join(wheel.version.split(".")[:2]) for wheel in wheels if wheel), None)
+    return next((minor_release(wheel.version) for wheel in wheels if wheel), None)
 
 
 def _is_named_for(inventory: Inventory, elf: Elf) -> bool:
@@ -200,13 +203,6 @@ def _none_fits(
     return Finding(summary, "", (apt("ffmpeg"),), status)
 
 
-# Which GPUs the stack has code for.
-
-
-# Kepler is left out: no release of a framework that the probe knows runs on it.
-_GPUS = [row.number for row in ARCHITECTURES if row.number >= 50]
-
-
 @lru_cache(maxsize=None)
 def _read_code(inventory: Inventory) -> tuple[dict[str, Counter[Container]], list[Finding]]:
     """Return the kernels of each framework and essential library, and the files that could not be read."""
@@ -248,7 +244,7 @@ def compilers_cuda(inventory: Inventory) -> str | None:
         return None
     wheels = (it.owner.version for it in inventory.main_libraries("nvrtc") if it.is_wheel and it.owner)
     version = inventory.stack.cuda if inventory.stack else next(wheels, "")
-    return ".".join(version.split(".")[:2]) or None
+    return minor_release(version) or None
 
 
 def gpu_verdicts(inventory: Inventory) -> dict[str, str]:
@@ -268,7 +264,7 @@ def check_architectures(inventory: Inventory) -> Check:
             remedy = (
                 f"Use a release that is built for {name}, or take it out of the spec's gpus and tested_on."
             )
-            findings.append(Finding(f"{owner} has no code for {name}", remedy, status=FAILED))
+            findings.append(Finding(f"{owner} has no code for {name}", remedy))
     if verdicts and set(verdicts.values()) == {UNSUPPORTED}:
         findings.append(
             Finding("no GPU is served by every package", "Use builds for one GPU.", status=WARNING)

@@ -1,4 +1,7 @@
-"""The load tier's checks of compilers, and a spec's own probes."""
+"""The checks that compile, and a spec's own probes.
+
+Each package that compiles kernels when it runs must compile one here, with no GPU.
+"""
 
 from __future__ import annotations
 
@@ -15,15 +18,13 @@ from imgbuild.check.diagnosis import apt, explain, failure_of, involved_in, want
 from imgbuild.check.elf import UNSUPPORTED
 from imgbuild.check.frameworks import Compiler
 from imgbuild.check.gpus import gpu_number
-from imgbuild.check.host_faults import AS_ITS_USER, HOSTS_LIBRARY, NOT_PERMITTED, THE_IMAGES
+from imgbuild.check.host_faults import AS_ITS_USER, HOSTS_LIBRARY, NOT_PERMITTED, THE_IMAGES, origin_of
 from imgbuild.check.importing import REPAIR
 from imgbuild.check.inventory import Inventory
+from imgbuild.check.nvidia import NVCC_WHEEL, toolkit_wheel
 from imgbuild.check.process import Done, ProcessRunner, ending, last_lines
 from imgbuild.check.results import FAILED, PASSED, SKIPPED, WARNING, Check, Finding, conclude
-from imgbuild.check.workers import kernel
-
-# The compile tier: each package that compiles kernels when it runs must compile one, with no GPU.
-
+from imgbuild.check.workers.api import KERNEL_PTX, KERNEL_SOURCE
 
 _NO_HOST_COMPILER = r"cannot execute .cc1plus|(gcc|g\+\+|c\+\+)'?: (No such file|not found|command not found)"
 
@@ -32,7 +33,7 @@ def compile_check_id(compiler: Compiler) -> str:
     return f"compile.{compiler.name.replace('_', '-')}"
 
 
-def architecture_to_compile_for(inventory: Inventory) -> int:
+def _architecture_to_compile_for(inventory: Inventory) -> int:
     """Choose the spec's newest GPU, or else Hopper where the CUDA knows it."""
     wanted = inventory.stack.required_gpus if inventory.stack else []
     return max(map(gpu_number, wanted), default=90 if (inventory.cuda_major() or 12) >= 12 else 80)
@@ -42,8 +43,8 @@ def check_compiler(inventory: Inventory, runner: ProcessRunner, compiler: Compil
     check_id, package = compile_check_id(compiler), inventory.compilers[compiler]
     if runner.scratch is None:
         return Check(check_id, SKIPPED, "no folder is writable, and a compiler needs one")
-    gpu = architecture_to_compile_for(inventory)
-    answer = runner.worker("workers.frameworks.compile_for", compiler.name, gpu, env=runner.new_home())
+    gpu = _architecture_to_compile_for(inventory)
+    answer = runner.worker("python.compile_for", compiler.name, gpu, env=runner.new_home())
     failure = failure_of(answer)
     if wants_a_driver(answer) or not (failure or answer.value["compiled"]):
         return Check(check_id, SKIPPED, f"the probe cannot drive the compiler of {package} without a GPU")
@@ -62,7 +63,11 @@ def check_compiler(inventory: Inventory, runner: ProcessRunner, compiler: Compil
         # A child's `pip install torch` brings triton along, and breaks nothing that its parent promised.
         finding = finding._replace(status=WARNING)
     involved = () if lacks_nvcc else tuple(it.name for it in involved_in(inventory, failure))
-    return conclude(check_id, [finding], "")._replace(involved=involved)
+    return conclude(check_id, [finding], "")._replace(involved=involved, cause=answer.error)
+
+
+def _failed(done: Done, summary: str, remedy: str) -> Finding:
+    return Finding(summary, remedy, output=last_lines(done.output), origin=origin_of("", done.status))
 
 
 def check_triton(inventory: Inventory, runner: ProcessRunner) -> Check:
@@ -94,7 +99,7 @@ def check_triton(inventory: Inventory, runner: ProcessRunner) -> Check:
         if done.status != 0:
             summary = f"{compiler[0]} cannot build a Python extension for triton: it {ending(done.status)}"
             remedy = "Install gcc and libc6-dev, and check CC."
-            findings.append(Finding(summary, remedy, (apt("libc6-dev"),), output=last_lines(done.output)))
+            findings.append(_failed(done, summary, remedy)._replace(fixes=(apt("libc6-dev"),)))
     if inventory.stack and not inventory.is_locked(inventory.packages.get("triton")):
         # A child's `pip install torch` brings triton along, and breaks nothing that its parent promised.
         findings = [finding._replace(status=WARNING) for finding in findings]
@@ -106,17 +111,16 @@ def check_nvcc(inventory: Inventory, runner: ProcessRunner) -> Check:
         return Check("load.nvcc", SKIPPED, "no folder is writable, and nvcc needs one")
     source = f"{runner.scratch}/probe.cu"
     with open(source, "wb") as stream:
-        stream.write(kernel.SOURCE + b"int main() { square_add<<<1, 1>>>(0, 0); }\n")
+        stream.write(KERNEL_SOURCE + b"int main() { square_add<<<1, 1>>>(0, 0); }\n")
     done = runner.command(["nvcc", source, "-o", f"{runner.scratch}/probe"])
     if done.status == 0:
         return Check("load.nvcc", PASSED, "nvcc compiles and links a program")
-    return Check(
-        "load.nvcc",
-        FAILED if inventory.stack else WARNING,
+    finding = _failed(
+        done,
         f"nvcc cannot build a small program: it {ending(done.status)}",
         "Keep /usr/local/cuda/bin on PATH, with a g++ that this nvcc accepts.",
-        last_lines(done.output),
     )
+    return conclude("load.nvcc", [finding._replace(status=FAILED if inventory.stack else WARNING)], "")
 
 
 def check_ptxas(inventory: Inventory, runner: ProcessRunner) -> Check:
@@ -135,23 +139,20 @@ def check_ptxas(inventory: Inventory, runner: ProcessRunner) -> Check:
         )
 
     ptxas = find("bin/ptxas") or shutil.which("ptxas")
-    wheel = "nvidia-cuda-nvcc" + (
-        "" if (inventory.cuda_major() or 12) > 12 else f"-cu{inventory.cuda_major() or 12}"
-    )
+    wheel = toolkit_wheel(NVCC_WHEEL, inventory.cuda_major() or 12)
     remedy = f"Install {wheel}, which has both ptxas and libdevice."
-    problem, output, gpu = "", "", max(75, architecture_to_compile_for(inventory))
+    findings, gpu = [], max(75, _architecture_to_compile_for(inventory))
     if ptxas is None:
-        problem = "XLA finds no ptxas"
+        findings.append(Finding("XLA finds no ptxas", remedy))
     elif find("nvvm/libdevice/libdevice*.bc") is None:
-        problem = "XLA finds no nvvm/libdevice/libdevice.10.bc"
+        findings.append(Finding("XLA finds no nvvm/libdevice/libdevice.10.bc", remedy))
     else:
         for target in dict.fromkeys([gpu, *_claimed(inventory)]):
-            source = ["--input-as-string", kernel.PTX.decode()]
+            source = ["--input-as-string", KERNEL_PTX.decode()]
             done = runner.command([ptxas, f"-arch=sm_{target}", "-o", os.devnull, *source])
             if done.status != 0:
-                problem, output = f"{ptxas} {ending(done.status)} for sm_{target}", last_lines(done.output)
+                findings.append(_failed(done, f"{ptxas} {ending(done.status)} for sm_{target}", remedy))
                 break
-    findings = [Finding(problem, remedy, output=output)] if problem else []
     return conclude("load.ptxas", findings, f"ptxas compiles a kernel for sm_{gpu}, and libdevice is present")
 
 
@@ -163,7 +164,7 @@ def _claimed(inventory: Inventory) -> list[int]:
 
 def check_targets(inventory: Inventory, runner: ProcessRunner, nvrtc: str) -> Check:
     gpus = _claimed(inventory)
-    answer = runner.worker("workers.kernel.refused_targets", nvrtc, gpus)
+    answer = runner.worker("libraries.refused_targets", nvrtc, gpus)
     if answer.error:
         return Check("load.targets", SKIPPED, "NVRTC does not run; see load.nvrtc")
     remedy = "Keep the NVRTC of the lock's CUDA. An older one cannot compile for every GPU that is claimed."
@@ -180,8 +181,9 @@ def check_spec_probe(inventory: Inventory, runner: ProcessRunner, name: str, com
         f"spec.{name}",
         FAILED,
         f"the spec's probe {name} {ending(done.status)}",
-        f"Mend the image, or {name} under `probes` in the spec. It runs as the image's user, offline.",
+        f"Fix the image, or {name} under `probes` in the spec. It runs as the image's user, offline.",
         last_lines(done.output),
+        origin=origin_of(last_lines(done.output).rpartition("\n")[2], done.status),
     )
     end = "\n".join(check.output.splitlines()[-3:])
     if re.search(HOSTS_LIBRARY[0], end):

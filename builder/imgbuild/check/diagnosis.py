@@ -1,4 +1,4 @@
-"""Turns what a worker printed, and the files that it mapped, into causes and remedies."""
+"""Turns what a worker printed, and the files that it mapped, into causes, remedies and Dockerfile lines."""
 
 from __future__ import annotations
 
@@ -10,15 +10,50 @@ import sys
 from typing import Any, Iterable, Mapping, Sequence
 
 from imgbuild.check.conventions import TORCH_SYMBOL, companion_release, is_ffmpeg
-from imgbuild.check.host_faults import HOSTS_LIBRARY, NEEDS_A_DRIVER
+from imgbuild.check.host_faults import HOSTS_LIBRARY, NEEDS_A_DRIVER, origin_of
 from imgbuild.check.inventory import InstalledLibrary, Inventory, modules_of
-from imgbuild.check.loader import entries_offering, is_mounted, path_entries, resolve
+from imgbuild.check.loader import entries_offering, is_mounted, path_entries, preloaded, resolve
 from imgbuild.check.nvidia import DRIVER_LIBRARY, LibraryFile, identify
 from imgbuild.check.packages import InstalledPackage
 from imgbuild.check.process import Answer
 from imgbuild.check.results import SKIPPED, WARNING, Finding, Fix
 
-# The Dockerfile lines that carry out the checks' fixes.
+# The libraries that wheels expect of the system. Debian's policy names a package after its library, as
+# libnuma1, and these are known to follow it.
+_BY_POLICY = """
+    libgomp.so.1 libstdc++.so.6 libatomic.so.1 libnuma.so.1 libexpat.so.1 libgfortran.so.5
+    libquadmath.so.0 libaio.so.1 libGL.so.1 libEGL.so.1 libGLX.so.0 libOpenGL.so.0 libOSMesa.so.6 libgbm.so.1
+    libdrm.so.2 libvulkan.so.1 libxcb.so.1 libX11.so.6 libX11-xcb.so.1 libXext.so.6 libXrender.so.1 libXi.so.6
+    libXfixes.so.3 libXrandr.so.2 libXcursor.so.1 libXinerama.so.1 libXxf86vm.so.1 libXt.so.6 libSM.so.6
+    libICE.so.6 libxkbcommon.so.0 libfontconfig.so.1 libfreetype.so.6 libcairo.so.2 libdbus-1.so.3
+    libsndfile.so.1 libportaudio.so.2 libasound.so.2 libpulse.so.0 libheif.so.1 libmagic.so.1 libzbar.so.0
+    libxml2.so.2 libudev.so.1 libusb-1.0.so.0 libcurl.so.4 libpq.so.5 libvips.so.42 libpng16.so.16
+"""
+_OTHERS = {
+    "libz.so.1": "zlib1g",
+    "libgcc_s.so.1": "libgcc-s1",
+    "libglib-2.0.so.0": "libglib2.0-0",
+    "libgthread-2.0.so.0": "libglib2.0-0",
+    "libgobject-2.0.so.0": "libglib2.0-0",
+    "libgio-2.0.so.0": "libglib2.0-0",
+    "libGLU.so.1": "libglu1-mesa",
+    "libGLESv2.so.2": "libgles2",
+    "libOpenCL.so.1": "ocl-icd-libopencl1",
+    "libibverbs.so.1": "libibverbs1",
+    "libmpi.so.40": "openmpi-bin",
+    "libopenblas.so.0": "libopenblas0",
+    "libsox.so": "libsox-dev",
+}
+_NOT_FOUND = (
+    r"Unable to load any of \{[^}]*?(lib\w+\.so\.\d+),",
+    r"(lib[\w.+-]+): cannot open shared object file",
+    r"failed to open (lib[\w.+-]+\d)",
+    r"Could not load library (lib[\w.+-]+\d)",
+)
+_HOSTS_FOLDERS = ("/usr/local/nvidia/", "/.singularity.d/")
+_NUMPY_BREAK = (
+    r"_ARRAY_API not found|compiled using NumPy 1\.x|numpy\.dtype size changed|multiarray failed to import"
+)
 
 
 def register(folder: str) -> Fix:
@@ -73,73 +108,31 @@ def dockerfile_lines(fixes: Iterable[Fix]) -> list[str]:
     return lines
 
 
-# The Debian and Ubuntu packages that hold the libraries which wheels expect of the system.
-
-
-# Debian's policy names a package after its library, as libnuma1. These are known to follow it.
-_BY_POLICY = """
-    libgomp.so.1 libstdc++.so.6 libatomic.so.1 libnuma.so.1 libexpat.so.1 libgfortran.so.5
-    libquadmath.so.0 libaio.so.1 libGL.so.1 libEGL.so.1 libGLX.so.0 libOpenGL.so.0 libOSMesa.so.6 libgbm.so.1
-    libdrm.so.2 libvulkan.so.1 libxcb.so.1 libX11.so.6 libX11-xcb.so.1 libXext.so.6 libXrender.so.1 libXi.so.6
-    libXfixes.so.3 libXrandr.so.2 libXcursor.so.1 libXinerama.so.1 libXxf86vm.so.1 libXt.so.6 libSM.so.6
-    libICE.so.6 libxkbcommon.so.0 libfontconfig.so.1 libfreetype.so.6 libcairo.so.2 libdbus-1.so.3
-    libsndfile.so.1 libportaudio.so.2 libasound.so.2 libpulse.so.0 libheif.so.1 libmagic.so.1 libzbar.so.0
-    libxml2.so.2 libudev.so.1 libusb-1.0.so.0 libcurl.so.4 libpq.so.5 libvips.so.42 libpng16.so.16
-"""
-_OTHERS = {
-    "libz.so.1": "zlib1g",
-    "libgcc_s.so.1": "libgcc-s1",
-    "libglib-2.0.so.0": "libglib2.0-0",
-    "libgthread-2.0.so.0": "libglib2.0-0",
-    "libgobject-2.0.so.0": "libglib2.0-0",
-    "libgio-2.0.so.0": "libglib2.0-0",
-    "libGLU.so.1": "libglu1-mesa",
-    "libGLESv2.so.2": "libgles2",
-    "libOpenCL.so.1": "ocl-icd-libopencl1",
-    "libibverbs.so.1": "libibverbs1",
-    "libmpi.so.40": "openmpi-bin",
-    "libopenblas.so.0": "libopenblas0",
-    "libsox.so": "libsox-dev",
-}
-
-
-def by_policy(soname: str) -> str | None:
+def _by_policy(soname: str) -> str | None:
     """Name the package as Debian's policy does, which is right for most libraries."""
     match = re.fullmatch(r"(lib[\w.+-]+)\.so\.([\d.]+)", soname)
     return match and f"{match[1]}{'-' * match[1][-1].isdigit()}{match[2]}".lower().replace("_", "-")
 
 
-_KNOWN = {**{soname: by_policy(soname) for soname in _BY_POLICY.split()}, **_OTHERS}
-
-
 def system_package(soname: str) -> str | None:
     """Name the package that is known to hold a library."""
-    return "ffmpeg" if is_ffmpeg(soname) else _KNOWN.get(soname)
-
-
-_NOT_FOUND = (
-    r"Unable to load any of \{[^}]*?(lib\w+\.so\.\d+),",
-    r"(lib[\w.+-]+): cannot open shared object file",
-    r"failed to open (lib[\w.+-]+\d)",
-    r"Could not load library (lib[\w.+-]+\d)",
-)
-_HOSTS_FOLDERS = ("/usr/local/nvidia/", "/.singularity.d/")
-NUMPY_BREAK = (
-    r"_ARRAY_API not found|compiled using NumPy 1\.x|numpy\.dtype size changed|multiarray failed to import"
-)
+    if soname in _BY_POLICY.split():
+        return _by_policy(soname)
+    return "ffmpeg" if is_ffmpeg(soname) else _OTHERS.get(soname)
 
 
 def explain(inventory: Inventory, who: str, answer: Answer, fallback: str) -> Finding:
     """Say why a worker failed. `fallback` is the remedy when the cause is not a known one."""
     text = f"{answer.error}\n{answer.output}"
-    finding = Finding(f"{who}: {answer.error}", answer.remedy or fallback)
+    origin = origin_of(answer.error, answer.status)
+    finding = Finding(f"{who}: {answer.error}", answer.remedy or fallback, origin=origin, cause=answer.cause)
     missing = next(
         (match[1] for match in (re.search(pattern, text) for pattern in _NOT_FOUND) if match), None
     )
     symbol = re.search(r"(/\S+): undefined symbol: (\w+)", text)
     if re.search(HOSTS_LIBRARY[0], answer.error):
         finding = Finding(finding.summary, HOSTS_LIBRARY[1], status=SKIPPED)
-    elif re.search(NUMPY_BREAK, text):
+    elif re.search(_NUMPY_BREAK, text):
         finding = Finding(
             f"{who} was built for NumPy 1, and {inventory.packages.get('numpy', 'NumPy 2')} is installed",
             "Install 'numpy<2', or a release that was built for NumPy 2.",
@@ -180,10 +173,6 @@ def built_for_another_torch(inventory: Inventory, package: InstalledPackage | No
 
 
 def missing_library(inventory: Inventory, who: str, soname: str) -> Finding:
-    return _missing_library(inventory, who, soname)._replace(about_cuda=identify(soname) is not None)
-
-
-def _missing_library(inventory: Inventory, who: str, soname: str) -> Finding:
     name = identify(soname)
     found = resolve(soname)
     if found:
@@ -191,26 +180,43 @@ def _missing_library(inventory: Inventory, who: str, soname: str) -> Finding:
         return Finding(
             f"{who} cannot load {found}: it lacks a library that it needs, or is mixed with another release",
             "See files.needs and files.copies, and keep one release of it on the loader's path.",
+            about_cuda=name is not None,
         )
     if name is None:
-        package, guess = system_package(soname), by_policy(soname)
+        package, guess = system_package(soname), _by_policy(soname)
         likely = f", probably:\n  apt: [{guess}]" if guess else " to `apt:` in the spec."
         return Finding(
             f"{who} needs {soname}, which is not installed",
             "" if package else f"Add the OS package that has {soname}{likely}",
             (apt(package),) if package else (),
         )
+    return _missing_from_cuda(inventory, who, soname, name)._replace(about_cuda=True)
+
+
+def _missing_from_cuda(inventory: Inventory, who: str, soname: str, name: LibraryFile) -> Finding:
     for library in inventory.copies_of(name):
         if not library.is_bundled:
             return off_the_path(inventory, who, library)
-    for path, package_ in inventory.binaries.items():
+    for path, package in inventory.binaries.items():
         if os.path.basename(path) == soname and not os.path.exists(path):
             return Finding(
-                f"{who} needs {path}, which is missing from {package_}",
-                f"Reinstall {package_.name}=={package_.version}, and remove the step that deletes the file.",
-                (reinstall(package_.name, package_.version),),
+                f"{who} needs {path}, which is missing from {package}",
+                f"Reinstall {package.name}=={package.version}, and remove the step that deletes the file.",
+                (reinstall(package.name, package.version),),
             )
-    return _not_installed(inventory, who, soname, name)
+    component = name.library
+    present = inventory.main_libraries(component.name)
+    summary = f"{who} needs {soname}, which is not installed"
+    if present and all(library.name.major != name.major for library in present):
+        has = present[0]
+        return Finding(
+            f"{summary}: {has.owner or has.path} has {has.name.stem}.so.{has.name.major}",
+            f"Install a release that is built for {component.name} {has.name.major}, or change to "
+            f"{component.name} {name.major}. `imgbuild lock` finds a set of versions that agree.",
+        )
+    return Finding(
+        summary, f"Install the whole of {component.wheel} {name.major}.x, and put it on the loader's path."
+    )
 
 
 def off_the_path(inventory: Inventory, who: str, library: InstalledLibrary) -> Finding:
@@ -229,22 +235,6 @@ def _register(inventory: Inventory, library: InstalledLibrary) -> tuple[Fix, ...
     """
     peers = [peer for peer in inventory.libraries if peer.is_wheel] if library.is_wheel else [library]
     return tuple(register(os.path.dirname(peer.path)) for peer in peers)
-
-
-def _not_installed(inventory: Inventory, who: str, soname: str, name: LibraryFile) -> Finding:
-    component = name.library
-    present = inventory.main_libraries(component.name)
-    summary = f"{who} needs {soname}, which is not installed"
-    if present and all(library.name.major != name.major for library in present):
-        has = present[0]
-        return Finding(
-            f"{summary}: {has.owner or has.path} has {has.name.stem}.so.{has.name.major}",
-            f"Install a release that is built for {component.name} {has.name.major}, or change to "
-            f"{component.name} {name.major}. `imgbuild lock` finds a set of versions that agree.",
-        )
-    return Finding(
-        summary, f"Install the whole of {component.wheel} {name.major}.x, and put it on the loader's path."
-    )
 
 
 def same_library(first: str, second: str) -> bool:
@@ -284,15 +274,12 @@ def _displaced(inventory: Inventory, who: str, intruder: str, library: Installed
     if intruder.startswith(_HOSTS_FOLDERS) and is_mounted(intruder):
         remedy = "The host put it beside its driver, as GKE does with NCCL for GPUDirect. Leave it if so."
         return Finding(f"{summary}; the host mounts that copy", remedy, status=WARNING)
-    if intruder in map(os.path.realpath, re.split("[: ]", os.environ.get("LD_PRELOAD", ""))):
+    if intruder in map(os.path.realpath, preloaded()):
         return Finding(summary, "Take that file out of LD_PRELOAD.")
     if entries:
         return Finding(summary, f"Take {entries[0]} out of LD_LIBRARY_PATH.", tuple(map(unlist, entries)))
     remedy = f"Remove that copy, or list {os.path.dirname(library.path)} first in /etc/ld.so.conf.d."
     return Finding(summary, remedy, _register(inventory, library))
-
-
-# Reads a worker's account of an exception: whether it only wants a driver, and whose code it involves.
 
 
 def failure_of(answer: Answer) -> dict[str, Any]:
@@ -327,7 +314,7 @@ def raisers_of(inventory: Inventory, failure: Mapping[str, Any]) -> list[Install
 
 def involved_in(inventory: Inventory, failure: Mapping[str, Any]) -> list[InstalledPackage]:
     about = f"{failure.get('about') or ''}."
-    if re.search(NUMPY_BREAK, "\n".join(failure["messages"])):
+    if re.search(_NUMPY_BREAK, "\n".join(failure["messages"])):
         about = "numpy."
     elif about.startswith("pkg_resources."):
         about = "setuptools."

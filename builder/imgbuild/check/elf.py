@@ -1,4 +1,7 @@
-"""Reads what a 64-bit little-endian ELF file needs and offers, without loading it."""
+"""Reads a 64-bit little-endian ELF file without loading it.
+
+That gives what it needs and offers, and from the headers in `.nv_fatbin`, the GPUs that it has code for.
+"""
 
 from __future__ import annotations
 
@@ -18,6 +21,17 @@ _NEEDED, _SONAME, _RPATH, _RUNPATH = 1, 14, 15, 29
 _WEAK_BINDING, _WEAK_VERSION = 2, 2
 _LARGEST_TABLE = 256 << 20
 _MACHINES = {"x86_64": 62, "aarch64": 183}
+
+NATIVE, PTX, UNSUPPORTED = "native", "ptx", "unsupported"
+VERDICTS = (NATIVE, PTX, UNSUPPORTED)
+"""From best to worst."""
+
+_MAGIC = 0xBA55ED50
+_PTX_KIND, _CUBIN_KIND = 1, 2
+_EXACT_FLAG, _FAMILY_FLAG = 1 << 20, 1 << 21
+
+Container = FrozenSet[Code]
+"""One source file's kernels, as built for each architecture."""
 
 
 class Damaged(Exception):
@@ -50,7 +64,7 @@ def is_native(path: str) -> bool:
     return len(head) < 20 or (head[16] in (2, 3) and int.from_bytes(head[18:], "little") == host_machine())
 
 
-def unpack(layout: str, data: bytes, offset: int = 0) -> tuple[Any, ...]:
+def _unpack(layout: str, data: bytes, offset: int = 0) -> tuple[Any, ...]:
     if offset + struct.calcsize(layout) > len(data):
         raise Damaged("a record lies past the end of its table")
     return struct.unpack_from(layout, data, offset)
@@ -72,7 +86,7 @@ def _text(strings: bytes, offset: int) -> str:
 def _chain(layout: str, data: bytes, offset: int) -> Iterator[tuple[int, tuple[Any, ...]]]:
     """Walk records whose last field is the distance to the next one."""
     while True:
-        record = unpack(layout, data, offset)
+        record = _unpack(layout, data, offset)
         yield offset, record
         if not record[-1]:
             return
@@ -108,7 +122,7 @@ class Elf:
             return stream.read(size)
 
     def _read_sections(self) -> list[Section]:
-        magic, start, entry_size, count, names_at = unpack("<6s34xQ10xHHH", self.read(0, 64))
+        magic, start, entry_size, count, names_at = _unpack("<6s34xQ10xHHH", self.read(0, 64))
         if magic != b"\x7fELF\x02\x01":
             raise Damaged("it is not a 64-bit ELF file")
         if count == 0:
@@ -150,7 +164,7 @@ class Elf:
     def versions_defined(self) -> set[str]:
         data, strings = self._table(_VERSIONS_DEFINED)
         records = _chain("<12xII", data, 0) if data else ()
-        return {_text(strings, unpack("<I", data, at + first)[0]) for at, (first, _) in records}
+        return {_text(strings, _unpack("<I", data, at + first)[0]) for at, (first, _) in records}
 
     def imports(self) -> dict[str, str]:
         """List each symbol that must be defined elsewhere, with its library if a version names one."""
@@ -160,7 +174,7 @@ class Elf:
         found = {}
         for number, (name, info, section) in enumerate(_records("<IBxH16x", symbols)):
             if name and not section and info >> 4 != _WEAK_BINDING:
-                index = unpack("<H", indexes, 2 * number)[0] & 0x7FFF if indexes else 0
+                index = _unpack("<H", indexes, 2 * number)[0] & 0x7FFF if indexes else 0
                 found[_text(strings, name)] = needs.get(index, ("", ""))[0]
         return found
 
@@ -187,21 +201,6 @@ def read_elf(path: str) -> Elf:
         raise Damaged(f"it cannot be read: {error.strerror}") from None
 
 
-# Which GPUs a binary has code for, read from the headers in its `.nv_fatbin` section.
-
-
-NATIVE, PTX, UNSUPPORTED = "native", "ptx", "unsupported"
-VERDICTS = (NATIVE, PTX, UNSUPPORTED)
-"""From best to worst."""
-
-_MAGIC = 0xBA55ED50
-_PTX_KIND, _CUBIN_KIND = 1, 2
-_EXACT_FLAG, _FAMILY_FLAG = 1 << 20, 1 << 21
-
-Container = FrozenSet[Code]
-"""One source file's kernels, as built for each architecture."""
-
-
 def read_containers(elf: Elf) -> Counter[Container]:
     containers: Counter[Container] = Counter()
     for section in elf.sections:
@@ -216,7 +215,7 @@ def read_containers(elf: Elf) -> Counter[Container]:
 def parse(stream: BinaryIO, at: int, end: int) -> Counter[Container]:
     def read(layout: str, offset: int, limit: int) -> tuple[int, ...]:
         stream.seek(offset)
-        return unpack(layout, stream.read(min(48, limit - offset)))
+        return _unpack(layout, stream.read(min(48, limit - offset)))
 
     containers: Counter[Container] = Counter()
     while at < end:

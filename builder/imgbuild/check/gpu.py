@@ -1,9 +1,14 @@
-"""The gpu tier. Its trials run one at a time, on each GPU that the survey found fit."""
+"""The gpu tier.
+
+A survey finds the GPUs on which the image can fairly be tried, and why the others cannot. The trials then run
+one at a time on each.
+"""
 
 from __future__ import annotations
 
 import os
 import re
+import signal
 from contextlib import contextmanager
 from typing import Dict, Iterator, NamedTuple, Sequence
 
@@ -17,18 +22,37 @@ from imgbuild.check.loader import is_mounted, resolve
 from imgbuild.check.loading import library_to_open, uses_gpu
 from imgbuild.check.nvidia import FAMILIES, driver_suffices
 from imgbuild.check.process import Answer, ProcessRunner
-from imgbuild.check.results import FAILED, PASSED, SKIPPED, WARNING, Check, Finding, conclude
-from imgbuild.check.workers.api import RUNTIME_MESSAGES, UPGRADE_DRIVER
-
-# Finds the GPUs on which the image can fairly be tried, and why the others cannot.
-
+from imgbuild.check.results import (
+    FAILED,
+    IMAGE,
+    PASSED,
+    SKIPPED,
+    WARNING,
+    WRONG_NUMBERS,
+    Check,
+    Finding,
+    conclude,
+)
+from imgbuild.check.workers.api import BROKEN_DRIVER, DRIVER_ERRORS, RUNTIME_MESSAGES, UPGRADE_DRIVER
 
 Gpu = Dict[str, str]
 """Its `name` and its `architecture`."""
 
 # Of the driver's errors, only these can come from a libcuda of the image's own.
-_THE_IMAGES = re.compile("STUB_LIBRARY|COMPAT_NOT_SUPPORTED|Remove this libcuda")
+_THE_IMAGES = (DRIVER_ERRORS[34][0], DRIVER_ERRORS[804][0], BROKEN_DRIVER)
 _ASK_THE_HOST = "Check that `nvidia-smi` works on the host."
+_LIBRARY_WORK = {
+    # The library, the work, and the oldest architecture that can do it.
+    "kernel": ("nvrtc", "a kernel", 0),
+    "cublas": ("cublas", "a GEMM", 0),
+    "fp16": ("cublas", "a GEMM in FP16", 53),
+    "bf16": ("cublas", "a GEMM in BF16", 80),
+    "cudnn": ("cudnn", "a convolution", 0),
+    "cufft": ("cufft", "a Fourier transform", 0),
+    "curand": ("curand", "a random sequence", 0),
+    "cusolver": ("cusolver", "a Cholesky factorisation", 0),
+    "cusparse": ("cusparse", "a sparse product", 0),
+}
 
 
 class Survey(NamedTuple):
@@ -40,12 +64,13 @@ class Survey(NamedTuple):
 
 
 def survey_gpus(inventory: Inventory, runner: ProcessRunner) -> Survey:
-    answer = runner.worker("workers.gpu.survey")
+    answer = runner.worker("gpu.survey")
     is_hosts = inventory.in_image and is_mounted(resolve("libcuda.so.1") or "")
-    if _THE_IMAGES.search(answer.error + answer.remedy):
+    if answer.cause in _THE_IMAGES:
         if is_hosts:
             return _not_run(f"the host's libcuda: {answer.error}", _ASK_THE_HOST)
-        return Survey(conclude("gpu.driver", [explain(inventory, "the driver", answer, "")], ""), {})
+        finding = explain(inventory, "the driver", answer, "")._replace(origin=IMAGE)
+        return Survey(conclude("gpu.driver", [finding], ""), {})
     if answer.error:
         return _not_run(f"the driver: {answer.error}", answer.remedy or _ASK_THE_HOST)
     found = answer.value
@@ -82,19 +107,19 @@ def _unfit(inventory: Inventory, runner: ProcessRunner, ordinal: int, gpu: Gpu) 
     verdict, owner = worst_verdict(inventory, gpu_number(gpu["architecture"]))
     if verdict == UNSUPPORTED:
         remedy = "Use a GPU that files.architectures lists, or a stack that serves this one."
-        return Finding(f"{describe(ordinal, gpu)} is not served by {owner}", remedy, status=SKIPPED)
-    return why_not_free(runner, ordinal, gpu)
+        return Finding(f"{_describe(ordinal, gpu)} is not served by {owner}", remedy, status=SKIPPED)
+    return _why_not_free(runner, ordinal, gpu)
 
 
-def why_not_free(runner: ProcessRunner, ordinal: int, gpu: Gpu) -> Finding | None:
-    answer = runner.worker("workers.gpu.reserve", ordinal)
+def _why_not_free(runner: ProcessRunner, ordinal: int, gpu: Gpu) -> Finding | None:
+    answer = runner.worker("gpu.reserve", ordinal)
     if answer.error:
-        summary = f"{describe(ordinal, gpu)} is not free: {answer.error}"
+        summary = f"{_describe(ordinal, gpu)} is not free: {answer.error}"
         return Finding(summary, answer.remedy or _ASK_THE_HOST, status=SKIPPED)
     return None
 
 
-def describe(ordinal: int, gpu: Gpu) -> str:
+def _describe(ordinal: int, gpu: Gpu) -> str:
     return f"GPU {ordinal} ({gpu['name']}, {gpu['architecture']})"
 
 
@@ -118,20 +143,6 @@ def hiding_unfit(survey: Survey | None) -> Iterator[None]:
         os.environ.update(before)
 
 
-_LIBRARY_WORK = {
-    # The library, the work, and the oldest architecture that can do it.
-    "kernel": ("nvrtc", "a kernel", 0),
-    "cublas": ("cublas", "a GEMM", 0),
-    "fp16": ("cublas", "a GEMM in FP16", 53),
-    "bf16": ("cublas", "a GEMM in BF16", 80),
-    "cudnn": ("cudnn", "a convolution", 0),
-    "cufft": ("cufft", "a Fourier transform", 0),
-    "curand": ("curand", "a random sequence", 0),
-    "cusolver": ("cusolver", "a Cholesky factorisation", 0),
-    "cusparse": ("cusparse", "a sparse product", 0),
-}
-
-
 class GpuResult(NamedTuple):
     checks: list[Check]
     gpus: Sequence[Gpu] = ()
@@ -143,16 +154,16 @@ class Work(NamedTuple):
     what: str
     library: str | None = None
     package: tuple[str, str] | None = None
-    """Its folder under `frameworks`, and the function there."""
+    """Its module under `frameworks`, and the function there."""
     oldest: int = 0
 
     def call(self, ordinal: int) -> tuple[list[object], dict[str, str]]:
         """Return the worker with its arguments, and its variables."""
         if self.package:
             # Some frameworks open every GPU that they see.
-            folder, function = self.package
-            return ["workers.frameworks.compute", folder, 0, function], only_visible([ordinal])
-        return ["workers.gpu.run", self.name, self.library, ordinal], {}
+            module, function = self.package
+            return ["python.compute", module, 0, function], only_visible([ordinal])
+        return ["gpu.run", self.name, self.library, ordinal], {}
 
 
 def planned_work(inventory: Inventory) -> Iterator[Work]:
@@ -209,7 +220,7 @@ def _try_all(
     for work in (it for it in plan if gpu_number(gpu["architecture"]) >= it.oldest):
         (function, *arguments), variables = work.call(ordinal)
         answer = runner.worker(str(function), *arguments, env={**runner.new_home(), **variables})
-        who = f"{work.name} on {describe(ordinal, gpu)}"
+        who = f"{work.name} on {_describe(ordinal, gpu)}"
         if interruption := _interruption(inventory, runner, survey, ordinal, who, answer):
             return outcomes, interruption
         if answer.value != []:
@@ -232,7 +243,7 @@ def _all_reduce(
     """A host that keeps its GPUs from talking leaves this check out, and the others stand."""
 
     def attempt(chosen: Sequence[int]) -> Answer:
-        answer = runner.worker("workers.gpu.all_reduce", library, chosen, env={"NCCL_DEBUG": "WARN"})
+        answer = runner.worker("gpu.all_reduce", library, chosen, env={"NCCL_DEBUG": "WARN"})
         # Its status is the same for any CUDA call that fails.
         reasons = "; ".join(dict.fromkeys(re.findall(r"NCCL WARN (.*)", answer.output)))
         return answer._replace(error=f"{answer.error}: {reasons}") if answer.error and reasons else answer
@@ -242,13 +253,20 @@ def _all_reduce(
         return [interruption] if interruption else _findings(inventory, who, answer)
 
     who, answer = f"an all-reduce across {len(ordinals)} GPU(s)", attempt(ordinals)
-    if len(ordinals) == 1 or not answer.error or THE_IMAGES.search(answer.error):
+    if (
+        len(ordinals) == 1
+        or not answer.error
+        or answer.cause == WRONG_NUMBERS
+        or THE_IMAGES.search(answer.error)
+    ):
         findings = judged(ordinals[0], who, answer)
     else:
         remedy = "Check the host's Fabric Manager and shared memory. NCCL_DEBUG=INFO tells more."
         findings = [Finding(f"{who}: {answer.error}", remedy, status=SKIPPED, output=answer.output)]
         for it in {survey.usable[it]["architecture"]: it for it in ordinals[::-1]}.values():
-            findings += judged(it, f"an all-reduce on {describe(it, survey.usable[it])} alone", attempt([it]))
+            findings += judged(
+                it, f"an all-reduce on {_describe(it, survey.usable[it])} alone", attempt([it])
+            )
     return conclude("gpu.nccl", findings, f"{who} gives the CPU's numbers")
 
 
@@ -259,14 +277,14 @@ def _interruption(
 
     The log does not decide: a framework warns of memory that it could not get, and carries on.
     """
-    if not answer.error:
+    if not answer.error or answer.cause == WRONG_NUMBERS:
         return None
     text = f"{answer.error}\n{answer.message}"
-    if "SIGABRT" in answer.error:
+    if answer.status == -signal.SIGABRT:
         last_words = re.findall(r".*(?:what\(\):|Check failed).*|.+\Z", answer.output)
         text = "\n".join([text, *last_words])
     verdict, _ = worst_verdict(inventory, gpu_number(survey.usable[ordinal]["architecture"]))
-    remedy, summary = host_remedy(text, only_ptx=verdict == PTX), f"{who}: {answer.error}"
+    remedy, summary = host_remedy(text, answer.status, only_ptx=verdict == PTX), f"{who}: {answer.error}"
     if not remedy and not THE_IMAGES.search(text):
         stack = inventory.stack
         mounted = [it for it in shadowing(inventory, who, answer.mapped) if it.status == WARNING]
@@ -274,7 +292,7 @@ def _interruption(
             summary, remedy = f"{summary}; the image needs driver {stack.driver}", UPGRADE_DRIVER
         elif mounted:
             summary, remedy = f"{summary}; {mounted[0].summary}", "Probe where the host mounts no such copy."
-        elif taken := why_not_free(runner, ordinal, survey.usable[ordinal]):
+        elif taken := _why_not_free(runner, ordinal, survey.usable[ordinal]):
             # A full GPU, or one that an Xid has taken off the bus, gives all kinds of errors.
             summary, remedy = f"{summary}; {taken.summary}", taken.remedy
     return Finding(summary, remedy, status=SKIPPED, output=answer.output) if remedy else None
@@ -286,5 +304,7 @@ def _findings(inventory: Inventory, who: str, answer: Answer) -> list[Finding]:
         text = f"{answer.error}\n{answer.output}"
         known = (remedy for message, remedy in RUNTIME_MESSAGES.items() if message in text)
         fallback = "Try another GPU or driver, to tell a fault of this host from one of the stack."
-        findings.append(explain(inventory, who, answer, next(known, fallback)))
+        finding = explain(inventory, who, answer, next(known, fallback))
+        # A fault of the host has been ruled out by now.
+        findings.append(finding._replace(origin=IMAGE, cause=answer.cause))
     return findings

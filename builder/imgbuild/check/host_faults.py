@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import re
+import signal
 
+from imgbuild.check.results import HOST, IMAGE
 from imgbuild.check.workers.api import DRIVER_ERRORS, UPGRADE_DRIVER
 
-WRONG_NUMBERS = re.compile(r"wrong result|the result (has \d+ values|the shape)")
 HOSTS_LIBRARY = (
     r"required by \S*/\.singularity\.d/libs/|/\.singularity\.d/libs/lib[^\s:]+: ",
     "Apptainer's --nv puts this host's library ahead of the image's, and it does not load there. "
@@ -26,12 +27,17 @@ AS_ITS_USER = (
 THE_IMAGES = re.compile(
     # What no state of the host brings about, whatever else the message says. In XLA's words, a kernel that
     # needs more registers or shared memory than the GPU was made with has exhausted a resource too.
-    WRONG_NUMBERS.pattern
-    + r"|no kernel image|NO_BINARY_FOR_GPU|invalid device function|named symbol not found"
+    r"wrong result|no kernel image|NO_BINARY_FOR_GPU|invalid device function|named symbol not found"
     r"|illegal (memory access|instruction)|ILLEGAL_(ADDRESS|INSTRUCTION)|misaligned address"
     r"|MISALIGNED_ADDRESS|undefined symbol"
     r"|[Ss]hared memory size limit|too much shared|[Rr]egister allocation failed"
 )
+_MORE_MEMORY = "Give the container more memory, unless something stopped it."
+_ENDINGS: dict[int | None, str] = {
+    None: "If the host is only slow, raise the limit with --timeout SECONDS.",
+    **dict.fromkeys((-signal.SIGKILL, -signal.SIGTERM, 128 + signal.SIGKILL), _MORE_MEMORY),
+}
+"""By the status of a process."""
 _FAULTS = (
     (
         r"[Oo]ut of memory|OUT_OF_MEMORY|ALLOC(ATION)?_FAILED|RESOURCE_EXHAUSTED|OutOfMemory"
@@ -55,12 +61,7 @@ _FAULTS = (
     ),
     (r"CUDA_ERROR_MPS_|cudaErrorMps|MPS (client|server)", DRIVER_ERRORS[805][1]),
     (r"GPU is lost|fallen off the bus|GPU requires reset", "Reset this GPU; `dmesg` shows its Xid."),
-    (r"did not finish in time", "If the host is only slow, raise the limit with --timeout SECONDS."),
-    (
-        r"crashed with SIG(KILL|TERM)|exited with status 137|\bMemoryError|std::bad_alloc"
-        r"|Cannot allocate memory",
-        "Give the container more memory, unless something stopped it.",
-    ),
+    (r"\bMemoryError|std::bad_alloc|Cannot allocate memory", _MORE_MEMORY),
     (r"No space left on device|Disk quota exceeded", "Give the container more room in /tmp and /dev/shm."),
     (r"Too many open files|can't start new thread", "Raise the container's limits on files and processes."),
     (r"ncclSystemError", "Give the container more shared memory, and a loopback interface."),
@@ -72,10 +73,19 @@ _FAULTS = (
 _NEWER_PTX = r"UNSUPPORTED_PTX_VERSION|UnsupportedPtxVersion|unsupported toolchain"
 
 
-def host_remedy(text: str, *, only_ptx: bool = False) -> str | None:
+def host_remedy(text: str, status: int | None = 0, *, only_ptx: bool = False) -> str | None:
     """Return what the host must do, if that error is the host's. Pass the error, and not the log around it.
 
-    With `only_ptx` the image has no machine code for the GPU, and so claims it only with a newer driver.
+    `status` is how its process ended. With `only_ptx` the image has no machine code for the GPU,
+    and so claims it only with a newer driver.
     """
-    faults = () if THE_IMAGES.search(text) else (*_FAULTS, *[(_NEWER_PTX, UPGRADE_DRIVER)] * only_ptx)
-    return next((remedy for pattern, remedy in (HOSTS_LIBRARY, *faults) if re.search(pattern, text)), None)
+    if re.search(HOSTS_LIBRARY[0], text):
+        return HOSTS_LIBRARY[1]
+    if THE_IMAGES.search(text):
+        return None
+    faults = (*_FAULTS, *[(_NEWER_PTX, UPGRADE_DRIVER)] * only_ptx)
+    return next((remedy for pattern, remedy in faults if re.search(pattern, text)), _ENDINGS.get(status))
+
+
+def origin_of(text: str, status: int | None = 0) -> str:
+    return HOST if host_remedy(text, status) else IMAGE

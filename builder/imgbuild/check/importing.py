@@ -1,4 +1,4 @@
-"""The import tier: what the spec asks for must import."""
+"""The import tier: which imports an environment promises, the one run of each, and why one fails."""
 
 from __future__ import annotations
 
@@ -27,17 +27,17 @@ from imgbuild.check.diagnosis import (
     system_package,
     wants_a_driver,
 )
-from imgbuild.check.host_faults import AS_ITS_USER, NOT_PERMITTED
+from imgbuild.check.host_faults import AS_ITS_USER, NOT_PERMITTED, origin_of
 from imgbuild.check.inventory import Inventory, Modules, is_gpu_package, modules_of
-from imgbuild.check.nvidia import identify, library_of_wheel
+from imgbuild.check.nvidia import identify, library_of_wheel, minor_release
 from imgbuild.check.packages import InstalledPackage
 from imgbuild.check.process import Answer, ProcessRunner, last_lines
-from imgbuild.check.results import FAILED, PASSED, SKIPPED, WARNING, Check, Finding, Fix, conclude
+from imgbuild.check.results import FAILED, IMAGE, PASSED, SKIPPED, WARNING, Check, Finding, Fix, conclude
 
-# Which imports an environment promises, and the one run of each.
+REPAIR = "`imgbuild build --repair` looks for older dependencies with which it works."
 
 
-class Target(NamedTuple):
+class _Import(NamedTuple):
     modules: Modules
     package: InstalledPackage | None = None
     from_here: bool = False
@@ -62,14 +62,10 @@ class Imports:
                 self._answers[check_id] = self.run(target, target.modules.essential)
         return self._answers[check_id]
 
-    def run(self, target: Target, modules: Sequence[str], driver_users: Sequence[str] = ()) -> Answer:
+    def run(self, target: _Import, modules: Sequence[str], driver_users: Sequence[str] = ()) -> Answer:
         with_torch = modules and "torch" in self.inventory.packages
         names = LAZY_NAMES.get(modules[0], ()) if with_torch else ()
-        # Many packages write a cache when imported, and a cluster may mount the whole image read-only.
-        scratch = self._runner.scratch
-        env = {"HOME": scratch} if scratch and not os.access(os.path.expanduser("~"), os.W_OK) else {}
-        arguments = (modules, names, target.from_here, driver_users)
-        return self._runner.worker("workers.importing.load", *arguments, env=env)
+        return self._runner.worker("python.import_all", modules, names, target.from_here, driver_users)
 
     def loaded_files(self) -> set[str]:
         files: list[Any] = []
@@ -80,7 +76,7 @@ class Imports:
         return set(map(os.path.realpath, set(files)))
 
 
-def _targets(inventory: Inventory) -> dict[str, Target]:
+def _targets(inventory: Inventory) -> dict[str, _Import]:
     stack = inventory.stack
     named = stack.named if stack else None
     targets = {}
@@ -96,11 +92,11 @@ def _targets(inventory: Inventory) -> dict[str, Target]:
         if promised or added:
             modules = _modules(inventory, package)
             if modules.essential or name in (named or ()):
-                targets[f"import.{name}"] = Target(modules, package, promised=promised)
+                targets[f"import.{name}"] = _Import(modules, package, promised=promised)
     for module in stack.imports if stack else ():
         same = targets.get(f"import.{normalise(module)}")
         if not (same and module in same.modules.essential):
-            targets[f"import.{module}"] = Target(Modules([module], []), from_here=True)
+            targets[f"import.{module}"] = _Import(Modules([module], []), from_here=True)
     return targets
 
 
@@ -124,9 +120,6 @@ def _uses_the_gpu_stack(inventory: Inventory, package: InstalledPackage) -> bool
         or _links(inventory, package, TORCH_LIBRARY)
         or any(map(identify, linked_libraries(inventory).get(package, ())))
     )
-
-
-REPAIR = "`imgbuild build --repair` looks for older dependencies with which it works."
 
 
 def check_import(imports: Imports, check_id: str) -> Check:
@@ -162,7 +155,7 @@ def check_import(imports: Imports, check_id: str) -> Check:
     )
 
 
-def _is_for_an_extra(target: Target, failure: Mapping[str, Any]) -> bool:
+def _is_for_an_extra(target: _Import, failure: Mapping[str, Any]) -> bool:
     """Tell whether only a second module fails, for want of an optional package, as black's blackd does."""
     has_extras = target.package and any("extra" in line for line in target.package.requires)
     is_second = failure.get("module") != target.modules.essential[0]
@@ -174,30 +167,33 @@ def _driver_users(inventory: Inventory, packages: Sequence[InstalledPackage]) ->
     return [elf.path for elf in binaries if "libcuda.so.1" in elf.needed]
 
 
-def _explain(inventory: Inventory, target: Target, answer: Answer, failure: Mapping[str, Any]) -> Finding:
+def _explain(inventory: Inventory, target: _Import, answer: Answer, failure: Mapping[str, Any]) -> Finding:
     raisers = raisers_of(inventory, failure)
     raiser = raisers[-1] if raisers else target.package
     about = [package for package in involved_in(inventory, failure)[-1:] if package is not raiser]
     places = [*([f"raised in {raiser}"] if raiser else []), *(f"about {package}" for package in about)]
-    summary = f"{failure['step']} fails: {failure['error']}" + (f" ({', '.join(places)})" if places else "")
+    error = f"{failure['step']} fails: {failure['error']}"
+    summary = error + (f" ({', '.join(places)})" if places else "")
 
     who = str(raiser or target.modules.essential[0])
     text = "\n".join([failure["error"], *failure["messages"]])
-    cause = explain(inventory, who, Answer(None, text, "", ""), "")
-    if cause.status == SKIPPED:
-        return cause._replace(summary=last_lines(summary), output=answer.output)
+    known = explain(inventory, who, Answer(None, text, "", ""), "")
+    if known.status == SKIPPED:
+        return known._replace(summary=last_lines(summary), output=answer.output)
     if raiser and _is_for_another_torch(inventory, raiser):
-        cause = built_for_another_torch(inventory, raiser, "its release goes with another")
-    elif not cause.remedy and not cause.fixes:
-        cause = _without_known_cause(inventory, failure, text)
-    lacks_system_library = "shared object file" in text and not cause.about_cuda
-    repairable = inventory.stack and not lacks_system_library and not cause.about_cuda
-    return cause._replace(
-        summary=last_lines("\n".join(filter(None, [summary, cause.summary]))),
-        remedy="\n".join(filter(None, [cause.remedy, REPAIR if repairable else ""])),
-        fixes=(*cause.fixes, *(_system_fixes(inventory, target, raisers) if lacks_system_library else ())),
+        known = built_for_another_torch(inventory, raiser, "its release goes with another")
+    elif not known.remedy and not known.fixes:
+        known = _without_known_cause(inventory, failure, text)
+    lacks_system_library = "shared object file" in text and not known.about_cuda
+    repairable = inventory.stack and not lacks_system_library and not known.about_cuda
+    return known._replace(
+        summary=last_lines("\n".join(filter(None, [summary, known.summary]))),
+        remedy="\n".join(filter(None, [known.remedy, REPAIR if repairable else ""])),
+        fixes=(*known.fixes, *(_system_fixes(inventory, target, raisers) if lacks_system_library else ())),
         status=FAILED,
         output=answer.output,
+        origin=IMAGE if known.summary else origin_of(failure["error"], answer.status),
+        cause=last_lines(error),
     )
 
 
@@ -208,7 +204,7 @@ def _is_for_another_torch(inventory: Inventory, package: InstalledPackage) -> bo
     return (
         bool(release)
         and package.name != "torchcodec"
-        and (str(release).split(".")[:2] != package.version.split(".")[:2])
+        and minor_release(str(release)) != minor_release(package.version)
     )
 
 
@@ -229,7 +225,7 @@ def _without_known_cause(inventory: Inventory, failure: Mapping[str, Any], text:
     return Finding("", "" if inventory.stack else "Install releases of the packages named that agree.")
 
 
-def _system_fixes(inventory: Inventory, target: Target, raisers: Sequence[InstalledPackage]) -> list[Fix]:
+def _system_fixes(inventory: Inventory, target: _Import, raisers: Sequence[InstalledPackage]) -> list[Fix]:
     """List the OS packages that the rest of the import would ask for, one build at a time."""
     reached = inventory.with_dependencies([*filter(None, [target.package]), *raisers])
     packages = (system_package(name) for _, owner, name in missing_libraries(inventory) if owner in reached)

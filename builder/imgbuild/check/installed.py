@@ -1,4 +1,4 @@
-"""The files tier's checks of what the installers recorded."""
+"""The files tier's checks of what the installers recorded: versions, files, copies and requirements."""
 
 from __future__ import annotations
 
@@ -180,7 +180,7 @@ def check_intact(inventory: Inventory) -> Check:
     return conclude("files.intact", findings, f"{len(packages)} GPU packages have all their code")
 
 
-def spare_copies(inventory: Inventory) -> list[tuple[InstalledLibrary, InstalledLibrary]]:
+def _spare_copies(inventory: Inventory) -> list[tuple[InstalledLibrary, InstalledLibrary]]:
     """List each second copy of a CUDA library, with the copy that is kept.
 
     Links take no room and do not count.
@@ -202,11 +202,11 @@ def spare_copies(inventory: Inventory) -> list[tuple[InstalledLibrary, Installed
 
 
 def wasted_bytes(inventory: Inventory) -> int:
-    return sum(os.path.getsize(spare.path) for spare, _ in spare_copies(inventory))
+    return sum(os.path.getsize(spare.path) for spare, _ in _spare_copies(inventory))
 
 
 def check_copies(inventory: Inventory) -> Check:
-    spares = sorted(spare_copies(inventory), key=lambda pair: -os.path.getsize(pair[0].path))
+    spares = sorted(_spare_copies(inventory), key=lambda pair: -os.path.getsize(pair[0].path))
     remedy = "Put NVIDIA's wheels on a base without CUDA. Deleting in a later layer saves nothing."
     lines = (
         [f"second copies of CUDA libraries waste {wasted_bytes(inventory) / 1e6:,.1f} MB"] if spares else []
@@ -218,18 +218,13 @@ def check_copies(inventory: Inventory) -> Check:
     return conclude("files.copies", findings, "one copy of each CUDA library")
 
 
-# The check of declared requirements, which finds what `pip check` does.
-
-
-_ID = "files.requirements"
-
-
 def check_requirements(imports: Imports, runner: ProcessRunner) -> Check:
+    """Find what `pip check` does."""
     inventory = imports.inventory
-    answer = runner.worker("workers.requirements.unmet")
+    answer = runner.worker("python.unmet")
     if answer.error or answer.value is None:
         reason = answer.error or "neither pip nor packaging is installed"
-        return Check(_ID, SKIPPED, f"the requirements cannot be read: {reason}")
+        return Check("files.requirements", SKIPPED, f"the requirements cannot be read: {reason}")
     overridden = inventory.stack.overridden if inventory.stack else ()
     findings = [
         _unmet(imports, inventory.packages[user], name, wanted)
@@ -237,7 +232,9 @@ def check_requirements(imports: Imports, runner: ProcessRunner) -> Check:
         # files.stack judges NVIDIA's libraries, which many images have from elsewhere than pip.
         if name not in overridden and not library_of_wheel(name)
     ]
-    return conclude(_ID, findings, f"{len(inventory.packages)} packages have what they declare")
+    return conclude(
+        "files.requirements", findings, f"{len(inventory.packages)} packages have what they declare"
+    )
 
 
 def _unmet(imports: Imports, user: InstalledPackage, name: str, wanted: str) -> Finding:

@@ -1,4 +1,4 @@
-"""What is installed, and what the image's own record says should be."""
+"""What is installed, which modules each package has, and what the image's own record says should be."""
 
 from __future__ import annotations
 
@@ -23,6 +23,14 @@ _NEVER_WALKED = {"/proc", "/sys", "/dev", "/run", "/usr/share", "/usr/include", 
 _NOT_THE_USERS = re.compile(r"(/usr)?/(s?bin|lib\w*)/|/usr/local/nvidia/|/\.singularity\.d/")
 """The OS's folders, and those in which a host mounts its driver."""
 _DRIVERS_FILE = re.compile(r"/[^/]*(nvidia|libcuda|libnv)[^/]*$")
+_STRAYS = re.compile(
+    r"(unit_?|integration_?|e2e_?)?test(s|ing|suite)?(_\w+)?|\w+_tests?|conftest|docs?|documentation|examples?"
+    r"|samples?|demos?|tutorials?|notebooks?|scripts?|tools|bin|bench(marks?|es)?|experiments|recipes|ci|dev"
+    r"|setup|build(_\w+)?|dist|src|csrc|third_?party|noxfile|tasks|versioneer|(site|user)customize|__\w*",
+    re.IGNORECASE,
+)
+_MODULE_FILE = re.compile(r"(\w+)(\.py|\.(cpython-[\w-]+|abi3)\.so)|(?!lib)(\w+)\.so")
+_DEEPEST_NAMESPACE = 3
 
 
 class InstalledLibrary(NamedTuple):
@@ -39,15 +47,6 @@ class InstalledLibrary(NamedTuple):
     def is_bundled(self) -> bool:
         """Whether it is some other wheel's private copy."""
         return self.owner is not None and not self.owner.conda and not self.is_wheel
-
-
-def read_stack(path: str) -> StackRecord:
-    """Read an image's record, or raise ValueError with the reason."""
-    try:
-        with open(path, "rb") as stream:
-            return StackRecord.parse(stream.read())
-    except OSError as error:
-        raise ValueError(error.strerror) from None
 
 
 def is_gpu_package(name: str) -> bool:
@@ -166,19 +165,6 @@ class Inventory:
         others = (path for path in real if path not in self.binaries and not _NOT_THE_USERS.match(path))
         # CDI mounts the driver's files at the host's own paths, wherever those are.
         return [path for path in others if not (_DRIVERS_FILE.search(path) and is_mounted(path))]
-
-
-# Which modules a package installs, read from its RECORD.
-
-
-_STRAYS = re.compile(
-    r"(unit_?|integration_?|e2e_?)?test(s|ing|suite)?(_\w+)?|\w+_tests?|conftest|docs?|documentation|examples?"
-    r"|samples?|demos?|tutorials?|notebooks?|scripts?|tools|bin|bench(marks?|es)?|experiments|recipes|ci|dev"
-    r"|setup|build(_\w+)?|dist|src|csrc|third_?party|noxfile|tasks|versioneer|(site|user)customize|__\w*",
-    re.IGNORECASE,
-)
-_MODULE_FILE = re.compile(r"(\w+)(\.py|\.(cpython-[\w-]+|abi3)\.so)|(?!lib)(\w+)\.so")
-_DEEPEST_NAMESPACE = 3
 
 
 class Modules(NamedTuple):

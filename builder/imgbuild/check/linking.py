@@ -1,4 +1,4 @@
-"""The files tier's checks that every binary's libraries and symbols can be found."""
+"""The files tier's checks of linking: every binary's libraries and symbols, and the loader's path."""
 
 from __future__ import annotations
 
@@ -27,11 +27,20 @@ from imgbuild.check.loader import (
     is_mounted,
     is_shared_object,
     path_entries,
+    preloaded,
     resolve,
 )
 from imgbuild.check.nvidia import DRIVER_LIBRARY, identify
 from imgbuild.check.packages import InstalledPackage
 from imgbuild.check.results import FAILED, WARNING, Check, Finding, conclude
+
+_MOUNTED_LATER = re.compile(
+    r"/usr/local/nvidia/|/\.singularity\.d/|/usr/lib/wsl/|/usr/local/cuda[\d.-]*/compat"
+)
+"""Where GKE, Apptainer, WSL and NVIDIA's images put the driver. These are empty or absent elsewhere."""
+_DRIVER_NAMES = ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1")
+_SMALLEST_DRIVER = 1 << 20
+GPU_DEVICES = ["/dev/nvidiactl", "/dev/dxg"]
 
 
 def check_needs(inventory: Inventory) -> Check:
@@ -124,29 +133,12 @@ def _too_old(inventory: Inventory, elf: Elf, provider: str, what: str) -> Findin
     if entries and not owner:
         return Finding(summary, f"Take {entries[0]} out of LD_LIBRARY_PATH.", tuple(map(unlist, entries)))
     if owner and name:
-        upgrade = pip(
-            "install",
-            "--no-cache-dir",
-            "--upgrade",
-            "--no-deps",
-            f"{owner.name}=={owner.version.split('.')[0]}.*",
-        )
+        series = f"{owner.name}=={owner.version.split('.')[0]}.*"
+        upgrade = pip("install", "--no-cache-dir", "--upgrade", "--no-deps", series)
         return Finding(summary, f"Upgrade {owner.name}: {owner.version} is too old.", (upgrade,))
     return Finding(
         summary, "Use a newer release of that library or a newer base, or an older build of the binary."
     )
-
-
-# The files tier's checks of what lies on the loader's path.
-
-
-_MOUNTED_LATER = re.compile(
-    r"/usr/local/nvidia/|/\.singularity\.d/|/usr/lib/wsl/|/usr/local/cuda[\d.-]*/compat"
-)
-"""Where GKE, Apptainer, WSL and NVIDIA's images put the driver. These are empty or absent elsewhere."""
-_DRIVER_NAMES = ("libcuda.so.1", "libcuda.so", "libnvidia-ml.so.1")
-_SMALLEST_DRIVER = 1 << 20
-GPU_DEVICES = ["/dev/nvidiactl", "/dev/dxg"]
 
 
 def check_search_path(inventory: Inventory) -> Check:
@@ -189,8 +181,8 @@ def _is_device(path: str) -> bool:
 
 
 def check_driver_files(inventory: Inventory) -> Check:
-    preloaded = [path for path in re.split("[: ]", os.environ.get("LD_PRELOAD", "")) if "/libcuda.so" in path]
-    reachable = [*preloaded, *(path for name in _DRIVER_NAMES for path in candidates(name))]
+    reachable = [path for path in preloaded() if "/libcuda.so" in path]
+    reachable += [path for name in _DRIVER_NAMES for path in candidates(name)]
     files: dict[str, list[str]] = {}
     for path in dict.fromkeys(filter(os.path.isfile, reachable)):
         files.setdefault(os.path.realpath(path), []).append(path)

@@ -18,6 +18,10 @@ def path_entries() -> list[str]:
     return [entry for entry in re.split("[:;]", os.environ.get("LD_LIBRARY_PATH", "")) if entry]
 
 
+def preloaded() -> list[str]:
+    return re.split("[: ]", os.environ.get("LD_PRELOAD", ""))
+
+
 def default_folders() -> list[str]:
     triplet = f"{os.uname().machine}-linux-gnu"
     return [f"/lib/{triplet}", f"/usr/lib/{triplet}", "/lib64", "/usr/lib64", "/lib", "/usr/lib"]

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import base64
+import hashlib
 import os
 import re
 from functools import partial
@@ -13,7 +15,7 @@ from imgbuild.check.frameworks import Framework
 from imgbuild.check.inventory import InstalledLibrary, Inventory
 from imgbuild.check.loader import resolve
 from imgbuild.check.nvidia import LIBRARIES, Library, identify, library_of_wheel
-from imgbuild.check.packages import matches_record
+from imgbuild.check.packages import Recorded
 from imgbuild.check.process import Answer, ProcessRunner
 from imgbuild.check.results import FAILED, SKIPPED, WARNING, Check, Finding, conclude
 
@@ -29,13 +31,13 @@ def load_checks(
     checks: dict[str, Callable[[], Check]] = {}
     for component in LIBRARIES:
         if component in locked or inventory.main_libraries(component.name):
-            checks[f"load.{component.name}"] = partial(check_component, inventory, runner, component, env)
+            checks[f"load.{component.name}"] = partial(_check_component, inventory, runner, component, env)
     for framework in inventory.frameworks:
-        checks[f"load.{framework.name}"] = partial(check_framework, inventory, runner, framework, env)
+        checks[f"load.{framework.name}"] = partial(_check_framework, inventory, runner, framework, env)
     return checks
 
 
-def name_to_open(inventory: Inventory, library: InstalledLibrary) -> str:
+def _name_to_open(inventory: Inventory, library: InstalledLibrary) -> str:
     """Choose whether to open a library by name or by path.
 
     imgbuild promises that every program finds a locked library by name; others rely on RPATHs.
@@ -47,10 +49,10 @@ def name_to_open(inventory: Inventory, library: InstalledLibrary) -> str:
 
 
 def library_to_open(inventory: Inventory, component: str) -> str | None:
-    return next((name_to_open(inventory, it) for it in inventory.main_libraries(component)), None)
+    return next((_name_to_open(inventory, it) for it in inventory.main_libraries(component)), None)
 
 
-def check_component(
+def _check_component(
     inventory: Inventory, runner: ProcessRunner, component: Library, env: Mapping[str, str]
 ) -> Check:
     libraries = inventory.main_libraries(component.name)
@@ -60,7 +62,7 @@ def check_component(
         findings += _absent(inventory, component)
     for library in libraries:
         cuda = inventory.cuda_major() if inventory.stack else None
-        answer = runner.worker("workers.libraries.load", name_to_open(inventory, library), cuda, env=env)
+        answer = runner.worker("libraries.load", _name_to_open(inventory, library), cuda, env=env)
         findings += _judge_library(inventory, library, answer)
         versions.append(f"{answer.value or 'loads'} from {library.owner or os.path.dirname(library.path)}")
     return conclude(f"load.{component.name}", findings, ", ".join(versions) or "headers only")
@@ -91,7 +93,7 @@ def _judge_library(inventory: Inventory, library: InstalledLibrary, answer: Answ
     elif owner and library.is_wheel:
         differs = answer.value and not f"{owner.version}.".startswith(f"{answer.value}.")
         # A few releases number the library and its wheel differently, so the hash has the last word.
-        if differs and not matches_record(library.path, owner.files[library.path]):
+        if differs and not _matches_record(library.path, owner.files[library.path]):
             yield Finding(
                 f"{library.path} reports version {answer.value}, but {owner} is installed",
                 f"Something overwrote it. Reinstall {owner.name}=={owner.version}.",
@@ -101,21 +103,29 @@ def _judge_library(inventory: Inventory, library: InstalledLibrary, answer: Answ
         yield off_the_path(inventory, "a program without an RPATH", library)._replace(status=WARNING)
 
 
+def _matches_record(path: str, recorded: Recorded) -> bool:
+    digest = hashlib.sha256()
+    with open(path, "rb") as stream:
+        for block in iter(lambda: stream.read(1 << 20), b""):
+            digest.update(block)
+    return recorded.digest == "sha256=" + base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")
+
+
 def uses_gpu(inventory: Inventory, framework: Framework) -> bool:
     return not framework.gpu_package or any(
         re.fullmatch(framework.gpu_package, name) for name in inventory.packages
     )
 
 
-def check_framework(
+def _check_framework(
     inventory: Inventory, runner: ProcessRunner, framework: Framework, env: Mapping[str, str]
 ) -> Check:
     check_id, package = f"load.{framework.name}", inventory.frameworks[framework]
     if not uses_gpu(inventory, framework):
         return Check(check_id, SKIPPED, f"{package} is for the CPU")
-    answer = runner.worker("workers.frameworks.load", framework.name, env=env)
+    answer = runner.worker("python.load_frameworks", framework.name, env=env)
     findings = _judge_frameworks(
-        inventory, str(package), answer, "Mend the other failed checks, or reinstall it."
+        inventory, str(package), answer, "Fix the other failed checks, or reinstall it."
     )
     return conclude(check_id, findings, f"{package.version}, {answer.value[0]}" if answer.value else "")
 
@@ -138,7 +148,7 @@ def check_together(inventory: Inventory, runner: ProcessRunner, names: Sequence[
     remedy = "Each loads alone. Use the other import order, separate processes, or other releases."
     findings = []
     for order in (names, names[::-1]):
-        answer = runner.worker("workers.frameworks.load", *order)
+        answer = runner.worker("python.load_frameworks", *order)
         findings += _judge_frameworks(inventory, f"import {', '.join(order)}", answer, remedy)
         if (
             findings
@@ -152,7 +162,7 @@ def check_together(inventory: Inventory, runner: ProcessRunner, names: Sequence[
 def _without_broken_compilers(inventory: Inventory, runner: ProcessRunner, names: Sequence[str]) -> list[str]:
     """Leave out the compilers that do not import alone, which their own checks report."""
     modules = [compiler.module for compiler in inventory.compilers]
-    return [it for it in names if it not in modules or not runner.worker("workers.frameworks.load", it).error]
+    return [it for it in names if it not in modules or not runner.worker("python.load_frameworks", it).error]
 
 
 def check_replaced_path(inventory: Inventory, again: Sequence[Check]) -> Check:
@@ -166,6 +176,7 @@ def check_replaced_path(inventory: Inventory, again: Sequence[Check]) -> Check:
             tuple(map(register, folders)),
             FAILED if inventory.stack else WARNING,
             check.output,
+            origin=check.origin,
         )
         for check in again
         if check.status == FAILED

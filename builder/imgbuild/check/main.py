@@ -1,4 +1,4 @@
-"""The command line of imgbuild-check."""
+"""imgbuild-check: reads its command line, runs the tiers, and gathers their checks into one result."""
 
 from __future__ import annotations
 
@@ -14,27 +14,18 @@ import sys
 import traceback
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from typing import Any, Callable, Dict, Mapping, Sequence
 
-from imgbuild.check import companions, compilers, importing, linking, loading
-from imgbuild.check.companions import check_architectures, compilers_cuda, gpu_verdicts
-from imgbuild.check.compilers import check_nvcc, check_ptxas, check_spec_probe, check_targets, check_triton
+from imgbuild.check import companions, compilers, installed, linking, loading
 from imgbuild.check.conventions import normalise
 from imgbuild.check.diagnosis import dockerfile_lines
 from imgbuild.check.frameworks import FRAMEWORKS, TRITON
 from imgbuild.check.gpu import GpuResult, gpu_tier, hiding_unfit, survey_gpus
-from imgbuild.check.importing import Imports
-from imgbuild.check.installed import (
-    check_copies,
-    check_intact,
-    check_owners,
-    check_requirements,
-    check_stack,
-    wasted_bytes,
-)
-from imgbuild.check.inventory import Inventory, read_stack, walk_image
-from imgbuild.check.linking import check_driver_files, check_search_path
-from imgbuild.check.nvidia import FAMILIES, STACK_FILE, can_be_accepted
+from imgbuild.check.host_faults import origin_of
+from imgbuild.check.importing import Imports, check_import
+from imgbuild.check.inventory import Inventory, walk_image
+from imgbuild.check.nvidia import FAMILIES, STACK_FILE, StackRecord, can_be_accepted, minor_release
 from imgbuild.check.process import ProcessRunner, last_lines, scratch_folder
 from imgbuild.check.results import (
     FAILED,
@@ -50,215 +41,8 @@ from imgbuild.check.results import (
     table,
 )
 
-# Applies a spec's `accept` to the checks.
-
-
-def apply_accept(checks: Sequence[Check], accept: Mapping[str, str], *, all_ran: bool) -> list[Check]:
-    """Turn each accepted failure into a warning, and report the entries that match none."""
-
-    def key(check: Check) -> str:
-        tier, _, name = check.id.partition(".")
-        return f"import.{normalise(name)}" if tier == "import" else check.id
-
-    def judged(check: Check) -> Check:
-        if check.status != FAILED or key(check) not in accept:
-            return check
-        if check.about_cuda or not can_be_accepted(check.id):
-            return check._replace(summary=f"{check.summary}\n`accept` does not cover CUDA's own libraries")
-        return check._replace(status=WARNING, accepted=accept[key(check)])
-
-    ran = {key(check) for check in checks}
-    failed = {key(check) for check in checks if check.status == FAILED}
-    unused = [
-        Finding(
-            f"`accept` names {name}, which {'does not fail' if name in ran else 'is no check of this image'}",
-            "Remove the entry, or correct its id.",
-            status=WARNING,
-        )
-        for name in accept
-        if name not in failed and (all_ran or name in ran)
-    ]
-    return [*map(judged, checks), *([conclude("accept.unused", unused, "")] if unused else [])]
-
-
-# The versions of a stack, read from its files.
-
-
-def read_facts(inventory: Inventory, *, guest: bool = False) -> dict[str, Any]:
-    """Read the stack's versions and GPUs from its files.
-
-    `guest` says that the running Python was brought along, and is not the image's.
-    """
-    stack, family = inventory.stack, FAMILIES.get(inventory.cuda_major() or 0)
-    return {
-        "cuda": _cuda_version(inventory),
-        "cudnn": _version(inventory, "cudnn"),
-        "python": None if guest else "{}.{}.{}".format(*sys.version_info),
-        "driver": stack.driver if stack else family and family.driver,
-        "gpus": gpu_verdicts(inventory),
-        "packages": {name: inventory.packages[name].version for name in sorted(inventory.packages)},
-    }
-
-
-def _version(inventory: Inventory, component: str) -> str | None:
-    for library in inventory.main_libraries(component):
-        if library.is_wheel and library.owner:
-            return library.owner.version
-        return os.path.basename(library.path).partition(".so.")[2]
-    return None
-
-
-def _cuda_version(inventory: Inventory) -> str | None:
-    """Find CUDA's version.
-
-    No file names the toolkit's patch release, so the record gives it as long as cudart agrees.
-    """
-    runtime = _version(inventory, "cudart")
-    minor = ".".join(runtime.split(".")[:2]) if runtime else None
-    if inventory.stack and (minor is None or f"{inventory.stack.cuda}.".startswith(f"{minor}.")):
-        return inventory.stack.cuda
-    return minor
-
-
-# Runs the tiers, and gathers their checks into one result.
-
-
-Plan = Dict[str, Callable[[], Check]]
-
+_Plan = Dict[str, Callable[[], Check]]
 _TIERS = ("files", "load", "import", "compile", "spec")
-
-
-def run_tiers(
-    inventory: Inventory, runner: ProcessRunner, only: Sequence[str] = ()
-) -> tuple[list[Check], GpuResult]:
-    """Run the checks. `only` narrows the run to those ids and tiers."""
-    # These build on the rest of their tier.
-    dependent = [name for name in only if name.startswith(("gpu.", "load.together", "load.replaced-path"))]
-    only = [*only, *(name.partition(".")[0] for name in dependent)]
-
-    def wanted(check_id: str) -> bool:
-        return not only or check_id in only or check_id.partition(".")[0] in only
-
-    survey = survey_gpus(inventory, runner) if wanted("gpu.driver") else None
-    with hiding_unfit(survey):
-        checks = _without_a_gpu(inventory, runner, wanted)
-    return checks, gpu_tier(inventory, runner, survey) if survey else GpuResult([])
-
-
-def _without_a_gpu(inventory: Inventory, runner: ProcessRunner, wanted: Callable[[str], bool]) -> list[Check]:
-    # Each worker may map a whole framework, so a large machine is not used to the full.
-    with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
-
-        def start(plan: Plan) -> list[Future[Check]]:
-            return [pool.submit(_guarded, name, check) for name, check in plan.items()]
-
-        def chosen(plan: Plan) -> Plan:
-            return {name: check for name, check in plan.items() if wanted(name)}
-
-        try:
-            # The loads go first, so that what builds on them can start while the slow checks still run.
-            loads = start(chosen(loading.load_checks(inventory, runner, {})))
-            imports = Imports(inventory, runner)
-            slow = start(chosen({**_compile_checks(inventory, runner), **_import_checks(imports)}))
-            rest = start(chosen({**_file_checks(imports, runner), **_tool_checks(inventory, runner)}))
-            passed = {future.result().id for future in loads if future.result().status == PASSED}
-            names = loading.modules_to_load_together(inventory, passed)
-            if len(names) > 1 and wanted("load.together"):
-                rest += start({"load.together": partial(loading.check_together, inventory, runner, names)})
-            # On a host, LD_LIBRARY_PATH is a fair way to set up an environment.
-            repeat = wanted("load.replaced-path") and (inventory.in_image or inventory.stack is not None)
-            again = loading.load_checks(inventory, runner, loading.REPLACED) if repeat else {}
-            repeated = start({name: check for name, check in again.items() if name in passed})
-            checks = [future.result() for future in (*loads, *slow, *rest)]
-            if repeated:
-                checks.append(loading.check_replaced_path(inventory, [it.result() for it in repeated]))
-        except BaseException:
-            runner.cancelled = True
-            raise
-
-    for name, command in inventory.stack.probes.items() if inventory.stack else ():
-        if wanted(f"spec.{name}"):
-            checks.append(
-                _guarded(f"spec.{name}", partial(check_spec_probe, inventory, runner, name, command))
-            )
-    return sorted(checks, key=lambda check: _TIERS.index(check.id.partition(".")[0]))
-
-
-def _file_checks(imports: Imports, runner: ProcessRunner) -> Plan:
-    inventory = imports.inventory
-    plan: Plan = {
-        "files.stack": partial(check_stack, inventory),
-        "files.requirements": partial(check_requirements, imports, runner),
-        "files.owners": partial(check_owners, imports),
-        "files.intact": partial(check_intact, inventory),
-        "files.copies": partial(check_copies, inventory),
-        "files.search-path": partial(check_search_path, inventory),
-        "files.driver": partial(check_driver_files, inventory),
-        "files.needs": partial(linking.check_needs, inventory),
-        "files.symbols": partial(linking.check_symbols, inventory),
-        "files.architectures": partial(check_architectures, inventory),
-    }
-    if companions.torch_companions(inventory):
-        plan["files.torch"] = partial(companions.check_torch_symbols, inventory)
-    if companions.variant_groups(inventory):
-        plan["load.variants"] = partial(companions.check_variants, inventory, runner)
-    return plan
-
-
-def _import_checks(imports: Imports) -> Plan:
-    return {check_id: partial(importing.check_import, imports, check_id) for check_id in imports.targets}
-
-
-def _compile_checks(inventory: Inventory, runner: ProcessRunner) -> Plan:
-    return {
-        compilers.compile_check_id(compiler): partial(compilers.check_compiler, inventory, runner, compiler)
-        for compiler in inventory.compilers
-    }
-
-
-def _tool_checks(inventory: Inventory, runner: ProcessRunner) -> Plan:
-    plan: Plan = {}
-    if TRITON in inventory.compilers:
-        plan["load.triton"] = partial(check_triton, inventory, runner)
-    if any(
-        framework.needs_ptxas and loading.uses_gpu(inventory, framework) for framework in inventory.frameworks
-    ):
-        plan["load.ptxas"] = partial(check_ptxas, inventory, runner)
-    nvrtc = loading.library_to_open(inventory, "nvrtc")
-    if nvrtc and inventory.stack and compilers_cuda(inventory):
-        plan["load.targets"] = partial(check_targets, inventory, runner, nvrtc)
-    found_nvcc = inventory.in_image and shutil.which("nvcc") is not None
-    should_have_nvcc = inventory.stack.has_nvcc if inventory.stack else found_nvcc
-    if should_have_nvcc:
-        plan["load.nvcc"] = partial(check_nvcc, inventory, runner)
-    return plan
-
-
-def _guarded(check_id: str, check: Callable[[], Check]) -> Check:
-    """Run a check. A check that cannot finish has failed, and the others still run."""
-    try:
-        return check()
-    except Exception as error:
-        place = traceback.extract_tb(error.__traceback__)[-1]
-        return Check(
-            check_id,
-            FAILED,
-            f"the check could not finish: {last_lines(f'{type(error).__name__}: {error}')}",
-            "Mend the file that it names. If it names none, please report this as a fault of imgbuild.",
-            f"in {place.name}, {os.path.basename(place.filename)}:{place.lineno}",
-        )
-
-
-def summarise(checks: Sequence[Check], gpu: GpuResult) -> dict[str, Any]:
-    statuses = [(check.id, check.status) for check in checks]
-    return {
-        "status": overall_status(statuses),
-        "gpu": gpu_status(statuses),
-        "gpus": list(gpu.gpus),
-        "driver": gpu.driver,
-        "checks": [check.to_json() for check in checks],
-        "dockerfile": dockerfile_lines(fix for check in checks for fix in check.fixes),
-    }
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -325,30 +109,31 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
     stack_file = options.stack or (STACK_FILE if ours else None)
     stack, unreadable = None, []
     try:
-        stack = read_stack(stack_file) if stack_file else None
-    except ValueError as error:
+        stack = StackRecord.parse(Path(stack_file).read_bytes()) if stack_file else None
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
         remedy = "Build the image again, or use `imgbuild audit` if imgbuild did not make it."
-        unreadable = [Check("files.stack", FAILED, f"cannot read {stack_file}: {error}", remedy)]
+        unreadable = [Check("files.stack", FAILED, f"cannot read {stack_file}: {reason}", remedy)]
     inventory = Inventory(stack, in_image=options.audit or stack_file == STACK_FILE, walked=walked)
     inventory.as_stranger = options.image_user is not None and _is_stranger(options.image_user)
     if options.facts:
-        return read_facts(inventory)
+        return _read_facts(inventory)
     if options.audit and not stack and not inventory.frameworks:
         _move_to_framework_environment(walked)
 
     with scratch_folder() as scratch:
         runner = ProcessRunner(options.timeout, scratch, ("-E", "-s") if options.guest else ())
-        checks, gpu = run_tiers(inventory, runner, options.only)
+        checks, gpu = _run_tiers(inventory, runner, options.only)
     checks = [
         *unreadable,
         *(check for check in checks if not unreadable or check.id != "files.stack"),
         *gpu.checks,
     ]
-    checks = apply_accept(checks, stack.accept if stack else {}, all_ran=not options.only)
+    checks = _apply_accept(checks, stack.accept if stack else {}, all_ran=not options.only)
     if options.require_gpu and summarise(checks, gpu)["gpu"] == "not-run":
         checks.append(GPU_REQUIRED)
-    facts = read_facts(inventory, guest=options.guest)
-    return {**summarise(checks, gpu), "facts": facts, "wasted_bytes": wasted_bytes(inventory)}
+    facts = _read_facts(inventory, guest=options.guest)
+    return {**summarise(checks, gpu), "facts": facts, "wasted_bytes": installed.wasted_bytes(inventory)}
 
 
 def _move_to_framework_environment(files: Sequence[str]) -> None:
@@ -361,3 +146,192 @@ def _move_to_framework_environment(files: Sequence[str]) -> None:
             path = f"{prefix}/bin:{os.environ.get('PATH', '')}"
             arguments = [argument for argument in sys.argv if argument != "--guest"]
             os.execve(python, [python, *arguments], {**os.environ, "PATH": path, "IMGBUILD_CHECK_MOVED": "1"})
+
+
+def _run_tiers(
+    inventory: Inventory, runner: ProcessRunner, only: Sequence[str] = ()
+) -> tuple[list[Check], GpuResult]:
+    """Run the checks. `only` narrows the run to those ids and tiers."""
+    # These build on the rest of their tier.
+    dependent = [name for name in only if name.startswith(("gpu.", "load.together", "load.replaced-path"))]
+    only = [*only, *(name.partition(".")[0] for name in dependent)]
+
+    def wanted(check_id: str) -> bool:
+        return not only or check_id in only or check_id.partition(".")[0] in only
+
+    survey = survey_gpus(inventory, runner) if wanted("gpu.driver") else None
+    with hiding_unfit(survey):
+        checks = _without_a_gpu(inventory, runner, wanted)
+    return checks, gpu_tier(inventory, runner, survey) if survey else GpuResult([])
+
+
+def _without_a_gpu(inventory: Inventory, runner: ProcessRunner, wanted: Callable[[str], bool]) -> list[Check]:
+    # Each worker may map a whole framework, so a large machine is not used to the full.
+    with ThreadPoolExecutor(min(4, len(os.sched_getaffinity(0)))) as pool:
+
+        def start(plan: _Plan) -> list[Future[Check]]:
+            return [pool.submit(_guarded, name, check) for name, check in plan.items()]
+
+        def chosen(plan: _Plan) -> _Plan:
+            return {name: check for name, check in plan.items() if wanted(name)}
+
+        try:
+            # The loads go first, so that what builds on them can start while the slow checks still run.
+            loads = start(chosen(loading.load_checks(inventory, runner, {})))
+            rest = start(chosen(_other_checks(inventory, runner)))
+            passed = {future.result().id for future in loads if future.result().status == PASSED}
+            names = loading.modules_to_load_together(inventory, passed)
+            if len(names) > 1 and wanted("load.together"):
+                rest += start({"load.together": partial(loading.check_together, inventory, runner, names)})
+            # On a host, LD_LIBRARY_PATH is a fair way to set up an environment.
+            repeat = wanted("load.replaced-path") and (inventory.in_image or inventory.stack is not None)
+            again = loading.load_checks(inventory, runner, loading.REPLACED) if repeat else {}
+            repeated = start({name: check for name, check in again.items() if name in passed})
+            checks = [future.result() for future in (*loads, *rest)]
+            if repeated:
+                checks.append(loading.check_replaced_path(inventory, [it.result() for it in repeated]))
+        except BaseException:
+            runner.cancelled = True
+            raise
+
+    for name, command in inventory.stack.probes.items() if inventory.stack else ():
+        if wanted(f"spec.{name}"):
+            checks.append(
+                _guarded(
+                    f"spec.{name}", partial(compilers.check_spec_probe, inventory, runner, name, command)
+                )
+            )
+    return sorted(checks, key=lambda check: _TIERS.index(check.id.partition(".")[0]))
+
+
+def _other_checks(inventory: Inventory, runner: ProcessRunner) -> _Plan:
+    """Plan those that wait for no load check, the slowest first."""
+    imports = Imports(inventory, runner)
+    plan: _Plan = {
+        **{
+            compilers.compile_check_id(it): partial(compilers.check_compiler, inventory, runner, it)
+            for it in inventory.compilers
+        },
+        **{check_id: partial(check_import, imports, check_id) for check_id in imports.targets},
+        "files.stack": partial(installed.check_stack, inventory),
+        "files.requirements": partial(installed.check_requirements, imports, runner),
+        "files.owners": partial(installed.check_owners, imports),
+        "files.intact": partial(installed.check_intact, inventory),
+        "files.copies": partial(installed.check_copies, inventory),
+        "files.search-path": partial(linking.check_search_path, inventory),
+        "files.driver": partial(linking.check_driver_files, inventory),
+        "files.needs": partial(linking.check_needs, inventory),
+        "files.symbols": partial(linking.check_symbols, inventory),
+        "files.architectures": partial(companions.check_architectures, inventory),
+    }
+    if companions.torch_companions(inventory):
+        plan["files.torch"] = partial(companions.check_torch_symbols, inventory)
+    if companions.variant_groups(inventory):
+        plan["load.variants"] = partial(companions.check_variants, inventory, runner)
+    if TRITON in inventory.compilers:
+        plan["load.triton"] = partial(compilers.check_triton, inventory, runner)
+    if any(
+        framework.needs_ptxas and loading.uses_gpu(inventory, framework) for framework in inventory.frameworks
+    ):
+        plan["load.ptxas"] = partial(compilers.check_ptxas, inventory, runner)
+    nvrtc = loading.library_to_open(inventory, "nvrtc")
+    if nvrtc and inventory.stack and companions.compilers_cuda(inventory):
+        plan["load.targets"] = partial(compilers.check_targets, inventory, runner, nvrtc)
+    found_nvcc = inventory.in_image and shutil.which("nvcc") is not None
+    should_have_nvcc = inventory.stack.has_nvcc if inventory.stack else found_nvcc
+    if should_have_nvcc:
+        plan["load.nvcc"] = partial(compilers.check_nvcc, inventory, runner)
+    return plan
+
+
+def _guarded(check_id: str, check: Callable[[], Check]) -> Check:
+    """Run a check. A check that cannot finish has failed, and the others still run."""
+    try:
+        return check()
+    except Exception as error:
+        place = traceback.extract_tb(error.__traceback__)[-1]
+        said = last_lines(f"{type(error).__name__}: {error}")
+        return Check(
+            check_id,
+            FAILED,
+            f"the check could not finish: {said}",
+            "Fix the file that it names. If it names none, please report this as a fault of imgbuild.",
+            f"in {place.name}, {os.path.basename(place.filename)}:{place.lineno}",
+            origin=origin_of(said),
+        )
+
+
+def summarise(checks: Sequence[Check], gpu: GpuResult) -> dict[str, Any]:
+    statuses = [(check.id, check.status) for check in checks]
+    return {
+        "status": overall_status(statuses),
+        "gpu": gpu_status(statuses),
+        "gpus": list(gpu.gpus),
+        "driver": gpu.driver,
+        "checks": [check.to_json() for check in checks],
+        "dockerfile": dockerfile_lines(fix for check in checks for fix in check.fixes),
+    }
+
+
+def _apply_accept(checks: Sequence[Check], accept: Mapping[str, str], *, all_ran: bool) -> list[Check]:
+    """Turn each accepted failure into a warning, and report the entries that match none."""
+
+    def key(check: Check) -> str:
+        tier, _, name = check.id.partition(".")
+        return f"import.{normalise(name)}" if tier == "import" else check.id
+
+    def judged(check: Check) -> Check:
+        if check.status != FAILED or key(check) not in accept:
+            return check
+        if check.about_cuda or not can_be_accepted(check.id):
+            return check._replace(summary=f"{check.summary}\n`accept` does not cover CUDA's own libraries")
+        return check._replace(status=WARNING, accepted=accept[key(check)])
+
+    ran = {key(check) for check in checks}
+    failed = {key(check) for check in checks if check.status == FAILED}
+    unused = [
+        Finding(
+            f"`accept` names {name}, which {'does not fail' if name in ran else 'is no check of this image'}",
+            "Remove the entry, or correct its id.",
+            status=WARNING,
+        )
+        for name in accept
+        if name not in failed and (all_ran or name in ran)
+    ]
+    return [*map(judged, checks), *([conclude("accept.unused", unused, "")] if unused else [])]
+
+
+def _read_facts(inventory: Inventory, *, guest: bool = False) -> dict[str, Any]:
+    """Read the stack's versions and GPUs from its files.
+
+    `guest` says that the running Python was brought along, and is not the image's.
+    """
+    stack, family = inventory.stack, FAMILIES.get(inventory.cuda_major() or 0)
+    return {
+        "cuda": _cuda_version(inventory),
+        "cudnn": _version(inventory, "cudnn"),
+        "python": None if guest else "{}.{}.{}".format(*sys.version_info),
+        "driver": stack.driver if stack else family and family.driver,
+        "gpus": companions.gpu_verdicts(inventory),
+        "packages": {name: inventory.packages[name].version for name in sorted(inventory.packages)},
+    }
+
+
+def _version(inventory: Inventory, component: str) -> str | None:
+    for library in inventory.main_libraries(component):
+        if library.is_wheel and library.owner:
+            return library.owner.version
+        return os.path.basename(library.path).partition(".so.")[2]
+    return None
+
+
+def _cuda_version(inventory: Inventory) -> str | None:
+    """Find CUDA's version.
+
+    No file names the toolkit's patch release, so the record gives it as long as cudart agrees.
+    """
+    runtime = _version(inventory, "cudart")
+    minor = minor_release(runtime) if runtime else None
+    if inventory.stack and (minor is None or f"{inventory.stack.cuda}.".startswith(f"{minor}.")):
+        return inventory.stack.cuda
+    return minor

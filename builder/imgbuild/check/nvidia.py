@@ -1,4 +1,7 @@
-"""NVIDIA's libraries: their names, wheels and files. To add one, add a row to LIBRARIES."""
+"""NVIDIA's releases and libraries, and an image's record of the stack that it should hold.
+
+To add a library, add a row to LIBRARIES.
+"""
 
 from __future__ import annotations
 
@@ -7,8 +10,6 @@ import os
 import re
 from types import MappingProxyType
 from typing import Mapping, NamedTuple
-
-# CUDA's releases, and the drivers and compilers that each needs.
 
 
 class Family(NamedTuple):
@@ -52,18 +53,6 @@ MINORS = {
     "13.4": Minor(None, 16),
     "13.5": Minor(None, 16),
 }
-
-
-def numbers(version: str) -> tuple[int, ...]:
-    """Split a plain version, such as 525.60.13, for comparison."""
-    return tuple(map(int, version.split(".")))
-
-
-def driver_suffices(driver: str, needed: str) -> bool:
-    """Compare two drivers as far as the first is spelt out: `525` stands for that whole branch."""
-    # Earlier locks name the first driver for x86-64 as the floor of CUDA 13. Jetson's is 580.00.
-    have, needed = numbers(driver), FAMILIES[13].driver if needed == "580.65.06" else needed
-    return have >= numbers(needed)[: len(have)]
 
 
 class Library(NamedTuple):
@@ -143,6 +132,30 @@ SONAMES = {
 
 _FILE = re.compile(r"(lib[\w-]+)\.so\.(\d+)(\.\d+)*")
 
+STACK_FILE = "/opt/imgbuild/stack.json"
+_FORMAT = 1
+# A file for `imgbuild-check --stack` may be written by hand.
+_OPTIONAL: dict[str, object] = {
+    "format": _FORMAT,
+    "name": "",
+    "cudnn": None,
+    "python": "",
+    "gpus": (),
+    "probes": {},
+    "named": None,
+    "imports": (),
+    "overridden": (),
+    "accept": {},
+    "has_nvcc": False,
+}
+_ABOUT_CUDA = {
+    *(f"files.{name}" for name in ("stack", "intact", "copies", "driver", "search-path", "architectures")),
+    *(
+        f"load.{name}"
+        for name in ("nvcc", "ptxas", "targets", "replaced-path", *(it.name for it in LIBRARIES))
+    ),
+}
+
 
 class LibraryFile(NamedTuple):
     library: Library
@@ -152,6 +165,23 @@ class LibraryFile(NamedTuple):
     @property
     def is_main(self) -> bool:
         return re.fullmatch(self.library.main, self.stem) is not None
+
+
+def numbers(version: str) -> tuple[int, ...]:
+    """Split a plain version, such as 525.60.13, for comparison."""
+    return tuple(map(int, version.split(".")))
+
+
+def minor_release(version: str) -> str:
+    """Return 12.1 for 12.1.105."""
+    return ".".join(version.split(".")[:2])
+
+
+def driver_suffices(driver: str, needed: str) -> bool:
+    """Compare two drivers as far as the first is spelt out: `525` stands for that whole branch."""
+    # Earlier locks name the first driver for x86-64 as the floor of CUDA 13. Jetson's is 580.00.
+    have, needed = numbers(driver), FAMILIES[13].driver if needed == "580.65.06" else needed
+    return have >= numbers(needed)[: len(have)]
 
 
 def identify(path: str) -> LibraryFile | None:
@@ -216,40 +246,14 @@ def named_major(package: str) -> int | None:
     return 13 if package in family_wheels(13) else None
 
 
-# stack.json: an image's record of the stack that it should hold.
-
-
-STACK_FILE = "/opt/imgbuild/stack.json"
-_FORMAT = 1
-# A file for `imgbuild-check --stack` may be written by hand.
-_OPTIONAL: dict[str, object] = {
-    "format": _FORMAT,
-    "name": "",
-    "cudnn": None,
-    "python": "",
-    "gpus": (),
-    "probes": {},
-    "named": None,
-    "imports": (),
-    "overridden": (),
-    "accept": {},
-    "has_nvcc": False,
-}
-_ABOUT_CUDA = {
-    *(f"files.{name}" for name in ("stack", "intact", "copies", "driver", "search-path", "architectures")),
-    *(
-        f"load.{name}"
-        for name in ("nvcc", "ptxas", "targets", "replaced-path", *(it.name for it in LIBRARIES))
-    ),
-}
-
-
 def can_be_accepted(check_id: str) -> bool:
     """Tell whether a spec's `accept` may name this check."""
     return not check_id.startswith(("gpu.", "probe.")) and check_id not in _ABOUT_CUDA
 
 
 class StackRecord(NamedTuple):
+    """What STACK_FILE holds."""
+
     name: str
     flavor: str
     cuda: str

@@ -101,14 +101,3 @@ def _conda_packages(prefix: str) -> Iterator[InstalledPackage]:
         except (ValueError, KeyError, TypeError):
             continue  # The folder also holds conda's history and pins.
         yield package
-
-
-def matches_record(path: str, recorded: Recorded) -> bool:
-    import base64
-    import hashlib
-
-    digest = hashlib.sha256()
-    with open(path, "rb") as stream:
-        for block in iter(lambda: stream.read(1 << 20), b""):
-            digest.update(block)
-    return recorded.digest == "sha256=" + base64.urlsafe_b64encode(digest.digest()).decode().rstrip("=")

@@ -46,6 +46,10 @@ class Answer(NamedTuple):
     """The Python files that it was running when it crashed, outermost first."""
     message: str = ""
     """All that the exception says, of which `error` has the start."""
+    cause: str = ""
+    """That of the `Fault`, if it has one."""
+    status: int | None = 0
+    """How the process ended, as in `Done`."""
 
 
 def ending(status: int | None) -> str:
@@ -127,7 +131,7 @@ class ProcessRunner:
         return Done(status, output.decode(errors="replace"))
 
     def worker(self, function: str, *arguments: object, env: Mapping[str, str] | None = None) -> Answer:
-        """Call `module.function` of this package in a new interpreter."""
+        """Call `module.function` of `workers` in a new interpreter."""
         root = os.path.dirname(os.path.abspath(imgbuild.__path__[0]))
         # -u also unbuffers C's stdout, where NCCL gives its reasons.
         start = [sys.executable, *self._flags, "-B", "-u", "-c", _START_WORKER, root]
@@ -138,7 +142,9 @@ class ProcessRunner:
             return answer._replace(error=_fit_for_a_receipt(answer.error))
         output, _, stack = done.output.partition("Fatal Python error: ")
         files = re.findall(r'File "(.+)", line', stack.rpartition("Current thread")[2].partition("\n\n")[0])
-        return Answer(None, ending(done.status), "", last_lines(output), crashed_in=files[::-1])
+        return Answer(
+            None, ending(done.status), "", last_lines(output), crashed_in=files[::-1], status=done.status
+        )
 
 
 @contextmanager

@@ -1,16 +1,22 @@
-"""The result of a check, and the verdicts that follow from several."""
+"""The result of a check, the verdicts that follow from several, and their JSON as a table or as JUnit."""
 
 from __future__ import annotations
 
 from collections import Counter
 from typing import Any, Iterable, Mapping, NamedTuple, Sequence
+from xml.etree.ElementTree import Element, SubElement, tostring
 
 PASSED, WARNING, FAILED, SKIPPED = "passed", "warning", "failed", "skipped"
+IMAGE, HOST = "image", "host"
+"""Where a fault has its origin."""
+WRONG_NUMBERS = "wrong numbers"
+"""The cause, when a GPU's result is not the CPU's."""
 _FINDINGS_SHOWN = 5
+_OUTPUT_LINES = 8
 
 
 class Fix(NamedTuple):
-    """One step towards a working image; `fixes.dockerfile_lines` knows the kinds."""
+    """One step towards a working image; `diagnosis.dockerfile_lines` knows the kinds."""
 
     kind: str
     value: str
@@ -24,6 +30,8 @@ class Finding(NamedTuple):
     output: str = ""
     about_cuda: bool = False
     """Whether one of CUDA's own libraries is missing or displaced, which no spec can accept."""
+    origin: str = IMAGE
+    cause: str = ""
 
 
 class Check(NamedTuple):
@@ -38,12 +46,23 @@ class Check(NamedTuple):
     """The spec's reason, if it made this failure a warning."""
     involved: tuple[str, ...] = ()
     """The packages in a failed import's traceback, outermost first, then the one that the error names."""
+    origin: str = IMAGE
+    """HOST for a failure that only lacked time, memory or disk."""
+    cause: str = ""
+    """What went wrong, without the packages' versions, so that it stays the same while the fault does."""
 
     def to_json(self) -> dict[str, object]:
         texts = {
             key: printable(getattr(self, key)) for key in ("id", "status", "summary", "remedy", "output")
         }
-        rare = {"accepted": printable(self.accepted), "involved": list(self.involved)}
+        # Only a check that the host kept from running has a remedy as well as being skipped.
+        origin = {FAILED: self.origin, SKIPPED: HOST if self.remedy else ""}.get(self.status)
+        rare = {
+            "accepted": printable(self.accepted),
+            "involved": list(self.involved),
+            "origin": origin,
+            "cause": printable(self.cause),
+        }
         return {**texts, **{key: value for key, value in rare.items() if value}}
 
 
@@ -53,6 +72,7 @@ GPU_REQUIRED = Check(
     "--require-gpu was given, and the GPU checks did not run",
     "Run on a host with a free GPU that the stack serves, its driver and the container toolkit; "
     "`imgbuild doctor` checks those.",
+    origin=HOST,
 )
 
 
@@ -81,6 +101,8 @@ def conclude(check_id: str, findings: Iterable[Finding], healthy: str) -> Check:
         next((finding.output for finding in found if finding.output), ""),
         fixes,
         any(finding.about_cuda for finding in found if finding.status == FAILED),
+        origin=HOST if all(finding.origin == HOST for finding in found) else IMAGE,
+        cause=next((finding.cause for finding in found if finding.cause), ""),
     )
 
 
@@ -90,8 +112,8 @@ def _spec_lines(fixes: Sequence[Fix]) -> list[str]:
 
 
 def is_hosts_fault(check: Mapping[str, Any]) -> bool:
-    """Tell whether a check, as JSON, was left out for something that the host can mend."""
-    return bool(check["status"] == SKIPPED and check["remedy"])
+    """Tell whether a check, as JSON, was left out for something that the host can fix."""
+    return bool(check["status"] == SKIPPED and check.get("origin") == HOST)
 
 
 def overall_status(statuses: Sequence[tuple[str, str]]) -> str:
@@ -106,12 +128,6 @@ def gpu_status(statuses: Sequence[tuple[str, str]]) -> str:
     if overall_status(tier) == FAILED:
         return FAILED
     return PASSED if {("gpu.driver", PASSED), ("gpu.kernel", PASSED)} <= set(tier) else "not-run"
-
-
-# A result as a table for people, and as JUnit XML. Both take the result's JSON.
-
-
-_OUTPUT_LINES = 8
 
 
 def table(result: Mapping[str, Any], *, brief: bool = False) -> str:
@@ -153,8 +169,6 @@ def _gpu_line(result: Mapping[str, Any]) -> str:
 
 
 def format_junit(result: Mapping[str, Any], name: str) -> str:
-    from xml.etree.ElementTree import Element, SubElement, tostring
-
     counts = Counter(check["status"] for check in result["checks"])
     totals = {
         "tests": len(result["checks"]),

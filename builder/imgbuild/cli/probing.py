@@ -21,7 +21,8 @@ from imgbuild.context import Context
 from imgbuild.engine.gpus import chosen_gpus
 from imgbuild.errors import BadInput
 from imgbuild.host.files import rewrite
-from imgbuild.probe.images import audit_image, check_environment, probe_image
+from imgbuild.probe.host import check_environment
+from imgbuild.probe.images import audit_image, probe_image
 from imgbuild.probe.model import Findings, ProbeOptions
 from imgbuild.probe.places import find_place
 from imgbuild.probe.remote import PlaceOptions
@@ -78,9 +79,7 @@ def probe(
             options=options,
         )
     else:
-        receipt = probe_built(
-            load_spec(target), context, platform, require_gpu=require_gpu, options=options
-        )
+        receipt = probe_built(load_spec(target), context, platform, require_gpu=require_gpu, options=options)
     return _finish([receipt], target, reporting)
 
 
@@ -106,9 +105,8 @@ def doctor(
     reporting: Reporting,
 ) -> None:
     options = ProbeOptions(timeout=reporting.timeout)
-    _finish(
-        [check_environment(python, require_gpu=reporting.require_gpu, options=options)], "doctor", reporting
-    )
+    report = check_environment(python, Context(), options, require_gpu=reporting.require_gpu)
+    _finish([report], "doctor", reporting)
 
 
 def place_options(

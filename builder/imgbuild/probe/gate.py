@@ -1,4 +1,4 @@
-"""Decides what an image's receipts prove. No I/O."""
+"""Decides what an image's receipts prove, and keeps those that count in the cache."""
 
 import re
 from collections.abc import Collection, Iterable
@@ -6,8 +6,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
-from imgbuild.check.host_faults import WRONG_NUMBERS, host_remedy
-from imgbuild.check.results import is_hosts_fault
+from imgbuild.check.results import HOST, WRONG_NUMBERS
 from imgbuild.engine.gpus import Devices
 from imgbuild.engine.model import Sandbox
 from imgbuild.errors import BadInput
@@ -20,8 +19,6 @@ from imgbuild.probe.model import Check, Gpu, Receipt, parse_receipt
 
 _NO_GPU = ""
 _ANY_GPU = "any GPU"
-_FIRST_PROBE = "0.1.0+85227ab1040a"
-"""The one released probe that failed an image for its host's faults."""
 
 
 @dataclass(frozen=True)
@@ -62,9 +59,7 @@ def weigh(image_id: str, receipts: Iterable[Receipt], tested_on: Collection[str]
 
     A failure stands until a newer run on the same architecture has repeated every check that failed.
     """
-    own = [
-        it for it in receipts if it.image_id == image_id and not it.lacked_gpu and not _blames_the_host(it)
-    ]
+    own = [it for it in receipts if it.image_id == image_id and not _judges_its_host(it)]
     own.sort(key=lambda receipt: receipt.created)
     passes = [receipt for receipt in own if not _has_failed(receipt)]
     newest = {architecture: receipt for receipt in passes for architecture in _architectures(receipt)}
@@ -99,28 +94,20 @@ def _repeats(run: Receipt, failure: Receipt, architecture: str) -> bool:
     def is_repeated(check: Check) -> bool:
         outcome = again.get(check.id)
         if not check.id.startswith("gpu."):
-            return not (outcome and is_hosts_fault(outcome.model_dump()))
+            return not (outcome and outcome.is_hosts_fault)
         # One GPU alone has nothing to add up.
         is_alone = check.id == "gpu.nccl" and len(run.gpus) == 1 < len(failure.gpus)
         return bool(outcome and outcome.status != "skipped") and not (
-            is_alone and WRONG_NUMBERS.search(check.summary)
+            is_alone and check.cause == WRONG_NUMBERS
         )
 
     return all(map(is_repeated, failure.failed_checks))
 
 
-def _blames_the_host(receipt: Receipt) -> bool:
-    """Recognise a receipt of the first probe that failed an image for its host, or on an unserved GPU."""
-    failed = receipt.failed_checks
-    if receipt.probe_version != _FIRST_PROBE or not all(it.id.startswith("gpu.") for it in failed):
-        return False
-    verdicts = {receipt.facts.gpus.get(architecture) for architecture in receipt.architectures}
-    lines = [line for check in failed for line in check.summary.splitlines()]
-    if not lines or any(map(WRONG_NUMBERS.search, lines)):
-        return False
-    return verdicts == {"unsupported"} or all(
-        " is too old for CUDA " in it or host_remedy(it, only_ptx=verdicts == {"ptx"}) for it in lines
-    )
+def _judges_its_host(receipt: Receipt) -> bool:
+    """Tell whether all that failed is the host's GPU, or its lack of one."""
+    of_the_gpu = [it.id.startswith("gpu.") and it.origin == HOST for it in receipt.failed_checks]
+    return receipt.lacked_gpu or (bool(of_the_gpu) and all(of_the_gpu))
 
 
 def _architectures(receipt: Receipt) -> list[str]:
@@ -140,9 +127,6 @@ def _describe_failure(receipt: Receipt) -> str:
     where = ", ".join(f"{gpu.name} ({gpu.architecture})" for gpu in receipt.gpus) or "a host with no GPU"
     checks = ", ".join(check.id for check in receipt.failed_checks)
     return f"{checks or 'the run'} on {where}"
-
-
-# The receipts in the cache: for each image, those that count.
 
 
 def store_receipt(receipt: Receipt) -> None:

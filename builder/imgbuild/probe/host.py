@@ -1,14 +1,19 @@
-"""The host's NVIDIA driver and container toolkit."""
+"""Checks this host: a Python environment, NVIDIA's driver and the container toolkit."""
 
+import os
 import shutil
-import subprocess
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 from imgbuild.context import Context
 from imgbuild.engine.gpus import find_cdi_spec
-from imgbuild.errors import BadInput
-from imgbuild.probe.model import Check
+from imgbuild.engine.model import Outcome
+from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.host import process, progress
+from imgbuild.host.cache import scratch_dir
+from imgbuild.image.program import TOO_OLD, program
+from imgbuild.probe.model import Check, ProbeOptions, Report, read_answer, requiring_gpu
 from imgbuild.spec.gpus import gpu_architecture
 
 UNKNOWN = "an unknown architecture"
@@ -23,13 +28,48 @@ class HostGpu(NamedTuple):
     driver: str
 
 
+def check_environment(
+    python: str | None, context: Context, options: ProbeOptions, *, require_gpu: bool = False
+) -> Report:
+    """Check that interpreter or environment folder (by default the active one), and the host's driver."""
+    if sys.platform != "linux":
+        raise SurroundingsError("doctor checks Linux environments only", "Use `imgbuild audit` on an image.")
+    interpreter = _find_python(python)
+    with progress.step(f"Checking {interpreter}"), scratch_dir() as scratch:
+        (scratch / "imgbuild-check").write_bytes(program())
+        outcome = process.run([interpreter, scratch / "imgbuild-check", "--json", *options.arguments])
+    if outcome.status == TOO_OLD:
+        raise BadInput(f"{interpreter} is older than Python 3.8", "Pass a newer one with --python.")
+    answer = read_answer(Outcome(outcome.status, outcome.stdout, outcome.stderr))
+    checks = [Check.model_validate(check) for check in answer["checks"]]
+    # Here it is the host that is being judged.
+    gravity = "warning" if answer["gpu"] == "passed" else "failed"
+    checks = [it.model_copy(update={"status": gravity}) if it.is_hosts_fault else it for it in checks]
+    checks += host_checks(context)
+    if any(check.status == "failed" for check in checks):
+        answer["status"] = "failed"
+    report = Report.model_validate(answer | {"checks": checks})
+    return requiring_gpu(report) if require_gpu else report
+
+
+def _find_python(python: str | None) -> str:
+    # Not sys.executable: that is imgbuild's own environment, and seldom the one that the user works in.
+    wanted = python or os.environ.get("VIRTUAL_ENV") or "python3"
+    found = shutil.which(Path(wanted, "bin", "python")) or shutil.which(wanted)
+    if found is None:
+        raise BadInput(
+            f"{wanted} is not a Python", "Pass --python an interpreter or an environment's folder."
+        )
+    return os.path.abspath(found)
+
+
 def host_gpus() -> list[HostGpu]:
     return _ask_driver()[0]
 
 
-def host_checks() -> list[Check]:
+def host_checks(context: Context) -> list[Check]:
     driver = _check_driver()
-    return [driver, _check_toolkit(has_gpu=driver.status != "skipped")]
+    return [driver, _check_toolkit(context, has_gpu=driver.status != "skipped")]
 
 
 def _ask_driver() -> tuple[list[HostGpu], str]:
@@ -54,13 +94,15 @@ def _architecture_of(card: str) -> str:
 def _query(fields: str) -> tuple[list[list[str]], str]:
     query = ["nvidia-smi", f"--query-gpu={fields}", "--format=csv,noheader"]
     try:
-        done = subprocess.run(query, capture_output=True, text=True, errors="replace", timeout=30)
+        done = process.run(query, timeout=30)
     except FileNotFoundError:
         return [], ""
-    except (OSError, subprocess.TimeoutExpired) as error:
+    except OSError as error:
         return [], str(error)
-    if done.returncode:
-        return [], (done.stdout + done.stderr).strip() or f"exit status {done.returncode}"
+    if done.timed_out:
+        return [], "nvidia-smi does not answer"
+    if done.status:
+        return [], (done.stdout + done.stderr).strip() or f"exit status {done.status}"
     rows = [line.rsplit(", ", fields.count(",")) for line in done.stdout.splitlines()]
     return [row for row in rows if len(row) > fields.count(",")], ""
 
@@ -97,7 +139,7 @@ def _check_driver() -> Check:
     return Check(id="host.driver", status="skipped", summary="this host has no NVIDIA GPU")
 
 
-def _check_toolkit(*, has_gpu: bool) -> Check:
+def _check_toolkit(context: Context, *, has_gpu: bool) -> Check:
     if cdi := find_cdi_spec():
         return Check(id="host.toolkit", status="passed", summary=f"{cdi} offers the GPUs to containers")
     if not has_gpu:
@@ -105,7 +147,7 @@ def _check_toolkit(*, has_gpu: bool) -> Check:
     generate = "`sudo nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`"
     if not shutil.which("nvidia-container-runtime-hook"):
         # Docker Desktop keeps the toolkit in its own virtual machine.
-        if (engine := Context().engine_if_present()) and engine.has_gpu():
+        if (engine := context.engine_if_present()) and engine.has_gpu():
             return Check(id="host.toolkit", status="passed", summary=f"{engine.describe()} offers the GPUs")
         return Check(
             id="host.toolkit",

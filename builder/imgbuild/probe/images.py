@@ -1,20 +1,19 @@
-"""Probes imgbuild's own images, and audits other people's."""
+"""Probes imgbuild's own images, and audits other people's.
+
+The program that runs is always the host's copy: an image's could say anything.
+"""
 
 import io
-import os
 import re
-import shutil
-import subprocess
 import sys
 import tarfile
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from pathlib import Path, PurePosixPath
+from pathlib import PurePosixPath
 from typing import NamedTuple, Protocol, TypeVar
 
 from imgbuild.check.nvidia import STACK_FILE
-from imgbuild.check.results import is_hosts_fault
 from imgbuild.engine.failures import NoNetwork
 from imgbuild.engine.gpus import HIDDEN, Devices
 from imgbuild.engine.jobs import no_emulator
@@ -24,11 +23,10 @@ from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.platforms import own_platform
 from imgbuild.image.program import PYTHON, TOO_OLD, probe_version, program
+from imgbuild.oci.tars import header
 from imgbuild.probe.gate import receipts_for, store_receipt
-from imgbuild.probe.host import host_checks
 from imgbuild.probe.model import (
     LOADER_ERROR,
-    Check,
     ProbeOptions,
     Receipt,
     Report,
@@ -36,15 +34,85 @@ from imgbuild.probe.model import (
     requiring_gpu,
 )
 
-# A Python to bring along into an image that has none.
-
-
 _VERSION = "3.12"
 _UNUSED = {"__pycache__", "ensurepip", "idlelib", "lib2to3", "pydoc_data", "site-packages", "test", "tkinter"}
+"""The Python that `audit` brings along, and what it goes without."""
+_T = TypeVar("_T")
+_FOLDER = ".imgbuild-probe"
+_PROGRAM = f"/{_FOLDER}/imgbuild-check"
+# What runc and crun say of a program whose dynamic loader the image lacks.
+_NO_LOADER = re.compile(r"^exec \S+: no such file or directory|missing dynamic library\?", re.MULTILINE)
 
 
-def add_interpreter(tar: tarfile.TarFile, folder: str, image_platform: str) -> str:
-    """Add a relocatable Python under `folder`, and return the path at which it runs in the container."""
+class SiteRun(NamedTuple):
+    outcome: Outcome
+    image_id: str
+    """The image that the site really ran."""
+    no_hand_over: SurroundingsError | None = None
+    """Why it ran without the GPUs that were asked for."""
+    emulated: bool = False
+
+
+class Site(Protocol):
+    def run(self, arguments: Sequence[str]) -> SiteRun:
+        """Run imgbuild-check with these arguments."""
+
+
+@dataclass(frozen=True)
+class _Local:
+    engine: Sandbox
+    image: ImageInfo
+    python: str | None
+    """None brings one along."""
+    options: ProbeOptions
+    require_gpu: bool
+
+    def run(self, arguments: Sequence[str]) -> SiteRun:
+        with scratch_dir() as scratch:
+            with tarfile.open(scratch / "probe.tar", "w") as tar:
+                tar.addfile(header(_FOLDER, kind=tarfile.DIRTYPE, mode=0o755))
+                tar.addfile(header(_PROGRAM, size=len(program())), io.BytesIO(program()))
+                if self.python:
+                    command = [self.python, _PROGRAM, *arguments]
+                else:
+                    guest = _add_interpreter(tar, self.image.platform)
+                    command = [guest, "-E", "-s", _PROGRAM, *arguments, "--guest"]
+
+            def start(devices: Devices) -> Outcome:
+                run = Run(command, send=scratch / "probe.tar", timeout=self.options.time_limit)
+                run = replace(run, gpu=True, devices=devices) if devices else replace(run, env=HIDDEN)
+                return self.engine.run(self.image.handle, run)
+
+            outcome, error = with_gpus_if_possible(
+                start, self.options.devices_of(self.engine), self.require_gpu
+            )
+        emulated = self.image.platform != self.engine.native_platform()
+        if (
+            emulated
+            and outcome.status
+            and not outcome.stdout
+            and "exec format error" in outcome.stderr.lower()
+        ):
+            raise no_emulator(self.image.platform, self.engine.describe())
+        return SiteRun(outcome, self.image.id, error, emulated)
+
+
+def with_gpus_if_possible(
+    start: Callable[[Devices], _T], devices: Devices, require_gpu: bool
+) -> tuple[_T, SurroundingsError | None]:
+    """Start a container, and if that fails with GPUs, again without them."""
+    try:
+        return start(devices), None
+    except SurroundingsError as error:
+        if require_gpu or not devices or isinstance(error, NoNetwork):
+            raise
+        progress.warn(f"{error}\nGoing on without a GPU. `--gpus none` skips the attempt.")
+        return start(()), error
+
+
+def _add_interpreter(tar: tarfile.TarFile, image_platform: str) -> str:
+    """Add a relocatable Python for an image that has none, and return its path in the container."""
+    # rattler is slow to import, and only this needs it.
     from imgbuild.fetch.conda import conda_environment
 
     if sys.platform != "linux" or image_platform != own_platform():
@@ -53,7 +121,7 @@ def add_interpreter(tar: tarfile.TarFile, folder: str, image_platform: str) -> s
             f"Audit it on a {image_platform} host, or add python3 to a copy of the image.",
         )
     prefix = conda_environment("audit-python", [f"python {_VERSION}.*"])
-    executable = f"bin/python{_VERSION}"
+    folder, executable = f"{_FOLDER}/python", f"bin/python{_VERSION}"
     # Of its libraries only libffi goes along: its zlib or libstdc++ would hide that the image lacks them.
     libffi = [f"lib/{path.name}" for path in sorted(prefix.glob("lib/libffi.so.*"))]
     for name in (".", "bin", "lib"):
@@ -70,111 +138,6 @@ def _for_any_user(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
     return member
 
 
-# Places where the probe can run. The program is always the host's copy: an image's could say anything.
-
-
-T = TypeVar("T")
-
-_FOLDER = ".imgbuild-probe"
-_PROGRAM = f"/{_FOLDER}/imgbuild-check"
-
-
-class SiteRun(NamedTuple):
-    outcome: Outcome
-    image_id: str | None
-    """The image that the site really ran."""
-    no_hand_over: SurroundingsError | None = None
-    """Why it ran without the GPUs that were asked for."""
-    emulated: bool = False
-
-
-class Site(Protocol):
-    def run(self, arguments: Sequence[str]) -> SiteRun:
-        """Run imgbuild-check with these arguments."""
-
-
-@dataclass(frozen=True)
-class Container:
-    engine: Sandbox
-    image: ImageInfo
-    python: str | None = PYTHON
-    """None brings one along."""
-    options: ProbeOptions = field(default_factory=ProbeOptions)
-    require_gpu: bool = False
-
-    def run(self, arguments: Sequence[str]) -> SiteRun:
-        with scratch_dir() as scratch:
-            with tarfile.open(scratch / "probe.tar", "w") as tar:
-                _add_program(tar)
-                if self.python:
-                    command = [self.python, _PROGRAM, *arguments]
-                else:
-                    guest = add_interpreter(tar, f"{_FOLDER}/python", self.image.platform)
-                    command = [guest, "-E", "-s", _PROGRAM, *arguments, "--guest"]
-
-            def start(devices: Devices) -> Outcome:
-                run = Run(command, send=scratch / "probe.tar", timeout=self.options.time_limit)
-                run = replace(run, gpu=True, devices=devices) if devices else replace(run, env=HIDDEN)
-                return self.engine.run(self.image.handle, run)
-
-            outcome, error = with_gpus_if_possible(
-                start, self.options.devices_of(self.engine), self.require_gpu
-            )
-            emulated = self.image.platform != self.engine.native_platform()
-            if (
-                emulated
-                and outcome.status
-                and not outcome.stdout
-                and "exec format error" in outcome.stderr.lower()
-            ):
-                raise no_emulator(self.image.platform, self.engine.describe())
-            return SiteRun(outcome, self.image.id, error, emulated)
-
-
-def with_gpus_if_possible(
-    start: Callable[[Devices], T], devices: Devices, require_gpu: bool
-) -> tuple[T, SurroundingsError | None]:
-    """Start a container, and if that fails with GPUs, again without them."""
-    try:
-        return start(devices), None
-    except SurroundingsError as error:
-        if require_gpu or not devices or isinstance(error, NoNetwork):
-            raise
-        progress.warn(f"{error}\nGoing on without a GPU. `--gpus none` skips the attempt.")
-        return start(()), error
-
-
-@dataclass(frozen=True)
-class LocalPython:
-    python: str
-
-    def run(self, arguments: Sequence[str]) -> SiteRun:
-        with scratch_dir() as scratch:
-            (scratch / "imgbuild-check").write_bytes(program())
-            command, pipe = [self.python, str(scratch / "imgbuild-check"), *arguments], subprocess.PIPE
-            with subprocess.Popen(command, stdout=pipe, stderr=pipe, text=True, errors="replace") as process:
-                try:
-                    stdout, stderr = process.communicate()
-                except BaseException:
-                    # Not kill: the program must get to end the processes of its checks.
-                    process.terminate()
-                    process.wait()
-                    raise
-        return SiteRun(Outcome(process.returncode, stdout, stderr), None)
-
-
-def _add_program(tar: tarfile.TarFile) -> None:
-    folder, file = tarfile.TarInfo(_FOLDER), tarfile.TarInfo(_PROGRAM.lstrip("/"))
-    folder.type, folder.mode = tarfile.DIRTYPE, 0o755
-    file.size, file.mode = len(program()), 0o644
-    tar.addfile(folder)
-    tar.addfile(file, io.BytesIO(program()))
-
-
-# What runc and crun say of a program whose dynamic loader the image lacks.
-_NO_LOADER = re.compile(r"^exec \S+: no such file or directory|missing dynamic library\?", re.MULTILINE)
-
-
 def probe_image(
     engine: Sandbox,
     reference: str,
@@ -188,16 +151,14 @@ def probe_image(
     `name` is what to call it, where `reference` is an ID or a temporary tag.
     """
     options = options or ProbeOptions()
-    site = Container(engine, _inspect(engine, reference), PYTHON, options, require_gpu)
-    return probe_at(site, name or reference, require_gpu=require_gpu, options=options)
+    site = _Local(engine, _inspect(engine, reference), PYTHON, options, require_gpu)
+    return probe_at(site, name or reference, options, require_gpu)
 
 
-def probe_at(
-    site: Site, name: str, *, require_gpu: bool = False, options: ProbeOptions | None = None
-) -> Receipt:
+def probe_at(site: Site, name: str, options: ProbeOptions, require_gpu: bool = False) -> Receipt:
     """Check the image that a site runs, and store a receipt for the ID that the site saw."""
     with progress.step(f"Probing {name}"):
-        receipt = receipt_from(site, name, options or ProbeOptions())
+        receipt = receipt_from(site, name, options)
     result = requiring_gpu(receipt) if require_gpu else receipt
     if receipt.status == "passed" or not result.lacked_gpu:
         # Without the demand for a GPU, which judges this host and not the image.
@@ -224,7 +185,7 @@ def receipt_from(site: Site, name: str, options: ProbeOptions) -> Receipt:
     if receipt.starved and (
         options.passed_before or any(it.status == "passed" for it in receipts_for(receipt.image_id))
     ):
-        reasons = [*receipt.failed_checks, *(it for it in receipt.checks if is_hosts_fault(it.model_dump()))]
+        reasons = [*receipt.failed_checks, *(it for it in receipt.checks if it.is_hosts_fault)]
         raise SurroundingsError(
             f"{', '.join(receipt.starved)} ran out of time or memory here, or lacked disk or a GPU, "
             f"so there is no receipt for {name}\n" + "\n".join(f"  {it.summary}" for it in reasons),
@@ -242,7 +203,7 @@ def audit_image(
         for python in ("python3", "python", None):
             if python is None:
                 progress.say("No Python 3.8 or newer is on the image's PATH; bringing one along")
-            site = Container(engine, image, python, options, require_gpu)
+            site = _Local(engine, image, python, options, require_gpu)
             outcome, _, no_hand_over, _ = site.run(["--audit", "--json", *options.arguments])
             if not _found_no_python(outcome):
                 break
@@ -284,41 +245,3 @@ def _as_root(lines: Sequence[str], user: str) -> list[str]:
     ):
         return list(lines)
     return ["USER root", *lines, f"USER {user}"]
-
-
-# Runs the checks on a Python environment of this host.
-
-
-def check_environment(
-    python: str | None = None, *, require_gpu: bool = False, options: ProbeOptions | None = None
-) -> Report:
-    """Check that interpreter or environment folder (by default the active one), and the host's driver."""
-    if sys.platform != "linux":
-        raise SurroundingsError("doctor checks Linux environments only", "Use `imgbuild audit` on an image.")
-    interpreter = _find_python(python)
-    with progress.step(f"Checking {interpreter}"):
-        outcome = LocalPython(interpreter).run(["--json", *(options or ProbeOptions()).arguments]).outcome
-    if outcome.status == TOO_OLD:
-        raise BadInput(f"{interpreter} is older than Python 3.8", "Pass a newer one with --python.")
-    answer = read_answer(outcome)
-    checks = [Check.model_validate(check) for check in answer["checks"]]
-    # Here it is the host that is being judged.
-    faults = [check for check in checks if is_hosts_fault(check.model_dump())]
-    gravity = "warning" if answer["gpu"] == "passed" else "failed"
-    checks = [it.model_copy(update={"status": gravity}) if it in faults else it for it in checks]
-    checks += host_checks()
-    if any(check.status == "failed" for check in checks):
-        answer["status"] = "failed"
-    report = Report.model_validate(answer | {"checks": checks})
-    return requiring_gpu(report) if require_gpu else report
-
-
-def _find_python(python: str | None) -> str:
-    # Not sys.executable: that is imgbuild's own environment, and seldom the one that the user works in.
-    wanted = python or os.environ.get("VIRTUAL_ENV") or "python3"
-    found = shutil.which(Path(wanted, "bin", "python")) or shutil.which(wanted)
-    if found is None:
-        raise BadInput(
-            f"{wanted} is not a Python", "Pass --python an interpreter or an environment's folder."
-        )
-    return os.path.abspath(found)

@@ -19,6 +19,7 @@ from imgbuild.probe.remote import (
     Launch,
     PlaceOptions,
     Target,
+    cluster_launch,
     cut_log,
     find_client,
     out_of_time,
@@ -28,154 +29,14 @@ from imgbuild.probe.remote import (
 )
 from imgbuild.spec.reading import read_yaml
 
-# The Kubernetes Job that runs a probe. It meets the restricted Pod Security Standard.
-
-
-GPU = "nvidia.com/gpu"
-CONTAINER = "probe"
-_MAJOR, _MINOR = f"{GPU}.compute.major", f"{GPU}.compute.minor"
+_GPU = "nvidia.com/gpu"
+_CONTAINER = "probe"
+_MAJOR, _MINOR = f"{_GPU}.compute.major", f"{_GPU}.compute.minor"
 _DRIVER = "nvidia.com/cuda.driver-version.major"
 _FIRST_USER = 1000
 """What a spec's `user` gets, if it is a name."""
-
-
-def job_manifest(
-    target: Target, architecture: str | None, launch: Launch, wait: float, *, names_user: bool
-) -> Json:
-    """Without `names_user` the cluster must give the pod one, as OpenShift does."""
-    labels = {"app.kubernetes.io/name": "imgbuild-probe"}
-    folders = {"tmp": ("/tmp", {}), "shm": ("/dev/shm", {"medium": "Memory"})}
-    container = {
-        "name": CONTAINER,
-        "image": str(target.reference),
-        "command": launch.command,
-        "args": program_parts(),
-        "resources": {"limits": {GPU: 1}},
-        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
-        "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in folders.items()],
-    }
-    terms = [{"matchExpressions": term} for term in _node_terms(target, architecture)]
-    pod = {
-        "restartPolicy": "Never",
-        "terminationGracePeriodSeconds": 1,
-        "automountServiceAccountToken": False,
-        "enableServiceLinks": False,
-        "securityContext": {
-            "runAsNonRoot": True,
-            **({"runAsUser": _user(target)} if names_user else {}),
-            "seccompProfile": {"type": "RuntimeDefault"},
-        },
-        "nodeSelector": {"kubernetes.io/arch": target.image.platform.split("/")[1]},
-        "affinity": {
-            "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
-        },
-        "tolerations": [{"key": GPU, "operator": "Exists", "effect": "NoSchedule"}],
-        "containers": [container],
-        "volumes": [{"name": name, "emptyDir": kind} for name, (_, kind) in folders.items()],
-    }
-    return {
-        "apiVersion": "batch/v1",
-        "kind": "Job",
-        "metadata": {"name": launch.name, "labels": labels},
-        "spec": {
-            "backoffLimit": 0,
-            # These two remove the Job of a caller that was killed.
-            "activeDeadlineSeconds": int(wait + launch.time_limit) + 60,
-            "ttlSecondsAfterFinished": 600,
-            "template": {"metadata": {"labels": labels}, "spec": pod},
-        },
-    }
-
-
-def _user(target: Target) -> int:
-    number = re.fullmatch(r"([0-9]+)(:.*)?", target.setting("User"))
-    return (int(number[1]) if number else 0) or _FIRST_USER
-
-
-def _node_terms(target: Target, architecture: str | None) -> Iterator[list[Json]]:
-    """Yield the kinds of node that will do. Only a named architecture calls for labels."""
-    minors = defaultdict(list)
-    for name in [architecture] if architecture else target.drivers:
-        major, minor = divmod(gpu_number(name), 10)
-        minors[major, int(target.drivers.get(name, "1").partition(".")[0])].append(minor)
-    for (major, driver), listed in minors.items():
-        gpu = [_label(_MAJOR, "In", [major]), _label(_MINOR, "In", listed)]
-        yield [*gpu, _label(_DRIVER, "Gt", [driver - 1])]
-        yield [*gpu, _label(_DRIVER, "DoesNotExist")]
-    if architecture is None:
-        yield [_label(_MAJOR, "DoesNotExist")]
-
-
-def _label(key: str, operator: str, values: Sequence[int] = ()) -> Json:
-    return {"key": key, "operator": operator} | ({"values": list(map(str, values))} if values else {})
-
-
-# Reads from a pod's status why it will give no result.
-
-
 _NO_PULL = ("InvalidImageName", "ErrImageNeverPull")
 _NO_START = ("CreateContainerConfigError", "CreateContainerError", "StartError", "ContainerCannotRun")
-
-
-def container_of(pod: Json) -> Json:
-    statuses = pod.get("status", {}).get("containerStatuses", ())
-    return next((it for it in statuses if it["name"] == CONTAINER), {})
-
-
-def condition(pod: Json, kind: str) -> Json:
-    return next((it for it in pod.get("status", {}).get("conditions", ()) if it["type"] == kind), {})
-
-
-def why_unscheduled(pod: Json) -> str:
-    scheduled = condition(pod, "PodScheduled")
-    message = scheduled.get("message", "") if scheduled.get("reason") == "Unschedulable" else ""
-    return re.sub(r"\s*(no new claims to deallocate, )?preemption:.*", "", message)
-
-
-def why_not_pulled(pod: Json) -> str:
-    """Return the error of a pull that the kubelet will try again."""
-    waiting = container_of(pod).get("state", {}).get("waiting", {})
-    is_retried = waiting.get("reason") in ("ErrImagePull", "ImagePullBackOff")
-    return waiting.get("message") or waiting["reason"] if is_retried else ""
-
-
-def cannot_pull(reason: str) -> SurroundingsError:
-    return SurroundingsError(
-        f"the node cannot pull the image{quoted(reason)}",
-        "It must reach the registry by that name. For a login, add imagePullSecrets with --patch.",
-    )
-
-
-def evicted(reason: str) -> SurroundingsError:
-    return SurroundingsError(
-        f"the pod was evicted before it finished{quoted(reason)}",
-        "Run the command again. A --patch can give it a priority class, or more memory and disk.",
-    )
-
-
-def trouble_with(pod: Json) -> SurroundingsError | None:
-    status, state = pod.get("status", {}), container_of(pod).get("state", {})
-    detail = state.get("waiting") or state.get("terminated") or {}
-    reason, said = detail.get("reason"), quoted(detail.get("message", ""))
-    disruption = condition(pod, "DisruptionTarget")
-    if reason == "Completed":
-        return None
-    if disruption.get("status") == "True" or "deletionTimestamp" in pod["metadata"]:
-        return evicted(disruption.get("message", "it was deleted"))
-    if status.get("phase") == "Failed" and "reason" in status:
-        return evicted(f"{status['reason']}: {status.get('message', '')}")
-    if reason in _NO_PULL:
-        return cannot_pull(detail.get("message", ""))
-    if reason in _NO_START:
-        return SurroundingsError(
-            f"the node cannot start the container{said}",
-            "Check the node's driver and container toolkit. It may need a runtimeClassName in --patch.",
-        )
-    if reason == "OOMKilled":
-        return SurroundingsError("the pod ran out of memory", "Raise its limit with --patch.")
-    return None
-
-
 _PATIENCE = 90
 _GRACE = 90
 """Seconds for an autoscaler to answer, or for the kubelet's next three pulls.
@@ -233,12 +94,12 @@ class Kubernetes:
             options = ["--local", "--filename=-", f"--patch-file={folder / 'patch.json'}", "--output=json"]
             done = self.attempt("patch", *options, given=json.dumps(job))
         if done.status:
-            raise BadInput(f"{self.options.patch} does not fit a Job{quoted(done.stderr)}", "Mend it.")
+            raise BadInput(f"{self.options.patch} does not fit a Job{quoted(done.stderr)}", "Correct it.")
         result: Json = json.loads(done.stdout)
         if _essence(result) != _essence(job):
             raise BadInput(
                 f"{self.options.patch} changes what runs",
-                f"Leave the Job's name, and the image, command and args of the container `{CONTAINER}`.",
+                f"Leave the Job's name, and the image, command and args of the container `{_CONTAINER}`.",
             )
         return result
 
@@ -250,7 +111,6 @@ class _Job:
     architecture: str | None
 
     def run(self, arguments: Sequence[str]) -> SiteRun:
-        arguments = [*arguments, f"--image-user={self.target.setting('User')}"]
         try:
             return self._run(arguments, names_user=True)
         except _UserRefused:
@@ -258,8 +118,10 @@ class _Job:
 
     def _run(self, arguments: Sequence[str], *, names_user: bool) -> SiteRun:
         cluster, options = self.cluster, self.cluster.options
-        launch = Launch(arguments, options.probing.time_limit)
-        job = job_manifest(self.target, self.architecture, launch, options.start_limit, names_user=names_user)
+        launch = cluster_launch(arguments, self.target, options)
+        job = _job_manifest(
+            self.target, self.architecture, launch, options.start_limit, names_user=names_user
+        )
         job = cluster.patched(job)
         created = None
         try:
@@ -267,12 +129,12 @@ class _Job:
             if created.status:
                 raise _refusal("creating a Job", created)
             pod = self._finished_pod(launch)
-            log = cluster.ask("reading the log", "logs", pod["metadata"]["name"], f"--container={CONTAINER}")
+            log = cluster.ask("reading the log", "logs", pod["metadata"]["name"], f"--container={_CONTAINER}")
         finally:
             self._delete(launch.name, was_created=created is None or created.status == 0)
         if (outcome := launch.outcome(log)) is None:
             raise cut_log("the pod", log)
-        ran = re.search(r"sha256:[0-9a-f]{64}$", container_of(pod).get("imageID", ""))
+        ran = re.search(r"sha256:[0-9a-f]{64}$", _container_of(pod).get("imageID", ""))
         if not (ran and self.target.is_named_by(ran[0])):
             raise SurroundingsError(
                 f"the pod ran {ran[0] if ran else 'an unnamed image'}, which is not {self.target.reference}",
@@ -296,9 +158,9 @@ class _Job:
                 tasks.sleep(min(5, 0.5 + waited / 10))
                 listing = self.cluster.ask("listing pods", "get", "pods", selector, "--output=json")
                 pod: Json = next(iter(json.loads(listing)["items"]), {})
-                if trouble := trouble_with(pod) if pod else was_seen and evicted("it is gone"):
+                if trouble := _trouble_with(pod) if pod else was_seen and _evicted("it is gone"):
                     raise trouble
-                was_seen, state = bool(pod), container_of(pod).get("state", {})
+                was_seen, state = bool(pod), _container_of(pod).get("state", {})
                 if "terminated" in state:
                     return pod
                 unscheduled, unpulled = why_unscheduled(pod), why_not_pulled(pod)
@@ -335,14 +197,148 @@ class _Job:
             raise SurroundingsError(
                 f"no node fits: the image needs {wanted}, with a driver that is new enough"
                 + quoted(f"{why}\n{said.get('NotTriggerScaleUp', '')}"),
-                f"Check the nodes' taints and their {GPU}.compute.* labels, which a pool at zero nodes must "
+                f"Check the nodes' taints and their {_GPU}.compute.* labels, which a pool at zero nodes must "
                 "declare. --patch adds tolerations, --wait waits longer, and --architecture tries only some "
                 "of `tested_on`.",
             )
 
     def _has_gpus(self) -> bool:
         nodes = self.cluster.items("nodes", "--chunk-size=0")
-        return nodes is None or any(it["status"].get("allocatable", {}).get(GPU, "0") != "0" for it in nodes)
+        return nodes is None or any(it["status"].get("allocatable", {}).get(_GPU, "0") != "0" for it in nodes)
+
+
+def _job_manifest(
+    target: Target, architecture: str | None, launch: Launch, wait: float, *, names_user: bool
+) -> Json:
+    """Describe a Job that meets the restricted Pod Security Standard.
+
+    Without `names_user` the cluster must give the pod one, as OpenShift does.
+    """
+    labels = {"app.kubernetes.io/name": "imgbuild-probe"}
+    folders = {"tmp": ("/tmp", {}), "shm": ("/dev/shm", {"medium": "Memory"})}
+    container = {
+        "name": _CONTAINER,
+        "image": str(target.reference),
+        "command": launch.command,
+        "args": program_parts(),
+        "resources": {"limits": {_GPU: 1}},
+        "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in folders.items()],
+    }
+    terms = [{"matchExpressions": term} for term in _node_terms(target, architecture)]
+    pod = {
+        "restartPolicy": "Never",
+        "terminationGracePeriodSeconds": 1,
+        "automountServiceAccountToken": False,
+        "enableServiceLinks": False,
+        "securityContext": {
+            "runAsNonRoot": True,
+            **({"runAsUser": _user(target)} if names_user else {}),
+            "seccompProfile": {"type": "RuntimeDefault"},
+        },
+        "nodeSelector": {"kubernetes.io/arch": target.image.platform.split("/")[1]},
+        "affinity": {
+            "nodeAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": terms}}
+        },
+        "tolerations": [{"key": _GPU, "operator": "Exists", "effect": "NoSchedule"}],
+        "containers": [container],
+        "volumes": [{"name": name, "emptyDir": kind} for name, (_, kind) in folders.items()],
+    }
+    return {
+        "apiVersion": "batch/v1",
+        "kind": "Job",
+        "metadata": {"name": launch.name, "labels": labels},
+        "spec": {
+            "backoffLimit": 0,
+            # These two remove the Job of a caller that was killed.
+            "activeDeadlineSeconds": int(wait + launch.time_limit) + 60,
+            "ttlSecondsAfterFinished": 600,
+            "template": {"metadata": {"labels": labels}, "spec": pod},
+        },
+    }
+
+
+def _user(target: Target) -> int:
+    number = re.fullmatch(r"([0-9]+)(:.*)?", target.setting("User"))
+    return (int(number[1]) if number else 0) or _FIRST_USER
+
+
+def _node_terms(target: Target, architecture: str | None) -> Iterator[list[Json]]:
+    """Yield the kinds of node that will do. Only a named architecture calls for labels."""
+    minors = defaultdict(list)
+    for name in [architecture] if architecture else target.drivers:
+        major, minor = divmod(gpu_number(name), 10)
+        minors[major, int(target.drivers.get(name, "1").partition(".")[0])].append(minor)
+    for (major, driver), listed in minors.items():
+        gpu = [_label(_MAJOR, "In", [major]), _label(_MINOR, "In", listed)]
+        yield [*gpu, _label(_DRIVER, "Gt", [driver - 1])]
+        yield [*gpu, _label(_DRIVER, "DoesNotExist")]
+    if architecture is None:
+        yield [_label(_MAJOR, "DoesNotExist")]
+
+
+def _label(key: str, operator: str, values: Sequence[int] = ()) -> Json:
+    return {"key": key, "operator": operator} | ({"values": list(map(str, values))} if values else {})
+
+
+def _container_of(pod: Json) -> Json:
+    statuses = pod.get("status", {}).get("containerStatuses", ())
+    return next((it for it in statuses if it["name"] == _CONTAINER), {})
+
+
+def _condition(pod: Json, kind: str) -> Json:
+    return next((it for it in pod.get("status", {}).get("conditions", ()) if it["type"] == kind), {})
+
+
+def why_unscheduled(pod: Json) -> str:
+    scheduled = _condition(pod, "PodScheduled")
+    message = scheduled.get("message", "") if scheduled.get("reason") == "Unschedulable" else ""
+    return re.sub(r"\s*(no new claims to deallocate, )?preemption:.*", "", message)
+
+
+def why_not_pulled(pod: Json) -> str:
+    """Return the error of a pull that the kubelet will try again."""
+    waiting = _container_of(pod).get("state", {}).get("waiting", {})
+    is_retried = waiting.get("reason") in ("ErrImagePull", "ImagePullBackOff")
+    return waiting.get("message") or waiting["reason"] if is_retried else ""
+
+
+def _cannot_pull(reason: str) -> SurroundingsError:
+    return SurroundingsError(
+        f"the node cannot pull the image{quoted(reason)}",
+        "It must reach the registry by that name. For a login, add imagePullSecrets with --patch.",
+    )
+
+
+def _evicted(reason: str) -> SurroundingsError:
+    return SurroundingsError(
+        f"the pod was evicted before it finished{quoted(reason)}",
+        "Run the command again. A --patch can give it a priority class, or more memory and disk.",
+    )
+
+
+def _trouble_with(pod: Json) -> SurroundingsError | None:
+    """Read from a pod's status why it will give no result."""
+    status, state = pod.get("status", {}), _container_of(pod).get("state", {})
+    detail = state.get("waiting") or state.get("terminated") or {}
+    reason, said = detail.get("reason"), quoted(detail.get("message", ""))
+    disruption = _condition(pod, "DisruptionTarget")
+    if reason == "Completed":
+        return None
+    if disruption.get("status") == "True" or "deletionTimestamp" in pod["metadata"]:
+        return _evicted(disruption.get("message", "it was deleted"))
+    if status.get("phase") == "Failed" and "reason" in status:
+        return _evicted(f"{status['reason']}: {status.get('message', '')}")
+    if reason in _NO_PULL:
+        return _cannot_pull(detail.get("message", ""))
+    if reason in _NO_START:
+        return SurroundingsError(
+            f"the node cannot start the container{said}",
+            "Check the node's driver and container toolkit. It may need a runtimeClassName in --patch.",
+        )
+    if reason == "OOMKilled":
+        return SurroundingsError("the pod ran out of memory", "Raise its limit with --patch.")
+    return None
 
 
 def _messages(events: dict[str, Json]) -> dict[str, str]:
@@ -367,7 +363,7 @@ def _give_up_on_the_image(why: str, events: dict[str, Json], *, is_late: bool) -
     is_pulling = sum(it.get("count") or 1 for it in began) > sum(it.get("count") or 1 for it in failed)
     why = failed[-1]["message"] if failed else why
     if is_late or not (is_pulling or _BUSY_REGISTRY.search(why)):
-        raise cannot_pull(why)
+        raise _cannot_pull(why)
 
 
 def _read_patch(path: Path) -> Json:
@@ -388,7 +384,7 @@ def _read_patch(path: Path) -> Json:
 
 def _essence(job: Json) -> object:
     try:
-        [own] = [it for it in job["spec"]["template"]["spec"]["containers"] if it["name"] == CONTAINER]
+        [own] = [it for it in job["spec"]["template"]["spec"]["containers"] if it["name"] == _CONTAINER]
         return (
             job["metadata"]["name"],
             job["metadata"].get("namespace"),

@@ -1,10 +1,11 @@
-"""What a run of the checks found, and the receipt that binds that to an image."""
+"""A run of the checks: its options, its answer, and the receipt that binds that to an image."""
 
 import json
 import re
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC
+from operator import not_
 from typing import Any, Literal, Self, TypeVar
 
 from pydantic import (
@@ -18,14 +19,19 @@ from pydantic import (
 )
 
 from imgbuild.check.diagnosis import system_package
-from imgbuild.check.host_faults import NEEDS_A_DRIVER, host_remedy
+from imgbuild.check.host_faults import NEEDS_A_DRIVER, origin_of
 from imgbuild.check.process import ending, last_lines
-from imgbuild.check.results import GPU_REQUIRED, gpu_status, is_hosts_fault, overall_status
+from imgbuild.check.results import GPU_REQUIRED, HOST, IMAGE, gpu_status, overall_status
 from imgbuild.engine.gpus import ALL, Devices
 from imgbuild.engine.model import Outcome, Sandbox
 from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.migrations import migrate_receipt
 
-FORMAT = 1
+_FORMAT = 1
+_HOUR = 3600
+LOADER_ERROR = re.compile(r"(\S+): error while loading shared libraries: ([^\s:]+)")
+_KILLED = (137, -9, 143, -15, 130)
+"""By SIGKILL or SIGTERM. The program answers the second with 130."""
 
 
 class _Value(BaseModel):
@@ -40,10 +46,19 @@ class Check(_Value):
     remedy: str = ""
     output: str = ""
     """The last lines that a failed check printed."""
-    accepted: str = Field(default="", exclude_if=lambda value: not value)
+    accepted: str = Field(default="", exclude_if=not_)
     """The spec's reason, if its `accept` made this failure a warning."""
-    involved: tuple[str, ...] = Field(default=(), exclude_if=lambda value: not value)
+    involved: tuple[str, ...] = Field(default=(), exclude_if=not_)
     """The packages in a failed import's traceback, outermost first, then the one that the error names."""
+    origin: str = Field(default="", exclude_if=not_)
+    """Of a failure, image or host. Of a check that was skipped, host if that kept it from running."""
+    cause: str = Field(default="", exclude_if=not_)
+    """What went wrong, without the packages' versions, so that it stays the same while the fault does."""
+
+    @property
+    def is_hosts_fault(self) -> bool:
+        """Whether it was left out for something that the host can fix."""
+        return self.status == "skipped" and self.origin == HOST
 
 
 class Gpu(_Value):
@@ -100,19 +115,13 @@ class Findings(_Value):
     @property
     def starved(self) -> list[str]:
         """The failed checks, if each only lacked time, memory, disk or a GPU, as on a small or busy host."""
-        has_lost_gpu = any(it.id.startswith("gpu.") and is_hosts_fault(it.model_dump()) for it in self.checks)
+        has_lost_gpu = any(it.id.startswith("gpu.") and it.is_hosts_fault for it in self.checks)
 
         def is_starved(check: Check) -> bool:
-            # The summary of a command that failed has only its status.
-            said = check.output.rpartition("\n")[2] if check.id.startswith(("spec.", "probe.")) else ""
-            if (
-                check.id.startswith("spec.")
-                and not self.gpus
-                and (has_lost_gpu or NEEDS_A_DRIVER.search(said))
-            ):
-                return True
-            lines = check.summary.split("\n")
-            return not check.id.startswith("gpu.") and all(host_remedy(f"{it}\n{said}") for it in lines)
+            if check.id.startswith("spec.") and not self.gpus:
+                said = check.output.rpartition("\n")[2]
+                return check.origin == HOST or has_lost_gpu or bool(NEEDS_A_DRIVER.search(said))
+            return check.origin == HOST
 
         return [it.id for it in self.failed_checks] if all(map(is_starved, self.failed_checks)) else []
 
@@ -138,11 +147,11 @@ class Receipt(Findings):
     image_id: str = Field(pattern=r"^sha256:[0-9a-f]{64}$")
     probe_version: str
     created: AwareDatetime
-    site: str = Field(default="", exclude_if=lambda value: not value)
+    site: str = Field(default="", exclude_if=not_)
     """kubernetes, slurm or ssh. Empty for the caller's own engine."""
-    digest: str = Field(default="", exclude_if=lambda value: not value)
+    digest: str = Field(default="", exclude_if=not_)
     """The manifest that the site was given."""
-    emulated: bool = Field(default=False, exclude_if=lambda value: not value)
+    emulated: bool = Field(default=False, exclude_if=not_)
     """Whether the checks ran on another architecture than the image's."""
 
     @field_validator("created")
@@ -160,24 +169,19 @@ def parse_receipt(data: bytes) -> Receipt:
     version = value.get("format") if isinstance(value, dict) else None
     if not isinstance(version, int):
         raise BadInput("the receipt has no format version", again)
-    if version > FORMAT:
+    if version > _FORMAT:
         raise BadInput(
-            f"the receipt has format {version}, and this imgbuild reads {FORMAT}", "Upgrade imgbuild."
+            f"the receipt has format {version}, and this imgbuild reads {_FORMAT}", "Upgrade imgbuild."
         )
     try:
-        return Receipt.model_validate(value)
+        receipt = Receipt.model_validate(value)
     except ValidationError as error:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"]))
         raise BadInput(
             f"the receipt is not valid: {where}{': ' if where else ''}{first['msg']}", again
         ) from None
-
-
-# What a user can choose about a run of the probe.
-
-
-_HOUR = 3600
+    return Receipt.model_validate(migrate_receipt(receipt.to_json()))
 
 
 @dataclass(frozen=True)
@@ -208,15 +212,6 @@ class ProbeOptions:
         return self.devices
 
 
-# Reads what the program printed.
-
-
-LOADER_ERROR = re.compile(r"(\S+): error while loading shared libraries: ([^\s:]+)")
-_KILLED = (137, -9, 143, -15, 130)
-"""By SIGKILL or SIGTERM. The program answers the second with 130."""
-_Result = TypeVar("_Result", bound=Findings)
-
-
 def read_answer(outcome: Outcome, no_hand_over: SurroundingsError | None = None) -> dict[str, Any]:
     """Return the program's JSON, or a failure if it did not get to the end. The host's faults are raised."""
     status, stdout, stderr = outcome.status, outcome.stdout, outcome.stderr
@@ -233,32 +228,39 @@ def read_answer(outcome: Outcome, no_hand_over: SurroundingsError | None = None)
             answer: dict[str, Any] = json.JSONDecoder().raw_decode(stdout, start)[0]
             if (Findings.model_validate(answer).status == "passed") == (status == 0):
                 return _with_reason(answer, no_hand_over) if no_hand_over else answer
+    output = last_lines(stdout + stderr)
     failure = Check(
         id="probe.run",
         status="failed",
         summary=f"the probe {ending(status)} and gave no result",
         remedy="See its output. Python must start with its standard library, and have enough memory.",
-        output=last_lines(stdout + stderr),
+        output=output,
+        origin=origin_of(output.rpartition("\n")[2]),
     )
     if lacks := LOADER_ERROR.search(stderr):
         summary = f"{lacks[1]} needs {lacks[2]}, which is missing, so no other check could run"
         remedy = f"Install {system_package(lacks[2]) or 'the OS package that has it'}, or stop removing it."
-        failure = failure.model_copy(update={"id": "files.needs", "summary": summary, "remedy": remedy})
+        failure = Check(
+            id="files.needs", status="failed", summary=summary, remedy=remedy, output=output, origin=IMAGE
+        )
     return {"status": "failed", "gpu": "not-run", "checks": [failure]}
 
 
 def _with_reason(answer: dict[str, Any], error: SurroundingsError) -> dict[str, Any]:
     """Say why no GPU was visible. The engine's own words may hold the host's paths, and so stay out."""
-    cause = re.search(r"failed because (.*):", error.message)
-    reason = {
-        "summary": cause[1] if cause else "the container did not start with a GPU",
+    reason = "".join(re.findall(r"failed because (.*):", error.message)[:1])
+    why = {
+        "summary": reason or "the container did not start with a GPU",
         "remedy": error.remedy or "Run `imgbuild doctor` on that host.",
+        "origin": HOST,
     }
     checks = (
-        it | reason if (it["id"], it["status"]) == ("gpu.driver", "skipped") else it
-        for it in answer["checks"]
+        it | why if (it["id"], it["status"]) == ("gpu.driver", "skipped") else it for it in answer["checks"]
     )
     return answer | {"checks": list(checks)}
+
+
+_Result = TypeVar("_Result", bound=Findings)
 
 
 def requiring_gpu(result: _Result) -> _Result:

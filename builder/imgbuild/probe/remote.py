@@ -1,4 +1,8 @@
-"""Takes the probe into a container that shares no files with this machine, and brings its result back."""
+"""What the places of `--on` share.
+
+Each takes the probe into a container that has no files in common with this machine, and brings its result
+back.
+"""
 
 import base64
 import json
@@ -48,6 +52,49 @@ print(mark, base64.b64encode(zlib.compress(json.dumps(result).encode())).decode(
 
 
 @dataclass(frozen=True)
+class PlaceOptions:
+    probing: ProbeOptions = field(default_factory=ProbeOptions)
+    require_gpu: bool = False
+    wait: float | None = None
+    """Seconds for a job to get its GPU and its image. They are waited in full, however hopeless it looks."""
+    context: str | None = None
+    namespace: str | None = None
+    patch: Path | None = None
+    srun: tuple[str, ...] = ()
+    engine: str | None = None
+    remove: bool = False
+    """These two are for the engine of an SSH host."""
+
+    @property
+    def start_limit(self) -> float:
+        return self.wait or 1800
+
+
+@dataclass(frozen=True)
+class Target:
+    """One image in a registry."""
+
+    reference: Reference
+    """By the digest of its platform's manifest, with no tag."""
+    image: Image
+    drivers: Mapping[str, str]
+    """The oldest driver for each architecture that it serves."""
+    is_named_by: Callable[[str], bool]
+    """Tells whether a digest, as a runtime reports it, is this image's."""
+
+    def setting(self, name: str) -> str:
+        """Return a text of the image's config, such as User."""
+        return (self.image.settings.get("config") or {}).get(name) or ""
+
+
+class Place(Protocol):
+    kind: str
+
+    def sites(self, target: Target, architectures: Sequence[str]) -> list[Site]:
+        """Return a site for each run that those architectures call for. With none, any GPU will do."""
+
+
+@dataclass(frozen=True)
 class Launch:
     """One run of this machine's copy of the program. Only that run knows the mark of its result."""
 
@@ -78,6 +125,11 @@ def packed_program() -> str:
 def program_parts() -> list[str]:
     text = packed_program()
     return [text[at : at + _LARGEST_ARGUMENT] for at in range(0, len(text), _LARGEST_ARGUMENT)]
+
+
+def cluster_launch(arguments: Sequence[str], target: Target, options: PlaceOptions) -> Launch:
+    """A cluster may run the image as another user than its own, which the checks must allow for."""
+    return Launch([*arguments, f"--image-user={target.setting('User')}"], options.probing.time_limit)
 
 
 def find_client(name: str, remedy: str) -> str:
@@ -122,49 +174,3 @@ def out_of_time(where: str) -> SurroundingsError:
     return SurroundingsError(
         f"{where} ran out of time", "Raise --wait for the queue and the pull, or --timeout for the checks."
     )
-
-
-# What every place is given, and what it offers.
-
-
-@dataclass(frozen=True)
-class PlaceOptions:
-    probing: ProbeOptions = field(default_factory=ProbeOptions)
-    require_gpu: bool = False
-    wait: float | None = None
-    """Seconds for a job to get its GPU and its image. They are waited in full, however hopeless it looks."""
-    context: str | None = None
-    namespace: str | None = None
-    patch: Path | None = None
-    srun: tuple[str, ...] = ()
-    engine: str | None = None
-    remove: bool = False
-    """These two are for the engine of an SSH host."""
-
-    @property
-    def start_limit(self) -> float:
-        return self.wait or 1800
-
-
-@dataclass(frozen=True)
-class Target:
-    """One image in a registry."""
-
-    reference: Reference
-    """By the digest of its platform's manifest, with no tag."""
-    image: Image
-    drivers: Mapping[str, str]
-    """The oldest driver for each architecture that it serves."""
-    is_named_by: Callable[[str], bool]
-    """Tells whether a digest, as a runtime reports it, is this image's."""
-
-    def setting(self, name: str) -> str:
-        """Return a text of the image's config, such as User."""
-        return (self.image.settings.get("config") or {}).get(name) or ""
-
-
-class Place(Protocol):
-    kind: str
-
-    def sites(self, target: Target, architectures: Sequence[str]) -> list[Site]:
-        """Return a site for each run that those architectures call for. With none, any GPU will do."""

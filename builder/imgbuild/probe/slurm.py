@@ -10,9 +10,9 @@ from imgbuild.host import progress
 from imgbuild.oci.logins import is_plain_allowed
 from imgbuild.probe.images import Site, SiteRun
 from imgbuild.probe.remote import (
-    Launch,
     PlaceOptions,
     Target,
+    cluster_launch,
     cut_log,
     find_client,
     out_of_time,
@@ -88,8 +88,7 @@ class _Job:
     options: PlaceOptions
 
     def run(self, arguments: Sequence[str]) -> SiteRun:
-        arguments = [*arguments, f"--image-user={self.target.setting('User')}"]
-        launch, reference = Launch(arguments, self.options.probing.time_limit), self.target.reference
+        launch, reference = cluster_launch(arguments, self.target, self.options), self.target.reference
         wait = self.options.start_limit
         command = [self.srun, "--nodes=1", "--ntasks=1", f"--immediate={max(1, int(wait))}"]
         has_gpus = any(re.match(r"--gres(=|$)|--gpus|-G|--tres-per", word) for word in self.extra)

@@ -13,9 +13,10 @@ ANSWER = "\nimgbuild-check answer: "
 class Fault(Exception):
     """Something is wrong with the stack. Without a remedy, the caller works one out from the message."""
 
-    def __init__(self, message: str, remedy: str = "") -> None:
+    def __init__(self, message: str, remedy: str = "", cause: str = "") -> None:
         super().__init__(message)
         self.remedy = remedy
+        self.cause = cause
 
 
 def mapped_files() -> list[str]:
@@ -26,18 +27,19 @@ def mapped_files() -> list[str]:
 
 def serve(function: str, arguments: str) -> None:
     module, _, name = function.rpartition(".")
-    value, error, remedy, message = None, "", "", ""
+    answer = {"value": None, "error": "", "remedy": ""}
     try:
-        value = getattr(importlib.import_module(f"..{module}", __name__), name)(*json.loads(arguments))
+        answer["value"] = getattr(importlib.import_module(f"{__name__}.{module}"), name)(
+            *json.loads(arguments)
+        )
     except Fault as fault:
-        error, remedy = str(fault), fault.remedy
+        answer.update(error=str(fault), remedy=fault.remedy, cause=fault.cause)
     except Exception as exception:
         message = str(exception).strip()
         print(message, file=sys.stderr)
         first_line = message.partition("\n")[0][:400]
-        error = f"{type(exception).__name__}: {first_line}"
-    answer = {"value": value, "error": error, "remedy": remedy, "message": message, "mapped": mapped_files()}
+        answer.update(error=f"{type(exception).__name__}: {first_line}", message=message)
     sys.stderr.flush()
-    print(ANSWER + json.dumps(answer), flush=True)
+    print(ANSWER + json.dumps({**answer, "mapped": mapped_files()}), flush=True)
     # Without a driver, several frameworks crash in their exit handlers, which is no fault of the stack.
     os._exit(0)

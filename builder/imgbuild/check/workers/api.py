@@ -1,4 +1,4 @@
-"""Every function and constant of NVIDIA's that the gpu tier uses. A test compares them with the headers."""
+"""Every function and constant of NVIDIA's that the probe uses. A test compares them with the headers."""
 
 from __future__ import annotations
 
@@ -97,6 +97,8 @@ CUDNN_CROSS_CORRELATION = 1
 CUDNN_CONVOLUTION_FWD_ALGO_IMPLICIT_GEMM = 0
 CUDA_ERROR_NO_DEVICE = 100
 
+BROKEN_DRIVER = "libcuda does not load"
+"""The cause of that Fault. For an error that the driver returns, the cause is its name."""
 UPGRADE_DRIVER = "Upgrade the host's driver, or use an image with an older CUDA."
 _OTHER_BUILD = "Use builds that have code for this GPU; files.architectures says which GPUs these serve."
 _FAULTY_KERNEL = "A kernel went wrong. Use another release of the library that launched it."
@@ -176,6 +178,39 @@ RUNTIME_MESSAGES = {
     "out of memory": DRIVER_ERRORS[2][1],
 }
 
+# The probe's own kernel, y = x * x + y with one element a thread.
+KERNEL_NAME = b"square_add"
+KERNEL_SOURCE = b"""
+extern "C" __global__ void square_add(const float *x, float *y) {
+    y[threadIdx.x] += x[threadIdx.x] * x[threadIdx.x];
+}
+"""
+KERNEL_PTX = b"""
+.version 7.0
+.target sm_50
+.address_size 64
+.visible .entry square_add(.param .u64 x, .param .u64 y)
+{
+    .reg .b32 %r<2>;
+    .reg .f32 %f<4>;
+    .reg .b64 %rd<8>;
+    ld.param.u64 %rd1, [x];
+    ld.param.u64 %rd2, [y];
+    cvta.to.global.u64 %rd3, %rd1;
+    cvta.to.global.u64 %rd4, %rd2;
+    mov.u32 %r1, %tid.x;
+    mul.wide.u32 %rd5, %r1, 4;
+    add.s64 %rd6, %rd3, %rd5;
+    add.s64 %rd7, %rd4, %rd5;
+    ld.global.f32 %f1, [%rd6];
+    ld.global.f32 %f2, [%rd7];
+    fma.rn.f32 %f3, %f1, %f1, %f2;
+    st.global.f32 [%rd7], %f3;
+    ret;
+}
+"""
+"""The same kernel for an image without NVRTC; the driver compiles it."""
+
 
 class Api:
     """Calls into one library, with the prototypes above. A status other than success is a Fault."""
@@ -208,7 +243,7 @@ def raise_for(name: str, status: int) -> None:
     is_driver_call = name[2].isupper()
     if is_driver_call and status in DRIVER_ERRORS:
         error, remedy = DRIVER_ERRORS[status]
-        raise Fault(f"{name} failed with {error} ({status})", remedy)
+        raise Fault(f"{name} failed with {error} ({status})", remedy, error)
     of_cudnn = (("cudnn", row) for table in SHORTAGES_OF_CUDNN.values() for row in table.items())
     for prefix, (shortage, error) in (*SHORTAGES.items(), *of_cudnn):
         if name.startswith(prefix) and status == shortage:

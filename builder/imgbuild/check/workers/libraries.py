@@ -1,11 +1,11 @@
-"""Loads NVIDIA's libraries as programs do, and makes them open their lazy parts."""
+"""Loads NVIDIA's libraries as programs do, makes them open their lazy parts, and compiles with NVRTC."""
 
 from __future__ import annotations
 
 import ctypes
 import os
 from contextlib import suppress
-from ctypes import byref, c_int, c_size_t
+from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from importlib import import_module
 from typing import Sequence
 
@@ -13,6 +13,7 @@ from imgbuild.check.elf import read_elf
 from imgbuild.check.loader import files_in, resolve
 from imgbuild.check.nvidia import identify
 from imgbuild.check.workers import Fault, mapped_files
+from imgbuild.check.workers.api import KERNEL_SOURCE, Api
 from imgbuild.check.workers.placeholder import offer_driver
 
 # Each cudnn<Name>VersionCheck makes the dispatcher open that sub-library.
@@ -117,8 +118,6 @@ def load(name: str, cuda_major: int | None) -> str:
     if identity.library.name == "cudnn":
         return exercise_cudnn(library, cuda_major)
     if identity.library.name == "nvrtc":
-        from imgbuild.check.workers.kernel import compile_kernel
-
         # Its version call works without its builtins; only a compile opens those.
         compile_kernel(library, 75)
     return version_of(library, identity.library.version_call)
@@ -129,3 +128,48 @@ def open_all(paths: Sequence[str], with_torch: bool) -> None:
         import_module("torch")
     for path in paths:
         open_library(path)
+
+
+def compile_kernel(library: ctypes.CDLL, gpu: int) -> bytes:
+    """Compile a cubin if this NVRTC knows that GPU, since an older driver refuses its PTX; otherwise PTX."""
+    nvrtc = Api(library)
+    known = [gpu]
+    has_cubins = hasattr(library, "nvrtcGetSupportedArchs")
+    if has_cubins:
+        architectures = (c_int * nvrtc.integer("nvrtcGetNumSupportedArchs"))()
+        nvrtc("nvrtcGetSupportedArchs", architectures)
+        known = [sm for sm in architectures if sm <= gpu]
+    if not known:
+        raise Fault(f"this NVRTC no longer compiles for sm_{gpu}", "Use an image with an older CUDA.")
+    native = has_cubins and max(known) == gpu
+    option = f"--gpu-architecture={'sm' if native else 'compute'}_{max(known)}"
+    return _compiled(nvrtc, option, "CUBIN" if native else "PTX")
+
+
+def refused_targets(library: str, gpus: list[int]) -> list[int]:
+    """List the architectures for which this NVRTC makes no machine code."""
+    nvrtc, refused = Api(open_library(library)), []
+    for gpu in gpus:
+        try:
+            _compiled(nvrtc, f"--gpu-architecture=sm_{gpu}", "CUBIN")
+        except Fault:
+            refused.append(gpu)
+    return refused
+
+
+def _compiled(nvrtc: Api, option: str, what: str) -> bytes:
+    program = nvrtc.create("nvrtcCreateProgram", KERNEL_SOURCE, b"probe.cu", 0, None, None)
+    try:
+        nvrtc("nvrtcCompileProgram", program, 1, (c_char_p * 1)(option.encode()))
+    except Fault as fault:
+        log = _fetch(nvrtc, program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+        raise Fault(f"NVRTC cannot compile: {' '.join(log.split())} ({fault})") from None
+    return _fetch(nvrtc, program, what)
+
+
+def _fetch(nvrtc: Api, program: c_void_p, what: str) -> bytes:
+    size = c_size_t()
+    nvrtc(f"nvrtcGet{what}Size", program, byref(size))
+    buffer = ctypes.create_string_buffer(size.value)
+    nvrtc(f"nvrtcGet{what}", program, buffer)
+    return buffer.raw

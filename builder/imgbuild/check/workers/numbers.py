@@ -11,6 +11,7 @@ import os
 from itertools import product
 from typing import NamedTuple, Sequence
 
+from imgbuild.check.results import WRONG_NUMBERS
 from imgbuild.check.workers import Fault
 
 _TOLERANCE = 0.02
@@ -32,10 +33,7 @@ class Trial(NamedTuple):
 
 
 def random_values(*shape: int) -> list[float]:
-    count = 1
-    for size in shape:
-        count *= size
-    return [(-3.0, -2.0, -1.0, 1.0, 2.0, 3.0)[byte % 6] for byte in os.urandom(count)]
+    return [(-3.0, -2.0, -1.0, 1.0, 2.0, 3.0)[byte % 6] for byte in os.urandom(math.prod(shape))]
 
 
 def convolution() -> tuple[list[float], list[float], list[float]]:
@@ -82,8 +80,12 @@ def verify(trial: Trial, device: int | None) -> None:
         )
     wrong = "Try another GPU or driver to tell a faulty card from a faulty library, and do not use this pair."
     if len(trial.got) != len(trial.expected):
-        raise Fault(f"the result has {len(trial.got)} values, not {len(trial.expected)}", wrong)
+        raise Fault(
+            f"the result has {len(trial.got)} values, not {len(trial.expected)}", wrong, WRONG_NUMBERS
+        )
     for index, (got, expected) in enumerate(zip(trial.got, trial.expected)):
         # Written this way round so that NaN fails.
         if not abs(got - expected) <= _TOLERANCE:
-            raise Fault(f"wrong result: value {index} is {got:g}, and the CPU's is {expected:g}", wrong)
+            raise Fault(
+                f"wrong result: value {index} is {got:g}, and the CPU's is {expected:g}", wrong, WRONG_NUMBERS
+            )
