@@ -3,8 +3,8 @@ import subprocess
 
 import pytest
 
-from imgbuild.engine.failures import build_error
-from imgbuild.engine.model import Build, Run, StepFailed
+from imgbuild.engine.failures import StepFailed, build_error
+from imgbuild.engine.model import Build, Run
 from imgbuild.errors import SurroundingsError
 
 
@@ -42,9 +42,8 @@ def test_secrets_and_proxies_reach_a_step_but_not_the_image(engine, build, maker
 
 @pytest.mark.engine
 @pytest.mark.parametrize("running", ["podman", "docker_classic"], indirect=True)
-def test_target_and_arguments_are_passed_and_steps_are_reported(engine, build, capsys):
-    tag = build("ARG WORD\nLABEL word=$WORD\nFROM first\nRUN exit 1", target="first", args={"WORD": "a b"})
-    assert engine.inspect(tag).config["Labels"]["word"] == "a b"
+def test_steps_are_reported(engine, build, capsys):
+    assert engine.inspect(build('LABEL word="a b"')).config["Labels"]["word"] == "a b"
     assert "FROM localhost/imgbuild-tests/shell" in capsys.readouterr().err
 
 

@@ -5,7 +5,6 @@ import os
 import pytest
 
 from imgbuild.engine import gpus
-from imgbuild.engine.docker import gpu_request
 from imgbuild.engine.failures import engine_error
 from imgbuild.errors import BadInput, SurroundingsError
 from support.environments import shared_object
@@ -65,8 +64,7 @@ def test_docker_is_asked_for_a_cdi_device_by_name_if_it_lists_one():
     listing = {"DiscoveredDevices": [{"ID": "nvidia.com/gpu=all"}]}
     assert gpus.docker_arguments(listing, gpus.ALL) == ["--device=nvidia.com/gpu=all"]
     assert gpus.docker_arguments({}, ("0", "2")) == ['--gpus="device=0,2"']
-    request = gpu_request(("1",), cdi=True)
-    assert (request["Driver"], request["DeviceIDs"]) == ("cdi", ["nvidia.com/gpu=1"])
+    assert gpus.docker_arguments(listing, ("1",)) == ["--device=nvidia.com/gpu=1"]
 
 
 @pytest.mark.parametrize(

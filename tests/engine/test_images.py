@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 
 from imgbuild.engine import archive
-from imgbuild.engine.model import Build, Run, check_reference, replacing
+from imgbuild.engine.driver import check_reference
+from imgbuild.engine.model import Build, Run
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.oci.model import INDEX
 from imgbuild.oci.reading import read_files
@@ -104,11 +105,12 @@ def test_moving_a_tag_drops_only_an_image_that_nothing_else_names(engine, maker,
     assert [engine.inspect(handle) is not None for handle in handles] == [True, False, True]
 
 
-def test_moving_a_users_tag_drops_nothing():
-    removed = []
-    with replacing("registry.example/app:1", lambda _: {"Id": "1", "RepoTags": []}, removed.append):
-        pass
-    assert removed == []
+@pytest.mark.parametrize("running", ["podman"], indirect=True)
+def test_moving_a_users_tag_drops_nothing(engine, maker, new_tag):
+    first, tag = maker.image(maker.layer()), new_tag("localhost/users-own")
+    for image in (first, maker.image(maker.layer())):
+        engine.load(maker.store, image, tag)
+    assert engine.inspect(first.id)
 
 
 @pytest.mark.parametrize(

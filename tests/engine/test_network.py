@@ -4,8 +4,7 @@ import socket
 
 import pytest
 
-from imgbuild.engine.attaching import RunOptions
-from imgbuild.engine.network import podman_network
+from imgbuild.engine.attaching import RunOptions, podman_network
 from imgbuild.errors import BadInput, SurroundingsError
 
 

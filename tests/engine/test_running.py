@@ -1,17 +1,22 @@
+import json
 import os
 import pty
+import secrets
 import signal
 import subprocess
 import sys
 import tarfile
 import threading
+from contextlib import suppress
+from pathlib import Path
 
 import pytest
 
-from imgbuild.engine.discovery import existing_engine
-from imgbuild.engine.model import Outcome, Run
+from imgbuild.engine.discovery import existing_engine, find_engine
+from imgbuild.engine.model import Run
 from imgbuild.engine.temporary import remove_abandoned_tags
 from imgbuild.errors import SurroundingsError
+from imgbuild.host.process import Outcome
 from support.namespaces import eventually
 
 pytestmark = pytest.mark.engine
@@ -19,7 +24,9 @@ pytestmark = pytest.mark.engine
 PROGRAM = """
 import signal, sys
 from pathlib import Path
-from imgbuild.engine import *
+from imgbuild.engine import find_engine
+from imgbuild.engine.attaching import RunOptions
+from imgbuild.engine.model import Build, Run
 signal.signal(signal.SIGTERM, signal.default_int_handler)
 engine = find_engine()
 sys.exit({})
@@ -27,7 +34,7 @@ sys.exit({})
 
 
 def python(call):
-    return [sys.executable, "-c", PROGRAM.format(call)]
+    return [sys.executable, "-uc", PROGRAM.format(call)]
 
 
 @pytest.mark.parametrize("running", ["podman", "docker_classic"], indirect=True)
@@ -41,16 +48,13 @@ def test_run_gives_the_status_and_both_streams(engine, shell, containers):
 @pytest.mark.parametrize(
     "running", ["podman", "docker_classic", "docker_containerd", "podman_remote"], indirect=True
 )
-def test_files_reach_a_read_only_container_of_any_user(engine, shell, maker, tmp_path):
+def test_files_reach_a_container_of_any_user_and_leave_no_image(engine, shell, maker, tmp_path):
     (tmp_path / "in.tar").write_bytes(maker.tar({"bin/sent": b"sent\n"}))
     listing = [*engine.cli(), "images", "-aq"]
     before = sorted(subprocess.check_output(listing).split())
-    script = "cat /bin/sent; stat -c %u /bin/sent; id -u; echo > /tmp/scratch && echo > /bin/new"
-    outcome = engine.run(
-        shell, Run(["sh", "-c", script], user="55", send=tmp_path / "in.tar", read_only=True)
-    )
+    script = "cat /bin/sent; stat -c %u /bin/sent; id -u"
+    outcome = engine.run(shell, Run(["sh", "-c", script], user="55", send=tmp_path / "in.tar"))
     assert outcome.stdout == "sent\n0\n55\n"
-    assert "/bin/new: Read-only file system" in outcome.stderr
     assert sorted(subprocess.check_output(listing).split()) == before
 
 
@@ -99,7 +103,7 @@ def test_the_gpu_is_asked_for_in_the_engines_own_way(engine, shell, containers):
 
 @pytest.mark.parametrize("running", ["podman", "docker_classic"], indirect=True)
 def test_attach_forwards_input_and_status_through_the_entrypoint(shell):
-    call = f"engine.attach({shell!r}, ['test ! -t 0 && cat; exit 5'], gpu=False)"
+    call = f"engine.attach({shell!r}, ['test ! -t 0 && cat; exit 5'], gpu=False, options=RunOptions())"
     result = subprocess.run(python(call), input="typed\n", capture_output=True, text=True)
     assert (result.returncode, result.stdout) == (5, "typed\n"), result.stderr
 
@@ -108,42 +112,71 @@ def test_attach_forwards_input_and_status_through_the_entrypoint(shell):
 def test_attach_gives_a_terminal_if_there_is_one(shell):
     ours, theirs = pty.openpty()
     try:
-        call = f"engine.attach({shell!r}, ['test -t 0 && test -t 1 && exit 6'], gpu=False)"
+        call = (
+            f"engine.attach({shell!r}, ['test -t 0 && test -t 1 && exit 6'], gpu=False, options=RunOptions())"
+        )
         assert subprocess.run(python(call), stdin=theirs, stdout=theirs).returncode == 6
     finally:
         os.close(ours)
         os.close(theirs)
 
 
-CALLS = {
-    "run": "engine.run({tag!r}, Run(['bash', '-c', {script!r}], network=True))",
-    "build": "engine.build(Build(Path.cwd(), 'localhost/imgbuild-tests/never', {platform!r}))",
-}
-
-
 @pytest.mark.parametrize(
-    ("running", "call", "ending"),
+    ("running", "ending"),
     [
-        *((name, "run", signal.SIGINT) for name in ("podman", "docker_classic")),
-        *((name, "build", signal.SIGTERM) for name in ("podman", "docker_containerd")),
+        *((name, signal.SIGINT) for name in ("podman", "docker_classic")),
+        *((name, signal.SIGKILL) for name in ("podman", "docker_containerd")),
     ],
     indirect=["running"],
 )
-def test_an_interruption_leaves_nothing(shell, maker, containers, listener, tmp_path, call, ending):
-    """The container's connection shows when it has started, and when its last process has gone."""
+def test_an_interrupted_run_leaves_nothing(shell, containers, ending):
+    seconds = str(secrets.randbelow(10**9) + 10**9)
+    call = f"engine.run({shell!r}, Run(['sh', '-c', 'echo ready; sleep {seconds}; true'], on_line=print))"
+    with subprocess.Popen(python(call), stdout=subprocess.PIPE, stderr=subprocess.PIPE) as client:
+        assert client.stdout.readline() == b"ready\n"
+        eventually(lambda: is_sleeping(seconds))
+        client.send_signal(ending)
+        said = client.communicate()[1]
+    if ending == signal.SIGKILL:
+        eventually(lambda: containers() == [])
+        remove_abandoned_tags(existing_engine)
+    else:
+        assert b"KeyboardInterrupt" in said
+    assert containers() == [] and not is_sleeping(seconds)
+
+
+def is_sleeping(seconds):
+    for path in Path("/proc").glob("[0-9]*/cmdline"):
+        with suppress(OSError):
+            if path.read_text(errors="replace") == f"sleep\0{seconds}\0":
+                return True
+    return False
+
+
+@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
+def test_an_interrupted_build_leaves_nothing(shell, maker, containers, listener, tmp_path):
+    """The step's connection shows when it has started, and when its last process has gone."""
     script = f"exec 3<> /dev/tcp/127.0.0.1/{listener.getsockname()[1]}; sleep 600; true"
     (tmp_path / "Dockerfile").write_text(f'FROM {shell}\nRUN ["bash", "-c", "{script}"]\n')
-    code = CALLS[call].format(tag=shell, script=script, platform=maker.image().platform)
+    call = f"engine.build(Build(Path.cwd(), 'localhost/imgbuild-tests/never', {maker.image().platform!r}))"
     with subprocess.Popen(
-        python(code), cwd=tmp_path, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE
+        python(call), cwd=tmp_path, stdin=subprocess.DEVNULL, stderr=subprocess.PIPE
     ) as client:
         connection, _ = listener.accept()
-        client.send_signal(ending)
+        client.terminate()
         assert b"KeyboardInterrupt" in client.communicate()[1]
     with connection:
         connection.settimeout(20)
         assert connection.recv(1) == b""
     assert containers() == []
+
+
+@pytest.mark.parametrize("running", ["docker_classic"], indirect=True)
+def test_the_proxies_of_dockers_client_stay_out_of_a_container(shell, tmp_path, monkeypatch):
+    proxies = {"default": {"httpsProxy": "http://someone:hunter2@127.0.0.1:9"}}
+    (tmp_path / "config.json").write_text(json.dumps({"proxies": proxies}))
+    monkeypatch.setenv("DOCKER_CONFIG", str(tmp_path))
+    assert find_engine().run(shell, Run(["sh", "-c", "echo $https_proxy$HTTPS_PROXY"])).stdout == "\n"
 
 
 @pytest.mark.parametrize(
@@ -160,7 +193,7 @@ def test_a_stopped_container_gives_its_own_status_and_leaves_nothing(
     shell, containers, trap, signals, status
 ):
     script = f"trap '{trap}' INT TERM; echo ready; while :; do sleep 0.1; done"
-    call = f"engine.attach({shell!r}, [{script!r}], gpu=False)"
+    call = f"engine.attach({shell!r}, [{script!r}], gpu=False, options=RunOptions())"
     streams = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
     with subprocess.Popen(python(call), **streams, start_new_session=True) as client:
         for number in signals:

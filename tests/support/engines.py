@@ -21,6 +21,7 @@ from imgbuild.engine.embedded import embedded_podman
 from imgbuild.engine.model import Engine
 from imgbuild.errors import SurroundingsError
 from imgbuild.fetch.conda import conda_environment
+from imgbuild.host import process
 from support.debian import debian_packages
 
 ENGINES = ["podman", "docker_classic", "docker_containerd"]
@@ -146,6 +147,12 @@ def remove_storage(folder):
         if Path(mount).is_relative_to(folder.resolve()):
             subprocess.run(["umount", "--lazy", mount], check=True)
     shutil.rmtree(folder, ignore_errors=True)
+
+
+def run_read_only(engine, reference, command, user):
+    """Run a command on a read-only root, as a cluster would, with only /tmp to write to."""
+    options = ["--rm", "--pull=never", "--network=none", "--read-only", "--tmpfs=/tmp", f"--user={user}"]
+    return process.run([*engine.cli(), "run", *options, "--entrypoint=", reference, *command])
 
 
 def require_root():

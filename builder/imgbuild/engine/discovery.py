@@ -70,20 +70,17 @@ def _installed(name: str | None, offline: bool) -> tuple[Engine | None, list[Sur
 def _docker() -> Engine:
     # The SDK takes a tenth of a second to import.
     from imgbuild.engine.docker import Docker
-    from imgbuild.engine.docker_api import connect
 
     program = shutil.which("docker")
     if program is None:
         raise SurroundingsError(
             "there is no `docker` on PATH", "Install Docker with its buildx plug-in, or use --engine podman."
         )
-    return Docker(connect(program))
+    return Docker(program)
 
 
 def _podman(offline: bool) -> Engine:
     program = Path(str(shutil.which("podman")))
     if home := wrapper_home(program):
         return embedded_podman(home, offline=offline)
-    engine = Podman(program)
-    engine.check()
-    return engine
+    return Podman(program)

@@ -1,219 +1,118 @@
-"""Docker, with either image store: the Engine API for images and containers, BuildKit for builds."""
+"""Docker, with either image store. Its API serves for images, and its command line for all else."""
 
-import itertools
-import threading
-import time
+import hashlib
+import json
+import os
+import re
+import secrets
+import socket
+import tarfile
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import IO, Any
 
+import docker
 import requests
-from docker.errors import APIError, NotFound
-from docker.types import DeviceRequest
-from docker.utils import parse_repository_tag
+import urllib3
+from docker.errors import APIError, DockerException, NotFound
+from docker.tls import TLSConfig
+from docker.utils import kwargs_from_env
 
-from imgbuild.engine import archive, gpus, process
-from imgbuild.engine.archive import CHUNK
-from imgbuild.engine.attaching import SHARED_MEMORY, RunOptions
-from imgbuild.engine.docker_api import Daemon, explained, pushed_image
-from imgbuild.engine.failures import engine_error, start_failure
-from imgbuild.engine.gpus import ALL, Devices, cdi_names
-from imgbuild.engine.model import (
-    Build,
-    ImageInfo,
-    Outcome,
-    Run,
-    Work,
-    absent,
-    beyond_chains,
-    check_reference,
-    diff_ids_of,
-    drop_replaced,
-    image_info,
-    is_image,
-    platform_of,
-    replacing,
-    send_lacking,
-    unpacking,
-)
-from imgbuild.engine.temporary import temporary_container, temporary_tag
+from imgbuild.engine import archive, gpus
+from imgbuild.engine.attaching import RunOptions
+from imgbuild.engine.driver import Client, Driver, beyond_chains, send_lacking, unpacking
+from imgbuild.engine.failures import NotDocker, engine_error
+from imgbuild.engine.model import Build, ImageInfo, Work
+from imgbuild.engine.temporary import temporary_tag
 from imgbuild.errors import SurroundingsError
-from imgbuild.host import progress
-from imgbuild.host.cache import Folder, read_sealed, sealed
-from imgbuild.host.files import Json, atomic_file, write_atomic
+from imgbuild.host import http, process, progress
+from imgbuild.host.cache import Folder, read_sealed, scratch_dir, sealed
+from imgbuild.host.credentials import redact
+from imgbuild.host.files import MALFORMED, Json, write_atomic
 from imgbuild.host.platforms import find_platform
-from imgbuild.oci.model import Image, Layer, digest_of
+from imgbuild.oci.model import Descriptor, Image, Layer, digest_of
 from imgbuild.oci.store import Store
+from imgbuild.oci.tars import GZIP_TYPES, TAR_TYPES
 
-# Runs one command in a Docker container.
-
-
-_TURNS_A_LINE = 50
-
-
-def run_container(api: Any, image: str, platform: str, run: Run, *, cdi: bool = False) -> Outcome:
-    with ExitStack() as stack:
-        if run.send and run.read_only:
-            # Docker refuses to copy into a read-only root, so the files become a layer first.
-            carrier = stack.enter_context(_container(api, image, platform, Run(run.command, send=run.send)))
-            with process.uninterrupted():
-                image = api.commit(carrier)["Id"]
-                stack.callback(_quietly, api.remove_image, image, noprune=True)
-        container = stack.enter_context(_container(api, image, platform, run, cdi))
-        outcome = _finish(api, container, run)
-        if run.receive and outcome.status == 0:
-            with atomic_file(run.receive[1]) as tar:
-                tar.writelines(api.get_archive(container, run.receive[0], CHUNK)[0])
-        return outcome
+_PATIENCE = 15
+_TLS_HANDSHAKE = b"\x16"
 
 
-def gpu_request(devices: Devices, cdi: bool) -> DeviceRequest:
-    if cdi:
-        return DeviceRequest(driver="cdi", device_ids=cdi_names(devices))
-    if devices == ALL:
-        return DeviceRequest(count=-1, capabilities=[["gpu"]])
-    return DeviceRequest(device_ids=list(devices), capabilities=[["gpu"]])
-
-
-@contextmanager
-def _container(api: Any, image: str, platform: str, run: Run, cdi: bool = False) -> Iterator[str]:
-    host = api.create_host_config(
-        network_mode="host" if run.network else "none",
-        read_only=run.read_only,
-        tmpfs={"/tmp": "exec,mode=1777"} if run.read_only else None,
-        device_requests=[gpu_request(run.devices, cdi)] if run.gpu else None,
-        shm_size=SHARED_MEMORY if run.gpu else None,
-        # The daemon's default driver may keep nothing that can be read back.
-        log_config={"type": "json-file"},
-    )
-    with temporary_container("docker") as name, ExitStack() as stack:
-        stack.callback(_quietly, api.remove_container, name, force=True, v=True)
-        with process.uninterrupted():
-            api.create_container(
-                image,
-                name=name,
-                platform=platform,
-                entrypoint=list(run.command),
-                environment=dict(run.env),
-                user=run.user,
-                healthcheck={"test": ["NONE"]},
-                host_config=host,
-                use_config_proxy=run.network,
-            )
-        if run.send and not run.read_only:
-            with run.send.open("rb") as tar:
-                api.put_archive(name, "/", tar)
-        yield name
-
-
-def _finish(api: Any, container: str, run: Run) -> Outcome:
-    try:
-        api.start(container)
-    except APIError as error:
-        if outcome := start_failure(str(error.explanation)):
-            return outcome
-        raise
-    started, ended, expired = time.monotonic(), threading.Event(), threading.Event()
-
-    def watch() -> None:
-        turns = itertools.count(1)
-        while not run.is_overdue(started):
-            if ended.wait(process.POLL):
-                return
-            if run.on_line and next(turns) % _TURNS_A_LINE == 0:
-                with suppress(requests.RequestException):
-                    lines = process.text(api.logs(container, stdout=True, stderr=False)).splitlines()
-                    run.on_line(lines[-1] if lines else "")
-        expired.set()
-        _quietly(api.kill, container)
-
-    try:
-        threading.Thread(target=watch).start()
-        status = api.wait(container)["StatusCode"]
-    finally:
-        ended.set()
-    stdout = process.text(api.logs(container, stdout=True, stderr=False))
-    stderr = process.text(api.logs(container, stdout=False, stderr=True))
-    return Outcome(status, stdout, stderr, expired.is_set() and status != 0)
-
-
-def _quietly(call: Any, *args: object, **options: object) -> None:
-    """Run a clean-up, which must finish and must not hide the error that led to it."""
-    with process.uninterrupted(), suppress(requests.RequestException):
-        call(*args, **options)
-
-
-class Docker:
+class Docker(Driver):
     name = "docker"
 
-    def __init__(self, daemon: Daemon) -> None:
-        self._daemon = daemon
-        self._api = daemon.api
-        self._containerd = "io.containerd.snapshotter" in str(daemon.info.get("DriverStatus"))
+    def __init__(self, program: str) -> None:
+        """Connect to the daemon that `program` uses, as only it weighs DOCKER_HOST against its contexts."""
+        context, host = _current_context(program)
+        self._api, self._info = _connect(context, host)
+        self._context = context["Name"]
+        self._variables = {name: value for name, value in os.environ.items() if name.startswith("DOCKER_")}
+        self._containerd = "io.containerd.snapshotter" in str(self._info.get("DriverStatus"))
+        super().__init__(program, Client(is_podman=False, is_local=host.startswith("unix:"), info=self._info))
 
     def describe(self) -> str:
         store = "containerd" if self._containerd else "classic"
-        return f"Docker {self._daemon.info['ServerVersion'].partition('+')[0]} ({store} store)"
+        return f"Docker {self._info['ServerVersion'].partition('+')[0]} ({store} store)"
 
     def native_platform(self) -> str:
-        found = find_platform(machine := self._daemon.info["Architecture"])
+        found = find_platform(machine := self._info["Architecture"])
         return found.name if found else f"linux/{machine}"
 
     def cli(self) -> list[str]:
         return ["docker"]
 
+    def has_gpu(self) -> bool:
+        return gpus.docker_has_gpu(self._info, local=self._client.is_local)
+
     def build(self, build: Build) -> None:
-        env = {
-            **self._daemon.environment(),
+        # The builder named after the context is the daemon's own, and no other sees its images.
+        buildkit = {
             "DOCKER_BUILDKIT": "1",
-            # The builder named after the context is the daemon's own, and no other sees its images.
-            "BUILDX_BUILDER": self._daemon.context,
+            "BUILDX_BUILDER": self._context,
             "BUILDX_NO_DEFAULT_ATTESTATIONS": "1",
         }
-        command = [self._daemon.program, "build", "--progress=plain", *process.proxy_arguments()]
-        with replacing(build.tag, self._look, self.remove):
-            process.run_build(command, build, env)
+        self._build(build, self._environment() | buildkit)
 
     def load(self, store: Store, image: Image, tag: str) -> None:
         handle = image.manifest.digest if self._containerd else image.id
         noted = not self._containerd or _read_note(handle).get("blobs")
         last = self._look(tag)
-        if noted and is_image(last, handle):
+        if noted and last and last.handle == handle:
             # Even tagging it again would wait for the daemon's disk.
             return
+
+        def send(name: str) -> None:
+            send_lacking(image, self._lacking(image), partial(self._send, store, image, name))
+
         if self._look(handle):
             self._tag(handle, tag)
         elif self._containerd and last:
             # Docker names an image before it unpacks it. Were the tag to move then, containerd could
             # collect the last image's snapshots while the new layers are being put on top of them.
             with temporary_tag(self) as temporary:
-                self._send_lacking(store, image, temporary)
+                send(temporary)
                 self._tag(handle, tag)
         else:
-            self._send_lacking(store, image, tag)
+            send(tag)
         if self._containerd:
             _write_note(handle, image.id, [layer.blob.digest for layer in image.layers])
-        drop_replaced(tag, last, self._look, self.remove)
-
-    def _send_lacking(self, store: Store, image: Image, tag: str) -> None:
-        send_lacking(image, self._lacking(image), partial(self._send, store, image, tag))
+        self._drop_replaced(tag, last)
 
     def _lacking(self, image: Image) -> Sequence[Layer]:
-        with explained("listing images"):
+        with _explained("listing images"):
             handles = set(self._api.images(quiet=True))
         if self._containerd:
             # This store keeps blobs, and accepts an archive without those that it has.
             held = {digest for handle in handles for digest in _read_note(handle).get("blobs", ())}
             return [layer for layer in image.layers if layer.blob.digest not in held]
         # This one keeps chains of layers, and never opens the file of a layer whose chain it has.
-        found = filter(None, map(self._look, handles))
-        return beyond_chains(image, map(diff_ids_of, found))
+        return beyond_chains(image, map(self._look, handles))
 
     def _send(self, store: Store, image: Image, tag: str, layers: Sequence[Layer]) -> None:
-        with unpacking("Docker", layers, counted=True) as advance, explained(f"loading {tag}"):
+        with unpacking("Docker", layers, counted=True) as advance, _explained(f"loading {tag}"):
             content = archive.write_archive(store, image, tag, layers, advance)
             for message in self._api.load_image(content, quiet=True):
                 said = message.get("error") or message.get("stream", "")
@@ -225,108 +124,216 @@ class Docker:
                     raise engine_error(f"loading {tag}", said)
 
     def export(self, reference: str, store: Store) -> Image:
-        found = self._require(reference)
-        diff_ids, image = diff_ids_of(found), None
+        found, image = self._require(reference), None
         with progress.step("Reading the image from Docker") as advance:
-            if self._containerd and self._daemon.local and any(map(store.recall, diff_ids)):
-                with explained("saving an image"):
-                    image = pushed_image(self, self._api, found["Id"], diff_ids, store)
+            if self._containerd and self._client.is_local and any(map(store.recall, found.diff_ids)):
+                image = self._pushed(found, store)
             if image is None:
                 with self._saved(found) as stream:
-                    image = archive.read_archive(stream, store, diff_ids, advance)
-        if self._containerd and not _read_note(found["Id"]):
-            _write_note(found["Id"], image.id)
+                    image = archive.read_archive(stream, store, found.diff_ids, advance)
+        if self._containerd and not _read_note(found.handle):
+            _write_note(found.handle, image.id)
         return image
 
+    def _pushed(self, found: ImageInfo, store: Store) -> Image | None:
+        """Take only the new layers, by a push to a registry on loopback that claims the cache's blobs.
+
+        None if the daemon cannot push here, as one in a VM cannot.
+        """
+        name = f"imgbuild-{secrets.token_hex(16)}"  # Other users must not guess it.
+        with (
+            _explained("saving an image"),
+            scratch_dir() as folder,
+            http.serving(_registry(name, store, folder)) as port,
+            temporary_tag(self, f"127.0.0.1:{port}/{name}:latest") as tag,
+        ):
+            self._tag(found.handle, tag)
+            messages = list(self._api.push(tag, stream=True, decode=True, auth_config={}))
+            if any("error" in message for message in messages):
+                return None
+            manifest = json.loads((folder / "latest").read_bytes())
+            blobs = [Descriptor.from_json(entry) for entry in manifest.get("layers", ())]
+            if len(blobs) != len(found.diff_ids) or any(
+                it.media_type not in (*GZIP_TYPES, *TAR_TYPES) for it in blobs
+            ):
+                return None
+
+            def path(digest: str) -> Path:
+                return folder / digest if (folder / digest).exists() else store.path(digest)
+
+            def layer(blob: Descriptor, diff_id: str) -> Layer:
+                return store.recall(diff_id) or store.put_layer_file(path(blob.digest), diff_id)
+
+            return store.put_config(
+                path(manifest["config"]["digest"]).read_bytes(), list(map(layer, blobs, found.diff_ids))
+            )
+
     @contextmanager
-    def _saved(self, found: Json) -> Iterator[IO[bytes]]:
+    def _saved(self, found: ImageInfo) -> Iterator[IO[bytes]]:
         """Stream `docker save`. The SDK's own call gives no way to hang up early."""
-        url = f"{self._api.base_url}/v{self._api.api_version}/images/{found['Id']}/get"
-        with explained("saving an image"), self._api.get(url, stream=True) as response:
+        url = f"{self._api.base_url}/v{self._api.api_version}/images/{found.handle}/get"
+        with _explained("saving an image"), self._api.get(url, stream=True) as response:
             if not response.ok:
                 raise engine_error("saving an image", response.text)
             yield response.raw
 
     def pull(self, reference: str) -> None:
         # The client, unlike the SDK, knows every kind of credential store.
-        command = [self._daemon.program, "pull", "--quiet", "--", reference]
-        with progress.step(f"Pulling {reference}"):
-            process.output(f"pulling {reference}", command, env=self._daemon.environment())
+        self._pull(reference, self._environment())
 
     def inspect(self, reference: str) -> ImageInfo | None:
         found = self._look(reference)
-        if found is None:
-            return None
-        if not self._containerd:
-            return image_info(found, found["Id"])
-        if not _read_note(found["Id"]):
+        if found is None or not self._containerd:
+            return found
+        if not _read_note(found.handle):
             with self._saved(found) as stream:
-                _write_note(found["Id"], digest_of(archive.read_config(stream, diff_ids_of(found))))
-        return image_info(found, _read_note(found["Id"])["config"])
-
-    def tag(self, reference: str, tag: str) -> None:
-        with replacing(tag, self._look, self.remove):
-            self._tag(reference, tag)
-
-    def _tag(self, reference: str, tag: str) -> None:
-        with explained(f"tagging {reference}"):
-            self._api.tag(reference, *parse_repository_tag(tag))
+                _write_note(found.handle, digest_of(archive.read_config(stream, found.diff_ids)))
+        return replace(found, id=_read_note(found.handle)["config"])
 
     def remove(self, reference: str) -> None:
-        with explained(f"removing {reference}"), suppress(NotFound):
+        with _explained(f"removing {reference}"), suppress(NotFound):
             self._api.remove_image(reference)
 
     def remove_work(self, work: Work) -> None:
         """Remove the work's container. BuildKit leaves neither containers nor images."""
-        with explained("removing a container"), suppress(NotFound):
-            self._api.remove_container(work.container, force=True, v=True)
+        self._output("removing a container", *self._client.remove(work.container))
 
-    def run(self, reference: str, run: Run) -> Outcome:
-        found = self._require(reference)
-        cdi = gpus.uses_cdi(self._daemon.info)
-        if run.gpu:
-            devices, variables = gpus.hand_over(run.devices, local=self._daemon.local, cdi=cdi)
-            run = replace(run, devices=devices, env={**variables, **run.env})
-        with explained(f"running {reference}"):
-            return run_container(self._api, found["Id"], platform_of(found), run, cdi=cdi)
+    def _environment(self) -> dict[str, str]:
+        others = {name: value for name, value in os.environ.items() if not name.startswith("DOCKER_")}
+        return others | self._variables
 
-    def attach(
-        self, reference: str, command: Sequence[str], *, gpu: bool, options: RunOptions | None = None
-    ) -> int:
-        options = options or RunOptions()
-        arguments = [f"--platform={platform_of(self._require(reference))}"]
-        if gpu:
-            devices = options.devices or gpus.ALL
-            arguments += gpus.docker_arguments(self._daemon.info, devices, local=self._daemon.local)
-        arguments += options.arguments(make_folders=False)
-        arguments += [f"--publish={port}" for port in options.ports]
-        arguments += [f"--network={options.network}"] if options.network else []
-        arguments += [f"--user={options.user}"] if options.user else []
-        with temporary_container(self.name) as name:
-            program, env = self._daemon.program, self._daemon.environment()
-            return process.run_attached(program, name, arguments, reference, command, env)
-
-    def has_gpu(self) -> bool:
-        return gpus.docker_has_gpu(self._daemon.info, local=self._daemon.local)
-
-    def _look(self, reference: str) -> Json | None:
-        check_reference(reference)
-        with explained(f"inspecting {reference}"), suppress(NotFound):
-            found: Json = self._api.inspect_image(reference)
-            return found
+    def _find(self, reference: str) -> Json | None:
+        with _explained(f"inspecting {reference}"), suppress(NotFound):
+            return dict(self._api.inspect_image(reference))
         return None
 
-    def _require(self, reference: str) -> Json:
-        if found := self._look(reference):
-            return found
-        raise absent(reference)
+    def _container_options(self, image: ImageInfo, user: str | None) -> list[str]:
+        return [f"--platform={image.platform}", *([f"--user={user}"] if user else [])]
+
+    def _network(self, options: RunOptions) -> tuple[list[str], dict[str, str]]:
+        return options.network_arguments(), self._environment()
 
 
-# The containerd store names an image by its manifest's digest, and tells neither the config's digest nor
-# the blobs'. A note holds both. They follow from the manifest, so it is true of every daemon, for ever.
+def _current_context(program: str) -> tuple[Json, str]:
+    done = process.run([program, "context", "inspect"], timeout=_PATIENCE)
+    if done.status and not done.timed_out:
+        raise engine_error("reading Docker's context", done.stderr or done.stdout)
+    try:
+        context = json.loads(done.stdout)[0]
+        return context, context["Endpoints"]["docker"]["Host"]
+    except MALFORMED as error:
+        raise NotDocker(f"{program} is not Docker's client", "Try --engine podman.") from error
+
+
+def _connect(context: Json, host: str) -> tuple[Any, Json]:
+    """Return the SDK's low-level client, and what the daemon says of itself."""
+    try:
+        tls = kwargs_from_env().get("tls") if context["Name"] == "default" else _tls(context)
+        api = docker.APIClient(host, tls=tls or False, timeout=_PATIENCE, use_ssh_client=True)
+        info = api.info()
+        parts = [part["Name"] for part in api.version().get("Components", ())]
+    except (DockerException, requests.RequestException) as error:
+        raise _no_answer(host, error) from error
+    if "Podman Engine" in parts:
+        raise NotDocker(f"Podman answers at {host}, not Docker", "Use --engine podman.")
+    # Unpacking a large image takes minutes, with no word from the daemon.
+    api.timeout = None  # type: ignore[assignment]
+    return api, info
+
+
+def _tls(context: Json) -> TLSConfig | None:
+    folder = Path(context["Storage"]["TLSPath"]) / "docker"
+    if not folder.is_dir():
+        return None
+    ca, certificate, key = (folder / name for name in ("ca.pem", "cert.pem", "key.pem"))
+    return TLSConfig(
+        client_cert=(str(certificate), str(key)) if certificate.exists() else None,
+        ca_cert=str(ca) if ca.exists() else None,
+        verify=not context["Endpoints"]["docker"].get("SkipTLSVerify"),
+    )
+
+
+def _no_answer(host: str, error: Exception) -> SurroundingsError:
+    host, reason = redact(host), str(error)
+    if "Permission denied" in reason:
+        return SurroundingsError(
+            f"this user may not use the Docker daemon at {host}",
+            "Join the docker group (`sudo usermod -aG docker $USER`, then log in again), "
+            "or use --engine podman.",
+        )
+    if "paramiko" in reason:
+        return SurroundingsError(
+            f"reaching Docker at {host} needs paramiko", "Install `docker[ssh]` in imgbuild's environment."
+        )
+    detail = f" ({redact(reason)})" if "TLS" in reason or "SSL" in reason else ""
+    return SurroundingsError(
+        f"no Docker daemon answers at {host}{detail}",
+        "Start it (`sudo systemctl start docker`, or Docker Desktop), or use --engine podman.",
+    )
+
+
+@contextmanager
+def _explained(doing: str) -> Iterator[None]:
+    """Turn the SDK's exceptions into imgbuild's."""
+    try:
+        yield
+    except APIError as error:
+        raise engine_error(doing, str(error.explanation or error)) from error
+    except (requests.RequestException, urllib3.exceptions.HTTPError, tarfile.TarError) as error:
+        raise SurroundingsError(
+            f"{doing} failed because Docker broke off the connection",
+            "Check that the daemon is running and that its disk is not full, then run the command again.",
+        ) from error
+    except DockerException as error:
+        raise engine_error(doing, str(error)) from error
+
+
+def _registry(name: str, store: Store, folder: Path) -> type[http.Handler]:
+    """Make a registry with one repository, which has the store's blobs and puts others into `folder`."""
+    empty = {"Content-Length": "0"}
+
+    class Handler(http.Handler):
+        def handle(self) -> None:
+            # Docker tries TLS first, and goes on to plain HTTP only if that is what answers.
+            if self.connection.recv(1, socket.MSG_PEEK) == _TLS_HANDSHAKE:
+                self.connection.recv(1 << 16)
+                self.wfile.write(b"HTTP/1.0 400 Bad Request\r\n\r\n")
+            else:
+                super().handle()
+
+        def do_HEAD(self) -> None:
+            asked = re.fullmatch(rf"/v2/{name}/blobs/(sha256:[0-9a-f]{{64}})", self.path)
+            if asked and (path := store.path(asked[1])).exists():
+                return self.answer(200, {"Content-Length": str(path.stat().st_size)})
+            return self.answer(200 if self.path == "/v2/" else 404, empty)
+
+        def do_POST(self) -> None:
+            if not self.path.startswith(f"/v2/{name}/"):
+                return self.answer(404, empty)
+            return self.answer(202, empty | {"Location": f"/v2/{name}/blobs/uploads/0"})
+
+        def do_PUT(self) -> None:
+            if not self.path.startswith(f"/v2/{name}/") or "Content-Length" not in self.headers:
+                return self.answer(404, empty)
+            sha, left = hashlib.sha256(), int(self.headers["Content-Length"])
+            part = folder / secrets.token_hex(8)
+            with part.open("wb") as stream:
+                while chunk := self.rfile.read(min(left, archive.CHUNK)):
+                    stream.write(chunk)
+                    sha.update(chunk)
+                    left -= len(chunk)
+            digest = f"sha256:{sha.hexdigest()}"
+            part.replace(folder / ("latest" if self.path.endswith("/manifests/latest") else digest))
+            return self.answer(201, empty | {"Docker-Content-Digest": digest})
+
+    return Handler
 
 
 def _note(handle: str) -> Path:
+    """The containerd store names an image by its manifest, and tells neither its ID nor its blobs.
+
+    A note holds both. They follow from the manifest, so it is true of every daemon, for ever.
+    """
     return Folder.DOCKER.path() / f"{handle.removeprefix('sha256:')}.json"
 
 

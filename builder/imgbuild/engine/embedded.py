@@ -11,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Literal
 
+from imgbuild.engine.failures import EngineError
 from imgbuild.engine.podman import Podman, own_limits
 from imgbuild.errors import SurroundingsError
 from imgbuild.fetch.conda import conda_environment
@@ -18,38 +19,11 @@ from imgbuild.host import progress
 from imgbuild.host.cache import Folder, cache_dir, not_ours
 from imgbuild.host.files import Json, atomic_file
 
-# Which user IDs a container of the embedded Podman can have.
-
-
 Mode = Literal["root", "rootless", "single-id"]
+"""Which user IDs a container can have."""
 
 _OWNERS = ("chown", "fchown", "lchown", "fchownat")
 _SWITCHES = ("setuid", "setgid", "setreuid", "setregid", "setresuid", "setresgid", "setgroups")
-
-
-def current_mode() -> Mode:
-    if os.geteuid() == 0:
-        return "root"
-    mappable = shutil.which("newuidmap") and shutil.which("newgidmap")
-    return "rootless" if mappable and _has_range("subuid") and _has_range("subgid") else "single-id"
-
-
-def _has_range(table: str) -> bool:
-    names = {str(os.geteuid())}
-    with suppress(KeyError):
-        names.add(pwd.getpwuid(os.geteuid()).pw_name)
-    with suppress(OSError):
-        return any(line.partition(":")[0] in names for line in Path("/etc", table).read_text().splitlines())
-    return False
-
-
-def single_id_profile(profile: Json) -> Json:
-    """Make a seccomp profile under which calls that need a second ID do nothing, as dpkg needs."""
-    faked = [name + width for name in (*_OWNERS, *_SWITCHES) for width in ("", "32")]
-    rules = [{**rule, "names": [n for n in rule["names"] if n not in faked]} for rule in profile["syscalls"]]
-    rules.append({"names": faked, "action": "SCMP_ACT_ERRNO", "errnoRet": 0})
-    return {**profile, "syscalls": [rule for rule in rules if rule["names"]]}
-
 
 # Podman links to SQLite without saying so. fuse-overlayfs is for where the kernel's overlay cannot work.
 PACKAGES = ["podman >=5.8,<6", "runc >=1.2", "libsqlite", "fuse-overlayfs", "isa-l"]
@@ -149,17 +123,15 @@ def embedded_podman(home: Path | None = None, *, offline: bool = False) -> Podma
             "Set IMGBUILD_CACHE to a path with no colon, comma, quotation mark or backslash.",
         )
     # Another process may be writing the wrapper just now.
-    if any(path.name != "bin" or (path / "podman").exists() for path in home.glob("*")) and not _is_home(
-        home
-    ):
+    is_used = any(path.name != "bin" or (path / "podman").exists() for path in home.glob("*"))
+    if is_used and not _is_home(home):
         raise not_ours(home)
-    prefix, mode = conda_environment("podman", PACKAGES, offline=offline), current_mode()
+    prefix, mode = conda_environment("podman", PACKAGES, offline=offline), _current_mode()
     new = not (home / mode).exists()
     for name, text in _files(home, prefix, mode).items():
         _write(home / name, text)
-    engine = Podman(home / "bin" / "podman", embedded=True, single_id=mode == "single-id")
     try:
-        _check(engine, home / mode)
+        engine = _start(home, mode)
     except SurroundingsError as error:
         raise _cannot_start(error) from error
     if new:
@@ -167,16 +139,42 @@ def embedded_podman(home: Path | None = None, *, offline: bool = False) -> Podma
     return engine
 
 
-def _check(engine: Podman, state: Path) -> None:
+def _start(home: Path, mode: Mode) -> Podman:
     """Start Podman. If the cache has moved, drop its list of containers, which holds the old paths."""
     try:
-        engine.check()
-    except SurroundingsError as error:
-        if "database configuration mismatch" not in error.message:
+        return Podman(home / "bin/podman", embedded=True, single_id=mode == "single-id")
+    except EngineError as error:
+        storage = home / mode / "storage"
+        databases = [*storage.glob("db.sql*"), *storage.glob("libpod/bolt_state.db")]
+        if not databases or "database configuration mismatch" not in error.output:
             raise
-        for database in (*state.glob("storage/db.sql*"), *state.glob("storage/libpod/bolt_state.db")):
+        for database in databases:
             database.unlink(missing_ok=True)
-        engine.check()
+        return _start(home, mode)
+
+
+def _current_mode() -> Mode:
+    if os.geteuid() == 0:
+        return "root"
+    mappable = shutil.which("newuidmap") and shutil.which("newgidmap")
+    return "rootless" if mappable and _has_range("subuid") and _has_range("subgid") else "single-id"
+
+
+def _has_range(table: str) -> bool:
+    names = {str(os.geteuid())}
+    with suppress(KeyError):
+        names.add(pwd.getpwuid(os.geteuid()).pw_name)
+    with suppress(OSError):
+        return any(line.partition(":")[0] in names for line in Path("/etc", table).read_text().splitlines())
+    return False
+
+
+def single_id_profile(profile: Json) -> Json:
+    """Make a seccomp profile under which calls that need a second ID do nothing, as dpkg needs."""
+    faked = [name + width for name in (*_OWNERS, *_SWITCHES) for width in ("", "32")]
+    rules = [{**rule, "names": [n for n in rule["names"] if n not in faked]} for rule in profile["syscalls"]]
+    rules.append({"names": faked, "action": "SCMP_ACT_ERRNO", "errnoRet": 0})
+    return {**profile, "syscalls": [rule for rule in rules if rule["names"]]}
 
 
 def _files(home: Path, prefix: Path, mode: Mode) -> dict[str, str]:
@@ -251,7 +249,7 @@ def _write(path: Path, text: str) -> None:
 
 
 def _cannot_start(error: SurroundingsError) -> SurroundingsError:
-    if re.search(_NO_NAMESPACES, error.message):
+    if isinstance(error, EngineError) and re.search(_NO_NAMESPACES, error.output):
         return SurroundingsError(
             f"the embedded Podman needs user namespaces, which this user is denied; {error.message}",
             f"{_INSTALL}, or allow them with sysctl: see user.max_user_namespaces, "

@@ -2,13 +2,14 @@
 
 import re
 
-from imgbuild.engine.model import Outcome, StepFailed
-from imgbuild.errors import ImgbuildError, SurroundingsError
+from imgbuild.errors import ImgbuildError, Refused, SurroundingsError
 from imgbuild.host.credentials import redact
+from imgbuild.host.process import Outcome
 
 TAIL_LINES = 40
 NOT_STARTED = range(125, 129)
 """What `docker run` and `podman run` exit with when the command did not start."""
+FOREIGN_PROGRAM = "this engine cannot run programs of the image's architecture"
 
 _DISK_FULL = (
     r"no space left on device|disk quota exceeded|don't have enough free space|database or disk is full"
@@ -39,7 +40,7 @@ _TELLING = "|".join(
     ]
 )
 
-# What the output says, the cause, and the remedy. The first match wins.
+# What the output says, the reason, and the remedy. The first match wins.
 _SURROUNDINGS = (
     (
         _DISK_FULL,
@@ -47,7 +48,8 @@ _SURROUNDINGS = (
         "Free space with `imgbuild prune` or by removing images from the engine. The next run carries on.",
     ),
     (
-        r"cannot connect to (the docker daemon|podman)|error during connect|error reading from server",
+        r"cannot connect to (the docker daemon|podman)|error during connect|error reading from server"
+        r"|error waiting for container",
         "the engine does not answer",
         "Start it (on macOS: Docker Desktop, or `podman machine start`), then run the command again.",
     ),
@@ -88,7 +90,7 @@ _SURROUNDINGS = (
     ),
     (
         r"exec format error",
-        "this engine cannot run programs of the image's architecture",
+        FOREIGN_PROGRAM,
         "Install QEMU's binfmt handlers (Debian: qemu-user-static), or use a host of that architecture.",
     ),
     (
@@ -101,6 +103,21 @@ _SURROUNDINGS = (
 _MISSING_PROGRAM = (
     r"exec: .*(no such file or directory|executable file not found)|executable file `.*` not found"
 )
+
+
+class StepFailed(Refused):
+    """A Dockerfile is at fault. A full disk, a dead network or a broken engine is a SurroundingsError."""
+
+
+class EngineError(SurroundingsError):
+    """An engine's command failed."""
+
+    def __init__(self, doing: str, output: str, reason: str = "", remedy: str = "") -> None:
+        super().__init__(f"{doing} failed{reason and ' because '}{reason}:\n{_tail(output)}", remedy)
+        self.output = output
+        """The engine's own words, which may hold the host's paths."""
+        self.reason = reason
+        """Why it failed, in words that hold nothing of the host's. Empty if that is not known."""
 
 
 class NoNetwork(SurroundingsError):
@@ -120,29 +137,31 @@ def start_failure(output: str) -> Outcome | None:
     )
 
 
-def engine_error(doing: str, output: str) -> SurroundingsError:
+def engine_error(doing: str, output: str) -> EngineError:
     """Return the error for an engine command that failed while `doing` something ("loading IMAGE")."""
-    tail = _tail(output)
-    return _surroundings(doing, output, tail) or SurroundingsError(f"{doing} failed:\n{tail}")
+    return EngineError(doing, output, *_diagnosis(output))
 
 
 def build_error(tag: str, output: str, *, network: bool) -> ImgbuildError:
-    doing, tail = f"building {tag}", _tail(output)
     evidence = _QUOTED_STEP.sub("", output)
     if re.search(_STEP_EXITED, output):
         telling = _TELLING if network else f"{_TELLING}|{_NO_NETWORK}"
         evidence = "\n".join(match[0] for match in re.finditer(telling, evidence, re.IGNORECASE))
-    error = None if re.search(_MISSING_PROGRAM, output) else _surroundings(doing, evidence, tail, network)
-    return error or StepFailed(f"{doing} failed:\n{tail}", "Mend the step that failed, then build again.")
+    reason, remedy = _diagnosis(evidence, network)
+    if reason and not re.search(_MISSING_PROGRAM, output):
+        return EngineError(f"building {tag}", output, reason, remedy)
+    return StepFailed(
+        f"building {tag} failed:\n{_tail(output)}", "Fix the step that failed, then build again."
+    )
 
 
-def _surroundings(doing: str, evidence: str, tail: str, network: bool = True) -> SurroundingsError | None:
-    for pattern, cause, remedy in _SURROUNDINGS:
+def _diagnosis(evidence: str, network: bool = True) -> tuple[str, str]:
+    for pattern, reason, remedy in _SURROUNDINGS:
         if re.search(pattern, evidence, re.IGNORECASE):
             if pattern == _NO_NETWORK and not network:
-                remedy = "This build had no network, and a step needs it. Build once while online."
-            return SurroundingsError(f"{doing} failed because {cause}:\n{tail}", remedy)
-    return None
+                return reason, "This build had no network, and a step needs it. Build once while online."
+            return reason, remedy
+    return "", ""
 
 
 def _tail(output: str) -> str:

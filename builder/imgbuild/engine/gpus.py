@@ -4,19 +4,18 @@ import functools
 import os
 import re
 import shutil
-import subprocess
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from contextlib import suppress
 from itertools import takewhile
 from pathlib import Path
 
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.host import progress
+from imgbuild.host import process, progress
 from imgbuild.host.files import Json
 from imgbuild.host.settings import read_settings
 
-CDI_KIND = "nvidia.com/gpu"
+_CDI_KIND = "nvidia.com/gpu"
 ALL = ("all",)
 HIDDEN = {"NVIDIA_VISIBLE_DEVICES": "void"}
 """Where NVIDIA's runtime is the default, a container that asks for no GPU would get them all."""
@@ -61,7 +60,7 @@ class Visible(Devices):
     """
 
 
-def parse_gpus(text: str, origin: str = "--gpus") -> Devices:
+def _parse_gpus(text: str, origin: str = "--gpus") -> Devices:
     words = tuple(dict.fromkeys(re.findall(r"[^\s,]+", text.strip("\"' ").removeprefix("device="))))
     if text.strip().lower() in ("none", "all"):
         return ALL if text.strip().lower() == "all" else ()
@@ -75,16 +74,16 @@ def parse_gpus(text: str, origin: str = "--gpus") -> Devices:
 def chosen_gpus(flag: str | None) -> Devices | None:
     """Take --gpus, IMGBUILD_GPUS or else CUDA_VISIBLE_DEVICES. None means whatever the engine has."""
     if flag is not None:
-        return parse_gpus(flag)
+        return _parse_gpus(flag)
     if variable := read_settings().gpus:
-        return parse_gpus(variable, "IMGBUILD_GPUS")
+        return _parse_gpus(variable, "IMGBUILD_GPUS")
     if (visible := os.environ.get(_VISIBLE)) is None or visible == "all":
         return None
     # As for CUDA, the list ends at the first entry that names no GPU, such as -1.
     return Visible(takewhile(_DEVICE.fullmatch, visible.replace(" ", "").split(",")))
 
 
-def hand_over(devices: Devices, *, local: bool, cdi: bool) -> tuple[Devices, dict[str, str]]:
+def _hand_over(devices: Devices, *, local: bool, cdi: bool) -> tuple[Devices, dict[str, str]]:
     """Return what to ask the engine for, and the variables with which CUDA then sees just those, in order."""
     # WSL 2 has one device for all GPUs, so there the choice is left to CUDA in the container.
     only_all = local and (_ROOT / _WSL_DRIVER).exists()
@@ -106,7 +105,7 @@ def _visible_cards(devices: Devices) -> Devices:
     """Return their UUIDs, or nothing if this host has no driver to ask."""
     listed = ",".join(devices)
     result = _output([sys.executable, "-ISc", _ASK_THE_DRIVER], {_VISIBLE: listed})
-    if result.returncode:
+    if result.status:
         raise SurroundingsError(
             f"{_VISIBLE}={listed} names no GPU that works: {result.stderr.strip().rpartition(chr(10))[2]}",
             "Check it against `nvidia-smi -L`, or choose with --gpus.",
@@ -129,51 +128,40 @@ def _as_listed(devices: Devices) -> Devices:
     return tuple(it if it in text else indices.get(it, it) for it in devices)
 
 
-def _output(command: list[str], variables: dict[str, str]) -> "subprocess.CompletedProcess[str]":
-    try:
-        return subprocess.run(
-            command,
-            env=os.environ | variables,
-            capture_output=True,
-            text=True,
-            timeout=_PATIENCE,
-            check=False,
-        )
-    except (OSError, subprocess.TimeoutExpired):
-        return subprocess.CompletedProcess(command, 1, "", "the driver does not answer")
-
-
-def cdi_names(devices: Sequence[str]) -> list[str]:
-    return [f"{CDI_KIND}={device}" for device in devices]
+def _output(command: list[str], variables: dict[str, str]) -> process.Outcome:
+    with suppress(OSError):
+        if not (done := process.run(command, env=os.environ | variables, timeout=_PATIENCE)).timed_out:
+            return done
+    return process.Outcome(1, "", "the driver does not answer")
 
 
 def podman_arguments(devices: Devices, *, local: bool = False) -> list[str]:
-    devices, variables = hand_over(devices, local=local, cdi=True)
+    devices, variables = _hand_over(devices, local=local, cdi=True)
     # SELinux keeps a labelled container from the driver's devices.
     return [*_cdi_arguments(devices), *_env_arguments(variables), "--security-opt=label=disable"]
 
 
 def docker_arguments(info: Json, devices: Devices, *, local: bool = False) -> list[str]:
-    devices, variables = hand_over(devices, local=local, cdi=uses_cdi(info))
+    devices, variables = _hand_over(devices, local=local, cdi=_uses_cdi(info))
     request = "--gpus=all" if devices == ALL else f'--gpus="device={",".join(devices)}"'
-    return [*(_cdi_arguments(devices) if uses_cdi(info) else [request]), *_env_arguments(variables)]
+    return [*(_cdi_arguments(devices) if _uses_cdi(info) else [request]), *_env_arguments(variables)]
 
 
 def _cdi_arguments(devices: Devices) -> list[str]:
-    return [f"--device={name}" for name in cdi_names(devices)]
+    return [f"--device={_CDI_KIND}={device}" for device in devices]
 
 
 def _env_arguments(variables: dict[str, str]) -> list[str]:
     return [f"--env={name}={value}" for name, value in variables.items()]
 
 
-def uses_cdi(info: Json) -> bool:
+def _uses_cdi(info: Json) -> bool:
     """Docker lists CDI devices from 28.2, but serves `--gpus` with them only from 29.2."""
     return lists_gpu(info.get("DiscoveredDevices"))
 
 
 def docker_has_gpu(info: Json, *, local: bool) -> bool:
-    toolkit = "nvidia" in (info.get("Runtimes") or {}) or uses_cdi(info)
+    toolkit = "nvidia" in (info.get("Runtimes") or {}) or _uses_cdi(info)
     if not local:
         return toolkit
     # Docker serves a device request through this hook, whether or not the runtime is registered.
@@ -190,14 +178,14 @@ def local_podman_has_gpu() -> bool:
 
 
 def lists_gpu(devices: Iterable[Json] | None) -> bool:
-    return any(str(device.get("ID") or device.get("id")).startswith(CDI_KIND) for device in devices or ())
+    return any(str(device.get("ID") or device.get("id")).startswith(_CDI_KIND) for device in devices or ())
 
 
 def find_cdi_spec() -> Path | None:
     """Find the file that offers NVIDIA's GPUs to containers."""
     for path in sorted([*_ROOT.glob("etc/cdi/*"), *_ROOT.glob("var/run/cdi/*")]):
         with suppress(OSError):
-            if re.search(rf"""kind"?\s*:\s*["']?{re.escape(CDI_KIND)}""", path.read_text(errors="replace")):
+            if re.search(rf"""kind"?\s*:\s*["']?{re.escape(_CDI_KIND)}""", path.read_text(errors="replace")):
                 return path
     return None
 

@@ -1,5 +1,21 @@
-"""Short jobs that any engine does for an image in the cache."""
+"""Short jobs for any engine, and what they keep in it for a while: tags, containers and half-built images.
 
+Each of those has a note in the cache that is locked while its process lives, so `prune` can tell what was
+abandoned.
+"""
+
+import fcntl
+import re
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+from imgbuild.engine.model import Engine, Work
+from imgbuild.errors import ImgbuildError
+from imgbuild.host import progress
+from imgbuild.host.cache import Folder
+from imgbuild.host.process import uninterrupted
 import io
 import struct
 import tarfile
@@ -7,8 +23,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 
-from imgbuild.engine.model import Engine, ImageHost, Run, Sandbox
-from imgbuild.engine.temporary import temporary_tag
+from imgbuild.engine.failures import FOREIGN_PROGRAM, EngineError
+from imgbuild.engine.model import Engine, Run, Sandbox
 from imgbuild.errors import SurroundingsError
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.files import read_chunks
@@ -16,8 +32,91 @@ from imgbuild.host.platforms import AMD64, ARM64
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import DamagedLayer, Store
 
+_WORK = ".work"
+_NOTE = re.compile(r"(docker|podman)-[0-9a-f]{12}(\.work)?")
+_PUSHED = re.compile(rb"127\.0\.0\.1:\d+/imgbuild-[0-9a-f]{32}:latest")
+# ELF's number for the machine, and its instructions for exit(0).
+_PROGRAMS = {AMD64.name: (62, "31ffb83c0000000f05"), ARM64.name: (183, "000080d2a80b80d2010000d4")}
+_START, _HEADERS = 0x400000, 120
 
-def load_checked(engine: ImageHost, store: Store, image: Image, tag: str) -> None:
+
+@contextmanager
+def temporary_tag(engine: Engine, pushed: str = "") -> Iterator[str]:
+    """Lend a tag that no other process uses, and remove it afterwards with the layers that only it holds.
+
+    `pushed` is the tag to use, if it must be in a registry on loopback.
+    """
+    with _note(engine.name, "", lambda note: _untag(engine, note)) as note:
+        note.write_text(pushed)
+        yield _tag(note)
+
+
+@contextmanager
+def temporary_build(engine: Engine) -> Iterator[Work]:
+    """Lend names for one build, and remove all that bears them afterwards."""
+    with _note(engine.name, _WORK, lambda note: _remove(engine, note)) as note:
+        yield Work(note.stem)
+
+
+@contextmanager
+def temporary_container(engine_name: str) -> Iterator[str]:
+    """Lend a name for a container that the caller removes, unless it is killed."""
+    with _note(engine_name, _WORK, Path.unlink) as note:
+        yield Work(note.stem).container
+
+
+def remove_abandoned_tags(get_engine: Callable[[], Engine | None], dry_run: bool = False) -> list[str]:
+    """Remove what killed commands left in the engine, which is looked for only if there is any; name it."""
+    engine, names = None, []
+    notes = [it for it in Folder.STAGES.path().iterdir() if _NOTE.fullmatch(it.name) and it.is_file()]
+    # Containers go first, since they hold on to images.
+    for note in sorted(notes, key=lambda note: note.suffix != _WORK):
+        with suppress(FileNotFoundError, BlockingIOError), note.open("r+b") as guard:
+            fcntl.flock(guard, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            name = Work(note.stem).container if note.suffix else _tag(note)
+            try:
+                engine = engine or get_engine()
+                if engine and note.name.startswith(engine.name):
+                    if not dry_run:
+                        _remove(engine, note)
+                    names.append(name)
+            except ImgbuildError as error:
+                progress.warn(f"an earlier command's {name} stays in the engine: {error.message}")
+    return names
+
+
+@contextmanager
+def _note(engine_name: str, suffix: str, clean_up: Callable[[Path], None]) -> Iterator[Path]:
+    note = Folder.STAGES.path() / f"{engine_name}-{secrets.token_hex(6)}{suffix}"
+    with note.open("xb") as guard:
+        fcntl.flock(guard, fcntl.LOCK_EX)
+        try:
+            yield note
+        finally:
+            # A failure here must not hide the one that brought us here.
+            with uninterrupted(), suppress(ImgbuildError, FileNotFoundError):
+                clean_up(note)
+
+
+def _remove(engine: Engine, note: Path) -> None:
+    work = Work(note.stem)
+    if note.suffix == _WORK:
+        engine.remove_work(work)
+        engine.remove(work.start)
+    _untag(engine, note)
+
+
+def _tag(note: Path) -> str:
+    pushed = _PUSHED.fullmatch(note.read_bytes())
+    return pushed[0].decode() if pushed else Work(note.stem).tag
+
+
+def _untag(engine: Engine, note: Path) -> None:
+    engine.remove(_tag(note))
+    note.unlink(missing_ok=True)
+
+
+def load_checked(engine: Engine, store: Store, image: Image, tag: str) -> None:
     """Load an image. Damage that left a blob's size and times alone shows only when an engine rejects it."""
     try:
         engine.load(store, image, tag)
@@ -28,7 +127,7 @@ def load_checked(engine: ImageHost, store: Store, image: Image, tag: str) -> Non
 
 
 @contextmanager
-def loaded(engine: ImageHost, store: Store, image: Image) -> Iterator[str]:
+def loaded(engine: Engine, store: Store, image: Image) -> Iterator[str]:
     with temporary_tag(engine) as tag:
         load_checked(engine, store, image, tag)
         yield tag
@@ -58,16 +157,6 @@ def layer_and_output(
             return store.put_tar(read_chunks(stream)), outcome.stdout
 
 
-# Finds out whether an engine can run another architecture's programs, by running the smallest one.
-#
-# A list of binfmt handlers could not tell: it may be hidden, or be another machine's.
-
-
-# ELF's number for the machine, and its instructions for exit(0).
-_PROGRAMS = {AMD64.name: (62, "31ffb83c0000000f05"), ARM64.name: (183, "000080d2a80b80d2010000d4")}
-_START, _HEADERS = 0x400000, 120
-
-
 def no_emulator(platform: str, engine: str) -> SurroundingsError:
     return SurroundingsError(
         f"there is no emulator for {platform}, so {engine} cannot run that image's programs",
@@ -77,6 +166,10 @@ def no_emulator(platform: str, engine: str) -> SurroundingsError:
 
 
 def require_emulator(engine: Engine, platform: str) -> None:
+    """Find out whether an engine can run another architecture's programs, by running the smallest one.
+
+    A list of binfmt handlers could not tell: it may be hidden, or be another machine's.
+    """
     if platform == engine.native_platform() or platform not in _PROGRAMS:
         return
     store, program, tar = Store(), _program(*_PROGRAMS[platform]), io.BytesIO()
@@ -88,8 +181,8 @@ def require_emulator(engine: Engine, platform: str) -> None:
     with loaded(engine, store, store.put_image(settings, [store.put_tar([tar.getvalue()])])) as reference:
         try:
             failed = engine.run(reference, Run(["/exit"])).status != 0
-        except SurroundingsError as error:
-            if not (failed := "exec format error" in error.message.lower()):
+        except EngineError as error:
+            if not (failed := error.reason == FOREIGN_PROGRAM):
                 raise
     if failed:
         raise no_emulator(platform, engine.describe())

@@ -5,109 +5,27 @@ import os
 import re
 import resource
 import subprocess
-import time
+import tarfile
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
-from imgbuild.engine import archive, gpus, process
-from imgbuild.engine.attaching import SHARED_MEMORY, RunOptions
-from imgbuild.engine.failures import engine_error, start_failure
-from imgbuild.engine.model import (
-    Build,
-    ImageInfo,
-    Outcome,
-    Run,
-    Work,
-    absent,
-    beyond_chains,
-    check_reference,
-    diff_ids_of,
-    drop_replaced,
-    handle_of,
-    image_info,
-    is_image,
-    replacing,
-    send_lacking,
-    unpacking,
-)
-from imgbuild.engine.network import podman_environment, podman_network
-from imgbuild.engine.temporary import temporary_container, temporary_tag
+from imgbuild.engine import archive, gpus
+from imgbuild.engine.attaching import RunOptions, podman_environment, podman_network
+from imgbuild.engine.driver import Client, Driver, beyond_chains, image_info, send_lacking, unpacking
+from imgbuild.engine.failures import engine_error
+from imgbuild.engine.model import Build, ImageInfo, Run, Work
+from imgbuild.engine.temporary import temporary_tag
 from imgbuild.errors import SurroundingsError
-from imgbuild.host import progress
+from imgbuild.host import process, progress
 from imgbuild.host.cache import cache_in_use, scratch_dir, secret_dir
 from imgbuild.host.files import Json, atomic_file, canonical_json
-from imgbuild.oci.logins import is_plain_allowed
+from imgbuild.host.process import Outcome
 from imgbuild.oci.model import CONFIG, MANIFEST, Image, Layer, blob_name, layout_files
 from imgbuild.oci.store import Store
 from imgbuild.oci.tars import GZIP_TYPES, TAR_TYPES
-
-# Runs one command in a Podman container.
-
-
-_PODMAN_FAILED = 125
-
-
-def run_container(
-    podman: str, image: str, name: str, run: Run, options: Sequence[str], doing: str
-) -> Outcome:
-    create = [podman, "create", f"--name={name}", "--pull=never", "--no-healthcheck", *options]
-    create += [f"--entrypoint={json.dumps(list(run.command))}"]
-    create += ["--network=host"] if run.network else ["--network=none", "--http-proxy=false"]
-    create += [f"--env={key}={value}" for key, value in run.env.items()]
-    create += ["--read-only"] if run.read_only else []
-    try:
-        with process.uninterrupted():
-            process.output(doing, [*create, image])
-        if run.send:
-            _send(podman, name, run.send, doing)
-        outcome = _finish(podman, name, run)
-        if outcome.status == _PODMAN_FAILED and "Error: unable to start container" in outcome.stderr:
-            if failure := start_failure(outcome.stderr):
-                return failure
-            raise engine_error(doing, outcome.stderr)
-        if run.receive and outcome.status == 0:
-            with atomic_file(run.receive[1]) as tar:
-                process.output(doing, [podman, "cp", f"{name}:{run.receive[0]}", "-"], stdout=tar)
-        return outcome
-    finally:
-        _remove(podman, name)
-
-
-def _send(podman: str, name: str, path: Path, doing: str) -> None:
-    """Unpack a tar. Now and then Podman fails it, since its helper ends before the tar's padding."""
-    for _ in range(3):
-        with path.open("rb") as tar:
-            result = process.attempt([podman, "cp", "--archive=false", "-", f"{name}:/"], stdin=tar)
-        if "broken pipe" not in result.stderr:
-            break
-    if result.returncode:
-        raise engine_error(doing, result.stderr or result.stdout)
-
-
-def _finish(podman: str, name: str, run: Run) -> Outcome:
-    start = [podman, "start", "--attach", "--sig-proxy=false", name]
-    with process.child(start, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as client:
-        started = time.monotonic()
-        while not run.is_overdue(started):
-            try:
-                stdout, stderr = client.communicate(timeout=process.POLL)
-                return Outcome(client.returncode, process.text(stdout), process.text(stderr))
-            except subprocess.TimeoutExpired as running:
-                if run.on_line and running.output:
-                    run.on_line(process.text(running.output[-1000:]).rstrip().rpartition("\n")[2])
-        # Removal, unlike a signal, also ends a container that has not started yet.
-        _remove(podman, name)
-        stdout, stderr = client.communicate()
-    return Outcome(137, process.text(stdout), process.text(stderr), timed_out=True)
-
-
-def _remove(podman: str, name: str) -> None:
-    with process.uninterrupted():
-        process.attempt([podman, "rm", "--force", "--time=0", "--volumes", name])
-
 
 _PATIENCE = 60
 _DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
@@ -117,80 +35,59 @@ _LAYOUT_NAME = re.compile(r"localhost(/[a-z0-9]+([-.][a-z0-9]+)*)+:latest")
 _LARGEST_VARIABLE = 100_000
 
 
-class Podman:
+class Podman(Driver):
     name = "podman"
 
     def __init__(self, program: Path, *, embedded: bool = False, single_id: bool = False) -> None:
-        self._program = str(program.absolute())
+        version = _version(program)
         self.embedded = embedded
+        self.is_local = not version.get("Server")
         self._single_id = single_id
-        self._version: Json = {}
-
-    def check(self) -> None:
-        """Raise unless Podman answers. This opens its storage, and is much quicker than `podman info`."""
-        try:
-            answer = process.output(
-                "starting Podman", [self._program, "version", "--format=json"], timeout=_PATIENCE
-            )
-            self._version = json.loads(answer)
-        except (subprocess.TimeoutExpired, ValueError, OSError) as error:
-            raise SurroundingsError(f"{self._program} does not answer", "Try `podman info`.") from error
-
-    @property
-    def _remote(self) -> bool:
-        return bool(self._version.get("Server"))
-
-    @property
-    def is_local(self) -> bool:
-        return not self._remote
+        self._version = version["Client" if self.is_local else "Server"]
+        super().__init__(str(program.absolute()), Client(is_podman=True, is_local=self.is_local))
 
     def describe(self) -> str:
-        kind = " (embedded)" if self.embedded else " (remote)" if self._remote else ""
-        return f"Podman {self._version['Server' if self._remote else 'Client']['Version']}{kind}"
+        kind = " (embedded)" if self.embedded else "" if self.is_local else " (remote)"
+        return f"Podman {self._version['Version']}{kind}"
 
     def native_platform(self) -> str:
-        return str(self._version["Server" if self._remote else "Client"]["OsArch"])
+        return str(self._version["OsArch"])
 
     def cli(self) -> list[str]:
         return [self._program if self.embedded else "podman"]
 
     def build(self, build: Build) -> None:
-        command = [self._program, "build", "--layers", "--force-rm", "--pull=never"]
-        command.append(f"--format={'docker' if build.docker_format else 'oci'}")
-        with (
-            replacing(build.tag, self._look, self.remove),
-            _scratch(confidential=build.confidential) as (scratch, env),
-        ):
-            if self._remote:
-                process.run_build([*command, *process.proxy_arguments()], build, env)
+        with _scratch(confidential=build.confidential) as (scratch, env):
+            if not self.is_local:
+                self._build(build, env)
                 return
             # Podman copies a secret file into its storage, but a secret variable only into TMPDIR.
-            files = dict(build.secrets)
+            files, options = dict(build.secrets), self._limits()
             for number, (name, path) in enumerate(build.secrets.items()):
                 if build.confidential and path.stat().st_size < _LARGEST_VARIABLE:
                     env[f"IMGBUILD_SECRET_{number}"] = os.fsdecode(files.pop(name).read_bytes())
-                    command.append(f"--secret=id={name},env=IMGBUILD_SECRET_{number}")
-            process.run_build([*command, *self._limits()], replace(build, secrets=files), env, scratch)
+                    options.append(f"--secret=id={name},env=IMGBUILD_SECRET_{number}")
+            self._build(replace(build, secrets=files), env, options, scratch)
 
     def load(self, store: Store, image: Image, tag: str) -> None:
         last = self._look(tag)
-        if is_image(last, image.id):
+        if last and last.id == image.id:
             return
         if self._look(image.id):
             self._tag(image.id, tag)
         else:
             # After an edit, the tag's last image has all but a little, and the others need no listing.
-            lacking = beyond_chains(image, [diff_ids_of(last)] if last else [])
+            lacking = beyond_chains(image, [last])
             if sum(layer.blob.size for layer in lacking) > _LITTLE:
-                lacking = beyond_chains(image, self._chains())
+                lacking = beyond_chains(image, self._images())
             image = _with_its_healthcheck(store, image)
-            if self._remote:
+            if not self.is_local:
                 send_lacking(image, lacking, partial(self._send, store, image, tag))
                 self._tag(image.id, tag)
             else:
                 with unpacking("Podman", lacking, counted=False):
                     self._pull_layout(store, image, tag)
-        drop_replaced(tag, last, self._look, self.remove)
+        self._drop_replaced(tag, last)
 
     def _pull_layout(self, store: Store, image: Image, tag: str) -> None:
         """Have Podman pull the image straight from the cache. Podman opens only the blobs that it lacks."""
@@ -210,34 +107,34 @@ class Podman:
                 (layout / filename).write_bytes(data)
             # An older Podman finds no manifest of Docker's by name.
             is_oci = image.manifest.media_type == MANIFEST
-            pull = [self._program, "pull", "--quiet", f"oci:{path}:{name}" if is_oci else f"oci:{path}"]
+            source = f"oci:{path}:{name}" if is_oci else f"oci:{path}"
             # If this process is killed, Podman carries on, and `prune` must wait for it.
-            process.output(f"loading {tag}", pull, cwd=scratch, env=env, pass_fds=[lock])
+            self._output(f"loading {tag}", "pull", "--quiet", source, cwd=scratch, env=env, pass_fds=[lock])
         if not is_oci:
             self._tag(image.id, tag)
 
-    def _chains(self) -> list[tuple[str, ...]]:
-        handles = set(self._podman("listing images", "images", "--quiet").split())
+    def _images(self) -> list[ImageInfo]:
+        handles = set(self._output("listing images", "images", "--quiet").split())
         if not handles:
             return []
         # An image may go between the two calls, and the others are still printed.
-        listing = process.attempt([self._program, "image", "inspect", *handles]).stdout
-        return [diff_ids_of(found) for found in json.loads(listing or "[]")]
+        listing = self._attempt("image", "inspect", *handles).stdout
+        return [image_info(found) for found in json.loads(listing or "[]")]
 
     def _send(self, store: Store, image: Image, tag: str, layers: Sequence[Layer]) -> None:
         with unpacking("Podman", layers, counted=True) as advance, scratch_dir() as scratch:
             # The remote client sends only files, and would spool a stream to /var/tmp.
             with (scratch / "image.tar").open("wb") as tar:
                 tar.writelines(archive.write_archive(store, image, tag, layers, advance))
-            self._podman(f"loading {tag}", "load", "--quiet", f"--input={scratch / 'image.tar'}")
+            self._output(f"loading {tag}", "load", "--quiet", f"--input={scratch / 'image.tar'}")
 
     def export(self, reference: str, store: Store) -> Image:
         found = self._require(reference)
         with progress.step("Reading the image from Podman") as advance, _scratch() as (scratch, env):
             # Saving an image of Docker's format as a layout would rewrite its config.
-            if not self._remote and found.get("ManifestType") == MANIFEST:
+            if self.is_local and (self._find(found.id) or {}).get("ManifestType") == MANIFEST:
                 return self._export_layout(found, store, scratch, env)
-            save = [self._program, "save", "--quiet", "--format=docker-archive", found["Id"]]
+            save = [self._program, "save", "--quiet", "--format=docker-archive", found.id]
             with (
                 (scratch / "errors").open("wb") as errors,
                 process.child(save, stdout=subprocess.PIPE, stderr=errors, env=env) as saving,
@@ -245,133 +142,152 @@ class Podman:
                 assert saving.stdout
                 if not saving.stdout.peek(1):  # type: ignore[attr-defined]
                     raise engine_error(f"saving {reference}", (scratch / "errors").read_text())
-                return archive.read_archive(saving.stdout, store, diff_ids_of(found), advance)
+                return archive.read_archive(saving.stdout, store, found.diff_ids, advance)
 
-    def _export_layout(self, found: Json, store: Store, layout: Path, env: dict[str, str]) -> Image:
+    def _export_layout(self, found: ImageInfo, store: Store, layout: Path, env: dict[str, str]) -> Image:
         """Have Podman write the image as a layout.
 
         Podman skips a blob whose file is in the layout, so an empty file stands for each known layer.
         """
-        diff_ids = diff_ids_of(found)
-        known = {diff_id: layer for diff_id in diff_ids if (layer := store.recall(diff_id))}
+        known = {diff_id: layer for diff_id in found.diff_ids if (layer := store.recall(diff_id))}
         (layout / "blobs" / "sha256").mkdir(parents=True)
         for diff_id in known:
             (layout / blob_name(diff_id)).touch()
-        save = [
-            self._program,
-            "save",
-            "--quiet",
-            "--format=oci-dir",
-            "--uncompressed",
-            "-o",
-            ".",
-            found["Id"],
-        ]
-        process.output("saving an image", save, cwd=layout, env=env)
+        save = ["save", "--quiet", "--format=oci-dir", "--uncompressed", "--output=.", found.id]
+        self._output("saving an image", *save, cwd=layout, env=env)
         layers = [
             known.get(diff_id) or store.put_layer_file(layout / blob_name(diff_id), diff_id)
-            for diff_id in diff_ids
+            for diff_id in found.diff_ids
         ]
-        return store.put_config((layout / blob_name(handle_of(found))).read_bytes(), layers)
+        return store.put_config((layout / blob_name(found.id)).read_bytes(), layers)
 
     def pull(self, reference: str) -> None:
-        check_reference(reference)
-        host, slash, _ = reference.partition("/")
-        plain = ["--tls-verify=false"] if slash and is_plain_allowed(host) else []
-        with progress.step(f"Pulling {reference}"), _scratch() as (_, env):
-            process.output(f"pulling {reference}", [self._program, "pull", "-q", *plain, reference], env=env)
+        with _scratch() as (_, env):
+            self._pull(reference, env)
 
     def inspect(self, reference: str) -> ImageInfo | None:
-        found = self._look(reference)
-        return image_info(found, handle_of(found)) if found else None
-
-    def tag(self, reference: str, tag: str) -> None:
-        with replacing(tag, self._look, self.remove):
-            self._tag(reference, tag)
-
-    def _tag(self, reference: str, tag: str) -> None:
-        self._podman(f"tagging {reference}", "tag", "--", reference, tag)
+        return self._look(reference)
 
     def remove(self, reference: str) -> None:
-        self._podman(f"removing {reference}", "rmi", "--ignore", "--", reference)
+        self._output(f"removing {reference}", "rmi", "--ignore", "--", reference)
 
     def remove_work(self, work: Work) -> None:
         # A build's first container is named after its FROM. The later ones go with their images.
         containers = (work.container, f"{work.name}-working-container")
-        self._podman("removing containers", "rm", "--force", "--ignore", "--time=0", "--volumes", *containers)
+        self._output("removing containers", *self._client.remove(*containers))
         labelled = f"--filter=label={Work.LABEL}={work.name}"
-        if handles := self._podman("listing images", "images", "--all", "--quiet", labelled).split():
-            self._podman("removing images", "rmi", "--force", "--ignore", *dict.fromkeys(handles))
+        if handles := self._output("listing images", "images", "--all", "--quiet", labelled).split():
+            self._output("removing images", "rmi", "--force", "--ignore", *dict.fromkeys(handles))
 
-    def run(self, reference: str, run: Run) -> Outcome:
-        found = self._require(reference)
-        options = [*self._limits(), *self._as_user(found, run.user), *self._with_gpus(run)]
-        with temporary_container(self.name) as name:
-            return run_container(self._program, found["Id"], name, run, options, f"running {reference}")
-
-    def run_on_folder(self, folder: Path, run: Run, options: Sequence[str]) -> Outcome:
-        user = self._as_user({"Config": {}}, run.user)
-        options = [*options, *self._limits(), *user, *self._with_gpus(run), "--rootfs"]
-        with temporary_container(self.name) as name:
-            return run_container(self._program, f"{folder}:O", name, run, options, "running the image")
+    def run_on_folder(self, folder: Path, image: ImageInfo, run: Run, options: Sequence[str]) -> Outcome:
+        options = [*options, *self._container_options(image, run.user), "--rootfs"]
+        return self._run(f"{folder}:O", run, options, "running the image")
 
     def as_root(self) -> list[str]:
         """Return what to put before a command of the host's, to give it the IDs of a container's root."""
         return [self._program, "unshare"] if os.geteuid() else []
 
-    def attach(
-        self, reference: str, command: Sequence[str], *, gpu: bool, options: RunOptions | None = None
-    ) -> int:
-        options = options or RunOptions()
-        arguments = [*self._limits(), *self._as_user(self._require(reference), options.user)]
-        arguments += gpus.podman_arguments(options.devices or gpus.ALL, local=self.is_local) if gpu else []
-        arguments += podman_network(options, local=self.is_local, embedded=self.embedded)
-        arguments += options.arguments(make_folders=not self._remote)
-        with temporary_container(self.name) as name:
-            env = podman_environment(options)
-            return process.run_attached(self._program, name, arguments, reference, command, env)
+    def has_gpu(self) -> bool:
+        if self.is_local:
+            return gpus.local_podman_has_gpu()
+        info = json.loads(self._output("asking Podman for its devices", "info", "--format=json"))
+        return gpus.lists_gpu(info["host"].get("discoveredDevices"))
 
-    def _with_gpus(self, run: Run) -> list[str]:
-        if not run.gpu:
-            return []
-        return [*gpus.podman_arguments(run.devices, local=self.is_local), f"--shm-size={SHARED_MEMORY}"]
+    def _environment(self) -> dict[str, str]:
+        return dict(os.environ)
 
-    def _limits(self) -> list[str]:
-        return [] if self._remote else [f"--ulimit={limit}" for limit in own_limits()]
+    def _find(self, reference: str) -> Json | None:
+        done = self._attempt("image", "inspect", reference)
+        if done.status == 0:
+            return dict(json.loads(done.stdout)[0])
+        if re.search("image not known|no such (image|object)", done.stderr, re.IGNORECASE):
+            return None
+        raise engine_error(f"inspecting {reference}", done.stderr)
 
-    def _as_user(self, found: Json, user: str | None) -> list[str]:
-        wanted = user or (found["Config"] or {}).get("User") or "0"
+    def _container_options(self, image: ImageInfo, user: str | None) -> list[str]:
         if not self._single_id:
-            return [f"--user={user}"] if user else []
+            return self._limits() + ([f"--user={user}"] if user else [])
+        wanted = user or image.config.get("User") or "0"
         if set(wanted.split(":")) <= {"0", "root"}:
-            return ["--user=0:0"]
+            return [*self._limits(), "--user=0:0"]
         progress.warn(
             f"with no subordinate IDs, the container runs as a root without privileges, not as {wanted}"
         )
-        return ["--user=0:0", "--cap-drop=all"]
+        return [*self._limits(), "--user=0:0", "--cap-drop=all"]
+
+    def _network(self, options: RunOptions) -> tuple[list[str], dict[str, str]]:
+        return podman_network(options, local=self.is_local, embedded=self.embedded), podman_environment(
+            options
+        )
+
+    def _limits(self) -> list[str]:
+        return [f"--ulimit={limit}" for limit in own_limits()] if self.is_local else []
+
+
+@dataclass(frozen=True)
+class Rootfs:
+    """A `Sandbox` on a folder that holds one image's files. Each container gets its own overlay on it."""
+
+    podman: Podman
+    folder: Path
+    image: Image
+
+    def describe(self) -> str:
+        return self.podman.describe()
+
+    def cli(self) -> list[str]:
+        return self.podman.cli()
+
+    def native_platform(self) -> str:
+        return self.podman.native_platform()
 
     def has_gpu(self) -> bool:
-        if self._remote:
-            info = json.loads(self._podman("asking Podman for its devices", "info", "--format=json"))
-            return gpus.lists_gpu(info["host"].get("discoveredDevices"))
-        return gpus.local_podman_has_gpu()
+        return self.podman.has_gpu()
 
-    def _look(self, reference: str) -> Json | None:
-        check_reference(reference)
-        result = process.attempt([self._program, "image", "inspect", reference])
-        if result.returncode == 0:
-            return dict(json.loads(result.stdout)[0])
-        if re.search("image not known|no such (image|object)", result.stderr, re.IGNORECASE):
-            return None
-        raise engine_error(f"inspecting {reference}", result.stderr)
+    def inspect(self, reference: str) -> ImageInfo:
+        image, diff_ids = self.image, tuple(layer.diff_id for layer in self.image.layers)
+        return ImageInfo(image.id, image.id, image.platform, image.settings.get("config") or {}, diff_ids)
 
-    def _require(self, reference: str) -> Json:
-        if found := self._look(reference):
-            return found
-        raise absent(reference)
+    def run(self, reference: str, run: Run) -> Outcome:
+        """Podman drops such an overlay whenever the container stops, so what is sent is mounted instead.
 
-    def _podman(self, doing: str, *args: str) -> str:
-        return process.output(doing, [self._program, *args])
+        `receive` must therefore lie in a folder that was sent.
+        """
+        image = self.inspect(reference)
+        config = image.config
+        settings = ("container=podman", *(config.get("Env") or ()))
+        env = dict(entry.partition("=")[::2] for entry in settings) | dict(run.env)
+        options = ["--security-opt=label=disable", f"--workdir={config.get('WorkingDir') or '/'}"]
+        with scratch_dir() as parcel:
+            if run.send:
+                _unpack(run.send, parcel)
+            options += [f"--volume={path}:/{path.name}" for path in parcel.iterdir()]
+            bare = replace(run, env=env, user=run.user or config.get("User"), send=None, receive=None)
+            outcome = self.podman.run_on_folder(self.folder, image, bare, options)
+            if run.receive and outcome.status == 0:
+                result = parcel / run.receive[0].lstrip("/")
+                with atomic_file(run.receive[1]) as stream, tarfile.open(fileobj=stream, mode="w") as tar:
+                    tar.add(result, result.name)
+        return outcome
+
+
+def _unpack(parcel: Path, folder: Path) -> None:
+    """Unpack a tar that imgbuild wrote, for any user in the container to read."""
+    with tarfile.open(parcel) as archive:
+        archive.extraction_filter = lambda member, _: member
+        archive.extractall(folder)
+    for path in folder.glob("*/**"):
+        path.chmod(0o755)
+
+
+def _version(program: Path) -> Json:
+    """Raise unless Podman answers. This opens its storage, and is much quicker than `podman info`."""
+    with suppress(ValueError, OSError):
+        done = process.run([program, "version", "--format=json"], timeout=_PATIENCE)
+        if done.status and not done.timed_out:
+            raise engine_error("starting Podman", done.stderr or done.stdout)
+        return dict(json.loads(done.stdout))
+    raise SurroundingsError(f"{program} does not answer", "Try `podman info`.")
 
 
 def _with_its_healthcheck(store: Store, image: Image) -> Image:

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from imgbuild.engine import gpus
-from imgbuild.engine.attaching import SHARED_MEMORY
+from imgbuild.engine.driver import Client
 from imgbuild.engine.failures import NOT_STARTED, engine_error
-from imgbuild.engine.model import Outcome
+from imgbuild.engine.model import Run
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host import progress
 from imgbuild.host.files import Json
-from imgbuild.oci.logins import is_plain_allowed
+from imgbuild.host.process import Outcome
 from imgbuild.probe.images import Site, SiteRun, with_gpus_if_possible
 from imgbuild.probe.remote import (
     Launch,
@@ -91,16 +91,14 @@ class _Container:
         ssh, options, reference = self.ssh, self.ssh.options, str(self.target.reference)
         engine, info = ssh.engine()
         # Podman may also answer to the name docker.
-        is_podman = "host" in info
+        client = Client(is_podman="host" in info, is_local=False, info=info)
         is_kept = not options.remove or self._handle(engine) is not None
 
         def start(devices: gpus.Devices) -> Outcome:
-            request = gpus.podman_arguments(devices) if is_podman else gpus.docker_arguments(info, devices)
-            hidden = [f"--env={name}={value}" for name, value in gpus.HIDDEN.items()]
-            return self._probe(engine, handle, request if devices else hidden, arguments)
+            return self._probe(engine, client, handle, devices, arguments)
 
         try:
-            handle = self._pull(engine, is_podman)
+            handle = self._pull(engine, client)
             devices = gpus.ALL if options.probing.devices is None else options.probing.devices
             outcome, error = with_gpus_if_possible(start, devices, options.require_gpu)
         finally:
@@ -108,11 +106,10 @@ class _Container:
                 ssh.run([engine, "rmi", reference], is_clean_up=True)
         return SiteRun(outcome, self.target.image.id, error)
 
-    def _pull(self, engine: str, is_podman: bool) -> str:
+    def _pull(self, engine: str, client: Client) -> str:
         ssh, reference = self.ssh, self.target.reference
-        plain = ["--tls-verify=false"] if is_podman and is_plain_allowed(reference.registry) else []
         with progress.step(f"Pulling {reference} on {ssh.host}"):
-            done = ssh.run([engine, "pull", "--quiet", *plain, str(reference)], limit=ssh.options.start_limit)
+            done = ssh.run([engine, *client.pull(str(reference))], limit=ssh.options.start_limit)
         if done.status:
             raise SurroundingsError(
                 f"{ssh.host} cannot pull the image{quoted(done.stderr)}",
@@ -130,14 +127,15 @@ class _Container:
         found = re.search(r"[0-9a-f]{64}$", done.stdout.strip()) if done.status == 0 else None
         return f"sha256:{found[0]}" if found else None
 
-    def _probe(self, engine: str, handle: str, request: Sequence[str], arguments: Sequence[str]) -> Outcome:
+    def _probe(
+        self, engine: str, client: Client, handle: str, devices: gpus.Devices, arguments: Sequence[str]
+    ) -> Outcome:
         ssh, outcome = self.ssh, None
         launch = Launch(arguments, ssh.options.probing.time_limit)
         # csh takes no line break in an argument.
-        python, *rest = (f"exec({word!r})" if "\n" in word else word for word in launch.command)
-        command = [engine, "run", "--rm", "--interactive", f"--name={launch.name}", "--pull=never"]
-        command += ["--network=none", "--no-healthcheck", f"--shm-size={SHARED_MEMORY}", *request]
-        command += [f"--entrypoint={python}", handle, *rest]
+        words = [f"exec({word!r})" if "\n" in word else word for word in launch.command]
+        run = Run(words, gpu=True, devices=devices) if devices else Run(words, env=gpus.HIDDEN)
+        command = [engine, "run", "--rm", "--interactive", *client.isolated(launch.name, handle, run)]
         try:
             with progress.step(f"Probing on {ssh.host}"):
                 done = ssh.run(command, packed_program(), limit=launch.time_limit + _PATIENCE)
