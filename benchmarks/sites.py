@@ -43,7 +43,9 @@ ENGINES: dict[str, Callable[[Path], AbstractContextManager[Any]]] = {
     "docker-classic": engines.running_docker_classic,
     "podman": engines.running_podman,
 }
-_FIND_ENGINE = "import imgbuild.engine as it; it.find_engine().name == 'podman' or it.embedded_podman()"
+_FIND_ENGINE = (
+    "import imgbuild.engine as it; it.find_engine().name == 'podman' or it.embedded.embedded_podman()"
+)
 
 
 class Failed(Exception):

@@ -8,9 +8,8 @@ import subprocess
 import pytest
 
 from imgbuild.context import Context
-from imgbuild.engine.jobs import loaded
+from imgbuild.engine.jobs import loaded, temporary_tag
 from imgbuild.engine.model import Build
-from imgbuild.engine.temporary import temporary_tag
 from imgbuild.image.base import base_image
 from imgbuild.oci.store import Store
 from imgbuild.oci.transfer import push_image

@@ -2,8 +2,8 @@
 
 import pytest
 
+from imgbuild.engine.jobs import temporary_tag
 from imgbuild.engine.model import Build, Run
-from imgbuild.engine.temporary import temporary_tag
 from imgbuild.oci.reference import image_tag
 from support.cli import ROOT
 from support.images import Project

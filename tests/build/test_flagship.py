@@ -10,10 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from imgbuild.engine.model import Build, Run, StepFailed
-from imgbuild.engine.temporary import temporary_tag
+from imgbuild.engine.failures import StepFailed
+from imgbuild.engine.jobs import temporary_tag
+from imgbuild.engine.model import Build, Run
 from imgbuild.probe.images import probe_image
 from support.cli import ROOT
+from support.engines import run_read_only
 from support.images import Project
 
 pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
@@ -102,8 +104,8 @@ def test_memory_does_not_grow_with_the_image(flagship):
 
 @pytest.mark.parametrize("user", ["0", "54321:54321"])
 def test_every_library_loads_by_name_with_no_environment(flagship, user):
-    run = Run(["env", "-i", "/opt/venv/bin/python", "-c", LOAD_BY_NAME], user=user, read_only=True)
-    outcome = flagship.engine.run(TAG, run)
+    command = ["env", "-i", "/opt/venv/bin/python", "-c", LOAD_BY_NAME]
+    outcome = run_read_only(flagship.engine, TAG, command, user)
     assert (outcome.stdout, outcome.stderr) == ("8902\n", "")
 
 

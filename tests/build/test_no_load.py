@@ -11,7 +11,7 @@ from imgbuild.build.pipeline import Options, build_image
 from imgbuild.context import Context
 from imgbuild.engine.jobs import loaded
 from imgbuild.engine.model import Run
-from imgbuild.engine.rootfs import Rootfs
+from imgbuild.engine.podman import Rootfs
 from imgbuild.image.tree import Tree
 from imgbuild.oci.store import DamagedLayer, Store
 from imgbuild.probe import images as images_module

@@ -11,8 +11,8 @@ import pytest
 
 from imgbuild.build.pipeline import Options, build_image
 from imgbuild.engine.docker import Docker
+from imgbuild.engine.jobs import temporary_tag
 from imgbuild.engine.model import Build
-from imgbuild.engine.temporary import temporary_tag
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.referrers import list_referrers, read_artifact
 from imgbuild.oci.repository import Repository, read_images

@@ -7,8 +7,7 @@ import subprocess
 import pytest
 
 from imgbuild.context import Context
-from imgbuild.engine.jobs import loaded
-from imgbuild.engine.temporary import temporary_tag
+from imgbuild.engine.jobs import loaded, temporary_tag
 from imgbuild.image.base import base_image
 from imgbuild.oci.reading import read_files
 from imgbuild.oci.store import Store

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 
 from imgbuild.engine.discovery import existing_engine, find_engine
+from imgbuild.engine.jobs import remove_abandoned_tags
 from imgbuild.engine.model import Run
-from imgbuild.engine.temporary import remove_abandoned_tags
 from imgbuild.errors import SurroundingsError
 from imgbuild.host.process import Outcome
 from support.namespaces import eventually

@@ -3,14 +3,14 @@ import sys
 
 import pytest
 
-from imgbuild.engine.temporary import remove_abandoned_tags, temporary_tag
+from imgbuild.engine.jobs import remove_abandoned_tags, temporary_tag
 from imgbuild.errors import SurroundingsError
 from imgbuild.host.cache import Folder
 from support.cli import imgbuild
 
 KILLED = """
 import os, signal, sys
-from imgbuild.engine.discovery import find_engine; from imgbuild.engine.temporary import temporary_tag
+from imgbuild.engine.discovery import find_engine; from imgbuild.engine.jobs import temporary_tag
 engine = find_engine()
 with temporary_tag(engine) as tag:
     engine.tag(sys.argv[1], tag)

@@ -6,13 +6,15 @@ import subprocess
 
 import pytest
 
-from imgbuild.engine.model import Build, Run, StepFailed
+from imgbuild.engine.failures import StepFailed
+from imgbuild.engine.model import Build, Run
 from imgbuild.errors import Refused
 from imgbuild.oci.store import Store
 from imgbuild.probe.gate import receipts_for, reusable_receipt
 from imgbuild.probe.images import audit_image, probe_image
 from support.cli import imgbuild
 from support.debian import debian_packages
+from support.engines import run_read_only
 from support.environments import CUBLAS, CUDNN9, Environment, Result, compiler, conda_prefix, shared_object
 from support.wheels import make_wheel
 
@@ -83,8 +85,10 @@ def test_require_gpu_fails_the_command_and_not_the_images_receipt(small_image, p
 
 
 def test_it_works_as_any_user_on_a_read_only_root_with_an_empty_environment(small_image, podman):
-    run = Run(["env", "-i", "/usr/local/bin/imgbuild-check", "--json"], user="12345:12345", read_only=True)
-    Result(json.loads(podman.engine.run(small_image.tag, run).stdout)).assert_healthy()
+    command = ["env", "-i", "/usr/local/bin/imgbuild-check", "--json"]
+    Result(
+        json.loads(run_read_only(podman.engine, small_image.tag, command, "12345:12345").stdout)
+    ).assert_healthy()
 
 
 def test_facts_are_read_from_the_image(small_image, podman):

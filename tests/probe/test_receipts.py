@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from imgbuild.engine.model import Outcome
 from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.host.process import Outcome
 from imgbuild.image.program import probe_version
 from imgbuild.probe import gate as receipts
 from imgbuild.probe.gate import receipts_for, reusable_receipt, store_receipt, weigh

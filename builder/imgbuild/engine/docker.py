@@ -25,8 +25,8 @@ from imgbuild.engine import archive, gpus
 from imgbuild.engine.attaching import RunOptions
 from imgbuild.engine.driver import Client, Driver, beyond_chains, send_lacking, unpacking
 from imgbuild.engine.failures import NotDocker, engine_error
+from imgbuild.engine.jobs import temporary_tag
 from imgbuild.engine.model import Build, ImageInfo, Work
-from imgbuild.engine.temporary import temporary_tag
 from imgbuild.errors import SurroundingsError
 from imgbuild.host import http, process, progress
 from imgbuild.host.cache import Folder, read_sealed, scratch_dir, sealed

@@ -16,8 +16,8 @@ from typing import Any
 from imgbuild.engine import gpus, guard
 from imgbuild.engine.attaching import RunOptions, run_attached
 from imgbuild.engine.failures import TAIL_LINES, build_error, engine_error, start_failure
+from imgbuild.engine.jobs import temporary_container
 from imgbuild.engine.model import Build, Engine, ImageInfo, Run
-from imgbuild.engine.temporary import temporary_container
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host import process, progress
 from imgbuild.host.cache import cache_in_use

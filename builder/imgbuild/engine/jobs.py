@@ -5,30 +5,24 @@ abandoned.
 """
 
 import fcntl
+import io
 import re
 import secrets
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
-from pathlib import Path
-
-from imgbuild.engine.model import Engine, Work
-from imgbuild.errors import ImgbuildError
-from imgbuild.host import progress
-from imgbuild.host.cache import Folder
-from imgbuild.host.process import uninterrupted
-import io
 import struct
 import tarfile
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from pathlib import Path
 
 from imgbuild.engine.failures import FOREIGN_PROGRAM, EngineError
-from imgbuild.engine.model import Engine, Run, Sandbox
-from imgbuild.errors import SurroundingsError
-from imgbuild.host.cache import scratch_dir
+from imgbuild.engine.model import Engine, Run, Sandbox, Work
+from imgbuild.errors import ImgbuildError, SurroundingsError
+from imgbuild.host import progress
+from imgbuild.host.cache import Folder, scratch_dir
 from imgbuild.host.files import read_chunks
 from imgbuild.host.platforms import AMD64, ARM64
+from imgbuild.host.process import uninterrupted
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import DamagedLayer, Store
 

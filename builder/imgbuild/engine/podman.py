@@ -16,8 +16,8 @@ from imgbuild.engine import archive, gpus
 from imgbuild.engine.attaching import RunOptions, podman_environment, podman_network
 from imgbuild.engine.driver import Client, Driver, beyond_chains, image_info, send_lacking, unpacking
 from imgbuild.engine.failures import engine_error
+from imgbuild.engine.jobs import temporary_tag
 from imgbuild.engine.model import Build, ImageInfo, Run, Work
-from imgbuild.engine.temporary import temporary_tag
 from imgbuild.errors import SurroundingsError
 from imgbuild.host import process, progress
 from imgbuild.host.cache import cache_in_use, scratch_dir, secret_dir

@@ -8,8 +8,7 @@ from functools import cached_property, partial
 from itertools import accumulate
 
 from imgbuild.context import Context
-from imgbuild.engine.jobs import load_checked, require_emulator
-from imgbuild.engine.temporary import temporary_tag
+from imgbuild.engine.jobs import load_checked, require_emulator, temporary_tag
 from imgbuild.fetch.binaries import stored_scan
 from imgbuild.host import progress
 from imgbuild.host.cache import Folder, cache_in_use, read_sealed, scratch_dir, sealed

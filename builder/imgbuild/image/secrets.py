@@ -9,11 +9,11 @@ from itertools import chain
 from pathlib import Path
 from urllib.parse import quote, quote_plus, unquote
 
-from imgbuild.engine.process import proxy_variables
 from imgbuild.errors import Refused
 from imgbuild.host.cache import secret_dir
 from imgbuild.host.credentials import SHORTEST_SECRET, Login, origin, redact
 from imgbuild.host.files import read_chunks
+from imgbuild.host.process import proxy_variables
 from imgbuild.image.bootstrap import apt_mirror, apt_proxy_config
 from imgbuild.image.workspace import Workspace
 from imgbuild.oci.model import Descriptor, Image, Layer

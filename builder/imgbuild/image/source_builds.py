@@ -11,7 +11,7 @@ from pathlib import Path
 from filelock import FileLock
 from packaging.utils import parse_wheel_filename
 
-from imgbuild.engine.model import Outcome, Run
+from imgbuild.engine.model import Run
 from imgbuild.errors import Refused
 from imgbuild.fetch.binaries import Scanner, is_scanned
 from imgbuild.fetch.download import fetch_file
@@ -20,6 +20,7 @@ from imgbuild.fetch.transfer import discard
 from imgbuild.host import progress
 from imgbuild.host.cache import Folder, scratch_dir
 from imgbuild.host.files import Json, sha256_of, write_atomic
+from imgbuild.host.process import Outcome
 from imgbuild.host.tasks import check_stopped, stop_event
 from imgbuild.image.builders import SourceBuild, build_tools
 from imgbuild.image.folders import json_file

@@ -7,9 +7,8 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import cached_property, partial
 
-from imgbuild.engine.jobs import layer_and_output, load_checked
+from imgbuild.engine.jobs import layer_and_output, load_checked, temporary_build
 from imgbuild.engine.model import Build, Run, Work
-from imgbuild.engine.temporary import temporary_build
 from imgbuild.errors import SurroundingsError
 from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir

@@ -9,13 +9,11 @@ from functools import cached_property
 from pathlib import Path
 
 from imgbuild.context import Context
-from imgbuild.engine import process
 from imgbuild.engine.embedded import embedded_podman
 from imgbuild.engine.model import Sandbox
-from imgbuild.engine.podman import Podman
-from imgbuild.engine.rootfs import Rootfs
+from imgbuild.engine.podman import Podman, Rootfs
 from imgbuild.errors import SurroundingsError
-from imgbuild.host import progress
+from imgbuild.host import process, progress
 from imgbuild.host.cache import disk_full, scratch_dir
 from imgbuild.host.tasks import run_tasks
 from imgbuild.image.splice import SITE_PACKAGES, Unpacked
@@ -81,8 +79,8 @@ class Tree:
         title = f"Stacking {len(layers)} layer{'s' * (len(layers) > 1)}"
         with progress.step(f"{title} ({progress.format_size(size)} to unpack)"), listing.open("rb") as stdin:
             env = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
-            result = process.attempt(command, stdin=stdin, env=env)
-        return result.stderr.strip().rpartition("\n")[2] or "it was killed" if result.returncode else None
+            result = process.run(command, stdin=stdin, env=env)
+        return result.stderr.strip().rpartition("\n")[2] or "it was killed" if result.status else None
 
     @cached_property
     def _unpacked(self) -> Unpacked:
@@ -108,8 +106,8 @@ class Tree:
         ]
         shares = [share for number in range(_REMOVERS) if (share := packages[number::_REMOVERS])]
         command = [*podman.as_root(), "rm", "-rf", "--"]
-        run_tasks(lambda share: process.attempt([*command, *share]), shares, _REMOVERS, patience=None)
-        process.attempt([*command, str(home)])
+        run_tasks(lambda share: process.run([*command, *share]), shares, _REMOVERS, patience=None)
+        process.run([*command, str(home)])
 
     @cached_property
     def _podman(self) -> Podman | None:

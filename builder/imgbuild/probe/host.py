@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from imgbuild.context import Context
 from imgbuild.engine.gpus import find_cdi_spec
-from imgbuild.engine.model import Outcome
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host import process, progress
 from imgbuild.host.cache import scratch_dir
@@ -40,7 +39,7 @@ def check_environment(
         outcome = process.run([interpreter, scratch / "imgbuild-check", "--json", *options.arguments])
     if outcome.status == TOO_OLD:
         raise BadInput(f"{interpreter} is older than Python 3.8", "Pass a newer one with --python.")
-    answer = read_answer(Outcome(outcome.status, outcome.stdout, outcome.stderr))
+    answer = read_answer(outcome)
     checks = [Check.model_validate(check) for check in answer["checks"]]
     # Here it is the host that is being judged.
     gravity = "warning" if answer["gpu"] == "passed" else "failed"

@@ -17,11 +17,12 @@ from imgbuild.check.nvidia import STACK_FILE
 from imgbuild.engine.failures import NoNetwork
 from imgbuild.engine.gpus import HIDDEN, Devices
 from imgbuild.engine.jobs import no_emulator
-from imgbuild.engine.model import ImageInfo, Outcome, Run, Sandbox
+from imgbuild.engine.model import ImageInfo, Run, Sandbox
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.platforms import own_platform
+from imgbuild.host.process import Outcome
 from imgbuild.image.program import PYTHON, TOO_OLD, probe_version, program
 from imgbuild.oci.tars import header
 from imgbuild.probe.gate import receipts_for, store_receipt

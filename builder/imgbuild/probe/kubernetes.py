@@ -9,11 +9,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild.check.gpus import gpu_number
-from imgbuild.engine.model import Outcome
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host import progress, tasks
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.files import MALFORMED, Json
+from imgbuild.host.process import Outcome
 from imgbuild.probe.images import Site, SiteRun
 from imgbuild.probe.remote import (
     Launch,

@@ -22,9 +22,11 @@ from imgbuild.check.diagnosis import system_package
 from imgbuild.check.host_faults import NEEDS_A_DRIVER, origin_of
 from imgbuild.check.process import ending, last_lines
 from imgbuild.check.results import GPU_REQUIRED, HOST, IMAGE, gpu_status, overall_status
+from imgbuild.engine.failures import EngineError
 from imgbuild.engine.gpus import ALL, Devices
-from imgbuild.engine.model import Outcome, Sandbox
+from imgbuild.engine.model import Sandbox
 from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.host.process import Outcome
 from imgbuild.migrations import migrate_receipt
 
 _FORMAT = 1
@@ -248,7 +250,7 @@ def read_answer(outcome: Outcome, no_hand_over: SurroundingsError | None = None)
 
 def _with_reason(answer: dict[str, Any], error: SurroundingsError) -> dict[str, Any]:
     """Say why no GPU was visible. The engine's own words may hold the host's paths, and so stay out."""
-    reason = "".join(re.findall(r"failed because (.*):", error.message)[:1])
+    reason = error.reason if isinstance(error, EngineError) else ""
     why = {
         "summary": reason or "the container did not start with a GPU",
         "remedy": error.remedy or "Run `imgbuild doctor` on that host.",

@@ -18,11 +18,10 @@ from pathlib import Path
 from tempfile import TemporaryFile
 from typing import Protocol
 
-from imgbuild.engine import process
-from imgbuild.engine.model import Outcome
 from imgbuild.errors import SurroundingsError
-from imgbuild.host import tasks
+from imgbuild.host import process, tasks
 from imgbuild.host.credentials import redact
+from imgbuild.host.process import Outcome
 from imgbuild.image.program import PYTHON, program
 from imgbuild.oci.model import Image
 from imgbuild.oci.reference import Reference

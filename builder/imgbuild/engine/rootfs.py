@@ -1,3 +1,0 @@
-from imgbuild.engine.podman import Rootfs
-
-__all__ = ["Rootfs"]
