@@ -1,84 +1,120 @@
-"""`build --repair`, on small packages that rot as real ones do."""
+"""`build --repair`, on small packages that rot as real ones do.
+
+One test builds images. The others give the search a trial that runs the real probe in a virtual environment.
+"""
 
 import json
+import tempfile
+import venv
+import zipfile
+from pathlib import Path
 
 import pytest
 
+from imgbuild.context import Context
+from imgbuild.image.program import program
+from imgbuild.probe.model import Check
+from imgbuild.repair import repair_spec
+from imgbuild.solve.pins import lock_status
+from imgbuild.solve.update import ensure_lock
+from support.environments import Environment
 from support.indexes import serve_index
+from support.solving import stack_of, stock_with_cuda, write_spec
 
-pytestmark = pytest.mark.engine
+
+def stock(index, code):
+    """Each dependency has a release from before 2023, and one from after it that has lost `old`."""
+    for name in ("hub", "web", "calm"):
+        for version, day in (("1.0", "2022-01-01"), ("1.1", "2022-06-01"), ("2.0", "2025-01-01")):
+            own = "old = 1" if version < "2" or name == "calm" else ""
+            index.release(f"rot-{name}", version, day, {f"rot_{name}/__init__.py": own})
+    index.release("rot-hub", "1.2", "2024-01-01", {"rot_hub/__init__.py": "old = 1"})
+    needs = ["rot-calm", "rot-hub", "rot-web"]
+    index.release("rot-app", "1.0", "2023-01-01", {"rot_app/__init__.py": code}, requires=needs)
 
 
 @pytest.fixture
-def rotten(tmp_path):
-    """Each dependency has a release from before 2023, and one from after it that has lost `old`."""
+def rotten(index, empty_cache, tmp_path):
+    def rotten(code, more="", lines=""):
+        stock_with_cuda(index.folder)
+        stock(index, code)
+        return write_spec(tmp_path, f"cuda: 12.1 | libraries: [] | packages: [rot-app==1.0{more}]{lines}")
+
+    return rotten
+
+
+@pytest.fixture
+def repair(index, tmp_path):
+    def trial(spec, lock):
+        environment = Environment(Path(tempfile.mkdtemp(dir=tmp_path)))
+        venv.create(environment.prefix, symlinks=True)
+        (environment.prefix / "imgbuild-check").write_bytes(program())
+        for wheel in stack_of(lock).wheels:
+            if wheel.name.startswith("rot-"):
+                with zipfile.ZipFile(index.folder / wheel.filename) as archive:
+                    archive.extractall(environment.site)
+        result = environment.check(
+            "import", options=environment.lock(named=[it.name for it in spec.packages])
+        )
+        return [Check.model_validate(check) for check in result["checks"]]
+
+    def repair(spec):
+        lock = ensure_lock(spec)
+        return repair_spec(spec, lock, "linux/amd64", trial(spec, lock), trial, Context())
+
+    return repair
+
+
+@pytest.mark.engine
+def test_a_failure_leaves_the_image_and_then_each_fault_gets_one_constraint(project, tmp_path):
     with serve_index(tmp_path / "index") as index:
-        for name in ("hub", "web", "calm"):
-            for version, day in (("1.0", "2022-01-01"), ("1.1", "2022-06-01"), ("2.0", "2025-01-01")):
-                code = "old = 1" if version < "2" or name == "calm" else ""
-                index.release(f"rot-{name}", version, day, {f"rot_{name}/__init__.py": code})
+        stock(index, "import rot_calm\nfrom rot_hub import old\nimport rot_web\nrot_web.old")
+        text = f"# Mine.\npackages: [rot-app==1.0]  # the paper's\nindexes: {{rot-*: {index.url}}}\n"
+        project.spec("rot", text.replace("1.0]", "1.0, rot-web==2.0]"))
+        assert "--repair" in project("build", "rot", status=1).stdout
+        said = project("build", "rot", "--repair", status=1).stdout
+        assert "Tried:\n  rot-hub<=1.1: import.rot-app" in said
+        assert "It got furthest with:\n  constraints: [rot-hub<=1.1]\n" in said
+        assert project.shell("rot", "pip list | grep rot.hub").split()[1] == "2.0"
+        assert "forbid" in project("build", "rot", "--repair", "--locked", status=2).stderr
 
-        index.release("rot-hub", "1.2", "2024-01-01", {"rot_hub/__init__.py": "old = 1"})
-
-        def spec(project, code, more=""):
-            needs = ["rot-calm", "rot-hub", "rot-web"]
-            index.release("rot-app", "1.0", "2023-01-01", {"rot_app/__init__.py": code}, requires=needs)
-            text = (
-                f"# Mine.\npackages: [rot-app==1.0{more}]  # the paper's\nindexes: {{rot-*: {index.url}}}\n"
-            )
-            return project.spec("rot", text)
-
-        yield spec
-
-
-def repair(project, status=0):
-    return json.loads(project("build", "rot", "--repair", "--json", status=status).stdout)
+        spec = project.spec("rot", text)
+        before = spec.read_text()
+        result = json.loads(project("build", "rot", "--repair", "--json").stdout)
+        assert (result["status"], len(result["repair"]["tried"])) == ("passed", 2)
+        assert spec.read_text() == before + "constraints: [rot-hub<=1.1, rot-web<=1.1]\n"
+        assert result["facts"]["packages"]["rot-calm"] == "2.0"
+        assert "up to date" in project("build", "rot", "--locked").stderr
 
 
-def test_each_fault_gets_one_hold(project, rotten):
-    spec = rotten(project, "import rot_calm\nfrom rot_hub import old\nimport rot_web\nrot_web.old")
-    before = spec.read_text()
-    assert "--repair" in project("build", "rot", status=1).stdout
-    result = repair(project)
-    assert (result["status"], len(result["repair"]["tried"])) == ("passed", 2)
-    assert spec.read_text() == before + "constraints: [rot-hub<=1.1, rot-web<=1.1]\n"
-    assert result["facts"]["packages"]["rot-calm"] == "2.0"
-    assert "up to date" in project("build", "rot", "--locked").stderr
+def test_it_widens_when_the_traceback_names_nobody_and_then_narrows(rotten, repair):
+    found = repair(rotten("if not hasattr(__import__('rot_' + 'web'), 'old'): raise RuntimeError('no')"))
+    assert found.constraints == ("rot-web<=1.1",)
+    assert lock_status(found.spec).state == "current"
 
 
-@pytest.mark.extended
-def test_it_widens_when_the_traceback_names_nobody_and_then_narrows(project, rotten):
-    rotten(project, "if not hasattr(__import__('rot_' + 'web'), 'old'): raise RuntimeError('no')")
-    assert repair(project)["repair"]["constraints"] == ["rot-web<=1.1"]
+def test_a_pin_never_moves_and_a_failure_changes_no_file(rotten, repair):
+    spec = rotten("from rot_hub import old", more=", rot-hub==2.0")
+    ensure_lock(spec)
+    before = [path.read_bytes() for path in (spec.path, spec.lock_path)]
+    found = repair(spec)
+    assert found.constraints == ()
+    assert found.tried[0].startswith("rot-calm<=1.1, rot-web<=1.1: import.rot-app")
+    assert [path.read_bytes() for path in (spec.path, spec.lock_path)] == before
 
 
-@pytest.mark.extended
-def test_a_pin_never_moves_and_a_failure_changes_no_file(project, rotten):
-    spec = rotten(project, "from rot_hub import old", more=", rot-hub==2.0")
-    project("lock", "rot")
-    before = [path.read_bytes() for path in (spec, spec.with_suffix(".lock"))]
-    said = project("build", "rot", "--repair", status=1).stdout
-    assert "Tried:\n  rot-calm<=1.1, rot-web<=1.1: import.rot-app" in said
-    assert [path.read_bytes() for path in (spec, spec.with_suffix(".lock"))] == before
-    assert project.shell("rot", "pip list | grep rot.web").split()[1] == "2.0"
-    assert "forbid" in project("build", "rot", "--repair", "--locked", status=2).stderr
+def test_a_constraint_gives_way_to_another_packages_floor(rotten, repair):
+    spec = rotten("from rot_hub import old", ", rot-hub>=1.2", " | constraints: |   - rot-web<9  # mine")
+    found = repair(spec)
+    assert found.constraints == ("rot-hub<=1.2",)
+    assert found.tried[0].startswith("rot-hub<=1.1: does not resolve")
+    assert spec.path.read_text().endswith("  - rot-web<9  # mine\n  - rot-hub<=1.2\n")
 
 
-@pytest.mark.extended
-def test_a_hold_gives_way_to_another_packages_floor(project, rotten):
-    spec = rotten(project, "from rot_hub import old", more=", rot-hub>=1.2")
-    spec.write_text(spec.read_text() + "constraints:\n  - rot-web<9  # mine\n")
-    result = repair(project)["repair"]
-    assert result["constraints"] == ["rot-hub<=1.2"]
-    assert result["tried"][0].startswith("rot-hub<=1.1: does not resolve")
-    assert spec.read_text().endswith("  - rot-web<9  # mine\n  - rot-hub<=1.2\n")
-
-
-@pytest.mark.extended
-def test_a_partial_repair_gives_its_holds_and_the_next_remedy(project, rotten):
-    spec = rotten(project, "from rot_hub import old\nimport undeclared")
-    before = spec.read_text()
-    advice = project("build", "rot", "--repair", status=1).stdout.partition("It got furthest with:\n")[2]
-    assert advice.startswith("  constraints: [rot-hub<=1.1]\n")
+def test_a_partial_repair_gives_its_constraints_and_the_next_remedy(rotten, repair):
+    spec = rotten("from rot_hub import old\nimport undeclared")
+    before = spec.path.read_text()
+    advice = repair(spec).advice
+    assert advice.startswith("It got furthest with:\n  constraints: [rot-hub<=1.1]\n")
     assert "  packages: [undeclared]\n" in advice
-    assert spec.read_text() == before
+    assert spec.path.read_text() == before

@@ -23,7 +23,7 @@ def tools(tiny, monkeypatch):
     for version, day in (("60.0", "2022-01-01"), ("70.0", "2024-06-01"), ("90.0", "2026-06-01")):
         tiny.release("setuptools", version, day)
     tiny.release("wheel", "0.40", "2022-01-01")
-    monkeypatch.setattr(Context, "require", lambda self: pytest.fail("an engine was asked for"))
+    monkeypatch.setattr(Context, "engine", property(lambda self: pytest.fail("an engine was asked for")))
 
 
 def sources(stack):
@@ -108,7 +108,9 @@ def test_a_pin_stays_until_it_is_upgraded(tiny, write):
     tiny.archive("tool", "1.1", "2026-08-01")
     spec = write(CUDA + "packages: [tool, wheel]")
     assert stack_of(ensure_lock(spec)).packages["tool"] == "1.0"
-    assert [str(it) for it in update_lock(spec, Upgrade(packages=("tool",))).changes] == ["  tool 1.0 -> 1.1"]
+    assert [str(it) for it in update_lock(spec, Upgrade(packages=("tool",)), Context()).changes] == [
+        "  tool 1.0 -> 1.1"
+    ]
 
 
 def test_as_of_holds_for_archives(tiny, solve):

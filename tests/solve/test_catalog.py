@@ -9,11 +9,11 @@ import pytest
 from packaging.requirements import Requirement
 from uv import find_uv_bin
 
+from imgbuild.context import Context
 from imgbuild.fetch.download import placeholder_wheel
 from imgbuild.fetch.user_config import index_settings
-from imgbuild.solve.pins import lock_status
-from imgbuild.solve.solver import solve_spec
-from imgbuild.solve.update import ensure_lock
+from imgbuild.solve.pins import Start, lock_status
+from imgbuild.solve.update import ensure_lock, solve_spec
 from imgbuild.spec.finding import spec_names
 from imgbuild.spec.loading import load_spec
 from support.cli import ROOT, imgbuild
@@ -59,7 +59,7 @@ def test_each_stack_meets_its_own_constraints():
 
 def test_the_flagship_solves_to_the_files_that_torch_pins(real_index):
     spec = load_spec("cu121-cudnn8-runtime")
-    assert stack_of(solve_spec(spec).lock).wheels == shipped_stack(spec.name).wheels
+    assert stack_of(solve_spec(spec, Context(), Start()).lock).wheels == shipped_stack(spec.name).wheels
 
 
 def test_show():

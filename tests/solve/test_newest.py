@@ -2,6 +2,7 @@
 
 import pytest
 
+from imgbuild.context import Context
 from imgbuild.solve.pins import Upgrade
 from imgbuild.solve.update import update_lock
 from support.cli import imgbuild
@@ -57,7 +58,7 @@ def test_lock_says_why_a_package_is_a_year_behind(tiny, tmp_path):
 def test_a_release_without_a_wheel_still_counts_as_the_newest(tiny, write):
     tiny.release("tool", "1", "2024-01-01")
     tiny.release("tool", "2", "2024-02-01", tag="cp311-cp311-win32")
-    (held,) = update_lock(write(CUDA + "packages: [tool]"), Upgrade(packages=("tool",))).holds
+    (held,) = update_lock(write(CUDA + "packages: [tool]"), Upgrade(packages=("tool",)), Context()).holds
     assert "the newest is 2" in str(held)
 
 

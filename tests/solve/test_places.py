@@ -6,6 +6,7 @@ import tarfile
 
 import pytest
 
+from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.fetch.download import fetch_file
 from imgbuild.fetch.user_config import index_settings
@@ -60,7 +61,7 @@ def test_a_branch_stays_at_its_commit_until_it_is_upgraded(write, tmp_path, empt
 
     spec = write(CUDA + f"packages: ['{line}', wheel]")
     assert stack_of(ensure_lock(spec)).sources[0].commit == first
-    [change] = update_lock(spec, Upgrade(packages=("tool",))).changes
+    [change] = update_lock(spec, Upgrade(packages=("tool",)), Context()).changes
     assert str(change) == f"  tool 1.0 ({first[:8]}) -> 1.0 ({second[:8]})"
 
 

@@ -8,7 +8,8 @@ from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.lock import read_lock, write_lock
 from imgbuild.solve.pins import Upgrade, lock_status
-from imgbuild.solve.update import ensure_lock, solve_again, update_lock, update_locks
+from imgbuild.solve.search import Edits
+from imgbuild.solve.update import ensure_lock, try_lock, update_lock, update_locks
 from support.cli import imgbuild
 from support.solving import LINUX, stack_of
 from support.wheels import make_wheel
@@ -75,7 +76,7 @@ def test_spelling_order_and_keys_that_do_not_affect_solving_leave_a_lock_current
 
 def test_a_parents_new_pins_reach_a_fork_only_through_lock(family, write, capsys):
     parent, fork = family
-    update_lock(parent, Upgrade(packages=("shared",)))
+    update_lock(parent, Upgrade(packages=("shared",)), Context())
     assert packages(ensure_lock(fork))["shared"] == "1.0"
     assert "the parent of fork moved" in capsys.readouterr().err
 
@@ -85,20 +86,22 @@ def test_a_parents_new_pins_reach_a_fork_only_through_lock(family, write, capsys
     assert "the parent of fork moved" in report
     assert "shared 1.0 -> 2.0" in report
 
-    assert list(map(str, update_lock(edited).changes)) == ["  shared 1.0 -> 2.0"]
+    assert list(map(str, update_lock(edited, Upgrade(), Context()).changes)) == ["  shared 1.0 -> 2.0"]
     assert lock_status(edited).state == "current"
 
 
 def test_a_forks_own_upgrade_is_no_drift_and_lasts(family, write):
     _, fork = family
-    update_lock(fork, Upgrade(packages=("Shared",)))
+    update_lock(fork, Upgrade(packages=("Shared",)), Context())
     assert lock_status(fork).state == "current"
     edited = write("extends: parent.yaml | packages: [own, extra]", "fork")
-    assert packages(update_lock(edited).lock)["shared"] == "2.0"
+    assert packages(update_lock(edited, Upgrade(), Context()).lock)["shared"] == "2.0"
 
 
 def test_upgrade_frees_a_forks_own_pins_and_keeps_its_parents(family):
-    assert list(map(str, update_lock(family[1], Upgrade(everything=True)).changes)) == ["  own 1.0 -> 2.0"]
+    assert list(map(str, update_lock(family[1], Upgrade(everything=True), Context()).changes)) == [
+        "  own 1.0 -> 2.0"
+    ]
 
 
 def test_an_edit_to_the_users_own_parent_is_followed(family, write):
@@ -118,14 +121,14 @@ def test_a_changed_shipped_spec_stops_a_build_until_the_fork_is_locked_again(
     with pytest.raises(Refused, match=r"(?s)parent of fork moved.*nvidia-cudnn-cu12 8.9.2.26 -> 9.1.0.70"):
         ensure_lock(fork)
     assert read_lock(fork.lock_path) == before
-    assert stack_of(update_lock(fork).lock).cudnn == "9.1.0.70"
+    assert stack_of(update_lock(fork, Upgrade(), Context()).lock).cudnn == "9.1.0.70"
 
 
 def test_an_installed_catalog_is_read_only(family, monkeypatch):
     monkeypatch.setattr("imgbuild.solve.update.is_read_only", lambda spec: True)
-    assert update_lock(family[0]).state == "unchanged"
+    assert update_lock(family[0], Upgrade(), Context()).state == "unchanged"
     with pytest.raises(BadInput, match="imgbuild new NAME --from parent"):
-        update_lock(family[0], Upgrade(everything=True))
+        update_lock(family[0], Upgrade(everything=True), Context())
 
 
 def test_a_base_pin_moves_only_when_asked_and_a_parent_without_one_is_no_drift(family, write, monkeypatch):
@@ -134,12 +137,12 @@ def test_a_base_pin_moves_only_when_asked_and_a_parent_without_one_is_no_drift(f
     old, new = (lock.base.model_copy(update={"digest": "sha256:" + digit * 64}) for digit in "12")
     write_lock(fork.lock_path, lock.model_copy(update={"base": old}))
     assert lock_status(fork).state == "current"
-    assert update_lock(fork, Upgrade(packages=("base",))).lock.base == old  # No registry is asked.
+    assert update_lock(fork, Upgrade(packages=("base",)), Context()).lock.base == old  # No registry is asked.
 
-    monkeypatch.setattr("imgbuild.solve.solver.resolve_base", lambda *_: new)
+    monkeypatch.setattr("imgbuild.solve.update.resolve_base", lambda *_: new)
     edited = write("extends: parent.yaml | packages: [extra]", "fork")
-    assert update_lock(edited).lock.base == old
-    assert update_lock(edited, Upgrade(packages=("base",))).lock.base == new
+    assert update_lock(edited, Upgrade(), Context()).lock.base == old
+    assert update_lock(edited, Upgrade(packages=("base",)), Context()).lock.base == new
 
 
 def test_upgrading_cudnn_everywhere_says_what_moved_and_what_holds_the_rest(tiny, write, tmp_path):
@@ -184,19 +187,19 @@ def test_a_parents_pin_of_cudart_yields_like_those_of_the_other_libraries(tiny, 
 
 
 def test_the_chosen_engine_also_serves_a_parents_lock_and_a_second_solve(tiny, write, monkeypatch):
-    def interrupt(build, engines, is_last_try):
-        raise InterruptedError(engines)
+    def interrupt(build, context, is_last_try):
+        raise InterruptedError(context)
 
-    monkeypatch.setattr("imgbuild.solve.planning.description_of", interrupt)
+    monkeypatch.setattr("imgbuild.solve.update.description_of", interrupt)
     for name in ("setuptools", "wheel"):
         make_wheel(tiny.folder, name, "70.0")
     tiny.archive("dynamic", "1.0", files={"setup.py": "from setuptools import setup; setup()"})
     chosen, parent = Context("docker"), write("cuda: 12.1 | packages: [dynamic]", "parent")
     child, previous = write("extends: parent.yaml", "fork"), ensure_lock(write("cuda: 12.1"))
     for solve in (
-        lambda: ensure_lock(child, engines=chosen),
-        lambda: solve_again(parent, previous, chosen),
-        lambda: solve_again(child, previous, chosen),
+        lambda: ensure_lock(child, context=chosen),
+        lambda: try_lock(parent, Edits(), previous, chosen),
+        lambda: try_lock(child, Edits(), previous, chosen),
     ):
         with pytest.raises(InterruptedError) as caught:
             solve()

@@ -8,22 +8,20 @@ from typing import Any
 
 from packageurl import PackageURL
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from imgbuild.advisories.policy import PYPI, Finding, Package, Report
 from imgbuild.advisories.records import public_version
 from imgbuild.advisories.scanning import Database, Scanner
 from imgbuild.context import Context
-from imgbuild.errors import ImgbuildError, SurroundingsError
+from imgbuild.errors import ImgbuildError, Refused, SurroundingsError
 from imgbuild.host import progress
 from imgbuild.lock import Lock, write_lock
-from imgbuild.repair import with_holds
 from imgbuild.solve.index import PackageIndex
 from imgbuild.solve.pins import lock_status
-from imgbuild.solve.update import Outcome, ensure_lock, require_writable, solve_again
-from imgbuild.solve.uv import Unsolvable
-from imgbuild.spec import model as spec_model
+from imgbuild.solve.search import Edits
+from imgbuild.solve.update import Outcome, ensure_lock, require_writable, try_lock
+from imgbuild.solve.uv import Failure
 from imgbuild.spec.finding import is_read_only
 from imgbuild.spec.model import Spec
 
@@ -39,9 +37,7 @@ _KEYS: tuple[dict[str, Any], ...] = (
 )
 
 
-def with_remedies(
-    report: Report, spec: Spec | None, *, offline: bool = False, context: Context | None = None
-) -> Report:
+def with_remedies(report: Report, spec: Spec | None, context: Context) -> Report:
     """Say for each finding what to do. With no spec, only whether a fix exists can be told."""
     lock = None
     # The findings stand without a lock, and without solving.
@@ -50,7 +46,7 @@ def with_remedies(
     findings = [it.model_copy(update=_plain_remedy(it, spec, lock)) for it in report.findings]
     if spec and any(_is_for_the_lock(it, lock) for it in findings):
         try:
-            if offline:
+            if context.offline:
                 raise SurroundingsError("solving needs the package index, which --offline forbids")
             with progress.step("Solving for the fixes"):
                 findings = _Fixer(spec, ensure_lock(spec, locked=True), context).judge(findings)
@@ -62,8 +58,9 @@ def with_remedies(
 def upgrade_vulnerable(spec: Spec, database: Database | None = None) -> tuple[Outcome, list[Finding]]:
     """Move the lock to the first releases with the fixes that fit. Also return the findings that stay."""
     require_writable(spec)
-    before = ensure_lock(spec)
-    fixer, scanner = _Fixer(spec, before), Scanner(database)
+    context = Context()
+    before = ensure_lock(spec, context=context)
+    fixer, scanner = _Fixer(spec, before, context), Scanner(database)
     for _ in range(_MOST_ROUNDS):
         start = fixer.lock
         findings, _ = scanner.scan(_locked_packages(start), fixer.index)
@@ -71,7 +68,9 @@ def upgrade_vulnerable(spec: Spec, database: Database | None = None) -> tuple[Ou
         if fixer.lock == start:
             break
     # The lock must be that of the spec as it is written, which keeps these pins.
-    after = solve_again(spec, fixer.lock) if fixer.lock != before else before
+    after = try_lock(spec, Edits(), fixer.lock, context) if fixer.lock != before else before
+    if isinstance(after, Failure):
+        raise Refused(f"{spec.name} no longer resolves: {after.text}", "Run `imgbuild lock` for the reason.")
     if after != before:
         write_lock(spec.lock_path, after)
     return Outcome(after, before), left
@@ -123,9 +122,9 @@ def _plain_remedy(finding: Finding, spec: Spec | None, lock: Lock | None) -> dic
 class _Fixer:
     """Takes one package's fixes after another, each on top of those before."""
 
-    def __init__(self, spec: Spec, lock: Lock, context: Context | None = None) -> None:
+    def __init__(self, spec: Spec, lock: Lock, context: Context) -> None:
         self.lock, self._spec, self._written = lock, spec, lock
-        self.index, self._context = PackageIndex(spec), context
+        self.index, self._context = PackageIndex(spec, context.indexes), context
         self._ranges: list[str] = []
 
     def judge(self, findings: Sequence[Finding]) -> list[Finding]:
@@ -175,47 +174,45 @@ class _Fixer:
         if not clear:
             return {"remedy": "The index has no release with the fix."}
         gaps = "".join(f",!={it.public}" for it in later if it > clear[0] and it not in clear)
-        allowed, first = f"{name}>={clear[0].public}{gaps}", f"{name}=={clear[0].public}"
+        allowed, first = f"{name}>={clear[0].public}{gaps}", (name, clear[0])
         if any(finding.affects(it) for finding in findings for it in locked):
-            # The range goes first, since an exact pin would pass `as_of` by.
-            if isinstance(lock := self._solved(spec, allowed), str):
-                return self._obstacle(first, allowed, lock)
-            nearest = lock if _versions(lock, name) == {str(clear[0])} else self._solved(spec, first)
-            self.lock = lock if isinstance(nearest, str) else nearest
+            found = self._nearest(Edits(), allowed, first)
+            if isinstance(found, Failure):
+                return self._obstacle(allowed, first, found)
+            self.lock = found
         self._ranges.append(allowed)
         return None
 
-    def _obstacle(self, first: str, allowed: str, reason: str) -> dict[str, object]:
+    def _obstacle(self, allowed: str, first: tuple[str, Version], failure: Failure) -> dict[str, object]:
         """Loosen the spec until the fix fits. Pins stay where they can, so what moves is what held it."""
         spec = self._spec
-        loose = replace(spec, packages=tuple(map(_unpinned, spec.packages)), constraints=())
+        unpinned = {package.name: "" for package in spec.packages}
         # An override may be all that lets the rest resolve.
-        for start in dict.fromkeys((spec.overrides, ())):
-            kept = replace(loose, overrides=start)
+        for overrides in dict.fromkeys((spec.overrides, ())):
             for keys in ({}, *(it for it in _KEYS if any(getattr(spec, key) for key in it))):
-                if not isinstance(lock := self._solved(replace(kept, **keys), allowed), str):
-                    nearest = self._solved(replace(kept, **keys), first)
-                    return _differences(spec, lock if isinstance(nearest, str) else nearest, keys)
+                loose = Edits(unpinned, keys={"constraints": (), "overrides": overrides, **keys})
+                if isinstance(lock := self._nearest(loose, allowed, first), Lock):
+                    return _differences(spec, lock, keys)
+        reason = " ".join(failure.text.split())[:300]
         return {"remedy": f"No release with the fix installs beside the other packages: {reason}"}
 
-    def _solved(self, spec: Spec, constraint: str) -> Lock | str:
-        """Return the lock, or why there is none."""
-        try:
-            return solve_again(with_holds(spec, [*self._ranges, constraint]), self.lock, self._context)
-        except Unsolvable as failure:
-            return " ".join(str(failure).split())[:300]
+    def _nearest(self, edits: Edits, allowed: str, first: tuple[str, Version]) -> Lock | Failure:
+        """Solve within a range, and at its first release if that resolves too."""
+
+        def attempt(constraint: str) -> Lock | Failure:
+            constrained = replace(edits, constraints=[*self._ranges, constraint])
+            return try_lock(self._spec, constrained, self.lock, self._context)
+
+        # The range goes first, since an exact pin would pass `as_of` by.
+        found, (name, version) = attempt(allowed), first
+        if isinstance(found, Failure) or _versions(found, name) == {str(version)}:
+            return found
+        nearest = attempt(f"{name}=={version.public}")
+        return nearest if isinstance(nearest, Lock) else found
 
 
 def _versions(lock: Lock, name: str) -> set[str]:
     return {stack.packages[name] for stack in lock.platforms.values() if name in stack.packages}
-
-
-def _unpinned(package: spec_model.Package) -> spec_model.Package:
-    if package.wheel or package.address:
-        return package
-    requirement = Requirement(package.requirement)
-    requirement.specifier = SpecifierSet()
-    return replace(package, requirement=str(requirement), hashes=())
 
 
 def _differences(spec: Spec, lock: Lock, keys: dict[str, Any]) -> dict[str, object]:

@@ -152,7 +152,9 @@ def scan_sbom(
     """
     subject, (packages, skipped, kernel) = json.loads(sbom)["metadata"]["component"], packages_of(sbom)
     scanner = Scanner(database, offline=offline)
-    findings, day = scanner.scan(packages, PackageIndex(spec) if spec and not offline else None)
+    findings, day = scanner.scan(
+        packages, PackageIndex(spec, index_settings()) if spec and not offline else None
+    )
     return Report(
         name=subject["name"],
         image_id=subject["version"],

@@ -193,7 +193,7 @@ def scan(
     document, spec = _find_sbom(target, platform, signatures, context)
     report = scan_sbom(document, advisories, offline=offline, spec=spec)
     report = with_exceptions(report, spec) if spec else report
-    report = with_remedies(report, spec, offline=offline, context=context)
+    report = with_remedies(report, spec, context)
     print_json(report.to_json()) if as_json else _print_report(report)
     raise Exit(report.status not in ("clean", "excepted"))
 

@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 from imgbuild.check.nvidia import FAMILIES, USUAL_FAMILY
+from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host import progress
 from imgbuild.host.files import MALFORMED, shipped, write_atomic
@@ -27,9 +28,10 @@ from imgbuild.project.findings import (
     project_name,
     read_pyproject,
 )
-from imgbuild.solve.solver import solve_spec
+from imgbuild.solve.pins import Start
+from imgbuild.solve.search import Edits
 from imgbuild.solve.target import minor_of
-from imgbuild.solve.uv import Unsolvable
+from imgbuild.solve.update import solve_spec, try_lock
 from imgbuild.spec.finding import spec_files, visible_files
 from imgbuild.spec.loading import free_path, load_spec, write_new
 from imgbuild.spec.model import Spec
@@ -73,7 +75,7 @@ _ORDER = (
 
 
 @dataclass(frozen=True)
-class Started:
+class Initialised:
     path: Path
     extends: str | None
     read: tuple[str, ...]
@@ -82,7 +84,7 @@ class Started:
     written: tuple[Path, ...]
 
 
-def init_spec(name: str | None = None) -> Started:
+def init_spec(name: str | None = None) -> Initialised:
     """Write ./images/NAME.yaml for the project in this folder, with its lock. No file is overwritten."""
     found, stated = _read_project(Path.cwd())
     path = free_path(
@@ -99,21 +101,21 @@ def init_spec(name: str | None = None) -> Started:
         write_new(found.folder / IGNORE_FILE, ignored)
         written.append(found.folder / IGNORE_FILE)
 
-    keys = found.keys
+    keys, context = found.keys, Context()
     try:
         with progress.step("Finding the stack, and the nearest catalog image"):
-            keys, lock = _with_parent(path, found, *_solved(path, found))
+            keys, lock = _with_parent(path, found, *_solved(path, found, context), context)
         write_lock(path.with_suffix(".lock"), lock)
         written.append(path.with_suffix(".lock"))
     except SurroundingsError as error:
         progress.warn(f"the spec is not locked yet, and extends no catalog image: {error.message}")
     except (Refused, BadInput) as error:
-        remedy = f"images/{path.name} is written. Mend it, then run `imgbuild build {path.stem}`."
+        remedy = f"images/{path.name} is written. Fix it, then run `imgbuild build {path.stem}`."
         error.remedy = f"{error.remedy}\n{remedy}".strip()
         raise
     finally:
         write_atomic(path, _text(path, found, keys))
-    return Started(
+    return Initialised(
         path, keys.get("extends"), tuple(dict.fromkeys(found.read)), tuple(found.left), tuple(written)
     )
 
@@ -170,14 +172,14 @@ def _read_project(folder: Path) -> tuple[Findings, str]:
     return found, project_name(pyproject)
 
 
-def _solved(path: Path, found: Findings) -> tuple[Keys, Lock]:
+def _solved(path: Path, found: Findings, context: Context) -> tuple[Keys, Lock]:
     """Solve with the project's own keys, or else with fewer. Its base's CUDA is often not its packages'."""
     for keys, note in _variants(found):
-        if lock := _attempt(path, found, keys):
+        if lock := _attempt(path, found, keys, context):
             found.left += [note] if note else []
             return keys, lock
     write_atomic(path, _text(path, found, found.keys))
-    return found.keys, solve_spec(load_spec(path)).lock
+    return found.keys, solve_spec(load_spec(path), context, Start()).lock
 
 
 def _variants(found: Findings) -> Iterator[tuple[Keys, str]]:
@@ -202,24 +204,23 @@ def _variants(found: Findings) -> Iterator[tuple[Keys, str]]:
                 yield {key: value for key, value in own.items() if key not in dropped}, note
 
 
-def _attempt(path: Path, found: Findings, keys: Keys) -> Lock | None:
+def _attempt(path: Path, found: Findings, keys: Keys, context: Context) -> Lock | None:
     write_atomic(path, _text(path, found, keys))
     spec = load_spec(path)
-    with suppress(Unsolvable, Refused, BadInput):
-        return solve_spec(
-            spec, parent=existing_lock(spec.parent) if spec.parent else None, explain=False
-        ).lock
+    with suppress(BadInput):
+        if isinstance(lock := try_lock(spec, Edits(), None, context), Lock):
+            return lock
     return None
 
 
-def _with_parent(path: Path, found: Findings, keys: Keys, lock: Lock) -> tuple[Keys, Lock]:
+def _with_parent(path: Path, found: Findings, keys: Keys, lock: Lock, context: Context) -> tuple[Keys, Lock]:
     [stack] = lock.platforms.values()
     own = {key: value for key, value in keys.items() if key not in ("cuda", "cudnn", "flavor")}
     # A project's torch may pin another cuDNN than the catalog's.
     choices = [own, *([own | {"cudnn": stack.cudnn.partition(".")[0]}] if stack.cudnn else [])]
     for parent in _fitting(lock, keys.get("flavor", "runtime"))[:2]:
         for choice in ({"extends": parent.name} | it for it in choices):
-            forked = _attempt(path, found, choice)
+            forked = _attempt(path, found, choice, context)
             if forked and next(iter(forked.platforms.values())).frameworks == stack.frameworks:
                 return choice, forked
     return keys, lock

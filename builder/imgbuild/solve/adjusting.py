@@ -1,11 +1,10 @@
 """Resolves on one pairing, again and again, until every rule holds and nothing needed is missing."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
-from packaging.version import Version
 
 from imgbuild.check.nvidia import named_major
 from imgbuild.fetch.download import placeholder_wheel
@@ -14,16 +13,11 @@ from imgbuild.fetch.rules import GPU_PARTS, PROJECTS, Rule, admits, substitutes_
 from imgbuild.host.cache import Folder
 from imgbuild.host.files import write_atomic
 from imgbuild.solve.needs import unmet_needs, wanted_wheels
-from imgbuild.solve.pairings import pairing_constraints, version_range
-from imgbuild.solve.problem import Adjustment, Pairing, Problem, constrained
-from imgbuild.solve.toolkit import Release
-from imgbuild.solve.uv import Request, Resolution, Unsolvable, resolve
-
-
-@dataclass(frozen=True)
-class Resolved:
-    request: Request
-    resolution: Resolution
+from imgbuild.solve.pairings import pairing_constraints
+from imgbuild.solve.problem import Adjustment, Pairing, Problem
+from imgbuild.solve.target import version_range
+from imgbuild.solve.toolkit import ToolkitRelease
+from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable
 
 
 def first_request(problem: Problem, pairing: Pairing) -> Request:
@@ -38,53 +32,43 @@ def first_request(problem: Problem, pairing: Pairing) -> Request:
                 part.specifier &= requirement.specifier if part.name == name else ""
                 parts.append(str(part))
     constraints = (name + specifier for name, specifier in pairing_constraints(problem, pairing).items())
-    return constrained(replace(request, requirements=(*request.requirements, *parts)), *constraints)
+    return request.requiring(*parts).constrained(*constraints)
 
 
-def resolve_adjusted(
-    problem: Problem, pairing: Pairing, request: Request, release: Release | None = None
-) -> Resolved:
-    """Resolve until every rule holds.
+def adjust(
+    problem: Problem, pairing: Pairing, found: Resolution, release: ToolkitRelease | None = None
+) -> Resolution:
+    """Resolve again until every rule holds.
 
     Given a toolkit release, this also adds its libraries, cuDNN and the placeholders.
     """
-    return adjust(
-        problem, pairing, Resolved(request, resolve(request, problem.target, problem.index)), release
-    )
-
-
-def adjust(problem: Problem, pairing: Pairing, found: Resolved, release: Release | None) -> Resolved:
-    resolution = found.resolution
-    request = replace(found.request, preferred={**found.request.preferred, **resolution.pins})
-    adjustment = next(_adjustments(problem, pairing, request, resolution, release), None)
+    request = replace(found.request, preferred={**found.request.preferred, **found.pins})
+    adjustment = next(_adjustments(problem, pairing, request, found, release), None)
     if adjustment is None:
         return found
     failures = []
     for option in adjustment.options:
         try:
-            return resolve_adjusted(problem, pairing, option, release)
-        except Unsolvable as failure:
-            failures.append(failure)
-    raise Unsolvable("\n".join([adjustment.reason, *map(str, failures[:1])]).strip())
+            return adjust(problem, pairing, problem.resolve(option), release)
+        except Unsolvable as error:
+            failures.append(error.failure)
+    raise Unsolvable(failures[0].after(adjustment.reason) if failures else adjustment.reason)
 
 
 def _adjustments(
-    problem: Problem, pairing: Pairing, request: Request, found: Resolution, release: Release | None
+    problem: Problem, pairing: Pairing, request: Request, found: Resolution, release: ToolkitRelease | None
 ) -> Iterator[Adjustment]:
-    for name, version in found.versions.items():
-        is_placeholder = name in request.local and name not in problem.local
-        if name in PROJECTS and not is_placeholder:
-            yield from _broken_rules(problem, pairing, request, found, name, version)
-    placeholders = request.local.keys() - problem.local.keys()
-    real = {name: version for name, version in found.versions.items() if name not in placeholders}
-    contents = problem.evidence.of_resolution(real, problem.local, problem.target)
+    real = problem.real_versions(found)
+    for name in filter(PROJECTS.__contains__, real):
+        yield from _broken_rules(problem, pairing, request, found, name)
+    contents = problem.contents(found)
     yield from _pre_releases(problem, request, found, contents)
     yield from unmet_needs(problem, pairing, request, found, contents)
     if release is None:
         return
 
     if missing := sorted(wanted_wheels(problem, pairing, release, real, contents) - set(found.versions)):
-        yield Adjustment([replace(request, requirements=(*request.requirements, *missing))])
+        yield Adjustment([request.requiring(*missing)])
     yield from _cudnn_followers(problem, pairing, request, found)
     yield from _substitutions(request, found, contents)
 
@@ -105,27 +89,27 @@ def _pre_releases(
         finals = [it for it in releases if not it.is_prerelease and all(it in each for each in ranges)]
         if finals and not any(each.prereleases for each in ranges):
             early = {version, *(it for it in releases if it.is_prerelease)}
-            yield Adjustment([constrained(request, name + ",".join(f"!={it}" for it in sorted(early)))])
+            yield Adjustment([request.constrained(name + ",".join(f"!={it}" for it in sorted(early)))])
 
 
 def _broken_rules(
-    problem: Problem, pairing: Pairing, request: Request, found: Resolution, name: str, version: Version
+    problem: Problem, pairing: Pairing, request: Request, found: Resolution, name: str
 ) -> Iterator[Adjustment]:
     """Propose adjustments for a package's broken rules.
 
     Either the other package gives way, or this one leaves the releases that have the rule.
     """
+    version = found.versions[name]
     for rule in PROJECTS[name].matching(version):
         cudnn = [pairing.cudnn_wheel + rule.cudnn] if rule.cudnn and problem.rules(name, version) else []
         for need in map(Requirement, (*rule.requires, *cudnn)):
             if need.name in found.versions and not admits(str(need.specifier), found.versions[need.name]):
-                yield Adjustment(
-                    [
-                        constrained(request, str(need), name + rule.versions),
-                        constrained(request, name + _outside(problem, name, rule)),
-                    ],
-                    f"{name} {version} needs {need}, though its metadata may not say so ({rule.source}).",
-                )
+                options = [
+                    request.constrained(str(need), name + rule.versions),
+                    request.constrained(name + _outside(problem, name, rule)),
+                ]
+                text = f"{name} {version} needs {need}, though its metadata may not say so ({rule.source})."
+                yield Adjustment(options, Failure(text, frozenset([name, need.name])))
 
 
 def _cudnn_followers(
@@ -142,12 +126,8 @@ def _cudnn_followers(
         ]
         accepted = f"{name}=={found.versions[name]}"
         if found.versions[name] not in in_step and accepted not in request.constraints:
-            yield Adjustment(
-                [
-                    constrained(request, name + version_range(in_step, versions)),
-                    constrained(request, accepted),
-                ]
-            )
+            moved = name + version_range(in_step, versions)
+            yield Adjustment([request.constrained(moved), request.constrained(accepted)])
 
 
 def _substitutions(
@@ -161,12 +141,13 @@ def _substitutions(
         version = found.versions[winner]
         placeholder = _placeholder(loser, f"{version.public}+{local}")
         options = [
-            replace(constrained(request, f"{winner}=={version}"), local={**request.local, loser: placeholder})
+            replace(request.constrained(f"{winner}=={version}"), local={**request.local, loser: placeholder})
         ]
         # A ceiling on the loser has to hold for the package that stands in for it.
         if found.versions.get(loser, version).release < version.release:
-            options.append(constrained(request, f"{winner}<={found.versions[loser]}"))
-        yield Adjustment(options, f"{winner} {version} takes the place of {loser}, which has the same files.")
+            options.append(request.constrained(f"{winner}<={found.versions[loser]}"))
+        text = f"{winner} {version} takes the place of {loser}, which has the same files."
+        yield Adjustment(options, Failure(text, frozenset([winner, loser])))
 
 
 def _placeholder(name: str, version: str) -> Path:
@@ -178,7 +159,4 @@ def _placeholder(name: str, version: str) -> Path:
 
 def _outside(problem: Problem, name: str, rule: Rule) -> str:
     versions = problem.versions(name)
-    return (
-        version_range([version for version in versions if not admits(rule.versions, version)], versions)
-        or "<0"
-    )
+    return version_range([it for it in versions if not admits(rule.versions, it)], versions) or "<0"

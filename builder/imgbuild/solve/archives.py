@@ -1,7 +1,8 @@
 """Resolves with the releases of some packages that have only a source archive.
 
-Each such release starts as a stand-in that requires nothing. The one that uv chooses is then read, and uv is
-asked again. So only the archives that matter are downloaded.
+uv never builds. It is given stand-ins: wheels that hold only a source's metadata. Each release starts as one
+that requires nothing. The one that uv chooses is then read, and uv is asked again. So only the archives that
+matter are downloaded.
 """
 
 import re
@@ -28,24 +29,19 @@ from imgbuild.fetch.transfer import discard
 from imgbuild.host.cache import Folder, read_sealed, sealed
 from imgbuild.host.files import write_atomic
 from imgbuild.lock import Source
-from imgbuild.solve.index import PackageIndex
+from imgbuild.solve.index import NO_HASH, PackageIndex
 from imgbuild.solve.target import Target
-from imgbuild.solve.uv import (
-    Request,
-    Resolution,
-    Unsolvable,
-    packages_without_wheels,
-    resolve,
-    resolve_among,
-    tried_wheels_of,
-)
+from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable, resolve
 from imgbuild.spec.model import Address
 
-# A source that a solve may take, as far as it is known without running it.
+_MOST_READ = 8
+"""Of one package's releases. A conflict could otherwise have every one of them run in a container."""
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A source that a solve may take, as far as it is known without running it."""
+
     source: Source
     """With nothing yet of how it is built."""
     outline: Outline
@@ -63,11 +59,8 @@ class Candidate:
 
     @property
     def needs_nvcc(self) -> bool:
-        return (
-            self.outline.has_kernels or self.outline.uses_cuda
-            if self.recipe.cuda is None
-            else self.recipe.cuda
-        )
+        shown = self.outline.has_kernels or self.outline.uses_cuda
+        return shown if self.recipe.cuda is None else self.recipe.cuda
 
     @property
     def needs_torch(self) -> bool:
@@ -98,13 +91,10 @@ def outline_of(source: Source, address: Address | None, index: PackageIndex) -> 
         discard(source)
         raise Refused(
             f"{address or source.filename} {fault}",
-            "Nothing of it was unpacked or kept. Take another release, or list a mended copy's folder.",
+            "Nothing of it was unpacked or kept. Take another release, or list a fixed copy's folder.",
         ) from None
     write_atomic(path, sealed(outline.model_dump(mode="json", exclude_defaults=True)))
     return outline
-
-
-# Wheels that hold only a source's metadata. With them uv resolves sources, and never has to build one.
 
 
 def write_stand_in(folder: Path, name: str, version: str, fields: Collection[str] = ()) -> Path:
@@ -131,7 +121,7 @@ def _without_addresses(candidate: Candidate, placed: Collection[str]) -> Iterato
         try:
             need = Requirement(line)
         except InvalidRequirement:
-            # uv mends the usual slips in a version range.
+            # uv corrects the usual slips in a version range.
             yield from [] if "@" in line else [line]
             continue
         if need.url and canonicalize_name(need.name) not in placed:
@@ -146,10 +136,6 @@ def _without_addresses(candidate: Candidate, placed: Collection[str]) -> Iterato
             yield str(need)
 
 
-_MOST_READ = 8
-"""Of one package's releases. A conflict could otherwise have every one of them run in a container."""
-
-
 class Stub(Refused):
     """An archive that would only download a wheel from another index."""
 
@@ -162,11 +148,12 @@ class Unavailable(Unsolvable):
     """The solution needs sources that cannot be had."""
 
     def __init__(self, faults: dict[str, Refused], found: Resolution) -> None:
-        super().__init__("\n".join(fault.message.splitlines()[0] for fault in faults.values()))
+        text = "\n".join(fault.message.splitlines()[0] for fault in faults.values())
+        super().__init__(Failure(text, frozenset(faults)))
         self.faults, self.found = faults, found
 
 
-class Archives:
+class Resolver:
     def __init__(self, index: PackageIndex, folder: Path, describe: Callable[[Candidate], Candidate]) -> None:
         self._index, self._folder, self._describe = index, folder, describe
         self.releases = cache(self._releases)
@@ -184,14 +171,14 @@ class Archives:
         archives = self._index.archives_of(name, target)
         return {it: archives[it] for it in archives if not self._index.best_file(name, it, target)}
 
-    def lacking(self, failure: Unsolvable, target: Target) -> set[str]:
-        """List the packages for which a source archive may mend a failure."""
+    def lacking(self, failure: Failure, target: Target) -> set[str]:
+        """List the packages for which a source archive may fix a failure."""
         names = set()
-        for name in packages_without_wheels(str(failure)):
+        for name in failure.lack_wheels:
             newest = max(self.releases(name, target), default=None)
             wheels = self._index.versions(name, target.machine)
             # A release from before the package had wheels declares too little to conflict.
-            if newest and not (tried_wheels_of(name, str(failure)) and wheels and newest < wheels[-1]):
+            if newest and not (name in failure.conflicting and wheels and newest < wheels[-1]):
                 names.add(name)
         return names
 
@@ -199,19 +186,21 @@ class Archives:
         """Allow archives for as many packages as the request needs to resolve."""
         while True:
             try:
-                return request, resolve(request, target, self._index)
-            except Unsolvable as failure:
-                if not (more := self.lacking(failure, target) - request.archives):
-                    return request, failure
+                return request, self.resolve(request, target)
+            except Unsolvable as error:
+                if not (more := self.lacking(error.failure, target) - request.archives):
+                    return request, error
                 request = replace(request, archives=request.archives | more)
 
     def resolve(self, request: Request, target: Target) -> Resolution:
+        if not request.archives:
+            return resolve(request, (), target, self._index)
         while True:
             with self._turn:
                 names = self._with_implied(request.archives) - request.local.keys()
                 folders = [self._stand_ins(name, request, target) for name in sorted(names)]
                 known = {(name, version) for name in names for version in self._read.get(name, ())}
-            found = resolve_among(request, folders, target, self._index)
+            found = resolve(request, folders, target, self._index)
             chosen = {
                 name: found.versions[name]
                 for name in sorted(names & found.versions.keys())
@@ -252,7 +241,7 @@ class Archives:
     def _from_index(self, name: str, version: Version, target: Target) -> Candidate:
         listed = self._index.archives_of(name, target)[version]
         filename = re.sub(r"[^\w.+!-]", "_", listed.filename, flags=re.ASCII)
-        bare = Source(name=name, version=str(version), filename=filename, size=0, sha256="0" * 64)
+        bare = Source(name=name, version=str(version), filename=filename, size=0, sha256=NO_HASH)
         source = self._index.measured(
             bare.model_copy(update={"kind": "page"} if listed.is_flat else {}), listed
         )

@@ -1,34 +1,46 @@
 """Why a spec has no solution: who needs what, and where each was typed."""
 
-import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import groupby
+from typing import NamedTuple
 
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from imgbuild.check.nvidia import named_major
 from imgbuild.fetch.rules import GPU_PARTS, PROJECTS, Rule, is_framework
-from imgbuild.solve.pairings import allowed_cudnns, allowed_minors, cudnn_mismatches, minor_mismatches
-from imgbuild.solve.problem import Mismatch, Pairing, Problem
-from imgbuild.solve.uv import (
-    Request,
-    Resolution,
-    Unsolvable,
-    package_without_wheels,
-    python_requirement,
-    resolve,
-    unknown_package,
-    unknown_release,
+from imgbuild.solve.pairings import (
+    allowed_cudnns,
+    allowed_minors,
+    cudnn_mismatches,
+    minor_mismatches,
+    usable_cudnns,
+    usable_minors,
 )
+from imgbuild.solve.problem import Mismatch, Pairing, Problem
+from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable
 from imgbuild.spec.model import Origin
 
-# The packages of a refused spec that the tables know, and the releases that each could be.
+
+class Cause(NamedTuple):
+    heading: str
+    rows: list[tuple[Origin, str, str]]
+    failure: Failure = Failure()
+    """uv's own reasoning, where nothing in the tables explains the conflict."""
+    roots: tuple[str, ...] = ()
+    is_about_python: bool = False
+
+    def lines(self) -> list[str]:
+        widths = [max((len(str(row[column])) for row in self.rows), default=0) for column in (0, 1)]
+        rows = [f"  {at!s:{widths[0]}}  {who:{widths[1]}}  {what}".rstrip() for at, who, what in self.rows]
+        said = [line if len(line) < 400 else f"{line[:400]} ..." for line in self.failure.text.splitlines()]
+        said = said if len(said) <= 12 else [*said[:5], "...", *said[-5:]]
+        return [*rows, *(f"  {line}" for line in said)]
 
 
 @dataclass(frozen=True)
-class KnownPackage:
+class _Known:
     """A package that the tables know, which the spec names or which one of its packages brings."""
 
     name: str
@@ -41,18 +53,35 @@ class KnownPackage:
         return f"{self.name} {first}" + (f" to {last}" if last != first else "") + through
 
 
-def known_packages(problem: Problem, free: Resolution) -> Iterator[KnownPackage]:
+def find_cause(problem: Problem, failure: Failure) -> Cause:
+    """Explain a failure, beside what uv chooses with none of imgbuild's constraints."""
+    is_about_python = failure.is_about_python
+    try:
+        free = problem.resolve(problem.request())
+    except Unsolvable as unaided:
+        free, failure = Resolution(problem.request(), {}, {}), unaided.failure
+    known = list(_known_packages(problem, free))
+    cause = (
+        _conflicting_keys(problem)
+        or _unusable_package(problem, known)
+        or _no_common_pairing(problem, known)
+        or _conflict(problem, failure, free)
+    )
+    return cause._replace(is_about_python=is_about_python or failure.is_about_python)
+
+
+def _known_packages(problem: Problem, free: Resolution) -> Iterator[_Known]:
     origins = {package.name: package.origin for package in problem.packages}
     for name in dict.fromkeys([*origins, *free.versions]):
         if name in origins:
             if problem.has_rules(name) or named_major(name):
                 versions = problem.wanted_versions(name)
                 if versions := [each for each in versions if not _too_old(name, each)] or versions:
-                    yield KnownPackage(name, versions, name, origins[name])
+                    yield _Known(name, versions, name, origins[name])
         elif problem.has_rules(name) and PROJECTS[name].framework:
             root = next(each for each in origins if each in free.roots(name))
             # Any release may do unless the package that brings it pins it, and then this is the one.
-            yield KnownPackage(name, _versions_left_by(problem, root, name, free), root, origins[root])
+            yield _Known(name, _versions_left_by(problem, root, name, free), root, origins[root])
 
 
 def _versions_left_by(problem: Problem, root: str, name: str, free: Resolution) -> list[Version]:
@@ -62,9 +91,7 @@ def _versions_left_by(problem: Problem, root: str, name: str, free: Resolution) 
         {root: problem.local[root]} if root in problem.local else {},
         archives=problem.archives,
     )
-    try:
-        resolve(narrowed, problem.target, problem.index)
-    except Unsolvable:
+    if not problem.resolves(narrowed):
         return [free.versions[name]]
     return [
         each for each in problem.versions(name) if not _too_old(name, each) and each <= free.versions[name]
@@ -73,9 +100,6 @@ def _versions_left_by(problem: Problem, root: str, name: str, free: Resolution) 
 
 def _too_old(name: str, version: Version) -> bool:
     return name in PROJECTS and version < Version(PROJECTS[name].oldest)
-
-
-# Rules and version ranges, in words.
 
 
 def versions_in_words(specifier: str) -> str:
@@ -99,28 +123,6 @@ def needs(rules: Sequence[Rule]) -> str:
     return f"needs {' and '.join(parts)}" if parts else ""
 
 
-@dataclass(frozen=True)
-class Cause:
-    heading: str
-    rows: list[tuple[Origin, str, str]]
-    detail: str = ""
-    roots: tuple[str, ...] = ()
-
-
-def diagnose(problem: Problem, free: Resolution, detail: str) -> Cause:
-    """Find why a spec has no solution.
-
-    `free` is what uv chooses with none of imgbuild's constraints, and `detail` its reason to refuse.
-    """
-    known = list(known_packages(problem, free))
-    return (
-        _conflicting_keys(problem)
-        or _unusable_package(problem, known)
-        or _no_common_pairing(problem, known)
-        or _conflict(problem, detail, free)
-    )
-
-
 def _key_row(problem: Problem, key: str) -> tuple[Origin, str, str]:
     minors = problem.toolkit.minors
     left = [
@@ -128,6 +130,11 @@ def _key_row(problem: Problem, key: str) -> tuple[Origin, str, str]:
     ]
     limit = f"allows CUDA {left[0]} to {left[-1]}" if left and left != minors else ""
     return problem.spec.origin(key), problem.spec.setting(key), limit
+
+
+def _key_rows(problem: Problem, *keys: str) -> list[tuple[Origin, str, str]]:
+    """Give a row to each of these keys that the spec sets."""
+    return [_key_row(problem, key) for key in keys if getattr(problem.spec, key)]
 
 
 def _mismatch_cause(
@@ -153,17 +160,16 @@ def _conflicting_keys(problem: Problem) -> Cause | None:
     majors = sorted({minor.major for minor in minors if not mismatches[minor]})
     cudnns = [version for major in majors for version in allowed_cudnns(problem, major)]
     if not cudnns:
-        keys = {key: None for key in ("cuda", "cudnn", "gpus", "driver") if getattr(spec, key)}
         families = " or ".join(map(str, majors))
         heading = f"NVIDIA has no cuDNN {spec.cudnn} wheel for CUDA {families} on {problem.target.platform}"
-        return Cause(heading, [_key_row(problem, key) for key in keys])
+        return Cause(heading, _key_rows(problem, "cuda", "cudnn", "gpus", "driver"))
     if all(any(cudnn_mismatches(problem, version)) for version in cudnns):
         mismatch = next(cudnn_mismatches(problem, cudnns[-1]))
         return _mismatch_cause(problem, spec.origin("cudnn"), f"cuDNN {spec.cudnn}", mismatch, ())
     return None
 
 
-def _unusable_package(problem: Problem, known: list[KnownPackage]) -> Cause | None:
+def _unusable_package(problem: Problem, known: list[_Known]) -> Cause | None:
     """Find a package that cannot be used, whatever the others."""
     for subject in known:
         mismatches = [list(problem.mismatches(subject.name, version)) for version in subject.versions]
@@ -173,21 +179,11 @@ def _unusable_package(problem: Problem, known: list[KnownPackage]) -> Cause | No
     return None
 
 
-def _no_common_pairing(problem: Problem, known: list[KnownPackage]) -> Cause | None:
+def _no_common_pairing(problem: Problem, known: list[_Known]) -> Cause | None:
     spec = problem.spec
-    minors = [minor for minor in allowed_minors(problem) if not any(minor_mismatches(problem, minor))]
-    pairs = [
-        Pairing((minor,), cudnn)
-        for minor in minors
-        for cudnn in [
-            *(
-                (each,)
-                for each in allowed_cudnns(problem, minor.major)
-                if not any(cudnn_mismatches(problem, each))
-            ),
-            *([()] if spec.cudnn in (None, "none") else []),
-        ]
-    ]
+    minors = usable_minors(problem)
+    pairs = [Pairing((minor,), (it,)) for minor in minors for it in usable_cudnns(problem, minor.major)]
+    pairs += [Pairing((minor,), ()) for minor in minors if spec.cudnn in (None, "none")]
     suited = {subject.name: _suited(problem, subject, pairs) for subject in known}
     if not known or set.intersection(*suited.values()):
         return _no_gpu_part(problem, minors)
@@ -221,7 +217,7 @@ def _no_common_pairing(problem: Problem, known: list[KnownPackage]) -> Cause | N
     return Cause(heading, rows, roots=tuple(dict.fromkeys(subject.root for subject in needed)))
 
 
-def _suited(problem: Problem, subject: KnownPackage, pairs: list[Pairing]) -> set[Pairing]:
+def _suited(problem: Problem, subject: _Known, pairs: list[Pairing]) -> set[Pairing]:
     usable = (each for each in subject.versions if not any(problem.mismatches(subject.name, each)))
     builds = {tuple(problem.rules(subject.name, version)) for version in usable}
     return {
@@ -233,7 +229,7 @@ def _suited(problem: Problem, subject: KnownPackage, pairs: list[Pairing]) -> se
     }
 
 
-def _needs_rows(problem: Problem, subject: KnownPackage) -> Iterator[tuple[Origin, str, str]]:
+def _needs_rows(problem: Problem, subject: _Known) -> Iterator[tuple[Origin, str, str]]:
     def text(version: Version) -> str:
         mismatch = next(problem.mismatches(subject.name, version), None)
         named = f"needs CUDA {major}" if (major := named_major(subject.name)) else "has no such needs"
@@ -243,7 +239,7 @@ def _needs_rows(problem: Problem, subject: KnownPackage) -> Iterator[tuple[Origi
         versions = list(group)
         yield subject.origin, subject.title(versions[0], versions[-1]), what
     first = next((it for it in problem.toolkit.minors if problem.can_compile(subject.name, [it])), None)
-    usable = [it for it in allowed_minors(problem) if not any(minor_mismatches(problem, it))]
+    usable = usable_minors(problem)
     if first and usable and usable[0] < first:
         yield subject.origin, subject.name, f"compiles kernels for those GPUs only from CUDA {first}"
 
@@ -253,15 +249,15 @@ def _no_gpu_part(problem: Problem, minors: list[Version]) -> Cause | None:
         families = GPU_PARTS.get(package.name)
         if families and not any(minor.major in families for minor in minors):
             what = f"needs CUDA {' or '.join(map(str, families))}"
-            rows = [(package.origin, package.requirement, what)]
-            rows += [
-                _key_row(problem, key) for key in ("cuda", "gpus", "driver") if getattr(problem.spec, key)
+            rows = [
+                (package.origin, package.requirement, what),
+                *_key_rows(problem, "cuda", "gpus", "driver"),
             ]
             return Cause(f"{package.name} {what}", rows)
     return None
 
 
-def _named_gpu_part(problem: Problem, words: set[str]) -> tuple[str, str] | None:
+def _named_gpu_part(problem: Problem, words: frozenset[str]) -> tuple[str, str] | None:
     """Find a package and its GPU part, if the spec names both and uv's reasoning is about them."""
     named = words & set(problem.requirements)
     parts = (
@@ -270,20 +266,20 @@ def _named_gpu_part(problem: Problem, words: set[str]) -> tuple[str, str] | None
     return next(((name, part) for name, part in parts if part in named), None)
 
 
-def _conflict(problem: Problem, detail: str, free: Resolution) -> Cause:
+def _conflict(problem: Problem, failure: Failure, free: Resolution) -> Cause:
     """Report uv's own reasoning, for a conflict that nothing in the tables explains."""
-    words = set(re.findall(r"[a-z0-9][a-z0-9-]*", detail))
+    words = failure.names
     named = words | {root for word in words & set(free.versions) for root in free.roots(word)}
     # Where a wheel was built for another CUDA, the frameworks are what decided this one.
-    named |= set(filter(is_framework, problem.requirements)) if {"stack", "has"} <= words else set()
+    named |= set(filter(is_framework, problem.requirements)) if failure.is_about_stack else set()
     packages = [each for each in problem.packages if each.name in named] or problem.packages
     rows = [(package.origin, package.requirement, "") for package in packages]
-    limits = {key: problem.applicable(getattr(problem.spec, key)) for key in ("constraints", "overrides")}
+    limits = {"constraints": problem.constraints, "overrides": problem.overrides}
     limits = {key: [it for it in limits[key] if it.name in words] for key in limits}
     rows += [(it.origin, it.requirement, f"in `{key}`") for key in limits for it in limits[key]]
-    rows += [_key_row(problem, "as_of")] if problem.spec.as_of else []
+    rows += _key_rows(problem, "as_of")
     if free.versions or not packages:
-        rows += [_key_row(problem, key) for key in ("cuda", "cudnn", "gpus") if getattr(problem.spec, key)]
+        rows += _key_rows(problem, "cuda", "cudnn", "gpus")
         rows += [_key_row(problem, "platforms")] if problem.target.is_arm else []
 
     heading = "these requirements conflict"
@@ -291,12 +287,12 @@ def _conflict(problem: Problem, detail: str, free: Resolution) -> Cause:
         heading = f"the override {limits['overrides'][0].requirement} breaks a rule of the GPU stack"
     elif free.versions and (plug_in := _named_gpu_part(problem, words)):
         heading = f"{plug_in[1]} is a plug-in, which must match the release of {plug_in[0]}"
-    elif name := unknown_package(detail):
+    elif name := failure.unknown_package:
         heading = f"no index has a package named {name}"
-    elif name := package_without_wheels(detail):
+    elif name := failure.no_wheel:
         heading = f"{name} has no wheel for Python {problem.target.python} on {problem.target.platform}"
-    elif newer := python_requirement(detail):
+    elif newer := failure.newer_python:
         heading = f"{newer[0]} needs Python {newer[1]}, and the image has {problem.target.python}"
-    elif release := unknown_release(detail):
+    elif release := failure.unknown_release:
         heading = f"no index has {release}"
-    return Cause(heading, rows, detail, tuple(dict.fromkeys(package.name for package in packages)))
+    return Cause(heading, rows, failure, tuple(dict.fromkeys(package.name for package in packages)))

@@ -1,4 +1,7 @@
-"""Holds a resolution to what its wheels show of their needs, where their requirements do not say it."""
+"""What a resolution's wheels show of their needs, where their requirements do not say it.
+
+They may need another CUDA, cuDNN or framework than the stack has, and more of NVIDIA's libraries.
+"""
 
 import difflib
 import re
@@ -7,6 +10,7 @@ from dataclasses import replace
 from datetime import date, timedelta
 from typing import NamedTuple
 
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
@@ -25,10 +29,10 @@ from imgbuild.fetch.evidence import (
 )
 from imgbuild.fetch.recipes import recipe_for
 from imgbuild.fetch.rules import PROJECTS, admits, is_framework
-from imgbuild.solve.pairings import version_range
-from imgbuild.solve.problem import WORKERS, Adjustment, Pairing, Problem, constrained
-from imgbuild.solve.toolkit import Release
-from imgbuild.solve.uv import Request, Resolution
+from imgbuild.solve.problem import WORKERS, Adjustment, Pairing, Problem
+from imgbuild.solve.target import version_range
+from imgbuild.solve.toolkit import ToolkitRelease
+from imgbuild.solve.uv import Failure, Request, Resolution
 from imgbuild.spec.model import Spec
 
 _RELEASE_LEAD = timedelta(days=7)
@@ -44,6 +48,7 @@ class _Unmet(NamedTuple):
     """A constraint on another package that would meet the need."""
     likely: bool = False
     """Inferred from dates, and so no ground for a refusal."""
+    is_about_stack: bool = True
 
 
 def unmet_needs(
@@ -51,24 +56,26 @@ def unmet_needs(
 ) -> Iterator[Adjustment]:
     for name in contents:
         version = found.versions[name]
-        release = _Release(problem, name, version, contents[name])
+        release = _Wheel(problem, name, version, contents[name])
         label = release.label()
         if labelled_torch(label) and "torch" not in found.versions:
-            yield Adjustment([replace(request, requirements=(*request.requirements, "torch"))])
+            yield Adjustment([request.requiring("torch")])
         unmet = next(release.unmet(pairing, found), None)
-        held = f"{name}=={version.public}"
-        if unmet is None or (unmet.likely and held in request.tolerated):
+        pin = f"{name}=={version.public}"
+        if unmet is None or (unmet.likely and pin in request.tolerated):
             continue
-        options = [constrained(request, held, unmet.other)] if unmet.other else []
+        options = [request.constrained(pin, unmet.other)] if unmet.other else []
         if name not in problem.pins:
             others = _older(release, pairing, found) if unmet.too_new else f">{version}"
-            options.insert(0 if unmet.too_new else len(options), constrained(request, name + others))
+            options.insert(0 if unmet.too_new else len(options), request.constrained(name + others))
         if unmet.likely and problem.raising not in (name, "torch"):
-            options.append(replace(request, tolerated=(*request.tolerated, held)))
-        yield Adjustment(options, f"{name} {label} {unmet.text}.")
+            options.append(replace(request, tolerated=(*request.tolerated, pin)))
+        names = frozenset([name, Requirement(unmet.other or name).name])
+        text = f"{name} {label} {unmet.text}."
+        yield Adjustment(options, Failure(text, names, is_about_stack=unmet.is_about_stack))
 
 
-def _older(release: "_Release", pairing: Pairing, found: Resolution) -> str:
+def _older(release: "_Wheel", pairing: Pairing, found: Resolution) -> str:
     """Return a range without this release, and without the ones before it that do not fit either."""
     problem, name = release.problem, release.name
     waiting = [version for version in reversed(problem.wanted_versions(name)) if version < release.version]
@@ -76,10 +83,10 @@ def _older(release: "_Release", pairing: Pairing, found: Resolution) -> str:
     # Most walks are short, and each step may read megabytes.
     batch = 2
     while waiting:
-        read = problem.evidence.of_releases(name, waiting[:batch], problem.target)
+        read = problem.reader.of_releases(name, waiting[:batch], problem.target)
         for version in waiting[:batch]:
             if version in read and not any(
-                _Release(problem, name, version, read[version]).unmet(pairing, found)
+                _Wheel(problem, name, version, read[version]).unmet(pairing, found)
             ):
                 return _without(problem, name, unfit)
             unfit.add(version)
@@ -92,13 +99,13 @@ def _without(problem: Problem, name: str, unfit: set[Version]) -> str:
     return version_range([version for version in known if version not in unfit], known)
 
 
-def build_without_rules(problem: Problem, name: str, version: Version, contents: Contents) -> Build:
+def _build_without_rules(problem: Problem, name: str, version: Version, contents: Contents) -> Build:
     """Tell what a wheel was built for, unless a table or its name does."""
     is_told = named_major(name) or (problem.rules(name, version) and PROJECTS[name].framework)
     return Build() if is_told else build_of(name, version, contents)
 
 
-class _Release(NamedTuple):
+class _Wheel(NamedTuple):
     problem: Problem
     name: str
     version: Version
@@ -118,7 +125,7 @@ class _Release(NamedTuple):
             yield from self._torch(frameworks["torch"])
 
     def _cuda(self, pairing: Pairing) -> Iterator[_Unmet]:
-        build = build_without_rules(self.problem, self.name, self.label(), self.contents)
+        build = _build_without_rules(self.problem, self.name, self.label(), self.contents)
         if build.families and pairing.major not in build.families:
             text = f"{build.why}, and the stack has CUDA {pairing.major}"
             yield _Unmet(text, min(build.families) > pairing.major)
@@ -137,7 +144,7 @@ class _Release(NamedTuple):
                 for extra, need in declared(self.contents, markers):
                     if need.name == framework and not extra and not admits(str(need.specifier), version):
                         text = f"was compiled for {framework}{need.specifier}, which no override can change"
-                        yield _Unmet(text, True, f"{framework}{need.specifier}")
+                        yield _Unmet(text, True, f"{framework}{need.specifier}", is_about_stack=False)
             return
         ranges = ranges_under_extras(self.contents, framework, markers)
         if not ranges or is_framework(self.name) or any(admits(each, version) for each in ranges.values()):
@@ -167,7 +174,9 @@ class _Release(NamedTuple):
         if series and torch.release[:2] not in series:
             last = ".".join(map(str, series[-1]))
             text = f"uses torch's C++ interface, and was released in the days of torch {last}"
-            yield _Unmet(text, series[0] > torch.release[:2], f"torch=={last}.*", likely=True)
+            yield _Unmet(
+                text, series[0] > torch.release[:2], f"torch=={last}.*", likely=True, is_about_stack=False
+            )
 
     def _is_dated_only(self) -> bool:
         """Tell whether only its date says which torch a named package was compiled against."""
@@ -197,16 +206,14 @@ def _torch_series_on(problem: Problem, day: date | None) -> list[tuple[int, ...]
     return [version.release[:2] for version in newest if version]
 
 
-# Which of NVIDIA's wheels a stack holds: those the spec names, and those its packages load.
-
-
 def wanted_wheels(
     problem: Problem,
     pairing: Pairing,
-    release: Release,
+    release: ToolkitRelease,
     found: Mapping[str, Version],
     contents: Mapping[str, Contents],
 ) -> set[str]:
+    """List the wheels of NVIDIA's libraries that the spec names, or that its packages load."""
     spec = problem.spec
     libraries = {"cudart", *_checked(spec, release)}
     wheels: set[str] = set()
@@ -219,7 +226,7 @@ def wanted_wheels(
             libraries.add("cudnn")
     for name in contents:
         libraries.update(recipe_for(name, spec).libraries)
-        libraries.update(build_without_rules(problem, name, found[name], contents[name]).libraries)
+        libraries.update(_build_without_rules(problem, name, found[name], contents[name]).libraries)
     if spec.cudnn not in (None, "none") or pairing.cudnn_wheel in found or "cudnn" in libraries:
         libraries.update(["cudnn", *CUDNN_LIBRARIES])
     if nvcc_users(contents):
@@ -244,7 +251,7 @@ def nvcc_users(contents: Mapping[str, Contents]) -> list[str]:
     ]
 
 
-def _checked(spec: Spec, release: Release) -> list[str]:
+def _checked(spec: Spec, release: ToolkitRelease) -> list[str]:
     """List the spec's libraries, and refuse an unknown name.
 
     A default library may be absent from an old release, as nvJitLink is from CUDA 11.
@@ -255,7 +262,8 @@ def _checked(spec: Spec, release: Release) -> list[str]:
         if name not in known:
             close = difflib.get_close_matches(name, known, n=1)
             raise BadInput(
-                f"{spec.origin('libraries')}: CUDA {release.version} has no library named {name}",
+                f"CUDA {release.version} has no library named {name}",
                 (f"Did you mean {close[0]}? " if close else "") + f"It has {', '.join(known)}.",
+                origin=spec.origin("libraries"),
             )
     return names

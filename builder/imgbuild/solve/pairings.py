@@ -1,6 +1,6 @@
 """Which pairings of CUDA and cuDNN a spec allows, and the constraints that keep a resolution on one."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Iterator
 
 from packaging.version import Version
 
@@ -19,13 +19,21 @@ from imgbuild.check.nvidia import (
 )
 from imgbuild.fetch.rules import GPU_PARTS, PROJECTS
 from imgbuild.solve.problem import Mismatch, Pairing, Problem
-from imgbuild.solve.target import minor_of, starts_with
+from imgbuild.solve.target import minor_of, starts_with, version_range
 
 
 def allowed_minors(problem: Problem) -> list[Version]:
     typed = problem.spec.cuda
     named = {minor_of(each) for each in problem.toolkit.versions if not typed or starts_with(each, typed)}
     return sorted(named)
+
+
+def usable_minors(problem: Problem) -> list[Version]:
+    return [minor for minor in allowed_minors(problem) if not any(minor_mismatches(problem, minor))]
+
+
+def usable_cudnns(problem: Problem, major: int) -> list[Version]:
+    return [each for each in allowed_cudnns(problem, major) if not any(cudnn_mismatches(problem, each))]
 
 
 def allowed_cudnns(problem: Problem, major: int) -> list[Version]:
@@ -40,13 +48,11 @@ def minor_mismatches(problem: Problem, minor: Version) -> Iterator[Mismatch]:
     driver, floor = problem.spec.driver, FAMILIES[minor.major].driver
     if driver and not driver_suffices(driver, floor):
         yield Mismatch("driver", f"needs driver {floor} or newer")
-    for gpu, typed in problem.gpus.items():
+    for gpu, title in problem.gpus.items():
         if not runs_on(toolkit_code(str(minor)), gpu):
-            yield Mismatch("gpus", f"has no code for {gpu}" + (f" ({typed})" if typed != gpu else ""))
+            yield Mismatch("gpus", f"has no code for {title}")
         elif compiles_at_run_time(problem.requirements) and not can_target(str(minor), gpu_number(gpu)):
-            yield Mismatch(
-                "gpus", f"cannot compile kernels for {gpu}" + (f" ({typed})" if typed != gpu else "")
-            )
+            yield Mismatch("gpus", f"cannot compile kernels for {title}")
     runtimes = problem.versions(CUDART.wheel_for(minor.major))
     if minor not in map(minor_of, runtimes):
         yield Mismatch("platforms", f"has no wheels from NVIDIA for {problem.target.platform}")
@@ -58,18 +64,18 @@ def minor_mismatches(problem: Problem, minor: Version) -> Iterator[Mismatch]:
 
 
 def cudnn_mismatches(problem: Problem, version: Version) -> Iterator[Mismatch]:
-    for gpu, typed in problem.gpus.items():
+    for gpu, title in problem.gpus.items():
         if not runs_on(cudnn_code(version.release), gpu):
-            yield Mismatch("gpus", f"has no code for {gpu}" + (f" ({typed})" if typed != gpu else ""))
+            yield Mismatch("gpus", f"has no code for {title}")
 
 
 def candidate_pairings(problem: Problem) -> list[Pairing]:
     """List the pairings to try, newest first, without those that the tables already rule out."""
-    usable = [minor for minor in allowed_minors(problem) if not any(minor_mismatches(problem, minor))]
+    usable = usable_minors(problem)
     pairings = []
     for major in sorted({minor.major for minor in usable}, reverse=True):
         minors = tuple(minor for minor in usable if minor.major == major)
-        cudnns = [each for each in allowed_cudnns(problem, major) if not any(cudnn_mismatches(problem, each))]
+        cudnns = usable_cudnns(problem, major)
         for series in sorted({version.major for version in cudnns}, reverse=True):
             pairings.append(Pairing(minors, tuple(version for version in cudnns if version.major == series)))
         if not cudnns and problem.spec.cudnn in (None, "none"):
@@ -82,9 +88,8 @@ def is_possible(problem: Problem, pairing: Pairing) -> bool:
 
 
 def has_release(problem: Problem, name: str, pairing: Pairing) -> bool:
-    if named_major(name) not in (None, pairing.major) or pairing.major not in GPU_PARTS.get(
-        name, [pairing.major]
-    ):
+    major = pairing.major
+    if named_major(name) not in (None, major) or major not in GPU_PARTS.get(name, [major]):
         return False
     wanted = problem.wanted_versions(name) if problem.has_rules(name) else []
     # For a release that the index lacks, uv has the better words.
@@ -110,14 +115,3 @@ def pairing_constraints(problem: Problem, pairing: Pairing) -> dict[str, str]:
     first, last = pairing.minors[0], pairing.minors[-1]
     ranges[CUDART.wheel_for(pairing.major)] = f">={first},<{last.major}.{last.minor + 1}"
     return {name: specifier for name, specifier in ranges.items() if specifier}
-
-
-def version_range(allowed: Collection[Version], known: Sequence[Version]) -> str:
-    """Return a short specifier that admits `allowed` and no other of `known`, which is sorted."""
-    if not allowed:
-        return "<0" if known else ""
-    first, last = min(allowed), max(allowed)
-    parts = [f">={first.public}"] if known[0] < first else []
-    parts += [f"!={version}" for version in known if first < version < last and version not in allowed]
-    parts += [f"<{version.public}" for version in known if version > last][:1]
-    return ",".join(parts)

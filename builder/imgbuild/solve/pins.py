@@ -1,4 +1,7 @@
-"""The pins that a solve starts from: the last lock's and the parent's, less those to upgrade."""
+"""The pins that a solve starts from, and whether a lock is still what its spec and its parent say.
+
+Nothing here uses the network.
+"""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -13,10 +16,12 @@ from imgbuild.fetch.digest import spec_digest
 from imgbuild.fetch.rules import PROJECTS, SUBSTITUTES
 from imgbuild.host.files import shipped
 from imgbuild.lock import (
+    Base,
     Change,
     CondaPackage,
     Lock,
     LockedFile,
+    Parent,
     Source,
     Stack,
     Wheel,
@@ -87,14 +92,45 @@ class KeptPins:
         return frozenset(it.name for it in self.files.values() if isinstance(it, Source) and not it.address)
 
 
-def kept_pins(
-    platform: str, previous: Lock | None, parent: Lock | None, upgrade: Upgrade, follow_parent: bool
-) -> KeptPins:
-    own = _stack(previous, platform) if not upgrade.everything else None
-    inherited = _stack(parent, platform)
+@dataclass(frozen=True)
+class Start:
+    """The locks that a solve starts from: the last one and the parent's, less what is to be upgraded."""
+
+    previous: Lock | None = None
+    parent: Lock | None = None
+    upgrade: Upgrade = Upgrade()
+    follow_parent: bool = True
+
+    @property
+    def differs(self) -> tuple[str, ...]:
+        """Where the fork already went its own way."""
+        return self.previous.parent.differs if self.previous and self.previous.parent else ()
+
+    def pinned_base(self, reference: str) -> Base | None:
+        follows = self.follow_parent and "base" not in self.differs
+        locks = (self.parent, self.previous) if follows else (self.previous, self.parent)
+        return next(
+            (it.base for it in locks if it and it.base.reference == reference and it.base.digest), None
+        )
+
+    def parent_record(self, spec: Spec, lock: Lock) -> Parent:
+        previous, parent = self.previous, self.parent
+        differs = {change.name for change in _differences(lock, parent)} if parent else set()
+        if previous and previous.parent and parent and not self.follow_parent:
+            # What the fork has yet to take from its parent stays news.
+            differs -= {change.name for change in _parent_changes(previous, parent)}
+        ancestor = _shipped_ancestor(spec)
+        return Parent(
+            shipped_digest=spec_digest(ancestor) if ancestor else None, differs=tuple(sorted(differs))
+        )
+
+
+def kept_pins(start: Start, platform: str) -> KeptPins:
+    upgrade, differs, follow_parent = start.upgrade, start.differs, start.follow_parent
+    own = _stack(start.previous, platform) if not upgrade.everything else None
+    inherited = _stack(start.parent, platform)
     # The last of these wins, except where the fork already went its own way.
     stacks = [stack for stack in ((own, inherited) if follow_parent else (inherited, own)) if stack]
-    differs = previous.parent.differs if previous and previous.parent else ()
 
     files = {name: file for stack in stacks for name, file in _packages(stack).items()}
     files |= {name: file for name, file in (_packages(own) if own else {}).items() if name in differs}
@@ -135,9 +171,6 @@ def _stack(lock: Lock | None, platform: str) -> Stack | None:
     return lock.platforms.get(platform) or other.model_copy(update={"conda": (), "build_conda": ()})
 
 
-# Whether a lock is still what its spec and its parent say. Nothing here uses the network.
-
-
 @dataclass(frozen=True)
 class Status:
     state: Literal["current", "missing", "stale", "parent-moved"]
@@ -160,7 +193,7 @@ def lock_status(spec: Spec) -> Status:
     if lock is None:
         return Status("missing", None, f"{spec.name} has no lock")
     parent = existing_lock(spec.parent) if spec.parent else None
-    changes = tuple(parent_changes(lock, parent)) if parent and lock.parent else ()
+    changes = tuple(_parent_changes(lock, parent)) if parent and lock.parent else ()
     would = "; locking again would change:" if changes else ""
 
     is_unlisted = any(unlisted_files(spec, stack) for stack in lock.platforms.values())
@@ -174,7 +207,7 @@ def lock_status(spec: Spec) -> Status:
         or is_unlisted
         or has_removed
     ):
-        ancestor = shipped_ancestor(spec)
+        ancestor = _shipped_ancestor(spec)
         if ancestor and lock.parent and lock.parent.shipped_digest not in (None, spec_digest(ancestor)):
             summary = f"the parent of {spec.name} moved: the spec {ancestor.name} has changed{would}"
             return Status("stale", lock, summary, changes, shipped_spec_changed=True)
@@ -190,8 +223,9 @@ def lock_status(spec: Spec) -> Status:
 
 def stale_project(stale: StaleLock) -> Refused:
     return Refused(
-        f"{stale.origin}: this lock is stale: {stale.reason}",
+        f"this lock is stale: {stale.reason}",
         f"Run `{stale.command}` in {stale.origin.file.parent}.",
+        origin=stale.origin,
     )
 
 
@@ -207,7 +241,7 @@ def unlisted_files(spec: Spec, stack: Stack) -> list[tuple[Package, LockedFile]]
     ]
 
 
-def shipped_ancestor(spec: Spec) -> Spec | None:
+def _shipped_ancestor(spec: Spec) -> Spec | None:
     """Return the nearest ancestor that an upgrade of imgbuild could change under a user's fork."""
     ancestor: Spec | None = spec
     while ancestor and not ancestor.path.is_relative_to(shipped("images")):
@@ -215,13 +249,13 @@ def shipped_ancestor(spec: Spec) -> Spec | None:
     return None if ancestor is spec else ancestor
 
 
-def parent_changes(lock: Lock, parent: Lock) -> list[Change]:
+def _parent_changes(lock: Lock, parent: Lock) -> list[Change]:
     """List where the fork differs from its parent now, and did not when it was locked."""
     known = lock.parent.differs if lock.parent else ()
-    return [change for change in differences(lock, parent) if change.name not in known]
+    return [change for change in _differences(lock, parent) if change.name not in known]
 
 
-def differences(lock: Lock, parent: Lock) -> list[Change]:
+def _differences(lock: Lock, parent: Lock) -> list[Change]:
     changes = []
     # A parent that was locked with no registry in reach pins no digest, and so asks for none.
     if parent.base.digest or parent.base.reference != lock.base.reference:

@@ -1,59 +1,135 @@
-"""Reads the packages that a spec names by their place: a URL, a git repository, a folder or an archive."""
+"""The packages that a spec names by their place: a URL, a git repository, a folder or an archive.
+
+Each is read, and becomes an entry that uv can take: a local wheel, or a source's stand-in.
+"""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from datetime import date
 from pathlib import Path
-from typing import Literal, NamedTuple
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
 
-from imgbuild.errors import Refused
+from imgbuild.errors import ImgbuildError, Refused, SurroundingsError
 from imgbuild.fetch.download import archive_name, fetch_file, fetch_unhashed, pack_unlocked
 from imgbuild.fetch.recipes import recipe_for
+from imgbuild.fetch.rules import is_framework
 from imgbuild.fetch.transfer import discard
 from imgbuild.lock import LockedFile, Source, Wheel
-from imgbuild.solve.archives import Candidate, outline_of
-from imgbuild.solve.index import Locked, PackageIndex, measure
+from imgbuild.solve.archives import Candidate, outline_of, stand_in_fields, write_stand_in
+from imgbuild.solve.index import NO_HASH, Locked, PackageIndex, wheel_at
+from imgbuild.solve.planning import Against, Placed, Planner
+from imgbuild.solve.problem import Problem
+from imgbuild.solve.refusals import refusal
+from imgbuild.solve.search import search_with_sources
+from imgbuild.solve.stack import make_stack
+from imgbuild.solve.uv import Unsolvable
 from imgbuild.spec.model import Address, Package, unnamed
 from imgbuild.spec.packages import url_filename
 
-_NO_HASH = "0" * 64
+
+class Placing:
+    """Reads each place once, whatever the number of platforms."""
+
+    def __init__(self, planner: Planner, folder: Path) -> None:
+        self._planner, self._folder = planner, folder
+        self._candidates: dict[Package, Candidate] = {}
+        self.faults: dict[Package, ImgbuildError] = {}
+
+    def placed(self, problem: Problem) -> Problem:
+        """Return the problem with no addresses. An entry that cannot be had moves to `faults`."""
+        planner, index, sources = self._planner, problem.index, {}
+        planner.places = {name: Placed(wheel_at(name, it, "local"), it) for name, it in problem.local.items()}
+        for package in problem.packages:
+            if (address := package.address) and package not in self.faults:
+                kept = planner.kept.files.values()
+                with self._noting(package):
+                    if address.kind == "url" and url_filename(address.location).endswith(".whl"):
+                        planner.places[package.name] = _remote_wheel(package, address, kept, index)
+                    else:
+                        known = self._candidates.get(package)
+                        sources[package] = known or _placed_source(package, address, kept, index)
+        planner.resolver.placed |= {candidate.source.name for candidate in sources.values()}
+
+        # Static ones go first, since the others may need them in order to be built.
+        waiting = sorted(sources, key=lambda it: not (sources[it].metadata or sources[it].outline.static))
+        waiting = [it for it in waiting if not self._settle(it, sources[it], None)]
+        if waiting:
+            against = self._first_pass(problem, [sources[it] for it in waiting])
+            problem = replace(problem, preferred={**against.stack.packages, **problem.preferred})
+            for package in waiting:
+                self._settle(package, sources[package], against)
+        return self._with_wheels(problem)
+
+    def _settle(self, package: Package, candidate: Candidate, against: Against | None) -> bool:
+        """Get a source's metadata, and tell whether that is over. It may have to wait for a solved stack."""
+        planner = self._planner
+        with self._noting(package):
+            candidate = candidate if candidate.metadata else planner.describe(candidate, against)
+            if not candidate.metadata:
+                return False
+            candidate = self._candidates[package] = _with_identity(candidate, package, planner.index)
+            source, fields = candidate.source, stand_in_fields(candidate, planner.resolver.placed)
+            wheel = write_stand_in(self._folder / source.address, source.name, source.version, fields)
+            planner.places[source.name] = Placed(candidate, wheel)
+        return True
+
+    def _first_pass(self, problem: Problem, waiting: list[Candidate]) -> Against:
+        """Solve without the sources whose setup.py needs the stack, or else with the frameworks alone."""
+        problem = self._with_wheels(problem)
+        origin = problem.spec.origin("packages")
+        torch = [Package("torch", "torch", origin)] if any(it.needs_torch for it in waiting) else []
+        frameworks = [package for package in problem.spec.packages if is_framework(package.name)]
+        for packages in (problem.spec.packages, frameworks):
+            trial = replace(problem, spec=replace(problem.spec, packages=(*packages, *torch)))
+            trial, solution = search_with_sources(trial)
+            if not isinstance(solution, Unsolvable):
+                return Against(make_stack(trial, solution, self._planner), solution, problem.target)
+            failure = solution.failure
+        raise refusal(trial, failure)
+
+    def _with_wheels(self, problem: Problem) -> Problem:
+        places = self._planner.places
+
+        def entries() -> Iterator[Package]:
+            for package in problem.spec.packages:
+                name = self._candidates[package].source.name if package in self._candidates else package.name
+                if not package.address:
+                    yield package
+                elif name in places and package in problem.packages and package not in self.faults:
+                    requirement = Requirement(package.requirement)
+                    requirement.name = name
+                    wheel, closed = places[name].wheel, package.closed_file
+                    yield Package(name, str(requirement), package.origin, wheel, closed_file=closed)
+
+        return replace(problem, spec=replace(problem.spec, packages=tuple(entries())))
+
+    @contextmanager
+    def _noting(self, package: Package) -> Iterator[None]:
+        try:
+            yield
+        except ImgbuildError as error:
+            kind = Refused if isinstance(error, Refused) else SurroundingsError
+            self.faults[package] = kind(error.cause, error.remedy, origin=package.origin)
 
 
-class Place(NamedTuple):
-    file: Wheel | Candidate
-    wheel: Path
-    """What uv is given: the wheel itself, or the source's stand-in."""
-
-
-def wheel_at(name: str, path: Path, source: Literal["local", "placeholder"]) -> Wheel:
-    size, sha256 = measure(path)
-    version = str(parse_wheel_filename(path.name)[1])
-    return Wheel(name=name, version=version, filename=path.name, size=size, sha256=sha256, source=source)
-
-
-def is_wheel(address: Address) -> bool:
-    return address.kind == "url" and url_filename(address.location).endswith(".whl")
-
-
-def remote_wheel(
+def _remote_wheel(
     package: Package, address: Address, kept: Iterable[LockedFile], index: PackageIndex
-) -> Place:
+) -> Placed:
     filename = url_filename(address.location)
     version = str(parse_wheel_filename(filename)[1])
-    wheel = Wheel(
-        name=package.name, version=version, filename=filename, size=0, sha256=_NO_HASH, source="url"
-    )
+    wheel = Wheel(name=package.name, version=version, filename=filename, size=0, sha256=NO_HASH, source="url")
     same = (it for it in kept if isinstance(it, Wheel) and (it.source, it.filename) == ("url", filename))
     last = next((it for it in same if address.sha256 in ("", it.sha256)), None)
     wheel = last.model_copy(update={"role": "other"}) if last else _downloaded(wheel, address, index)
-    return Place(wheel, fetch_file(wheel, index.spec, settings=index.settings))
+    return Placed(wheel, fetch_file(wheel, index.spec, settings=index.settings))
 
 
-def placed_source(
+def _placed_source(
     package: Package, address: Address, kept: Iterable[LockedFile], index: PackageIndex
 ) -> Candidate:
     """Fetch a source. One that the last lock has stays at its commit or hash, unless it is local."""
@@ -62,7 +138,7 @@ def placed_source(
         version=_version_in(url_filename(address.location)) if address.kind in ("url", "file") else "0.0.0",
         filename=archive_name(address),
         size=0,
-        sha256=_NO_HASH,
+        sha256=NO_HASH,
         kind=address.kind,
         address=address.digest,
     )
@@ -89,7 +165,7 @@ def placed_source(
     return Candidate(source, outline, recipe_for(source.name, index.spec), day or outline.written)
 
 
-def with_identity(candidate: Candidate, package: Package, index: PackageIndex) -> Candidate:
+def _with_identity(candidate: Candidate, package: Package, index: PackageIndex) -> Candidate:
     """Give a source the name and version of its metadata."""
     assert candidate.metadata and package.address
     name, version = candidate.metadata.name, candidate.metadata.version

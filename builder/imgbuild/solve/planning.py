@@ -1,11 +1,12 @@
 """Works out all that a source's builder holds: compilers, the stack's own wheels, and wheels of its own."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from datetime import date, timedelta
 from functools import cached_property
-from typing import Literal, NamedTuple
+from pathlib import Path
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -14,28 +15,27 @@ from packaging.version import Version
 from imgbuild.check.conventions import package_of_module
 from imgbuild.check.gpus import gpu_number
 from imgbuild.check.nvidia import COMPILER_LIBRARIES, is_from_the_toolkit
-from imgbuild.context import Context
 from imgbuild.errors import Refused
 from imgbuild.fetch.digest import architectures
 from imgbuild.fetch.outline import core_metadata
 from imgbuild.fetch.recipes import IMPORTED, recipe_for
 from imgbuild.fetch.rules import is_framework
-from imgbuild.image.assembly import description_of
-from imgbuild.image.builders import SourceBuild
-from imgbuild.image.recipe import choose_platform
+from imgbuild.host.files import Json
 from imgbuild.lock import Base, Source, Stack, Wheel, with_nested
-from imgbuild.solve.archives import Candidate
+from imgbuild.solve.archives import Candidate, Resolver
 from imgbuild.solve.index import PackageIndex
 from imgbuild.solve.pins import KeptPins
-from imgbuild.solve.places import Place
 from imgbuild.solve.search import Solution
 from imgbuild.solve.system import build_packages, compiler_packages, python_packages
 from imgbuild.solve.target import Target, minor_of
 from imgbuild.solve.uv import Request, Resolution, Unsolvable, choose_wheels
-from imgbuild.spec.model import SourceSettings
+from imgbuild.spec.model import DEFAULT_PLATFORM, SourceSettings
 
-# The Python packages that a source's build needs, and the day as of which they are chosen.
+Describe = Callable[[Source, str, Stack, bool], Json]
+"""Asks a source's back end for its `requires` and `metadata`, in a builder for that platform and stack.
 
+The metadata is empty if the build must first be given those. On the last try, that is an error.
+"""
 
 # Half a year after each Python's release. By then its build tools had wheels for it, and worked.
 _TOOLS_READY = {
@@ -45,58 +45,6 @@ _TOOLS_READY = {
     "3.13": date(2025, 4, 7),
 }
 _FIXES_FOLLOW = timedelta(days=30)
-
-
-def build_requirements(
-    candidate: Candidate, own: Iterable[str], target: Target, stack: Mapping[str, str]
-) -> list[Requirement]:
-    """List them. Those of the spec, `own`, replace any others for the same package."""
-    outline = candidate.outline
-    lines = [*outline.build_requires, *candidate.asked, *candidate.recipe.requires]
-    lines += [
-        package_of_module(module)
-        for module in (*outline.imports, *outline.may_import)
-        if module in IMPORTED and module != "torch"
-    ]
-    lines += ["torch", "setuptools", "ninja", "packaging"] if candidate.needs_torch else []
-    found = list(_applicable(lines, target))
-    if "numpy" in stack:
-        # What is compiled against NumPy 1 does not import under NumPy 2.
-        found = [Requirement("numpy") if it.name == "oldest-supported-numpy" else it for it in found]
-    names = {requirement.name for requirement in found}
-    found += (it for it in map(Requirement, _limits(candidate, target, stack, names)) if it.name in names)
-    wanted = list(_applicable(own, target))
-    return [*(it for it in found if it.name not in {each.name for each in wanted}), *wanted]
-
-
-def build_day(candidate: Candidate, target: Target, torch_day: date | None) -> date | None:
-    """Return the day whose setuptools and Cython an archive was written for. Later ones drop old ways."""
-    if candidate.day is None or candidate.outline.uses_2to3:
-        return None
-    return max(candidate.day + _FIXES_FOLLOW, _TOOLS_READY[target.python], torch_day or date.min)
-
-
-def _limits(candidate: Candidate, target: Target, stack: Mapping[str, str], names: set[str]) -> Iterator[str]:
-    if candidate.outline.uses_2to3 and Version(target.python) < Version("3.12"):
-        yield from ("setuptools<58", "wheel<0.43")
-    if "torch" in names and Version(stack.get("torch", "9")) < Version("2.2"):
-        yield "setuptools<70"  # Its cpp_extension imports pkg_resources.packaging.
-    is_old = candidate.day and candidate.day < date(2024, 6, 1)
-    if "numpy" in names and Version(stack.get("numpy", "0")).major >= 2 and is_old:
-        yield "cython>=3,<3.1"  # NumPy 2's declarations need Cython 3, and 3.1 drops Python 2's names.
-
-
-def _applicable(lines: Iterable[str], target: Target) -> Iterator[Requirement]:
-    for requirement in map(Requirement, lines):
-        if not requirement.marker or requirement.marker.evaluate({**target.markers, "extra": ""}):
-            requirement.name, requirement.marker, requirement.url = (
-                canonicalize_name(requirement.name),
-                None,
-                None,
-            )
-            yield requirement
-
-
 # The second runs the first's code, and not every torch knows its name.
 _RUNS_CODE_OF = {"sm_103": "sm_100", "sm_107": "sm_100", "sm_121": "sm_120"}
 # PyTorch's own wheels do without these, whose GPUs run an older architecture's code.
@@ -111,22 +59,27 @@ class Against(NamedTuple):
     target: Target
 
 
-@dataclass
+class Placed(NamedTuple):
+    file: Wheel | Candidate
+    wheel: Path
+    """What uv is given: the wheel itself, or the source's stand-in."""
+
+
 class Planner:
-    index: PackageIndex
-    base: Base
-    python: str
-    context: Context
-    kept: KeptPins = field(default_factory=KeptPins)
-    places: dict[str, Place] = field(default_factory=dict)
-    """The packages that the spec names by their place, as far as they have been read."""
+    def __init__(self, index: PackageIndex, base: Base, python: str, folder: Path, ask: Describe) -> None:
+        self.index, self.base, self._python, self._ask = index, base, python, ask
+        # Each needs the other, since a source's builder may hold sources too.
+        self.resolver = Resolver(index, folder, self.describe)
+        self.kept = KeptPins()
+        self.places: dict[str, Placed] = {}
+        """The packages that the spec names by their place, as far as they have been read."""
 
     def describe(self, candidate: Candidate, against: Against | None = None) -> Candidate:
         """Complete a candidate's metadata, in a container unless it is static.
 
         An archive that needs the stack is taken at its publisher's word, since the stack is not solved yet.
         """
-        outline, spec = candidate.outline, self.index.spec
+        outline = candidate.outline
         known = outline.static or (outline.published if candidate.needs_stack else None)
         if known and (candidate.needs_stack or not outline.must_ask):
             return replace(candidate, metadata=known)
@@ -137,8 +90,7 @@ class Planner:
         for is_last_try in (False, True):
             source = self.plan(candidate, target, against)
             stack = self.with_nvcc(against, [source]) if against else self._bare_stack
-            build = SourceBuild(source, spec, self.base, target.platform, stack)
-            found = description_of(build, self.context, is_last_try)
+            found = self._ask(source, target.platform, stack, is_last_try)
             candidate = replace(candidate, asked=tuple(found["requires"]))
             if found["metadata"]:
                 break
@@ -158,43 +110,39 @@ class Planner:
         if candidate.needs_stack and not against:
             _not_described(candidate)
         compiles = candidate.outline.compiles or candidate.recipe.apt
-        compiler: Literal["none", "c", "cuda"] = (
-            "cuda" if candidate.needs_nvcc else "c" if compiles else "none"
-        )
+        compiler = "cuda" if candidate.needs_nvcc else "c" if compiles else "none"
         packages = against.stack.packages if against else {}
         own = spec.source.get(source.name, SourceSettings()).requires
-        requirements = build_requirements(candidate, own, target, packages)
+        requirements = _build_requirements(candidate, own, target, packages)
 
         roots = {it.name for it in requirements if against and _is_the_stacks(it, against)}
         found = self._resolve(
             candidate, [it for it in requirements if it.name not in roots], target, packages
         )
         listed = {name: it for name, it in found.versions.items() if name != "pip" and name not in roots}
-        shared = _closure(roots, against.solution.resolution) - listed.keys() if against else set()
         wheels, nested = self.files(listed, found, target)
+        gpus: tuple[str, ...] = ()
+        shares: tuple[str, ...] = ()
+        cuda = None
         if against:
-            wheels += _toolkit_wheels(candidate, against, self.index) if compiler == "cuda" else []
-            shared |= {
-                it.name
-                for it in against.stack.wheels
-                if it.role in ("cuda", "cudnn") and candidate.needs_stack
-            }
-            built = shared - {wheel.name for wheel in against.stack.wheels} - {"pip"}
-            nested += self.files(
-                {it: against.solution.resolution.versions[it] for it in built},
-                against.solution.resolution,
-                target,
-            )[1]
-        cuda = minor_of(against.stack.cuda) if against and compiler == "cuda" else None
-        names = {wheel.name for wheel in wheels}
+            stack, solved = against.stack, against.solution.resolution
+            if compiler == "cuda":
+                wheels += _toolkit_wheels(candidate, against, self.index)
+                cuda = minor_of(stack.cuda)
+            shared = {name for name in solved.versions if roots & solved.roots(name)} - listed.keys()
+            if candidate.needs_stack:
+                shared |= {it.name for it in stack.wheels if it.role in ("cuda", "cudnn")}
+            built = shared - {wheel.name for wheel in stack.wheels} - {"pip"}
+            nested += self.files({it: solved.versions[it] for it in built}, solved, target)[1]
+            shared -= {wheel.name for wheel in wheels}
+            shares = tuple(it.name for it in stack.wheels if it.name in shared)
+            gpus = self._gpus(candidate, stack) if candidate.has_kernels else ()
         return source.model_copy(
             update={
                 "compiler": compiler,
-                "gpus": self._gpus(candidate, against.stack) if against and candidate.has_kernels else (),
+                "gpus": gpus,
                 "system": self._system(candidate, cuda) if compiler != "none" else (),
-                "shares": tuple(it.name for it in against.stack.wheels if it.name in shared - names)
-                if against
-                else (),
+                "shares": shares,
                 "requires": tuple(sorted(wheels, key=lambda wheel: wheel.name)),
                 "built_requires": tuple(
                     self.plan(it, target, against, (*chain, source.name)) for it in nested
@@ -212,7 +160,7 @@ class Planner:
         return (
             [*choose_wheels(listed, target, self.index), *(it for it in placed if isinstance(it, Wheel))],
             [
-                *(self.index.archives.candidate(name, versions[name], target) for name in built),
+                *(self.resolver.candidate(name, versions[name], target) for name in built),
                 *(it for it in placed if isinstance(it, Candidate)),
             ],
         )
@@ -242,7 +190,7 @@ class Planner:
             {it.name: it.version for it in earlier if is_same},
         )
         torch = self.index.releases("torch").get(Version(stack["torch"])) if candidate.needs_torch else None
-        day = build_day(candidate, target, torch)
+        day = _build_day(candidate, target, torch)
         # What the spec asks for may be of any age, and so may what the day cannot supply.
         own = self.index.spec.source.get(name, SourceSettings()).requires
         undated = (
@@ -252,15 +200,16 @@ class Planner:
         found: Resolution | Unsolvable | None = None
         if day:
             with suppress(Refused):  # The index may have no upload times.
-                found = self.index.archives.widened(
-                    replace(request, as_of=str(day), undated=undated), target
-                )[1]
+                found = self.resolver.widened(replace(request, as_of=str(day), undated=undated), target)[1]
         if not isinstance(found, Resolution):
-            found = self.index.archives.widened(request, target)[1]
+            found = self.resolver.widened(request, target)[1]
         if isinstance(found, Unsolvable):
             raise Refused(
                 "\n  ".join(
-                    [f"what {name} needs in order to be built cannot be had", *str(found).splitlines()]
+                    [
+                        f"what {name} needs in order to be built cannot be had",
+                        *found.failure.text.splitlines(),
+                    ]
                 ),
                 "An entry under `requires` replaces the package's own:\n"
                 f"  source:\n    {name}:\n      requires: []",
@@ -291,18 +240,67 @@ class Planner:
                 f"the build of {name} needs OS packages, and the base {self.base.reference} has no apt",
                 "Use a base that has them, or a wheel of it.",
             )
-        return build_packages(self.index.spec, self.base, cuda, own_python=self.base.python == self.python)
+        return build_packages(self.index.spec, self.base, cuda, own_python=self.base.python == self._python)
 
     @cached_property
     def _home(self) -> Target:
         """Metadata is read on one platform, so that locking for another needs no emulator."""
-        return Target(choose_platform(self.index.spec, None), Version(self.base.glibc), self.python)
+        platforms = self.index.spec.platforms
+        platform = DEFAULT_PLATFORM if DEFAULT_PLATFORM in platforms else platforms[0]
+        return Target(platform, Version(self.base.glibc), self._python)
 
     @cached_property
     def _bare_stack(self) -> Stack:
-        own = self.base.python == self.python
+        own = self.base.python == self._python
         python = () if own else python_packages(self._home, self.kept.conda)
-        return Stack(cuda="0", cudnn=None, python=self.python, wheels=(), conda=python, driver="0")
+        return Stack(cuda="0", cudnn=None, python=self._python, wheels=(), conda=python, driver="0")
+
+
+def _build_requirements(
+    candidate: Candidate, own: Iterable[str], target: Target, stack: Mapping[str, str]
+) -> list[Requirement]:
+    """List them. Those of the spec, `own`, replace any others for the same package."""
+    outline = candidate.outline
+    lines = [*outline.build_requires, *candidate.asked, *candidate.recipe.requires]
+    lines += [
+        package_of_module(module)
+        for module in (*outline.imports, *outline.may_import)
+        if module in IMPORTED and module != "torch"
+    ]
+    lines += ["torch", "setuptools", "ninja", "packaging"] if candidate.needs_torch else []
+    found = list(_applicable(lines, target))
+    if "numpy" in stack:
+        # What is compiled against NumPy 1 does not import under NumPy 2.
+        found = [Requirement("numpy") if it.name == "oldest-supported-numpy" else it for it in found]
+    names = {requirement.name for requirement in found}
+    found += (it for it in map(Requirement, _limits(candidate, target, stack, names)) if it.name in names)
+    wanted = list(_applicable(own, target))
+    return [*(it for it in found if it.name not in {each.name for each in wanted}), *wanted]
+
+
+def _build_day(candidate: Candidate, target: Target, torch_day: date | None) -> date | None:
+    """Return the day whose setuptools and Cython an archive was written for. Later ones drop old ways."""
+    if candidate.day is None or candidate.outline.uses_2to3:
+        return None
+    return max(candidate.day + _FIXES_FOLLOW, _TOOLS_READY[target.python], torch_day or date.min)
+
+
+def _limits(candidate: Candidate, target: Target, stack: Mapping[str, str], names: set[str]) -> Iterator[str]:
+    if candidate.outline.uses_2to3 and Version(target.python) < Version("3.12"):
+        yield from ("setuptools<58", "wheel<0.43")
+    if "torch" in names and Version(stack.get("torch", "9")) < Version("2.2"):
+        yield "setuptools<70"  # Its cpp_extension imports pkg_resources.packaging.
+    is_old = candidate.day and candidate.day < date(2024, 6, 1)
+    if "numpy" in names and Version(stack.get("numpy", "0")).major >= 2 and is_old:
+        yield "cython>=3,<3.1"  # NumPy 2's declarations need Cython 3, and 3.1 drops Python 2's names.
+
+
+def _applicable(lines: Iterable[str], target: Target) -> Iterator[Requirement]:
+    for requirement in map(Requirement, lines):
+        if not requirement.marker or requirement.marker.evaluate({**target.markers, "extra": ""}):
+            requirement.name = canonicalize_name(requirement.name)
+            requirement.marker = requirement.url = None
+            yield requirement
 
 
 def _not_described(candidate: Candidate) -> Candidate:
@@ -318,7 +316,7 @@ def _has_floor(requirement: Requirement, name: str) -> bool:
 
 def _is_the_stacks(requirement: Requirement, against: Against) -> bool:
     """Tell whether the build must have the image's own copy. A framework's is taken whatever the range."""
-    version = against.solution.resolution.versions.get(requirement.name)
+    version = against.solution.versions.get(requirement.name)
     if version is None:
         return False
     fits = requirement.specifier.contains(version, prereleases=True)
@@ -327,10 +325,6 @@ def _is_the_stacks(requirement: Requirement, against: Against) -> bool:
         or is_from_the_toolkit(requirement.name)
         or (requirement.name == "numpy" and fits)
     )
-
-
-def _closure(names: set[str], found: Resolution) -> set[str]:
-    return {name for name in found.versions if names & found.roots(name)}
 
 
 def _toolkit_wheels(candidate: Candidate, against: Against, index: PackageIndex) -> Iterator[Wheel]:

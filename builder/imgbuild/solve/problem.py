@@ -19,55 +19,41 @@ from imgbuild.fetch.listing import IndexFile, http_client
 from imgbuild.fetch.rules import PROJECTS, Project, Rule, admits
 from imgbuild.host.platforms import forbids_executable_stack
 from imgbuild.host.tasks import run_tasks
+from imgbuild.solve.archives import Resolver
 from imgbuild.solve.index import PackageIndex
 from imgbuild.solve.target import Target, pinned_version
 from imgbuild.solve.toolkit import PACKAGE, Toolkit
-from imgbuild.solve.uv import Request, choose_files, removal
+from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable, choose_files, removal
 from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.model import Package, Spec
-
-# The contents of the wheels that one solve looks at, each read once.
-
 
 WORKERS = 8
 
 
-class Evidence:
+class WheelReader:
+    """The contents of the wheels that one solve looks at, each read once."""
+
     def __init__(self, index: PackageIndex) -> None:
         self._index = index
         self._read: dict[str, Contents] = {}
         self._named = {package.name for package in index.spec.packages}
-
-    def of_resolution(
-        self, versions: Mapping[str, Version], local: Mapping[str, Path], target: Target
-    ) -> dict[str, Contents]:
-        """Read each resolved package, apart from NVIDIA's libraries."""
-        listed = {
-            name: it for name, it in versions.items() if name not in local and not is_from_the_toolkit(name)
-        }
-        files = choose_files(listed, target, self._index)
-        files |= {name: IndexFile(path.name, path.as_uri()) for name, path in local.items()}
-        return dict(zip(files, self._contents(files.items()), strict=True))
 
     def of_releases(
         self, name: str, versions: Collection[Version], target: Target
     ) -> dict[Version, Contents]:
         """Read those of a package's releases that have a wheel for the target."""
         files = {it: file for it in versions if (file := self._index.best_file(name, it, target))}
-        return dict(zip(files, self._contents([(name, file) for file in files.values()]), strict=True))
+        return dict(zip(files, self.read([(name, file) for file in files.values()]), strict=True))
 
-    def _contents(self, files: Collection[tuple[str, IndexFile]]) -> list[Contents]:
-        new = [(name, file) for name, file in files if file.filename not in self._read]
-        if not new:
-            return [self._read[file.filename] for _, file in files]
-        with http_client(self._index.settings) as client:
+    def read(self, files: Collection[tuple[str, IndexFile]]) -> list[Contents]:
+        def read_one(entry: tuple[str, IndexFile]) -> None:
+            name, file = entry
+            thorough = name in self._named and name not in PROJECTS
+            self._read[file.filename] = read_contents(file, thorough, client, self._index.settings)
 
-            def read(entry: tuple[str, IndexFile]) -> None:
-                name, file = entry
-                thorough = name in self._named and name not in PROJECTS
-                self._read[file.filename] = read_contents(file, thorough, client, self._index.settings)
-
-            run_tasks(read, new, WORKERS)
+        if new := [(name, file) for name, file in files if file.filename not in self._read]:
+            with http_client(self._index.settings) as client:
+                run_tasks(read_one, new, WORKERS)
         return [self._read[file.filename] for _, file in files]
 
 
@@ -104,8 +90,9 @@ class Problem:
     spec: Spec
     target: Target
     index: PackageIndex
+    resolver: Resolver
     toolkit: Toolkit
-    evidence: Evidence
+    reader: WheelReader
     preferred: Mapping[str, str] = field(default_factory=dict)
     preferred_cuda: Version | None = None
     bounds: tuple[str, ...] = ()
@@ -118,10 +105,15 @@ class Problem:
     @cached_property
     def packages(self) -> list[Package]:
         removed = self.target.removed(self.spec)
-        return [package for package in self.applicable(self.spec.packages) if package.name not in removed]
+        return [it for it in self.target.applicable(self.spec.packages) if it.name not in removed]
 
-    def applicable(self, packages: Iterable[Package]) -> list[Package]:
-        return self.target.applicable(packages)
+    @cached_property
+    def constraints(self) -> list[Package]:
+        return self.target.applicable(self.spec.constraints)
+
+    @cached_property
+    def overrides(self) -> list[Package]:
+        return self.target.applicable(self.spec.overrides)
 
     @cached_property
     def requirements(self) -> dict[str, Requirement]:
@@ -140,26 +132,27 @@ class Problem:
 
     @cached_property
     def gpus(self) -> dict[str, str]:
-        """Each wanted architecture, with the name that the spec gave it."""
-        return {gpu_architecture(name): name for name in self.spec.gpus}
+        """Each wanted architecture, with its title in a message."""
+        typed = {gpu_architecture(name): name for name in self.spec.gpus}
+        return {gpu: gpu if name == gpu else f"{gpu} ({name})" for gpu, name in typed.items()}
 
     @cached_property
     def overridden(self) -> set[str]:
-        return {package.name for package in self.applicable(self.spec.overrides)}
+        return {package.name for package in self.overrides}
 
     @cached_property
     def pins(self) -> dict[str, Version]:
         """The release of each package that the spec allows no choice of."""
-        entries = self.applicable((*self.spec.packages, *self.spec.constraints, *self.spec.overrides))
+        entries = (*self.target.applicable(self.spec.packages), *self.constraints, *self.overrides)
         return {it.name: pin for it in entries if (pin := pinned_version(Requirement(it.requirement)))}
 
     def request(self) -> Request:
         # To uv an override also replaces the spec's own requirement, with its extras.
         own = {name: self.requirements[name] for name in self.overridden & set(self.requirements)}
-        overrides = [Requirement(package.requirement) for package in self.applicable(self.spec.overrides)]
+        overrides = [Requirement(package.requirement) for package in self.overrides]
         for override in overrides:
             override.extras |= own.get(override.name, override).extras
-        constraints = [package.requirement for package in self.applicable(self.spec.constraints)]
+        constraints = [package.requirement for package in self.constraints]
         constraints += [f"{name}{requirement.specifier}" for name, requirement in own.items()]
         return Request(
             tuple(map(str, self.requirements.values())),
@@ -172,6 +165,31 @@ class Problem:
             archives=self.archives,
         )
 
+    def resolve(self, request: Request) -> Resolution:
+        return self.resolver.resolve(request, self.target)
+
+    def resolves(self, request: Request) -> bool:
+        try:
+            self.resolve(request)
+        except Unsolvable:
+            return False
+        return True
+
+    def placeholders(self, found: Resolution) -> dict[str, Path]:
+        return {name: path for name, path in found.request.local.items() if name not in self.local}
+
+    def real_versions(self, found: Resolution) -> dict[str, Version]:
+        placeholders = self.placeholders(found)
+        return {name: version for name, version in found.versions.items() if name not in placeholders}
+
+    def contents(self, found: Resolution) -> dict[str, Contents]:
+        """Return what the wheels hold, apart from placeholders and NVIDIA's libraries."""
+        versions = {name: it for name, it in self.real_versions(found).items() if name not in self.local}
+        listed = {name: it for name, it in versions.items() if not is_from_the_toolkit(name)}
+        files = choose_files(listed, self.target, self.index)
+        files |= {name: IndexFile(path.name, path.as_uri()) for name, path in self.local.items()}
+        return dict(zip(files, self.reader.read(files.items()), strict=True))
+
     @cached_property
     def _undated(self) -> tuple[str, ...]:
         """What `as_of` leaves alone: pins, what they pin in turn, and CUDA, which moves by releases."""
@@ -180,7 +198,7 @@ class Problem:
         waiting = [(name, version) for name, version in self.pins.items() if name not in self.local]
         while waiting:
             name, version = waiting.pop()
-            for contents in self.evidence.of_releases(name, [version], self.target).values():
+            for contents in self.reader.of_releases(name, [version], self.target).values():
                 for extra, requirement in declared(contents, self.target.markers):
                     if requirement.name not in names and (pin := pinned_version(requirement)) and not extra:
                         names.add(requirement.name)
@@ -199,7 +217,7 @@ class Problem:
 
     def versions(self, name: str) -> tuple[Version, ...]:
         wheels = self.index.versions(name, self.target.machine)
-        archives = self.index.archives.releases(name, self.target) if name in self.archives else ()
+        archives = self.resolver.releases(name, self.target) if name in self.archives else ()
         return (
             tuple(sorted({*wheels, *(it for it in archives if not it.is_prerelease)})) if archives else wheels
         )
@@ -265,9 +283,9 @@ class Problem:
                 yield Mismatch("base", text)
             if rule.cpu_on_arm and self.target.is_arm:
                 yield Mismatch("platforms", "is built for the CPU alone on linux/arm64")
-            for gpu, typed in self.gpus.items() if rule.code else ():
+            for gpu, title in self.gpus.items() if rule.code else ():
                 if not runs_on(rule.code, gpu):
-                    yield Mismatch("gpus", f"has no code for {gpu}" + (f" ({typed})" if typed != gpu else ""))
+                    yield Mismatch("gpus", f"has no code for {title}")
                 elif (needed := _jit_driver(rule, built, gpu)) and not driver_suffices(
                     self.spec.driver or needed, needed
                 ):
@@ -284,15 +302,9 @@ def _jit_driver(rule: Rule, built: str | None, gpu: str) -> str | None:
     return MINORS[built].driver if not native and built in MINORS else None
 
 
-# A change to a request whose resolution cannot stand.
+class Adjustment(NamedTuple):
+    """A change to a request whose resolution cannot stand."""
 
-
-@dataclass(frozen=True)
-class Adjustment:
     options: list[Request]
     """Tried in order. With none, there is no solution."""
-    reason: str = ""
-
-
-def constrained(request: Request, *constraints: str) -> Request:
-    return replace(request, constraints=(*request.constraints, *constraints))
+    reason: Failure = Failure()

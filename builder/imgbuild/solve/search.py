@@ -1,15 +1,17 @@
-"""Finds the CUDA and cuDNN that a spec's packages can share, and resolves on them."""
+"""Finds the CUDA and cuDNN that a spec's packages can share, and the newest releases that resolve on them."""
 
-from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
-from datetime import timedelta
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from datetime import date, timedelta
 from functools import cache
+from typing import Any
 
+from packaging.requirements import Requirement
+from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from imgbuild.check.nvidia import (
     CUDART,
-    CUDNN,
     FAMILIES,
     USUAL_FAMILY,
     family_wheels,
@@ -17,41 +19,166 @@ from imgbuild.check.nvidia import (
     is_from_the_toolkit,
 )
 from imgbuild.errors import BadInput, Refused
-from imgbuild.fetch.evidence import Contents
-from imgbuild.fetch.indexes import index_for
+from imgbuild.fetch.evidence import declared
 from imgbuild.fetch.rules import PROJECTS, admits, is_framework
-from imgbuild.lock import Base
-from imgbuild.solve.adjusting import adjust, first_request, resolve_adjusted
-from imgbuild.solve.pairings import allowed_minors, candidate_pairings, has_release, is_possible
+from imgbuild.host import progress
+from imgbuild.host.tasks import check_stopped
+from imgbuild.solve.adjusting import adjust, first_request
+from imgbuild.solve.archives import Unavailable
+from imgbuild.solve.pairings import candidate_pairings, has_release, is_possible
 from imgbuild.solve.problem import Pairing, Problem
 from imgbuild.solve.target import minor_of, starts_with
-from imgbuild.solve.toolkit import PACKAGE, Release
-from imgbuild.solve.uv import Request, Resolution, Unsolvable, resolve
+from imgbuild.solve.toolkit import PACKAGE, ToolkitRelease
+from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable
 from imgbuild.spec.model import Package, Spec
+
+PYTHONS = ("3.10", "3.11", "3.12", "3.13")
+_YEAR = timedelta(days=365)
 
 
 @dataclass(frozen=True)
 class Solution:
     pairing: Pairing
-    release: Release
-    request: Request
+    release: ToolkitRelease
     resolution: Resolution
 
-    def contents(self, problem: Problem) -> dict[str, Contents]:
-        """Return what the wheels hold, apart from placeholders and NVIDIA's libraries."""
-        placeholders = self.request.local.keys() - problem.local.keys()
-        real = {name: it for name, it in self.resolution.versions.items() if name not in placeholders}
-        return problem.evidence.of_resolution(real, problem.local, problem.target)
+    @property
+    def versions(self) -> Mapping[str, Version]:
+        return self.resolution.versions
 
     @property
     def cudnn(self) -> Version | None:
-        return self.resolution.versions.get(self.pairing.cudnn_wheel)
+        return self.versions.get(self.pairing.cudnn_wheel)
 
 
-def search(problem: Problem) -> Solution:
-    """Find a solution, or raise Unsolvable, with no text if the tables alone rule every pairing out."""
+@dataclass(frozen=True)
+class Edits:
+    """A change to a spec, to be tried."""
+
+    ranges: Mapping[str, str] = field(default_factory=dict)
+    """Other ranges for entries of `packages`. One that names a file or an address stays as it is."""
+    constraints: Sequence[str] = ()
+    """More of them."""
+    keys: Mapping[str, Any] = field(default_factory=dict)
+    """Other values for keys."""
+
+    def applied_to(self, spec: Spec) -> Spec:
+        def edited(package: Package) -> Package:
+            if package.name not in self.ranges or package.wheel or package.address:
+                return package
+            requirement = Requirement(package.requirement)
+            requirement.specifier = SpecifierSet(self.ranges[package.name])
+            return replace(package, requirement=str(requirement), hashes=())
+
+        spec = replace(spec, **self.keys)
+        added = (Package(Requirement(it).name, it, spec.origin("constraints")) for it in self.constraints)
+        return replace(
+            spec, packages=tuple(map(edited, spec.packages)), constraints=(*spec.constraints, *added)
+        )
+
+
+def try_change(problem: Problem, edits: Edits, raising: str | None = None) -> Solution | Failure:
+    """Solve a changed spec for one platform. The package `raising` gets the newest release that fits."""
+    check_stopped()
+    preferred = {name: version for name, version in problem.preferred.items() if name not in edits.ranges}
+    problem = replace(problem, spec=edits.applied_to(problem.spec), preferred=preferred)
+    try:
+        solution = _search(problem)
+        return _with_newest(problem, solution, raising) if raising else solution
+    except Unsolvable as error:
+        return error.failure
+    except BadInput as error:  # A library that another CUDA lacks.
+        return Failure(error.message)
+
+
+def search_with_sources(problem: Problem) -> tuple[Problem, Solution | Unsolvable]:
+    """Solve with wheels where they will do. The problem that is returned allows the archives that it took.
+
+    A package may be built if there is no solution without it, or only an old one.
+    """
+    problem, solution = _widened(problem)
+    if isinstance(solution, Unsolvable):
+        return problem, solution
+    for name, newest in list(_far_behind(problem, solution)):
+        try:
+            problem, solution = _caught_up(problem, solution, name, newest) or (problem, solution)
+        except Refused as error:
+            progress.warn(
+                f"{name} stays at an old release, as a newer one needs a source build: {error.message}"
+            )
+    return problem, solution
+
+
+def _widened(problem: Problem) -> tuple[Problem, Solution | Unsolvable]:
+    while True:
+        try:
+            return problem, _search_newest(problem)
+        except Unsolvable as error:
+            if not (more := problem.resolver.lacking(error.failure, problem.target) - problem.archives):
+                return problem, error
+            problem = replace(problem, archives=problem.archives | more)
+
+
+def _caught_up(
+    problem: Problem, old: Solution, name: str, newest: Version
+) -> tuple[Problem, Solution] | None:
+    """Solve again if wheels are what the newest release lacks."""
+    before = old.versions.get(name)
+    if before is None or not is_a_year_older(problem, name, before, newest):
+        return None
+    alone = Request((f"{name}=={newest}",), overrides=problem.request().overrides, archives=problem.archives)
+    widened, found = problem.resolver.widened(alone, problem.target)
+    if isinstance(found, Unavailable):
+        raise next(iter(found.faults.values()))
+    if widened.archives == problem.archives:
+        return None
+    wider, new = _widened(replace(problem, archives=widened.archives))
+    if isinstance(new, Unsolvable) or not is_a_year_older(
+        problem, name, before, new.versions.get(name, before)
+    ):
+        return None
+    return wider, new
+
+
+def _far_behind(problem: Problem, solution: Solution) -> Iterator[tuple[str, Version]]:
+    """Yield each package that is over a year older than the newest release which its users admit."""
+    found, index, target = solution.resolution, problem.index, problem.target
+    today = date.fromisoformat(problem.spec.as_of) if problem.spec.as_of else date.today()
+    contents = problem.contents(found)
+
+    def is_old(name: str, version: Version) -> bool:
+        file = index.chosen.get((name, version, target))
+        is_fixed = name in problem.pins or is_kept(problem, name, version)
+        is_gpus = is_framework(name) or is_from_the_toolkit(name)
+        return bool(file and file.uploaded and today - file.uploaded > _YEAR and not (is_fixed or is_gpus))
+
+    old = [name for name, version in found.versions.items() if is_old(name, version)]
+    index.prefetch(old)
+    request = found.request
+    asked = [Requirement(it) for it in (*request.requirements, *request.constraints, *request.overrides)]
+    for name in old:
+        users = contents.keys() & found.needed_by[name] if name not in problem.overridden else ()
+        needs = (
+            need for user in users for extra, need in declared(contents[user], target.markers) if not extra
+        )
+        ranges = [need.specifier for need in (*asked, *needs) if need.name == name]
+        for newest in reversed(index.releases(name)):
+            if not is_a_year_older(problem, name, found.versions[name], newest):
+                break
+            is_admitted = not newest.is_prerelease and all(newest in each for each in ranges)
+            if is_admitted and problem.existed(name, newest) and _installs(problem, name, newest):
+                yield name, newest
+                break
+
+
+def _installs(problem: Problem, name: str, version: Version) -> bool:
+    index, target = problem.index, problem.target
+    return bool(index.best_file(name, version, target)) or version in problem.resolver.releases(name, target)
+
+
+def _search(problem: Problem) -> Solution:
     pairings = candidate_pairings(problem)
-    unconstrained = cache(lambda: resolve(problem.request(), problem.target, problem.index))
+    unconstrained = cache(lambda: problem.resolve(problem.request()))
     if len(pairings) > 1:
         pairings.sort(key=lambda pairing: _distance(problem, pairing, unconstrained()))
 
@@ -65,7 +192,7 @@ def search(problem: Problem) -> Solution:
         if len(pairings) == 1 or not _downgrades(problem, solutions[-1], unconstrained()):
             break
     if not solutions:
-        raise failures[0] if failures else Unsolvable("")
+        raise failures[0] if failures else Unsolvable(Failure())
     if len(solutions) == 1:
         return solutions[0]
     return min(solutions, key=lambda solution: _downgrades(problem, solution, unconstrained()))
@@ -85,7 +212,7 @@ def _distance(problem: Problem, pairing: Pairing, free: Resolution) -> tuple[int
 
 def _downgrades(problem: Problem, solution: Solution, free: Resolution) -> int:
     """Count the named packages that uv took back, perhaps to a release from before they had GPU needs."""
-    versions = solution.resolution.versions
+    versions = solution.versions
     return sum(versions[name] < free.versions[name] for name in problem.requirements if name not in PROJECTS)
 
 
@@ -98,7 +225,8 @@ def _with_extras(problem: Problem, solution: Solution, free: Callable[[], Resolu
             and name not in PROJECTS
             and (name, extra) not in free().missing_extras
         ):
-            raise Unsolvable(f"Only {name} {found.versions[name]} would fit, which has no extra [{extra}].")
+            text = f"Only {name} {found.versions[name]} would fit, which has no extra [{extra}]."
+            raise Unsolvable(Failure(text, frozenset([name])))
     return solution
 
 
@@ -112,11 +240,7 @@ def _on_family(problem: Problem, pairing: Pairing) -> Solution:
     usual = min([Version(FAMILIES[pairing.major].usual), *existing[-1:]])
     kept = minor_of(problem.preferred_cuda) if problem.preferred_cuda else None
     start = next(minor for minor in (kept, usual, pairing.minors[-1]) if minor in pairing.minors)
-    request = first_request(problem, pairing)
-    release = _first_release(problem, start or usual)
-    found = resolve_adjusted(
-        problem, pairing, replace(request, preferred=_preferred(problem, release))
-    ).resolution
+    found = _resolve_near(problem, pairing, _first_release(problem, start or usual))
 
     rules = [rule for name, version in found.versions.items() for rule in problem.rules(name, version)]
     runtime = found.versions.get(runtime_wheel)
@@ -131,10 +255,10 @@ def _on_family(problem: Problem, pairing: Pairing) -> Solution:
         if minor and minor in pairing.minors and all(admits(rule.cuda, minor) for rule in rules)
     ]
 
-    held = tuple(f"{name}=={found.versions[name]}" for name in problem.requirements if name in PROJECTS)
+    pins = tuple(f"{name}=={found.versions[name]}" for name in problem.requirements if name in PROJECTS)
     failures = []
     # Frameworks that each suit the family may have no minor release in common, and then one must give way.
-    for minor, constraints in [(minor, held) for minor in minors] + [
+    for minor, constraints in [(minor, pins) for minor in minors] + [
         (each, ()) for each in pairing.minors[::-1]
     ]:
         narrow = replace(pairing, minors=(minor,))
@@ -143,34 +267,39 @@ def _on_family(problem: Problem, pairing: Pairing) -> Solution:
                 return _on_minor(problem, narrow, constraints)
         except Unsolvable as failure:
             failures.append(failure)
-    raise failures[0] if failures else Unsolvable("")
+    raise failures[0] if failures else Unsolvable(Failure())
 
 
-def _on_minor(problem: Problem, pairing: Pairing, held: tuple[str, ...]) -> Solution:
+def _on_minor(problem: Problem, pairing: Pairing, pins: tuple[str, ...]) -> Solution:
     """Solve on one CUDA minor release.
 
     The packages go first and alone, so that their pins win and the toolkit release supplies the rest.
     """
-    request = first_request(problem, pairing)
-    request = replace(request, constraints=request.constraints + held)
     release = _first_release(problem, pairing.minors[0])
-    found = resolve_adjusted(problem, pairing, replace(request, preferred=_preferred(problem, release)))
-    if (closer := _closest_release(problem, release, found.resolution)) is not release:
+    found = _resolve_near(problem, pairing, release, pins)
+    if (closer := _closest_release(problem, release, found)) is not release:
         release = closer
-        found = resolve_adjusted(problem, pairing, replace(request, preferred=_preferred(problem, release)))
-    found = adjust(problem, pairing, found, release)
-    return Solution(pairing, release, found.request, found.resolution)
+        found = _resolve_near(problem, pairing, release, pins)
+    return Solution(pairing, release, adjust(problem, pairing, found, release))
 
 
-def _first_release(problem: Problem, minor: Version) -> Release:
+def _resolve_near(
+    problem: Problem, pairing: Pairing, release: ToolkitRelease, pins: Sequence[str] = ()
+) -> Resolution:
+    """Resolve the packages alone, preferring that release's libraries."""
+    request = first_request(problem, pairing).constrained(*pins)
+    return adjust(problem, pairing, problem.resolve(replace(request, preferred=_preferred(problem, release))))
+
+
+def _first_release(problem: Problem, minor: Version) -> ToolkitRelease:
     typed = problem.spec.cuda
     named = [each for each in problem.toolkit.within(minor) if not typed or starts_with(each, typed)]
     kept = problem.preferred_cuda
     return problem.toolkit.release(kept if kept is not None and kept in named else named[-1])
 
 
-def _closest_release(problem: Problem, current: Release, found: Resolution) -> Release:
-    def agreement(release: Release) -> tuple[bool, int, bool]:
+def _closest_release(problem: Problem, current: ToolkitRelease, found: Resolution) -> ToolkitRelease:
+    def agreement(release: ToolkitRelease) -> tuple[bool, int, bool]:
         named = found.versions.get(PACKAGE, Version("0")).release[:3] == release.version.release
         equal = sum(found.versions.get(name) == Version(pin) for name, pin in release.pins.items())
         return named, equal, release is current
@@ -179,7 +308,7 @@ def _closest_release(problem: Problem, current: Release, found: Resolution) -> R
     return max(map(problem.toolkit.release, reversed(others)), key=agreement)
 
 
-def _preferred(problem: Problem, release: Release) -> dict[str, str]:
+def _preferred(problem: Problem, release: ToolkitRelease) -> dict[str, str]:
     own = {**release.pins, PACKAGE: str(release.version)}
     for name in family_wheels(release.version.major) - set(own) if problem.spec.as_of else ():
         if existing := [version for version in problem.versions(name) if problem.existed(name, version)]:
@@ -188,27 +317,23 @@ def _preferred(problem: Problem, release: Release) -> dict[str, str]:
     return {**own, **kept} if problem.preferred_cuda == release.version else {**kept, **own}
 
 
-# Gives each named package the newest release that works with the rest, in the spec's order.
-#
-# uv stops at the first solution, which after a conflict may hold a named package back by years.
+def _search_newest(problem: Problem) -> Solution:
+    """Give each named package the newest release that works with the rest, in the spec's order.
 
-
-YEAR = timedelta(days=365)
-
-
-def search_newest(problem: Problem) -> Solution:
-    solution = search(problem)
-    names = [name for name in free_names(problem, solution) if not keeps_step_with_cudnn(name)]
-    kept = [name for name in names if is_kept(problem, name, solution.resolution.versions[name])]
-    bounds = [f"{name}=={solution.resolution.versions[name]}" for name in kept]
+    uv stops at the first solution, which after a conflict may hold a named package back by years.
+    """
+    solution = _search(problem)
+    names = [name for name in free_names(problem, solution) if not _keeps_step_with_cudnn(name)]
+    kept = [name for name in names if is_kept(problem, name, solution.versions[name])]
+    bounds = [f"{name}=={solution.versions[name]}" for name in kept]
     for name in names:
         if name not in kept:
-            solution = with_newest(problem, solution, name, bounds)
-        bounds.append(f"{name}>={solution.resolution.versions[name].public}")
+            solution = _with_newest(problem, solution, name, bounds)
+        bounds.append(f"{name}>={solution.versions[name].public}")
     return solution
 
 
-def with_newest(problem: Problem, solution: Solution, name: str, bounds: Sequence[str] = ()) -> Solution:
+def _with_newest(problem: Problem, solution: Solution, name: str, bounds: Sequence[str] = ()) -> Solution:
     while better := _with_newer(problem, solution, name, bounds):
         solution = better
     return solution
@@ -216,11 +341,11 @@ def with_newest(problem: Problem, solution: Solution, name: str, bounds: Sequenc
 
 def free_names(problem: Problem, solution: Solution) -> list[str]:
     """List the named packages whose release the solver chooses."""
-    fixed = {*problem.pins, *solution.request.local}
+    fixed = {*problem.pins, *solution.resolution.request.local}
     return [name for name in problem.requirements if name not in fixed and not is_from_the_toolkit(name)]
 
 
-def keeps_step_with_cudnn(name: str) -> bool:
+def _keeps_step_with_cudnn(name: str) -> bool:
     return name in PROJECTS and PROJECTS[name].follows == "cudnn"
 
 
@@ -231,11 +356,11 @@ def is_kept(problem: Problem, name: str, version: Version) -> bool:
 def is_a_year_older(problem: Problem, name: str, version: Version, other: Version) -> bool:
     days = problem.index.releases(name)
     day, other_day = days.get(version), days.get(other)
-    return bool(version < other and day and other_day and other_day - day > YEAR)
+    return bool(version < other and day and other_day and other_day - day > _YEAR)
 
 
 def _with_newer(problem: Problem, solution: Solution, name: str, bounds: Sequence[str]) -> Solution | None:
-    before = solution.resolution.versions
+    before = solution.versions
     newer = (it for it in problem.wanted_versions(name) if it > before[name] and problem.existed(name, it))
     if not any(name in problem.archives or problem.index.best_file(name, it, problem.target) for it in newer):
         return None
@@ -244,100 +369,6 @@ def _with_newer(problem: Problem, solution: Solution, name: str, bounds: Sequenc
     for other in free_names(problem, solution):
         older = (it for it in problem.versions(other) if is_a_year_older(problem, other, it, before[other]))
         floors += [f"{other}>{last.public}"] if (last := max(older, default=None)) else []
-    try:
-        return search(
-            replace(problem, bounds=(*bounds, *floors, f"{name}>{before[name].public}"), raising=name)
-        )
-    except (Unsolvable, BadInput):  # The second, for a library that another CUDA lacks.
-        return None
-
-
-# Mistakes in a spec that show only beside its base or the index.
-
-
-PYTHONS = ("3.10", "3.11", "3.12", "3.13")
-_USUAL_PYTHON = "3.11"
-
-
-def choose_python(spec: Spec, base: Base) -> str:
-    if spec.python is None:
-        return base.python if base.python in PYTHONS else _USUAL_PYTHON
-    if spec.python not in PYTHONS:
-        raise BadInput(
-            f"{spec.origin('python')}: Python {spec.python} is not supported", f"Choose {', '.join(PYTHONS)}."
-        )
-    return spec.python
-
-
-def check_spec(problem: Problem) -> None:
-    spec = problem.spec
-    if spec.cuda and not allowed_minors(problem):
-        raise _unknown(spec, "cuda", "CUDA", spec.cuda, problem.toolkit.versions)
-    if spec.cudnn and spec.cudnn != "none":
-        wheels = (CUDNN.wheel_for(major) for major in FAMILIES)
-        versions = sorted({version for name in wheels for version in problem.index.versions(name, "x86_64")})
-        if not any(starts_with(version, spec.cudnn) for version in versions):
-            raise _unknown(spec, "cudnn", "cuDNN", spec.cudnn, versions)
-
-
-def check_local_wheels(problem: Problem) -> None:
-    target = problem.target
-    for package in problem.packages:
-        if package.wheel and target.preference(package.wheel.name) is None:
-            raise Refused(
-                f"{package.origin}: {package.wheel.name} does not install on Python {target.python}, "
-                f"{target.platform} and glibc {target.glibc}",
-                "Build the wheel for those, or change `python`, `platforms` or `base`.",
-            )
-
-
-def check_origins(problem: Problem, found: Resolution | None = None) -> None:
-    """Refuse what a closed file needs, itself or in a resolution, and only the default index could supply."""
-    listings, named = problem.index.listings, problem.packages
-    placed = {package.name for package in named if package.wheel or package.address}
-    lacking: dict[str, Package] = {}
-    for name in (found.versions if found else problem.requirements) if listings.closed_files else ():
-        if name in placed or is_from_the_toolkit(name) or index_for(name, problem.spec.indexes):
-            continue
-        # imgbuild adds parts of frameworks itself, such as JAX's plug-in.
-        roots = found.roots(name) if found and not is_framework(name) else {name}
-        users = [package for package in named if package.name in roots]
-        is_closed = [package.closed_file in listings.closed_files for package in users]
-        if users and (all if found else any)(is_closed) and not listings.is_exclusive(name):
-            lacking[name] = users[is_closed.index(True)]
-    if lacking:
-        lines = (
-            f"{user.origin}: the indexes and folders that {user.closed_file} names have no {name}"
-            + ("" if user.name == name else f", which {user.name} needs")
-            for name, user in lacking.items()
-        )
-        raise Refused(
-            "\n".join(lines),
-            "That file leaves the default index out. If the package is private, put it there, and check "
-            "your login. If it is public, name the public index in the file too, or move the package to "
-            "`packages` in the spec.",
-        )
-
-
-def check_removals(problem: Problem, locked: Collection[str]) -> None:
-    """Refuse an override that removes what the stack needs, or what its own file of YAML asks for."""
-    for name, override in problem.target.removed(problem.spec).items():
-        own = (it for it in problem.applicable(problem.spec.packages) if it.origin.file == problem.spec.path)
-        if name in locked or any(package.name == name for package in own):
-            raise Refused(
-                f"{override.origin}: no override of {name} applies on {problem.target.platform}, which "
-                f"removes it, but {'the GPU stack' if name in locked else '`packages`'} needs it",
-                f"Remove the override, or add one for this case: a plain `{name}` allows any release.",
-            )
-
-
-def _unknown(spec: Spec, key: str, title: str, typed: str, versions: list[Version]) -> BadInput:
-    wanted = Version(typed)
-    below = [version for version in versions if version < wanted][-1:]
-    above = [version for version in versions if version > wanted][:1]
-    depth = max(2, len(wanted.release))
-    nearest = dict.fromkeys(".".join(map(str, version.release[:depth])) for version in below + above)
-    return BadInput(
-        f"{spec.origin(key)}: there is no {title} {typed} among NVIDIA's wheels",
-        f"The nearest: {' and '.join(nearest)}." if nearest else "Check that your index serves nvidia-*.",
-    )
+    bounds = (*bounds, *floors, f"{name}>{before[name].public}")
+    found = try_change(replace(problem, bounds=bounds, raising=name), Edits())
+    return found if isinstance(found, Solution) else None

@@ -1,4 +1,4 @@
-"""Turns a solution into a platform's part of the lock."""
+"""Turns a solution into a platform's part of the lock: its wheels, its sources and a child's constraints."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -15,63 +15,16 @@ from imgbuild.fetch.rules import PROJECTS, is_framework
 from imgbuild.host import progress
 from imgbuild.lock import ROLES, CondaPackage, LockedFile, Source, Stack, Wheel, with_nested
 from imgbuild.solve.archives import Candidate
+from imgbuild.solve.index import best_of, wheel_at
 from imgbuild.solve.needs import nvcc_users
-from imgbuild.solve.pairings import pairing_constraints, version_range
+from imgbuild.solve.pairings import pairing_constraints
 from imgbuild.solve.pins import unlisted_files
-from imgbuild.solve.places import wheel_at
 from imgbuild.solve.planning import Against, Planner
 from imgbuild.solve.problem import Problem
+from imgbuild.solve.refusals import together
 from imgbuild.solve.search import Solution, is_kept
-from imgbuild.solve.suggestions import together
 from imgbuild.solve.system import compiler_packages, python_packages, system_packages
-from imgbuild.solve.target import Target
-
-# The constraints file that keeps a child image's `pip install` from breaking the stack.
-
-
-def child_constraints(problem: Problem, solution: Solution, wheels: Sequence[Wheel]) -> tuple[str, ...]:
-    """List the GPU stack's pins, the ranges of frameworks that would fit, and bans on other families."""
-    pairing = replace(solution.pairing, cudnns=(solution.cudnn,)) if solution.cudnn else solution.pairing
-    ranges = pairing_constraints(problem, pairing)
-    if not solution.cudnn:
-        # The child may bring a cuDNN, but only through a package that declares it.
-        without = pairing_constraints(problem, replace(pairing, cudnns=()))
-        ranges |= {name: without[name] for name in without if name in PROJECTS and PROJECTS[name].libraries}
-        ranges.pop(pairing.cudnn_wheel, None)
-
-    for name, project in PROJECTS.items():
-        if ranges.get(name) == "<0" and not project.libraries:
-            # A build from the project's own index may fit, and the default one declares why it does not.
-            versions = problem.versions(name)
-            built = [
-                each
-                for each in versions
-                if any(r.has_build(pairing.minors[0]) for r in project.matching(each))
-            ]
-            ranges[name] = version_range(built, versions)
-
-    for wheel in wheels:
-        rules = PROJECTS[wheel.name].matching(Version(wheel.version)) if wheel.name in PROJECTS else []
-        for need in (Requirement(text) for rule in rules for text in rule.requires):
-            ranges[need.name] = str(need.specifier)
-    for package in problem.applicable(problem.spec.constraints):
-        own = sorted(map(_plain, Requirement(package.requirement).specifier))
-        ranges[package.name] = ",".join(filter(None, [ranges.get(package.name), *own]))
-    pinned = [wheel for wheel in wheels if wheel.role != "other" or wheel.source == "placeholder"]
-    ranges |= {wheel.name: f"=={wheel.version}" for wheel in pinned}
-    # Pins, then ranges, then bans.
-    order = sorted(ranges, key=lambda name: (ranges[name] == "<0", not ranges[name].startswith("=="), name))
-    return tuple(name + ranges[name] for name in order if ranges[name])
-
-
-def _plain(specifier: Specifier) -> str:
-    """Spell a limit as a lock can hold it: with a normalised version, and without ~=."""
-    if specifier.operator == "===":
-        return ""
-    version, star = Version(specifier.version.removesuffix(".*")), ".*" * specifier.version.endswith(".*")
-    if specifier.operator == "~=":
-        return f">={version},=={'.'.join(map(str, version.release[:-1]))}.*"
-    return f"{specifier.operator}{version}{star}"
+from imgbuild.solve.target import version_range
 
 
 def make_stack(problem: Problem, solution: Solution, planner: Planner) -> Stack:
@@ -90,7 +43,7 @@ def make_stack(problem: Problem, solution: Solution, planner: Planner) -> Stack:
     )
     _say_what_is_unchecked(problem, wheels)
 
-    versions = solution.resolution.versions
+    versions = solution.versions
     rules = [rule for name, version in versions.items() for rule in problem.rules(name, version)]
     code = [toolkit_code(str(minor)), *(rule.code for rule in rules if rule.code)]
     code += [cudnn_code(solution.cudnn.release)] if solution.cudnn else []
@@ -104,7 +57,7 @@ def make_stack(problem: Problem, solution: Solution, planner: Planner) -> Stack:
         wheels=tuple(wheels),
         system=system_packages(spec, base, minor, versions, nvcc_for, own_python=own_python),
         conda=_conda(problem, solution, own_python, bool(nvcc_for), kept),
-        constraints=child_constraints(problem, solution, wheels),
+        constraints=_child_constraints(problem, solution, wheels),
         driver=FAMILIES[minor.major].driver,
         ptx_driver=MINORS[str(newest_ptx)].driver if str(newest_ptx) in MINORS else None,
         gpus=tuple(row.name for row in ARCHITECTURES if all(runs_on(each, row.name) for each in code)),
@@ -113,7 +66,7 @@ def make_stack(problem: Problem, solution: Solution, planner: Planner) -> Stack:
 
 
 def _nvcc_users(problem: Problem, solution: Solution) -> list[str]:
-    users = nvcc_users(solution.contents(problem))
+    users = nvcc_users(problem.contents(solution.resolution))
     if users and solution.pairing.major < 12:
         progress.warn(
             f"{users[0]} compiles with nvcc, which neither NVIDIA's wheels nor conda-forge have for CUDA 11"
@@ -123,8 +76,10 @@ def _nvcc_users(problem: Problem, solution: Solution) -> list[str]:
 
 
 def _wheels(problem: Problem, solution: Solution, planner: Planner) -> list[Wheel]:
-    placeholders = {name: it for name, it in solution.request.local.items() if name not in problem.local}
-    versions = {name: it for name, it in solution.resolution.versions.items() if name not in placeholders}
+    placeholders, versions = (
+        problem.placeholders(solution.resolution),
+        problem.real_versions(solution.resolution),
+    )
     if "pip" not in problem.requirements:
         versions.pop("pip", None)  # The image's venv has it.
     wheels = planner.files(versions, solution.resolution, problem.target)[0]
@@ -154,7 +109,7 @@ def _conda(
             is_same = has_wheel or problem.preferred_cuda == release.version
             packages += compiler_packages(target, release, kept if is_same else ())
     except Refused as error:
-        raise Refused(f"{problem.spec.origin(key)}: {error.message}", error.remedy) from None
+        raise Refused(error.cause, error.remedy, origin=problem.spec.origin(key)) from None
     return packages
 
 
@@ -173,14 +128,62 @@ def _say_what_is_unchecked(problem: Problem, wheels: Sequence[Wheel]) -> None:
             )
 
 
-# Holds a stack to the hashes that a project's own files give.
+def _child_constraints(problem: Problem, solution: Solution, wheels: Sequence[Wheel]) -> tuple[str, ...]:
+    """List what keeps a child image's `pip install` from breaking the stack.
+
+    That is the GPU stack's pins, the ranges of frameworks that would fit, and bans on other families.
+    """
+    pairing = replace(solution.pairing, cudnns=(solution.cudnn,)) if solution.cudnn else solution.pairing
+    ranges = pairing_constraints(problem, pairing)
+    if not solution.cudnn:
+        # The child may bring a cuDNN, but only through a package that declares it.
+        without = pairing_constraints(problem, replace(pairing, cudnns=()))
+        ranges |= {name: without[name] for name in without if name in PROJECTS and PROJECTS[name].libraries}
+        ranges.pop(pairing.cudnn_wheel, None)
+
+    for name, project in PROJECTS.items():
+        if ranges.get(name) == "<0" and not project.libraries:
+            # A build from the project's own index may fit, and the default one declares why it does not.
+            versions = problem.versions(name)
+            built = [
+                each
+                for each in versions
+                if any(r.has_build(pairing.minors[0]) for r in project.matching(each))
+            ]
+            ranges[name] = version_range(built, versions)
+
+    for wheel in wheels:
+        rules = PROJECTS[wheel.name].matching(Version(wheel.version)) if wheel.name in PROJECTS else []
+        for need in (Requirement(text) for rule in rules for text in rule.requires):
+            ranges[need.name] = str(need.specifier)
+    for package in problem.constraints:
+        own = sorted(map(_plain, Requirement(package.requirement).specifier))
+        ranges[package.name] = ",".join(filter(None, [ranges.get(package.name), *own]))
+    pinned = [wheel for wheel in wheels if wheel.role != "other" or wheel.source == "placeholder"]
+    ranges |= {wheel.name: f"=={wheel.version}" for wheel in pinned}
+    # Pins, then ranges, then bans.
+    order = sorted(ranges, key=lambda name: (ranges[name] == "<0", not ranges[name].startswith("=="), name))
+    return tuple(name + ranges[name] for name in order if ranges[name])
+
+
+def _plain(specifier: Specifier) -> str:
+    """Spell a limit as a lock can hold it: with a normalised version, and without ~=."""
+    if specifier.operator == "===":
+        return ""
+    version, star = Version(specifier.version.removesuffix(".*")), ".*" * specifier.version.endswith(".*")
+    if specifier.operator == "~=":
+        return f">={version},=={'.'.join(map(str, version.release[:-1]))}.*"
+    return f"{specifier.operator}{version}{star}"
 
 
 def with_listed_hashes(stack: Stack, problem: Problem) -> Stack:
-    """Take, as pip would, another wheel of a release where only that one is listed. Refuse the rest."""
+    """Keep a stack to the hashes that a project's own files give.
+
+    As pip would, take another wheel of a release where only that one is listed. Refuse the rest.
+    """
     wheels, lines = {wheel.name: wheel for wheel in stack.wheels}, []
     for package, file in unlisted_files(problem.index.spec, stack):
-        if other := _listed_wheel(file, package.hashes, problem, problem.target):
+        if other := _listed_wheel(file, package.hashes, problem):
             wheels[file.name] = other
         else:
             lines.append(
@@ -192,28 +195,13 @@ def with_listed_hashes(stack: Stack, problem: Problem) -> Stack:
     return stack.model_copy(update={"wheels": tuple(wheels.values())})
 
 
-def _listed_wheel(
-    file: LockedFile, hashes: tuple[str, ...], problem: Problem, target: Target
-) -> Wheel | None:
+def _listed_wheel(file: LockedFile, hashes: tuple[str, ...], problem: Problem) -> Wheel | None:
     if not isinstance(file, Wheel) or file.source not in ("index", "page"):
         return None
-    listed = (
-        it for it in problem.index.files(file.name) if it.sha256 in hashes and it.filename.endswith(".whl")
-    )
-    ranked = [
-        (rank, it.filename)
-        for it in listed
-        if Version(it.filename.split("-")[1]) == Version(file.version)
-        and (rank := target.preference(it.filename))
-    ]
-    return (
-        problem.index.wheel(file.name, max(ranked)[1]).model_copy(update={"role": file.role})
-        if ranked
-        else None
-    )
-
-
-# Adds to a stack the packages that are built from source.
+    index = problem.index
+    listed = (it for it in index.wheels(file.name, Version(file.version)) if it.sha256 in hashes)
+    best = best_of(listed, problem.target)
+    return index.wheel(file.name, best.filename).model_copy(update={"role": file.role}) if best else None
 
 
 def with_sources(stack: Stack, problem: Problem, solution: Solution, planner: Planner) -> Stack:
@@ -231,7 +219,7 @@ def with_sources(stack: Stack, problem: Problem, solution: Solution, planner: Pl
         except Refused as fault:
             users = (it for it in problem.packages if it.name in found.roots(candidate.source.name))
             origin = next((package.origin for package in users), problem.spec.origin("packages"))
-            faults.append(Refused(f"{origin}: {fault.message}", fault.remedy))
+            faults.append(Refused(fault.cause, fault.remedy, origin=origin))
     if faults:
         raise together(faults)
 
@@ -271,4 +259,4 @@ def _insisted_on(stack: Stack, problem: Problem) -> Iterator[Candidate]:
         if wheel.name in problem.spec.source and (wheel.source, wheel.role) == ("index", "other"):
             version = Version(wheel.version)
             if version in problem.index.archives_of(wheel.name, problem.target):
-                yield problem.index.archives.candidate(wheel.name, version, problem.target)
+                yield problem.resolver.candidate(wheel.name, version, problem.target)

@@ -1,4 +1,8 @@
-"""The base's own packages that a stack needs: compilers, Python's headers and FFmpeg."""
+"""What a stack needs besides wheels.
+
+From apt come compilers, Python's headers and FFmpeg, and from conda-forge a Python that the base lacks, and
+nvcc for CUDA 12.
+"""
 
 import re
 from collections.abc import Collection, Sequence
@@ -16,8 +20,12 @@ from imgbuild.host.files import Json
 from imgbuild.host.platforms import DISTRIBUTIONS, PLATFORMS
 from imgbuild.lock import Base, CondaPackage
 from imgbuild.solve.target import Target, minor_of
-from imgbuild.solve.toolkit import Release
+from imgbuild.solve.toolkit import ToolkitRelease
 from imgbuild.spec.model import Spec
+
+# Compilers, headers, static libraries and link stubs. Their dependencies also include the CUDA runtime and
+# conda's libgcc, of which the image has its own.
+_NVCC_PARTS = re.compile(r"cuda-(nvcc|nvvm|crt)-.*|cuda-(cccl|cudart-dev|cudart-static|driver-dev)_linux-.*")
 
 
 def system_packages(
@@ -72,18 +80,11 @@ def _host_compiler(spec: Spec, base: Base, minor: Version) -> int:
         return gcc
     suites = ", ".join(it.suite for it in DISTRIBUTIONS.values() if min(it.compilers) <= newest)
     raise Refused(
-        f"{spec.origin('flavor')}: nvcc {minor} needs g++ {newest} or older, "
+        f"nvcc {minor} needs g++ {newest} or older, "
         f"and imgbuild knows of none that apt can install on {base.reference}",
         f"For nvcc, use a base of one of these Debian or Ubuntu releases: {suites}.",
+        origin=spec.origin("flavor"),
     )
-
-
-# What comes from conda-forge: a Python that the base lacks, and nvcc for CUDA 12.
-
-
-# Compilers, headers, static libraries and link stubs. Their dependencies also include the CUDA runtime and
-# conda's libgcc, of which the image has its own.
-_NVCC_PARTS = re.compile(r"cuda-(nvcc|nvvm|crt)-.*|cuda-(cccl|cudart-dev|cudart-static|driver-dev)_linux-.*")
 
 
 def python_packages(target: Target, kept: Sequence[CondaPackage]) -> tuple[CondaPackage, ...]:
@@ -96,12 +97,12 @@ def python_packages(target: Target, kept: Sequence[CondaPackage]) -> tuple[Conda
 
 
 def compiler_packages(
-    target: Target, release: Release, kept: Sequence[CondaPackage]
+    target: Target, release: ToolkitRelease, kept: Sequence[CondaPackage]
 ) -> tuple[CondaPackage, ...]:
     """Return what wheels lack of nvcc: all of it for CUDA 12, and from 13 on only the driver's stub."""
     minor = minor_of(release.version)
     if minor.major >= 13:
-        return _still_right(kept, "nvcc", stub_name(target), str(minor)) or stub_packages(target, minor)
+        return _still_right(kept, "nvcc", _stub_name(target), str(minor)) or _stub_packages(target, minor)
     return _still_right(kept, "nvcc", "cuda-nvcc-tools", str(minor)) or nvcc_packages(target, release)
 
 
@@ -113,7 +114,7 @@ def _still_right(
     return packages if next(main, "").startswith(f"{version}.") else ()
 
 
-def nvcc_packages(target: Target, release: Release) -> tuple[CondaPackage, ...]:
+def nvcc_packages(target: Target, release: ToolkitRelease) -> tuple[CondaPackage, ...]:
     subdir, minor = PLATFORMS[target.platform].conda_subdir, minor_of(release.version)
     specs = [f"cuda-version {minor}.*", "cuda-nvcc-impl", "cuda-nvcc-tools"]
     specs += [f"cuda-{part}_{subdir}" for part in ("cudart-dev", "cudart-static", "cccl", "driver-dev")]
@@ -131,14 +132,14 @@ def nvcc_packages(target: Target, release: Release) -> tuple[CondaPackage, ...]:
     )
 
 
-def stub_name(target: Target) -> str:
+def _stub_name(target: Target) -> str:
     return f"cuda-driver-dev_{PLATFORMS[target.platform].conda_subdir}"
 
 
-def stub_packages(target: Target, minor: Version) -> tuple[CondaPackage, ...]:
+def _stub_packages(target: Target, minor: Version) -> tuple[CondaPackage, ...]:
     """Find the stub that `-lcuda` links to, which none of NVIDIA's wheels has."""
-    records = _solve([f"cuda-version >={minor.major},<={minor}", stub_name(target)], target)
-    return tuple(_locked(each, "nvcc") for each in records if each["name"] == stub_name(target))
+    records = _solve([f"cuda-version >={minor.major},<={minor}", _stub_name(target)], target)
+    return tuple(_locked(each, "nvcc") for each in records if each["name"] == _stub_name(target))
 
 
 def _solve(specs: list[str], target: Target) -> list[Json]:

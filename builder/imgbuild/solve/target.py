@@ -1,7 +1,7 @@
-"""The machine, C library and Python that wheels are chosen for."""
+"""The machine, C library and Python that wheels are chosen for, and versions as specs spell them."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -62,11 +62,14 @@ class Target:
         replaced = {package.name for package in self.applicable(spec.overrides)}
         return {package.name: package for package in spec.overrides if package.name not in replaced}
 
-    def preference(self, filename: str) -> tuple[int, tuple[()] | tuple[int, str]] | None:
-        """Rank a wheel: higher for the one that pip would take, None for one that does not install."""
-        _, _, build, own = parse_wheel_filename(filename)
-        ranks = [self._ranks[tag] for tag in own if tag in self._ranks]
-        return (-min(ranks), build) if ranks else None
+    def best_wheel(self, filenames: Iterable[str]) -> str | None:
+        """Choose among one release's wheels as pip would. None if none installs."""
+        ranked = {}
+        for filename in filenames:
+            _, _, build, own = parse_wheel_filename(filename)
+            if ranks := [self._ranks[tag] for tag in own if tag in self._ranks]:
+                ranked[filename] = (-min(ranks), build)
+        return max(ranked, key=ranked.__getitem__, default=None)
 
     def meets(self, requires_python: str | None) -> bool:
         """Tell whether this Python is new enough. As for uv, a ceiling or a faulty range says nothing."""
@@ -88,9 +91,6 @@ class Target:
         return {tag: rank for rank, tag in enumerate(ordered)}
 
 
-# Compares versions as specs spell them.
-
-
 def minor_of(version: Version | str) -> Version:
     return Version(".".join(str(version).split(".")[:2]))
 
@@ -110,3 +110,14 @@ def pinned_version(requirement: Requirement) -> Version | None:
         return Version(exact[0]) if exact else None
     except InvalidVersion:
         return None
+
+
+def version_range(allowed: Collection[Version], known: Sequence[Version]) -> str:
+    """Return a short specifier that admits `allowed` and no other of `known`, which is sorted."""
+    if not allowed:
+        return "<0" if known else ""
+    first, last = min(allowed), max(allowed)
+    parts = [f">={first.public}"] if known[0] < first else []
+    parts += [f"!={version}" for version in known if first < version < last and version not in allowed]
+    parts += [f"<{version.public}" for version in known if version > last][:1]
+    return ",".join(parts)

@@ -36,7 +36,7 @@ _UNLISTED = {
 
 
 @dataclass(frozen=True)
-class Release:
+class ToolkitRelease:
     version: Version
     libraries: Mapping[str, Mapping[str, str]]
     """For a library such as cublas, the wheels that make it up, with their versions."""
@@ -82,9 +82,9 @@ class Toolkit:
         runtime = CUDART.wheel_for(minor.major)
         return ranges | {runtime: f"=={minor}.*", PACKAGE: f"=={minor}.*"}
 
-    def _release(self, version: Version) -> Release:
+    def _release(self, version: Version) -> ToolkitRelease:
         if version in _UNLISTED:
-            return Release(version, _UNLISTED[version])
+            return ToolkitRelease(version, _UNLISTED[version])
         wheels = (file.filename for file in self._index.files(PACKAGE) if file.filename.endswith(".whl"))
         filename = next(name for name in wheels if Version(name.split("-")[1]).release[:3] == version.release)
         path = fetch_file(
@@ -103,4 +103,4 @@ class Toolkit:
             if extra and pinned and extra[1] != "all":
                 wheels_of_extra = libraries.setdefault(extra[1], {})
                 wheels_of_extra[canonicalize_name(requirement.name)] = pinned[0].removesuffix(".*")
-        return Release(version, libraries)
+        return ToolkitRelease(version, libraries)

@@ -1,18 +1,28 @@
-"""Keeping the lock beside a spec up to date."""
+"""Keeps the lock beside a spec up to date.
+
+Only this file of the solver knows how images are made. It finds the base, and hands the rest a function that
+describes a source.
+"""
 
 import difflib
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host import progress
-from imgbuild.lock import Change, Lock, existing_lock, lock_changes, write_lock
+from imgbuild.host.files import Json
+from imgbuild.image.assembly import description_of
+from imgbuild.image.base import check_support, resolve_base
+from imgbuild.image.builders import SourceBuild
+from imgbuild.lock import Base, Change, Lock, Source, Stack, existing_lock, lock_changes, write_lock
 from imgbuild.solve.held_back import HeldBack
-from imgbuild.solve.pins import WORDS, Status, Upgrade, lock_status, stale_project, wheels_named
-from imgbuild.solve.solver import solve_spec
-from imgbuild.solve.uv import Unsolvable
+from imgbuild.solve.pins import WORDS, Start, Status, Upgrade, lock_status, stale_project, wheels_named
+from imgbuild.solve.search import Edits
+from imgbuild.solve.solver import solve
+from imgbuild.solve.uv import Failure, Unsolvable
 from imgbuild.spec.finding import is_read_only
 from imgbuild.spec.model import Spec
 
@@ -44,7 +54,7 @@ def ensure_lock(
     """
     if spec.stale_lock:
         raise stale_project(spec.stale_lock)
-    status = lock_status(spec)
+    context, status = context or Context(), lock_status(spec)
     command = f"`imgbuild lock {_argument(spec)}`"
     if status.lock and status.state in ("current", "parent-moved"):
         if status.state == "parent-moved":
@@ -52,34 +62,46 @@ def ensure_lock(
         return status.lock
     if locked or status.shipped_spec_changed:
         raise Refused(str(status), f"Run {command}, and review the change.")
-    if offline:
+    if offline or context.offline:
         raise SurroundingsError(f"{status.summary}, and locking needs the network", f"Run {command} first.")
 
-    outcome = _relock(spec, status, Upgrade(), follow_parent=status.lock is None, context=context)
+    outcome = _relock(spec, context, status, Upgrade(), follow_parent=status.lock is None)
     progress.say(f"{'Updated' if status.lock else 'Wrote'} {spec.lock_path}")
     for change in outcome.changes:
         progress.say(f"  {change}")
     return outcome.lock
 
 
-def update_lock(spec: Spec, upgrade: Upgrade | None = None) -> Outcome:
+def update_lock(spec: Spec, upgrade: Upgrade, context: Context) -> Outcome:
     """Update a lock as `imgbuild lock` does: take the parent's present pins, and upgrade what is named."""
     if spec.stale_lock:
         raise stale_project(spec.stale_lock)
     status = lock_status(spec)
-    upgrade = upgrade or Upgrade()
     if status.lock and status.state == "current" and not upgrade.touches(status.lock):
         return Outcome(status.lock, status.lock)
-    return _relock(spec, status, upgrade, follow_parent=True)
+    return _relock(spec, context, status, upgrade, follow_parent=True)
 
 
-def solve_again(spec: Spec, previous: Lock, context: Context | None = None) -> Lock:
-    """Solve a changed spec from a lock's pins, or raise Unsolvable. This writes nothing."""
+def solve_spec(spec: Spec, context: Context, start: Start, *, explain: bool = True) -> Outcome:
+    """Solve a spec, and write nothing."""
+    base = _base(spec, start, context)
+
+    def describe(source: Source, platform: str, stack: Stack, is_last_try: bool) -> Json:
+        return description_of(SourceBuild(source, spec, base, platform, stack), context, is_last_try)
+
+    lock, holds = solve(spec, base, start, context.indexes, describe, explain=explain)
+    return Outcome(lock, start.previous, holds)
+
+
+def try_lock(spec: Spec, edits: Edits, previous: Lock | None, context: Context) -> Lock | Failure:
+    """As `try_change`, for a whole lock, which keeps the previous one's pins where it can."""
     try:
-        parent = _parent_lock(spec, context)
-        return solve_spec(spec, previous, parent, follow_parent=False, explain=False, context=context).lock
+        start = Start(previous, _parent_lock(spec, context), follow_parent=previous is None)
+        return solve_spec(edits.applied_to(spec), context, start, explain=False).lock
+    except Unsolvable as error:
+        return error.failure
     except Refused as error:
-        raise Unsolvable(error.message) from None
+        return Failure(error.message)
 
 
 def update_locks(specs: Sequence[Spec], upgrade: Upgrade) -> Iterator[tuple[Spec, Outcome]]:
@@ -88,10 +110,10 @@ def update_locks(specs: Sequence[Spec], upgrade: Upgrade) -> Iterator[tuple[Spec
     Parents go first. One refusal does not stop the rest: all are raised together at the end.
     """
     _check_names(specs, upgrade)
-    refusals = []
+    context, refusals = Context(), []
     for spec in _parents_first(specs):
         try:
-            yield spec, update_lock(spec, upgrade)
+            yield spec, update_lock(spec, upgrade, context)
         except Refused as error:
             refusals.append(error)
     if refusals:
@@ -133,18 +155,33 @@ def require_writable(spec: Spec) -> None:
 
 
 def _relock(
-    spec: Spec, status: Status, upgrade: Upgrade, *, follow_parent: bool, context: Context | None = None
+    spec: Spec, context: Context, status: Status, upgrade: Upgrade, *, follow_parent: bool
 ) -> Outcome:
     require_writable(spec)
-    parent = _parent_lock(spec, context)
+    start = Start(status.lock, _parent_lock(spec, context), upgrade, follow_parent)
     with progress.step(f"Locking {spec.name}"):
-        solved = solve_spec(spec, status.lock, parent, upgrade, follow_parent=follow_parent, context=context)
-    if solved.lock != status.lock:
-        write_lock(spec.lock_path, solved.lock)
-    return Outcome(solved.lock, status.lock, solved.holds)
+        outcome = solve_spec(spec, context, start)
+    if outcome.lock != status.lock:
+        write_lock(spec.lock_path, outcome.lock)
+    return outcome
 
 
-def _parent_lock(spec: Spec, context: Context | None) -> Lock | None:
+def _base(spec: Spec, start: Start, context: Context) -> Base:
+    pinned = start.pinned_base(spec.base)
+    try:
+        if pinned and not (start.upgrade.everything or start.upgrade.names("base")):
+            check_support(pinned, context.settings)
+            return pinned
+        base = resolve_base(spec.base, spec.all_platforms, context)
+    except Refused as error:
+        raise Refused(error.cause, error.remedy, origin=spec.origin("base")) from None
+    if pinned and not base.digest:
+        progress.warn(f"no registry gave a digest for {spec.base}, so its pin stays")
+        return pinned
+    return base
+
+
+def _parent_lock(spec: Spec, context: Context) -> Lock | None:
     if spec.parent is None:
         return None
     status = lock_status(spec.parent)
@@ -159,4 +196,4 @@ def _parent_lock(spec: Spec, context: Context | None) -> Lock | None:
 
 
 def _argument(spec: Spec) -> str:
-    return str(spec.origin("")).rpartition(":")[0]
+    return str(spec.path.relative_to(Path.cwd()) if spec.path.is_relative_to(Path.cwd()) else spec.path)

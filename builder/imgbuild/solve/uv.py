@@ -1,11 +1,13 @@
-"""Runs uv, which does all the resolving."""
+"""Runs uv, which does all the resolving, and reads what it says.
+
+Its messages are English and no interface. They are parsed only here, and pyproject.toml caps its version.
+"""
 
 import re
-import subprocess
 import sys
 import tomllib
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -19,77 +21,55 @@ from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.fetch.listing import IndexFile
 from imgbuild.host.cache import Folder, scratch_dir
 from imgbuild.host.credentials import redact
+from imgbuild.host.process import run
 from imgbuild.lock import Wheel
-from imgbuild.solve.index import PackageIndex
+from imgbuild.solve.index import PackageIndex, best_of
 from imgbuild.solve.target import Target
 
-# Reads uv's messages, which are English and no interface. pyproject.toml caps uv's version for this.
+_NAME = r"[a-z0-9][a-z0-9-]*"
+_NO_WHEELS = r"ha(?:s|ve) no (?:usable )?wheels"
 
 
-def missing_extras(warnings: str) -> frozenset[tuple[str, str]]:
-    """List each package and extra that was asked for and does not exist."""
-    return frozenset(re.findall(r"`([a-z0-9-]+)[= ][^`]*` does not have an extra named `([^`]+)`", warnings))
+@dataclass(frozen=True)
+class Failure:
+    """Why there is no solution. It is empty if the tables alone rule every pairing out."""
 
+    text: str = ""
+    """uv's reasoning, or a rule's. It is only ever shown."""
+    names: frozenset[str] = frozenset()
+    """Every package that it is about is among these."""
+    unknown_package: str = ""
+    unknown_release: str = ""
+    no_wheel: str = ""
+    """The first package that has no wheel where it is wanted."""
+    lack_wheels: frozenset[str] = frozenset()
+    """All the packages of which some release has none."""
+    conflicting: frozenset[str] = frozenset()
+    """The packages of which some release has a wheel, and was ruled out by what it requires."""
+    newer_python: tuple[str, str] | None = None
+    """A release that needs a newer Python, and the range that it needs."""
+    is_about_python: bool = False
+    is_about_stack: bool = False
+    """Whether a wheel was built for another CUDA, cuDNN or framework than the stack has."""
 
-def without_warnings(text: str) -> str:
-    return re.sub(r"(?m)^warning:.*\n", "", text).strip()
+    @property
+    def is_missing(self) -> bool:
+        return bool(self.unknown_package or self.unknown_release or self.no_wheel)
 
-
-def is_conflict(text: str) -> bool:
-    """Tell whether uv failed because nothing fits, and not because an index could not be read."""
-    return "No solution found" in text and not re.search(r"\b40[13] (Unauthorized|Forbidden)", text)
-
-
-def reasoning(text: str) -> str:
-    """Extract uv's reasoning, without its markers, or hints about flags that our users do not pass."""
-    text = re.sub(r"\{[^{}]*\}", "", text.partition("\n")[2])
-    lines = (re.sub(r"^\W*(cause: )?", "", line) for line in text.splitlines())
-    return "\n".join(line for line in lines if line and not (line.startswith("hint") and "`--" in line))
-
-
-def unknown_package(reasons: str) -> str | None:
-    return _first(r"(\S+) was not found in the package registry", reasons)
-
-
-def unknown_release(reasons: str) -> str | None:
-    return _first(r"there is no version of (\S+)", reasons)
-
-
-def package_without_wheels(reasons: str) -> str | None:
-    return _first(r"([a-z0-9-]+)\S* ha(?:s|ve) no (?:usable )?wheels", reasons)
-
-
-def packages_without_wheels(reasons: str) -> set[str]:
-    return set(re.findall(r"([a-z0-9][a-z0-9-]*)\S*\s+ha(?:s|ve) no (?:usable )?wheels", reasons))
-
-
-def tried_wheels_of(name: str, reasons: str) -> bool:
-    """Tell whether some of a package's releases had a wheel, and were ruled out by what they require."""
-    return re.search(rf"(?<![\w-]){re.escape(name)}([\[<>=!~]\S*)?\s+depends? on", reasons) is not None
-
-
-def package_without_dates(messages: str) -> str | None:
-    filename = _first(r"([\w.]+)-\S+ is missing an upload date", messages)
-    return filename and canonicalize_name(filename)
-
-
-def python_requirement(reasons: str) -> tuple[str, str] | None:
-    """Find a release that needs a newer Python, and the range that it needs."""
-    match = re.search(r"(\S+) depends on Python(>=[\d.]+)", reasons)
-    return (match[1], match[2]) if match else None
-
-
-def mentions_python(reasons: str) -> bool:
-    return re.search(r"Python|\bcp3", reasons) is not None
-
-
-def _first(pattern: str, text: str) -> str | None:
-    match = re.search(pattern, text)
-    return match[1] if match else None
+    def after(self, rule: "Failure") -> "Failure":
+        """Put before this failure the rule that led to it."""
+        return replace(
+            self,
+            text=f"{rule.text}\n{self.text}".strip(),
+            names=rule.names | self.names,
+            is_about_stack=rule.is_about_stack or self.is_about_stack,
+        )
 
 
 class Unsolvable(Exception):
-    """There is no solution. The text is uv's reasoning, or a rule's."""
+    def __init__(self, failure: Failure) -> None:
+        super().__init__(failure.text)
+        self.failure = failure
 
 
 @dataclass(frozen=True)
@@ -109,9 +89,16 @@ class Request:
     archives: frozenset[str] = frozenset()
     """The packages whose releases without a wheel may be built from source."""
 
+    def constrained(self, *constraints: str) -> "Request":
+        return replace(self, constraints=(*self.constraints, *constraints))
+
+    def requiring(self, *requirements: str) -> "Request":
+        return replace(self, requirements=(*self.requirements, *requirements))
+
 
 @dataclass(frozen=True)
 class Resolution:
+    request: Request
     versions: Mapping[str, Version]
     needed_by: Mapping[str, tuple[str, ...]]
     missing_extras: frozenset[tuple[str, str]] = frozenset()
@@ -137,18 +124,10 @@ def removal(name: str) -> str:
     return f"{name} ; python_version < '0'"
 
 
-def resolve(request: Request, target: Target, index: PackageIndex) -> Resolution:
-    if request.archives:
-        return index.archives.resolve(request, target)
-    return resolve_among(request, (), target, index)
-
-
-def resolve_among(
-    request: Request, folders: Iterable[Path], target: Target, index: PackageIndex
-) -> Resolution:
+def resolve(request: Request, folders: Iterable[Path], target: Target, index: PackageIndex) -> Resolution:
     """Resolve with the wheels of the indexes and of these folders. uv is never allowed to build."""
     if not request.requirements:
-        return Resolution({}, {})
+        return Resolution(request, {}, {})
     asked = [*(Requirement(it).name for it in request.requirements), *request.local]
     inputs = {
         "requirements.in": [
@@ -170,43 +149,43 @@ def resolve_among(
     versions, needed_by = {}, {}
     for name, version, notes in re.findall(r"^([a-z0-9-]+)(?:==(\S+)| @ \S+)(.*)", output, re.MULTILINE):
         if not version and name not in request.local:
-            raise Unsolvable(
-                f"A package requires {name} from an address. List {name} @ ADDRESS in `packages`."
-            )
+            text = f"A package requires {name} from an address. List {name} @ ADDRESS in `packages`."
+            raise Unsolvable(Failure(text, frozenset([name])))
         versions[name] = Version(version or request.local[name].name.split("-")[1])
         needed_by[name] = notes.partition("# via ")[2].split(", ")
     return Resolution(
+        request,
         versions,
         {name: tuple(user for user in users if user in versions) for name, users in needed_by.items()},
-        missing_extras(warnings),
+        frozenset(re.findall(r"`([a-z0-9-]+)[= ][^`]*` does not have an extra named `([^`]+)`", warnings)),
     )
 
 
 def choose_files(
     versions: Mapping[str, Version], target: Target, index: PackageIndex
 ) -> dict[str, IndexFile]:
-    """Return the one file of each release that suits the target best."""
+    """Return the one file of each release that suits the target best.
 
-    def best(filenames: Iterable[str]) -> str:
-        return max(filenames, key=lambda name: target.preference(name) or (-sys.maxsize, ()))
+    uv lists the files, since it has these pages in its cache. Fetching them again takes four times as long.
+    """
 
-    def listed(name: str, filename: str) -> IndexFile:
-        return next((it for it in index.files(name) if it.filename == filename), IndexFile(filename, ""))
+    def best(wheels: list[IndexFile]) -> IndexFile:
+        return best_of(wheels, target) or wheels[0]
 
     new = {name: version for name, version in versions.items() if (name, version, target) not in index.chosen}
     # uv would download each of these for its hash, and keep none.
-    chosen = {name: listed(name, best(filenames)) for name, filenames in index.unhashed(new).items()}
+    chosen = {name: best(index.wheels(name, new[name])) for name in index.unhashed(new)}
     rest = [f"{name}==={version}" for name, version in new.items() if name not in chosen]
-    # uv has these pages in its cache.
     output = (
         _compile({"requirements.in": rest}, "pylock.toml", ["--no-deps"], target, index)[0] if rest else ""
     )
     for package in tomllib.loads(output).get("packages", []):
-        files = {file.filename: file for file in map(_pylock_file, package["wheels"])}
-        name, filename = package["name"], best(files)
+        name, file = package["name"], best([_pylock_file(it) for it in package["wheels"]])
         # uv knows these only through the router, or by a path from its own folder.
-        is_indirect = index.is_routed(name) or not files[filename].url.startswith("http")
-        chosen[name] = listed(name, filename) if is_indirect else files[filename]
+        if index.is_routed(name) or not file.url.startswith("http"):
+            listed = (it for it in index.files(name) if it.filename == file.filename)
+            file = next(listed, IndexFile(file.filename, ""))
+        chosen[name] = file
     index.chosen.update({(name, new[name], target): file for name, file in chosen.items()})
     return {name: index.chosen[name, version, target] for name, version in versions.items()}
 
@@ -250,29 +229,46 @@ def _compile(
     with scratch_dir() as folder:
         for name, lines in inputs.items():
             (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
-        result = subprocess.run(
-            command + index.listings.default.uv_arguments(),
-            cwd=folder,
-            env=environment | {"UV_NO_WRAP": "1"},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            encoding="utf-8",
-            errors="replace",
-        )
-        if result.returncode == 0:
+        command += index.listings.default.uv_arguments()
+        result = run(command, cwd=folder, env=environment | {"UV_NO_WRAP": "1"})
+        if result.status == 0:
             return (folder / output).read_text(encoding="utf-8"), result.stderr
 
     if index.router and index.router.failures:
         raise index.router.failures[0]
-    if undated := package_without_dates(result.stderr):
+    if match := re.search(r"([\w.]+)-\S+ is missing an upload date", result.stderr):
+        undated = canonicalize_name(match[1])
         raise Refused(
-            f"{index.spec.origin('as_of')}: `as_of` needs upload times, and the index has none for {undated}",
+            f"`as_of` needs upload times, and the index has none for {undated}",
             f"Pin {undated} with ==, use an index that has them, or use `constraints` instead.",
+            origin=index.spec.origin("as_of"),
         )
-    text = without_warnings(redact(result.stderr))
-    if is_conflict(text):
-        raise Unsolvable(reasoning(text))
+    text = re.sub(r"(?m)^warning:.*\n", "", redact(result.stderr)).strip()
+    if "No solution found" in text and not re.search(r"\b40[13] (Unauthorized|Forbidden)", text):
+        raise Unsolvable(_failure(text))
     raise SurroundingsError(
         f"uv could not read the packages' metadata\n{text}",
         "Check the network, and the index, proxy and credentials in your pip or uv configuration.",
+    )
+
+
+def _failure(message: str) -> Failure:
+    """Parse uv's reasoning. Its markers go, and so do its hints about flags that our users do not pass."""
+    body = re.sub(r"\{[^{}]*\}", "", message.partition("\n")[2])
+    lines = (re.sub(r"^\W*(cause: )?", "", line) for line in body.splitlines())
+    text = "\n".join(line for line in lines if line and not (line.startswith("hint") and "`--" in line))
+
+    def first(pattern: str) -> Any:
+        return next(iter(re.findall(pattern, text)), "")
+
+    return Failure(
+        text,
+        names=frozenset(re.findall(_NAME, text)),
+        unknown_package=first(r"(\S+) was not found in the package registry"),
+        unknown_release=first(r"there is no version of (\S+)"),
+        no_wheel=first(rf"({_NAME})\S* {_NO_WHEELS}"),
+        lack_wheels=frozenset(re.findall(rf"({_NAME})\S*\s+{_NO_WHEELS}", text)),
+        conflicting=frozenset(re.findall(rf"(?<![\w-])({_NAME})(?:[\[<>=!~]\S*)?\s+depends? on", text)),
+        newer_python=first(r"(\S+) depends on Python(>=[\d.]+)") or None,
+        is_about_python=bool(first(r"Python|\bcp3")),
     )
