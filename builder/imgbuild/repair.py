@@ -159,11 +159,6 @@ def _failed_imports(checks: Sequence[Check]) -> list[Check]:
     return [check for check in _failed(checks) if check.id.startswith("import.") or check.involved]
 
 
-def _error(check: Check) -> tuple[object, ...]:
-    """Reduce a failure to what stays the same while it is the same fault: the error, without versions."""
-    return check.id, check.summary.partition(" (raised in ")[0]
-
-
 class _Suspects:
     """Which packages of a lock may have broken an import, and the release that each should go back to."""
 
@@ -196,7 +191,7 @@ class _Suspects:
         ]
 
     def of_the_day(self, involved: Sequence[str]) -> tuple[list[_Constraint], list[_Constraint]]:
-        """Solve as of the day of the traceback's oldest package, and list a constraint for each that goes back.
+        """Solve as of the day of the traceback's oldest package, and constrain each that goes back.
 
         The first list has only what the traceback's packages need themselves. The most changed come first.
         Frameworks stay, since moving one moves CUDA.
@@ -308,8 +303,8 @@ class _Search:
             if self._has_fixed_all(trial):
                 return self._fewer(state, trial)
             # A constraint that leaves the same error did nothing. One that gives a new error fixed the first.
-            remaining = set(map(_error, _failed_imports(trial.checks)))
-            if not self._is_worse(trial) and not remaining.issuperset(map(_error, failures)):
+            remaining = {(it.id, it.cause) for it in _failed_imports(trial.checks)}
+            if not self._is_worse(trial) and any((it.id, it.cause) not in remaining for it in failures):
                 self.furthest = trial
         return None
 

@@ -56,7 +56,7 @@ def test_a_lock_of_wheels_stays_in_format_1(tiny, write):
     tiny.archive("app", "1.0", "2026-01-01")
     ensure_lock(spec := write(CUDA + "packages: [app]"))
     document = json.loads(spec.lock_path.read_text())
-    assert (document["format"], "sources" in document["platforms"]["linux/amd64"]) == (1, False)
+    assert (document["format"], "sources" in document["platforms"]["linux/amd64"]) == (2, False)
 
 
 @pytest.mark.parametrize(("day", "version"), [("2021-12-01", "1.0"), ("2022-02-01", "2.0")])

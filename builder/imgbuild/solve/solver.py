@@ -15,7 +15,7 @@ from imgbuild.fetch.rules import PROJECTS, is_framework
 from imgbuild.fetch.settings import IndexSettings
 from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
-from imgbuild.lock import Base, Lock, Stack, format_for
+from imgbuild.lock import FORMAT, Base, Lock, Stack, unless_the_same
 from imgbuild.solve.held_back import HeldBack, far_behind, unchecked_wheels, why_held_back
 from imgbuild.solve.index import open_index
 from imgbuild.solve.pairings import allowed_minors
@@ -79,12 +79,10 @@ def solve(
     for notice in dict.fromkeys(notices):
         progress.warn(notice)
 
-    lock = Lock(
-        format=format_for(stacks.values()), spec_digest=spec_digest(spec), base=base, platforms=stacks
-    )
+    lock = Lock(format=FORMAT, spec_digest=spec_digest(spec), base=base, platforms=stacks)
     if spec.parent:
         lock = lock.model_copy(update={"parent": start.parent_record(spec, lock)})
-    return lock, tuple(dict.fromkeys(holds))
+    return unless_the_same(lock, start.previous), tuple(dict.fromkeys(holds))
 
 
 def _search(placing: Placing, problem: Problem, explain: bool) -> tuple[Problem, Solution]:

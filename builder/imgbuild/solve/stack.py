@@ -10,7 +10,7 @@ from packaging.version import Version
 from imgbuild.check.gpus import ARCHITECTURES, cudnn_code, runs_on, toolkit_code
 from imgbuild.check.nvidia import FAMILIES, MINORS, family_wheels
 from imgbuild.errors import Refused
-from imgbuild.fetch.claims import claimed_gpus
+from imgbuild.fetch.claims import with_claimed_gpus
 from imgbuild.fetch.rules import PROJECTS, is_framework
 from imgbuild.host import progress
 from imgbuild.lock import ROLES, CondaPackage, LockedFile, Source, Stack, Wheel, with_nested
@@ -62,7 +62,7 @@ def make_stack(problem: Problem, solution: Solution, planner: Planner) -> Stack:
         ptx_driver=MINORS[str(newest_ptx)].driver if str(newest_ptx) in MINORS else None,
         gpus=tuple(row.name for row in ARCHITECTURES if all(runs_on(each, row.name) for each in code)),
     )
-    return stack.model_copy(update={"gpus": claimed_gpus(stack)})
+    return with_claimed_gpus(stack)
 
 
 def _nvcc_users(problem: Problem, solution: Solution) -> list[str]:
