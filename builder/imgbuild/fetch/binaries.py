@@ -1,4 +1,6 @@
-"""Reads what a wheel's binaries link to and open, and keeps the answer by the wheel's hash.
+"""Reads what a wheel's binaries link to and open, and compares that with the lock.
+
+The tables may be out of date, so a build reads every wheel, and keeps the answer by the wheel's hash.
 
 A member can be a gigabyte and can only be read forwards, which rules out an ELF library that seeks. One
 pass does: the program headers come first and say where the dynamic section will be, and every library
@@ -8,7 +10,8 @@ name in the file is noted with its offset, so that the names it points at are kn
 import re
 import struct
 import zipfile
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Container, Iterator
+from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -35,6 +38,29 @@ _NAME = re.compile(rb"lib(?:cu|nv|nccl|npp)[\w+.-]*?\.so(?:\.\d+)+(?=\0)")
 _DAMAGE = (zipfile.BadZipFile, struct.error, BadStream)
 _PT_LOAD, _PT_DYNAMIC, _PT_GNU_STACK = 1, 2, 0x6474E551
 _DT_NEEDED, _DT_STRTAB, _DT_SONAME = 1, 5, 14
+# The files of these count as one library. Any other name with a suffix, such as libnccl_ep, is its own.
+_IN_PARTS = ("libcudnn", "libnvshmem")
+
+
+class _Soname(NamedTuple):
+    stem: str
+    major: str
+
+    @property
+    def library(self) -> Library | None:
+        """The library of a stack that it belongs to."""
+        return library_of_stem(self.stem)
+
+    @classmethod
+    def of(cls, path: str) -> "_Soname":
+        """Reduce a file's name to its library and major version.
+
+        libcudnn_ops.so.9.1 and a bundled libcudnn-74a4c495.so.9.1.0 are both libcudnn 9.
+        """
+        name, _, version = path.rpartition("/")[2].partition(".so")
+        stem = re.split(r"[-.]", name)[0]
+        whole = stem.partition("_")[0]
+        return cls(whole if whole in _IN_PARTS else stem, version.lstrip(".").partition(".")[0])
 
 
 class Binary(BaseModel):
@@ -47,10 +73,35 @@ class Binary(BaseModel):
 
 
 class Scan(BaseModel):
+    """What a wheel's binaries need. A solve reads it from parts of the wheel, and a build from the whole."""
+
     libraries: dict[str, int]
     """The CRC of each shared library, by path."""
     binaries: list[Binary]
     """Only those with something to report."""
+
+    @cached_property
+    def own_files(self) -> set[str]:
+        return {path.rpartition("/")[2] for path in self.libraries}
+
+    def outside(self, names: list[str]) -> list[str]:
+        """Leave out the libraries that the wheel bundles."""
+        return [name for name in names if name not in self.own_files]
+
+    def variants(self) -> list[list[Binary]]:
+        """Group the builds of each file, such as libbitsandbytes_cuda121.so. Any one of a group will do."""
+        groups: dict[str, list[Binary]] = {}
+        for binary in self.binaries:
+            if not is_optional_file(binary.path):
+                groups.setdefault(variant_of(binary.path), []).append(binary)
+        return list(groups.values())
+
+    def is_plug_in(self, binary: Binary, supplied: Container[_Soname] = ()) -> bool:
+        """Tell whether it links to one of NVIDIA's libraries that no stack supplies, such as TensorRT."""
+        return any(
+            not (_Soname.of(name).library or _Soname.of(name) in supplied or DRIVER_LIBRARY.match(name))
+            for name in self.outside(binary.links)
+        )
 
 
 class Scanner:
@@ -180,59 +231,21 @@ def _names(data: bytes, position: int) -> dict[int, str]:
     return found
 
 
-# Compares what the fetched binaries need with what the lock has, since the tables may be out of date.
-
-
-# The files of these count as one library. Any other name with a suffix, such as libnccl_ep, is its own.
-_IN_PARTS = ("libcudnn", "libnvshmem")
-
-
-class Soname(NamedTuple):
-    stem: str
-    major: str
-
-    @property
-    def library(self) -> Library | None:
-        """The library of a stack that it belongs to."""
-        return library_of_stem(self.stem)
-
-    @classmethod
-    def of(cls, path: str) -> "Soname":
-        """Reduce a file's name to its library and major version.
-
-        libcudnn_ops.so.9.1 and a bundled libcudnn-74a4c495.so.9.1.0 are both libcudnn 9.
-        """
-        name, _, version = path.rpartition("/")[2].partition(".so")
-        stem = re.split(r"[-.]", name)[0]
-        whole = stem.partition("_")[0]
-        return cls(whole if whole in _IN_PARTS else stem, version.lstrip(".").partition(".")[0])
-
-
 def check_binaries(spec: Spec, stack: Stack) -> None:
     """Refuse a stack whose binaries need what it lacks. Every wheel must have been through a `Scanner`."""
     scans = {wheel: stored_scan(wheel) or _not_scanned(wheel) for wheel in stack.wheels}
-    supplied = {
-        Soname.of(path)
-        for wheel in scans
-        if wheel.role in ("cuda", "cudnn")
-        for path in scans[wheel].libraries
-    }
+    nvidias = (scan for wheel, scan in scans.items() if wheel.role in ("cuda", "cudnn"))
+    supplied = {_Soname.of(path) for scan in nvidias for path in scan.libraries}
     lock = existing_lock(spec)
     glibc = Version(lock.base.glibc if lock else "0")
 
     faults = list(_shared_files(scans, {package.name for package in spec.packages}))
     for wheel, scan in scans.items():
-        found = list(_unmet(wheel, scan, supplied, stack))
-        if forbids_executable_stack(glibc.release):
-            found += [
-                (
-                    f"{each.path} asks for an executable stack, which glibc {glibc} does not load",
-                    "an older `base`",
-                )
-                for each in scan.binaries
-                if each.executable_stack
-            ][:1]
-        faults += [(wheel, text, remedy) for text, remedy in found]
+        faults += [(wheel, text, remedy) for text, remedy in _unmet(wheel, scan, supplied, stack)]
+        asking = [each.path for each in scan.binaries if each.executable_stack]
+        if asking and forbids_executable_stack(glibc.release):
+            text = f"{asking[0]} asks for an executable stack, which glibc {glibc} does not load"
+            faults.append((wheel, text, "an older `base`"))
     if not faults:
         return
 
@@ -244,8 +257,9 @@ def check_binaries(spec: Spec, stack: Stack) -> None:
     names = " or ".join(dict.fromkeys(wheel.name for wheel, _, _ in faults))
     remedies = "; ".join(dict.fromkeys(remedy for _, _, remedy in faults))
     raise Refused(
-        "\n".join([f"{where}: the binaries need what the lock does not have", *lines]),
+        "\n".join(["the binaries need what the lock does not have", *lines]),
         f"Choose another release or build of {names}, or change the spec: {remedies}.",
+        origin=where,
     )
 
 
@@ -255,22 +269,15 @@ def _not_scanned(wheel: Wheel) -> Scan:
     )
 
 
-def _unmet(wheel: Wheel, scan: Scan, supplied: set[Soname], stack: Stack) -> Iterator[tuple[str, str]]:
+def _unmet(wheel: Wheel, scan: Scan, supplied: set[_Soname], stack: Stack) -> Iterator[tuple[str, str]]:
     if wheel.role in ("cuda", "cudnn"):
         return
-    files = {path.rpartition("/")[2] for path in scan.libraries}
-    if stack.cudnn and (parts := sorted(name for name in files if name.startswith("libcudnn_"))):
+    if stack.cudnn and (parts := sorted(name for name in scan.own_files if name.startswith("libcudnn_"))):
         yield f"it bundles a second cuDNN ({parts[0]})", "`cudnn: none`"
 
-    # Some wheels hold a build for each CUDA release, as libbitsandbytes_cuda121.so, and need only one.
-    variants: dict[str, list[dict[Soname, str]]] = {}
-    for binary in scan.binaries:
-        if not is_optional_file(binary.path):
-            variants.setdefault(variant_of(binary.path), []).append(_needs(binary, files, supplied))
-    reported: dict[Soname, str] = {}
-    for group in variants.values():
-        reported = min(group, key=len) | reported
-
+    reported: dict[_Soname, str] = {}
+    for group in scan.variants():
+        reported = min((_needs(binary, scan, supplied) for binary in group), key=len) | reported
     for soname, text in sorted(reported.items()):
         have = sorted(f"{each.stem}.so.{each.major}" for each in supplied if each.stem == soname.stem)
         assert soname.library
@@ -282,13 +289,11 @@ def _unmet(wheel: Wheel, scan: Scan, supplied: set[Soname], stack: Stack) -> Ite
         yield f"{text}; the lock has {have[0] if have else f'no {soname.stem}'}", remedy
 
 
-def _needs(binary: Binary, own_files: set[str], supplied: set[Soname]) -> dict[Soname, str]:
-    name = binary.path.rpartition("/")[2]
-    links = {Soname.of(each): each for each in binary.links if each not in own_files}
-    # A binary that links to one of NVIDIA's libraries that no stack supplies, such as TensorRT, is a plug-in.
-    others = (text for soname, text in links.items() if not soname.library and soname not in supplied)
-    if any(not DRIVER_LIBRARY.match(text) for text in others):
+def _needs(binary: Binary, scan: Scan, supplied: set[_Soname]) -> dict[_Soname, str]:
+    if scan.is_plug_in(binary, supplied):
         return {}
+    name, own_files = binary.path.rpartition("/")[2], scan.own_files
+    links = {_Soname.of(each): each for each in scan.outside(binary.links)}
     unmet = {
         soname: f"{name} links to {text}"
         for soname, text in links.items()
@@ -296,10 +301,12 @@ def _needs(binary: Binary, own_files: set[str], supplied: set[Soname]) -> dict[S
     }
 
     # A bundled libcudnn is only a dispatcher, which opens the real parts by their usual names.
-    bundled = [each for each in binary.links if each in own_files and Soname.of(each).stem == "libcudnn"]
+    bundled = [each for each in binary.links if each in own_files and _Soname.of(each).stem == "libcudnn"]
     whole = any(each.startswith("libcudnn_") for each in own_files)
-    opens = {Soname.of(each): each for each in binary.opens if each not in own_files}
-    opens |= {Soname.of(each): f"the parts of cuDNN {Soname.of(each).major}" for each in bundled if not whole}
+    opens = {_Soname.of(each): each for each in scan.outside(binary.opens)}
+    opens |= {
+        _Soname.of(each): f"the parts of cuDNN {_Soname.of(each).major}" for each in bundled if not whole
+    }
     for soname, text in opens.items():
         # A binary that names several versions takes whichever is there.
         is_met = any(each.stem == soname.stem for each in supplied & opens.keys())

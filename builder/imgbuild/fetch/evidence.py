@@ -1,4 +1,7 @@
-"""Reads the telling parts of a wheel by range requests, and keeps the answer by the wheel's hash."""
+"""Reads the telling parts of a wheel by range requests, and works out what it needs of a stack.
+
+What was read is kept by the wheel's hash.
+"""
 
 import io
 import re
@@ -15,32 +18,37 @@ import httpx
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
-from pydantic import BaseModel, ValidationError
+from pydantic import Field, ValidationError, field_validator
 
 from imgbuild.check.conventions import (
     cuda_in_name,
     is_developers_extra,
     is_optional_file,
     needs_exact_build,
-    variant_of,
 )
-from imgbuild.check.nvidia import DRIVER_LIBRARY, FAMILIES, families_with, identify
-from imgbuild.fetch.binaries import Binary, BinaryReader, Soname, is_library
+from imgbuild.check.nvidia import FAMILIES, families_with, identify
+from imgbuild.fetch.binaries import Binary, BinaryReader, Scan, is_library
 from imgbuild.fetch.listing import IndexFile, local_path, with_retries
 from imgbuild.fetch.settings import IndexSettings
 from imgbuild.host.cache import Folder, read_sealed, sealed
 from imgbuild.host.files import write_atomic
 from imgbuild.host.http import is_transient_status
 
-# A file on an index, read in parts by range requests.
-
-
 _BLOCK = 256 * 1024
 _SMALL = 8 * 1024 * 1024
 """Up to this size, a file is read whole from a server that has no ranges."""
+_FORMAT = 1
+_MB = 1 << 20
+_HEAD = 2 * _MB
+"""A linker puts the names of libraries and symbols this near the start, unless patchelf has moved them."""
+_BUDGET = 32 * _MB
+_ALWAYS_CHEAP = _MB // 4
+_GPU_WORDS = re.compile(r"cuda|cudnn|nvidia|\bgpu|[-_]gpu|cu1\d|torch\b", re.IGNORECASE)
+_BUILD_NOTES = re.compile(r"[^/]+/(_?version(/__init__)?\.py|cpp_lib\.json)")
+_NOTED_CUDA = re.compile(rb"""(?m)^\s*"?cuda(?:_version)?"?\s*[:=]\s*['"]?(1\d)\.?\d""")
 
 
-class NoRanges(Exception):
+class _NoRanges(Exception):
     """The server does not give parts of this file."""
 
 
@@ -90,37 +98,32 @@ class RemoteFile(io.RawIOBase):
                 elif response.status_code == 200 and length.isdecimal() and int(length) <= _SMALL:
                     self._start, self._block, self._size = 0, response.read(), int(length)
                 else:
-                    raise NoRanges
+                    raise _NoRanges
 
         with_retries(attempt, self._url, self._settings)
 
 
-_FORMAT = 1
-_MB = 1 << 20
-_HEAD = 2 * _MB
-"""A linker puts the names of libraries and symbols this near the start, unless patchelf has moved them."""
-_BUDGET = 32 * _MB
-_ALWAYS_CHEAP = _MB // 4
-_GPU_WORDS = re.compile(r"cuda|cudnn|nvidia|\bgpu|[-_]gpu|cu1\d|torch\b", re.IGNORECASE)
-_BUILD_NOTES = re.compile(r"[^/]+/(_?version(/__init__)?\.py|cpp_lib\.json)")
-_NOTED_CUDA = re.compile(rb"""(?m)^\s*"?cuda(?:_version)?"?\s*[:=]\s*['"]?(1\d)\.?\d""")
-
-
-class Contents(BaseModel):
+class Contents(Scan):
     """Empty for a wheel that cannot be read in parts."""
 
-    requires: list[str] = []
-    modules: list[str] = []
+    libraries: dict[str, int] = Field(default_factory=dict)
+    binaries: list[Binary] = Field(default_factory=list)
+    requires: list[str] = Field(default_factory=list)
+    modules: list[str] = Field(default_factory=list)
     """The top-level folders that hold code."""
-    libraries: list[str] = []
     has_cuda_sources: bool = False
     is_for_gpus: bool = False
     """Whether its name, summary, classifiers or file names say so."""
-    binaries: list[Binary] = []
     links_torch: bool = False
     """Whether a binary uses torch's C++ interface, which changes with each minor release."""
     noted_cuda: int | None = None
     """The CUDA family in a file such as version.py."""
+
+    @field_validator("libraries", mode="before")
+    @classmethod
+    def _with_crcs(cls, libraries: object) -> object:
+        """A cache may hold only the paths. No solve asks for more."""
+        return dict.fromkeys(libraries, 0) if isinstance(libraries, list) else libraries
 
 
 def cache_path(sha256: str, thorough: bool) -> Path:
@@ -130,15 +133,13 @@ def cache_path(sha256: str, thorough: bool) -> Path:
 def read_contents(file: IndexFile, thorough: bool, client: httpx.Client, settings: IndexSettings) -> Contents:
     """Read a wheel. Without `thorough`, large binaries are read only if something hints at a GPU."""
     path = cache_path(file.sha256, thorough) if file.sha256 else None
-    try:
+    with suppress(ValidationError):
         return Contents.model_validate(path and read_sealed(path))
-    except ValidationError:
-        pass
     try:
         local = file.url.startswith("file:")
         with local_path(file.url).open("rb") if local else RemoteFile(file, client, settings) as stream:
             contents = _read(zipfile.ZipFile(cast(IO[bytes], stream)), thorough)
-    except (NoRanges, FileNotFoundError, zipfile.BadZipFile, zlib.error, EOFError):
+    except (_NoRanges, FileNotFoundError, zipfile.BadZipFile, zlib.error, EOFError):
         return Contents()  # The build reads every wheel whole, and reports any damage.
     if path:
         write_atomic(path, sealed(contents.model_dump(exclude_defaults=True)))
@@ -150,7 +151,7 @@ def _read(archive: zipfile.ZipFile, thorough: bool) -> Contents:
     texts = (archive.read(name) for name in names if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
     metadata = BytesHeaderParser().parsebytes(next(texts, b""))
     requires = [" ".join(str(line).split()) for line in metadata.get_all("Requires-Dist", [])]
-    libraries = list(filter(is_library, names))
+    libraries = {it.filename: it.CRC for it in archive.infolist() if is_library(it.filename)}
     about = [str(it) for key in ("Name", "Summary", "Classifier") for it in metadata.get_all(key, [])]
     contents = Contents(
         requires=requires,
@@ -174,9 +175,8 @@ def _read(archive: zipfile.ZipFile, thorough: bool) -> Contents:
 def _read_binaries(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], contents: Contents) -> None:
     left, all_read = _BUDGET, True
     # In a package with hundreds of binaries, the GPU's have telling names or are large.
-    for member in sorted(members, key=lambda it: (not re.search("cu|gpu|_C", it.filename), -it.file_size))[
-        :24
-    ]:
+    members.sort(key=lambda it: (not re.search("cu|gpu|_C", it.filename), -it.file_size))
+    for member in members[:24]:
         reader = BinaryReader()
         with archive.open(member) as stream:
             head = stream.read(_HEAD)
@@ -188,22 +188,18 @@ def _read_binaries(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], con
             left -= member.compress_size if whole else 0
             while whole and (chunk := stream.read(4 * _MB)):
                 reader.feed(chunk)
-                head += b"_ZN3c10" * (b"\0_ZN3c10" in chunk)
+                contents.links_torch |= b"\0_ZN3c10" in chunk
         all_read &= whole or b"\0libc.so.6\0" in head
         binary = reader.binary(member.filename)
         # What precedes the code is the dynamic string table.
         links = binary.links or ([] if whole else binary.opens)
         opens = binary.opens if whole else []
-        contents.binaries += (
-            [Binary(path=member.filename, links=links, opens=opens)] if links or opens else []
-        )
+        if links or opens:
+            contents.binaries.append(Binary(path=member.filename, links=links, opens=opens))
         contents.links_torch |= b"_ZN3c10" in head
     notes = [] if all_read else filter(_BUILD_NOTES.fullmatch, archive.namelist())
     found = (_NOTED_CUDA.search(archive.read(name)) for name in notes)
     contents.noted_cuda = next((int(match[1]) for match in found if match), None)
-
-
-# Works out from a wheel's contents and version what it needs of a stack.
 
 
 @dataclass(frozen=True)
@@ -237,21 +233,18 @@ def build_of(name: str, version: Version, contents: Contents) -> Build:
 
 
 def _from_links(contents: Contents) -> Build:
-    own = {path.rpartition("/")[2] for path in contents.libraries}
-    groups: dict[str, list[list[str]]] = {}
-    for binary in contents.binaries:
-        if not _is_plug_in(binary, own):
-            links = [name for name in binary.links if name not in own and identify(name)]
-            groups.setdefault(variant_of(binary.path), []).append(links)
+    def links_of(group: list[Binary]) -> list[list[str]]:
+        needed = (binary for binary in group if not contents.is_plug_in(binary))
+        return [list(filter(identify, contents.outside(binary.links))) for binary in needed]
 
     def suited(links: list[str]) -> set[int]:
         return set(FAMILIES).intersection(*map(families_with, links))
 
-    # Of several builds of one file, any will do.
-    families = set(FAMILIES).intersection(*(set().union(*map(suited, group)) for group in groups.values()))
-    certain = sorted({name for group in groups.values() if len(group) == 1 for name in group[0]})
+    groups = list(filter(None, map(links_of, contents.variants())))
+    families = set(FAMILIES).intersection(*(set().union(*map(suited, group)) for group in groups))
+    certain = sorted({name for group in groups if len(group) == 1 for name in group[0]})
     files = [file for file in map(identify, certain) if file]
-    every = sorted({name for group in groups.values() for links in group for name in links})
+    every = sorted({name for group in groups for links in group for name in links})
     telling = [name for name in every if "cudnn" in name or families_with(name) != set(FAMILIES)]
     return Build(
         frozenset(families if families != set(FAMILIES) else ()),
@@ -259,12 +252,6 @@ def _from_links(contents: Contents) -> Build:
         cudnn=next((file.major for file in files if file.library.name == "cudnn"), None),
         libraries=frozenset(file.library.name for file in files),
     )
-
-
-def _is_plug_in(binary: Binary, own: set[str]) -> bool:
-    """Tell whether it links to one of NVIDIA's libraries that no stack supplies, such as TensorRT."""
-    foreign = (name for name in binary.links if name not in own and not Soname.of(name).library)
-    return any(not DRIVER_LIBRARY.match(name) for name in foreign)
 
 
 def labelled_torch(version: Version) -> str | None:
