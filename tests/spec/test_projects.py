@@ -82,7 +82,7 @@ def test_pyproject_with_uvs_tables(read):
     assert [it.url for it in spec.more_indexes if it.role == "first"] == ["https://company.example/simple"]
     assert texts(read("pyproject.toml[all,dev]", files).packages)[4:] == ["triton", "rich", "ruff", "pytest"]
     assert texts(read("pyproject.toml:lint", files).packages)[4:] == ["ruff"]
-    with pytest.raises(BadInput, match=r"no extra or group 'gp'\n  It has all, dev, gpu, lint"):
+    with pytest.raises(BadInput, match=r"no extra or group 'gp'\nIt has all, dev, gpu, lint"):
         read("pyproject.toml[gp]", files)
 
 
@@ -157,7 +157,7 @@ def test_pips_options(read, tmp_path, monkeypatch):
         (
             "r.txt",
             "six @ file:///tmp/build/80754af9/six_1644875935023/work",
-            "means nothing here\n  Write six==VERSION",
+            "means nothing here\nWrite six==VERSION",
         ),
         ("r.txt", "a @ file:///home/me/a-1.2-py3-none-any.whl#sha256=00", "Write a==1.2 instead"),
         ("r.txt", "-f absent\nsix", "there is no folder 'absent'"),

@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from imgbuild.errors import BadInput
 from imgbuild.spec import limits
 
 
@@ -9,11 +10,11 @@ def test_every_fault_is_reported_at_once_with_its_line(refusal, write):
     write("parent.yaml", "cuda: twelve\n")
     write("needs.txt", "numpy\ntorch=2.3.1\n")
     message = refusal(
-        "extends: parent\npakages: [a]\nuser: a\nuser: b\nenv:\n\tPATH: /bin\n"
+        "extends: parent\npakages: [a]\nuser: a\nuser: b\nenv:\n  PATH: /bin\n"
         "apt:\n  - git\n  - a;b\nrequirements: needs.txt\ncopy: {absent: /x}\n"
     )
     places = [line.split(": ")[0] for line in message.splitlines() if line.startswith("images/")]
-    own = [f"images/app.yaml:{line}" for line in (2, 4, 6, 6, 9, 11)]
+    own = [f"images/app.yaml:{line}" for line in (2, 4, 6, 9, 11)]
     assert places == [*own, "images/needs.txt:2", "images/parent.yaml:1"]
 
 
@@ -35,6 +36,11 @@ def test_every_fault_is_reported_at_once_with_its_line(refusal, write):
         ("CUDA: 12.4", 2, "duplicate key 'CUDA', first on line 1"),
         ("env:\n  A: 1\n  A: 2", 4, "duplicate key 'A'"),
         ("apt:\n\t- git", 3, "indented with a tab"),
+        ("env:\n\xa0\xa0user: app", 3, "no-break space"),
+        ("user:\xa0app", 2, "no-break space"),
+        ("apt:\n  -\xa0git", 3, "no-break space"),
+        ("user: app\r\r\n", 2, "two carriage returns"),
+        ("user: app\n\x1a", 3, "control character U+001A"),
         ("<<<<<<< HEAD", 2, "merge marker"),
         ("```", 2, "code fence"),
         ("---\nuser: a", 3, "second YAML document"),
@@ -147,3 +153,11 @@ ALIAS_TOWER = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n i
 )
 def test_a_spec_over_a_limit_is_refused(refusal, text, limit):
     assert limit in refusal(f"cuda: 12.1\n{text}")
+
+
+def test_a_fault_has_its_origin_and_cause_as_fields(load, project):
+    with pytest.raises(BadInput) as caught:
+        load("cuda: 12.1\npakages: [a]")
+    error = caught.value
+    assert (error.origin.file, error.origin.line) == (project / "images/app.yaml", 2)
+    assert (error.cause, error.remedy) == ("unknown key 'pakages'", "Did you mean `packages`?")

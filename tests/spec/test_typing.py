@@ -27,7 +27,6 @@ reusing_fixtures = settings(suppress_health_check=[HealthCheck.function_scoped_f
         CLEAN.replace("\n", "  # why\n"),
         CLEAN.replace("gpus: ", "gpus: &all ").replace("on: [a100]", "on: *all"),
         CLEAN.replace("  A: b", "  <<: {A: overridden}\n  A: b"),
-        CLEAN.replace(" ", "\xa0"),
         CLEAN.replace("tested_on", "Tested-On").replace("cuda", "CUDA"),
         CLEAN.replace("\n  A: b", " [A=b]"),
         f"{CLEAN}  -\npackages:\nlabels: ~\ncudnn: null\nuser: ''\nplatforms: []\n",

@@ -5,7 +5,6 @@ import hashlib
 import json
 import os
 import shutil
-import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -21,6 +20,7 @@ from imgbuild.host import progress
 from imgbuild.host.cache import Folder, not_ours, scratch_dir
 from imgbuild.host.credentials import origin, redact
 from imgbuild.host.files import Json, sha256_of, write_atomic
+from imgbuild.host.process import run
 
 _JOB = Path(__file__).with_name("rattler_job.py")
 
@@ -63,18 +63,11 @@ def conda_solve(specs: Sequence[str], **options: Any) -> list[Json]:
 
 
 def _rattler(call: str, environment: dict[str, str] | None = None, **request: object) -> Json:
-    done = subprocess.run(
-        [sys.executable, "-P", _JOB, call],
-        input=json.dumps(request, default=str),
-        env={**os.environ, **(environment or {})},
-        capture_output=True,
-        text=True,
-        errors="replace",
-        check=False,
-    )
-    if done.returncode:
+    given, env = json.dumps(request, default=str), {**os.environ, **(environment or {})}
+    done = run([sys.executable, "-P", _JOB, call], given, env=env)
+    if done.status:
         last = done.stderr.strip().rpartition("\n")[2]
-        return {"error": f"rattler ended with status {done.returncode} {last}".strip()}
+        return {"error": f"rattler ended with status {done.status} {last}".strip()}
     answer: Json = json.loads(done.stdout)
     # rattler's errors carry the system's only as text.
     if f"(os error {errno.ENOSPC})" in answer.get("error", ""):

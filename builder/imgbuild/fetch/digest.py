@@ -78,7 +78,7 @@ def architectures(spec: Spec, key: str) -> list[str]:
     try:
         return sorted({gpu_architecture(name) for name in getattr(spec, key)})
     except BadInput as error:
-        raise BadInput(f"{spec.origin(key)}: {error.message}", error.remedy) from None
+        raise BadInput(error.cause, error.remedy, origin=spec.origin(key)) from None
 
 
 def _requirement(text: str) -> str:

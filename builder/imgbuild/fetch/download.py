@@ -160,9 +160,9 @@ def _search_indexes(transfer: Transfer, spec: Spec | None) -> None:
         except WrongHash as error:
             other_builds[page] = error
         except SurroundingsError as error:
-            if file.filename in error.message:
+            if file.filename in error.cause:
                 raise
-            raise SurroundingsError(f"{file.filename}: {error.message}", error.remedy) from None
+            raise SurroundingsError(f"{file.filename}: {error.cause}", error.remedy) from None
 
     if transfer.settings.offline:
         raise _not_offline(file, spec)

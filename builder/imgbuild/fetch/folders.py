@@ -1,7 +1,7 @@
 """A local folder as a source: which of its files count, and their hash.
 
 They are what git does not ignore, and what the back end packs all the same. Other ignored data makes no lock
-stale.
+stale. A setup.py is parsed, and never run.
 """
 
 import configparser
@@ -26,22 +26,26 @@ from imgbuild.fetch.outline import parse_script, setup_argument
 from imgbuild.host.files import MALFORMED, sha256_of
 from imgbuild.spec.finding import SUFFIXES, project_of
 from imgbuild.spec.model import Address
+from imgbuild.spec.packages import PROJECT_FILES
 from imgbuild.spec.text import Invalid, parse_toml
 from imgbuild.spec.walking import IGNORE_FILE, Entry, ignored_by, tree_at, walk
 
-# Which files a folder's build back end packs although git ignores them. Its setup.py is parsed, never run.
-#
-# The back end makes the last choice, in its container. So a pattern may match too much, but not too little.
-
-
-PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
 # The build writes this file anew, and only a checkout that has been built in has it.
 _VERSION_FILE = re.compile(r"""(?:version[-_]file|write_to)["']?\s*[=:]\s*["']([^"']+)""")
+_JUNK = re.compile(r"__pycache__|.*\.egg-info|\.DS_Store|\.[tn]ox")
+# A folder with one of these is a virtual environment or a cache.
+_MARKS = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta")
+_ALWAYS_IGNORED = (".env", ".*_cache/", "node_modules/", "/bake.hcl", "/docker-bake.hcl")
+_NOT_PACKAGES = re.compile(r"tests?|docs?|examples?|benchmarks?")
+_SPEC = re.compile(rb"""(?m)^["']?((extends|packages|requirements)["']? *:|cuda["']? *: *["']?\d)""")
 
 
 @dataclass
-class Claims:
-    """Patterns are as in .gitignore, and start from the project's folder."""
+class _Packed:
+    """The files that a back end packs although git ignores them, as .gitignore's patterns from the project.
+
+    The back end makes the last choice, in its container. So a pattern may match too much, but not too little.
+    """
 
     text: str
     """All of the project's settings."""
@@ -62,21 +66,21 @@ class Claims:
         return ["*.pyc", *(f"**/{posixpath.normpath(it)}" for it in _VERSION_FILE.findall(self.text))]
 
 
-def read_claims(folder: Path) -> Claims:
+def _read_packed(folder: Path) -> _Packed:
     def text_of(name: str) -> str:
         return (folder / name).read_text("utf-8-sig", "replace") if (folder / name).is_file() else ""
 
     texts = {name: text_of(name) for name in (*PROJECT_FILES, "MANIFEST.in")}
-    claims = Claims("\n".join(texts.values()))
+    packed = _Packed("\n".join(texts.values()))
     # Locking says what is wrong with a faulty file.
     try:
-        _read(claims, texts)
+        _read(packed, texts)
     except (configparser.Error, *MALFORMED):
-        return Claims(claims.text)
-    return claims
+        return _Packed(packed.text)
+    return packed
 
 
-def _read(claims: Claims, texts: dict[str, str]) -> None:
+def _read(packed: _Packed, texts: dict[str, str]) -> None:
     pyproject = parse_toml(texts["pyproject.toml"])
 
     def at(path: str, default: Any = ()) -> Any:
@@ -85,47 +89,47 @@ def _read(claims: Claims, texts: dict[str, str]) -> None:
             value = value.get(key, {})
         return value or default
 
-    claims.back_end = re.split(r"[.:]", at("build-system.build-backend", "setuptools"))[0]
+    packed.back_end = re.split(r"[.:]", at("build-system.build-backend", "setuptools"))[0]
     names = ("tool.flit.module.name", "tool.uv.build-backend.module-name", "project.name", "tool.poetry.name")
-    claims.module = next(_strings([at(it) for it in names]), "").replace("-", "_").partition(".")[0].lower()
-    match claims.back_end:
+    packed.module = next(_strings([at(it) for it in names]), "").replace("-", "_").partition(".")[0].lower()
+    match packed.back_end:
         case "flit_core" | "pdm" | "uv_build":
-            claims.inside += ["*"]
+            packed.inside += ["*"]
             keys = [
                 "flit.external-data",
                 "uv.build-backend.data",
                 "pdm.build.includes",
                 "pdm.build.wheel-data",
             ]
-            claims.paths += _strings([at(f"tool.{it}") for it in keys])
+            packed.paths += _strings([at(f"tool.{it}") for it in keys])
         case "hatchling":
             for table in ("tool.hatch.build", "tool.hatch.build.targets.wheel"):
                 artifacts = at(f"{table}.artifacts")
-                claims.inside += ["*"] if at(f"{table}.ignore-vcs") else artifacts
-                claims.paths += [it for it in artifacts if "/" in it.rstrip("/") and it[0] != "!"]
+                packed.inside += ["*"] if at(f"{table}.ignore-vcs") else artifacts
+                packed.paths += [it for it in artifacts if "/" in it.rstrip("/") and it[0] != "!"]
                 for key in ("force-include", "shared-data", "shared-scripts"):
-                    claims.paths += at(f"{table}.{key}")
+                    packed.paths += at(f"{table}.{key}")
         case "poetry":
-            claims.paths += [it["path"] if isinstance(it, dict) else it for it in at("tool.poetry.include")]
+            packed.paths += [it["path"] if isinstance(it, dict) else it for it in at("tool.poetry.include")]
         case "scikit_build_core" | "mesonpy":
-            claims.paths += at("tool.scikit-build.sdist.include")
+            packed.paths += at("tool.scikit-build.sdist.include")
         case _:
-            _read_setuptools(claims, texts, at("tool.setuptools", {}))
+            _read_setuptools(packed, texts, at("tool.setuptools", {}))
 
 
-def _read_setuptools(claims: Claims, texts: dict[str, str], table: dict[str, Any]) -> None:
+def _read_setuptools(packed: _Packed, texts: dict[str, str], table: dict[str, Any]) -> None:
     for line in re.sub(r"\\\n|#.*", " ", texts["MANIFEST.in"]).splitlines():
         verb, *words = line.split() or [""]
         sign = "!" if "exclude" in verb or verb == "prune" else ""
         if verb == "include":
-            claims.paths += words
+            packed.paths += words
         elif verb.startswith("recursive-"):
-            claims.inside += [f"{sign}/{posixpath.normpath(f'{words[0]}/**/{it}')}" for it in words[1:]]
+            packed.inside += [f"{sign}/{posixpath.normpath(f'{words[0]}/**/{it}')}" for it in words[1:]]
         elif verb.startswith("global-"):
-            claims.inside += [f"{sign}**/{it}" for it in words]
+            packed.inside += [f"{sign}**/{it}" for it in words]
         else:
             below = "/**" if verb in ("graft", "prune") else ""
-            claims.inside += [f"{sign}/{posixpath.normpath(it + below)}" for it in words]
+            packed.inside += [f"{sign}/{posixpath.normpath(it + below)}" for it in words]
 
     config = configparser.ConfigParser(interpolation=None, strict=False)
     config.read_string(texts["setup.cfg"])
@@ -137,21 +141,21 @@ def _read_setuptools(claims: Claims, texts: dict[str, str], table: dict[str, Any
             yield name, re.findall(r"[^\s,]+", text)
         yield from dict(setup_argument(script, key, None) or {}).items()
 
-    claims.inside += ["*.py", "*.pyi", "py.typed"]
+    packed.inside += ["*.py", "*.pyi", "py.typed"]
     if (
         re.search(r"\bpackage_data\b", texts["setup.py"])
         and setup_argument(script, "package_data", None) is None
     ):
-        claims.inside += ["*"]
+        packed.inside += ["*"]
     # With package_dir, a package's folder may have any name.
     is_renamed = any(dict(tables("package_dir"))) or "package_dir" in texts["setup.cfg"]
     for package, globs in tables("package_data"):
         start = "**" if is_renamed or package in ("", "*") else f"**/{package.replace('.', '/')}"
-        claims.inside += [posixpath.normpath(f"{start}/{it}") for it in _strings(globs)]
-    claims.paths += _strings([files for _, files in tables("data_files")])
-    claims.paths += _strings([it.get("file") for it in table.get("dynamic", {}).values()])
+        packed.inside += [posixpath.normpath(f"{start}/{it}") for it in _strings(globs)]
+    packed.paths += _strings([files for _, files in tables("data_files")])
+    packed.paths += _strings([it.get("file") for it in table.get("dynamic", {}).values()])
     modules = [table.get("py-modules"), setup_argument(script, "py_modules", None)]
-    claims.paths += [f"{start}{it}.py" for it in _strings(modules) for start in ("", "src/")]
+    packed.paths += [f"{start}{it}.py" for it in _strings(modules) for start in ("", "src/")]
 
 
 def _strings(value: object) -> Iterator[str]:
@@ -162,19 +166,11 @@ def _strings(value: object) -> Iterator[str]:
             yield from _strings(member)
 
 
-_JUNK = re.compile(r"__pycache__|.*\.egg-info|\.DS_Store|\.[tn]ox")
-# A folder with one of these is a virtual environment or a cache.
-_MARKS = ("pyvenv.cfg", "CACHEDIR.TAG", "conda-meta")
-_ALWAYS_IGNORED = (".env", ".*_cache/", "node_modules/", "/bake.hcl", "/docker-bake.hcl")
-_NOT_PACKAGES = re.compile(r"tests?|docs?|examples?|benchmarks?")
-_SPEC = re.compile(rb"""(?m)^["']?((extends|packages|requirements)["']? *:|cuda["']? *: *["']?\d)""")
-
-
 def pack_folder(address: Address, stream: IO[bytes]) -> None:
     try:
         pack(_files(address).items(), stream)
     except Invalid as fault:
-        raise BadInput(f"the package {address}: {fault.message}", fault.remedy) from None
+        raise BadInput(f"the package {address}: {fault.cause}", fault.remedy) from None
 
 
 def local_sha256(address: Address) -> str:
@@ -209,7 +205,7 @@ def _files(address: Address) -> dict[str, Path | bytes]:
     def is_unread(name: str, entry: Entry) -> bool:
         """Many a .dockerignore lists the README, and a back end fails without one that the project names."""
         kind = re.fullmatch(r"(readme|licen)[^/]*", name.lower())
-        return not (kind and kind[1] in choice.claims.text.lower() and entry.is_file())
+        return not (kind and kind[1] in choice.packed.text.lower() and entry.is_file())
 
     found = dict(walk(tree, skips=choice.skips) + walk(top, skips=is_unread))
     files: dict[str, Path | bytes] = {}
@@ -249,9 +245,9 @@ class _Choice:
         self.top, self.project, self._spec_folder = top, top / subdirectory, str(spec_folder)
         self._start = subdirectory and f"{subdirectory}/"
         self._repository = next((it for it in (top, *top.parents) if (it / ".git").exists()), None)
-        self.claims = claims = read_claims(self.project)
-        self._paths = [posixpath.normpath(it).lstrip("/") for it in claims.paths]
-        self._inside, self._written = _patterns(claims.inside), _patterns(claims.written)
+        self.packed = packed = _read_packed(self.project)
+        self._paths = [posixpath.normpath(it).lstrip("/") for it in packed.paths]
+        self._inside, self._written = _patterns(packed.inside), _patterns(packed.written)
         self._named = _patterns(f"/{it}" for it in self._paths)
 
         outputs = [f"/{it}/" for it in ("build", "dist") if not (top / it / "__init__.py").exists()]
@@ -284,19 +280,19 @@ class _Choice:
             and not _NOT_PACKAGES.fullmatch(inner.partition("/")[0])
             and (
                 os.path.exists(f"{path}__init__.py")
-                or inner.removeprefix("src/").lower() == self.claims.module
+                or inner.removeprefix("src/").lower() == self.packed.module
                 or (inner.startswith("src/") and not is_ignored)
             )
         )
         # hatchling reads no .gitignore below the project's own.
-        is_read = not (in_package and self.claims.back_end == "hatchling")
+        is_read = not (in_package and self.packed.back_end == "hatchling")
         patterns = _with_gitignore(above.patterns, entry.path) if is_read else above.patterns
         self._folders[name] = _Folder(patterns, is_ignored, in_package)
         return is_ignored and not (in_package or name in self._tracked or self._is_named_within(f"{inner}/"))
 
     def _is_claimed(self, name: str, above: _Folder) -> bool:
         # Poetry asks git what is ignored, and so with no repository packs it all.
-        packs_all = self.claims.back_end == "poetry" and not self._tracked
+        packs_all = self.packed.back_end == "poetry" and not self._tracked
         is_inside = above.in_package and (packs_all or self._inside.match_file(name))
         return (is_inside or self._named.match_file(name)) and not self._written.match_file(name)
 
@@ -336,7 +332,7 @@ class _Choice:
 
     def manifest(self, names: Iterable[str]) -> dict[str, bytes]:
         """Name in MANIFEST.in the data files that setuptools-scm would learn of from git."""
-        tracked = self._tracked if self.claims.packs_tracked else ()
+        tracked = self._tracked if self.packed.packs_tracked else ()
         others = (it for it in names if not it.endswith((".py", ".pyi", "/py.typed")))
         data = sorted(it for it in others if it in tracked and self.in_package(it))
         globs = (re.sub(r"[^\w./-]", "?", it.removeprefix(self._start)) for it in data)

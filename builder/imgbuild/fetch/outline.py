@@ -20,7 +20,20 @@ from imgbuild.fetch.recipes import BACK_ENDS, NVIDIA_INDEX
 from imgbuild.host.files import MALFORMED
 from imgbuild.spec.text import parse_toml
 
-# A source's name, version and requirements, from each place that may state them.
+FORMAT = 1
+_READ = {
+    "PKG-INFO",
+    "requires.txt",
+    "pyproject.toml",
+    "setup.py",
+    "setup.cfg",
+    "CMakeLists.txt",
+    "meson.build",
+}
+_NOT_BUILT = re.compile(r"(^|/)(tests?|testing|examples?|samples?|demos?|docs?|benchmarks?|tutorials?)/")
+_COMPILED = (".c", ".cc", ".cpp", ".cxx", ".pyx", ".cu", ".rs")
+_MAKES_EXTENSIONS = re.compile(r"ext_modules|ext-modules|cffi_modules|mypyc|rust_extensions")
+_USES_CUDA = re.compile(r"CUDAExtension|CUDA_(HOME|ROOT|PATH)|CUDAToolkit|\bnvcc\b")
 
 
 class Metadata(BaseModel):
@@ -45,14 +58,14 @@ def core_metadata(text: str, requires_txt: str | None = None) -> Metadata:
     )
 
 
-def is_binding(pkg_info: str) -> bool:
+def _is_binding(pkg_info: str) -> bool:
     """Tell whether every wheel must have these requirements, by PEP 643."""
     fields = HeaderParser().parsestr(pkg_info)
     dynamic = {field.lower() for field in fields.get_all("Dynamic", [])}
     return fields.get("Metadata-Version", "") >= "2.2" and "requires-dist" not in dynamic
 
 
-def project_metadata(project: Mapping[str, Any], published_version: str) -> Metadata | None:
+def _project_metadata(project: Mapping[str, Any], published_version: str) -> Metadata | None:
     """Read pyproject.toml's [project], unless it leaves the requirements or the version to the back end."""
     version = project.get("version") or published_version
     if not version or {"dependencies", "optional-dependencies"} & set(project.get("dynamic", [])):
@@ -83,22 +96,6 @@ class _Texts(Distribution):
 
     def locate_file(self, path: object) -> Path:
         raise FileNotFoundError(path)
-
-
-FORMAT = 1
-_READ = {
-    "PKG-INFO",
-    "requires.txt",
-    "pyproject.toml",
-    "setup.py",
-    "setup.cfg",
-    "CMakeLists.txt",
-    "meson.build",
-}
-_NOT_BUILT = re.compile(r"(^|/)(tests?|testing|examples?|samples?|demos?|docs?|benchmarks?|tutorials?)/")
-_COMPILED = (".c", ".cc", ".cpp", ".cxx", ".pyx", ".cu", ".rs")
-_MAKES_EXTENSIONS = re.compile(r"ext_modules|ext-modules|cffi_modules|mypyc|rust_extensions")
-_USES_CUDA = re.compile(r"CUDAExtension|CUDA_(HOME|ROOT|PATH)|CUDAToolkit|\bnvcc\b")
 
 
 class Outline(BaseModel):
@@ -146,9 +143,9 @@ def _outline(archive: Archive, texts: dict[str, str]) -> Outline:
     if "PKG-INFO" in texts:
         lists = (name for name in sorted(texts, key=len) if name.endswith(".egg-info/requires.txt"))
         published = core_metadata(texts["PKG-INFO"], texts.get(next(lists, "")))
-        static = published if is_binding(texts["PKG-INFO"]) else None
+        static = published if _is_binding(texts["PKG-INFO"]) else None
     if "name" in project:
-        static = static or project_metadata(project, published.version if published else "")
+        static = static or _project_metadata(project, published.version if published else "")
 
     back_end = re.split(r"[.:]", system.get("build-backend", "setuptools"))[0]
     early = setup_argument(script, "setup_requires", [])

@@ -1,4 +1,7 @@
-"""What some packages need to build rightly with no GPU and no network. Each row is read from its setup.py."""
+"""What some packages need to build rightly with no GPU and no network, and what to try if they fail.
+
+Each recipe is read from the package's setup.py.
+"""
 
 import json
 import re
@@ -41,6 +44,47 @@ IMPORTED = {
     "torch",
 }
 """The modules that a setup.py often imports without declaring them."""
+
+HUNG, NO_KERNELS = 90, 91
+"""As templates/source/job.py has them."""
+
+_END_LINES = 15
+_ERROR = re.compile(
+    r"\b(fatal error|error)( #?\w+)?:|nvcc fatal|CMake Error|undefined reference|cannot find -l"
+)
+_TOOLS_FRAME = re.compile(r'(?m)^  File "/(opt|usr|run|\.imgbuild)[^"]*", line .*\n(    .*\n)*')
+_NETWORK = r"name resolution|Network is unreachable|Could not resolve host|urlopen error|NewConnectionError"
+# A header, library or program, and the Debian package that has it.
+_PACKAGES = {
+    r"ffi\.h": "libffi-dev",
+    r"openssl/": "libssl-dev",
+    r"zlib\.h|-lz\b": "zlib1g-dev",
+    r"jpeglib\.h": "libjpeg-dev",
+    r"png\.h": "libpng-dev",
+    r"yaml\.h": "libyaml-dev",
+    r"libxml/|xml2-config": "libxml2-dev",
+    r"libpq-fe\.h|pg_config": "libpq-dev",
+    r"mysql|mariadb": "default-libmysqlclient-dev",
+    r"mpi\.h|mpicc": "libopenmpi-dev",
+    r"hdf5": "libhdf5-dev",
+    r"sndfile": "libsndfile1-dev",
+    r"portaudio": "portaudio19-dev",
+    r"libaio|-laio": "libaio-dev",
+    r"boost/": "libboost-dev",
+    r"Eigen/": "libeigen3-dev",
+    r"glm/": "libglm-dev",
+    r"GL/": "libgl-dev",
+    r"cairo": "libcairo2-dev",
+    r"curl": "libcurl4-openssl-dev",
+    r"\bswig\b": "swig",
+    r"\bgfortran\b": "gfortran",
+    r"\bgit\b": "git",
+    r"\b(cmake|CMake)\b": "cmake",
+    r"\b(gcc|cc|g\+\+|make)\b": "g++",
+}
+_MISSING = re.compile(
+    r".*(No such file|not found|cannot find|[Cc]ould not find|Can not find|must be installed).*"
+)
 
 
 @dataclass(frozen=True)
@@ -132,51 +176,6 @@ def recipe_for(name: str, spec: Spec) -> BuildRecipe:
     if own.cuda is False:
         env = {key: it for key, it in env.items() if key in own.env or "CUDA" not in key + it}
     return replace(known, env=env, apt=(*known.apt, *own.apt), cuda=cuda)
-
-
-# From a failed build's log to the lines of the spec that are worth trying.
-
-
-HUNG, NO_KERNELS = 90, 91
-"""As templates/source/job.py has them."""
-
-_END_LINES = 15
-_ERROR = re.compile(
-    r"\b(fatal error|error)( #?\w+)?:|nvcc fatal|CMake Error|undefined reference|cannot find -l"
-)
-_TOOLS_FRAME = re.compile(r'(?m)^  File "/(opt|usr|run|\.imgbuild)[^"]*", line .*\n(    .*\n)*')
-_NETWORK = r"name resolution|Network is unreachable|Could not resolve host|urlopen error|NewConnectionError"
-# A header, library or program, and the Debian package that has it.
-_PACKAGES = {
-    r"ffi\.h": "libffi-dev",
-    r"openssl/": "libssl-dev",
-    r"zlib\.h|-lz\b": "zlib1g-dev",
-    r"jpeglib\.h": "libjpeg-dev",
-    r"png\.h": "libpng-dev",
-    r"yaml\.h": "libyaml-dev",
-    r"libxml/|xml2-config": "libxml2-dev",
-    r"libpq-fe\.h|pg_config": "libpq-dev",
-    r"mysql|mariadb": "default-libmysqlclient-dev",
-    r"mpi\.h|mpicc": "libopenmpi-dev",
-    r"hdf5": "libhdf5-dev",
-    r"sndfile": "libsndfile1-dev",
-    r"portaudio": "portaudio19-dev",
-    r"libaio|-laio": "libaio-dev",
-    r"boost/": "libboost-dev",
-    r"Eigen/": "libeigen3-dev",
-    r"glm/": "libglm-dev",
-    r"GL/": "libgl-dev",
-    r"cairo": "libcairo2-dev",
-    r"curl": "libcurl4-openssl-dev",
-    r"\bswig\b": "swig",
-    r"\bgfortran\b": "gfortran",
-    r"\bgit\b": "git",
-    r"\b(cmake|CMake)\b": "cmake",
-    r"\b(gcc|cc|g\+\+|make)\b": "g++",
-}
-_MISSING = re.compile(
-    r".*(No such file|not found|cannot find|[Cc]ould not find|Can not find|must be installed).*"
-)
 
 
 def telling_lines(log: str) -> list[str]:

@@ -3,7 +3,6 @@
 import configparser
 import os
 import re
-import subprocess
 import sys
 from functools import cache
 from pathlib import Path
@@ -16,6 +15,7 @@ from imgbuild.fetch.settings import Index, IndexSettings
 from imgbuild.host.cache import Folder
 from imgbuild.host.credentials import Login, origin, read_netrc, split_login
 from imgbuild.host.http import BUNDLE_VARIABLES, Network, environment_proxies
+from imgbuild.host.process import run
 from imgbuild.host.settings import read_settings
 from imgbuild.lock import LockedFile
 from imgbuild.spec.reading import read_yaml
@@ -97,7 +97,7 @@ def uvs_own_index() -> str:
     # With no cache, uv would first start Python to ask about it.
     command.append(f"--cache-dir={Folder.UV.path()}")
     env = {name: value for name, value in os.environ.items() if not name.startswith("UV_")}
-    result = subprocess.run(command, input="", capture_output=True, text=True, env=env, check=False)
+    result = run(command, env=env)
     if found := re.search(r"--index-url (\S+)", result.stdout):
         return found[1]
     raise SurroundingsError(
@@ -159,9 +159,8 @@ def _uv_variables() -> dict[str, Any]:
     """Return the variables, in the shape of a uv.toml."""
 
     def entry(text: str, default: bool) -> dict[str, Any]:
-        named = re.fullmatch(r"(?:([\w.-]+)=)?(.*)", text)
-        assert named
-        return {"name": named[1], "url": named[2], "default": default}
+        named = re.match(r"([\w.-]+)=(.*)", text)
+        return {"name": named and named[1], "url": named[2] if named else text, "default": default}
 
     def words(name: str) -> list[str]:
         return os.environ.get(name, "").split()

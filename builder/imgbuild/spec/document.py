@@ -3,28 +3,38 @@
 from collections.abc import Iterator
 from enum import Enum
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import yaml
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic_core import ErrorDetails
 
-from imgbuild.spec import reading, values
+from imgbuild.spec import values
 from imgbuild.spec.credentials import Place, has_credential, is_credential
 from imgbuild.spec.model import DEFAULT_BASE, DEFAULT_PLATFORM, Origin
-from imgbuild.spec.reading import (
-    QUOTE,
-    Data,
-    Node,
-    arguments,
-    assignments,
-    map_or_nothing,
-    one_or_many,
-    separated_by,
-)
+from imgbuild.spec.reading import QUOTE, Node
 from imgbuild.spec.text import Invalid, SpecError, nearest, shown
 
-if TYPE_CHECKING:
-    from pydantic_core import ErrorDetails
+_SCALAR = ["string", "number", "boolean"]
+# Words from Dockerfiles, Compose and conda, which no spelling distance would find.
+_SYNONYMS = {
+    "from": "extends",
+    "parent": "extends",
+    "image": "base",
+    "base_image": "base",
+    "environment": "env",
+    "command": "cmd",
+    "ports": "expose",
+    "pip": "packages",
+    "dependencies": "packages",
+    "index_url": "indexes",
+    "exclude_newer": "as_of",
+    "apt_packages": "apt",
+    "fail_on": "vulnerability_gate",
+    "vulnerabilities": "vulnerability_gate",
+    "cuda_version": "cuda",
+    "cudnn_version": "cudnn",
+}
 
 
 class Merge(Enum):
@@ -37,18 +47,22 @@ class Merge(Enum):
     OWN = "is not inherited"
 
 
-Text = Annotated[str, AfterValidator(values.single_line)]
-Word = Annotated[str, AfterValidator(values.trimmed)]
-Script = Annotated[str, AfterValidator(values.script)]
-Folder = Annotated[str, AfterValidator(values.absolute_path)]
-Gpu = Annotated[str, AfterValidator(values.gpu)]
+_Text = Annotated[str, AfterValidator(values.single_line)]
+_Word = Annotated[str, AfterValidator(values.trimmed)]
+_Script = Annotated[str, AfterValidator(values.script)]
+_Folder = Annotated[str, AfterValidator(values.absolute_path)]
+_Gpu = Annotated[str, AfterValidator(values.gpu)]
+_AptPackage = Annotated[str, AfterValidator(values.apt_package)]
+_Platform = Annotated[str, AfterValidator(values.platform)]
+_Reason = Annotated[str, AfterValidator(values.reason)]
+_Day = Annotated[str, AfterValidator(values.day)]
 
-_MANY = BeforeValidator(one_or_many)
-_WORDS = BeforeValidator(separated_by(r"[\s,]"))
-_COMMAS = BeforeValidator(separated_by(r"[\n,]"))
-_COLONS = BeforeValidator(separated_by(r"[\n:]"))
-_ARGUMENTS = BeforeValidator(arguments)
-_ASSIGNMENTS = BeforeValidator(assignments)
+_MANY = BeforeValidator(values.one_or_many)
+_WORDS = BeforeValidator(values.separated_by(r"[\s,]"))
+_COMMAS = BeforeValidator(values.separated_by(r"[\n,]"))
+_COLONS = BeforeValidator(values.separated_by(r"[\n:]"))
+_ARGUMENTS = BeforeValidator(values.arguments)
+_ASSIGNMENTS = BeforeValidator(values.assignments)
 
 
 def _key(description: str, example: str) -> Any:
@@ -60,14 +74,12 @@ class SourceEntry(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    env: Annotated[dict[Annotated[str, AfterValidator(values.build_variable)], Text], _ASSIGNMENTS] = _key(
+    env: Annotated[dict[Annotated[str, AfterValidator(values.build_variable)], _Text], _ASSIGNMENTS] = _key(
         "Variables for the build.", "{MAX_JOBS: 4}"
     )
-    apt: Annotated[list[Annotated[str, AfterValidator(values.apt_package)]], _WORDS] = _key(
-        "OS packages for the build alone.", "[libpq-dev]"
-    )
+    apt: Annotated[list[_AptPackage], _WORDS] = _key("OS packages for the build alone.", "[libpq-dev]")
     requires: Annotated[
-        list[Annotated[str, AfterValidator(values.build_requirement)]], BeforeValidator(reading.requirements)
+        list[Annotated[str, AfterValidator(values.build_requirement)]], BeforeValidator(values.requirements)
     ] = _key("Python packages for the build alone.", "[setuptools<70]")
     cuda: Annotated[str, AfterValidator(values.yes_or_no)] = _key(
         "Whether the build gets nvcc and must yield GPU code.", "false"
@@ -80,12 +92,10 @@ class ExceptionEntry(BaseModel):
 
     model_config = ConfigDict(extra="forbid", frozen=True)
 
-    reason: Annotated[str, AfterValidator(values.reason)] = Field(
+    reason: _Reason = Field(
         description="Why the release may go out.", examples=["we load no checkpoints from outside"]
     )
-    until: Annotated[str, AfterValidator(values.day)] = Field(
-        description="The last day on which this holds, in UTC.", examples=["2027-03-31"]
-    )
+    until: _Day = Field(description="The last day on which this holds, in UTC.", examples=["2027-03-31"])
     justification: Annotated[str, AfterValidator(values.justification)] = _key(
         "OpenVEX's word for why the image is not affected.", "vulnerable_code_not_in_execute_path"
     )
@@ -101,7 +111,7 @@ class Document(BaseModel):
     # Only the keys in model_fields_set are ever read, so the defaults need not fit the types.
     model_config = ConfigDict(extra="forbid", frozen=True, title="imgbuild spec")
 
-    extends: Word = _key("The parent: an image's name, or a path from this file.", "cu121-cudnn8-runtime")
+    extends: _Word = _key("The parent: an image's name, or a path from this file.", "cu121-cudnn8-runtime")
     description: Annotated[str, AfterValidator(values.paragraph)] = _key(
         "Shown in the catalog and in a label. Several lines are joined into one.", "Speech stack"
     )
@@ -128,20 +138,18 @@ class Document(BaseModel):
         "[torch==2.3.1, ctranslate2<4.6]",
     )
     requirements: Annotated[
-        list[Word], BeforeValidator(separated_by(r"\n|,(?![^[]*\])")), Merge.BY_PACKAGE
+        list[_Word], BeforeValidator(values.separated_by(r"\n|,(?![^[]*\])")), Merge.BY_PACKAGE
     ] = _key(
         "A project's own files: requirements.txt, pyproject.toml, uv.lock, pylock.toml, poetry.lock.",
         "[requirements.txt]",
     )
-    constraints: Annotated[list[Word], _MANY, Merge.BY_PACKAGE] = _key(
+    constraints: Annotated[list[_Word], _MANY, Merge.BY_PACKAGE] = _key(
         "Limits on packages, which hold if something installs them.", "[huggingface-hub<1]"
     )
-    overrides: Annotated[list[Word], _MANY, Merge.BY_PACKAGE] = _key(
+    overrides: Annotated[list[_Word], _MANY, Merge.BY_PACKAGE] = _key(
         "Ranges that replace what the packages declare.", "[numpy<2]"
     )
-    as_of: Annotated[str, AfterValidator(values.day)] = _key(
-        "Packages that are not pinned take no release from after this day.", "2024-09-01"
-    )
+    as_of: _Day = _key("Packages that are not pinned take no release from after this day.", "2024-09-01")
     indexes: Annotated[
         dict[
             Annotated[str, AfterValidator(values.package_glob)],
@@ -154,30 +162,28 @@ class Document(BaseModel):
     source: Annotated[
         dict[
             Annotated[str, AfterValidator(values.package_name)],
-            Annotated[SourceEntry, BeforeValidator(map_or_nothing)],
+            Annotated[SourceEntry, BeforeValidator(lambda entry: entry or {})],
         ],
         Merge.BY_KEY,
     ] = _key("How packages are built from source.", "{flash-attn: {env: {MAX_JOBS: 4}}}")
-    apt: Annotated[list[Annotated[str, AfterValidator(values.apt_package)]], _WORDS, Merge.APPEND] = _key(
-        "More OS packages.", "[ffmpeg]"
-    )
-    gpus: Annotated[list[Gpu], _COMMAS] = _key(
+    apt: Annotated[list[_AptPackage], _WORDS, Merge.APPEND] = _key("More OS packages.", "[ffmpeg]")
+    gpus: Annotated[list[_Gpu], _COMMAS] = _key(
         "Models or architectures that the stack must have code for.", "[A10G, sm_90]"
     )
-    tested_on: Annotated[list[Gpu], _COMMAS] = _key(
+    tested_on: Annotated[list[_Gpu], _COMMAS] = _key(
         "Publishing needs a GPU receipt from each of these architectures.", "[A10G]"
     )
     driver: Annotated[str, AfterValidator(values.driver_version)] = _key(
         "The oldest host driver that the image must run on.", "535"
     )
-    platforms: Annotated[list[Annotated[str, AfterValidator(values.platform)]], _WORDS] = _key(
+    platforms: Annotated[list[_Platform], _WORDS] = _key(
         f"The platforms to lock. The default is `{DEFAULT_PLATFORM}`.", "[linux/amd64, linux/arm64]"
     )
-    optional_platforms: Annotated[
-        list[Annotated[str, AfterValidator(values.platform)]], _WORDS, Merge.OWN
-    ] = _key("More platforms to lock. A release has them only if they were built.", "[linux/arm64]")
+    optional_platforms: Annotated[list[_Platform], _WORDS, Merge.OWN] = _key(
+        "More platforms to lock. A release has them only if they were built.", "[linux/arm64]"
+    )
     env: Annotated[
-        dict[Annotated[str, AfterValidator(values.env_name)], Text], _ASSIGNMENTS, Merge.BY_KEY
+        dict[Annotated[str, AfterValidator(values.env_name)], _Text], _ASSIGNMENTS, Merge.BY_KEY
     ] = _key("Environment variables, exactly as typed: `$` expands nothing.", "{HF_HOME: /srv/models}")
     path: Annotated[list[Annotated[str, AfterValidator(values.search_folder)]], _COLONS, Merge.APPEND] = _key(
         "Folders to put before `PATH`.", "[/srv/bin]"
@@ -186,39 +192,36 @@ class Document(BaseModel):
         list[Annotated[str, AfterValidator(values.library_folder)]], _COLONS, Merge.APPEND
     ] = _key("Folders to register with the loader, after the stack's.", "[/srv/lib]")
     labels: Annotated[
-        dict[Annotated[str, AfterValidator(values.label_name)], Text], _ASSIGNMENTS, Merge.BY_KEY
+        dict[Annotated[str, AfterValidator(values.label_name)], _Text], _ASSIGNMENTS, Merge.BY_KEY
     ] = _key("Image labels, exactly as typed.", "{com.example.team: speech}")
     user: Annotated[str, AfterValidator(values.user)] = _key("The user that containers run as.", "app")
-    workdir: Folder = _key("The folder that containers start in.", "/srv")
+    workdir: _Folder = _key("The folder that containers start in.", "/srv")
     expose: Annotated[list[Annotated[str, AfterValidator(values.port)]], _WORDS, Merge.APPEND] = _key(
         "Ports that the image listens on. TCP is the default.", "[8080, 53/udp]"
     )
-    copy_: Annotated[dict[Word, Word], Merge.BY_KEY] = Field(
+    copy_: Annotated[dict[_Word, _Word], Merge.BY_KEY] = Field(
         default_factory=dict,
         alias="copy",  # BaseModel has a method of that name.
         description="Files and folders of the project, each to its place in the image.",
         examples=["{certs/: /usr/local/share/ca-certificates/}"],
     )
-    run: Annotated[list[Script], _MANY, Merge.APPEND] = _key(
+    run: Annotated[list[_Script], _MANY, Merge.APPEND] = _key(
         "Shell steps, run as root once the stack is in place.", "[update-ca-certificates]"
     )
-    entrypoint: Annotated[list[Text], _ARGUMENTS] = _key(
+    entrypoint: Annotated[list[_Text], _ARGUMENTS] = _key(
         "The image's entrypoint, as words. `[]` clears it.", "[python, -m, server]"
     )
-    cmd: Annotated[list[Text], _ARGUMENTS] = _key(
+    cmd: Annotated[list[_Text], _ARGUMENTS] = _key(
         "The image's command, as words. `[]` clears it.", "[--help]"
     )
-    probes: Annotated[dict[Annotated[str, AfterValidator(values.probe_name)], Script], Merge.BY_KEY] = _key(
+    probes: Annotated[dict[Annotated[str, AfterValidator(values.probe_name)], _Script], Merge.BY_KEY] = _key(
         "Checks of your own: shell commands that must succeed in the image.", "{ffmpeg: ffmpeg -version}"
     )
     imports: Annotated[list[Annotated[str, AfterValidator(values.module)]], _WORDS, Merge.APPEND] = _key(
         "Modules that must import, besides those of the packages.", "[my_app.server]"
     )
     accept: Annotated[
-        dict[
-            Annotated[str, AfterValidator(values.acceptable_check)],
-            Annotated[str, AfterValidator(values.reason)],
-        ],
+        dict[Annotated[str, AfterValidator(values.acceptable_check)], _Reason],
         Merge.BY_KEY,
     ] = _key(
         "Checks whose failure is only a warning, each with the reason.", "{import.foo: it opens a camera}"
@@ -232,33 +235,13 @@ class Document(BaseModel):
         "Advisories that the gate lets through, each with a reason and a last day.",
         "{CVE-2025-32434: {reason: we load only our own models, until: 2027-03-31}}",
     )
-    template: Word = _key("A Jinja template that extends the stock one.", "Dockerfile.j2")
+    template: _Word = _key("A Jinja template that extends the stock one.", "Dockerfile.j2")
 
 
 FIELDS = {field.alias or name: field for name, field in Document.model_fields.items()}
 MERGES = {
     key: next((rule for rule in field.metadata if isinstance(rule, Merge)), Merge.REPLACE)
     for key, field in FIELDS.items()
-}
-
-# Words from Dockerfiles, Compose and conda, which no spelling distance would find.
-_SYNONYMS = {
-    "from": "extends",
-    "parent": "extends",
-    "image": "base",
-    "base_image": "base",
-    "environment": "env",
-    "command": "cmd",
-    "ports": "expose",
-    "pip": "packages",
-    "dependencies": "packages",
-    "index_url": "indexes",
-    "exclude_newer": "as_of",
-    "apt_packages": "apt",
-    "fail_on": "vulnerability_gate",
-    "vulnerabilities": "vulnerability_gate",
-    "cuda_version": "cuda",
-    "cudnn_version": "cudnn",
 }
 
 
@@ -291,7 +274,7 @@ def _key_remedy(key: str, earlier: int) -> str:
 
 def check_values(nodes: dict[str, Node], path: Path, problems: list[SpecError]) -> dict[str, Any]:
     """Return the values that are valid. The others become problems, and the caller reads on."""
-    data: dict[str, Data] = {key: node.data() for key, node in nodes.items()}
+    data: dict[str, values.Data] = {key: node.data() for key, node in nodes.items()}
     try:
         document = Document.model_validate(data)
     except ValidationError as error:
@@ -337,7 +320,7 @@ def _credentials(keys: dict[str, Any], nodes: dict[str, Node], path: Path) -> It
                 yield refusal(key, member, "this text", at_run_time("NAME"))
 
 
-def _explain(fault: "ErrorDetails", nodes: dict[str, Node], path: Path) -> SpecError:
+def _explain(fault: ErrorDetails, nodes: dict[str, Node], path: Path) -> SpecError:
     key, *inside = fault["loc"]
     node = nodes[str(key)]
     where = str(key)
@@ -347,8 +330,8 @@ def _explain(fault: "ErrorDetails", nodes: dict[str, Node], path: Path) -> SpecE
         node = node.value.get(str(inside[0]), node)
         where += f" {shown(str(inside[0]))}" if len(inside) == 1 else ""
     origin = Origin(path, node.line)
-    if isinstance(cause := fault.get("ctx", {}).get("error"), Invalid):
-        return SpecError(origin, f"{where}: {cause.message}", cause.remedy)
+    if isinstance(invalid := fault.get("ctx", {}).get("error"), Invalid):
+        return SpecError(origin, f"{where}: {invalid.cause}", invalid.remedy)
     example = f"For example, `{key}: {(FIELDS[str(key)].examples or [''])[0]}`."
     if fault["type"] == "missing":
         return SpecError(origin, f"{key} {shown(str(inside[0]))}: it has no `{inside[1]}`", example)
@@ -362,15 +345,8 @@ def _explain(fault: "ErrorDetails", nodes: dict[str, Node], path: Path) -> SpecE
     return SpecError(origin, f"{where}: expected {wanted}, but YAML reads this as {found}", remedy)
 
 
-# The spec's JSON Schema and its table of keys, both made from the document's model.
-
-
-_SCALAR = ["string", "number", "boolean"]
-
-
 def json_schema() -> dict[str, Any]:
     """Make the JSON Schema for editors, whose parsers read 3.11 as a number and an empty key as null."""
-
     schema = Document.model_json_schema()
     definitions = schema.pop("$defs")
     properties = {key: _as_typed(key, each) for key, each in schema["properties"].items()}
@@ -403,7 +379,6 @@ def _as_typed(key: str, entry: dict[str, Any]) -> dict[str, Any]:
 
 def key_table() -> str:
     """List the keys in Markdown, for the manual."""
-
     rows = [
         f"| `{key}` | {field.description} | `{(field.examples or [''])[0]}` | "
         f"{'' if key == 'extends' else MERGES[key].value} |"

@@ -5,15 +5,11 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from imgbuild.host.files import is_installed, shipped
+from imgbuild.spec.model import Spec
 from imgbuild.spec.reading import read_keys
 from imgbuild.spec.text import Invalid, nearest, shown
-
-if TYPE_CHECKING:
-    from imgbuild.spec.model import Spec
-
 
 SUFFIXES = (".yaml", ".yml")
 
@@ -30,7 +26,7 @@ def project_of(folder: Path) -> Path:
     return folder.parent if folder.name == "images" else folder
 
 
-def search_folders() -> list[Path]:
+def _search_folders() -> list[Path]:
     return [project_folder(), shipped("images")]
 
 
@@ -63,7 +59,7 @@ def spec_files(folder: Path) -> list[Path]:
 def visible_files() -> dict[str, Path]:
     """Map each name to its file, sorted by name. A spec in ./images hides a shipped one of the same name."""
     found: dict[str, Path] = {}
-    for folder in search_folders():
+    for folder in _search_folders():
         for path in spec_files(folder):
             found.setdefault(name_key(path.stem), path)
     return {path.stem.lower(): path for _, path in sorted(found.items())}
@@ -73,7 +69,7 @@ def spec_names() -> list[str]:
     return list(visible_files())
 
 
-def is_read_only(spec: "Spec") -> bool:
+def is_read_only(spec: Spec) -> bool:
     """Tell whether the spec is in an installed imgbuild's catalog, where no lock may be written."""
     return is_installed() and spec.path.is_relative_to(shipped("images"))
 
@@ -84,7 +80,7 @@ def find_spec(reference: str, child: Path | None = None) -> Path:
         return _at_path(reference, child.parent if child else Path.cwd())
 
     # A parent beside its child comes first, so that a spec means the same from any folder.
-    folders = [child.parent, *search_folders()] if child else search_folders()
+    folders = [child.parent, *_search_folders()] if child else _search_folders()
     for folder in folders:
         matches = [path for path in spec_files(folder) if name_key(path.stem) == name_key(reference)]
         if len(matches) > 1:
@@ -123,9 +119,6 @@ def _name_remedy(reference: str, folders: Sequence[Path], child: Path | None) ->
     return f"{guess}`imgbuild list` shows the names; a path ends in .yaml or .yml."
 
 
-# What `list` shows. It reads each file's own text only, so it is quick and no broken spec stops it.
-
-
 @dataclass(frozen=True)
 class Summary:
     name: str
@@ -134,11 +127,12 @@ class Summary:
 
 
 def spec_summaries() -> list[Summary]:
+    """Read each file's own text only, so that `list` is quick and no broken spec stops it."""
     return [Summary(name, _description(path), path) for name, path in visible_files().items()]
 
 
 def _description(path: Path) -> str:
-    for key, node in (read_keys(path, []) or {}).items():
+    for key, node in read_keys(path, []).items():
         if key.lower() == "description" and isinstance(node.value, str) and not node.null:
             return "".join(filter(str.isprintable, " ".join(node.value.split())))
     return ""

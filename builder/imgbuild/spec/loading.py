@@ -1,4 +1,4 @@
-"""Loading one spec, or a folder of them."""
+"""Loads one spec or a folder of them, and starts a fork."""
 
 import json
 import os
@@ -20,6 +20,20 @@ from imgbuild.spec.finding import (
 from imgbuild.spec.model import Spec
 from imgbuild.spec.text import Invalid, SpecError, report
 
+_OVERLAY = """\
+# Uncomment what you need, then run: imgbuild build {name}
+extends: {extends}
+description: {name}, built on {parent}
+
+# packages: [soundfile]               # added to the parent's, whose pins are kept
+# apt: [ffmpeg]
+# env: {{HF_HOME: /srv/models}}
+# run: [mkdir -p /srv/models]         # shell steps, as root
+# user: app                           # created if the image lacks it
+# probes: {{ffmpeg: ffmpeg -version}}   # must succeed in the image after every build
+# tested_on: [A10G]                   # publish only with a receipt from such a GPU
+"""
+
 
 def load_spec(name_or_path: str | Path) -> Spec:
     """Load a spec with its parents merged in, or raise BadInput with every fault found."""
@@ -31,10 +45,7 @@ def spec_or_name(name: str) -> Spec:
     try:
         find_spec(name)
     except Invalid:
-        try:
-            return Spec(image_name(name), Path(name).absolute())
-        except Invalid as fault:
-            raise BadInput(fault.message, fault.remedy) from None
+        return Spec(image_name(name), Path(name).absolute())
     return load_spec(name)
 
 
@@ -60,10 +71,7 @@ def _load(references: Iterable[str]) -> list[Spec]:
     # Imported here because the model is slow to build, and `list` and completion do without it.
     from imgbuild.spec.merging import read_spec
 
-    try:
-        paths = [find_spec(reference) for reference in references]
-    except Invalid as fault:
-        raise BadInput(fault.message, fault.remedy) from None
+    paths = [find_spec(reference) for reference in references]
     problems: list[SpecError] = []
     specs = [read_spec(path, problems) for path in paths]
     if problems:
@@ -73,24 +81,6 @@ def _load(references: Iterable[str]) -> list[Spec]:
 
 def _lineage(spec: Spec) -> tuple[str, ...]:
     return (*_lineage(spec.parent), spec.name) if spec.parent else (spec.name,)
-
-
-# Starting a fork.
-
-
-_OVERLAY = """\
-# Uncomment what you need, then run: imgbuild build {name}
-extends: {extends}
-description: {name}, built on {parent}
-
-# packages: [soundfile]               # added to the parent's, whose pins are kept
-# apt: [ffmpeg]
-# env: {{HF_HOME: /srv/models}}
-# run: [mkdir -p /srv/models]         # shell steps, as root
-# user: app                           # created if the image lacks it
-# probes: {{ffmpeg: ffmpeg -version}}   # must succeed in the image after every build
-# tested_on: [A10G]                   # publish only with a receipt from such a GPU
-"""
 
 
 def new_spec(name: str, parent: str) -> Path:
@@ -131,10 +121,7 @@ def write_new(path: Path, text: str) -> None:
 
 
 def _valid_name(name: str) -> str:
-    try:
-        return image_name(Path(name).stem if name.lower().endswith(SUFFIXES) and "/" not in name else name)
-    except Invalid as fault:
-        raise BadInput(fault.message, fault.remedy) from None
+    return image_name(Path(name).stem if name.lower().endswith(SUFFIXES) and "/" not in name else name)
 
 
 def _reference(parent: Path, child: Path) -> str:

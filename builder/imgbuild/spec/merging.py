@@ -1,7 +1,5 @@
 """From one file's keys and its parent to a Spec."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +12,7 @@ from imgbuild.spec.packages import existing_file, listed_packages, listed_ranges
 from imgbuild.spec.projects.needs import Needs
 from imgbuild.spec.projects.reading import read_requirements
 from imgbuild.spec.reading import Node, read_keys
-from imgbuild.spec.text import Invalid, SpecError
+from imgbuild.spec.text import Invalid, SpecError, gathering
 from imgbuild.spec.walking import checked_copy
 
 # In these lists a repeated entry means something.
@@ -24,10 +22,10 @@ _ORDERED = ("run", "entrypoint", "cmd")
 def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] = ()) -> Spec:
     """Read a spec as far as it can be read. It is whole only if `problems` stays empty."""
     name = path.stem
-    with _gathering(problems, Origin(path, 1)):
+    with gathering(problems, Origin(path, 1)):
         name = image_name(path.stem)
     before = len(problems)
-    nodes = check_keys(read_keys(path, problems) or {}, path, problems)
+    nodes = check_keys(read_keys(path, problems), path, problems)
     keys = check_values(nodes, path, problems)
     origins = {key: Origin(path, node.line) for key, node in nodes.items()}
     if len(problems) == before and not any(map(keys.get, ("cuda", "packages", "requirements", "extends"))):
@@ -36,7 +34,7 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
 
     parent = None
     if "extends" in keys:
-        with _gathering(problems, origins["extends"], "extends"):
+        with gathering(problems, origins["extends"], "extends"):
             chain = (*children, path)
             parent = read_spec(_parent_file(keys.pop("extends"), chain), problems, chain)
     inherited = replace(parent, optional_platforms=()) if parent else Spec(name, path)
@@ -59,7 +57,7 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
     # Two specs' `certs/` are one entry only if they are one folder.
     copies = {copy.source: copy for copy in inherited.copy}
     for source, target in keys.pop("copy", {}).items():
-        with _gathering(problems, Origin(path, nodes["copy"].line_of(source)), "copy"):
+        with gathering(problems, Origin(path, nodes["copy"].line_of(source)), "copy"):
             copy = checked_copy(source, target, path.parent, keys.get("workdir", inherited.workdir))
             copies[copy.source] = copy
     changes["copy"] = tuple(copies.values())
@@ -69,7 +67,7 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
     keys["vulnerability_exceptions"] = {name: Exemption(**entry) for name, entry in exceptions.items()}
 
     if "template" in keys:
-        with _gathering(problems, origins["template"], "template"):
+        with gathering(problems, origins["template"], "template"):
             changes["template"] = existing_file(keys.pop("template"), path.parent).resolve()
 
     for key, value in keys.items():
@@ -127,11 +125,3 @@ def _own_packages(
         for it in needs.packages
     ]
     return needs
-
-
-@contextmanager
-def _gathering(problems: list[SpecError], origin: Origin, key: str = "") -> Iterator[None]:
-    try:
-        yield
-    except Invalid as fault:
-        problems.append(SpecError(origin, f"{key}: {fault.message}" if key else fault.message, fault.remedy))

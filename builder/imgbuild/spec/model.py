@@ -156,12 +156,22 @@ class Spec:
     libraries: tuple[str, ...] | None = None
     """None is the default set."""
     packages: tuple[Package, ...] = ()
+    constraints: tuple[Package, ...] = ()
+    overrides: tuple[Package, ...] = ()
+    as_of: str | None = None
+    """A day, as YYYY-MM-DD."""
     indexes: dict[str, str] = field(default_factory=dict)
+    source: dict[str, SourceSettings] = field(default_factory=dict)
+    more_indexes: tuple[MoreIndex, ...] = ()
+    requirement_files: tuple[Path, ...] = field(default=(), compare=False)
+    """Every file that was read for `requirements`."""
+    stale_lock: StaleLock | None = field(default=None, compare=False)
     apt: tuple[str, ...] = ()
     gpus: tuple[str, ...] = ()
     tested_on: tuple[str, ...] = ()
     driver: str | None = None
     platforms: tuple[str, ...] = (DEFAULT_PLATFORM,)
+    optional_platforms: tuple[str, ...] = ()
     env: dict[str, str] = field(default_factory=dict)
     search_path: tuple[str, ...] = ()
     """The `path` key."""
@@ -169,32 +179,21 @@ class Spec:
     labels: dict[str, str] = field(default_factory=dict)
     user: str | None = None
     workdir: str | None = None
+    expose: tuple[str, ...] = ()
+    """Each as NUMBER/PROTOCOL."""
     copy: tuple[Copy, ...] = ()
     run: tuple[str, ...] = ()
     entrypoint: tuple[str, ...] | None = None
     cmd: tuple[str, ...] | None = None
     probes: dict[str, str] = field(default_factory=dict)
-    template: Path | None = None
-    origins: dict[str, Origin] = field(default_factory=dict, compare=False)
-    """For each key that is set, the line whose value won."""
-    # Programs may give the fields above by position, so a new one goes last.
-    expose: tuple[str, ...] = ()
-    """Each as NUMBER/PROTOCOL."""
-    constraints: tuple[Package, ...] = ()
-    overrides: tuple[Package, ...] = ()
-    as_of: str | None = None
-    """A day, as YYYY-MM-DD."""
     imports: tuple[str, ...] = ()
     accept: dict[str, str] = field(default_factory=dict)
     """The reason for each check's id."""
-    source: dict[str, SourceSettings] = field(default_factory=dict)
-    more_indexes: tuple[MoreIndex, ...] = ()
-    requirement_files: tuple[Path, ...] = field(default=(), compare=False)
-    """Every file that was read for `requirements`."""
     vulnerability_gate: str = "none"
     vulnerability_exceptions: dict[str, Exemption] = field(default_factory=dict)
-    optional_platforms: tuple[str, ...] = ()
-    stale_lock: StaleLock | None = field(default=None, compare=False)
+    template: Path | None = None
+    origins: dict[str, Origin] = field(default_factory=dict, compare=False)
+    """For each key that is set, the line whose value won."""
 
     @property
     def all_platforms(self) -> tuple[str, ...]:

@@ -1,4 +1,7 @@
-"""The `packages` key, and one requirement wherever it is written, as Package values."""
+"""The `packages` key, and one requirement wherever it is written, as Package values.
+
+A requirement may name a place: a git repository, a URL, a folder or an archive.
+"""
 
 import os
 import posixpath
@@ -12,16 +15,17 @@ from packaging.utils import canonicalize_name, parse_wheel_filename
 
 from imgbuild.spec import limits, values
 from imgbuild.spec.model import Address, Origin, Package, unnamed
-from imgbuild.spec.text import Invalid, SpecError, shown
-
-# Requirements that name a place: a git repository, a URL, a folder or an archive.
-
+from imgbuild.spec.text import Invalid, SpecError, gathering, shown
 
 _NAME = r"(?P<name>[A-Za-z0-9][\w.-]*)\s*(?P<extras>\[[^]]*\])?"
 _NAMED = re.compile(rf"(?!git@[\w.-]+:){_NAME}\s*@\s*(?P<place>\S.*)")
 _URL = re.compile(r"[A-Za-z][\w+.-]*://|file:|git[+@]")
 _PATH = re.compile(r"^[.~]|/|\.(whl|tar|tar\.(gz|bz2|xz)|tgz|zip)(\[[^]]*\])?$")
-_PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+PROJECT_FILES = ("pyproject.toml", "setup.py", "setup.cfg")
+COMMENT = re.compile(r"(^|\s)#.*")
+# A comma stays in a word between extras, and before another version bound.
+_WORD = re.compile(r"(?:\[[^][]*\]|[^\s,]|,(?=[<>=!~]))+")
+_INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--trusted-host")
 
 
 class Placed(NamedTuple):
@@ -125,7 +129,7 @@ def _local(text: str, folder: Path, subdirectory: str, sha256: str) -> Address:
     if not os.path.isdir(path):
         what = "file" if path.suffix else "file or folder"
         raise Invalid(f"there is no {what} {shown(text)}", f"Paths start from {folder}.")
-    if not any(os.path.isfile(path / subdirectory / name) for name in _PROJECT_FILES):
+    if not any(os.path.isfile(path / subdirectory / name) for name in PROJECT_FILES):
         raise Invalid(
             f"the folder {shown(text)} has no pyproject.toml or setup.py, so it is not a package",
             "To put its files into the image as they are, use `copy`.",
@@ -144,12 +148,6 @@ def _sha256(text: str) -> str:
     if not re.fullmatch(r"([0-9a-f]{64})?", text.lower()):
         raise Invalid(f"{shown(text)} is not a sha256 hash", "Give all 64 digits, as sha256sum prints them.")
     return text.lower()
-
-
-COMMENT = re.compile(r"(^|\s)#.*")
-# A comma stays in a word between extras, and before another version bound.
-_WORD = re.compile(r"(?:\[[^][]*\]|[^\s,]|,(?=[<>=!~]))+")
-_INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--trusted-host")
 
 
 def listed_packages(
@@ -174,10 +172,8 @@ def listed_packages(
             joined += [(COMMENT.sub("", part), origin) for part in text.split("\n")]
     found: list[Package] = []
     for text, origin in joined:
-        try:
+        with gathering(problems, origin, key):
             found += _entry(text, origin, is_list) if text.strip() else []
-        except Invalid as fault:
-            problems.append(SpecError(origin, f"{key}: {fault.message}", fault.remedy))
     return found
 
 
@@ -185,11 +181,8 @@ def listed_ranges(key: str, entries: list[tuple[str, Origin]], problems: list[Sp
     """Parse the entries of `constraints` or `overrides`, which limit packages and install none."""
     found = listed_packages(entries, problems, is_list=len(entries) > 1, key=key)
     for package in found:
-        if (
-            package.wheel
-            or package.address
-            or (key == "constraints" and Requirement(package.requirement).extras)
-        ):
+        has_extra = key == "constraints" and Requirement(package.requirement).extras
+        if package.wheel or package.address or has_extra:
             what = "a file" if package.wheel else "a place" if package.address else "an extra"
             message = f"{key}: the entry for {package.name} names {what}, and only versions can be limited"
             problems.append(SpecError(package.origin, message, "List it under `packages`."))
@@ -222,7 +215,7 @@ def _entry(text: str, origin: Origin, is_item: bool) -> list[Package]:
 
 def parse_package(text: str, origin: Origin, folder: Path | None = None) -> Package:
     """Parse a requirement. A path starts from `folder`, or else from that of its file."""
-    text = values.trimmed(text.replace("\t", " ").replace("\xa0", " "))
+    text = values.trimmed(text.replace("\t", " "))
     if re.match(r"-[A-Za-z][\w-]+", text):
         raise Invalid(f"{shown(text)} is not a requirement", "In a YAML list, put a space after each dash.")
     if text.startswith("-"):

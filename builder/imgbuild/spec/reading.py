@@ -1,4 +1,4 @@
-"""YAML to lists, maps and text, with the line of each.
+"""YAML to lists, maps and text, with the line of each, and edits that leave every other byte as it is.
 
 The tree is built from the parser's events. So no scalar is ever converted (3.10 stays 3.10, yes stays
 yes), duplicate keys are seen, and the limits apply before anything large is made.
@@ -6,8 +6,7 @@ yes), duplicate keys are seen, and the limits apply before anything large is mad
 
 import json
 import re
-import shlex
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,8 @@ import yaml
 
 from imgbuild.spec import limits
 from imgbuild.spec.model import Origin
-from imgbuild.spec.text import Invalid, InvalidAt, SpecError, line_at, read_text, report, shown
-from imgbuild.spec.values import bounded
+from imgbuild.spec.text import Invalid, InvalidAt, SpecError, gathering, line_at, read_text, report, shown
+from imgbuild.spec.values import Data
 
 QUOTE = "Put text that holds any of : , [ ] { } * & ! in single quotes."
 
@@ -27,9 +26,7 @@ _HARMLESS_TAGS = {None, *(f"tag:yaml.org,2002:{tag}" for tag in ("str", "int", "
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028\u2029\ufffe\uffff]")
 
 # Text pasted from a web page has no-break spaces in its layout, which YAML takes for letters.
-_LAYOUT = re.compile(r"(?m)^[ \xa0]*(?:(?:-|[\w./*-]+:)[ \xa0]+)?")
-
-Data = str | list["Data"] | dict[str, "Data"]
+_NO_BREAK_SPACE = re.compile(r"(?m)^ *(?:-|[\w./*-]+:)? *\xa0")
 
 
 @dataclass
@@ -57,63 +54,48 @@ class Node:
 
 def read_yaml(path: Path, *, typed: bool = False) -> Any:
     """Read another tool's file within a spec's limits. Every scalar stays text, unless `typed`."""
-    try:
+    problems: list[SpecError] = []
+    with gathering(problems, Origin(path, 1)):
         text = read_text(path, limits.SPEC_BYTES)
-        _Builder(text, path, []).document()
-        return yaml.load(text, _LOADER if typed else yaml.BaseLoader)
-    except InvalidAt as error:
-        fault = error
-    except yaml.MarkedYAMLError as error:
-        fault = _syntax_error(error, text)
-    except (yaml.YAMLError, ValueError):
-        fault = InvalidAt(1, "the file has a control character or a value that YAML forbids", "Remove it.")
-    raise report([SpecError(Origin(path, fault.line), fault.message, fault.remedy)])
+        try:
+            _Builder(text, path, []).document()
+            return yaml.load(text, _LOADER if typed else yaml.BaseLoader)
+        except yaml.MarkedYAMLError as error:
+            raise _syntax_error(error, text) from None
+        except Invalid:
+            raise
+        except (yaml.YAMLError, ValueError):
+            raise Invalid(
+                "the file has a control character or a value that YAML forbids", "Remove it."
+            ) from None
+    raise report(problems)
 
 
-def read_keys(path: Path, problems: list[SpecError]) -> dict[str, Node] | None:
-    """Return the file's top-level map, or None if it cannot be read as one."""
-    try:
+def read_keys(path: Path, problems: list[SpecError]) -> dict[str, Node]:
+    """Return the file's top-level map, which is empty if it cannot be read as one."""
+    with gathering(problems, Origin(path, 1)):
         root = _parse(read_text(path, limits.SPEC_BYTES), path, problems)
-        if root.null:
-            return {}
-        if not isinstance(root.value, dict):
-            raise InvalidAt(
-                root.line,
-                "a spec is a map of keys",
-                "Write one key a line, with a space after the colon, such as `cuda: 12.1`.",
-            )
-    except InvalidAt as fault:
-        problems.append(SpecError(Origin(path, fault.line), fault.message, fault.remedy))
-        return None
-    return root.value
+        if isinstance(root.value, dict):
+            return root.value
+        if not root.null:
+            remedy = "Write one key a line, with a space after the colon, such as `cuda: 12.1`."
+            raise InvalidAt(root.line, "a spec is a map of keys", remedy)
+    return {}
 
 
 def _parse(text: str, path: Path, problems: list[SpecError]) -> Node:
     if odd := _UNPRINTABLE.search(text):
-        character = f"U+{ord(odd[0]):04X}"
-        raise InvalidAt(
-            line_at(text, odd.start()), f"this line holds the control character {character}", "Delete it."
-        )
+        cause = f"this line holds the control character U+{ord(odd[0]):04X}"
+        raise InvalidAt(line_at(text, odd.start()), cause, "Delete it.")
+    if space := _NO_BREAK_SPACE.search(text):
+        raise InvalidAt(line_at(text, space.start()), "this line has a no-break space", "Use plain spaces.")
     if fence := re.search(r"(?m)^```", text):
         raise InvalidAt(line_at(text, fence.start()), "this is a Markdown code fence", "Delete the line.")
-    text = _LAYOUT.sub(lambda layout: layout[0].replace("\xa0", " "), text)
     found: list[SpecError] = []
     try:
         root = _Builder(text, path, found).document()
     except yaml.MarkedYAMLError as error:
-        tabs = list(re.finditer(r"(?m)^ *\t[ \t]*", text))
-        line = error.problem_mark.line + 1 if error.problem_mark else 1
-        tabbed = {line_at(text, tab.start()) for tab in tabs[:100]}
-        if line not in tabbed:
-            raise _syntax_error(error, text) from None
-        # Read on with spaces, so that the file's other faults are reported in the same run.
-        lines = text.split("\n")
-        problems += [
-            SpecError(Origin(path, number), "this line is indented with a tab", "YAML indents with spaces.")
-            for number in tabbed
-            if lines[number - 1].strip()[:1] not in ("", "#")
-        ]
-        return _parse(re.sub(r"(?m)^[ \t]+", lambda indent: indent[0].expandtabs(2), text), path, problems)
+        raise _syntax_error(error, text) from None
     problems += found
     return root
 
@@ -123,6 +105,8 @@ def _syntax_error(error: yaml.MarkedYAMLError, text: str) -> InvalidAt:
         return _too_deep(error.problem_mark.line + 1)
     last = text.rstrip("\n").count("\n") + 1
     line = error.problem_mark.line + 1 if error.problem_mark else 1
+    if line <= last and re.match(r" *\t", text.split("\n")[line - 1]):
+        return InvalidAt(line, "this line is indented with a tab", "YAML indents with spaces.")
     opened = error.context_mark.line + 1 if error.context_mark else line
     # An unclosed quote or bracket, or a key with no colon, is noticed only further on.
     if "simple key" in (error.context or "") or line > last:
@@ -251,71 +235,6 @@ def _too_deep(line: int) -> InvalidAt:
     )
 
 
-# The shapes in which people write a list or a map, brought to one.
-
-
-Shape = Callable[[Data], Data]
-
-
-def one_or_many(value: Data) -> Data:
-    return [bounded(value)] if isinstance(value, str) else value
-
-
-def separated_by(separators: str) -> Shape:
-    """Split text into names that cannot hold the separator, so that `apt: git curl` is two packages."""
-
-    def split(value: Data) -> Data:
-        if not isinstance(value, str):
-            return value
-        return [part for part in re.split(separators, bounded(value)) if part.strip()]
-
-    return split
-
-
-def arguments(value: Data) -> Data:
-    """Split one string into words as a shell would. No shell runs it."""
-    if not isinstance(value, str):
-        return value
-    remedy = "Write a list. For a shell, use [sh, -c, 'COMMAND']."
-    bounded(value)
-    try:
-        words = shlex.split(value)
-    except ValueError as error:
-        raise Invalid(f"cannot split the command into words: {str(error).lower()}", remedy) from None
-    if re.search(r"[|&;<>$`]", re.sub(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", "", value)):
-        raise Invalid("the command has shell syntax, but no shell will run it", remedy)
-    return [*words]
-
-
-def assignments(value: Data) -> Data:
-    """Accept Compose's `[NAME=value]`, which many type from habit."""
-    if isinstance(value, dict):
-        return value
-    items = bounded(value).split("\n") if isinstance(value, str) else value
-    pairs = [item.partition("=") for item in items if isinstance(item, str) and "=" in item]
-    found: dict[str, Data] = {name: text for name, _, text in pairs}
-    return found if len(found) == len(items) else value
-
-
-def map_or_nothing(value: Data) -> Data:
-    return value or {}
-
-
-def requirements(value: Data) -> Data:
-    """Join again what YAML splits at the comma of [cython>=3,<3.1]."""
-    items = one_or_many(value)
-    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
-        return items
-    return [*filter(None, re.sub(r"\n(?=\s*([<>]|[=!~]=))", ",", "\n".join(map(str, items))).split("\n"))]
-
-
-# Adds entries to a list in a spec file, and leaves every other byte as it is.
-
-
-_UNREADABLE = "\xa0\t\ufeff\x1a"
-"""What a spec may hold and YAML does not take. A space in their place keeps every offset."""
-
-
 def with_entries(data: bytes, key: str, entries: Sequence[str]) -> bytes:
     """Return the spec with more entries under `key`, in the style that the key already has."""
     encoding = json.detect_encoding(data).removesuffix("-sig")
@@ -324,7 +243,8 @@ def with_entries(data: bytes, key: str, entries: Sequence[str]) -> bytes:
     text = data.decode(encoding)
     mark, text = (text[0], text[1:]) if text.startswith("\ufeff") else ("", text)
     newline = next(iter(re.findall(r"\r\n|\r|\n", text)), "\n")
-    start, end, new = _edit(re.sub(f"[{_UNREADABLE}]", " ", text), key, entries)
+    # The parser in Python takes no tabs, and a space in their place keeps every offset.
+    start, end, new = _edit(text.replace("\t", " "), key, entries)
     return (mark + text[:start] + new.replace("\n", newline) + text[end:]).encode(encoding)
 
 

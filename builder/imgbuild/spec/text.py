@@ -1,48 +1,59 @@
-"""Text files as editors on any system save them."""
+"""Reads text files as editors save them, and gathers their faults, so that one run reports them all."""
 
 import difflib
 import json
 import re
 import tomllib
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from imgbuild.errors import BadInput
 from imgbuild.host.credentials import TOKEN
 from imgbuild.spec.model import Origin
 
-# Faults in a spec, gathered so that one run reports them all.
-
-
+TOML_NESTING = 64
 _MOST_SHOWN = 30
 
 
-class Invalid(ValueError):
+class Invalid(BadInput, ValueError):
     """A bad value. Whoever catches it knows the file and the line."""
 
-    def __init__(self, message: str, remedy: str) -> None:
-        super().__init__(message)
-        self.message = message
-        self.remedy = remedy
+
+class InvalidAt(Invalid):
+    """A fault after which the rest of the file cannot be read."""
+
+    def __init__(self, line: int, cause: str, remedy: str) -> None:
+        super().__init__(cause, remedy)
+        self.line = line
 
 
-@dataclass(frozen=True)
-class SpecError:
+class SpecError(NamedTuple):
     origin: Origin
-    message: str
+    cause: str
     remedy: str
 
 
+@contextmanager
+def gathering(problems: list[SpecError], origin: Origin, key: str = "") -> Iterator[None]:
+    """Add the block's fault to `problems`, and go on after the block."""
+    try:
+        yield
+    except Invalid as fault:
+        place = Origin(origin.file, fault.line) if isinstance(fault, InvalidAt) else origin
+        problems.append(SpecError(place, f"{key}: {fault.cause}" if key else fault.cause, fault.remedy))
+
+
 def report(problems: list[SpecError]) -> BadInput:
-    found = sorted(dict.fromkeys(problems), key=lambda p: (p.origin.file, p.origin.line))
-    lines = [f"{p.origin}: {p.message}\n  {p.remedy}" for p in found[:_MOST_SHOWN]]
+    """Make one error of them. It has an origin only if there is one problem."""
+    found = sorted(dict.fromkeys(problems), key=lambda it: (it.origin.file, it.origin.line))
+    if len(found) == 1:
+        return BadInput(found[0].cause, found[0].remedy, origin=found[0].origin)
+    lines = [f"{it.origin}: {it.cause}\n  {it.remedy}" for it in found[:_MOST_SHOWN]]
     if len(found) > _MOST_SHOWN:
         lines.append(f"... and {len(found) - _MOST_SHOWN} more")
-    if len(found) > 1:
-        lines.insert(0, f"{len(found)} problems")
-    return BadInput("\n".join(lines))
+    return BadInput("\n".join([f"{len(found)} problems", *lines]))
 
 
 def nearest(word: str, choices: Iterable[str]) -> str | None:
@@ -60,17 +71,6 @@ def shown(text: str) -> str:
     return repr(text if len(text) <= 80 else f"{text[:77]}...")
 
 
-TOML_NESTING = 64
-
-
-class InvalidAt(Invalid):
-    """A fault after which the rest of the file cannot be read."""
-
-    def __init__(self, line: int, message: str, remedy: str) -> None:
-        super().__init__(message, remedy)
-        self.line = line
-
-
 def read_text(path: Path, limit: int) -> str:
     """Return the file's text, without a byte-order mark and with Unix line ends."""
     try:
@@ -86,7 +86,12 @@ def read_text(path: Path, limit: int) -> str:
         # Guessing a code page would put the wrong letters into an image without a word.
         line = data.count(b"\n", 0, error.start) + 1
         raise InvalidAt(line, "this line is not UTF-8 or UTF-16 text", "Save the file as UTF-8.") from None
-    text = re.sub(r"\r\r?\n|\r", "\n", text.lstrip("\ufeff").removesuffix("\x1a"))
+    # It would count as two line ends, which changes what a continued line or a script means.
+    if (at := text.find("\r\r\n")) >= 0:
+        raise InvalidAt(
+            line_at(text, at), "this line ends in two carriage returns", "Save it with LF or CRLF."
+        )
+    text = re.sub(r"\r\n?", "\n", text)
     if marker := re.search(r"^(<{7}|>{7})( |$)", text, re.MULTILINE):
         raise InvalidAt(line_at(text, marker.start()), "this is a merge marker", "Finish the merge.")
     return text
@@ -98,9 +103,7 @@ def parse_toml(text: str) -> dict[str, Any]:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
         line = re.search(r"line (\d+)", str(error))
-        raise InvalidAt(
-            int(line[1]) if line else 1, f"this is not TOML: {error}", "Mend that line."
-        ) from None
+        raise InvalidAt(int(line[1]) if line else 1, f"this is not TOML: {error}", "Fix that line.") from None
     except RecursionError:
         raise too_deep from None
     level: list[Any] = [table]

@@ -1,6 +1,8 @@
-"""The kinds of text that a spec holds. Each function returns the usual spelling, or raises Invalid."""
+"""A spec's kinds of value. Each function gives the usual spelling or shape, or raises Invalid."""
 
 import re
+import shlex
+from collections.abc import Callable
 from contextlib import suppress
 from datetime import date
 from urllib.parse import urlsplit
@@ -28,6 +30,9 @@ _JUSTIFICATIONS = (
     "inline_mitigations_already_exist",
 )
 _EXTENDED_BY = {"PATH": "path", "LD_LIBRARY_PATH": "library_paths"}
+_VARIABLE_REMEDY = "Use letters, digits and underscores, and do not start with a digit."
+
+Data = str | list["Data"] | dict[str, "Data"]
 
 
 def single_line(text: str) -> str:
@@ -74,6 +79,43 @@ def _match(pattern: str, text: str, what: str, remedy: str) -> re.Match[str]:
     raise Invalid(f"{shown(text)} is not {what}", remedy)
 
 
+def _matching(pattern: str, what: str, remedy: str) -> Callable[[str], str]:
+    """Make the check for a kind of text that is kept as typed."""
+    return lambda text: _match(pattern, text, what, remedy)[0]
+
+
+user = _matching(r"\w[\w.-]*(:\w[\w.-]*)?", "a user", "Write NAME, UID, NAME:GROUP or UID:GID.")
+probe_name = _matching(r"\w[\w .+-]*", "a probe's name", "Use letters, digits, spaces and . _ + -")
+build_variable = _matching(r"(?!PATH$)[A-Za-z_]\w*", "a variable that a build may set", _VARIABLE_REMEDY)
+advisory = _matching(
+    rf"{UNSCANNED}|[A-Za-z]+(-[\w:.]+)+",
+    "an advisory's ID",
+    f"Write one ID as `imgbuild scan` prints it, such as CVE-2024-3094, or `{UNSCANNED}`.",
+)
+
+
+def _choice(word: str, choices: tuple[str, ...], text: str, what: str) -> str:
+    if word in choices:
+        return word
+    guess = f"Did you mean {close}? " if (close := nearest(word, choices)) else ""
+    raise Invalid(f"{shown(text)} is not {what}", f"{guess}Write {', '.join(choices[:-1])} or {choices[-1]}.")
+
+
+def flavor(text: str) -> str:
+    return _choice(text.strip().lower(), ("runtime", "devel"), text, "a flavor")
+
+
+def severity(text: str) -> str:
+    word = text.strip().lower()
+    word = "none" if word in ("no", "false", "off") else "medium" if word == "moderate" else word
+    return _choice(word, (*SEVERITIES, "none"), text, "a severity")
+
+
+def justification(text: str) -> str:
+    word = re.sub("[ -]", "_", text.strip().lower())
+    return _choice(word, _JUSTIFICATIONS, text, "one of OpenVEX's justifications")
+
+
 def python_version(text: str) -> str:
     pattern = r"(?i)(?:python|py|cp|v)?[ -]?3\.?([0-9]{1,2})(?:\.[x*])?"
     return "3." + _match(pattern, text, "a minor version of Python", "Write two numbers, such as 3.11.")[1]
@@ -95,16 +137,6 @@ def cudnn_version(text: str) -> str:
 def driver_version(text: str) -> str:
     pattern = r"(?i)(?:r|v|>= ?)?([0-9]{3,4}(?:\.[0-9]{1,3}){0,2})\+?"
     return _match(pattern, text, "a driver version", "Write it as nvidia-smi does: 535 or 535.104.05.")[1]
-
-
-def flavor(text: str) -> str:
-    choices = ("runtime", "devel")
-    if (word := text.strip().lower()) in choices:
-        return word
-    close = nearest(word, choices)
-    raise Invalid(
-        f"{shown(text)} is not a flavor", f"Did you mean {close}?" if close else "Write runtime or devel."
-    )
 
 
 def platform(text: str) -> str:
@@ -137,10 +169,6 @@ def apt_package(text: str) -> str:
     return name.lower() + rest
 
 
-def user(text: str) -> str:
-    return _match(r"\w[\w.-]*(:\w[\w.-]*)?", text, "a user", "Write NAME, UID, NAME:GROUP or UID:GID.")[0]
-
-
 def port(text: str) -> str:
     remedy = "Write a number from 1 to 65535, such as 8080 or 53/udp. The host's port is chosen at run time."
     number, protocol = _match(
@@ -152,8 +180,7 @@ def port(text: str) -> str:
 
 
 def env_name(text: str) -> str:
-    remedy = "Use letters, digits and underscores, and do not start with a digit."
-    name = _match(r"[A-Za-z_]\w*", text, "a variable's name", remedy)[0]
+    name = _match(r"[A-Za-z_]\w*", text, "a variable's name", _VARIABLE_REMEDY)[0]
     if name in _EXTENDED_BY:
         raise Invalid(
             f"setting {name} would hide the stack, and `env` does not expand ${name}",
@@ -168,10 +195,6 @@ def label_name(text: str) -> str:
     if name.lower().startswith("imgbuild."):
         raise Invalid(f"{name} is reserved for what imgbuild finds in the image", "Use a prefix of your own.")
     return name
-
-
-def probe_name(text: str) -> str:
-    return _match(r"\w[\w .+-]*", text, "a probe's name", "Use letters, digits, spaces and . _ + -")[0]
 
 
 def day(text: str) -> str:
@@ -253,18 +276,11 @@ def package_name(text: str) -> str:
     return package_glob(_match(r"\w[\w.-]*", text, "a package's name", "Write one name, with no version.")[0])
 
 
-def build_variable(text: str) -> str:
-    remedy = "Use letters, digits and underscores, and do not start with a digit."
-    return _match(r"(?!PATH$)[A-Za-z_]\w*", text, "a variable that a build may set", remedy)[0]
-
-
 def build_requirement(text: str) -> str:
     remedy = "Write a name and a range, such as 'setuptools<70'. A repository or a folder goes in `packages`."
-    try:
+    with suppress(InvalidRequirement):
         if not (requirement := Requirement(trimmed(text))).url:
             return str(requirement)
-    except InvalidRequirement:
-        pass
     raise Invalid(f"{shown(text)} is not a requirement from an index", remedy)
 
 
@@ -278,23 +294,49 @@ def seconds(text: str) -> str:
     return str(int(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1))
 
 
-def severity(text: str) -> str:
-    word = text.strip().lower()
-    word = "none" if word in ("no", "false", "off") else "medium" if word == "moderate" else word
-    if word not in (*SEVERITIES, "none"):
-        raise Invalid(f"{shown(text)} is not a severity", f"Write {', '.join(SEVERITIES)} or none.")
-    return word
+def one_or_many(value: Data) -> Data:
+    return [bounded(value)] if isinstance(value, str) else value
 
 
-def advisory(text: str) -> str:
-    remedy = f"Write one ID as `imgbuild scan` prints it, such as CVE-2024-3094, or `{UNSCANNED}`."
-    return _match(rf"{UNSCANNED}|[A-Za-z]+(-[\w:.]+)+", text, "an advisory's ID", remedy)[0]
+def separated_by(separators: str) -> Callable[[Data], Data]:
+    """Split text into names that cannot hold the separator, so that `apt: git curl` is two packages."""
+
+    def split(value: Data) -> Data:
+        if not isinstance(value, str):
+            return value
+        return [part for part in re.split(separators, bounded(value)) if part.strip()]
+
+    return split
 
 
-def justification(text: str) -> str:
-    if (word := re.sub("[ -]", "_", text.strip().lower())) not in _JUSTIFICATIONS:
-        raise Invalid(
-            f"{shown(text)} is not one of OpenVEX's justifications",
-            f"Write one of {', '.join(_JUSTIFICATIONS)}.",
-        )
-    return word
+def arguments(value: Data) -> Data:
+    """Split one string into words as a shell would. No shell runs it."""
+    if not isinstance(value, str):
+        return value
+    remedy = "Write a list. For a shell, use [sh, -c, 'COMMAND']."
+    bounded(value)
+    try:
+        words = shlex.split(value)
+    except ValueError as error:
+        raise Invalid(f"cannot split the command into words: {str(error).lower()}", remedy) from None
+    if re.search(r"[|&;<>$`]", re.sub(r"""'[^']*'|"(?:\\.|[^"\\])*"|\\.""", "", value)):
+        raise Invalid("the command has shell syntax, but no shell will run it", remedy)
+    return [*words]
+
+
+def assignments(value: Data) -> Data:
+    """Accept Compose's `[NAME=value]`, which many type from habit."""
+    if isinstance(value, dict):
+        return value
+    items = bounded(value).split("\n") if isinstance(value, str) else value
+    pairs = [item.partition("=") for item in items if isinstance(item, str) and "=" in item]
+    found: dict[str, Data] = {name: text for name, _, text in pairs}
+    return found if len(found) == len(items) else value
+
+
+def requirements(value: Data) -> Data:
+    """Join again what YAML splits at the comma of [cython>=3,<3.1]."""
+    items = one_or_many(value)
+    if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+        return items
+    return [*filter(None, re.sub(r"\n(?=\s*([<>]|[=!~]=))", ",", "\n".join(map(str, items))).split("\n"))]

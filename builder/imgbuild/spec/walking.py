@@ -306,10 +306,8 @@ def name_withheld(sources: Iterable[Path]) -> None:
         )
 
 
-# The `copy` key: sources that stay inside the project, and absolute targets.
-
-
 def checked_copy(source: str, target: str, folder: Path, workdir: str | None) -> Copy:
+    """Read an entry of `copy`, whose source must stay inside the project."""
     if not target.startswith("/"):
         if workdir is None or target.startswith(("~", "$")):
             raise Invalid(f"{shown(target)} is not an absolute path", "Start it with /, or set `workdir`.")

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
@@ -12,7 +12,7 @@ from imgbuild.errors import BadInput
 from imgbuild.host.credentials import split_login
 from imgbuild.spec import limits, values
 from imgbuild.spec.model import IndexRole, MoreIndex, Origin, Package, StaleLock
-from imgbuild.spec.text import Invalid, InvalidAt, SpecError, read_text, shown
+from imgbuild.spec.text import Invalid, SpecError, gathering, read_text, shown
 
 
 @dataclass
@@ -49,7 +49,7 @@ class Needs:
             if len(self.files) >= limits.REQUIREMENTS_FILES:
                 message = f"this is over the limit of {limits.REQUIREMENTS_FILES} files"
                 raise Invalid(message, "Join some of them.")
-            with self.noting(Origin(path, 1), "requirements: "):
+            with self.noting(Origin(path, 1), "requirements"):
                 self.files[path] = read_text(path, limits.REQUIREMENTS_BYTES)
         return self.files.setdefault(path, "")
 
@@ -77,10 +77,5 @@ class Needs:
         self.add_index(place, "login", folder)
         self.indexes[name] = self.more_indexes[-1].url
 
-    @contextmanager
-    def noting(self, origin: Origin, prefix: str = "") -> Iterator[None]:
-        try:
-            yield
-        except Invalid as fault:
-            place = Origin(origin.file, fault.line) if isinstance(fault, InvalidAt) else origin
-            self.problems.append(SpecError(place, prefix + fault.message, fault.remedy))
+    def noting(self, origin: Origin, key: str = "") -> AbstractContextManager[None]:
+        return gathering(self.problems, origin, key)

@@ -35,7 +35,7 @@ def read_pip_file(path: Path, needs: Needs, *, as_constraints: bool = False) -> 
         return
     needs.included.add((path, as_constraints))
     lines = list(logical_lines(needs.read(path)))
-    with needs.noting(Origin(path, 1), "requirements: "):
+    with needs.noting(Origin(path, 1), "requirements"):
         if len(lines) > limits.VALUES:
             raise InvalidAt(1, f"the file is over the limit of {limits.VALUES:,} packages", "Shorten it.")
         for number, text in lines:

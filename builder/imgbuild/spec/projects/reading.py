@@ -41,9 +41,9 @@ def read_requirements(entry: str, named_at: Origin, needs: Needs) -> None:
         else:
             read_pip_file(path, needs)
     except Invalid as fault:
-        with needs.noting(origin if isinstance(fault, InvalidAt) else named_at, "requirements: "):
+        with needs.noting(origin if isinstance(fault, InvalidAt) else named_at, "requirements"):
             raise
     except MALFORMED as error:
-        with needs.noting(origin, "requirements: "):
+        with needs.noting(origin, "requirements"):
             message = f"an entry is missing or has the wrong type ({error})"
             raise Invalid(message, "Check the file with the tool that it belongs to.") from None
