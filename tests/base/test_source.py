@@ -8,11 +8,10 @@ from imgbuild.oci.model import INDEX
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.repository import Manifest, Repository
 from imgbuild.oci.store import Store
-from imgbuild.oci.transfer import push_image
 from support.fronts import Reply, front
 from support.layers import member, tar_layer
 from support.locks import BOOKWORM
-from support.registries import running_registry
+from support.registries import push_image, running_registry
 
 AMD64 = "linux/amd64"
 GLIBC = member("usr/lib64/libc.so.6", b"\0GNU C Library (GNU libc) stable release version 2.34.\n")

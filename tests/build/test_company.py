@@ -12,12 +12,12 @@ from imgbuild.engine.jobs import loaded, temporary_tag
 from imgbuild.engine.model import Build
 from imgbuild.image.base import base_image
 from imgbuild.oci.store import Store
-from imgbuild.oci.transfer import push_image
 from support.cli import COMMAND
 from support.engines import remove_storage, require_root
 from support.firewall import PASSWORD, firewall
 from support.images import copy_cache
 from support.locks import BOOKWORM
+from support.registries import push_image
 from support.wheels import make_wheel
 
 pytestmark = pytest.mark.engine

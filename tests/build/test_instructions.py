@@ -8,9 +8,9 @@ from imgbuild.oci.reading import read_files
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.repository import Repository, read_images
 from imgbuild.oci.store import Store
-from imgbuild.oci.transfer import push_image
 from support.images import Project
 from support.locks import BOOKWORM
+from support.registries import push_image
 
 pytestmark = pytest.mark.engine
 

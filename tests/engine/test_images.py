@@ -13,8 +13,8 @@ from imgbuild.oci.reading import read_files
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.repository import Manifest, Repository
 from imgbuild.oci.store import Store
-from imgbuild.oci.transfer import push_image
 from support.engines import ENGINES
+from support.registries import push_image
 
 pytestmark = pytest.mark.engine
 

@@ -20,13 +20,13 @@ from imgbuild.oci.pruning import prune
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.repository import Repository
 from imgbuild.oci.store import Store
-from imgbuild.oci.transfer import pull_image
 from imgbuild.probe.gate import receipts_for
 from imgbuild.probe.model import parse_receipt
 from imgbuild.solve.pins import lock_status
 from imgbuild.spec.loading import load_spec
 from support.cli import imgbuild
 from support.layers import contents
+from support.registries import pull_image
 
 FOLDER = Path(__file__).parent / "585f280"
 SPEC, LOCK = FOLDER / "sources.yaml", FOLDER / "sources.lock"

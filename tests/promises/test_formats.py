@@ -18,13 +18,13 @@ from imgbuild.fetch.user_config import index_settings
 from imgbuild.image.wheels import spliced
 from imgbuild.lock import dump_lock, read_lock
 from imgbuild.oci.store import Store
-from imgbuild.oci.transfer import pull_image
 from imgbuild.probe.gate import receipts_for
 from imgbuild.probe.model import parse_receipt
 from imgbuild.solve.pins import lock_status
 from imgbuild.spec.loading import load_spec
 from support.cli import imgbuild
 from support.layers import contents
+from support.registries import pull_image
 
 FOLDER = Path(__file__).parent / "0.1.0"
 SPEC = FOLDER / "legacy.yaml"

@@ -11,9 +11,9 @@ from contextlib import nullcontext
 import pytest
 
 from imgbuild.oci.store import Store
-from imgbuild.oci.transfer import pull_image
 from support.cli import COMMAND
 from support.fronts import DROP, Reply
+from support.registries import pull_image
 from support.releases import compose_image, prove
 
 

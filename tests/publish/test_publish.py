@@ -10,9 +10,9 @@ from imgbuild.oci.model import Layer
 from imgbuild.oci.reference import image_tag
 from imgbuild.oci.referrers import Artifact, attach
 from imgbuild.oci.store import Store
-from imgbuild.oci.transfer import push_image
 from imgbuild.publish.attachments import RECEIPT
 from support.fronts import add_referrers_api
+from support.registries import push_image
 from support.releases import STACK, compose_image, prove
 
 

@@ -2,11 +2,11 @@ import pytest
 
 from imgbuild.oci.referrers import attach
 from imgbuild.oci.store import Store
-from imgbuild.oci.transfer import push_image
 from imgbuild.probe.model import Receipt
 from imgbuild.publish.attachments import receipt_artifact
 from support import releases
 from support.fronts import Reply
+from support.registries import push_image
 from support.releases import compose_image, make_receipt, prove
 
 

@@ -11,9 +11,8 @@ from imgbuild.host.credentials import Login
 from imgbuild.oci.logins import _network, find_login
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.session import LoginNeeded, NoAnswer
-from imgbuild.oci.transfer import pull_image, push_image, resolve_digest
 from support.fronts import Reply, front
-from support.registries import PASSWORD, USER, running_registry
+from support.registries import PASSWORD, USER, pull_image, push_image, resolve_digest, running_registry
 
 LOGIN = {"username": USER, "password": PASSWORD}
 

@@ -7,8 +7,8 @@ from imgbuild.oci import model
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.referrers import Artifact, attach, list_referrers, read_artifact
 from imgbuild.oci.repository import Manifest, Repository
-from imgbuild.oci.transfer import push_image
 from support.fronts import Reply, add_referrers_api, front
+from support.registries import push_image
 
 NOTES = [Artifact("application/vnd.tests.note", f"{number}.txt", b"note %d" % number) for number in range(5)]
 

@@ -12,8 +12,8 @@ from imgbuild.oci.model import Layer, digest_of
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.repository import Manifest, Repository
 from imgbuild.oci.session import NoAnswer
-from imgbuild.oci.transfer import pull_image, push_image, resolve_digest
 from support.fronts import DROP, Reply, front
+from support.registries import pull_image, push_image, resolve_digest
 
 AMD64 = {"os": "linux", "architecture": "amd64"}
 DOCKER = "application/vnd.docker."

@@ -15,9 +15,8 @@ import time
 from pathlib import Path
 
 from imgbuild.oci.store import Store
-from imgbuild.oci.transfer import push_image
 from support.debian import debian_packages, debian_program
-from support.registries import running_registry
+from support.registries import push_image, running_registry
 
 _SNAPSHOTTER = "/run/soci-snapshotter-grpc/soci-snapshotter-grpc.sock"
 _SIOCSIFFLAGS, _UP = 0x8914, 1

@@ -16,6 +16,9 @@ from pathlib import Path
 import pytest
 import trustme
 
+from imgbuild.oci import transfer
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.repository import Manifest, Repository
 from support.debian import debian_program
 
 USER, PASSWORD = "tester", "s3cret:pw"
@@ -113,6 +116,24 @@ def running_registry(*, tls=False, password=False, parent=None):
             yield server
         finally:
             server.stop()
+
+
+def push_image(store, image, name):
+    """Push with no gate and no attachments, and return the manifest's digest."""
+    reference = Reference.parse(str(name))
+    with Repository(reference, push=True) as repository:
+        transfer.upload_blobs(repository, store, [image.config, *(layer.blob for layer in image.layers)])
+        manifest = Manifest(image.manifest.media_type, store.read(image.manifest))
+        repository.put_manifest(manifest, reference.target)
+    return manifest.digest
+
+
+def pull_image(name, platform, store):
+    return transfer.pull_image(Reference.parse(name), platform, store)
+
+
+def resolve_digest(name):
+    return transfer.resolve_digest(Reference.parse(name))
 
 
 @pytest.fixture

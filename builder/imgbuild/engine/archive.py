@@ -9,11 +9,10 @@ from typing import IO, cast
 
 from imgbuild.errors import SurroundingsError
 from imgbuild.host.cache import scratch_dir
-from imgbuild.host.files import read_chunks
 from imgbuild.host.progress import Advance
 from imgbuild.oci.model import Image, Layer, blob_name, layout_files
 from imgbuild.oci.store import Store
-from imgbuild.oci.tars import diff_id_of
+from imgbuild.oci.tars import diff_id_of, file_entry, tar_chunks
 
 CHUNK = 1 << 20
 _LARGEST_CONFIG = 4 << 20
@@ -23,28 +22,14 @@ def write_archive(
     store: Store, image: Image, tag: str, layers: Iterable[Layer], advance: Advance
 ) -> Iterator[bytes]:
     """Stream an OCI layout that Docker's older format can read too, with the blobs of `layers` alone."""
-    documents = {
+    blobs = dict.fromkeys([image.manifest, image.config, *(layer.blob for layer in layers)])
+    files: dict[str, bytes | Path] = {
         **layout_files(image, tag),
-        blob_name(image.manifest.digest): store.path(image.manifest.digest).read_bytes(),
-        blob_name(image.id): store.path(image.id).read_bytes(),
+        **{blob_name(it.digest): store.path(it.digest) for it in blobs},
     }
-    for name, data in documents.items():
-        yield from _member(name, len(data), [data])
-    for blob in dict.fromkeys(layer.blob for layer in layers):
-        with store.path(blob.digest).open("rb") as stream:
-            for chunk in _member(blob_name(blob.digest), blob.size, read_chunks(stream)):
-                yield chunk
-                advance(len(chunk))
-    yield bytes(2 * tarfile.BLOCKSIZE)
-
-
-def _member(name: str, size: int, chunks: Iterable[bytes]) -> Iterator[bytes]:
-    header = tarfile.TarInfo(name)
-    header.size = size
-    yield header.tobuf()
-    yield from chunks
-    if size % tarfile.BLOCKSIZE:
-        yield bytes(-size % tarfile.BLOCKSIZE)
+    for chunk in tar_chunks(file_entry(name, content) for name, content in files.items()):
+        yield chunk
+        advance(len(chunk))
 
 
 def read_archive(stream: IO[bytes], store: Store, diff_ids: Sequence[str], advance: Advance) -> Image:

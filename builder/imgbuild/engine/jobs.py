@@ -5,7 +5,6 @@ abandoned.
 """
 
 import fcntl
-import io
 import re
 import secrets
 import struct
@@ -25,6 +24,7 @@ from imgbuild.host.platforms import AMD64, ARM64
 from imgbuild.host.process import uninterrupted
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import DamagedLayer, Store
+from imgbuild.oci.tars import file_entry, tar_chunks
 
 _WORK = ".work"
 _NOTE = re.compile(r"(docker|podman)-[0-9a-f]{12}(\.work)?")
@@ -166,13 +166,10 @@ def require_emulator(engine: Engine, platform: str) -> None:
     """
     if platform == engine.native_platform() or platform not in _PROGRAMS:
         return
-    store, program, tar = Store(), _program(*_PROGRAMS[platform]), io.BytesIO()
-    with tarfile.open(fileobj=tar, mode="w") as archive:
-        member = tarfile.TarInfo("exit")
-        member.size, member.mode = len(program), 0o755
-        archive.addfile(member, io.BytesIO(program))
+    store = Store()
+    layer = store.put_tar(tar_chunks([file_entry("exit", _program(*_PROGRAMS[platform]), 0o755)]))
     settings = {"os": "linux", "architecture": platform.partition("/")[2], "config": {}}
-    with loaded(engine, store, store.put_image(settings, [store.put_tar([tar.getvalue()])])) as reference:
+    with loaded(engine, store, store.put_image(settings, [layer])) as reference:
         try:
             failed = engine.run(reference, Run(["/exit"])).status != 0
         except EngineError as error:

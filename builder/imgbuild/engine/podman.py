@@ -21,14 +21,22 @@ from imgbuild.engine.model import Build, ImageInfo, Run, Work
 from imgbuild.errors import SurroundingsError
 from imgbuild.host import process, progress
 from imgbuild.host.cache import cache_in_use, scratch_dir, secret_dir
-from imgbuild.host.files import Json, atomic_file, canonical_json
+from imgbuild.host.files import Json, canonical_json
 from imgbuild.host.process import Outcome
-from imgbuild.oci.model import CONFIG, MANIFEST, Image, Layer, blob_name, layout_files
+from imgbuild.oci.model import (
+    CONFIG,
+    DOCKER_CONFIG,
+    DOCKER_MANIFEST,
+    MANIFEST,
+    Image,
+    Layer,
+    blob_name,
+    layout_files,
+)
 from imgbuild.oci.store import Store
-from imgbuild.oci.tars import GZIP_TYPES, TAR_TYPES
+from imgbuild.oci.tars import GZIP_TYPES, TAR_TYPES, tree_entries, write_tar
 
 _PATIENCE = 60
-_DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 _LITTLE = 1_000_000
 _LAYOUT_NAME = re.compile(r"localhost(/[a-z0-9]+([-.][a-z0-9]+)*)+:latest")
 # Linux allows 128 kB. Only a CA bundle is larger, and that is no secret.
@@ -266,8 +274,7 @@ class Rootfs:
             outcome = self.podman.run_on_folder(self.folder, image, bare, options)
             if run.receive and outcome.status == 0:
                 result = parcel / run.receive[0].lstrip("/")
-                with atomic_file(run.receive[1]) as stream, tarfile.open(fileobj=stream, mode="w") as tar:
-                    tar.add(result, result.name)
+                write_tar(run.receive[1], tree_entries(result, result.name))
         return outcome
 
 
@@ -292,7 +299,7 @@ def _version(program: Path) -> Json:
 
 def _with_its_healthcheck(store: Store, image: Image) -> Image:
     """Give an image a manifest of Docker's, since Podman reads a HEALTHCHECK under no other. The ID stays."""
-    types = dict((GZIP_TYPES, TAR_TYPES, (CONFIG, "application/vnd.docker.container.image.v1+json")))
+    types = dict((GZIP_TYPES, TAR_TYPES, (CONFIG, DOCKER_CONFIG)))
     blobs = [image.config, *(layer.blob for layer in image.layers)]
     config, *layers = (
         replace(it, media_type=types.get(it.media_type, it.media_type)).to_json() for it in blobs
@@ -300,8 +307,8 @@ def _with_its_healthcheck(store: Store, image: Image) -> Image:
     is_possible = all("docker" in blob["mediaType"] for blob in layers)
     if not (is_possible and (image.settings.get("config") or {}).get("Healthcheck")):
         return image
-    manifest = {"schemaVersion": 2, "mediaType": _DOCKER_MANIFEST, "config": config, "layers": layers}
-    return replace(image, manifest=store.put(_DOCKER_MANIFEST, [canonical_json(manifest)]))
+    manifest = {"schemaVersion": 2, "mediaType": DOCKER_MANIFEST, "config": config, "layers": layers}
+    return replace(image, manifest=store.put(DOCKER_MANIFEST, [canonical_json(manifest)]))
 
 
 def own_limits() -> list[str]:

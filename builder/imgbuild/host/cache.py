@@ -1,4 +1,7 @@
-"""The cache's place, and every folder in it. Their names are a released format."""
+"""The cache: its folders, whose names are a released format, its disk, its lock and its scratch space.
+
+Each scratch folder is locked while its process lives, so `prune` can tell what was abandoned.
+"""
 
 import errno
 import fcntl
@@ -7,7 +10,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
@@ -17,11 +19,12 @@ from pathlib import Path
 import platformdirs
 
 from imgbuild.errors import SurroundingsError
-from imgbuild.host import progress
+from imgbuild.host import process, progress
 from imgbuild.host.files import MALFORMED, Json, canonical_json
 from imgbuild.host.settings import read_settings
 
 _UNUSABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOTDIR, errno.EEXIST)
+_PREFIX = "imgbuild-scratch-"
 
 
 class Folder(Enum):
@@ -94,9 +97,6 @@ def cache_root() -> Path:
     return Path(root).expanduser().absolute()
 
 
-# Room on the cache's disk, and who may free it.
-
-
 def require_free_space(path: Path, size: int) -> None:
     """Refuse to start work that needs `size` bytes on the disk of `path`, which need not exist yet."""
     if (free := _free(path)) < size:
@@ -150,10 +150,8 @@ def _locked(kind: int, waiting: str) -> Iterator[int]:
         yield guard.fileno()
 
 
-# Small JSON files in the cache that carry their own checksum, so that a damaged one counts as missing.
-
-
 def sealed(value: Json) -> bytes:
+    """Write JSON with its own checksum, so that a damaged file counts as missing."""
     return canonical_json({**value, "check": _checksum(value)})
 
 
@@ -170,12 +168,6 @@ def _checksum(value: Json) -> str:
     return hashlib.sha256(canonical_json(value)).hexdigest()[:16]
 
 
-# Temporary folders. Each is locked while its process lives, so `prune` can tell what was abandoned.
-
-
-_PREFIX = "imgbuild-scratch-"
-
-
 def scratch_dir() -> AbstractContextManager[Path]:
     """Lend a private folder on the cache's disk, since /tmp is often small, or memory."""
     return _locked_folder(Folder.TMP.path())
@@ -183,14 +175,9 @@ def scratch_dir() -> AbstractContextManager[Path]:
 
 def secret_dir(*, large: bool = False) -> AbstractContextManager[Path]:
     """Lend a private folder for passwords: outside the cache, which gets copied, and in memory if small."""
-    remove_abandoned_secrets()
-    places = _secret_places()
-    return _locked_folder(places[-1 if large else 0])
-
-
-def remove_abandoned_secrets() -> None:
-    for folder in secret_dirs():
-        remove_unless_locked(folder)
+    for abandoned in secret_dirs():
+        remove_unless_locked(abandoned)
+    return _locked_folder(_secret_places()[-1 if large else 0])
 
 
 def scratch_dirs() -> list[Path]:
@@ -267,7 +254,7 @@ def _make_locked(parent: Path) -> tuple[Path, int]:
 def _remove_tree(folder: Path) -> None:
     """Remove a folder, with what a killed Podman left mounted in it and with its read-only folders."""
     for mount in _mounts_in(folder):
-        subprocess.run(["umount", "--lazy", mount], capture_output=True, check=False)
+        process.run(["umount", "--lazy", mount])
     if _mounts_in(folder):
         return
     for parent, names, _ in os.walk(folder):

@@ -16,11 +16,22 @@ from typing import IO, Self
 from isal import isal_zlib
 from zlib_ng import zlib_ng
 
-# Inflates a DEFLATE stream and finds where its blocks end, to the bit.
-#
-# Only zlib's Z_BLOCK mode tells that, and no Python binding offers it, so this calls zlib-ng directly.
+Content = Iterable[tuple[bytes, bytes]]
+"""One run, as pairs of its own bytes and what they inflate to."""
 
+GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
+GZIP_TRAILER = struct.Struct("<II")
 
+# Small enough that a chunk is still in the CPU's cache when its hashes read it.
+CHUNK = 1 << 18
+
+_LAST_BLOCK = b"\x03\x00"
+_MOST_STORED = 0xFFFF
+_ZERO_RUN = re.compile(rb"(\0{4,258})")
+_LITERALS = [f"{0x30 + byte:08b}" if byte < 144 else f"{0x100 + byte:09b}" for byte in range(256)]
+_LOCAL_HEADER = struct.Struct("<4s22xHH")
+
+_ZLIB = ctypes.CDLL(zlib_ng.__file__)
 _Z_STREAM_END, _Z_BLOCK, _Z_BUF_ERROR = 1, 5, -5
 _RAW = -15
 _AT_BOUNDARY, _IN_LAST_BLOCK, _SPARE_BITS = 128, 64, 7
@@ -50,11 +61,11 @@ class _ZStream(ctypes.Structure):
     )
 
 
-_ZLIB = ctypes.CDLL(zlib_ng.__file__)
-
-
 class BlockInflater:
-    """For one stream. Positions count from its start."""
+    """Inflates one stream and finds where its blocks end, to the bit. Positions count from its start.
+
+    Only zlib's Z_BLOCK mode tells that, and no Python binding offers it, so this calls zlib-ng directly.
+    """
 
     def __init__(self, read_size: int = _OUTPUT) -> None:
         self.consumed = 0
@@ -101,21 +112,6 @@ class BlockInflater:
             if left and boundary is None:
                 return
             stream.next_out, stream.avail_out = output, room
-
-
-Content = Iterable[tuple[bytes, bytes]]
-"""One run, as pairs of its own bytes and what they inflate to."""
-
-GZIP_HEADER = b"\x1f\x8b\x08\x00\x00\x00\x00\x00\x00\xff"
-GZIP_TRAILER = struct.Struct("<II")
-
-# Small enough that a chunk is still in the CPU's cache when its hashes read it.
-CHUNK = 1 << 18
-
-_LAST_BLOCK = b"\x03\x00"
-_MOST_STORED = 0xFFFF
-_ZERO_RUN = re.compile(rb"(\0{4,258})")
-_LITERALS = [f"{0x30 + byte:08b}" if byte < 144 else f"{0x100 + byte:09b}" for byte in range(256)]
 
 
 def gzip_member(content: Content) -> Content:
@@ -195,14 +191,8 @@ def copied_run(source: IO[bytes], read_size: int = CHUNK) -> Content:
     yield bytes([held[0] & 0xFF >> spare_bits]) + _alignment(spare_bits), b""
 
 
-# A zip member as a DEFLATE run, without compressing it again.
-
-
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-
-
 def zip_content(archive: zipfile.ZipFile, raw: IO[bytes], member: zipfile.ZipInfo) -> Content:
-    """Yield a zip member as a DEFLATE run.
+    """Yield a zip member as a run, without compressing it again.
 
     `raw` is the archive's file. Sizes come from the central directory, which has them in every case.
     """

@@ -1,4 +1,4 @@
-"""Atomic writes, reading whole files, and JSON with one spelling."""
+"""Atomic writes, reading whole files, JSON with one spelling, and the files that imgbuild ships."""
 
 import errno
 import hashlib
@@ -14,6 +14,7 @@ from typing import IO, Any, BinaryIO
 Json = dict[str, Any]
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 """What reading JSON of the wrong shape raises."""
+_PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def canonical_json(value: object) -> bytes:
@@ -74,12 +75,6 @@ def sha256_of(path: Path) -> str:
 
 def is_disk_full(error: OSError) -> bool:
     return error.errno in (errno.ENOSPC, errno.EDQUOT)
-
-
-# Where imgbuild finds the files that it ships.
-
-
-_PACKAGE = Path(__file__).resolve().parents[1]
 
 
 def is_installed() -> bool:

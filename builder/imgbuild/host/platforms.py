@@ -1,4 +1,4 @@
-"""The platforms that NVIDIA ships wheels for, under each tool's name for them."""
+"""The platforms that NVIDIA ships wheels for, under each tool's names, and the known Debians and Ubuntus."""
 
 import platform
 from typing import NamedTuple
@@ -20,26 +20,6 @@ class Platform(NamedTuple):
 AMD64 = Platform("linux/amd64", "x86_64", "linux-64")
 ARM64 = Platform("linux/arm64", "aarch64", "linux-aarch64", ("arm64/v8",))
 PLATFORMS = {it.name: it for it in (AMD64, ARM64)}
-
-
-def find_platform(text: str) -> Platform | None:
-    """Look a platform up by any of its names."""
-    word = text.strip().lower().removeprefix("linux/")
-    return next((it for it in PLATFORMS.values() if word in (it.architecture, it.machine, *it.aliases)), None)
-
-
-def own_platform() -> str:
-    """Name the platform of the images that this host runs without emulation."""
-    found = find_platform(platform.machine())
-    return found.name if found else f"linux/{platform.machine().lower()}"
-
-
-def forbids_executable_stack(glibc: tuple[int, ...]) -> bool:
-    """From 2.41, dlopen fails on a library that asks for one."""
-    return glibc >= (2, 41)
-
-
-# The Debian and Ubuntu releases that imgbuild knows.
 
 
 class Distribution(NamedTuple):
@@ -69,3 +49,20 @@ DISTRIBUTIONS = {
 
 SUPPORT_ENDED = {"stretch": "30 June 2022", "buster": "30 June 2024", "bullseye": "31 August 2026"}
 """When LTS ended (wiki.debian.org/LTS). The security archive then drops the suite's packages."""
+
+
+def find_platform(text: str) -> Platform | None:
+    """Look a platform up by any of its names."""
+    word = text.strip().lower().removeprefix("linux/")
+    return next((it for it in PLATFORMS.values() if word in (it.architecture, it.machine, *it.aliases)), None)
+
+
+def own_platform() -> str:
+    """Name the platform of the images that this host runs without emulation."""
+    found = find_platform(platform.machine())
+    return found.name if found else f"linux/{platform.machine().lower()}"
+
+
+def forbids_executable_stack(glibc: tuple[int, ...]) -> bool:
+    """From 2.41, dlopen fails on a library that asks for one."""
+    return glibc >= (2, 41)

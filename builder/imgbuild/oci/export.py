@@ -11,7 +11,7 @@ from filelock import FileLock
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host import progress
 from imgbuild.host.cache import cache_in_use, require_free_space
-from imgbuild.host.files import MALFORMED, Json, atomic_file, write_atomic
+from imgbuild.host.files import MALFORMED, atomic_file, write_atomic
 from imgbuild.oci import model
 from imgbuild.oci.model import LAYOUT_MARKER, Descriptor, Image, layout_files
 from imgbuild.oci.store import Store, damaged
@@ -40,7 +40,7 @@ def _check_target(store: Store, folder: Path) -> None:
     if folder.exists() and any(folder.iterdir()) and not (folder / "oci-layout").is_file():
         raise BadInput(f"{folder} holds other files, and is not an OCI layout", remedy)
     try:
-        _entries(folder)
+        model.index_entries(folder)
     except MALFORMED:
         raise BadInput(f"{folder / 'index.json'} is not an OCI index", remedy) from None
 
@@ -83,12 +83,5 @@ def _write_names(image: Image, name: str, folder: Path) -> None:
         for_docker = [dict(entry) for entry in json.loads((folder / "manifest.json").read_bytes())]
     except (FileNotFoundError, *MALFORMED):
         for_docker = []
-    for filename, data in layout_files(image, name, _entries(folder), for_docker).items():
+    for filename, data in layout_files(image, name, model.index_entries(folder), for_docker).items():
         write_atomic(folder / filename, data)
-
-
-def _entries(folder: Path) -> list[Json]:
-    index = folder / "index.json"
-    return (
-        [dict(entry) for entry in json.loads(index.read_bytes())["manifests"] or []] if index.exists() else []
-    )

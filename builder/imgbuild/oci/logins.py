@@ -1,4 +1,4 @@
-"""Finds what `docker login` or `podman login` saved."""
+"""Access to a registry: what `docker login` or `podman login` saved, certificates, proxies and plain HTTP."""
 
 import base64
 import json
@@ -22,6 +22,10 @@ HUB_SERVER = "https://index.docker.io/v1/"
 _HUB_HOSTS = ("index.docker.io", "registry-1.docker.io")
 _HELPER_TIMEOUT = 120
 """Long enough to unlock a keychain."""
+INSECURE_VARIABLE = "IMGBUILD_INSECURE_REGISTRIES"
+# A registry may take minutes to file a large layer after its last byte.
+_TIMEOUT = httpx.Timeout(60, connect=10)
+UPLOAD_TIMEOUT = httpx.Timeout(120, connect=10, read=600)
 
 
 def docker_config_dir() -> Path:
@@ -37,7 +41,7 @@ def find_login(reference: Reference) -> Login | None:
             # The parser's own message could quote a secret.
             raise SurroundingsError(
                 f"{source} is not a valid file of logins",
-                f"Mend or remove it, then run `docker login {reference.registry}`.",
+                f"Fix or remove it, then run `docker login {reference.registry}`.",
             ) from None
     return None
 
@@ -87,6 +91,7 @@ def _scope(key: str) -> str:
 def _ask_helper(helper: str, server: str) -> Login | None:
     program = f"docker-credential-{helper}"
     try:
+        # In this process's session, since a helper may ask the terminal for a passphrase.
         result = subprocess.run(
             [program, "get"], input=server, capture_output=True, text=True, timeout=_HELPER_TIMEOUT
         )
@@ -109,15 +114,6 @@ def _ask_helper(helper: str, server: str) -> Login | None:
         f"the credential helper {program} {fault}",
         f"Try `echo {server} | {program} get`, or take the helper out of Docker's config.json.",
     )
-
-
-# Whom to trust: CA bundles, certs.d, proxies, and where plain HTTP is allowed.
-
-
-INSECURE_VARIABLE = "IMGBUILD_INSECURE_REGISTRIES"
-# A registry may take minutes to file a large layer after its last byte.
-_TIMEOUT = httpx.Timeout(60, connect=10)
-UPLOAD_TIMEOUT = httpx.Timeout(120, connect=10, read=600)
 
 
 def is_plain_allowed(host: str) -> bool:

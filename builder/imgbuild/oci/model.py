@@ -1,19 +1,27 @@
-"""The parts of an OCI image."""
+"""The parts of an OCI image, and the small files that make blobs into a layout that every engine loads.
+
+What parses a document of the wrong shape raises one of MALFORMED.
+"""
 
 import hashlib
 import json
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from imgbuild.host.files import Json, canonical_json, sha256_of
+from imgbuild.host.files import MALFORMED, Json, canonical_json, sha256_of
 from imgbuild.oci.reference import DIGEST
 
 MANIFEST = "application/vnd.oci.image.manifest.v1+json"
 INDEX = "application/vnd.oci.image.index.v1+json"
 CONFIG = "application/vnd.oci.image.config.v1+json"
 LAYER_GZIP = "application/vnd.oci.image.layer.v1.tar+gzip"
+DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
+DOCKER_CONFIG = "application/vnd.docker.container.image.v1+json"
 REF_NAME = "org.opencontainers.image.ref.name"
+LAYOUT_MARKER = b'{"imageLayoutVersion":"1.0.0"}'
+_CONTAINERD_NAME = "io.containerd.image.name"
 
 
 def digest_of(data: bytes) -> str:
@@ -71,9 +79,6 @@ class Image:
         return self.settings.get("config", {}).get("Labels") or {}
 
 
-# Parses descriptors and manifests, wherever they come from. A wrong shape raises one of MALFORMED.
-
-
 def parse_descriptor(entry: Json) -> Descriptor:
     """Read a descriptor, and check it, since its digest becomes a path or a URL."""
     blob = Descriptor.from_json(entry)
@@ -95,19 +100,25 @@ def parse_image(manifest: Descriptor, content: Json, read: Callable[[Descriptor]
     return Image(manifest, config, settings, layers)
 
 
-# The small files that make a folder or an archive of blobs into an image that every engine loads.
-
-
-LAYOUT_MARKER = b'{"imageLayoutVersion":"1.0.0"}'
-_CONTAINERD_NAME = "io.containerd.image.name"
-
-
 def blob_name(digest: str) -> str:
     return "blobs/" + digest.replace(":", "/")
 
 
 def index_json(entries: Sequence[Json]) -> bytes:
     return canonical_json({"schemaVersion": 2, "mediaType": INDEX, "manifests": entries})
+
+
+def index_entries(root: Path) -> list[Json]:
+    """Read a layout's index, which may list other programs' images too."""
+    with suppress(FileNotFoundError):
+        return [dict(entry) for entry in json.loads((root / "index.json").read_bytes())["manifests"] or ()]
+    return []
+
+
+def entry_name(entry: Json) -> str:
+    with suppress(*MALFORMED):
+        return str(entry["annotations"][REF_NAME])
+    return ""
 
 
 def layout_files(
@@ -118,7 +129,7 @@ def layout_files(
     Docker's classic store reads manifest.json in place of the index.
     """
     own = {**image.manifest.to_json(), "annotations": {REF_NAME: name, _CONTAINERD_NAME: name}}
-    others = [it for it in entries if it.get("annotations", {}).get(REF_NAME) != name]
+    others = [it for it in entries if entry_name(it) != name]
     layers = [blob_name(layer.blob.digest) for layer in image.layers]
     for_docker = [it for it in docker_entries if name not in (it.get("RepoTags") or [])]
     for_docker.append({"Config": blob_name(image.id), "RepoTags": [name], "Layers": layers})

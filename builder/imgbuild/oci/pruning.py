@@ -27,10 +27,10 @@ from imgbuild.host.cache import (
 )
 from imgbuild.host.files import MALFORMED, Json, sha256_of
 from imgbuild.host.platforms import PLATFORMS
-from imgbuild.oci.model import Descriptor, Image
+from imgbuild.oci.model import Descriptor, Image, entry_name
 from imgbuild.oci.records import built_key, decode_path, read_record
 from imgbuild.oci.reference import image_tag, is_image_tag
-from imgbuild.oci.store import Store, entry_name, index_entries
+from imgbuild.oci.store import Store
 
 _HASH = "[0-9a-f]" * 64
 _UNFINISHED = re.compile(r"\.partial|\..+\.[0-9a-f]{8}\.tmp")
@@ -80,7 +80,7 @@ def prune(
         own = {name: it for name, it in store.tags().items() if _is_own_tag(name)}
         own = {name: it for name, it in own.items() if it.digest in blobs or is_image_tag(name)}
         images = _read(store, {name: it for name, it in own.items() if name not in dropping})
-        foreign = [entry for entry in index_entries(store.root) if entry_name(entry) not in own]
+        foreign = [entry for entry in store.index() if entry_name(entry) not in own]
         needed = _needed(store, _built(store, images)) | _reachable(store, foreign)
         files, scratch = list(_files()), [_scratch(folder) for folder in scratch_dirs()]
         total = _size([*blobs.values(), *files, *scratch])

@@ -1,4 +1,4 @@
-"""Image references, read as Docker reads them."""
+"""Image references, read as Docker reads them, and the tags that imgbuild gives."""
 
 import re
 from dataclasses import dataclass, replace
@@ -84,9 +84,6 @@ class Reference:
         if self.digest is not None and not DIGEST.fullmatch(self.digest):
             return "a digest is sha256: and 64 lower-case hex digits"
         return None
-
-
-# The local tags of built images.
 
 
 def image_tag(name: str, platform: str | None = None) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-import httpx
 from filelock import FileLock
 
 from imgbuild.errors import SurroundingsError
@@ -78,7 +77,7 @@ def read_artifact(repository: Repository, subject: Descriptor, referrer: Descrip
         (layer,) = manifest.content["layers"]
         blob = parse_descriptor(layer)
         filename = layer.get("annotations", {}).get("org.opencontainers.image.title", "")
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except MALFORMED:
         return None
     return Artifact(blob.media_type, filename, repository.read_blob(blob))
 
@@ -154,33 +153,23 @@ def _listed_by_tag(repository: Repository, subject: Descriptor) -> list[Json]:
 
 
 def _listed_by_api(repository: Repository, subject: Descriptor) -> list[Json]:
+    """GHCR, which has no API, has redirected this request to a rate-limited page on github.com."""
     entries: list[Json] = []
-    url: str | httpx.URL = f"{repository.path}/referrers/{subject.digest}"
-    while found := _ask_api(repository, url):
-        response, data = found
-        page = [entry for entry in _entries(repository, data) if entry not in entries]
-        entries += page
-        if not page or "next" not in response.links:
-            break
-        url = response.url.join(response.links["next"]["url"])
+    if repository.sends_referrers_away:
+        return entries
+    try:
+        url = f"{repository.path}/referrers/{subject.digest}"
+        for data in repository.pages(url, {"Accept": model.INDEX}, absent=_NO_API):
+            if not (page := [entry for entry in _entries(repository, data) if entry not in entries]):
+                break
+            entries += page
+    except SentAway:
+        repository.sends_referrers_away = True
     return entries
-
-
-def _ask_api(repository: Repository, url: str | httpx.URL) -> tuple[httpx.Response, bytes] | None:
-    """Ask the referrers API, if there is one.
-
-    GHCR, which has no API, has redirected this request to a rate-limited page on github.com.
-    """
-    if not repository.sends_referrers_away:
-        try:
-            return repository.get(url, {"Accept": model.INDEX}, absent=_NO_API, stay=True)
-        except SentAway:
-            repository.sends_referrers_away = True
-    return None
 
 
 def _entries(repository: Repository, index: bytes) -> list[Json]:
     try:
         return [entry for entry in json.loads(index).get("manifests") or () if parse_descriptor(entry)]
-    except (ValueError, KeyError, TypeError, AttributeError):
+    except MALFORMED:
         raise repository.damaged("a list of referrers is malformed") from None

@@ -3,10 +3,8 @@
 import hashlib
 import json
 import re
-import threading
-import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
 from threading import Lock
@@ -16,8 +14,7 @@ import httpx
 
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host.files import MALFORMED, Json, canonical_json
-from imgbuild.host.http import Transient
-from imgbuild.host.progress import format_size, say, warn
+from imgbuild.host.progress import warn
 from imgbuild.host.tasks import check_stopped, run_tasks
 from imgbuild.oci import model
 from imgbuild.oci.model import Descriptor, Image, digest_of, parse_descriptor, parse_image
@@ -29,7 +26,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 INDEX_TYPES = (model.INDEX, "application/vnd.docker.distribution.manifest.list.v2+json")
-IMAGE_TYPES = (model.MANIFEST, "application/vnd.docker.distribution.manifest.v2+json")
+IMAGE_TYPES = (model.MANIFEST, model.DOCKER_MANIFEST)
 CHUNK = 1 << 20
 MOVING_TAGS = (
     "Exempt the tags that imgbuild moves from the repository's rule for immutable tags: "
@@ -137,21 +134,16 @@ class Repository:
 
     def _head(self, target: str) -> httpx.Headers | None:
         """Return None for a 404, and no headers for another failure, since only a GET says why."""
-
-        def attempt() -> httpx.Headers | None:
-            url = f"{self.path}/manifests/{target}"
-            with closing(self.session.send("HEAD", url, headers=_ACCEPT)) as response:
-                if response.status_code in (401, 403):
-                    raise self.session.failure(response, f"answer for {url}")
-                response.read()
-                if response.status_code == 404:
-                    return None
-                return response.headers if response.is_success else httpx.Headers()
-
-        return self.session.retry(attempt)
+        url = f"{self.path}/manifests/{target}"
+        response = self.session.request("HEAD", url, _ACCEPT)
+        if response.status_code in (401, 403):
+            raise self.session.failure(response, f"answer for {url}")
+        if response.status_code == 404:
+            return None
+        return response.headers if response.is_success else httpx.Headers()
 
     def _download(self, target: str) -> Manifest | None:
-        found = self.get(f"{self.path}/manifests/{target}", _ACCEPT)
+        found = self._get(f"{self.path}/manifests/{target}", _ACCEPT, absent=(404,))
         if found is None:
             return None
         response, data = found
@@ -176,56 +168,53 @@ class Repository:
 
     def list_tags(self) -> list[str]:
         tags: dict[str, None] = {}
-        url: str | httpx.URL = f"{self.path}/tags/list"
-        while found := self.get(url, {}, absent=(404, 405), stay=True):
-            response, data = found
+        for data in self.pages(f"{self.path}/tags/list", {}, absent=(404, 405)):
             try:
                 page = [tag for tag in json.loads(data)["tags"] or () if TAG.fullmatch(tag)]
             except MALFORMED:
                 raise self.damaged("its list of tags is malformed") from None
-            is_new = not tags.keys() >= set(page)
-            tags |= dict.fromkeys(page)
-            if not is_new or "next" not in response.links:
+            if tags.keys() >= set(page):
                 break
-            url = response.url.join(response.links["next"]["url"])
+            tags |= dict.fromkeys(page)
         return list(tags)
 
+    def pages(
+        self, url: str | httpx.URL, headers: Mapping[str, str], absent: tuple[int, ...]
+    ) -> Iterator[bytes]:
+        """Yield each page of a listing. Links may go in a circle, so stop at one with nothing new."""
+        while found := self._get(url, headers, absent, stay=True):
+            response, data = found
+            yield data
+            if "next" not in response.links:
+                break
+            url = response.url.join(response.links["next"]["url"])
+
     def put_manifest(self, manifest: Manifest, tag: str | None = None) -> httpx.Headers:
-        target = tag or manifest.digest
+        target, headers = tag or manifest.digest, {"Content-Type": manifest.media_type}
         self._keep(manifest)
+        response = self.session.request("PUT", f"{self.path}/manifests/{target}", headers, manifest.data)
+        if response.is_success:
+            return response.headers
+        error = self.session.failure(response, f"take the manifest {target}")
+        if tag and self._is_immutable(tag, response):
+            raise SurroundingsError(
+                f"{self.reference} seems to forbid moving the tag {tag}: {error.message}", MOVING_TAGS
+            )
+        raise error
 
-        def attempt() -> httpx.Headers:
-            url, headers = f"{self.path}/manifests/{target}", {"Content-Type": manifest.media_type}
-            with closing(self.session.send("PUT", url, headers=headers, body=manifest.data)) as response:
-                if response.is_success:
-                    response.read()
-                    return response.headers
-                error = self.session.failure(response, f"take the manifest {target}")
-            if tag and self._is_fixed(tag, response.status_code, error.message):
-                raise SurroundingsError(
-                    f"{self.reference} seems to forbid moving the tag {tag}: {error.message}", MOVING_TAGS
-                )
-            raise error
-
-        return self.session.retry(attempt)
-
-    def _is_fixed(self, tag: str, status: int, message: str) -> bool:
-        """Tell whether a tag is immutable. With no common code for that, a refusal to replace it counts."""
-        if "immutab" in message.lower():
+    def _is_immutable(self, tag: str, refusal: httpx.Response) -> bool:
+        """With no common code for that, any refusal to replace a tag counts, unless it has another cause."""
+        if "immutab" in refusal.text.lower():
             return True
-        other_cause = re.search("BLOB_UNKNOWN|MANIFEST_(UNKNOWN|INVALID)", message)
-        return status in (400, 405, 409, 412) and not other_cause and self.get_digest(tag) is not None
+        other_cause = re.search("BLOB_UNKNOWN|MANIFEST_(UNKNOWN|INVALID)", refusal.text)
+        return refusal.status_code in (400, 405, 409, 412) and not other_cause and bool(self.get_digest(tag))
 
     def has_blob(self, blob: Descriptor) -> bool:
-        def attempt() -> bool:
-            with closing(self.session.send("HEAD", f"{self.path}/blobs/{blob.digest}")) as response:
-                if response.status_code not in (200, 404):
-                    raise self.session.failure(response, f"look for the blob {blob.digest}")
-                response.read()
-                size = response.headers.get("Content-Length", str(blob.size))
-                return response.status_code == 200 and size == str(blob.size)
-
-        return self.session.retry(attempt)
+        response = self.session.request("HEAD", f"{self.path}/blobs/{blob.digest}")
+        if response.status_code not in (200, 404):
+            raise self.session.failure(response, f"look for the blob {blob.digest}")
+        size = response.headers.get("Content-Length", str(blob.size))
+        return response.status_code == 200 and size == str(blob.size)
 
     def read_blob(self, blob: Descriptor) -> bytes:
         """Read a config or an attachment into memory."""
@@ -249,28 +238,22 @@ class Repository:
                 raise self.damaged(f"the blob {blob.digest} does not match its digest and size")
 
         def attempt() -> T:
-            with closing(self.session.send("GET", f"{self.path}/blobs/{blob.digest}")) as response:
+            with closing(
+                self.session.send("GET", f"{self.path}/blobs/{blob.digest}", stream=True)
+            ) as response:
                 if response.status_code != 200:
                     raise self.session.failure(response, f"send the blob {blob.digest}")
                 return consume(checked(response))
 
         return self.session.retry(attempt)
 
-    def get(
-        self,
-        url: str | httpx.URL,
-        headers: Mapping[str, str],
-        absent: tuple[int, ...] = (404,),
-        *,
-        stay: bool = False,
+    def _get(
+        self, url: str | httpx.URL, headers: Mapping[str, str], absent: tuple[int, ...], *, stay: bool = False
     ) -> tuple[httpx.Response, bytes] | None:
-        """Return a small document, or None if the status is one of `absent`.
-
-        With `stay`, see `Session.send`.
-        """
+        """Return a small document, or None for a status in `absent`. See `Session.send` for `stay`."""
 
         def attempt() -> tuple[httpx.Response, bytes] | None:
-            with closing(self.session.send("GET", url, headers=headers, stay=stay)) as response:
+            with closing(self.session.send("GET", url, headers=headers, stay=stay, stream=True)) as response:
                 if response.status_code not in (200, *absent):
                     raise self.session.failure(response, f"answer for {httpx.URL(url).path}")
                 data = bytearray()
@@ -293,12 +276,6 @@ class Repository:
         )
 
 
-# Reads an image's description, without its layers.
-
-
-_CONFIG_TYPES = ("application/vnd.oci.image.config.v1+json", "application/vnd.docker.container.image.v1+json")
-
-
 @dataclass(frozen=True)
 class RemoteImage:
     image: Image
@@ -306,7 +283,7 @@ class RemoteImage:
 
 
 def read_images(repository: Repository, top: Manifest, platform: str | None = None) -> list[RemoteImage]:
-    """Return the images under a manifest or an index: all of them, or the best one for `platform`."""
+    """Describe the images under a manifest or an index: all of them, or the best one for `platform`."""
     try:
         if top.media_type not in INDEX_TYPES:
             found = _read_image(repository, top)
@@ -348,7 +325,7 @@ def _platform(entry: Json) -> str:
 
 def _read_image(repository: Repository, manifest: Manifest) -> RemoteImage:
     kind = manifest.content["config"]["mediaType"] if manifest.media_type in IMAGE_TYPES else None
-    if kind not in _CONFIG_TYPES:
+    if kind not in (model.CONFIG, model.DOCKER_CONFIG):
         raise BadInput(
             f"{repository.reference}@{manifest.digest} is a {kind or manifest.media_type}",
             "Name an OCI image, or a Docker image of schema 2.",
@@ -360,11 +337,8 @@ def _read_image(repository: Repository, manifest: Manifest) -> RemoteImage:
     return RemoteImage(image, read(image.config))
 
 
-# A repository for a dry run, which asks for no right to push: Quay creates one on granting that.
-
-
 class _EmptyRepository(Repository):
-    def get(self, *_: object, **__: object) -> None:
+    def _get(self, *_: object, **__: object) -> None:
         return None
 
     def _head(self, target: str) -> None:
@@ -375,68 +349,15 @@ class _EmptyRepository(Repository):
 
 
 def open_to_plan(reference: Reference) -> Repository:
-    """Open a repository for a dry run.
+    """Open a repository for a dry run, which asks for no right to push: Quay creates one on granting that.
 
     Hosted registries deny reading a repository that does not exist yet, so such a one counts as empty.
     """
     repository = Repository(reference, cached=True)
     try:
-        repository.get(f"{repository.path}/tags/list?n=1", {}, absent=(404, 405))
+        repository._get(f"{repository.path}/tags/list?n=1", {}, absent=(404, 405))
     except OutOfScope as error:
         repository.session.close()
         warn(f"{error.message}. This plan takes it for a new repository.")
         return _EmptyRepository(reference)
     return repository
-
-
-# Sends blobs one at a time once an upload has been cut off.
-#
-# GHCR ends an upload after ten minutes. On a slow line, blobs that share it may each miss a limit that they
-# would meet alone.
-
-
-# A connection that ends sooner than this was refused or lost, and met no time limit.
-_LONG_UPLOAD = 0.25
-_CUTS_ALONE = 3
-
-
-class Pacer:
-    def __init__(self, registry: str) -> None:
-        self._registry = registry
-        self._changed = threading.Condition()
-        self._running = 0
-        self._one_at_a_time = False
-        self._cuts_alone: dict[Descriptor, int] = {}
-
-    @contextmanager
-    def turn(self, blob: Descriptor) -> Iterator[None]:
-        """Wait for a turn, and watch one attempt to send a blob."""
-        with self._changed:
-            self._changed.wait_for(lambda: not (self._one_at_a_time and self._running))
-            self._running += 1
-            alone = self._one_at_a_time
-        started = time.monotonic()
-        try:
-            yield
-        except (httpx.TransportError, Transient):
-            self._note_cut(blob, time.monotonic() - started, alone=alone)
-            raise
-        finally:
-            with self._changed:
-                self._running -= 1
-                self._changed.notify_all()
-
-    def _note_cut(self, blob: Descriptor, seconds: float, *, alone: bool) -> None:
-        with self._changed:
-            if not self._one_at_a_time and self._running > 1:
-                say(f"{self._registry} cut an upload off, so blobs now go up one at a time.")
-            self._one_at_a_time = True
-            self._cuts_alone[blob] = self._cuts_alone.get(blob, 0) + (alone and seconds >= _LONG_UPLOAD)
-        if self._cuts_alone[blob] >= _CUTS_ALONE:
-            raise SurroundingsError(
-                f"{self._registry} keeps cutting off the upload of a {format_size(blob.size)} layer, "
-                f"last after {seconds:.0f} s, though nothing else was being sent",
-                "It, or a proxy, limits the time of an upload: GHCR allows 10 minutes. To go up in "
-                f"{seconds:.0f} s, the layer needs {8e-6 * blob.size / seconds:.1f} Mbit/s. "
-                "Run the command again on a faster line, or in CI; finished transfers are kept.",
-            )

@@ -5,13 +5,15 @@ import ssl
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
 from functools import cached_property
 from typing import TypeVar
 
 import httpx
 
 from imgbuild.errors import SurroundingsError
-from imgbuild.host.credentials import Login
+from imgbuild.host.credentials import Login, origin
+from imgbuild.host.files import MALFORMED
 from imgbuild.host.http import USER_AGENT, Transient, is_transient_status, retrying
 from imgbuild.host.progress import say
 from imgbuild.oci.logins import (
@@ -23,12 +25,15 @@ from imgbuild.oci.logins import (
 )
 from imgbuild.oci.reference import HUB, Reference
 
-# Answers a registry's challenge, with a password or with bearer tokens that are renewed as they expire.
-
-
+T = TypeVar("T")
+Body = bytes | Callable[[], Iterable[bytes]] | None
+"""A stream comes as a function, so that it can be sent again."""
 Scopes = tuple[str, ...]
-Send = Callable[[httpx.Request], httpx.Response]
 
+PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)
+"""Seconds before each new attempt, unless the registry says how long to wait."""
+_MAX_REDIRECTS = 10
+_MAX_LOGINS = 3
 _PARAMETER = re.compile(r'(\w+)=(?:"([^"]*)"|([^,\s]*))')
 _DEFAULT_LIFE = 60
 _USED_SHARE = 0.8
@@ -43,8 +48,26 @@ class OutOfScope(SurroundingsError):
     """The token service took the login, and the registry then refused its token."""
 
 
-class Authoriser:
-    def __init__(self, reference: Reference, send: Send) -> None:
+class NoAnswer(SurroundingsError):
+    """No registry answered at all. A 401, a 404 and a 429 are answers."""
+
+
+class RateLimited(SurroundingsError):
+    """The registry keeps answering 429."""
+
+
+class Missing(SurroundingsError):
+    """The registry answered 404."""
+
+
+class SentAway(SurroundingsError):
+    """The registry redirected to another host."""
+
+
+class _Authoriser:
+    """Answers a registry's challenge, with a password or with tokens that are renewed as they expire."""
+
+    def __init__(self, reference: Reference, send: Callable[[httpx.Request], httpx.Response]) -> None:
         self._reference = reference
         self._send = send
         self._lock = threading.Lock()
@@ -102,7 +125,7 @@ class Authoriser:
             answer = response.json()
             token = answer.get("token") or answer["access_token"]
             life = float(answer.get("expires_in") or _DEFAULT_LIFE)
-        except (ValueError, KeyError, AttributeError, TypeError):
+        except MALFORMED:
             raise self.refusal("its token service sent no token") from None
         return f"Bearer {token}", asked + life * _USED_SHARE
 
@@ -121,39 +144,12 @@ class Authoriser:
             realm = httpx.URL(self._challenge.get("realm", ""))
         except httpx.InvalidURL:
             realm = httpx.URL()
-        plain = is_plain_allowed(self._reference.registry) and is_plain_allowed(realm.netloc.decode())
-        if realm.scheme == "https" or (realm.scheme == "http" and plain):
+        if _is_safe(self._reference.registry, realm):
             return realm
         raise SurroundingsError(
             f"{self._reference.registry} asks for a login at {str(realm)!r}, which is not HTTPS",
-            "Give its token service TLS, or name both hosts in IMGBUILD_INSECURE_REGISTRIES.",
+            f"Give its token service TLS, or name both hosts in {INSECURE_VARIABLE}.",
         )
-
-
-T = TypeVar("T")
-Body = bytes | Callable[[], Iterable[bytes]] | None
-"""A stream comes as a function, so that it can be sent again."""
-
-PAUSES = (0.05, 0.2, 0.5, 1.0, 2.0, 4.0)
-"""Seconds before each new attempt, unless the registry says how long to wait."""
-_MAX_REDIRECTS = 10
-_MAX_LOGINS = 3
-
-
-class NoAnswer(SurroundingsError):
-    """No registry answered at all. A 401, a 404 and a 429 are answers."""
-
-
-class RateLimited(SurroundingsError):
-    """The registry keeps answering 429."""
-
-
-class Missing(SurroundingsError):
-    """The registry answered 404."""
-
-
-class SentAway(Exception):
-    """The registry redirected to another host."""
 
 
 class Session:
@@ -161,11 +157,11 @@ class Session:
 
     def __init__(self, reference: Reference, actions: str) -> None:
         self.registry = reference.registry
-        self.host = "registry-1.docker.io" if self.registry == HUB else self.registry
+        self._host = "registry-1.docker.io" if self.registry == HUB else self.registry
         self.scheme = "https"
         self._scope = f"repository:{reference.repository}:{actions}"
         self._client = registry_client(self.registry)
-        self._authoriser = Authoriser(reference, self._send_login)
+        self._authoriser = _Authoriser(reference, self._send_login)
         self._answered = False
 
     def close(self) -> None:
@@ -190,6 +186,11 @@ class Session:
                 "Run the command again when the registry is back; finished transfers are kept.",
             ) from None
 
+    def request(
+        self, method: str, target: str, headers: Mapping[str, str] | None = None, body: Body = None
+    ) -> httpx.Response:
+        return self.retry(lambda: self.send(method, target, headers=headers, body=body))
+
     def send(
         self,
         method: str,
@@ -199,17 +200,22 @@ class Session:
         body: Body = None,
         scopes: Scopes = (),
         stay: bool = False,
+        stream: bool = False,
     ) -> httpx.Response:
-        """Make one attempt, logged in, and follow redirects. The caller reads and closes the response.
+        """Make one attempt, logged in, and follow redirects.
 
-        With `stay`, a redirect to another host raises SentAway.
+        With `stay`, a redirect to another host raises SentAway. With `stream`, the caller reads and closes.
         """
         logins = 0
         for _ in range(_MAX_REDIRECTS + _MAX_LOGINS):
-            own = httpx.URL(f"{self.scheme}://{self.host}")
+            own = httpx.URL(f"{self.scheme}://{self._host}")
             url = own.join(target)
             at_registry = (url.scheme, url.netloc) == (own.scheme, own.netloc)
-            self._require_tls(url)
+            if not _is_safe(self.registry, url):
+                raise SurroundingsError(
+                    f"{self.registry} sends its clients to {url.netloc.decode()} without TLS",
+                    f"If that is intended, name both hosts in {INSECURE_VARIABLE}.",
+                )
             request = httpx.Request(method, url, headers=headers, content=body() if callable(body) else body)
             if callable(body):
                 request.extensions["timeout"] = UPLOAD_TIMEOUT.as_dict()
@@ -228,13 +234,19 @@ class Session:
                 response.close()
                 target = url.join(response.headers["Location"])
                 if stay and target.netloc != own.netloc:
-                    raise SentAway
+                    raise SentAway(
+                        f"{self.registry} redirects a listing to {target.host}", "Check the registry's proxy."
+                    )
             elif response.status_code == 401 and at_registry and logins < _MAX_LOGINS:
                 # Only the registry itself may say where the login goes.
                 response.close()
                 logins += 1
                 self._authoriser.challenged(response)
+            elif stream:
+                return response
             else:
+                with closing(response):
+                    response.read()
                 return response
         raise SurroundingsError(f"{self.registry} redirects without end", "Check the registry's proxy.")
 
@@ -260,9 +272,7 @@ class Session:
             response = self._exchange(request)
             response.read()
             following = response.next_request
-            if not following or following.url.copy_with(raw_path=b"/") != request.url.copy_with(
-                raw_path=b"/"
-            ):
+            if not following or origin(str(following.url)) != origin(str(request.url)):
                 break
             request = following
         return response
@@ -274,14 +284,6 @@ class Session:
         if is_transient_status(response.status_code):
             raise Transient(describe(response), response)
         return response
-
-    def _require_tls(self, url: httpx.URL) -> None:
-        host = url.netloc.decode()
-        if url.scheme != "https" and not (is_plain_allowed(self.registry) and is_plain_allowed(host)):
-            raise SurroundingsError(
-                f"{self.registry} sends its clients to {host} without TLS",
-                f"If that is intended, name both hosts in {INSECURE_VARIABLE}.",
-            )
 
     def _may_be_plain(self, error: httpx.ConnectError) -> bool:
         return is_plain_allowed(self.registry) and not _caused_by(error, ssl.SSLCertVerificationError)
@@ -321,6 +323,12 @@ def describe(response: httpx.Response) -> str:
         return status
     finally:
         response.close()
+
+
+def _is_safe(registry: str, url: httpx.URL) -> bool:
+    """Tell whether a registry may send its client, and so perhaps a login, to this address."""
+    both_may_be_plain = is_plain_allowed(registry) and is_plain_allowed(url.netloc.decode())
+    return url.scheme == "https" or (url.scheme == "http" and both_may_be_plain)
 
 
 def _reason(error: Exception) -> str:

@@ -3,6 +3,10 @@
 Every file appears by a rename, blobs before whatever names them, so processes can share the store and be
 killed at any moment. Beside the layout lie notes: small files, each under a key, that say which input gave
 which layer, or hold facts about a blob.
+
+Hashing gigabytes on every build is too slow, so a blob that has been hashed gets a stamp of its size,
+inode and times. A write, a copy or a restore changes those, and the blob is hashed again. The stamp also
+tells imgbuild's blobs from those that another program put into the same layout.
 """
 
 import fcntl
@@ -31,19 +35,13 @@ from imgbuild.oci.model import (
     Layer,
     digest_of,
     digest_of_file,
+    entry_name,
     index_json,
     parse_descriptor,
     parse_image,
 )
 from imgbuild.oci.reference import DIGEST
 from imgbuild.oci.tars import compressed, is_gzip
-
-# Content-addressed files that are known to be whole.
-#
-# Hashing gigabytes on every build is too slow, so a blob that has been hashed gets a stamp of its size,
-# inode and times. A write, a copy or a restore changes those, and the blob is hashed again. The stamp also
-# tells imgbuild's blobs from those that another program put into the same layout.
-
 
 # Clocks tick coarsely. With a time far in the past, even a write in the same tick changes the stamp.
 _BLOB_TIME = 315619200
@@ -58,12 +56,15 @@ class DamagedLayer(SurroundingsError):
         super().__init__("a layer in the cache was damaged, and has been dropped", "Build again.")
 
 
-class Blobs:
-    def __init__(self, root: Path) -> None:
-        self.root = root
-        for folder in ("blobs/sha256", "incoming", "stamps"):
+class Store:
+    def __init__(self, root: Path | None = None) -> None:
+        self.root = root = root or Folder.OCI.path()
+        if (root / "index.json").exists() and not (root / "oci-layout").exists():
+            raise not_ours(root)
+        for folder in ("blobs/sha256", "incoming", "stamps", "layers"):
             (root / folder).mkdir(parents=True, exist_ok=True)
         self._sweep_incoming()
+        self._ensure(root / "oci-layout", LAYOUT_MARKER)
 
     def path(self, digest: str) -> Path:
         if not DIGEST.fullmatch(digest):
@@ -144,87 +145,6 @@ class Blobs:
             return self._stamp(digest).stat().st_mtime
         return 0.0
 
-    def _stamp(self, digest: str) -> Path:
-        return self.root / "stamps" / self.path(digest).name
-
-    @contextmanager
-    def _incoming(self) -> Iterator[tuple[Path, BinaryIO]]:
-        partial = self.root / "incoming" / secrets.token_hex(8)
-        try:
-            with partial.open("xb", buffering=1 << 16) as stream:
-                fcntl.flock(stream, fcntl.LOCK_EX)
-                yield partial, stream
-        except OSError as error:
-            if is_disk_full(error):
-                raise disk_full(self.root) from error
-            raise
-        finally:
-            partial.unlink(missing_ok=True)
-
-    def _sweep_incoming(self) -> None:
-        """Remove what killed writers left. The kernel has dropped their locks."""
-        for partial in (self.root / "incoming").iterdir():
-            with suppress(OSError):
-                is_ours = re.fullmatch(r"[0-9a-f]{16}", partial.name)
-                if is_ours and partial.stat().st_mtime < time.time() - _ABANDONED_AFTER:
-                    with partial.open("r+b") as stream:
-                        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                        partial.unlink()
-
-
-def damaged(blob: Descriptor) -> SurroundingsError:
-    return SurroundingsError(
-        f"the cached blob {blob.digest[:19]} is missing or damaged",
-        "Build the image again: imgbuild makes such a blob anew.",
-    )
-
-
-def _identity(status: os.stat_result) -> bytes:
-    return f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
-
-
-# A layout's index.json, which may list other programs' images too.
-
-
-def index_entries(root: Path) -> list[Json]:
-    """A damaged index lists nothing. Its images are then put together again from the layers."""
-    try:
-        return [dict(entry) for entry in json.loads((root / "index.json").read_bytes())["manifests"]]
-    except (FileNotFoundError, *MALFORMED):
-        return []
-
-
-def entry_name(entry: Json) -> str:
-    with suppress(*MALFORMED):
-        return str(entry["annotations"][model.REF_NAME])
-    return ""
-
-
-def read_index(root: Path) -> dict[str, Descriptor]:
-    names = {}
-    for entry in filter(entry_name, index_entries(root)):
-        with suppress(*MALFORMED):
-            names[entry_name(entry)] = parse_descriptor(entry)
-    return names
-
-
-def set_name(root: Path, name: str, manifest: Descriptor | None) -> None:
-    """Move or remove one name, and leave the other entries as they are."""
-    if read_index(root).get(name) != manifest:
-        own = [{**manifest.to_json(), "annotations": {model.REF_NAME: name}}] if manifest else []
-        others = [entry for entry in index_entries(root) if entry_name(entry) != name]
-        write_atomic(root / "index.json", index_json([*others, *own]))
-
-
-class Store(Blobs):
-    def __init__(self, root: Path | None = None) -> None:
-        root = root or Folder.OCI.path()
-        if (root / "index.json").exists() and not (root / "oci-layout").exists():
-            raise not_ours(root)
-        super().__init__(root)
-        (self.root / "layers").mkdir(exist_ok=True)
-        self._ensure(self.root / "oci-layout", LAYOUT_MARKER)
-
     def put_tar(self, chunks: Iterable[bytes]) -> Layer:
         """Compress an uncompressed tar stream into a layer."""
         sha = hashlib.sha256()
@@ -304,15 +224,23 @@ class Store(Blobs):
             raise SurroundingsError(f"{manifest.digest[:19]} is not a valid image: {error!r}") from error
 
     def tag(self, name: str, image: Image) -> None:
-        with FileLock(self.root / "index.lock"):
-            set_name(self.root, name, image.manifest)
+        self._set_name(name, image.manifest)
 
     def untag(self, name: str) -> None:
-        with FileLock(self.root / "index.lock"):
-            set_name(self.root, name, None)
+        self._set_name(name, None)
+
+    def index(self) -> list[Json]:
+        """A damaged index lists nothing. Its images are then put together again from the layers."""
+        with suppress(*MALFORMED):
+            return model.index_entries(self.root)
+        return []
 
     def tags(self) -> dict[str, Descriptor]:
-        return read_index(self.root)
+        names = {}
+        for entry in filter(entry_name, self.index()):
+            with suppress(*MALFORMED):
+                names[entry_name(entry)] = parse_descriptor(entry)
+        return names
 
     def get(self, name: str) -> Image | None:
         """Return the image tagged `name`, if all of it is here and whole."""
@@ -334,6 +262,14 @@ class Store(Blobs):
         failed = [blob for blob in image.blobs if not self.rehash(blob.digest)]
         return not failed
 
+    def _set_name(self, name: str, manifest: Descriptor | None) -> None:
+        """Move or remove one name, and leave the other entries as they are."""
+        with FileLock(self.root / "index.lock"):
+            if self.tags().get(name) != manifest:
+                own = [{**manifest.to_json(), "annotations": {model.REF_NAME: name}}] if manifest else []
+                others = [entry for entry in self.index() if entry_name(entry) != name]
+                write_atomic(self.root / "index.json", index_json([*others, *own]))
+
     def _ensure(self, path: Path, data: bytes) -> None:
         with suppress(FileNotFoundError):
             if path.read_bytes() == data:
@@ -342,6 +278,44 @@ class Store(Blobs):
 
     def _note(self, key: str) -> Path:
         return self.root / "layers" / hashlib.sha256(key.encode()).hexdigest()
+
+    def _stamp(self, digest: str) -> Path:
+        return self.root / "stamps" / self.path(digest).name
+
+    @contextmanager
+    def _incoming(self) -> Iterator[tuple[Path, BinaryIO]]:
+        partial = self.root / "incoming" / secrets.token_hex(8)
+        try:
+            with partial.open("xb", buffering=1 << 16) as stream:
+                fcntl.flock(stream, fcntl.LOCK_EX)
+                yield partial, stream
+        except OSError as error:
+            if is_disk_full(error):
+                raise disk_full(self.root) from error
+            raise
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _sweep_incoming(self) -> None:
+        """Remove what killed writers left. The kernel has dropped their locks."""
+        for partial in (self.root / "incoming").iterdir():
+            with suppress(OSError):
+                is_ours = re.fullmatch(r"[0-9a-f]{16}", partial.name)
+                if is_ours and partial.stat().st_mtime < time.time() - _ABANDONED_AFTER:
+                    with partial.open("r+b") as stream:
+                        fcntl.flock(stream, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                        partial.unlink()
+
+
+def damaged(blob: Descriptor) -> SurroundingsError:
+    return SurroundingsError(
+        f"the cached blob {blob.digest[:19]} is missing or damaged",
+        "Build the image again: imgbuild makes such a blob anew.",
+    )
+
+
+def _identity(status: os.stat_result) -> bytes:
+    return f"{status.st_size} {status.st_ino} {status.st_mtime_ns} {status.st_ctime_ns}".encode()
 
 
 def require_whole(store: Store, layers: Iterable[Layer]) -> None:

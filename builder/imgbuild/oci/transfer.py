@@ -1,9 +1,13 @@
-"""Whole images, between a registry and the cache."""
+"""Pulls images into the cache, and uploads blobs.
+
+A blob is skipped if the repository has it, mounted if a neighbour has it, and otherwise sent.
+"""
 
 import queue
 import threading
+import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import httpx
@@ -12,16 +16,67 @@ from imgbuild.errors import BadInput, ImgbuildError, SurroundingsError
 from imgbuild.host.cache import Folder
 from imgbuild.host.files import read_chunks, write_atomic
 from imgbuild.host.http import Transient
-from imgbuild.host.progress import Advance, step
+from imgbuild.host.progress import Advance, format_size, say, step
 from imgbuild.host.tasks import IDLE_INTERVAL, Stopped, check_stopped, run_tasks
 from imgbuild.oci.model import LAYER_GZIP, Descriptor, Image, Layer, digest_of_file
 from imgbuild.oci.reference import Reference
-from imgbuild.oci.repository import Damaged, Manifest, Pacer, Repository, list_platforms, read_images
+from imgbuild.oci.repository import Damaged, Repository, list_platforms, read_images
 from imgbuild.oci.session import describe
 from imgbuild.oci.store import Store
 from imgbuild.oci.tars import BAD_GZIP, GZIP_TYPES, TAR_TYPES, diff_id_of, is_gzip
 
-# Gets blobs into a repository: skipped if they are there, mounted if a neighbour has them, else sent.
+_EARLY_WORKERS = 3
+# A connection that ends sooner than this was refused or lost, and met no time limit.
+_LONG_UPLOAD = 0.25
+_CUTS_ALONE = 3
+
+
+class _Pacer:
+    """Sends blobs one at a time once an upload has been cut off.
+
+    GHCR ends an upload after ten minutes. On a slow line, blobs that share it may each miss a limit that they
+    would meet alone.
+    """
+
+    def __init__(self, registry: str) -> None:
+        self._registry = registry
+        self._changed = threading.Condition()
+        self._running = 0
+        self._one_at_a_time = False
+        self._cuts_alone: dict[Descriptor, int] = {}
+
+    @contextmanager
+    def turn(self, blob: Descriptor) -> Iterator[None]:
+        """Wait for a turn, and watch one attempt to send a blob."""
+        with self._changed:
+            self._changed.wait_for(lambda: not (self._one_at_a_time and self._running))
+            self._running += 1
+            alone = self._one_at_a_time
+        started = time.monotonic()
+        try:
+            yield
+        except (httpx.TransportError, Transient):
+            self._note_cut(blob, time.monotonic() - started, alone=alone)
+            raise
+        finally:
+            with self._changed:
+                self._running -= 1
+                self._changed.notify_all()
+
+    def _note_cut(self, blob: Descriptor, seconds: float, *, alone: bool) -> None:
+        with self._changed:
+            if not self._one_at_a_time and self._running > 1:
+                say(f"{self._registry} cut an upload off, so blobs now go up one at a time.")
+            self._one_at_a_time = True
+            self._cuts_alone[blob] = self._cuts_alone.get(blob, 0) + (alone and seconds >= _LONG_UPLOAD)
+        if self._cuts_alone[blob] >= _CUTS_ALONE:
+            raise SurroundingsError(
+                f"{self._registry} keeps cutting off the upload of a {format_size(blob.size)} layer, "
+                f"last after {seconds:.0f} s, though nothing else was being sent",
+                "It, or a proxy, limits the time of an upload: GHCR allows 10 minutes. To go up in "
+                f"{seconds:.0f} s, the layer needs {8e-6 * blob.size / seconds:.1f} Mbit/s. "
+                "Run the command again on a faster line, or in CI; finished transfers are kept.",
+            )
 
 
 def missing_blobs(repository: Repository, blobs: Iterable[Descriptor]) -> list[Descriptor]:
@@ -36,7 +91,7 @@ def upload_blobs(repository: Repository, store: Store, blobs: Iterable[Descripto
     missing = missing_blobs(repository, blobs)
     if not missing:
         return []
-    pacer = Pacer(repository.reference.registry)
+    pacer = _Pacer(repository.reference.registry)
     with step(f"Uploading to {repository.reference}", sum(blob.size for blob in missing)) as advance:
         sent = repository.in_parallel(
             lambda blob: upload_blob(repository, blob, store.path(blob.digest), advance, pacer), missing
@@ -44,12 +99,55 @@ def upload_blobs(repository: Repository, store: Store, blobs: Iterable[Descripto
     return [blob for blob, was_sent in zip(missing, sent, strict=True) if was_sent]
 
 
+@contextmanager
+def early_uploads(
+    repository: Repository, store: Store, sent: list[Descriptor]
+) -> Iterator[Callable[[Descriptor], None]]:
+    """Lend a function that has a blob uploaded while others are still being made, and add to `sent`.
+
+    A block that ends well waits for them all. A failure only ends these uploads: the caller's own, which must
+    follow, meets it again and reports it.
+    """
+    waiting: queue.SimpleQueue[Descriptor | None] = queue.SimpleQueue()
+    offered: dict[Descriptor, object] = {}
+    cancel, pacer = threading.Event(), _Pacer(repository.reference.registry)
+
+    def offer(blob: Descriptor) -> None:
+        if offered.setdefault(blob, mine := object()) is mine:
+            waiting.put(blob)
+
+    def drain(_: int) -> None:
+        while True:
+            check_stopped()
+            with suppress(queue.Empty):
+                if (blob := waiting.get(timeout=IDLE_INTERVAL)) is None:
+                    return
+                path = store.path(blob.digest)
+                if not repository.has_blob(blob) and upload_blob(repository, blob, path, pacer=pacer):
+                    sent.append(blob)
+
+    def upload() -> None:
+        with suppress(ImgbuildError, OSError, Stopped):
+            run_tasks(drain, range(_EARLY_WORKERS), _EARLY_WORKERS, cancel=cancel)
+
+    thread = threading.Thread(target=upload, daemon=True)
+    thread.start()
+    try:
+        yield offer
+        for _ in range(_EARLY_WORKERS):
+            waiting.put(None)
+        thread.join()
+    finally:
+        cancel.set()
+        thread.join()
+
+
 def upload_blob(
     repository: Repository,
     blob: Descriptor,
     source: Path | bytes,
     advance: Advance = lambda count: None,
-    pacer: Pacer | None = None,
+    pacer: _Pacer | None = None,
 ) -> bool:
     """Mount or send a blob, and return whether its bytes were sent."""
     session = repository.session
@@ -73,14 +171,13 @@ def upload_blob(
         url = f"{location}{'&' if location.query else '?'}digest={blob.digest}"
         headers = {"Content-Type": "application/octet-stream", "Content-Length": str(blob.size)}
         body = source if isinstance(source, bytes) else chunks
-        with closing(session.send("PUT", url, headers=headers, body=body)) as response:
-            if response.status_code in (404, 416):  # a restarted registry has forgotten the upload
-                raise Transient(describe(response))
-            if response.status_code == 400 and isinstance(source, Path):
-                _discard_if_damaged(source, blob)
-            if not response.is_success:
-                raise session.failure(response, f"take the blob {blob.digest}")
-            response.read()
+        response = session.send("PUT", url, headers=headers, body=body)
+        if response.status_code in (404, 416):  # a restarted registry has forgotten the upload
+            raise Transient(describe(response))
+        if response.status_code == 400 and isinstance(source, Path):
+            _discard_if_damaged(source, blob)
+        if not response.is_success:
+            raise session.failure(response, f"take the blob {blob.digest}")
         return True
 
     def paced() -> bool:
@@ -120,14 +217,11 @@ def _begin(repository: Repository, blob: Descriptor) -> httpx.URL | None:
     response = None
     if source and source != repository.reference.repository:
         mount = httpx.URL(url, params={"mount": blob.digest, "from": source})
-        try:
+        # This login may not read the neighbour. Any wider fault shows again below.
+        with suppress(SurroundingsError):
             response = session.send("POST", mount, scopes=(f"repository:{source}:pull",))
-            response.read()
-        except SurroundingsError:
-            pass  # This login may not read the neighbour. Any wider fault shows again below.
     if response is None or not response.is_success:
         response = session.send("POST", url)
-        response.read()
     elif response.status_code == 201:
         return None
     if response.status_code != 202 or "Location" not in response.headers:
@@ -145,9 +239,8 @@ def _discard_if_damaged(path: Path, blob: Descriptor) -> None:
     )
 
 
-def resolve_digest(reference: Reference | str) -> str:
+def resolve_digest(reference: Reference) -> str:
     """Return the digest of the manifest or index that `reference` names now."""
-    reference = _parsed(reference)
     with Repository(reference) as repository:
         return repository.find_digest(reference.target)
 
@@ -167,9 +260,8 @@ def offered_platforms(reference: Reference, store: Store) -> list[str]:
     return platforms
 
 
-def pull_image(reference: Reference | str, platform: str, store: Store) -> Image:
+def pull_image(reference: Reference, platform: str, store: Store) -> Image:
     """Copy one platform's image into `store`, with its ID intact and its layers as gzip."""
-    reference = _parsed(reference)
     with Repository(reference) as repository:
         (remote,) = read_images(repository, repository.require_manifest(reference.target), platform)
         wanted = {layer.diff_id: layer for layer in remote.image.layers}
@@ -188,20 +280,6 @@ def pull_image(reference: Reference | str, platform: str, store: Store) -> Image
                 )
             held |= {layer.diff_id: layer for layer in pulled}
     return store.put_config(remote.config_data, [held[layer.diff_id] for layer in remote.image.layers])
-
-
-def push_image(store: Store, image: Image, reference: Reference | str) -> str:
-    """Push with no gate and no attachments, and return the manifest's digest."""
-    reference = _parsed(reference)
-    with Repository(reference, push=True) as repository:
-        upload_blobs(repository, store, [image.config, *(layer.blob for layer in image.layers)])
-        manifest = Manifest(image.manifest.media_type, store.read(image.manifest))
-        repository.put_manifest(manifest, reference.target)
-    return manifest.digest
-
-
-def _parsed(reference: Reference | str) -> Reference:
-    return Reference.parse(reference) if isinstance(reference, str) else reference
 
 
 def pull_layer(
@@ -234,51 +312,3 @@ def pull_layer(
     store.remember(kept.diff_id, kept)
     remember_repository(repository.reference, layer.blob)
     return kept
-
-
-# Uploads blobs while others are still being made.
-
-
-_WORKERS = 3
-
-
-@contextmanager
-def early_uploads(
-    repository: Repository, store: Store, sent: list[Descriptor]
-) -> Iterator[Callable[[Descriptor], None]]:
-    """Lend a function that has a blob uploaded, and add to `sent`. A block that ends well waits for them all.
-
-    A failure only ends these uploads. The caller's own, which must follow, meets it again and reports it.
-    """
-    waiting: queue.SimpleQueue[Descriptor | None] = queue.SimpleQueue()
-    offered: dict[Descriptor, object] = {}
-    cancel, pacer = threading.Event(), Pacer(repository.reference.registry)
-
-    def offer(blob: Descriptor) -> None:
-        if offered.setdefault(blob, mine := object()) is mine:
-            waiting.put(blob)
-
-    def drain(_: int) -> None:
-        while True:
-            check_stopped()
-            with suppress(queue.Empty):
-                if (blob := waiting.get(timeout=IDLE_INTERVAL)) is None:
-                    return
-                path = store.path(blob.digest)
-                if not repository.has_blob(blob) and upload_blob(repository, blob, path, pacer=pacer):
-                    sent.append(blob)
-
-    def upload() -> None:
-        with suppress(ImgbuildError, OSError, Stopped):
-            run_tasks(drain, range(_WORKERS), _WORKERS, cancel=cancel)
-
-    thread = threading.Thread(target=upload, daemon=True)
-    thread.start()
-    try:
-        yield offer
-        for _ in range(_WORKERS):
-            waiting.put(None)
-        thread.join()
-    finally:
-        cancel.set()
-        thread.join()
