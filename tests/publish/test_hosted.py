@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from imgbuild.oci import repository as pacing
+from imgbuild.oci import transfer
 from support.fronts import DROP, Reply, add_referrers_api
 from support.registries import Registry
 from support.releases import compose_image, prove
@@ -69,7 +69,7 @@ def test_uploads_that_miss_a_time_limit_together_go_up_one_at_a_time(site):
 
 
 def test_a_layer_that_cannot_meet_the_limit_alone_names_the_limit(site, monkeypatch):
-    monkeypatch.setattr(pacing, "_LONG_UPLOAD", 0)
+    monkeypatch.setattr(transfer, "_LONG_UPLOAD", 0)
     prove(compose_image(size=100_000), "sm_86")
     site.server.hook = lambda request: DROP if request.is_upload and len(request.body) > 100_000 else None
     refusal = site.refusal(status=3)
