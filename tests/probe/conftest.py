@@ -23,7 +23,14 @@ from support.environments import (
 def environments(shared_cache, tmp_path_factory):
     """Makes an environment that lasts for the probe's tests."""
     folder = tmp_path_factory.mktemp("environments")
-    yield lambda name, *requirements: Environment.create(folder / name, *requirements)
+    bare = Environment.create(folder / "bare").with_program_unpacked()
+
+    def make(name, *requirements):
+        """An absolute path in place of a name puts it there."""
+        env = bare.copy(folder / name)
+        return env.install(*requirements) if requirements else env
+
+    yield make
     # These take 9 GB, which the tests that follow need.
     shutil.rmtree(folder)
     wheels = cache_dir("test-wheels")
@@ -56,16 +63,14 @@ def cudnn9(environments):
         "numpy<2",
         "pyyaml",
         "setuptools",
-    )
+    ).with_bytecode("ctranslate2")
 
 
 @pytest.fixture(scope="package")
 def torch(environments):
     env = environments("torch")
     env.install("torch==2.3.1", "nvidia-nvjitlink-cu12==12.1.105", "numpy<2", dependencies=True)
-    # This leaves the bytecode that halves every later import.
-    assert env.execute("-c", "import torch").returncode == 0
-    return env
+    return env.with_bytecode("torch")
 
 
 @pytest.fixture(scope="package")
@@ -76,10 +81,14 @@ def triton(torch):
 
 @pytest.fixture(scope="package")
 def onnxruntime(environments):
-    return environments(
-        "onnxruntime",
-        *(CUDART, CUBLAS, CUDNN9, "nvidia-cufft-cu12==11.0.2.54", "nvidia-curand-cu12==10.3.2.106"),
-    ).install("onnxruntime-gpu==1.19.2", "numpy<2", dependencies=True)
+    return (
+        environments(
+            "onnxruntime",
+            *(CUDART, CUBLAS, CUDNN9, "nvidia-cufft-cu12==11.0.2.54", "nvidia-curand-cu12==10.3.2.106"),
+        )
+        .install("onnxruntime-gpu==1.19.2", "numpy<2", dependencies=True)
+        .with_bytecode("onnxruntime")
+    )
 
 
 @pytest.fixture(scope="package")
@@ -102,7 +111,7 @@ def copy(tmp_path):
 
 @pytest.fixture
 def empty(environments, tmp_path):
-    return Environment.create(tmp_path / "empty")
+    return environments(tmp_path / "empty")
 
 
 @pytest.fixture(scope="package")
@@ -117,5 +126,4 @@ def everything(environments):
     )
     more = ("onnxruntime-gpu==1.26.0", "ctranslate2==4.9.4", "nvidia-cuda-nvcc-cu12==12.8.93")
     env.install(*frameworks, *more, dependencies=True)
-    assert env.execute("-c", "import torch, tensorflow, jax, cupy").returncode == 0
-    return env
+    return env.with_bytecode("torch", "tensorflow", "jax", "cupy")

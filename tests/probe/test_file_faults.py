@@ -119,7 +119,9 @@ def test_what_a_child_installs_is_judged_against_the_record(empty, package, stat
 
 
 def test_a_locked_library_that_is_gone(empty):
-    result = empty.check(options=empty.lock(packages={"nvidia-cudnn-cu12": "8.9.2.26"}))
+    result = empty.check(
+        "files.stack", "load.cudnn", options=empty.lock(packages={"nvidia-cudnn-cu12": "8.9.2.26"})
+    )
     result.assert_fault("files.stack", "nvidia-cudnn-cu12", "gone", remedy="constraints.txt")
     result.assert_fault("load.cudnn", "missing", remedy="Reinstall")
 

@@ -92,7 +92,7 @@ def test_modules_come_from_the_record_and_strays_are_passed_over(install, check)
 
 def test_a_loose_script_beside_the_package_only_warns(install, check):
     install("app", {"app/__init__.py": "", "train.py": "1 / 0"})
-    check().assert_fault("import.app", "import train", remedy="imports", status="warning")
+    check("import").assert_fault("import.app", "import train", remedy="imports", status="warning")
 
 
 def test_a_second_module_that_needs_an_extra_only_warns(install, check):
@@ -146,11 +146,12 @@ def test_a_missing_library_fails_the_import_that_needs_it_with_a_whole_remedy(in
     install("dep", {"dep/__init__.py": "", "dep/core.so": extension(tmp_path, *names[1:])})
     plug_in = {"app/__init__.py": "", "app/core.so": extension(tmp_path, names[0])}
     install("app", plug_in, requires=["dep"])
-    assert check().having("failed", "warning") == {"files.needs"} and check()["status"] == "passed"
+    result = check()
+    assert (result.having("failed", "warning"), result["status"]) == ({"files.needs"}, "passed")
     plug_in["app/__init__.py"] = "import ctypes; ctypes.CDLL(__path__[0] + '/core.so')"
     install("app", plug_in, requires=["dep"], version="2")
     remedy = f"  apt: [{', '.join(sorted(map(packages.get, names)))}]"
-    check().assert_fault("import.app", names[0], remedy=remedy)
+    check("import").assert_fault("import.app", names[0], remedy=remedy)
 
 
 @pytest.mark.parametrize(("code", "status"), [("import shared", "failed"), ("", "warning")])
@@ -158,18 +159,18 @@ def test_a_clash_fails_if_an_import_loads_the_file(install, check, code, status)
     install("other", {"shared.py": "a = 1"})
     install("third", {"shared.py": "a = 2"})
     install("app", code)
-    assert check()["files.owners"]["status"] == status
+    assert check("files.owners")["files.owners"]["status"] == status
 
 
 def test_declared_requirements(install, check):
     install("dep", "")
     install("idle", "", requires=["absent", "windows-only; os_name == 'nt'", "more; extra == 'x'"])
     install("app", "")
-    result = check()
+    result = check("files.requirements")
     result.assert_fault("files.requirements", "idle 1.0 requires absent", remedy="packages", status="warning")
     assert result["files.requirements"]["summary"].count("\n") == 0
     install("app", "", requires=["Dep>=2"], version="2")
-    check().assert_fault(
+    check("files.requirements").assert_fault(
         "files.requirements", "app 2 requires dep>=2, and 1.0 is installed", remedy="packages"
     )
     assert check(overridden=["dep"])["status"] == "passed"
@@ -188,4 +189,6 @@ def test_accept_makes_one_failure_a_warning_and_reports_idle_entries(install, ch
 
 def test_accept_does_not_cover_a_missing_cuda_library(install, check, tmp_path):
     install("app", {"app/__init__.py": "", "app/core.so": extension(tmp_path, "libcudnn.so.7")})
-    check(accept={"files.needs": "please"}).assert_fault("files.needs", "does not cover", remedy="cudnn")
+    check("files.needs", accept={"files.needs": "please"}).assert_fault(
+        "files.needs", "does not cover", remedy="cudnn"
+    )

@@ -188,4 +188,6 @@ def test_a_damaged_fat_binary_in_a_real_library_is_reported(cudnn9, copy):
     path = env.folder("cudnn") / "libcudnn_cnn.so.9"
     (section,) = [section for section in Elf(str(path)).sections if section.name == ".nv_fatbin"]
     env.write(path, scribble(path.read_bytes(), [(0, b"junk")], [section.offset]))
-    env.check("files").assert_fault("files.architectures", path, "fat binary", remedy="nvidia-cudnn-cu12")
+    env.check("files.architectures").assert_fault(
+        "files.architectures", path, "fat binary", remedy="nvidia-cudnn-cu12"
+    )

@@ -4,9 +4,12 @@ import json
 import os
 import shutil
 import subprocess
+import zipfile
 from dataclasses import dataclass
+from importlib.metadata import distributions
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
 from uv import find_uv_bin
 
 from imgbuild.fetch.conda import conda_environment
@@ -115,6 +118,19 @@ class Environment:
         subprocess.run([*command, *requirements], env=settings.uv_environment(), check=True)
         return self
 
+    def with_program_unpacked(self):
+        """Python keeps no bytecode for an archive, and compiling it would be a third of most runs."""
+        program = self.prefix / "imgbuild-check"
+        with zipfile.ZipFile(program.rename(program.with_suffix(".zip"))) as archive:
+            archive.extractall(program)
+        subprocess.run([self.python, "-m", "compileall", "-q", program], check=True)
+        return self
+
+    def with_bytecode(self, *modules):
+        """The probe writes none, and so would compile these at every import."""
+        assert self.execute("-c", f"import {', '.join(modules)}").returncode == 0
+        return self
+
     def copy(self, prefix):
         subprocess.run(["cp", "-al", self.prefix, prefix], check=True)
         return Environment(prefix)
@@ -129,7 +145,7 @@ class Environment:
 
     def lock(self, **fields):
         """Record what is installed now, as an image's stack.json does, and return the arguments to use it."""
-        packages = json.loads(self.run("--facts").stdout)["packages"]
+        packages = {canonicalize_name(it.name): it.version for it in distributions(path=[str(self.site)])}
         stack = {
             "format": 1,
             "flavor": "runtime",

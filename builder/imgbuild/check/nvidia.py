@@ -130,6 +130,7 @@ SONAMES = {
     13: ("libcudart.so.13", "libcublas.so.13", "libcufft.so.12", "libcusparse.so.12", "libcusolver.so.12"),
 }
 
+_STEM = re.compile("|".join(f"(?P<{it.name}>{it.main}|{it.parts}|{it.extras})" for it in LIBRARIES))
 _FILE = re.compile(r"(lib[\w-]+)\.so\.(\d+)(\.\d+)*")
 
 STACK_FILE = "/opt/imgbuild/stack.json"
@@ -209,7 +210,8 @@ def families_with(soname: str) -> set[int]:
 
 def library_of_stem(stem: str) -> Library | None:
     """Find the library whose wheel has a file of this name, up to `.so`."""
-    return next((it for it in LIBRARIES if re.fullmatch(f"{it.main}|{it.parts}|{it.extras}", stem)), None)
+    match = _STEM.fullmatch(stem)
+    return BY_NAME[str(match.lastgroup)] if match else None
 
 
 def library_of_wheel(package: str) -> Library | None:
