@@ -24,8 +24,7 @@ from imgbuild.fetch.download import fetch_files
 from imgbuild.fetch.transfer import cached_path
 from imgbuild.fetch.user_config import index_settings
 from imgbuild.host.files import read_chunks
-from imgbuild.image.jobs import BuildJob
-from imgbuild.image.parts import Draft
+from imgbuild.image.assembler import DOWNLOADING, Assembler
 from imgbuild.image.recipe import Recipe
 from imgbuild.image.workspace import Workspace
 from imgbuild.lock import Wheel
@@ -123,11 +122,7 @@ class Site:
         with ExitStack() as held:
             work = Workspace(recipe, Context(found_engine=self.engine), held)
             # torch brings triton, which needs a compiler. Every contender's image gets the same one.
-            job, draft = BuildJob(work), Draft()
-            for part in recipe.parts:
-                if part.downloads:
-                    part.add_to(draft, job)
-            image = work.image_of(draft)
+            image = work.image_of(Assembler(work).add(DOWNLOADING).draft)
         _copy_stages(Store(), self.store)
         self.engine.load(Store(), image, OS_TAG)
         return recipe

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 
 import pytest
 
-from imgbuild.image.bootstrap import created_at
 from imgbuild.image.remote_cache import origins_blob
+from imgbuild.image.stacking import created_at
 from imgbuild.oci.model import Image
 from imgbuild.oci.reading import read_files, read_layer
 from imgbuild.oci.store import Store

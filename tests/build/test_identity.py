@@ -7,7 +7,7 @@ import stat
 import pytest
 
 from imgbuild.build.pipeline import Options, build_image
-from imgbuild.image import jobs
+from imgbuild.image import assembler
 from imgbuild.image.stages import run_script
 from imgbuild.oci.store import Store
 from imgbuild.probe import images
@@ -47,7 +47,7 @@ def test_a_file_that_changes_during_the_build_is_not_taken_for_the_old_one(proje
     path = project.spec("raced", "copy: {notes: /srv/}")
     notes, wire = path.with_name("notes"), run_script
     notes.write_text("kept")
-    monkeypatch.setattr(jobs, "run_script", lambda *given: notes.write_text("slip") and wire(*given))
+    monkeypatch.setattr(assembler, "run_script", lambda *given: notes.write_text("slip") and wire(*given))
     build_image(load_spec(str(path)), project.running.engine, Options(probe=False))
     notes.write_text("kept")
     project.build("raced")

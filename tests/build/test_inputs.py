@@ -12,9 +12,9 @@ from imgbuild.cli import explain_os_error
 from imgbuild.cli.building import parse_age, parse_size
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host.files import rewrite
-from imgbuild.image.jobs import check_room
+from imgbuild.image.packages import check_room
+from imgbuild.image.recipe import generations
 from imgbuild.image.stacking import source_date_epoch, without_repeats
-from imgbuild.image.wheel_plan import generations
 from imgbuild.oci.store import Store
 from support.cli import imgbuild
 from support.layers import SETTINGS, contents, member, tar_layer

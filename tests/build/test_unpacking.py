@@ -1,45 +1,51 @@
 """The engine unpacks the first layers while a later wheel is still on its way."""
 
+import _thread
 import os
 import random
 import subprocess
+import time
 from dataclasses import replace
-from threading import Event
+from threading import Event, Thread
 
 import pytest
 
 from imgbuild.build.pipeline import Options, build_image, fetch_inputs
 from imgbuild.context import Context
-from imgbuild.errors import SurroundingsError
-from imgbuild.fetch import download
-from imgbuild.host import tasks
-from imgbuild.image import assembly as unpacking
-from imgbuild.image import jobs, stages
-from imgbuild.image.assembly import EarlyUnpacking
-from imgbuild.image.jobs import missing_wheels
+from imgbuild.errors import ImgbuildError, Refused
+from imgbuild.fetch.transfer import discard
+from imgbuild.image import assembler, assembly
+from imgbuild.image.packages import missing_wheels
 from imgbuild.oci.store import Store
+from imgbuild.solve import ensure_lock
 from imgbuild.spec.loading import load_spec
 from support.images import Project
+from support.layers import locked
 from support.wheels import make_wheel
 
 pytestmark = pytest.mark.engine
 
 
-def spec_with_wheels(project, name):
+@pytest.fixture(autouse=True)
+def small_batches(monkeypatch):
+    monkeypatch.setattr(assembly, "BATCH_BYTES", 1)
+
+
+def spec_with_wheels(project, served, name):
     """After cudart: a large wheel of data, a large one with code, and a small one. No cache has them."""
     folder, noise = project.folder / "images", random.Random(str(project.folder))
-    made = [
-        make_wheel(folder, "data", files={"data/weights": noise.randbytes(8_200_000)}),
-        make_wheel(folder, "code", files={"coded.py": "X = 1", "weights": noise.randbytes(8_100_000)}),
-        make_wheel(folder, "late", files={"late.py": f"X = {noise.random()}"}),
-    ]
-    return load_spec(str(project.spec(name, f"packages: [{', '.join(f'./{w.name}' for w in made)}]")))
+    data = make_wheel(folder, "data", files={"data/weights": noise.randbytes(8_200_000)})
+    code = make_wheel(folder, "code", files={"coded.py": "X = 1", "weights": noise.randbytes(8_100_000)})
+    late = make_wheel(served.folder, "late", files={"late.py": f"X = {noise.random()}"})
+    text = f"packages: [./{data.name}, ./{code.name}, late]\nindexes: {{late: '{served.url}'}}"
+    ensure_lock(spec := load_spec(str(project.spec(name, text))))
+    discard(locked(late))
+    return spec
 
 
-def hold_back(monkeypatch, engine, then=lambda: None):
-    """The late wheel arrives once the engine has the large ones. Returns the images loaded until then."""
-    unpacked, early = Event(), []
-    load, fetch_file = type(engine).load, download.fetch_file
+def watch_loads(monkeypatch, engine):
+    """Returns the images that the engine gets until it has the large wheels, and the event of that."""
+    early, unpacked, load = [], Event(), type(engine).load
 
     def loading(self, store, image, tag):
         load(self, store, image, tag)
@@ -48,16 +54,8 @@ def hold_back(monkeypatch, engine, then=lambda: None):
         if sum(layer.blob.size > 8e6 for layer in image.layers[-2:]) == 2:
             unpacked.set()
 
-    def fetching(wheel, *args, **options):
-        if wheel.name == "late":
-            assert unpacked.wait(120)
-            then()
-        return fetch_file(wheel, *args, **options)
-
-    monkeypatch.setattr(unpacking, "BATCH_BYTES", 1)
     monkeypatch.setattr(type(engine), "load", loading)
-    monkeypatch.setattr("imgbuild.image.jobs.download.fetch_file", fetching)
-    return early
+    return early, unpacked
 
 
 def stage_tags(running):
@@ -66,12 +64,14 @@ def stage_tags(running):
     return {name for name in names if "imgbuild-stage" in name}
 
 
-def test_early_layers_start_the_image_and_do_not_change_it(any_engine, small_image, tmp_path, monkeypatch):
+def test_early_layers_start_the_image_and_do_not_change_it(
+    any_engine, small_image, served, tmp_path, monkeypatch
+):
     project, engine = Project(tmp_path, any_engine), any_engine.engine
-    spec = spec_with_wheels(project, "early")
-    with monkeypatch.context() as patch:
-        early = hold_back(patch, engine)
-        built = build_image(spec, engine, Options(probe=False))
+    spec = spec_with_wheels(project, served, "early")
+    early, unpacked = watch_loads(monkeypatch, engine)
+    served.intercept = lambda request: not unpacked.wait(120)
+    built = build_image(spec, engine, Options(probe=False))
     assert len(early) == 3
     assert all(built.image.layers[: len(image.layers)] == image.layers for image in early)
     assert project.shell("early", "python -c 'import coded, data, late'") == ""
@@ -83,56 +83,57 @@ def test_early_layers_start_the_image_and_do_not_change_it(any_engine, small_ima
     assert not any(engine.inspect(image.id) or engine.inspect(image.manifest.digest) for image in early)
 
 
-def test_a_failed_download_leaves_no_early_layers(any_engine, small_image, tmp_path, monkeypatch):
+def test_a_failed_download_leaves_no_early_layers(any_engine, small_image, served, tmp_path, monkeypatch):
     project, engine = Project(tmp_path, any_engine), any_engine.engine
+    spec = spec_with_wheels(project, served, "lost")
+    early, unpacked = watch_loads(monkeypatch, engine)
 
-    def fail():
-        raise SurroundingsError("the index went away", "Try again.")
+    def gone(request):
+        unpacked.wait(120)
+        request.answer(404)
+        return True
 
-    early = hold_back(monkeypatch, engine, fail)
-    with pytest.raises(SurroundingsError, match="went away"):
-        build_image(spec_with_wheels(project, "lost"), engine)
+    served.intercept = gone
+    with pytest.raises(ImgbuildError, match="late"):
+        build_image(spec, engine)
     assert early
     assert not engine.inspect(early[-1].id)
     assert not engine.inspect(early[-1].manifest.digest)
     assert stage_tags(any_engine) == set()
 
 
-def test_ctrl_c_ends_the_compiler_that_runs_beside_the_unpacking(project, monkeypatch):
-    engine, started = project.running.engine, Event()
-    run = type(engine).run
+def test_ctrl_c_ends_the_compiler_that_runs_beside_the_unpacking(project, served, monkeypatch):
+    engine, spec = project.running.engine, spec_with_wheels(project, served, "interrupted")
+    run, containers = type(engine).run, [*engine.cli(), "ps", "--all", "--quiet"]
+
+    def interrupt():
+        while not subprocess.check_output(containers):
+            time.sleep(0.1)
+        _thread.interrupt_main()
 
     def slow(self, reference, job):
-        started.set()
+        Thread(target=interrupt, daemon=True).start()
         return run(self, reference, replace(job, command=["sleep", "600"]))
 
-    def interrupt(self):
-        if started.is_set():
-            raise KeyboardInterrupt
-        return False
-
     monkeypatch.setattr(type(engine), "run", slow)
-    monkeypatch.setattr(EarlyUnpacking, "__call__", interrupt)
     with pytest.raises(KeyboardInterrupt):
-        build_image(spec_with_wheels(project, "interrupted"), engine)
-    assert subprocess.check_output([*engine.cli(), "ps", "--all", "--quiet"]) == b""
+        build_image(spec, engine)
+    assert subprocess.check_output(containers) == b""
 
 
-def test_fetch_unpacks_nothing(project, monkeypatch):
-    monkeypatch.setattr(unpacking, "BATCH_BYTES", 1)
-    monkeypatch.setattr(tasks, "IDLE_INTERVAL", 0)
-    monkeypatch.setattr(type(project.running.engine), "load", None)
-    recipe = fetch_inputs(
-        spec_with_wheels(project, "fetched"), Context(found_engine=project.running.engine), Options()
-    )
-    assert missing_wheels(Store(), recipe.stack.wheels) == []
+def test_fetch_unpacks_nothing(project, served, monkeypatch):
+    engine, spec = project.running.engine, spec_with_wheels(project, served, "fetched")
+    loaded, _ = watch_loads(monkeypatch, engine)
+    recipe = fetch_inputs(spec, Context(found_engine=engine), Options())
+    assert (missing_wheels(Store(), recipe.stack.wheels), loaded) == ([], [])
 
 
-def test_the_engine_builds_no_os_stage_before_the_binaries_are_checked(project, monkeypatch):
+def test_the_engine_builds_no_os_stage_before_the_binaries_are_checked(project, monkeypatch, capsys):
     def refuse(spec, stack):
-        raise InterruptedError("checked")
+        raise Refused("a library is missing")
 
-    monkeypatch.setattr(jobs, "check_binaries", refuse)
-    monkeypatch.setattr(stages, "build_section", None)
-    with pytest.raises(InterruptedError, match="checked"):
-        build_image(spec_with_wheels(project, "unchecked"), project.running.engine, Options(refresh_os=True))
+    spec = load_spec(str(project.spec("unchecked")))
+    monkeypatch.setattr(assembler, "check_binaries", refuse)
+    with pytest.raises(Refused, match="a library is missing"):
+        build_image(spec, project.running.engine, Options(refresh_os=True))
+    assert "Building the os stage" not in capsys.readouterr().err

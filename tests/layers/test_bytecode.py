@@ -3,7 +3,7 @@ import pytest
 from imgbuild.engine.jobs import loaded
 from imgbuild.engine.model import Run
 from imgbuild.errors import SurroundingsError
-from imgbuild.image.bytecode import bytecode_layers, cached_bytecode
+from imgbuild.image.bytecode import cached_bytecode, compile_bytecode
 from imgbuild.oci.store import Store
 from support.layers import SITE, contents, locked, splice
 from support.wheels import make_wheel
@@ -28,9 +28,10 @@ def store(tmp_path):
 @pytest.fixture
 def compiled(podman, small_image):
     def compiled(store, *paths):
-        wheels = {locked(path): splice(store, path) for path in paths}
-        found = bytecode_layers(store, podman.engine, small_image.tag, "3", wheels)
-        return {wheel.name: layer for wheel, layer in found.items()}
+        layers = {locked(path).name: splice(store, path) for path in paths}
+        compile_bytecode(store, podman.engine, small_image.tag, "3", list(layers.values()))
+        found = {name: cached_bytecode(store, "3", layer) for name, layer in layers.items()}
+        return {name: layer for name, layer in found.items() if contents(store, layer)}
 
     return compiled
 
@@ -85,10 +86,10 @@ def test_bytecode_is_the_same_whatever_it_is_compiled_with(store, compiled, tmp_
 
 def test_cached_bytecode_needs_no_engine_until_python_changes(store, compiled, tmp_path):
     path = make_wheel(tmp_path, "demo")
-    layer, wheels = compiled(store, path)["demo"], {locked(path): splice(store, path)}
+    layer, source = compiled(store, path)["demo"], splice(store, path)
 
-    assert bytecode_layers(store, None, "unused", "3", wheels) == {locked(path): layer}
-    assert cached_bytecode(store, "4", wheels) is None
+    assert cached_bytecode(store, "3", source) == layer
+    assert cached_bytecode(store, "4", source) is None
 
 
 def test_python_uses_the_bytecode_until_the_source_is_edited(shell):
@@ -108,13 +109,12 @@ def test_pip_lists_the_package_and_uninstalls_all_of_it(shell):
 
 
 def test_a_python_that_fails_is_reported(podman, store, tmp_path):
-    path = make_wheel(tmp_path, "demo")
-    wheels = {locked(path): splice(store, path)}
-    image = store.put_image({"os": "linux", "architecture": "amd64", "config": {}}, list(wheels.values()))
+    source = splice(store, make_wheel(tmp_path, "demo"))
+    image = store.put_image({"os": "linux", "architecture": "amd64", "config": {}}, [source])
 
     with (
         loaded(podman.engine, store, image) as reference,
         pytest.raises(SurroundingsError, match="could not compile"),
     ):
-        bytecode_layers(store, podman.engine, reference, "3", wheels)
-    assert cached_bytecode(store, "3", wheels) is None
+        compile_bytecode(store, podman.engine, reference, "3", [source])
+    assert cached_bytecode(store, "3", source) is None

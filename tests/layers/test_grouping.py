@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from imgbuild.errors import Refused
+from imgbuild.image.recipe import LayerPlan, plan_layers
 from imgbuild.image.splice import group_layers, split_group
-from imgbuild.image.wheel_plan import LayerPlan, plan_layers
 from imgbuild.lock import Wheel
 from imgbuild.oci.store import Store
 from support.layers import SITE, contents, splice, unpacked

@@ -5,7 +5,6 @@ import io
 import random
 import stat
 import struct
-import threading
 import tracemalloc
 import zipfile
 import zlib
@@ -20,6 +19,7 @@ from installer.sources import WheelFile
 
 from imgbuild.errors import Refused
 from imgbuild.host import deflate
+from imgbuild.host.tasks import run_tasks, stop_event
 from imgbuild.image.splice import PYTHON, group_layers, scheme
 from imgbuild.image.wheels import splice_wheel, spliced
 from support.layers import SITE, contents, damage, locked, splice, unpacked
@@ -291,11 +291,14 @@ def test_a_changed_byte_is_refused_or_changes_no_file(store, tmp_path):
 
 
 def test_an_interrupted_splice_leaves_nothing(store, tmp_path):
-    path, stop = make_wheel(tmp_path, "demo"), threading.Event()
-    stop.set()
+    path = make_wheel(tmp_path, "demo")
 
-    with pytest.raises(KeyboardInterrupt):
-        splice_wheel(store, locked(path), path, stop)
+    def interrupted(_):
+        stop_event().set()
+        with pytest.raises(KeyboardInterrupt):
+            splice_wheel(store, locked(path), path)
+
+    run_tasks(interrupted, [None], 1)
     assert store.digests() == []
 
 

@@ -14,10 +14,10 @@ from imgbuild.engine.model import Engine, Sandbox
 from imgbuild.errors import BadInput, ImgbuildError, Refused
 from imgbuild.host import progress
 from imgbuild.host.cache import cache_in_use
+from imgbuild.image.assembler import DOWNLOADING, fetch_and_add
 from imgbuild.image.assembly import make_image
-from imgbuild.image.jobs import fetch_parts
 from imgbuild.image.recipe import Recipe, choose_platform
-from imgbuild.image.remote_cache import Releases, Taker
+from imgbuild.image.remote_cache import Releases, RemoteCache
 from imgbuild.image.stacking import source_date_epoch
 from imgbuild.image.tree import Tree
 from imgbuild.image.workspace import Workspace
@@ -49,10 +49,6 @@ class Options:
     cache_from: CacheSource | None = None
     on_layer: Callable[[Layer], None] = lambda layer: None
     """See `Workspace.on_layer`."""
-
-    @property
-    def os_newer_than(self) -> int | None:
-        return int(self.started) if self.refresh_os else None
 
 
 @dataclass(frozen=True)
@@ -137,7 +133,7 @@ def build_images(
 def fetch_inputs(spec: Spec, context: Context, options: Options) -> Recipe:
     """Put all that an offline build needs into the cache. The engine installs the OS packages."""
     with ExitStack() as held, _workspace(spec, context, options, held) as work:
-        fetch_parts(work)
+        fetch_and_add(work, DOWNLOADING)
     return work.recipe
 
 
@@ -150,24 +146,24 @@ def _workspace(
         raise BadInput("--cache-from needs the network, which --offline forbids", "Pass one of the two.")
     epoch, platform = source_date_epoch(), choose_platform(spec, options.platform)
     lock = lock or ensure_lock(spec, locked=options.locked, offline=options.offline, context=context)
-    recipe, store, taker, tree = Recipe(spec, lock, platform), context.store, None, None
+    recipe, store, remote, tree = Recipe(spec, lock, platform), context.store, None, None
     if source := options.cache_from:
         repository = outer.enter_context(Repository(source.reference, cached=True))
-        taker = Taker(store, Releases(repository, spec, platform, source.objection))
+        remote = RemoteCache(store, Releases(repository, spec, platform, source.objection))
     if options.load is False and not spec.runs_steps:
         tree = Tree(context, outer, gpus=options.probing.devices != ())
     with cache_in_use(), ExitStack() as held:
         newer_than = options.started if options.refresh_os else 0
-        yield Workspace(recipe, context, held, newer_than, epoch, taker, tree, options.on_layer)
+        yield Workspace(recipe, context, held, newer_than, epoch, remote, tree, options.on_layer)
 
 
 def _unchanged(work: Workspace, options: Options) -> Built | None:
     """Answer with the published image, if that needs none of its layers."""
     store, tag = work.store, work.recipe.tag
     release = None if options.load else unchanged_release(work)
-    if not (release and work.taker and options.cache_from):
+    if not (release and work.remote and options.cache_from):
         return None
-    image, repository = release.image, work.taker.releases.repository
+    image, repository = release.image, work.remote.releases.repository
     if (last := store.get(tag)) and last.id == image.id:
         return None
     take_receipts(options.cache_from, repository, image)
@@ -188,10 +184,12 @@ def _build(work: Workspace, options: Options, probing: ExitStack) -> tuple[Built
     last, image = store.get(tag), make_image(work)
     if last and last.id == image.id:
         progress.say(f"{work.recipe.spec.name} is up to date.")
-    release = next(work.taker.releases.own(lambda it: it.image.id == image.id), None) if work.taker else None
-    if release and work.taker and options.cache_from:
+    release = (
+        next(work.remote.releases.own(lambda it: it.image.id == image.id), None) if work.remote else None
+    )
+    if release and work.remote and options.cache_from:
         progress.say(f"This is the image that is published as {release.reference}.")
-        take_receipts(options.cache_from, work.taker.releases.repository, release.image)
+        take_receipts(options.cache_from, work.remote.releases.repository, release.image)
     engine = work.context.engine_if_present()
     receipt, site = _reusable_receipt(work, image, options), None
     if options.probe and not receipt:

@@ -6,11 +6,10 @@ from typing import Protocol
 
 from imgbuild.engine.jobs import require_emulator
 from imgbuild.errors import SurroundingsError
+from imgbuild.image.assembler import STAGES, Assembler
 from imgbuild.image.assembly import inputs_digest
 from imgbuild.image.base import base_tags
-from imgbuild.image.jobs import BuildJob
-from imgbuild.image.parts import BaseImage, Conda, Draft, OsPackages, OsStage
-from imgbuild.image.remote_cache import Release
+from imgbuild.image.remote_cache import Published
 from imgbuild.image.workspace import Workspace
 from imgbuild.oci.model import Image
 from imgbuild.oci.records import read_record, update_record
@@ -34,17 +33,18 @@ class CacheSource(Protocol):
     def receipts(self, repository: Repository, image: Image) -> Sequence[Receipt]: ...
 
 
-def unchanged_release(work: Workspace) -> Release | None:
+def unchanged_release(work: Workspace) -> Published | None:
     """Return the spec's release or candidate, if a build would only make it again."""
     # On a refreshed OS, only a build can tell whether steps and compiled sources give the same files.
     compiles = any(it.compiler != "none" for it in work.recipe.stack.sources)
-    if not work.taker or (work.os_newer_than and (work.recipe.spec.runs_steps or compiles)):
+    if not work.remote or (work.os_newer_than and (work.recipe.spec.runs_steps or compiles)):
         return None
-    recipe, releases, inputs = work.recipe, work.taker.releases, inputs_digest(work)
+    recipe, releases, inputs = work.recipe, work.remote.releases, inputs_digest(work)
     bases = base_tags(recipe.lock.base, recipe.platform, work.context.settings)
     for release in releases.own(lambda it: it.origins.inputs == inputs and it.origins.stages.keys() & bases):
         if work.os_newer_than:
-            _refresh_stages(work)
+            require_emulator(work.engine, recipe.platform)
+            Assembler(work).add(STAGES)
         own = {tag: work.store.get(tag) for tag in release.origins.stages}
         if all(
             not it or work.store.read(it.config).decode() == release.origins.stages[tag]
@@ -54,16 +54,6 @@ def unchanged_release(work: Workspace) -> Release | None:
                 if _is_whole(releases.repository, release.image):
                     return release
     return None
-
-
-def _refresh_stages(work: Workspace) -> None:
-    require_emulator(work.engine, work.recipe.platform)
-    draft, job = Draft(), BuildJob(work)
-    for part in work.recipe.parts:
-        if isinstance(part, BaseImage | OsStage | OsPackages) or (
-            isinstance(part, Conda) and part.name == "python"
-        ):
-            part.add_to(draft, job)
 
 
 def _is_whole(repository: Repository, image: Image) -> bool:
@@ -81,7 +71,7 @@ def take_receipts(source: CacheSource, repository: Repository, image: Image) -> 
                 store_receipt(receipt)
 
 
-def borrow(store: Store, repository: Repository, release: Release) -> Image:
+def borrow(store: Store, repository: Repository, release: Published) -> Image:
     """Copy the manifest and the config alone, and note where the layers are."""
     image = release.image
     store.put(image.config.media_type, [repository.read_blob(image.config)])

@@ -1,4 +1,4 @@
-"""The build itself: one loop over a recipe's parts, which ends in the store."""
+"""The build itself: the passes over a recipe's parts, which end with the image in the store."""
 
 import json
 import time
@@ -14,46 +14,45 @@ from imgbuild.host import progress
 from imgbuild.host.cache import Folder, cache_in_use, read_sealed, scratch_dir, sealed
 from imgbuild.host.files import Json, write_atomic
 from imgbuild.host.platforms import own_platform
-from imgbuild.image.bootstrap import checked_at
+from imgbuild.image.assembler import Assembler, NeedsSnapshot, fetch_packages, load_builder
 from imgbuild.image.builders import SourceBuild
 from imgbuild.image.config import measured_labels
 from imgbuild.image.copies import FileChanged, copied_files
 from imgbuild.image.folders import Files, entries_digest, files_digest, write_files
-from imgbuild.image.jobs import BuildJob, NeedsSnapshot, cached_prefix, load_builder
-from imgbuild.image.parts import Draft, OsStage, Wiring
-from imgbuild.image.recipe import Recipe
+from imgbuild.image.recipe import Part, Recipe
 from imgbuild.image.remote_cache import with_origins
 from imgbuild.image.source_builds import build_key, describe, failure
-from imgbuild.image.stacking import finished
+from imgbuild.image.stacking import checked_at, finished
 from imgbuild.image.stages import refuse_copied_leaks
-from imgbuild.image.workspace import Workspace
+from imgbuild.image.workspace import Draft, Workspace
 from imgbuild.oci.model import Image, digest_of
 from imgbuild.oci.reading import read_files
 from imgbuild.oci.records import read_record, update_record
 
-# Has the engine unpack an image's first layers while the later ones are still being made.
-#
-# Unpacking is most of a first build, and an engine does it a layer at a time, with cores to spare.
-
-
 # Each load has a fixed cost, but a failed download is reported only between two loads.
 BATCH_BYTES = 200_000_000
+OLD_AFTER_DAYS = 30
+_FACTS = "/opt/imgbuild/facts.json"
 
 
-class EarlyUnpacking:
+class _EarlyUnpacking:
+    """Has the engine unpack an image's first layers while the later ones are still being made.
+
+    Unpacking is most of a first build, and an engine does it a layer at a time, with cores to spare.
+    """
+
     def __init__(self, work: Workspace) -> None:
         self._work = work
         self._loaded = 0
 
     def __call__(self) -> bool:
         """Load the next batch of the layers that are ready, and return whether there was one."""
-        work = self._work
-        draft, _, whole = cached_prefix(work)
-        waiting = draft.steps[self._loaded :] if OsStage.name in whole else []
+        work, ready = self._work, _in_the_store(self._work)
+        waiting = ready.draft.steps[self._loaded :] if Part.OS in ready.added else []
         for count, size in enumerate(accumulate(step.layer.blob.size for step in waiting), 1):
             if size >= BATCH_BYTES:
                 self._loaded += count
-                image = work.image_of(Draft(draft.start, draft.steps[: self._loaded]))
+                image = work.image_of(Draft(ready.draft.start, ready.draft.steps[: self._loaded]))
                 load_checked(work.engine, work.store, image, self._tag)
                 return True
         return False
@@ -63,43 +62,34 @@ class EarlyUnpacking:
         return self._work.held.enter_context(temporary_tag(self._work.engine))
 
 
-_FACTS = "/opt/imgbuild/facts.json"
-OLD_AFTER_DAYS = 30
-
-
 def make_image(work: Workspace) -> Image:
     """Put the image into the store. The engine is asked for only if something must run."""
-    if work.recipe.platform != own_platform() and len(cached_prefix(work)[2]) < len(work.recipe.parts):
+    if work.recipe.platform != own_platform() and not _in_the_store(work).is_whole:
         require_emulator(work.engine, work.recipe.platform)
-    if work.taker and not work.os_newer_than:
-        work.taker.newer_stages()
-    draft, job, whole = cached_prefix(work, may_take=True)
-    unpacking = None if work.tree else EarlyUnpacking(work)
+    done = Assembler(work, may_make=False).add()
+    unpacking = None if work.tree else _EarlyUnpacking(work)
     # The engine builds nothing, not even the os stage, before the wheels' binaries have been checked.
-    fetching = BuildJob(work, while_waiting=unpacking if OsStage.name in whole else None)
-    for part in work.recipe.parts:
-        part.fetch(fetching)
+    fetch_packages(work, unpacking if Part.OS in done.added else None)
 
-    if len(whole) < len(work.recipe.parts):
+    if not done.is_whole:
         work = _with_snapshot(work) if work.recipe.spec.runs_steps else work
         try:
-            draft, job = _assembled(work, unpacking)
+            done = Assembler(work, while_waiting=unpacking).add()
         except (NeedsSnapshot, FileChanged):
             work = _with_snapshot(work)
-            draft, job = _assembled(work, unpacking)
+            done = Assembler(work, while_waiting=unpacking).add()
 
-    if work.taker:
-        work.taker.report()
-    assert draft.start
-    if (days := int(time.time() - checked_at(work.store, draft.start)) // 86400) > OLD_AFTER_DAYS:
+    if work.remote:
+        work.remote.report()
+    if (days := int(time.time() - checked_at(work.store, done.draft.start)) // 86400) > OLD_AFTER_DAYS:
         progress.say(
             f"The os stage is {days} days old. `build --refresh-os` takes the current security updates."
         )
-    image = _finished(work, draft, job)
-    if job.copies and not read_record(work.store, image.id).get("searched"):
-        refuse_copied_leaks(work, image, job.copies, draft.start)
+    image = _finished(work, done)
+    if done.copies and not read_record(work.store, image.id).get("searched"):
+        refuse_copied_leaks(work, image, done.copies, done.draft.start)
         update_record(work.store, image.config, searched=True)
-    update_record(work.store, image.config, kept=sorted({blob.digest for blob in job.used}))
+    update_record(work.store, image.config, kept=sorted({blob.digest for blob in done.used}))
     return image
 
 
@@ -109,14 +99,8 @@ def inputs_digest(work: Workspace) -> str:
     return digest_of(f"{files_digest(rendered)} {entries_digest(work.recipe.copied)} {work.epoch}".encode())
 
 
-def _assembled(work: Workspace, unpacking: EarlyUnpacking | None) -> tuple[Draft, BuildJob]:
-    draft, job = Draft(), BuildJob(work, while_waiting=unpacking)
-    for part in work.recipe.parts:
-        if isinstance(part, Wiring):
-            for layer in work.image_of(draft).layers:
-                work.on_layer(layer)
-        part.add_to(draft, job)
-    return draft, job
+def _in_the_store(work: Workspace) -> Assembler:
+    return Assembler(work, may_make=False, may_take=False).add()
 
 
 def _with_snapshot(work: Workspace) -> Workspace:
@@ -128,15 +112,15 @@ def _with_snapshot(work: Workspace) -> Workspace:
     return replace(work, recipe=replace(work.recipe, snapshot=folder))
 
 
-def _finished(work: Workspace, draft: Draft, job: BuildJob) -> Image:
-    recipe, image = work.recipe, work.image_of(draft)
-    config = draft.config or recipe.config.apply(image.settings.get("config") or {})
+def _finished(work: Workspace, done: Assembler) -> Image:
+    recipe, image = work.recipe, work.image_of(done.draft)
+    config = done.config or recipe.config.apply(image.settings.get("config") or {})
     labels = _measured_labels(work, image) | recipe.own_labels
-    scans = {wheel.sha256: scan for wheel in job.wheels if (scan := stored_scan(wheel))}
-    origins = job.origins.model_copy(update={"inputs": inputs_digest(work), "scans": scans})
+    scans = {wheel.sha256: scan for wheel in done.wheels if (scan := stored_scan(wheel))}
+    origins = done.origins.model_copy(update={"inputs": inputs_digest(work), "scans": scans})
     image, record = with_origins(work.store, image, origins)
-    job.used.add(record)
-    return finished(work.store, image, config, labels, work.created(draft))
+    done.used.add(record)
+    return finished(work.store, image, config, labels, work.created(done.draft))
 
 
 def _measured_labels(work: Workspace, image: Image) -> dict[str, str]:
@@ -149,11 +133,11 @@ def _measured_labels(work: Workspace, image: Image) -> dict[str, str]:
     return measured_labels(work.recipe.stack, json.loads(note["facts"]))
 
 
-# Asks a source for its metadata while a lock is solved, before there is any image.
-
-
 def description_of(build: SourceBuild, context: Context, is_last_try: bool) -> Json:
-    """Return `requires`, and `metadata`. That is empty if the build must first be given those."""
+    """Ask a source for `requires` and `metadata` while a lock is solved, before there is any image.
+
+    The metadata is empty if the build must first be given those requirements.
+    """
     with cache_in_use(), ExitStack() as held:
         outer = Workspace(Recipe(build.owner, build.lock, build.platform), context, held)
         work = outer.for_builder(build)

@@ -1,4 +1,8 @@
-"""Chooses between pulling a base and bootstrapping it."""
+"""A spec's base: its facts for the lock, and its image, which is pulled or bootstrapped.
+
+The facts of Docker Hub's Debian and Ubuntu are known without pulling them. A company's base is read from its
+layers, and refused if it cannot work.
+"""
 
 import posixpath
 import re
@@ -11,7 +15,8 @@ from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host import progress
 from imgbuild.host.platforms import DISTRIBUTIONS, SUPPORT_ENDED
 from imgbuild.host.settings import Settings
-from imgbuild.image.bootstrap import apt_mirror, bootstrap, checked_at, note_checked
+from imgbuild.image.bootstrap import apt_mirror, bootstrap
+from imgbuild.image.stacking import SOURCE_LABEL, checked_at, note_checked
 from imgbuild.lock import Base
 from imgbuild.oci.model import Image
 from imgbuild.oci.reading import hidden_by, member_path, read_layer
@@ -21,28 +26,14 @@ from imgbuild.oci.store import Store
 from imgbuild.oci.transfer import offered_platforms, pull_image, resolve_digest
 from imgbuild.spec.model import DEFAULT_BASE
 
-# Docker Hub's Debian and Ubuntu images, whose facts are known without pulling them.
-
-
 _OFFICIAL = re.compile(
     r"(?:docker\.io/)?(?:library/)?(?P<distro>debian|ubuntu):(?P<tag>[\w.]+)(?:-slim)?(?:@(?P<digest>.+))?"
 )
-
-
-def official_base(reference: str) -> Base | None:
-    match = _OFFICIAL.fullmatch(reference)
-    for release in DISTRIBUTIONS.values():
-        if match and match["distro"] == release.distro and match["tag"] in (release.suite, release.version):
-            return Base(
-                reference=reference,
-                digest=match["digest"],
-                distro=release.distro,
-                suite=release.suite,
-                glibc=release.glibc,
-                apt=True,
-                python=release.python,
-            )
-    return None
+_READ = re.compile(r"(etc|usr/lib)/os-release|(usr/)?lib(64|/[\w-]+-linux-gnu)?/libc(\.so\.6|-2\.\d+\.so)")
+_GLIBC = re.compile(rb"GNU C Library [^\n]*? version (\d+\.\d+)")
+_CUDA_NAME = re.compile(r"(.*/)?nvidia/cuda([:@].*)?")
+_MUSL_NAME = re.compile(r"(docker\.io/)?(library/)?alpine([:@].*)?")
+_SOURCES = ("auto", "pull", "bootstrap")
 
 
 def check_support(base: Base, settings: Settings) -> None:
@@ -58,133 +49,27 @@ def check_support(base: Base, settings: Settings) -> None:
     progress.warn(f"{reason}, so {base.reference} needs package sources of your own")
 
 
-def can_bootstrap(reference: str) -> bool:
-    """Tell whether the base may be bootstrapped.
-
-    Only an unpinned Debian suite may be made from Debian's packages in place of the real image.
-    """
-    base = official_base(reference)
-    return base is not None and base.distro == "debian" and base.digest is None
-
-
-def suite_python(suite: str) -> str | None:
-    return next((release.python for release in DISTRIBUTIONS.values() if release.suite == suite), None)
-
-
-# Reads the facts of a company's base from its layers, and refuses the ones that cannot work.
-
-
-_READ = re.compile(r"(etc|usr/lib)/os-release|(usr/)?lib(64|/[\w-]+-linux-gnu)?/libc(\.so\.6|-2\.\d+\.so)")
-_GLIBC = re.compile(rb"GNU C Library [^\n]*? version (\d+\.\d+)")
-_CUDA_NAME = re.compile(r"(.*/)?nvidia/cuda([:@].*)?")
-_MUSL_NAME = re.compile(r"(docker\.io/)?(library/)?alpine([:@].*)?")
-
-
-def refuse_by_name(reference: str) -> None:
-    """Spare the download where the name already tells."""
-    if _CUDA_NAME.fullmatch(reference):
-        raise _holds_cuda(reference, "it is one of NVIDIA's CUDA images", DEFAULT_BASE)
-    if _MUSL_NAME.fullmatch(reference):
-        raise _not_glibc(reference, "uses musl")
-
-
-def examine(reference: str, digest: str, store: Store, image: Image) -> Base:
-    files = _final_files(store, image)
-    release = (files.get("etc/os-release") or files.get("usr/lib/os-release") or b"").decode(errors="replace")
-    fields = {key: value.strip("\"'") for key, value in re.findall(r"^(\w+)=(.*)$", release, re.MULTILINE)}
-    distro, suite = fields.get("ID", "linux"), fields.get("VERSION_CODENAME", "")
-
-    if library := next(filter(_is_cuda, files), None):
-        plain = f"{distro}:{suite}" if suite_python(suite) else DEFAULT_BASE
-        raise _holds_cuda(reference, f"/{library}", plain)
-    glibc = next(filter(None, map(_GLIBC.search, files.values())), None)
-    if glibc is None:
-        musl = any("/ld-musl-" in path for path in files)
-        raise _not_glibc(reference, "uses musl" if musl else "has no glibc")
-    if not files.keys() & {"bin/sh", "usr/bin/sh"}:
-        raise Refused(
-            f"the base {reference} has no /bin/sh, which the Dockerfile's steps need",
-            f"Use its variant with a shell, or {DEFAULT_BASE}.",
-        )
-
-    apt = "usr/bin/apt-get" in files
-    return Base(
-        reference=reference,
-        digest=digest,
-        distro=distro,
-        suite=suite,
-        glibc=glibc[1].decode(),
-        apt=apt,
-        python=suite_python(suite) if apt else None,
-        user=image.settings.get("config", {}).get("User") or "",
-    )
-
-
-def _is_cuda(path: str) -> bool:
-    found = identify(path)
-    return bool(found and found.is_main and found.library.name in ("cudart", "cudnn", *CUDNN_LIBRARIES))
-
-
-def _final_files(store: Store, image: Image) -> dict[str, bytes]:
-    """List every path but the folders, with content for the few that `examine` reads."""
-    files: dict[str, bytes] = {}
-    for layer in image.layers:
-        added: dict[str, bytes] = {}
-        removed: list[str] = []
-        with read_layer(store, layer) as archive:
-            for member in archive:
-                path = member_path(member.name).lstrip("/")
-                if hidden := hidden_by(f"/{path}"):
-                    removed.append(posixpath.join(hidden, "").lstrip("/"))
-                elif not member.isdir():
-                    stream = (
-                        archive.extractfile(member) if member.isfile() and _READ.fullmatch(path) else None
-                    )
-                    added[path] = stream.read() if stream else b""
-        gone = tuple(removed)
-        files = {path: data for path, data in files.items() if not f"{path}/".startswith(gone)} | added
-    return files
-
-
-def _holds_cuda(reference: str, evidence: str, instead: str) -> Refused:
-    return Refused(
-        f"the base {reference} already holds CUDA ({evidence}), which would leave two copies in reach",
-        f"Use a base without CUDA, such as {instead}. To build on an imgbuild image, use `extends`.",
-    )
-
-
-def _not_glibc(reference: str, reason: str) -> Refused:
-    return Refused(
-        f"the base {reference} {reason}, and NVIDIA's libraries load only with glibc",
-        f"Use a glibc base, such as {DEFAULT_BASE}.",
-    )
-
-
-SOURCE_LABEL = "imgbuild.base.source"
-_SOURCES = ("auto", "pull", "bootstrap")
-
-
 def resolve_base(reference: str, platforms: Sequence[str], context: Context) -> Base:
     """Return the base's facts for a lock, with its digest whenever a registry answers."""
-    refuse_by_name(reference)
+    _refuse_by_name(reference)
     settings = context.settings
-    official = official_base(reference)
+    official = _official_base(reference)
     if official is None:
         with _explaining_limits(reference):
             digest = resolve_digest(_location(settings, reference, None))
         found = [
-            examine(reference, digest, context.store, _pull(context, reference, digest, platform))
+            _examine(reference, digest, context.store, _pull(context, reference, digest, platform))
             for platform in platforms
         ]
         check_support(found[0], settings)
         return found[0]
     check_support(official, settings)
-    if official.digest or (can_bootstrap(reference) and _source(settings) == "bootstrap"):
+    if official.digest or (_can_bootstrap(reference) and _source(settings) == "bootstrap"):
         return official
     try:
         return official.model_copy(update={"digest": _pin(context, reference, platforms)})
     except NoAnswer:
-        if not can_bootstrap(reference) or _source(settings) == "pull":
+        if not _can_bootstrap(reference) or _source(settings) == "pull":
             raise
         progress.say(f"No registry answered for {reference}, so the lock pins no digest for it.")
         return official
@@ -252,7 +137,7 @@ def base_tags(base: Base, platform: str, settings: Settings) -> list[str]:
 
 
 def _source_for(base: Base, settings: Settings) -> str:
-    source = _source(settings) if can_bootstrap(base.reference) else "pull"
+    source = _source(settings) if _can_bootstrap(base.reference) else "pull"
     return "pull" if base.digest and source == "auto" else source
 
 
@@ -319,3 +204,112 @@ def _location(settings: Settings, reference: str, digest: str | None) -> Referen
     if mirror and parsed.registry == "docker.io":
         return Reference.parse(mirror + str(parsed).removeprefix("docker.io"))
     return parsed
+
+
+def _official_base(reference: str) -> Base | None:
+    match = _OFFICIAL.fullmatch(reference)
+    for release in DISTRIBUTIONS.values():
+        if match and match["distro"] == release.distro and match["tag"] in (release.suite, release.version):
+            return Base(
+                reference=reference,
+                digest=match["digest"],
+                distro=release.distro,
+                suite=release.suite,
+                glibc=release.glibc,
+                apt=True,
+                python=release.python,
+            )
+    return None
+
+
+def _can_bootstrap(reference: str) -> bool:
+    """Tell whether the base may be bootstrapped.
+
+    Only an unpinned Debian suite may be made from Debian's packages in place of the real image.
+    """
+    base = _official_base(reference)
+    return base is not None and base.distro == "debian" and base.digest is None
+
+
+def _suite_python(suite: str) -> str | None:
+    return next((release.python for release in DISTRIBUTIONS.values() if release.suite == suite), None)
+
+
+def _refuse_by_name(reference: str) -> None:
+    """Spare the download where the name already tells."""
+    if _CUDA_NAME.fullmatch(reference):
+        raise _holds_cuda(reference, "it is one of NVIDIA's CUDA images", DEFAULT_BASE)
+    if _MUSL_NAME.fullmatch(reference):
+        raise _not_glibc(reference, "uses musl")
+
+
+def _examine(reference: str, digest: str, store: Store, image: Image) -> Base:
+    files = _final_files(store, image)
+    release = (files.get("etc/os-release") or files.get("usr/lib/os-release") or b"").decode(errors="replace")
+    fields = {key: value.strip("\"'") for key, value in re.findall(r"^(\w+)=(.*)$", release, re.MULTILINE)}
+    distro, suite = fields.get("ID", "linux"), fields.get("VERSION_CODENAME", "")
+
+    if library := next(filter(_is_cuda, files), None):
+        plain = f"{distro}:{suite}" if _suite_python(suite) else DEFAULT_BASE
+        raise _holds_cuda(reference, f"/{library}", plain)
+    glibc = next(filter(None, map(_GLIBC.search, files.values())), None)
+    if glibc is None:
+        musl = any("/ld-musl-" in path for path in files)
+        raise _not_glibc(reference, "uses musl" if musl else "has no glibc")
+    if not files.keys() & {"bin/sh", "usr/bin/sh"}:
+        raise Refused(
+            f"the base {reference} has no /bin/sh, which the Dockerfile's steps need",
+            f"Use its variant with a shell, or {DEFAULT_BASE}.",
+        )
+
+    apt = "usr/bin/apt-get" in files
+    return Base(
+        reference=reference,
+        digest=digest,
+        distro=distro,
+        suite=suite,
+        glibc=glibc[1].decode(),
+        apt=apt,
+        python=_suite_python(suite) if apt else None,
+        user=image.settings.get("config", {}).get("User") or "",
+    )
+
+
+def _is_cuda(path: str) -> bool:
+    found = identify(path)
+    return bool(found and found.is_main and found.library.name in ("cudart", "cudnn", *CUDNN_LIBRARIES))
+
+
+def _final_files(store: Store, image: Image) -> dict[str, bytes]:
+    """List every path but the folders, with content for the few that `_examine` reads."""
+    files: dict[str, bytes] = {}
+    for layer in image.layers:
+        added: dict[str, bytes] = {}
+        removed: list[str] = []
+        with read_layer(store, layer) as archive:
+            for member in archive:
+                path = member_path(member.name).lstrip("/")
+                if hidden := hidden_by(f"/{path}"):
+                    removed.append(posixpath.join(hidden, "").lstrip("/"))
+                elif not member.isdir():
+                    stream = (
+                        archive.extractfile(member) if member.isfile() and _READ.fullmatch(path) else None
+                    )
+                    added[path] = stream.read() if stream else b""
+        gone = tuple(removed)
+        files = {path: data for path, data in files.items() if not f"{path}/".startswith(gone)} | added
+    return files
+
+
+def _holds_cuda(reference: str, evidence: str, instead: str) -> Refused:
+    return Refused(
+        f"the base {reference} already holds CUDA ({evidence}), which would leave two copies in reach",
+        f"Use a base without CUDA, such as {instead}. To build on an imgbuild image, use `extends`.",
+    )
+
+
+def _not_glibc(reference: str, reason: str) -> Refused:
+    return Refused(
+        f"the base {reference} {reason}, and NVIDIA's libraries load only with glibc",
+        f"Use a glibc base, such as {DEFAULT_BASE}.",
+    )

@@ -1,4 +1,7 @@
-"""The files that a spec copies, as a part of its build context."""
+"""The files that a spec copies: their place in a build context, and their layers.
+
+Where no engine is needed to tell where they land, by COPY's rules, the layers are made on the host.
+"""
 
 import hashlib
 import marshal
@@ -9,22 +12,28 @@ import shlex
 import stat
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import cache
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from imgbuild.errors import BadInput
 from imgbuild.host.files import Json, read_chunks
 from imgbuild.image.folders import FileEntry, Files
-from imgbuild.image.splice import header_bytes
 from imgbuild.oci.model import Layer
 from imgbuild.oci.reading import WHITEOUT, note_confined
 from imgbuild.oci.store import Store
+from imgbuild.oci.tars import TarEntry, header, tar_chunks
 from imgbuild.spec.model import Copy, Spec
 from imgbuild.spec.walking import Snapshot
 
 SET_ID = stat.S_ISUID | stat.S_ISGID
 _SYSTEM = re.compile(r"/|/(etc|usr(?!/src)|s?bin|lib\d*|root|boot|opt/(venv|python|imgbuild))(/.*)?")
+# What lands here changes the accounts, the loader's cache or the image's inventory.
+_NEEDS_A_STEP = re.compile(
+    r"/(opt/(venv|python|imgbuild)|var/lib/dpkg|proc|sys|dev|etc/(ld\.so[^/]*|passwd|group|os-release))(/|$)"
+)
+_LOADERS_FOLDERS = re.compile(r"(/usr(/local)?)?/lib(64)?(/[\w-]+-linux-gnu)?|/usr/local/(cuda|nvidia)/.*")
+_FORMAT = 1
 
 
 def copied_files(spec: Spec, snapshot: Path | None = None) -> Files:
@@ -100,19 +109,10 @@ def check_names(spec: Spec, names: Iterable[str]) -> None:
 
 def _refusal(spec: Spec, path: Path | str) -> BadInput:
     return BadInput(
-        f"{spec.origin('copy')}: {str(path)!r} cannot be in an image, where {WHITEOUT}NAME deletes NAME",
+        f"{str(path)!r} cannot be in an image, where {WHITEOUT}NAME deletes NAME",
         "Rename it, or move it out of what is copied.",
+        origin=spec.origin("copy"),
     )
-
-
-# Where copied files land, by COPY's rules, for the cases that need no engine to work that out.
-
-
-# What lands here changes the accounts, the loader's cache or the image's inventory.
-_NEEDS_A_STEP = re.compile(
-    r"/(opt/(venv|python|imgbuild)|var/lib/dpkg|proc|sys|dev|etc/(ld\.so[^/]*|passwd|group|os-release))(/|$)"
-)
-_LOADERS_FOLDERS = re.compile(r"(/usr(/local)?)?/lib(64)?(/[\w-]+-linux-gnu)?|/usr/local/(cuda|nvidia)/.*")
 
 
 class Member(NamedTuple):
@@ -177,13 +177,6 @@ def _is_special(member: Member, there: Mapping[str, Member], spec: Spec) -> bool
     return _NEEDS_A_STEP.match(member.path) is not None
 
 
-# Copied files as a layer, made on the host.
-
-
-_FORMAT = 1
-_BATCH = 1 << 18
-
-
 class FileChanged(Exception):
     """A file is no longer what it was when the image's record was made."""
 
@@ -194,63 +187,33 @@ def copy_key(members: Sequence[Member], mtime: int) -> str:
 
 
 def copy_layer(store: Store, members: Sequence[Member], mtime: int) -> Layer:
-    def batches() -> Iterator[bytes]:
-        batch = bytearray()
-        for member in members:
-            for chunk in _chunks(member, mtime):
-                batch += chunk
-                if len(batch) > _BATCH:
-                    yield bytes(batch)
-                    batch.clear()
-        yield bytes(batch + bytes(2 * tarfile.BLOCKSIZE))
-
-    layer = store.put_tar(batches())
+    try:
+        layer = store.put_tar(tar_chunks((_entry(member, mtime) for member in members), compact=True))
+    except FileNotFoundError:
+        raise FileChanged from None
     note_confined(store, layer, posixpath.commonpath([it.path for it in members if it.source] or ["/"]))
     store.remember(copy_key(members, mtime), layer)
     return layer
 
 
-def _chunks(member: Member, mtime: int) -> Iterator[bytes]:
-    if not stat.S_ISREG(member.mode):
-        info = _info(member.path[1:], member.mode, member.uid, member.gid, mtime)
-        info.type = tarfile.DIRTYPE if stat.S_ISDIR(member.mode) else tarfile.SYMTYPE
-        info.linkname = member.digest
-        yield header_bytes(info)
-        return
+def _entry(member: Member, mtime: int) -> TarEntry:
+    describe = partial(
+        header, member.path, mode=stat.S_IMODE(member.mode), mtime=mtime, owner=(member.uid, member.gid)
+    )
+    if stat.S_ISREG(member.mode):
+        size = os.stat(member.source).st_size
+        return describe(size=size), _content(member, size)
+    return describe(
+        kind=tarfile.DIRTYPE if stat.S_ISDIR(member.mode) else tarfile.SYMTYPE, link=member.digest
+    ), ()
+
+
+def _content(member: Member, expected: int) -> Iterator[bytes]:
     digest, size = hashlib.sha256(), 0
-    try:
-        with open(member.source, "rb", buffering=0) as stream:
-            expected = os.fstat(stream.fileno()).st_size
-            yield file_header(member, expected, mtime)
-            for chunk in read_chunks(stream, 1 << 16):
-                digest.update(chunk)
-                size += len(chunk)
-                yield chunk
-    except FileNotFoundError:
-        raise FileChanged from None
+    with open(member.source, "rb", buffering=0) as stream:
+        for chunk in read_chunks(stream, 1 << 16):
+            digest.update(chunk)
+            size += len(chunk)
+            yield chunk
     if (digest.hexdigest(), size) != (member.digest, expected):
         raise FileChanged
-    yield bytes(-size % tarfile.BLOCKSIZE)
-
-
-def file_header(member: Member, size: int, mtime: int) -> bytes:
-    """Return what tarfile would, which takes longer over a header than a small file takes to read."""
-    name, blank = member.path[1:], _blank_header(member.mode, member.uid, member.gid, mtime)
-    if len(name) > tarfile.LENGTH_NAME or not name.isascii() or size >= 8**11 or blank is None:
-        return header_bytes(_info(name, member.mode, member.uid, member.gid, mtime, size))
-    (header, rest), encoded, digits = blank, name.encode(), b"%011o" % size
-    checksum = b"%06o" % (rest + sum(encoded) + sum(digits))
-    return b"".join((encoded, header[len(encoded) : 124], digits, header[135:148], checksum, header[154:]))
-
-
-@cache
-def _blank_header(mode: int, uid: int, gid: int, mtime: int) -> tuple[bytes, int] | None:
-    """Return the header of a file with no name, and its checksum without the size. None if it needs pax."""
-    header = header_bytes(_info("", mode, uid, gid, mtime))
-    return (header, int(header[148:154], 8) - sum(header[124:135])) if len(header) == 512 else None
-
-
-def _info(name: str, mode: int, uid: int, gid: int, mtime: int, size: int = 0) -> tarfile.TarInfo:
-    info = tarfile.TarInfo(name)
-    info.mode, info.uid, info.gid, info.mtime, info.size = stat.S_IMODE(mode), uid, gid, mtime, size
-    return info

@@ -1,4 +1,4 @@
-"""Writes a rendered context to a folder, and compares it with one."""
+"""The files of a build context: hashing them, writing them to a folder, and comparing them with one."""
 
 import hashlib
 import json
@@ -187,16 +187,12 @@ def _write_listing(folder: Path, names: Iterable[str]) -> None:
     write_atomic(folder / CONTEXT_MARK, "".join(f"{line}\n" for line in lines))
 
 
-# The scripts that the Dockerfile's lines run, which every context shares.
-
-
-def tool_files(folder: str = "*") -> Files:
+def tool_files() -> Files:
+    """Return the scripts that the Dockerfile's lines run, which every context shares."""
     root = shipped("templates")
-    scripts = sorted(path for path in root.glob(f"tools/{folder}/*") if path.is_file())
+    scripts = sorted(path for path in root.glob("tools/*/*") if path.is_file())
     files: Files = {path.relative_to(root).as_posix(): path.read_bytes() for path in scripts}
-    if folder in ("*", "image"):
-        files["tools/image/imgbuild-check"] = program()
-    return files
+    return files | {"tools/image/imgbuild-check": program()}
 
 
 def json_file(value: object) -> bytes:

@@ -1,75 +1,18 @@
-"""Makes an engine's layer reproducible."""
+"""Makes an engine's layer reproducible, and drops the entries that change nothing, which each engine adds."""
 
 import copy
 import hashlib
 import posixpath
 import struct
 import tarfile
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from imgbuild.host.deflate import CHUNK
 from imgbuild.host.files import read_chunks
 from imgbuild.oci.model import Layer
 from imgbuild.oci.reading import WHITEOUT, hidden_by, member_content, member_path, read_layer
 from imgbuild.oci.store import Store
-
-# Finds the entries of a layer that change nothing. Each engine writes some of its own.
-
-
-class _Entry(NamedTuple):
-    """All but the time."""
-
-    type: bytes
-    mode: int
-    owner: tuple[int, int]
-    extended: dict[str, str]
-    content: str
-
-
-def needless_entries(store: Store, layer: Layer, below: Sequence[Layer]) -> set[str]:
-    """Find whiteouts that hide nothing, and folders and files that are as `below` has them."""
-    lower: dict[str, _Entry] = {}
-    for added in (_entries(store, it) for it in below):
-        lower = _visible(lower, added) | added
-    upper, known = _entries(store, layer), {it for path in lower for it in (path, *_parents(path))}
-    needless = {path for path in upper if (gone := hidden_by(path)) and gone not in known}
-    linked = {member_path(it.content) for it in upper.values() if it.type == tarfile.LNKTYPE}
-    lower, holds_changes = _visible(lower, upper), set[str]()
-    for path in sorted(upper.keys() - needless, reverse=True):
-        # Bytecode depends on the time of its source.
-        must_stay = path in holds_changes or path in linked or path.endswith(".py") or hidden_by(path)
-        if not must_stay and upper[path].type != tarfile.LNKTYPE and upper[path] == lower.get(path):
-            needless.add(path)
-        else:
-            holds_changes.update(_parents(path))
-    return needless
-
-
-def _entries(store: Store, layer: Layer) -> dict[str, _Entry]:
-    entries = {}
-    with read_layer(store, layer) as archive:
-        for it in archive:
-            sha = hashlib.sha256()
-            for chunk in read_chunks(member_content(archive, it)) if it.isreg() else ():
-                sha.update(chunk)
-            extended = {name: value for name, value in it.pax_headers.items() if ".xattr." in name}
-            entry = _Entry(
-                it.type, it.mode & 0o7777, (it.uid, it.gid), extended, it.linkname or sha.hexdigest()
-            )
-            entries[member_path(it.name)] = entry
-    return entries
-
-
-def _visible(lower: dict[str, _Entry], upper: dict[str, _Entry]) -> dict[str, _Entry]:
-    gone = {hidden for path in upper if (hidden := hidden_by(path))}
-    return {path: it for path, it in lower.items() if gone.isdisjoint([path, *_parents(path)])}
-
-
-def _parents(path: str) -> list[str]:
-    parent = posixpath.dirname(path)
-    return [] if path == "/" else [parent, *_parents(parent)]
-
+from imgbuild.oci.tars import TarEntry, tar_chunks
 
 _FORMAT = 2
 _PYC_HEADER = struct.Struct("<4sII")
@@ -98,17 +41,17 @@ def normalise_layer(store: Store, layer: Layer, epoch: int, below: Sequence[Laye
         return cached
     with read_layer(store, layer) as archive:
         listing = {member_path(member.name): member for member in archive}
-    dropped = needless_entries(store, layer, below) if below else set()
+    dropped = _needless_entries(store, layer, below) if below else set()
     dropped |= _mount_points({path: member for path, member in listing.items() if path not in dropped})
 
-    def members() -> Iterator[tuple[tarfile.TarInfo, Iterable[bytes]]]:
+    def members() -> Iterator[TarEntry]:
         with read_layer(store, layer) as archive:
             for member in archive:
                 if member_path(member.name) not in dropped:
                     content = _content(archive, member, listing, epoch) if member.isreg() else ()
                     yield _normalised(member, epoch), content
 
-    result = store.put_tar(_tar(members()))
+    result = store.put_tar(tar_chunks(members()))
     store.remember(key, result)
     return result
 
@@ -162,13 +105,58 @@ def _content(
         source = listing.get(f"{posixpath.dirname(folder)}/{name.partition('.')[0]}.py")
         current = flags == 0 and source is not None and (source.issym() or int(source.mtime) == mtime)
         yield _PYC_HEADER.pack(magic, flags, min(mtime, epoch) if current else mtime)
-    while chunk := stream.read(CHUNK):
-        yield chunk
+    yield from read_chunks(stream)
 
 
-def _tar(members: Iterable[tuple[tarfile.TarInfo, Iterable[bytes]]]) -> Iterator[bytes]:
-    for member, content in members:
-        yield member.tobuf(tarfile.PAX_FORMAT, "utf-8")
-        yield from content
-        yield bytes(-member.size % tarfile.BLOCKSIZE)
-    yield bytes(2 * tarfile.BLOCKSIZE)
+class _Entry(NamedTuple):
+    """All but the time."""
+
+    type: bytes
+    mode: int
+    owner: tuple[int, int]
+    extended: dict[str, str]
+    content: str
+
+
+def _needless_entries(store: Store, layer: Layer, below: Sequence[Layer]) -> set[str]:
+    """Find whiteouts that hide nothing, and folders and files that are as `below` has them."""
+    lower: dict[str, _Entry] = {}
+    for added in (_entries(store, it) for it in below):
+        lower = _visible(lower, added) | added
+    upper, known = _entries(store, layer), {it for path in lower for it in (path, *_parents(path))}
+    needless = {path for path in upper if (gone := hidden_by(path)) and gone not in known}
+    linked = {member_path(it.content) for it in upper.values() if it.type == tarfile.LNKTYPE}
+    lower, holds_changes = _visible(lower, upper), set[str]()
+    for path in sorted(upper.keys() - needless, reverse=True):
+        # Bytecode depends on the time of its source.
+        must_stay = path in holds_changes or path in linked or path.endswith(".py") or hidden_by(path)
+        if not must_stay and upper[path].type != tarfile.LNKTYPE and upper[path] == lower.get(path):
+            needless.add(path)
+        else:
+            holds_changes.update(_parents(path))
+    return needless
+
+
+def _entries(store: Store, layer: Layer) -> dict[str, _Entry]:
+    entries = {}
+    with read_layer(store, layer) as archive:
+        for it in archive:
+            sha = hashlib.sha256()
+            for chunk in read_chunks(member_content(archive, it)) if it.isreg() else ():
+                sha.update(chunk)
+            extended = {name: value for name, value in it.pax_headers.items() if ".xattr." in name}
+            entry = _Entry(
+                it.type, it.mode & 0o7777, (it.uid, it.gid), extended, it.linkname or sha.hexdigest()
+            )
+            entries[member_path(it.name)] = entry
+    return entries
+
+
+def _visible(lower: dict[str, _Entry], upper: dict[str, _Entry]) -> dict[str, _Entry]:
+    gone = {hidden for path in upper if (hidden := hidden_by(path))}
+    return {path: it for path, it in lower.items() if gone.isdisjoint([path, *_parents(path)])}
+
+
+def _parents(path: str) -> list[str]:
+    parent = posixpath.dirname(path)
+    return [] if path == "/" else [parent, *_parents(parent)]

@@ -1,7 +1,11 @@
-"""One platform's image, as both the Dockerfile and `imgbuild build` make it."""
+"""One platform's image, as both the Dockerfile and `imgbuild build` make it: its parts, and its layers."""
 
+import hashlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from enum import StrEnum
 from functools import cached_property
+from itertools import pairwise
 from pathlib import Path
 
 from imgbuild.check.nvidia import CUDART, library_of_wheel
@@ -11,27 +15,57 @@ from imgbuild.image.config import Config, make_config, standard_labels
 from imgbuild.image.copies import copied_files
 from imgbuild.image.folders import FileEntry, read_entries
 from imgbuild.image.inputs import INPUTS_LABEL, inputs_record
-from imgbuild.image.parts import (
-    BaseImage,
-    BuiltWheels,
-    Conda,
-    ImageStage,
-    OsPackages,
-    OsStage,
-    Part,
-    SmallWheels,
-    SourceStages,
-    Steps,
-    Wheels,
-    Wiring,
-    host_compiler,
-)
-from imgbuild.image.wheel_plan import LayerPlan, generations, plan_layers
-from imgbuild.lock import CondaPackage, Lock, Stack
+from imgbuild.lock import ROLES, CondaPackage, Lock, Stack, Wheel
 from imgbuild.oci.reference import image_tag
 from imgbuild.spec.model import DEFAULT_PLATFORM, Spec
 
 SECRET_IDS = ("ca", "pip", "netrc", "apt", "apt-sources")
+
+# With the groups that makes 84 at most. Docker allows 125, and the base and a child image need room too.
+_OWN_LAYERS = 68
+_TIERS = ((2_000_000, 4), (500_000, 8), (0, 4))
+"""From which size, and in how many groups. A small package then shares its layer only with its like."""
+
+# An engine pulls every layer after a changed one again, so the groups together must stay small. Where they
+# would not, the size from which a wheel counts as large steps down. Steps keep that from happening often.
+_GROUPED_BYTES = 36_000_000
+_LARGE_FROM = (8_000_000, 4_000_000, 2_000_000, 1_000_000)
+
+
+class Part(StrEnum):
+    """A piece of an image. Its Dockerfile lines are the block `part_NAME` of the stock template.
+
+    They go from stable to volatile, since engines share disk only for an equal prefix of layers.
+    """
+
+    BASE = "head"
+    PYTHON = "python"
+    """Another Python, from conda-forge."""
+    OS = "os"
+    """Upgraded packages, Python, and a venv that holds only pip."""
+    SOURCES = "sources"
+    """A stage for each package that is built from source."""
+    WHEELS = "stack"
+    """A Dockerfile installs all the wheels here. A build adds those that get a layer of their own."""
+    NVCC = "nvcc"
+    IMAGE = "image"
+    """Where a Dockerfile's last stage begins."""
+    PACKAGES = "packages"
+    """More OS packages."""
+    BUILT_WHEELS = "built_wheels"
+    SMALL_WHEELS = "small_wheels"
+    """The wheels that share layers. They change most often, and so come after the OS packages."""
+    WIRING = "wiring"
+    """Registers NVIDIA's folders with the loader, and leaves the image's description in /opt/imgbuild."""
+    STEPS = "steps"
+    """The spec's own user, folder, files and commands, among the image's settings."""
+
+
+@dataclass(frozen=True)
+class LayerPlan:
+    own: tuple[Wheel, ...]
+    """In lock order. Each may be followed by a layer of its bytecode."""
+    groups: tuple[tuple[Wheel, ...], ...]
 
 
 def choose_platform(spec: Spec, platform: str | None) -> str:
@@ -43,8 +77,9 @@ def choose_platform(spec: Spec, platform: str | None) -> str:
         return DEFAULT_PLATFORM if DEFAULT_PLATFORM in spec.platforms else spec.platforms[0]
     if platform not in spec.all_platforms:
         raise BadInput(
-            f"{spec.origin('platforms')}: {spec.name} is for {', '.join(spec.all_platforms)}, not {platform}",
+            f"{spec.name} is for {', '.join(spec.all_platforms)}, not {platform}",
             "Add the platform to `platforms` in the spec, or in a fork of it.",
+            origin=spec.origin("platforms"),
         )
     return platform
 
@@ -61,26 +96,7 @@ class Recipe:
 
     @cached_property
     def parts(self) -> tuple[Part, ...]:
-        """From stable to volatile, since engines share disk only for an equal prefix of layers."""
-        spec, stack, plan = self.spec, self.stack, self.plan
-
-        def conda(role: str, title: str) -> list[Part]:
-            return [Conda(role, title, self.conda[role])] if role in self.conda else []
-
-        return (
-            BaseImage(self.lock.base),
-            *conda("python", f"Python {stack.python}"),
-            OsStage(self.os_packages),
-            SourceStages(self.source_builds),
-            Wheels(spec, stack.wheels, plan),
-            *conda("nvcc", "nvcc"),
-            ImageStage(),
-            OsPackages(self.packages),
-            BuiltWheels(self.source_builds),
-            SmallWheels(plan),
-            Wiring(spec, self.lock, stack),
-            Steps(spec, self.copied, self.snapshot),
-        )
+        return tuple(it for it in Part if it in self.conda or it not in (Part.PYTHON, Part.NVCC))
 
     @cached_property
     def plan(self) -> LayerPlan:
@@ -135,11 +151,6 @@ class Recipe:
         return sorted({*self.stack.system, *self.spec.apt})
 
     @property
-    def compiler(self) -> str | None:
-        """The version of the g++ that the lock chose for nvcc, if it is not the base's default."""
-        return host_compiler(self.stack)
-
-    @property
     def search_path(self) -> list[str]:
         return [*self.spec.search_path, "/opt/venv/bin", "/usr/local/nvidia/bin", "/usr/local/cuda/bin"]
 
@@ -166,3 +177,75 @@ class Recipe:
     @property
     def labels(self) -> dict[str, str]:
         return standard_labels(self.spec, self.lock.base, self.stack) | self.own_labels
+
+
+def plan_layers(wheels: Sequence[Wheel], inherited: Sequence[int] = ()) -> LayerPlan:
+    """Decide which wheels get a layer of their own.
+
+    For each `n` in `inherited`, `wheels[:n]` is the whole stack of one ancestor. Each generation is planned
+    with no regard for later ones, so a parent's own layers start its child's.
+    """
+    own: list[Wheel] = []
+    small: list[Wheel] = []
+    shared: list[Wheel] = []
+    for start, end in pairwise(sorted({0, *inherited, len(wheels)})):
+        generation = wheels[start:end]
+        large = _large(generation, _GROUPED_BYTES - sum(wheel.size for wheel in small))
+        chosen = _largest_within(large, _OWN_LAYERS - sum(map(_layer_count, own)))
+        own += [wheel for wheel in generation if wheel in chosen]
+        shared += [wheel for wheel in generation if wheel not in chosen]
+        small += [wheel for wheel in generation if wheel not in large]
+    return LayerPlan(tuple(own), _grouped(shared))
+
+
+def _is_nvidia(wheel: Wheel) -> bool:
+    return wheel.role in ("cuda", "cudnn") and wheel.source != "placeholder"
+
+
+def _layer_count(wheel: Wheel) -> int:
+    """Count the layers that a wheel takes.
+
+    NVIDIA's libraries come without Python code, and so without a layer of bytecode.
+    """
+    return 1 if _is_nvidia(wheel) else 2
+
+
+def _large(wheels: Sequence[Wheel], room: int) -> set[Wheel]:
+    for threshold in _LARGE_FROM:
+        large = {wheel for wheel in wheels if _is_nvidia(wheel) or wheel.size >= threshold}
+        if sum(wheel.size for wheel in wheels if wheel not in large) <= room:
+            break
+    return large
+
+
+def _largest_within(wheels: Iterable[Wheel], layers: int) -> set[Wheel]:
+    chosen = set()
+    for wheel in sorted(wheels, key=lambda wheel: (not _is_nvidia(wheel), -wheel.size, wheel.name)):
+        layers -= _layer_count(wheel)
+        if layers >= 0:
+            chosen.add(wheel)
+    return chosen
+
+
+def _grouped(wheels: Iterable[Wheel]) -> tuple[tuple[Wheel, ...], ...]:
+    """Sort wheels into groups, the larger ones first.
+
+    A wheel's group follows from its name and its size alone, so adding or upgrading one moves no other.
+    """
+    groups: dict[tuple[int, int], list[Wheel]] = {}
+    for wheel in wheels:
+        least, count = next(tier for tier in _TIERS if wheel.size >= tier[0])
+        groups.setdefault((-least, hashlib.sha256(wheel.name.encode()).digest()[0] % count), []).append(wheel)
+    return tuple(tuple(groups[place]) for place in sorted(groups))
+
+
+def generations(wheels: Sequence[Wheel]) -> list[int]:
+    """Find where each ancestor's wheels end: there the lock's order starts over.
+
+    Reading this from the lock, and not from the ancestors' own, keeps the image a function of its lock.
+    """
+
+    def rank(wheel: Wheel) -> tuple[int, int]:
+        return ROLES.index(wheel.role), -wheel.size if wheel.role == "other" else 0
+
+    return [n for n, (before, after) in enumerate(pairwise(wheels), 1) if rank(after) < rank(before)]

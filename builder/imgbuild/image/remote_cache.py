@@ -1,6 +1,7 @@
-"""Copies layers, and the notes that go with them, from published images into the cache.
+"""Takes layers from published images, in place of making them.
 
-Each method is only an attempt. What the cache still lacks afterwards is built.
+Each image has a record of which input gave each of its layers. That is a blob of its own, whose digest is in
+the image's last line of history, so the image's signature covers it.
 """
 
 import json
@@ -10,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from threading import Lock, RLock
-from typing import Annotated
+from typing import Annotated, NamedTuple
 
 from pydantic import AfterValidator, BaseModel
 
@@ -18,10 +19,8 @@ from imgbuild.errors import BadInput, ImgbuildError, SurroundingsError
 from imgbuild.fetch.binaries import Scan, store_scan
 from imgbuild.host import progress
 from imgbuild.host.files import MALFORMED, Json, canonical_json
-from imgbuild.image import splice
-from imgbuild.image.bootstrap import created_at
-from imgbuild.image.bytecode import bytecode_key
-from imgbuild.image.splice import group_key, split_group
+from imgbuild.image.splice import group_key, remember_spliced, split_group
+from imgbuild.image.stacking import created_at
 from imgbuild.image.wheels import wheel_key
 from imgbuild.lock import Wheel
 from imgbuild.oci.joining import note_joined
@@ -32,14 +31,13 @@ from imgbuild.oci.store import Store
 from imgbuild.oci.transfer import pull_layer
 from imgbuild.spec.model import Spec
 
-# An image's record of which input gave each of its layers, by which another machine can take them.
-#
-# The record is a blob of its own. The image's last line of history has its digest, so the image's signature
-# covers it.
-
-
 MEDIA_TYPE = "application/vnd.imgbuild.layers.v1+json"
 _HISTORY = "imgbuild: the record of its layers"
+_MOST_IMAGES = 64
+# Attachments, signatures, and the immutable tags of past releases.
+_NOT_A_NAME = re.compile(r"sha256-.*|.*-[0-9a-f]{12}")
+Check = Callable[[Repository, str], str | None]
+"""Says why the manifest with this digest is not to be trusted, if it is not."""
 
 
 class OnTop(BaseModel):
@@ -47,7 +45,7 @@ class OnTop(BaseModel):
     config: Json
 
 
-def stage_of(config: str) -> tuple[list[str], int]:
+def _stage_of(config: str) -> tuple[list[str], int]:
     """Return the diff IDs and the date in a stage's config."""
     try:
         settings = json.loads(config)
@@ -61,7 +59,7 @@ class Origins(BaseModel):
 
     inputs: str = ""
     """A digest of all that the image was made from, but for the OS packages."""
-    stages: dict[str, Annotated[str, AfterValidator(lambda config: stage_of(config) and config)]] = {}
+    stages: dict[str, Annotated[str, AfterValidator(lambda config: _stage_of(config) and config)]] = {}
     """The config of the base and of each stage, by its tag in the cache."""
     layers: dict[str, str] = {}
     """By their keys in the cache."""
@@ -73,6 +71,19 @@ class Origins(BaseModel):
     """By the key of the build from source."""
     on_top: dict[str, OnTop] = {}
     """The notes of the wiring and the steps, by their keys."""
+
+    def diff_ids(self, key: str) -> list[str] | None:
+        """Return the layers that a key of the cache names, if the image has them."""
+        match key.split(" "):
+            case [tag] if tag in self.stages:
+                return _stage_of(self.stages[tag])[0]
+            case ["on", "top", _] if key in self.on_top:
+                return self.on_top[key].layers
+            case ["wheel", _, sha256] if key in self.layers and sha256 in self.scans:
+                return [self.layers[key]]
+            case ["conda" | "bytecode", *_] if key in self.layers:
+                return [self.layers[key]]
+        return None
 
 
 def with_origins(store: Store, image: Image, origins: Origins) -> tuple[Image, Descriptor]:
@@ -93,19 +104,8 @@ def origins_blob(image: Image) -> Descriptor | None:
         return None
 
 
-# The images in a repository from which a build may take layers.
-
-
-_MOST_IMAGES = 64
-# Attachments, signatures, and the immutable tags of past releases.
-_NOT_A_NAME = re.compile(r"sha256-.*|.*-[0-9a-f]{12}")
-
-Check = Callable[[Repository, str], str | None]
-"""Says why the manifest with this digest is not to be trusted, if it is not."""
-
-
 @dataclass(frozen=True)
-class Release:
+class Published:
     reference: Reference
     """With its tag, and the digest that the tag named."""
     image: Image
@@ -118,22 +118,22 @@ class Releases:
     def __init__(self, repository: Repository, spec: Spec, platform: str, check: Check) -> None:
         self.repository = repository
         self._spec, self._platform, self._check = spec, platform, check
-        self._read: dict[str, Release | None] = {}
+        self._read: dict[str, Published | None] = {}
         self._trusted: dict[str, bool] = {}
         self._others: list[str] | None = None
         self._answers = True
         self._lock = RLock()
 
-    def own(self, wanted: Callable[[Release], object]) -> Iterator[Release]:
+    def own(self, wanted: Callable[[Published], object]) -> Iterator[Published]:
         """Yield the spec's release, then its staged candidate, if they are wanted and trusted."""
         return self._among([self._spec.name, candidate_tag(self._spec.name)], wanted)
 
-    def all(self, wanted: Callable[[Release], object]) -> Iterator[Release]:
+    def all(self, wanted: Callable[[Published], object]) -> Iterator[Published]:
         """Yield those, then the other images'. The spec's own come first, since its hosts have them."""
         yield from self.own(wanted)
         yield from self._among(self._other_tags(), wanted)
 
-    def _among(self, tags: list[str], wanted: Callable[[Release], object]) -> Iterator[Release]:
+    def _among(self, tags: list[str], wanted: Callable[[Published], object]) -> Iterator[Published]:
         for tag in tags:
             with self._lock:
                 if tag not in self._read:
@@ -157,7 +157,7 @@ class Releases:
                 self._read.update(zip(self._others, found, strict=True))
             return self._others
 
-    def _release(self, tag: str) -> Release | None:
+    def _release(self, tag: str) -> Published | None:
         repository = self.repository
         try:
             top = repository.get_manifest(tag) if self._answers else None
@@ -179,9 +179,9 @@ class Releases:
             progress.warn(f"taking nothing from {repository.reference}:{tag}: {reason}")
             return None
         place = repository.reference
-        return Release(Reference(place.registry, place.repository, tag, top.digest), image, origins)
+        return Published(Reference(place.registry, place.repository, tag, top.digest), image, origins)
 
-    def _is_trusted(self, release: Release) -> bool:
+    def _is_trusted(self, release: Published) -> bool:
         digest, tag = str(release.reference.digest), release.reference.tag
         if digest not in self._trusted:
             if objection := self._check(self.repository, digest):
@@ -190,7 +190,16 @@ class Releases:
         return self._trusted[digest]
 
 
-class Taker:
+class Taken(NamedTuple):
+    key: str
+    layers: list[Layer]
+    origins: Origins
+    """The record that named them."""
+
+
+class RemoteCache:
+    """Copies layers into the store. Each call is only an attempt: what is still lacking is built."""
+
     def __init__(self, store: Store, releases: Releases) -> None:
         self._store, self.releases = store, releases
         self._locks: defaultdict[str, Lock] = defaultdict(Lock)
@@ -198,55 +207,29 @@ class Taker:
         self._split: set[str] = set()
         self._taken: dict[Layer, Reference] = {}
 
-    def stage(self, tag: str) -> Image | None:
-        """Take a base or a stage."""
-        for release in self.releases.all(lambda it: tag in it.origins.stages):
-            if image := self._stage(release, tag):
-                return image
+    def take(self, *keys: str) -> Taken | None:
+        """Download the layers of the first key that a published image has. A package's is remembered."""
+        for key in keys:
+            # What is written on the whole image can only be the spec's own.
+            among = self.releases.own if key.startswith("on top ") else self.releases.all
+            for release in among(lambda it: it.origins.diff_ids(key) is not None):  # noqa: B023
+                if taken := self._take(release, key):
+                    return taken
         return None
 
-    def newer_stages(self) -> None:
-        """Replace the cache's stages where the spec's release has later packages, lest it be taken back."""
-        for release in self.releases.own(lambda _: True):
-            for tag, config in release.origins.stages.items():
-                if (own := self._store.get(tag)) and created_at(own.settings) < stage_of(config)[1]:
-                    self._stage(release, tag)
-            break
+    def take_wheel(self, wheel: Wheel) -> bool:
+        """Take a wheel's layer, and the scan of its binaries."""
+        if taken := self.take(wheel_key(wheel)):
+            store_scan(wheel, taken.origins.scans[wheel.sha256])
+        return taken is not None
 
-    def layer(self, key: str) -> Layer | None:
-        for release in self.releases.all(lambda it: key in it.origins.layers):
-            if layer := self._layer(release, release.origins.layers[key]):
-                self._store.remember(key, layer)
-                return layer
-        return None
-
-    def wheel(self, wheel: Wheel, advance: progress.Advance = lambda _: None) -> bool:
-        key = wheel_key(wheel)
-        for release in self.releases.all(lambda it: key.text() in it.origins.layers):
-            diff_id, scan = release.origins.layers[key.text()], release.origins.scans.get(wheel.sha256)
-            if scan and (layer := self._layer(release, diff_id)):
-                splice.remember_spliced(self._store, key, layer)
-                store_scan(wheel, scan)
-                advance(wheel.size)
-                return True
-        return False
-
-    def bytecode(self, python_key: str, source: Layer) -> None:
-        key = bytecode_key(python_key, source)
-        if layer := self.layer(key.text()):
-            splice.remember_spliced(self._store, key, layer)
-
-    def built(self, key: str) -> Wheel | None:
-        for release in self.releases.all(lambda it: key in it.origins.built):
-            if self.wheel(wheel := release.origins.built[key]):
-                return wheel
-        return None
-
-    def on_top(self, key: str) -> tuple[list[Layer], Json] | None:
-        for release in self.releases.own(lambda it: key in it.origins.on_top):
-            note = release.origins.on_top[key]
-            if (layers := self._layers(release, note.layers)) is not None:
-                return layers, note.config
+    def take_newer_stage(self, tags: Sequence[str]) -> Taken | None:
+        """Take a stage that the spec's release has with later packages, lest an update be taken back."""
+        if release := next(self.releases.own(lambda _: True), None):
+            for tag in filter(release.origins.stages.__contains__, tags):
+                own = self._store.get(tag)
+                if own and created_at(own.settings) < _stage_of(release.origins.stages[tag])[1]:
+                    return self._take(release, tag)
         return None
 
     def report(self) -> None:
@@ -256,19 +239,18 @@ class Taker:
             progress.say(f"Took {what} from {reference.name}:{reference.tag}.")
         self._taken.clear()
 
-    def _stage(self, release: Release, tag: str) -> Image | None:
-        config = release.origins.stages[tag]
-        if (layers := self._layers(release, stage_of(config)[0])) is None:
+    def _take(self, release: Published, key: str) -> Taken | None:
+        found = [self._layer(release, diff_id) for diff_id in release.origins.diff_ids(key) or ()]
+        layers = list(filter(None, found))
+        if layers != found:
             return None
-        image = self._store.put_config(config.encode(), layers)
-        self._store.tag(tag, image)
-        return image
+        if key.startswith("conda "):
+            self._store.remember(key, layers[0])
+        elif key.startswith(("wheel ", "bytecode ")):
+            remember_spliced(self._store, key, layers[0])
+        return Taken(key, layers, release.origins)
 
-    def _layers(self, release: Release, diff_ids: Sequence[str]) -> list[Layer] | None:
-        layers = [self._layer(release, diff_id) for diff_id in diff_ids]
-        return None if None in layers else list(filter(None, layers))
-
-    def _layer(self, release: Release, diff_id: str) -> Layer | None:
+    def _layer(self, release: Published, diff_id: str) -> Layer | None:
         """Get one of the image's layers, or a member of one that is merged."""
         groups = release.origins.groups
         if (group := next((it for it in groups if diff_id in groups[it] and it != diff_id), None)) is None:
@@ -277,11 +259,11 @@ class Taker:
             with self._locks[group]:
                 if group not in self._split:
                     self._split.add(group)
-                    splice.remember_spliced(self._store, group_key(groups[group]), merged)
+                    remember_spliced(self._store, group_key(groups[group]), merged)
                     split_group(self._store, merged)
         return self._store.recall(diff_id)
 
-    def _download(self, release: Release, diff_id: str) -> Layer | None:
+    def _download(self, release: Published, diff_id: str) -> Layer | None:
         layer = next((it for it in release.image.layers if it.diff_id == diff_id), None)
         with self._locks[diff_id]:
             if (held := self._store.recall(diff_id)) or not layer or layer.blob.digest in self._failed:

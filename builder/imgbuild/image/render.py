@@ -1,4 +1,4 @@
-"""The files of a build context."""
+"""Renders a build context. The stock template, or a fork's extension of it, runs in Jinja's sandbox."""
 
 import difflib
 import re
@@ -17,18 +17,66 @@ from imgbuild.host.files import shipped
 from imgbuild.image.config import FILTERS
 from imgbuild.image.copies import check_names
 from imgbuild.image.folders import Files, files_digest, tool_files
+from imgbuild.image.parts import carried_archives, part_inputs
 from imgbuild.image.recipe import SECRET_IDS, Recipe, choose_platform
 from imgbuild.lock import Lock
 from imgbuild.spec.model import Origin, Spec
 from imgbuild.spec.walking import name_withheld
 
-# Runs the stock template, or a fork's extension of it, in Jinja's sandbox.
-
-
 STOCK = "Dockerfile.j2"
 BLOCKS = ("os_start", "os_end", "steps", "image_end")
 
 _HELP = "docs/your-image.md lists the template's blocks, variables and filters."
+
+
+@dataclass(frozen=True)
+class Rendered:
+    files: Files
+    sections: dict[str, str]
+    """The Dockerfile's lines, by the name of their part."""
+
+    def under(self, *folders: str) -> Files:
+        return {path: content for path, content in self.files.items() if path.startswith(folders)}
+
+
+def render_context(spec: Spec, lock: Lock, prefix: str = "", platform: str | None = None) -> Files:
+    """Return a context for plain `docker build`. With a prefix, images can share one folder and its tools."""
+    recipe = Recipe(spec, lock, choose_platform(spec, platform))
+    return render(recipe, prefix).files | {prefix + name: it for name, it in carried_archives(recipe).items()}
+
+
+def render(recipe: Recipe, prefix: str = "") -> Rendered:
+    """Render a recipe, without the archives of sources, which `imgbuild build` takes from the cache."""
+    spec, base = recipe.spec, recipe.lock.base
+    if spec.apt and not base.apt:
+        raise BadInput(
+            f"the base {base.reference} has no apt",
+            "Install these packages in a `run` step, with the base's own package manager.",
+            origin=spec.origin("apt"),
+        )
+    check_names(spec, recipe.copied)
+    if not recipe.builds:
+        local = (it.address.path for it in spec.packages if it.address and it.address.kind == "folder")
+        name_withheld([*local, *(copy.source for copy in spec.copy)])
+    inputs = [part_inputs(recipe, part) for part in recipe.parts]
+    files = {name: content for _, own in inputs for name, content in own.items()}
+    generated = {name: content for name, content in files.items() if not name.startswith("copy/")}
+    variables = {
+        "spec": spec,
+        "base": base,
+        "stack": recipe.stack,
+        "platform": recipe.platform,
+        "config": recipe.config,
+        "prefix": prefix,
+        "secrets": SECRET_IDS,
+        "conda_roles": sorted({*recipe.conda, *(it.role for it in recipe.stack.build_conda)}),
+        # Older Podman does not notice a change in a mounted file; an argument makes it.
+        "inputs": files_digest(generated)[:16],
+        **{name: value for own, _ in inputs for name, value in own.items()},
+    }
+    sections = _render_sections(spec.template, recipe.parts, variables)
+    files["Dockerfile"] = "".join(sections.values()).encode()
+    return Rendered({prefix + path: content for path, content in files.items()} | tool_files(), sections)
 
 
 class _Sandbox(ImmutableSandboxedEnvironment):
@@ -41,7 +89,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().is_safe_attribute(obj, attr, value)
 
 
-def render_sections(
+def _render_sections(
     template: Path | None, parts: Sequence[str], values: Mapping[str, object]
 ) -> dict[str, str]:
     """Render each part's block of the stock template, with a fork's blocks inside them."""
@@ -77,13 +125,13 @@ def _render_fork(
         code = environment.compile(tree, path.name + " (fork)", str(path))
         return _render_parts(jinja2.Template.from_code(environment, code, environment.globals), parts, values)
     except jinja2.TemplateSyntaxError as error:
-        raise BadInput(f"{Origin(path, error.lineno)}: {error.message}", _HELP) from error
+        raise BadInput(str(error.message), _HELP, origin=Origin(path, error.lineno)) from error
     except Exception as error:  # A template is a program, and can raise anything.
         if isinstance(error, BadInput) and error.remedy == _HELP:
             raise
         lines = [frame.lineno for frame in _template_frames(environment) if frame.filename == str(path)]
         reason = f"{error} cannot be included" if isinstance(error, jinja2.TemplateNotFound) else error
-        raise BadInput(f"{Origin(path, (lines[-1] if lines else 1) or 1)}: {reason}", _HELP) from error
+        raise BadInput(str(reason), _HELP, origin=Origin(path, (lines[-1] if lines else 1) or 1)) from error
 
 
 def _template_frames(environment: jinja2.Environment) -> traceback.StackSummary:
@@ -101,7 +149,7 @@ def _check_shape(tree: nodes.Template, path: Path) -> None:
     """
 
     def refuse(node: nodes.Node | None, reason: str) -> BadInput:
-        return BadInput(f"{Origin(path, node.lineno if node else 1)}: {reason}", _HELP)
+        return BadInput(reason, _HELP, origin=Origin(path, node.lineno if node else 1))
 
     parent = tree.find(nodes.Extends)
     if parent is None or not isinstance(parent.template, nodes.Const) or parent.template.value != STOCK:
@@ -121,52 +169,3 @@ def _check_shape(tree: nodes.Template, path: Path) -> None:
                     raise refuse(
                         part, f"text outside a block has no effect; put it in one of {', '.join(BLOCKS)}"
                     )
-
-
-@dataclass(frozen=True)
-class Rendered:
-    files: Files
-    sections: dict[str, str]
-    """The Dockerfile's lines, by the name of their part."""
-
-    def under(self, *folders: str) -> Files:
-        return {path: content for path, content in self.files.items() if path.startswith(folders)}
-
-
-def render_context(spec: Spec, lock: Lock, prefix: str = "", platform: str | None = None) -> Files:
-    """Return a context for plain `docker build`. With a prefix, images can share one folder and its tools."""
-    return render(Recipe(spec, lock, choose_platform(spec, platform)), prefix).files
-
-
-def render(recipe: Recipe, prefix: str = "", *, whole: bool = True) -> Rendered:
-    """Render a recipe. Unless `whole`, the archives of sources are left out of the files."""
-    spec, base = recipe.spec, recipe.lock.base
-    if spec.apt and not base.apt:
-        raise BadInput(
-            f"{spec.origin('apt')}: the base {base.reference} has no apt",
-            "Install these packages in a `run` step, with the base's own package manager.",
-        )
-    check_names(spec, recipe.copied)
-    if not recipe.builds:
-        local = (it.address.path for it in spec.packages if it.address and it.address.kind == "folder")
-        name_withheld([*local, *(copy.source for copy in spec.copy)])
-    files = {name: content for part in recipe.parts for name, content in part.context_files().items()}
-    generated = {name: content for name, content in files.items() if not name.startswith("copy/")}
-    variables = {
-        "spec": spec,
-        "base": base,
-        "stack": recipe.stack,
-        "platform": recipe.platform,
-        "config": recipe.config,
-        "prefix": prefix,
-        "secrets": SECRET_IDS,
-        "conda_roles": sorted({*recipe.conda, *(it.role for it in recipe.stack.build_conda)}),
-        # Older Podman does not notice a change in a mounted file; an argument makes it.
-        "inputs": files_digest(generated)[:16],
-        **{name: value for part in recipe.parts for name, value in part.variables().items()},
-    }
-    sections = render_sections(spec.template, [part.name for part in recipe.parts], variables)
-    for part in recipe.parts if whole else ():
-        files |= part.carried_files()
-    files["Dockerfile"] = "".join(sections.values()).encode()
-    return Rendered({prefix + path: content for path, content in files.items()} | tool_files(), sections)

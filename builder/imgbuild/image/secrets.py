@@ -1,4 +1,7 @@
-"""Hands the host's mirrors, logins and CA bundle to a build, as secrets that no layer keeps."""
+"""Hands the host's mirrors, logins and CA bundle to a build, as secrets that no layer keeps.
+
+What the steps wrote is then searched for the passwords that they were given.
+"""
 
 import base64
 import re
@@ -14,6 +17,7 @@ from imgbuild.host.cache import secret_dir
 from imgbuild.host.credentials import SHORTEST_SECRET, Login, origin, redact
 from imgbuild.host.files import read_chunks
 from imgbuild.host.process import proxy_variables
+from imgbuild.image.base import is_bootstrapped
 from imgbuild.image.bootstrap import apt_mirror, apt_proxy_config
 from imgbuild.image.workspace import Workspace
 from imgbuild.oci.model import Descriptor, Image, Layer
@@ -47,13 +51,13 @@ class Secrets:
             yield {name: folder / name for name in self.contents}
 
 
-def build_secrets(work: Workspace, *, bootstrapped: bool) -> Secrets:
+def build_secrets(work: Workspace, parent: Image) -> Secrets:
     """Gather the secrets for a build's steps.
 
     A base that came from the host's Debian mirror keeps using that mirror.
     """
     base, settings = work.recipe.lock.base, work.context.indexes
-    mirror = apt_mirror(base, work.context.settings, from_host=bootstrapped) if base.apt else None
+    mirror = apt_mirror(base, work.context.settings, from_host=is_bootstrapped(parent)) if base.apt else None
     if mirror and not mirror.archive.startswith("http"):
         mirror = None
     contents = {
@@ -64,9 +68,6 @@ def build_secrets(work: Workspace, *, bootstrapped: bool) -> Secrets:
     }
     own = {it.login: origin(it.url)[1] for it in work.recipe.spec.more_indexes if it.login}
     return Secrets({name: text for name, text in contents.items() if text}, own)
-
-
-# Searches what a build's steps wrote for the passwords that the build was given.
 
 
 class Leak(Refused):

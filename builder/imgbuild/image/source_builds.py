@@ -24,6 +24,7 @@ from imgbuild.host.process import Outcome
 from imgbuild.host.tasks import check_stopped, stop_event
 from imgbuild.image.builders import SourceBuild, build_tools
 from imgbuild.image.folders import json_file
+from imgbuild.image.remote_cache import Published
 from imgbuild.image.splice import PYTHON
 from imgbuild.image.wheels import splice_wheel, spliced
 from imgbuild.image.workspace import Workspace
@@ -81,14 +82,16 @@ def cached_wheel(work: Workspace, build: SourceBuild) -> Wheel | None:
 def take_wheel(work: Workspace, build: SourceBuild, libraries: str = "") -> None:
     """Take the wheel from a published image. Given the builder's libraries, only one that had the same."""
     start = f"{build_key(work, build)} {libraries}"
-    if work.taker and (libraries or build.source.compiler == "none" or not work.os_newer_than):
-        for release in work.taker.releases.all(
-            lambda it: any(key.startswith(start) for key in it.origins.built)
-        ):
-            key = next(key for key in release.origins.built if key.startswith(start))
-            if wheel := work.taker.built(key):
-                _note_built(work, build, wheel, key.partition(" ")[2])
-                return
+    if not work.remote or (work.os_newer_than and build.source.compiler != "none" and not libraries):
+        return
+
+    def offered(release: Published) -> str | None:
+        return next((key for key in release.origins.built if key.startswith(start)), None)
+
+    for release in work.remote.releases.all(offered):
+        if (key := offered(release)) and work.remote.take_wheel(wheel := release.origins.built[key]):
+            _note_built(work, build, wheel, key.partition(" ")[2])
+            return
 
 
 def _note(work: Workspace, build: SourceBuild) -> Json:
@@ -154,9 +157,9 @@ def failure(build: SourceBuild, doing: str, status: int = 1) -> BuildFailed:
         it for it in spec.packages if it.name == source.name or (it.address and it.address == build.address)
     )
     origin = next((package.origin for package in named), spec.origin("packages"))
-    lines = [f"{origin}: {doing} {_title(build)} failed{reason}", *(f"  {it}" for it in telling_lines(text))]
+    lines = [f"{doing} {_title(build)} failed{reason}", *(f"  {it}" for it in telling_lines(text))]
     return BuildFailed(
-        "\n".join([*lines, f"The whole log is {log}"]), advice(source.name, spec, text, status)
+        "\n".join([*lines, f"The whole log is {log}"]), advice(source.name, spec, text, status), origin=origin
     )
 
 
@@ -164,7 +167,7 @@ def failure(build: SourceBuild, doing: str, status: int = 1) -> BuildFailed:
 def _run(work: Workspace, build: SourceBuild, builder: Builder, hook: str, title: str) -> Iterator[Path]:
     """Run one hook, and lend the file that it gives."""
     source = build.source
-    archive = fetch_file(source, build.owner, offline=work.context.offline, settings=work.context.indexes)
+    archive = fetch_file(source, build.owner, work.context.indexes)
     with scratch_dir() as folder:
         files = {**build_tools(), "job.json": json_file(build.job), "archive": archive}
         write_parcel(folder / "files.tar", _FOLDER, files)

@@ -2,7 +2,7 @@
 
 The blob is one gzip member, made of runs. One holds a tar header, after the padding of the file before it;
 the next holds that file's content. Folders come first, then Python sources, so that compiling a layer never
-reads past them.
+reads past them. Such layers can be merged and taken apart again, still without a compressor.
 """
 
 import csv
@@ -27,13 +27,12 @@ from imgbuild.oci.joining import joined_layer, put_runs
 from imgbuild.oci.model import Layer, digest_of
 from imgbuild.oci.reading import note_confined
 from imgbuild.oci.store import Store, require_whole
-
-# Where a wheel's files go in the image. No path holds a Python version.
-
+from imgbuild.oci.tars import END_OF_TAR, header, header_bytes, padding
 
 ROOT = "/opt/venv"
 PYTHON = f"{ROOT}/bin/python"
 SITE_PACKAGES = f"{ROOT}/lib/python/site-packages"
+"""No path holds a Python version."""
 
 # A folder entry in a layer would replace the link, so files are put where the link leads.
 _LINKS = (
@@ -45,6 +44,16 @@ _OWN = re.compile(
     rf"{ROOT}/((pyvenv\.cfg|bin/python(3(\.\d+)?)?)(/.*)?"
     r"|bin|include|lib|lib64|(lib|include/site)/python(3\.\d+t?)?|lib/python/site-packages)"
 )
+FORMAT = 2
+"""Part of every cache key. Raise it when the same input starts to give other bytes."""
+
+MTIME = 315619200
+"""1980-01-02: early, yet a time that a zip can hold in every time zone."""
+
+_LONGEST_HEADER = 1 << 17
+EMPTY_DIFF_ID = digest_of(END_OF_TAR)
+_RECORD = re.compile(rf"{SITE_PACKAGES}/[^/]+\.dist-info/RECORD")
+_BYTECODE = re.compile(r"/__pycache__/([^/]*)\.[^./]+\.pyc$")
 
 
 def scheme(distribution: str) -> dict[str, str]:
@@ -68,11 +77,11 @@ def is_own(path: str) -> bool:
     return _OWN.fullmatch(path) is not None
 
 
-# The files of spliced layers, written in the pass that splices them. That spares inflating them twice.
-
-
 class Unpacked:
-    """A folder for each layer. Any thread may add one."""
+    """A folder of files for each layer, written while it is spliced, which spares inflating it twice.
+
+    Any thread may add one.
+    """
 
     def __init__(self, home: Path) -> None:
         self._home = home
@@ -86,56 +95,6 @@ class Unpacked:
 
     def take(self, layer: Layer) -> Path | None:
         return self._folders.pop(layer.diff_id, None)
-
-
-def make_folders(root: Path, folders: Iterable[str]) -> None:
-    """Make the folders, of which each must come after its parent."""
-    root.mkdir()
-    for folder in folders:
-        os.mkdir(target := _on_host(root, folder))
-        os.chmod(target, 0o755)
-
-
-def date_folders(root: Path, folders: Iterable[str], mtime: int) -> None:
-    for folder in folders:
-        os.utime(_on_host(root, folder), (mtime, mtime))
-
-
-def writing(content: Content, root: Path, path: str, mode: int, mtime: int) -> Content:
-    """Pass `content` through, and write it to a file too."""
-    with open(_on_host(root, path), "xb") as stream:
-        for pair in content:
-            stream.write(pair[1])
-            yield pair
-        stream.flush()
-        os.fchmod(stream.fileno(), mode)
-        os.utime(stream.fileno(), (mtime, mtime))
-
-
-def _on_host(root: Path, path: str) -> bytes:
-    """A layer's names are UTF-8, whatever this host's are."""
-    return os.fsencode(root) + path.encode(errors="surrogateescape")
-
-
-FORMAT = 2
-"""Part of every cache key. Raise it when the same input starts to give other bytes."""
-
-MTIME = 315619200
-"""1980-01-02: early, yet a time that a zip can hold in every time zone."""
-
-_END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
-_LONGEST_HEADER = 1 << 17
-EMPTY_DIFF_ID = digest_of(_END_OF_TAR)
-
-
-class Key(NamedTuple):
-    """What a spliced layer is remembered by."""
-
-    kind: str
-    source: str
-
-    def text(self) -> str:
-        return f"{self.kind} {FORMAT} {self.source}"
 
 
 class PathClash(ValueError):
@@ -166,7 +125,7 @@ def is_source(path: str) -> bool:
 
 
 def write_spliced(
-    store: Store, key: Key | None, files: Iterable[File], unpacked: Unpacked | None = None
+    store: Store, key: str | None, files: Iterable[File], unpacked: Unpacked | None = None
 ) -> Layer:
     """Store `files`, of which the last one at each path wins, and remember the layer under `key`."""
     by_path = {file.path: file for file in files}
@@ -177,40 +136,56 @@ def write_spliced(
     if unpacked is None:
         return remember_spliced(store, key, put_runs(store, _runs(sorted(folders), ordered)))
     root = unpacked.new_folder()
-    make_folders(root, sorted(folders))
+    root.mkdir()
+    for folder in sorted(folders):
+        os.mkdir(_on_host(root, folder))
+        os.chmod(_on_host(root, folder), 0o755)
     written = (replace(it, content=partial(_written, it, root)) for it in ordered)
     layer = put_runs(store, _runs(sorted(folders), written))
-    date_folders(root, folders, MTIME)
+    for folder in folders:
+        os.utime(_on_host(root, folder), (MTIME, MTIME))
     unpacked.keep(layer, root)
     return remember_spliced(store, key, layer)
 
 
 def _written(file: File, root: Path) -> Content:
-    return writing(file.content(), root, file.path, file.mode, MTIME)
+    """Pass a file's content through, and write it beneath `root` too."""
+    with open(_on_host(root, file.path), "xb") as stream:
+        for pair in file.content():
+            stream.write(pair[1])
+            yield pair
+        stream.flush()
+        os.fchmod(stream.fileno(), file.mode)
+        os.utime(stream.fileno(), (MTIME, MTIME))
 
 
-def recall_spliced(store: Store, key: Key) -> Layer | None:
-    if layer := store.recall(key.text()):
+def _on_host(root: Path, path: str) -> bytes:
+    """A layer's names are UTF-8, whatever this host's are."""
+    return os.fsencode(root) + path.encode(errors="surrogateescape")
+
+
+def recall_spliced(store: Store, key: str) -> Layer | None:
+    if layer := store.recall(key):
         store.remember(layer.diff_id, layer, preferred=True)
     return layer
 
 
-def remember_spliced(store: Store, key: Key | None, layer: Layer) -> Layer:
+def remember_spliced(store: Store, key: str | None, layer: Layer) -> Layer:
     note_confined(store, layer, ROOT)
     store.remember(layer.diff_id, layer, preferred=True)
     if key:
-        store.remember(key.text(), layer)
+        store.remember(key, layer)
     return layer
 
 
-def read_spliced(blob: Path) -> Iterator[File]:
+def _read_spliced(blob: Path) -> Iterator[File]:
     """Return the files of a blob that `write_spliced` wrote. Their content is read from it on demand."""
-    padding = 0
+    skipped = 0
     runs = _find_runs(blob)
-    while (header := next(runs).head[padding:]) != _END_OF_TAR:
-        with tarfile.TarFile(fileobj=io.BytesIO(header), encoding="utf-8") as archive:
+    while (head := next(runs).head[skipped:]) != END_OF_TAR:
+        with tarfile.TarFile(fileobj=io.BytesIO(head), encoding="utf-8") as archive:
             member = next(iter(archive))
-        padding = -member.size % tarfile.BLOCKSIZE
+        skipped = len(padding(member.size))
         path, executable = f"/{member.name}", member.mode == 0o755
         if member.size:
             first = last = next(runs)
@@ -274,35 +249,17 @@ def _runs(folders: Iterable[str], files: Iterable[File]) -> Content:
         return deflate.sparse_run(data), data
 
     for folder in folders:
-        yield sparse(_header(folder, tarfile.DIRTYPE, 0o755, 0))
-    padding = b""
+        yield sparse(
+            header_bytes(header(folder, kind=tarfile.DIRTYPE, mode=0o755, mtime=MTIME), compact=True)
+        )
+    pending = b""
     for file in files:
-        yield sparse(padding + _header(file.path, tarfile.REGTYPE, file.mode, file.size))
-        padding = bytes(-file.size % tarfile.BLOCKSIZE)
+        member = header(file.path, mode=file.mode, size=file.size, mtime=MTIME)
+        yield sparse(pending + header_bytes(member, compact=True))
+        pending = padding(file.size)
         # An empty file has nothing to copy, but reading is what checks the content.
         yield from (pair for pair in file.content() if file.size)
-    yield sparse(padding + _END_OF_TAR)
-
-
-def _header(path: str, kind: bytes, mode: int, size: int) -> bytes:
-    member = tarfile.TarInfo(path.lstrip("/"))
-    member.type, member.mode, member.size, member.mtime = kind, mode, size, MTIME
-    return header_bytes(member)
-
-
-def header_bytes(member: tarfile.TarInfo) -> bytes:
-    try:
-        # Half of a large wheel's paths pass 100 bytes. ustar holds them in one block, where pax takes three.
-        return member.tobuf(tarfile.USTAR_FORMAT, "ascii", "strict")
-    except ValueError:
-        return member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
-
-
-# Merging spliced layers, still without a compressor.
-
-
-_RECORD = re.compile(rf"{SITE_PACKAGES}/[^/]+\.dist-info/RECORD")
-_BYTECODE = re.compile(r"/__pycache__/([^/]*)\.[^./]+\.pyc$")
+    yield sparse(pending + END_OF_TAR)
 
 
 def group_layers(store: Store, layers: Iterable[Layer], unpacked: Unpacked | None = None) -> Layer:
@@ -313,7 +270,7 @@ def group_layers(store: Store, layers: Iterable[Layer], unpacked: Unpacked | Non
         return cached
     require_whole(store, members)
     blobs = [store.path(joined_layer(store, layer).blob.digest) for layer in members]
-    files = (file for blob in blobs for file in read_spliced(blob))
+    files = (file for blob in blobs for file in _read_spliced(blob))
     try:
         return write_spliced(store, key, files, unpacked)
     except PathClash as error:
@@ -323,8 +280,8 @@ def group_layers(store: Store, layers: Iterable[Layer], unpacked: Unpacked | Non
         ) from error
 
 
-def group_key(diff_ids: Iterable[str]) -> Key:
-    return Key("group", " ".join(diff_ids))
+def group_key(diff_ids: Iterable[str]) -> str:
+    return f"group {FORMAT} {' '.join(diff_ids)}"
 
 
 def split_group(store: Store, group: Layer) -> None:
@@ -332,7 +289,7 @@ def split_group(store: Store, group: Layer) -> None:
 
     The pieces are remembered by diff ID. One that lost a file to a later wheel gets an ID that nobody seeks.
     """
-    files = {file.path: file for file in read_spliced(store.path(group.blob.digest))}
+    files = {file.path: file for file in _read_spliced(store.path(group.blob.digest))}
     compiled = {_BYTECODE.sub(r"/\1.py", path): it for path, it in files.items() if _BYTECODE.search(path)}
     for record in [file for path, file in files.items() if _RECORD.fullmatch(path)]:
         rows = csv.reader(io.StringIO(b"".join(plain for _, plain in record.content()).decode(), newline=""))

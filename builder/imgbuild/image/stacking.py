@@ -1,24 +1,32 @@
-"""Image configs: adding layers, settings and fixed times to an image in the store."""
+"""Image configs: adding layers, settings and fixed times to an image in the store.
+
+A base or a stage has two dates. Its config has that of its newest package, so that the same packages give
+the same image ID. When the archive was last asked for newer ones is in the cache's record of it.
+"""
 
 import json
 import os
 import re
-import tarfile
-from collections.abc import Mapping, Sequence
+import time
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from datetime import UTC, datetime
 from itertools import chain
+from typing import NamedTuple
 
 from imgbuild.errors import BadInput
 from imgbuild.host.files import Json, read_chunks
-from imgbuild.image.base import SOURCE_LABEL
-from imgbuild.image.bootstrap import created_at, timestamp
-from imgbuild.image.parts import Step
 from imgbuild.oci.model import Image, Layer
-from imgbuild.oci.reading import read_layer
+from imgbuild.oci.reading import member_path, read_layer
+from imgbuild.oci.records import read_record, update_record
 from imgbuild.oci.store import Store
-from imgbuild.oci.tars import inflated
+from imgbuild.oci.tars import END_OF_TAR, inflated
 
+SOURCE_LABEL = "imgbuild.base.source"
+
+# dpkg leaves this file the time that it has in its package.
+_CHECKSUMS = re.compile(r"/var/lib/dpkg/info/[^/]+\.md5sums")
 # An engine's record of the container that it built in differs on every run.
 _VOLATILE = ("Image", "Hostname", "ArgsEscaped")
 _ENGINE_LABEL = "io.buildah.version"
@@ -27,6 +35,37 @@ _COMMANDS = re.compile(r"^\s*(SHELL|CMD|ENTRYPOINT)\s+(.*)", re.IGNORECASE | re.
 _DEFAULT_SHELL = ["/bin/sh", "-c"]
 _AUTHOR = "author"
 """MAINTAINER's key lies beside an image's config. Between an engine and the store it travels inside."""
+
+
+class Step(NamedTuple):
+    history: str
+    layer: Layer
+
+
+def timestamp(seconds: int) -> str:
+    return datetime.fromtimestamp(seconds, UTC).strftime("%Y-%m-%dT%H:%M:%SZ")
+
+
+def created_at(settings: Json) -> int:
+    return int(datetime.fromisoformat(settings.get("created") or timestamp(0)).timestamp())
+
+
+def newest_package(store: Store, layers: Iterable[Layer]) -> int:
+    """Return the date of the newest Debian package that these layers install, or 0."""
+    times = [0]
+    for layer in layers:
+        with read_layer(store, layer) as archive:
+            times += (int(it.mtime) for it in archive if _CHECKSUMS.fullmatch(member_path(it.name)))
+    return max(times)
+
+
+def note_checked(store: Store, image: Image) -> None:
+    update_record(store, image.config, checked=time.time())
+
+
+def checked_at(store: Store, image: Image) -> float:
+    """Return the last time at which the image is known to have had the current packages."""
+    return read_record(store, image.id).get("checked") or created_at(image.settings)
 
 
 def source_date_epoch() -> int | None:
@@ -131,11 +170,8 @@ def finished(store: Store, image: Image, config: Json, labels: Mapping[str, str]
     return store.put_image({**platform, "created": created, **settings, "history": history}, image.layers)
 
 
-# Keeps an image from holding one layer twice, which stops GKE from streaming it.
-
-
 def without_repeats(store: Store, image: Image) -> Image:
-    """Give each later copy of a layer another diff ID, and leave the files as they are."""
+    """Give each later copy of a layer another diff ID. GKE cannot stream an image that holds one twice."""
     layers: dict[str, Layer] = {}
     for layer in image.layers:
         while layer.diff_id in layers:
@@ -156,6 +192,6 @@ def _padded(store: Store, layer: Layer) -> Layer:
     if cached := store.recall(key):
         return cached
     with store.path(layer.blob.digest).open("rb") as blob:
-        padded = store.put_tar(chain(read_chunks(inflated(blob)), [bytes(2 * tarfile.BLOCKSIZE)]))
+        padded = store.put_tar(chain(read_chunks(inflated(blob)), [END_OF_TAR]))
     store.remember(key, padded)
     return padded

@@ -1,4 +1,4 @@
-"""Installing a wheel into a layer, by the rules of the `installer` library."""
+"""Installs a wheel into a layer, by the rules of the `installer` library, checked against its RECORD."""
 
 import base64
 import configparser
@@ -14,7 +14,6 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from threading import Event
 from typing import IO
 
 from installer.records import Hash, RecordEntry
@@ -24,91 +23,27 @@ from packaging.utils import canonicalize_name
 
 from imgbuild.errors import Refused
 from imgbuild.host.deflate import Content, stored_run, zip_content
-from imgbuild.host.tasks import Stopped
-from imgbuild.image import splice
-from imgbuild.image import splice as splice_module
-from imgbuild.image.splice import PYTHON, SITE_PACKAGES, File, Unpacked, is_own, real_path
+from imgbuild.host.tasks import check_stopped, stop_event
+from imgbuild.image.splice import (
+    FORMAT,
+    PYTHON,
+    SITE_PACKAGES,
+    File,
+    Unpacked,
+    file_of,
+    is_own,
+    real_path,
+    recall_spliced,
+    scheme,
+    write_spliced,
+)
 from imgbuild.lock import Wheel
 from imgbuild.oci.model import Layer
 from imgbuild.oci.reading import WHITEOUT
 from imgbuild.oci.store import Store
 
-# Holding a wheel's members to its RECORD.
-
-
 _ALGORITHMS = {name for name in hashlib.algorithms_guaranteed if not name.startswith("shake")}
-
-
-class BadWheel(ValueError):
-    pass
-
-
-@dataclass(frozen=True, slots=True)
-class RecordHash:
-    algorithm: str
-    value: str
-
-
-def encode_hash(digest: bytes) -> str:
-    return base64.urlsafe_b64encode(digest).rstrip(b"=").decode()
-
-
-def read_hashes(
-    record: str, members: dict[str, zipfile.ZipInfo], exempt: Collection[str]
-) -> dict[str, RecordHash]:
-    """Return the hash that RECORD gives for each member, once the two agree on names and sizes."""
-    recorded = {}
-    for row in filter(None, csv.reader(io.StringIO(record, newline=""))):
-        if len(row) != 3:
-            raise BadWheel(f"RECORD has a row that is not a path, a hash and a size: {','.join(row)!r}")
-        name, stated, size = row[0].replace("\\", "/"), row[1], row[2]
-        if name in exempt or not stated or name.endswith("/") or is_bytecode_cache(name):
-            continue
-        if name not in members:
-            raise BadWheel(f"RECORD lists {name!r}, which is not in the wheel")
-        if size and size != str(members[name].file_size):
-            raise BadWheel(
-                f"{name!r} differs from RECORD: it has {members[name].file_size} bytes, not {size}"
-            )
-        algorithm, _, value = stated.partition("=")
-        if algorithm not in _ALGORITHMS:
-            raise BadWheel(f"RECORD has an unknown kind of hash for {name!r}: {algorithm!r}")
-        recorded[name] = RecordHash(algorithm, value)
-    for name in members:
-        if name not in recorded and name not in exempt:
-            raise BadWheel(f"{name!r} is not listed with a hash in RECORD")
-    return recorded
-
-
-def is_bytecode_cache(name: str) -> bool:
-    """Tell whether a member is cached bytecode.
-
-    Installers leave these out: they could differ from the source that people read.
-    """
-    return "/__pycache__/" in f"/{name}"
-
-
-def checked(content: Content, expected: RecordHash | None, on_sha256: Callable[[bytes], None]) -> Content:
-    """Pass `content` through, and raise at its end unless it has the hash that RECORD gives."""
-    hashes = {name: hashlib.new(name) for name in {"sha256", expected.algorithm if expected else "sha256"}}
-    for packed, plain in content:
-        for running in hashes.values():
-            running.update(plain)
-        yield packed, plain
-    if expected:
-        digest = hashes[expected.algorithm].digest()
-        # Some build tools spell the right hash in hex, or in ordinary base64.
-        if expected.value not in (encode_hash(digest), digest.hex(), *_other_base64(digest)):
-            raise BadWheel("its content differs from the hash in RECORD")
-    on_sha256(hashes["sha256"].digest())
-
-
-def _other_base64(digest: bytes) -> tuple[str, ...]:
-    ordinary = base64.b64encode(digest).decode()
-    return ordinary, ordinary.rstrip("="), base64.urlsafe_b64encode(digest).decode()
-
-
-INSTALLER = b"imgbuild\n"
+_INSTALLER = b"imgbuild\n"
 
 Watch = Callable[[str], Callable[[bytes], None] | None]
 """Given a member's name, what its inflated content should also be passed to."""
@@ -126,27 +61,32 @@ _UNREADABLE = (
 )
 
 
+class _BadWheel(ValueError):
+    pass
+
+
+@dataclass(frozen=True, slots=True)
+class _RecordHash:
+    algorithm: str
+    value: str
+
+
 def spliced(store: Store, wheel: Wheel) -> Layer | None:
     """Return the wheel's layer, if the store has it whole."""
-    return splice.recall_spliced(store, wheel_key(wheel))
+    return recall_spliced(store, wheel_key(wheel))
 
 
 def splice_wheel(
-    store: Store,
-    wheel: Wheel,
-    path: Path,
-    stop: Event | None = None,
-    watch: Watch = lambda name: None,
-    unpacked: Unpacked | None = None,
+    store: Store, wheel: Wheel, path: Path, watch: Watch = lambda name: None, unpacked: Unpacked | None = None
 ) -> Layer:
     """Make the layer for the wheel at `path`, whose hash the caller has checked.
 
-    Threads may call this. Setting `stop` ends the call with KeyboardInterrupt.
+    Threads may call this. It ends early if their task is stopped.
     """
     try:
         with path.open("rb") as raw, zipfile.ZipFile(raw) as archive:
-            installation = _Installation(archive, raw, wheel.name, stop or Event(), watch)
-            return splice.write_spliced(store, wheel_key(wheel), installation.files(), unpacked)
+            installation = _Installation(archive, raw, wheel.name, watch)
+            return write_spliced(store, wheel_key(wheel), installation.files(), unpacked)
     except _UNREADABLE as error:
         raise Refused(
             f"{wheel.filename} cannot be installed: {error}",
@@ -154,8 +94,8 @@ def splice_wheel(
         ) from error
 
 
-def wheel_key(wheel: Wheel) -> splice.Key:
-    return splice.Key("wheel", wheel.sha256)
+def wheel_key(wheel: Wheel) -> str:
+    return f"wheel {FORMAT} {wheel.sha256}"
 
 
 @dataclass(slots=True)
@@ -169,36 +109,34 @@ class _Row:
 
 
 class _Installation:
-    def __init__(
-        self, archive: zipfile.ZipFile, raw: IO[bytes], name: str, stop: Event, watch: Watch
-    ) -> None:
-        self.archive, self.raw, self.stop, self.watch = archive, raw, stop, watch
+    def __init__(self, archive: zipfile.ZipFile, raw: IO[bytes], name: str, watch: Watch) -> None:
+        self.archive, self.raw, self.stop, self.watch = archive, raw, stop_event(), watch
         self.members = _members(archive)
         self.info = _dist_info(self.members, name)
-        self.scheme = splice_module.scheme(canonicalize_name(name))
+        self.scheme = scheme(canonicalize_name(name))
         unlisted = [f"{self.info}/RECORD{suffix}" for suffix in ("", ".jws", ".p7s")]
-        self.recorded: dict[str, RecordHash] = {}
-        self.recorded = read_hashes(self._text("RECORD"), self.members, unlisted)
+        self.recorded: dict[str, _RecordHash] = {}
+        self.recorded = _read_hashes(self._text("RECORD"), self.members, unlisted)
         self.rows: dict[str, _Row] = {}
 
     def files(self) -> Iterator[File]:
         version = parse_metadata_file(self._text("WHEEL"))["Wheel-Version"]
         if not (version or "").startswith("1."):
-            raise BadWheel(f"its Wheel-Version is {version}, and only 1.x is known")
+            raise _BadWheel(f"its Wheel-Version is {version}, and only 1.x is known")
         for name, member in self.members.items():
             if name not in (f"{self.info}/RECORD", f"{self.info}/INSTALLER"):
                 yield self._copied(member)
         # As with pip, an entry point replaces a script of the same name.
         for name, data in self._entry_points():
             yield self._generated("scripts", _checked_path(name), data, executable=True)
-        yield self._generated("purelib", f"{self.info}/INSTALLER", INSTALLER)
+        yield self._generated("purelib", f"{self.info}/INSTALLER", _INSTALLER)
         yield self._record()
 
     def _copied(self, member: zipfile.ZipInfo) -> File:
         scheme, path = self._place(member.filename)
         target = self._target(scheme, path)
         if target in self.rows:
-            raise BadWheel(f"two of its files would both be installed as {target}")
+            raise _BadWheel(f"two of its files would both be installed as {target}")
         mode = member.external_attr >> 16
         executable = stat.S_ISREG(mode) and bool(mode & 0o111)
         if scheme == "scripts" and self._starts_with(member, b"#!python"):
@@ -210,7 +148,7 @@ class _Installation:
     def _generated(self, scheme: str, path: str, data: bytes, *, executable: bool = False) -> File:
         target = self._target(scheme, path)
         self.rows[target] = _Row(scheme, path, len(data), hashlib.sha256(data).digest())
-        return splice.file_of(target, data, executable=executable)
+        return file_of(target, data, executable=executable)
 
     def _record(self) -> File:
         """Make the installed RECORD.
@@ -245,13 +183,13 @@ class _Installation:
             return "purelib", name
         scheme, _, path = rest.partition("/")
         if scheme not in self.scheme or not path:
-            raise BadWheel(f"{name!r} is in none of the .data folders ({', '.join(self.scheme)})")
+            raise _BadWheel(f"{name!r} is in none of the .data folders ({', '.join(self.scheme)})")
         return scheme, path
 
     def _target(self, scheme: str, path: str) -> str:
         target = real_path(posixpath.normpath(f"{self.scheme[scheme]}/{path}"))
         if is_own(target):
-            raise BadWheel(f"it would replace {target}, which belongs to the virtual environment")
+            raise _BadWheel(f"it would replace {target}, which belongs to the virtual environment")
         return target
 
     def _entry_points(self) -> list[tuple[str, bytes]]:
@@ -260,7 +198,7 @@ class _Installation:
         try:
             points = list(parse_entrypoints(self._text("entry_points.txt")))
         except (AssertionError, configparser.Error) as error:
-            raise BadWheel(
+            raise _BadWheel(
                 "its entry_points.txt has a script that is not `name = module:function`"
             ) from error
         return [Script(*point).generate(PYTHON, "posix") for point in points]
@@ -273,14 +211,13 @@ class _Installation:
         content = zip_content(self.archive, self.raw, member)
         watcher = self.watch(member.filename)
         try:
-            for pair in checked(content, self.recorded.get(member.filename), keep):
-                if self.stop.is_set():
-                    raise Stopped
+            for pair in _checked(content, self.recorded.get(member.filename), keep):
+                check_stopped(self.stop)
                 if watcher and pair[1]:
                     watcher(pair[1])
                 yield pair
         except _UNREADABLE as error:
-            raise BadWheel(f"{member.filename!r}: {error}") from error
+            raise _BadWheel(f"{member.filename!r}: {error}") from error
 
     def _starts_with(self, member: zipfile.ZipInfo, prefix: bytes) -> bool:
         with self.archive.open(member) as stream:
@@ -288,27 +225,29 @@ class _Installation:
 
     def _read(self, member: zipfile.ZipInfo) -> bytes:
         if member.file_size > _MOST_IN_MEMORY:
-            raise BadWheel(f"{member.filename!r} is over {_MOST_IN_MEMORY >> 20} MiB")
+            raise _BadWheel(f"{member.filename!r} is over {_MOST_IN_MEMORY >> 20} MiB")
         return b"".join(plain for _, plain in self._content(member))
 
     def _text(self, name: str) -> str:
         if member := self.members.get(f"{self.info}/{name}"):
             return self._read(member).decode()
-        raise BadWheel(f"it has no {self.info}/{name}")
+        raise _BadWheel(f"it has no {self.info}/{name}")
 
 
 def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
     members = {}
     for member in archive.infolist():
         name = member.orig_filename
-        if name.endswith("/") or is_bytecode_cache(_checked_path(name)):
+        if name.endswith("/") or _is_bytecode_cache(_checked_path(name)):
             continue
         if name in members:
-            raise BadWheel(f"it holds {name!r} twice")
+            raise _BadWheel(f"it holds {name!r} twice")
         if member.flag_bits & 1:
-            raise BadWheel(f"{name!r} is encrypted")
+            raise _BadWheel(f"{name!r} is encrypted")
         if member.compress_type not in _METHODS:
-            raise BadWheel(f"{name!r} uses compression method {member.compress_type}, which is not supported")
+            raise _BadWheel(
+                f"{name!r} uses compression method {member.compress_type}, which is not supported"
+            )
         members[name] = member
     return members
 
@@ -316,9 +255,9 @@ def _members(archive: zipfile.ZipFile) -> dict[str, zipfile.ZipInfo]:
 def _checked_path(name: str) -> str:
     parts = name.split("/")
     if not parts[0] or ".." in parts or parts[-1] == "." or "\0" in name:
-        raise BadWheel(f"the path {name!r} leaves the folder that it is installed to")
+        raise _BadWheel(f"the path {name!r} leaves the folder that it is installed to")
     if any(part.startswith(WHITEOUT) for part in parts):
-        raise BadWheel(f"the path {name!r} is a whiteout, which would delete files from the image")
+        raise _BadWheel(f"the path {name!r} is a whiteout, which would delete files from the image")
     return name
 
 
@@ -326,7 +265,66 @@ def _dist_info(members: dict[str, zipfile.ZipInfo], name: str) -> str:
     tops = {path.partition("/")[0] for path in members if "/" in path}
     found = sorted(top for top in tops if top.endswith(".dist-info"))
     if len(found) != 1:
-        raise BadWheel(f"it must have one .dist-info folder, and has {len(found)}")
+        raise _BadWheel(f"it must have one .dist-info folder, and has {len(found)}")
     if canonicalize_name(found[0].rsplit("-", 2)[0]) != canonicalize_name(name):
-        raise BadWheel(f"its {found[0]} is not that of {name}")
+        raise _BadWheel(f"its {found[0]} is not that of {name}")
     return found[0]
+
+
+def encode_hash(digest: bytes) -> str:
+    return base64.urlsafe_b64encode(digest).rstrip(b"=").decode()
+
+
+def _read_hashes(
+    record: str, members: dict[str, zipfile.ZipInfo], exempt: Collection[str]
+) -> dict[str, _RecordHash]:
+    """Return the hash that RECORD gives for each member, once the two agree on names and sizes."""
+    recorded = {}
+    for row in filter(None, csv.reader(io.StringIO(record, newline=""))):
+        if len(row) != 3:
+            raise _BadWheel(f"RECORD has a row that is not a path, a hash and a size: {','.join(row)!r}")
+        name, stated, size = row[0].replace("\\", "/"), row[1], row[2]
+        if name in exempt or not stated or name.endswith("/") or _is_bytecode_cache(name):
+            continue
+        if name not in members:
+            raise _BadWheel(f"RECORD lists {name!r}, which is not in the wheel")
+        if size and size != str(members[name].file_size):
+            raise _BadWheel(
+                f"{name!r} differs from RECORD: it has {members[name].file_size} bytes, not {size}"
+            )
+        algorithm, _, value = stated.partition("=")
+        if algorithm not in _ALGORITHMS:
+            raise _BadWheel(f"RECORD has an unknown kind of hash for {name!r}: {algorithm!r}")
+        recorded[name] = _RecordHash(algorithm, value)
+    for name in members:
+        if name not in recorded and name not in exempt:
+            raise _BadWheel(f"{name!r} is not listed with a hash in RECORD")
+    return recorded
+
+
+def _is_bytecode_cache(name: str) -> bool:
+    """Tell whether a member is cached bytecode.
+
+    Installers leave these out: they could differ from the source that people read.
+    """
+    return "/__pycache__/" in f"/{name}"
+
+
+def _checked(content: Content, expected: _RecordHash | None, on_sha256: Callable[[bytes], None]) -> Content:
+    """Pass `content` through, and raise at its end unless it has the hash that RECORD gives."""
+    hashes = {name: hashlib.new(name) for name in {"sha256", expected.algorithm if expected else "sha256"}}
+    for packed, plain in content:
+        for running in hashes.values():
+            running.update(plain)
+        yield packed, plain
+    if expected:
+        digest = hashes[expected.algorithm].digest()
+        # Some build tools spell the right hash in hex, or in ordinary base64.
+        if expected.value not in (encode_hash(digest), digest.hex(), *_other_base64(digest)):
+            raise _BadWheel("its content differs from the hash in RECORD")
+    on_sha256(hashes["sha256"].digest())
+
+
+def _other_base64(digest: bytes) -> tuple[str, ...]:
+    ordinary = base64.b64encode(digest).decode()
+    return ordinary, ordinary.rstrip("="), base64.urlsafe_b64encode(digest).decode()

@@ -2,23 +2,33 @@
 
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from imgbuild.context import Context
 from imgbuild.engine.jobs import loaded
 from imgbuild.engine.model import Engine, Sandbox
-from imgbuild.image.bootstrap import created_at
 from imgbuild.image.builders import SourceBuild
-from imgbuild.image.parts import Draft
 from imgbuild.image.recipe import Recipe
-from imgbuild.image.remote_cache import Taker
+from imgbuild.image.remote_cache import RemoteCache
 from imgbuild.image.render import Rendered, render
 from imgbuild.image.splice import Unpacked
-from imgbuild.image.stacking import stacked, without_repeats
+from imgbuild.image.stacking import Step, created_at, stacked, without_repeats
 from imgbuild.image.tree import Tree
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import Store
+
+
+@dataclass(frozen=True)
+class Draft:
+    """An image while its parts are being added."""
+
+    start: Image
+    """The base, and then the os stage."""
+    steps: list[Step] = field(default_factory=list)
+
+    def add(self, history: str, *layers: Layer) -> None:
+        self.steps.extend(Step(history, layer) for layer in layers)
 
 
 @dataclass(frozen=True)
@@ -30,7 +40,7 @@ class Workspace:
     os_newer_than: float = 0
     epoch: int | None = None
     """SOURCE_DATE_EPOCH."""
-    taker: Taker | None = None
+    remote: RemoteCache | None = None
     tree: Tree | None = None
     """Set if the image is to be kept out of the engine."""
     on_layer: Callable[[Layer], None] = lambda layer: None
@@ -38,7 +48,7 @@ class Workspace:
 
     @cached_property
     def rendered(self) -> Rendered:
-        return render(self.recipe, whole=False)
+        return render(self.recipe)
 
     @property
     def store(self) -> Store:
@@ -73,7 +83,6 @@ class Workspace:
         return self.held.enter_context(loaded(self.engine, self.store, image))
 
     def stacked(self, draft: Draft) -> Image:
-        assert draft.start
         return stacked(self.store, draft.start, draft.steps) if draft.steps else draft.start
 
     def image_of(self, draft: Draft) -> Image:
@@ -81,10 +90,8 @@ class Workspace:
         return without_repeats(self.store, self.stacked(draft))
 
     def created(self, draft: Draft) -> int:
-        assert draft.start
         return created_at(draft.start.settings) if self.epoch is None else self.epoch
 
     def file_time(self, draft: Draft) -> int:
         """Return the time to which files are clamped that are written after the os stage."""
-        assert draft.start
         return min(self.created(draft), created_at(draft.start.settings))

@@ -1,0 +1,132 @@
+"""Downloads locked packages and turns them into layers: each wheel, and each prefix from conda-forge."""
+
+import json
+import os
+import shutil
+import sys
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from threading import Semaphore
+
+from filelock import FileLock
+
+from imgbuild.engine.podman import Podman
+from imgbuild.errors import SurroundingsError
+from imgbuild.fetch.binaries import Scanner, is_scanned
+from imgbuild.fetch.conda import conda_downloads
+from imgbuild.fetch.download import fetch_file, fetch_files
+from imgbuild.fetch.transfer import discard
+from imgbuild.host import process, progress
+from imgbuild.host.cache import Folder, require_free_space, scratch_dir
+from imgbuild.host.files import shipped
+from imgbuild.host.tasks import run_tasks, stop_event
+from imgbuild.image.normalising import normalise_layer
+from imgbuild.image.wheels import splice_wheel, spliced
+from imgbuild.image.workspace import Workspace
+from imgbuild.lock import CondaPackage, Wheel
+from imgbuild.oci.model import Layer, digest_of
+from imgbuild.oci.store import Store
+from imgbuild.oci.tars import tar_chunks, tree_entries
+
+# A runner may be given only some of its host's cores.
+_CORES = min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, 16)
+_WORKERS = max(4, _CORES)
+_UNPACKED = 1.8
+_ROOM_FOR_THE_REST = 500_000_000
+# Later than any zero time, which tools take for "unknown", and the same on every machine.
+_MTIME = 315532800
+
+
+def missing_wheels(store: Store, wheels: Sequence[Wheel]) -> list[Wheel]:
+    return [wheel for wheel in wheels if not (spliced(store, wheel) and is_scanned(wheel))]
+
+
+def check_room(store: Store, missing: Sequence[Wheel], *, embedded: bool) -> None:
+    """Refuse a build that cannot fit. Only the embedded Podman is sure to share the cache's disk."""
+    sizes = sorted(wheel.size for wheel in missing)
+    # A wheel and its layer both exist while it is being spliced.
+    in_cache = sum(sizes) + sum(sizes[-_WORKERS:]) + _ROOM_FOR_THE_REST
+    with_engine = max(in_cache, int(sum(sizes) * (1 + _UNPACKED)) + _ROOM_FOR_THE_REST)
+    require_free_space(store.root, with_engine if embedded else in_cache)
+    if shutil.disk_usage(store.root).free < with_engine:
+        needed = progress.format_size(with_engine)
+        progress.warn(f"this build needs about {needed} if the engine uses the cache's disk, which has less")
+
+
+def splice_wheels(work: Workspace, wheels: Sequence[Wheel], while_waiting: Callable[[], bool] | None) -> None:
+    """Splice each missing wheel as soon as it arrives, and then drop it: the layer holds the same bytes."""
+    store, missing = work.store, missing_wheels(work.store, wheels)
+    if not missing:
+        return
+    unpacked = work.unpacked
+    is_embedded = unpacked is not None or (isinstance(work.engine, Podman) and work.engine.embedded)
+    check_room(store, missing, embedded=is_embedded)
+    # Early unpacking needs the image's order. Otherwise, no large wheel should run alone at the end.
+    if not while_waiting:
+        missing.sort(key=lambda wheel: -wheel.size)
+
+    # More workers download than splice. The largest wheel, and an engine that unpacks, each need a whole
+    # core, or they are left to run alone at the end.
+    cores = Semaphore(max(1, _CORES - 1) if while_waiting else _CORES)
+
+    def splice(wheel: Wheel) -> None:
+        stop, is_own = stop_event(), wheel in work.recipe.plan.own
+        # Another process may be at the same wheel, and would drop the download under this one.
+        with FileLock(Folder.LOCKS.path() / f"splice-{wheel.sha256[:16]}").acquire(cancel_check=stop.is_set):
+            is_missing = missing_wheels(store, [wheel])
+            if is_missing and work.remote and work.remote.take_wheel(wheel):
+                advance(wheel.size)
+            elif is_missing:
+                path = fetch_file(wheel, work.recipe.spec, work.context.indexes, advance)
+                scanner = Scanner(wheel)
+                with cores:
+                    splice_wheel(store, wheel, path, scanner.watch, unpacked if is_own else None)
+                scanner.finish(path)
+                discard(wheel)
+        if is_own and (layer := spliced(store, wheel)):
+            work.on_layer(layer)
+
+    title = f"Fetching and splicing {len(missing)} wheel{'s' * (len(missing) > 1)}"
+    with progress.step(title, sum(wheel.size for wheel in missing)) as advance:
+        run_tasks(splice, missing, _WORKERS, while_waiting=while_waiting, patience=None)
+
+
+def conda_key(role: str, packages: Sequence[CondaPackage]) -> str:
+    hashes = " ".join(package.sha256 for package in packages)
+    return f"conda {role} {digest_of(_conda_script().read_bytes())} {hashes}"
+
+
+def conda_layer(work: Workspace, role: str, packages: Sequence[CondaPackage]) -> Layer:
+    """Make a layer of the files that the Dockerfile's conda stage puts in /opt/ROLE, with the same script."""
+    store, key = work.store, conda_key(role, packages)
+    with conda_downloads():
+        # Another process may have made it while this one waited.
+        if layer := store.recall(key):
+            return layer
+        raw = _unpack_conda(work, role, packages)
+        layer = normalise_layer(store, raw, _MTIME)
+        store.remember(key, layer)
+        if raw.blob != layer.blob:
+            store.evict(raw.blob.digest)
+        for package in packages:
+            discard(package)
+    return layer
+
+
+def _unpack_conda(work: Workspace, role: str, packages: Sequence[CondaPackage]) -> Layer:
+    paths = fetch_files(packages, work.recipe.spec, work.context.indexes)
+    with progress.step(f"Unpacking {role} from conda-forge"), scratch_dir() as folder:
+        listing = [{**package.model_dump(), "path": str(paths[package.sha256])} for package in packages]
+        (folder / "packages.json").write_text(json.dumps(listing))
+        arguments = ("packages.json", f"/opt/{role}", folder / role)
+        outcome = process.run([sys.executable, "-PB", _conda_script(), *arguments], cwd=folder)
+        if outcome.status:
+            reason = outcome.stderr.strip().rpartition("\n")[2]
+            raise SurroundingsError(
+                f"cannot unpack {role}: {reason}", "Check the cache's disk, and build again."
+            )
+        return work.store.put_tar(tar_chunks(tree_entries(folder / role, f"opt/{role}")))
+
+
+def _conda_script() -> Path:
+    return shipped("templates") / "tools/conda/install.py"
