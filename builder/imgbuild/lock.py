@@ -22,7 +22,7 @@ from imgbuild.spec.text import line_at
 
 FORMAT = 2
 """The one that is written. Format 1 is the same without sources and URLs."""
-LOCK_BYTES = 16 * 1024 * 1024
+_LOCK_BYTES = 16 * 1024 * 1024
 _MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
 _ONE_LINE_EACH = {"wheels", "conda", "constraints", "requires", "build_conda"}
 _SOURCES = {"sources", "built_requires"}
@@ -203,10 +203,10 @@ def read_lock(path: Path) -> Lock:
 
     try:
         with path.open("rb") as stream:
-            data = stream.read(LOCK_BYTES + 1)
-        if len(data) > LOCK_BYTES:
+            data = stream.read(_LOCK_BYTES + 1)
+        if len(data) > _LOCK_BYTES:
             raise BadInput(
-                f"the lock is over the limit of {LOCK_BYTES >> 20} MiB", redo, origin=Origin(path, 1)
+                f"the lock is over the limit of {_LOCK_BYTES >> 20} MiB", redo, origin=Origin(path, 1)
             )
         # Editors and PowerShell add byte-order marks.
         text = data.decode(json.detect_encoding(data))
@@ -319,7 +319,7 @@ def lock_changes(old: Lock, new: Lock) -> list[Change]:
             changes.append(Change("platform", platform if before else None, platform if after else None))
             continue
         suffix = f" ({platform})" if len(new.platforms) > 1 else ""
-        changes += [Change(each.name + suffix, each.old, each.new) for each in stack_changes(before, after)]
+        changes += [Change(each.name + suffix, each.old, each.new) for each in _stack_changes(before, after)]
     return changes
 
 
@@ -328,7 +328,7 @@ def base_change(old: Base, new: Base) -> Change | None:
     return Change("base", before, after) if before != after else None
 
 
-def stack_changes(old: Stack, new: Stack) -> list[Change]:
+def _stack_changes(old: Stack, new: Stack) -> list[Change]:
     headline = (
         ("CUDA", old.cuda, new.cuda),
         ("cuDNN", old.cudnn, new.cudnn),
@@ -361,9 +361,3 @@ def file_change(name: str, old: LockedFile | None, new: LockedFile | None) -> Ch
 def _with_hash(file: LockedFile) -> str:
     commit = file.commit if isinstance(file, Source) else ""
     return f"{file.version} ({(commit or file.sha256)[:8]})"
-
-
-def format_for(stacks: Iterable[Stack]) -> int:
-    """Return the oldest format that can hold these."""
-    is_new = (it.sources or any(wheel.source in ("url", "page") for wheel in it.wheels) for it in stacks)
-    return FORMAT if any(is_new) else 1

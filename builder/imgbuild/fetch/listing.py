@@ -1,4 +1,4 @@
-"""What an index offers for a project, by the simple repository API, in HTML or JSON."""
+"""What an index offers for a project, by the simple repository API, and the client that asks."""
 
 import json
 import os
@@ -89,7 +89,7 @@ def _explained(error: Exception, url: str, settings: IndexSettings) -> Surroundi
         remedy = "For a private CA, name its certificate in PIP_CERT or SSL_CERT_FILE."
     elif "CERTIFICATE" in cause:
         remedy = "Name a client certificate that the server accepts in PIP_CLIENT_CERT or SSL_CLIENT_CERT."
-    through = f" through the proxy {proxy}" if (proxy := settings.proxy_for(url)) else ""
+    through = f" through the proxy {proxy}" if (proxy := settings.network.proxy_for(url)) else ""
     return SurroundingsError(redact(f"cannot fetch {url}{through} ({cause})"), remedy)
 
 

@@ -125,7 +125,7 @@ def _dao(prefix: str, oldest_gpu: int, job_gb: float, **env: str) -> BuildRecipe
 
 
 _FFMPEG = ("avcodec", "avdevice", "avfilter", "avformat", "avutil", "swresample", "swscale")
-RECIPES = {
+_RECIPES = {
     # FLASH_ATTN_CUDA_ARCHS stays at its default, since the build drops the architectures that nobody wants.
     "flash-attn": _dao("FLASH_ATTENTION", 80, 5),
     "causal-conv1d": _dao("CAUSAL_CONV1D", 70, 0),
@@ -167,7 +167,7 @@ RECIPES = {
 
 def recipe_for(name: str, spec: Spec) -> BuildRecipe:
     """Return a package's recipe, with its entry under `source` laid over it."""
-    known = next((it for pattern, it in RECIPES.items() if re.fullmatch(pattern, name)), BuildRecipe())
+    known = next((it for pattern, it in _RECIPES.items() if re.fullmatch(pattern, name)), BuildRecipe())
     own = spec.source.get(name, SourceSettings())
     env = {**known.env, **own.env}
     asked = known.cuda_if and any(re.fullmatch(known.cuda_if, f"{key}={it}") for key, it in env.items())

@@ -301,7 +301,7 @@ PROJECTS = {
         apt=("ffmpeg",),
     ),
 }
-COMPANIONS = ("jax", "jaxlib", "jax-cuda12-pjrt", "jax-cuda13-pjrt", "triton")
+_COMPANIONS = ("jax", "jaxlib", "jax-cuda12-pjrt", "jax-cuda13-pjrt", "triton")
 """Packages that are pinned with the frameworks, though they need no rule of their own."""
 GPU_PARTS: dict[str, dict[int, tuple[str, ...]]] = {
     "jax": {
@@ -335,4 +335,4 @@ def substitutes_among(names: Collection[str]) -> list[Substitute]:
 
 
 def is_framework(name: str) -> bool:
-    return name in COMPANIONS or (name in PROJECTS and PROJECTS[name].framework)
+    return name in _COMPANIONS or (name in PROJECTS and PROJECTS[name].framework)

@@ -44,12 +44,7 @@ class IndexSettings:
     """Known only for their credentials, such as uv's explicit indexes."""
     no_index: bool = False
     netrc: Mapping[str, Login] = field(default_factory=dict)
-    proxies: Mapping[str, str] = field(default_factory=dict, repr=False)
-    """By scheme, with "no" for the hosts that are reached directly."""
-    authorities: tuple[Path, ...] = ()
-    """Files and folders of CA certificates, trusted besides the system's."""
-    client_cert: Path | None = None
-    trusted_hosts: tuple[str, ...] = ()
+    network: Network = field(default_factory=Network)
     timeout: float = 30.0
     retries: int = 4
     asks_all: bool = False
@@ -84,11 +79,11 @@ class IndexSettings:
 
     def ca_bundle(self) -> Path | None:
         """Return one file with the system's authorities and the user's, for programs that take only one."""
-        if not self.authorities:
+        if not self.network.authorities:
             return None
         system = ssl.get_default_verify_paths().openssl_cafile
         files = [Path(system)] if os.path.isfile(system) else [Path(certifi.where())]
-        for path in self.authorities:
+        for path in self.network.authorities:
             files += sorted(path.glob("*.[0-9]")) if path.is_dir() else [path]
         pattern = re.compile(rb"-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----", re.DOTALL)
         found = (block for file in files if file.is_file() for block in pattern.findall(file.read_bytes()))
@@ -101,12 +96,12 @@ class IndexSettings:
     def network_environment(self) -> dict[str, str]:
         """Return the proxy and the certificates, as variables that most programs read."""
         variables: dict[str, str] = {}
-        for scheme, value in self.proxies.items():
+        for scheme, value in self.network.proxies.items():
             variables[f"{scheme}_proxy"] = variables[f"{scheme.upper()}_PROXY"] = value
         if bundle := self.ca_bundle():
             variables["SSL_CERT_FILE"] = str(bundle)
-        if self.client_cert:
-            variables["SSL_CLIENT_CERT"] = str(self.client_cert)
+        for certificate, _ in self.network.client_certs:
+            variables["SSL_CLIENT_CERT"] = str(certificate)
         return variables
 
     def uv_arguments(self) -> list[str]:
@@ -119,7 +114,7 @@ class IndexSettings:
             arguments += ["--no-index", *(f"--find-links={links.url}" for links in self.find_links)]
         for name, index in self._named().items():
             arguments += ["--default-index" if index is self.default else "--index", f"{name}={index.url}"]
-        for host in self.trusted_hosts:
+        for host in self.network.trusted_hosts:
             arguments += ["--allow-insecure-host", host]
         return arguments
 
@@ -153,19 +148,11 @@ class IndexSettings:
             "index-url": remote([self.default.url]),
             "extra-index-url": remote([*(index.url for index in self.extras), *(indexes or {}).values()]),
             "find-links": remote([index.url for index in self.find_links]),
-            "trusted-host": " ".join(self.trusted_hosts),
-            "proxy": self.proxy_for(self.default.url) or "",
+            "trusted-host": " ".join(self.network.trusted_hosts),
+            "proxy": self.network.proxy_for(self.default.url) or "",
             "timeout": f"{self.timeout:g}",
         }
         return "[global]\n" + "".join(f"{key} = {value}\n" for key, value in options.items() if value)
-
-    def proxy_for(self, url: str) -> str | None:
-        return self.network.proxy_for(url)
-
-    @property
-    def network(self) -> Network:
-        client_certs = ((self.client_cert, None),) if self.client_cert else ()
-        return Network(self.proxies, self.authorities, client_certs, self.trusted_hosts)
 
     def _named(self) -> dict[str, Index]:
         return {f"user{number}": index for number, index in enumerate(self.solving_indexes())}

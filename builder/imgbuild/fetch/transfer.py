@@ -25,7 +25,7 @@ from imgbuild.host.progress import Advance, format_size
 from imgbuild.host.tasks import check_stopped, sleep
 from imgbuild.lock import LockedFile
 
-PARTIAL = ".partial"
+_PARTIAL = ".partial"
 _CHUNK = 1 << 20
 
 
@@ -45,7 +45,7 @@ def is_cached(file: LockedFile) -> bool:
 def discard(file: LockedFile) -> None:
     with claim(file) as path:
         path.unlink(missing_ok=True)
-        path.with_name(PARTIAL).unlink(missing_ok=True)
+        path.with_name(_PARTIAL).unlink(missing_ok=True)
 
 
 @contextmanager
@@ -115,7 +115,7 @@ class Transfer:
 
     @property
     def partial(self) -> Path:
-        return self.path.with_name(PARTIAL)
+        return self.path.with_name(_PARTIAL)
 
     def run(self, url: str) -> None:
         try:

@@ -4,6 +4,7 @@ import configparser
 import os
 import re
 import sys
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
@@ -53,8 +54,12 @@ def index_settings(*, offline: bool = False) -> IndexSettings:
         *extras, default = sorted([*extras, default], key=lambda index: is_public(index.url))
     find_links = [*_uv_indexes(uv, "flat"), *map(_as_index, pip.get("find-links", "").split())]
     insecure = [host for table in uv for host in table.get("allow-insecure-host", [])]
-    network = _network(pip)
     client_cert = pip.get("client-cert") or os.environ.get("SSL_CLIENT_CERT")
+    network = replace(
+        _network(pip),
+        client_certs=((_certificate(client_cert), None),) if client_cert else (),
+        trusted_hosts=(*pip.get("trusted-host", "").split(), *(host.split("://")[-1] for host in insecure)),
+    )
     return IndexSettings(
         default=default,
         offline=offline,
@@ -63,16 +68,9 @@ def index_settings(*, offline: bool = False) -> IndexSettings:
         others=(*defaults[1:], *_uv_indexes(uv, "explicit")),
         no_index=_is_true(pip.get("no-index")) or any(table.get("no-index") for table in uv),
         netrc=read_netrc(),
-        proxies=network.proxies,
-        authorities=network.authorities,
-        client_cert=_certificate(client_cert) if client_cert else None,
-        trusted_hosts=(*pip.get("trusted-host", "").split(), *(host.split("://")[-1] for host in insecure)),
-        timeout=_number(
-            "timeout", os.environ.get("UV_HTTP_TIMEOUT") or pip.get("timeout"), IndexSettings.timeout
-        ),
-        retries=int(
-            _number("retries", os.environ.get("UV_HTTP_RETRIES") or pip.get("retries"), IndexSettings.retries)
-        ),
+        network=network,
+        timeout=_number("timeout", pip, IndexSettings.timeout),
+        retries=int(_number("retries", pip, IndexSettings.retries)),
         asks_all=os.environ.get("UV_INDEX_STRATEGY", "").startswith("unsafe"),
     )
 
@@ -252,7 +250,8 @@ def _certificate(location: str) -> Path:
     return path
 
 
-def _number(option: str, text: str | None, default: float) -> float:
+def _number(option: str, pip: dict[str, str], default: float) -> float:
+    text = os.environ.get(f"UV_HTTP_{option.upper()}") or pip.get(option)
     if text and not re.fullmatch(r"[0-9]+(\.[0-9]*)?", text):
         raise BadInput(f"pip's or uv's {option} is {text!r}, which is not a number", "Fix that setting.")
     return float(text) if text else default

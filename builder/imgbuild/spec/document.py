@@ -238,10 +238,10 @@ class Document(BaseModel):
     template: _Word = _key("A Jinja template that extends the stock one.", "Dockerfile.j2")
 
 
-FIELDS = {field.alias or name: field for name, field in Document.model_fields.items()}
+_FIELDS = {field.alias or name: field for name, field in Document.model_fields.items()}
 MERGES = {
     key: next((rule for rule in field.metadata if isinstance(rule, Merge)), Merge.REPLACE)
-    for key, field in FIELDS.items()
+    for key, field in _FIELDS.items()
 }
 
 
@@ -251,7 +251,7 @@ def check_keys(nodes: dict[str, Node], path: Path, problems: list[SpecError]) ->
     for typed, node in nodes.items():
         key = typed.strip().lower().replace("-", "_").replace(" ", "_")
         origin = Origin(path, node.line)
-        if key not in FIELDS:
+        if key not in _FIELDS:
             problems.append(SpecError(origin, f"unknown key {shown(typed)}", _key_remedy(key, len(problems))))
         elif key in known:
             message = f"duplicate key {shown(typed)}, first on line {known[key].line}"
@@ -268,7 +268,7 @@ def check_keys(nodes: dict[str, Node], path: Path, problems: list[SpecError]) ->
 def _key_remedy(key: str, earlier: int) -> str:
     if key == "name":
         return "Remove it: an image takes the name of its file."
-    close = _SYNONYMS.get(key) or (nearest(key, FIELDS) if earlier < 100 else None)
+    close = _SYNONYMS.get(key) or (nearest(key, _FIELDS) if earlier < 100 else None)
     return f"Did you mean `{close}`?" if close else "Remove it, or look the key up with `imgbuild schema`."
 
 
@@ -332,7 +332,7 @@ def _explain(fault: ErrorDetails, nodes: dict[str, Node], path: Path) -> SpecErr
     origin = Origin(path, node.line)
     if isinstance(invalid := fault.get("ctx", {}).get("error"), Invalid):
         return SpecError(origin, f"{where}: {invalid.cause}", invalid.remedy)
-    example = f"For example, `{key}: {(FIELDS[str(key)].examples or [''])[0]}`."
+    example = f"For example, `{key}: {(_FIELDS[str(key)].examples or [''])[0]}`."
     if fault["type"] == "missing":
         return SpecError(origin, f"{key} {shown(str(inside[0]))}: it has no `{inside[1]}`", example)
     if fault["type"] == "extra_forbidden":
@@ -382,6 +382,6 @@ def key_table() -> str:
     rows = [
         f"| `{key}` | {field.description} | `{(field.examples or [''])[0]}` | "
         f"{'' if key == 'extends' else MERGES[key].value} |"
-        for key, field in FIELDS.items()
+        for key, field in _FIELDS.items()
     ]
     return "\n".join(["| Key | Meaning | Example | In a child |", "|---|---|---|---|", *rows])

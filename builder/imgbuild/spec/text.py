@@ -13,7 +13,7 @@ from imgbuild.errors import BadInput
 from imgbuild.host.credentials import TOKEN
 from imgbuild.spec.model import Origin
 
-TOML_NESTING = 64
+_TOML_NESTING = 64
 _MOST_SHOWN = 30
 
 
@@ -98,7 +98,7 @@ def read_text(path: Path, limit: int) -> str:
 
 
 def parse_toml(text: str) -> dict[str, Any]:
-    too_deep = InvalidAt(1, f"the nesting is over the limit of {TOML_NESTING} levels", "Check the brackets.")
+    too_deep = InvalidAt(1, f"the nesting is over the limit of {_TOML_NESTING} levels", "Check the brackets.")
     try:
         table = tomllib.loads(text)
     except tomllib.TOMLDecodeError as error:
@@ -107,7 +107,7 @@ def parse_toml(text: str) -> dict[str, Any]:
     except RecursionError:
         raise too_deep from None
     level: list[Any] = [table]
-    for _ in range(TOML_NESTING + 1):
+    for _ in range(_TOML_NESTING + 1):
         members = (it.values() if isinstance(it, dict) else it for it in level)
         level = [it for each in members for it in each if isinstance(it, dict | list)]
     if level:

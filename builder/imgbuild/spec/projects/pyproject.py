@@ -16,13 +16,11 @@ from imgbuild.spec.projects.needs import Needs
 from imgbuild.spec.projects.pip_files import read_line, read_pip_file
 from imgbuild.spec.text import Invalid, line_at, parse_toml, shown
 
-# Poetry's own way of writing requirements.
-
 
 def poetry_requirements(
     table: Mapping[str, Any], extras: Mapping[str, list[str]], chosen: Collection[str]
 ) -> Iterator[str]:
-    """Spell a table of dependencies as PEP 508 does."""
+    """Spell a table of Poetry's dependencies as PEP 508 does."""
     wanted = {
         canonicalize_name(it)
         for extra in extras
