@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import cast
 
 from filelock import FileLock
+from packageurl import PackageURL
 
 from imgbuild.check.host_faults import host_remedy
 from imgbuild.check.results import FAILED, GPU_REQUIRED, HOST, SKIPPED, WRONG_NUMBERS
@@ -159,3 +160,12 @@ def _blames_the_host(value: Json, failed: list[Json]) -> bool:
         or host_remedy(line, None if _CUT_SHORT.search(line) else 0, only_ptx=verdicts == {"ptx"})
         for line in lines
     )
+
+
+def migrate_purl(purl: PackageURL) -> PackageURL:
+    """Give a Debian package in an earlier SBOM its source's version, which lacks a rebuild's +b1."""
+    qualifiers = purl.qualifiers if isinstance(purl.qualifiers, dict) else {}
+    source, rebuilt = qualifiers.get("upstream", purl.name), re.fullmatch(r"(.+)\+b\d+", purl.version or "")
+    if purl.type != "deb" or not rebuilt or "@" in source:
+        return purl
+    return purl._replace(qualifiers=qualifiers | {"upstream": f"{source}@{rebuilt[1]}"})

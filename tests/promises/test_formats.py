@@ -10,6 +10,7 @@ from pathlib import Path
 
 import pytest
 
+from imgbuild.advisories.records import packages_of
 from imgbuild.check.nvidia import StackRecord
 from imgbuild.context import Context
 from imgbuild.fetch.binaries import is_scanned
@@ -94,3 +95,11 @@ def test_the_published_image_verifies_and_can_be_pulled(registry, no_engine):
         "driver",
     }
     assert pull_image(reference, "linux/amd64", Store()).id == IMAGE_ID
+
+
+def test_the_published_sbom_gives_a_rebuilt_package_its_sources_version(tmp_path):
+    unpack("registry.tar.gz", tmp_path)
+    (sbom,) = (data for path in tmp_path.rglob("data") if b"pkg:deb" in (data := path.read_bytes()))
+    (bash,) = (it for it in packages_of(sbom)[0] if it.name == "bash")
+    assert bash.version == "5.2.15-2"
+    assert bash.purls == ("pkg:deb/debian/bash@5.2.15-2%2Bb13?arch=amd64&distro=debian-12&upstream=bash",)

@@ -11,10 +11,9 @@ from cyclonedx.validation.json import JsonStrictValidator
 from imgbuild.fetch.conda import conda_environment
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.store import Store
-from imgbuild.publish.attachments import SBOM, local_evidence
+from imgbuild.publish.attachments import SBOM, local_attachments
 from imgbuild.publish.fit import Host
-from imgbuild.publish.proving import pull_release
-from imgbuild.publish.verifying import verify_reference
+from imgbuild.publish.verifying import pull_release, verify_reference
 from support.images import Project
 from support.releases import compose_image, prove
 
@@ -43,7 +42,7 @@ def test_stage_probe_and_promote_on_three_machines(small_image, docker_container
 
 
 def test_a_built_images_sbom_is_valid_and_holds_its_packages(small_image):
-    sbom = local_evidence(Store(), Store().get(small_image.tag)).documents[SBOM].data.decode()
+    sbom = local_attachments(Store(), Store().get(small_image.tag)).documents[SBOM].data.decode()
     assert JsonStrictValidator(SchemaVersion.V1_6).validate_str(sbom) is None
     components = {component["name"]: component for component in json.loads(sbom)["components"]}
     assert components["libc6"]["purl"].startswith("pkg:deb/debian/libc6@")

@@ -8,7 +8,7 @@ from imgbuild.image.program import probe_version
 from imgbuild.oci.reference import Reference
 from imgbuild.probe.gate import receipts_for, store_receipt, weigh
 from imgbuild.probe.model import parse_receipt, requiring_gpu
-from imgbuild.publish.names import immutable_tag
+from imgbuild.publish.releasing import immutable_tag
 from support.cli import ROOT
 from support.releases import make_receipt
 

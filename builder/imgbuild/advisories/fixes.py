@@ -60,7 +60,7 @@ def upgrade_vulnerable(spec: Spec, database: Database | None = None) -> tuple[Ou
     require_writable(spec)
     context = Context()
     before = ensure_lock(spec, context=context)
-    fixer, scanner = _Fixer(spec, before, context), Scanner(database)
+    fixer, scanner = _Fixer(spec, before, context), Scanner(database, context)
     for _ in range(_MOST_ROUNDS):
         start = fixer.lock
         findings, _ = scanner.scan(_locked_packages(start), fixer.index)

@@ -1,4 +1,4 @@
-"""A spec's rule about vulnerabilities, its exceptions, and those as OpenVEX."""
+"""What a scan found, whether a spec's gate and exceptions let that pass, and the exceptions as OpenVEX."""
 
 from collections.abc import Callable
 from typing import Literal
@@ -14,11 +14,8 @@ from imgbuild.oci.model import digest_of
 from imgbuild.oci.reference import Reference
 from imgbuild.spec.model import SEVERITIES, UNSCANNED, Exemption, Spec
 
-# What a scan found.
-
-
 PYPI = "PyPI"
-NOT_COVERED = (
+_NOT_COVERED = (
     "Advisories do not cover NVIDIA's libraries (CUDA, cuDNN, NCCL, nvcc), so this says nothing about them. "
     "NVIDIA's own security bulletins do."
 )
@@ -126,7 +123,7 @@ class Report(_Value):
         kernel = (
             f"\nThe kernel's CVEs are left out ({', '.join(self.kernel)}): a container runs on the host's."
         )
-        return NOT_COVERED + kernel * bool(self.kernel)
+        return _NOT_COVERED + kernel * bool(self.kernel)
 
     def to_json(self) -> Json:
         return {"status": self.status, **self.model_dump(mode="json"), "notice": self.notice}

@@ -1,6 +1,7 @@
-"""Turns the OSV records that match a package into one finding for each CVE.
+"""Lists an SBOM's packages as OSV names them, and makes one finding for each CVE of the records that match.
 
-osv-scanner's own groups will not do: it joins all the CVEs that one of Debian's or Ubuntu's advisories fixes.
+osv-scanner does neither well. In an SBOM it takes Debian's binary packages for source packages, and its
+groups join all the CVEs that one of Debian's or Ubuntu's advisories fixes.
 """
 
 import json
@@ -18,6 +19,7 @@ from packaging.version import InvalidVersion, Version
 from imgbuild.advisories.policy import PYPI, Finding, Package, Skipped, release_of
 from imgbuild.host.files import Json
 from imgbuild.host.platforms import DISTRIBUTIONS, SUPPORT_ENDED
+from imgbuild.migrations import migrate_purl
 from imgbuild.spec.model import SEVERITIES
 
 _CALCULATORS = {"CVSS_V2": CVSS2, "CVSS_V3": CVSS3, "CVSS_V4": CVSS4}
@@ -26,6 +28,9 @@ _LEAST_SCORES = {"critical": 9.0, "high": 7.0, "medium": 4.0, "low": 0.0}
 # Debian's and Ubuntu's verdicts on their own builds. The score beside them is NVD's, for the upstream code.
 _HARMLESS = {"unimportant", "negligible"}
 _WORDS = {it: it for it in SEVERITIES} | {"moderate": "medium"} | dict.fromkeys(_HARMLESS, "low")
+# Ubuntu has a source package for each flavour of its kernel, so those are told by what is built from them.
+_KERNEL_SOURCE = re.compile(r"linux(-(\d|signed|meta).*)?")
+_KERNEL_BINARY = re.compile(r"linux-(.+-)?(libc-dev|headers|image|modules|tools)(-.+)?")
 
 
 def findings_of(package: Package, matched: Sequence[Json], local: Mapping[str, Json]) -> Iterator[Finding]:
@@ -207,30 +212,20 @@ def _printable(text: str) -> str:
     return "".join(filter(str.isprintable, " ".join(text.split())))
 
 
-# From an SBOM to the packages that advisories name.
-#
-# osv-scanner can read an SBOM, but then takes Debian's binary packages for source packages.
-
-
-# Ubuntu has a source package for each flavour of its kernel, so those are told by what is built from them.
-_KERNEL_SOURCE = re.compile(r"linux(-(\d|signed|meta).*)?")
-_KERNEL_BINARY = re.compile(r"linux-(.+-)?(libc-dev|headers|image|modules|tools)(-.+)?")
-
-
 def packages_of(sbom: bytes) -> tuple[list[Package], list[Skipped], list[str]]:
     """Return what to scan, what cannot be scanned, and the names of the kernel's packages."""
     components = [it for it in json.loads(sbom)["components"] if it["type"] != "operating-system"]
     skipped, kernel, ended = [], set(), set()
     found: dict[tuple[str, str, str], list[str]] = defaultdict(list)
     for component in components:
-        purl = PackageURL.from_string(component["purl"]) if "purl" in component else None
+        purl = migrate_purl(PackageURL.from_string(component["purl"])) if "purl" in component else None
         if purl and purl.type == "pypi" and (version := public_version(purl.version or "")):
-            found[PYPI, canonicalize_name(purl.name), version].append(str(purl))
+            found[PYPI, canonicalize_name(purl.name), version].append(component["purl"])
         elif purl and purl.type == "deb" and _is_kernels(purl):
             kernel.add(purl.name)
         elif purl and purl.type == "deb" and (ecosystem := _ecosystem(purl)):
             ended |= {ecosystem} if _has_ended(purl) else set()
-            found[ecosystem, *_source(purl)].append(str(purl))
+            found[ecosystem, *_source(purl)].append(component["purl"])
         elif not _is_nvidias(component, purl):
             name = " ".join(filter(None, (component["name"], component.get("version"))))
             skipped.append(Skipped(name=name, reason=_why_not(purl)))
@@ -280,9 +275,9 @@ def _is_kernels(purl: PackageURL) -> bool:
 
 
 def _source(purl: PackageURL) -> tuple[str, str]:
-    """Return the source package and its version. An older SBOM has only the binary package's."""
+    """Return the source package and its version."""
     name, _, version = _qualifier(purl, "upstream").partition("@")
-    return name or purl.name, version or re.sub(r"\+b\d+$", "", purl.version or "")
+    return name or purl.name, version or purl.version or ""
 
 
 def _is_nvidias(component: Json, purl: PackageURL | None) -> bool:

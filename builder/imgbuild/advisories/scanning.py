@@ -1,10 +1,9 @@
-"""Runs osv-scanner, and makes sure that it looked at every package."""
+"""Runs osv-scanner on osv.dev or on a local database, and makes sure that it looked at every package."""
 
 import json
 import os
 import re
 import shutil
-import subprocess
 import zipfile
 import zlib
 from collections import defaultdict
@@ -22,9 +21,10 @@ from packaging.version import Version
 
 from imgbuild.advisories.policy import PYPI, Finding, Package, Report, release_of
 from imgbuild.advisories.records import entries_about, findings_of, is_listed, packages_of
+from imgbuild.context import Context
 from imgbuild.errors import BadInput, ImgbuildError, SurroundingsError
 from imgbuild.fetch.conda import conda_environment
-from imgbuild.fetch.user_config import index_settings
+from imgbuild.host import process
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.credentials import redact
 from imgbuild.host.files import MALFORMED, Json
@@ -32,13 +32,10 @@ from imgbuild.host.platforms import AMD64, own_platform
 from imgbuild.solve.index import PackageIndex
 from imgbuild.spec.model import Spec
 
-# A local copy of OSV's advisories: one all.zip for each ecosystem, which is judged by its records alone.
-
-
 VARIABLE = "OSV_SCANNER_LOCAL_DB_CACHE_DIRECTORY"
-FOLDERS = ("osv-scanner", "osv-scalibr")
+_FOLDERS = ("osv-scanner", "osv-scalibr")
 """Where osv-scanner keeps its zips: the second from 2.5."""
-MOST_DAYS = 7
+_MOST_DAYS = 7
 _HOME = "https://osv-vulnerabilities.storage.googleapis.com"
 _NAME = re.compile(r'"name"\s*:\s*"([^"]*)"')
 _DAY = re.compile(r'"modified"\s*:\s*"(.{10})')
@@ -50,10 +47,24 @@ _UNREADABLE: tuple[type[Exception], ...] = (
     zlib.error,
     *MALFORMED,
 )
+# Scanners have been tampered with, so this one is pinned by hash. conda-forge has no other platform.
+_PINNED = (
+    'osv-scanner[version="==2.2.2", sha256=c2299c6fae8f56728af112ab161ea10e04abab49c315a3a9b419f6892f5a659c]'
+)
+_FOUND_SOME = 1
+# It says these, and carries on.
+_GAPS = re.compile(
+    r"^.*(could not load db|is not a valid JSON|Could not read |Error during ).*", re.MULTILINE
+)
+_CONTROL = "imgbuild-control"
+# The example in osv.dev's own manual.
+_KNOWN_VULNERABLE = Package(ecosystem=PYPI, name="jinja2", version="2.4.1")
 
 
 @dataclass(frozen=True)
 class Database:
+    """A local copy of OSV's advisories: one all.zip for each ecosystem, judged by its records alone."""
+
     folder: Path
 
     def read(self, packages: Sequence[Package]) -> tuple[date, dict[str, Json]]:
@@ -66,7 +77,7 @@ class Database:
     def _newest(self, packages: Sequence[Package]) -> tuple[date, dict[str, Json]]:
         """An upgrade of osv-scanner leaves the old folder beside the new one."""
         family, release = packages[0].family, release_of(packages[0].ecosystem)
-        paths = [self.folder / it / family / "all.zip" for it in (*FOLDERS, "")]
+        paths = [self.folder / it / family / "all.zip" for it in (*_FOLDERS, "")]
         today, copies, faults = datetime.now(UTC).date(), [], []
         for path in list(filter(os.path.exists, paths)) or paths[:1]:
             try:
@@ -76,8 +87,8 @@ class Database:
                 continue
             if day == date.min:
                 faults.append((path, f"it holds no record about {release} that is dated {today} or earlier"))
-            elif (days := (today - day).days) > MOST_DAYS:
-                age = f"{day}, which is {days} days ago; the limit is {MOST_DAYS}"
+            elif (days := (today - day).days) > _MOST_DAYS:
+                age = f"{day}, which is {days} days ago; the limit is {_MOST_DAYS}"
                 faults.append((path, f"its newest record about {release} is of {age}"))
             else:
                 copies.append((day, records))
@@ -129,32 +140,23 @@ def _read(path: Path, packages: Sequence[Package], today: date) -> tuple[date, d
     return newest, records
 
 
-# Scanners have been tampered with, so this one is pinned by hash. conda-forge has no other platform.
-_PINNED = (
-    'osv-scanner[version="==2.2.2", sha256=c2299c6fae8f56728af112ab161ea10e04abab49c315a3a9b419f6892f5a659c]'
-)
-_FOUND_SOME = 1
-# It says these, and carries on.
-_GAPS = re.compile(
-    r"^.*(could not load db|is not a valid JSON|Could not read |Error during ).*", re.MULTILINE
-)
-_CONTROL = "imgbuild-control"
-# The example in osv.dev's own manual.
-_KNOWN_VULNERABLE = Package(ecosystem=PYPI, name="jinja2", version="2.4.1")
-
-
 def scan_sbom(
-    sbom: bytes, database: Database | None = None, *, offline: bool = False, spec: Spec | None = None
+    sbom: bytes,
+    database: Database | None = None,
+    *,
+    offline: bool = False,
+    spec: Spec | None = None,
+    context: Context | None = None,
 ) -> Report:
     """Scan the packages of an SBOM that imgbuild wrote. Without `database`, their names go to osv.dev.
 
     The indexes of `spec` are asked whether a release follows the last one that a record calls affected.
     """
     subject, (packages, skipped, kernel) = json.loads(sbom)["metadata"]["component"], packages_of(sbom)
-    scanner = Scanner(database, offline=offline)
-    findings, day = scanner.scan(
-        packages, PackageIndex(spec, index_settings()) if spec and not offline else None
-    )
+    context = context or Context(offline=offline)
+    scanner = Scanner(database, context)
+    index = PackageIndex(spec, context.indexes) if spec and not context.offline else None
+    findings, day = scanner.scan(packages, index)
     return Report(
         name=subject["name"],
         image_id=subject["version"],
@@ -169,8 +171,9 @@ def scan_sbom(
 
 
 class Scanner:
-    def __init__(self, database: Database | None, *, offline: bool = False) -> None:
-        self._database, self._program = database, find_scanner(offline=offline)
+    def __init__(self, database: Database | None, context: Context) -> None:
+        self._database, self._program = database, find_scanner(offline=context.offline)
+        self._environment = {**os.environ, **({} if database else context.indexes.network_environment())}
         self.version = self._run("--version").stdout.partition("\n")[0].rpartition(" ")[2]
 
     def scan(self, packages: Sequence[Package], index: PackageIndex | None) -> tuple[list[Finding], str]:
@@ -221,18 +224,18 @@ class Scanner:
             result = self._run("scan", "source", "--format=json", "--all-packages", "--no-ignore", *options)
         gap = _GAPS.search(result.stderr)
         try:
-            if gap or result.returncode not in (0, _FOUND_SOME):
+            if gap or result.status not in (0, _FOUND_SOME):
                 raise ValueError
             found = {}
             for entry in (it for source in json.loads(result.stdout)["results"] for it in source["packages"]):
                 ecosystem, name, version = (entry["package"][key] for key in ("ecosystem", "name", "version"))
                 found[ecosystem.partition(":")[0], name, version] = entry.get("vulnerabilities") or []
-            if result.returncode == _FOUND_SOME and not any(found.values()):
+            if result.status == _FOUND_SOME and not any(found.values()):
                 raise ValueError
         except MALFORMED:
             said = gap[0] if gap else result.stderr.strip().rpartition("\n")[2]
             raise self._failure(
-                said or f"no result, and exit status {result.returncode}", online=not zips
+                said or f"no result, and exit status {result.status}", online=not zips
             ) from None
         if missed := [it for it in packages if (it.family, it.name, it.version) not in found]:
             raise self._failure(f"it passed over {missed[0].name} {missed[0].version}")
@@ -256,17 +259,9 @@ class Scanner:
         )
         return f"--lockfile=:{path}"
 
-    def _run(self, *arguments: str) -> "subprocess.CompletedProcess[str]":
-        env = {**os.environ, **({} if self._database else index_settings().network_environment())}
+    def _run(self, *arguments: str) -> process.Outcome:
         try:
-            return subprocess.run(
-                [self._program, *arguments],
-                env=env,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                errors="replace",
-            )
+            return process.run([self._program, *arguments], env=self._environment)
         except OSError as error:
             raise self._failure(f"it cannot be started: {error.strerror}") from None
 
@@ -311,7 +306,7 @@ def _lay_out(records: Mapping[str, Json], packages: Sequence[Package], folder: P
     for package in packages:
         by_name[canonicalize_name(package.name)].append(package)
     for family in {it.family for it in packages}:
-        first, second = (folder / it / family / "all.zip" for it in FOLDERS)
+        first, second = (folder / it / family / "all.zip" for it in _FOLDERS)
         first.parent.mkdir(parents=True)
         second.parent.mkdir(parents=True)
         with zipfile.ZipFile(first, "w") as archive:

@@ -35,16 +35,16 @@ from imgbuild.cli.probing import print_checks
 from imgbuild.context import Context
 from imgbuild.engine.attaching import RunOptions
 from imgbuild.engine.gpus import chosen_gpus
+from imgbuild.engine.jobs import remove_abandoned_tags
 from imgbuild.engine.model import Engine
-from imgbuild.engine.temporary import remove_abandoned_tags
 from imgbuild.errors import BadInput, ImgbuildError
 from imgbuild.host.cache import cache_dir
 from imgbuild.host.progress import format_size
 from imgbuild.oci import pruning
 from imgbuild.probe.model import Check, ProbeOptions
-from imgbuild.publish.building import RegistryCache
-from imgbuild.publish.names import find_repository
+from imgbuild.publish.references import find_repository
 from imgbuild.publish.signing import find_trust
+from imgbuild.publish.verifying import RegistryCache
 from imgbuild.repair import Repaired, repair_image
 from imgbuild.spec.loading import load_spec
 

@@ -1,4 +1,4 @@
-"""The commands about specs and locks, which build no image: init, schema, lock, show, render, bake and matrix."""
+"""The commands about specs and locks: init, schema, lock, show, render, bake and matrix."""
 
 import json
 import os
@@ -132,7 +132,7 @@ def bake(
     check: Annotated[bool, Option("--check", help="Write nothing; exit 1 if a file would change.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    targets = (check_bake if check else write_bake)(project_specs(), Path())
+    targets = check_bake(project_specs(), Path()) if check else write_bake(project_specs(), Path(), Context())
     if as_json:
         print_json({"targets": targets})
     else:

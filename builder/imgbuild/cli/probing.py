@@ -26,8 +26,8 @@ from imgbuild.probe.images import audit_image, probe_image
 from imgbuild.probe.model import Findings, ProbeOptions
 from imgbuild.probe.places import find_place
 from imgbuild.probe.remote import PlaceOptions
-from imgbuild.publish.names import find_reference
-from imgbuild.publish.proving import probe_on, probe_reference
+from imgbuild.publish.probing import probe_on, probe_reference
+from imgbuild.publish.references import find_reference
 from imgbuild.spec.finding import SUFFIXES
 from imgbuild.spec.loading import load_spec
 
@@ -73,10 +73,10 @@ def probe(
         receipt = probe_reference(
             find_reference(target),
             context.engine,
-            require_gpu,
+            options,
+            require_gpu=require_gpu,
             platform=platform,
             remove=remove,
-            options=options,
         )
     else:
         receipt = probe_built(load_spec(target), context, platform, require_gpu=require_gpu, options=options)

@@ -41,13 +41,13 @@ from imgbuild.host.progress import format_size, say
 from imgbuild.probe.model import ProbeOptions
 from imgbuild.probe.places import find_place
 from imgbuild.project.catalog import catalog_entries, update_table, write_catalog
-from imgbuild.publish.building import build_ahead
+from imgbuild.publish.attachments import built_sbom, published_sbom
 from imgbuild.publish.fit import find_host
-from imgbuild.publish.names import find_digest, find_reference, find_repository
-from imgbuild.publish.proving import built_sbom, published_sbom, pull_release, release_on
-from imgbuild.publish.releasing import Options, Publication, publish_specs
+from imgbuild.publish.probing import release_on
+from imgbuild.publish.references import find_digest, find_reference, find_repository
+from imgbuild.publish.releasing import Options, Publication, build_ahead, publish_specs
 from imgbuild.publish.signing import find_signer, find_trust
-from imgbuild.publish.verifying import Verdict, verify_reference
+from imgbuild.publish.verifying import Verdict, pull_release, verify_reference
 from imgbuild.spec.finding import SUFFIXES
 from imgbuild.spec.loading import load_spec, project_specs, spec_or_name
 from imgbuild.spec.model import Spec
@@ -129,9 +129,9 @@ def publish(
             )
         options = replace(options, sent_ahead=tuple(sent))
     if place:
-        done = release_on(place, specs, repository, options, context.engine_if_present, probing, parallel)
+        done = release_on(place, specs, repository, options, context, probing, parallel)
     else:
-        done = publish_specs(specs, repository, options, context.engine_if_present)
+        done = publish_specs(specs, repository, options, context)
     if as_json:
         documents = [publication.to_json() for publication in done]
         print_json(documents[0] if len(done) == 1 and not chosen.everything else documents)
@@ -191,7 +191,7 @@ def scan(
 ) -> None:
     context, advisories = Context(engine, offline=offline), find_database(database, offline=offline)
     document, spec = _find_sbom(target, platform, signatures, context)
-    report = scan_sbom(document, advisories, offline=offline, spec=spec)
+    report = scan_sbom(document, advisories, spec=spec, context=context)
     report = with_exceptions(report, spec) if spec else report
     report = with_remedies(report, spec, context)
     print_json(report.to_json()) if as_json else _print_report(report)
@@ -215,8 +215,11 @@ def catalog(
 ) -> None:
     if check and not into:
         raise BadInput("--check needs --into", "Name the Markdown file that holds the table.")
-    named = repository or Context().settings.repository
-    entries = catalog_entries(project_specs(), find_repository(named) if named else None, local=local)
+    context = Context()
+    named = repository or context.settings.repository
+    entries = catalog_entries(
+        project_specs(), context, find_repository(named) if named else None, local=local
+    )
     if into:
         update_table(entries, into, check=check)
         say(f"The table in {into} is up to date.")
@@ -244,7 +247,7 @@ def _find_sbom(
     if trust:
         raise BadInput("only a published image has signatures", "Give REGISTRY/REPO:NAME, or drop the key.")
     spec = load_spec(target)
-    return built_sbom(spec, context.engine_if_present, platform), spec
+    return built_sbom(spec, context, platform), spec
 
 
 def _print_publication(publication: Publication) -> None:

@@ -1,1 +1,1 @@
-"""Views of a whole folder of specs: the bake file, the CI matrix and the catalog."""
+"""Writes a project's files: its first spec, the bake file, the CI matrix and the catalog."""

@@ -1,4 +1,4 @@
-"""bake.hcl and the contexts that it builds, for BuildKit builders that have no imgbuild."""
+"""What CI builds from: bake.hcl and its contexts, for builders with no imgbuild, and the matrix of images."""
 
 import json
 import os
@@ -11,6 +11,7 @@ from pathlib import Path
 import jinja2
 
 import imgbuild
+from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.fetch.claims import claimed_gpus
 from imgbuild.host.files import Json, rewrite, shipped
@@ -24,10 +25,17 @@ from imgbuild.solve.update import ensure_lock
 from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.model import Spec
 
-# The templates beside this file.
+_BAKE_FILE = "bake.hcl"
+_CONTEXTS = "contexts"
+_DEFAULT_FILE = "docker-bake.hcl"
+"""The name that buildx looks for; it is a link to _BAKE_FILE."""
+_MARK = "# Written by `imgbuild bake`"
+_Files = dict[str, bytes | Path]
+_RUNNER_ARCHITECTURES = {"amd64": "x64", "arm64": "arm64"}
 
 
 def render_template(name: str, **values: object) -> str:
+    """Render one of the templates beside this file."""
     environment = jinja2.Environment(
         loader=jinja2.FileSystemLoader(Path(__file__).parent),
         autoescape=name.endswith(".html.j2"),
@@ -37,15 +45,6 @@ def render_template(name: str, **values: object) -> str:
         keep_trailing_newline=True,
     )
     return environment.get_template(name).render(values)
-
-
-BAKE_FILE = "bake.hcl"
-CONTEXTS = "contexts"
-_DEFAULT_FILE = "docker-bake.hcl"
-"""The name that buildx looks for; it is a link to BAKE_FILE."""
-_MARK = "# Written by `imgbuild bake`"
-
-_Files = dict[str, bytes | Path]
 
 
 @dataclass(frozen=True)
@@ -65,37 +64,37 @@ class _Target:
         return image_tag(self.spec.name, self.platform).rpartition(":latest")[2]
 
 
-def write_bake(specs: Sequence[Spec], root: Path) -> list[str]:
+def write_bake(specs: Sequence[Spec], root: Path, context: Context | None = None) -> list[str]:
     """Write bake.hcl and the contexts, and return the names of the targets."""
-    bake_file, link = root / BAKE_FILE, root / _DEFAULT_FILE
+    bake_file, link = root / _BAKE_FILE, root / _DEFAULT_FILE
     if bake_file.exists() and not bake_file.read_bytes().startswith(_MARK.encode()):
         raise BadInput(f"{bake_file} exists, and imgbuild did not write it", "Move it out of the way.")
-    targets = _targets(specs, locked=False)
-    write_context(_contexts(targets), root / CONTEXTS)
+    targets = _targets(specs, locked=False, context=context)
+    write_context(_contexts(targets), root / _CONTEXTS)
     rewrite(bake_file, _hcl(targets))
     if not link.is_symlink() and not link.exists():
-        link.symlink_to(BAKE_FILE)
+        link.symlink_to(_BAKE_FILE)
     elif link.resolve() != bake_file.resolve():
-        warn(f"{_DEFAULT_FILE} is your own, so pass `-f {BAKE_FILE}` to buildx")
+        warn(f"{_DEFAULT_FILE} is your own, so pass `-f {_BAKE_FILE}` to buildx")
     return [target.name for target in targets]
 
 
 def check_bake(specs: Sequence[Spec], root: Path) -> list[str]:
     """Refuse if `write_bake` would change a file, and return the names of the targets."""
-    targets, bake_file = _targets(specs, locked=True), root / BAKE_FILE
-    drift = [] if bake_file.exists() and bake_file.read_bytes() == _hcl(targets).encode() else [BAKE_FILE]
+    targets, bake_file = _targets(specs, locked=True), root / _BAKE_FILE
+    drift = [] if bake_file.exists() and bake_file.read_bytes() == _hcl(targets).encode() else [_BAKE_FILE]
     drift += [] if (root / _DEFAULT_FILE).exists() else [_DEFAULT_FILE]
-    drift += [f"{CONTEXTS}/{path}" for path in context_drift(_contexts(targets), root / CONTEXTS)]
+    drift += [f"{_CONTEXTS}/{path}" for path in context_drift(_contexts(targets), root / _CONTEXTS)]
     if drift:
         listed = [*drift[:10], f"and {len(drift) - 10} more"] if len(drift) > 11 else drift
         raise Refused(
             "these files differ from what the specs, locks and templates give:\n  " + "\n  ".join(listed),
-            f"Run `imgbuild bake` and commit the result. Files of your own do not belong in {CONTEXTS}/.",
+            f"Run `imgbuild bake` and commit the result. Files of your own do not belong in {_CONTEXTS}/.",
         )
     return [target.name for target in targets]
 
 
-def hcl_string(text: str) -> str:
+def _hcl_string(text: str) -> str:
     r"""Quote text for HCL.
 
     HCL has JSON's escapes but for \b and \f, and reads ${ and %{ as the start of a template.
@@ -111,10 +110,10 @@ def _bake_name(name: str) -> str:
     return name.replace(".", "_")
 
 
-def _targets(specs: Sequence[Spec], *, locked: bool) -> list[_Target]:
+def _targets(specs: Sequence[Spec], *, locked: bool, context: Context | None = None) -> list[_Target]:
     targets: dict[str, _Target] = {}
     for spec in sorted(specs, key=lambda spec: spec.name):
-        lock = ensure_lock(spec, locked=locked)
+        lock = ensure_lock(spec, locked=locked, context=context)
         for platform in spec.platforms:
             suffix = f"-{platform.split('/')[1]}" if len(spec.platforms) > 1 else ""
             target = _Target(_bake_name(spec.name) + suffix, spec, lock, platform)
@@ -151,18 +150,12 @@ def _hcl(targets: Sequence[_Target]) -> str:
     return render_template(
         "bake.hcl.j2",
         mark=_MARK,
-        contexts=CONTEXTS,
+        contexts=_CONTEXTS,
         targets=targets,
         groups=_groups(targets),
         secrets={f"SECRET_{name.upper().replace('-', '_')}": name for name in SECRET_IDS},
-        string=hcl_string,
+        string=_hcl_string,
     )
-
-
-# Which images CI should build, and on which runners it should probe them.
-
-
-_RUNNER_ARCHITECTURES = {"amd64": "x64", "arm64": "arm64"}
 
 
 def ci_matrix(specs: Sequence[Spec], changed_since: str | None = None, runners: Sequence[str] = ()) -> Json:

@@ -1,30 +1,37 @@
-"""One row of the catalog for each spec. A published image speaks for itself; otherwise its lock does."""
+"""The catalog, as a Markdown table and as one HTML page that needs nothing else.
+
+Each spec has a row. A published image speaks for itself; otherwise its lock does.
+"""
 
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Literal
 
 from packaging.version import Version
 
 from imgbuild.check.gpus import ARCHITECTURES
+from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused
 from imgbuild.fetch.claims import claimed_gpus, newer_drivers
 from imgbuild.host.files import rewrite
 from imgbuild.host.progress import format_size
 from imgbuild.lock import Stack
 from imgbuild.oci.reference import Reference, image_tag
-from imgbuild.oci.repository import Repository, read_images
+from imgbuild.oci.repository import Repository
 from imgbuild.oci.store import Store
-from imgbuild.probe.gate import Proof
+from imgbuild.probe.gate import Proof, receipts_for
 from imgbuild.project.bake import render_template
-from imgbuild.publish.attachments import Evidence, remote_evidence, stored_receipts
+from imgbuild.publish.attachments import Attachments, read_attachments
+from imgbuild.publish.references import images_under
 from imgbuild.solve.update import ensure_lock
-from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.model import Spec
 
 State = Literal["gpu", "partly", "failed", "none"]
+_START, _END = "<!-- catalog:start -->", "<!-- catalog:end -->"
+_HEADINGS = ("Image", "CUDA", "cuDNN", "Python", "Frameworks", "GPUs (sm)", "Driver", "Size", "Validation")
 
 
 @dataclass(frozen=True)
@@ -52,18 +59,19 @@ class Entry:
 
 
 def catalog_entries(
-    specs: Sequence[Spec], repository: Reference | None = None, *, local: bool = False
+    specs: Sequence[Spec], context: Context, repository: Reference | None, *, local: bool
 ) -> list[Entry]:
     """Describe each spec for the catalog.
 
     With neither `repository` nor `local`, the result depends on the specs and locks alone.
     """
     specs = sorted(specs, key=lambda spec: spec.name)
+    here = partial(_built, store=context.store) if local else _locked
     if repository is None:
-        return [_built(spec) if local else _locked(spec) for spec in specs]
+        return list(map(here, specs))
     with Repository(repository, cached=True) as client:
         published = client.in_parallel(lambda spec: _published(spec, client), specs)
-    return [entry or _unpublished(spec, local) for spec, entry in zip(specs, published, strict=True)]
+    return [entry or _unpublished(here(spec)) for spec, entry in zip(specs, published, strict=True)]
 
 
 def _locked(spec: Spec) -> Entry:
@@ -92,22 +100,21 @@ def _entry(spec: Spec, stack: Stack) -> Entry:
     )
 
 
-def _unpublished(spec: Spec, local: bool) -> Entry:
-    entry = _built(spec) if local else _locked(spec)
+def _unpublished(entry: Entry) -> Entry:
     validation = entry.validation if entry.size_is_exact else "not published"
-    return replace(entry, validation=validation, commands=(f"imgbuild build {spec.name}",))
+    return replace(entry, validation=validation, commands=(f"imgbuild build {entry.name}",))
 
 
-def _built(spec: Spec) -> Entry:
+def _built(spec: Spec, store: Store) -> Entry:
     tags = (image_tag(spec.name, platform) for platform in spec.platforms)
-    image = next(filter(None, map(Store().get, tags)), None)
+    image = next(filter(None, map(store.get, tags)), None)
     if image is None:
         return _locked(spec)
-    evidence = Evidence(image, {}, stored_receipts(image))
-    state, validation = _validation(evidence.proof(map(gpu_architecture, spec.tested_on)))
+    attachments = Attachments(image, {}, tuple(receipts_for(image.id)))
+    state, validation = _validation(attachments.proof(spec))
     return replace(
         _entry(spec, ensure_lock(spec, locked=True).platforms[image.platform]),
-        size=evidence.size,
+        size=attachments.size,
         size_is_exact=True,
         state=state,
         validation=f"built here: {validation}",
@@ -118,13 +125,13 @@ def _published(spec: Spec, client: Repository) -> Entry | None:
     top = client.get_manifest(spec.name)
     if top is None:
         return None
-    images = [remote.image for remote in read_images(client, top)]
-    evidence = [remote_evidence(client, image) for image in images]
-    verdicts = [_validation(item.proof()) for item in evidence]
+    images = images_under(client, top)
+    attachments = [read_attachments(client, image) for image in images]
+    verdicts = [_validation(item.proof()) for item in attachments]
     state, validation = min(
         verdicts, key=lambda verdict: ("failed", "none", "partly", "gpu").index(verdict[0])
     )
-    first = evidence[0]
+    first = attachments[0]
     return replace(
         _entry(spec, first.stack) if first.stack else _locked(spec),
         platforms=tuple(image.platform for image in images),
@@ -133,7 +140,7 @@ def _published(spec: Spec, client: Repository) -> Entry | None:
         state=state,
         validation=validation,
         commands=(f"docker pull {client.reference.with_tag(spec.name)}",),
-        accepted={name: why for item in evidence for name, why in item.proof().accepted.items()},
+        accepted={name: why for item in attachments for name, why in item.proof().accepted.items()},
     )
 
 
@@ -148,13 +155,6 @@ def _validation(proof: Proof) -> tuple[State, str]:
     if proof.passed_on:
         return "partly", f"{passed_on}, not run on {', '.join(proof.missing)}"
     return "partly", "passed without a GPU"
-
-
-# The catalog as a Markdown table and as one HTML page that needs nothing else.
-
-
-_START, _END = "<!-- catalog:start -->", "<!-- catalog:end -->"
-_HEADINGS = ("Image", "CUDA", "cuDNN", "Python", "Frameworks", "GPUs (sm)", "Driver", "Size", "Validation")
 
 
 def write_catalog(entries: Sequence[Entry], folder: Path) -> list[Path]:

@@ -1,4 +1,4 @@
-"""Reads a Dockerfile that starts from nvidia/cuda or pytorch/pytorch."""
+"""Reads a Dockerfile on nvidia/cuda or pytorch/pytorch, and the arguments of `pip install`, for init."""
 
 import io
 import json
@@ -22,9 +22,6 @@ from imgbuild.spec.credentials import (
     masked,
 )
 
-# The arguments of `pip install`, as keys of a spec.
-
-
 _INDEXES = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links")
 _WITH_VALUE: tuple[str, ...] = (
     *_INDEXES,
@@ -47,6 +44,24 @@ _WITH_VALUE += (
     "--target",
 )
 _MATTERS = ("--no-deps", "--no-binary", "-c", "--constraint", "-t", "--target", "--config-settings")
+_CUDA_IMAGE = re.compile(r"(?:.*/)?nvidia/cuda:(\d+\.\d+)[\d.]*(?:-(cudnn)(\d*))?-(\w+)-([a-z]+)([\d.]+).*")
+_TORCH_IMAGE = re.compile(r"(?:.*/)?pytorch/pytorch:([\d.]+)-cuda(\d+\.\d+)-cudnn(\d+)-(\w+).*")
+_PIP = re.compile(r"(?:\S*/)?(?:python[\d.]* -m |uv )?pip[\d.]* (?:-\S+ )*install\b")
+_APT = re.compile(r"apt(?:-get)? (?:-\S+ )*install\b")
+# What the image does by itself, or what the project's own files are read for.
+_ROUTINE = re.compile(
+    r"apt(-get)? (-\S+ )*(update|upgrade|clean|autoremove|autoclean)"
+    r"|rm -\w+ /(var/(lib/apt|cache)|root/\.cache|tmp/)"
+    r"|ln -s\w* \S*(python|pip)|update-alternatives .*python|set -"
+    r"|pip\d? cache|uv sync|poetry (install|config)"
+    r"|python[\d.]* -m venv|useradd|adduser|groupadd|addgroup|chown"
+)
+_OWN_VARIABLES = re.compile(r"DEBIAN_FRONTEND|CUDA_(HOME|PATH|VERSION)|VIRTUAL_ENV|(PIP|UV|POETRY|CONDA)_\w+")
+_INSTRUCTIONS = {"RUN", "COPY", "ADD", "USER", "EXPOSE", "HEALTHCHECK", "VOLUME", "STOPSIGNAL", "ONBUILD"}
+_INSTRUCTIONS |= {"CMD", "ENTRYPOINT", "WORKDIR"}
+_OWN_FOLDERS = re.compile(
+    r"\$|/usr/local/(cuda|nvidia)|/opt/(conda|venv)|.*/\.?venv/|(/usr(/local)?)?/s?bin$|$"
+)
 
 
 def add_pip_install(found: Findings, arguments: Iterable[str], where: str) -> None:
@@ -89,26 +104,6 @@ def _add_path(found: Findings, key: str, path: str, where: str) -> None:
         found.left.append(f"{where}: {path}, which is not in the project")
     else:
         found.add(key, from_images(tail) + bracket + extras)
-
-
-_CUDA_IMAGE = re.compile(r"(?:.*/)?nvidia/cuda:(\d+\.\d+)[\d.]*(?:-(cudnn)(\d*))?-(\w+)-([a-z]+)([\d.]+).*")
-_TORCH_IMAGE = re.compile(r"(?:.*/)?pytorch/pytorch:([\d.]+)-cuda(\d+\.\d+)-cudnn(\d+)-(\w+).*")
-_PIP = re.compile(r"(?:\S*/)?(?:python[\d.]* -m |uv )?pip[\d.]* (?:-\S+ )*install\b")
-_APT = re.compile(r"apt(?:-get)? (?:-\S+ )*install\b")
-# What the image does by itself, or what the project's own files are read for.
-_ROUTINE = re.compile(
-    r"apt(-get)? (-\S+ )*(update|upgrade|clean|autoremove|autoclean)"
-    r"|rm -\w+ /(var/(lib/apt|cache)|root/\.cache|tmp/)"
-    r"|ln -s\w* \S*(python|pip)|update-alternatives .*python|set -"
-    r"|pip\d? cache|uv sync|poetry (install|config)"
-    r"|python[\d.]* -m venv|useradd|adduser|groupadd|addgroup|chown"
-)
-_OWN_VARIABLES = re.compile(r"DEBIAN_FRONTEND|CUDA_(HOME|PATH|VERSION)|VIRTUAL_ENV|(PIP|UV|POETRY|CONDA)_\w+")
-_INSTRUCTIONS = {"RUN", "COPY", "ADD", "USER", "EXPOSE", "HEALTHCHECK", "VOLUME", "STOPSIGNAL", "ONBUILD"}
-_INSTRUCTIONS |= {"CMD", "ENTRYPOINT", "WORKDIR"}
-_OWN_FOLDERS = re.compile(
-    r"\$|/usr/local/(cuda|nvidia)|/opt/(conda|venv)|.*/\.?venv/|(/usr(/local)?)?/s?bin$|$"
-)
 
 
 def read_dockerfile(found: Findings, name: str) -> None:

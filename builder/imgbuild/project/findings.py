@@ -1,4 +1,4 @@
-"""What a project's files say about its image."""
+"""What a project's files say about its image: its requirements, its Python, and how its code gets in."""
 
 import re
 from dataclasses import dataclass, field
@@ -23,6 +23,16 @@ _NOT_FROM_APT = re.compile(
 _MAY_LOG_IN = re.compile(
     r"(?i)token(?!iz)|secret|pass|pw|key|auth|log.?in|cred|licen[cs]e|netrc|user|\b(echo|printf)\b|\w:\S+@"
     r"|(?<!mkdir)\s-(?-i:[aupw])"
+)
+# The most exact comes first.
+_REQUIREMENTS = (
+    "uv.lock",
+    "pylock.toml",
+    "poetry.lock",
+    "requirements.txt",
+    "requirements/base.txt",
+    "requirements/prod.txt",
+    "pyproject.toml",
 )
 
 
@@ -77,7 +87,7 @@ class Findings:
         self.read.append(name)
         document = read_yaml(self.folder / name)
         if not isinstance(document, dict):
-            raise BadInput(f"{name} is not a map of keys", "Mend it, or move it away.")
+            raise BadInput(f"{name} is not a map of keys", "Fix it, or move it away.")
         return document
 
 
@@ -95,21 +105,6 @@ def quoted(command: str) -> str:
 def from_images(path: str) -> str:
     """Spell one of the project's paths as a spec in images/ names it."""
     return "/".join(["..", *(part for part in path.split("/") if part not in ("", "."))])
-
-
-# A Python project's requirements, its Python, and how its own code gets into the image.
-
-
-# The most exact comes first.
-_REQUIREMENTS = (
-    "uv.lock",
-    "pylock.toml",
-    "poetry.lock",
-    "requirements.txt",
-    "requirements/base.txt",
-    "requirements/prod.txt",
-    "pyproject.toml",
-)
 
 
 def read_pyproject(found: Findings) -> Table:

@@ -2,28 +2,40 @@
 
 import json
 import re
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TypeVar
 
+from imgbuild.advisories.policy import Report
+from imgbuild.build.built import built_image, warn_if_stale
+from imgbuild.build.unchanged import borrowed
 from imgbuild.check.nvidia import StackRecord
+from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused
-from imgbuild.host.cache import Folder
+from imgbuild.host.cache import Folder, cache_in_use
 from imgbuild.host.files import MALFORMED, canonical_json, write_atomic
+from imgbuild.host.platforms import own_platform
 from imgbuild.image.inputs import INPUTS_LABEL
+from imgbuild.image.recipe import choose_platform
 from imgbuild.image.remote_cache import origins_blob
 from imgbuild.lock import Lock, Stack
 from imgbuild.oci.model import Image, Layer, digest_of
 from imgbuild.oci.reading import read_files
 from imgbuild.oci.records import read_record, update_record
+from imgbuild.oci.reference import Reference, image_tag
 from imgbuild.oci.referrers import Artifact, list_referrers, read_artifact
 from imgbuild.oci.repository import Repository
 from imgbuild.oci.store import Store
 from imgbuild.oci.transfer import pull_layer
 from imgbuild.probe.gate import Proof, receipts_for, weigh
 from imgbuild.probe.model import Receipt, parse_receipt
+from imgbuild.publish.references import find_image
+from imgbuild.publish.sbom import InstalledPackages, make_sbom
+from imgbuild.publish.signing import Trust
+from imgbuild.spec.gpus import gpu_architecture
+from imgbuild.spec.model import Spec
 
 RECEIPT = "application/vnd.imgbuild.receipt.v1+json"
 LOCK = "application/vnd.imgbuild.lock.v1+json"
@@ -41,12 +53,10 @@ _LARGE_LAYER = 32 << 20
 _WAIVER = "gpu_waived"
 
 M = TypeVar("M")
-Trusted = Callable[[Sequence[str]], Collection[str]]
-"""Picks the manifest digests whose signatures hold."""
 
 
 @dataclass(frozen=True)
-class Evidence:
+class Attachments:
     image: Image
     documents: dict[str, Artifact]
     """By media type."""
@@ -54,7 +64,7 @@ class Evidence:
     """Only those made for this image."""
     waived: bool = False
     """Whether a publisher waived the GPU tier."""
-    attached: frozenset[str] = frozenset()
+    kinds: frozenset[str] = frozenset()
     """The media types that the registry lists for the image."""
     untrusted: int = 0
     """Attachments that were left out for want of a signature."""
@@ -64,6 +74,8 @@ class Evidence:
     """The manifests of receipts that this imgbuild cannot read. Any of them may report a failure."""
     found: dict[str, Artifact] = field(default_factory=dict)
     """If `documents` came from a registry: those and any rivals, by their manifests' digests."""
+    signed: Collection[str] = ()
+    """The digests whose signatures hold."""
 
     @cached_property
     def summary(self) -> StackRecord | None:
@@ -82,16 +94,28 @@ class Evidence:
         """What a first pull downloads."""
         return sum(blob.size for blob in set(self.image.blobs))
 
-    def proof(self, also_tested_on: Iterable[str] = ()) -> Proof:
-        tested_on = {*also_tested_on, *(self.summary.tested_on if self.summary else ())}
-        return weigh(self.image.id, self.receipts, tested_on)
+    @cached_property
+    def scans(self) -> dict[Artifact, Report]:
+        """Those that can be read, and are of this image."""
+        parsed = {
+            it: _parse(Report.model_validate_json, it) for it in self.statements if it.media_type == SCAN
+        }
+        return {it: report for it, report in parsed.items() if report and report.image_id == self.image.id}
 
+    def proof(self, spec: Spec | None = None) -> Proof:
+        """Both the spec as it is now and the one that the image was built from have a say in `tested_on`."""
+        tested_on = {*map(gpu_architecture, spec.tested_on if spec else ())}
+        return weigh(
+            self.image.id, self.receipts, tested_on.union(self.summary.tested_on if self.summary else ())
+        )
 
-def unreadable_receipt(evidence: Evidence) -> Refused:
-    return Refused(
-        f"this imgbuild cannot read the receipt {evidence.unreadable[0]}, which may report a failure",
-        "Upgrade imgbuild. If that does not help, delete that manifest in the registry, and probe again.",
-    )
+    def require_readable(self) -> None:
+        if self.unreadable:
+            raise Refused(
+                f"this imgbuild cannot read the receipt {self.unreadable[0]}, which may report a failure",
+                "Upgrade imgbuild. If that does not help, delete that manifest in the registry, "
+                "and probe again.",
+            )
 
 
 def _parse(parser: Callable[[bytes], M], document: Artifact | None) -> M | None:
@@ -106,7 +130,7 @@ def receipt_artifact(receipt: Receipt, *, waived: bool = False) -> Artifact:
     return Artifact(RECEIPT, "receipt.json", canonical_json(content))
 
 
-def local_evidence(store: Store, image: Image) -> Evidence:
+def local_attachments(store: Store, image: Image) -> Attachments:
     """Gather a built image's documents and receipts. The documents are read from it once, and then cached."""
     folder = Folder.ATTACHMENTS.path(image.id.partition(":")[2])
     paths = {kind: folder / name for kind, name in _FILENAMES.items()}
@@ -118,23 +142,18 @@ def local_evidence(store: Store, image: Image) -> Evidence:
         for kind, data in contents.items():
             write_atomic(paths[kind], data)
         update_record(store, image.config, attachments={kind: digest_of(it) for kind, it in contents.items()})
-    documents = {kind: Artifact(kind, name, contents[kind]) for kind, name in _FILENAMES.items()}
+    documents = _documents(contents)
     if (record := origins_blob(image)) and store.has(record):
         documents[record.media_type] = Artifact(record.media_type, "layers.json", store.read(record))
-    return Evidence(image, documents, stored_receipts(image))
-
-
-def stored_receipts(image: Image) -> tuple[Receipt, ...]:
-    return tuple(receipts_for(image.id))
+    return Attachments(image, documents, tuple(receipts_for(image.id)))
 
 
 def child_documents(store: Store, image: Image, name: str, inventory: bytes) -> dict[str, Artifact]:
     """Make a child's documents: its parent's stack and lock, under its own name, and an SBOM of its own."""
-    contents = _read_documents(store, image, name, inventory)
-    return {kind: Artifact(kind, filename, contents[kind]) for kind, filename in _FILENAMES.items()}
+    return _documents(_read_documents(store, image, name, inventory))
 
 
-def with_own_documents(repository: Repository, store: Store, item: Evidence) -> Evidence:
+def with_own_documents(repository: Repository, store: Store, item: Attachments) -> Attachments:
     """Refuse attached documents that differ from the files in the image, whose digest they do not affect."""
     own = _read_documents(store, _upper_layers(repository, store, item.image))
     for digest, document in item.found.items():
@@ -146,7 +165,11 @@ def with_own_documents(repository: Repository, store: Store, item: Evidence) -> 
                 "Find out who pushed that manifest. Delete it and stage again, or publish where the image "
                 "was built.",
             )
-    return replace(item, documents={kind: Artifact(kind, _FILENAMES[kind], own[kind]) for kind in own})
+    return replace(item, documents=_documents(own))
+
+
+def _documents(contents: Mapping[str, bytes]) -> dict[str, Artifact]:
+    return {kind: Artifact(kind, name, contents[kind]) for kind, name in _FILENAMES.items()}
 
 
 def _upper_layers(repository: Repository, store: Store, image: Image) -> Image:
@@ -173,11 +196,6 @@ def _substance(kind: str, data: bytes) -> object:
 
 
 def _read_documents(store: Store, image: Image, child: str = "", listed: bytes = b"") -> dict[str, bytes]:
-    from imgbuild.publish.sbom import (
-        InstalledPackages,
-        make_sbom,  # slow to import, and seldom needed
-    )
-
     found = read_files(store, image, _PATHS)
     try:
         summary, lock, inventory = (found[path] for path in _PATHS)
@@ -194,18 +212,26 @@ def _read_documents(store: Store, image: Image, child: str = "", listed: bytes =
     return {SUMMARY: summary, LOCK: lock, SBOM: sbom}
 
 
-def remote_evidence(
-    repository: Repository, image: Image, trusted: Trusted | None = None, *, also: Collection[str] = ()
-) -> Evidence:
-    """Read the receipts, the lock and the stack. The SBOM and the STATEMENTS must be named in `also`."""
+def read_attachments(
+    repository: Repository,
+    image: Image,
+    trust: Trust | None = None,
+    *,
+    also: Collection[str] = (),
+    top: Sequence[str] = (),
+) -> Attachments:
+    """Read the receipts, the lock and the stack. The SBOM and the STATEMENTS must be named in `also`.
+
+    One run of cosign checks the signatures of the attachments, and of the manifests in `top`.
+    """
     listed = [
         (kind, referrer)
         for kind, referrer in list_referrers(repository, image.manifest)
         if kind in (RECEIPT, *_FILENAMES, *STATEMENTS)
     ]
-    count = len(listed)
-    if trusted is not None:
-        signed = trusted([referrer.digest for _, referrer in listed])
+    count, signed = len(listed), set()
+    if trust:
+        signed = trust.signed(repository, [*top, *(referrer.digest for _, referrer in listed)])
         listed = [(kind, referrer) for kind, referrer in listed if referrer.digest in signed]
     wanted = [
         (kind, referrer) for kind, referrer in listed if kind in also or kind not in (SBOM, *STATEMENTS)
@@ -226,7 +252,7 @@ def remote_evidence(
         elif read[0].image_id == image.id:
             receipts.append(read[0])
             waived |= read[1]
-    return Evidence(
+    return Attachments(
         image,
         {it.media_type: it for it in found.values()},
         tuple(receipts),
@@ -236,7 +262,31 @@ def remote_evidence(
         tuple(dict.fromkeys(statements)),
         tuple(unreadable),
         found,
+        signed,
     )
+
+
+def built_sbom(spec: Spec, context: Context, platform: str | None) -> bytes:
+    platform = choose_platform(spec, platform)
+    with cache_in_use():
+        if found := borrowed(context.store, image_tag(spec.name, platform)):
+            warn_if_stale(spec, found[0])
+            return published_sbom(found[1], platform)
+        image = built_image(spec, context, platform)
+        warn_if_stale(spec, image)
+        return local_attachments(context.store, image).documents[SBOM].data
+
+
+def published_sbom(reference: Reference, platform: str | None, trust: Trust | None = None) -> bytes:
+    with Repository(reference, cached=True) as repository:
+        image = find_image(repository, reference, platform, own_platform())
+        attachments = read_attachments(repository, image, trust, also=(SBOM,))
+    if SBOM not in attachments.documents:
+        raise Refused(
+            f"{reference} has no SBOM" + (f" that is signed by {trust}" if trust else " of imgbuild's"),
+            "`imgbuild publish` attaches one. A plain copy leaves it behind, and `oras cp -r` does not.",
+        )
+    return attachments.documents[SBOM].data
 
 
 def _describes(sbom: bytes, image: Image) -> bool:

@@ -1,12 +1,14 @@
 """Finds the image that `publish` means, here or in the registry, and everything known about it."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from imgbuild.build.built import NotBuilt, built_image
+from imgbuild.build.unchanged import borrowed
 from imgbuild.context import Context
 from imgbuild.engine.model import Engine, Run
-from imgbuild.errors import BadInput, Refused
+from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.files import Json, shipped
@@ -17,7 +19,7 @@ from imgbuild.oci.joining import is_known_to_be_split, joined_image, with_anothe
 from imgbuild.oci.model import INDEX, Descriptor, Image
 from imgbuild.oci.reference import candidate_tag, image_tag
 from imgbuild.oci.referrers import Artifact
-from imgbuild.oci.repository import BROKEN, Manifest, Repository, read_images
+from imgbuild.oci.repository import Manifest, Repository
 from imgbuild.oci.store import Store
 from imgbuild.oci.tars import write_parcel
 from imgbuild.oci.transfer import is_damaged, missing_blobs
@@ -27,22 +29,22 @@ from imgbuild.publish.attachments import (
     PROVENANCE,
     SBOM,
     SCAN,
-    Evidence,
+    Attachments,
     child_documents,
-    local_evidence,
-    remote_evidence,
-    stored_receipts,
+    local_attachments,
+    read_attachments,
 )
+from imgbuild.publish.references import images_under, readable_images
 from imgbuild.spec.model import Spec
 
-FindEngine = Callable[[], Engine | None]
+_FOLDER = ".imgbuild-contents"
 
 
 @dataclass(frozen=True)
 class Candidate:
     top: Manifest
     """What the tags will name: the one platform's manifest, or an index."""
-    platforms: tuple[Evidence, ...]
+    platforms: tuple[Attachments, ...]
     source: Literal["built", "staged", "named", "child"]
     """Built on this machine, the last that was staged, named by its digest, or built by a Dockerfile."""
     unsent: tuple[Manifest, ...] = ()
@@ -51,33 +53,33 @@ class Candidate:
     """The digest of another build, which is staged and not released."""
 
     @property
+    def images(self) -> list[Image]:
+        return [item.image for item in self.platforms]
+
+    @property
     def blobs(self) -> list[Descriptor]:
-        return _blobs([item.image for item in self.platforms])
+        return _blobs(self.images)
 
 
-def find_candidate(
-    spec: Spec, repository: Repository, store: Store, find_engine: FindEngine, digest: str | None
-) -> Candidate:
+def find_candidate(spec: Spec, repository: Repository, context: Context, digest: str | None) -> Candidate:
     """Find the image to publish: the one under `digest`, else the one built here, else the one staged."""
     if digest:
         return _from_registry(spec, repository, repository.require_manifest(digest), "named")
-    built = {platform: _built(spec, repository, store, find_engine, platform) for platform in spec.platforms}
-    optional = {
-        it: _built(spec, repository, store, find_engine, it) for it in spec.all_platforms if it not in built
-    }
+    built = {platform: _built(spec, repository, context, platform) for platform in spec.platforms}
+    optional = {it: _built(spec, repository, context, it) for it in spec.all_platforms if it not in built}
     built |= {platform: image for platform, image in optional.items() if image}
     images = [image for image in built.values() if image]
     staged = repository.get_manifest(candidate_tag(spec.name))
     if len(images) == len(built):
         released = repository.get_manifest(spec.name)
-        candidate = _from_store(repository, store, images, [staged, released])
+        candidate = _from_store(repository, context.store, images, [staged, released])
         return replace(
             candidate,
             other_staged=staged.digest if staged and staged not in (candidate.top, released) else None,
         )
     if staged:
         candidate = _from_registry(spec, repository, staged, "staged")
-        if _ids(images) <= _ids([item.image for item in candidate.platforms]):
+        if _ids(images) <= _ids(candidate.images):
             say(f"{spec.name} is not built here, so this is its staged candidate, {staged.digest[:19]}")
             return candidate
     lacking = next(platform for platform, image in built.items() if not image)
@@ -88,44 +90,28 @@ def find_candidate(
     )
 
 
-def child_candidate(
-    spec: Spec, repository: Repository, store: Store, engine: Engine | None, reference: str
-) -> Candidate:
-    # slow to import, and `verify` shares this package
-
-    child = read_child(spec.name, reference, engine, store)
+def child_candidate(spec: Spec, repository: Repository, context: Context, reference: str) -> Candidate:
+    """Take an image that a Dockerfile built on one of imgbuild's."""
+    image, documents = _read_child(spec.name, reference, context)
     pushed = [repository.get_manifest(tag) for tag in (candidate_tag(spec.name), spec.name)]
-    return replace(_from_store(repository, store, [child.image], pushed, child.documents), source="child")
+    return replace(_from_store(repository, context.store, [image], pushed, documents), source="child")
 
 
-def _built(
-    spec: Spec, repository: Repository, store: Store, find_engine: FindEngine, platform: str
-) -> Image | None:
-    from imgbuild.build.unchanged import borrowed  # slow to import, and `verify` shares this package
-
-    found = borrowed(store, image_tag(spec.name, platform))
+def _built(spec: Spec, repository: Repository, context: Context, platform: str) -> Image | None:
+    found = borrowed(context.store, image_tag(spec.name, platform))
     if (
         found
         and found[1].name == repository.reference.name
         and not missing_blobs(repository, _blobs([found[0]]))
     ):
         return found[0]
-    image = built_here(spec, find_engine, platform)
-    return _undamaged(repository, store, joined_image(store, image)) if image else None
-
-
-def built_here(spec: Spec, find_engine: FindEngine, platform: str) -> Image | None:
-    from imgbuild.build.built import (
-        NotBuilt,
-        built_image,  # slow to import
-    )
-
     try:
-        return built_image(spec, Context(find=find_engine), platform)
+        image = built_image(spec, context, platform)
     except NotBuilt as error:
         if error.namesake:
             say(error.message)
-    return None
+        return None
+    return _undamaged(repository, context.store, joined_image(context.store, image))
 
 
 def _undamaged(repository: Repository, store: Store, image: Image) -> Image:
@@ -154,10 +140,7 @@ def _from_store(
     for manifest in filter(None, pushed):
         if manifest.digest == top.digest:
             break
-        try:
-            theirs = [remote.image for remote in read_images(repository, manifest)]
-        except BROKEN:
-            continue  # a broken release must not block the one that replaces it
+        theirs = readable_images(repository, manifest)
         if _ids(theirs) != _ids(images):
             continue
         layers = [layer for image in theirs for layer in image.layers]
@@ -169,7 +152,7 @@ def _from_store(
 
     # An image whose layers were left in this repository has its documents there.
     here = [image for image in images if store.whole_image(image.manifest)]
-    documents = {image.id: given or local_evidence(store, image).documents for image in here}
+    documents = {image.id: given or local_attachments(store, image).documents for image in here}
     gathered = (_gather(repository, image, twins) for image in sent_as)
     platforms = [
         replace(it, documents=documents[it.image.id], found={}) if it.image.id in documents else it
@@ -181,7 +164,7 @@ def _from_store(
 def _from_registry(
     spec: Spec, repository: Repository, top: Manifest, source: Literal["staged", "named"]
 ) -> Candidate:
-    images = [remote.image for remote in read_images(repository, top)]
+    images = images_under(repository, top)
     platforms = tuple(_gather(repository, image) for image in images)
     lacking = set(spec.platforms) - {image.platform for image in images}
     others = {item.summary.name for item in platforms if item.summary} - {spec.name}
@@ -201,16 +184,18 @@ def _from_registry(
     )
 
 
-def _gather(repository: Repository, image: Image, twins: Sequence[Image] = ()) -> Evidence:
+def _gather(repository: Repository, image: Image, twins: Sequence[Image] = ()) -> Attachments:
     """Gather an image's attachments and receipts.
 
     Receipts are bound to an image's ID, so those that `twins` has under another manifest count too.
     """
     also = (SBOM, PROVENANCE, SCAN)
-    own, *others = (remote_evidence(repository, it, also=also) for it in (image, *twins) if it.id == image.id)
+    own, *others = (
+        read_attachments(repository, it, also=also) for it in (image, *twins) if it.id == image.id
+    )
     receipts = tuple(receipt for each in (own, *others) for receipt in each.receipts)
     unreadable = tuple(digest for each in (own, *others) for digest in each.unreadable)
-    return replace(own, receipts=receipts + stored_receipts(image), unreadable=unreadable)
+    return replace(own, receipts=receipts + tuple(receipts_for(image.id)), unreadable=unreadable)
 
 
 def _index_entry(image: Image) -> Json:
@@ -228,24 +213,16 @@ def _blobs(images: Sequence[Image]) -> list[Descriptor]:
     return [blob for image in images for blob in image.blobs if blob != image.manifest]
 
 
-# An image that a Dockerfile built on one of imgbuild's, made ready for the gate.
-
-
-_FOLDER = ".imgbuild-contents"
-
-
-@dataclass(frozen=True)
-class Child:
-    image: Image
-    documents: dict[str, Artifact]
-
-
-def read_child(name: str, reference: str, engine: Engine | None, store: Store) -> Child:
+def _read_child(name: str, reference: str, context: Context) -> tuple[Image, dict[str, Artifact]]:
     """Copy the image into the cache, list what it holds, and probe it if it has no receipt."""
-    found = engine.inspect(reference) if engine else None
-    if not engine or not found:
+    engine, store = context.engine_if_present(), context.store
+    if not engine:
+        raise SurroundingsError(
+            f"there is no engine to read {reference} from", "Start the one that built it."
+        )
+    if not (found := engine.inspect(reference)):
         raise BadInput(
-            f"{engine.describe() if engine else 'no engine'} has no image {reference}",
+            f"{engine.describe()} has no image {reference}",
             "Build it with `docker build` or `podman build`. --engine chooses between the two.",
         )
     if "imgbuild.cuda" not in found.labels:
@@ -258,7 +235,7 @@ def read_child(name: str, reference: str, engine: Engine | None, store: Store) -
     with progress.step(f"Listing what {reference} holds"):
         contents = _contents(engine, found.handle, reference)
     image = joined_image(store, engine.export(found.handle, store))
-    return Child(image, child_documents(store, image, name, contents))
+    return image, child_documents(store, image, name, contents)
 
 
 def _contents(engine: Engine, handle: str, reference: str) -> bytes:

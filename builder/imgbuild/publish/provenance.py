@@ -1,10 +1,9 @@
-"""A SLSA v1 statement of where an image came from. docs/security.md defines its build type."""
+"""A SLSA v1 statement of where an image came from. The manual defines its build type."""
 
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import asdict, dataclass, replace
-from pathlib import Path
+from dataclasses import asdict, dataclass
 
 from packageurl import PackageURL
 
@@ -16,7 +15,7 @@ from imgbuild.build.provenance import (
 )
 from imgbuild.errors import Refused
 from imgbuild.host.files import MALFORMED, Json, canonical_json
-from imgbuild.host.progress import say, step, warn
+from imgbuild.host.progress import warn
 from imgbuild.image.base import is_bootstrapped
 from imgbuild.image.inputs import changed_inputs
 from imgbuild.lock import Base, CondaPackage, Source, Stack, dump_lock, with_nested
@@ -24,22 +23,14 @@ from imgbuild.oci.model import Image
 from imgbuild.oci.records import read_record
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.referrers import Artifact
-from imgbuild.oci.repository import Repository
 from imgbuild.oci.store import Store
 from imgbuild.publish.attachments import (
-    LOCK,
     PROVENANCE,
-    SBOM,
-    SCAN,
-    SUMMARY,
-    VEX,
-    Evidence,
-    with_own_documents,
+    Attachments,
 )
-from imgbuild.publish.candidates import Candidate
 from imgbuild.spec.model import Spec
 
-PREDICATE_TYPE = "https://slsa.dev/provenance/v1"
+_PREDICATE_TYPE = "https://slsa.dev/provenance/v1"
 _BUILD_TYPE = "urn:imgbuild:build-type:v1"
 _OWN_BUILDER = "urn:imgbuild:builder:local"
 
@@ -71,11 +62,11 @@ class Provenance:
         ]
 
 
-def make_provenance(
-    repository: str, evidence: Evidence, facts: Json, supersedes: Sequence[str] = ()
+def _make_provenance(
+    repository: str, attachments: Attachments, facts: Json, supersedes: Sequence[str] = ()
 ) -> Artifact:
     """`facts` are the build's provenance, and `supersedes` the digests of earlier statements."""
-    image, lock, stack, summary = evidence.image, evidence.lock, evidence.stack, evidence.summary
+    image, lock, stack, summary = attachments.image, attachments.lock, attachments.stack, attachments.summary
     assert lock and stack and summary
     dependencies = [_source(facts["source"])] if facts["source"] else []
     dependencies += [{"name": name, "digest": {"sha256": sha256}} for name, sha256 in facts["files"]]
@@ -95,16 +86,16 @@ def make_provenance(
     statement = {
         "_type": "https://in-toto.io/Statement/v1",
         "subject": [{"name": repository, "digest": _digest(image.manifest.digest)}],
-        "predicateType": PREDICATE_TYPE,
+        "predicateType": _PREDICATE_TYPE,
         "predicate": predicate,
     }
     return Artifact(PROVENANCE, "provenance.json", canonical_json(statement))
 
 
-def own_statements(evidence: Evidence) -> dict[Artifact, list[str]]:
+def _own_statements(attachments: Attachments) -> dict[Artifact, list[str]]:
     """Map each attached statement of imgbuild's build type to the digests of those that it supersedes."""
     found: dict[Artifact, list[str]] = {}
-    for artifact in (it for it in evidence.statements if it.media_type == PROVENANCE):
+    for artifact in (it for it in attachments.statements if it.media_type == PROVENANCE):
         with suppress(*MALFORMED):
             definition = json.loads(artifact.data)["predicate"]["buildDefinition"]
             if definition["buildType"] == _BUILD_TYPE:
@@ -113,19 +104,19 @@ def own_statements(evidence: Evidence) -> dict[Artifact, list[str]]:
     return found
 
 
-def standing_statements(evidence: Evidence) -> list[Artifact]:
+def standing_statements(attachments: Attachments) -> list[Artifact]:
     """List those that no other supersedes. Many registries let no client delete one."""
-    gone = superseded(evidence)
-    return [it for it in own_statements(evidence) if it.blob.digest not in gone]
+    gone = superseded(attachments)
+    return [it for it in _own_statements(attachments) if it.blob.digest not in gone]
 
 
-def superseded(evidence: Evidence) -> set[str]:
-    return {digest for digests in own_statements(evidence).values() for digest in digests}
+def superseded(attachments: Attachments) -> set[str]:
+    return {digest for digests in _own_statements(attachments).values() for digest in digests}
 
 
-def stated_facts(artifact: Artifact, evidence: Evidence) -> Json | None:
+def _stated_facts(artifact: Artifact, attachments: Attachments) -> Json | None:
     """Return the provenance in a statement, if all the rest is what this image and its lock give."""
-    if not (shown := read_provenance(artifact, evidence.image)):
+    if not (shown := read_provenance(artifact, attachments.image)):
         return None
     with suppress(*MALFORMED):
         statement = json.loads(artifact.data)
@@ -147,7 +138,10 @@ def stated_facts(artifact: Artifact, evidence: Evidence) -> Json | None:
         }
         # A candidate may have been copied from another repository.
         repository = statement["subject"][0]["name"]
-        if make_provenance(repository, evidence, facts, own_statements(evidence)[artifact]) == artifact:
+        if (
+            _make_provenance(repository, attachments, facts, _own_statements(attachments)[artifact])
+            == artifact
+        ):
             return facts
     return None
 
@@ -206,44 +200,21 @@ def _locked_files(stack: Stack) -> Iterator[Json]:
         yield {"name": file.filename, "uri": str(purl), "digest": {"sha256": file.sha256, **commit}}
 
 
-# Adds to a candidate what is said about it: its provenance and, if its spec has a gate, a scan.
+def release_statement(
+    spec: Spec, item: Attachments, to: Reference, store: Store, *, promoting: bool, signing: bool
+) -> Artifact:
+    """Return the one statement that a release carries, or refuse what is attached.
 
-
-def with_statements(
-    spec: Spec,
-    candidate: Candidate,
-    repository: Repository,
-    store: Store,
-    database: str | Path | None,
-    *,
-    signing: bool,
-) -> Candidate:
-    """Raise Refused if what is attached disagrees with the image, or the spec's gate does not admit it."""
-    to, is_gated = repository.reference, spec.vulnerability_gate != "none"
-    is_promotion = candidate.source in ("staged", "named")
-
-    def stated(item: Evidence) -> Evidence:
-        # An image that `--cache-from` left in the registry may have lost its documents there.
-        if (
-            is_promotion
-            or not item.documents.keys() >= {SUMMARY, LOCK, SBOM}
-            or (item.found and (signing or is_gated))
-        ):
-            item = with_own_documents(repository, store, item)
-        provenance = _promoted(spec, item, to, signing) if is_promotion else _built(spec, item, to, store)
-        return replace(
-            item,
-            statements=(
-                provenance,
-                *(_scan(spec, item, to, candidate.top.digest, database) if is_gated else []),
-            ),
-        )
-
-    return replace(candidate, platforms=tuple(map(stated, candidate.platforms)))
-
-
-def _built(spec: Spec, item: Evidence, to: Reference, store: Store) -> Artifact:
-    """State where the image came from. A machine that has not built it passes on what it can confirm."""
+    A machine that has not built the image passes on what it can confirm.
+    """
+    if promoting:
+        statement, stated = _attached(spec, item, check_commit=signing)
+        if signing and stated["source"] and not checkout_of(spec):
+            warn(
+                f"{spec.path.name} is in no git checkout here, so the provenance is signed without its commit"
+            )
+            return _superseding(item, to, stated | {"source": None})
+        return statement
     facts = read_record(store, item.image.id).get("provenance")
     if not facts:
         with suppress(Refused):
@@ -253,28 +224,20 @@ def _built(spec: Spec, item: Evidence, to: Reference, store: Store) -> Artifact:
     return _superseding(item, to, facts or provenance_of(spec, {"recordedAtPublish": True}))
 
 
-def _promoted(spec: Spec, item: Evidence, to: Reference, signing: bool) -> Artifact:
-    statement, facts = _attached(spec, item, check_commit=signing)
-    if signing and facts["source"] and not checkout_of(spec):
-        warn(f"{spec.path.name} is in no git checkout here, so the provenance is signed without its commit")
-        return _superseding(item, to, facts | {"source": None})
-    return statement
-
-
-def _superseding(item: Evidence, to: Reference, facts: Json) -> Artifact:
+def _superseding(item: Attachments, to: Reference, facts: Json) -> Artifact:
     """Make the one statement that stands from now on, unless that is attached already."""
-    attached, standing = own_statements(item), standing_statements(item)
-    if len(standing) == 1 and standing[0] == make_provenance(to.name, item, facts, attached[standing[0]]):
+    attached, standing = _own_statements(item), standing_statements(item)
+    if len(standing) == 1 and standing[0] == _make_provenance(to.name, item, facts, attached[standing[0]]):
         return standing[0]
-    return make_provenance(to.name, item, facts, sorted(it.blob.digest for it in attached))
+    return _make_provenance(to.name, item, facts, sorted(it.blob.digest for it in attached))
 
 
-def _attached(spec: Spec, item: Evidence, *, check_commit: bool) -> tuple[Artifact, Json]:
+def _attached(spec: Spec, item: Attachments, *, check_commit: bool) -> tuple[Artifact, Json]:
     """Return the image's one statement and its facts, or refuse."""
     standing = standing_statements(item)
     if len(standing) != 1:
         fault = f"it has {len(standing) or 'no'} provenance statements, where it needs one"
-    elif not (facts := stated_facts(standing[0], item)) or _names_another_lock(spec, item, facts):
+    elif not (facts := _stated_facts(standing[0], item)) or _names_another_lock(spec, item, facts):
         fault = "its provenance statement does not agree with the image and its lock"
     elif check_commit and (
         objection := commit_objection(spec, facts, is_current=not changed_inputs(spec, item.image.labels))
@@ -289,37 +252,10 @@ def _attached(spec: Spec, item: Evidence, *, check_commit: bool) -> tuple[Artifa
     )
 
 
-def _names_another_lock(spec: Spec, item: Evidence, facts: Json) -> bool:
+def _names_another_lock(spec: Spec, item: Attachments, facts: Json) -> bool:
     assert item.lock
     if facts["options"]["recordedAtPublish"] and not any(it.endswith(".lock") for it, _ in facts["files"]):
         return False
     digests = text_digests(dump_lock(item.lock).encode())
     digests |= text_digests(spec.lock_path.read_bytes()) if spec.lock_path.is_file() else set()
     return digests.isdisjoint(sha256 for _, sha256 in facts["files"])
-
-
-def _scan(spec: Spec, item: Evidence, to: Reference, top: str, database: str | Path | None) -> list[Artifact]:
-    from imgbuild.advisories import policy
-    from imgbuild.advisories.policy import Report
-    from imgbuild.advisories.scanning import (
-        find_database,
-        scan_sbom,  # slow to import
-    )
-
-    with step(f"Scanning {spec.name} ({item.image.platform})"):
-        report = scan_sbom(item.documents[SBOM].data, find_database(database), spec=spec)
-    report = policy.with_exceptions(report, spec)
-    policy.require_admissible(report, spec)
-    say(f"Vulnerabilities: {report}")
-    # The same result on the same day is not attached twice.
-    for earlier in (it for it in item.statements if it.media_type == SCAN):
-        with suppress(ValueError):
-            again = report.model_copy(update={"created": Report.model_validate_json(earlier.data).created})
-            if (
-                again.created.date() == report.created.date()
-                and canonical_json(again.to_json()) == earlier.data
-            ):
-                report = again
-    vex = policy.openvex(report, spec, to.with_digest(item.image.manifest.digest), top)
-    exceptions = [Artifact(VEX, "exceptions.openvex.json", canonical_json(vex))] if vex else []
-    return [Artifact(SCAN, "scan.json", canonical_json(report.to_json())), *exceptions]

@@ -1,31 +1,42 @@
 """Publishes in an order that is safe to interrupt: blobs, manifests, attachments, signatures, then tags."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
+from imgbuild.advisories.policy import openvex, require_admissible, with_exceptions
+from imgbuild.advisories.scanning import find_database, scan_sbom
+from imgbuild.build.pipeline import Built, build_image
+from imgbuild.build.pipeline import Options as BuildOptions
+from imgbuild.context import Context
+from imgbuild.engine.model import Engine
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host.cache import cache_in_use
-from imgbuild.host.files import Json
-from imgbuild.host.progress import warn
+from imgbuild.host.files import Json, canonical_json
+from imgbuild.host.progress import say, step, warn
 from imgbuild.oci.model import Descriptor
-from imgbuild.oci.reference import Reference, candidate_tag
+from imgbuild.oci.reference import MAX_TAG, Reference, candidate_tag
 from imgbuild.oci.referrers import Artifact, attach
 from imgbuild.oci.repository import Repository, open_to_plan
-from imgbuild.oci.store import Store
-from imgbuild.oci.transfer import missing_blobs, upload_blobs
+from imgbuild.oci.transfer import early_uploads, missing_blobs, upload_blobs
 from imgbuild.probe.gate import Proof
 from imgbuild.publish.attachments import (
+    LOCK,
     PROVENANCE,
-    Evidence,
+    SBOM,
+    SCAN,
+    SUMMARY,
+    VEX,
+    Attachments,
+    read_attachments,
     receipt_artifact,
-    remote_evidence,
-    unreadable_receipt,
+    with_own_documents,
 )
-from imgbuild.publish.candidates import Candidate, FindEngine, child_candidate, find_candidate
-from imgbuild.publish.names import immutable_tag
+from imgbuild.publish.candidates import Candidate, child_candidate, find_candidate
+from imgbuild.publish.provenance import release_statement
 from imgbuild.publish.signing import Signer
 from imgbuild.publish.staleness import require_current, require_platforms
-from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.loading import one_for_each_name
 from imgbuild.spec.model import Spec
 
@@ -81,59 +92,164 @@ class Publication:
         }
 
 
+@dataclass(frozen=True)
+class _Plan:
+    spec: Spec
+    candidate: Candidate
+    publication: Publication
+    artifacts: list[list[Artifact]]
+    """What each of the candidate's platforms gets attached."""
+
+
 def publish_specs(
-    specs: Sequence[Spec], to: Reference, options: Options, find_engine: FindEngine
+    specs: Sequence[Spec], to: Reference, options: Options, find_engine: Callable[[], Engine | None] | Context
 ) -> list[Publication]:
     """Publish the specs' images. Nothing is sent unless the gate admits every one of them."""
-    from imgbuild.publish.provenance import with_statements  # slow to import
-
+    context = find_engine if isinstance(find_engine, Context) else Context(find=find_engine)
     specs = one_for_each_name(specs)
     if options.image and (options.candidate or len(specs) > 1):
         raise BadInput("--image publishes one image under one name", "Give one NAME, and no --candidate.")
     if options.candidate and len(specs) > 1:
         raise BadInput("--candidate names one image", "Name the one spec that it was built from.")
-    store = Store()
     repository = open_to_plan(to) if options.dry_run else Repository(to, push=True, cached=True)
     with repository, cache_in_use():
-        planned, refusals = [], []
-        for spec in specs:
-            if options.image:
-                candidate = child_candidate(spec, repository, store, find_engine(), options.image)
-            else:
-                candidate = find_candidate(spec, repository, store, find_engine, options.candidate)
-            try:
-                require_current(spec, candidate, repository, stage=options.stage)
-                require_platforms(spec, candidate, repository)
-                candidate = with_statements(
-                    spec, candidate, repository, store, options.database, signing=options.signer is not None
-                )
-                planned.append((spec, candidate, _plan(spec, candidate, repository, options)))
-            except Refused as refusal:
-                other = (
-                    f"\nAnother build is staged: `--candidate {candidate.other_staged}` promotes that one."
-                )
-                refusals.append(
-                    Refused(refusal.message, refusal.remedy + (other if candidate.other_staged else ""))
-                )
-        if refusals:
-            remedies = dict.fromkeys(refusal.remedy for refusal in refusals)
-            raise Refused("\n".join(refusal.message for refusal in refusals), "\n".join(remedies))
+        plans = _plan_all(specs, repository, context, options)
         if options.dry_run:
             return [
-                replace(plan, uploads=tuple(missing_blobs(repository, candidate.blobs)))
-                for _, candidate, plan in planned
+                replace(it.publication, uploads=tuple(missing_blobs(repository, it.candidate.blobs)))
+                for it in plans
             ]
-        sent = [_send(spec, candidate, plan, repository, store) for spec, candidate, plan in planned]
-        for spec, candidate, plan in planned:
-            _check_again(spec, candidate, plan, repository)
+        sent = [_send(plan, repository, context, options) for plan in plans]
+        for plan in plans:
+            _check_again(plan, repository, options)
         return [
-            replace(plan, uploads=uploads, moved=_move_tags(candidate, plan, repository))
-            for (_, candidate, plan), uploads in zip(planned, sent, strict=True)
+            replace(plan.publication, uploads=uploads, moved=_move_tags(plan, repository))
+            for plan, uploads in zip(plans, sent, strict=True)
         ]
 
 
-def _plan(spec: Spec, candidate: Candidate, repository: Repository, options: Options) -> Publication:
+def build_ahead(
+    specs: Sequence[Spec], to: Reference | None, context: Context, options: BuildOptions
+) -> tuple[list[Built], list[Descriptor]]:
+    """Build every platform of each spec, up to the first failed probe. Also return the blobs sent.
+
+    Finished layers go to `to` meanwhile. No manifest names them before the gate.
+    """
+    built: list[Built] = []
+    sent: list[Descriptor] = []
+    with ExitStack() as stack:
+        if to:
+            repository = stack.enter_context(Repository(to, push=True))
+            # A wrong address or login should not cost a build.
+            repository.get_digest(specs[0].name)
+            offer = stack.enter_context(early_uploads(repository, context.store, sent))
+            options = replace(options, on_layer=lambda layer: offer(layer.blob))
+        for spec in one_for_each_name(specs):
+            for platform in spec.platforms:
+                if not any(it.exit_code for it in built):
+                    built.append(build_image(spec, context, replace(options, platform=platform)))
+    return built, sent
+
+
+def immutable_tag(name: str, versions: Mapping[str, str | None], digest: str) -> str:
+    """Name a release by its versions and digest.
+
+    Versions that a tag has no room for are left out. The digest keeps it unique.
+    """
+    ending = "-" + digest.partition(":")[2][:12]
+    room = MAX_TAG - len(ending)
+    tag = name[:room]
+    for package, version in versions.items():
+        # `ctranslate2` and `4.4.0` must not run together.
+        joint = "_" if package[-1].isdigit() else ""
+        part = re.sub(r"[^A-Za-z0-9_.-]", "_", f"-{package}{joint}{version}")
+        if version and len(tag + part) <= room:
+            tag += part
+    return tag + ending
+
+
+def _plan_all(
+    specs: Sequence[Spec], repository: Repository, context: Context, options: Options
+) -> list[_Plan]:
+    """Plan each release, or raise every spec's refusal together."""
+    plans, messages, remedies = [], [], []
+    for spec in specs:
+        if options.image:
+            candidate = child_candidate(spec, repository, context, options.image)
+        else:
+            candidate = find_candidate(spec, repository, context, options.candidate)
+        try:
+            require_current(spec, candidate, repository, stage=options.stage)
+            require_platforms(spec, candidate, repository)
+            stated = (
+                _with_statements(spec, candidate, it, repository, context, options)
+                for it in candidate.platforms
+            )
+            plans.append(_plan(spec, replace(candidate, platforms=tuple(stated)), repository, options))
+        except Refused as refusal:
+            other = f"\nAnother build is staged: `--candidate {candidate.other_staged}` promotes that one."
+            messages.append(refusal.message)
+            remedies.append(refusal.remedy + (other if candidate.other_staged else ""))
+    if messages:
+        raise Refused("\n".join(messages), "\n".join(dict.fromkeys(remedies)))
+    return plans
+
+
+def _with_statements(
+    spec: Spec,
+    candidate: Candidate,
+    item: Attachments,
+    repository: Repository,
+    context: Context,
+    options: Options,
+) -> Attachments:
+    """Add the provenance and, if the spec has a gate, a scan. Refuse documents that are not the image's."""
+    to, signing, is_gated = repository.reference, bool(options.signer), spec.vulnerability_gate != "none"
+    promoting = candidate.source in ("staged", "named")
+    # An image that `--cache-from` left in the registry may have lost its documents there.
+    if (
+        promoting
+        or not item.documents.keys() >= {SUMMARY, LOCK, SBOM}
+        or (item.found and (signing or is_gated))
+    ):
+        item = with_own_documents(repository, context.store, item)
+    provenance = release_statement(spec, item, to, context.store, promoting=promoting, signing=signing)
+    scanned = _scan(spec, item, to, candidate.top.digest, context, options.database) if is_gated else []
+    return replace(item, statements=(provenance, *scanned))
+
+
+def _scan(
+    spec: Spec, item: Attachments, to: Reference, top: str, context: Context, database: str | None
+) -> list[Artifact]:
+    with step(f"Scanning {spec.name} ({item.image.platform})"):
+        report = scan_sbom(item.documents[SBOM].data, find_database(database), spec=spec, context=context)
+    report = with_exceptions(report, spec)
+    require_admissible(report, spec)
+    say(f"Vulnerabilities: {report}")
+    # The same result on the same day is not attached twice.
+    for artifact, earlier in item.scans.items():
+        again = report.model_copy(update={"created": earlier.created})
+        if (
+            earlier.created.date() == report.created.date()
+            and canonical_json(again.to_json()) == artifact.data
+        ):
+            report = again
+    vex = openvex(report, spec, to.with_digest(item.image.manifest.digest), top)
+    exceptions = [Artifact(VEX, "exceptions.openvex.json", canonical_json(vex))] if vex else []
+    return [Artifact(SCAN, "scan.json", canonical_json(report.to_json())), *exceptions]
+
+
+def _plan(spec: Spec, candidate: Candidate, repository: Repository, options: Options) -> _Plan:
     proofs = [_admit(spec, item, options) for item in candidate.platforms]
+    waived = [bool(proof.missing) and not options.stage for proof in proofs]
+    artifacts = [
+        [
+            *(receipt_artifact(it, waived=waiver) for it in proof.standing),
+            *item.documents.values(),
+            *item.statements,
+        ]
+        for item, proof, waiver in zip(candidate.platforms, proofs, waived, strict=True)
+    ]
     first, digest = candidate.platforms[0], candidate.top.digest
     assert first.summary and first.stack
     if first.summary.flavor == "devel":
@@ -147,32 +263,29 @@ def _plan(spec: Spec, candidate: Candidate, repository: Repository, options: Opt
     tags = (candidate_tag(spec.name),) if options.stage else (immutable, spec.name)
     if not options.stage:
         _require_unclaimed(repository, immutable, digest)
-    return Publication(
+    publication = Publication(
         name=spec.name,
         reference=repository.reference.with_digest(digest),
         tags=tags,
-        image_ids={item.image.platform: item.image.id for item in candidate.platforms},
+        image_ids={image.platform: image.id for image in candidate.images},
         passed_on={architecture: gpu for proof in proofs for architecture, gpu in proof.passed_on.items()},
-        gpu_waived=any(_is_waived(proof, options) for proof in proofs),
-        attachments=tuple(a for item in candidate.platforms for a in _attachments(spec, item, options)),
+        gpu_waived=any(waived),
+        attachments=tuple(artifact for each in artifacts for artifact in each),
         uploads=(),
         options=options,
     )
+    return _Plan(spec, candidate, publication, artifacts)
 
 
-def _admit(spec: Spec, item: Evidence, options: Options) -> Proof:
-    """Refuse an image whose receipts do not suffice.
-
-    Both the spec as it is now and the one that the image was built from have a say in `tested_on`.
-    """
-    if item.unreadable:
-        raise unreadable_receipt(item)
-    proof = item.proof(map(gpu_architecture, spec.tested_on))
+def _admit(spec: Spec, item: Attachments, options: Options) -> Proof:
+    """Refuse an image whose receipts do not suffice."""
+    item.require_readable()
+    proof = item.proof(spec)
     objection = proof.objection(waive_gpu=options.allow_no_gpu or options.stage)
     if objection is None:
         return proof
     if proof.failures:
-        remedy = "Nothing waives a failed check. Mend its cause, then probe again on the same kind of host."
+        remedy = "Nothing waives a failed check. Fix its cause, then probe again on the same kind of host."
     elif proof.objection(waive_gpu=True):
         option = f" --platform {item.image.platform}" if len(spec.all_platforms) > 1 else ""
         remedy = f"Run `imgbuild probe {spec.name}{option}`. Each new build needs receipts of its own."
@@ -187,28 +300,15 @@ def _admit(spec: Spec, item: Evidence, options: Options) -> Proof:
     )
 
 
-def _is_waived(proof: Proof, options: Options) -> bool:
-    return bool(proof.missing) and not options.stage
-
-
-def _attachments(spec: Spec, item: Evidence, options: Options) -> list[Artifact]:
-    proof = _admit(spec, item, options)
-    receipts = [receipt_artifact(receipt, waived=_is_waived(proof, options)) for receipt in proof.standing]
-    return [*receipts, *item.documents.values(), *item.statements]
-
-
-def _send(
-    spec: Spec, candidate: Candidate, plan: Publication, repository: Repository, store: Store
-) -> tuple[Descriptor, ...]:
+def _send(plan: _Plan, repository: Repository, context: Context, options: Options) -> tuple[Descriptor, ...]:
     """Send all but the tags, and return the blobs that went up."""
-    options = plan.options
-    sent = upload_blobs(repository, store, candidate.blobs) if candidate.unsent else []
+    candidate = plan.candidate
+    sent = upload_blobs(repository, context.store, candidate.blobs) if candidate.unsent else []
     for manifest in candidate.unsent:
         repository.put_manifest(manifest)
     to_sign = {candidate.top.digest}
-    for item in candidate.platforms:
-        subject, artifacts = item.image.manifest, _attachments(spec, item, options)
-        to_sign |= {subject.digest, *attach(repository, subject, artifacts)}
+    for image, artifacts in zip(candidate.images, plan.artifacts, strict=True):
+        to_sign |= {image.manifest.digest, *attach(repository, image.manifest, artifacts)}
     if options.signer:
         options.signer.sign(repository, sorted(to_sign))
         for item in candidate.platforms:
@@ -219,11 +319,11 @@ def _send(
     return (*(it for it in options.sent_ahead if it in candidate.blobs), *sent)
 
 
-def _check_again(spec: Spec, candidate: Candidate, plan: Publication, repository: Repository) -> None:
+def _check_again(plan: _Plan, repository: Repository, options: Options) -> None:
     """Judge what the registry holds now. A GPU host or another publisher may have written meanwhile."""
-    options = plan.options
-    for item in candidate.platforms:
-        published = remote_evidence(repository, item.image)
+    spec, candidate = plan.spec, plan.candidate
+    for image in candidate.images:
+        published = read_attachments(repository, image)
         if not (published.summary and published.receipts):
             raise SurroundingsError(
                 f"{repository.reference} does not list the attachments that it has just taken",
@@ -232,14 +332,14 @@ def _check_again(spec: Spec, candidate: Candidate, plan: Publication, repository
         _admit(spec, published, options)
     require_platforms(spec, candidate, repository)
     if not options.stage:
-        _require_unclaimed(repository, plan.tags[0], candidate.top.digest)
+        _require_unclaimed(repository, plan.publication.tags[0], candidate.top.digest)
 
 
-def _move_tags(candidate: Candidate, plan: Publication, repository: Repository) -> bool:
-    moved = False
-    for tag in plan.tags:
-        if repository.get_digest(tag) != candidate.top.digest:
-            repository.put_manifest(candidate.top, tag)
+def _move_tags(plan: _Plan, repository: Repository) -> bool:
+    top, moved = plan.candidate.top, False
+    for tag in plan.publication.tags:
+        if repository.get_digest(tag) != top.digest:
+            repository.put_manifest(top, tag)
             moved = True
     return moved
 

@@ -6,7 +6,6 @@ import json
 import os
 import re
 import shutil
-import subprocess
 import sys
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
@@ -14,6 +13,8 @@ from functools import cache
 from pathlib import Path
 
 from imgbuild.errors import BadInput, ImgbuildError, SurroundingsError
+from imgbuild.fetch.conda import conda_environment
+from imgbuild.host import process
 from imgbuild.host.cache import Folder, scratch_dir, secret_dir
 from imgbuild.host.progress import step
 from imgbuild.oci.logins import tool_environment
@@ -95,7 +96,7 @@ class Signer:
         password = _password(self.key)
         with step("Signing" if verb == "sign" else "Signing the provenance"):
             result = _run(repository, verb, options, digests, password)
-        if result.returncode:
+        if result.status:
             raise _failure(result, "sign", "Check that --key is the private key, and COSIGN_PASSWORD.")
 
 
@@ -129,9 +130,9 @@ class Trust:
         if self.ca or _signatures(repository, digests[0]):
             options += _tag_format(find_cosign(), "verify")
         result = _run(repository, "verify", options, digests)
-        if result.returncode and not any(words in result.stderr for words in _REJECTIONS):
+        if result.status and not any(words in result.stderr for words in _REJECTIONS):
             raise _failure(result, "check the signatures", "Check that --key is the public key.")
-        return result.returncode == 0
+        return result.status == 0
 
     def __str__(self) -> str:
         return f"the key {self.key}" if self.key else f"{self.identity} ({self.issuer})"
@@ -170,10 +171,7 @@ def _require_files(*files: str | Path | None) -> None:
 
 
 def _password(key: str) -> str:
-    """Get the key's password.
-
-    Asked for here, because cosign's own prompt would be captured with its output.
-    """
+    """Ask for the key's password here, because cosign's own prompt would be captured with its output."""
     if "COSIGN_PASSWORD" in os.environ or not (sys.stdin.isatty() and Path(key).is_file()):
         return os.environ.get("COSIGN_PASSWORD", "")
     return _ask(f"Password for {key}: ")
@@ -181,23 +179,14 @@ def _password(key: str) -> str:
 
 @cache
 def find_cosign() -> str:
-    from imgbuild.fetch.conda import conda_environment
-
     return shutil.which("cosign") or str(conda_environment("cosign", [_CONDA_SPEC]) / "bin" / "cosign")
 
 
 @cache
 def _tag_format(cosign: str, verb: str) -> list[str]:
-    """Return the options that select the tag format.
-
-    Each is tried, since cosign 3.1 hides them from its help.
-    """
+    """Return the options that select the tag format. Each is tried, as cosign 3.1's help hides them."""
     options = (f"{flag}=false" for flag in _LEGACY_FLAGS)
-    return [
-        it
-        for it in options
-        if not subprocess.run([cosign, verb, it, "--help"], capture_output=True).returncode
-    ]
+    return [it for it in options if not process.run([cosign, verb, it, "--help"]).status]
 
 
 def _signature_tag(digest: str, kind: str = "sig") -> str:
@@ -210,26 +199,21 @@ def _signatures(repository: Repository, digest: str) -> str | None:
 
 def _run(
     repository: Repository, verb: str, options: list[str], digests: Sequence[str], password: str = ""
-) -> "subprocess.CompletedProcess[str]":
+) -> process.Outcome:
     plain = ["--allow-http-registry"] if repository.session.scheme == "http" else []
     references = [str(repository.reference.with_digest(digest)) for digest in digests]
     with secret_dir() as folder:
-        result = subprocess.run(
-            [find_cosign(), verb, *options, *plain, *references],
-            env={**os.environ, **tool_environment(repository.reference, folder), "COSIGN_PASSWORD": password},
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-        )
-    if result.returncode and re.search("TOOMANYREQUESTS|429 Too Many Requests", result.stderr):
+        own = tool_environment(repository.reference, folder) | {"COSIGN_PASSWORD": password}
+        result = process.run([find_cosign(), verb, *options, *plain, *references], env=os.environ | own)
+    if result.status and re.search("TOOMANYREQUESTS|429 Too Many Requests", result.stderr):
         raise repository.session.rate_limited("429, to cosign")
     return result
 
 
-def _failure(result: "subprocess.CompletedProcess[str]", doing: str, key_remedy: str) -> ImgbuildError:
+def _failure(result: process.Outcome, doing: str, key_remedy: str) -> ImgbuildError:
     cause = result.stderr.rpartition("error during command execution: ")[2]
     cause = re.sub(r"^signing \[.*?\]: ", "", " ".join(cause.split()))[-500:]
-    message = f"cosign could not {doing}: {cause or f'exit status {result.returncode}'}"
+    message = f"cosign could not {doing}: {cause or f'exit status {result.status}'}"
     if re.search(r"(reading|loading|public) key|getting signer", cause):
         return BadInput(message, key_remedy)
     if re.search("immutab|TAG_INVALID", cause):

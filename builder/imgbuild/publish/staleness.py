@@ -1,6 +1,5 @@
 """Decides whether an image is the one to release now: of the spec as it stands, and no step back or loss."""
 
-from collections import Counter
 from datetime import datetime
 
 from imgbuild.errors import Refused
@@ -9,9 +8,10 @@ from imgbuild.host.progress import warn
 from imgbuild.image.inputs import INPUTS_LABEL, LOCK_CHANGED, changed_inputs, describe_changes
 from imgbuild.lock import existing_lock, lock_changes
 from imgbuild.oci.model import Image
-from imgbuild.oci.repository import BROKEN, Repository, list_platforms, read_images
-from imgbuild.publish.attachments import Evidence, remote_evidence
+from imgbuild.oci.repository import BROKEN, Repository, list_platforms
+from imgbuild.publish.attachments import Attachments, read_attachments
 from imgbuild.publish.candidates import Candidate
+from imgbuild.publish.references import readable_images
 from imgbuild.spec.model import Spec
 
 
@@ -22,7 +22,7 @@ def require_current(spec: Spec, candidate: Candidate, repository: Repository, *,
     """
     if candidate.source == "child":
         return
-    if unrecorded := [it.image.platform for it in candidate.platforms if INPUTS_LABEL not in it.image.labels]:
+    if unrecorded := [it.platform for it in candidate.images if INPUTS_LABEL not in it.labels]:
         raise Refused(
             f"will not publish {spec.name}: its image has no record of its inputs, so it may not be that "
             "of the spec as it stands",
@@ -45,14 +45,17 @@ def require_current(spec: Spec, candidate: Candidate, repository: Repository, *,
             f"To go back to this one, {first}pass `--candidate {candidate.top.digest}`.",
         )
     elif changes:
-        stale = [it.image.platform for it in candidate.platforms if changed_inputs(spec, it.image.labels)]
+        stale = [it.platform for it in candidate.images if changed_inputs(spec, it.labels)]
         raise Refused(
             f"will not publish {spec.name}: its image is not that of the spec as it stands\n"
             + describe_changes(changes),
             f"Run {_commands(spec, candidate, stale)} again, or undo these changes.",
         )
-    for item in candidate.platforms:
-        _warn_of_gaps(spec, item)
+    if not spec.lock_path.exists():
+        warn(f"there is no {spec.lock_path.name} here to compare with the image's lock")
+    # A plain `docker build` can repeat a layer.
+    if any(len({layer.diff_id for layer in it.layers}) < len(it.layers) for it in candidate.images):
+        warn(f"{spec.name} holds a layer twice, so GKE will not stream it. `imgbuild build` avoids that.")
 
 
 def require_platforms(spec: Spec, candidate: Candidate, repository: Repository) -> None:
@@ -105,18 +108,15 @@ def _newer_release(spec: Spec, candidate: Candidate, repository: Repository) -> 
     top = repository.get_manifest(spec.name)
     if top is None or top.digest == candidate.top.digest:
         return []
-    try:
-        images = [remote.image for remote in read_images(repository, top)]
-    except BROKEN:
-        return []  # A broken release must not block the one that replaces it.
-    if {image.id for image in images} == {item.image.id for item in candidate.platforms}:
+    images = readable_images(repository, top)
+    if {image.id for image in images} == {image.id for image in candidate.images}:
         return []
-    released = _built_at([remote_evidence(repository, image) for image in images])
+    released = _built_at([read_attachments(repository, image) for image in images])
     built = _built_at(list(candidate.platforms))
     return images if released and built and built < released else []
 
 
-def _built_at(platforms: list[Evidence]) -> datetime | None:
+def _built_at(platforms: list[Attachments]) -> datetime | None:
     firsts = (min(receipt.created for receipt in item.receipts) for item in platforms if item.receipts)
     return max(firsts, default=None)
 
@@ -127,10 +127,3 @@ def _same_inputs(candidate: Candidate, release: list[Image]) -> bool:
     Otherwise the spec has been changed back, and its older image is the right one.
     """
     return candidate.platforms[0].image.labels[INPUTS_LABEL] == release[0].labels.get(INPUTS_LABEL)
-
-
-def _warn_of_gaps(spec: Spec, item: Evidence) -> None:
-    if not spec.lock_path.exists():
-        warn(f"there is no {spec.lock_path.name} here to compare with the image's lock")
-    if max(Counter(layer.diff_id for layer in item.image.layers).values(), default=0) > 1:
-        warn(f"{spec.name} holds a layer twice, so GKE will not stream it. `imgbuild build` avoids that.")

@@ -1,29 +1,27 @@
-"""Judges a published image by its manifest and its attachments. No layer is downloaded."""
+"""Judges a published image by its manifest and its attachments, before any layer of it is downloaded."""
 
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import TYPE_CHECKING
 
-from imgbuild.errors import SurroundingsError
+from imgbuild.advisories.policy import Report
+from imgbuild.engine.model import Engine
+from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.fetch.claims import compilers_reach
 from imgbuild.host.files import Json
-from imgbuild.host.progress import format_size
+from imgbuild.host.progress import format_size, say, step
 from imgbuild.oci.model import Descriptor, Image
-from imgbuild.oci.reference import Reference, candidate_tag
-from imgbuild.oci.repository import Manifest, Repository, read_images
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.repository import Repository
 from imgbuild.oci.transfer import missing_blobs
 from imgbuild.probe.gate import Proof
-from imgbuild.probe.model import Check
-from imgbuild.publish.attachments import PROVENANCE, SCAN, Evidence, remote_evidence, unreadable_receipt
-from imgbuild.publish.fit import Host, check_fit, gpu_code
+from imgbuild.probe.model import Check, Receipt
+from imgbuild.publish.attachments import PROVENANCE, SCAN, Attachments, read_attachments
+from imgbuild.publish.fit import Host, check_fit, gpu_code, make_check
 from imgbuild.publish.provenance import Provenance, read_provenance, standing_statements, superseded
+from imgbuild.publish.references import choose_image, find_images
 from imgbuild.publish.signing import Trust
-
-if TYPE_CHECKING:
-    from imgbuild.advisories.policy import Report
 
 
 @dataclass(frozen=True)
@@ -31,7 +29,7 @@ class Verdict:
     reference: Reference
     """With the digest that its tag named."""
     platforms: tuple[str, ...]
-    evidence: Evidence
+    attachments: Attachments
     """For the host's platform."""
     checks: tuple[Check, ...]
 
@@ -42,39 +40,32 @@ class Verdict:
     @property
     def provenance(self) -> list[Provenance]:
         """One, unless a second was attached that does not supersede the first."""
-        statements = standing_statements(self.evidence)
-        return list(filter(None, (read_provenance(it, self.evidence.image) for it in statements)))
+        statements = standing_statements(self.attachments)
+        return list(filter(None, (read_provenance(it, self.attachments.image) for it in statements)))
 
-    @cached_property
-    def scan(self) -> "Report | None":
+    @property
+    def scan(self) -> Report | None:
         """The latest that is attached."""
-        reports = []
-        for artifact in (it for it in self.evidence.statements if it.media_type == SCAN):
-            from imgbuild.advisories.policy import Report  # slow to import
-
-            with suppress(ValueError):
-                reports.append(Report.model_validate_json(artifact.data))
-        own = (it for it in reversed(reports) if it.image_id == self.evidence.image.id)
-        return max(own, key=lambda report: report.created, default=None)
+        return max(reversed(self.attachments.scans.values()), key=lambda report: report.created, default=None)
 
     def to_json(self) -> Json:
-        evidence, proof = self.evidence, self.evidence.proof()
-        record = json.loads(evidence.summary.dump()) if evidence.summary else {}
+        attachments, proof = self.attachments, self.attachments.proof()
+        record = json.loads(attachments.summary.dump()) if attachments.summary else {}
         return {
             "status": "passed" if self.passed else "failed",
             "gpu": _gpu_status(proof),
             "reference": str(self.reference),
             "digest": self.reference.digest,
-            "image_id": evidence.image.id,
-            "platform": evidence.image.platform,
+            "image_id": attachments.image.id,
+            "platform": attachments.image.platform,
             "platforms": list(self.platforms),
-            "size": evidence.size,
+            "size": attachments.size,
             **{key: record[key] for key in record if key not in ("format", "probes", "accept")},
-            "gpus": gpu_code(evidence),
+            "gpus": gpu_code(attachments),
             "passed_on": proof.passed_on,
             "accepted": proof.accepted,
-            "gpu_waived": evidence.waived and bool(proof.missing),
-            "attachments": sorted(evidence.attached),
+            "gpu_waived": attachments.waived and bool(proof.missing),
+            "attachments": sorted(attachments.kinds),
             "provenance": [it.to_json() for it in self.provenance],
             "scan": self.scan.to_json() if self.scan else None,
             "receipts": [receipt.to_json() for receipt in proof.standing],
@@ -83,13 +74,13 @@ class Verdict:
 
     def contents(self) -> list[tuple[str, str]]:
         """Describe what is inside, for people."""
-        evidence, summary = self.evidence, self.evidence.summary
-        rows = [("Image ID", evidence.image.id), ("Platforms", ", ".join(self.platforms))]
-        rows += [("Download", format_size(evidence.size))]
-        if summary and evidence.stack:
-            held = ", ".join(f"{name} {version}" for name, version in evidence.stack.frameworks.items())
-            native = [gpu for gpu, code in gpu_code(evidence).items() if code == "native"]
-            served = [it for it in native or evidence.stack.gpus if compilers_reach(evidence.stack, it)]
+        attachments, summary = self.attachments, self.attachments.summary
+        rows = [("Image ID", attachments.image.id), ("Platforms", ", ".join(self.platforms))]
+        rows += [("Download", format_size(attachments.size))]
+        if summary and attachments.stack:
+            held = ", ".join(f"{name} {version}" for name, version in attachments.stack.frameworks.items())
+            native = [gpu for gpu, code in gpu_code(attachments).items() if code == "native"]
+            served = [it for it in native or attachments.stack.gpus if compilers_reach(attachments.stack, it)]
             rows += [
                 ("Built from", f"{summary.name} ({summary.flavor})"),
                 ("Packages", f"{len(summary.packages)}; --json lists them"),
@@ -100,7 +91,7 @@ class Verdict:
                 ("Driver", f"{summary.driver} or newer"),
                 ("Code for", " ".join(sorted(served, key=lambda gpu: (len(gpu), gpu)))),
             ]
-        rows += [("Passed on", _models(evidence.proof()) or "no GPU")]
+        rows += [("Passed on", _models(attachments.proof()) or "no GPU")]
         rows += dict.fromkeys(row for it in self.provenance for row in it.rows()) or [
             ("Source", "no provenance")
         ]
@@ -111,6 +102,25 @@ class Verdict:
         return [(title, "".join(filter(str.isprintable, text))) for title, text in rows]
 
 
+@dataclass(frozen=True)
+class RegistryCache:
+    """For `build.Options.cache_from`. Without `trust`, whoever can push to the repository is trusted."""
+
+    reference: Reference
+    trust: Trust | None = None
+
+    def objection(self, repository: Repository, digest: str) -> str | None:
+        try:
+            is_trusted = not self.trust or self.trust.signed(repository, [digest])
+        except SurroundingsError as error:
+            return error.message
+        return None if is_trusted else f"it is not signed by {self.trust}"
+
+    def receipts(self, repository: Repository, image: Image) -> Sequence[Receipt]:
+        attachments = read_attachments(repository, image, self.trust)
+        return () if attachments.unreadable else attachments.receipts
+
+
 def verify_reference(
     reference: Reference, host: Host, trust: Trust | None = None, *, require_gpu: bool = False
 ) -> Verdict:
@@ -118,127 +128,101 @@ def verify_reference(
         top, images = find_images(repository, reference)
         image = choose_image(images, host.platform)
         # A tag may move meanwhile, so all that follows goes by digest.
-        signed: set[str] = set()
-
-        def trusted(attachments: Sequence[str]) -> set[str]:
-            """Pick the digests that are signed. One run of cosign serves the image and its attachments."""
-            assert trust
-            signed.update(trust.signed(repository, [top.digest, *attachments]))
-            return signed
-
-        evidence = remote_evidence(repository, image, trusted if trust else None, also=(PROVENANCE, SCAN))
-        if evidence.untrusted and (gone := superseded(evidence)):
+        attachments = read_attachments(repository, image, trust, also=(PROVENANCE, SCAN), top=[top.digest])
+        if attachments.untrusted and (gone := superseded(attachments)):
             # A statement that a signed one supersedes needs no signature.
             with suppress(SurroundingsError):
-                attached = remote_evidence(repository, image, also=(PROVENANCE,)).statements
-                excused = [it for it in attached if it.blob.digest in gone and it not in evidence.statements]
-                evidence = replace(evidence, untrusted=evidence.untrusted - len(excused))
+                attached = read_attachments(repository, image, also=(PROVENANCE,)).statements
+                excused = [
+                    it for it in attached if it.blob.digest in gone and it not in attachments.statements
+                ]
+                attachments = replace(attachments, untrusted=attachments.untrusted - len(excused))
         lost = missing_blobs(repository, (layer.blob for layer in image.layers))
-    checks = [_check_signatures(top.digest in signed, evidence, trust)]
+    checks = [_check_signatures(top.digest in attachments.signed, attachments, trust)]
     if checks[0].status != "failed":
-        checks += _check_receipts(evidence, require_gpu)
+        checks += _check_receipts(attachments, require_gpu)
     checks.append(_check_layers(image, lost))
-    if evidence.summary and evidence.stack:
-        checks += check_fit(evidence, host)
+    if attachments.summary and attachments.stack:
+        checks += check_fit(attachments, host)
     pinned = Reference(reference.registry, reference.repository, reference.tag, top.digest)
-    return Verdict(pinned, tuple(image.platform for image in images), evidence, tuple(checks))
+    return Verdict(pinned, tuple(image.platform for image in images), attachments, tuple(checks))
 
 
-def find_images(repository: Repository, reference: Reference) -> tuple[Manifest, list[Image]]:
-    top = repository.get_manifest(reference.target)
-    if top is None:
-        staged = candidate_tag(reference.tag or "")
-        if reference.tag and repository.get_digest(staged):
-            raise SurroundingsError(
-                f"{reference} is staged, but not released", f"The candidate is {reference.with_tag(staged)}."
-            )
-        top = repository.require_manifest(reference.target)
-    return top, [remote.image for remote in read_images(repository, top)]
+def pull_release(verdict: Verdict, engine: Engine) -> None:
+    reference = verdict.reference
+    handle = pull_by_digest(reference, verdict.attachments.image, engine)
+    if reference.tag:
+        engine.tag(handle, str(reference.with_tag(reference.tag)))
+    say(f"Pulled {reference} into {engine.describe()}")
 
 
-def choose_image(images: Sequence[Image], platform: str) -> Image:
-    return next(
-        (image for image in images if image.platform.split("/") == platform.split("/")[:2]), images[0]
-    )
-
-
-def _check_signatures(signed: bool, evidence: Evidence, trust: Trust | None) -> Check:
-    if trust is None:
-        return Check(
-            id="signature",
-            status="skipped",
-            summary="not checked",
-            remedy="Pass --key, or --identity and --issuer.",
+def pull_by_digest(reference: Reference, image: Image, engine: Engine) -> str:
+    pinned = str(reference.with_digest(image.manifest.digest))
+    with step(f"Pulling {pinned}"):
+        engine.pull(pinned)
+    pulled = engine.inspect(pinned)
+    if pulled is None or pulled.id != image.id:
+        raise SurroundingsError(
+            f"{engine.describe()} did not get the image {image.id} for {pinned}",
+            "Check the engine's registry mirrors.",
         )
+    return pulled.handle
+
+
+def _check_signatures(signed: bool, attachments: Attachments, trust: Trust | None) -> Check:
+    if trust is None:
+        return make_check("signature", "skipped", "not checked", "Pass --key, or --identity and --issuer.")
     if not signed:
         remedy = "Check the key with its publisher. `imgbuild publish --sign` signs an image."
-        return Check(
-            id="signature", status="failed", summary=f"the image is not signed by {trust}", remedy=remedy
-        )
+        return make_check("signature", "failed", f"the image is not signed by {trust}", remedy)
     summary = f"the image and the receipts that count are signed by {trust}"
-    if evidence.untrusted:
-        return Check(
-            id="signature",
-            status="warning",
-            summary=f"{summary}; {evidence.untrusted} unsigned attachments were ignored",
+    if attachments.untrusted:
+        return make_check(
+            "signature", "warning", f"{summary}; {attachments.untrusted} unsigned attachments were ignored"
         )
-    return Check(id="signature", status="passed", summary=summary)
+    return make_check("signature", "passed", summary)
 
 
 def _check_layers(image: Image, lost: Sequence[Descriptor]) -> Check:
     if not lost:
-        return Check(id="layers", status="passed", summary=f"the registry has all {len(image.layers)} layers")
+        return make_check("layers", "passed", f"the registry has all {len(image.layers)} layers")
     summary = f"the registry has lost {len(lost)} of {len(image.layers)} layers, such as {lost[0].digest}"
-    return Check(
-        id="layers",
-        status="failed",
-        summary=summary,
-        remedy="Run `imgbuild publish` again where the image was built.",
-    )
+    return make_check("layers", "failed", summary, "Run `imgbuild publish` again where the image was built.")
 
 
-def _check_receipts(evidence: Evidence, require_gpu: bool) -> Iterator[Check]:
-    proof = evidence.proof()
-    if evidence.unreadable:
-        error = unreadable_receipt(evidence)
-        yield Check(id="receipt", status="failed", summary=error.message, remedy=error.remedy)
+def _check_receipts(attachments: Attachments, require_gpu: bool) -> Iterator[Check]:
+    proof = attachments.proof()
+    try:
+        attachments.require_readable()
+    except Refused as error:
+        yield make_check("receipt", "failed", error.message, error.remedy)
         return
     if objection := proof.objection(waive_gpu=True):
-        yield Check(
-            id="receipt",
-            status="failed",
-            summary=objection,
-            remedy="Use an image that `imgbuild publish` released.",
-        )
+        yield make_check("receipt", "failed", objection, "Use an image that `imgbuild publish` released.")
         return
-    if not (evidence.summary and evidence.stack):
+    if not (attachments.summary and attachments.stack):
         remedy = "Publish it again. Plain copies leave attachments behind; `oras cp -r` keeps them."
-        yield Check(
-            id="receipt",
-            status="failed",
-            summary="the image's lock or stack.json is missing or unreadable",
-            remedy=remedy,
+        yield make_check(
+            "receipt", "failed", "the image's lock or stack.json is missing or unreadable", remedy
         )
         return
     how = ", but only under emulation" if all(it.emulated for it in proof.standing) else ""
-    yield Check(id="receipt", status="passed", summary=f"this very image passed its probes{how}")
+    yield make_check("receipt", "passed", f"this very image passed its probes{how}")
     for check_id, reason in proof.accepted.items():
         summary = "".join(
             filter(str.isprintable, f"{check_id} fails, and its publisher accepts that: {reason}")
         )
-        yield Check(id="accepted", status="warning", summary=summary)
+        yield make_check("accepted", "warning", summary)
 
     if not proof.missing:
-        yield Check(id="tested", status="passed", summary=f"passed on {_models(proof)}")
-    elif evidence.waived:
+        yield make_check("tested", "passed", f"passed on {_models(proof)}")
+    elif attachments.waived:
         remedy = "`imgbuild probe REF --require-gpu` tries it on this host."
         summary = f"{proof.shortfall}: its publisher waived the GPU tier"
-        yield Check(
-            id="tested", status="failed" if require_gpu else "warning", summary=summary, remedy=remedy
-        )
+        yield make_check("tested", "failed" if require_gpu else "warning", summary, remedy)
     else:
         remedy = "It is only a candidate. Run `imgbuild probe REF --require-gpu` on such a GPU."
-        yield Check(id="tested", status="failed", summary=proof.shortfall, remedy=remedy)
+        yield make_check("tested", "failed", proof.shortfall, remedy)
 
 
 def _models(proof: Proof) -> str:

@@ -7,7 +7,6 @@ import pytest
 from imgbuild.lock import read_lock, write_lock
 from imgbuild.oci.store import Store
 from imgbuild.oci.transfer import push_image
-from imgbuild.publish.candidates import Child
 from support.fronts import Reply
 from support.locks import wheel
 from support.releases import compose_image, prove
@@ -228,7 +227,6 @@ def test_a_platform_that_is_released_during_the_upload_stops_every_specs_tags(si
 def test_a_child_takes_no_platform_from_its_name(site, monkeypatch):
     image = prove(compose_image(), "sm_86")
     push_image(Store(), compose_image(platform="linux/arm64"), f"{site.to}:child")
-    monkeypatch.setattr("imgbuild.publish.candidates.read_child", lambda *_: Child(image, {}))
-    monkeypatch.setattr("imgbuild.engine.discovery.existing_engine", lambda _: None)
+    monkeypatch.setattr("imgbuild.publish.candidates._read_child", lambda *_: (image, {}))
     said = site.run("publish", "child", "--image", "any", "--to", site.to, status=1)[1]
     assert "its last release has linux/arm64" in said

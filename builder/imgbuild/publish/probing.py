@@ -1,89 +1,68 @@
-"""Has a published image probed elsewhere, and releases it on that proof."""
+"""Probes an image that is in a registry, here or elsewhere, attaches the receipts, and releases on them."""
 
 from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import partial
 
-from imgbuild.build.built import NotBuilt, warn_if_stale
-from imgbuild.build.unchanged import borrowed
-from imgbuild.check.results import is_hosts_fault
+from imgbuild.context import Context
 from imgbuild.engine.jobs import require_emulator
 from imgbuild.engine.model import Engine
-from imgbuild.errors import BadInput, ImgbuildError, Refused, SurroundingsError
+from imgbuild.errors import ImgbuildError, SurroundingsError
 from imgbuild.fetch.claims import claimed_gpus, newer_drivers
-from imgbuild.host.cache import cache_in_use
 from imgbuild.host.platforms import own_platform
-from imgbuild.host.progress import say, step, warn
+from imgbuild.host.progress import say, warn
 from imgbuild.host.tasks import run_tasks
-from imgbuild.image.recipe import choose_platform
 from imgbuild.oci.model import Image
-from imgbuild.oci.reference import Reference, image_tag
+from imgbuild.oci.reference import Reference
 from imgbuild.oci.referrers import attach
-from imgbuild.oci.repository import Repository, read_images
+from imgbuild.oci.repository import Repository
 from imgbuild.oci.session import LoginNeeded
-from imgbuild.oci.store import Store
 from imgbuild.probe.gate import store_receipt, weigh
 from imgbuild.probe.images import Site, probe_image, receipt_from
 from imgbuild.probe.model import ProbeOptions, Receipt, requiring_gpu
 from imgbuild.probe.remote import Place, Target
-from imgbuild.publish.attachments import SBOM, Evidence, local_evidence, receipt_artifact, remote_evidence
-from imgbuild.publish.candidates import FindEngine, built_here
-from imgbuild.publish.names import find_reference
+from imgbuild.publish.attachments import (
+    Attachments,
+    read_attachments,
+    receipt_artifact,
+)
+from imgbuild.publish.references import find_image, find_images, images_under
 from imgbuild.publish.releasing import Options, Publication, publish_specs
-from imgbuild.publish.signing import Trust
-from imgbuild.publish.verifying import Verdict, choose_image, find_images
+from imgbuild.publish.verifying import pull_by_digest
 from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.loading import one_for_each_name
 from imgbuild.spec.model import DEFAULT_PLATFORM, Spec
 
-# Brings a published image into an engine, always by digest.
-
-
-def pull_release(verdict: Verdict, engine: Engine) -> None:
-    reference = verdict.reference
-    handle = _pull(reference, verdict.evidence.image, engine)
-    if reference.tag:
-        engine.tag(handle, str(reference.with_tag(reference.tag)))
-    say(f"Pulled {reference} into {engine.describe()}")
-
 
 def probe_reference(
-    ref: Reference | str,
+    reference: Reference,
     engine: Engine,
-    require_gpu: bool = False,
+    options: ProbeOptions,
     *,
-    platform: str | None = None,
-    remove: bool = False,
-    options: ProbeOptions | None = None,
+    require_gpu: bool,
+    platform: str | None,
+    remove: bool,
 ) -> Receipt:
     """Probe a staged or released image and attach the receipt, be it a pass or a failure.
 
     With `remove`, the engine does not keep the image, unless it had it before.
     """
-    reference = find_reference(ref) if isinstance(ref, str) else ref
     with Repository(reference, cached=True) as repository:
         image = find_image(repository, reference, platform, own_platform())
     pinned = reference.with_digest(image.manifest.digest)
     require_emulator(engine, image.platform)
-    options = replace(options or ProbeOptions(), passed_before=True)
+    options = replace(options, passed_before=True)
     with ExitStack() as stack:
         if remove and not (engine.inspect(image.id) or engine.inspect(image.manifest.digest)):
             stack.callback(engine.remove, str(pinned))
-        handle = _pull(reference, image, engine)
+        handle = pull_by_digest(reference, image, engine)
         receipt = probe_image(engine, handle, require_gpu=require_gpu, name=str(pinned), options=options)
-    attach_receipts(reference, image, [receipt])
+    _attach_receipts(reference, image, [receipt])
     return receipt
 
 
-def find_image(repository: Repository, reference: Reference, platform: str | None, default: str) -> Image:
-    image = choose_image(find_images(repository, reference)[1], platform or default)
-    if platform and not f"{platform}/".startswith(f"{image.platform}/"):
-        raise BadInput(f"{reference} has no image for {platform}", "`imgbuild verify` lists its platforms.")
-    return image
-
-
-def attach_receipts(reference: Reference, image: Image, receipts: Sequence[Receipt]) -> None:
+def _attach_receipts(reference: Reference, image: Image, receipts: Sequence[Receipt]) -> None:
     pinned = reference.with_digest(image.manifest.digest)
     # A runner that has lost its GPU says nothing about the image.
     telling = [receipt for receipt in receipts if not receipt.lacked_gpu]
@@ -104,45 +83,34 @@ def attach_receipts(reference: Reference, image: Image, receipts: Sequence[Recei
         say(f"Attached {'the receipt' if len(telling) == 1 else f'{len(telling)} receipts'} to {pinned}")
 
 
-def _pull(reference: Reference, image: Image, engine: Engine) -> str:
-    pinned = str(reference.with_digest(image.manifest.digest))
-    with step(f"Pulling {pinned}"):
-        engine.pull(pinned)
-    pulled = engine.inspect(pinned)
-    if pulled is None or pulled.id != image.id:
-        raise SurroundingsError(
-            f"{engine.describe()} did not get the image {image.id} for {pinned}",
-            "Check the engine's registry mirrors.",
-        )
-    return pulled.handle
-
-
 def probe_on(
     place: Place,
     reference: Reference,
     options: ProbeOptions,
     *,
-    require_gpu: bool = False,
-    platform: str | None = None,
-    architectures: Sequence[str] = (),
+    require_gpu: bool,
+    platform: str | None,
+    architectures: Sequence[str],
 ) -> list[Receipt]:
     """Probe on each architecture, by default those of `tested_on`. A failure is always attached."""
     with Repository(reference, cached=True) as repository:
-        evidence = remote_evidence(repository, find_image(repository, reference, platform, DEFAULT_PLATFORM))
-    tested_on = evidence.summary.tested_on if evidence.summary else ()
+        attachments = read_attachments(
+            repository, find_image(repository, reference, platform, DEFAULT_PLATFORM)
+        )
+    tested_on = attachments.summary.tested_on if attachments.summary else ()
     wanted = list(dict.fromkeys(map(gpu_architecture, architectures or tested_on)))
-    return _probe(place, reference, evidence, wanted, options, require_gpu)
+    return _probe(place, reference, attachments, wanted, options, require_gpu)
 
 
 def _probe(
     place: Place,
     reference: Reference,
-    evidence: Evidence,
+    attachments: Attachments,
     architectures: Sequence[str],
     options: ProbeOptions,
     require_gpu: bool = False,
 ) -> list[Receipt]:
-    image, stack, options = evidence.image, evidence.stack, replace(options, passed_before=True)
+    image, stack, options = attachments.image, attachments.stack, replace(options, passed_before=True)
     pinned = reference.with_digest(image.manifest.digest)
     drivers = dict.fromkeys(claimed_gpus(stack), stack.driver) | newer_drivers(stack) if stack else {}
     sites = place.sites(Target(pinned, image, drivers, partial(_is_named_by, pinned, image)), architectures)
@@ -157,7 +125,7 @@ def _probe(
         if made.status == "passed" or not receipt.lacked_gpu:
             store_receipt(made)
         if receipt.status == "failed":  # At once, lest another run's error or Ctrl-C lose it.
-            attach_receipts(reference, image, [receipt])
+            _attach_receipts(reference, image, [receipt])
         return receipt
 
     # Each run must get to remove its job.
@@ -166,7 +134,7 @@ def _probe(
     if error := next((it for it in outcomes if isinstance(it, ImgbuildError)), None):
         error.message += "".join(f"\nA probe failed: {it}" for it in weigh(image.id, receipts, ()).failures)
         raise error
-    attach_receipts(reference, image, [it for it in receipts if it.status != "failed"])
+    _attach_receipts(reference, image, [it for it in receipts if it.status != "failed"])
     return receipts
 
 
@@ -176,9 +144,7 @@ def _is_named_by(reference: Reference, image: Image, digest: str) -> bool:
         return True
     # For the digest of something else, a registry may answer with any error.
     with suppress(ImgbuildError), Repository(reference, cached=True) as repository:
-        return image.id in (
-            it.image.id for it in read_images(repository, repository.require_manifest(digest))
-        )
+        return image.id in (it.id for it in images_under(repository, repository.require_manifest(digest)))
     return False
 
 
@@ -187,7 +153,7 @@ def release_on(
     specs: Sequence[Spec],
     to: Reference,
     options: Options,
-    find_engine: FindEngine,
+    context: Context,
     probing: ProbeOptions,
     at_once: int,
 ) -> list[Publication]:
@@ -196,7 +162,7 @@ def release_on(
     if options.candidate and not options.dry_run and len(specs) == 1:
         staged = {specs[0].name: options.candidate}
     else:
-        done = publish_specs(specs, to, replace(options, stage=True, signer=None), find_engine)
+        done = publish_specs(specs, to, replace(options, stage=True, signer=None), context)
         if options.dry_run:
             say(f"A real run would then probe on {place.kind}, and promote what passes.")
             return done
@@ -218,50 +184,21 @@ def release_on(
             [*dict.fromkeys(it.remedy for it in errors.values()), "Nothing was released."]
         )
         raise first
-    return publish_specs(specs, to, options, find_engine)
+    return publish_specs(specs, to, options, context)
 
 
 def _prove(place: Place, spec: Spec, candidate: Reference, options: ProbeOptions) -> None:
     with Repository(candidate, cached=True) as repository:
-        platforms = [remote_evidence(repository, image) for image in find_images(repository, candidate)[1]]
-    for evidence in platforms:
-        proof = evidence.proof(map(gpu_architecture, spec.tested_on))
+        platforms = [read_attachments(repository, image) for image in find_images(repository, candidate)[1]]
+    for attachments in platforms:
+        proof = attachments.proof(spec)
         if not proof.missing:
-            say(f"{spec.name} already has its proof for {evidence.image.platform}.")
+            say(f"{spec.name} already has its proof for {attachments.image.platform}.")
             continue
         missing = [it for it in proof.missing if it.startswith("sm_")]
-        for receipt in _probe(place, candidate, evidence, missing, options):
+        for receipt in _probe(place, candidate, attachments, missing, options):
             say(f"{spec.name} on {place.kind}: checks {receipt.status}, GPU tier {receipt.gpu}")
             for check in receipt.checks:
                 is_the_reason = check.id == "gpu.driver" and check.status == "skipped"
-                if check.status == "failed" or is_the_reason or is_hosts_fault(check.model_dump()):
+                if check.status == "failed" or is_the_reason or check.is_hosts_fault:
                     say(f"  {check.id}: {check.summary}" + (f"\n    {check.remedy}" if check.remedy else ""))
-
-
-# Finds the SBOM of a built or a published image, with no layer downloaded.
-
-
-def built_sbom(spec: Spec, find_engine: FindEngine, platform: str | None = None) -> bytes:
-    platform, store = choose_platform(spec, platform), Store()
-    with cache_in_use():
-        if found := borrowed(store, image_tag(spec.name, platform)):
-            warn_if_stale(spec, found[0])
-            return published_sbom(found[1], platform)
-        if (image := built_here(spec, find_engine, platform)) is None:
-            raise NotBuilt(spec)
-        warn_if_stale(spec, image)
-        return local_evidence(store, image).documents[SBOM].data
-
-
-def published_sbom(reference: Reference, platform: str | None = None, trust: Trust | None = None) -> bytes:
-    with Repository(reference, cached=True) as repository:
-        image = find_image(repository, reference, platform, own_platform())
-        evidence = remote_evidence(
-            repository, image, partial(trust.signed, repository) if trust else None, also=(SBOM,)
-        )
-    if SBOM not in evidence.documents:
-        raise Refused(
-            f"{reference} has no SBOM" + (f" that is signed by {trust}" if trust else " of imgbuild's"),
-            "`imgbuild publish` attaches one. A plain copy leaves it behind, and `oras cp -r` does not.",
-        )
-    return evidence.documents[SBOM].data

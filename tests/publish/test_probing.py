@@ -5,8 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from imgbuild.engine.model import Outcome
 from imgbuild.errors import SurroundingsError
+from imgbuild.host.process import Outcome
 from imgbuild.probe.images import SiteRun
 from support.releases import compose_image, make_receipt, prove
 
@@ -27,7 +27,7 @@ def place(monkeypatch):
 
     place = SimpleNamespace(kind="slurm", asked=[], lacks=[], fails={})
     place.sites = lambda target, architectures: [site(target, it) for it in architectures]
-    monkeypatch.setattr("imgbuild.probe.places.find_place", lambda on, options: place if on else None)
+    monkeypatch.setattr("imgbuild.cli.publishing.find_place", lambda on, options: place if on else None)
     return place
 
 

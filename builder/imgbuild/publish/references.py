@@ -1,0 +1,81 @@
+"""From a repository, reference or digest as a user types it, to the images that it names."""
+
+from collections.abc import Sequence
+
+from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.host.settings import read_settings
+from imgbuild.oci.model import Image
+from imgbuild.oci.reference import Reference, candidate_tag
+from imgbuild.oci.repository import BROKEN, Manifest, Repository, read_images
+
+
+def find_repository(text: str | None) -> Reference:
+    text = (text or read_settings().repository).rstrip("/")
+    if not text:
+        raise BadInput("no repository is named", "Pass --to REGISTRY/REPO, or set IMGBUILD_REPOSITORY.")
+    # Docker would read a bare host as one of Docker Hub's own images.
+    if "/" not in text:
+        raise BadInput(f"{text!r} is not REGISTRY/REPO", "Name both, such as ghcr.io/acme/gpu.")
+    repository = Reference.parse(text)
+    if repository.tag or repository.digest:
+        raise BadInput(
+            f"{text} names an image", f"Name its repository, {repository.name}: the spec gives the tags."
+        )
+    return repository
+
+
+def find_reference(text: str) -> Reference:
+    """Parse a reference, or a bare name in the default repository."""
+    if "/" in text:
+        return Reference.parse(text)
+    if not read_settings().repository:
+        raise BadInput(
+            f"{text!r} names no repository",
+            "Write REGISTRY/REPO:NAME, or set IMGBUILD_REPOSITORY to use bare names.",
+        )
+    return find_repository(None).with_tag(text)
+
+
+def find_digest(text: str, repository: Reference) -> str:
+    """Parse a digest in `repository`, bare or in a reference."""
+    reference = Reference.parse(text if "/" in text else f"{repository}@{text}")
+    if reference.name != repository.name or not reference.digest:
+        raise BadInput(f"{text} is not a digest in {repository}", "Pass what `publish --stage` printed.")
+    return reference.digest
+
+
+def find_images(repository: Repository, reference: Reference) -> tuple[Manifest, list[Image]]:
+    top = repository.get_manifest(reference.target)
+    if top is None:
+        staged = candidate_tag(reference.tag or "")
+        if reference.tag and repository.get_digest(staged):
+            raise SurroundingsError(
+                f"{reference} is staged, but not released", f"The candidate is {reference.with_tag(staged)}."
+            )
+        top = repository.require_manifest(reference.target)
+    return top, images_under(repository, top)
+
+
+def choose_image(images: Sequence[Image], platform: str) -> Image:
+    return next(
+        (image for image in images if image.platform.split("/") == platform.split("/")[:2]), images[0]
+    )
+
+
+def find_image(repository: Repository, reference: Reference, platform: str | None, default: str) -> Image:
+    image = choose_image(find_images(repository, reference)[1], platform or default)
+    if platform and not f"{platform}/".startswith(f"{image.platform}/"):
+        raise BadInput(f"{reference} has no image for {platform}", "`imgbuild verify` lists its platforms.")
+    return image
+
+
+def images_under(repository: Repository, top: Manifest) -> list[Image]:
+    return [remote.image for remote in read_images(repository, top)]
+
+
+def readable_images(repository: Repository, top: Manifest) -> list[Image]:
+    """Return none for a broken release, which must not block the one that replaces it."""
+    try:
+        return images_under(repository, top)
+    except BROKEN:
+        return []
