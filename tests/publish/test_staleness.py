@@ -6,9 +6,9 @@ import pytest
 
 from imgbuild.lock import read_lock, write_lock
 from imgbuild.oci.store import Store
-from imgbuild.oci.transfer import push_image
 from support.fronts import Reply
 from support.locks import wheel
+from support.registries import push_image
 from support.releases import compose_image, prove
 
 SPEC = "extends: parent\nenv: {MODE: fast}\ncopy: {app: /srv/app}\n"
