@@ -6,7 +6,7 @@ and so never change.
 
 import json
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import cast
 
@@ -16,9 +16,11 @@ from packageurl import PackageURL
 from imgbuild.check.host_faults import host_remedy
 from imgbuild.check.results import FAILED, GPU_REQUIRED, HOST, SKIPPED, WRONG_NUMBERS
 from imgbuild.errors import SurroundingsError
+from imgbuild.fetch.claims import compilers_reach, with_claimed_gpus
 from imgbuild.host import progress
 from imgbuild.host.cache import Folder, cache_in_use, sealed
 from imgbuild.host.files import MALFORMED, Json, write_atomic
+from imgbuild.lock import Lock, Stack
 from imgbuild.oci.joining import joined_layer
 from imgbuild.oci.model import CONFIG, Descriptor, Image, Layer
 from imgbuild.oci.records import ImageRecord, read_record, update_record
@@ -130,6 +132,18 @@ def migrate_stage(
         return None
     store.tag(tag, stage)
     return stage
+
+
+def migrate_lock(lock: Lock) -> Lock:
+    """Drop the GPUs that a stack's compilers cannot target, which locks of 0.1.0 claim."""
+    stacks = {platform: with_claimed_gpus(stack) for platform, stack in lock.platforms.items()}
+    return lock.model_copy(update={"platforms": stacks})
+
+
+def migrate_gpu_code(found: Mapping[str, str], stack: Stack) -> dict[str, str]:
+    """Correct the same claims among a receipt's verdicts. Only the lock beside it can tell which they are."""
+    wrong = (gpu for gpu, code in found.items() if code == "native" and not compilers_reach(stack, gpu))
+    return {**found, **dict.fromkeys(wrong, "unsupported")}
 
 
 def migrate_receipt(value: Json) -> Json:

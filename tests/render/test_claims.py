@@ -1,7 +1,7 @@
 """An image claims only the GPUs that its compilers can target, each with the driver that it needs."""
 
 from imgbuild.check.nvidia import driver_suffices
-from imgbuild.fetch.claims import claimed_gpus, newer_drivers
+from imgbuild.fetch.claims import newer_drivers
 from imgbuild.image.recipe import Recipe
 from imgbuild.lock import existing_lock
 from imgbuild.project.bake import ci_matrix
@@ -11,12 +11,6 @@ from imgbuild.spec.loading import load_spec
 def recipe(name):
     spec = load_spec(name)
     return Recipe(spec, existing_lock(spec), "linux/amd64")
-
-
-def test_an_older_locks_claims_are_corrected_where_kernels_are_compiled_at_run_time():
-    runtime = recipe("cu128-cudnn9-runtime").stack
-    cupy = recipe("cu128-cudnn9-cupy").stack.model_copy(update={"gpus": runtime.gpus})
-    assert set(claimed_gpus(runtime)) - set(claimed_gpus(cupy)) == {"sm_103", "sm_107", "sm_121"}
 
 
 def test_a_gpu_that_is_served_by_ptx_has_a_driver_of_its_own():

@@ -18,7 +18,7 @@ from imgbuild.check.gpus import describe_gpus
 from imgbuild.cli.options import AsJson, Database, Locked, Platform, SpecName, Specs, print_json, print_table
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused
-from imgbuild.fetch.claims import claimed_gpus, newer_drivers
+from imgbuild.fetch.claims import newer_drivers
 from imgbuild.host.progress import format_size
 from imgbuild.image.folders import write_context
 from imgbuild.image.render import render_context
@@ -218,7 +218,7 @@ def _facts(stack: Stack) -> dict[str, Any]:
         "python": stack.python,
         "driver": stack.driver,
         "ptx_driver": stack.ptx_driver,
-        "gpus": claimed_gpus(stack),
+        "gpus": stack.gpus,
         "gpu_drivers": newer_drivers(stack),
         "download_size": stack.download_size,
         "packages": dict(sorted(stack.packages.items())),
@@ -233,7 +233,7 @@ def _facts(stack: Stack) -> dict[str, Any]:
 def _print_stack(stack: Stack, rows: list[tuple[str, str]]) -> None:
     ptx = f"{stack.ptx_driver} to compile PTX" if stack.ptx_driver else "the driver for PTX is not known"
     rows += [("CUDA", stack.cuda), ("cuDNN", stack.cudnn or "none"), ("Python", stack.python)]
-    rows += [("Driver", f"{stack.driver} or newer; {ptx}"), ("GPUs", describe_gpus(claimed_gpus(stack)))]
+    rows += [("Driver", f"{stack.driver} or newer; {ptx}"), ("GPUs", describe_gpus(stack.gpus))]
     rows += [("Need that PTX", " ".join(newer_drivers(stack)))] if newer_drivers(stack) else []
     rows += [("Download", f"{format_size(stack.download_size)} in {len(stack.files)} files")]
     rows += [("OS packages", " ".join(stack.system))] if stack.system else []

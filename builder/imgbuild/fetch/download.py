@@ -42,11 +42,7 @@ class Packed(NamedTuple):
 
 
 def fetch_file(
-    file: LockedFile,
-    spec: Spec | None,
-    settings: IndexSettings,
-    advance: Advance = lambda count: None,
-    offline: bool = False,
+    file: LockedFile, spec: Spec | None, settings: IndexSettings, advance: Advance = lambda count: None
 ) -> Path:
     """Fetch a file, check its hash, and return its path in the cache. Any thread may call this.
 
@@ -57,9 +53,7 @@ def fetch_file(
     return cached_path(file)
 
 
-def fetch_files(
-    files: Iterable[LockedFile], spec: Spec | None, settings: IndexSettings, offline: bool = False
-) -> dict[str, Path]:
+def fetch_files(files: Iterable[LockedFile], spec: Spec | None, settings: IndexSettings) -> dict[str, Path]:
     """Fetch files, and return each one's path by its sha256. The first failure stops the others."""
     # The largest start first, so that none is left to run alone at the end.
     wanted = sorted({file.sha256: file for file in files}.values(), key=lambda file: -file.size)

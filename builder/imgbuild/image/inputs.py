@@ -18,6 +18,7 @@ from imgbuild.fetch.digest import solving_keys
 from imgbuild.image.copies import SET_ID, copied_files, source_of
 from imgbuild.image.folders import FileEntry, read_entries
 from imgbuild.lock import Lock, existing_lock
+from imgbuild.migrations import migrate_lock
 from imgbuild.spec.model import Spec
 
 INPUTS_LABEL = "imgbuild.inputs"
@@ -87,7 +88,8 @@ def _lock_differs(spec: Spec, digest: str | None) -> bool:
         lock = existing_lock(spec)
     except BadInput:
         return True
-    return lock is not None and _lock_digest(lock) != digest
+    # An earlier release recorded the lock as it was written.
+    return lock is not None and digest not in (_lock_digest(lock), _lock_digest(migrate_lock(lock)))
 
 
 def _key_digests(spec: Spec) -> dict[str, str]:

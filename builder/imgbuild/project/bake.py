@@ -13,7 +13,6 @@ import jinja2
 import imgbuild
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
-from imgbuild.fetch.claims import claimed_gpus
 from imgbuild.host.files import Json, rewrite, shipped
 from imgbuild.host.progress import warn
 from imgbuild.image.folders import context_drift, write_context
@@ -192,7 +191,7 @@ def _entry(spec: Spec, offered: Sequence[str]) -> Json:
 def _served(spec: Spec, platform: str, offered: Sequence[str]) -> list[str]:
     if not offered:
         return []
-    claimed = claimed_gpus(ensure_lock(spec, locked=True).platforms[platform])
+    claimed = ensure_lock(spec, locked=True).platforms[platform].gpus
     # With none, the job waits for a runner that could prove the image.
     return [next((it for it in offered if it in claimed), claimed[-1] if claimed else offered[0])]
 

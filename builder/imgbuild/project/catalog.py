@@ -15,7 +15,7 @@ from packaging.version import Version
 from imgbuild.check.gpus import ARCHITECTURES
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused
-from imgbuild.fetch.claims import claimed_gpus, newer_drivers
+from imgbuild.fetch.claims import newer_drivers
 from imgbuild.host.files import rewrite
 from imgbuild.host.progress import format_size
 from imgbuild.lock import Stack
@@ -88,7 +88,7 @@ def _entry(spec: Spec, stack: Stack) -> Entry:
         cudnn=stack.cudnn,
         python=stack.python,
         frameworks=stack.frameworks,
-        gpus=tuple(sorted(claimed_gpus(stack), key=lambda gpu: (len(gpu), gpu))),
+        gpus=tuple(sorted(stack.gpus, key=lambda gpu: (len(gpu), gpu))),
         driver=stack.driver,
         size=stack.download_size,
         size_is_exact=False,

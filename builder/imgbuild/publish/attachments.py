@@ -21,6 +21,7 @@ from imgbuild.image.inputs import INPUTS_LABEL
 from imgbuild.image.recipe import choose_platform
 from imgbuild.image.remote_cache import origins_blob
 from imgbuild.lock import Lock, Stack
+from imgbuild.migrations import migrate_lock
 from imgbuild.oci.model import Image, Layer, digest_of
 from imgbuild.oci.reading import read_files
 from imgbuild.oci.records import read_record, update_record
@@ -83,7 +84,8 @@ class Attachments:
 
     @cached_property
     def lock(self) -> Lock | None:
-        return _parse(Lock.model_validate_json, self.documents.get(LOCK))
+        lock = _parse(Lock.model_validate_json, self.documents.get(LOCK))
+        return migrate_lock(lock) if lock else None
 
     @property
     def stack(self) -> Stack | None:

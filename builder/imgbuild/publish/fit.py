@@ -11,6 +11,7 @@ from imgbuild.check.nvidia import driver_suffices
 from imgbuild.errors import BadInput
 from imgbuild.fetch.claims import compilers_reach
 from imgbuild.host.platforms import own_platform
+from imgbuild.migrations import migrate_gpu_code
 from imgbuild.probe.host import UNKNOWN, host_gpus
 from imgbuild.probe.model import Check
 from imgbuild.publish.attachments import Attachments
@@ -80,7 +81,8 @@ def check_fit(attachments: Attachments, host: Host) -> Iterator[Check]:
 def gpu_code(attachments: Attachments) -> dict[str, str]:
     """Return native, ptx or unsupported for each architecture, as the probe found in the image's binaries."""
     receipts = sorted(attachments.receipts, key=lambda receipt: receipt.created)
-    return next((dict(found) for receipt in reversed(receipts) if (found := receipt.facts.gpus)), {})
+    found = next((receipt.facts.gpus for receipt in reversed(receipts) if receipt.facts.gpus), {})
+    return migrate_gpu_code(found, attachments.stack) if attachments.stack else dict(found)
 
 
 def _code_for(attachments: Attachments, gpu: str) -> str:
@@ -92,7 +94,7 @@ def _code_for(attachments: Attachments, gpu: str) -> str:
     found = gpu_code(attachments)
     if gpu in found:
         return found[gpu]
-    if not runs_on(attachments.stack.gpus, gpu):
+    if not (runs_on(attachments.stack.gpus, gpu) and compilers_reach(attachments.stack, gpu)):
         return "unsupported"
     # The nearest older GPU of the family runs the same machine code and the same PTX.
     kin = [other for other in found if runs_on([other], gpu)]
@@ -103,12 +105,11 @@ def _check_gpu(attachments: Attachments, gpu: str, driver: str | None) -> Check:
     stack = attachments.stack
     assert stack
     code = _code_for(attachments, gpu)
-    if code == "native" and not compilers_reach(stack, gpu):
-        # An earlier release's lock and receipts still claim it.
-        summary = f"the image has code for {gpu}, but its CUDA {stack.cuda} cannot compile kernels for it"
-        return make_check("gpu", "failed", summary, "Choose an image with a newer CUDA.")
     if code == "native":
         return make_check("gpu", "passed", f"the image has code for {gpu}")
+    if code != "ptx" and not compilers_reach(stack, gpu):
+        summary = f"the image's CUDA {stack.cuda} cannot compile kernels for {gpu}"
+        return make_check("gpu", "failed", summary, "Choose an image with a newer CUDA.")
     if code != "ptx":
         return make_check(
             "gpu", "failed", f"the image has no code for {gpu}", "`imgbuild catalog` shows which have."

@@ -9,7 +9,7 @@ from imgbuild.context import Context
 from imgbuild.engine.jobs import require_emulator
 from imgbuild.engine.model import Engine
 from imgbuild.errors import ImgbuildError, SurroundingsError
-from imgbuild.fetch.claims import claimed_gpus, newer_drivers
+from imgbuild.fetch.claims import newer_drivers
 from imgbuild.host.platforms import own_platform
 from imgbuild.host.progress import say, warn
 from imgbuild.host.tasks import run_tasks
@@ -112,7 +112,7 @@ def _probe(
 ) -> list[Receipt]:
     image, stack, options = attachments.image, attachments.stack, replace(options, passed_before=True)
     pinned = reference.with_digest(image.manifest.digest)
-    drivers = dict.fromkeys(claimed_gpus(stack), stack.driver) | newer_drivers(stack) if stack else {}
+    drivers = dict.fromkeys(stack.gpus, stack.driver) | newer_drivers(stack) if stack else {}
     sites = place.sites(Target(pinned, image, drivers, partial(_is_named_by, pinned, image)), architectures)
 
     def attempt(site: Site) -> Receipt | ImgbuildError:

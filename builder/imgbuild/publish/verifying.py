@@ -8,7 +8,6 @@ from dataclasses import dataclass, replace
 from imgbuild.advisories.policy import Report
 from imgbuild.engine.model import Engine
 from imgbuild.errors import Refused, SurroundingsError
-from imgbuild.fetch.claims import compilers_reach
 from imgbuild.host.files import Json
 from imgbuild.host.progress import format_size, say, step
 from imgbuild.oci.model import Descriptor, Image
@@ -80,7 +79,7 @@ class Verdict:
         if summary and attachments.stack:
             held = ", ".join(f"{name} {version}" for name, version in attachments.stack.frameworks.items())
             native = [gpu for gpu, code in gpu_code(attachments).items() if code == "native"]
-            served = [it for it in native or attachments.stack.gpus if compilers_reach(attachments.stack, it)]
+            served = native or attachments.stack.gpus
             rows += [
                 ("Built from", f"{summary.name} ({summary.flavor})"),
                 ("Packages", f"{len(summary.packages)}; --json lists them"),

@@ -30,6 +30,7 @@ from imgbuild.lock import (
     file_change,
     files_by_name,
 )
+from imgbuild.migrations import migrate_lock
 from imgbuild.solve.target import Target
 from imgbuild.spec.model import Package, Spec, StaleLock
 
@@ -187,7 +188,7 @@ class Status:
 
 def lock_status(spec: Spec) -> Status:
     digest = spec_digest(spec)
-    lock = existing_lock(spec)
+    lock = migrate_lock(found) if (found := existing_lock(spec)) else None
     if spec.stale_lock:
         return Status("stale", lock, str(stale_project(spec.stale_lock)))
     if lock is None:
