@@ -149,7 +149,7 @@ class GpuResult(NamedTuple):
     driver: str | None = None
 
 
-class Work(NamedTuple):
+class _Work(NamedTuple):
     name: str
     what: str
     library: str | None = None
@@ -166,20 +166,20 @@ class Work(NamedTuple):
         return ["gpu.run", self.name, self.library, ordinal], {}
 
 
-def planned_work(inventory: Inventory) -> Iterator[Work]:
+def planned_work(inventory: Inventory) -> Iterator[_Work]:
     for name, (component, what, oldest) in _LIBRARY_WORK.items():
         if (library := library_to_open(inventory, component)) or name == "kernel":
-            yield Work(name, what, library, oldest=oldest)
+            yield _Work(name, what, library, oldest=oldest)
     for it in inventory.frameworks:
         if uses_gpu(inventory, it):
-            yield Work(it.name, "its convolution", package=(it.name, "compute"))
-            yield from (Work(f"{it.name}-{name}", what, package=(it.name, name)) for name, what in it.trials)
+            yield _Work(it.name, "its convolution", package=(it.name, "compute"))
+            yield from (_Work(f"{it.name}-{name}", what, package=(it.name, name)) for name, what in it.trials)
     for compiler, package in inventory.compilers.items():
         # Where the other tiers only warn of a broken compiler, this one must not fail for it.
         accepted = {name.partition(".")[2] for name in inventory.stack.accept} if inventory.stack else ()
         is_promised = not inventory.stack or inventory.is_locked(package) or package.requested
         if (oldest := compiler.launches_from) and is_promised and compiler.name not in accepted:
-            yield Work(compiler.name, "its kernel", package=(compiler.name, "compute"), oldest=oldest)
+            yield _Work(compiler.name, "its kernel", package=(compiler.name, "compute"), oldest=oldest)
 
 
 def gpu_tier(inventory: Inventory, runner: ProcessRunner, survey: Survey) -> GpuResult:
@@ -212,7 +212,7 @@ class _Outcome(NamedTuple):
 
 
 def _try_all(
-    inventory: Inventory, runner: ProcessRunner, survey: Survey, plan: Sequence[Work], ordinal: int
+    inventory: Inventory, runner: ProcessRunner, survey: Survey, plan: Sequence[_Work], ordinal: int
 ) -> tuple[dict[str, _Outcome], Finding | None]:
     """Return what was tried on one GPU, and the fault of the host that ended that early."""
     gpu = survey.usable[ordinal]
@@ -228,7 +228,7 @@ def _try_all(
     return outcomes, None
 
 
-def _summed_up(work: Work, outcomes: Sequence[_Outcome]) -> Check:
+def _summed_up(work: _Work, outcomes: Sequence[_Outcome]) -> Check:
     if not outcomes:
         return Check(f"gpu.{work.name}", SKIPPED, f"{work.what} is not to be had on these GPUs")
     back_ends = ", ".join(dict.fromkeys(name for outcome in outcomes for name in outcome.back_ends))

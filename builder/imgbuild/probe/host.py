@@ -12,7 +12,7 @@ from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host import process, progress
 from imgbuild.host.cache import scratch_dir
 from imgbuild.image.program import TOO_OLD, program
-from imgbuild.probe.model import Check, ProbeOptions, Report, read_answer, requiring_gpu
+from imgbuild.probe.model import Check, Diagnosis, ProbeOptions, read_answer, requiring_gpu
 from imgbuild.spec.gpus import gpu_architecture
 
 UNKNOWN = "an unknown architecture"
@@ -29,7 +29,7 @@ class HostGpu(NamedTuple):
 
 def check_environment(
     python: str | None, context: Context, options: ProbeOptions, *, require_gpu: bool = False
-) -> Report:
+) -> Diagnosis:
     """Check that interpreter or environment folder (by default the active one), and the host's driver."""
     if sys.platform != "linux":
         raise SurroundingsError("doctor checks Linux environments only", "Use `imgbuild audit` on an image.")
@@ -47,7 +47,7 @@ def check_environment(
     checks += host_checks(context)
     if any(check.status == "failed" for check in checks):
         answer["status"] = "failed"
-    report = Report.model_validate(answer | {"checks": checks})
+    report = Diagnosis.model_validate(answer | {"checks": checks})
     return requiring_gpu(report) if require_gpu else report
 
 

@@ -28,9 +28,9 @@ from imgbuild.oci.tars import header
 from imgbuild.probe.gate import receipts_for, store_receipt
 from imgbuild.probe.model import (
     LOADER_ERROR,
+    Diagnosis,
     ProbeOptions,
     Receipt,
-    Report,
     read_answer,
     requiring_gpu,
 )
@@ -60,7 +60,7 @@ class Site(Protocol):
 
 
 @dataclass(frozen=True)
-class _Local:
+class _OnEngine:
     engine: Sandbox
     image: ImageInfo
     python: str | None
@@ -152,7 +152,7 @@ def probe_image(
     `name` is what to call it, where `reference` is an ID or a temporary tag.
     """
     options = options or ProbeOptions()
-    site = _Local(engine, _inspect(engine, reference), PYTHON, options, require_gpu)
+    site = _OnEngine(engine, _inspect(engine, reference), PYTHON, options, require_gpu)
     return probe_at(site, name or reference, options, require_gpu)
 
 
@@ -197,14 +197,14 @@ def receipt_from(site: Site, name: str, options: ProbeOptions) -> Receipt:
 
 def audit_image(
     engine: Sandbox, reference: str, *, require_gpu: bool = False, options: ProbeOptions | None = None
-) -> Report:
+) -> Diagnosis:
     """Check any image that the engine has, with no lock and no network."""
     image, options = _inspect(engine, reference), options or ProbeOptions()
     with progress.step(f"Auditing {reference}"):
         for python in ("python3", "python", None):
             if python is None:
                 progress.say("No Python 3.8 or newer is on the image's PATH; bringing one along")
-            site = _Local(engine, image, python, options, require_gpu)
+            site = _OnEngine(engine, image, python, options, require_gpu)
             outcome, _, no_hand_over, _ = site.run(["--audit", "--json", *options.arguments])
             if not _found_no_python(outcome):
                 break
@@ -215,7 +215,7 @@ def audit_image(
         )
     answer = read_answer(outcome, no_hand_over)
     lines = _as_root(answer.get("dockerfile", []), image.config.get("User") or "")
-    report = Report.model_validate(answer | {"image_id": image.id, "dockerfile": lines})
+    report = Diagnosis.model_validate(answer | {"image_id": image.id, "dockerfile": lines})
     return requiring_gpu(report) if require_gpu else report
 
 

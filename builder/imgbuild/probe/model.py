@@ -131,7 +131,7 @@ class Findings(_Value):
         return self.model_dump(mode="json")
 
 
-class Report(Findings):
+class Diagnosis(Findings):
     """The result of `audit` or `doctor`."""
 
     image_id: str | None = None

@@ -8,14 +8,12 @@ import base64
 import json
 import secrets
 import shutil
-import subprocess
-import time
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache
 from pathlib import Path
-from tempfile import TemporaryFile
+from threading import Event
 from typing import Protocol
 
 from imgbuild.errors import SurroundingsError
@@ -141,18 +139,11 @@ def run_client(
     command: Sequence[str], given: str = "", *, limit: float, is_clean_up: bool = False
 ) -> Outcome:
     """Run kubectl, srun or ssh. It ends early if the calling task is stopped, unless it cleans up."""
-    with TemporaryFile() as stdin:
-        stdin.write(given.encode())
-        stdin.seek(0)
-        with process.child(command, stdin=stdin, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as client:
-            deadline = time.monotonic() + limit
-            while time.monotonic() < deadline:
-                try:
-                    stdout, stderr = client.communicate(timeout=process.POLL)
-                    return Outcome(client.returncode, process.text(stdout), process.text(stderr))
-                except subprocess.TimeoutExpired:
-                    if not is_clean_up:
-                        tasks.check_stopped()
+    stop = Event() if is_clean_up else tasks.stop_event()
+    done = process.run(command, given, timeout=limit, stop=stop)
+    if not done.timed_out:
+        return done
+    tasks.check_stopped(stop)
     return Outcome(1, "", f"no answer in {limit:.0f} s", timed_out=True)
 
 
