@@ -23,7 +23,7 @@ from imgbuild.errors import BadInput
 from imgbuild.host.files import rewrite
 from imgbuild.probe.host import check_environment
 from imgbuild.probe.images import audit_image, probe_image
-from imgbuild.probe.model import Findings, ProbeOptions
+from imgbuild.probe.model import ProbeOptions, Results
 from imgbuild.probe.places import find_place
 from imgbuild.probe.remote import PlaceOptions
 from imgbuild.publish.probing import probe_on, probe_reference
@@ -122,14 +122,14 @@ def place_options(
     )
 
 
-def print_checks(result: Findings, *, brief: bool = False) -> None:
+def print_checks(result: Results, *, brief: bool = False) -> None:
     """Print the table of checks, and whether the GPU checks ran."""
     print(table(result.to_json(), brief=brief))
     if getattr(result, "emulated", False):
         print("These checks ran under emulation, and the receipt says so.")
 
 
-def _finish(results: Sequence[Findings], name: str, reporting: Reporting, footer: str = "") -> None:
+def _finish(results: Sequence[Results], name: str, reporting: Reporting, footer: str = "") -> None:
     documents = [result.to_json() for result in results]
     if reporting.as_json:
         print_json(documents if documents[1:] else documents[0])

@@ -80,7 +80,7 @@ class Facts(_Value):
     packages: dict[str, str] = {}
 
 
-class Findings(_Value):
+class Results(_Value):
     status: Literal["passed", "failed"]
     gpu: Literal["passed", "failed", "not-run"]
     gpus: tuple[Gpu, ...] = ()
@@ -131,7 +131,7 @@ class Findings(_Value):
         return self.model_dump(mode="json")
 
 
-class Diagnosis(Findings):
+class Diagnosis(Results):
     """The result of `audit` or `doctor`."""
 
     image_id: str | None = None
@@ -144,7 +144,7 @@ class Diagnosis(Findings):
         return self.model_dump(mode="json", exclude=None if self.image_id else {"image_id", "dockerfile"})
 
 
-class Receipt(Findings):
+class Receipt(Results):
     format: Literal[1] = 1
     image_id: str = Field(pattern=r"^sha256:[0-9a-f]{64}$")
     probe_version: str
@@ -228,7 +228,7 @@ def read_answer(outcome: Outcome, no_hand_over: SurroundingsError | None = None)
     if status in (0, 1) and start >= 0:
         with suppress(ValueError):
             answer: dict[str, Any] = json.JSONDecoder().raw_decode(stdout, start)[0]
-            if (Findings.model_validate(answer).status == "passed") == (status == 0):
+            if (Results.model_validate(answer).status == "passed") == (status == 0):
                 return _with_reason(answer, no_hand_over) if no_hand_over else answer
     output = last_lines(stdout + stderr)
     failure = Check(
@@ -262,10 +262,10 @@ def _with_reason(answer: dict[str, Any], error: SurroundingsError) -> dict[str, 
     return answer | {"checks": list(checks)}
 
 
-_Result = TypeVar("_Result", bound=Findings)
+_Results = TypeVar("_Results", bound=Results)
 
 
-def requiring_gpu(result: _Result) -> _Result:
+def requiring_gpu(result: _Results) -> _Results:
     if result.gpu != "not-run":
         return result
     required = Check.model_validate(GPU_REQUIRED.to_json())

@@ -21,7 +21,7 @@ from imgbuild.oci.session import LoginNeeded
 from imgbuild.probe.gate import store_receipt, weigh
 from imgbuild.probe.images import Site, probe_image, receipt_from
 from imgbuild.probe.model import ProbeOptions, Receipt, requiring_gpu
-from imgbuild.probe.remote import Place, Target
+from imgbuild.probe.remote import Place, RemoteImage
 from imgbuild.publish.attachments import (
     Attachments,
     read_attachments,
@@ -113,7 +113,9 @@ def _probe(
     image, stack, options = attachments.image, attachments.stack, replace(options, passed_before=True)
     pinned = reference.with_digest(image.manifest.digest)
     drivers = dict.fromkeys(stack.gpus, stack.driver) | newer_drivers(stack) if stack else {}
-    sites = place.sites(Target(pinned, image, drivers, partial(_is_named_by, pinned, image)), architectures)
+    sites = place.sites(
+        RemoteImage(pinned, image, drivers, partial(_is_named_by, pinned, image)), architectures
+    )
 
     def attempt(site: Site) -> Receipt | ImgbuildError:
         try:
