@@ -15,6 +15,7 @@ import pytest
 
 from imgbuild.engine.discovery import find_engine
 from imgbuild.engine.embedded import PACKAGES
+from imgbuild.engine.model import Build
 from imgbuild.fetch.conda import conda_environment
 from imgbuild.oci.store import Store
 from support.engines import ENGINES, Running
@@ -128,6 +129,18 @@ def shell(engine, maker, loaded_shells):
         engine.load(maker.store, maker.image(User="1234:99", Entrypoint=["sh", "-c"], Cmd=["exit 9"]), tag)
         loaded_shells.add(engine)
     return tag
+
+
+@pytest.fixture
+def build(engine, shell, maker, new_tag, tmp_path):
+    def build(steps, **options):
+        context, tag = tmp_path / "a context", new_tag()
+        context.mkdir(exist_ok=True)
+        (context / "Dockerfile").write_text(f"FROM {shell}\nUSER 0\n{steps}\n")
+        engine.build(Build(context, tag, maker.image().platform, **options))
+        return tag
+
+    return build
 
 
 @pytest.fixture

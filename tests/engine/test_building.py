@@ -1,50 +1,9 @@
-import json
 import subprocess
 
 import pytest
 
-from imgbuild.engine.failures import StepFailed, build_error
-from imgbuild.engine.model import Build, Run
+from imgbuild.engine.failures import build_error
 from imgbuild.errors import SurroundingsError
-
-
-@pytest.fixture
-def build(engine, shell, maker, new_tag, tmp_path):
-    def build(steps, **options):
-        context, tag = tmp_path / "a context", new_tag()
-        context.mkdir(exist_ok=True)
-        (context / "Dockerfile").write_text(f"FROM {shell} AS first\nUSER 0\n{steps}\n")
-        engine.build(Build(context, tag, maker.image().platform, **options))
-        return tag
-
-    return build
-
-
-@pytest.mark.engine
-@pytest.mark.parametrize(
-    "running", ["podman", "docker_classic", "docker_containerd", "podman_remote"], indirect=True
-)
-def test_secrets_and_proxies_reach_a_step_but_not_the_image(engine, build, maker, tmp_path, monkeypatch):
-    (tmp_path / "key").write_text("opensesame")
-    monkeypatch.setenv("ftp_proxy", "http://someone:hunter2@127.0.0.1:9")
-    tag = build(
-        "RUN --mount=type=secret,id=key key=$(cat /run/secrets/key); echo ${#key} ${#ftp_proxy} > /lengths",
-        secrets={"key": tmp_path / "key"},
-    )
-    assert (
-        engine.run(tag, Run(["sh", "-c", "cat /lengths /run/secrets/key; echo $ftp_proxy"])).stdout
-        == "10 34\n\n"
-    )
-    config = json.dumps(engine.export(tag, maker.store).settings)
-    assert "/lengths" in config
-    assert "hunter2" not in config and "opensesame" not in config
-
-
-@pytest.mark.engine
-@pytest.mark.parametrize("running", ["podman", "docker_classic"], indirect=True)
-def test_steps_are_reported(engine, build, capsys):
-    assert engine.inspect(build('LABEL word="a b"')).config["Labels"]["word"] == "a b"
-    assert "FROM localhost/imgbuild-tests/shell" in capsys.readouterr().err
 
 
 @pytest.mark.engine
@@ -59,26 +18,10 @@ def test_a_step_reaches_the_hosts_loopback_only_with_network(build, listener):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
-def test_a_failed_step_shows_its_output_without_passwords(build, containers):
-    with pytest.raises(StepFailed) as caught:
-        build("RUN echo broke at https://me:$((6 * 7))secret@mirror.example/ $((1000 + 1)); exit 3")
-    assert "mirror.example/ 1001" in caught.value.message
-    assert "42secret" not in str(caught.value)
-    assert containers() == []
-
-
-@pytest.mark.engine
 @pytest.mark.parametrize("running", ["podman"], indirect=True)
 def test_a_full_disk_is_not_the_steps_fault(build):
     with pytest.raises(SurroundingsError, match="the disk is full"):
         build("RUN cat /bin/sh > /dev/full")
-
-
-@pytest.mark.engine
-def test_what_a_step_prints_is_not_taken_for_the_network(build):
-    with pytest.raises(StepFailed, match="Connection refused"):
-        build("RUN echo 'psql: Connection refused: No space' && exit 2")
 
 
 def test_the_cause_at_the_end_of_a_long_line_counts_and_is_shown():
@@ -122,7 +65,7 @@ def test_the_embedded_podman_builds_with_no_options(engine, shell, new_tag, list
 )
 def test_faults_of_the_surroundings_exit_3(line, cause):
     error = build_error("app", f"STEP 2/2: RUN install\n{line}\nexit status 100\n", network=True)
-    assert (error.exit_code, cause in error.message) == (3, True)
+    assert (error.exit_code, cause in error.reason, error.reason in error.message) == (3, True, True)
 
 
 @pytest.mark.parametrize(

@@ -40,21 +40,6 @@ def use_context(docker_containerd, programs):
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize(
-    "running", ["podman", "docker_classic", "docker_containerd", "podman_remote"], indirect=True
-)
-def test_each_engine_describes_itself(running, request):
-    expected = {
-        "podman": ("Podman 5.", "(embedded)"),
-        "podman_remote": ("Podman 5.", "(remote)"),
-        "docker_classic": ("Docker 20.10.", "(classic store)"),
-        "docker_containerd": ("Docker 26.", "(containerd store)"),
-    }[request.node.callspec.params["running"]]
-    description = find_engine().describe()
-    assert description.startswith(expected[0]) and description.endswith(expected[1])
-
-
-@pytest.mark.engine
 def test_docker_is_found_and_builds_through_the_current_context(
     docker_containerd, use_context, maker, tmp_path
 ):

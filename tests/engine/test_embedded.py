@@ -103,8 +103,20 @@ int main(void) {
 TRIAL = Path(__file__).with_name("network_trial.py").read_text()
 
 
+@pytest.fixture(scope="module")
+def given(maker, shared_cache, tmp_path_factory):
+    """A store with one image, which has servers and a file of another owner."""
+    folder = tmp_path_factory.mktemp("given")
+    subprocess.run([compiler(), "-xc", "-o", folder / "echo", "-"], input=UDP_ECHO, text=True, check=True)
+    programs = {"bin/busybox": debian_program("busybox-static", "busybox"), "bin/udp-echo": folder / "echo"}
+    own = type(maker)(folder / "store")
+    servers = own.layer({name: path.read_bytes() for name, path in programs.items()})
+    own.store.tag("given", own.image(servers, own.layer({"owned": b""}, owner=42)))
+    return own.store.root
+
+
 @pytest.fixture
-def as_user(maker, shared_cache):
+def as_user(given):
     require_root()
     folder = Path(tempfile.mkdtemp(dir="/tmp"))
     tools, home = folder / "tools", folder / "home"
@@ -112,12 +124,7 @@ def as_user(maker, shared_cache):
     for path in (tools, cache, home / "context"):
         path.mkdir(parents=True)
     busybox = debian_program("busybox-static", "busybox")
-    subprocess.run([compiler(), "-xc", "-o", folder / "echo", "-"], input=UDP_ECHO, text=True, check=True)
-    servers = maker.layer(
-        {"bin/busybox": busybox.read_bytes(), "bin/udp-echo": (folder / "echo").read_bytes()}
-    )
-    maker.store.tag("given", maker.image(servers, maker.layer({"owned": b""}, owner=42)))
-    shutil.copytree(maker.store.root, home / "store")
+    shutil.copytree(given, home / "store")
     steps = "FROM localhost/given\nRUN echo > /made && chown 43:43 /made\nUSER 44\n"
     (home / "context/Dockerfile").write_text(steps)
     subprocess.run(["chown", "-R", f"{USER}:{USER}", folder], check=True)

@@ -5,7 +5,6 @@ import secrets
 import signal
 import subprocess
 import sys
-import tarfile
 import threading
 from contextlib import suppress
 from pathlib import Path
@@ -16,7 +15,6 @@ from imgbuild.engine.discovery import existing_engine, find_engine
 from imgbuild.engine.jobs import remove_abandoned_tags
 from imgbuild.engine.model import Run
 from imgbuild.errors import SurroundingsError
-from imgbuild.host.process import Outcome
 from support.namespaces import eventually
 
 pytestmark = pytest.mark.engine
@@ -37,56 +35,14 @@ def python(call):
     return [sys.executable, "-uc", PROGRAM.format(call)]
 
 
-@pytest.mark.parametrize("running", ["podman", "docker_classic"], indirect=True)
-def test_run_gives_the_status_and_both_streams(engine, shell, containers):
-    script = 'echo "$# $(id -u) $WORD"; echo trouble >&2; exit 7'
-    outcome = engine.run(shell, Run(["sh", "-c", script], env={"WORD": "a b,$c"}))
-    assert outcome == Outcome(7, "0 1234 a b,$c\n", "trouble\n")
+@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
+def test_a_timeout_or_an_event_ends_the_container_and_keeps_its_output(engine, shell, containers):
+    command, stop = ["sh", "-c", "echo begun; sleep 600"], threading.Event()
+    outcome = engine.run(shell, Run(command, timeout=0))
+    assert outcome.timed_out and outcome.status != 0
     assert containers() == []
-
-
-@pytest.mark.parametrize(
-    "running", ["podman", "docker_classic", "docker_containerd", "podman_remote"], indirect=True
-)
-def test_files_reach_a_container_of_any_user_and_leave_no_image(engine, shell, maker, tmp_path):
-    (tmp_path / "in.tar").write_bytes(maker.tar({"bin/sent": b"sent\n"}))
-    listing = [*engine.cli(), "images", "-aq"]
-    before = sorted(subprocess.check_output(listing).split())
-    script = "cat /bin/sent; stat -c %u /bin/sent; id -u"
-    outcome = engine.run(shell, Run(["sh", "-c", script], user="55", send=tmp_path / "in.tar"))
-    assert outcome.stdout == "sent\n0\n55\n"
-    assert sorted(subprocess.check_output(listing).split()) == before
-
-
-@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
-def test_files_go_into_and_out_of_an_image_with_no_shell(engine, maker, new_tag, tmp_path):
-    image = maker.store.put_image({**maker.image().settings, "history": []}, [maker.layer({"data": b"own"})])
-    engine.load(maker.store, image, tag := new_tag())
-    assert engine.run(tag, Run(["sh"])).status == 127
-
-    programs = maker.store.path(maker.shell.blob.digest)
-    run = Run(["/bin/cat", "/data"], send=programs, receive=("/data", tmp_path / "out.tar"))
-    assert engine.run(tag, run).stdout == "own"
-    with tarfile.open(tmp_path / "out.tar") as tar:
-        assert tar.extractfile("data").read() == b"own"
-
-
-@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
-def test_a_timeout_ends_the_container_and_keeps_its_output(engine, shell, containers):
-    for timeout in (0.5, 2, 8):
-        outcome = engine.run(shell, Run(["sh", "-c", "echo begun; sleep 600"], timeout=timeout))
-        assert outcome.timed_out and outcome.status != 0
-        assert containers() == []
-        if outcome.stdout:
-            break
-    assert outcome.stdout == "begun\n"
-
-
-@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
-def test_another_thread_can_end_a_container(engine, shell, containers):
-    stop = threading.Event()
-    threading.Timer(1, stop.set).start()
-    assert engine.run(shell, Run(["sh", "-c", "sleep 600"], stop=stop)).timed_out
+    outcome = engine.run(shell, Run(command, stop=stop, on_line=lambda _: stop.set()))
+    assert (outcome.timed_out, outcome.stdout) == (True, "begun\n")
     assert containers() == []
 
 

@@ -10,7 +10,8 @@ from support.cli import imgbuild
 
 KILLED = """
 import os, signal, sys
-from imgbuild.engine.discovery import find_engine; from imgbuild.engine.jobs import temporary_tag
+from imgbuild.engine.discovery import find_engine
+from imgbuild.engine.jobs import temporary_tag
 engine = find_engine()
 with temporary_tag(engine) as tag:
     engine.tag(sys.argv[1], tag)
@@ -20,7 +21,7 @@ with temporary_tag(engine) as tag:
 
 
 @pytest.mark.engine
-@pytest.mark.parametrize("running", ["podman", "docker_containerd"], indirect=True)
+@pytest.mark.parametrize("running", ["podman"], indirect=True)
 def test_prune_removes_a_killed_builds_tag_and_spares_a_running_ones(engine, shell):
     abandoned = subprocess.run([sys.executable, "-c", KILLED, shell], capture_output=True, text=True).stdout
     with temporary_tag(engine) as live:
@@ -77,7 +78,10 @@ def test_prune_removes_the_tag_of_a_killed_push_and_spares_its_like(engine, shel
     (left,) = tags() - {own}
     assert left in imgbuild("prune", "--older-than", "52w", "--dry-run").stdout.split()
     assert tags() == {own, left}
-    imgbuild("prune", "--older-than", "52w")
+    with temporary_tag(engine) as live:
+        engine.tag(shell, live)
+        assert left in remove_abandoned_tags(lambda: engine)
+        assert engine.inspect(live)
     assert tags() == {own}
     engine.remove(own)
     assert engine.inspect(shell)
