@@ -116,21 +116,21 @@ def test_the_built_in_ptx_assembles(cudnn8, tmp_path):
 def test_the_kernel_is_native_code_wherever_nvrtc_knows_the_gpu(small, driver, sm, has_nvrtc, kind):
     nvrtc = str(small.folder("cuda_nvrtc") / "libnvrtc.so.12") if has_nvrtc else None
     answer = small.call(
-        "gpu.run", "kernel", nvrtc, 0, LD_LIBRARY_PATH=driver, DOUBLE_SM=sm, DOUBLE_ACCEPTS=kind
+        "gpu:run", "kernel", nvrtc, 0, LD_LIBRARY_PATH=driver, DOUBLE_SM=sm, DOUBLE_ACCEPTS=kind
     )
     assert answer["error"] == ""
 
 
 @pytest.mark.parametrize("work", ["cublas", "fp16", "bf16", "cudnn"])
 def test_the_library_calls_give_the_reference_and_a_wrong_number_fails(stack, driver, libraries, work):
-    assert stack.call("gpu.run", work, libraries, 0, LD_LIBRARY_PATH=driver)["error"] == ""
-    answer = stack.call("gpu.run", work, libraries, 0, LD_LIBRARY_PATH=driver, DOUBLE_WRONG=0)
+    assert stack.call("gpu:run", work, libraries, 0, LD_LIBRARY_PATH=driver)["error"] == ""
+    answer = stack.call("gpu:run", work, libraries, 0, LD_LIBRARY_PATH=driver, DOUBLE_WRONG=0)
     assert answer["error"].startswith("wrong result")
 
 
 @pytest.mark.parametrize("work", ["cufft", "curand", "cusolver", "cusparse", "nccl"])
 def test_the_math_libraries_give_the_reference_and_a_wrong_number_fails(torch, driver, math, work):
-    call = ("gpu.all_reduce", math, [0, 1, 2]) if work == "nccl" else ("gpu.run", work, math, 1)
+    call = ("gpu:all_reduce", math, [0, 1, 2]) if work == "nccl" else ("gpu:run", work, math, 1)
     path = f"{driver}:{torch.library_path}"
     assert torch.call(*call, LD_LIBRARY_PATH=path)["error"] == ""
     assert torch.call(*call, LD_LIBRARY_PATH=path, DOUBLE_WRONG=1)["error"].startswith("wrong result")
@@ -147,7 +147,7 @@ def test_a_double_that_computes_correctly_is_still_no_gpu(small, driver):
 )
 def test_a_kernel_that_the_driver_refuses_gets_a_remedy(small, driver, status, remedy):
     answer = small.call(
-        "gpu.run", "kernel", None, 0, LD_LIBRARY_PATH=driver, DOUBLE_FAIL=f"cuModuleLoadData:{status}"
+        "gpu:run", "kernel", None, 0, LD_LIBRARY_PATH=driver, DOUBLE_FAIL=f"cuModuleLoadData:{status}"
     )
     assert remedy in answer["remedy"]
 
@@ -209,13 +209,13 @@ SPOILERS = {
 @pytest.mark.usefixtures("environments")
 def test_each_frameworks_numerical_check_passes_on_the_cpu_and_can_fail(request, framework, fixture):
     env = request.getfixturevalue(fixture)
-    assert env.call("python.compute", framework, None)["error"] == ""
-    spoilt = env.call("python.compute", framework, None, before=SPOILERS[framework])
+    assert env.call("python:compute", framework, None)["error"] == ""
+    spoilt = env.call("python:compute", framework, None, before=SPOILERS[framework])
     assert spoilt["error"].startswith("wrong result")
 
 
 def test_onnxruntime_cannot_pass_by_falling_back_to_the_cpu(onnxruntime):
-    assert onnxruntime.call("python.compute", "onnxruntime", 0)["error"]
+    assert onnxruntime.call("python:compute", "onnxruntime", 0)["error"]
 
 
 DEEPER = {
@@ -244,7 +244,7 @@ DEEPER = {
 @pytest.mark.usefixtures("environments")
 def test_each_deeper_trial_passes_on_the_cpu_and_can_fail(request, tmp_path, package, fixture):
     (work, spoiler), env = DEEPER[package], request.getfixturevalue(fixture)
-    call = ("python.compute", package, None, work)
+    call = ("python:compute", package, None, work)
     answer = env.call(*call, HOME=tmp_path)
     assert (answer["error"], answer["value"]) == ("", ["math", "flash"] if work == "attention" else None)
     assert "wrong result" in env.call(*call, before=spoiler, HOME=tmp_path)["error"]
@@ -273,7 +273,7 @@ def test_check_gpu_reports_that_nothing_was_proven_without_one(small, tmp_path):
 
 def test_check_gpu_spoils_the_reference_of_a_trial_that_passes(small, driver):
     spoil = runpy.run_path(ROOT / "scripts/check-gpu")["SPOIL"]
-    answer = small.call("gpu.run", "kernel", None, 0, before=spoil, LD_LIBRARY_PATH=driver)
+    answer = small.call("gpu:run", "kernel", None, 0, before=spoil, LD_LIBRARY_PATH=driver)
     assert answer["error"].startswith("wrong result")
 
 

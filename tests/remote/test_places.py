@@ -6,7 +6,7 @@ import sys
 import pytest
 
 from imgbuild.probe.kubernetes import _node_terms
-from imgbuild.probe.remote import Launch, RemoteImage, packed_program
+from imgbuild.probe.remote import ImageToProbe, Launch, packed_program
 from support.cli import imgbuild
 
 
@@ -29,7 +29,9 @@ def test_bad_options(options, words):
 
 
 def test_with_no_architecture_any_served_gpu_will_do_given_its_driver():
-    target = RemoteImage(None, None, {"sm_80": "525.60.13", "sm_86": "525.60.13", "sm_90": "535.54.03"}, None)
+    target = ImageToProbe(
+        None, None, {"sm_80": "525.60.13", "sm_86": "525.60.13", "sm_90": "535.54.03"}, None
+    )
     terms = [[it.get("values") for it in term] for term in _node_terms(target, None)]
     assert terms[::2] == [[["8"], ["0", "6"], ["524"]], [["9"], ["0"], ["534"]], [None]]
     assert len(list(_node_terms(target, "sm_90"))) == 2

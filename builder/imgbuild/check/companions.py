@@ -136,7 +136,7 @@ def check_variants(inventory: Inventory, runner: ProcessRunner) -> Check:
         with_torch = "torch" in inventory.packages and (
             "torch" in package.needs() or any(map(links_torch, builds))
         )
-        answer = runner.worker("libraries.open_all", paths, with_torch)
+        answer = runner.worker("libraries:open_all", paths, with_torch)
         if answer.error:
             who = f"{package}'s {os.path.basename(builds[0].path)}"
             findings.setdefault(package, explain(inventory, who, answer, "Use another release of it."))

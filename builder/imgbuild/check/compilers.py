@@ -44,7 +44,7 @@ def check_compiler(inventory: Inventory, runner: ProcessRunner, compiler: Compil
     if runner.scratch is None:
         return Check(check_id, SKIPPED, "no folder is writable, and a compiler needs one")
     gpu = _architecture_to_compile_for(inventory)
-    answer = runner.worker("python.compile_for", compiler.name, gpu, env=runner.new_home())
+    answer = runner.worker("python:compile_for", compiler.name, gpu, env=runner.new_home())
     failure = failure_of(answer)
     if wants_a_driver(answer) or not (failure or answer.value["compiled"]):
         return Check(check_id, SKIPPED, f"the probe cannot drive the compiler of {package} without a GPU")
@@ -164,7 +164,7 @@ def _claimed(inventory: Inventory) -> list[int]:
 
 def check_targets(inventory: Inventory, runner: ProcessRunner, nvrtc: str) -> Check:
     gpus = _claimed(inventory)
-    answer = runner.worker("libraries.refused_targets", nvrtc, gpus)
+    answer = runner.worker("libraries:refused_targets", nvrtc, gpus)
     if answer.error:
         return Check("load.targets", SKIPPED, "NVRTC does not run; see load.nvrtc")
     remedy = "Keep the NVRTC of the lock's CUDA. An older one cannot compile for every GPU that is claimed."

@@ -64,7 +64,7 @@ class Survey(NamedTuple):
 
 
 def survey_gpus(inventory: Inventory, runner: ProcessRunner) -> Survey:
-    answer = runner.worker("gpu.survey")
+    answer = runner.worker("gpu:survey")
     is_hosts = inventory.in_image and is_mounted(resolve("libcuda.so.1") or "")
     if answer.cause in _THE_IMAGES:
         if is_hosts:
@@ -112,7 +112,7 @@ def _unfit(inventory: Inventory, runner: ProcessRunner, ordinal: int, gpu: Gpu) 
 
 
 def _why_not_free(runner: ProcessRunner, ordinal: int, gpu: Gpu) -> Finding | None:
-    answer = runner.worker("gpu.reserve", ordinal)
+    answer = runner.worker("gpu:reserve", ordinal)
     if answer.error:
         summary = f"{_describe(ordinal, gpu)} is not free: {answer.error}"
         return Finding(summary, answer.remedy or _ASK_THE_HOST, status=SKIPPED)
@@ -162,8 +162,8 @@ class _Work(NamedTuple):
         if self.package:
             # Some frameworks open every GPU that they see.
             module, function = self.package
-            return ["python.compute", module, 0, function], only_visible([ordinal])
-        return ["gpu.run", self.name, self.library, ordinal], {}
+            return ["python:compute", module, 0, function], only_visible([ordinal])
+        return ["gpu:run", self.name, self.library, ordinal], {}
 
 
 def planned_work(inventory: Inventory) -> Iterator[_Work]:
@@ -243,7 +243,7 @@ def _all_reduce(
     """A host that keeps its GPUs from talking leaves this check out, and the others stand."""
 
     def attempt(chosen: Sequence[int]) -> Answer:
-        answer = runner.worker("gpu.all_reduce", library, chosen, env={"NCCL_DEBUG": "WARN"})
+        answer = runner.worker("gpu:all_reduce", library, chosen, env={"NCCL_DEBUG": "WARN"})
         # Its status is the same for any CUDA call that fails.
         reasons = "; ".join(dict.fromkeys(re.findall(r"NCCL WARN (.*)", answer.output)))
         return answer._replace(error=f"{answer.error}: {reasons}") if answer.error and reasons else answer

@@ -65,7 +65,7 @@ class Imports:
     def run(self, target: _Import, modules: Sequence[str], driver_users: Sequence[str] = ()) -> Answer:
         with_torch = modules and "torch" in self.inventory.packages
         names = LAZY_NAMES.get(modules[0], ()) if with_torch else ()
-        return self._runner.worker("python.import_all", modules, names, target.from_here, driver_users)
+        return self._runner.worker("python:import_all", modules, names, target.from_here, driver_users)
 
     def loaded_files(self) -> set[str]:
         files: list[Any] = []

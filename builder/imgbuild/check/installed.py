@@ -221,7 +221,7 @@ def check_copies(inventory: Inventory) -> Check:
 def check_requirements(imports: Imports, runner: ProcessRunner) -> Check:
     """Find what `pip check` does."""
     inventory = imports.inventory
-    answer = runner.worker("python.unmet")
+    answer = runner.worker("python:unmet")
     if answer.error or answer.value is None:
         reason = answer.error or "neither pip nor packaging is installed"
         return Check("files.requirements", SKIPPED, f"the requirements cannot be read: {reason}")

@@ -62,7 +62,7 @@ def _check_component(
         findings += _absent(inventory, component)
     for library in libraries:
         cuda = inventory.cuda_major() if inventory.stack else None
-        answer = runner.worker("libraries.load", _name_to_open(inventory, library), cuda, env=env)
+        answer = runner.worker("libraries:load", _name_to_open(inventory, library), cuda, env=env)
         findings += _judge_library(inventory, library, answer)
         versions.append(f"{answer.value or 'loads'} from {library.owner or os.path.dirname(library.path)}")
     return conclude(f"load.{component.name}", findings, ", ".join(versions) or "headers only")
@@ -123,7 +123,7 @@ def _check_framework(
     check_id, package = f"load.{framework.name}", inventory.frameworks[framework]
     if not uses_gpu(inventory, framework):
         return Check(check_id, SKIPPED, f"{package} is for the CPU")
-    answer = runner.worker("python.load_frameworks", framework.name, env=env)
+    answer = runner.worker("python:load_frameworks", framework.name, env=env)
     findings = _judge_frameworks(
         inventory, str(package), answer, "Fix the other failed checks, or reinstall it."
     )
@@ -148,7 +148,7 @@ def check_together(inventory: Inventory, runner: ProcessRunner, names: Sequence[
     remedy = "Each loads alone. Use the other import order, separate processes, or other releases."
     findings = []
     for order in (names, names[::-1]):
-        answer = runner.worker("python.load_frameworks", *order)
+        answer = runner.worker("python:load_frameworks", *order)
         findings += _judge_frameworks(inventory, f"import {', '.join(order)}", answer, remedy)
         if (
             findings
@@ -162,7 +162,7 @@ def check_together(inventory: Inventory, runner: ProcessRunner, names: Sequence[
 def _without_broken_compilers(inventory: Inventory, runner: ProcessRunner, names: Sequence[str]) -> list[str]:
     """Leave out the compilers that do not import alone, which their own checks report."""
     modules = [compiler.module for compiler in inventory.compilers]
-    return [it for it in names if it not in modules or not runner.worker("python.load_frameworks", it).error]
+    return [it for it in names if it not in modules or not runner.worker("python:load_frameworks", it).error]
 
 
 def check_replaced_path(inventory: Inventory, again: Sequence[Check]) -> Check:

@@ -131,7 +131,7 @@ class ProcessRunner:
         return Done(status, output.decode(errors="replace"))
 
     def worker(self, function: str, *arguments: object, env: Mapping[str, str] | None = None) -> Answer:
-        """Call `module.function` of `workers` in a new interpreter."""
+        """Call `module:function` of `workers` in a new interpreter."""
         root = os.path.dirname(os.path.abspath(imgbuild.__path__[0]))
         # -u also unbuffers C's stdout, where NCCL gives its reasons.
         start = [sys.executable, *self._flags, "-B", "-u", "-c", _START_WORKER, root]

@@ -16,9 +16,9 @@ from imgbuild.host.files import MALFORMED, Json
 from imgbuild.host.process import Outcome
 from imgbuild.probe.images import Site, SiteRun
 from imgbuild.probe.remote import (
+    ImageToProbe,
     Launch,
     PlaceOptions,
-    RemoteImage,
     cluster_launch,
     cut_log,
     find_client,
@@ -64,7 +64,7 @@ class Kubernetes:
         self._kubectl += [f"--context={options.context}"] if options.context else []
         self._kubectl += [f"--namespace={options.namespace}"] if options.namespace else []
 
-    def sites(self, target: RemoteImage, architectures: Sequence[str]) -> list[Site]:
+    def sites(self, target: ImageToProbe, architectures: Sequence[str]) -> list[Site]:
         return [_Job(self, target, it) for it in architectures] or [_Job(self, target, None)]
 
     def attempt(self, *arguments: str, given: str = "", to_the_end: bool = False) -> Outcome:
@@ -107,7 +107,7 @@ class Kubernetes:
 @dataclass(frozen=True)
 class _Job:
     cluster: Kubernetes
-    target: RemoteImage
+    target: ImageToProbe
     architecture: str | None
 
     def run(self, arguments: Sequence[str]) -> SiteRun:
@@ -208,7 +208,7 @@ class _Job:
 
 
 def _job_manifest(
-    target: RemoteImage, architecture: str | None, launch: Launch, wait: float, *, names_user: bool
+    target: ImageToProbe, architecture: str | None, launch: Launch, wait: float, *, names_user: bool
 ) -> Json:
     """Describe a Job that meets the restricted Pod Security Standard.
 
@@ -258,12 +258,12 @@ def _job_manifest(
     }
 
 
-def _user(target: RemoteImage) -> int:
+def _user(target: ImageToProbe) -> int:
     number = re.fullmatch(r"([0-9]+)(:.*)?", target.setting("User"))
     return (int(number[1]) if number else 0) or _FIRST_USER
 
 
-def _node_terms(target: RemoteImage, architecture: str | None) -> Iterator[list[Json]]:
+def _node_terms(target: ImageToProbe, architecture: str | None) -> Iterator[list[Json]]:
     """Yield the kinds of node that will do. Only a named architecture calls for labels."""
     minors = defaultdict(list)
     for name in [architecture] if architecture else target.drivers:

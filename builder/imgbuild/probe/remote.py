@@ -68,7 +68,7 @@ class PlaceOptions:
 
 
 @dataclass(frozen=True)
-class RemoteImage:
+class ImageToProbe:
     """One image in a registry."""
 
     reference: Reference
@@ -87,7 +87,7 @@ class RemoteImage:
 class Place(Protocol):
     kind: str
 
-    def sites(self, target: RemoteImage, architectures: Sequence[str]) -> list[Site]:
+    def sites(self, target: ImageToProbe, architectures: Sequence[str]) -> list[Site]:
         """Return a site for each run that those architectures call for. With none, any GPU will do."""
 
 
@@ -124,7 +124,7 @@ def program_parts() -> list[str]:
     return [text[at : at + _LARGEST_ARGUMENT] for at in range(0, len(text), _LARGEST_ARGUMENT)]
 
 
-def cluster_launch(arguments: Sequence[str], target: RemoteImage, options: PlaceOptions) -> Launch:
+def cluster_launch(arguments: Sequence[str], target: ImageToProbe, options: PlaceOptions) -> Launch:
     """A cluster may run the image as another user than its own, which the checks must allow for."""
     return Launch([*arguments, f"--image-user={target.setting('User')}"], options.probing.time_limit)
 

@@ -10,8 +10,8 @@ from imgbuild.host import progress
 from imgbuild.oci.logins import is_plain_allowed
 from imgbuild.probe.images import Site, SiteRun
 from imgbuild.probe.remote import (
+    ImageToProbe,
     PlaceOptions,
-    RemoteImage,
     cluster_launch,
     cut_log,
     find_client,
@@ -68,7 +68,7 @@ class Slurm:
             )
         self._srun = find_client("srun", "Run this on the cluster's login node.")
 
-    def sites(self, target: RemoteImage, architectures: Sequence[str]) -> list[Site]:
+    def sites(self, target: ImageToProbe, architectures: Sequence[str]) -> list[Site]:
         """Slurm has no common name for an architecture, so it takes the user's options to choose one."""
         if not any(_EACH in word for word in self._extra):
             return [_Job(self._srun, self._extra, target, self._options)]
@@ -84,7 +84,7 @@ class Slurm:
 class _Job:
     srun: str
     extra: Sequence[str]
-    target: RemoteImage
+    target: ImageToProbe
     options: PlaceOptions
 
     def run(self, arguments: Sequence[str]) -> SiteRun:

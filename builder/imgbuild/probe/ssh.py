@@ -16,9 +16,9 @@ from imgbuild.host.files import Json
 from imgbuild.host.process import Outcome
 from imgbuild.probe.images import Site, SiteRun, with_gpus_if_possible
 from imgbuild.probe.remote import (
+    ImageToProbe,
     Launch,
     PlaceOptions,
-    RemoteImage,
     cut_log,
     find_client,
     out_of_time,
@@ -49,7 +49,7 @@ class Ssh:
             *(["-p", port] if port else []),
         ]
 
-    def sites(self, target: RemoteImage, architectures: Sequence[str]) -> list[Site]:
+    def sites(self, target: ImageToProbe, architectures: Sequence[str]) -> list[Site]:
         return [_Container(self, target)]
 
     def run(
@@ -85,7 +85,7 @@ class Ssh:
 @dataclass(frozen=True)
 class _Container:
     ssh: Ssh
-    target: RemoteImage
+    target: ImageToProbe
 
     def run(self, arguments: Sequence[str]) -> SiteRun:
         ssh, options, reference = self.ssh, self.ssh.options, str(self.target.reference)

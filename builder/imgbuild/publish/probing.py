@@ -21,7 +21,7 @@ from imgbuild.oci.session import LoginNeeded
 from imgbuild.probe.gate import store_receipt, weigh
 from imgbuild.probe.images import Site, probe_image, receipt_from
 from imgbuild.probe.model import ProbeOptions, Receipt, requiring_gpu
-from imgbuild.probe.remote import Place, RemoteImage
+from imgbuild.probe.remote import ImageToProbe, Place
 from imgbuild.publish.attachments import (
     Attachments,
     read_attachments,
@@ -114,7 +114,7 @@ def _probe(
     pinned = reference.with_digest(image.manifest.digest)
     drivers = dict.fromkeys(stack.gpus, stack.driver) | newer_drivers(stack) if stack else {}
     sites = place.sites(
-        RemoteImage(pinned, image, drivers, partial(_is_named_by, pinned, image)), architectures
+        ImageToProbe(pinned, image, drivers, partial(_is_named_by, pinned, image)), architectures
     )
 
     def attempt(site: Site) -> Receipt | ImgbuildError:

@@ -26,7 +26,7 @@ def mapped_files() -> list[str]:
 
 
 def serve(function: str, arguments: str) -> None:
-    module, _, name = function.rpartition(".")
+    module, _, name = function.partition(":")
     answer = {"value": None, "error": "", "remedy": ""}
     try:
         answer["value"] = getattr(importlib.import_module(f"{__name__}.{module}"), name)(
