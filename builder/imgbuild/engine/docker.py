@@ -153,9 +153,8 @@ class Docker(Driver):
                 return None
             manifest = json.loads((folder / "latest").read_bytes())
             blobs = [Descriptor.from_json(entry) for entry in manifest.get("layers", ())]
-            if len(blobs) != len(found.diff_ids) or any(
-                it.media_type not in (*GZIP_TYPES, *TAR_TYPES) for it in blobs
-            ):
+            is_readable = all(it.media_type in (*GZIP_TYPES, *TAR_TYPES) for it in blobs)
+            if len(blobs) != len(found.diff_ids) or not is_readable:
                 return None
 
             def path(digest: str) -> Path:
@@ -196,7 +195,8 @@ class Docker(Driver):
 
     def remove_work(self, work: Work) -> None:
         """Remove the work's container. BuildKit leaves neither containers nor images."""
-        self._output("removing a container", *self._client.remove(work.container))
+        with _explained("removing a container"), suppress(NotFound):
+            self._api.remove_container(work.container, force=True, v=True)
 
     def _environment(self) -> dict[str, str]:
         others = {name: value for name, value in os.environ.items() if not name.startswith("DOCKER_")}

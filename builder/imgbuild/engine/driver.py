@@ -27,7 +27,7 @@ from imgbuild.host.process import Outcome
 from imgbuild.oci.logins import is_plain_allowed
 from imgbuild.oci.model import Image, Layer
 
-SHARED_MEMORY = "16g"
+_SHARED_MEMORY = "16g"
 """A limit, and no reservation. With an engine's own 64 MB, a DataLoader's workers die of a bus error."""
 _OWN = "localhost/imgbuild"
 _CHATTER = re.compile(
@@ -80,14 +80,14 @@ class Client:
             # Otherwise the client adds the proxies of its config.json, with their passwords.
             words += [f"--env={it}=" for proxy in process.PROXIES for it in (proxy, proxy.upper())]
         if run.gpu:
-            words += [*self._gpus(run.devices), f"--shm-size={SHARED_MEMORY}"]
+            words += [*self._gpus(run.devices), f"--shm-size={_SHARED_MEMORY}"]
         words += [f"--env={key}={value}" for key, value in run.env.items()]
         return [*words, f"--entrypoint={run.command[0]}", image, *run.command[1:]]
 
     def attached(self, options: RunOptions, *, gpu: bool) -> list[str]:
         """Return the options of `imgbuild run`, but for the user and the network."""
         words = self._gpus(options.devices or gpus.ALL) if gpu else []
-        words.append(f"--shm-size={options.shm_size or SHARED_MEMORY}")
+        words.append(f"--shm-size={options.shm_size or _SHARED_MEMORY}")
         volumes = options.absolute_volumes(make_folders=self.is_podman and self.is_local)
         words += [f"--volume={volume}" for volume in volumes]
         words += [f"--env-file={path}" for path in options.env_files]

@@ -127,16 +127,10 @@ def loaded(engine: Engine, store: Store, image: Image) -> Iterator[str]:
         yield tag
 
 
-def layer_from_container(
-    engine: Sandbox, store: Store, reference: str, run: Run, tar: str, what: str
-) -> Layer:
-    """Run a command as root, and keep the file `tar` that it writes as a layer."""
-    return layer_and_output(engine, store, reference, run, tar, what)[0]
-
-
 def layer_and_output(
     engine: Sandbox, store: Store, reference: str, run: Run, tar: str, what: str
 ) -> tuple[Layer, str]:
+    """Run a command as root, and return the file `tar` that it writes as a layer, with what it printed."""
     with scratch_dir() as work:
         outcome = engine.run(reference, replace(run, user="0:0", receive=(tar, work / "received.tar")))
         if outcome.status:
@@ -166,15 +160,16 @@ def require_emulator(engine: Engine, platform: str) -> None:
     """
     if platform == engine.native_platform() or platform not in _PROGRAMS:
         return
-    store = Store()
-    layer = store.put_tar(tar_chunks([file_entry("exit", _program(*_PROGRAMS[platform]), 0o755)]))
+    program = file_entry("exit", _program(*_PROGRAMS[platform]), 0o755)
     settings = {"os": "linux", "architecture": platform.partition("/")[2], "config": {}}
-    with loaded(engine, store, store.put_image(settings, [layer])) as reference:
-        try:
-            failed = engine.run(reference, Run(["/exit"])).status != 0
-        except EngineError as error:
-            if not (failed := error.reason == FOREIGN_PROGRAM):
-                raise
+    with scratch_dir() as folder:
+        store = Store(folder)
+        with loaded(engine, store, store.put_image(settings, [store.put_tar(tar_chunks([program]))])) as tag:
+            try:
+                failed = engine.run(tag, Run(["/exit"])).status != 0
+            except EngineError as error:
+                if not (failed := error.reason == FOREIGN_PROGRAM):
+                    raise
     if failed:
         raise no_emulator(platform, engine.describe())
 

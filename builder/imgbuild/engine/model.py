@@ -9,7 +9,7 @@ from typing import Protocol
 from imgbuild.engine.attaching import RunOptions
 from imgbuild.engine.gpus import ALL, Devices
 from imgbuild.host.files import Json
-from imgbuild.host.process import Outcome as Outcome
+from imgbuild.host.process import Outcome
 from imgbuild.oci.model import Image
 from imgbuild.oci.store import Store
 

@@ -162,7 +162,7 @@ def is_transient_status(status: int) -> bool:
     return status in (408, 425, 429) or (500 <= status < 600 and status not in _LASTING_SERVER_ERRORS)
 
 
-def is_transient(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if isinstance(error, httpx.HTTPStatusError):
         return is_transient_status(error.response.status_code)
     if isinstance(error, httpx.TransportError):
@@ -195,7 +195,7 @@ def retrying(
             elif isinstance(error, httpx.TimeoutException):
                 left = itertools.islice(left, 2)  # Each further try costs a whole timeout.
             planned, asked = next(left, None), _retry_after(error)
-            if planned is None or asked > _LONGEST_PAUSE or not is_transient(error):
+            if planned is None or asked > _LONGEST_PAUSE or not _is_transient(error):
                 raise
             pause = max(planned, asked)
             on_failure(error, pause)

@@ -15,7 +15,7 @@ from typing import Any
 POLL = 0.1
 GRACE = 10.0
 """As long as `docker stop` waits."""
-KILLED = 128 + signal.SIGKILL
+_KILLED = 128 + signal.SIGKILL
 _ENDINGS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 PROXIES = ("http_proxy", "https_proxy", "ftp_proxy", "all_proxy", "no_proxy")
 
@@ -69,7 +69,7 @@ def run(
                 if (stop and stop.is_set()) or (
                     timeout is not None and time.monotonic() - started >= timeout
                 ):
-                    return Outcome(KILLED, text(running.output), text(running.stderr), timed_out=True)
+                    return Outcome(_KILLED, text(running.output), text(running.stderr), timed_out=True)
                 if on_line and running.output:
                     on_line(text(running.output[-1000:]).rstrip().rpartition("\n")[2])
 

@@ -15,7 +15,7 @@ from functools import partial
 from pathlib import Path
 
 from imgbuild.context import Context
-from imgbuild.engine.jobs import layer_from_container, loaded
+from imgbuild.engine.jobs import layer_and_output, loaded
 from imgbuild.engine.model import Run
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host import process, progress
@@ -182,7 +182,7 @@ def bootstrap(base: Base, platform: str, context: Context, labels: Mapping[str, 
             seed = store.put_image(common, [store.put_tar(tar_chunks(_seed(debs)))])
             with loaded(engine, store, seed) as reference:
                 run = Run(["/bin/dash", "/bootstrap/install.sh"])
-                layer = layer_from_container(engine, store, reference, run, "/bootstrap/root.tar", "dpkg")
+                layer, _ = layer_and_output(engine, store, reference, run, "/bootstrap/root.tar", "dpkg")
             store.remember(key, layer)
     created = timestamp(newest_package(store, [layer]))
     history = [{"created": created, "created_by": f"imgbuild: bootstrap Debian {base.suite}"}]

@@ -18,7 +18,7 @@ from imgbuild.host.http import BUNDLE_VARIABLES, Network, environment_proxies, i
 from imgbuild.host.settings import read_settings
 from imgbuild.oci.reference import HUB, Reference
 
-HUB_SERVER = "https://index.docker.io/v1/"
+_HUB_SERVER = "https://index.docker.io/v1/"
 _HUB_HOSTS = ("index.docker.io", "registry-1.docker.io")
 _HELPER_TIMEOUT = 120
 """Long enough to unlock a keychain."""
@@ -28,7 +28,7 @@ _TIMEOUT = httpx.Timeout(60, connect=10)
 UPLOAD_TIMEOUT = httpx.Timeout(120, connect=10, read=600)
 
 
-def docker_config_dir() -> Path:
+def _docker_config_dir() -> Path:
     return Path(os.environ.get("DOCKER_CONFIG") or Path.home() / ".docker")
 
 
@@ -52,7 +52,7 @@ def _configurations() -> Iterator[tuple[str, str | bytes]]:
     runtime = os.environ.get("XDG_RUNTIME_DIR")
     files = (
         os.environ.get("REGISTRY_AUTH_FILE"),
-        docker_config_dir() / "config.json",
+        _docker_config_dir() / "config.json",
         f"{runtime}/containers/auth.json" if runtime else f"/run/containers/{os.getuid()}/auth.json",
         Path(os.environ.get("XDG_CONFIG_HOME") or Path.home() / ".config", "containers/auth.json"),
     )
@@ -64,7 +64,7 @@ def _configurations() -> Iterator[tuple[str, str | bytes]]:
 def _login_in(config: Json, reference: Reference) -> Login | None:
     helpers = {_scope(key): helper for key, helper in (config.get("credHelpers") or {}).items()}
     helper = helpers.get(reference.registry, config.get("credsStore"))
-    server = HUB_SERVER if reference.registry == HUB else reference.registry
+    server = _HUB_SERVER if reference.registry == HUB else reference.registry
     if helper and (login := _ask_helper(helper, server)):
         return login
 
@@ -125,7 +125,7 @@ def is_plain_allowed(host: str) -> bool:
 def _certificate_dirs(host: str) -> list[Path]:
     roots = (
         Path("/etc/docker"),
-        docker_config_dir(),
+        _docker_config_dir(),
         Path("/etc/containers"),
         Path.home() / ".config/containers",
     )
@@ -163,7 +163,7 @@ def tool_environment(reference: Reference, private_folder: Path) -> dict[str, st
     """Return variables that give a Go program, such as cosign, this client's login and CAs."""
     auths = {}
     if login := find_login(reference):
-        auths[HUB_SERVER if reference.registry == HUB else reference.registry] = {
+        auths[_HUB_SERVER if reference.registry == HUB else reference.registry] = {
             "auth": login.basic() if login.user else "",
             "identitytoken": login.identity_token,
             "registrytoken": login.registry_token,

@@ -25,14 +25,14 @@ from imgbuild.oci.store import Store
 T = TypeVar("T")
 R = TypeVar("R")
 
-INDEX_TYPES = (model.INDEX, "application/vnd.docker.distribution.manifest.list.v2+json")
-IMAGE_TYPES = (model.MANIFEST, model.DOCKER_MANIFEST)
-CHUNK = 1 << 20
+_INDEX_TYPES = (model.INDEX, "application/vnd.docker.distribution.manifest.list.v2+json")
+_IMAGE_TYPES = (model.MANIFEST, model.DOCKER_MANIFEST)
+_CHUNK = 1 << 20
 MOVING_TAGS = (
     "Exempt the tags that imgbuild moves from the repository's rule for immutable tags: "
     "each image's NAME, _candidate-* and sha256-*. Then run the command again."
 )
-_ACCEPT = {"Accept": ", ".join(INDEX_TYPES + IMAGE_TYPES)}
+_ACCEPT = {"Accept": ", ".join(_INDEX_TYPES + _IMAGE_TYPES)}
 _MAX_DOCUMENT = 32 << 20
 _PARALLEL = 4
 
@@ -227,7 +227,7 @@ class Repository:
 
         def checked(response: httpx.Response) -> Iterator[bytes]:
             sha, size = hashlib.sha256(), 0
-            for chunk in response.iter_bytes(CHUNK):
+            for chunk in response.iter_bytes(_CHUNK):
                 check_stopped()
                 sha.update(chunk)
                 size += len(chunk)
@@ -285,7 +285,7 @@ class RemoteImage:
 def read_images(repository: Repository, top: Manifest, platform: str | None = None) -> list[RemoteImage]:
     """Describe the images under a manifest or an index: all of them, or the best one for `platform`."""
     try:
-        if top.media_type not in INDEX_TYPES:
+        if top.media_type not in _INDEX_TYPES:
             found = _read_image(repository, top)
             offered = [found.image.platform]
             if platform is None or found.image.platform.split("/") == platform.split("/")[:2]:
@@ -310,7 +310,7 @@ def read_images(repository: Repository, top: Manifest, platform: str | None = No
 
 def list_platforms(repository: Repository, top: Manifest) -> list[str]:
     """List a manifest's platforms, without their variants. Of an index, no image is read."""
-    if top.media_type not in INDEX_TYPES:
+    if top.media_type not in _INDEX_TYPES:
         return [remote.image.platform for remote in read_images(repository, top)]
     try:
         return ["/".join(_platform(entry).split("/")[:2]) for entry in top.content["manifests"] or ()]
@@ -324,7 +324,7 @@ def _platform(entry: Json) -> str:
 
 
 def _read_image(repository: Repository, manifest: Manifest) -> RemoteImage:
-    kind = manifest.content["config"]["mediaType"] if manifest.media_type in IMAGE_TYPES else None
+    kind = manifest.content["config"]["mediaType"] if manifest.media_type in _IMAGE_TYPES else None
     if kind not in (model.CONFIG, model.DOCKER_CONFIG):
         raise BadInput(
             f"{repository.reference}@{manifest.digest} is a {kind or manifest.media_type}",

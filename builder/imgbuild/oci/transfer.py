@@ -186,16 +186,16 @@ def upload_blob(
 
     sent = session.retry(paced)
     if isinstance(source, Path):
-        remember_repository(repository.reference, blob)
+        _remember_repository(repository.reference, blob)
     return sent
 
 
-def remember_repository(reference: Reference, blob: Descriptor) -> None:
+def _remember_repository(reference: Reference, blob: Descriptor) -> None:
     """Remember which repository has a blob. A mount has to name a repository that holds the blob."""
     write_atomic(_repository_file(reference, blob), reference.repository)
 
 
-def note_damaged(reference: Reference, blob: Descriptor) -> None:
+def _note_damaged(reference: Reference, blob: Descriptor) -> None:
     """Remember that a registry sent wrong bytes for a blob. It will go on saying that it has that blob."""
     _repository_file(reference, blob).with_suffix(".damaged").touch()
 
@@ -296,7 +296,7 @@ def pull_layer(
     try:
         blob = repository.stream_blob(layer.blob, lambda chunks: store.put(LAYER_GZIP, counted(chunks)))
     except Damaged:
-        note_damaged(repository.reference, layer.blob)
+        _note_damaged(repository.reference, layer.blob)
         raise
     path = store.path(blob.digest)
     try:
@@ -310,5 +310,5 @@ def pull_layer(
     with path.open("rb") as stream:
         kept = Layer(blob, layer.diff_id) if is_gzip(stream) else store.put_tar(read_chunks(stream))
     store.remember(kept.diff_id, kept)
-    remember_repository(repository.reference, layer.blob)
+    _remember_repository(repository.reference, layer.blob)
     return kept
