@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +14,8 @@ from imgbuild.oci.repository import Repository
 from imgbuild.publish.attachments import receipt_artifact
 from support.fronts import front
 from support.releases import make_receipt
+
+_published = {}
 
 
 @dataclass
@@ -82,6 +85,21 @@ class Site:
             if old:
                 url = f"{client.path}/manifests/{old.manifest(image.manifest).digest}"
                 assert client.session.send("DELETE", url).is_success
+
+    def filled_by(self, name, publish):
+        """Gives the repository what `publish()` puts there, and returns what that does.
+
+        It runs once for each `name`. Later tests get a copy of the registry's links to the blobs.
+        """
+        folder = self.server.registry.folder / "data/docker/registry/v2/repositories"
+        kept = folder / "kept" / name
+        if kept in _published:
+            shutil.copytree(kept, folder / self.repository)
+        else:
+            made = publish()
+            shutil.copytree(folder / self.repository, kept)
+            _published[kept] = made
+        return _published[kept]
 
     def move_to(self, machine):
         self.monkeypatch.setenv("IMGBUILD_CACHE", str(self.folder / machine))

@@ -19,9 +19,17 @@ from support.releases import compose_image, prove
 
 pytestmark = pytest.mark.engine
 
+REPOSITORY = "tests/small"
 
-def test_stage_probe_and_promote_on_three_machines(small_image, docker_containerd, registry, tmp_path):
-    to, folder = f"{registry.host}/gpu", small_image.project.folder
+
+@pytest.fixture
+def to(shared_registry):
+    """One repository for these tests, so that the image's layers go up once."""
+    return f"{shared_registry.host}/{REPOSITORY}"
+
+
+def test_stage_probe_and_promote_on_three_machines(small_image, docker_containerd, to, tmp_path):
+    folder = small_image.project.folder
     candidate = small_image.project("publish", "small", "--to", to, "--stage").stdout.strip()
 
     prober = Project(tmp_path, docker_containerd, {"IMGBUILD_CACHE": str(tmp_path / "prober")})
@@ -50,12 +58,11 @@ def test_a_built_images_sbom_is_valid_and_holds_its_packages(small_image):
     assert components["nvidia-cuda-runtime-cu12"].keys() >= {"hashes", "licenses"}
 
 
-def test_a_runner_without_its_gpu_attaches_nothing(small_image, registry):
+def test_a_runner_without_its_gpu_attaches_nothing(small_image, shared_registry, to):
     if small_image.project.running.engine.has_gpu():
         pytest.skip("this host has a GPU")
-    to = f"{registry.host}/gpu"
     candidate = small_image.project("publish", "small", "--to", to, "--stage").stdout.strip()
-    before = registry.tags("gpu")
+    before = shared_registry.tags(REPOSITORY)
     try:
         assert (
             "no receipt was attached"
@@ -63,12 +70,11 @@ def test_a_runner_without_its_gpu_attaches_nothing(small_image, registry):
         )
     finally:
         small_image.project.running.engine.remove(candidate)
-    assert registry.tags("gpu") == before
+    assert shared_registry.tags(REPOSITORY) == before
 
 
 @pytest.fixture
-def released(small_image, registry):
-    to = f"{registry.host}/gpu"
+def released(small_image, to):
     small_image.project("publish", "small", "--to", to, "--allow-no-gpu")
     return f"{to}:small"
 

@@ -29,7 +29,7 @@ GIT = shutil.which("git")
 IDENTITY, ISSUER = "release@lab.example", "https://login.lab.example"
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="session")
 def keys(tmp_path_factory):
     folder = tmp_path_factory.mktemp("keys")
     for name in ("ours", "theirs"):
@@ -56,9 +56,12 @@ def only_loopback(keys, site, monkeypatch):
 
 @pytest.fixture
 def signed(site, keys):
-    image = prove(compose_image(), "sm_86")
-    site.publish("--sign", "--key", keys / "ours.key")
-    return image
+    def publish():
+        image = prove(compose_image(), "sm_86")
+        site.publish("--sign", "--key", keys / "ours.key")
+        return image
+
+    return site.filled_by("signed", publish)
 
 
 def test_cosign_itself_verifies_the_image_and_its_receipt(site, keys, signed):
@@ -74,11 +77,13 @@ def test_verify_takes_the_right_key_only(site, keys, signed):
     assert site.verify("--key", keys / "theirs.pub", status=1)["checks"]["signature"]["status"] == "failed"
 
 
-def test_only_another_key_signs_a_signed_image_again(site, keys, signed):
+def test_only_another_key_signs_a_signed_image_again(site, keys):
+    prove(compose_image(), "sm_86")
+
     def signs(key):
         return "Signing" in site.run("publish", "demo", "--to", site.to, "--sign", "--key", keys / key)[1]
 
-    assert (signs("ours.key"), signs("theirs.key")) == (False, True)
+    assert (signs("ours.key"), signs("ours.key"), signs("theirs.key")) == (True, False, True)
 
 
 def test_an_unsigned_receipt_does_not_count_under_a_key(site, keys, signed):

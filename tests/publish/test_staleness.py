@@ -65,7 +65,7 @@ EDITS = {
 def test_a_change_since_the_build_is_refused_by_name(site, images, change, staged):
     build(images)
     if staged:
-        site.publish("--stage")
+        site.filled_by("staged", lambda: site.publish("--stage"))
         site.move_to("promoter")
     EDITS[change](images)
     assert change in " ".join(site.refusal().split())

@@ -12,8 +12,12 @@ from support.releases import compose_image, make_receipt, prove
 
 @pytest.fixture
 def image(site):
-    image = prove(compose_image(), "sm_86")
-    site.publish()
+    def publish():
+        image = prove(compose_image(), "sm_86")
+        site.publish()
+        return image
+
+    image = site.filled_by("released", publish)
     site.move_to("reader")
     return image
 

@@ -44,8 +44,8 @@ def free_port():
 class Registry:
     """Debian's docker-registry. It predates the referrers API."""
 
-    def __init__(self, folder, tls, password):
-        self.folder = folder
+    def __init__(self, folder, tls, password, env):
+        self.folder, self.env = folder, env
         self.port = free_port()
         self.host = f"127.0.0.1:{self.port}"
         self.url = f"{'https' if tls else 'http'}://{self.host}"
@@ -54,7 +54,7 @@ class Registry:
         self.process = None
         config = {
             "version": "0.1",
-            "log": {"level": "error"},
+            "log": {"level": "error", "accesslog": {"disabled": True}},
             "storage": {"filesystem": {"rootdirectory": str(folder / "data")}, "delete": {"enabled": True}},
             "http": {"addr": self.host, "secret": "tests"},
         }
@@ -73,7 +73,7 @@ class Registry:
         """Also starts a stopped registry again, with its port and its data."""
         with self.log.open("ab") as log:
             command = [_program(), "serve", self.folder / "config.yml"]
-            self.process = subprocess.Popen(command, stdout=log, stderr=log, env={})
+            self.process = subprocess.Popen(command, stdout=log, stderr=log, env=self.env)
         while self.process.poll() is None:
             with socket.socket() as client:
                 if client.connect_ex(("127.0.0.1", self.port)) == 0:
@@ -107,10 +107,10 @@ class Registry:
 
 
 @contextmanager
-def running_registry(*, tls=False, password=False, parent=None):
+def running_registry(*, tls=False, password=False, parent=None, env=None):
     """An empty registry. With `tls`, `.ca` is its CA's file; with `password`, it wants USER and PASSWORD."""
     with tempfile.TemporaryDirectory(prefix="imgbuild-registry-", dir=parent) as folder:
-        server = Registry(Path(folder), tls, password)
+        server = Registry(Path(folder), tls, password, env or {})
         try:
             server.start()
             yield server
@@ -153,7 +153,9 @@ def shared_registry():
     """For tests that leave it running. Take a repository of your own from `repository`."""
     # The registry syncs each file that it writes, which on a disk takes most of a test's time.
     roomy = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").free > 1 << 30
-    with running_registry(parent="/dev/shm" if roomy else None) as server:
+    # Its requests are small, and Go spends much of their time on idle threads and on collecting garbage.
+    thrifty = {"GOMAXPROCS": "1", "GOGC": "800"}
+    with running_registry(parent="/dev/shm" if roomy else None, env=thrifty) as server:
         yield server
 
 
