@@ -162,7 +162,7 @@ def test_a_wheel_that_is_named_for_more_than_its_metadata_says(project):
     wheel = make_wheel(project.folder / "images", "attn", "2.6.3")
     wheel = wheel.rename(wheel.with_name(wheel.name.replace("2.6.3", "2.6.3+cu123cxx11abiFALSE")))
     project.spec("attn", f"packages: [{wheel.name}]")
-    assert "import attn (2.6.3)" in project("build", "attn").stdout
+    assert "import attn (2.6.3)" in project("build", "attn", "--verbose").stdout
     with temporary_tag(project.running.engine) as tag:
         assert any(path.endswith("attn/__init__.py") for path in file_tree(plain_build(project, "attn", tag)))
 

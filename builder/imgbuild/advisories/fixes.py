@@ -10,9 +10,9 @@ from packageurl import PackageURL
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from imgbuild.advisories.policy import PYPI, Finding, Package, Report
+from imgbuild.advisories.policy import PYPI, OsvPackage, Report, Vulnerability
 from imgbuild.advisories.records import public_version
-from imgbuild.advisories.scanning import Database, Scanner
+from imgbuild.advisories.scanning import Database, OsvScanner
 from imgbuild.context import Context
 from imgbuild.errors import ImgbuildError, Refused, SurroundingsError
 from imgbuild.host import progress
@@ -55,12 +55,12 @@ def with_remedies(report: Report, spec: Spec | None, context: Context) -> Report
     return report.model_copy(update={"findings": tuple(findings)})
 
 
-def upgrade_vulnerable(spec: Spec, database: Database | None = None) -> tuple[Outcome, list[Finding]]:
+def upgrade_vulnerable(spec: Spec, database: Database | None = None) -> tuple[Outcome, list[Vulnerability]]:
     """Move the lock to the first releases with the fixes that fit. Also return the findings that stay."""
     require_writable(spec)
     context = Context()
     before = ensure_lock(spec, context=context)
-    fixer, scanner = _Fixer(spec, before, context), Scanner(database, context)
+    fixer, scanner = _Fixer(spec, before, context), OsvScanner(database, context)
     for _ in range(_MOST_ROUNDS):
         start = fixer.lock
         findings, _ = scanner.scan(_locked_packages(start), fixer.index)
@@ -76,17 +76,19 @@ def upgrade_vulnerable(spec: Spec, database: Database | None = None) -> tuple[Ou
     return Outcome(after, before), left
 
 
-def _locked_packages(lock: Lock) -> list[Package]:
+def _locked_packages(lock: Lock) -> list[OsvPackage]:
     pins = {pin for stack in lock.platforms.values() for pin in stack.packages.items()}
-    return [Package(ecosystem=PYPI, name=name, version=public_version(it) or it) for name, it in sorted(pins)]
+    return [
+        OsvPackage(ecosystem=PYPI, name=name, version=public_version(it) or it) for name, it in sorted(pins)
+    ]
 
 
-def _is_for_the_lock(finding: Finding, lock: Lock | None) -> bool:
+def _is_for_the_lock(finding: Vulnerability, lock: Lock | None) -> bool:
     is_locked = bool(lock and _versions(lock, finding.package.name))
     return bool(finding.fixed) and finding.package.ecosystem == PYPI and is_locked
 
 
-def _plain_remedy(finding: Finding, spec: Spec | None, lock: Lock | None) -> dict[str, object]:
+def _plain_remedy(finding: Vulnerability, spec: Spec | None, lock: Lock | None) -> dict[str, object]:
     if finding.is_malware:
         return {"remedy": "Take the package out, and treat every host that ran it as compromised."}
     if not finding.is_fixable:
@@ -127,7 +129,7 @@ class _Fixer:
         self.index, self._context = PackageIndex(spec, context.indexes), context
         self._ranges: list[str] = []
 
-    def judge(self, findings: Sequence[Finding]) -> list[Finding]:
+    def judge(self, findings: Sequence[Vulnerability]) -> list[Vulnerability]:
         by_package = defaultdict(list)
         for finding in findings:
             if _is_for_the_lock(finding, self.lock):
@@ -139,7 +141,9 @@ class _Fixer:
         }
         return [it.model_copy(update=verdicts.get(id(it))) for it in findings]
 
-    def _package(self, name: str, findings: list[Finding]) -> Iterator[tuple[Finding, dict[str, object]]]:
+    def _package(
+        self, name: str, findings: list[Vulnerability]
+    ) -> Iterator[tuple[Vulnerability, dict[str, object]]]:
         """Try for all of a package's fixes, then for all but the latest, and so on."""
         typed, written = self._spec.typed, _versions(self._written, name)
         for finding in findings:
@@ -160,7 +164,7 @@ class _Fixer:
             waiting = [it for it in waiting if Version(str(it.fixed)) != latest]
         yield from ((it, {"fits": True, "remedy": command}) for it in waiting)
 
-    def _take(self, name: str, findings: Sequence[Finding]) -> dict[str, object] | None:
+    def _take(self, name: str, findings: Sequence[Vulnerability]) -> dict[str, object] | None:
         """Move to a release that has none of these findings, or else say what stands in the way."""
         spec, locked = self._spec, _versions(self.lock, name)
         if own := next((it for it in spec.packages if it.name == name and (it.wheel or it.address)), None):

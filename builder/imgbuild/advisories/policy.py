@@ -30,7 +30,7 @@ class _Value(BaseModel):
     model_config = ConfigDict(frozen=True)
 
 
-class Package(_Value):
+class OsvPackage(_Value):
     """As advisories name it. For Debian that is the source package."""
 
     ecosystem: str
@@ -45,7 +45,7 @@ class Package(_Value):
         return self.ecosystem.partition(":")[0]
 
 
-class Finding(_Value):
+class Vulnerability(_Value):
     """One CVE, or one fault that has none, in one package."""
 
     id: str
@@ -54,7 +54,7 @@ class Finding(_Value):
     listed_in: tuple[str, ...] = ()
     """The advisories that are about other CVEs too."""
     summary: str
-    package: Package
+    package: OsvPackage
     severity: str
     """One of SEVERITIES, or `unknown`."""
     score: float | None
@@ -106,7 +106,7 @@ class Report(_Value):
     database: str
     """`online`, or the day of the newest record in the oldest ecosystem."""
     packages: int
-    findings: tuple[Finding, ...]
+    findings: tuple[Vulnerability, ...]
     skipped: tuple[Skipped, ...]
     kernel: tuple[str, ...] = ()
     """The packages that were left out because their CVEs are the kernel's."""
@@ -139,7 +139,7 @@ class Report(_Value):
 
 
 def with_exceptions(report: Report, spec: Spec) -> Report:
-    def marked(finding: Finding) -> Finding:
+    def marked(finding: Vulnerability) -> Vulnerability:
         entry = _exemption(finding, report, spec)
         return (
             finding.model_copy(update={"exception": f"{entry.reason} (until {entry.until})"})
@@ -237,7 +237,7 @@ def _bare(text: str) -> set[str]:
     return {str(PackageURL(purl.type, purl.namespace, name, it)) for name in names for it in versions}
 
 
-def _names(finding: Finding) -> set[str]:
+def _names(finding: Vulnerability) -> set[str]:
     return {name.upper() for name in (finding.id, *finding.aliases)}
 
 
@@ -245,6 +245,6 @@ def _holds(entry: Exemption, report: Report) -> bool:
     return report.created.date().isoformat() <= entry.until
 
 
-def _exemption(finding: Finding, report: Report, spec: Spec) -> Exemption | None:
+def _exemption(finding: Vulnerability, report: Report, spec: Spec) -> Exemption | None:
     entries = spec.vulnerability_exceptions.items()
     return next((it for name, it in entries if name.upper() in _names(finding) and _holds(it, report)), None)

@@ -16,7 +16,7 @@ from packageurl import PackageURL
 from packaging.utils import canonicalize_name, canonicalize_version
 from packaging.version import InvalidVersion, Version
 
-from imgbuild.advisories.policy import PYPI, Finding, Package, Skipped, release_of
+from imgbuild.advisories.policy import PYPI, OsvPackage, Skipped, Vulnerability, release_of
 from imgbuild.host.files import Json
 from imgbuild.host.platforms import DISTRIBUTIONS, SUPPORT_ENDED
 from imgbuild.migrations import migrate_purl
@@ -33,7 +33,9 @@ _KERNEL_SOURCE = re.compile(r"linux(-(\d|signed|meta).*)?")
 _KERNEL_BINARY = re.compile(r"linux-(.+-)?(libc-dev|headers|image|modules|tools)(-.+)?")
 
 
-def findings_of(package: Package, matched: Sequence[Json], local: Mapping[str, Json]) -> Iterator[Finding]:
+def findings_of(
+    package: OsvPackage, matched: Sequence[Json], local: Mapping[str, Json]
+) -> Iterator[Vulnerability]:
     """`local` holds a local database's records by their IDs, with those that did not match."""
     records = {it["id"]: it for it in sorted(matched, key=lambda it: it["id"]) if not it.get("withdrawn")}
     faults = {id: _faults(record, records) for id, record in records.items()}
@@ -60,7 +62,7 @@ def findings_of(package: Package, matched: Sequence[Json], local: Mapping[str, J
         ending = _ended(package, own) or _ended(package, about)
         affected = ending or [it for record in about for it in entries_about(record, package)]
         fixed, last_affected = _end(package, ending)
-        yield Finding(
+        yield Vulnerability(
             id=_printable(id),
             aliases=tuple(map(_printable, sorted(names - {id}))),
             listed_in=tuple(_printable(it["id"]) for it in about if it not in own),
@@ -74,7 +76,7 @@ def findings_of(package: Package, matched: Sequence[Json], local: Mapping[str, J
         )
 
 
-def entries_about(record: Json, package: Package) -> list[Json]:
+def entries_about(record: Json, package: OsvPackage) -> list[Json]:
     named = (it for it in record.get("affected") or () if _is_named(it, package))
     releases = (release_of(package.ecosystem), package.family)
     return [it for it in named if release_of(it["package"]["ecosystem"]) in releases]
@@ -84,7 +86,7 @@ def is_listed(entry: Json, version: str) -> bool:
     return canonicalize_version(version) in map(canonicalize_version, entry.get("versions") or ())
 
 
-def _is_named(entry: Json, package: Package) -> bool:
+def _is_named(entry: Json, package: OsvPackage) -> bool:
     return canonicalize_name((entry.get("package") or {}).get("name", "")) == canonicalize_name(package.name)
 
 
@@ -113,7 +115,7 @@ def _faults(record: Json, records: Mapping[str, Json]) -> set[str]:
     return _cves(names) or {min(names)}
 
 
-def _cves_here(record: Json, package: Package) -> list[Json]:
+def _cves_here(record: Json, package: OsvPackage) -> list[Json]:
     """Ubuntu's notices say which of their CVEs each package and release has, and rate them."""
     maps = (
         (it.get("database_specific") or {}).get("cves_map") or {} for it in entries_about(record, package)
@@ -121,7 +123,7 @@ def _cves_here(record: Json, package: Package) -> list[Json]:
     return [cve for it in maps for cve in it.get("cves") or ()]
 
 
-def _severity(package: Package, records: Sequence[Json], fault: str) -> tuple[str, float | None] | None:
+def _severity(package: OsvPackage, records: Sequence[Json], fault: str) -> tuple[str, float | None] | None:
     """Return the worst that any record says, by its score or else by its word; and the highest score."""
     verdicts, all_scores, all_words = [], [], set()
     for record in records:
@@ -151,13 +153,13 @@ def _scores(ratings: Sequence[Json]) -> Iterator[float]:
                 yield float(calculator(rating["score"]).base_score)
 
 
-def _ended(package: Package, records: Sequence[Json]) -> list[Json]:
+def _ended(package: OsvPackage, records: Sequence[Json]) -> list[Json]:
     """Return the entries of the records that know where the fault ends. The others lag behind."""
     each = (entries_about(it, package) for it in records)
     return [entry for entries in each if any(_end(package, entries)) for entry in entries]
 
 
-def _end(package: Package, affected: Sequence[Json]) -> tuple[str | None, str | None]:
+def _end(package: OsvPackage, affected: Sequence[Json]) -> tuple[str | None, str | None]:
     """Return the first version with the fix, or else the last one that is affected."""
     if package.ecosystem != PYPI:
         # A release has one line of versions. The records are sorted, so a CVE's own comes before an advisory.
@@ -212,7 +214,7 @@ def _printable(text: str) -> str:
     return "".join(filter(str.isprintable, " ".join(text.split())))
 
 
-def packages_of(sbom: bytes) -> tuple[list[Package], list[Skipped], list[str]]:
+def packages_of(sbom: bytes) -> tuple[list[OsvPackage], list[Skipped], list[str]]:
     """Return what to scan, what cannot be scanned, and the names of the kernel's packages."""
     components = [it for it in json.loads(sbom)["components"] if it["type"] != "operating-system"]
     skipped, kernel, ended = [], set(), set()
@@ -235,7 +237,7 @@ def packages_of(sbom: bytes) -> tuple[list[Package], list[Skipped], list[str]]:
         Skipped(name=it, reason="its support has ended, so new CVEs are not recorded") for it in ended
     ]
     packages = [
-        Package(ecosystem=it[0], name=it[1], version=it[2], purls=tuple(found[it])) for it in sorted(found)
+        OsvPackage(ecosystem=it[0], name=it[1], version=it[2], purls=tuple(found[it])) for it in sorted(found)
     ]
     return packages, skipped, sorted(kernel)
 

@@ -19,7 +19,7 @@ from packageurl import PackageURL
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from imgbuild.advisories.policy import PYPI, Finding, Package, Report, release_of
+from imgbuild.advisories.policy import PYPI, OsvPackage, Report, Vulnerability, release_of
 from imgbuild.advisories.records import entries_about, findings_of, is_listed, packages_of
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, ImgbuildError, SurroundingsError
@@ -58,7 +58,7 @@ _GAPS = re.compile(
 )
 _CONTROL = "imgbuild-control"
 # The example in osv.dev's own manual.
-_KNOWN_VULNERABLE = Package(ecosystem=PYPI, name="jinja2", version="2.4.1")
+_KNOWN_VULNERABLE = OsvPackage(ecosystem=PYPI, name="jinja2", version="2.4.1")
 
 
 @dataclass(frozen=True)
@@ -67,14 +67,14 @@ class Database:
 
     folder: Path
 
-    def read(self, packages: Sequence[Package]) -> tuple[date, dict[str, Json]]:
+    def read(self, packages: Sequence[OsvPackage]) -> tuple[date, dict[str, Json]]:
         """Return the day of the oldest ecosystem, and by their IDs the records that name these packages."""
         ecosystems = sorted({it.ecosystem for it in packages})
         each = [self._newest([it for it in packages if it.ecosystem == name]) for name in ecosystems]
         day = min((day for day, _ in each), default=datetime.now(UTC).date())
         return day, {id: record for _, records in each for id, record in records.items()}
 
-    def _newest(self, packages: Sequence[Package]) -> tuple[date, dict[str, Json]]:
+    def _newest(self, packages: Sequence[OsvPackage]) -> tuple[date, dict[str, Json]]:
         """An upgrade of osv-scanner leaves the old folder beside the new one."""
         family, release = packages[0].family, release_of(packages[0].ecosystem)
         paths = [self.folder / it / family / "all.zip" for it in (*_FOLDERS, "")]
@@ -112,7 +112,7 @@ def find_database(folder: str | Path | None = None, *, offline: bool = False) ->
     return Database(Path(named).expanduser()) if named else None
 
 
-def _read(path: Path, packages: Sequence[Package], today: date) -> tuple[date, dict[str, Json]]:
+def _read(path: Path, packages: Sequence[OsvPackage], today: date) -> tuple[date, dict[str, Json]]:
     """Return the day of the newest record about these packages' release, and the records that name them."""
     spell, release = cache(canonicalize_name), release_of(packages[0].ecosystem)
     names, newest, records = {spell(it.name) for it in packages}, date.min, {}
@@ -154,7 +154,7 @@ def scan_sbom(
     """
     subject, (packages, skipped, kernel) = json.loads(sbom)["metadata"]["component"], packages_of(sbom)
     context = context or Context(offline=offline)
-    scanner = Scanner(database, context)
+    scanner = OsvScanner(database, context)
     index = PackageIndex(spec, context.indexes) if spec and not context.offline else None
     findings, day = scanner.scan(packages, index)
     return Report(
@@ -170,13 +170,15 @@ def scan_sbom(
     )
 
 
-class Scanner:
+class OsvScanner:
     def __init__(self, database: Database | None, context: Context) -> None:
         self._database, self._program = database, find_scanner(offline=context.offline)
         self._environment = {**os.environ, **({} if database else context.indexes.network_environment())}
         self.version = self._run("--version").stdout.partition("\n")[0].rpartition(" ")[2]
 
-    def scan(self, packages: Sequence[Package], index: PackageIndex | None) -> tuple[list[Finding], str]:
+    def scan(
+        self, packages: Sequence[OsvPackage], index: PackageIndex | None
+    ) -> tuple[list[Vulnerability], str]:
         """Return the findings, the worst first, and the database's day."""
         day, local = self._database.read(packages) if self._database else ("online", {})
         try:
@@ -193,15 +195,15 @@ class Scanner:
         return findings, str(day)
 
     def _match_locally(
-        self, packages: Sequence[Package], local: Mapping[str, Json]
-    ) -> dict[Package, list[Json]]:
+        self, packages: Sequence[OsvPackage], local: Mapping[str, Json]
+    ) -> dict[OsvPackage, list[Json]]:
         """Each ecosystem also gets a control: a package and a record that must match.
 
         Some releases of osv-scanner find nothing, with no word, in a list or a folder that they misread.
         That goes for osv.dev's answers too, so the controls are tried before those.
         """
         controls = [
-            Package(ecosystem=it, name=_CONTROL, version="1") for it in {it.ecosystem for it in packages}
+            OsvPackage(ecosystem=it, name=_CONTROL, version="1") for it in {it.ecosystem for it in packages}
         ]
         entries = [
             {"package": {"ecosystem": it.ecosystem, "name": it.name}, "versions": ["1"]} for it in controls
@@ -215,7 +217,7 @@ class Scanner:
             raise self._failure(f"it missed a vulnerability that was planted for {min(missed)}")
         return {package: [records[it["id"]] for it in found] for package, found in matched.items()}
 
-    def _match(self, packages: Sequence[Package], zips: Path | None) -> dict[Package, list[Json]]:
+    def _match(self, packages: Sequence[OsvPackage], zips: Path | None) -> dict[OsvPackage, list[Json]]:
         options = ["--offline", f"--local-db-path={zips}"] if zips else []
         with scratch_dir() as folder:
             # In one list, two ecosystems' packages of one name and version would be taken for one.
@@ -241,7 +243,7 @@ class Scanner:
             raise self._failure(f"it passed over {missed[0].name} {missed[0].version}")
         return {it: found[it.family, it.name, it.version] for it in packages}
 
-    def _list(self, packages: Sequence[Package], path: Path) -> str:
+    def _list(self, packages: Sequence[OsvPackage], path: Path) -> str:
         """Write the packages down in the one form from which this osv-scanner takes a Debian release."""
         if re.match(r"2\.[0-4]\.", self.version):
             listed = [
@@ -289,14 +291,14 @@ def find_scanner(*, offline: bool = False) -> str:
         raise SurroundingsError(error.message, remedy) from None
 
 
-def _purl(package: Package) -> str:
+def _purl(package: OsvPackage) -> str:
     if package.ecosystem == PYPI:
         return str(PackageURL("pypi", None, package.name, package.version))
     distro = {"distro": release_of(package.ecosystem).lower().replace(":", "-")}
     return str(PackageURL("deb", package.family.lower(), package.name, package.version, distro))
 
 
-def _lay_out(records: Mapping[str, Json], packages: Sequence[Package], folder: Path) -> None:
+def _lay_out(records: Mapping[str, Json], packages: Sequence[OsvPackage], folder: Path) -> None:
     """Write the zips that osv-scanner reads, with no more than it needs to compare versions.
 
     It takes Jinja2 for another package than jinja2, and gives up on a record at its first GIT range.
@@ -322,7 +324,7 @@ def _lay_out(records: Mapping[str, Json], packages: Sequence[Package], folder: P
         shutil.copyfile(first, second)
 
 
-def _bare(entry: Json, package: Package) -> Json:
+def _bare(entry: Json, package: OsvPackage) -> Json:
     ranges = (it for it in entry.get("ranges") or () if it["type"] != "GIT")
     is_named = package.version in (entry.get("versions") or ())
     is_named |= package.ecosystem == PYPI and is_listed(entry, package.version)
@@ -333,7 +335,7 @@ def _bare(entry: Json, package: Package) -> Json:
     }
 
 
-def _with_later_release(finding: Finding, index: PackageIndex) -> Finding:
+def _with_later_release(finding: Vulnerability, index: PackageIndex) -> Vulnerability:
     """Name the release after the last affected one. There is none only if the index ends with that."""
     if not finding.last_affected or finding.package.ecosystem != PYPI:
         return finding

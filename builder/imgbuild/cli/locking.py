@@ -12,7 +12,7 @@ from packageurl import PackageURL
 from typer import Argument, Option
 
 from imgbuild.advisories.fixes import upgrade_vulnerable
-from imgbuild.advisories.policy import Finding
+from imgbuild.advisories.policy import Vulnerability
 from imgbuild.advisories.scanning import find_database
 from imgbuild.check.gpus import describe_gpus
 from imgbuild.cli.options import AsJson, Database, Locked, Platform, SpecName, Specs, print_json, print_table
@@ -245,7 +245,7 @@ def _print_stack(stack: Stack, rows: list[tuple[str, str]]) -> None:
     print_table([(file.name, file.version, format_size(file.size), role) for file, role in files], "  ")
 
 
-def print_finding(finding: Finding, indent: str = "") -> None:
+def print_finding(finding: Vulnerability, indent: str = "") -> None:
     installed = [PackageURL.from_string(purl).name for purl in finding.package.purls]
     verdict = {True: "this spec can take the fix", False: "this spec cannot take the fix", None: "to do"}
     details = {
