@@ -10,16 +10,35 @@ import pytest
 from imgbuild.oci.store import Store
 from support.engines import remove_storage, require_root
 from support.images import Project, copy_cache
+from support.registries import running_registry
 
 pytestmark = pytest.mark.engine
 
 
-@pytest.fixture
-def alone(small_image, shared_cache, tmp_path):
+def project_on(cache, folder):
     """A project with a cache of its own, and the embedded Podman in it."""
-    cache = copy_cache(shared_cache, tmp_path / "caches/first")
-    yield Project(tmp_path / "project", env={"IMGBUILD_CACHE": str(cache), "IMGBUILD_ENGINE": "podman"})
-    remove_storage(cache.parent)
+    return Project(folder, env={"IMGBUILD_CACHE": str(cache), "IMGBUILD_ENGINE": "podman"})
+
+
+@pytest.fixture(scope="module")
+def small(small_image, shared_cache, tmp_path_factory):
+    """A cache that holds one image. A registry has its OS layers, which would take a minute to make again."""
+    folder = tmp_path_factory.mktemp("cached")
+    shutil.copytree(shared_cache / "tools/podman", folder / "cache/tools/podman", symlinks=True)
+    with running_registry() as registry:
+        project = project_on(folder / "cache", folder / "project")
+        project.cache, project.remote = folder / "cache", f"{registry.host}/gpu"
+        small_image.project("publish", "small", "--build", "--to", project.remote, "--allow-no-gpu")
+        project.spec("app", "packages: [six]")
+        project("build", "app", "--cache-from", project.remote)
+        yield project
+    remove_storage(folder / "cache")
+
+
+@pytest.fixture
+def alone(small, tmp_path):
+    yield project_on(copy_cache(small.cache, tmp_path / "caches/first"), tmp_path / "project")
+    remove_storage(tmp_path / "caches")
 
 
 def build(project, *options):
@@ -27,7 +46,6 @@ def build(project, *options):
     return json.loads(result.stdout)["image_id"], "is up to date" in result.stderr
 
 
-@pytest.mark.extended
 def test_a_built_image_stays_up_to_date_after_a_prune_and_a_move(alone, tmp_path):
     alone.spec("app", "run: [date +%N > /built]")
     image_id, _ = build(alone)
@@ -39,16 +57,14 @@ def test_a_built_image_stays_up_to_date_after_a_prune_and_a_move(alone, tmp_path
     assert alone.shell("app", "echo runs") == "runs\n"
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("free", [45, 110])
-def test_a_disk_that_fills_during_a_step_is_not_the_steps_fault(small_image, shared_cache, tmp_path, free):
+def test_a_disk_that_fills_during_a_step_is_not_the_steps_fault(small, tmp_path, free):
     require_root()
     disk = tmp_path / "disk"
     disk.mkdir()
     subprocess.run(["mount", "-t", "tmpfs", "-o", "size=8g", "small", disk], check=True)
     try:
-        cache = copy_cache(shared_cache, disk / "cache")
-        project = Project(tmp_path, env={"IMGBUILD_CACHE": str(cache), "IMGBUILD_ENGINE": "podman"})
+        project = project_on(copy_cache(small.cache, disk / "cache"), tmp_path)
         big = project.spec("app").with_name("big")
         build(project)
         big.write_bytes(os.urandom(20_000_000))
@@ -60,20 +76,18 @@ def test_a_disk_that_fills_during_a_step_is_not_the_steps_fault(small_image, sha
         remove_storage(disk)
 
 
-@pytest.mark.extended
 @pytest.mark.parametrize("kept", [0, 0.5])
 @pytest.mark.parametrize(
     "files",
     ["oci/layers/*", "oci/stamps/*", "oci/index.json", "oci/blobs/*/*", "scans/**/*", "receipts/**/*"],
 )
-def test_each_kind_of_file_may_be_emptied_or_cut(alone, tmp_path, files, kept):
-    alone.spec("app", "packages: [six]")
-    alone("build", "app")
-    paths = [path for path in (tmp_path / "caches/first").glob(files) if path.is_file()]
+def test_each_kind_of_file_may_be_emptied_or_cut(small, files, kept):
+    """Each case leaves the cache whole for the next."""
+    paths = [path for path in small.cache.glob(files) if path.is_file()]
     assert paths
     for path in paths:
         path.chmod(0o644)
         os.truncate(path, int(path.stat().st_size * kept))
-    result = json.loads(alone("build", "app", "--json").stdout)
-    store = Store(tmp_path / "caches/first/oci")
+    result = json.loads(small("build", "app", "--json", "--cache-from", small.remote).stdout)
+    store = Store(small.cache / "oci")
     assert (result["status"], store.verify(store.get(result["image"]))) == ("passed", True)

@@ -12,7 +12,7 @@ from imgbuild.context import Context
 from imgbuild.engine.jobs import loaded
 from imgbuild.engine.model import Run
 from imgbuild.engine.podman import Rootfs
-from imgbuild.image.tree import Tree
+from imgbuild.image.root_folder import RootFolder
 from imgbuild.oci.store import DamagedLayer, Store
 from imgbuild.probe import images as images_module
 from imgbuild.spec.loading import load_spec
@@ -65,7 +65,7 @@ def stacked_on(image, *layers):
 @pytest.fixture
 def tree(podman):
     with ExitStack() as held:
-        yield Tree(Context(found_engine=podman.engine), held)
+        yield RootFolder(Context(found_engine=podman.engine), held)
 
 
 def test_a_build_probes_the_files_and_settings_that_an_engine_gives(project, monkeypatch):

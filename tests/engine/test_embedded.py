@@ -57,7 +57,7 @@ from imgbuild.engine.model import Build, Run
 from imgbuild.engine.discovery import find_engine
 from imgbuild.context import Context
 from imgbuild.oci.store import Store
-from imgbuild.image.tree import Tree
+from imgbuild.image.root_folder import RootFolder
 
 embedded.conda_environment = lambda *_, **__: Path(sys.argv[1])
 try:
@@ -77,7 +77,7 @@ try:
     with ExitStack() as held:
         context = Context(found_engine=engine)
         context.store = store
-        tree = Tree(context, held)
+        tree = RootFolder(context, held)
         shown = tree.showing(engine.export("localhost/built", store))
         again = shown.run("", Run(["sh", "-c", "stat -c %u /owned /made; id -u"]))
     assert (again.stdout, shown.folder.parent.exists()) == (outcome.stdout, False), again

@@ -23,7 +23,7 @@ from imgbuild.host.cache import cache_in_use
 from imgbuild.host.files import Json
 from imgbuild.image.inputs import changed_inputs, describe_changes
 from imgbuild.image.recipe import choose_platform
-from imgbuild.image.tree import Tree
+from imgbuild.image.root_folder import RootFolder
 from imgbuild.oci.export import export_layout
 from imgbuild.oci.joining import joined_image
 from imgbuild.oci.model import Descriptor, Image
@@ -123,7 +123,7 @@ def probe_built(
         if _own_note(store, spec, platform).get("unloaded") and not _inspect(engine, spec, platform, store):
             with cache_in_use():
                 image = built_image(spec, context, platform)
-                sandbox = Tree(context, held, gpus=options.devices != ()).showing(image)
+                sandbox = RootFolder(context, held, gpus=options.devices != ()).showing(image)
                 reference = image.id if sandbox else held.enter_context(loaded(engine, store, image))
             warn_if_stale(spec, image)
         else:

@@ -18,8 +18,8 @@ from imgbuild.image.assembler import DOWNLOADING, fetch_and_add
 from imgbuild.image.assembly import make_image
 from imgbuild.image.recipe import Recipe, choose_platform
 from imgbuild.image.remote_cache import Releases, RemoteCache
+from imgbuild.image.root_folder import RootFolder
 from imgbuild.image.stacking import source_date_epoch
-from imgbuild.image.tree import Tree
 from imgbuild.image.workspace import Workspace
 from imgbuild.lock import Lock
 from imgbuild.oci.model import Image, Layer
@@ -146,15 +146,15 @@ def _workspace(
         raise BadInput("--cache-from needs the network, which --offline forbids", "Pass one of the two.")
     epoch, platform = source_date_epoch(), choose_platform(spec, options.platform)
     lock = lock or ensure_lock(spec, locked=options.locked, offline=options.offline, context=context)
-    recipe, store, remote, tree = Recipe(spec, lock, platform), context.store, None, None
+    recipe, store, remote, root = Recipe(spec, lock, platform), context.store, None, None
     if source := options.cache_from:
         repository = outer.enter_context(Repository(source.reference, cached=True))
         remote = RemoteCache(store, Releases(repository, spec, platform, source.objection))
     if options.load is False and not spec.runs_steps:
-        tree = Tree(context, outer, gpus=options.probing.devices != ())
+        root = RootFolder(context, outer, gpus=options.probing.devices != ())
     with cache_in_use(), ExitStack() as held:
         newer_than = options.started if options.refresh_os else 0
-        yield Workspace(recipe, context, held, newer_than, epoch, remote, tree, options.on_layer)
+        yield Workspace(recipe, context, held, newer_than, epoch, remote, root, options.on_layer)
 
 
 def _unchanged(work: Workspace, options: Options) -> Built | None:

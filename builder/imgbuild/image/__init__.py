@@ -1,1 +1,1 @@
-"""Turns a recipe into an image in the store, and has the engine run only what must run."""
+"""Turns a lock into a Dockerfile, or into an image in the store, with an engine only for what must run."""

@@ -11,8 +11,8 @@ from imgbuild.context import Context
 from imgbuild.engine.jobs import load_checked, require_emulator, temporary_tag
 from imgbuild.fetch.binaries import stored_scan
 from imgbuild.host import progress
-from imgbuild.host.cache import Folder, cache_in_use, read_sealed, scratch_dir, sealed
-from imgbuild.host.files import Json, write_atomic
+from imgbuild.host.cache import cache_in_use, scratch_dir
+from imgbuild.host.files import Json
 from imgbuild.host.platforms import own_platform
 from imgbuild.image.assembler import Assembler, NeedsSnapshot, fetch_packages, load_builder
 from imgbuild.image.builders import SourceBuild
@@ -21,7 +21,7 @@ from imgbuild.image.copies import FileChanged, copied_files
 from imgbuild.image.folders import Files, entries_digest, files_digest, write_files
 from imgbuild.image.recipe import Part, Recipe
 from imgbuild.image.remote_cache import with_origins
-from imgbuild.image.source_builds import build_key, describe, failure
+from imgbuild.image.source_builds import describe
 from imgbuild.image.stacking import checked_at, finished
 from imgbuild.image.stages import refuse_copied_leaks
 from imgbuild.image.workspace import Draft, Workspace
@@ -67,7 +67,7 @@ def make_image(work: Workspace) -> Image:
     if work.recipe.platform != own_platform() and not _in_the_store(work).is_whole:
         require_emulator(work.engine, work.recipe.platform)
     done = Assembler(work, may_make=False).add()
-    unpacking = None if work.tree else _EarlyUnpacking(work)
+    unpacking = None if work.root else _EarlyUnpacking(work)
     # The engine builds nothing, not even the os stage, before the wheels' binaries have been checked.
     fetch_packages(work, unpacking if Part.OS in done.added else None)
 
@@ -141,10 +141,4 @@ def description_of(build: SourceBuild, context: Context, is_last_try: bool) -> J
     with cache_in_use(), ExitStack() as held:
         outer = Workspace(Recipe(build.owner, build.lock, build.platform), context, held)
         work = outer.for_builder(build)
-        path = Folder.SCANS.path() / f"{build_key(work, build)}-description.json"
-        found = read_sealed(path) or describe(work, build, partial(load_builder, work, build))
-    if not found["metadata"] and (is_last_try or not found["requires"]):
-        raise failure(build, "reading the metadata of")
-    if found["metadata"]:
-        write_atomic(path, sealed(found))
-    return found
+        return describe(work, build, partial(load_builder, work, build), is_last_try)

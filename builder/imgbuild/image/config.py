@@ -1,4 +1,7 @@
-"""An image's settings. Each one gives its Dockerfile line and its change to an OCI config, side by side."""
+"""An image's settings, its labels, and when its user is created.
+
+Each setting gives its Dockerfile line and its change to an OCI config, side by side.
+"""
 
 import json
 import re
@@ -15,53 +18,14 @@ from imgbuild.host.files import Json
 from imgbuild.lock import Base, Stack
 from imgbuild.spec.model import Spec
 
-# Template filters that keep users' text as text in a Dockerfile.
-
-
-def _one_line(text: object) -> str:
-    if re.search(r"[\x00-\x08\x0a-\x1f]", str(text)):
-        raise BadInput(
-            f"a Dockerfile cannot hold the line break or control character in {text!r}",
-            "Put the value on one line, or ship it as a file with `copy`.",
-        )
-    return str(text)
-
-
-def escaped(text: object) -> str:
-    """Escape text for use between double quotes in ENV, LABEL and WORKDIR."""
-    return re.sub(r'[\\"$]', r"\\\g<0>", _one_line(text))
-
-
-def quoted(text: object) -> str:
-    return f'"{escaped(text)}"'
-
-
-def word(text: object) -> str:
-    """Escape an element of COPY's array, which is expanded as an unquoted word after its JSON is read."""
-    return re.sub(r"""[\\"'$]""", r"\\\g<0>", _one_line(text))
-
-
-def array(items: Iterable[str]) -> str:
-    return json.dumps(list(items), ensure_ascii=False)
-
-
-def shell(text: object) -> str:
-    return shlex.quote(_one_line(text))
-
-
-def pairs(values: Mapping[str, str]) -> str:
-    def key(name: str) -> str:
-        return name if re.fullmatch(r"\w[\w./-]*", name, re.ASCII) else quoted(name)
-
-    return " \\\n    ".join(f"{key(name)}={quoted(value)}" for name, value in values.items())
-
-
-FILTERS: dict[str, Callable[..., str]] = {f.__name__: f for f in (escaped, quoted, word, array, shell, pairs)}
-
-
 # GKE mounts the driver under /usr/local/nvidia without refreshing the loader's cache.
 DRIVER_PATH = "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_VERSIONS = ("cuda", "cudnn", "python", "driver")
+_ACCOUNT_COMMAND = re.compile(r"\b(useradd|adduser|groupadd|addgroup)\b((?:\\\n|[^;&|\n])*)")
+_WORD = re.compile(r"""(?<!\S)-u(?=\d)|[^\s="'()\\]+""")
+# Their values are not the name of the account.
+_OTHER_OPTIONS = re.compile(r"-[a-z]*[cgGp]|--(comment|gecos|gid|groups|ingroup|password)")
 
 
 class Setting(NamedTuple):
@@ -140,12 +104,6 @@ def _with_variables(config: Json, new: Mapping[str, str]) -> Json:
     return {"Env": [f"{name}={value}" for name, value in {**_variables(config), **new}.items()]}
 
 
-# The labels that say what an image holds.
-
-
-_VERSIONS = ("cuda", "cudnn", "python", "driver")
-
-
 def standard_labels(spec: Spec, base: Base, stack: Stack) -> dict[str, str]:
     """Make the labels that the spec and the lock give, as a plain Dockerfile build has them."""
     version = f"cuda{stack.cuda}" + (f"-cudnn{stack.cudnn}" if stack.cudnn else "")
@@ -179,15 +137,6 @@ def _stack_labels(versions: Json, gpus: Iterable[str], frameworks: Mapping[str, 
     return {f"imgbuild.{key}": value for key, value in values.items() if value}
 
 
-# When the spec's `user` is created: before its steps, by one of them, or after them.
-
-
-_ACCOUNT_COMMAND = re.compile(r"\b(useradd|adduser|groupadd|addgroup)\b((?:\\\n|[^;&|\n])*)")
-_WORD = re.compile(r"""(?<!\S)-u(?=\d)|[^\s="'()\\]+""")
-# Their values are not the name of the account.
-_OTHER_OPTIONS = re.compile(r"-[a-z]*[cgGp]|--(comment|gecos|gid|groups|ingroup|password)")
-
-
 class UserSteps(NamedTuple):
     """The arguments of add_user.py, at the place where it runs."""
 
@@ -196,6 +145,7 @@ class UserSteps(NamedTuple):
 
 
 def user_steps(spec: Spec) -> UserSteps:
+    """Decide when the spec's `user` is created: before its steps, by one of them, or after them."""
     if not spec.user:
         return UserSteps()
     commands = [match for step in spec.run for match in _ACCOUNT_COMMAND.finditer(step)]
@@ -213,3 +163,45 @@ def user_steps(spec: Spec) -> UserSteps:
 def _names(arguments: str, user: str) -> bool:
     words = ["", *_WORD.findall(arguments)]
     return any(word == user and not _OTHER_OPTIONS.fullmatch(option) for option, word in pairwise(words))
+
+
+def _one_line(text: object) -> str:
+    if re.search(r"[\x00-\x08\x0a-\x1f]", str(text)):
+        raise BadInput(
+            f"a Dockerfile cannot hold the line break or control character in {text!r}",
+            "Put the value on one line, or ship it as a file with `copy`.",
+        )
+    return str(text)
+
+
+def escaped(text: object) -> str:
+    """Escape text for use between double quotes in ENV, LABEL and WORKDIR."""
+    return re.sub(r'[\\"$]', r"\\\g<0>", _one_line(text))
+
+
+def quoted(text: object) -> str:
+    return f'"{escaped(text)}"'
+
+
+def word(text: object) -> str:
+    """Escape an element of COPY's array, which is expanded as an unquoted word after its JSON is read."""
+    return re.sub(r"""[\\"'$]""", r"\\\g<0>", _one_line(text))
+
+
+def array(items: Iterable[str]) -> str:
+    return json.dumps(list(items), ensure_ascii=False)
+
+
+def shell(text: object) -> str:
+    return shlex.quote(_one_line(text))
+
+
+def pairs(values: Mapping[str, str]) -> str:
+    def key(name: str) -> str:
+        return name if re.fullmatch(r"\w[\w./-]*", name, re.ASCII) else quoted(name)
+
+    return " \\\n    ".join(f"{key(name)}={quoted(value)}" for name, value in values.items())
+
+
+FILTERS: dict[str, Callable[..., str]] = {f.__name__: f for f in (escaped, quoted, word, array, shell, pairs)}
+"""The template's filters, which keep users' text as text in a Dockerfile."""

@@ -18,7 +18,7 @@ from imgbuild.fetch.download import fetch_file
 from imgbuild.fetch.recipes import advice, telling_lines
 from imgbuild.fetch.transfer import discard
 from imgbuild.host import progress
-from imgbuild.host.cache import Folder, scratch_dir
+from imgbuild.host.cache import Folder, read_sealed, scratch_dir, sealed
 from imgbuild.host.files import Json, sha256_of, write_atomic
 from imgbuild.host.process import Outcome
 from imgbuild.host.tasks import check_stopped, stop_event
@@ -48,13 +48,13 @@ class BuildFailed(Refused):
     """The source is at fault, or what its build was given."""
 
 
-def build_key(work: Workspace, build: SourceBuild) -> str:
+def _build_key(work: Workspace, build: SourceBuild) -> str:
     return digest_of(f"{build.digest} {work.rendered.sections['os']}".encode()).removeprefix("sha256:")
 
 
 def recorded_key(work: Workspace, build: SourceBuild) -> str:
     """Name a cached wheel for other machines: by its build, and the OS libraries that this had."""
-    return f"{build_key(work, build)} {_note(work, build).get('libraries', '')}"
+    return f"{_build_key(work, build)} {_note(work, build).get('libraries', '')}"
 
 
 def libraries_digest(work: Workspace, build: SourceBuild, builder: Image) -> str:
@@ -81,7 +81,7 @@ def cached_wheel(work: Workspace, build: SourceBuild) -> Wheel | None:
 
 def take_wheel(work: Workspace, build: SourceBuild, libraries: str = "") -> None:
     """Take the wheel from a published image. Given the builder's libraries, only one that had the same."""
-    start = f"{build_key(work, build)} {libraries}"
+    start = f"{_build_key(work, build)} {libraries}"
     if not work.remote or (work.os_newer_than and build.source.compiler != "none" and not libraries):
         return
 
@@ -95,7 +95,7 @@ def take_wheel(work: Workspace, build: SourceBuild, libraries: str = "") -> None
 
 
 def _note(work: Workspace, build: SourceBuild) -> Json:
-    return work.store.read_note(f"built {build_key(work, build)}") or {}
+    return work.store.read_note(f"built {_build_key(work, build)}") or {}
 
 
 def _noted_wheel(work: Workspace, note: Json) -> Wheel | None:
@@ -106,11 +106,11 @@ def _noted_wheel(work: Workspace, note: Json) -> Wheel | None:
 def _note_built(work: Workspace, build: SourceBuild, wheel: Wheel, libraries: str) -> None:
     if layer := spliced(work.store, wheel):
         note = {"wheel": wheel.model_dump(), "libraries": libraries, "checked": work.os_newer_than}
-        work.store.write_note(f"built {build_key(work, build)}", layer.blob, note)
+        work.store.write_note(f"built {_build_key(work, build)}", layer.blob, note)
 
 
 def build_wheel(work: Workspace, build: SourceBuild, builder: Builder, libraries: str) -> Wheel:
-    source, key = build.source, build_key(work, build)
+    source, key = build.source, _build_key(work, build)
     lock = FileLock(Folder.LOCKS.path() / f"source-{key[:16]}")
     if _is_held(lock):
         progress.say(f"Waiting for another imgbuild, which is building {source.name} ...")
@@ -141,14 +141,21 @@ def build_wheel(work: Workspace, build: SourceBuild, builder: Builder, libraries
     return wheel
 
 
-def describe(work: Workspace, build: SourceBuild, builder: Builder) -> Json:
+def describe(work: Workspace, build: SourceBuild, builder: Builder, is_last_try: bool) -> Json:
     """Ask a source's back end for its build's requirements, and for its metadata if it can give that yet."""
+    kept = Folder.SCANS.path() / f"{_build_key(work, build)}-description.json"
+    if known := read_sealed(kept):
+        return known
     with _run(work, build, builder, "describe", f"Reading the metadata of {_title(build)}") as path:
         description: Json = json.loads(path.read_bytes())
+    if description["metadata"]:
+        write_atomic(kept, sealed(description))
+    elif is_last_try or not description["requires"]:
+        raise _failure(build, "reading the metadata of")
     return description
 
 
-def failure(build: SourceBuild, doing: str, status: int = 1) -> BuildFailed:
+def _failure(build: SourceBuild, doing: str, status: int = 1) -> BuildFailed:
     """Word the failure that the build's log tells of."""
     source, spec, log = build.source, build.owner, _log_path(build)
     text, _, reason = log.read_text(errors="replace").rpartition("\nimgbuild: ")
@@ -190,7 +197,7 @@ def _run(work: Workspace, build: SourceBuild, builder: Builder, hook: str, title
                 # Offline, it could not be fetched again for the next try.
                 if not work.context.offline:
                     discard(source)
-                raise failure(
+                raise _failure(
                     build, "building" if hook == "wheel" else "reading the metadata of", outcome.status
                 )
         _report(source.name, outcome)

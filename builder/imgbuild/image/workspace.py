@@ -12,9 +12,9 @@ from imgbuild.image.builders import SourceBuild
 from imgbuild.image.recipe import Recipe
 from imgbuild.image.remote_cache import RemoteCache
 from imgbuild.image.render import Rendered, render
+from imgbuild.image.root_folder import RootFolder
 from imgbuild.image.splice import Unpacked
 from imgbuild.image.stacking import Step, created_at, stacked, without_repeats
-from imgbuild.image.tree import Tree
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import Store
 
@@ -41,7 +41,7 @@ class Workspace:
     epoch: int | None = None
     """SOURCE_DATE_EPOCH."""
     remote: RemoteCache | None = None
-    tree: Tree | None = None
+    root: RootFolder | None = None
     """Set if the image is to be kept out of the engine."""
     on_layer: Callable[[Layer], None] = lambda layer: None
     """Is told, on any thread and perhaps twice, of each finished layer that holds no copied file."""
@@ -64,17 +64,17 @@ class Workspace:
         return replace(
             self,
             recipe=Recipe(spec, build.lock, build.platform, builds=build),
-            tree=None,
+            root=None,
             on_layer=lambda layer: None,
         )
 
     @property
     def unpacked(self) -> Unpacked | None:
-        return self.tree.unpacked if self.tree else None
+        return self.root.unpacked if self.root else None
 
     def sandbox(self, image: Image) -> tuple[Sandbox, str]:
         """Return what can run an image until the next call, and its name there."""
-        if self.tree and (shown := self.tree.showing(image)):
+        if self.root and (shown := self.root.showing(image)):
             return shown, image.id
         return self.engine, self.load(image)
 

@@ -1,4 +1,4 @@
-"""Keeps the folder, and brings it to each image that a build must run something in."""
+"""Runs an image from a folder into which its layers are unpacked, so that no engine has to load it."""
 
 import json
 import os
@@ -23,16 +23,10 @@ from imgbuild.oci.store import DamagedLayer
 _REMOVERS = 8
 
 
-class Tree:
-    """It is made on first use, and removed with `held`."""
+class RootFolder:
+    """It follows each image that a build runs something in. It is made on first use, and goes with `held`."""
 
-    def __init__(
-        self,
-        context: Context,
-        held: ExitStack,
-        *,
-        gpus: bool = True,
-    ) -> None:
+    def __init__(self, context: Context, held: ExitStack, *, gpus: bool = True) -> None:
         self._store, self._context, self._held = context.store, context, held
         self._wants_gpus = gpus
         self._root: Path | None = None
@@ -41,11 +35,11 @@ class Tree:
 
     @property
     def unpacked(self) -> Unpacked | None:
-        """Where splicing may leave a layer's files for this tree."""
+        """Where splicing may leave a layer's files for this folder."""
         return self._unpacked if self._podman and not self._gave_up else None
 
     def showing(self, image: Image) -> Sandbox | None:
-        """Unpack what the tree lacks of an image. None means that only an engine can run it."""
+        """Unpack what the folder lacks of an image. None means that only an engine can run it."""
         if not self._podman or self._gave_up:
             return None
         stacked, self._stacked = self._stacked, ()
