@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tarfile
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
@@ -13,15 +14,22 @@ import pytest
 from imgbuild.build.unchanged import borrowed
 from imgbuild.context import Context
 from imgbuild.fetch.binaries import is_scanned
+from imgbuild.image.recipe import Recipe
+from imgbuild.image.stages import cached_stage, stage_tag
 from imgbuild.image.wheels import spliced
+from imgbuild.image.workspace import Workspace
 from imgbuild.lock import read_lock
 from imgbuild.oci.records import read_record, update_record
 from imgbuild.oci.store import Store
+from imgbuild.spec.loading import load_spec
 from support.cli import imgbuild
 from support.layers import SETTINGS, member, one_member, tar_layer
+from support.locks import make_lock
 
 FOLDER = Path(__file__).parent
 BUILT = "localhost/imgbuild/sources:latest"
+FIRST_BUILD_SH = "edb458cf2c1da124995c8eb931948d376203f9aa6a11b7274f916c318514238f"
+PASSWORD = "index-pass-4f9c1"
 
 # It kills itself just before its Nth rename, by which every file of the cache appears.
 OPEN = """
@@ -117,3 +125,17 @@ def test_a_migration_that_fails_stops_no_command_and_is_tried_again(empty_cache,
     (empty_cache / "locks").unlink()
     assert Context().store.tags()
     assert_six_is_ready()
+
+
+@pytest.mark.parametrize("leaks", [False, True])
+def test_a_stage_of_the_first_release_serves_unless_it_holds_a_password(empty_cache, monkeypatch, leaks):
+    for name in ("PIP_INDEX_URL", "UV_DEFAULT_INDEX"):
+        monkeypatch.setenv(name, f"http://builder:{PASSWORD}@127.0.0.1:1/simple")
+    recipe = Recipe(load_spec(FOLDER / "0.1.0/legacy.yaml"), make_lock(), "linux/amd64")
+    work = Workspace(recipe, Context(offline=True), ExitStack())
+    store, text = work.store, f"builder:{PASSWORD}" if leaks else "nothing"
+    parent = store.put_image(SETTINGS, [tar_layer(store, member("bin/sh", b""))])
+    stage = store.put_image(SETTINGS, [*parent.layers, tar_layer(store, member("etc/left", text.encode()))])
+    store.tag(stage_tag(work, parent, "os", FIRST_BUILD_SH), stage)
+    assert cached_stage(work, parent, "os") == (None if leaks else stage)
+    assert store.get(stage_tag(work, parent, "os")) == (None if leaks else stage)
