@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from imgbuild.check.gpus import runs_on
 from imgbuild.errors import BadInput
-from imgbuild.fetch.claims import claimed_gpus, newer_drivers
+from imgbuild.fetch.claims import newer_drivers
 from imgbuild.host.files import Json
 from imgbuild.lock import Base, Stack
 from imgbuild.spec.model import Spec
@@ -115,7 +115,7 @@ def standard_labels(spec: Spec, base: Base, stack: Stack) -> dict[str, str]:
         "org.opencontainers.image.base.digest": base.digest,
         "com.nvidia.cudnn.version": stack.cudnn,
     }
-    own = _stack_labels(stack.model_dump(include=set(_VERSIONS)), claimed_gpus(stack), stack.frameworks)
+    own = _stack_labels(stack.model_dump(include=set(_VERSIONS)), stack.gpus, stack.frameworks)
     labels["imgbuild.gpu-drivers"] = ",".join(f"{gpu}={it}" for gpu, it in newer_drivers(stack).items())
     return {name: value for name, value in labels.items() if value} | own
 
