@@ -15,12 +15,8 @@ def compilers_reach(stack: Stack, gpu: str) -> bool:
     return can_target(minor, gpu_number(gpu)) or not compiles_at_run_time(stack.packages)
 
 
-def claimed_gpus(stack: Stack) -> tuple[str, ...]:
-    return tuple(gpu for gpu in stack.gpus if compilers_reach(stack, gpu))
-
-
 def with_claimed_gpus(stack: Stack) -> Stack:
-    return stack.model_copy(update={"gpus": claimed_gpus(stack)})
+    return stack.model_copy(update={"gpus": tuple(gpu for gpu in stack.gpus if compilers_reach(stack, gpu))})
 
 
 def newer_drivers(stack: Stack) -> dict[str, str]:

@@ -203,7 +203,7 @@ def _read_binaries(archive: zipfile.ZipFile, members: list[zipfile.ZipInfo], con
 
 
 @dataclass(frozen=True)
-class Build:
+class CudaBuild:
     """The CUDA that a wheel was built for. An empty field means that nothing is known."""
 
     families: frozenset[int] = frozenset()
@@ -215,24 +215,24 @@ class Build:
     """Those of NVIDIA's that it links to, as a spec's `libraries` names them."""
 
 
-def build_of(name: str, version: Version, contents: Contents) -> Build:
+def build_of(name: str, version: Version, contents: Contents) -> CudaBuild:
     if minors := sorted({Version(it) for it in map(cuda_in_name, contents.libraries) if it}):
         exact = frozenset(minors if needs_exact_build(name, str(version)) else ())
         why = f"has libraries only for CUDA {', '.join(map(str, minors))}"
-        return Build(frozenset(minor.major for minor in minors), why, exact)
+        return CudaBuild(frozenset(minor.major for minor in minors), why, exact)
     linked = _from_links(contents)
     if linked.families or linked.cudnn:
         return linked
     if label := re.search(r"cu(?:da)?\.?(1\d)", version.local or ""):
-        return Build(frozenset([int(label[1])]), f"is labelled for CUDA {label[1]}")
+        return CudaBuild(frozenset([int(label[1])]), f"is labelled for CUDA {label[1]}")
     if contents.noted_cuda:
-        return Build(
+        return CudaBuild(
             frozenset([contents.noted_cuda]), f"says that it was built with CUDA {contents.noted_cuda}"
         )
     return linked
 
 
-def _from_links(contents: Contents) -> Build:
+def _from_links(contents: Contents) -> CudaBuild:
     def links_of(group: list[Binary]) -> list[list[str]]:
         needed = (binary for binary in group if not contents.is_plug_in(binary))
         return [list(filter(identify, contents.outside(binary.links))) for binary in needed]
@@ -246,7 +246,7 @@ def _from_links(contents: Contents) -> Build:
     files = [file for file in map(identify, certain) if file]
     every = sorted({name for group in groups for links in group for name in links})
     telling = [name for name in every if "cudnn" in name or families_with(name) != set(FAMILIES)]
-    return Build(
+    return CudaBuild(
         frozenset(families if families != set(FAMILIES) else ()),
         f"links to {', '.join(telling[:3])}",
         cudnn=next((file.major for file in files if file.library.name == "cudnn"), None),

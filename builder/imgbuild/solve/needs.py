@@ -19,8 +19,8 @@ from imgbuild.check.nvidia import BY_NAME, COMPILER_LIBRARIES, CUDNN_LIBRARIES, 
 from imgbuild.errors import BadInput
 from imgbuild.fetch.digest import named_libraries
 from imgbuild.fetch.evidence import (
-    Build,
     Contents,
+    CudaBuild,
     build_of,
     declared,
     labelled_abi,
@@ -99,10 +99,10 @@ def _without(problem: Problem, name: str, unfit: set[Version]) -> str:
     return version_range([version for version in known if version not in unfit], known)
 
 
-def _build_without_rules(problem: Problem, name: str, version: Version, contents: Contents) -> Build:
+def _build_without_rules(problem: Problem, name: str, version: Version, contents: Contents) -> CudaBuild:
     """Tell what a wheel was built for, unless a table or its name does."""
     is_told = named_major(name) or (problem.rules(name, version) and PROJECTS[name].framework)
-    return Build() if is_told else build_of(name, version, contents)
+    return CudaBuild() if is_told else build_of(name, version, contents)
 
 
 class _Wheel(NamedTuple):

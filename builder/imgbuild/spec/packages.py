@@ -28,14 +28,14 @@ _WORD = re.compile(r"(?:\[[^][]*\]|[^\s,]|,(?=[<>=!~]))+")
 _INDEX_OPTIONS = ("-i", "--index-url", "--extra-index-url", "-f", "--find-links", "--trusted-host")
 
 
-class Placed(NamedTuple):
+class _Located(NamedTuple):
     requirement: str
     """PEP 508 text without the place."""
     wheel: Path | None = None
     address: Address | None = None
 
 
-def placed(text: str, folder: Path) -> Placed | None:
+def placed(text: str, folder: Path) -> _Located | None:
     """Read a requirement that names a place, as pip does. None for any other."""
     # A URL may hold a semicolon, so there a marker needs a space beside it.
     target, *marker = re.split(r"\s;|;\s" if "://" in text else ";", text, maxsplit=1)
@@ -62,9 +62,9 @@ def placed(text: str, folder: Path) -> Placed | None:
         filename = Path(address.location).name if address.kind == "file" else filename
         requirement = _wheel_requirement(filename, extras) + marked
         if address.kind == "url":
-            return Placed(requirement, address=address)
-        return Placed(requirement, wheel=(folder / address.location).parent.resolve() / filename)
-    return Placed(f"{name or unnamed(address)}{extras}{marked}", address=address)
+            return _Located(requirement, address=address)
+        return _Located(requirement, wheel=(folder / address.location).parent.resolve() / filename)
+    return _Located(f"{name or unnamed(address)}{extras}{marked}", address=address)
 
 
 def url_filename(url: str) -> str:
@@ -222,7 +222,7 @@ def parse_package(text: str, origin: Origin, folder: Path | None = None) -> Pack
         raise _option_refused(text)
     if text.partition(";")[0].strip().endswith(".txt"):
         raise Invalid(f"{shown(text)} looks like a file of packages", "List it under `requirements`.")
-    text, wheel, address = placed(text, folder or origin.file.parent) or Placed(text)
+    text, wheel, address = placed(text, folder or origin.file.parent) or _Located(text)
     try:
         requirement = Requirement(text)
     except (InvalidRequirement, RecursionError):
