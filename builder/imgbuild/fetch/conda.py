@@ -83,7 +83,7 @@ def conda_environment(name: str, specs: Sequence[str], *, offline: bool = False)
     """
     from rattler import Subdir
 
-    folder = Folder.TOOLS.path(name)
+    folder = Folder.TOOLS.path(name).resolve()
     prefix, stamp = folder / "prefix", folder / "installed.json"
     request = {"specs": sorted(specs), "subdir": str(Subdir.current())}
     installed = {**request, "prefix": str(prefix)}
