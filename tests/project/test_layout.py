@@ -3,6 +3,7 @@ import importlib.metadata
 import subprocess
 import sys
 import tomllib
+from graphlib import TopologicalSorter
 from urllib.parse import urlsplit
 
 import pytest
@@ -34,15 +35,50 @@ def imported(path):
             yield from (f"{node.module}.{alias.name}" for alias in node.names)
 
 
-def test_imports_follow_the_pipeline():
-    backwards = []
-    for path in PACKAGE.rglob("*.py"):
-        owner = path.relative_to(PACKAGE).parts[0].removesuffix(".py")
-        if not owner.startswith("__"):
-            used = {name.split(".")[1] for name in imported(path) if name.startswith("imgbuild.")}
-            later = ORDER[ORDER.index(owner) + 1 :]
-            backwards += [f"{path.relative_to(PACKAGE)} imports {name}" for name in used if name in later]
+def module_name(path):
+    return ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__")
+
+
+@pytest.fixture(scope="module")
+def graph():
+    """Each module, with those that it imports: at its top, in a function, or only for its types."""
+    paths = {module_name(path): path for path in PACKAGE.rglob("*.py") if path.stem != "__main__"}
+    del paths["__init__"]
+
+    def module_of(name):
+        return name if name in paths else name.rpartition(".")[0]
+
+    ours = {
+        module: [it.removeprefix("imgbuild.") for it in imported(path) if it.startswith("imgbuild.")]
+        for module, path in paths.items()
+    }
+    return {module: set(map(module_of, names)) - {""} for module, names in ours.items()}
+
+
+def edges(graph):
+    return [(module, used, used.partition(".")[0]) for module in graph for used in graph[module]]
+
+
+def test_a_package_imports_only_from_those_before_it(graph):
+    backwards = [
+        (module, used)
+        for module, used, package in edges(graph)
+        if ORDER.index(package) > ORDER.index(module.partition(".")[0])
+    ]
     assert backwards == []
+
+
+def test_no_modules_import_each_other(graph):
+    assert set(TopologicalSorter(graph).static_order()) == set(graph)
+
+
+def test_the_probe_imports_only_itself(graph):
+    assert {package for module, _, package in edges(graph) if module.startswith("check")} == {"check"}
+
+
+def test_the_solver_is_handed_its_builder(graph):
+    builders = [module for module, _, package in edges(graph) if package in ("engine", "context", "image")]
+    assert {module for module in builders if module.startswith("solve")} == {"solve.update"}
 
 
 def test_render_loads_no_engine_registry_or_solver():
