@@ -60,6 +60,7 @@ def test_a_release_without_a_wheel_still_counts_as_the_newest(tiny, write):
     tiny.release("tool", "2", "2024-02-01", tag="cp311-cp311-win32")
     (held,) = update_lock(write(CUDA + "packages: [tool]"), Upgrade(packages=("tool",)), Context()).holds
     assert "the newest is 2" in str(held)
+    assert "tool has no wheel for Python 3.11 on linux/amd64" in str(held)
 
 
 @pytest.mark.extended

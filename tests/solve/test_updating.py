@@ -1,6 +1,7 @@
 """Stale locks, upgrades, and forks whose parents move."""
 
 import json
+import re
 
 import pytest
 
@@ -10,7 +11,7 @@ from imgbuild.lock import read_lock, write_lock
 from imgbuild.solve.pins import Upgrade, lock_status
 from imgbuild.solve.search import Edits
 from imgbuild.solve.update import ensure_lock, try_lock, update_lock, update_locks
-from support.cli import imgbuild
+from support.cli import ROOT, imgbuild
 from support.solving import LINUX, stack_of
 from support.wheels import make_wheel
 
@@ -204,3 +205,9 @@ def test_the_chosen_engine_also_serves_a_parents_lock_and_a_second_solve(tiny, w
         with pytest.raises(InterruptedError) as caught:
             solve()
         assert caught.value.args == (chosen,)
+
+
+def test_only_the_file_of_ensure_lock_knows_how_images_are_made():
+    imports = re.compile(r"^\s*(from|import) imgbuild(\.| import )(image|engine|context)\b", re.MULTILINE)
+    files = (ROOT / "builder/imgbuild/solve").glob("*.py")
+    assert [path.name for path in files if imports.search(path.read_text())] == ["update.py"]
