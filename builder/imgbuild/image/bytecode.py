@@ -64,9 +64,10 @@ def compile_bytecode(
             _compile(sandbox, python_image, scratch / "jobs.tar", scratch / "results.tar")
             _store_results(store, python_key, jobs, scratch / "results.tar")
 
+    missing = [layer for layer in layers if not cached_bytecode(store, python_key, layer)]
     # Two at a time: one is compiled on every core while the other is packed, which takes one.
     with progress.step("Compiling bytecode"):
-        run_tasks(compile_batch, _batches(layers), 2, while_waiting=while_waiting, patience=None)
+        run_tasks(compile_batch, _batches(missing), 2, while_waiting=while_waiting, patience=None)
 
 
 def _batches(layers: Sequence[Layer]) -> Iterator[Sequence[Layer]]:
