@@ -1,5 +1,6 @@
 """The command line. Each command parses, calls one function and prints."""
 
+import gc
 import io
 import os
 import signal
@@ -34,6 +35,9 @@ def main() -> None:
             _fail(explain_os_error(error))
         except ImgbuildError as error:
             _fail(error)
+        finally:
+            # Collecting every module's objects would delay the exit by a third of a second.
+            gc.freeze()
 
 
 def explain_os_error(error: OSError) -> SurroundingsError:

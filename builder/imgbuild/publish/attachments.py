@@ -33,7 +33,6 @@ from imgbuild.oci.transfer import pull_layer
 from imgbuild.probe.gate import Proof, receipts_for, weigh
 from imgbuild.probe.model import Receipt, parse_receipt
 from imgbuild.publish.references import find_image
-from imgbuild.publish.sbom import InstalledPackages, make_sbom
 from imgbuild.publish.signing import Trust
 from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.model import Spec
@@ -198,6 +197,9 @@ def _substance(kind: str, data: bytes) -> object:
 
 
 def _read_documents(store: Store, image: Image, child: str = "", listed: bytes = b"") -> dict[str, bytes]:
+    # Every build and `verify` imports this file, and neither needs CycloneDX's library.
+    from imgbuild.publish.sbom import InstalledPackages, make_sbom
+
     found = read_files(store, image, _PATHS)
     try:
         summary, lock, inventory = (found[path] for path in _PATHS)
