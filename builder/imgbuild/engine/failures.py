@@ -96,7 +96,7 @@ _SURROUNDINGS = (
     (
         r"(runc|crun) (run|create) failed|error running container: from \S*(runc|crun)|error setting rlimit",
         "the engine could not start a container",
-        "See docs/engines.md for what each engine needs.",
+        "See docs/setup.md for what each engine needs.",
     ),
 )
 # A runtime reports a missing program as its own failure, though the Dockerfile named it.
