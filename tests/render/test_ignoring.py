@@ -52,6 +52,7 @@ def load(tmp_path):
         ("**/*.py[cod]\ntemp?", ["sub/x.pyc"]),
         ("Temp[^2]", ["Temp1"]),
         ("sub/**", ["sub/b.md", "sub/x.pyc", "sub/deep/c.md"]),
+        ("data\n!x|keep/*", ["data/big", "data/keep/it"]),
         ("**.md", ["a.md", "README.md", "sub/b.md", "sub/deep/c.md"]),
         ("**/*.md\n!sub", ["a.md", "README.md", "sub/b.md", "sub/deep/c.md"]),
         ("*\n!x.py", [name for name in FILES if name != "x.py"]),

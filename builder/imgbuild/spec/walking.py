@@ -102,7 +102,12 @@ class Rules:
 
     def may_keep_within(self, folder: str) -> bool:
         """`folder` ends with a slash."""
-        for text in (it.text for it in self._patterns if it.keeps):
+        keeping = [it.text for it in self._patterns if it.keeps]
+        plain = [it.removesuffix("/**").removesuffix("/*") for it in keeping]
+        if not re.search(r"[][*?^\\]", "".join(plain)):
+            return any(f"{it}/".startswith(folder) for it in plain)
+        # Docker now enters every folder. This spares those in which no pattern can match.
+        for text in keeping:
             start = "" if "|" in text else re.split(r"[*?[\\^]|.\{", text)[0]
             is_deep = re.search(r"\*\*|[\[\\|{]", text) or text.count("/") >= folder.count("/")
             if is_deep and (start.startswith(folder) or folder.startswith(start)):
