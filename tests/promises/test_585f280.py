@@ -40,11 +40,6 @@ def unpack(name, target):
 
 
 @pytest.fixture
-def no_engine(tmp_path, empty_cache, no_logins):
-    return {"PATH": str(tmp_path), "IMGBUILD_ENGINE": "podman"}
-
-
-@pytest.fixture
 def published(registry, no_engine):
     unpack("registry.tar.gz", registry.folder / "data")
     return f"{registry.host}/gpu:sources"

@@ -8,8 +8,6 @@ import json
 import tarfile
 from pathlib import Path
 
-import pytest
-
 from imgbuild.advisories.records import packages_of
 from imgbuild.check.nvidia import StackRecord
 from imgbuild.context import Context
@@ -36,11 +34,6 @@ SIX = "sha256:fa4aa48e5054b4c3cca18143ee580e986ba17ee19c988d6b9de160a700c4dc06"
 def unpack(name, target):
     with tarfile.open(FOLDER / name) as archive:
         archive.extractall(target, filter="data")
-
-
-@pytest.fixture
-def no_engine(tmp_path, empty_cache, no_logins):
-    return {"PATH": str(tmp_path), "IMGBUILD_ENGINE": "podman"}
 
 
 def test_the_lock_is_current_and_is_written_as_it_was_read():
