@@ -92,7 +92,7 @@ def test_every_library_that_is_imported_is_declared_and_no_other():
     modules = {
         name.partition(".")[0]
         for path in PACKAGE.rglob("*.py")
-        if "check" not in path.parts
+        if not path.is_relative_to(PACKAGE / "check")
         for name in imported(path)
     }
     # pydantic pins its own core.
