@@ -46,6 +46,10 @@ class Findings:
     """What could not be carried over."""
     keys: dict[str, Any] = field(default_factory=dict)
     """As the spec will have them."""
+    hints: dict[str, str] = field(default_factory=dict)
+    """The `cuda`, `cudnn`, `flavor` and `python` that the authors used. Each gives way to the packages."""
+    preferred: dict[str, str] = field(default_factory=dict)
+    """The versions of packages that a Dockerfile's base holds. They too give way."""
     torch_index: str = ""
     """PyTorch's own index, which is needed only if the default one lacks that build."""
 
