@@ -1,10 +1,10 @@
-"""Reads Cog's cog.yaml and conda's environment.yml."""
+"""Reads conda's environment.yml."""
 
 import re
-import shlex
 
+from imgbuild.project.cog import read_cog as read_cog
 from imgbuild.project.dockerfiles import add_pip_install
-from imgbuild.project.findings import Findings, from_images, quoted
+from imgbuild.project.findings import Findings
 from imgbuild.spec.credentials import masked
 
 # conda-forge's and the pytorch channel's names, where PyPI's differ.
@@ -31,30 +31,6 @@ _NOT_NEEDED = re.compile(
     r"_.*|lib(?!rosa).*|(cuda|mkl|xorg)[-_].*|.*(_linux-64|-mutex|openmp)|pip|mkl|blas|nccl|numpy-base|python_abi"
     r"|ca-certificates|openssl|zlib|bzip2|xz|zstd|ncurses|readline|sqlite|tk"
 )
-
-
-def read_cog(found: Findings, name: str) -> None:
-    document = found.yaml_of(name)
-    build = dict(document.get("build") or {})
-    for key, own in (("cuda", "cuda"), ("python_version", "python"), ("cudnn", "cudnn")):
-        if key in build:
-            found.keys[own] = _minor(build.pop(key))
-    for package in build.pop("system_packages", None) or ():
-        found.add_apt(package)
-    _add_pip_lines(found, build.pop("python_packages", None) or [], name)
-    if requirements := build.pop("python_requirements", None):
-        found.add("requirements", from_images(requirements))
-    for step in build.pop("run", None) or ():
-        command = step if isinstance(step, str) else step.get("command", "")
-        if re.fullmatch(r"pip3? install [^&;|]*", command):
-            add_pip_install(found, shlex.split(command)[2:], name)
-        else:
-            found.left.append(f"{name}: the step {quoted(command)}")
-    found.left += [f"{name}: build.{key}" for key in build if key != "gpu"]
-    found.keys["workdir"] = "/src"
-    if "predict" in document:
-        found.add("packages", "cog")
-        found.left.append(f"{name}: Cog's server for {document['predict']}; set `cmd` to start one")
 
 
 def read_conda(found: Findings, name: str) -> None:
