@@ -12,6 +12,7 @@ from imgbuild.errors import BadInput
 from imgbuild.fetch.folders import local_sha256
 from imgbuild.fetch.recipes import PACING
 from imgbuild.host.files import sha256_of
+from imgbuild.spec.conda import match_spec
 from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.model import MoreIndex, SourceSettings, Spec
 
@@ -40,6 +41,7 @@ def solving_keys(spec: Spec) -> dict[str, object]:
         "source": {name: _source_key(entry) for name, entry in spec.source.items()},
         "indexes": {pattern: url.rstrip("/") for pattern, url in spec.indexes.items()},
         "more_indexes": [_index_key(index) for index in spec.more_indexes],
+        "conda": sorted({match_spec(entry).to_canonical_string() for entry in spec.conda}),
         "gpus": architectures(spec, "gpus"),
         "driver": spec.driver,
         "platforms": sorted(spec.platforms),

@@ -10,11 +10,14 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import ErrorDetails
 
 from imgbuild.spec import values
+from imgbuild.spec.conda import conda_entry
 from imgbuild.spec.credentials import Place, has_credential, is_credential
 from imgbuild.spec.model import DEFAULT_BASE, DEFAULT_PLATFORM, Origin
 from imgbuild.spec.reading import QUOTE, Node
 from imgbuild.spec.text import Invalid, SpecError, nearest, shown
 
+SUFFICIENT = ("cuda", "packages", "requirements", "conda", "extends")
+"""A spec needs one of these keys."""
 _SCALAR = ["string", "number", "boolean"]
 # Words from Dockerfiles, Compose and conda, which no spelling distance would find.
 _SYNONYMS = {
@@ -167,6 +170,11 @@ class Document(BaseModel):
         Merge.BY_KEY,
     ] = _key("How packages are built from source.", "{flash-attn: {env: {MAX_JOBS: 4}}}")
     apt: Annotated[list[_AptPackage], _WORDS, Merge.APPEND] = _key("More OS packages.", "[ffmpeg]")
+    conda: Annotated[
+        list[Annotated[str, AfterValidator(conda_entry)]],
+        BeforeValidator(values.requirements),
+        Merge.BY_PACKAGE,
+    ] = _key("Programs and libraries that only conda-forge has, as match specs.", "[hmmer, openmm>=8]")
     gpus: Annotated[list[_Gpu], _COMMAS] = _key(
         "Models or architectures that the stack must have code for.", "[A10G, sm_90]"
     )
@@ -358,7 +366,7 @@ def json_schema() -> dict[str, Any]:
         "$schema": "http://json-schema.org/draft-07/schema#",
         **schema,
         "properties": properties,
-        "anyOf": [{"required": [key]} for key in ("cuda", "packages", "requirements", "extends")],
+        "anyOf": [{"required": [key]} for key in SUFFICIENT],
     }
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from imgbuild.spec import limits
-from imgbuild.spec.document import MERGES, Merge, check_keys, check_values
+from imgbuild.spec.conda import conda_name
+from imgbuild.spec.document import MERGES, SUFFICIENT, Merge, check_keys, check_values
 from imgbuild.spec.finding import find_spec, image_name
 from imgbuild.spec.model import Exemption, Origin, SourceSettings, Spec
 from imgbuild.spec.packages import existing_file, listed_packages, listed_ranges
@@ -28,7 +29,7 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
     nodes = check_keys(read_keys(path, problems), path, problems)
     keys = check_values(nodes, path, problems)
     origins = {key: Origin(path, node.line) for key, node in nodes.items()}
-    if len(problems) == before and not any(map(keys.get, ("cuda", "packages", "requirements", "extends"))):
+    if len(problems) == before and not any(map(keys.get, SUFFICIENT)):
         message = "a spec needs `cuda`, `packages` or `extends`"
         problems.append(SpecError(Origin(path, 1), message, "Add one, such as `cuda: 12.1`."))
 
@@ -53,6 +54,10 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
         replaced = {package.name for package in own}
         kept = (package for package in getattr(inherited, key) if package.name not in replaced)
         changes[key] = (*kept, *dict.fromkeys(own))
+
+    own_conda = keys.pop("conda", [])
+    replaced = set(map(conda_name, own_conda))
+    changes["conda"] = (*(it for it in inherited.conda if conda_name(it) not in replaced), *own_conda)
 
     # Two specs' `certs/` are one entry only if they are one folder.
     copies = {copy.source: copy for copy in inherited.copy}

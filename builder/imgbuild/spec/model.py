@@ -167,6 +167,8 @@ class Spec:
     """Every file that was read for `requirements`."""
     stale_lock: StaleLock | None = field(default=None, compare=False)
     apt: tuple[str, ...] = ()
+    conda: tuple[str, ...] = ()
+    """Match specs, as typed."""
     gpus: tuple[str, ...] = ()
     tested_on: tuple[str, ...] = ()
     driver: str | None = None
