@@ -1,3 +1,4 @@
+import compileall
 import os
 import shutil
 import signal
@@ -7,6 +8,8 @@ from pathlib import Path
 
 import pytest
 from hypothesis import settings
+
+from support.cli import ROOT
 
 pytest_plugins = [
     "support.advisories",
@@ -22,6 +25,11 @@ signal.signal(signal.SIGINT, signal.default_int_handler)
 
 settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_sessionstart():
+    """Where PYTHONDONTWRITEBYTECODE is set, each command would compile every file that has been edited."""
+    compileall.compile_dir(ROOT / "builder", quiet=2)
 
 
 @pytest.fixture(scope="session", autouse=True)
