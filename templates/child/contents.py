@@ -1,5 +1,7 @@
 """Prints what a child image holds now: its packages, and the binaries that none of them owns."""
 
+from __future__ import annotations
+
 import hashlib
 import json
 import os

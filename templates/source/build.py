@@ -5,6 +5,8 @@ Usage: build.py wheel|describe JOB.json ARCHIVE FOLDER
 FOLDER gets the wheel, or description.json. Progress goes to stdout, and the build's own output to stderr.
 """
 
+from __future__ import annotations
+
 import importlib.util
 import os
 import shutil
@@ -48,7 +50,7 @@ def _without_owner(member: tarfile.TarInfo, _: str) -> tarfile.TarInfo:
 
 def back_end(project: Path) -> list[str]:
     """Return the name of the project's back end, and then the folders that it is imported from."""
-    # The image's Python may be 3.10, and pip is always there.
+    # The image's Python may be older than 3.11, and pip is always there.
     toml = importlib.import_module("tomllib" if sys.version_info >= (3, 11) else "pip._vendor.tomli")
     path = project / "pyproject.toml"
     system = toml.loads(path.read_text("utf-8-sig") if path.exists() else "").get("build-system", {})
@@ -65,20 +67,15 @@ def environment(job: Job) -> dict[str, str]:
     jobs = job.env.get("MAX_JOBS") or str(parallel_jobs(job.job_gb))
     path = [str(WORK / "bin"), "/opt/venv/bin", "/usr/local/cuda/bin", os.environ["PATH"]]
     env = {name: it for name, it in os.environ.items() if not name.lower().endswith("_proxy")}
-    env |= {"PATH": os.pathsep.join(path), "HOME": str(WORK), "LANG": "C.UTF-8", "PIP_NO_INDEX": "1"}
-    env |= {"SOURCE_DATE_EPOCH": str(TIME), "PYTHONHASHSEED": "0", "PYTHONUNBUFFERED": "1"}
-    env |= {
-        "MAX_JOBS": jobs,
-        "CMAKE_BUILD_PARALLEL_LEVEL": jobs,
-        "MAKEFLAGS": f"-j{jobs}",
-        "NVCC_THREADS": "1",
-    }
+    env.update(PATH=os.pathsep.join(path), HOME=str(WORK), LANG="C.UTF-8", PIP_NO_INDEX="1")
+    env.update(SOURCE_DATE_EPOCH=str(TIME), PYTHONHASHSEED="0", PYTHONUNBUFFERED="1")
+    env.update(MAX_JOBS=jobs, CMAKE_BUILD_PARALLEL_LEVEL=jobs, MAKEFLAGS=f"-j{jobs}", NVCC_THREADS="1")
     if job.gpus:
         env["CUDA_HOME"] = env["CUDA_PATH"] = "/usr/local/cuda"
         env["TORCH_CUDA_ARCH_LIST"] = ";".join(f"{gpu // 10}.{gpu % 10}" for gpu in job.gpus)
         env["CUDAARCHS"] = ";".join(map(str, job.gpus))
         env["FORCE_CUDA"] = "1"
-    return env | job.env
+    return {**env, **job.env}
 
 
 def repack(wheel: Path, target: Path) -> None:

@@ -5,6 +5,8 @@ Usage: compilers.py SETTINGS PROGRAM ARGUMENT...
 Many packages fix their list of architectures, or ask for the `native` one, and have no variable for it.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import platform

@@ -6,6 +6,8 @@ Usage: download.py SHA256 TARGET URL
 With a name, the file is the one on the index that is called as TARGET is.
 """
 
+from __future__ import annotations
+
 import hashlib
 import importlib
 import sys

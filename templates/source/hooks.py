@@ -5,6 +5,8 @@ Usage: hooks.py wheel|describe FOLDER BACK-END [BACK-END'S FOLDER]...
 It imports only the standard library. An import of pip would turn off setuptools' own copy of distutils.
 """
 
+from __future__ import annotations
+
 import importlib
 import json
 import sys

@@ -1,5 +1,7 @@
 """What one build from source is told."""
 
+from __future__ import annotations
+
 import json
 from dataclasses import dataclass
 from pathlib import Path
@@ -31,5 +33,5 @@ class Job:
     timeout: int
 
     @classmethod
-    def read(cls, path: Path) -> "Job":
+    def read(cls, path: Path) -> Job:
         return cls(**json.loads(path.read_bytes()))

@@ -1,5 +1,7 @@
 """Runs a build: how many compilers fit, how far it has got, and whether it hangs."""
 
+from __future__ import annotations
+
 import os
 import re
 import select
@@ -51,7 +53,7 @@ def supervise(command: list[str], folder: Path, env: dict[str, str], timeout: in
         raise Failure(1, f"it was killed by signal {-status}" if status < 0 else f"it exited with {status}")
 
 
-def _follow(build: "subprocess.Popen[bytes]", timeout: int, jobs: str) -> None:
+def _follow(build: subprocess.Popen[bytes], timeout: int, jobs: str) -> None:
     assert build.stdout
     started = active = reported = time.monotonic()
     state, ticks = "working", 0

@@ -37,7 +37,7 @@ class Distribution(NamedTuple):
 DISTRIBUTIONS = {
     it.suite: it
     for it in (
-        Distribution("debian", "bullseye", "11", "2.31", "3.9", (10, 9)),
+        Distribution("debian", "bullseye", "11", "2.31", None, (10, 9)),
         Distribution("debian", "bookworm", "12", "2.36", "3.11", (12, 11)),
         Distribution("debian", "trixie", "13", "2.41", "3.13", (14, 13, 12)),
         Distribution("ubuntu", "focal", "20.04", "2.31", None, (9, 10)),

@@ -16,10 +16,8 @@ import zipfile
 
 
 def compile_job(job: str, result: str, mtime: int) -> None:
-    with (
-        zipfile.ZipFile(job) as sources,
-        zipfile.ZipFile(result, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as out,
-    ):
+    sources = zipfile.ZipFile(job)
+    with sources, zipfile.ZipFile(result, "w", zipfile.ZIP_DEFLATED, compresslevel=3) as out:
         for name in sources.namelist():
             source = sources.read(name)
             try:

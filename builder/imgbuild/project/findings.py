@@ -152,7 +152,8 @@ def choose_python(found: Findings, pyproject: Table) -> None:
     limits = SpecifierSet(
         stated or poetry_range(_poetry(pyproject).get("dependencies", {}).get("python", ""))
     )
-    allowed = [it for it in ("3.11", *PYTHONS) if any(f"{it}.{patch}" in limits for patch in range(30))]
+    best_first = sorted(PYTHONS, key=lambda it: abs(PYTHONS.index(it) - PYTHONS.index("3.11")))
+    allowed = [it for it in best_first if any(f"{it}.{patch}" in limits for patch in range(30))]
     chosen = wanted if wanted in allowed else next(iter(allowed), "3.11")
     if (wanted and wanted != chosen) or not allowed:
         found.left.append(f"Python {wanted or limits}; the image has {chosen}")

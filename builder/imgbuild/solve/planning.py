@@ -39,6 +39,8 @@ The metadata is empty if the build must first be given those. On the last try, t
 
 # Half a year after each Python's release. By then its build tools had wheels for it, and worked.
 _TOOLS_READY = {
+    "3.8": date(2020, 4, 14),
+    "3.9": date(2021, 4, 5),
     "3.10": date(2022, 4, 4),
     "3.11": date(2023, 4, 24),
     "3.12": date(2024, 4, 2),

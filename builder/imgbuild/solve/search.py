@@ -32,7 +32,7 @@ from imgbuild.solve.toolkit import PACKAGE, ToolkitRelease
 from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable
 from imgbuild.spec.model import Package, Spec
 
-PYTHONS = ("3.10", "3.11", "3.12", "3.13")
+PYTHONS = ("3.8", "3.9", "3.10", "3.11", "3.12", "3.13")
 _YEAR = timedelta(days=365)
 
 

@@ -26,7 +26,7 @@ from imgbuild.solve.problem import Problem, WheelReader
 from imgbuild.solve.refusals import every_refusal, together
 from imgbuild.solve.search import PYTHONS, Solution, search_with_sources
 from imgbuild.solve.stack import make_stack, source_notices, with_listed_hashes, with_sources
-from imgbuild.solve.target import Target, pinned_version, starts_with
+from imgbuild.solve.target import ENDED_PYTHONS, Target, pinned_version, starts_with
 from imgbuild.solve.toolkit import PACKAGE, Toolkit
 from imgbuild.solve.uv import Resolution, Unsolvable
 from imgbuild.spec.model import Package, Spec
@@ -137,7 +137,7 @@ def _report_overridden_pins(spec: Spec, problem: Problem, stack: Stack) -> None:
 
 def _choose_python(spec: Spec, base: Base) -> str:
     if spec.python is None:
-        return base.python if base.python in PYTHONS else _USUAL_PYTHON
+        return base.python if base.python in PYTHONS and base.python not in ENDED_PYTHONS else _USUAL_PYTHON
     if spec.python not in PYTHONS:
         raise BadInput(
             f"Python {spec.python} is not supported",

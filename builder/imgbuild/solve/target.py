@@ -15,6 +15,8 @@ from imgbuild.spec.model import Package, Spec
 
 _UV_GLIBCS = (17, 28, *range(31, 41))
 _OLD_TAG_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
+ENDED_PYTHONS = {"3.8": "3.8.20", "3.9": "3.9.23"}
+"""Always from conda-forge, with its last release of each. Many packages rule out the first few."""
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,11 @@ class Target:
         return self.machine == "aarch64"
 
     @property
+    def full_python(self) -> str:
+        """The oldest release that the image may have."""
+        return ENDED_PYTHONS.get(self.python, f"{self.python}.0")
+
+    @property
     def uv_platform(self) -> str:
         minor = max((known for known in _UV_GLIBCS if known <= self.glibc.minor), default=_UV_GLIBCS[0])
         return f"{self.machine}-manylinux_2_{minor}"
@@ -47,9 +54,9 @@ class Target:
             "platform_version": "",
             "platform_python_implementation": "CPython",
             "implementation_name": "cpython",
-            "implementation_version": f"{self.python}.0",
+            "implementation_version": self.full_python,
             "python_version": self.python,
-            "python_full_version": f"{self.python}.0",
+            "python_full_version": self.full_python,
         }
 
     def applicable(self, packages: Iterable[Package]) -> list[Package]:

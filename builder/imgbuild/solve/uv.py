@@ -24,7 +24,7 @@ from imgbuild.host.credentials import redact
 from imgbuild.host.process import run
 from imgbuild.lock import Wheel
 from imgbuild.solve.index import PackageIndex, best_of
-from imgbuild.solve.target import Target
+from imgbuild.solve.target import ENDED_PYTHONS, Target
 
 _NAME = r"[a-z0-9][a-z0-9-]*"
 _NO_WHEELS = r"ha(?:s|ve) no (?:usable )?wheels"
@@ -218,7 +218,8 @@ def _compile(
     environment = index.listings.default.uv_environment()
     environment.setdefault("UV_CACHE_DIR", str(Folder.UV.path()))
     command = [find_uv_bin(), "pip", "compile", "requirements.in", "--output-file", output, *options]
-    command += ["--python", sys.executable, "--no-python-downloads", "--python-version", target.python]
+    command += ["--python", sys.executable, "--no-python-downloads"]
+    command += ["--python-version", ENDED_PYTHONS.get(target.python, target.python)]
     command += ["--python-platform", target.uv_platform, "--only-binary", ":all:"]
     command += ["--no-header", "--color", "never"]
     if index.router:

@@ -5,6 +5,8 @@ Usage: wire.py FOLDER [LAYER]
 FOLDER holds the image's rendered files. With LAYER, all that changed is also written there as a tar.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import sys
