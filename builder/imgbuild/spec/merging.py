@@ -47,6 +47,7 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
     changes["more_indexes"] = tuple(dict.fromkeys([*needs.more_indexes, *inherited.more_indexes]))
     changes["requirement_files"] = (*inherited.requirement_files, *needs.files)
     changes["stale_lock"] = needs.stale_lock or inherited.stale_lock
+    changes["left_out"] = tuple(dict.fromkeys(needs.left_out))
     keys["indexes"] = needs.indexes | keys.get("indexes", {})
     keys["source"] = {name: {} for name in needs.from_source} | keys.get("source", {})
     for key in ("packages", "constraints", "overrides"):

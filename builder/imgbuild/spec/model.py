@@ -76,6 +76,8 @@ class Package:
     """False for what a project's lock lists only because another package needs it."""
     closed_file: str = field(default="", compare=False)
     """The entry of `requirements` that lists it, if that file leaves the default index out."""
+    no_deps: bool = field(default=False, compare=False)
+    """Whether what it requires is left out, as by pip's --no-deps."""
 
 
 def unnamed(address: Address) -> str:
@@ -99,6 +101,31 @@ class MoreIndex:
 
 
 @dataclass(frozen=True)
+class Route:
+    """The index from which a project's file takes a package on one platform."""
+
+    name: str
+    platform: str
+    url: str
+    """Empty for the default index."""
+    hashes: tuple[str, ...] = ()
+    """Those of the release, if the file is a lock."""
+
+
+@dataclass(frozen=True)
+class Support:
+    """The Pythons and machines that a project's file is for."""
+
+    origin: Origin
+    pythons: tuple[str, ...]
+    """Minor versions."""
+    environments: tuple[str, ...] = ()
+    """Markers, of which one must hold."""
+    is_lock: bool = False
+    """A lock says nothing of any other, while a list of ranges may still resolve there."""
+
+
+@dataclass(frozen=True)
 class StaleLock:
     """Another tool's lock, which no longer says what its pyproject.toml does."""
 
@@ -116,6 +143,8 @@ class SourceSettings:
     requires: tuple[str, ...] = ()
     cuda: bool | None = None
     timeout: int | None = None
+    takes_wheel: bool = False
+    """Whether a wheel will do, as for the settings in a project's own file."""
 
 
 SEVERITIES = ("low", "medium", "high", "critical")
@@ -166,6 +195,16 @@ class Spec:
     requirement_files: tuple[Path, ...] = field(default=(), compare=False)
     """Every file that was read for `requirements`."""
     stale_lock: StaleLock | None = field(default=None, compare=False)
+    left_out: tuple[str, ...] = field(default=(), compare=False)
+    """What those files say that has no effect, each as "FILE:LINE: what, and why"."""
+    routes: tuple[Route, ...] = ()
+    supports: tuple[Support, ...] = ()
+    project_pins: dict[str, str] = field(default_factory=dict)
+    """The releases in a project's lock, for the packages that imgbuild may add to those it asks for."""
+    cutoffs: dict[str, str] = field(default_factory=dict)
+    """For a package, the day that takes the place of `as_of`. An empty one sets no limit."""
+    only_binary: tuple[str, ...] = ()
+    """Patterns for the packages that must not be built from an index's source archives."""
     apt: tuple[str, ...] = ()
     conda: tuple[str, ...] = ()
     """Match specs, as typed."""

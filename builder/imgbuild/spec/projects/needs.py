@@ -31,6 +31,7 @@ class Needs:
     is_closed: bool = False
     """Whether the entry that is being read names an index in place of the default one, or no index."""
     stale_lock: StaleLock | None = None
+    left_out: list[str] = field(default_factory=list)
 
     @contextmanager
     def reading_entry(self, entry: str) -> Iterator[None]:
