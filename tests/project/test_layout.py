@@ -106,7 +106,7 @@ def test_help_and_list_load_no_heavy_library():
     program = "import sys, atexit; atexit.register(lambda: print(*sys.modules)); import imgbuild.__main__"
     for argument in ("--help", "list"):
         modules = subprocess.check_output([sys.executable, "-Pc", program, argument], text=True).split()
-        assert not {"docker", "httpx", "jinja2", "rattler"} & set(modules)
+        assert not {"docker", "httpx", "jinja2", "packaging", "pydantic", "rattler"} & set(modules)
 
 
 def test_no_file_names_a_package_registry():

@@ -11,8 +11,6 @@ from typing import Self
 
 from imgbuild.cli.app import app
 from imgbuild.errors import ImgbuildError, SurroundingsError
-from imgbuild.host.cache import disk_full, unusable_cache
-from imgbuild.host.files import is_disk_full
 
 _INTERRUPTED = 130
 _SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
@@ -20,6 +18,8 @@ _DELAY = 0.01
 
 
 def main() -> None:
+    # Imports and long lists of files make many objects and little garbage.
+    gc.set_threshold(50_000)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     with Interrupts() as interrupts:
@@ -41,6 +41,10 @@ def main() -> None:
 
 
 def explain_os_error(error: OSError) -> SurroundingsError:
+    # `--help` and `list` do without the cache.
+    from imgbuild.host.cache import disk_full, unusable_cache
+    from imgbuild.host.files import is_disk_full
+
     if explained := unusable_cache(error):
         return explained
     if is_disk_full(error):

@@ -46,6 +46,8 @@ COMMANDS = {
     "matrix": ("locking.matrix", "Print a CI matrix of the images to build."),
     "catalog": ("publishing.catalog", "Write the catalog as a Markdown table and an HTML page."),
 }
+# typer loads pydantic to check any value but True and False, and its own flags default to None.
+_SETTINGS = {"default_map": dict.fromkeys(["help", "install_completion", "show_completion"], False)}
 
 
 def load_command(name: str) -> Any:
@@ -54,7 +56,7 @@ def load_command(name: str) -> Any:
     module, function = path.split(".")
     holder = typer.Typer(add_completion=False, rich_markup_mode=None)
     callback = _with_groups(getattr(importlib.import_module(f"{__package__}.{module}"), function))
-    holder.command(name, cls=_Command, help=summary)(callback)
+    holder.command(name, cls=_Command, help=summary, context_settings=_SETTINGS)(callback)
     return typer.main.get_command(holder)
 
 
@@ -112,7 +114,13 @@ class _Root(TyperGroup):
         return name, self.commands[name] if name else None, rest
 
 
-app = typer.Typer(cls=_Root, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    cls=_Root,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings=_SETTINGS,
+)
 
 
 def _print_version(wanted: bool) -> None:

@@ -9,14 +9,16 @@ import re
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import yaml
 
 from imgbuild.spec import limits
 from imgbuild.spec.model import Origin
 from imgbuild.spec.text import Invalid, InvalidAt, SpecError, gathering, line_at, read_text, report, shown
-from imgbuild.spec.values import Data
+
+if TYPE_CHECKING:
+    from imgbuild.spec.values import Data
 
 QUOTE = "Put text that holds any of : , [ ] { } * & ! in single quotes."
 
@@ -37,7 +39,7 @@ class Node:
     null: bool = False
     """Whether YAML would read it as nothing: empty, `~` or `null`, without quotes."""
 
-    def data(self) -> Data:
+    def data(self) -> "Data":
         if isinstance(self.value, list):
             return [item.data() for item in self.value]
         if isinstance(self.value, dict):
