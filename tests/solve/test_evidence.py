@@ -94,14 +94,16 @@ def test_a_gpu_package_whose_cuda_cannot_be_told_gets_a_notice(tiny, solve, caps
     assert "silent 1" in notices[0]
 
 
-def test_a_range_under_an_extra_is_honoured(torch, solve, refuse, write):
+def test_a_range_under_an_extra_guides_what_is_not_pinned(torch, solve, write):
     for version, floor in (("1", "2.0"), ("2", "2.2"), ("3", "2.6")):
         requires = [f"torch>={floor}; extra == 'torch'", "torch>=9; extra == 'dev'"]
         make_wheel(torch.folder, "models", version, requires=requires)
-    assert offers(refuse(CUDA + "packages: [torch==2.3.1, models==3]")) == ["models==2"]
     assert solve(CUDA + "packages: [torch==2.3.1, models]").packages["models"] == "2"
     for name, text in (
         ("alone", "packages: [models]"),
+        ("pinned", "packages: [torch==2.3.1, models==3]"),
+        ("no-torch-fits", "packages: [torch, models==3]"),
+        ("no-release-fits", "packages: [torch==2.3.1, models>2]"),
         ("told", "packages: [torch, models] | overrides: [torch==2.3.1]"),
     ):
         assert stack_of(ensure_lock(write(CUDA + text, name))).packages["models"] == "3"
@@ -110,6 +112,27 @@ def test_a_range_under_an_extra_is_honoured(torch, solve, refuse, write):
 def test_a_named_packages_ceiling_under_an_extra_moves_the_framework(torch, solve):
     make_wheel(torch.folder, "models", requires=["torch<2.3; extra == 'all'"])
     assert solve(CUDA + "packages: [torch, models]").packages["torch"] == "2.2.0"
+
+
+@pytest.mark.parametrize("need", ["torch<2.2", "triton==1.0"])
+def test_a_ceiling_under_an_extra_refuses_nothing_and_holds_no_part_of_torch(torch, solve, need):
+    for version in ("1.0", "2.3"):
+        make_wheel(torch.folder, "triton", version)
+    make_wheel(torch.folder, "models", requires=[f"{need}; extra == 'all'"])
+    packages = solve(CUDA + "packages: [torch, triton, models]").packages
+    assert (packages["torch"], packages["triton"]) == ("2.3.1", "2.3")
+
+
+def test_an_extra_that_is_asked_for_does_refuse(torch, refuse):
+    make_wheel(torch.folder, "models", requires=["torch<2.3; extra == 'all'"])
+    assert offers(refuse(CUDA + "packages: [torch==2.3.1, 'models[all]']")) == ["torch==2.2.0"]
+
+
+def test_twins_that_are_pinned_apart_both_keep_their_pins(tiny, solve):
+    for name, version in (("opencv-python", "4.8"), ("opencv-python-headless", "4.10")):
+        make_wheel(tiny.folder, name, version)
+    packages = solve(CUDA + "packages: [opencv-python==4.8, opencv-python-headless==4.10]").packages
+    assert (packages["opencv-python"], packages["opencv-python-headless"]) == ("4.8+headless", "4.10")
 
 
 @pytest.mark.parametrize("label", ["cu123torch2.2cxx11abiFALSE", "cu.12.1.torch.2.2", "pt22cu121"])

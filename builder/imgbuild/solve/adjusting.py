@@ -49,7 +49,9 @@ def adjust(
     failures = []
     for option in adjustment.options:
         try:
-            return adjust(problem, pairing, problem.resolve(option), release)
+            is_same = replace(option, tolerated=request.tolerated) == request
+            changed = replace(found, request=option) if is_same else problem.resolve(option)
+            return adjust(problem, pairing, changed, release)
         except Unsolvable as error:
             failures.append(error.failure)
     raise Unsolvable(failures[0].after(adjustment.reason) if failures else adjustment.reason)
@@ -146,6 +148,10 @@ def _substitutions(
         # A ceiling on the loser has to hold for the package that stands in for it.
         if found.versions.get(loser, version).release < version.release:
             options.append(request.constrained(f"{winner}<={found.versions[loser]}"))
+        if loser in found.versions:
+            # Both may be pinned, as in a project's lock. pip would write one over the other.
+            own = _placeholder(loser, f"{found.versions[loser].public}+{local}")
+            options.append(replace(options[0], local={**request.local, loser: own}))
         text = f"{winner} {version} takes the place of {loser}, which has the same files."
         yield Adjustment(options, Failure(text, frozenset([winner, loser])))
 

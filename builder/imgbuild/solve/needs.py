@@ -6,7 +6,6 @@ They may need another CUDA, cuDNN or framework than the stack has, and more of N
 import difflib
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from datetime import date, timedelta
 from typing import NamedTuple
 
@@ -28,7 +27,7 @@ from imgbuild.fetch.evidence import (
     ranges_under_extras,
 )
 from imgbuild.fetch.recipes import recipe_for
-from imgbuild.fetch.rules import PROJECTS, admits, is_framework
+from imgbuild.fetch.rules import GPU_PARTS, PROJECTS, admits, is_framework
 from imgbuild.solve.problem import WORKERS, Adjustment, Pairing, Problem
 from imgbuild.solve.target import version_range
 from imgbuild.solve.toolkit import ToolkitRelease
@@ -47,32 +46,39 @@ class _Unmet(NamedTuple):
     other: str = ""
     """A constraint on another package that would meet the need."""
     likely: bool = False
-    """Inferred from dates, and so no ground for a refusal."""
+    """Inferred from a date, or from an extra that nobody asked for. It guides, and refuses nothing."""
     is_about_stack: bool = True
 
 
 def unmet_needs(
     problem: Problem, pairing: Pairing, request: Request, found: Resolution, contents: Mapping[str, Contents]
 ) -> Iterator[Adjustment]:
-    for name in contents:
-        version = found.versions[name]
-        release = _Wheel(problem, name, version, contents[name])
-        label = release.label()
-        if labelled_torch(label) and "torch" not in found.versions:
+    """Propose what meets each need. The certain go first, lest a failure be met once for each guess."""
+    wheels = [_Wheel(problem, name, found.versions[name], contents[name]) for name in contents]
+    for wheel in wheels:
+        if labelled_torch(wheel.label()) and "torch" not in found.versions:
             yield Adjustment([request.requiring("torch")])
-        unmet = next(release.unmet(pairing, found), None)
-        pin = f"{name}=={version.public}"
-        if unmet is None or (unmet.likely and pin in request.tolerated):
-            continue
-        options = [request.constrained(pin, unmet.other)] if unmet.other else []
-        if name not in problem.pins:
-            others = _older(release, pairing, found) if unmet.too_new else f">{version}"
-            options.insert(0 if unmet.too_new else len(options), request.constrained(name + others))
-        if unmet.likely and problem.raising not in (name, "torch"):
-            options.append(replace(request, tolerated=(*request.tolerated, pin)))
-        names = frozenset([name, Requirement(unmet.other or name).name])
-        text = f"{name} {label} {unmet.text}."
-        yield Adjustment(options, Failure(text, names, is_about_stack=unmet.is_about_stack))
+        if unmet := next(wheel.certain(pairing, found), None):
+            yield _meeting(wheel, unmet, pairing, request, found)
+    for wheel in wheels:
+        if wheel.pin not in request.tolerated and (unmet := next(wheel.likely(found), None)):
+            yield _meeting(wheel, unmet, pairing, request, found)
+
+
+def _meeting(
+    wheel: "_Wheel", unmet: _Unmet, pairing: Pairing, request: Request, found: Resolution
+) -> Adjustment:
+    problem, name = wheel.problem, wheel.name
+    other = Requirement(unmet.other or name).name
+    may_move = unmet.other and not (unmet.likely and other in problem.pins)
+    options = [request.constrained(wheel.pin, unmet.other)] if may_move else []
+    if name not in problem.pins and name not in problem.local:
+        others = _older(wheel, pairing, found) if unmet.too_new else f">{wheel.version}"
+        options.insert(0 if unmet.too_new else len(options), request.constrained(name + others))
+    if unmet.likely and problem.raising not in (name, other):
+        options.append(request.tolerating(wheel.pin))
+    text = f"{name} {wheel.label()} {unmet.text}."
+    return Adjustment(options, Failure(text, frozenset([name, other]), is_about_stack=unmet.is_about_stack))
 
 
 def _older(release: "_Wheel", pairing: Pairing, found: Resolution) -> str:
@@ -85,9 +91,7 @@ def _older(release: "_Wheel", pairing: Pairing, found: Resolution) -> str:
     while waiting:
         read = problem.reader.of_releases(name, waiting[:batch], problem.target)
         for version in waiting[:batch]:
-            if version in read and not any(
-                _Wheel(problem, name, version, read[version]).unmet(pairing, found)
-            ):
+            if version in read and _Wheel(problem, name, version, read[version]).fits(pairing, found):
                 return _without(problem, name, unfit)
             unfit.add(version)
         waiting, batch = waiting[batch:], min(2 * batch, WORKERS)
@@ -116,13 +120,33 @@ class _Wheel(NamedTuple):
         local = self.problem.local.get(self.name)
         return Version(local.name.split("-")[1]) if local else self.version
 
-    def unmet(self, pairing: Pairing, found: Resolution) -> Iterator[_Unmet]:
+    @property
+    def pin(self) -> str:
+        return f"{self.name}=={self.version.public}"
+
+    def fits(self, pairing: Pairing, found: Resolution) -> bool:
+        return not (any(self.certain(pairing, found)) or any(self.likely(found)))
+
+    def certain(self, pairing: Pairing, found: Resolution) -> Iterator[_Unmet]:
         yield from self._cuda(pairing)
-        frameworks = {it: found.versions[it] for it in found.versions if is_framework(it) and it != self.name}
-        for framework, version in frameworks.items():
-            yield from self._declared(framework, version)
-        if "torch" in frameworks:
-            yield from self._torch(frameworks["torch"])
+        for framework in sorted(self.problem.overridden & found.versions.keys() - {self.name}):
+            if is_framework(framework):
+                yield from self._overridden(framework, found.versions[framework])
+        if "torch" in found.versions and self.name != "torch":
+            yield from self._labelled(found.versions["torch"])
+
+    def likely(self, found: Resolution) -> Iterator[_Unmet]:
+        """Yield what guides the choice of this release or of a framework's, where one of them is open."""
+        problem = self.problem
+        for framework, version in found.versions.items():
+            if not is_framework(framework) or framework == self.name:
+                continue
+            if problem.is_settled(framework, version) and problem.is_settled(self.name, self.version):
+                continue
+            if not is_framework(self.name) and framework not in problem.overridden:
+                yield from self._under_extras(framework, version)
+            if framework == "torch":
+                yield from self._dated(version)
 
     def _cuda(self, pairing: Pairing) -> Iterator[_Unmet]:
         build = _build_without_rules(self.problem, self.name, self.label(), self.contents)
@@ -137,30 +161,28 @@ class _Wheel(NamedTuple):
             text = f"links to cuDNN {build.cudnn}, and the stack has {cudnn or 'none'}"
             yield _Unmet(text, cudnn is not None and build.cudnn > cudnn)
 
-    def _declared(self, framework: str, version: Version) -> Iterator[_Unmet]:
-        problem, markers = self.problem, self.problem.target.markers
-        if framework in problem.overridden:
-            if is_framework(self.name) or (self.contents.links_torch and framework == "torch"):
-                for extra, need in declared(self.contents, markers):
-                    if need.name == framework and not extra and not admits(str(need.specifier), version):
-                        text = f"was compiled for {framework}{need.specifier}, which no override can change"
-                        yield _Unmet(text, True, f"{framework}{need.specifier}", is_about_stack=False)
-            return
-        ranges = ranges_under_extras(self.contents, framework, markers)
-        if not ranges or is_framework(self.name) or any(admits(each, version) for each in ranges.values()):
+    def _overridden(self, framework: str, version: Version) -> Iterator[_Unmet]:
+        if is_framework(self.name) or (self.contents.links_torch and framework == "torch"):
+            for extra, need in declared(self.contents, self.problem.target.markers):
+                if need.name == framework and not extra and not admits(str(need.specifier), version):
+                    text = f"was compiled for {framework}{need.specifier}, which no override can change"
+                    yield _Unmet(text, True, f"{framework}{need.specifier}", is_about_stack=False)
+
+    def _under_extras(self, framework: str, version: Version) -> Iterator[_Unmet]:
+        ranges = ranges_under_extras(self.contents, framework, self.problem.target.markers)
+        if not ranges or any(admits(each, version) for each in ranges.values()):
             return
         extra = min(ranges, key=lambda extra: (extra != "all", extra))
         too_new = _is_below(version, ranges[extra])
-        # A ceiling is mostly the last release that was tested, so only a named package sets one.
-        if too_new or self.name in problem.requirements:
+        # A ceiling is mostly the last release that was tested, so only a named package sets one, and none on
+        # a framework's part: an old triton would take torch back by years.
+        if too_new or (self.name in self.problem.direct and framework in (*PROJECTS, *GPU_PARTS)):
             text = (
-                f"declares {framework}{ranges[extra]} under its extra [{extra}], "
-                f"and the stack has {version}.\n"
-                f"If you do not use the two together, add `overrides: [{framework}=={version}]`"
+                f"declares {framework}{ranges[extra]} under its extra [{extra}], and the stack has {version}"
             )
-            yield _Unmet(text, too_new, framework + ranges[extra])
+            yield _Unmet(text, too_new, framework + ranges[extra], likely=True)
 
-    def _torch(self, torch: Version) -> Iterator[_Unmet]:
+    def _labelled(self, torch: Version) -> Iterator[_Unmet]:
         problem, label = self.problem, self.label()
         if (built := labelled_torch(label)) and not admits(f"=={built}.*", torch):
             text = f"is labelled for torch {built}, and the stack has {torch}"
@@ -170,7 +192,9 @@ class _Wheel(NamedTuple):
             yield _Unmet(
                 f"has the C++ ABI of torch{abi}, and the stack has {torch}", abi[0] == ">", f"torch{abi}"
             )
-        series = _torch_series_on(problem, self._day()) if self._is_dated_only() else []
+
+    def _dated(self, torch: Version) -> Iterator[_Unmet]:
+        series = _torch_series_on(self.problem, self._day()) if self._is_dated_only() else []
         if series and torch.release[:2] not in series:
             last = ".".join(map(str, series[-1]))
             text = f"uses torch's C++ interface, and was released in the days of torch {last}"

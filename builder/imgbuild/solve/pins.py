@@ -3,6 +3,7 @@
 Nothing here uses the network.
 """
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -94,6 +95,20 @@ class KeptPins:
 
 
 @dataclass(frozen=True)
+class Hints:
+    """What a project's authors used. Each is kept if the packages resolve with it, and refuses nothing.
+
+    cuDNN gives way first, then CUDA, then the versions.
+    """
+
+    cuda: str | None = None
+    cudnn: str | None = None
+    """Both are spelt as in a spec, whose own keys win."""
+    versions: Mapping[str, str] = field(default_factory=dict)
+    """By normalised name. None of them is installed for being here."""
+
+
+@dataclass(frozen=True)
 class Start:
     """The locks that a solve starts from: the last one and the parent's, less what is to be upgraded."""
 
@@ -101,6 +116,7 @@ class Start:
     parent: Lock | None = None
     upgrade: Upgrade = Upgrade()
     follow_parent: bool = True
+    hints: Hints = field(default_factory=Hints)
 
     @property
     def differs(self) -> tuple[str, ...]:

@@ -21,6 +21,7 @@ from imgbuild.host.platforms import forbids_executable_stack
 from imgbuild.host.tasks import run_tasks
 from imgbuild.solve.archives import Resolver
 from imgbuild.solve.index import PackageIndex
+from imgbuild.solve.pins import Hints
 from imgbuild.solve.target import Target, pinned_version
 from imgbuild.solve.toolkit import PACKAGE, Toolkit
 from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable, choose_files, removal
@@ -36,7 +37,7 @@ class WheelReader:
     def __init__(self, index: PackageIndex) -> None:
         self._index = index
         self._read: dict[str, Contents] = {}
-        self._named = {package.name for package in index.spec.packages}
+        self._named = {package.name for package in index.spec.packages if package.is_direct}
 
     def of_releases(
         self, name: str, versions: Collection[Version], target: Target
@@ -101,6 +102,7 @@ class Problem:
     """The package that it looks for a newer release of."""
     archives: frozenset[str] = frozenset()
     """The packages that may be built from the source archives on their index."""
+    hints: Hints = field(default_factory=Hints)
 
     @cached_property
     def packages(self) -> list[Package]:
@@ -127,6 +129,11 @@ class Problem:
         return merged
 
     @cached_property
+    def direct(self) -> set[str]:
+        """The packages that somebody asked for. A project's lock also lists what those need."""
+        return {package.name for package in self.packages if package.is_direct}
+
+    @cached_property
     def local(self) -> dict[str, Path]:
         return {package.name: package.wheel for package in self.packages if package.wheel}
 
@@ -145,6 +152,10 @@ class Problem:
         """The release of each package that the spec allows no choice of."""
         entries = (*self.target.applicable(self.spec.packages), *self.constraints, *self.overrides)
         return {it.name: pin for it in entries if (pin := pinned_version(Requirement(it.requirement)))}
+
+    def is_settled(self, name: str, version: Version) -> bool:
+        """Tell whether the spec or an earlier lock has chosen this release."""
+        return name in self.pins or name in self.local or self.preferred.get(name) == str(version)
 
     def request(self) -> Request:
         # To uv an override also replaces the spec's own requirement, with its extras.

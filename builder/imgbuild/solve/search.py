@@ -1,6 +1,7 @@
 """Finds the CUDA and cuDNN that a spec's packages can share, and the newest releases that resolve on them."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 from functools import cache
@@ -27,7 +28,7 @@ from imgbuild.solve.adjusting import adjust, first_request
 from imgbuild.solve.archives import Unavailable
 from imgbuild.solve.pairings import candidate_pairings, has_release, is_possible
 from imgbuild.solve.problem import Pairing, Problem
-from imgbuild.solve.target import minor_of, starts_with
+from imgbuild.solve.target import minor_of, pinned_version, starts_with
 from imgbuild.solve.toolkit import PACKAGE, ToolkitRelease
 from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable
 from imgbuild.spec.model import Package, Spec
@@ -96,6 +97,36 @@ def search_with_sources(problem: Problem) -> tuple[Problem, Solution | Unsolvabl
 
     A package may be built if there is no solution without it, or only an old one.
     """
+    for edits in _hinted(problem):
+        pins = {it.name: str(pinned_version(it)) for it in map(Requirement, edits.constraints)}
+        hinted = replace(
+            problem, spec=edits.applied_to(problem.spec), preferred={**problem.preferred, **pins}
+        )
+        with suppress(BadInput):  # A library that this CUDA lacks.
+            hinted, solution = _with_sources(hinted)
+            if isinstance(solution, Solution):
+                return replace(hinted, spec=problem.spec), solution
+    return _with_sources(problem)
+
+
+def _hinted(problem: Problem) -> Iterator[Edits]:
+    """Yield the hints as changes to the spec: all of them, and then fewer."""
+    hints = problem.hints
+    keys = {
+        key: it for key in ("cuda", "cudnn") if (it := getattr(hints, key)) and not getattr(problem.spec, key)
+    }
+    pins = tuple(
+        f"{name}=={version}"
+        for name, version in hints.versions.items()
+        if name not in problem.pins and Version(version) in problem.wanted_versions(name)
+    )
+    for constraints in dict.fromkeys([pins, ()]):
+        for count in range(len(keys), -1, -1):
+            if constraints or count:
+                yield Edits(constraints=constraints, keys=dict(list(keys.items())[:count]))
+
+
+def _with_sources(problem: Problem) -> tuple[Problem, Solution | Unsolvable]:
     problem, solution = _widened(problem)
     if isinstance(solution, Unsolvable):
         return problem, solution

@@ -59,7 +59,7 @@ def solve(
                 kept = replace(kept, pins=first.packages, cuda=Version(first.cuda))
             planner.kept, target = kept, Target(platform, Version(base.glibc), python)
             problem = Problem(spec, target, index, planner.resolver, toolkit, reader, kept.pins, kept.cuda)
-            problem = _with_pins_as_preferences(replace(problem, archives=kept.archives))
+            problem = _with_pins_as_preferences(replace(problem, archives=kept.archives, hints=start.hints))
             _check_spec(problem)
             _check_origins(problem)
             problem, solution = _search(placing, problem, explain)
@@ -116,6 +116,13 @@ def _with_pins_as_preferences(problem: Problem) -> Problem:
         if (match := re.fullmatch(_LIBRARY_PIN, package.requirement))
         and any(package.origin == each.origin for each in inherited)
     }
+    # A project's lock may need setuptools only on other Pythons, and torch here imports it all the same.
+    listed = {
+        it.name: pinned_version(Requirement(it.requirement)) for it in spec.packages if not it.is_direct
+    }
+    preferred = {
+        name: str(pin) for name, pin in listed.items() if pin and name not in problem.pins
+    } | preferred
     preferred |= {package.name: version for package, version in pins.items()}
     rest = tuple(package for package in spec.packages if package not in pins)
     return replace(problem, spec=replace(spec, packages=rest), preferred=preferred)

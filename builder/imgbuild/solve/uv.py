@@ -85,12 +85,15 @@ class Request:
     undated: tuple[str, ...] = ()
     """The packages that `as_of` does not apply to."""
     tolerated: tuple[str, ...] = ()
-    """Releases that may not suit the locked torch, and that nothing better could replace."""
+    """Releases that may not suit the others, and that nothing better could replace."""
     archives: frozenset[str] = frozenset()
     """The packages whose releases without a wheel may be built from source."""
 
     def constrained(self, *constraints: str) -> "Request":
         return replace(self, constraints=(*self.constraints, *constraints))
+
+    def tolerating(self, release: str) -> "Request":
+        return replace(self, tolerated=(*self.tolerated, release))
 
     def requiring(self, *requirements: str) -> "Request":
         return replace(self, requirements=(*self.requirements, *requirements))
