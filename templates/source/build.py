@@ -11,11 +11,12 @@ import importlib.util
 import os
 import shutil
 import sys
+import sysconfig
 import tarfile
 import zipfile
 from pathlib import Path
 
-from compilers import install_wrappers
+from compilers import NVCC, install_wrappers
 from job import WRONG_WHEEL, Failure, Job
 from supervisor import parallel_jobs, supervise
 
@@ -70,12 +71,26 @@ def environment(job: Job) -> dict[str, str]:
     env.update(PATH=os.pathsep.join(path), HOME=str(WORK), LANG="C.UTF-8", PIP_NO_INDEX="1")
     env.update(SOURCE_DATE_EPOCH=str(TIME), PYTHONHASHSEED="0", PYTHONUNBUFFERED="1")
     env.update(MAX_JOBS=jobs, CMAKE_BUILD_PARALLEL_LEVEL=jobs, MAKEFLAGS=f"-j{jobs}", NVCC_THREADS="1")
-    if job.gpus:
+    if gpus := job.gpus or ([80] if job.stand_ins else []):
         env["CUDA_HOME"] = env["CUDA_PATH"] = "/usr/local/cuda"
-        env["TORCH_CUDA_ARCH_LIST"] = ";".join(f"{gpu // 10}.{gpu % 10}" for gpu in job.gpus)
-        env["CUDAARCHS"] = ";".join(map(str, job.gpus))
+        env["TORCH_CUDA_ARCH_LIST"] = ";".join(f"{gpu // 10}.{gpu % 10}" for gpu in gpus)
+        env["CUDAARCHS"] = ";".join(map(str, gpus))
         env["FORCE_CUDA"] = "1"
+    env.update({f"IMGBUILD_{name.upper()}": version for name, version in job.stand_ins.items()})
     return {**env, **job.env}
+
+
+def install_stand_ins(versions: dict[str, str]) -> None:
+    if cuda := versions.get("cuda"):
+        NVCC.parent.mkdir(parents=True, exist_ok=True)
+        NVCC.write_text(f"#!/bin/sh\necho 'Cuda compilation tools, release {cuda}, V{cuda}.0'\n")
+        NVCC.chmod(0o755)
+    if torch := versions.get("torch"):
+        site = Path(sysconfig.get_path("purelib"))
+        shutil.copy(Path(__file__).with_name("stand_in.py"), site / "torch.py")
+        info = site / f"torch-{torch}.dist-info"
+        info.mkdir()
+        (info / "METADATA").write_text(f"Metadata-Version: 2.1\nName: torch\nVersion: {torch}\n")
 
 
 def repack(wheel: Path, target: Path) -> None:
@@ -109,6 +124,7 @@ def main(hook: str, job: Job, archive: Path, folder: Path) -> None:
         list_tracked_files(project)
     env = environment(job)
     install_wrappers(job, WORK / "bin", env["PATH"])
+    install_stand_ins(job.stand_ins)
     command = [sys.executable, str(Path(__file__).with_name("hooks.py")), hook, str(WORK / "result")]
     supervise([*command, *back_end(project)], project, env, job.timeout)
 

@@ -28,6 +28,8 @@ class Job:
     """To compile for."""
     required_gpus: list[int]
     """Those of the spec's `gpus`, for which there must be code."""
+    stand_ins: dict[str, str]
+    """The versions of torch and of CUDA that it is shown, in a builder that has neither."""
     flags: dict[str, str]
     job_gb: float
     timeout: int

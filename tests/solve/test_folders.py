@@ -179,6 +179,13 @@ def test_the_readme_that_a_project_names_is_packed_and_its_settings_must_be(tmp_
         names(tmp_path)
 
 
+def test_a_dockerignore_that_keeps_setup_py_loses_none_of_the_settings(tmp_path):
+    files = project_files("helper") | {"setup.py": ""}
+    write_tree(tmp_path / "lib", files | {"other.toml": ""})
+    write_tree(tmp_path, {".dockerignore": "**/*.toml"})
+    assert names(tmp_path) == files.keys()
+
+
 def test_a_link_to_ignored_weights_gives_the_file(tmp_path):
     write_tree(tmp_path / "lib", project_files("helper") | {".gitignore": "data", "data/w": "weights"})
     os.symlink("../data/w", tmp_path / "lib/helper/w")

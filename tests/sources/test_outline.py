@@ -25,16 +25,81 @@ def outline(tmp_path):
     [("2.1", "", False), ("2.2", "", True), ("2.4", "Dynamic: requires-dist\n", False)],
 )
 def test_only_binding_metadata_is_static(outline, version, more, is_static):
-    found = outline({"PKG-INFO": PKG_INFO.format(version, more)})
+    found = outline({"PKG-INFO": PKG_INFO.format(version, more), "setup.py": "setup(**anything())"})
     assert (found.published.requires, found.static is not None) == (["six"], is_static)
 
 
-def test_an_old_archives_requirements_are_in_its_egg_info(outline):
-    files = {
-        "PKG-INFO": "Metadata-Version: 1.0\nName: t\nVersion: 1\n",
-        "t.egg-info/requires.txt": "a\n[x]\nb\n",
-    }
-    assert outline(files).published.requires == ["a", 'b; extra == "x"']
+EGG_INFO = {
+    "PKG-INFO": "Metadata-Version: 1.0\nName: t\nVersion: 1\n",
+    "t.egg-info/PKG-INFO": "",
+    "t.egg-info/requires.txt": "a\n[x]\nb\n",
+    "o.egg-info/requires.txt": "vendored",
+}
+OPENING = "import os, sys, platform\nfrom setuptools import setup\n"
+
+
+@pytest.mark.parametrize(
+    "script",
+    [
+        "setup(install_requires=open(os.path.join(os.path.dirname(__file__), 'r.txt')).readlines())",
+        "def read():\n with open('r.txt') as f: return list(f)\nsetup(install_requires=read())",
+        "more = {'x': ['b']}\nmore['all'] = sum(more.values(), [])\nsetup(extras_require=more)",
+        "f = []\nif sys.platform == 'win32': f.append('/O2')\nsetup(install_requires=list('a'), flags=f)",
+    ],
+)
+def test_an_egg_info_holds_for_every_machine_if_the_script_asks_none_of_them(outline, script):
+    assert outline(EGG_INFO | {"setup.py": OPENING + script}).static.requires == ["a", 'b; extra == "x"']
+
+
+@pytest.mark.parametrize(
+    "lines",
+    [
+        "if sys.version_info < (3, 8): needs.append('b')",
+        "needs += ['b'] * (platform.system() == 'Darwin')",
+        "try: import cv2\nexcept ImportError: needs.append('b')",
+        "if os.environ.get('GPU'): needs[0] = 'b'",
+        "same = needs\nif os.name == 'nt': same.append('b')",
+        "def add(to): to.append(sys.platform)\nadd(needs)",
+        "def add(): needs.append('b')\nif sys.maxsize > 2**32: add()",
+        "for name in os.environ: needs.append(name)",
+        "from helpers import more\nneeds.extend(more)",
+        "from helpers import *",
+        "setup(name='another')",
+        "print 'Python 2'",
+    ],
+)
+@pytest.mark.parametrize(
+    "call", ["setup({}, install_requires=needs)", "setup({}, **dict(install_requires=needs))"]
+)
+def test_requirements_that_depend_on_the_machine_are_not_static(outline, lines, call):
+    script = f"{OPENING}needs = ['a']\n{lines}\n{call.format('name=NAME')}".replace("NAME", "'t'")
+    assert outline(EGG_INFO | {"setup.py": script}).static is None
+    assert outline({"setup.py": script}).static is None
+
+
+def test_a_script_or_a_setup_cfg_that_spells_everything_out_is_static(outline):
+    script = "NAME = 'A_b'\nNEEDS = ['a>=1']\n"
+    script += "setup(name=NAME, install_requires=NEEDS, extras_require={'x': ['b']})"
+    config = "[metadata]\nname = A_b\n[options]\ninstall_requires =\n  a>=1  # why\n"
+    config += "[options.extras_require]\nx = b"
+    for files in ({"setup.py": script}, {"setup.cfg": config}):
+        found = outline(files).static
+        assert (found.name, found.version, found.requires) == ("a-b", "0.0.0", ["a>=1", "b ; extra == 'x'"])
+    assert outline({"setup.cfg": "[metadata]\nname = t\nversion = attr: t.VERSION"}).static is None
+    assert outline({"setup.py": "setup(name='t', use_scm_version=True)"}).static is None
+    assert outline({"setup.py": "setup(name='t', setup_requires=['a-plugin'])"}).static is None
+
+
+@pytest.mark.parametrize(
+    ("arguments", "follows"),
+    [
+        ("ext_modules=[extension(torch.__version__)], install_requires=list(open('r.txt'))", False),
+        ("install_requires=[f'core-cu{torch.version.cuda[:2]}']", True),
+        ("version='1.0+' + torch.__version__", True),
+    ],
+)
+def test_only_a_script_whose_metadata_asks_torch_follows_the_stack(outline, arguments, follows):
+    assert outline({"setup.py": f"import torch\nsetup({arguments})"}).follows_stack is follows
 
 
 def test_setup_py_is_parsed_and_not_run(outline, tmp_path):

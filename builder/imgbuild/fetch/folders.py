@@ -22,7 +22,7 @@ from pathspec import GitIgnoreSpec
 
 from imgbuild.errors import BadInput
 from imgbuild.fetch.checkout import pack
-from imgbuild.fetch.outline import parse_script, setup_argument
+from imgbuild.fetch.setup_script import SetupScript
 from imgbuild.host.files import MALFORMED, sha256_of
 from imgbuild.spec.finding import SUFFIXES, project_of
 from imgbuild.spec.model import Address
@@ -133,19 +133,16 @@ def _read_setuptools(packed: _Packed, texts: dict[str, str], table: dict[str, An
 
     config = configparser.ConfigParser(interpolation=None, strict=False)
     config.read_string(texts["setup.cfg"])
-    script = parse_script(texts["setup.py"].encode())
+    script = SetupScript(texts["setup.py"].encode())
 
     def tables(key: str) -> Iterator[tuple[str, Any]]:
         yield from table.get(key.replace("_", "-"), {}).items()
         for name, text in config.items(f"options.{key}") if config.has_section(f"options.{key}") else ():
             yield name, re.findall(r"[^\s,]+", text)
-        yield from dict(setup_argument(script, key, None) or {}).items()
+        yield from dict(script.argument(key, None) or {}).items()
 
     packed.inside += ["*.py", "*.pyi", "py.typed"]
-    if (
-        re.search(r"\bpackage_data\b", texts["setup.py"])
-        and setup_argument(script, "package_data", None) is None
-    ):
+    if re.search(r"\bpackage_data\b", texts["setup.py"]) and script.argument("package_data", None) is None:
         packed.inside += ["*"]
     # With package_dir, a package's folder may have any name.
     is_renamed = any(dict(tables("package_dir"))) or "package_dir" in texts["setup.cfg"]
@@ -154,7 +151,7 @@ def _read_setuptools(packed: _Packed, texts: dict[str, str], table: dict[str, An
         packed.inside += [posixpath.normpath(f"{start}/{it}") for it in _strings(globs)]
     packed.paths += _strings([files for _, files in tables("data_files")])
     packed.paths += _strings([it.get("file") for it in table.get("dynamic", {}).values()])
-    modules = [table.get("py-modules"), setup_argument(script, "py_modules", None)]
+    modules = [table.get("py-modules"), script.argument("py_modules", None)]
     packed.paths += [f"{start}{it}.py" for it in _strings(modules) for start in ("", "src/")]
 
 
@@ -195,15 +192,21 @@ def _files(address: Address) -> dict[str, Path | bytes]:
     assert address.start
     top, spec_folder = address.path, address.spec_folder or address.start
     tree, choice = tree_at(top, spec_folder), _Choice(top, address.subdirectory, spec_folder)
-    for path in (choice.project / name for name in PROJECT_FILES[:2]):
-        if path.exists() and (rules := ignored_by(tree, path)):
-            raise Invalid(
-                f"its {path.name} is left out by {rules.path}",
-                "A package is built from what that file keeps. Take out the line that matches.",
-            )
+    settings = [path for name in PROJECT_FILES[:2] if (path := choice.project / name).exists()]
+    if (
+        settings
+        and all(ignored_by(tree, path) for path in settings)
+        and (rules := ignored_by(tree, settings[0]))
+    ):
+        raise Invalid(
+            f"its {settings[0].name} is left out by {rules.path}",
+            "A package is built from what that file keeps. Take out the line that matches.",
+        )
 
     def is_unread(name: str, entry: Entry) -> bool:
-        """Many a .dockerignore lists the README, and a back end fails without one that the project names."""
+        """Many a .dockerignore lists the README or *.toml, without which a back end fails or misbuilds."""
+        if name in PROJECT_FILES:
+            return not entry.is_file()
         kind = re.fullmatch(r"(readme|licen)[^/]*", name.lower())
         return not (kind and kind[1] in choice.packed.text.lower() and entry.is_file())
 

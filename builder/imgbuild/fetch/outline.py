@@ -1,39 +1,52 @@
 """What a source's files show of how it is built. Its setup.py is parsed, and never run."""
 
-import ast
 import configparser
 import re
-import warnings
-from collections.abc import Iterator, Mapping
+import sys
+from collections.abc import Mapping
 from datetime import date
 from email.parser import HeaderParser
 from importlib.metadata import Distribution
 from pathlib import Path
 from typing import Any
 
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from pydantic import BaseModel
 
 from imgbuild.fetch.archives import Archive, BadArchive, read_archive
 from imgbuild.fetch.recipes import BACK_ENDS, NVIDIA_INDEX
+from imgbuild.fetch.setup_script import SetupScript
 from imgbuild.host.files import MALFORMED
 from imgbuild.spec.text import parse_toml
 
-FORMAT = 1
-_READ = {
-    "PKG-INFO",
-    "requires.txt",
-    "pyproject.toml",
-    "setup.py",
-    "setup.cfg",
-    "CMakeLists.txt",
-    "meson.build",
-}
+FORMAT = 2
+_SETTINGS = ("pyproject.toml", "setup.py", "setup.cfg")
+_READ = {*_SETTINGS, "PKG-INFO", "requires.txt", "CMakeLists.txt", "meson.build"}
 _NOT_BUILT = re.compile(r"(^|/)(tests?|testing|examples?|samples?|demos?|docs?|benchmarks?|tutorials?)/")
 _COMPILED = (".c", ".cc", ".cpp", ".cxx", ".pyx", ".cu", ".rs")
 _MAKES_EXTENSIONS = re.compile(r"ext_modules|ext-modules|cffi_modules|mypyc|rust_extensions")
 _USES_CUDA = re.compile(r"CUDAExtension|CUDA_(HOME|ROOT|PATH)|CUDAToolkit|\bnvcc\b")
+_CHANGES_METADATA = re.compile(r"egg_info|distclass|_scm|pbr")
+_REQUIREMENTS = ("install_requires", "extras_require", "python_requires")
+# What gives a setup.py the same answer on every machine.
+_STEADY = re.compile(
+    r"(os\.path|os\.(curdir|pardir|sep|getcwd|listdir|walk)|pathlib|io|codecs|glob|re|json|configparser"
+    r"|itertools|functools|collections|typing|textwrap|setuptools|distutils\.core|warnings)(\..*)?"
+)
+# Neither these nor the standard library know the stack, unless they start a program or other code.
+_BUILD_TOOLS = {
+    "setuptools",
+    "distutils",
+    "pkg_resources",
+    "packaging",
+    "wheel",
+    "versioneer",
+    "setuptools_scm",
+}
+_ASKS_AROUND = {"subprocess", "importlib", "ctypes", "shutil"}
+# No build requirement but these is known to leave the metadata alone.
+_PLAIN_TOOLS = {"setuptools", "wheel", "torch", "numpy", "cython", "ninja", "packaging", "pybind11"}
 
 
 class Metadata(BaseModel):
@@ -81,6 +94,39 @@ def _project_metadata(project: Mapping[str, Any], published_version: str) -> Met
     )
 
 
+def _stated_metadata(script: SetupScript, config: configparser.ConfigParser) -> Metadata | None:
+    """Read setup.py and setup.cfg, if they spell all of it out."""
+
+    def value(section: str, key: str, default: Any) -> Any:
+        return script.argument(key, config.get(section, key, fallback=default))
+
+    def listed(lines: str | list[str]) -> list[str]:
+        return re.findall(r"(?m)^\s*([^#\s].*?)(?: +#.*)?$", lines) if isinstance(lines, str) else [*lines]
+
+    section = "options.extras_require"
+    extras = script.argument("extras_require", dict(config[section]) if section in config else {})
+    name, version = value("metadata", "name", None), value("metadata", "version", "0.0.0")
+    requires, python = value("options", "install_requires", []), value("options", "python_requires", "")
+    # A colon starts attr:, file: or an extra's marker. On one line of setup.cfg, a semicolon parts a list.
+    if None in (name, version, requires, python, extras) or ":" in "".join([str(version), *extras]):
+        return None
+    if any(";" in it and "\n" not in it for it in (requires, *extras.values()) if isinstance(it, str)):
+        return None
+    try:
+        return Metadata(
+            name=canonicalize_name(name),
+            version=str(version),
+            requires=[
+                *(str(Requirement(line)) for line in listed(requires)),
+                *(_under(extra, line) for extra, lines in extras.items() for line in listed(lines)),
+            ],
+            extras=list(extras),
+            python=python,
+        )
+    except (InvalidRequirement, TypeError):
+        return None  # setuptools was more lenient once.
+
+
 def _under(extra: str, line: str) -> str:
     requirement = Requirement(line)
     marker, requirement.marker = requirement.marker, None
@@ -105,6 +151,8 @@ class Outline(BaseModel):
     """What every wheel of it will have."""
     published: Metadata | None = None
     """What it had on its publisher's machine."""
+    follows_stack: bool = False
+    """Whether its requirements or its version may depend on the torch or the CUDA at hand."""
     build_requires: list[str] = []
     must_ask: bool = False
     """Whether only the back end knows all that the build requires."""
@@ -123,7 +171,7 @@ class Outline(BaseModel):
 def read_outline(path: Path, subdirectory: str) -> Outline:
     archive = read_archive(path, subdirectory, _READ.__contains__)
     texts = {name: text.decode("utf-8-sig", "replace") for name, text in archive.texts.items()}
-    if not texts.keys() & {"pyproject.toml", "setup.py", "setup.cfg"}:
+    if not texts.keys() & set(_SETTINGS):
         raise BadArchive(f"has no pyproject.toml or setup.py{f' in {subdirectory}' if subdirectory else ''}")
     try:
         return _outline(archive, texts)
@@ -137,39 +185,38 @@ def _outline(archive: Archive, texts: dict[str, str]) -> Outline:
     project, system, tool = (pyproject.get(key, {}) for key in ("project", "build-system", "tool"))
     config = configparser.ConfigParser(interpolation=None, strict=False)
     config.read_string(texts.get("setup.cfg", ""))
-    script = parse_script(archive.texts.get("setup.py", b""))
-
-    published = static = None
-    if "PKG-INFO" in texts:
-        lists = (name for name in sorted(texts, key=len) if name.endswith(".egg-info/requires.txt"))
-        published = core_metadata(texts["PKG-INFO"], texts.get(next(lists, "")))
-        static = published if _is_binding(texts["PKG-INFO"]) else None
-    if "name" in project:
-        static = static or _project_metadata(project, published.version if published else "")
+    script = SetupScript(archive.texts.get("setup.py", b""))
 
     back_end = re.split(r"[.:]", system.get("build-backend", "setuptools"))[0]
-    early = setup_argument(script, "setup_requires", [])
+    is_hidden = script.has_hidden_arguments and "setup_requires" in texts.get("setup.py", "")
+    early = script.argument("setup_requires", None if is_hidden else [])
     requires = [*system.get("requires", ["setuptools>=40.8", "wheel"]), *BACK_ENDS.get(back_end, ())]
     requires += ["wheel"] if back_end == "setuptools" else []
     requires += [early] if isinstance(early, str) else early or []
     requires += re.findall(r"(?m)^\s*(\w[^#\n]*)", config.get("options", "setup_requires", fallback=""))
+    names = {canonicalize_name(Requirement(line).name) for line in requires}
+    is_usual = back_end in BACK_ENDS and "backend-path" not in system
+    steering = "\n".join(text for name, text in texts.items() if "/" not in name and name != "PKG-INFO")
+
+    published, static = _published(texts, script, back_end if is_usual else "")
+    is_plain = back_end == "setuptools" and is_usual and early is not None and names <= _PLAIN_TOOLS
+    if "name" in project:
+        static = static or _project_metadata(project, published.version if published else "")
+    elif is_plain and not (script.has_hidden_arguments or _CHANGES_METADATA.search(steering)):
+        static = static or _stated_metadata(script, config)
 
     built = [name for name in archive.files if not _NOT_BUILT.search(name)]
-    steering = "\n".join(text for name, text in texts.items() if "/" not in name and name != "PKG-INFO")
     has_code = any(name.endswith(_COMPILED) for name in built)
     stated = published.name if published else project.get("name") or tool.get("poetry", {}).get("name")
-    always = set(_modules(node for node in script.body if isinstance(node, ast.Import | ast.ImportFrom)))
     return Outline(
-        name=stated
-        or config.get("metadata", "name", fallback="")
-        or setup_argument(script, "name", "")
-        or "",
+        name=stated or config.get("metadata", "name", fallback="") or script.argument("name", "") or "",
         static=static,
         published=published,
         build_requires=[str(Requirement(line)) for line in requires],
-        must_ask=early is None or back_end not in BACK_ENDS or "backend-path" in system,
-        imports=sorted(always),
-        may_import=sorted(set(_modules(ast.walk(script))) - always),
+        follows_stack=not (is_usual and back_end == "setuptools") or _follows_stack(script),
+        must_ask=early is None or not is_usual,
+        imports=sorted(script.imports),
+        may_import=sorted(script.may_import),
         compiles=has_code or bool(_MAKES_EXTENSIONS.search(steering)),
         has_kernels=any(name.endswith(".cu") for name in built),
         uses_cuda=has_code and bool(_USES_CUDA.search(steering)),
@@ -180,6 +227,33 @@ def _outline(archive: Archive, texts: dict[str, str]) -> Outline:
     )
 
 
+def _published(
+    texts: dict[str, str], script: SetupScript, back_end: str
+) -> tuple[Metadata | None, Metadata | None]:
+    """Return an archive's own metadata, and then the same again if every machine would get it."""
+    if "PKG-INFO" not in texts:
+        return None, None
+    name = core_metadata(texts["PKG-INFO"]).name
+    folders = (path.removesuffix("/PKG-INFO") for path in sorted(texts, key=len))
+    egg_infos = (it for it in folders if canonicalize_name(Path(it).name) == f"{name}-egg-info")
+    egg_info = next(egg_infos, None)
+    published = core_metadata(texts["PKG-INFO"], texts.get(f"{egg_info}/requires.txt"))
+    # Where pyproject.toml names these, no code of the project's has a say.
+    is_steady = back_end in ("poetry", "flit_core")
+    if back_end == "setuptools" and script.is_understood:
+        # distutils wrote no egg-info, and recorded no requirements.
+        may_require = re.search("_require|dependencies", "".join(texts.get(it, "") for it in _SETTINGS))
+        is_whole = egg_info or not (may_require or script.has_hidden_arguments)
+        is_steady = bool(is_whole) and all(map(_STEADY.fullmatch, script.influences(_REQUIREMENTS)))
+    return published, published if is_steady or _is_binding(texts["PKG-INFO"]) else None
+
+
+def _follows_stack(script: SetupScript) -> bool:
+    modules = {path.partition(".")[0] for path in script.influences([*_REQUIREMENTS, "version"])}
+    unaware = {*_BUILD_TOOLS, *sys.stdlib_module_names, "exec", "locals"} - _ASKS_AROUND
+    return not (script.is_understood and modules <= unaware)
+
+
 def _stub_for(back_end: str, tool: dict[str, Any], name: str, steering: str) -> str:
     if back_end in ("wheel_stub", "nvidia_stub"):
         address = str(tool.get("wheel_stub", {}).get("index_url", "")).rstrip("/")
@@ -187,32 +261,3 @@ def _stub_for(back_end: str, tool: dict[str, Any], name: str, steering: str) -> 
     # Before wheel-stub, these had a setup.py that ran pip, or only printed the address.
     is_nvidias = re.fullmatch(r"tensorrt.*-(libs|bindings)|nvidia-.*", name)
     return NVIDIA_INDEX if is_nvidias and re.search(r"pypi\.(ngc\.)?nvidia\.com|ERROR\.txt", steering) else ""
-
-
-def parse_script(script: bytes) -> ast.Module:
-    """Parse setup.py. What this Python cannot parse is left to the image's."""
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            return ast.parse(script)
-    except (SyntaxError, ValueError, RecursionError):
-        return ast.Module([], [])
-
-
-def setup_argument(script: ast.Module, name: str, default: Any) -> Any:
-    """Return a keyword argument of setup(), or None if it is computed."""
-    for call in (node for node in ast.walk(script) if isinstance(node, ast.Call)):
-        for keyword in call.keywords if ast.unparse(call.func).endswith("setup") else ():
-            if keyword.arg == name:
-                try:
-                    return ast.literal_eval(keyword.value)
-                except ValueError:
-                    return None
-    return default
-
-
-def _modules(nodes: Iterator[ast.AST]) -> Iterator[str]:
-    for node in nodes:
-        if isinstance(node, ast.Import):
-            yield from (alias.name.partition(".")[0] for alias in node.names)
-        elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-            yield node.module.partition(".")[0]

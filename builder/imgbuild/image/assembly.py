@@ -1,10 +1,11 @@
 """The build itself: the passes over a recipe's parts, which end with the image in the store."""
 
 import json
+import threading
 import time
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate
 
 from imgbuild.context import Context
@@ -33,6 +34,8 @@ from imgbuild.oci.records import read_record, update_record
 BATCH_BYTES = 200_000_000
 OLD_AFTER_DAYS = 30
 _FACTS = "/opt/imgbuild/facts.json"
+_making_a_builder = threading.Lock()
+"""Sources are described side by side, and their builders have the base and the os stage in common."""
 
 
 class _EarlyUnpacking:
@@ -141,4 +144,9 @@ def description_of(build: SourceBuild, context: Context, is_last_try: bool) -> J
     with cache_in_use(), ExitStack() as held:
         outer = Workspace(Recipe(build.owner, build.lock, build.platform), context, held)
         work = outer.for_builder(build)
-        return describe(work, build, partial(load_builder, work, build), is_last_try)
+
+        def builder() -> str:
+            with _making_a_builder:
+                return load_builder(work, build)
+
+        return describe(work, build, builder, is_last_try)

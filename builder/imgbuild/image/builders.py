@@ -1,6 +1,7 @@
 """Each build from source: what its container holds, what it is told, and what names its result."""
 
 import hashlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib import resources
@@ -34,10 +35,12 @@ class SourceBuild:
     platform: str
     stack: Stack
     """The image's."""
+    stand_ins: Mapping[str, str] | None = None
+    """If it is only described, with no compiler and no stack: the torch and the CUDA that it is shown."""
 
     @cached_property
     def needs(self) -> tuple["SourceBuild", ...]:
-        return tuple(replace(self, source=source) for source in self.source.built_requires)
+        return tuple(replace(self, source=source, stand_ins=None) for source in self.source.built_requires)
 
     @cached_property
     def address(self) -> Address | None:
@@ -98,6 +101,7 @@ class SourceBuild:
             "env": env,
             "gpus": gpus,
             "required_gpus": [gpu_number(gpu) for gpu in architectures(self.owner, "gpus")] if gpus else [],
+            "stand_ins": dict(self.stand_ins or {}),
             "flags": dict(recipe.flags),
             "job_gb": recipe.job_gb or _JOB_GB["cuda" if "torch" in source.shares else source.compiler],
             "timeout": own.timeout or _TIMEOUTS[source.compiler],

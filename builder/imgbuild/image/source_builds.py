@@ -142,16 +142,28 @@ def build_wheel(work: Workspace, build: SourceBuild, builder: Builder, libraries
 
 
 def describe(work: Workspace, build: SourceBuild, builder: Builder, is_last_try: bool) -> Json:
-    """Ask a source's back end for its build's requirements, and for its metadata if it can give that yet."""
+    """Ask a source's back end for its build's requirements, and for its metadata if it can give that yet.
+
+    With stand-ins a failure is an empty answer. That is kept too, so the next solve goes straight on.
+    """
     kept = Folder.SCANS.path() / f"{_build_key(work, build)}-description.json"
-    if known := read_sealed(kept):
+    may_fail = build.stand_ins is not None
+
+    def is_an_answer(found: Json) -> bool:
+        return bool(found["metadata"] or may_fail or (found["requires"] and not is_last_try))
+
+    if (known := read_sealed(kept)) and is_an_answer(known):
         return known
-    with _run(work, build, builder, "describe", f"Reading the metadata of {_title(build)}") as path:
-        description: Json = json.loads(path.read_bytes())
-    if description["metadata"]:
-        write_atomic(kept, sealed(description))
-    elif is_last_try or not description["requires"]:
+    try:
+        with _run(work, build, builder, "describe", f"Reading the metadata of {_title(build)}") as path:
+            description: Json = json.loads(path.read_bytes())
+    except BuildFailed:
+        if not may_fail:
+            raise
+        description = {"requires": [], "metadata": ""}
+    if not is_an_answer(description):
         raise _failure(build, "reading the metadata of")
+    write_atomic(kept, sealed(description))
     return description
 
 
@@ -195,7 +207,7 @@ def _run(work: Workspace, build: SourceBuild, builder: Builder, hook: str, title
             write_atomic(_log_path(build), outcome.stderr)
             if outcome.status:
                 # Offline, it could not be fetched again for the next try.
-                if not work.context.offline:
+                if not work.context.offline and build.stand_ins is None:
                     discard(source)
                 raise _failure(
                     build, "building" if hook == "wheel" else "reading the metadata of", outcome.status

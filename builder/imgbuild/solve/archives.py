@@ -8,6 +8,7 @@ matter are downloaded.
 import re
 import threading
 from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
 from functools import cache
@@ -28,6 +29,7 @@ from imgbuild.fetch.rules import RENAMED, is_framework
 from imgbuild.fetch.transfer import discard
 from imgbuild.host.cache import Folder, read_sealed, sealed
 from imgbuild.host.files import write_atomic
+from imgbuild.host.tasks import run_tasks
 from imgbuild.lock import Source
 from imgbuild.solve.index import NO_HASH, PackageIndex
 from imgbuild.solve.target import Target
@@ -36,6 +38,8 @@ from imgbuild.spec.model import Address
 
 _MOST_READ = 8
 """Of one package's releases. A conflict could otherwise have every one of them run in a container."""
+AT_ONCE = 4
+"""How many sources are read side by side."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,10 @@ class Candidate:
     metadata: Metadata | None = None
     asked: tuple[str, ...] = ()
     """The build's requirements that its back end named."""
+
+    @property
+    def compiles(self) -> bool:
+        return self.outline.compiles or bool(self.recipe.apt)
 
     @property
     def has_kernels(self) -> bool:
@@ -158,6 +166,9 @@ class Resolver:
         self._index, self._folder, self._describe = index, folder, describe
         self.releases = cache(self._releases)
         self._read: dict[str, dict[Version, Candidate | Refused]] = {}
+        self._ahead: dict[tuple[str, Version], Candidate | Refused] = {}
+        """What has been read side by side, and is yet to be considered in turn."""
+        self._thread = threading.local()
         self._implied: dict[str, set[str]] = {}
         """For each package that was read, those without a wheel that it needs."""
         self._folders: dict[tuple[object, ...], Path] = {}
@@ -208,6 +219,7 @@ class Resolver:
             }
             if known.issuperset(chosen.items()):
                 break
+            self._read_ahead([it for it in chosen.items() if it not in known], target)
             for name, version in chosen.items():
                 self._consider(name, version, request, target)
 
@@ -221,22 +233,45 @@ class Resolver:
 
     def candidate(self, name: str, version: Version, target: Target) -> Candidate:
         """Read a release's archive, or raise Refused."""
-        with self._turn:
+        with self._in_turn():
             read = self._read.setdefault(name, {})
             if version not in read:
                 read[version] = Refused(
                     f"{name} needs itself in order to be built", "Take another release of it."
                 )
                 try:
-                    read[version] = self._from_index(name, version, target)
-                except Refused as fault:
-                    read[version] = fault
+                    read[version] = self._ahead.get((name, version)) or self._outcome(name, version, target)
                 except BaseException:
                     del read[version]
                     raise
             if isinstance(found := read[version], Refused):
                 raise found
             return found
+
+    @contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        with self._turn:
+            before, self._thread.has_turn = getattr(self._thread, "has_turn", False), True
+            try:
+                yield
+            finally:
+                self._thread.has_turn = before
+
+    def _read_ahead(self, releases: list[tuple[str, Version]], target: Target) -> None:
+        """Read releases side by side, unless this thread has the turn: the others may come to need it."""
+
+        def read(release: tuple[str, Version]) -> None:
+            self._ahead[release] = self._outcome(*release, target)
+
+        waiting = [release for release in releases if release not in self._ahead]
+        if len(waiting) > 1 and not getattr(self._thread, "has_turn", False):
+            run_tasks(read, waiting, AT_ONCE, patience=None)
+
+    def _outcome(self, name: str, version: Version, target: Target) -> Candidate | Refused:
+        try:
+            return self._from_index(name, version, target)
+        except Refused as fault:
+            return fault
 
     def _from_index(self, name: str, version: Version, target: Target) -> Candidate:
         listed = self._index.archives_of(name, target)[version]
@@ -255,7 +290,7 @@ class Resolver:
 
     def _consider(self, name: str, version: Version, request: Request, target: Target) -> None:
         """Read a release, and allow archives for what it needs, lest uv go back to one that is not read."""
-        with self._turn:
+        with self._in_turn():
             if version in self._read.get(name, ()):
                 return
             try:

@@ -19,8 +19,9 @@ from imgbuild.fetch.download import archive_name, fetch_file, fetch_unhashed, pa
 from imgbuild.fetch.recipes import recipe_for
 from imgbuild.fetch.rules import is_framework
 from imgbuild.fetch.transfer import discard
+from imgbuild.host.tasks import run_tasks
 from imgbuild.lock import LockedFile, Source, Wheel
-from imgbuild.solve.archives import Candidate, outline_of, stand_in_fields, write_stand_in
+from imgbuild.solve.archives import AT_ONCE, Candidate, outline_of, stand_in_fields, write_stand_in
 from imgbuild.solve.index import NO_HASH, Locked, PackageIndex, wheel_at
 from imgbuild.solve.planning import Against, Placed, Planner
 from imgbuild.solve.problem import Problem
@@ -42,28 +43,55 @@ class Placing:
 
     def placed(self, problem: Problem) -> Problem:
         """Return the problem with no addresses. An entry that cannot be had moves to `faults`."""
-        planner, index, sources = self._planner, problem.index, {}
+        planner = self._planner
         planner.places = {name: Placed(wheel_at(name, it, "local"), it) for name, it in problem.local.items()}
-        for package in problem.packages:
-            if (address := package.address) and package not in self.faults:
-                kept = planner.kept.files.values()
-                with self._noting(package):
-                    if address.kind == "url" and url_filename(address.location).endswith(".whl"):
-                        planner.places[package.name] = _remote_wheel(package, address, kept, index)
-                    else:
-                        known = self._candidates.get(package)
-                        sources[package] = known or _placed_source(package, address, kept, index)
+        named = list(dict.fromkeys(it for it in problem.packages if it.address and it not in self.faults))
+        fetched = zip(named, run_tasks(self._fetch, named, AT_ONCE), strict=True)
+        sources = {package: candidate for package, candidate in fetched if candidate}
         planner.resolver.placed |= {candidate.source.name for candidate in sources.values()}
 
-        # Static ones go first, since the others may need them in order to be built.
-        waiting = sorted(sources, key=lambda it: not (sources[it].metadata or sources[it].outline.static))
-        waiting = [it for it in waiting if not self._settle(it, sources[it], None)]
-        if waiting:
-            against = self._first_pass(problem, [sources[it] for it in waiting])
+        if waiting := self._settle_all(sources, None):
+            against = self._first_pass(problem, list(waiting.values()))
             problem = replace(problem, preferred={**against.stack.packages, **problem.preferred})
-            for package in waiting:
-                self._settle(package, sources[package], against)
+            self._settle_all(waiting, against)
+        in_order = {package: self.faults[package] for package in named if package in self.faults}
+        self.faults = {it: fault for it, fault in self.faults.items() if it not in named} | in_order
         return self._with_wheels(problem)
+
+    def _fetch(self, package: Package) -> Candidate | None:
+        """Place a wheel, or return a source."""
+        planner, address, kept = self._planner, package.address, self._planner.kept.files.values()
+        assert address
+        with self._noting(package):
+            if address.kind != "url" or not url_filename(address.location).endswith(".whl"):
+                return self._candidates.get(package) or _placed_source(package, address, kept, planner.index)
+            planner.places[package.name] = _remote_wheel(package, address, kept, planner.index)
+        return None
+
+    def _settle_all(
+        self, sources: dict[Package, Candidate], against: Against | None
+    ) -> dict[Package, Candidate]:
+        """Return those that have to wait. Any that may need another in order to be built go last, in turn."""
+        names = {candidate.source.name for candidate in sources.values()}
+
+        def is_alone(candidate: Candidate) -> bool:
+            outline, own = candidate.outline, self._planner.index.spec.source.get(candidate.source.name)
+            lines = (*outline.build_requires, *candidate.recipe.requires, *(own.requires if own else ()))
+            is_known = candidate.metadata or outline.static or not outline.must_ask
+            return bool(is_known) and names.isdisjoint(
+                canonicalize_name(Requirement(it).name) for it in lines
+            )
+
+        def settle(package: Package) -> bool:
+            return self._settle(package, sources[package], against)
+
+        first = [package for package in sources if is_alone(sources[package])]
+        is_over = dict(zip(first, run_tasks(settle, first, AT_ONCE, patience=None), strict=True))
+        rest = sorted(
+            (it for it in sources if it not in first), key=lambda it: not sources[it].outline.static
+        )
+        is_over |= {package: settle(package) for package in rest}
+        return {package: candidate for package, candidate in sources.items() if not is_over[package]}
 
     def _settle(self, package: Package, candidate: Candidate, against: Against | None) -> bool:
         """Get a source's metadata, and tell whether that is over. It may have to wait for a solved stack."""

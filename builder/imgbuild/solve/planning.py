@@ -1,12 +1,13 @@
 """Works out all that a source's builder holds: compilers, the stack's own wheels, and wheels of its own."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date, timedelta
 from functools import cached_property
+from itertools import product
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
@@ -28,14 +29,23 @@ from imgbuild.solve.pins import KeptPins
 from imgbuild.solve.search import Solution
 from imgbuild.solve.system import build_packages, compiler_packages, python_packages
 from imgbuild.solve.target import Target, minor_of
-from imgbuild.solve.uv import Request, Resolution, Unsolvable, choose_wheels
+from imgbuild.solve.uv import Request, Resolution, Unsolvable, choose_wheels, removal
 from imgbuild.spec.model import DEFAULT_PLATFORM, SourceSettings
 
-Describe = Callable[[Source, str, Stack, bool], Json]
-"""Asks a source's back end for its `requires` and `metadata`, in a builder for that platform and stack.
+StandIns = Mapping[str, str]
+"""The versions of torch and of CUDA that a setup.py is shown in their place."""
 
-The metadata is empty if the build must first be given those. On the last try, that is an error.
-"""
+
+class Describe(Protocol):
+    def __call__(
+        self, source: Source, platform: str, stack: Stack, stand_ins: StandIns | None, is_last_try: bool
+    ) -> Json:
+        """Ask a source's back end for its `requires` and `metadata`, in a builder on that stack.
+
+        The metadata is empty if the build must first be given those. On the last try that is an error,
+        unless there are `stand_ins`.
+        """
+
 
 # Half a year after each Python's release. By then its build tools had wheels for it, and worked.
 _TOOLS_READY = {
@@ -46,6 +56,7 @@ _TOOLS_READY = {
     "3.12": date(2024, 4, 2),
     "3.13": date(2025, 4, 7),
 }
+_ANY_STACK = {"torch": "2.8.0", "cuda": "12.8"}
 _FIXES_FOLLOW = timedelta(days=30)
 # The second runs the first's code, and not every torch knows its name.
 _RUNS_CODE_OF = {"sm_103": "sm_100", "sm_107": "sm_100", "sm_121": "sm_120"}
@@ -77,33 +88,62 @@ class Planner:
         """The packages that the spec names by their place, as far as they have been read."""
 
     def describe(self, candidate: Candidate, against: Against | None = None) -> Candidate:
-        """Complete a candidate's metadata, in a container unless it is static.
+        """Complete a candidate's metadata by the cheapest means that is right.
 
+        Those are its files, a container with no compiler and a stand-in for the stack, and its whole builder.
         An archive that needs the stack is taken at its publisher's word, since the stack is not solved yet.
+        Another source comes back without metadata if it has to wait for that.
         """
-        outline = candidate.outline
-        known = outline.static or (outline.published if candidate.needs_stack else None)
-        if known and (candidate.needs_stack or not outline.must_ask):
+        outline, needs_stack = candidate.outline, candidate.needs_stack
+        known = outline.static or (outline.published if needs_stack else None)
+        if known and (needs_stack or not outline.must_ask):
             return replace(candidate, metadata=known)
-        if candidate.needs_stack and not against:
-            return candidate if candidate.source.address else _not_described(candidate)
 
-        target = against.target if against else self._home
-        for is_last_try in (False, True):
-            source = self.plan(candidate, target, against)
-            stack = self.with_nvcc(against, [source]) if against else self._bare_stack
-            found = self._ask(source, target.platform, stack, is_last_try)
-            candidate = replace(candidate, asked=tuple(found["requires"]))
+        is_early = needs_stack and not against
+        ways = [self._ask_lightly] if needs_stack or candidate.compiles else []
+        ways = [*ways, self._ask_fully] if not is_early else [] if outline.follows_stack else ways
+        for ask, is_last_try in product(ways, (False, True)):
+            found = ask(candidate, against, is_last_try)
+            candidate = replace(candidate, asked=tuple(dict.fromkeys([*candidate.asked, *found["requires"]])))
             if found["metadata"]:
-                break
-            if candidate.needs_stack and not against:
-                return self.describe(candidate)
-        return replace(candidate, metadata=core_metadata(found["metadata"]))
+                return replace(candidate, metadata=core_metadata(found["metadata"]))
+            if candidate.needs_stack != needs_stack:
+                return self.describe(candidate, against)
+        return candidate if candidate.source.address else _not_described(candidate)
+
+    def _ask_lightly(self, candidate: Candidate, against: Against | None, is_last_try: bool) -> Json:
+        target, stand_ins = self._home, dict(_ANY_STACK if candidate.needs_stack else {})
+        if against:
+            torch = against.solution.versions.get("torch")
+            stand_ins = {
+                "torch": torch.base_version if torch else "",
+                "cuda": str(minor_of(against.stack.cuda)),
+            }
+        if not candidate.needs_torch:
+            stand_ins.pop("torch", None)
+        requirements = self._build_requirements(candidate, target, {})
+        own = [it for it in requirements if not (is_framework(it.name) or is_from_the_toolkit(it.name))]
+        try:
+            found = self._resolve(candidate, own, target, {}, overrides=(removal("torch"),))
+            wheels, nested = self.files(
+                {it: found.versions[it] for it in found.pins if it != "pip"}, found, target
+            )
+            built = tuple(self.plan(it, target, None, (candidate.source.name,)) for it in nested)
+        except Refused:
+            return {"requires": [], "metadata": ""}
+        source = candidate.source.model_copy(update={"requires": tuple(wheels), "built_requires": built})
+        return self._ask(source, target.platform, self._bare_stack, stand_ins, is_last_try)
+
+    def _ask_fully(self, candidate: Candidate, against: Against | None, is_last_try: bool) -> Json:
+        target = against.target if against else self._home
+        source = self.plan(candidate, target, against)
+        stack = self.with_nvcc(against, [source]) if against else self._bare_stack
+        return self._ask(source, target.platform, stack, None, is_last_try)
 
     def plan(
         self, candidate: Candidate, target: Target, against: Against | None, chain: tuple[str, ...] = ()
     ) -> Source:
-        source, spec = candidate.source, self.index.spec
+        source = candidate.source
         if source.name in chain:
             cycle = " needs ".join([*chain, source.name])
             raise Refused(
@@ -111,11 +151,9 @@ class Planner:
             )
         if candidate.needs_stack and not against:
             _not_described(candidate)
-        compiles = candidate.outline.compiles or candidate.recipe.apt
-        compiler = "cuda" if candidate.needs_nvcc else "c" if compiles else "none"
+        compiler = "cuda" if candidate.needs_nvcc else "c" if candidate.compiles else "none"
         packages = against.stack.packages if against else {}
-        own = spec.source.get(source.name, SourceSettings()).requires
-        requirements = _build_requirements(candidate, own, target, packages)
+        requirements = self._build_requirements(candidate, target, packages)
 
         roots = {it.name for it in requirements if against and _is_the_stacks(it, against)}
         found = self._resolve(
@@ -177,8 +215,35 @@ class Planner:
         kept = self.kept.conda if self.kept.cuda == release.version else ()
         return stack.model_copy(update={"build_conda": compiler_packages(target, release, kept)})
 
+    def _build_requirements(
+        self, candidate: Candidate, target: Target, stack: Mapping[str, str]
+    ) -> list[Requirement]:
+        """List them. Those of the spec replace any others for the same package."""
+        outline = candidate.outline
+        lines = [*outline.build_requires, *candidate.asked, *candidate.recipe.requires]
+        lines += [
+            package_of_module(module)
+            for module in (*outline.imports, *outline.may_import)
+            if module in IMPORTED and module != "torch"
+        ]
+        lines += ["torch", "setuptools", "ninja", "packaging"] if candidate.needs_torch else []
+        found = list(_applicable(lines, target))
+        if "numpy" in stack:
+            # What is compiled against NumPy 1 does not import under NumPy 2.
+            found = [Requirement("numpy") if it.name == "oldest-supported-numpy" else it for it in found]
+        names = {requirement.name for requirement in found}
+        found += (it for it in map(Requirement, _limits(candidate, target, stack, names)) if it.name in names)
+        own = self.index.spec.source.get(candidate.source.name, SourceSettings()).requires
+        wanted = list(_applicable(own, target))
+        return [*(it for it in found if it.name not in {each.name for each in wanted}), *wanted]
+
     def _resolve(
-        self, candidate: Candidate, requirements: list[Requirement], target: Target, stack: Mapping[str, str]
+        self,
+        candidate: Candidate,
+        requirements: list[Requirement],
+        target: Target,
+        stack: Mapping[str, str],
+        overrides: tuple[str, ...] = (),
     ) -> Resolution:
         name = candidate.source.name
         last = self.kept.files.get(name)
@@ -190,8 +255,10 @@ class Planner:
             tuple(f"{it}=={version}" for it, version in stack.items() if is_framework(it)),
             local,
             {it.name: it.version for it in earlier if is_same},
+            overrides,
         )
-        torch = self.index.releases("torch").get(Version(stack["torch"])) if candidate.needs_torch else None
+        has_torch = candidate.needs_torch and "torch" in stack
+        torch = self.index.releases("torch").get(Version(stack["torch"])) if has_torch else None
         day = _build_day(candidate, target, torch)
         # What the spec asks for may be of any age, and so may what the day cannot supply.
         own = self.index.spec.source.get(name, SourceSettings()).requires
@@ -258,28 +325,6 @@ class Planner:
         return Stack(cuda="0", cudnn=None, python=self._python, wheels=(), conda=python, driver="0")
 
 
-def _build_requirements(
-    candidate: Candidate, own: Iterable[str], target: Target, stack: Mapping[str, str]
-) -> list[Requirement]:
-    """List them. Those of the spec, `own`, replace any others for the same package."""
-    outline = candidate.outline
-    lines = [*outline.build_requires, *candidate.asked, *candidate.recipe.requires]
-    lines += [
-        package_of_module(module)
-        for module in (*outline.imports, *outline.may_import)
-        if module in IMPORTED and module != "torch"
-    ]
-    lines += ["torch", "setuptools", "ninja", "packaging"] if candidate.needs_torch else []
-    found = list(_applicable(lines, target))
-    if "numpy" in stack:
-        # What is compiled against NumPy 1 does not import under NumPy 2.
-        found = [Requirement("numpy") if it.name == "oldest-supported-numpy" else it for it in found]
-    names = {requirement.name for requirement in found}
-    found += (it for it in map(Requirement, _limits(candidate, target, stack, names)) if it.name in names)
-    wanted = list(_applicable(own, target))
-    return [*(it for it in found if it.name not in {each.name for each in wanted}), *wanted]
-
-
 def _build_day(candidate: Candidate, target: Target, torch_day: date | None) -> date | None:
     """Return the day whose setuptools and Cython an archive was written for. Later ones drop old ways."""
     if candidate.day is None or candidate.outline.uses_2to3:
@@ -292,6 +337,8 @@ def _limits(candidate: Candidate, target: Target, stack: Mapping[str, str], name
         yield from ("setuptools<58", "wheel<0.43")
     if "torch" in names and Version(stack.get("torch", "9")) < Version("2.2"):
         yield "setuptools<70"  # Its cpp_extension imports pkg_resources.packaging.
+    if "pkg_resources" in (*candidate.outline.imports, *candidate.outline.may_import):
+        yield "setuptools<81"
     is_old = candidate.day and candidate.day < date(2024, 6, 1)
     if "numpy" in names and Version(stack.get("numpy", "0")).major >= 2 and is_old:
         yield "cython>=3,<3.1"  # NumPy 2's declarations need Cython 3, and 3.1 drops Python 2's names.

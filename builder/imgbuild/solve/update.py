@@ -20,6 +20,7 @@ from imgbuild.image.builders import SourceBuild
 from imgbuild.lock import Base, Change, Lock, Source, Stack, existing_lock, lock_changes, write_lock
 from imgbuild.solve.held_back import HeldBack
 from imgbuild.solve.pins import WORDS, Start, Status, Upgrade, lock_status, stale_project, wheels_named
+from imgbuild.solve.planning import StandIns
 from imgbuild.solve.search import Edits
 from imgbuild.solve.solver import solve
 from imgbuild.solve.uv import Failure, Unsolvable
@@ -86,8 +87,11 @@ def solve_spec(spec: Spec, context: Context, start: Start, *, explain: bool = Tr
     """Solve a spec, and write nothing."""
     base = _base(spec, start, context)
 
-    def describe(source: Source, platform: str, stack: Stack, is_last_try: bool) -> Json:
-        return description_of(SourceBuild(source, spec, base, platform, stack), context, is_last_try)
+    def describe(
+        source: Source, platform: str, stack: Stack, stand_ins: StandIns | None, is_last_try: bool
+    ) -> Json:
+        build = SourceBuild(source, spec, base, platform, stack, stand_ins)
+        return description_of(build, context, is_last_try)
 
     lock, holds = solve(spec, base, start, context.indexes, describe, explain=explain)
     return Outcome(lock, start.previous, holds)
