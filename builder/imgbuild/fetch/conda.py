@@ -1,4 +1,4 @@
-"""Solving against conda-forge, and installing its programs into the cache."""
+"""Asking conda's channels, and installing conda-forge's programs into the cache."""
 
 import errno
 import hashlib
@@ -15,12 +15,14 @@ from filelock import FileLock
 from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.fetch.download import fetch_files
 from imgbuild.fetch.transfer import DiskFull
-from imgbuild.fetch.user_config import ToolPackage, channel_index, index_settings
+from imgbuild.fetch.user_config import CONDA_FORGE, ToolPackage, channel_index, index_settings
 from imgbuild.host import progress
-from imgbuild.host.cache import Folder, not_ours, scratch_dir
+from imgbuild.host.cache import Folder, not_ours, read_sealed, scratch_dir, sealed
 from imgbuild.host.credentials import origin, redact
 from imgbuild.host.files import Json, sha256_of, write_atomic
 from imgbuild.host.process import run
+from imgbuild.lock import CondaPackage
+from imgbuild.spec.conda import match_spec
 
 _JOB = Path(__file__).with_name("rattler_job.py")
 
@@ -30,36 +32,74 @@ def conda_channel() -> str:
     return channel_index().url.rstrip("/")
 
 
-def conda_solve(specs: Sequence[str], **options: Any) -> list[Json]:
+def conda_solve(specs: Sequence[str], channels: Sequence[str] = (CONDA_FORGE,), **options: Any) -> list[Json]:
     """Solve with the user's channel and network settings, for this host unless `options` name another.
 
-    `rattler_job.solve` has the options, and the fields of each package.
+    `rattler_job.solve` has the options, and `rattler_job.Channels` the fields of each package.
     """
-    settings, index, channel = index_settings(), channel_index(), conda_channel()
-    login = index.login or settings.login_for(index.url)
-    answer = _rattler(
-        "solve",
-        specs=specs,
-        channel=channel,
-        cache=Folder.CONDA_INDEX.path(),
-        logins={origin(index.url)[1]: login.basic()} if login else {},
-        retries=min(settings.retries, 2),
-        # rattler's limit is on a whole request, not on a silence, and a channel's index may be large.
-        timeout=max(1, round(4 * settings.timeout)),
-        environment=settings.network_environment(),
-        **options,
-    )
+    answer = _ask("solve", channels, specs=list(map(_with_address, specs)), **options)
     if answer.get("unsolvable"):
+        reason = answer["error"].rstrip()
+        for name in channels:
+            reason = reason.replace(channel_index(name).url, name)
+        have = f"{' and '.join(channels)} {'has' if len(channels) == 1 else 'have'}"
         raise Refused(
-            redact(f"conda-forge has no set of packages for {', '.join(specs)}\n{answer['error']}".rstrip()),
+            redact(f"{have} no set of packages for {', '.join(specs)}\n{reason}"),
             "If you use a mirror of conda-forge, check that it is complete.",
         )
-    if "error" in answer:
-        raise SurroundingsError(
-            redact(f"cannot read the conda channel {channel} ({answer['error']})"),
-            "Check the network, or name a mirror of conda-forge in IMGBUILD_CONDA_CHANNEL.",
-        )
     return sorted(answer["result"], key=lambda package: package["name"])
+
+
+def _with_address(spec: str) -> str:
+    """rattler would look for a named channel at its default address."""
+    channel = match_spec(spec).channel if "::" in spec else None
+    return f"{channel_index(str(channel.name)).url}::{spec.partition('::')[2]}" if channel else spec
+
+
+def conda_search(names: Sequence[str], channels: Sequence[str], subdir: str) -> dict[str, Json]:
+    """Look packages up, as `rattler_job.search` describes."""
+    return dict(_ask("search", channels, platforms=[subdir, "noarch"], names=names)["result"])
+
+
+def conda_contents(packages: Sequence[CondaPackage]) -> list[Json]:
+    """Look into packages, as `rattler_job.inspect` describes. Each is fetched and unpacked only once."""
+    notes = {it: Folder.SCANS.path() / f"conda-{it.sha256}.json" for it in packages}
+    if new := [package for package, note in notes.items() if not read_sealed(note)]:
+        with conda_downloads(), scratch_dir() as folder:
+            paths = fetch_files(new, None, index_settings())
+            answer = _rattler("inspect", archives=[paths[it.sha256] for it in new], folder=folder)
+        if "error" in answer:
+            raise SurroundingsError(
+                f"cannot unpack {', '.join(it.filename for it in new)}: {answer['error']}",
+                "Check the cache's disk, then run the command again.",
+            )
+        for package, contents in zip(new, answer["result"], strict=True):
+            write_atomic(notes[package], sealed(contents))
+    return [read_sealed(note) or {} for note in notes.values()]
+
+
+def _ask(call: str, names: Sequence[str], /, platforms: Sequence[str] | None = None, **request: Any) -> Json:
+    """Make a call that reads channels. Its answer is a result, or that there is no solution."""
+    settings, indexes = index_settings(), {name: channel_index(name) for name in names}
+    logins = {origin(it.url)[1]: it.login or settings.login_for(it.url) for it in indexes.values()}
+    channels = {
+        "urls": {name: index.url.rstrip("/") for name, index in indexes.items()},
+        "cache": Folder.CONDA_INDEX.path(),
+        "logins": {host: login.basic() for host, login in logins.items() if login},
+        "retries": min(settings.retries, 2),
+        # rattler's limit is on a whole request, not on a silence, and a channel's index may be large.
+        "timeout": max(1, round(4 * settings.timeout)),
+        "platforms": platforms,
+    }
+    answer = _rattler(call, settings.network_environment(), channels=channels, **request)
+    if "error" in answer and not answer.get("unsolvable"):
+        others = ", and the channels in ~/.condarc" * (len(names) > 1)
+        places = " or ".join(index.url.rstrip("/") for index in indexes.values())
+        raise SurroundingsError(
+            redact(f"cannot read the conda channel {places} ({answer['error']})"),
+            f"Check the network{others}, or name a mirror of conda-forge in IMGBUILD_CONDA_CHANNEL.",
+        )
+    return answer
 
 
 def _rattler(call: str, environment: dict[str, str] | None = None, **request: object) -> Json:

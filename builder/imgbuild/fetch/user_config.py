@@ -4,11 +4,13 @@ import configparser
 import os
 import re
 import sys
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
 from typing import Any
 
+from pydantic import BaseModel, ValidationError
 from uv import find_uv_bin
 
 from imgbuild.errors import BadInput, SurroundingsError
@@ -22,7 +24,9 @@ from imgbuild.lock import LockedFile
 from imgbuild.spec.reading import read_yaml
 from imgbuild.spec.text import parse_toml
 
-_CHANNEL = "conda-forge"
+CONDA_FORGE = "conda-forge"
+# Anaconda's own packages do not mix with conda-forge's.
+_NOT_CHANNELS = ("defaults", "nodefaults", "main", "r", "free")
 _CONDARC_FILES = (
     "~/.mambarc",
     "~/.condarc",
@@ -267,43 +271,75 @@ class ToolPackage(LockedFile):
     subdir: str
 
 
-def channel_index() -> Index:
-    """Return the address of conda-forge, or of the user's mirror of it."""
-    return _as_index((read_settings().conda_channel or _from_conda() or _from_rattler()).rstrip("/") + "/")
+def channel_index(name: str = CONDA_FORGE) -> Index:
+    """Return the address of a conda channel, or of the user's mirror of it."""
+    mirror = read_settings().conda_channel if name == CONDA_FORGE else None
+    return _as_index((mirror or _from_conda(name) or _from_rattler(name)).rstrip("/") + "/")
 
 
-def _from_conda() -> str | None:
-    if alias := os.environ.get("CONDA_CHANNEL_ALIAS"):
-        return f"{alias.rstrip('/')}/{_CHANNEL}"
+def conda_channels() -> list[str]:
+    """Name the channels that the user's conda asks, in its order. conda-forge is always among them."""
+    names = (channel_name(it) for it in _listed_channels())
+    return [it for it in dict.fromkeys([*names, CONDA_FORGE]) if it not in _NOT_CHANNELS]
+
+
+def channel_name(entry: str) -> str:
+    """Name a channel. Of an address, that is the last part, with its label if it has one."""
+    last = re.search(r"[^/]+(/label/[^/]+)?$", entry.rstrip("/"))
+    return last[0] if last and ("://" in entry or entry.startswith("/")) else entry
+
+
+def _listed_channels() -> list[str]:
+    listed = [it.strip() for it in os.environ.get("CONDA_CHANNELS", "").split(",") if it.strip()]
+    return [
+        os.path.expandvars(it) for it in (*listed, *(it for rc in _condarcs() for it in rc.channels or ()))
+    ]
+
+
+class _Condarc(BaseModel):
+    channels: list[str] | None = None
+    mirrored_channels: dict[str, list[str] | None] | None = None
+    custom_channels: dict[str, str] | None = None
+    channel_alias: str | None = None
+
+
+def _condarcs() -> Iterator[_Condarc]:
     for name in filter(None, (os.environ.get("CONDARC"), *_CONDARC_FILES)):
         path = Path(os.path.expanduser(name))
-        if not os.path.isfile(path):
-            continue
         try:
-            if mirror := _mirror_in(read_yaml(path, typed=True) or {}):
-                return os.path.expandvars(mirror)
-        except (AttributeError, TypeError):
+            if os.path.isfile(path):
+                yield _Condarc.model_validate(read_yaml(path, typed=True) or {})
+        except ValidationError:
             raise BadInput(
                 f"{path} is not a valid conda configuration", "Fix it, or set IMGBUILD_CONDA_CHANNEL."
             ) from None
-    return None
 
 
-def _mirror_in(condarc: dict[str, Any]) -> str | None:
-    mirrors = [
-        *((condarc.get("mirrored_channels") or {}).get(_CHANNEL) or []),
-        *(url for url in condarc.get("channels") or [] if url.rstrip("/").endswith(f"/{_CHANNEL}")),
-    ]
-    if mirrors:
-        return str(mirrors[0])
-    root = (condarc.get("custom_channels") or {}).get(_CHANNEL) or condarc.get("channel_alias")
-    return f"{root.rstrip('/')}/{_CHANNEL}" if root else None
+def _from_conda(name: str) -> str | None:
+    def addresses(channels: list[str]) -> list[str]:
+        return [it for it in channels if it != name and channel_name(it) == name]
+
+    alias = os.environ.get("CONDA_CHANNEL_ALIAS")
+    if alias and name == CONDA_FORGE:
+        return f"{alias.rstrip('/')}/{name}"
+    for condarc in _condarcs():
+        root = (condarc.custom_channels or {}).get(name.partition("/")[0])
+        mirrors = [
+            *((condarc.mirrored_channels or {}).get(name) or []),
+            *addresses(condarc.channels or []),
+            *([f"{root.rstrip('/')}/{name}"] if root else []),
+        ]
+        if mirrors:
+            return os.path.expandvars(mirrors[0])
+        alias = alias or condarc.channel_alias
+    default = alias and os.path.expandvars(f"{alias.rstrip('/')}/{name}")
+    return next(iter(addresses(_listed_channels())), default)
 
 
-def _from_rattler() -> str:
+def _from_rattler(name: str) -> str:
     from rattler import Channel, Config
 
-    default = Channel(_CHANNEL).base_url
+    default = Channel(name).base_url
     for original, mirrors in Config.load_from_default_locations("pixi").mirrors.items():
         if mirrors and default.startswith(original.rstrip("/") + "/"):
             return mirrors[0].rstrip("/") + default.removeprefix(original.rstrip("/"))

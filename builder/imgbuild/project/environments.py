@@ -1,86 +1,99 @@
-"""Reads conda's environment.yml."""
+"""Reads conda's environment.yml, as people write it and as `conda env export` does."""
 
+import posixpath
 import re
+import shlex
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
 
 from imgbuild.project.cog import read_cog as read_cog
+from imgbuild.project.conda_packages import add_conda_specs as add_conda_specs
 from imgbuild.project.dockerfiles import add_pip_install
 from imgbuild.project.findings import Findings
 from imgbuild.spec.credentials import masked
 
-# conda-forge's and the pytorch channel's names, where PyPI's differ.
-_ON_PYPI = {
-    "pytorch": "torch",
-    "pytorch-gpu": "torch",
-    "torchtriton": "triton",
-    "pyg": "torch-geometric",
-    "pytorch_geometric": "torch-geometric",
-    "pytorch-scatter": "torch-scatter",
-    "opencv": "opencv-python-headless",
-    "py-opencv": "opencv-python-headless",
-    "matplotlib-base": "matplotlib",
-    "pytables": "tables",
-    "pysoundfile": "soundfile",
-    "python-graphviz": "graphviz",
-    "msgpack-python": "msgpack",
-    "tensorflow-gpu": "tensorflow",
+_NAMES = ("environment", "environment[-_]*gpu*", "environment[-_]*cuda*", "conda", "conda[-_]env*", "env")
+_ELSEWHERE = ("environment[-_.]*", "env/*", "envs/*", "conda/*", "environments/*")
+_HAS_DEPENDENCIES = re.compile(rb"(?m)^(\xef\xbb\xbf)?dependencies\s*:")
+_FOR_OTHER_USES = re.compile(r"cpu|mac|osx|win|rocm|docs?\b|dev\b|test")
+# conda-lock's selectors are comments, and mamba's are keys.
+_SELECTED = re.compile(r"(?m)^\s*- +['\"]?(.*?)['\"]? +# *\[(.+)\] *\r?$")
+_IS_THE_IMAGE = {
+    **dict.fromkeys(("linux", "linux64", "unix", "x86", "x86_64"), True),
+    **dict.fromkeys(("osx", "osx64", "win", "win32", "win64", "aarch64", "arm64", "ppc64le"), False),
 }
-_ON_APT = {"ffmpeg", "git", "git-lfs", "curl", "wget", "sox", "make", "graphviz"}
-_CUDA = ("pytorch-cuda", "cudatoolkit", "cuda-version", "cuda", "cuda-toolkit")
-# The image has its own of these, or each wheel does.
-_NOT_NEEDED = re.compile(
-    r"_.*|lib(?!rosa).*|(cuda|mkl|xorg)[-_].*|.*(_linux-64|-mutex|openmp)|pip|mkl|blas|nccl|numpy-base|python_abi"
-    r"|ca-certificates|openssl|zlib|bzip2|xz|zstd|ncurses|readline|sqlite|tk"
-)
+# No one asks for these by name.
+_ONLY_IN_EXPORTS = re.compile(r"(_libgcc_mutex|_openmp_mutex|ca-certificates|ld_impl_[\w-]+|tk|vc)=.*")
+_NO_EFFECT = ("name", "prefix", "channels", "dependencies", "variables")
+
+
+def find_environment(folder: Path) -> str | None:
+    """Find the file by its usual names. Failing those, take one that is not plainly for another use."""
+    for pattern in (*_NAMES, *_ELSEWHERE):
+        for path in sorted(it for suffix in ("yml", "yaml") for it in folder.glob(f"{pattern}.{suffix}")):
+            name = path.relative_to(folder).as_posix()
+            if path.is_file() and (pattern == "environment" or _is_environment(path, name)):
+                return name
+    return None
+
+
+def _is_environment(path: Path, name: str) -> bool:
+    with path.open("rb") as stream:
+        return not _FOR_OTHER_USES.search(name) and bool(_HAS_DEPENDENCIES.search(stream.read(1 << 16)))
 
 
 def read_conda(found: Findings, name: str) -> None:
     document = found.yaml_of(name)
-    for entry in document.get("dependencies") or ():
+    selectors = dict(_SELECTED.findall(found.text_of(name)))
+    elsewhere: list[str] = []
+
+    def selected(entries: Sequence[Any] | None) -> Iterator[Any]:
+        if isinstance(entries, str | dict):
+            raise TypeError("not a list")
+        for entry in entries or ():
+            key = next(iter(entry)) if isinstance(entry, dict) else ""
+            selector = selectors.get(entry, "") if isinstance(entry, str) else ""
+            if match := re.fullmatch(r"sel\((.*)\)", key):
+                entry, selector = entry[key], match[1]
+            if _applies(selector):
+                yield entry
+            else:
+                elsewhere.append(masked(str(entry)))
+
+    specs, pip_lists = [], []
+    for entry in selected(document.get("dependencies")):
         if isinstance(entry, dict):
-            _add_pip_lines(found, entry.get("pip") or [], name)
-        elif match := re.fullmatch(
-            r"(?:\S+::)?([\w.-]+)\s*([<>=!~]*\s*[^\s=]*(?:,\S+)*)[\s=]*(\S*)", entry.strip()
-        ):
-            _add_conda_package(found, name, *match.groups())
-        else:
-            found.left.append(f"{name}: {masked(entry)}")
+            pip_lists.append(list(selected(entry.get("pip"))))
+            found.left += [f"{name}: `{key}` among the dependencies" for key in entry if key != "pip"]
+        elif entry:
+            specs.append(entry)
+    is_export = any(map(_ONLY_IN_EXPORTS.fullmatch, specs))
+    add_conda_specs(found, specs, name, list(selected(document.get("channels"))), is_export=is_export)
+    for lines in pip_lists:
+        _add_pip_lines(found, lines, name)
     for variable, value in (document.get("variables") or {}).items():
         found.set_variable("env", variable, value, name)
+    if elsewhere:
+        found.left.append(f"{name}: {', '.join(elsewhere)}, which only other platforms get")
+    found.left += [f"{name}: the key `{key}`" for key in document if key not in _NO_EFFECT]
 
 
-def _add_conda_package(found: Findings, where: str, name: str, limit: str, build: str) -> None:
-    version = limit.lstrip("<>=!~ ")
-    is_exact = bool(version) and not re.match(r"[<>!~]", limit)
-    if name == "python" or name in _CUDA or name == "cudnn":
-        key = "cuda" if name in _CUDA else name
-        found.keys |= (
-            {key: version.partition(".")[0] if key == "cudnn" else _minor(version)} if is_exact else {}
-        )
-    elif name in _ON_APT:
-        found.add_apt(name)
-    elif _NOT_NEEDED.fullmatch(name):
-        return
-    elif build and not re.search(r"py|cuda|\*", build):
-        found.left.append(f"{where}: {name}, which is no Python package")
-    else:
-        # To conda, =1.2 means 1.2.*.
-        star = "" if limit.startswith("==") or version.endswith("*") or build else ".*"
-        found.add(
-            "packages",
-            _ON_PYPI.get(name, name) + (f"=={version}{star}" if is_exact else limit.replace(" ", "")),
-        )
+def _applies(selector: str) -> bool:
+    """Judge a selector such as `linux and not aarch64`. Any other words make it a plain comment."""
+    if not set(selector.split()) - {"and", "or", "not"} <= _IS_THE_IMAGE.keys() or not selector.strip():
+        return True
+    return any(
+        all(_IS_THE_IMAGE.get(term.split()[-1]) != ("not" in term.split()) for term in side.split(" and "))
+        for side in selector.split(" or ")
+    )
 
 
-def _add_pip_lines(found: Findings, lines: list[str], where: str) -> None:
-    options = [word for line in lines if line.startswith("-") for word in line.split()]
-    plain = [re.sub(r"^file:(?!/)", "", line) for line in lines if not line.startswith("-")]
-    if any(option.endswith(("index-url", "-i")) for option in options):
-        # Such a line is for all packages, and most of them are on the default index too.
-        special = [line for line in plain if "+" in line and "://" not in line]
-        add_pip_install(found, [*options, *special], where)
-        options = []
-    add_pip_install(found, [*(word.removeprefix("file:") for word in options), *plain], where)
-
-
-def _minor(version: str) -> str:
-    return ".".join(version.split(".")[:2]).removesuffix(".*")
+def _add_pip_lines(found: Findings, lines: list[str], name: str) -> None:
+    folder, words = posixpath.dirname(name), []
+    for line in lines:
+        for word in shlex.split(line) if line.startswith("-") else [line]:
+            word = re.sub(r"^file:(?!/)", "", word)
+            is_path = word.startswith(".") or ("/" in word and ":" not in word) or words[-1:] == ["-r"]
+            words.append("./" + posixpath.join(folder, word) if is_path else word)
+    add_pip_install(found, words, name)
