@@ -1,6 +1,11 @@
 import struct
+import tarfile
+
+from hypothesis import example, given
+from hypothesis import strategies as st
 
 from imgbuild.image.normalising import normalise_layer
+from imgbuild.oci.tars import header, header_bytes
 from support.layers import contents, hard_link, member, symlink, tar_layer, unpacked
 
 EPOCH = 1_600_000_000
@@ -8,6 +13,26 @@ EPOCH = 1_600_000_000
 
 def normalised(store, *members):
     return normalise_layer(store, tar_layer(store, *members), EPOCH)
+
+
+@given(
+    name=st.text("ab/ ~", min_size=1, max_size=120) | st.text(min_size=1, max_size=20),
+    mode=st.integers(0, 0o7777),
+    size=st.integers(0, 2 * 8**11),
+    mtime=st.integers(-9, 2 * 8**11),
+    uid=st.integers(0, 2 * 8**7),
+)
+@example("a" * 100, 0o7777, 8**11 - 1, 8**11 - 1, 8**7 - 1)
+@example("a" * 101, 0, 0, 0, 0)
+@example("a", 0, 8**11, 0, 0)
+@example("a", 0, 0, -1, 0)
+def test_a_compact_header_is_the_one_that_tarfile_writes(name, mode, size, mtime, uid):
+    info = header(name, mode=mode, size=size, mtime=mtime, owner=(uid, 7))
+    try:
+        expected = info.tobuf(tarfile.USTAR_FORMAT, "ascii", "strict")
+    except ValueError:
+        expected = info.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+    assert header_bytes(info, compact=True) == expected
 
 
 def test_two_engines_at_two_times_give_one_layer(store):

@@ -68,6 +68,16 @@ def read_chunks(stream: IO[bytes], size: int = 1 << 18) -> Iterator[bytes]:
         yield chunk
 
 
+def file_chunks(path: str | Path) -> Iterator[bytes]:
+    """Read a file in chunks. A file object costs as much to make as a small file does to hash."""
+    file = os.open(path, os.O_RDONLY)
+    try:
+        while chunk := os.read(file, 1 << 16):
+            yield chunk
+    finally:
+        os.close(file)
+
+
 def sha256_of(path: Path) -> str:
     with path.open("rb") as stream:
         return hashlib.file_digest(stream, "sha256").hexdigest()

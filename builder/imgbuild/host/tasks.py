@@ -4,7 +4,8 @@ import queue
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextvars import ContextVar
 from threading import Event
 from typing import TypeVar
@@ -35,6 +36,19 @@ def sleep(seconds: float) -> None:
     """Pause, unless the calling task is stopped first."""
     if stop_event().wait(seconds):
         raise Stopped
+
+
+def overlapped(work: Callable[[T], R], items: Iterable[T]) -> Iterator[R]:
+    """Like `map`, but `work`, which must be brief, runs on another thread while the next item is made."""
+    with ThreadPoolExecutor(1) as pool:
+        last = None
+        for item in items:
+            this = pool.submit(work, item)
+            if last:
+                yield last.result()
+            last = this
+        if last:
+            yield last.result()
 
 
 def run_tasks(

@@ -12,12 +12,11 @@ import shlex
 import stat
 import tarfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from imgbuild.errors import BadInput
-from imgbuild.host.files import Json, read_chunks
+from imgbuild.host.files import Json, file_chunks
 from imgbuild.image.folders import FileEntry, Files
 from imgbuild.oci.model import Layer
 from imgbuild.oci.reading import WHITEOUT, note_confined
@@ -197,23 +196,22 @@ def copy_layer(store: Store, members: Sequence[Member], mtime: int) -> Layer:
 
 
 def _entry(member: Member, mtime: int) -> TarEntry:
-    describe = partial(
-        header, member.path, mode=stat.S_IMODE(member.mode), mtime=mtime, owner=(member.uid, member.gid)
-    )
+    info = header(member.path, mode=stat.S_IMODE(member.mode), mtime=mtime, owner=(member.uid, member.gid))
     if stat.S_ISREG(member.mode):
-        size = os.stat(member.source).st_size
-        return describe(size=size), _content(member, size)
-    return describe(
-        kind=tarfile.DIRTYPE if stat.S_ISDIR(member.mode) else tarfile.SYMTYPE, link=member.digest
-    ), ()
+        info.size = os.stat(member.source).st_size
+        return info, _content(member, info.size)
+    info.type, info.linkname = (
+        tarfile.DIRTYPE if stat.S_ISDIR(member.mode) else tarfile.SYMTYPE,
+        member.digest,
+    )
+    return info, ()
 
 
 def _content(member: Member, expected: int) -> Iterator[bytes]:
     digest, size = hashlib.sha256(), 0
-    with open(member.source, "rb", buffering=0) as stream:
-        for chunk in read_chunks(stream, 1 << 16):
-            digest.update(chunk)
-            size += len(chunk)
-            yield chunk
+    for chunk in file_chunks(member.source):
+        digest.update(chunk)
+        size += len(chunk)
+        yield chunk
     if (digest.hexdigest(), size) != (member.digest, expected):
         raise FileChanged

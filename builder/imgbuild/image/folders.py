@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from imgbuild.errors import BadInput
-from imgbuild.host.files import shipped, write_atomic
+from imgbuild.host.files import file_chunks, shipped, write_atomic
 from imgbuild.image.program import program
 from imgbuild.spec.walking import CONTEXT_MARK, walk
 
@@ -137,13 +137,9 @@ def _digest(content: bytes | _Local) -> str:
         return os.readlink(content.path)
     if stat.S_ISDIR(content.mode):
         return ""
-    # A file object costs as much to make as a small file does to hash.
-    digest, file = hashlib.sha256(), os.open(content.path, os.O_RDONLY)
-    try:
-        while chunk := os.read(file, 1 << 16):
-            digest.update(chunk)
-    finally:
-        os.close(file)
+    digest = hashlib.sha256()
+    for chunk in file_chunks(content.path):
+        digest.update(chunk)
     return digest.hexdigest()
 
 

@@ -2,8 +2,9 @@
 
 import hashlib
 import io
+import struct
 import tarfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import chain
 from pathlib import Path
@@ -11,7 +12,8 @@ from typing import IO, cast
 
 from isal import igzip, igzip_lib, isal_zlib
 
-from imgbuild.host.files import read_chunks
+from imgbuild.host.files import file_chunks, read_chunks
+from imgbuild.host.tasks import overlapped
 from imgbuild.oci import model
 
 GZIP_TYPES = (model.LAYER_GZIP, "application/vnd.docker.image.rootfs.diff.tar.gzip")
@@ -23,6 +25,9 @@ BAD_GZIP = cast(tuple[type[Exception], ...], (igzip_lib.IsalError, igzip.BadGzip
 """What reading a damaged layer raises."""
 
 END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
+# A header's name, its five numbers, its checksum, its type, no link, and the format's mark.
+_USTAR = struct.Struct("100s48s8sc100x8s247x")
+_BATCH = 1 << 18
 
 TarEntry = tuple[tarfile.TarInfo, Iterable[bytes]]
 """A header, and as many bytes as it announces."""
@@ -51,8 +56,22 @@ def header_bytes(member: tarfile.TarInfo, *, compact: bool = False) -> bytes:
     """
     if compact and not member.pax_headers:
         with suppress(ValueError):
-            return member.tobuf(tarfile.USTAR_FORMAT, "ascii", "strict")
+            return _plain_header(member) or member.tobuf(tarfile.USTAR_FORMAT, "ascii", "strict")
     return member.tobuf(tarfile.PAX_FORMAT, "utf-8", "surrogateescape")
+
+
+def _plain_header(member: tarfile.TarInfo) -> bytes | None:
+    """Give tarfile's bytes for an ordinary file. It takes as long over one as the rest of a layer does."""
+    name, values = (
+        member.name.encode("ascii"),
+        (member.mode, member.uid, member.gid, member.size, member.mtime),
+    )
+    numbers = b"%07o\0%07o\0%07o\0%011o\0%011o\0" % values
+    is_short = len(name) <= tarfile.LENGTH_NAME and len(numbers) == 48 and min(values) >= 0
+    if not (is_short and member.isreg()) or member.uname or member.gname:
+        return None
+    checksum = sum(name + numbers + b" " * 8 + member.type + tarfile.POSIX_MAGIC)
+    return _USTAR.pack(name, numbers, b"%06o\0 " % checksum, member.type, tarfile.POSIX_MAGIC)
 
 
 def padding(size: int) -> bytes:
@@ -63,35 +82,39 @@ def file_entry(name: str, content: bytes | Path, mode: int = 0o644) -> TarEntry:
     """Describe a file of root's. One on the disk is opened only when its turn comes."""
     if isinstance(content, bytes):
         return header(name, mode=mode, size=len(content)), [content]
-    return header(name, mode=mode, size=content.stat().st_size), _content_of(content)
+    return header(name, mode=mode, size=content.stat().st_size), file_chunks(content)
 
 
-def tree_entries(root: Path, name: str) -> Iterator[TarEntry]:
-    """Describe a file or a whole folder of the host as root's, with its modes, times and links."""
+def tree_entries(root: Path, name: str, without: Collection[str] = ()) -> Iterator[TarEntry]:
+    """Describe a file or a whole folder of the host as root's, with its modes, times and links.
+
+    What has a name in `without` is left out, at any depth.
+    """
     # It remembers inodes, and so finds the hard links.
     describer = tarfile.TarFile(fileobj=io.BytesIO(), mode="w")
 
     def entries(path: Path, name: str) -> Iterator[TarEntry]:
         member = describer.gettarinfo(path, name)
         member.uid, member.gid, member.uname, member.gname = 0, 0, "", ""
-        yield member, _content_of(path) if member.isreg() else ()
+        yield member, file_chunks(path) if member.isreg() else ()
         for child in sorted(path.iterdir()) if member.isdir() else ():
-            yield from entries(child, f"{name}/{child.name}")
+            if child.name not in without:
+                yield from entries(child, f"{name}/{child.name}")
 
     return entries(root, name)
 
 
-def _content_of(path: Path) -> Iterator[bytes]:
-    with path.open("rb") as stream:
-        yield from read_chunks(stream)
-
-
 def tar_chunks(entries: Iterable[TarEntry], *, compact: bool = False) -> Iterator[bytes]:
-    """Yield a tar piece by piece. No piece is empty, which would end a chunked upload."""
+    """Yield a tar in large pieces. None is empty, which would end a chunked upload."""
+    batch, size = list[bytes](), 0
     for member, content in entries:
-        yield header_bytes(member, compact=compact)
-        yield from filter(None, chain(content, [padding(member.size)]))
-    yield END_OF_TAR
+        for piece in chain([header_bytes(member, compact=compact)], content, [padding(member.size)]):
+            batch.append(piece)
+            size += len(piece)
+            if size >= _BATCH:
+                yield b"".join(batch)
+                batch, size = [], 0
+    yield b"".join([*batch, END_OF_TAR])
 
 
 def write_tar(path: Path, entries: Iterable[TarEntry]) -> None:
@@ -128,6 +151,5 @@ def diff_id_of(path: Path) -> str:
 def compressed(chunks: Iterable[bytes]) -> Iterator[bytes]:
     """Compress a stream into one gzip member."""
     deflater = isal_zlib.compressobj(3, isal_zlib.DEFLATED, 31)
-    for chunk in chunks:
-        yield deflater.compress(chunk)
+    yield from overlapped(deflater.compress, chunks)
     yield deflater.flush()

@@ -3,14 +3,12 @@
 The program that runs is always the host's copy: an image's could say anything.
 """
 
-import io
 import re
 import sys
 import tarfile
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
-from pathlib import PurePosixPath
 from typing import NamedTuple, Protocol, TypeVar
 
 from imgbuild.check.nvidia import STACK_FILE
@@ -19,12 +17,13 @@ from imgbuild.engine.gpus import HIDDEN, Devices
 from imgbuild.engine.jobs import no_emulator
 from imgbuild.engine.model import ImageInfo, Run, Sandbox
 from imgbuild.errors import BadInput, Refused, SurroundingsError
+from imgbuild.fetch.conda import conda_environment
 from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.platforms import own_platform
 from imgbuild.host.process import Outcome
 from imgbuild.image.program import PYTHON, TOO_OLD, probe_version, program
-from imgbuild.oci.tars import header
+from imgbuild.oci.tars import TarEntry, file_entry, header, tree_entries, write_tar
 from imgbuild.probe.gate import receipts_for, store_receipt
 from imgbuild.probe.model import (
     LOADER_ERROR,
@@ -41,6 +40,7 @@ _UNUSED = {"__pycache__", "ensurepip", "idlelib", "lib2to3", "pydoc_data", "site
 _T = TypeVar("_T")
 _FOLDER = ".imgbuild-probe"
 _PROGRAM = f"/{_FOLDER}/imgbuild-check"
+_GUEST = f"{_FOLDER}/python"
 # What runc and crun say of a program whose dynamic loader the image lacks.
 _NO_LOADER = re.compile(r"^exec \S+: no such file or directory|missing dynamic library\?", re.MULTILINE)
 
@@ -69,15 +69,14 @@ class _OnEngine:
     require_gpu: bool
 
     def run(self, arguments: Sequence[str]) -> SiteRun:
+        files = [_folder_entry(_FOLDER), file_entry(_PROGRAM, program())]
+        if self.python:
+            command = [self.python, _PROGRAM, *arguments]
+        else:
+            files += _guest_python(self.image.platform)
+            command = [f"/{_GUEST}/bin/python{_VERSION}", "-E", "-s", _PROGRAM, *arguments, "--guest"]
         with scratch_dir() as scratch:
-            with tarfile.open(scratch / "probe.tar", "w") as tar:
-                tar.addfile(header(_FOLDER, kind=tarfile.DIRTYPE, mode=0o755))
-                tar.addfile(header(_PROGRAM, size=len(program())), io.BytesIO(program()))
-                if self.python:
-                    command = [self.python, _PROGRAM, *arguments]
-                else:
-                    guest = _add_interpreter(tar, self.image.platform)
-                    command = [guest, "-E", "-s", _PROGRAM, *arguments, "--guest"]
+            write_tar(scratch / "probe.tar", files)
 
             def start(devices: Devices) -> Outcome:
                 run = Run(command, send=scratch / "probe.tar", timeout=self.options.time_limit)
@@ -111,32 +110,25 @@ def with_gpus_if_possible(
         return start(()), error
 
 
-def _add_interpreter(tar: tarfile.TarFile, image_platform: str) -> str:
-    """Add a relocatable Python for an image that has none, and return its path in the container."""
-    # rattler is slow to import, and only this needs it.
-    from imgbuild.fetch.conda import conda_environment
-
+def _guest_python(image_platform: str) -> Iterator[TarEntry]:
+    """Describe a relocatable Python that any user can run, for an image that has none."""
     if sys.platform != "linux" or image_platform != own_platform():
         raise SurroundingsError(
             f"this host cannot supply a Python for a {image_platform} image that has none",
             f"Audit it on a {image_platform} host, or add python3 to a copy of the image.",
         )
     prefix = conda_environment("audit-python", [f"python {_VERSION}.*"])
-    folder, executable = f"{_FOLDER}/python", f"bin/python{_VERSION}"
     # Of its libraries only libffi goes along: its zlib or libstdc++ would hide that the image lacks them.
     libffi = [f"lib/{path.name}" for path in sorted(prefix.glob("lib/libffi.so.*"))]
-    for name in (".", "bin", "lib"):
-        tar.add(prefix / name, str(PurePosixPath(folder, name)), recursive=False, filter=_for_any_user)
-    for name in (executable, f"lib/python{_VERSION}", *libffi):
-        tar.add(prefix / name, f"{folder}/{name}", filter=_for_any_user)
-    return f"/{folder}/{executable}"
+    yield from map(_folder_entry, (_GUEST, f"{_GUEST}/bin", f"{_GUEST}/lib"))
+    for name in (f"bin/python{_VERSION}", f"lib/python{_VERSION}", *libffi):
+        for member, content in tree_entries(prefix / name, f"{_GUEST}/{name}", _UNUSED):
+            member.mode = 0o755
+            yield member, content
 
 
-def _for_any_user(member: tarfile.TarInfo) -> tarfile.TarInfo | None:
-    if PurePosixPath(member.name).name in _UNUSED:
-        return None
-    member.mode, member.uid, member.gid, member.uname, member.gname = 0o755, 0, 0, "", ""
-    return member
+def _folder_entry(name: str) -> TarEntry:
+    return header(name, kind=tarfile.DIRTYPE, mode=0o755), ()
 
 
 def probe_image(
