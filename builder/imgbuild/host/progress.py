@@ -15,6 +15,9 @@ Advance = Callable[[int], None]
 _LOG_INTERVAL = 10.0
 _lock = threading.RLock()
 _bars: "Progress | None" = None
+_listeners: list[Callable[[str], None]] = []
+"""One for each step that is running, the innermost last."""
+_last_said = 0.0
 
 
 def format_size(size: float) -> str:
@@ -26,7 +29,9 @@ def format_size(size: float) -> str:
 
 
 def say(message: str) -> None:
+    global _last_said
     with _lock:
+        _last_said = time.monotonic()
         if _bars is not None:
             _bars.console.print(message, markup=False, highlight=False, soft_wrap=True)
         else:
@@ -58,10 +63,45 @@ def step(title: str, total: int | None = None) -> Iterator[Advance]:
                 reported = time.monotonic()
                 say(f"{title}: {amount()}")
 
-    with _bar(title, total) as draw:
+    with _bar(title, total) as draw, _listening(title, draw):
         yield advance
     counted = f" ({amount()})" if done else ""
     say(f"{title}: done in {time.monotonic() - started:.1f} s{counted}")
+
+
+def doing(state: str) -> None:
+    """Say what the innermost step is at. It is cheap: a log gets it only when nothing else has been said."""
+    with _lock:
+        for listener in _listeners[-1:]:
+            listener(state)
+
+
+@contextmanager
+def _listening(title: str, draw: Callable[[int, str], None] | None) -> Iterator[None]:
+    started, latest, ended = time.monotonic(), "", threading.Event()
+
+    def listener(state: str) -> None:
+        nonlocal latest
+        if draw is not None:
+            draw(0, state)
+        elif not latest:
+            threading.Thread(target=repeat, daemon=True).start()
+        latest = state
+
+    def repeat() -> None:
+        while not ended.wait(_LOG_INTERVAL / 10):
+            with _lock:
+                if not ended.is_set() and time.monotonic() - _last_said >= _LOG_INTERVAL:
+                    say(f"{title}: {latest} ({time.monotonic() - started:.0f} s)")
+
+    with _lock:
+        _listeners.append(listener)
+    try:
+        yield
+    finally:
+        with _lock:
+            ended.set()
+            _listeners.remove(listener)
 
 
 @contextmanager

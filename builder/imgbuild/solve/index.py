@@ -6,6 +6,7 @@ patterns and the dependencies of dependencies, and no other server hears a priva
 makes imgbuild the one judge of an index's answers: uv can pass over a 401, a 403 or a sign-in page.
 """
 
+import copy
 import json
 import secrets
 import shutil
@@ -64,7 +65,24 @@ class PackageIndex:
         """The file that each release has for a target, as far as that has been asked."""
         self.lacking: dict[str, str] = {}
         """The packages that `indexes` sends to an index which does not list them, each with that index."""
+        self.answers: dict[object, tuple[str, str] | Exception] = {}
+        """What uv has said, by what it was asked."""
+        self.runs: list[int] = []
+        """How many packages each run of uv dealt with."""
         self._omits_hashes = False
+
+    @property
+    def work(self) -> int:
+        """Measure what uv has done, which unlike time is the same everywhere. A start counts as ten."""
+        return sum(self.runs) + 10 * len(self.runs)
+
+    def for_change(self, spec: Spec) -> "PackageIndex":
+        """Return the index for a changed spec with the same indexes. Both remember what either reads."""
+        if spec is self.spec:
+            return self
+        changed = copy.copy(self)
+        changed.spec = spec
+        return changed
 
     def _files(self, name: str) -> list[IndexFile]:
         index = index_for(name, self.spec.indexes)

@@ -218,6 +218,21 @@ def choose_wheels(versions: Mapping[str, Version], target: Target, index: Packag
 def _compile(
     inputs: Mapping[str, Sequence[str]], output: str, options: list[str], target: Target, index: PackageIndex
 ) -> tuple[str, str]:
+    """Return uv's output and its warnings. It is asked nothing twice."""
+    key = (*((name, *lines) for name, lines in inputs.items()), *options, target)
+    if key not in index.answers:
+        try:
+            index.answers[key] = _run(inputs, output, options, target, index)
+        except Unsolvable as error:
+            index.answers[key] = error
+    if isinstance(answer := index.answers[key], Exception):
+        raise answer
+    return answer
+
+
+def _run(
+    inputs: Mapping[str, Sequence[str]], output: str, options: list[str], target: Target, index: PackageIndex
+) -> tuple[str, str]:
     environment = index.listings.default.uv_environment()
     environment.setdefault("UV_CACHE_DIR", str(Folder.UV.path()))
     command = [find_uv_bin(), "pip", "compile", "requirements.in", "--output-file", output, *options]
@@ -235,8 +250,10 @@ def _compile(
             (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
         command += index.listings.default.uv_arguments()
         result = run(command, cwd=folder, env=environment | {"UV_NO_WRAP": "1"})
-        if result.status == 0:
-            return (folder / output).read_text(encoding="utf-8"), result.stderr
+        answer = (folder / output).read_text(encoding="utf-8") if result.status == 0 else ""
+    index.runs.append(max(answer.count("# via"), len(inputs["requirements.in"])))
+    if result.status == 0:
+        return answer, result.stderr
 
     if index.router and index.router.failures:
         raise index.router.failures[0]
