@@ -99,6 +99,8 @@ def test_every_library_that_is_imported_is_declared_and_no_other():
     modules -= {*sys.stdlib_module_names, "imgbuild", "pydantic_core"}
     owners = importlib.metadata.packages_distributions()
     used = {canonicalize_name(owners[module][0]) for module in modules}
+    # It has a program and no module.
+    used.add("shfmt-py")
     assert used == {canonicalize_name(Requirement(text).name) for text in declared}
 
 
