@@ -18,6 +18,7 @@ from pathlib import Path
 
 from compilers import NVCC, install_wrappers
 from job import WRONG_WHEEL, Failure, Job
+from loose_code import fill_if_empty, loose_files
 from supervisor import parallel_jobs, supervise
 
 # Paths and times end up in wheels, so they are the same on every machine.
@@ -76,6 +77,7 @@ def environment(job: Job) -> dict[str, str]:
         env["TORCH_CUDA_ARCH_LIST"] = ";".join(f"{gpu // 10}.{gpu % 10}" for gpu in gpus)
         env["CUDAARCHS"] = ";".join(map(str, gpus))
         env["FORCE_CUDA"] = "1"
+    env["IMGBUILD_GPUS"] = " ".join(map(str, job.gpus))
     env.update({f"IMGBUILD_{name.upper()}": version for name, version in job.stand_ins.items()})
     return {**env, **job.env}
 
@@ -122,6 +124,7 @@ def main(hook: str, job: Job, archive: Path, folder: Path) -> None:
     project = unpack(archive, WORK / "tree") / job.subdirectory
     if job.is_checkout and importlib.util.find_spec("setuptools_scm"):
         list_tracked_files(project)
+    loose = loose_files(project) if job.is_project else []
     env = environment(job)
     install_wrappers(job, WORK / "bin", env["PATH"])
     install_stand_ins(job.stand_ins)
@@ -137,7 +140,7 @@ def main(hook: str, job: Job, archive: Path, folder: Path) -> None:
         from kernels import check_kernels
 
         check_kernels(job, wheel, WORK / "binaries")
-    repack(wheel, folder / wheel.name)
+    repack(fill_if_empty(wheel, project, loose, WORK / "filled.whl"), folder / wheel.name)
 
 
 if __name__ == "__main__":

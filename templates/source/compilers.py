@@ -14,7 +14,9 @@ import re
 import shlex
 import shutil
 import sys
+import sysconfig
 from pathlib import Path
+from typing import Sequence
 
 from job import Job
 
@@ -24,6 +26,7 @@ _ANY_HOST = {
     "x86_64": ["-march=x86-64", "-mavx2", "-mfma", "-mf16c", "-mbmi2"],
     "aarch64": ["-march=armv8.2-a"],
 }
+_DRAFTS = {"0x": "11", "1y": "14", "1z": "17", "2a": "20", "2b": "23"}
 _GENCODE = ("-gencode", "--generate-code")
 _ARCH = ("-arch", "--gpu-architecture")
 # With these nvcc takes one architecture only, or the caller has said exactly what it wants.
@@ -36,12 +39,34 @@ def install_wrappers(job: Job, folder: Path, path: str) -> None:
     if NVCC.exists():
         # Builds call it by this path, and it finds the toolkit from the folder that it is in.
         programs[NVCC] = str(NVCC.rename(NVCC.with_name("nvcc.real")))
-    settings = json.dumps({"gpus": job.gpus, "flags": job.flags})
+    settings = json.dumps(
+        {"gpus": job.gpus, "required": job.required_gpus, "flags": job.flags, "standard": _torchs_standard()}
+    )
     for wrapper, program in programs.items():
         if program:
             words = [sys.executable, "-ESB", __file__, settings, program]
             wrapper.write_text(f'#!/bin/sh\nexec {shlex.join(words)} "$@"\n')
             wrapper.chmod(0o755)
+
+
+def _torchs_standard() -> int:
+    """Return the C++ that torch's headers need, as 17. torch asks for it only if a package asks for none."""
+    path = Path(sysconfig.get_path("purelib"), "torch/utils/cpp_extension.py")
+    return max(
+        map(int, re.findall(r"-std=c\+\+(\d\d)", path.read_text("utf-8") if path.exists() else "")), default=0
+    )
+
+
+def for_torch(arguments: list[str], standard: int) -> list[str]:
+    """Raise the C++ standard of a file that is compiled against torch."""
+    if not any("/torch/include" in word or word.endswith(".rsp") for word in arguments):
+        return arguments
+
+    def raised(word: str) -> str:
+        match = re.fullmatch(r"((?:--?std=)?(?:c|gnu)\+\+)(\w\w)", word)
+        return f"{match[1]}{standard}" if match and _DRAFTS.get(match[2], match[2]) < str(standard) else word
+
+    return list(map(raised, arguments))
 
 
 def _names() -> list[str]:
@@ -62,10 +87,11 @@ def for_any_host(arguments: list[str], flags: dict[str, str]) -> list[str]:
     return result
 
 
-def for_gpus(arguments: list[str], gpus: list[int]) -> list[str]:
+def for_gpus(arguments: list[str], gpus: list[int], required: Sequence[int] = ()) -> list[str]:
     """Drop the architectures that none of `gpus` needs, and name those where the package names none.
 
-    None is added to a package's own list, since its kernels may not work on it.
+    Its kernels may not work on a GPU that its own list lacks. So that gains only those which are `required`,
+    and newer than one that it has.
     """
     if not gpus or any(map(_HANDS_OFF.fullmatch, arguments)):
         return arguments
@@ -82,6 +108,10 @@ def for_gpus(arguments: list[str], gpus: list[int]) -> list[str]:
     single = [it for it in single if it not in ("native", "all", "all-major")]
     if not listed and not single:
         listed = [f"arch=compute_{gpu},code=sm_{gpu}" for gpu in gpus]
+    own = [int(it) for it in re.findall(r"_(\d+)\b", " ".join([*listed, *single]))]
+    served = [*listed, *(f"code=[{it},{it.replace('sm', 'compute')}]" for it in single)]
+    newer = (gpu for gpu in required if own and gpu > min(own) and not _best(served, gpu))
+    listed += [f"arch=compute_{gpu},code=sm_{gpu}" for gpu in newer]
     needed = {each for gpu in gpus for each in _best(listed, gpu)}
     kept = [it for it in listed if it in needed] or listed
     return [*rest, *(f"-arch={it}" for it in single), *(f"-gencode={it}" for it in kept)]
@@ -108,5 +138,5 @@ def _best(listed: list[str], gpu: int) -> list[str]:
 
 if __name__ == "__main__":
     told, real, given = json.loads(sys.argv[1]), sys.argv[2], sys.argv[3:]
-    given = for_gpus(given, told["gpus"]) if real.endswith("nvcc.real") else given
-    os.execv(real, [real, *for_any_host(given, told["flags"])])
+    given = for_gpus(given, told["gpus"], told["required"]) if real.endswith("nvcc.real") else given
+    os.execv(real, [real, *for_any_host(for_torch(given, told["standard"]), told["flags"])])

@@ -23,6 +23,8 @@ class Job:
     subdirectory: str
     is_checkout: bool
     """Whether the files are those of a git commit."""
+    is_project: bool
+    """Whether they are a commit's or a folder's, which unlike a release may never have been made a wheel."""
     env: dict[str, str]
     gpus: list[int]
     """To compile for."""

@@ -130,6 +130,23 @@ def test_a_folder_that_holds_its_own_spec(write, tmp_path):
     assert lock_status(spec).state == "stale"
 
 
+def test_a_folder_whose_build_names_an_empty_submodule(solve, refuse, tmp_path):
+    files = {
+        "a.c": "",
+        "setup.py": "setup(include_dirs=['vendor/glm'])",
+        ".gitmodules": "path = vendor/glm\n",
+    }
+    folder = write_tree(tmp_path / "tool", project_files("tool") | files)
+    assert "git submodule update --init" in refuse(CUDA + "packages: [./tool]")
+    write_tree(folder, {"vendor/glm/glm.h": ""})
+    assert solve(CUDA + "packages: [./tool]").packages["tool"] == "1.0"
+
+
+def test_a_folder_in_rust_is_refused_when_locking(refuse, tmp_path):
+    write_tree(tmp_path / "tool", project_files("tool", build_requires=["maturin"]) | {"Cargo.toml": ""})
+    assert "tool is written in Rust" in refuse(CUDA + "packages: [./tool]")
+
+
 def test_a_folders_links_stay_in_the_project(write, tmp_path):
     folder = write_tree(tmp_path / "project/libs/tool", project_files("tool"))
     (tmp_path / "project/README.md").write_text("shared")

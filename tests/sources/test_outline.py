@@ -120,6 +120,35 @@ setup(name="tool", setup_requires=["psutil"], ext_modules=[CUDAExtension()])
     assert not outline({"examples/a.cu": ""}).compiles
 
 
+def test_kernels_count_only_if_the_build_could_compile_them(outline):
+    assert not outline({"setup.py": "setup(name='t')", "ops/a.cu": ""}).has_kernels
+    assert outline({"setup.py": "setup(**arguments())", "ops/a.cu": ""}).has_kernels
+
+
+@pytest.mark.parametrize(
+    ("more", "code"),
+    [
+        ("# 'arch=compute_60,code=sm_60'", ["compute_90", "sm_75"]),
+        ("flags.append(f'arch=compute_{n},code=sm_{n}')", []),
+        ("if os.environ.get('TORCH_CUDA_ARCH_LIST'): flags = []", []),
+        ("other = CUDAExtension('b')", []),
+    ],
+)
+def test_a_list_of_architectures_counts_only_if_it_is_fixed(outline, more, code):
+    script = "flags = ['-gencode=arch=compute_75,code=sm_75', 'arch=compute_90,code=compute_90']\n"
+    script += f"{more}\nsetup(ext_modules=[CUDAExtension('a', flags)])"
+    assert outline({"setup.py": script}).gpu_code == code
+
+
+def test_hatchlings_hooks_add_their_requirements(outline):
+    text = '[build-system]\nrequires = ["hatchling"]\nbuild-backend = "hatchling.build"\n'
+    found = outline(
+        {"pyproject.toml": text + '[tool.hatch.build.targets.wheel.hooks.a]\ndependencies = ["b"]'}
+    )
+    assert (found.build_requires, found.must_ask) == (["hatchling", "b"], False)
+    assert outline({"pyproject.toml": text + "[tool.hatch.build.hooks.custom]"}).must_ask
+
+
 def test_a_zip_with_no_top_folder_and_a_file_that_is_no_archive(tmp_path):
     with zipfile.ZipFile(tmp_path / "a.zip", "w") as archive:
         archive.writestr("setup.cfg", "\ufeff[metadata]\r\nname = tool\r\n")

@@ -22,11 +22,14 @@ from imgbuild.spec.text import parse_toml
 
 FORMAT = 2
 _SETTINGS = ("pyproject.toml", "setup.py", "setup.cfg")
-_READ = {*_SETTINGS, "PKG-INFO", "requires.txt", "CMakeLists.txt", "meson.build"}
+_READ = {*_SETTINGS, "PKG-INFO", "requires.txt", "CMakeLists.txt", "meson.build", ".gitmodules"}
 _NOT_BUILT = re.compile(r"(^|/)(tests?|testing|examples?|samples?|demos?|docs?|benchmarks?|tutorials?)/")
 _COMPILED = (".c", ".cc", ".cpp", ".cxx", ".pyx", ".cu", ".rs")
 _MAKES_EXTENSIONS = re.compile(r"ext_modules|ext-modules|cffi_modules|mypyc|rust_extensions")
 _USES_CUDA = re.compile(r"CUDAExtension|CUDA_(HOME|ROOT|PATH)|CUDAToolkit|\bnvcc\b")
+_MAY_COMPILE = re.compile(
+    r"(?i)ext.modules|extension|nvcc|cmake|build_ext|hatch\.build.*hooks|poetry\.build|build\.py"
+)
 _CHANGES_METADATA = re.compile(r"egg_info|distclass|_scm|pbr")
 _REQUIREMENTS = ("install_requires", "extras_require", "python_requires")
 # What gives a setup.py the same answer on every machine.
@@ -161,7 +164,12 @@ class Outline(BaseModel):
     may_import: list[str] = []
     compiles: bool = False
     has_kernels: bool = False
+    gpu_code: list[str] = []
+    """What its kernels are compiled to, if it has a fixed list."""
     uses_cuda: bool = False
+    needs_rust: bool = False
+    absent_submodules: list[str] = []
+    """Those that its build names, if none has been checked out."""
     uses_2to3: bool = False
     stub_for: str = ""
     """The index from which its build would only download a wheel."""
@@ -194,9 +202,16 @@ def _outline(archive: Archive, texts: dict[str, str]) -> Outline:
     requires += ["wheel"] if back_end == "setuptools" else []
     requires += [early] if isinstance(early, str) else early or []
     requires += re.findall(r"(?m)^\s*(\w[^#\n]*)", config.get("options", "setup_requires", fallback=""))
+    build = tool.get("hatch", {}).get("build", {})
+    hooks = build.get("hooks", {}) | build.get("targets", {}).get("wheel", {}).get("hooks", {})
+    requires += [line for hook in hooks.values() for line in hook.get("dependencies", [])]
+    # A hook's own code may name more, and a build may want the project's requirements too.
+    has_own_hook = "custom" in hooks or "require-runtime-" in texts.get("pyproject.toml", "")
     names = {canonicalize_name(Requirement(line).name) for line in requires}
     is_usual = back_end in BACK_ENDS and "backend-path" not in system
-    steering = "\n".join(text for name, text in texts.items() if "/" not in name and name != "PKG-INFO")
+    steering = "\n".join(
+        text for name, text in texts.items() if "/" not in name and name not in ("PKG-INFO", ".gitmodules")
+    )
 
     published, static = _published(texts, script, back_end if is_usual else "")
     is_plain = back_end == "setuptools" and is_usual and early is not None and names <= _PLAIN_TOOLS
@@ -207,6 +222,13 @@ def _outline(archive: Archive, texts: dict[str, str]) -> Outline:
 
     built = [name for name in archive.files if not _NOT_BUILT.search(name)]
     has_code = any(name.endswith(_COMPILED) for name in built)
+    # Many a repository has kernels that its own package does not build.
+    may_compile = (
+        not is_usual or BACK_ENDS[back_end] or script.has_hidden_arguments or _MAY_COMPILE.search(steering)
+    )
+    has_rust = any(name.endswith("Cargo.toml") for name in built) and not re.search(
+        r"optional *= *[Tt]rue *[,)]", steering
+    )
     stated = published.name if published else project.get("name") or tool.get("poetry", {}).get("name")
     return Outline(
         name=stated or config.get("metadata", "name", fallback="") or script.argument("name", "") or "",
@@ -214,12 +236,18 @@ def _outline(archive: Archive, texts: dict[str, str]) -> Outline:
         published=published,
         build_requires=[str(Requirement(line)) for line in requires],
         follows_stack=not (is_usual and back_end == "setuptools") or _follows_stack(script),
-        must_ask=early is None or not is_usual,
+        must_ask=early is None or has_own_hook or not is_usual,
         imports=sorted(script.imports),
         may_import=sorted(script.may_import),
         compiles=has_code or bool(_MAKES_EXTENSIONS.search(steering)),
-        has_kernels=any(name.endswith(".cu") for name in built),
-        uses_cuda=has_code and bool(_USES_CUDA.search(steering)),
+        has_kernels=bool(may_compile) and any(name.endswith(".cu") for name in built),
+        gpu_code=script.gpu_code,
+        needs_rust=has_rust
+        and bool(names & {"maturin", "setuptools-rust"} or "setuptools_rust" in script.imports),
+        absent_submodules=_absent_submodules(archive, texts.get(".gitmodules", ""), steering)
+        if has_code
+        else [],
+        uses_cuda=has_code and bool(may_compile and _USES_CUDA.search(steering)),
         uses_2to3=bool(re.search(r"""use_2to3["'\] ]*[=:] *(True|1)""", steering)),
         stub_for=_stub_for(back_end, tool, stated or "", steering),
         # Back ends that came with pyproject.toml give every file one fixed time.
@@ -246,6 +274,13 @@ def _published(
         is_whole = egg_info or not (may_require or script.has_hidden_arguments)
         is_steady = bool(is_whole) and all(map(_STEADY.fullmatch, script.influences(_REQUIREMENTS)))
     return published, published if is_steady or _is_binding(texts["PKG-INFO"]) else None
+
+
+def _absent_submodules(archive: Archive, listing: str, steering: str) -> list[str]:
+    paths = re.findall(r"(?m)^\s*path\s*=\s*(.+?)\s*$", listing)
+    if any(name.startswith(f"{path}/") for path in paths for name in archive.files):
+        return []
+    return [path for path in paths if path in steering]
 
 
 def _follows_stack(script: SetupScript) -> bool:

@@ -98,6 +98,8 @@ class BuildRecipe:
     cuda_if: str = ""
     """A pattern for the NAME=VALUE that makes it compile what it would otherwise leave until it runs."""
     oldest_gpu: int = 0
+    exact_gpus: tuple[str, ...] = ()
+    """Those for which the code of their family's first GPU will not do."""
     job_gb: float = 0
     """The memory that one compiler takes, if that is more than usual."""
     flags: Mapping[str, str] = field(default_factory=dict)
@@ -129,7 +131,12 @@ _RECIPES = {
     # FLASH_ATTN_CUDA_ARCHS stays at its default, since the build drops the architectures that nobody wants.
     "flash-attn": _dao("FLASH_ATTENTION", 80, 5),
     "causal-conv1d": _dao("CAUSAL_CONV1D", 70, 0),
-    "mamba-ssm": _dao("MAMBA", 70, 4),
+    "mamba-ssm": _dao("MAMBA", 70, 4, MAMBA_KEEP_CUDA_BUILD="TRUE"),
+    "transformer-engine-torch": _dao("NVTE_PYTORCH", 0, 4),
+    "apex": BuildRecipe({"APEX_CPP_EXT": "1", "APEX_CUDA_EXT": "1"}, ("torch", "packaging")),
+    # These compile their kernels only when asked, and work without.
+    "basicsr": BuildRecipe(cuda=False, cuda_if="BASICSR_EXT=True"),
+    "monai": BuildRecipe(cuda=False, cuda_if="BUILD_MONAI=1"),
     "deepspeed": BuildRecipe(
         {"DS_ACCELERATOR": "cuda"},
         ("torch", "numpy", "py-cpuinfo", "psutil", "packaging"),
@@ -153,6 +160,7 @@ _RECIPES = {
             "CMAKE_ARGS": "-DGGML_CUDA=on -DGGML_NATIVE=OFF -DGGML_CUDA_NO_VMM=ON "
             "-DCMAKE_CUDA_ARCHITECTURES={archs}"
         },
+        exact_gpus=("sm_121",),  # It compiles for sm_120a where it is asked for sm_120.
         libraries=("cublas",),
         headers=("nvml",),
     ),
@@ -165,9 +173,11 @@ _RECIPES = {
 """By a pattern for the package's name."""
 
 
-def recipe_for(name: str, spec: Spec) -> BuildRecipe:
+def recipe_for(name: str, spec: Spec, version: str = "") -> BuildRecipe:
     """Return a package's recipe, with its entry under `source` laid over it."""
     known = next((it for pattern, it in _RECIPES.items() if re.fullmatch(pattern, name)), BuildRecipe())
+    if name == "mmcv" and version.startswith("1."):
+        known = BuildRecipe(cuda=False)  # With its kernels it was called mmcv-full.
     own = spec.source.get(name, SourceSettings())
     env = {**known.env, **own.env}
     asked = known.cuda_if and any(re.fullmatch(known.cuda_if, f"{key}={it}") for key, it in env.items())

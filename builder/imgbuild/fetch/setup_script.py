@@ -1,6 +1,7 @@
 """What a setup.py shows without being run: its imports, its fixed arguments, and what the rest depend on."""
 
 import ast
+import re
 import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
@@ -36,6 +37,19 @@ class SetupScript:
     def may_import(self) -> set[str]:
         found = {path.partition(".")[0] for node in self._nodes for _, path in _imported(node)}
         return found - self.imports - {""}
+
+    @property
+    def gpu_code(self) -> list[str]:
+        """What its one CUDA extension is compiled to, such as sm_80, if the script fixes that."""
+        constants = (it.value for it in self._nodes if isinstance(it, ast.Constant))
+        text = "\n".join(it for it in constants if isinstance(it, str))
+        calls = [ast.unparse(it) for it in self._nodes if isinstance(it, ast.Call | ast.Compare)]
+        is_told = any(re.match(r"[\w.]*\(?'TORCH_CUDA_ARCH_LIST'", it) for it in calls)
+        extensions = sum(bool(re.match(r"[\w.]*CUDAExtension\(", it)) for it in calls)
+        if is_told or extensions != 1 or re.search(r"(compute|sm)_(?!\d|[a-z]{3})|-arch\b", text):
+            return []
+        listed = " ".join(re.findall(r"arch=compute_\w+,\s*code=(\S+)", text))
+        return sorted(set(re.findall(r"(?:sm|compute)_\d+[af]?", listed)))
 
     def argument(self, name: str, default: Any) -> Any:
         """Return a keyword argument of setup(), or None if it is computed."""

@@ -88,7 +88,7 @@ class SourceBuild:
     @cached_property
     def job(self) -> Json:
         """The fields of the `Job` in templates/source/job.py."""
-        source, recipe = self.source, recipe_for(self.source.name, self.owner)
+        source, recipe = self.source, recipe_for(self.source.name, self.owner, self.source.version)
         own = self.owner.source.get(source.name, SourceSettings())
         gpus = [gpu_number(gpu) for gpu in source.gpus]
         env = dict.fromkeys(_VERSION_VARIABLES if source.address else (), source.version)
@@ -98,6 +98,7 @@ class SourceBuild:
             "version": source.version,
             "subdirectory": self.address.subdirectory if self.address else "",
             "is_checkout": source.kind == "git",
+            "is_project": source.kind in ("git", "folder"),
             "env": env,
             "gpus": gpus,
             "required_gpus": [gpu_number(gpu) for gpu in architectures(self.owner, "gpus")] if gpus else [],

@@ -38,6 +38,7 @@ from imgbuild.spec.model import Address
 
 _MOST_READ = 8
 """Of one package's releases. A conflict could otherwise have every one of them run in a container."""
+_FOR_A_CUDA = r"^([\w.-]+[-_]cu(?:da)?)1\d(?=x?\b)"
 AT_ONCE = 4
 """How many sources are read side by side."""
 
@@ -78,6 +79,22 @@ class Candidate:
         return (
             "torch" in (*self.outline.imports, *(canonicalize_name(it.name) for it in listed)) or is_optional
         )
+
+    @property
+    def needs_rust(self) -> bool:
+        """Whether it would fetch crates. A spec that gives it cargo vouches that it has them."""
+        return self.outline.needs_rust and not any(it.startswith("cargo") for it in self.recipe.apt)
+
+    @property
+    def by_cuda(self) -> list[str]:
+        """The requirements that its setup.py chose for its publisher's CUDA, such as core-cu13."""
+        outline = self.outline
+        if not (outline.published and self.needs_stack and outline.follows_stack) or outline.static:
+            return []
+        return [it for it in outline.published.requires if re.match(_FOR_A_CUDA, it) and "extra" not in it]
+
+    def requirements_on(self, major: int) -> list[str]:
+        return [re.sub(_FOR_A_CUDA, rf"\g<1>{major}", line, count=1) for line in self.by_cuda]
 
     @property
     def needs_stack(self) -> bool:
@@ -152,6 +169,14 @@ class Stub(Refused):
         self.name, self.index = name, index
 
 
+class NeedsRust(Refused):
+    def __init__(self, title: str) -> None:
+        super().__init__(
+            f"{title} is written in Rust, whose crates a build cannot fetch, since it has no network",
+            "Build its wheel with `pip wheel --no-deps`, and list that file in its place.",
+        )
+
+
 class Unavailable(Unsolvable):
     """The solution needs sources that cannot be had."""
 
@@ -164,7 +189,8 @@ class Unavailable(Unsolvable):
 class Resolver:
     def __init__(self, index: PackageIndex, folder: Path, describe: Callable[[Candidate], Candidate]) -> None:
         self._index, self._folder, self._describe = index, folder, describe
-        self.releases = cache(self._releases)
+        self._archives = cache(self._without_wheels)
+        self._in_rust: set[str] = set()
         self._read: dict[str, dict[Version, Candidate | Refused]] = {}
         self._ahead: dict[tuple[str, Version], Candidate | Refused] = {}
         """What has been read side by side, and is yet to be considered in turn."""
@@ -174,9 +200,22 @@ class Resolver:
         self._folders: dict[tuple[object, ...], Path] = {}
         self._turn = threading.RLock()
         self.placed = {package.name for package in index.spec.packages if package.wheel or package.address}
+        self.local: dict[str, Candidate] = {}
+        """The sources among `placed`, as far as they have been read."""
 
-    def _releases(self, name: str, target: Target) -> dict[Version, IndexFile]:
-        """Return the archive of each release that has no wheel for the target. Frameworks are never built."""
+    def releases(self, name: str, target: Target) -> dict[Version, IndexFile]:
+        """Return the archive of each release that has no wheel for the target.
+
+        Frameworks are never built, nor is a package of which a release has turned out to need Rust.
+        """
+        return {} if name in self._in_rust else self._archives(name, target)
+
+    def sources_in(self, found: Resolution) -> list[Candidate]:
+        read = (self._read[name][found.versions[name]] for name in sorted(found.sources))
+        placed = (it for name, it in sorted(self.local.items()) if name in found.versions)
+        return [it for it in (*read, *placed) if isinstance(it, Candidate)]
+
+    def _without_wheels(self, name: str, target: Target) -> dict[Version, IndexFile]:
         if is_framework(name) or name in RENAMED:
             return {}
         archives = self._index.archives_of(name, target)
@@ -205,17 +244,17 @@ class Resolver:
 
     def resolve(self, request: Request, target: Target) -> Resolution:
         if not request.archives:
-            return resolve(request, (), target, self._index)
+            return self._resolve(request, [], target)
         while True:
             with self._turn:
                 names = self._with_implied(request.archives) - request.local.keys()
                 folders = [self._stand_ins(name, request, target) for name in sorted(names)]
                 known = {(name, version) for name in names for version in self._read.get(name, ())}
-            found = resolve(request, folders, target, self._index)
+            found = self._resolve(request, folders, target)
             chosen = {
                 name: found.versions[name]
                 for name in sorted(names & found.versions.keys())
-                if found.versions[name] in self.releases(name, target)
+                if found.versions[name] in self._archives(name, target)
             }
             if known.issuperset(chosen.items()):
                 break
@@ -231,6 +270,17 @@ class Resolver:
             self._index.chosen[name, version, target] = IndexFile(path.name, path.as_uri())
         return replace(found, sources=frozenset(chosen))
 
+    def _resolve(self, request: Request, folders: list[Path], target: Target) -> Resolution:
+        try:
+            return resolve(request, folders, target, self._index)
+        except Unsolvable as error:
+            if not (names := sorted(error.failure.lack_wheels & self._in_rust)):
+                raise
+            heading = f"{names[0]} has no wheel for Python {target.python}, and its source needs Rust"
+            text = "Rust fetches its crates, and a build has no network."
+            failure = replace(error.failure, no_wheel="", is_about_python=True)
+            raise Unsolvable(failure.after(Failure(text, heading=heading))) from None
+
     def candidate(self, name: str, version: Version, target: Target) -> Candidate:
         """Read a release's archive, or raise Refused."""
         with self._in_turn():
@@ -244,6 +294,7 @@ class Resolver:
                 except BaseException:
                     del read[version]
                     raise
+                self._in_rust |= {name} if isinstance(read[version], NeedsRust) else set()
             if isinstance(found := read[version], Refused):
                 raise found
             return found
@@ -283,7 +334,7 @@ class Resolver:
         outline = outline_of(source, None, self._index)
         if outline.stub_for:
             raise Stub(name, outline.stub_for)
-        recipe = recipe_for(name, self._index.spec)
+        recipe = recipe_for(name, self._index.spec, source.version)
         candidate = self._describe(Candidate(source, outline, recipe, listed.uploaded or outline.written))
         write_stand_in(self._folder / "read", name, str(version), stand_in_fields(candidate, self.placed))
         return candidate

@@ -104,6 +104,7 @@ class Placing:
             source, fields = candidate.source, stand_in_fields(candidate, planner.resolver.placed)
             wheel = write_stand_in(self._folder / source.address, source.name, source.version, fields)
             planner.places[source.name] = Placed(candidate, wheel)
+            planner.resolver.local[source.name] = candidate
         return True
 
     def _first_pass(self, problem: Problem, waiting: list[Candidate]) -> Against:
@@ -186,6 +187,11 @@ def _placed_source(
             day = date.fromisoformat(commit.day)
 
     outline = outline_of(source, address, index)
+    if address.kind == "folder" and outline.absent_submodules:
+        raise Refused(
+            f"{address} is built with its submodule {outline.absent_submodules[0]}, which is empty",
+            "Run `git submodule update --init --recursive`, and see that no .dockerignore leaves it out.",
+        )
     if package.name == unnamed(address) and re.fullmatch(r"\w[\w.-]*", outline.name, re.ASCII):
         source = source.model_copy(update={"name": canonicalize_name(outline.name)})
     if outline.published and not last:
@@ -207,7 +213,7 @@ def _with_identity(candidate: Candidate, package: Package, index: PackageIndex) 
             f"{package.address} calls itself {name!r} {version!r}, which is no valid name and version",
             "Give it a name and a version in its pyproject.toml or setup.py.",
         ) from None
-    return replace(candidate, source=source, recipe=recipe_for(name, index.spec))
+    return replace(candidate, source=source, recipe=recipe_for(name, index.spec, version))
 
 
 def _downloaded(file: Locked, address: Address, index: PackageIndex) -> Locked:

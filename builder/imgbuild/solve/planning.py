@@ -14,7 +14,7 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from imgbuild.check.conventions import package_of_module
-from imgbuild.check.gpus import gpu_number
+from imgbuild.check.gpus import gpu_number, runs_on
 from imgbuild.check.nvidia import COMPILER_LIBRARIES, is_from_the_toolkit
 from imgbuild.errors import Refused
 from imgbuild.fetch.digest import architectures
@@ -23,7 +23,7 @@ from imgbuild.fetch.recipes import IMPORTED, recipe_for
 from imgbuild.fetch.rules import is_framework
 from imgbuild.host.files import Json
 from imgbuild.lock import Base, Source, Stack, Wheel, with_nested
-from imgbuild.solve.archives import Candidate, Resolver
+from imgbuild.solve.archives import Candidate, NeedsRust, Resolver
 from imgbuild.solve.index import PackageIndex
 from imgbuild.solve.pins import KeptPins
 from imgbuild.solve.search import Solution
@@ -94,6 +94,8 @@ class Planner:
         An archive that needs the stack is taken at its publisher's word, since the stack is not solved yet.
         Another source comes back without metadata if it has to wait for that.
         """
+        if candidate.needs_rust:
+            raise NeedsRust(candidate.source.name)
         outline, needs_stack = candidate.outline, candidate.needs_stack
         known = outline.static or (outline.published if needs_stack else None)
         if known and (needs_stack or not outline.must_ask):
@@ -286,7 +288,8 @@ class Planner:
         return found
 
     def _gpus(self, candidate: Candidate, stack: Stack) -> tuple[str, ...]:
-        spec, oldest = self.index.spec, candidate.recipe.oldest_gpu
+        spec, recipe, code = self.index.spec, candidate.recipe, candidate.outline.gpu_code
+        oldest = min((gpu_number(it.replace("compute", "sm")) for it in code), default=recipe.oldest_gpu)
         wanted = architectures(spec, "gpus")
         if too_old := [gpu for gpu in wanted if gpu_number(gpu) < oldest]:
             raise Refused(
@@ -294,7 +297,9 @@ class Planner:
                 f"Take that GPU out of `gpus` ({spec.origin('gpus')}), or do without the package.",
             )
         served = [gpu for gpu in stack.gpus if gpu not in _LEFT_OUT and gpu_number(gpu) >= oldest]
-        return tuple(sorted({_RUNS_CODE_OF.get(gpu, gpu) for gpu in wanted or served}, key=gpu_number))
+        chosen = wanted or [gpu for gpu in served if runs_on(code, gpu)] or served
+        compiled = {gpu if gpu in recipe.exact_gpus else _RUNS_CODE_OF.get(gpu, gpu) for gpu in chosen}
+        return tuple(sorted(compiled, key=gpu_number))
 
     def _system(self, candidate: Candidate, cuda: Version | None) -> tuple[str, ...]:
         name = candidate.source.name

@@ -38,6 +38,8 @@ class Failure:
     """uv's reasoning, or a rule's. It is only ever shown."""
     names: frozenset[str] = frozenset()
     """Every package that it is about is among these."""
+    heading: str = ""
+    """The cause in one line, where a rule knows it."""
     unknown_package: str = ""
     unknown_release: str = ""
     no_wheel: str = ""
@@ -61,6 +63,7 @@ class Failure:
         return replace(
             self,
             text=f"{rule.text}\n{self.text}".strip(),
+            heading=rule.heading or self.heading,
             names=rule.names | self.names,
             is_about_stack=rule.is_about_stack or self.is_about_stack,
         )
