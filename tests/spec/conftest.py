@@ -2,6 +2,7 @@ import pytest
 
 from imgbuild.errors import BadInput
 from imgbuild.spec.loading import load_spec
+from support.sources import write_tree
 
 
 @pytest.fixture(autouse=True)
@@ -35,3 +36,14 @@ def refusal(load):
         return str(caught.value)
 
     return refusal
+
+
+@pytest.fixture
+def read(project):
+    """Write a project's files, and load a spec that names one of them."""
+
+    def read(entry, files):
+        write_tree(project, files | {"images/app.yaml": f"requirements: ['../{entry}']"})
+        return load_spec(project / "images/app.yaml")
+
+    return read

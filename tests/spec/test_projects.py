@@ -3,9 +3,12 @@
 from pathlib import Path
 
 import pytest
+from packaging.version import Version
 
 from imgbuild.errors import BadInput
-from imgbuild.spec.loading import load_spec
+from imgbuild.solve.target import Target
+from imgbuild.spec.model import SourceSettings
+from imgbuild.spec.projects.reading import describe
 from support.sources import write_tree
 
 PYPROJECT = """
@@ -56,15 +59,6 @@ more = ["f"]
 [tool.poetry.group.dev.dependencies]
 g = "2.*"
 """
-
-
-@pytest.fixture
-def read(tmp_path):
-    def read(entry, files):
-        write_tree(tmp_path, files | {"images/app.yaml": f"requirements: ['../{entry}']"})
-        return load_spec(tmp_path / "images/app.yaml")
-
-    return read
 
 
 def texts(packages):
@@ -151,6 +145,137 @@ def test_pips_options(read, tmp_path, monkeypatch):
     assert (spec.more_indexes[0].login.password, "hunter2" in repr(spec)) == ("hunter2", False)
 
 
+def test_what_has_no_effect_is_listed_with_its_line(read):
+    text = (
+        "a -C x=1\npkg_resources==0.0.0\n--trusted-host x.example\n--no-deps\n-c limits.txt\n--prefer-binary"
+    )
+    spec = read("r.txt", {"r.txt": text, "limits.txt": "b @ https://x.example/b.zip"})
+    assert texts(spec.packages) == ["a"]
+    assert [it.partition(", since ")[0] for it in spec.left_out] == [
+        "r.txt:1: the option --config-settings",
+        "r.txt:2: pkg-resources 0.0.0",
+        "r.txt:3: the option --trusted-host",
+        "r.txt:4: the option --no-deps",
+        "limits.txt:1: a constraint that names a place",
+    ]
+
+
+def test_options_among_the_entries(load, write, refusal, monkeypatch):
+    monkeypatch.setenv("WORD", "hunter2")
+    write("r.txt", "a\nb==1")
+    entries = "['r.txt --no-deps --pre', '--extra-index-url https://me:${WORD}@x.example', '-f .']"
+    spec = load(f"packages: [c, d==1 --no-deps]\nrequirements: {entries}")
+    assert [it.name for it in spec.packages if it.no_deps] == ["d", "a", "b"]
+    assert ([it.role for it in spec.more_indexes], texts(spec.constraints)) == (
+        ["extra", "links"],
+        ["a>=0.dev0"],
+    )
+    said = refusal("requirements: ['--extra-index-url https://me:hunter2@x.example']")
+    assert "must hold no password" in said and "hunter2" not in said
+
+
+def test_an_extra_that_names_the_project_under_a_marker(read):
+    text = """
+        [project]
+        name = "app"
+        [project.optional-dependencies]
+        gpu = ["fast; python_version < '3.13'", "more"]
+        all = ["App[gpu]>=1; sys_platform == 'linux'"]
+    """
+    assert texts(read("pyproject.toml[all]", {"pyproject.toml": text}).packages) == [
+        'fast; python_version < "3.13" and sys_platform == "linux"',
+        'more; sys_platform == "linux"',
+    ]
+
+
+def test_uvs_settings_take_effect_or_are_listed(read):
+    text = """[project]
+name = "app"
+dependencies = ["a", "b"]
+[tool.uv]
+exclude-newer = 2024-03-26T00:00:00Z
+exclude-newer-package = {A = "2025-01-01", b = false, c = "1 week"}
+exclude-dependencies = ["heavy"]
+resolution = "lowest"
+no-build-package = ["c"]
+no-binary-package = ["d"]
+cache-dir = "x"
+dependency-metadata = [{name = "b", requires-dist = ["e"]}]
+extra-build-dependencies.a = ["cython<3", {requirement = "torch", match-runtime = true}]
+extra-build-variables.a = {FAST = "1", A_SKIP_CUDA_BUILD = "TRUE", HF_TOKEN = "hf_%s"}
+""" % ("aB3" * 12)
+    spec = read("pyproject.toml", {"pyproject.toml": text})
+    assert (spec.as_of, spec.cutoffs, spec.only_binary) == (
+        "2024-03-25",
+        {"a": "2025-01-01", "b": ""},
+        ("c",),
+    )
+    assert texts(spec.overrides) == ['heavy; python_version < "0"']
+    assert [(it.name, it.no_deps) for it in spec.packages] == [("a", False), ("b", True), ("e", False)]
+    built = SourceSettings({"FAST": "1"}, requires=("cython<3", "torch"), takes_wheel=True)
+    assert spec.source == {"a": built, "d": SourceSettings()}
+    assert sorted(it.partition(", since ")[0] for it in spec.left_out) == [
+        "pyproject.toml:14: A_SKIP_CUDA_BUILD for the build of a",
+        "pyproject.toml:14: HF_TOKEN for the build of a",
+        "pyproject.toml:5: exclude-newer '1 week'",
+        "pyproject.toml:8: tool.uv.resolution",
+    ]
+
+
+def test_sources_follow_the_platform(read):
+    text = """
+        [project]
+        name = "app"
+        dependencies = ["lib", "tool>=1"]
+        [tool.uv]
+        index = [{name = "gpu", url = "https://x.example/gpu", explicit = true}]
+        sources.lib = {index = "gpu", marker = "platform_machine == 'x86_64'"}
+        sources.tool = {git = "https://git.example/tool", marker = "platform_machine == 'aarch64'"}
+    """
+    spec = read("pyproject.toml", {"pyproject.toml": text})
+    assert {it.platform: it.url for it in spec.routes} == {
+        "linux/amd64": "https://x.example/gpu",
+        "linux/arm64": "",
+    }
+    for platform, has_place in (("linux/amd64", False), ("linux/arm64", True)):
+        _, tool = Target(platform, Version("2.36"), "3.11").applicable(spec.packages)
+        assert bool(tool.address) == has_place
+
+
+def test_a_member_has_its_workspaces_sources_and_those_of_the_members_that_it_needs(read, project):
+    def member(name, needs):
+        return {f"libs/{name}/pyproject.toml": f'[project]\nname = "{name}"\ndependencies = {needs}'}
+
+    root = '[tool.uv]\nworkspace.members = ["libs/*"]\nconstraint-dependencies = ["lib<2"]\n'
+    root += "sources = {b.workspace = true, c.workspace = true}"
+    files = {"pyproject.toml": root} | member("a", ["b"]) | member("b", ["c", "lib"]) | member("c", ["b"])
+    spec = read("libs/a/pyproject.toml", files)
+    assert {it.name: it.address.path for it in spec.packages} == {it: project / "libs" / it for it in "bc"}
+    assert texts(spec.constraints) == ["lib<2"]
+
+
+def test_a_file_says_what_may_be_chosen(read, project):
+    text = """
+        [project]
+        name = "app"
+        requires-python = ">=3.10.4,<3.12"
+        optional-dependencies = {cpu = [], GPU = []}
+        [dependency-groups]
+        dev = []
+        [tool.uv]
+        conflicts = [[{extra = "cpu"}, {extra = "gpu"}]]
+    """
+    write_tree(project, {"pyproject.toml": text})
+    assert describe(project / "pyproject.toml") == (
+        ("3.10", "3.11"),
+        ("cpu", "gpu"),
+        ("dev",),
+        (("cpu", "gpu"),),
+    )
+    with pytest.raises(BadInput, match="says that cpu and gpu conflict"):
+        read("pyproject.toml[gpu,cpu]", {})
+
+
 @pytest.mark.parametrize(
     ("name", "text", "words"),
     [
@@ -163,9 +288,10 @@ def test_pips_options(read, tmp_path, monkeypatch):
         ("r.txt", "-f absent\nsix", "there is no folder 'absent'"),
         ("r.txt", "-f file:///absent/wheels\nsix", "there is no folder 'file:///absent/wheels'"),
         ("r.txt", "-e /home/me/project", "on the machine where this file was written"),
-        ("r.txt", "pkg_resources==0.0.0", "Remove the line"),
+        ("r.txt", "--no-such-option", "pip would refuse this: no such option"),
+        ("r.txt", "--no-binary :all:", "Name the packages that are to be built"),
+        ("r.txt", "a==1 --hash=md5:00", "only sha256 hashes"),
         ("r.txt", "-i https://${UNSET_TOKEN}@x.example/simple", "UNSET_TOKEN is not set"),
-        ("r.txt", "a --config-settings=x=1", "goes under `source`"),
         ("r.txt", "-r https://x.example/r.txt", "Save it in the project"),
         ("pyproject.toml", "[project]\nname = ", "pyproject.toml:1: requirements: this is not TOML"),
         ("pyproject.toml", "[project]\ndependencies = 3", "has the wrong type"),
@@ -174,6 +300,7 @@ def test_pips_options(read, tmp_path, monkeypatch):
         ("uv.lock", "version = 1", "there is no file 'pyproject.toml'"),
         ("poetry.lock", "", "empty or cut short"),
         ("pylock.toml", "lock-version = '2.0'", "not a lock of version 1"),
+        ("pylock.toml", "lock-version = '1.0'", "not a valid lock: Missing required value in 'created-by'"),
     ],
 )
 def test_what_cannot_be_used_says_why(read, name, text, words):

@@ -42,6 +42,14 @@ def solving_keys(spec: Spec) -> dict[str, object]:
         "indexes": {pattern: url.rstrip("/") for pattern, url in spec.indexes.items()},
         "more_indexes": [_index_key(index) for index in spec.more_indexes],
         "conda": sorted({match_spec(entry).to_canonical_string() for entry in spec.conda}),
+        "no_deps": sorted({package.name for package in spec.packages if package.no_deps}),
+        "cutoffs": spec.cutoffs,
+        # A lock's routes follow from its hashes, and `indexes` has those of the default platform.
+        "routes": sorted(
+            f"{it.name} {it.platform} {it.url.rstrip('/')}"
+            for it in spec.routes
+            if not it.hashes and it.platform in spec.all_platforms and it.url != spec.indexes.get(it.name, "")
+        ),
         "gpus": architectures(spec, "gpus"),
         "driver": spec.driver,
         "platforms": sorted(spec.platforms),

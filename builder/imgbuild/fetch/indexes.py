@@ -10,7 +10,9 @@ import httpx
 from packaging.utils import canonicalize_name
 
 from imgbuild.check.nvidia import is_from_the_toolkit
+from imgbuild.errors import SurroundingsError
 from imgbuild.fetch.listing import (
+    ARCHIVES,
     IndexFile,
     files_of,
     forbids_what_it_lacks,
@@ -21,9 +23,12 @@ from imgbuild.fetch.listing import (
     read_only_index,
     read_project,
 )
+from imgbuild.fetch.pytorch_index import is_pytorchs
 from imgbuild.fetch.settings import IndexSettings
 from imgbuild.fetch.user_config import is_public
-from imgbuild.spec.model import MoreIndex, Spec
+from imgbuild.host import progress
+from imgbuild.host.platforms import PLATFORMS
+from imgbuild.spec.model import MoreIndex, Route, Spec
 
 
 def index_for(name: str, indexes: Mapping[str, str]) -> str | None:
@@ -38,6 +43,31 @@ def _searched(spec: Spec) -> list[MoreIndex]:
     return [it for it in spec.more_indexes if it.role not in ("login", "none") and not is_public(it.url)]
 
 
+def _routes(name: str, spec: Spec) -> list[Route]:
+    """List where a project's file takes a package from, if that says more than `indexes` does."""
+    listed = (it for it in spec.routes if it.name == name and it.platform in spec.all_platforms)
+    routes = [replace(it, url="") if it.url and is_public(it.url) else it for it in listed]
+    routes = [it for it in routes if it.hashes] or routes
+    usual = index_for(name, spec.indexes) or ""
+    return [] if all(it.url.rstrip("/") == usual.rstrip("/") for it in routes) else routes
+
+
+def _as_index(route: Route, *, is_flat: bool = False) -> MoreIndex:
+    if is_flat or route.url.endswith(ARCHIVES):
+        return MoreIndex(route.url, "links")
+    return MoreIndex(route.url, "locked" if route.hashes else "first")
+
+
+def _own_indexes(name: str, spec: Spec, *, is_flat: bool = False) -> tuple[list[MoreIndex], bool]:
+    """Return the spec's indexes that may have a package's files, and whether no other can."""
+    routes, chosen = _routes(name, spec), index_for(name, spec.indexes)
+    own = [_as_index(it, is_flat=is_flat) for it in routes if it.url]
+    own += [MoreIndex(chosen, "links" if is_flat else "first")] if chosen else _searched(spec)
+    # The solver takes the default index's build in place of PyTorch's own, where they are alike.
+    may_be_default = any(it.name == name and is_pytorchs(it.url) for it in spec.routes)
+    return list(dict.fromkeys(own)), bool(chosen) and all(it.url for it in routes) and not may_be_default
+
+
 def page_of(index: MoreIndex, name: str) -> str:
     return index.url if index.role == "links" else project_page(index.url, name)
 
@@ -45,7 +75,19 @@ def page_of(index: MoreIndex, name: str) -> str:
 def read_index(index: MoreIndex, name: str, client: httpx.Client, settings: IndexSettings) -> list[IndexFile]:
     if index.role == "links":
         return read_links(index.url, client, settings)
-    return read_project(index.url, name, client, settings)
+    if index.role != "locked":
+        return read_project(index.url, name, client, settings)
+    # It may be a mirror that only the lock's author can reach. The hash keeps out any other file.
+    if not settings.findings.get(failed := f"{index.url} failed"):
+        try:
+            return read_project(index.url, name, client, settings)
+        except SurroundingsError as error:
+            if failed not in settings.findings:
+                settings.findings[failed] = True
+                progress.warn(
+                    f"{error.cause}. The files that were locked there are sought elsewhere, by hash."
+                )
+    return []
 
 
 def project_files(name: str, settings: IndexSettings) -> list[IndexFile]:
@@ -65,20 +107,20 @@ def download_order(
 
     `is_flat` says that the index which the spec gives the package is one page of files.
     """
-    chosen = index_for(name, spec.indexes) if spec else None
-    own = [MoreIndex(chosen, "links" if is_flat else "first")] if chosen else _searched(spec) if spec else []
+    own, is_all = _own_indexes(name, spec, is_flat=is_flat) if spec else ([], False)
     users = [MoreIndex(it.url, "links") for it in settings.find_links]
     if not settings.no_index:
         users += [MoreIndex(it.url, "first") for it in (*settings.extras, settings.default)]
     yield from (it for it in (*own, *users) if it.url.startswith("file:"))
     if settings.offline:
         return
-    yield from (it for it in own if not it.url.startswith("file:"))
+    yield from (it for it in own if not (it.url.startswith("file:") or is_pytorchs(it.url)))
     # Such a package may be private, so no other index hears its name.
-    is_private = chosen or (spec and Listings(spec, settings).is_confined(name))
+    is_private = is_all or (spec and Listings(spec, settings).is_confined(name))
     yield from (
         it for it in users if not it.url.startswith("file:") and (it.role == "links" or not is_private)
     )
+    yield from (it for it in own if is_pytorchs(it.url))
 
 
 def local_copy(filename: str, spec: Spec) -> Path | None:
@@ -89,9 +131,10 @@ def local_copy(filename: str, spec: Spec) -> Path | None:
 
 def index_options(name: str, spec: Spec) -> list[tuple[str, str]]:
     """Return the options with which pip finds a package. The hash then decides between the indexes."""
-    if index := index_for(name, spec.indexes):
-        return [("--index-url", index)]
-    remote = (it for it in _searched(spec) if not it.url.startswith("file:"))
+    own, is_all = _own_indexes(name, spec)
+    if is_all and len(own) == 1:
+        return [("--index-url", own[0].url)]
+    remote = (it for it in own if not it.url.startswith("file:"))
     return [("--find-links" if it.role == "links" else "--extra-index-url", it.url) for it in remote]
 
 
@@ -114,11 +157,20 @@ class Listings:
         ]
         self.default = replace(settings, extras=(), others=(*settings.others, *settings.extras))
         """With the default index alone. uv hears of no other, since it passes over some faults."""
-        self.are_needed = bool(self._specs or self._users or self._exclusive)
+        # A lock that was made with the user's own indexes says nothing new.
+        usual = {"", *(it.url.rstrip("/") for it in settings.solving_indexes())}
+        self._routes = {
+            name: routes
+            for name in {it.name for it in spec.routes}
+            if (routes := _routes(name, spec))
+            and (name in spec.indexes or any(it.url.rstrip("/") not in usual for it in routes))
+        }
+        self.are_needed = bool(self._specs or self._users or self._exclusive or self._routes)
+        self._routed = cache(self._read_routes)
         self._page = cache(self._read)
 
     def files(self, name: str) -> list[IndexFile]:
-        if index := index_for(name, self._spec.indexes):
+        if (index := index_for(name, self._spec.indexes)) and not self._routed(name):
             with http_client(self._settings) as client:
                 return read_only_index(index, name, client, self._settings)
         found, is_all = self.before_the_default(name)
@@ -133,7 +185,9 @@ class Listings:
 
         It never does for the toolkit: an index of other builds has only some of NVIDIA's releases.
         """
-        found: list[IndexFile] = []
+        found = list(self._routed(name))
+        if found and not is_from_the_toolkit(name):
+            return found, True
         for indexes in (self._specs, self._users):
             first = next(filter(None, (self._listed(it, name) for it in indexes if it.role == "first")), [])
             found += [
@@ -146,7 +200,8 @@ class Listings:
 
     def is_exclusive(self, name: str) -> bool:
         """Tell whether a closed file's own indexes have the project."""
-        return any(self._listed(it, name) for it in self._specs if it.closed_file in self._exclusive)
+        own = (self._listed(it, name) for it in self._specs if it.closed_file in self._exclusive)
+        return bool(self._routed(name)) or any(own)
 
     def is_confined(self, name: str) -> bool:
         """Tell whether a file lists the package, and allows it no index but its own."""
@@ -161,7 +216,7 @@ class Listings:
         """
 
         def is_private(index: MoreIndex) -> bool:
-            if index.role in ("first", "extra"):
+            if index.role in ("first", "extra") and not is_pytorchs(index.url):
                 with http_client(self._settings) as client:
                     return not (
                         forbids_what_it_lacks(index.url, client, self._settings)
@@ -178,6 +233,22 @@ class Listings:
         closed = [it for it in self._spec.more_indexes if it.closed_file]
         public = {it.closed_file for it in closed if it.role in ("first", "extra") and is_public(it.url)}
         return {it.closed_file for it in closed} - public
+
+    def _read_routes(self, name: str) -> list[IndexFile]:
+        """List, for each platform, the files that its own index has for it."""
+        found = []
+        for route in self._routes.get(name, ()):
+            index, machine = _as_index(route), PLATFORMS[route.platform].machine
+            files = self._listed(index, name) if route.url else project_files(name, self._settings)
+            if index.role == "links" and route.hashes:
+                files = [replace(it, sha256=route.hashes[0]) for it in files]
+            found += [
+                it
+                for it in files
+                if it.filename.endswith((f"{machine}.whl", "any.whl")) or not it.filename.endswith(".whl")
+                if not (route.hashes and it.sha256) or it.sha256 in route.hashes
+            ]
+        return found
 
     def _listed(self, index: MoreIndex, name: str) -> list[IndexFile]:
         return files_of(name, self._page(index, "" if index.role == "links" else name))

@@ -26,7 +26,7 @@ FIRST_PAUSE = 0.25
 _LONGEST_PAUSE = 30.0
 _CONNECT_TIMEOUT = 15.0
 _ACCEPT = "application/vnd.pypi.simple.v1+json, application/vnd.pypi.simple.v1+html;q=0.2, text/html;q=0.1"
-_ARCHIVES = (".whl", ".tar.gz", ".zip")
+ARCHIVES = (".whl", ".tar.gz", ".zip")
 _CLIENT_ERRORS = (400, 401, 403, 404, 410)
 _RELEASE_FILE = re.compile(r"\.(whl|egg|tgz|tar\.\w+)$|-v?\d.*\.(zip|exe)$")
 _LIST_TITLE = re.compile(r"(?i)pypi:repository-version|>\s*(links for|index of|directory listing for) ")
@@ -147,7 +147,7 @@ def read_only_index(index: str, name: str, client: httpx.Client, settings: Index
 
 def read_links(url: str, client: httpx.Client, settings: IndexSettings) -> list[IndexFile]:
     """Return the files of a find-links page or folder. As for pip, the address may be one file's."""
-    if url.endswith(_ARCHIVES):
+    if url.endswith(ARCHIVES):
         return [IndexFile(unquote(url.rpartition("/")[2]), url)]
     if url.startswith("file:"):
         return _read_folder(local_path(url))
@@ -217,7 +217,7 @@ def _files_in(response: httpx.Response, url: str, name: str = "") -> list[IndexF
 def _read_folder(path: Path) -> list[IndexFile]:
     """List a folder's files. As for pip, a folder that this user cannot read counts as empty."""
     found = sorted(path.glob("*-*")) if os.path.isdir(path) else []
-    files = [IndexFile(it.name, it.as_uri()) for it in found if it.name.endswith(_ARCHIVES)]
+    files = [IndexFile(it.name, it.as_uri()) for it in found if it.name.endswith(ARCHIVES)]
     page = path / "index.html" if os.path.isdir(path) else path
     if page.suffix in (".html", ".htm") and os.access(page, os.R_OK):
         files += _Links(page.as_uri()).read(page.read_text(errors="replace"))

@@ -36,7 +36,6 @@ _NOT_INPUTS = (
     "left_out",
     "routes",
     "supports",
-    "project_pins",
     "cutoffs",
     "only_binary",
     "vulnerability_gate",

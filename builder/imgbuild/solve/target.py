@@ -12,6 +12,7 @@ from packaging.version import InvalidVersion, Version
 
 from imgbuild.host.platforms import PLATFORMS
 from imgbuild.spec.model import Package, Spec
+from imgbuild.spec.projects.hosts import Host
 
 _UV_GLIBCS = (17, 28, *range(31, 41))
 _OLD_TAG_NAMES = {17: "manylinux2014", 12: "manylinux2010", 5: "manylinux1"}
@@ -45,24 +46,22 @@ class Target:
 
     @property
     def markers(self) -> dict[str, str]:
-        return {
-            "os_name": "posix",
-            "sys_platform": "linux",
-            "platform_system": "Linux",
-            "platform_machine": self.machine,
-            "platform_release": "",
-            "platform_version": "",
-            "platform_python_implementation": "CPython",
-            "implementation_name": "cpython",
-            "implementation_version": self.full_python,
-            "python_version": self.python,
-            "python_full_version": self.full_python,
-        }
+        return Host(self.platform, self.python).markers(Version(self.full_python).micro)
 
     def applicable(self, packages: Iterable[Package]) -> list[Package]:
-        """Keep the entries whose markers apply to this target."""
-        markers = ((package, Requirement(package.requirement).marker) for package in packages)
-        return [package for package, marker in markers if not marker or marker.evaluate(self.markers)]
+        """Keep the entries whose markers apply to this target.
+
+        The image's patch release may be a later one, so a package that only those need is kept too.
+        """
+        marked = [(package, Requirement(package.requirement).marker) for package in packages]
+        now = [not marker or marker.evaluate(self.markers) for _, marker in marked]
+        named = {package.name for (package, _), applies in zip(marked, now, strict=True) if applies}
+        later = Host(self.platform, self.python).markers()
+        return [
+            package
+            for (package, marker), applies in zip(marked, now, strict=True)
+            if applies or (marker and package.name not in named and marker.evaluate(later))
+        ]
 
     def removed(self, spec: Spec) -> dict[str, Package]:
         """Find the packages that have overrides, of which none applies here. As in uv, nothing needs them."""

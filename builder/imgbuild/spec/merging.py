@@ -1,6 +1,8 @@
 """From one file's keys and its parent to a Spec."""
 
 from dataclasses import replace
+from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +13,7 @@ from imgbuild.spec.finding import find_spec, image_name
 from imgbuild.spec.model import Exemption, Origin, SourceSettings, Spec
 from imgbuild.spec.packages import existing_file, listed_packages, listed_ranges
 from imgbuild.spec.projects.needs import Needs
+from imgbuild.spec.projects.pip_options import ALL
 from imgbuild.spec.projects.reading import read_requirements
 from imgbuild.spec.reading import Node, read_keys
 from imgbuild.spec.text import Invalid, SpecError, gathering
@@ -42,14 +45,9 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
     if not keys.get("platforms"):
         keys.pop("platforms", None)
 
-    changes: dict[str, Any] = {}
-    needs = _own_packages(keys, nodes, path, problems)
-    changes["more_indexes"] = tuple(dict.fromkeys([*needs.more_indexes, *inherited.more_indexes]))
-    changes["requirement_files"] = (*inherited.requirement_files, *needs.files)
-    changes["stale_lock"] = needs.stale_lock or inherited.stale_lock
-    changes["left_out"] = tuple(dict.fromkeys(needs.left_out))
-    keys["indexes"] = needs.indexes | keys.get("indexes", {})
-    keys["source"] = {name: {} for name in needs.from_source} | keys.get("source", {})
+    needs = Needs(problems, python=keys.get("python") or inherited.python or Needs.python)
+    _read_packages(keys, nodes, path, needs)
+    changes = _from_project_files(needs, keys, inherited)
     for key in ("packages", "constraints", "overrides"):
         own = getattr(needs, key)
         replaced = {package.name for package in own}
@@ -84,6 +82,31 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
     )
 
 
+def _from_project_files(needs: Needs, keys: dict[str, Any], inherited: Spec) -> dict[str, Any]:
+    """Return the fields that only `requirements` sets, and add to `keys` what the spec leaves unsaid."""
+    indexes, listed = keys.get("indexes", {}), {it.name for it in needs.packages}
+    routes = [*needs.routes, *(it for it in inherited.routes if it.name not in listed)]
+    keys["indexes"] = needs.indexes | indexes
+    builds = {name: entry | {"takes_wheel": True} for name, entry in needs.builds.items()}
+    insisted = {name: needs.builds.get(name, {}) for name in sorted(needs.from_source)}
+    keys["source"] = builds | insisted | keys.get("source", {})
+    if day := needs.cutoffs.pop(ALL, ""):
+        keys.setdefault("as_of", day)
+    only_binary = ("*" if name == ALL else name for name in sorted(needs.only_binary))
+    return {
+        "more_indexes": tuple(dict.fromkeys([*needs.more_indexes, *inherited.more_indexes])),
+        "routes": tuple(
+            it for it in dict.fromkeys(routes) if not any(map(partial(fnmatchcase, it.name), indexes))
+        ),
+        "requirement_files": (*inherited.requirement_files, *needs.files),
+        "stale_lock": needs.stale_lock or inherited.stale_lock,
+        "left_out": tuple(dict.fromkeys(needs.left_out)),
+        "supports": (*inherited.supports, *needs.supports),
+        "cutoffs": inherited.cutoffs | needs.cutoffs,
+        "only_binary": tuple(only_binary),
+    }
+
+
 def _merged(key: str, old: Any, new: Any) -> Any:
     if MERGES[key] is Merge.BY_KEY:
         return old | new
@@ -100,6 +123,7 @@ def _source_settings(**entry: Any) -> SourceSettings:
         tuple(entry.get("requires", ())),
         entry["cuda"] == "true" if "cuda" in entry else None,
         int(entry["timeout"]) if "timeout" in entry else None,
+        entry.get("takes_wheel", False),
     )
 
 
@@ -113,14 +137,13 @@ def _parent_file(reference: str, chain: tuple[Path, ...]) -> Path:
     return parent
 
 
-def _own_packages(
-    keys: dict[str, Any], nodes: dict[str, Node], path: Path, problems: list[SpecError]
-) -> Needs:
+def _read_packages(keys: dict[str, Any], nodes: dict[str, Node], path: Path, needs: Needs) -> None:
     def entries(key: str) -> list[tuple[str, Origin]]:
         return [(text, Origin(path, nodes[key].line_of(at))) for at, text in enumerate(keys.pop(key, []))]
 
     is_list = "packages" in nodes and isinstance(nodes["packages"].value, list)
-    needs = Needs(problems, listed_packages(entries("packages"), problems, is_list=is_list))
+    problems = needs.problems
+    needs.packages += listed_packages(entries("packages"), problems, is_list=is_list)
     for name, origin in entries("requirements"):
         with needs.reading_entry(name):
             read_requirements(name, origin, needs)
@@ -130,4 +153,3 @@ def _own_packages(
         replace(it, address=replace(it.address, spec_folder=path.parent)) if it.address else it
         for it in needs.packages
     ]
-    return needs

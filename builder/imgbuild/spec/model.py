@@ -76,7 +76,7 @@ class Package:
     """False for what a project's lock lists only because another package needs it."""
     closed_file: str = field(default="", compare=False)
     """The entry of `requirements` that lists it, if that file leaves the default index out."""
-    no_deps: bool = field(default=False, compare=False)
+    no_deps: bool = False
     """Whether what it requires is left out, as by pip's --no-deps."""
 
 
@@ -84,9 +84,10 @@ def unnamed(address: Address) -> str:
     return f"unnamed-{address.digest}"
 
 
-IndexRole = Literal["first", "extra", "links", "login", "none"]
+IndexRole = Literal["first", "extra", "links", "login", "none", "locked"]
 """A package comes from the first `first` that has it, or else from the default index. An `extra` index and a
-page of `links` add to that. A `login` is here only for its credentials, and `none` is `--no-index`."""
+page of `links` add to that. A `login` is here only for its credentials, and `none` is `--no-index`.
+A `locked` one is where another tool's lock found a file, which any other index may have too."""
 
 
 @dataclass(frozen=True)
@@ -199,8 +200,6 @@ class Spec:
     """What those files say that has no effect, each as "FILE:LINE: what, and why"."""
     routes: tuple[Route, ...] = ()
     supports: tuple[Support, ...] = ()
-    project_pins: dict[str, str] = field(default_factory=dict)
-    """The releases in a project's lock, for the packages that imgbuild may add to those it asks for."""
     cutoffs: dict[str, str] = field(default_factory=dict)
     """For a package, the day that takes the place of `as_of`. An empty one sets no limit."""
     only_binary: tuple[str, ...] = ()

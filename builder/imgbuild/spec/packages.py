@@ -6,6 +6,7 @@ A requirement may name a place: a git repository, a URL, a folder or an archive.
 import os
 import posixpath
 import re
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import parse_qsl, unquote, urlsplit
@@ -192,6 +193,8 @@ def listed_ranges(key: str, entries: list[tuple[str, Origin]], problems: list[Sp
 def _entry(text: str, origin: Origin, is_item: bool) -> list[Package]:
     if re.search(r"\bpip3? install\b", text):
         raise Invalid("this is a command, whose words would be taken for packages", "List only the packages.")
+    if alone := re.fullmatch(r"(.*\S)\s+--no-deps\s*", text):
+        return [replace(it, no_deps=True) for it in _entry(alone[1], origin, is_item)]
     try:
         return [parse_package(text, origin)]
     except Invalid as fault:

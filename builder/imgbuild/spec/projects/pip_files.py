@@ -9,24 +9,16 @@ from pathlib import Path
 from urllib.parse import unquote
 
 from packaging.requirements import Requirement
-from packaging.utils import canonicalize_name
 
 from imgbuild.spec import limits
 from imgbuild.spec.model import MoreIndex, Origin, Package
 from imgbuild.spec.packages import COMMENT, existing_file, parse_package
 from imgbuild.spec.projects.needs import Needs
+from imgbuild.spec.projects.pip_options import ALL, Install, choose, parse_install
 from imgbuild.spec.text import Invalid, InvalidAt, shown
 
-_SHORT = {
-    "-r": "--requirement",
-    "-c": "--constraint",
-    "-e": "--editable",
-    "-i": "--index-url",
-    "-f": "--find-links",
-}
-# imgbuild prefers wheels, installs by hash, and takes a pre-release that is named.
-_FLAGS = ("--prefer-binary", "--require-hashes", "--pre", "--no-deps")
-_IGNORED = ("--only-binary", "--trusted-host", "--use-feature")
+# imgbuild prefers wheels, installs by hash, and resolves in its own way.
+_HOLD_ANYWAY = ("--prefer-binary", "--require-hashes", "--use-feature")
 
 
 def read_pip_file(path: Path, needs: Needs, *, as_constraints: bool = False) -> None:
@@ -41,47 +33,103 @@ def read_pip_file(path: Path, needs: Needs, *, as_constraints: bool = False) -> 
         for number, text in lines:
             origin = Origin(path, number)
             with needs.noting(origin):
-                read_line(text, origin, needs, as_constraints=as_constraints)
+                _read_line(with_variables(text), origin, needs, as_constraints)
 
 
-def read_line(text: str, origin: Origin, needs: Needs, *, as_constraints: bool = False) -> None:
-    text = re.sub(r"\$\{([A-Z0-9_]+)\}", _variable, text)
+def parse_line(text: str) -> Install:
+    """Parse one line. As for pip, the options start at the first word that begins with a dash."""
     if editable := re.match(r"(-e|--editable)[\s=]*", text):
         text = re.sub(r"""^(["'])(.*?)\1""", r"\2", text[editable.end() :])
-    if not text.startswith("-"):
-        _add(requirement_line(text, origin), needs, as_constraints)
+    requirement, *rest = re.split(r"(?:^|\s+)(?=-)", text, maxsplit=1)
+    try:
+        words = shlex.split("".join(rest).replace("\\", "/"))
+    except ValueError:
+        raise Invalid("a quote is not closed", "Close it.") from None
+    install = parse_install(words)
+    if not requirement:
+        if install.requirements and (files := install.files or install.constraint_files):
+            files[-1] = " ".join([files[-1], *install.requirements])  # A path with spaces and no quotes.
+            install.requirements = []
+        return install
+
+    own = Install([requirement], hashes=install.hashes, no_deps=install.no_deps, left_out=install.left_out)
+    if replace(install, requirements=[requirement]) != own:
+        own.left_out.append(
+            "the options after the requirement, since pip too reads them only on a line of their own"
+        )
+    return own
+
+
+def _read_line(text: str, origin: Origin, needs: Needs, as_constraints: bool) -> None:
+    install = parse_line(text)
+    if text.startswith("-") and not re.match(r"-e|--editable", text):
+        use_options(install, origin, needs)
         return
-    for option, value in _options(text):
-        if option in ("--requirement", "--constraint"):
-            if "://" in value:
-                raise Invalid(f"{shown(value)} is on a server, and may change", "Save it in the project.")
-            path = existing_file(value, origin.file.parent).resolve()
-            read_pip_file(path, needs, as_constraints=option == "--constraint")
-        elif option == "--index-url":
-            needs.add_index(value, "first", origin.file.parent)
-            needs.is_closed = True
-        elif option == "--no-index":
-            needs.more_indexes.append(MoreIndex("", "none"))
-            needs.is_closed = True
-        elif option in ("--extra-index-url", "--find-links"):
-            needs.add_index(value, "links" if option == "--find-links" else "extra", origin.file.parent)
-        elif option == "--no-binary" and ":all:" not in value:
-            needs.from_source += [canonicalize_name(name) for name in value.split(",") if name != ":none:"]
-        elif option not in (*_FLAGS, *_IGNORED):
-            remedy = "Remove it. How a package is built goes under `source` in the spec."
-            raise Invalid(f"pip's option {shown(option)} cannot be used here", remedy)
-
-
-def requirement_line(text: str, origin: Origin) -> Package:
-    text, *options = re.split(r"\s+(?=--[a-z])", text)
-    hashes = []
-    for option in options:
-        if not (given := re.fullmatch(r"--hash[=\s]+sha256:(\w+)", option)):
-            remedy = "Give hashes as --hash=sha256:…. How a package is built goes under `source` in the spec."
-            raise Invalid(f"pip's option {shown(option)} cannot be used here", remedy)
-        hashes.append(given[1].lower())
+    for what in install.left_out:
+        needs.leave_out(origin, what)
     if re.match(r"pkg[-_]resources *==0\.0\.0", text):
-        raise Invalid("pkg-resources 0.0.0 exists only where pip freeze ran", "Remove the line.")
+        needs.leave_out(origin, "pkg-resources 0.0.0, since it exists only where pip freeze ran")
+    elif not as_constraints:
+        needs.packages.append(requirement_of(install, origin))
+    elif (package := requirement_of(install, origin)).wheel or package.address:
+        needs.leave_out(origin, "a constraint that names a place, since only versions can be limited")
+    else:
+        requirement = Requirement(package.requirement)
+        requirement.extras = set()
+        needs.constraints.append(replace(package, requirement=str(requirement)))
+
+
+def use_options(install: Install, origin: Origin, needs: Needs) -> None:
+    folder = origin.file.parent
+    for names, as_constraints in ((install.files, False), (install.constraint_files, True)):
+        for name in names:
+            if "://" in name:
+                raise Invalid(f"{shown(name)} is on a server, and may change", "Save it in the project.")
+            read_pip_file(existing_file(name, folder).resolve(), needs, as_constraints=as_constraints)
+    use_indexes(install, folder, needs)
+    use_formats(install, needs)
+    needs.pre |= install.pre
+    for name, time in install.exclude_newer.items():
+        needs.cut_off(name, time, origin)
+
+    for what in install.left_out:
+        needs.leave_out(origin, what)
+    if install.requirements:
+        needs.leave_out(
+            origin, "the words after the options, since pip too reads a requirement only before them"
+        )
+    unused = [option for option in install.no_effect if option not in _HOLD_ANYWAY]
+    given = {"--no-deps": install.no_deps, "--hash": install.hashes, "--group": install.groups}
+    for option in (*unused, *(option for option, value in given.items() if value)):
+        needs.leave_out(origin, f"the option {option}, since it means nothing on a line of its own")
+
+
+def use_indexes(install: Install, folder: Path, needs: Needs) -> None:
+    for place in (*install.first_indexes, *filter(None, [install.index_url])):
+        needs.add_index(place, "first", folder)
+    for place in install.extra_indexes:
+        needs.add_index(place, "extra", folder)
+    for place in install.find_links:
+        needs.add_index(place, "links", folder)
+    if install.no_index:
+        needs.more_indexes.append(MoreIndex("", "none"))
+    needs.is_closed |= bool(install.index_url or install.no_index)
+
+
+def use_formats(install: Install, needs: Needs) -> None:
+    if ALL in install.no_binary:
+        remedy = "NVIDIA's libraries exist only as wheels. Name the packages that are to be built."
+        raise Invalid("every package cannot be built from source", remedy)
+    choose(",".join(sorted(install.only_binary)), needs.only_binary, needs.from_source)
+    choose(",".join(install.no_binary), needs.from_source, needs.only_binary)
+
+
+def requirement_of(install: Install, origin: Origin) -> Package:
+    """Make a package of a requirement's line."""
+    text = "".join(install.requirements)
+    hashes = tuple(it.removeprefix("sha256:").lower() for it in install.hashes if it.startswith("sha256:"))
+    if install.hashes and not hashes:
+        raise Invalid("only sha256 hashes can be enforced", "Give hashes as --hash=sha256:….")
     _refuse_other_machines_path(text)
     try:
         package = parse_package(text, origin)
@@ -93,16 +141,7 @@ def requirement_line(text: str, origin: Origin) -> Package:
             package = parse_package(text, origin, origin.file.parent.parent)
         except Invalid:
             raise fault from None
-    return replace(package, hashes=tuple(hashes))
-
-
-def _add(package: Package, needs: Needs, as_constraint: bool) -> None:
-    if not as_constraint:
-        needs.packages.append(package)
-    elif not (package.wheel or package.address):
-        requirement = Requirement(package.requirement)
-        requirement.extras = set()
-        needs.constraints.append(replace(package, requirement=str(requirement)))
+    return replace(package, hashes=hashes, no_deps=install.no_deps)
 
 
 def _refuse_other_machines_path(text: str) -> None:
@@ -118,20 +157,8 @@ def _refuse_other_machines_path(text: str) -> None:
     )
 
 
-def _options(text: str) -> Iterator[tuple[str, str]]:
-    try:
-        words = iter(shlex.split(text.replace("\\", "/")))
-    except ValueError:
-        raise Invalid("a quote is not closed", "Close it.") from None
-    for word in words:
-        option, _, value = word.partition("=") if word.startswith("--") else (word[:2], "", word[2:])
-        option = _SHORT.get(option, option)
-        is_known = option in (*_SHORT.values(), *_IGNORED, "--extra-index-url", "--no-binary")
-        if is_known and not (value := value.removeprefix("=") or next(words, "")):
-            raise Invalid(f"pip's option {option} has no value", "Give it one, or remove it.")
-        if option in ("--requirement", "--constraint"):
-            value = " ".join([value, *words])
-        yield option, value
+def with_variables(text: str) -> str:
+    return re.sub(r"\$\{([A-Z0-9_]+)\}", _variable, text)
 
 
 def _variable(match: re.Match[str]) -> str:

@@ -206,3 +206,5 @@ def choose(names: str, chosen: set[str], opposite: set[str]) -> None:
             name = name if name == ALL else canonicalize_name(name)
             chosen.add(name)
             opposite.discard(name)
+        if name == ALL and ":none:" not in names:
+            return

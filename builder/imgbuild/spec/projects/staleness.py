@@ -1,13 +1,11 @@
-"""Whether a uv.lock or a poetry.lock still says what its pyproject.toml does.
+"""Whether a uv.lock still says what its pyproject.toml does.
 
 `uv lock --check` would want the project's Python and the lock's own indexes, and may run a build back end.
-Each lock records what it was made from, so that is compared instead.
+The lock records what it was made from, so that is compared instead.
 """
 
-import hashlib
-import json
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
@@ -21,9 +19,8 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from imgbuild.host.files import MALFORMED
-from imgbuild.spec.projects.needs import Needs
-from imgbuild.spec.projects.pip_files import logical_lines
-from imgbuild.spec.projects.pyproject import Pyproject, Table, by_name
+from imgbuild.spec.projects.needs import Needs, Table
+from imgbuild.spec.projects.pyproject import Pyproject, by_name
 
 _MACHINE_KEYS = ("sys_platform", "platform_system", "os_name", "platform_machine")
 _MACHINES = (
@@ -38,32 +35,10 @@ _SERVER = re.compile(r"https?:|git\+")
 _REFS = ("rev", "tag", "branch")
 
 
-def why_poetrys_is_stale(lock: Table, text: str, project: Pyproject, direct: Collection[str]) -> str:
-    """Compare the hash of the project's tables, as the Poetry that wrote the lock computes it."""
-    header = re.match(r"#.* Poetry (\d+)\.(\d+)", text)
-    release = (int(header[1]), int(header[2])) if header else (1, 0)
-    standard = ("requires-python", "dependencies", "optional-dependencies") if release >= (2, 0) else ()
-    tables = {
-        "project": {key: project.project[key] for key in standard if key in project.project},
-        "dependency-groups": project.document.get("dependency-groups") if release >= (2, 3) else None,
-    }
-    tables = {name: table for name, table in tables.items() if table}
-    poetry = project.tool.get("poetry", {})
-    own = {key: poetry.get(key) for key in ("dependencies", "source", "extras", "dev-dependencies", "group")}
-    own = {key: it for key, it in own.items() if it is not None or not (tables or key == "group")}
-    content = json.dumps(tables | {"tool": {"poetry": own}} if tables else own, sort_keys=True)
-    if hashlib.sha256(content.encode()).hexdigest() != lock["metadata"].get("content-hash"):
-        return "pyproject.toml has changed since it was written"
-    # An older Poetry's hash leaves out tables that are read here.
-    locked = {canonicalize_name(entry["name"]) for entry in lock.get("package", [])}
-    lacking = set(direct) - locked - {project.name} if release < (2, 3) else ()
-    return f"it lacks {min(lacking)}" if lacking else ""
-
-
-def why_uvs_is_stale(lock: Table, root: Pyproject) -> str:
+def why_stale(lock: Table, root: Pyproject) -> str:
     pythons, manifest = _pythons(lock.get("requires-python", "")), lock.get("manifest", {})
     folder, allowed = root.path.parent, SpecifierSet()
-    members = _members(root)
+    members = root.members
     packages = {package["name"]: package for package in lock.get("package", [])}
     for name, project in members.items():
         if name not in packages:
@@ -118,8 +93,7 @@ class _Comparison(NamedTuple):
         for entry in metadata.get("requires-dist", []):
             for extra in set(re.findall(r"extra == '([\w.-]+)'", entry.get("marker", ""))) or {""}:
                 recorded.setdefault(extra and f"[{extra}]", []).append(entry)
-        dynamic = project.project.get("dynamic", [])
-        is_known = "optional-dependencies" not in dynamic
+        is_known = "optional-dependencies" not in project.dynamic
         recorded = {part: it for part, it in recorded.items() if part in declared or (part and is_known)}
         if is_member:
             declared, recorded = declared | _groups(project), recorded | metadata.get("requires-dev", {})
@@ -190,35 +164,11 @@ class _Comparison(NamedTuple):
         return ""
 
 
-def _members(root: Pyproject) -> dict[str, Pyproject]:
-    folder, workspace = root.path.parent, root.uv.get("workspace", {})
-    listed, excluded = (
-        {path.resolve() for it in workspace.get(key, []) for path in folder.glob(f"{it}/pyproject.toml")}
-        for key in ("members", "exclude")
-    )
-    projects = [root, *(Pyproject(path, Needs([])) for path in sorted(listed - excluded))]
-    return {it.name: it for it in projects if it.name and it.uv.get("managed", True)}
-
-
 def _static_lists(project: Pyproject) -> dict[str, list[str]]:
     """Return the dependencies and the extras, as far as they are known without the build back end."""
-    dynamic, files = project.project.get("dynamic", []), project.tool.get("setuptools", {}).get("dynamic", {})
-
-    def read(table: Table) -> list[str]:
-        names = [table["file"]] if isinstance(table["file"], str) else table["file"]
-        texts = (project.needs.read(project.path.parent / name) for name in names)
-        return [line for text in texts for _, line in logical_lines(text)]
-
     lists = {f"[{name}]": lines for name, lines in project.extras.items()}
-    if "optional-dependencies" in dynamic:
-        lists |= {
-            f"[{name}]": read(it) for name, it in by_name(files.get("optional-dependencies", {})).items()
-        }
-    if "dependencies" in dynamic:
-        return lists | ({"": read(files["dependencies"])} if "dependencies" in files else {})
-    if "dependencies" not in project.project and "poetry" in project.tool:
-        return lists
-    return lists | {"": project.project.get("dependencies", [])}
+    is_poetrys = "dependencies" not in project.project and "poetry" in project.tool
+    return lists if project.dependencies is None or is_poetrys else lists | {"": project.dependencies}
 
 
 def _groups(project: Pyproject) -> dict[str, list[str]]:
