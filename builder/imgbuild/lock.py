@@ -38,6 +38,7 @@ _Minor = Annotated[str, Field(pattern=r"^[0-9]+\.[0-9]+$", max_length=10)]
 _Word = Annotated[str, Field(pattern=r"^[A-Za-z0-9_.+-]*$", max_length=200)]
 _Constraint = Annotated[str, Field(pattern=r"^[a-z0-9][a-z0-9-]*[<>=!][A-Za-z0-9<>=!.,*+]+$")]
 _Platform = Annotated[str, Field(pattern=r"^linux/[a-z0-9]+$")]
+_Code = Annotated[str, Field(pattern=r"^(sm|compute)_[0-9]+[af]?$")]
 _Gpu = Annotated[str, Field(pattern=r"^sm_[0-9]+$")]
 
 
@@ -63,6 +64,8 @@ class Wheel(LockedFile):
     source: Literal["index", "local", "placeholder", "url", "page"] = "index"
     """A placeholder is metadata that imgbuild writes. The spec has the place of a local wheel, of one at a
     URL, and of a flat page of wheels."""
+    code: tuple[_Code, ...] = _optional(())
+    """What its binaries were found to hold, if that is not machine code for every GPU of the stack."""
 
 
 class Source(LockedFile):
@@ -119,6 +122,8 @@ class Stack(_Value):
 
     cuda: _Dotted
     cudnn: _Version | None
+    bundled_by: str = _optional("", pattern=r"^[a-z0-9-]*$")
+    """The package that has this CUDA and cuDNN inside it. There are then none of NVIDIA's wheels."""
     python: _Minor
     """The minor version. It is the base's own unless `conda` has packages in the python role."""
     wheels: tuple[Wheel, ...]

@@ -16,7 +16,7 @@ from packageurl import PackageURL
 from imgbuild.check.host_faults import host_remedy
 from imgbuild.check.results import FAILED, GPU_REQUIRED, HOST, SKIPPED, WRONG_NUMBERS
 from imgbuild.errors import SurroundingsError
-from imgbuild.fetch.claims import compilers_reach, with_claimed_gpus
+from imgbuild.fetch.claims import obstacle, with_claimed_gpus
 from imgbuild.host import progress
 from imgbuild.host.cache import Folder, cache_in_use, sealed
 from imgbuild.host.files import MALFORMED, Json, write_atomic
@@ -135,14 +135,14 @@ def migrate_stage(
 
 
 def migrate_lock(lock: Lock) -> Lock:
-    """Drop the GPUs that a stack's compilers cannot target, which locks of 0.1.0 claim."""
+    """Drop the GPUs that a stack's compilers cannot target, which earlier locks claim."""
     stacks = {platform: with_claimed_gpus(stack) for platform, stack in lock.platforms.items()}
     return lock.model_copy(update={"platforms": stacks})
 
 
 def migrate_gpu_code(found: Mapping[str, str], stack: Stack) -> dict[str, str]:
     """Correct the same claims among a receipt's verdicts. Only the lock beside it can tell which they are."""
-    wrong = (gpu for gpu, code in found.items() if code == "native" and not compilers_reach(stack, gpu))
+    wrong = (gpu for gpu, code in found.items() if code != "unsupported" and obstacle(stack, gpu))
     return {**found, **dict.fromkeys(wrong, "unsupported")}
 
 

@@ -268,6 +268,9 @@ def test_a_claim_that_the_compiler_cannot_keep_fails(small, copy, tmp_path):
     result = env.check("load.targets", options=env.lock(), LD_LIBRARY_PATH=env.library_path)
     assert result["load.targets"]["summary"].endswith("86 89 90")
     result = env.check("load.targets", options=env.lock(cuda="12.8.1"), LD_LIBRARY_PATH=env.library_path)
+    assert result["load.targets"]["summary"].endswith("86 89 90"), "the lock's own NVRTC limits its claims"
+    newer = env.lock(cuda="12.8.1", packages={"cupy-cuda12x": "1.0", "nvidia-cuda-nvrtc-cu12": "12.8.93"})
+    result = env.check("load.targets", options=newer, LD_LIBRARY_PATH=env.library_path)
     result.assert_fault("load.targets", "cannot compile for sm_100", remedy="Keep the NVRTC")
     gpus = result["facts"]["gpus"]
     assert [gpus[f"sm_{it}"] for it in (100, 103, 120, 121)] == ["native", "unsupported"] * 2

@@ -32,7 +32,7 @@ from imgbuild.check.elf import (
     read_elf,
     verdict,
 )
-from imgbuild.check.frameworks import compiles_at_run_time, framework_of
+from imgbuild.check.frameworks import compilers_behind, compiles_at_run_time, framework_of
 from imgbuild.check.gpus import ARCHITECTURES, can_target, gpu_number
 from imgbuild.check.inventory import Inventory, is_gpu_package
 from imgbuild.check.loader import cached_libraries, is_shared_object
@@ -235,6 +235,11 @@ def worst_verdict(inventory: Inventory, gpu: int) -> tuple[str, str]:
     verdicts.append((UNSUPPORTED if gpu <= max(dropped, default=0) else NATIVE, f"CUDA {major}"))
     if cuda := compilers_cuda(inventory):
         verdicts.append((NATIVE if can_target(cuda, gpu) else UNSUPPORTED, f"the compiler of CUDA {cuda}"))
+    installed = {name: package.version for name, package in inventory.packages.items()}
+    for name, cuda in compilers_behind(
+        inventory.stack.packages if inventory.stack else installed, gpu
+    ).items():
+        verdicts.append((UNSUPPORTED, f"the compiler of CUDA {cuda} in {name}"))
     return max(verdicts, key=lambda pair: VERDICTS.index(pair[0]))
 
 

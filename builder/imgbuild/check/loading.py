@@ -14,7 +14,7 @@ from imgbuild.check.elf import Damaged, read_elf
 from imgbuild.check.frameworks import Framework
 from imgbuild.check.inventory import InstalledLibrary, Inventory
 from imgbuild.check.loader import resolve
-from imgbuild.check.nvidia import LIBRARIES, Library, identify, library_of_wheel
+from imgbuild.check.nvidia import LIBRARIES, Library, StackRecord, identify, library_of_wheel
 from imgbuild.check.packages import Recorded
 from imgbuild.check.process import Answer, ProcessRunner
 from imgbuild.check.results import FAILED, SKIPPED, WARNING, Check, Finding, conclude
@@ -127,7 +127,19 @@ def _check_framework(
     findings = _judge_frameworks(
         inventory, str(package), answer, "Fix the other failed checks, or reinstall it."
     )
+    if answer.value and inventory.stack and inventory.stack.bundled_by == package.name:
+        findings += _other_bundle(inventory.stack, answer.value[0])
     return conclude(check_id, findings, f"{package.version}, {answer.value[0]}" if answer.value else "")
+
+
+def _other_bundle(stack: StackRecord, build: str) -> Iterator[Finding]:
+    """Hold the lock to what the package says is inside it. No file's name tells that."""
+    locked = f"CUDA {stack.cuda}, cuDNN {stack.cudnn}"
+    if not f"{build}.".startswith(f"{locked}."):
+        yield Finding(
+            f"{stack.bundled_by} has {build} inside it, and the lock says {locked}",
+            f"Lock a build of {stack.bundled_by} whose version names its CUDA, as 1.12.1+cu113 does.",
+        )
 
 
 def _judge_frameworks(inventory: Inventory, who: str, answer: Answer, fallback: str) -> list[Finding]:

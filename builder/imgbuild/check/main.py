@@ -309,7 +309,7 @@ def _read_facts(inventory: Inventory, *, guest: bool = False) -> dict[str, Any]:
     stack, family = inventory.stack, FAMILIES.get(inventory.cuda_major() or 0)
     return {
         "cuda": _cuda_version(inventory),
-        "cudnn": _version(inventory, "cudnn"),
+        "cudnn": stack.cudnn if stack and stack.bundled_by else _version(inventory, "cudnn"),
         "python": None if guest else "{}.{}.{}".format(*sys.version_info),
         "driver": stack.driver if stack else family and family.driver,
         "gpus": companions.gpu_verdicts(inventory),

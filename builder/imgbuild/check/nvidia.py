@@ -36,6 +36,17 @@ class Minor(NamedTuple):
 
 
 MINORS = {
+    # Before 11.7 NVIDIA has no wheels. These are the releases that came inside torch's.
+    "9.2": Minor("396.26", None),
+    "10.0": Minor("410.48", None),
+    "10.1": Minor("418.39", None),
+    "10.2": Minor("440.33", None),
+    "11.0": Minor("450.51.05", None),
+    "11.1": Minor("455.23", None),
+    "11.3": Minor("465.19.01", None),
+    "11.5": Minor("495.29.05", None),
+    "11.6": Minor("510.39.01", None),
+    "11.7": Minor("515.43.04", None),
     "11.8": Minor("520.61.05", None),
     "12.0": Minor("525.60.13", 12),
     "12.1": Minor("530.30.02", 12),
@@ -148,6 +159,7 @@ _OPTIONAL: dict[str, object] = {
     "overridden": (),
     "accept": {},
     "has_nvcc": False,
+    "bundled_by": "",
 }
 _ABOUT_CUDA = {
     *(f"files.{name}" for name in ("stack", "intact", "copies", "driver", "search-path", "architectures")),
@@ -176,6 +188,12 @@ def numbers(version: str) -> tuple[int, ...]:
 def minor_release(version: str) -> str:
     """Return 12.1 for 12.1.105."""
     return ".".join(version.split(".")[:2])
+
+
+def driver_floor(cuda: str) -> str:
+    """Return the oldest driver for a CUDA release. Before CUDA 11, each minor release needs its own."""
+    family = FAMILIES.get(numbers(cuda)[0])
+    return family.driver if family else str(MINORS[minor_release(cuda)].driver)
 
 
 def driver_suffices(driver: str, needed: str) -> bool:
@@ -232,7 +250,8 @@ def toolkit_wheel(wheel: str, major: int) -> str:
 
 
 def family_wheels(major: int) -> set[str]:
-    return {toolkit_wheel(NVCC_WHEEL, major), *(library.wheel_for(major) for library in LIBRARIES)}
+    names = {toolkit_wheel(NVCC_WHEEL, major), *(library.wheel_for(major) for library in LIBRARIES)}
+    return names if major >= min(FAMILIES) else set()
 
 
 def foreign_wheels(major: int) -> set[str]:
@@ -274,6 +293,8 @@ class StackRecord(NamedTuple):
     """The packages for which the spec replaces what others declare."""
     accept: Mapping[str, str] = MappingProxyType({})
     has_nvcc: bool = False
+    bundled_by: str = ""
+    """The package that has CUDA and cuDNN inside it, in an image without NVIDIA's wheels."""
 
     @property
     def required_gpus(self) -> list[str]:
@@ -309,6 +330,7 @@ class StackRecord(NamedTuple):
                 overridden=tuple(found["overridden"]),
                 accept=dict(found["accept"]),
                 has_nvcc=bool(found["has_nvcc"]) or found["flavor"] == "devel",
+                bundled_by=str(found["bundled_by"]),
             )
         except (KeyError, TypeError) as error:
             raise ValueError(f"{error} is missing or wrong") from None

@@ -234,7 +234,7 @@ def _names(data: bytes, position: int) -> dict[int, str]:
 def check_binaries(spec: Spec, stack: Stack) -> None:
     """Refuse a stack whose binaries need what it lacks. Every wheel must have been through a `Scanner`."""
     scans = {wheel: stored_scan(wheel) or _not_scanned(wheel) for wheel in stack.wheels}
-    nvidias = (scan for wheel, scan in scans.items() if wheel.role in ("cuda", "cudnn"))
+    nvidias = (scan for wheel, scan in scans.items() if _is_cuda(wheel, stack))
     supplied = {_Soname.of(path) for scan in nvidias for path in scan.libraries}
     lock = existing_lock(spec)
     glibc = Version(lock.base.glibc if lock else "0")
@@ -263,6 +263,10 @@ def check_binaries(spec: Spec, stack: Stack) -> None:
     )
 
 
+def _is_cuda(wheel: Wheel, stack: Stack) -> bool:
+    return wheel.role in ("cuda", "cudnn") or wheel.name == stack.bundled_by
+
+
 def _not_scanned(wheel: Wheel) -> Scan:
     raise SurroundingsError(
         f"{wheel.filename} has not been read yet", "Run `imgbuild fetch`, then build again."
@@ -270,7 +274,7 @@ def _not_scanned(wheel: Wheel) -> Scan:
 
 
 def _unmet(wheel: Wheel, scan: Scan, supplied: set[_Soname], stack: Stack) -> Iterator[tuple[str, str]]:
-    if wheel.role in ("cuda", "cudnn"):
+    if _is_cuda(wheel, stack):
         return
     if stack.cudnn and (parts := sorted(name for name in scan.own_files if name.startswith("libcudnn_"))):
         yield f"it bundles a second cuDNN ({parts[0]})", "`cudnn: none`"
@@ -282,7 +286,9 @@ def _unmet(wheel: Wheel, scan: Scan, supplied: set[_Soname], stack: Stack) -> It
         have = sorted(f"{each.stem}.so.{each.major}" for each in supplied if each.stem == soname.stem)
         assert soname.library
         library = soname.library.name
-        if library == "cudnn":
+        if stack.bundled_by:
+            remedy = f"a {stack.bundled_by} that takes NVIDIA's wheels"
+        elif library == "cudnn":
             remedy = f"`cudnn: {soname.major}`"
         else:
             remedy = "a `cuda` that has those libraries" if have else f"{library} in `libraries`"

@@ -8,7 +8,7 @@ import re
 import zipfile
 import zlib
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from email.parser import BytesHeaderParser
 from pathlib import Path
@@ -50,6 +50,9 @@ _NOTED_CUDA = re.compile(rb"""(?m)^\s*"?cuda(?:_version)?"?\s*[:=]\s*['"]?(1\d)\
 
 class _NoRanges(Exception):
     """The server does not give parts of this file."""
+
+
+UNREADABLE = (_NoRanges, FileNotFoundError, zipfile.BadZipFile, zlib.error, EOFError)
 
 
 class RemoteFile(io.RawIOBase):
@@ -103,6 +106,13 @@ class RemoteFile(io.RawIOBase):
         with_retries(attempt, self._url, self._settings)
 
 
+@contextmanager
+def open_wheel(file: IndexFile, client: httpx.Client, settings: IndexSettings) -> Iterator[zipfile.ZipFile]:
+    local = file.url.startswith("file:")
+    with local_path(file.url).open("rb") if local else RemoteFile(file, client, settings) as stream:
+        yield zipfile.ZipFile(cast(IO[bytes], stream))
+
+
 class Contents(Scan):
     """Empty for a wheel that cannot be read in parts."""
 
@@ -136,10 +146,9 @@ def read_contents(file: IndexFile, thorough: bool, client: httpx.Client, setting
     with suppress(ValidationError):
         return Contents.model_validate(path and read_sealed(path))
     try:
-        local = file.url.startswith("file:")
-        with local_path(file.url).open("rb") if local else RemoteFile(file, client, settings) as stream:
-            contents = _read(zipfile.ZipFile(cast(IO[bytes], stream)), thorough)
-    except (_NoRanges, FileNotFoundError, zipfile.BadZipFile, zlib.error, EOFError):
+        with open_wheel(file, client, settings) as archive:
+            contents = _read(archive, thorough)
+    except UNREADABLE:
         return Contents()  # The build reads every wheel whole, and reports any damage.
     if path:
         write_atomic(path, sealed(contents.model_dump(exclude_defaults=True)))
@@ -213,6 +222,8 @@ class CudaBuild:
     cudnn: int | None = None
     libraries: frozenset[str] = frozenset()
     """Those of NVIDIA's that it links to, as a spec's `libraries` names them."""
+    links: tuple[str, ...] = ()
+    """The same, by their files' names."""
 
 
 def build_of(name: str, version: Version, contents: Contents) -> CudaBuild:
@@ -221,7 +232,7 @@ def build_of(name: str, version: Version, contents: Contents) -> CudaBuild:
         why = f"has libraries only for CUDA {', '.join(map(str, minors))}"
         return CudaBuild(frozenset(minor.major for minor in minors), why, exact)
     linked = _from_links(contents)
-    if linked.families or linked.cudnn:
+    if linked.families or linked.cudnn or any(not families_with(it) for it in linked.links):
         return linked
     if label := re.search(r"cu(?:da)?\.?(1\d)", version.local or ""):
         return CudaBuild(frozenset([int(label[1])]), f"is labelled for CUDA {label[1]}")
@@ -251,6 +262,7 @@ def _from_links(contents: Contents) -> CudaBuild:
         f"links to {', '.join(telling[:3])}",
         cudnn=next((file.major for file in files if file.library.name == "cudnn"), None),
         libraries=frozenset(file.library.name for file in files),
+        links=tuple(certain),
     )
 
 

@@ -12,7 +12,7 @@ from packaging.version import Version
 
 from imgbuild.check.conventions import TORCHCODEC
 from imgbuild.check.gpus import code
-from imgbuild.check.nvidia import FAMILIES
+from imgbuild.check.nvidia import FAMILIES, MINORS
 
 _METADATA = "the wheels' metadata"
 _BINARIES = "read from the wheels' binaries"
@@ -20,17 +20,19 @@ _CT2 = "OpenNMT/CTranslate2 CHANGELOG.md, and the wheels' binaries"
 _FRONTEND = "NVIDIA/cudnn-frontend release notes"
 _ORT = "onnxruntime.ai CUDA provider page, and the wheels' binaries"
 _TORCH = "the wheels' metadata; pytorch/pytorch RELEASE.md"
+_TENSORBOARD = "torch/utils/tensorboard in the wheels"
 _TORCHCODEC = "the table in its README"
 
 _MATH = ("cublas", "cufft", "curand", "cusolver", "cusparse", "nvrtc")
 _PYTORCH_INDEX = "https://download.pytorch.org/whl/cu{cuda}"
 _OPENS_CNN = "it opens libcudnn_cnn.so.9 at run time"
-_TO_HOPPER, _TO_BLACKWELL = "50 60 70 75 80 86 90", "75 80 86 90 100 120"
+_TO_VOLTA, _TO_HOPPER, _TO_BLACKWELL = "37 50 60 70", "50 60 70 75 80 86 90", "75 80 86 90 100 120"
 
 # A search must know these before it has chosen a release, and so before it reads any metadata.
 _TORCH_RELEASES = (
     # The releases, the CUDA and cuDNN that they pin, their architectures, and the other builds' CUDA.
-    ("<2.1", "11.7", "8.5.0.96", "37 50 60 70 75 80 86", "11.8"),
+    ("==1.13.*", "11.7", "8.5.0.96", "37 50 60 70 75 80 86", "11.6"),
+    ("==2.0.*", "11.7", "8.5.0.96", "37 50 60 70 75 80 86", "11.8"),
     (">=2.1,<2.4", "12.1", "8.9.2.26", _TO_HOPPER, "11.8"),
     ("==2.4.*", "12.1", "9.1.0.70", _TO_HOPPER, "11.8 12.4"),
     ("==2.5.*", "12.4", "9.1.0.70", _TO_HOPPER, "11.8 12.1"),
@@ -44,6 +46,21 @@ _TORCH_RELEASES = (
     ("==2.15.*", "13.2", "9.26.0.51", _TO_BLACKWELL, ""),
     ("==2.16.*", "13.2", "9.28.1.4", _TO_BLACKWELL, ""),
 )
+# These have CUDA and cuDNN inside them.
+_BUNDLING_RELEASES = (
+    # The releases, their CUDA, their architectures, and the other builds' CUDA.
+    ("<1.5", "10.1", code("37 50 60 61 70 75", ptx=37), "9.2 10.0"),
+    ("==1.5.*", "10.2", code("37 50 60 61 70 75", ptx=37), "9.2 10.1"),
+    ("==1.6.*", "10.2", code("37 50 60 70 75"), "9.2 10.1"),
+    ("==1.7.*", "10.2", code("37 50 60 70 75"), "9.2 10.1 11.0"),
+    ("==1.8.*", "10.2", code(_TO_VOLTA), "10.1 11.1"),
+    ("==1.9.*", "10.2", code(_TO_VOLTA), "11.1"),
+    ("==1.10.*", "10.2", code(_TO_VOLTA), "11.1 11.3"),
+    ("==1.11.*", "10.2", code(_TO_VOLTA), "11.3 11.5"),
+    ("==1.12.*", "10.2", code(_TO_VOLTA), "11.3 11.6"),
+)
+BUNDLED_CODE = code(f"{_TO_VOLTA} 75 80 86")
+"""What the other builds of torch 1 have, as far as their CUDA knows it (pytorch/builder, manywheel)."""
 # Each installs cv2. contrib has all of the plain build's functions, and headless needs no X11.
 _OPENCV_BEST_FIRST = (
     "opencv-contrib-python-headless",
@@ -75,6 +92,8 @@ class Rule:
     # These hold for every build.
     requires: tuple[str, ...] = ()
     """Ranges for other packages, if those are installed."""
+    prefers: tuple[str, ...] = ()
+    """The same, where only a part of it breaks without them. They give way to a pin."""
     best_with_cudnn: str = ""
     other_builds: str = ""
     """The CUDA minor releases for which the project's own index has a build."""
@@ -87,7 +106,7 @@ class Rule:
 class Project:
     rules: Sequence[Rule] = ()
     oldest: str = "0"
-    """Older releases are never chosen, so that a conflict cannot end in one that bundles its own CUDA."""
+    """The rules do not describe older releases, which are therefore never chosen."""
     newest: str | None = None
     """The last series that the rules were checked against."""
     libraries: tuple[str, ...] = ()
@@ -204,10 +223,13 @@ PROJECTS = {
         [
             Rule("<1.19", _ORT, "==11.8", "11.8", "==8.*", code=code("52 60 61 70 75 80", ptx=80)),
             Rule(">=1.19,<1.21", _ORT, "==12.*", "12.2", "==9.*", code=code("52 60 61 70 75 80", ptx=80)),
-            Rule(">=1.21,<1.24", _ORT, "==12.*", "12.2", "==9.*", code=code("60 70 75 80 86 90", ptx=90)),
-            Rule(">=1.24,<1.27", _ORT, "==12.*", "12.8", "==9.*", code=code("60 70 75 80 86 90", ptx=90)),
-            Rule("==1.27.*", _ORT, "==13.*", "13.0", "==9.*", code=code("75 80 86 90a 100a", ptx=120)),
-            Rule(">=1.28", _ORT, "==13.*", "13.0", "==9.*", code=code("75 80 86 89 90a 120a")),
+            Rule(">=1.21,<1.24", _ORT, "==12.*", "12.2", "==9.*"),
+            Rule(">=1.24,<1.27", _ORT, "==12.*", "12.8", "==9.*"),
+            Rule(">=1.27", _ORT, "==13.*", "13.0", "==9.*"),
+            Rule(">=1.21,<1.27,!=1.23.0", _BINARIES, code=code("60 70 75 80 86 90", ptx=90)),
+            Rule("==1.23.0", _BINARIES, code=code("60 70 75 80 86 90a")),
+            Rule(">=1.27,<1.29", _BINARIES, code=code("75 80 86 89 90a 100a 120a", ptx=120)),
+            Rule(">=1.29", _BINARIES, code=code("75 80 86 89 90a 120a")),
             Rule("<1.19", "microsoft/onnxruntime#21063", requires=("numpy<2",)),
             Rule("<=1.18.0", "microsoft/onnxruntime#20829", other_builds="12.*"),
             Rule("<1.17", _BINARIES, executable_stack=True),
@@ -235,7 +257,16 @@ PROJECTS = {
     "paddlepaddle": Project(adds=("setuptools",), framework=False),
     "tensorflow": Project(
         [
-            Rule("<2.15", _METADATA, "==11.8", "11.8", ">=8.7,<9"),
+            Rule(
+                "<2.12",
+                "build_info.py in the wheels; tensorflow.org/install/source",
+                "==11.*",
+                None,
+                ">=8.1,<9",
+            ),
+            Rule("<2.12", "its binaries predate NumPy 2", requires=("numpy<2",)),
+            Rule("<2.10", "the later patch releases' metadata", requires=("protobuf<3.21",)),
+            Rule(">=2.12,<2.15", _METADATA, "==11.8", "11.8", ">=8.7,<9"),
             Rule("==2.15.*", _METADATA, ">=12.2,<13", "12.2", ">=8.9.4,<9"),
             Rule(">=2.16,<2.18", _METADATA, ">=12.3,<13", "12.3", ">=8.9.7,<9"),
             Rule(">=2.18,<2.22", _METADATA, ">=12.5,<13", "12.5", ">=9.3,<10"),
@@ -250,12 +281,16 @@ PROJECTS = {
             Rule(">=2.17", _BINARIES, code=code("60 70 80 89 90", ptx=90)),
             Rule("", _BINARIES, cpu_on_arm=True),
         ],
-        oldest="2.12",
+        oldest="2.5",  # 2.4 opens libcusolver.so.10, which none of NVIDIA's wheels has.
         newest="2.22",
         libraries=(*_MATH, "cupti", "nccl", "nvcc"),
     ),
     "torch": Project(
         [
+            *(
+                Rule(versions, _BINARIES, f"=={cuda}", cuda, code=gpus, other_builds=others)
+                for versions, cuda, gpus, others in _BUNDLING_RELEASES
+            ),
             *(
                 Rule(versions, _TORCH, f"=={cuda}", cuda, f"=={cudnn}", code=code(gpus), other_builds=others)
                 for versions, cuda, cudnn, gpus, others in _TORCH_RELEASES
@@ -263,24 +298,37 @@ PROJECTS = {
             Rule(">=2.17", "assumed; the metadata gives the rest", ">=13.2", code=code(_TO_BLACKWELL)),
             Rule("<2.3", "pytorch/pytorch#132179", requires=("numpy<2",)),
             Rule("<2.2", "torch/utils/cpp_extension.py imports pkg_resources", requires=("setuptools<70",)),
+            Rule("<2", _TENSORBOARD, prefers=("pillow<10",)),
+            Rule("<2", "code of its time uses np.float, which NumPy 1.24 removes", prefers=("numpy<1.24",)),
+            Rule("<1.12", "its caffe2/proto predates protobuf 4", prefers=("protobuf<3.21",)),
+            Rule("<1.11", _TENSORBOARD, prefers=("setuptools<59.6",)),
+            Rule(">=1.10,<1.13", _BINARIES, executable_stack=True),
             Rule("<2.11", _METADATA, cpu_on_arm=True),
         ],
-        oldest="2.0",
+        oldest="1.4",
         newest="2.16",
         adds=("numpy", "setuptools"),
         devel_adds=("ninja",),  # torch.utils.cpp_extension builds with it.
         index=_PYTORCH_INDEX,
     ),
     "torchvision": Project(
-        [Rule(">=0.26", _BINARIES, "==13.*")],
-        oldest="0.15",
+        [
+            Rule("<0.14", _BINARIES, "==10.*"),
+            Rule("==0.14.*", _BINARIES, "==11.7"),
+            Rule(">=0.26", _BINARIES, "==13.*"),
+        ],
+        oldest="0.5",
         newest="0.29",
         follows="torch",
         index=_PYTORCH_INDEX,
     ),
     "torchaudio": Project(
-        [Rule(">=2.11", _BINARIES, "==13.*", requires=("torch>=2.11",))],
-        oldest="2.0",
+        [
+            Rule("<0.13", "that of the torch which it pins", "<11.7"),
+            Rule("==0.13.*", "that of the torch which it pins", ">=11.6,<11.8"),
+            Rule(">=2.11", _BINARIES, "==13.*", requires=("torch>=2.11",)),
+        ],
+        oldest="0.4",
         newest="2.11",
         adds=("torch",),
         follows="torch",
@@ -332,6 +380,26 @@ def substitutes_among(names: Collection[str]) -> list[Substitute]:
         twins = (twin for twin in (plain, f"{plain}-cpu") if twin != name and twin in names)
         found += [Substitute(twin, name, "gpu", if_files_clash=True) for twin in twins]
     return found
+
+
+def bundled_cuda(torch: Version) -> Version | None:
+    """Return the CUDA minor release inside a wheel of torch 1. A label such as +cu113 names it."""
+    if torch.local:
+        label = re.fullmatch(r"cu(\d+)(\d)", torch.local)
+        minor = ".".join(label.groups()) if label and torch.major < 2 else ""
+    else:
+        minor = next((cuda for versions, cuda, *_ in _BUNDLING_RELEASES if admits(versions, torch)), "")
+    return Version(minor) if minor in MINORS else None
+
+
+def bundled_cudnn(cuda: Version) -> Version:
+    """Return the cuDNN beside that CUDA, as far as all builds agree (pytorch/builder, install_cuda.sh)."""
+    return Version("8" if cuda.major >= 11 else "7.6.5" if cuda == Version("10.2") else "7.6")
+
+
+def loads_libraries(name: str) -> bool:
+    """Tell whether a framework opens NVIDIA's libraries by their usual names."""
+    return name in PROJECTS and PROJECTS[name].framework and bool(PROJECTS[name].libraries)
 
 
 def is_framework(name: str) -> bool:

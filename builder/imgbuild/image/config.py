@@ -11,9 +11,8 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
 
-from imgbuild.check.gpus import runs_on
 from imgbuild.errors import BadInput
-from imgbuild.fetch.claims import newer_drivers
+from imgbuild.fetch.claims import newer_drivers, obstacle
 from imgbuild.host.files import Json
 from imgbuild.lock import Base, Stack
 from imgbuild.spec.model import Spec
@@ -122,8 +121,7 @@ def standard_labels(spec: Spec, base: Base, stack: Stack) -> dict[str, str]:
 
 def measured_labels(stack: Stack, facts: Json) -> dict[str, str]:
     """Make the `imgbuild.*` labels from what the probe read in the built files."""
-    gpus = [gpu for gpu, code in facts["gpus"].items() if code != "unsupported"]
-    gpus = [gpu for gpu in gpus if all(runs_on(it.gpus, gpu) for it in stack.sources if it.gpus)]
+    gpus = [gpu for gpu, code in facts["gpus"].items() if code != "unsupported" and not obstacle(stack, gpu)]
     installed = facts["packages"]
     return _stack_labels(
         facts, gpus, {name: installed[name] for name in stack.frameworks if name in installed}

@@ -114,6 +114,7 @@ def _wiring_files(spec: Spec, lock: Lock, stack: Stack) -> Files:
         overridden=tuple(sorted({package.name for package in spec.overrides})),
         accept=spec.accept,
         has_nvcc=compiler is not None,
+        bundled_by=stack.bundled_by,
     )
     wiring = {
         "cuda": stack.cuda,

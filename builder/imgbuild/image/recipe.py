@@ -8,7 +8,7 @@ from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 
-from imgbuild.check.nvidia import CUDART, library_of_wheel
+from imgbuild.check.nvidia import CUDART, FAMILIES, library_of_wheel
 from imgbuild.errors import BadInput
 from imgbuild.image.builders import SourceBuild
 from imgbuild.image.config import Config, make_config, standard_labels
@@ -159,15 +159,17 @@ class Recipe:
         """All but PATH and LD_LIBRARY_PATH, which extend the base's."""
         stack = self.stack
         cudart = next((it.version for it in stack.wheels if library_of_wheel(it.name) == CUDART), None)
+        major = int(stack.cuda.split(".")[0])
+        oldest = stack.cuda if stack.bundled_by and major not in FAMILIES else f"{major}.0"
         env = {
             "CUDA_HOME": "/usr/local/cuda",
             "CUDA_VERSION": stack.cuda,
             "NV_CUDA_CUDART_VERSION": cudart,
             "NV_CUDNN_VERSION": stack.cudnn,
             "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
-            # Any driver of the CUDA family will do; without this, the hook demands the toolkit's own.
+            # From CUDA 11 any driver of the family will do; without this, the hook demands the toolkit's own.
             # A clause about the driver's version can never hold on Jetson.
-            "NVIDIA_REQUIRE_CUDA": f"cuda>={stack.cuda.split('.')[0]}.0",
+            "NVIDIA_REQUIRE_CUDA": f"cuda>={oldest}",
             "NVIDIA_VISIBLE_DEVICES": "all",
             "UV_CONSTRAINT": "/opt/imgbuild/constraints.txt",
             "VIRTUAL_ENV": "/opt/venv",

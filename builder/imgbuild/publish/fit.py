@@ -9,7 +9,7 @@ from typing import Literal
 from imgbuild.check.gpus import runs_on
 from imgbuild.check.nvidia import driver_suffices
 from imgbuild.errors import BadInput
-from imgbuild.fetch.claims import compilers_reach
+from imgbuild.fetch.claims import obstacle
 from imgbuild.host.platforms import own_platform
 from imgbuild.migrations import migrate_gpu_code
 from imgbuild.probe.host import UNKNOWN, host_gpus
@@ -94,7 +94,7 @@ def _code_for(attachments: Attachments, gpu: str) -> str:
     found = gpu_code(attachments)
     if gpu in found:
         return found[gpu]
-    if not (runs_on(attachments.stack.gpus, gpu) and compilers_reach(attachments.stack, gpu)):
+    if not runs_on(attachments.stack.gpus, gpu) or obstacle(attachments.stack, gpu):
         return "unsupported"
     # The nearest older GPU of the family runs the same machine code and the same PTX.
     kin = [other for other in found if runs_on([other], gpu)]
@@ -107,9 +107,9 @@ def _check_gpu(attachments: Attachments, gpu: str, driver: str | None) -> Check:
     code = _code_for(attachments, gpu)
     if code == "native":
         return make_check("gpu", "passed", f"the image has code for {gpu}")
-    if code != "ptx" and not compilers_reach(stack, gpu):
-        summary = f"the image's CUDA {stack.cuda} cannot compile kernels for {gpu}"
-        return make_check("gpu", "failed", summary, "Choose an image with a newer CUDA.")
+    if code != "ptx" and (reason := obstacle(stack, gpu)):
+        remedy = "Choose an image with a newer CUDA, or with other packages."
+        return make_check("gpu", "failed", f"the image's {reason}", remedy)
     if code != "ptx":
         return make_check(
             "gpu", "failed", f"the image has no code for {gpu}", "`imgbuild catalog` shows which have."

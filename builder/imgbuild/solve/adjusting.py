@@ -12,9 +12,11 @@ from imgbuild.fetch.evidence import Contents, declared
 from imgbuild.fetch.rules import GPU_PARTS, PROJECTS, Rule, admits, substitutes_among
 from imgbuild.host.cache import Folder
 from imgbuild.host.files import write_atomic
+from imgbuild.solve.bundled import bundle_faults
 from imgbuild.solve.needs import unmet_needs, wanted_wheels
 from imgbuild.solve.pairings import pairing_constraints
 from imgbuild.solve.problem import Adjustment, Pairing, Problem
+from imgbuild.solve.serving import unserved_gpus
 from imgbuild.solve.target import version_range
 from imgbuild.solve.toolkit import ToolkitRelease
 from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable
@@ -60,12 +62,15 @@ def adjust(
 def _adjustments(
     problem: Problem, pairing: Pairing, request: Request, found: Resolution, release: ToolkitRelease | None
 ) -> Iterator[Adjustment]:
+    yield from bundle_faults(problem, pairing, request, found)
     real = problem.real_versions(found)
     for name in filter(PROJECTS.__contains__, real):
         yield from _broken_rules(problem, pairing, request, found, name)
     contents = problem.contents(found)
     yield from _pre_releases(problem, request, found, contents)
     yield from unmet_needs(problem, pairing, request, found, contents)
+    yield from unserved_gpus(problem, request, found)
+    yield from _preferences(problem, request, found)
     if release is None:
         return
 
@@ -112,6 +117,19 @@ def _broken_rules(
                 ]
                 text = f"{name} {version} needs {need}, though its metadata may not say so ({rule.source})."
                 yield Adjustment(options, Failure(text, frozenset([name, need.name])))
+
+
+def _preferences(problem: Problem, request: Request, found: Resolution) -> Iterator[Adjustment]:
+    """Hold back what an old framework works better without, if the spec leaves room for it."""
+    known = (name for name in problem.real_versions(found) if name in PROJECTS)
+    rules = (rule for name in known for rule in PROJECTS[name].matching(found.versions[name]))
+    for need in (Requirement(text) for rule in rules for text in rule.prefers):
+        version = found.versions.get(need.name)
+        if version is None or version in need.specifier or str(need) in request.tolerated:
+            continue
+        if not problem.is_settled(need.name, version):
+            without = [] if problem.raising == need.name else [request.tolerating(str(need))]
+            yield Adjustment([request.constrained(str(need)), *without])
 
 
 def _cudnn_followers(

@@ -14,7 +14,14 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from imgbuild.check.frameworks import COMPILERS
-from imgbuild.check.nvidia import BY_NAME, COMPILER_LIBRARIES, CUDNN_LIBRARIES, LIBRARIES, named_major
+from imgbuild.check.nvidia import (
+    BY_NAME,
+    COMPILER_LIBRARIES,
+    CUDNN_LIBRARIES,
+    LIBRARIES,
+    families_with,
+    named_major,
+)
 from imgbuild.errors import BadInput
 from imgbuild.fetch.digest import named_libraries
 from imgbuild.fetch.evidence import (
@@ -28,6 +35,7 @@ from imgbuild.fetch.evidence import (
 )
 from imgbuild.fetch.recipes import recipe_for
 from imgbuild.fetch.rules import GPU_PARTS, PROJECTS, admits, is_framework
+from imgbuild.solve.bundled import unshared_need
 from imgbuild.solve.problem import WORKERS, Adjustment, Pairing, Problem
 from imgbuild.solve.target import version_range
 from imgbuild.solve.toolkit import ToolkitRelease
@@ -129,6 +137,8 @@ class _Wheel(NamedTuple):
 
     def certain(self, pairing: Pairing, found: Resolution) -> Iterator[_Unmet]:
         yield from self._cuda(pairing)
+        if pairing.is_bundled and (need := unshared_need(self.problem, found, self.name, self.contents)):
+            yield _Unmet(f"{need}, and the only CUDA is the {pairing.minors[0]} inside torch", False)
         for framework in sorted(self.problem.overridden & found.versions.keys() - {self.name}):
             if is_framework(framework):
                 yield from self._overridden(framework, found.versions[framework])
@@ -153,11 +163,13 @@ class _Wheel(NamedTuple):
         if build.families and pairing.major not in build.families:
             text = f"{build.why}, and the stack has CUDA {pairing.major}"
             yield _Unmet(text, min(build.families) > pairing.major)
+        elif not pairing.is_bundled and (old := [it for it in build.links if not families_with(it)]):
+            yield _Unmet(f"links to {old[0]}, and the stack has CUDA {pairing.major}", False)
         elif build.minors and build.minors.isdisjoint(pairing.minors):
             text = f"{build.why}, and the stack has CUDA {pairing.minors[0]}"
             yield _Unmet(text, max(build.minors) > pairing.minors[0])
         cudnn = pairing.cudnns[0].major if pairing.cudnns else None
-        if build.cudnn and build.cudnn != cudnn:
+        if build.cudnn and build.cudnn != cudnn and not pairing.is_bundled:
             text = f"links to cuDNN {build.cudnn}, and the stack has {cudnn or 'none'}"
             yield _Unmet(text, cudnn is not None and build.cudnn > cudnn)
 
@@ -251,6 +263,8 @@ def wanted_wheels(
     for name in contents:
         libraries.update(recipe_for(name, spec).libraries)
         libraries.update(_build_without_rules(problem, name, found[name], contents[name]).libraries)
+    if pairing.is_bundled:
+        return wheels
     if spec.cudnn not in (None, "none") or pairing.cudnn_wheel in found or "cudnn" in libraries:
         libraries.update(["cudnn", *CUDNN_LIBRARIES])
     if nvcc_users(contents):

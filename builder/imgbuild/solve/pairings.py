@@ -13,11 +13,13 @@ from imgbuild.check.nvidia import (
     FAMILIES,
     NVCC_WHEEL,
     driver_suffices,
+    family_wheels,
     foreign_wheels,
     named_major,
     toolkit_wheel,
 )
 from imgbuild.fetch.rules import GPU_PARTS, PROJECTS
+from imgbuild.solve.bundled import bundle_mismatches, find_bundle
 from imgbuild.solve.problem import Mismatch, Pairing, Problem
 from imgbuild.solve.target import minor_of, starts_with, version_range
 
@@ -73,6 +75,9 @@ def candidate_pairings(problem: Problem) -> list[Pairing]:
     """List the pairings to try, newest first, without those that the tables already rule out."""
     usable = usable_minors(problem)
     pairings = []
+    if bundle := find_bundle(problem):
+        pairings += [] if any(bundle_mismatches(problem, bundle)) else [bundle.pairing]
+        usable = [] if bundle.torch.local else usable
     for major in sorted({minor.major for minor in usable}, reverse=True):
         minors = tuple(minor for minor in usable if minor.major == major)
         cudnns = usable_cudnns(problem, major)
@@ -99,13 +104,16 @@ def has_release(problem: Problem, name: str, pairing: Pairing) -> bool:
 def pairing_constraints(problem: Problem, pairing: Pairing) -> dict[str, str]:
     """Return each package's version range on that pairing."""
     ranges = dict.fromkeys(sorted(foreign_wheels(pairing.major)), "<0")
-    ranges[pairing.cudnn_wheel] = version_range(pairing.cudnns, problem.versions(pairing.cudnn_wheel))
     for name in filter(problem.has_rules, PROJECTS):
         versions = problem.versions(name)
-        ranges[name] = version_range(
-            [version for version in versions if problem.fits(name, version, pairing)], versions
-        )
+        # A range cannot admit 1.12.1+cu113 without 1.12.1.
+        fitting = {version.public for version in versions if problem.fits(name, version, pairing)}
+        ranges[name] = version_range([it for it in versions if it.public in fitting], versions)
+    if pairing.is_bundled:
+        ranges |= dict.fromkeys(sorted(family_wheels(pairing.major)), "<0")
+        return {name: specifier for name, specifier in ranges.items() if specifier}
 
+    ranges[pairing.cudnn_wheel] = version_range(pairing.cudnns, problem.versions(pairing.cudnn_wheel))
     if len(pairing.minors) == 1:
         # Newer nvJitLink and ptxas work with older libraries, and JAX asks for them.
         may_float = {BY_NAME["nvjitlink"].wheel_for(pairing.major), toolkit_wheel(NVCC_WHEEL, 12)}

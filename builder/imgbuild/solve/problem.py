@@ -15,8 +15,9 @@ from imgbuild.check.gpus import can_target, gpu_number, runs_on
 from imgbuild.check.nvidia import CUDNN, FAMILIES, MINORS, driver_suffices, family_wheels, is_from_the_toolkit
 from imgbuild.fetch.evidence import Contents, declared, read_contents
 from imgbuild.fetch.indexes import index_for
+from imgbuild.fetch.kernels import read_code
 from imgbuild.fetch.listing import IndexFile, http_client
-from imgbuild.fetch.rules import PROJECTS, Project, Rule, admits
+from imgbuild.fetch.rules import PROJECTS, Project, Rule, admits, loads_libraries
 from imgbuild.host.platforms import forbids_executable_stack
 from imgbuild.host.tasks import run_tasks
 from imgbuild.solve.archives import Resolver
@@ -37,6 +38,7 @@ class WheelReader:
     def __init__(self, index: PackageIndex) -> None:
         self._index = index
         self._read: dict[str, Contents] = {}
+        self.code = cache(self._code)
         self._named = {package.name for package in index.spec.packages if package.is_direct}
 
     def of_releases(
@@ -57,6 +59,10 @@ class WheelReader:
                 run_tasks(read_one, new, WORKERS)
         return [self._read[file.filename] for _, file in files]
 
+    def _code(self, file: IndexFile) -> tuple[str, ...]:
+        with http_client(self._index.settings) as client:
+            return read_code(file, client, self._index.settings)
+
 
 @dataclass(frozen=True)
 class Pairing:
@@ -64,7 +70,9 @@ class Pairing:
 
     minors: tuple[Version, ...]
     cudnns: tuple[Version, ...]
-    """Empty where there may be no cuDNN."""
+    """Empty where there may be no wheel of cuDNN."""
+    is_bundled: bool = False
+    """Whether its one minor release comes inside torch, and so with none of NVIDIA's wheels."""
 
     @property
     def major(self) -> int:
@@ -193,12 +201,15 @@ class Problem:
         placeholders = self.placeholders(found)
         return {name: version for name, version in found.versions.items() if name not in placeholders}
 
-    def contents(self, found: Resolution) -> dict[str, Contents]:
-        """Return what the wheels hold, apart from placeholders and NVIDIA's libraries."""
+    def files(self, found: Resolution) -> dict[str, IndexFile]:
+        """Return the wheels, apart from placeholders and NVIDIA's libraries."""
         versions = {name: it for name, it in self.real_versions(found).items() if name not in self.local}
         listed = {name: it for name, it in versions.items() if not is_from_the_toolkit(name)}
         files = choose_files(listed, self.target, self.index)
-        files |= {name: IndexFile(path.name, path.as_uri()) for name, path in self.local.items()}
+        return files | {name: IndexFile(path.name, path.as_uri()) for name, path in self.local.items()}
+
+    def contents(self, found: Resolution) -> dict[str, Contents]:
+        files = self.files(found)
         return dict(zip(files, self.reader.read(files.items()), strict=True))
 
     @cached_property
@@ -274,7 +285,7 @@ class Problem:
         return any(all(can_target(str(minor), gpu_number(gpu)) for gpu in self.gpus) for minor in minors)
 
     def fits(self, name: str, version: Version, pairing: Pairing) -> bool:
-        if not self.can_compile(name, pairing.minors):
+        if not self.can_compile(name, pairing.minors) or (pairing.is_bundled and loads_libraries(name)):
             return False
         return all(map(pairing.suits, self.rules(name, version))) and not any(self.mismatches(name, version))
 

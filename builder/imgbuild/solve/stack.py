@@ -1,6 +1,6 @@
 """Turns a solution into a platform's part of the lock: its wheels, its sources and a child's constraints."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from packaging.requirements import Requirement
@@ -8,13 +8,14 @@ from packaging.specifiers import Specifier
 from packaging.version import Version
 
 from imgbuild.check.gpus import ARCHITECTURES, cudnn_code, runs_on, toolkit_code
-from imgbuild.check.nvidia import FAMILIES, MINORS, family_wheels
+from imgbuild.check.nvidia import MINORS, driver_floor, family_wheels
 from imgbuild.errors import Refused
 from imgbuild.fetch.claims import with_claimed_gpus
-from imgbuild.fetch.rules import PROJECTS, is_framework
+from imgbuild.fetch.rules import BUNDLED_CODE, PROJECTS, bundled_cudnn, is_framework
 from imgbuild.host import progress
 from imgbuild.lock import ROLES, CondaPackage, LockedFile, Source, Stack, Wheel, with_nested
 from imgbuild.solve.archives import Candidate
+from imgbuild.solve.bundled import Bundle, newer_gpus_notice
 from imgbuild.solve.index import best_of, wheel_at
 from imgbuild.solve.needs import nvcc_users
 from imgbuild.solve.pairings import pairing_constraints
@@ -23,6 +24,7 @@ from imgbuild.solve.planning import Against, Planner
 from imgbuild.solve.problem import Problem
 from imgbuild.solve.refusals import together
 from imgbuild.solve.search import Solution, is_kept
+from imgbuild.solve.serving import wheels_code
 from imgbuild.solve.system import compiler_packages, python_packages, system_packages
 from imgbuild.solve.target import version_range
 
@@ -47,30 +49,49 @@ def make_stack(problem: Problem, solution: Solution, planner: Planner) -> Stack:
     rules = [rule for name, version in versions.items() for rule in problem.rules(name, version)]
     code = [toolkit_code(str(minor)), *(rule.code for rule in rules if rule.code)]
     code += [cudnn_code(solution.cudnn.release)] if solution.cudnn else []
+    bundle = Bundle.of(versions["torch"]) if solution.pairing.is_bundled else None
+    code += [BUNDLED_CODE] if bundle else []
+    if bundle and minor.major < 11 and not spec.gpus:
+        progress.warn(newer_gpus_notice(bundle))
+    cudnn = bundled_cudnn(minor) if bundle else solution.cudnn
+    gpus = tuple(row.name for row in ARCHITECTURES if all(runs_on(each, row.name) for each in code))
     newest_ptx = max([minor, *(Version(rule.built) for rule in rules if rule.built)])
     own_python = base.python == problem.target.python
     nvcc_for = _nvcc_users(problem, solution)
     stack = Stack(
         cuda=str(solution.release.version),
-        cudnn=str(solution.cudnn) if solution.cudnn else None,
+        cudnn=str(cudnn) if cudnn else None,
+        bundled_by="torch" if bundle else "",
         python=problem.target.python,
-        wheels=tuple(wheels),
+        wheels=_with_code(wheels, wheels_code(problem, solution.resolution), gpus),
         system=system_packages(spec, base, minor, versions, nvcc_for, own_python=own_python),
         conda=_conda(problem, solution, own_python, bool(nvcc_for), kept),
         constraints=_child_constraints(problem, solution, wheels),
-        driver=FAMILIES[minor.major].driver,
+        driver=driver_floor(str(minor)),
         ptx_driver=MINORS[str(newest_ptx)].driver if str(newest_ptx) in MINORS else None,
-        gpus=tuple(row.name for row in ARCHITECTURES if all(runs_on(each, row.name) for each in code)),
+        gpus=gpus,
     )
     return with_claimed_gpus(stack)
+
+
+def _with_code(
+    wheels: Sequence[Wheel], code: Mapping[str, tuple[str, ...]], gpus: Sequence[str]
+) -> tuple[Wheel, ...]:
+    """Note the code of each wheel that lacks machine code for one of these GPUs."""
+
+    def noted(wheel: Wheel) -> Wheel:
+        own = code.get(wheel.name, ())
+        is_native = all(runs_on((it for it in own if it.startswith("sm_")), gpu) for gpu in gpus)
+        return wheel.model_copy(update={"code": () if is_native else own})
+
+    return tuple(map(noted, wheels))
 
 
 def _nvcc_users(problem: Problem, solution: Solution) -> list[str]:
     users = nvcc_users(problem.contents(solution.resolution))
     if users and solution.pairing.major < 12:
-        progress.warn(
-            f"{users[0]} compiles with nvcc, which neither NVIDIA's wheels nor conda-forge have for CUDA 11"
-        )
+        lack = f"neither NVIDIA's wheels nor conda-forge have for CUDA {solution.pairing.major}"
+        progress.warn(f"{users[0]} compiles with nvcc, which {lack}")
         return []
     return users
 
@@ -135,7 +156,7 @@ def _child_constraints(problem: Problem, solution: Solution, wheels: Sequence[Wh
     """
     pairing = replace(solution.pairing, cudnns=(solution.cudnn,)) if solution.cudnn else solution.pairing
     ranges = pairing_constraints(problem, pairing)
-    if not solution.cudnn:
+    if not solution.cudnn and not pairing.is_bundled:
         # The child may bring a cuDNN, but only through a package that declares it.
         without = pairing_constraints(problem, replace(pairing, cudnns=()))
         ranges |= {name: without[name] for name in without if name in PROJECTS and PROJECTS[name].libraries}
@@ -224,13 +245,8 @@ def with_sources(stack: Stack, problem: Problem, solution: Solution, planner: Pl
         raise together(faults)
 
     needed = {name for it in candidates for name in it.recipe.runs_with if planner.base.apt}
-    served = (gpu for gpu in stack.gpus if all(runs_on(it.gpus, gpu) for it in sources if it.gpus))
-    changes = {
-        "sources": tuple(sources),
-        "system": tuple(sorted({*stack.system, *needed})),
-        "gpus": tuple(served),
-    }
-    return planner.with_nvcc(against, sources).model_copy(update=changes)
+    changes = {"sources": tuple(sources), "system": tuple(sorted({*stack.system, *needed}))}
+    return with_claimed_gpus(planner.with_nvcc(against, sources).model_copy(update=changes))
 
 
 def source_notices(problem: Problem, stack: Stack) -> Iterator[str]:

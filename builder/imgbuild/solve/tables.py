@@ -2,10 +2,8 @@
 
 from collections.abc import Iterable, Sequence
 
-from packaging.version import Version
-
 from imgbuild.check.gpus import ARCHITECTURES, CUDNN_CODE
-from imgbuild.check.nvidia import FAMILIES, MINORS
+from imgbuild.check.nvidia import MINORS, driver_floor
 from imgbuild.fetch.rules import PROJECTS, Rule
 from imgbuild.host.platforms import DISTRIBUTIONS
 from imgbuild.solve.causes import needs, versions_in_words
@@ -24,6 +22,7 @@ def _in_words(rule: Rule) -> str:
     parts = [
         needs([rule]),
         *(f"needs `{each}`" for each in rule.requires),
+        *(f"prefers `{each}`" for each in rule.prefers),
         f"has code for {_code(rule.code)}" if rule.code else "",
         "does not load on glibc 2.41 or newer" if rule.executable_stack else "",
         "is CPU-only on arm64" if rule.cpu_on_arm else "",
@@ -58,7 +57,7 @@ def _projects() -> str:
 
 def _drivers() -> str:
     rows = (
-        (minor, FAMILIES[Version(minor).major].driver, row.driver or "not known", row.gcc or "no nvcc")
+        (minor, driver_floor(minor), row.driver or "not known", row.gcc or "no nvcc")
         for minor, row in MINORS.items()
     )
     return _table(("CUDA", "Oldest driver", "Driver for its PTX", "Newest g++"), rows)

@@ -16,7 +16,10 @@ A module's functions run in a worker, and raise `workers.Fault` when they know a
 from __future__ import annotations
 
 import re
-from typing import Collection, NamedTuple
+from typing import Collection, Mapping, NamedTuple
+
+from imgbuild.check.gpus import can_target
+from imgbuild.check.nvidia import minor_release
 
 
 class Framework(NamedTuple):
@@ -74,6 +77,44 @@ COMPILERS = (
     Compiler("numba_cuda", "numba-cuda", "numba.cuda"),
     TRITON,
 )
+
+# The newest ptxas in each release's wheel, as the program itself says. A later release is taken to keep up.
+TRITON_PTXAS = {
+    "2.0": "12.0",
+    "2.1": "12.1",
+    "2.2": "12.3",
+    "2.3": "12.3",
+    "3.0": "12.4",
+    "3.1": "12.4",
+    "3.2": "12.4",
+    "3.3": "12.8",
+    "3.4": "12.8",
+    "3.5": "12.8",
+    "3.6": "12.9",
+    "3.7": "13.1",
+    "3.8": "13.3",
+    "3.9": "13.4",
+}
+_TURING = 75
+
+
+def compiler_release(name: str, version: str, packages: Collection[str]) -> str | None:
+    """Return the CUDA minor release of the compiler in a wheel, if `packages` use it when they run."""
+    if re.fullmatch(TRITON.packages, name):
+        return TRITON_PTXAS.get(minor_release(version))
+    if re.fullmatch(r"nvidia-(cuda-nvrtc|nvjitlink)(-cu\d+)?", name):
+        return minor_release(version) if compiles_at_run_time(packages) else None
+    if re.fullmatch(r"nvidia-(cuda-nvcc|nvvm)(-cu\d+)?", name):
+        users = "|".join(["numba-cuda", *(it.gpu_package for it in FRAMEWORKS if it.needs_ptxas)])
+        return minor_release(version) if any(re.fullmatch(users, it) for it in packages) else None
+    return None
+
+
+def compilers_behind(packages: Mapping[str, str], gpu: int) -> dict[str, str]:
+    """Find the packages whose compiler is too old for a GPU, each with that compiler's CUDA minor release."""
+    releases = {name: compiler_release(name, version, packages) for name, version in packages.items()}
+    # triton leaves the GPUs that its ptxas has dropped to torch's own kernels.
+    return {name: it for name, it in releases.items() if it and gpu >= _TURING and not can_target(it, gpu)}
 
 
 def compiles_at_run_time(packages: Collection[str]) -> bool:

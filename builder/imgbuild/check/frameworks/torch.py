@@ -31,9 +31,12 @@ def load() -> str:
     if find_spec("numpy"):
         # A torch that was built for NumPy 1 imports under NumPy 2, and fails here.
         torch.zeros(1).numpy()
-    torch.backends.cudnn.version()
-    dispatcher = find_mapped("libcudnn.so")
-    cudnn = f", cuDNN {exercise_cudnn(open_library(dispatcher), cuda)}" if dispatcher else ""
+    number, cudnn = torch.backends.cudnn.version(), ""
+    if dispatcher := find_mapped("libcudnn.so"):
+        cudnn = f", cuDNN {exercise_cudnn(open_library(dispatcher), cuda)}"
+    elif number and number < 9000:
+        # Most builds of torch 1 have it linked in.
+        cudnn = f", cuDNN {number // 1000}.{number % 1000 // 100}.{number % 100}"
     library = find_mapped("libtorch_cuda.so")
     if library and find_mapped("libcublas.so"):
         # The first call of torch.linalg opens it, and it brings in cuSOLVER.
