@@ -1,128 +1,55 @@
-"""`init`, against the recorded index."""
+"""`init`: which file it reads, what it settles by solving, and what it says."""
+
+import json
+from datetime import date
 
 import pytest
 import yaml
 
 from imgbuild.errors import BadInput, Refused
-from imgbuild.project.init import _read_project, init_spec
+from imgbuild.project import init
+from imgbuild.project.init import init_spec
+from imgbuild.project.reading import read_project
 from imgbuild.solve.pins import lock_status
 from imgbuild.spec.loading import load_spec
-from support.credentials import GITHUB, HF, WORD, noise, pem
-from support.sources import project_files, write_tree
+from support.cli import imgbuild
+from support.credentials import GITHUB
+from support.solving import stock_with_cuda
+from support.sources import commit, project_files, write_tree
 
-DOCKERFILE = """
-ARG CUDA=12.1.1
-FROM golang AS tools
-RUN go build
-FROM nvidia/cuda:${CUDA}-cudnn8-runtime-ubuntu22.04 AS base
-ENV DEBIAN_FRONTEND=noninteractive MODE="a b" PATH=/usr/local/cuda/bin:/srv/bin:$PATH
-ENV HF_TOKEN hf_abc
-RUN apt-get update && apt-get install -y --no-install-recommends \\
-    python3.11 python3-pip git=1:2.34 \\
-    # a comment
-    && rm -rf /var/lib/apt/lists/*
-FROM base
-WORKDIR /srv
-COPY requirements.txt .
-RUN pip3 install -U pip; pip3 install torch==2.3.1+cu121 --index-url https://download.pytorch.org/whl/cu121
-RUN --mount=type=cache,target=/root/.cache python3 -m pip install -r /srv/requirements.txt "numpy<2"
-RUN curl -L https://me:hunter2@files.example/m.bin | tar x
-COPY --from=tools /go/bin/tool /usr/bin/
-COPY --chown=svc . .
-USER svc
-EXPOSE 8000
-CMD python3 -m app
+DOCKERFILE = """FROM nvidia/cuda:12.1.1-cudnn9-runtime-ubuntu22.04
+RUN apt-get update && apt-get install -y python3.11
+RUN pip install torch==2.3.1+cu121 --index-url https://download.pytorch.org/whl/cu121
+RUN pip install "numpy<2"
 """
+SETUP = "from setuptools import setup\nsetup(name='tool', description='Cuts things', {})"
+EXTRAS = '[project]\nname = "a"\nversion = "1"\noptional-dependencies = {cpu = [], gpu = ["torch"]}'
+CFG = "[metadata]\nname = tool\n[options]\ninstall_requires = lib\n"
 
 
 @pytest.fixture
-def folder(tmp_path, monkeypatch):
-    (tmp_path / "My Project").mkdir()
-    monkeypatch.chdir(tmp_path / "My Project")
-    return tmp_path / "My Project"
+def tiny(index, folder):
+    """An index with two releases of lib, and a parent that needs none of NVIDIA's large libraries."""
+    stock_with_cuda(index.folder)
+    index.days |= {path.name: "2021-01-01" for path in index.folder.iterdir()}
+    index.release("lib", "1", "2022-01-01")
+    index.release("lib", "2", "2026-01-01")
+    write_tree(folder, {"base.yaml": "cuda: 12.1\nlibraries: []"})
+    return index
 
 
-def test_a_dockerfile(folder):
-    found, _ = _read_project(write_tree(folder, {"Dockerfile": DOCKERFILE, "requirements.txt": ""}))
-    assert found.keys == {
-        "cuda": "12.1",
-        "cudnn": "8",
-        "env": {"MODE": "a b"},
-        "path": ["/srv/bin"],
-        "apt": ["git"],
-        "workdir": "/srv",
-        "copy": {"..": "/srv/"},
-        "packages": ["torch==2.3.1+cu121", "numpy<2"],
-        "requirements": ["../requirements.txt"],
-        "user": "svc",
-        "expose": ["8000"],
-        "cmd": ["/bin/sh", "-c", "python3 -m app"],
-    }
-    assert [line.split(": ")[0] for line in found.left] == ["Dockerfile:7", "Dockerfile:17", "Dockerfile:18"]
-    assert not any(secret in str(found) for secret in ("hunter2", "hf_abc"))
+def keys_of(done):
+    return yaml.safe_load(done.path.read_text())
 
 
-@pytest.mark.parametrize(
-    ("files", "keys"),
-    [
-        (
-            {
-                "cog.yaml": "build: {cuda: 12.1, python_version: 3.10, "
-                "system_packages: [sox], python_packages: [a==1]}"
-            },
-            {"cuda": "12.1", "python": "3.10", "apt": ["sox"], "packages": ["a==1"], "copy": {"..": "/src"}},
-        ),
-        (
-            {
-                "environment.yml": "dependencies: [python=3.12.1, 'pytorch::pytorch=2.3', pytorch-cuda=12.1, "
-                "'numpy >=1,<2', libgcc-ng, six=1.16.0=pyhd3_1, gmp=6.2=h29_3, ffmpeg, {pip: [b==2]}]"
-            },
-            {
-                "python": "3.12",
-                "apt": ["ffmpeg"],
-                "packages": ["torch==2.3.*", "numpy>=1,<2", "six==1.16.0", "b==2"],
-            },
-        ),
-        (
-            {
-                "Dockerfile": "FROM pytorch/pytorch:2.4.0-cuda12.4-cudnn9-devel",
-                "train.py": "import torchaudio",
-            },
-            {
-                "cuda": "12.4",
-                "cudnn": "9",
-                "flavor": "devel",
-                "packages": ["torch==2.4.0", "numpy", "torchaudio"],
-            },
-        ),
-        (
-            {"pyproject.toml": '[project]\nname="a-b"\nrequires-python=">=3.12"', "src/a_b/__init__.py": ""},
-            {"python": "3.12", "env": {"PYTHONPATH": "/app/src"}, "imports": ["a_b"]},
-        ),
-        (
-            {"pyproject.toml": '[project]\nname="a"\nscripts={a="a:main"}', "uv.lock": ""},
-            {"requirements": ["../uv.lock"], "packages": [".."]},
-        ),
-    ],
-)
-def test_each_kind_of_project(folder, files, keys):
-    found, _ = _read_project(write_tree(folder, files))
-    assert {key: found.keys.get(key) for key in keys} == keys
-
-
-def test_it_extends_the_nearest_image_locks_and_overwrites_nothing(folder, real_index):
-    files = {
-        "Dockerfile": DOCKERFILE.replace("cudnn8", "cudnn9"),
-        "requirements.txt": "",
-        "tools/py/pyvenv.cfg": "",
-    }
-    write_tree(folder, files)
-    started = init_spec()
-    text = started.path.read_text()
-    assert (started.path.name, yaml.safe_load(text)["extends"]) == (
-        "my-project.yaml",
-        "cu121-cudnn8-torch2.3",
-    )
+def test_it_solves_once_extends_the_nearest_image_and_overwrites_nothing(folder, real_index, monkeypatch):
+    write_tree(folder, {"Dockerfile": DOCKERFILE, "tools/py/pyvenv.cfg": ""})
+    starts, solve = [], init.solve_spec
+    monkeypatch.setattr(init, "solve_spec", lambda *it, **more: starts.append(it[2]) or solve(*it, **more))
+    done = init_spec()
+    text = done.path.read_text()
+    assert (done.path.name, keys_of(done)["extends"]) == ("my-project.yaml", "cu121-cudnn8-torch2.3")
+    assert [start.previous is None for start in starts] == [True, False]
     assert "#   cudnn: 9, with which the packages do not resolve" in text
     assert lock_status(load_spec("my-project")).state == "current"
     assert (folder / ".dockerignore").read_text().endswith("\ntools/py\n")
@@ -130,7 +57,7 @@ def test_it_extends_the_nearest_image_locks_and_overwrites_nothing(folder, real_
     (folder / ".dockerignore").write_text("mine")
     with pytest.raises(BadInput, match="already exists"):
         init_spec()
-    assert (started.path.read_text(), (folder / ".dockerignore").read_text()) == (text, "mine")
+    assert (done.path.read_text(), (folder / ".dockerignore").read_text()) == (text, "mine")
 
 
 def test_a_project_that_cannot_work_gets_its_spec_and_the_refusal(folder, real_index):
@@ -139,62 +66,140 @@ def test_a_project_that_cannot_work_gets_its_spec_and_the_refusal(folder, real_i
         init_spec()
 
 
-CUDA = "FROM nvidia/cuda:12.1.1-runtime-ubuntu22.04\n"
-CONDA = "dependencies: [six]\n"
-LOGIN = f"https://me:{WORD}@host.example"
+def test_it_says_what_it_read_and_which_driver_it_needs(tiny, folder):
+    write_tree(folder, {"requirements.txt": "absent", "gpu/needs.txt": "lib==1"})
+    arguments = ["--file", "gpu/needs.txt", "--from", "base.yaml", "--cuda", "cu121", "--driver", "r535"]
+    said = imgbuild("init", "a", *arguments).stdout
+    assert said.startswith("Read gpu/needs.txt. Not read: requirements.txt; choose with --file.\n")
+    assert "It has Python 3.11 and CUDA 12.1.1, and needs driver 525" in said
+    spec = load_spec("a")
+    assert (spec.parent.name, spec.cuda, spec.driver) == ("base", "12.1", "535")
+    assert lock_status(spec).state == "current"
+
+    about = json.loads(imgbuild("init", "b", *arguments, "--json").stdout)
+    assert (about["read"], about["unread"], about["cuda"]) == (
+        ["gpu/needs.txt"],
+        ["requirements.txt"],
+        "12.1.1",
+    )
+    assert about["driver"].startswith("525.")
 
 
 @pytest.mark.parametrize(
-    ("name", "text", "listed"),
+    ("options", "cause"),
     [
-        ("environment.yml", f"{CONDA}variables: {{HF_TOKEN: {HF}, A: b}}", "HF_TOKEN"),
-        ("environment.yml", f"{CONDA}variables:\n  PGPASSWORD: *{WORD}", "environment.yml:3"),
-        ("environment.yml", f"{CONDA}variables:\n  PGPASSWORD: '{WORD}", "environment.yml:3"),
-        ("environment.yml", f"dependencies: [six, '{LOGIN}/a b c d']", "host.example"),
-        ("environment.yml", f"dependencies: [six, {{pip: ['-i {LOGIN}/simple', a]}}]", "host.example"),
-        ("cog.yaml", f"build: {{cuda: 12.1, run: ['PGPASSWORD={WORD} psql']}}", "PGPASSWORD"),
-        ("Dockerfile", f"{CUDA}ENV PGPASSWORD={WORD}", "PGPASSWORD"),
-        ("Dockerfile", f"{CUDA}ENV PGPASSWORD=a {WORD}", "cannot read"),
-        ("Dockerfile", f"{CUDA}LABEL note={GITHUB}", "note"),
-        ("Dockerfile", f"{CUDA}ARG TOKEN={WORD}\nRUN fetch $TOKEN", "fetch ... TOKEN"),
-        ("Dockerfile", f"ARG TOKEN={WORD}\n{CUDA}RUN pip install a==${{TOKEN}}", "TOKEN"),
-        ("Dockerfile", f"{CUDA}ARG TOKEN={WORD}\nENV A=x$TOKEN\nENV B=$A\nLABEL c=$B\nWORKDIR /$B", "B,"),
-        ("Dockerfile", f"{CUDA}RUN fetch ${{TOKEN:-{WORD}}}", "TOKEN"),
-        ("Dockerfile", f"{CUDA}RUN mysql -p{WORD} && wandb login {WORD} && echo {WORD} > a", "wandb"),
-        ("Dockerfile", f"{CUDA}RUN PGPASSWORD={WORD} psql && fetch {noise(32)}", "PGPASSWORD"),
-        ("Dockerfile", f"{CUDA}RUN cat <<EOF > a\nword: {WORD}\nEOF", "Dockerfile:3"),
-        ("Dockerfile", f"{CUDA}RUN pip install git+https://me:a/{WORD}@host.example/a", "host.example"),
-        ("Dockerfile", f"{CUDA}RUN pip install a -i https://host.example/{noise(32)}/simple", "host.example"),
-        ("Dockerfile", f"{CUDA}RUN pip install a --proxy me:{WORD}@host.example", "'a'"),
-        ("Dockerfile", f"{CUDA}HEALTHCHECK CMD curl -u me:{WORD} localhost", "HEALTHCHECK"),
-        ("Dockerfile", f'{CUDA}CMD ["serve", "--api-key", "{WORD}"]', "CMD"),
-        ("Dockerfile", f"{CUDA}COPY deploy* /root/.ssh/", "COPY of deploy_key"),
+        ({"files": ["absent.txt"]}, "there is no file"),
+        ({"files": ["../outside.txt"]}, "is outside"),
+        ({"cuda": "new"}, "--cuda: .* is not a CUDA version"),
+        ({"driver": "5"}, "--driver: .* is not a driver version"),
+        ({"parent": "cu121-cudnn8-runtme"}, "Did you mean cu121-cudnn8-runtime"),
     ],
-    ids=lambda text: text if text in ("Dockerfile", "environment.yml", "cog.yaml") else "",
 )
-def test_a_credential_is_named_and_never_shown(folder, name, text, listed):
-    write_tree(folder, {name: text, "deploy_key": pem()})
-    try:
-        found, _ = _read_project(folder)
-        said = f"{found.keys} {found.left}"
-    except BadInput as error:
-        said = str(error)
-    assert listed in said
-    assert not any(it in said for it in (WORD, HF, GITHUB, noise(32), "../deploy_key"))
-
-
-@pytest.mark.parametrize("depth", [70, 5000])
-@pytest.mark.parametrize(
-    ("name", "sign", "limit"),
-    [("environment.yml", ":", 16), ("cog.yaml", ":", 16), ("pyproject.toml", "=", 64)],
-)
-def test_deep_nesting_meets_a_stated_limit(folder, name, sign, limit, depth):
-    write_tree(folder, {name: f"dependencies{sign} " + "[" * depth + "]" * depth})
-    with pytest.raises(BadInput, match=f"{name}:.* over the limit of {limit} levels"):
-        init_spec()
+def test_a_bad_option_writes_nothing(folder, options, cause):
+    write_tree(folder, {"requirements.txt": "lib", "../outside.txt": "lib"})
+    with pytest.raises(BadInput, match=cause):
+        init_spec(**options)
+    assert [it.name for it in folder.iterdir()] == ["requirements.txt"]
 
 
 def test_an_empty_folder_stays_empty(folder):
     with pytest.raises(BadInput, match="has no file that says what the project needs"):
         init_spec()
     assert list(folder.iterdir()) == []
+
+
+@pytest.mark.parametrize(
+    ("needs", "day", "as_of", "python", "version"),
+    [
+        ("lib", "2022-12-01", date(2022, 12, 1), "3.10", "1"),
+        ("lib", str(date.today()), None, "3.11", "2"),
+        ("lib>1", "2024-12-01", None, "3.11", "2"),
+    ],
+)
+def test_a_dormant_project_gets_packages_of_its_time(
+    tiny, folder, monkeypatch, needs, day, as_of, python, version
+):
+    monkeypatch.setenv("GIT_COMMITTER_DATE", f"{day}T12:00:00Z")
+    commit(folder, {"requirements.txt": needs})
+    monkeypatch.delenv("GIT_COMMITTER_DATE")
+    commit(folder, {"README.md": "Archived."})
+    if python != "3.11":
+        # Locking it would ask conda-forge for that Python.
+        assert read_project(folder).pythons[0] == python
+        write_tree(folder, {".python-version": "3.11"})
+    done = init_spec(parent="base.yaml")
+    assert (keys_of(done).get("as_of"), done.stack.packages["lib"]) == (as_of, version)
+
+
+@pytest.mark.network
+def test_another_python_is_taken_if_the_packages_need_it(tiny, folder):
+    tiny.release("modern", "1", "2026-01-01", tag="cp312-cp312-manylinux_2_17_x86_64")
+    write_tree(folder, {"requirements.txt": "modern"})
+    done = init_spec(parent="base.yaml")
+    assert (keys_of(done)["python"], done.stack.python) == ("3.12", "3.12")
+
+
+@pytest.mark.parametrize(
+    ("files", "read", "keys"),
+    [
+        ({"Pipfile": "", "pyproject.toml": "[tool.ruff]"}, "Pipfile", {"requirements": ["../Pipfile"]}),
+        ({"setup.cfg": CFG, "setup.py": "setup()"}, "setup.cfg", {"requirements": ["../setup.cfg"]}),
+        ({"setup.py": SETUP.format("install_requires=needs()")}, "setup.py", {"packages": [".."]}),
+        (
+            {"setup.py": SETUP.format("entry_points={'console_scripts': []}"), "requirements.txt": ""},
+            "requirements.txt",
+            {"requirements": ["../requirements.txt"], "packages": [".."]},
+        ),
+        (
+            {"requirements-dev.txt": "", "requirements_gpu.txt": "", "docs/requirements.txt": ""},
+            "requirements_gpu.txt",
+            {"requirements": ["../requirements_gpu.txt"], "packages": None},
+        ),
+    ],
+)
+def test_the_list_that_is_chosen(folder, files, read, keys):
+    found = read_project(write_tree(folder, files)).found
+    assert (found.read, {key: found.keys.get(key) for key in keys}) == ([read], keys)
+
+
+@pytest.mark.parametrize(
+    ("files", "description"),
+    [
+        ({"pyproject.toml": '[project]\nname = "a"\ndescription = "Finds: things"'}, "Finds: things"),
+        ({"setup.py": SETUP.format("")}, "Cuts things"),
+        ({"setup.cfg": "[metadata]\ndescription = Two\n  lines"}, "Two lines"),
+        ({"README.md": "<p></p>\n\n# ![logo](a.png) [**Net**](https://a.example) 2\n# More"}, "Net 2"),
+        ({"README.md": f"# {GITHUB}"}, "My Project"),
+    ],
+)
+def test_the_description_is_the_projects_own(folder, files, description):
+    found = read_project(write_tree(folder, files | {"requirements.txt": ""})).found
+    assert found.keys["description"] == description
+
+
+@pytest.mark.parametrize(
+    ("files", "key", "value"),
+    [
+        (
+            {
+                "requirements.txt": "lib",
+                "net/a.py": "import torch\nfrom torchvision import io",
+                "docs/b.py": "import jax",
+            },
+            "packages",
+            ["torch", "torchvision"],
+        ),
+        ({"requirements.txt": "lib", "a.py": "def later():\n    import torch"}, "packages", None),
+        ({"requirements.txt": "jax", "a.py": "import torch"}, "packages", None),
+        (
+            {"pyproject.toml": EXTRAS},
+            "requirements",
+            ["../pyproject.toml[gpu]"],
+        ),
+    ],
+)
+def test_a_framework_that_no_list_has_is_added(folder, monkeypatch, files, key, value):
+    write_tree(folder, files)
+    monkeypatch.setenv("UV_DEFAULT_INDEX", (folder / "no-index").as_uri())
+    done = init_spec("a")
+    assert (done.stack, keys_of(done).get(key)) == (None, value)

@@ -15,7 +15,17 @@ from imgbuild.advisories.fixes import upgrade_vulnerable
 from imgbuild.advisories.policy import Vulnerability
 from imgbuild.advisories.scanning import find_database
 from imgbuild.check.gpus import describe_gpus
-from imgbuild.cli.options import AsJson, Database, Locked, Platform, SpecName, Specs, print_json, print_table
+from imgbuild.cli.options import (
+    AsJson,
+    Database,
+    EngineChoice,
+    Locked,
+    Platform,
+    SpecName,
+    Specs,
+    print_json,
+    print_table,
+)
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused
 from imgbuild.fetch.claims import newer_drivers
@@ -36,17 +46,46 @@ _upgrade_option = partial(Option, rich_help_panel="Upgrading")
 
 def init(
     name: Annotated[str | None, Argument(metavar="[NAME]", help="The default is the project's name.")] = None,
+    *,
+    files: Annotated[
+        list[str] | None,
+        Option(
+            "--file", metavar="FILE", help="Read this, in place of the file that is found. May be repeated."
+        ),
+    ] = None,
+    parent: Annotated[
+        str | None,
+        Option(
+            "--from", metavar="IMAGE", help="The spec to extend, or a registry's image to take as the base."
+        ),
+    ] = None,
+    cuda: Annotated[str | None, Option(metavar="VERSION", help="The CUDA to build on.")] = None,
+    driver: Annotated[
+        str | None, Option(metavar="VERSION", help="The oldest driver that must run it.")
+    ] = None,
+    engine: EngineChoice = None,
     as_json: AsJson = False,
 ) -> None:
-    done = init_spec(name)
+    done = init_spec(
+        name, files=files or (), parent=parent, cuda=cuda, driver=driver, context=Context(engine)
+    )
+    stack = done.stack
     if as_json:
-        about = {"name": done.path.stem, "path": str(done.path), "extends": done.extends, "read": done.read}
-        print_json(about | {"written": list(map(str, done.written)), "not_carried_over": done.left})
+        about = {"name": done.path.stem, "path": str(done.path), "extends": done.extends}
+        needs = {key: getattr(stack, key, None) for key in ("python", "cuda", "driver", "gpus")}
+        paths = {"read": done.read, "unread": done.unread, "written": list(map(str, done.written))}
+        print_json(about | needs | paths | {"not_carried_over": done.left})
         return
-    written = ", ".join(os.path.relpath(path) for path in done.written)
-    print(f"Read {', '.join(done.read)}.\nWrote {written}{f', on {done.extends}' if done.extends else ''}.")
+    others = f" Not read: {', '.join(done.unread)}; choose with --file." if done.unread else ""
+    print(f"Read {', '.join(done.read)}.{others}")
     if done.left:
         print("\n  ".join(["Not carried over:", *done.left]))
+    written = ", ".join(os.path.relpath(path) for path in done.written)
+    print(f"Wrote {written}{f', on {done.extends}' if done.extends else ''}.")
+    if stack:
+        versions = f"Python {stack.python} and CUDA {stack.cuda}"
+        print(f"It has {versions}, and needs driver {stack.driver} or newer.")
+        print(f"GPUs: {describe_gpus(stack.gpus)}")
     print(f"Now run: imgbuild build {done.path.stem}")
 
 

@@ -1,10 +1,10 @@
-"""Writes the spec, and settles by solving it which keys it can keep and which catalog image it extends."""
+"""Writes a project's first spec, and settles by solving it which of the authors' choices it can keep."""
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,25 +15,20 @@ from packaging.version import Version
 from imgbuild.check.nvidia import FAMILIES, USUAL_FAMILY
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
+from imgbuild.fetch.rules import is_framework
 from imgbuild.host import progress
-from imgbuild.host.files import MALFORMED, shipped, write_atomic
-from imgbuild.lock import Lock, existing_lock, write_lock
-from imgbuild.project.dockerfiles import read_dockerfile
-from imgbuild.project.environments import read_cog, read_conda
-from imgbuild.project.findings import (
-    Findings,
-    add_code,
-    add_requirements,
-    choose_python,
-    project_name,
-    read_pyproject,
-)
-from imgbuild.solve.pins import Start
-from imgbuild.solve.search import Edits
-from imgbuild.solve.target import minor_of
-from imgbuild.solve.update import solve_spec, try_lock
+from imgbuild.host.files import shipped, write_atomic
+from imgbuild.lock import Lock, Stack, existing_lock, write_lock
+from imgbuild.project.findings import Findings
+from imgbuild.project.python import USUAL_PYTHON, imported_modules
+from imgbuild.project.reading import LOCKS, Project, read_project
+from imgbuild.solve.pins import Hints, Start
+from imgbuild.solve.target import minor_of, starts_with
+from imgbuild.solve.update import ensure_lock, solve_spec
+from imgbuild.solve.uv import Unsolvable
+from imgbuild.spec import values
 from imgbuild.spec.finding import spec_files, visible_files
-from imgbuild.spec.loading import free_path, load_spec, write_new
+from imgbuild.spec.loading import free_path, load_spec, reference_to, write_new
 from imgbuild.spec.model import Spec
 from imgbuild.spec.text import Invalid
 from imgbuild.spec.walking import IGNORE_FILE, walk
@@ -54,24 +49,21 @@ images/*.yaml
 images/*.lock
 """
 _COMMENTS = {
-    "extends": "The nearest catalog image. Hosts that have it pull only the rest.",
+    "extends": "Hosts that have this image pull only the rest.",
+    "as_of": "The project's last change. What it leaves unpinned is of that time; without this, of today.",
     "requirements": "Read where they are, at each build.",
     "copy": f"Paths start from images/. {IGNORE_FILE} says what is left out.",
     "imports": "Each build checks that these import.",
 }
-_ORDER = (
-    "extends",
-    "python",
-    "cuda",
-    "cudnn",
-    "flavor",
-    "requirements",
-    "packages",
-    "indexes",
-    "apt",
-    "user",
-    "workdir",
-)
+_ORDER = """
+    description extends base python cuda cudnn flavor driver as_of requirements packages indexes conda apt
+    user workdir
+""".split()  # noqa: SIM905
+_TORCH = ("torch", "torchvision", "torchaudio")
+# READMEs often say to install these first. Each is imported by its own name.
+_FRAMEWORKS = (_TORCH, ("jax",), ("tensorflow",))
+_TORCH_BUILD = re.compile(r"^(torch\w*==[\d.]+)\+cu\d+")
+_GPU_EXTRA = re.compile(r"gpu|cuda.*|cu\d+|(py)?torch")
 
 
 @dataclass(frozen=True)
@@ -79,45 +71,111 @@ class Initialised:
     path: Path
     extends: str | None
     read: tuple[str, ...]
+    unread: tuple[str, ...]
+    """Other files that could have been chosen."""
     left: tuple[str, ...]
     """What could not be carried over."""
     written: tuple[Path, ...]
+    stack: Stack | None
+    """None if the index was out of reach."""
 
 
-def init_spec(name: str | None = None) -> Initialised:
+@dataclass
+class _Draft:
+    """The spec while it is being settled."""
+
+    path: Path
+    found: Findings
+    keys: Keys
+
+    def write(self) -> None:
+        write_atomic(self.path, self.text())
+
+    def load(self) -> Spec:
+        self.write()
+        return load_spec(self.path)
+
+    def text(self) -> str:
+        keys, found = dict(self.keys), self.found
+        if keys.get("python") == USUAL_PYTHON and not keys.keys() & {"extends", "base"}:
+            del keys["python"]
+        if not keys.keys() & {"extends", "requirements", "packages", "cuda"}:
+            keys["cuda"] = FAMILIES[USUAL_FAMILY].usual
+        lines = [
+            f"# From {', '.join(dict.fromkeys(found.read))}. Build it with: imgbuild build {self.path.stem}"
+        ]
+        for key in dict.fromkeys([*_ORDER, *keys]):
+            if keys.get(key):
+                lines += [*([f"# {_COMMENTS[key]}"] if key in _COMMENTS else []), _dumped(key, keys[key])]
+        if ".." in keys.get("packages", ()):
+            lines.append(
+                "# `..` in packages installs the project. If a copy is enough, edits build faster without."
+            )
+        if found.left:
+            lines += ["", "# Not carried over:", *(f"#   {' '.join(it.split())}" for it in found.left)]
+        return "\n".join(lines) + "\n"
+
+
+def init_spec(
+    name: str | None = None,
+    *,
+    files: Sequence[str] = (),
+    parent: str | None = None,
+    cuda: str | None = None,
+    driver: str | None = None,
+    context: Context | None = None,
+) -> Initialised:
     """Write ./images/NAME.yaml for the project in this folder, with its lock. No file is overwritten."""
-    found, stated = _read_project(Path.cwd())
-    path = free_path(
-        name or re.sub(r"[^a-z0-9]+", "-", (stated or found.folder.name).lower()).strip("-") or "app"
-    )
-    if path.with_suffix(".lock").exists():
-        raise BadInput(
-            f"{path.with_suffix('.lock')} already exists", "Choose another name. Nothing was changed."
-        )
+    context = context or Context()
+    chosen = _checked("cuda", cuda, values.cuda_version) | _checked("driver", driver, values.driver_version)
+    with progress.step("Reading the project"):
+        project = read_project(Path.cwd(), files)
+    found = project.found
+    own_name = re.sub(r"[^a-z0-9]+", "-", (project.packaging.name or found.folder.name).lower()).strip("-")
+    path = free_path(name or own_name or "app")
+    if (lock_path := path.with_suffix(".lock")).exists():
+        raise BadInput(f"{lock_path} already exists", "Choose another name. Nothing was changed.")
+    if parent:
+        is_image = bool(re.search("[:@]", parent))
+        chosen |= {"base": parent} if is_image else {"extends": reference_to(load_spec(parent).path, path)}
+
+    draft = _Draft(path, found, found.keys | chosen | {"python": project.pythons[0]})
     ignored = "" if (found.folder / IGNORE_FILE).exists() else _ignored(found.folder)
-    write_new(path, _text(path, found, found.keys))
-    written = [path]
+    write_new(path, draft.text())
+    written, lock = [path], None
     if ignored:
         write_new(found.folder / IGNORE_FILE, ignored)
         written.append(found.folder / IGNORE_FILE)
-
-    keys, context = found.keys, Context()
     try:
-        with progress.step("Finding the stack, and the nearest catalog image"):
-            keys, lock = _with_parent(path, found, *_solved(path, found, context), context)
-        write_lock(path.with_suffix(".lock"), lock)
-        written.append(path.with_suffix(".lock"))
+        _complete(draft, project)
+        with progress.step(f"Locking {path.stem}"):
+            lock = _locked(draft, project.pythons, context)
+        write_lock(lock_path, lock)
+        written.append(lock_path)
     except SurroundingsError as error:
-        progress.warn(f"the spec is not locked yet, and extends no catalog image: {error.message}")
+        progress.warn(f"the spec is not locked yet: {error}")
     except (Refused, BadInput) as error:
         remedy = f"images/{path.name} is written. Fix it, then run `imgbuild build {path.stem}`."
         error.remedy = f"{error.remedy}\n{remedy}".strip()
         raise
     finally:
-        write_atomic(path, _text(path, found, keys))
+        draft.write()
     return Initialised(
-        path, keys.get("extends"), tuple(dict.fromkeys(found.read)), tuple(found.left), tuple(written)
+        path,
+        draft.keys.get("extends"),
+        tuple(dict.fromkeys(found.read)),
+        tuple(project.unread),
+        tuple(found.left),
+        tuple(written),
+        next(iter(lock.platforms.values())) if lock else None,
     )
+
+
+def _checked(key: str, text: str | None, check: Callable[[str], str]) -> Keys:
+    try:
+        return {key: check(text)} if text else {}
+    except Invalid as fault:
+        raise BadInput(f"--{key}: {fault.message}", fault.remedy) from None
 
 
 def _ignored(folder: Path) -> str:
@@ -138,92 +196,124 @@ def _ignored(folder: Path) -> str:
     return _IGNORED + "".join(lines)
 
 
-def _read_project(folder: Path) -> tuple[Findings, str]:
-    found = Findings(folder)
-
-    def first(*names: str) -> str | None:
-        return next((name for name in names if (folder / name).is_file()), None)
-
-    try:
-        pyproject = read_pyproject(found)
-        if name := first("cog.yaml"):
-            read_cog(found, name)
-        else:
-            if dockerfile := first("Dockerfile", "Containerfile", "docker/Dockerfile"):
-                read_dockerfile(found, dockerfile)
-            if name := first("environment.yml", "environment.yaml"):
-                read_conda(found, name)
-        # A Dockerfile may install with uv or Poetry, which read the project's own files.
-        has_own_list = "requirements" in found.keys or bool(name and "packages" in found.keys)
-        if not has_own_list:
-            add_requirements(found, pyproject)
-        if not found.keys.keys() & {"requirements", "packages", "cuda"}:
-            raise BadInput(
-                f"{folder} has no file that says what the project needs",
-                "init reads pyproject.toml, uv.lock, pylock.toml, poetry.lock, requirements.txt, "
-                "environment.yml, cog.yaml, and a Dockerfile on nvidia/cuda or pytorch/pytorch.",
-            )
-        choose_python(found, pyproject)
-        add_code(found, pyproject)
-    except MALFORMED:
-        # The error's own text may quote a password.
-        message = f"{found.read[-1]} has an entry that init cannot read"
-        raise BadInput(message, "Check the file with the tool that it belongs to.") from None
-    return found, project_name(pyproject)
+def _complete(draft: _Draft, project: Project) -> None:
+    """Add what the files leave to the README, and the day of a project that no lock of its own pins."""
+    found, spec = draft.found, draft.load()
+    extras = list(project.packaging.extras)
+    if not any(is_framework(it.name) for it in spec.packages):
+        _add_framework(draft, extras)
+        spec = draft.load()
+    named = " ".join(it for key in ("requirements", "packages") for it in draft.keys.get(key, ()))
+    if extras := [it for it in extras if not re.search(rf"[\[,] *{re.escape(it)} *[],]", named)]:
+        found.left.append(f"the extras and groups {', '.join(extras)}; add one as 'FILE[{extras[0]}]'")
+    found.left += spec.left_out
+    if project.dormant_since and not any(it.name in LOCKS for it in spec.requirement_files):
+        draft.keys["as_of"] = project.dormant_since
 
 
-def _solved(path: Path, found: Findings, context: Context) -> tuple[Keys, Lock]:
-    """Solve with the project's own keys, or else with fewer. Its base's CUDA is often not its packages'."""
-    for keys, note in _variants(found):
-        if lock := _attempt(path, found, keys, context):
-            found.left += [note] if note else []
-            return keys, lock
-    write_atomic(path, _text(path, found, found.keys))
-    return found.keys, solve_spec(load_spec(path), context, Start()).lock
+def _add_framework(draft: _Draft, extras: Sequence[str]) -> None:
+    """Take the extra that is for GPUs, or else the framework that the code imports most."""
+    extra = next(filter(_GPU_EXTRA.fullmatch, extras), None)
+    for key in ("requirements", "packages") if extra else ():
+        for place, entry in enumerate(draft.keys.get(key, ())):
+            if re.fullmatch(r"\.\.(/(pyproject\.toml|uv\.lock|poetry\.lock))?", entry):
+                draft.keys[key][place] = f"{entry}[{extra}]"
+                return
+    counts = imported_modules(draft.found)
+    family = max(_FRAMEWORKS, key=lambda names: counts[names[0]])
+    if counts[family[0]]:
+        draft.keys["packages"] = [*filter(counts.get, family), *draft.keys.get("packages", ())]
 
 
-def _variants(found: Findings) -> Iterator[tuple[Keys, str]]:
-    keys = found.keys
-    if cuda := re.search(r"cu(\d\d)(\d)$", found.torch_index):
-        plain = [
-            re.sub(r"\+cu\d+$", "", it) if it.startswith("torch") else it for it in keys.get("packages", [])
-        ]
-        keys = keys | {"cuda": f"{cuda[1]}.{cuda[2]}"}
-        routed = keys.get("indexes", {}) | dict.fromkeys(
-            ("torch", "torchvision", "torchaudio"), found.torch_index
-        )
-        choices = [keys | {"packages": plain}, keys | {"indexes": routed}]
-    else:
-        choices = [keys]
-    for own in choices:
-        for dropped in ((), ("cudnn",), ("flavor",), ("cuda", "cudnn")):
-            gone = [f"{key}: {own[key]}" for key in dropped if key in own]
-            is_last_resort = "cuda" in dropped and own is not choices[-1]
-            if (not dropped or dropped[0] in own) and not is_last_resort:
-                note = f"{' and '.join(gone)}, with which the packages do not resolve" if gone else ""
-                yield {key: value for key, value in own.items() if key not in dropped}, note
+def _locked(draft: _Draft, pythons: Sequence[str], context: Context) -> Lock:
+    """Solve, and then write down the authors' choices that held and the parent that suits the result."""
+    found, keys = draft.found, draft.keys
+    build = re.search(r"cu(\d\d)(\d)$", found.torch_index)
+    if build:
+        found.hints["cuda"] = f"{build[1]}.{build[2]}"
+        keys["packages"] = [_TORCH_BUILD.sub(r"\1", it) for it in keys.get("packages", ())]
+    is_chosen = bool(keys.keys() & {"extends", "cuda", "driver"})
+    stated = {key: found.hints[key] for key in ("cuda", "cudnn") if key in found.hints and not is_chosen}
+    keys |= {"flavor": found.hints["flavor"]} if "flavor" in found.hints else {}
 
-
-def _attempt(path: Path, found: Findings, keys: Keys, context: Context) -> Lock | None:
-    write_atomic(path, _text(path, found, keys))
-    spec = load_spec(path)
-    with suppress(BadInput):
-        if isinstance(lock := try_lock(spec, Edits(), None, context), Lock):
-            return lock
-    return None
-
-
-def _with_parent(path: Path, found: Findings, keys: Keys, lock: Lock, context: Context) -> tuple[Keys, Lock]:
+    lock = _solved(draft, pythons, Hints(**stated, versions=found.preferred), context)
     [stack] = lock.platforms.values()
+    is_pinned = any(it.startswith("torch==") for it in keys.get("packages", ()))
+    if build and stated and is_pinned and not starts_with(Version(stack.cuda), stated["cuda"]):
+        # The default index has that release for another CUDA.
+        keys["indexes"] = keys.get("indexes", {}) | dict.fromkeys(_TORCH, found.torch_index)
+        lock = _solved(draft, pythons, Hints(**stated), context)
+        [stack] = lock.platforms.values()
+
+    solved = dict(keys)
+    for key, version in stated.items():
+        if (own := getattr(stack, key)) and starts_with(Version(own), version):
+            keys[key] = version
+        else:
+            found.left.append(f"{key}: {version}, with which the packages do not resolve")
+    for name, version in found.preferred.items():
+        if stack.packages.get(name) != version:
+            found.left.append(f"{name} {version} of the base, with which the packages do not resolve")
+        else:
+            keys["packages"] = [f"{it}=={version}" if it == name else it for it in keys.get("packages", ())]
+
+    parents = [] if keys.keys() & {"extends", "base"} else _fitting(lock, keys.get("flavor", "runtime"))
+    for choice in (*(_extending(keys, it, stack) for it in parents[:1]), keys):
+        draft.keys = choice
+        if choice == solved:
+            break
+        with suppress(Refused, BadInput, Unsolvable):
+            # From the first lock's pins, which is quick.
+            again = _solve(draft.load(), context, Start(lock), explain=False)
+            if next(iter(again.platforms.values())).frameworks == stack.frameworks:
+                return again
+    draft.keys = solved
+    return lock
+
+
+def _solved(draft: _Draft, pythons: Sequence[str], hints: Hints, context: Context) -> Lock:
+    """Solve, and give up what init chose where it is in the way. A refusal has the cause that remains."""
+    keys, start, others = draft.keys, Start(hints=hints), list(pythons[1:3])
+    while len(pythons) > 1 or keys.keys() & {"as_of", "flavor"}:
+        spec = draft.load()
+        try:
+            lock = _solve(spec, context, start, explain=False)
+        except Unsolvable as error:
+            key = "python" if others and error.failure.is_about_python else "as_of"
+        except (Refused, BadInput) as error:
+            key = next(
+                (it for it in ("flavor", "as_of") if error.origin == spec.origins.get(it, "")), "as_of"
+            )
+        else:
+            if keys["python"] != pythons[0]:
+                draft.found.left.append(f"Python {pythons[0]}, on which the packages do not resolve")
+            return lock
+        if key not in keys:
+            break
+        progress.say(f"There is no solution with {key}: {keys[key]}. Trying without it.")
+        if key == "python":
+            keys[key] = others.pop(0)
+        else:
+            draft.found.left.append(f"{key}: {keys.pop(key)}, with which the packages do not resolve")
+            keys["python"], others = pythons[0], list(pythons[1:3])
+    keys["python"] = pythons[0]
+    return _solve(draft.load(), context, start, explain=True)
+
+
+def _solve(spec: Spec, context: Context, start: Start, *, explain: bool) -> Lock:
+    parent = ensure_lock(spec.parent, context=context) if spec.parent else None
+    return solve_spec(spec, context, replace(start, parent=parent), explain=explain).lock
+
+
+def _extending(keys: Keys, parent: Spec, stack: Stack) -> Keys:
+    inherited = existing_lock(parent)
     own = {key: value for key, value in keys.items() if key not in ("cuda", "cudnn", "flavor")}
     # A project's torch may pin another cuDNN than the catalog's.
-    choices = [own, *([own | {"cudnn": stack.cudnn.partition(".")[0]}] if stack.cudnn else [])]
-    for parent in _fitting(lock, keys.get("flavor", "runtime"))[:2]:
-        for choice in ({"extends": parent.name} | it for it in choices):
-            forked = _attempt(path, found, choice, context)
-            if forked and next(iter(forked.platforms.values())).frameworks == stack.frameworks:
-                return choice, forked
-    return keys, lock
+    if stack.cudnn and inherited and all(it.cudnn != stack.cudnn for it in inherited.platforms.values()):
+        own["cudnn"] = stack.cudnn.partition(".")[0]
+    if stack.python == USUAL_PYTHON and not parent.python:
+        del own["python"]
+    return own | {"extends": parent.name}
 
 
 def _fitting(lock: Lock, flavor: str) -> list[Spec]:
@@ -244,28 +334,13 @@ def _fitting(lock: Lock, flavor: str) -> list[Spec]:
     return [spec for _, spec in sorted(sizes, key=lambda pair: -pair[0])]
 
 
-def _text(path: Path, found: Findings, keys: Keys) -> str:
-    lines = [f"# From {', '.join(dict.fromkeys(found.read))}. Build it with: imgbuild build {path.stem}"]
-    if not keys.keys() & {"extends", "requirements", "packages", "cuda"}:
-        keys = keys | {"cuda": FAMILIES[USUAL_FAMILY].usual}
-    for key in dict.fromkeys([*_ORDER, *keys]):
-        if keys.get(key):
-            is_short = len(str(keys[key])) < 90 and not isinstance(keys[key], str)
-            dumped = yaml.safe_dump(
-                {key: keys[key]},
-                default_flow_style=None if is_short else False,
-                allow_unicode=True,
-                width=1 << 20,
-                sort_keys=False,
-            )
-            lines += [*([f"# {_COMMENTS[key]}"] if key in _COMMENTS else []), dumped.rstrip()]
-    if ".." in keys.get("packages", ()):
-        lines.append(
-            "# `..` in packages installs the project. If copying it is enough, edits build faster without."
-        )
-    lines += (
-        ["", "# Not carried over:", *(f"#   {' '.join(it.split())}" for it in found.left)]
-        if found.left
-        else []
+def _dumped(key: str, value: object) -> str:
+    is_short = isinstance(value, list | dict) and len(str(value)) < 90
+    text = yaml.safe_dump(
+        {key: value},
+        default_flow_style=None if is_short else False,
+        allow_unicode=True,
+        width=1 << 20,
+        sort_keys=False,
     )
-    return "\n".join(lines) + "\n"
+    return text.rstrip()

@@ -93,7 +93,9 @@ def new_spec(name: str, parent: str) -> Path:
         )
     original = load_spec(parent)
     path = free_path(name)
-    write_new(path, _OVERLAY.format(name=name, extends=_reference(original.path, path), parent=original.name))
+    write_new(
+        path, _OVERLAY.format(name=name, extends=reference_to(original.path, path), parent=original.name)
+    )
     return path
 
 
@@ -124,7 +126,7 @@ def _valid_name(name: str) -> str:
     return image_name(Path(name).stem if name.lower().endswith(SUFFIXES) and "/" not in name else name)
 
 
-def _reference(parent: Path, child: Path) -> str:
+def reference_to(parent: Path, child: Path) -> str:
     """Refer to the parent by name where that finds it, which survives a move or a reinstallation."""
     if parent.stem.lower() in visible_files() and find_spec(parent.stem, child) == parent:
         reference = parent.stem.lower()

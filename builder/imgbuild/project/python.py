@@ -1,0 +1,148 @@
+"""What a project's own packaging and code say about its image: its name, its Python, and how it gets in."""
+
+import configparser
+import re
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass
+from datetime import date, timedelta
+
+from packaging.specifiers import SpecifierSet
+
+from imgbuild.errors import BadInput
+from imgbuild.fetch.outline import parse_script, setup_argument
+from imgbuild.host import process
+from imgbuild.project.findings import Findings
+from imgbuild.solve.search import PYTHONS
+from imgbuild.spec.projects.pyproject import poetry_range
+from imgbuild.spec.text import Invalid, parse_toml
+
+USUAL_PYTHON = "3.11"
+_YEAR = timedelta(days=365)
+_NOT_THE_PROGRAM = re.compile(r"(^|/)(docs?|tests?|examples?|benchmarks?|third.?party|v?env)/")
+
+
+@dataclass(frozen=True)
+class Packaging:
+    """From pyproject.toml, setup.cfg and setup.py, which is parsed and never run."""
+
+    name: str
+    description: str
+    pythons: SpecifierSet
+    extras: tuple[str, ...]
+    """With the dependency groups."""
+    lists_in: str
+    """The file that has its dependencies. It is setup.py if only a build can tell them."""
+    has_commands: bool
+    compiles: bool
+
+
+def read_packaging(found: Findings) -> Packaging:
+    def text(name: str) -> str:
+        return found.text_of(name) if (found.folder / name).is_file() else ""
+
+    try:
+        pyproject = parse_toml(text("pyproject.toml"))
+    except Invalid as fault:
+        raise BadInput(f"pyproject.toml: {fault.message}", fault.remedy) from None
+    project, poetry = pyproject.get("project", {}), pyproject.get("tool", {}).get("poetry", {})
+    config = configparser.ConfigParser(interpolation=None, strict=False)
+    with suppress(configparser.Error):  # It may be there only for a linter.
+        config.read_string(text("setup.cfg"))
+    setup = text("setup.py")
+    script = parse_script(setup.encode())
+
+    def stated(key: str, section: str = "metadata") -> str:
+        value = config.get(section, key, fallback="") or setup_argument(script, key, "")
+        return value if isinstance(value, str) and not value.startswith(("file:", "attr:")) else ""
+
+    if poetry or (project and "dependencies" not in project.get("dynamic", [])):
+        lists_in = "pyproject.toml"
+    elif config.has_option("options", "install_requires") and "install_requires" not in setup:
+        lists_in = "setup.cfg"
+    else:
+        lists_in = "setup.py" if setup else "pyproject.toml" if project else ""
+    tables = (project.get("optional-dependencies", {}), pyproject.get("dependency-groups", {}))
+    return Packaging(
+        name=project.get("name") or poetry.get("name") or stated("name"),
+        description=project.get("description") or poetry.get("description") or stated("description"),
+        pythons=SpecifierSet(
+            project.get("requires-python")
+            or poetry_range(poetry.get("dependencies", {}).get("python", ""))
+            or stated("python_requires", "options")
+        ),
+        extras=tuple(name for table in tables for name in table),
+        lists_in=lists_in,
+        has_commands=any(it.get(key) for it in (project, poetry) for key in ("scripts", "entry-points"))
+        or config.has_section("options.entry_points")
+        or "console_scripts" in setup,
+        compiles="ext_modules" in setup,
+    )
+
+
+def title(found: Findings) -> str:
+    """Return the README's first heading, without its markup."""
+    readme = next(
+        (it for it in sorted(found.folder.glob("[Rr][Ee][Aa][Dd][Mm][Ee].md")) if it.is_file()), None
+    )
+    head = readme.read_text(encoding="utf-8-sig", errors="replace")[:5000] if readme else ""
+    heading = re.search(r"(?m)^#{1,2} +(.+)|<h1[^>]*>(.+)</h1>", head.partition("```")[0])
+    linked = re.sub(r"<[^>]*>|!\[[^]]*\]\([^)]*\)|[*`]", " ", heading[1] or heading[2]) if heading else ""
+    return " ".join(re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", linked).split())
+
+
+def dormant_since(found: Findings) -> date | None:
+    """Return the day of the last commit to the code or to the files that were read, if over a year ago."""
+    command = ["git", "--no-pager", "log", "-1", "--no-show-signature", "--format=%cs", "--", "*.py"]
+    with suppress(FileNotFoundError, ValueError):
+        day = date.fromisoformat(process.run([*command, *found.read], cwd=found.folder).stdout.strip())
+        return day if date.today() - day > _YEAR else None
+    return None
+
+
+def fitting_pythons(found: Findings, packaging: Packaging, day: date | None) -> list[str]:
+    """List the Pythons that the project allows, the nearest to the authors' first."""
+    wanted = found.hints.pop("python", None)
+    if not wanted and (found.folder / ".python-version").is_file():
+        pinned = re.search(r"(?m)^[^#\d\n]*(3\.\d+)", found.text_of(".python-version"))
+        wanted = pinned[1] if pinned else None
+    # Python 3.N came in October 2011 + N, and most packages had wheels for it a year later.
+    usual = min(_minor(USUAL_PYTHON), (day - 1.75 * _YEAR).year - 2011) if day else _minor(USUAL_PYTHON)
+    aim = _minor(wanted) if wanted else usual
+    allowed = [it for it in PYTHONS if any(f"{it}.{patch}" in packaging.pythons for patch in range(30))]
+    nearest = sorted(allowed or PYTHONS, key=lambda it: (abs(_minor(it) - aim), _minor(it)))
+    if (wanted and wanted != nearest[0]) or not allowed:
+        why = "the project's metadata rules out" if wanted in PYTHONS else "imgbuild does not offer"
+        found.left.append(f"Python {wanted or packaging.pythons}, which {why}; the image has {nearest[0]}")
+    return nearest
+
+
+def _minor(python: str) -> int:
+    return int(python.split(".")[1])
+
+
+def imported_modules(found: Findings) -> Counter[str]:
+    """Count the files of the project's program that always import each module."""
+    paths = (path for depth in range(4) for path in found.folder.glob("[!.]*/" * depth + "*.py"))
+    own = (it for it in paths if not _NOT_THE_PROGRAM.search(str(it.relative_to(found.folder))))
+    codes = (path.read_bytes() for path in own if path.is_file())
+    return Counter(
+        name.decode() for code in codes for name in set(re.findall(rb"(?m)^(?:from|import) (\w+)", code))
+    )
+
+
+def add_code(found: Findings, packaging: Packaging, *, copies: bool, installs: bool) -> None:
+    """Copy the project. It is also installed if it has commands or compiles, which copying cannot give."""
+    keys, folder = found.keys, found.folder
+    if installs and (packaging.has_commands or packaging.compiles) and not found.installs_itself:
+        found.add("packages", "..")
+    if copies:
+        found.set("copy", "..", keys.setdefault("workdir", "/app"))
+
+    module = re.sub(r"[-.]", "_", packaging.name).lower()
+    source = "src" if (folder / "src" / module / "__init__.py").is_file() else ""
+    home = keys.get("copy", {}).get("..")
+    has_module = module and (folder / source / module / "__init__.py").is_file()
+    if isinstance(home, str) and has_module and not found.installs_itself:
+        keys.setdefault("env", {}).setdefault("PYTHONPATH", f"{home.rstrip('/')}/{source}".rstrip("/") or "/")
+        found.add("imports", module)
