@@ -1,15 +1,16 @@
-"""Repairs an image whose imports fail: constrain packages, build, probe, and keep only what helps."""
+"""Repairs an image whose imports fail: add or constrain packages, build, probe, and keep what helps."""
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 from functools import cache
 from itertools import pairwise
 from typing import NamedTuple
 
 import yaml
-from packaging.requirements import Requirement
+from packaging.requirements import InvalidRequirement, Requirement
 from packaging.version import Version
 
 from imgbuild.build.pipeline import Built, Options, build_image, build_trial
@@ -22,19 +23,28 @@ from imgbuild.host import progress
 from imgbuild.host.files import rewrite
 from imgbuild.lock import Lock, write_lock
 from imgbuild.probe.model import Check
-from imgbuild.solve.index import PackageIndex
+from imgbuild.solve.edits import Edits
 from imgbuild.solve.problem import WheelReader
-from imgbuild.solve.search import Edits
+from imgbuild.solve.solver import Solver
 from imgbuild.solve.target import Target, pinned_version
-from imgbuild.solve.update import try_lock
+from imgbuild.solve.update import open_solver
 from imgbuild.solve.uv import Failure
+from imgbuild.spec import values
 from imgbuild.spec.finding import is_read_only
 from imgbuild.spec.loading import load_spec
 from imgbuild.spec.model import Spec
 from imgbuild.spec.reading import with_entries
+from imgbuild.spec.text import Invalid
 
 _MOST_ROUNDS = 5
+"""Of builds that look for constraints."""
+_MOST_ADDITIONS = 10
+"""Of builds that add what an import lacks. An import shows one missing module at a time."""
+_MOST_RAISES = 14
+"""Of builds that look for the newest releases that work. Seven suffice for a hundred releases."""
 
+Added = Mapping[str, tuple[str, ...]]
+"""More entries for a spec's `packages`, `apt` and `constraints`. A key with none is left out."""
 Trial = Callable[[Spec, Lock], Sequence[Check]]
 """Builds and probes a spec with a lock that is not on disk, and returns the checks."""
 
@@ -55,29 +65,32 @@ class _Constraint:
 class Repaired:
     built: Built
     """The repaired image, or else the one that failed."""
-    constraints: tuple[str, ...] = ()
-    """What was added to the spec."""
+    added: Added = field(default_factory=dict)
     tried: tuple[str, ...] = ()
     """A line for each attempt."""
     advice: str = ""
-    """If constraints fixed only a part: those constraints, and the remedy for what is left."""
+    """If only a part was fixed: the lines that did it, and the remedy for what is left."""
+
+    @property
+    def constraints(self) -> tuple[str, ...]:
+        return self.added.get("constraints", ())
 
     def to_json(self) -> dict[str, object]:
-        repair = {"constraints": self.constraints, "tried": self.tried, "advice": self.advice}
-        return self.built.to_json() | {"repair": repair}
+        added = {key: self.added.get(key, ()) for key in ("constraints", "packages", "apt")}
+        return self.built.to_json() | {"repair": {**added, "tried": self.tried, "advice": self.advice}}
 
 
 class SpecRepair(NamedTuple):
     """As Repaired, before the image is built again."""
 
     spec: Spec
-    constraints: tuple[str, ...] = ()
+    added: Added
     tried: tuple[str, ...] = ()
     advice: str = ""
 
 
 def repair_image(spec: Spec, engine: Engine | Context, options: Options | None = None) -> Repaired:
-    """Build, and if an import fails, look for older dependencies with which it passes.
+    """Build, and if an import fails, add what it lacks, or look for older dependencies with which it passes.
 
     The spec and its lock change only if that succeeds.
     """
@@ -99,37 +112,41 @@ def repair_image(spec: Spec, engine: Engine | Context, options: Options | None =
         return _checks(build_trial(changed, lock, context, options))
 
     found = repair_spec(spec, first.recipe.lock, first.recipe.platform, _checks(first), trial, context)
-    built = build_image(found.spec, context, options) if found.constraints else first
-    return Repaired(built, found.constraints, found.tried, found.advice)
+    built = build_image(found.spec, context, options) if found.added else first
+    return Repaired(built, found.added, found.tried, found.advice)
 
 
 def repair_spec(
     spec: Spec, lock: Lock, platform: str, checks: Sequence[Check], trial: Trial, context: Context
 ) -> SpecRepair:
-    """Look for constraints that fix the imports which fail in `checks`, and save them with their lock."""
+    """Look for the lines that fix the imports which fail in `checks`, and save them with their lock."""
     if not _failed_imports(checks):
-        return SpecRepair(spec)
-    search = _Search(spec, _State((), lock, checks), platform, trial, context)
-    found = search.run()
+        return SpecRepair(spec, {})
+    with open_solver(spec, context) as solver:
+        search = _Search(spec, _State(_Change(), lock, checks), platform, trial, solver)
+        found = search.run()
     if found is None:
         tried = tuple(search.tried or ["no package in the traceback can be held back"])
-        return SpecRepair(spec, tried=tried, advice=search.furthest.advice())
-    constraints = tuple(map(str, found.constraints))
-    return SpecRepair(_save(spec, constraints, found.lock), constraints, tuple(search.tried))
+        return SpecRepair(spec, {}, tried, search.furthest.advice())
+    return SpecRepair(_save(spec, found.change.added, found.lock), found.change.added, tuple(search.tried))
 
 
-def _save(spec: Spec, constraints: Sequence[str], lock: Lock) -> Spec:
+def spec_lines(added: Added) -> str:
+    return "\n".join(f"  {key}: [{', '.join(entries)}]" for key, entries in added.items())
+
+
+def _save(spec: Spec, added: Added, lock: Lock) -> Spec:
     """Edit the spec so that it is what `lock` was solved for, or leave both files as they are."""
-    names = {Requirement(text).name for text in constraints}
+    names = {Requirement(text).name for text in added.get("constraints", ())}
     # A spec's own entry replaces its parent's for that package, which must go on applying.
-    inherited = [
-        it.requirement for it in spec.constraints if it.name in names and it.origin.file != spec.path
-    ]
-    entries = [*inherited, *constraints]
+    if inherited := [it for it in spec.constraints if it.name in names and it.origin.file != spec.path]:
+        added = {**added, "constraints": (*(it.requirement for it in inherited), *added["constraints"])}
     path = spec.path
-    before = path.read_bytes()
+    before = after = path.read_bytes()
     try:
-        rewrite(path, with_entries(before, "constraints", entries))
+        for key, entries in added.items():
+            after = with_entries(after, key, entries)
+        rewrite(path, after)
         saved = load_spec(spec.path)
         if spec_digest(saved) != lock.spec_digest:
             raise BadInput("the spec is no longer the one that was repaired")
@@ -140,8 +157,8 @@ def _save(spec: Spec, constraints: Sequence[str], lock: Lock) -> Spec:
         if not isinstance(error, BadInput | yaml.YAMLError | OSError):
             raise
         raise BadInput(
-            f"the imports pass with more constraints, which cannot be written into {spec.path}",
-            f"Add them yourself:\n  constraints: [{', '.join(entries)}]",
+            f"the imports pass with more lines, which cannot be written into {spec.path}",
+            f"Add them yourself:\n{spec_lines(added)}",
         ) from None
     return saved
 
@@ -162,8 +179,9 @@ def _failed_imports(checks: Sequence[Check]) -> list[Check]:
 class _Suspects:
     """Which packages of a lock may have broken an import, and the release that each should go back to."""
 
-    def __init__(self, index: PackageIndex, spec: Spec, lock: Lock, platform: str, context: Context) -> None:
-        self._index, self._spec, self._lock, self._context = index, spec, lock, context
+    def __init__(self, solver: Solver, spec: Spec, state: "_State", platform: str) -> None:
+        self._solver, self._index, self._state, lock = solver, solver.index, state, state.lock
+        self._edits = state.change.edits(spec)
         self._stack = stack = lock.platforms[platform]
         self._target = Target(platform, Version(lock.base.glibc), stack.python)
         wheels = [it for it in stack.wheels if it.role in ("framework", "other")]
@@ -183,11 +201,13 @@ class _Suspects:
 
     def looser(self, constraint: _Constraint) -> list[_Constraint]:
         """List those between this one and the locked release, the tightest first."""
-        versions = self._index.versions(constraint.name, self._target.machine)
+        name, index = constraint.name, self._index
+        locked = self._locked.get(name)
         return [
             replace(constraint, version=it)
-            for it in versions
-            if constraint.version < it < self._locked[constraint.name]
+            for it in index.versions(name, self._target.machine)
+            if constraint.version < it and (locked is None or it < locked)
+            if it in index.releases(name) and index.best_file(name, it, self._target)
         ]
 
     def of_the_day(self, involved: Sequence[str]) -> tuple[list[_Constraint], list[_Constraint]]:
@@ -200,8 +220,9 @@ class _Suspects:
         frameworks = [f"{name}=={it}" for name, it in self._stack.frameworks.items()]
         # The spec's other pins may need more than existed then.
         for user in dict.fromkeys([self._oldest(chain), *self._newest_pin()]) if chain else ():
-            edits = Edits(constraints=frameworks, keys={"as_of": str(self._day(user) or date.max)})
-            then = try_lock(self._spec, edits, self._lock, self._context)
+            keys = {"as_of": str(self._day(user) or date.max)}
+            edits = replace(self._edits, constraints=[*self._edits.constraints, *frameworks], keys=keys)
+            then = self._solver.try_change(edits, self._state.lock)
             if isinstance(then, Failure):
                 continue
             stack = then.platforms[self._target.platform]
@@ -258,55 +279,100 @@ class _Suspects:
 
 
 @dataclass(frozen=True)
-class _State:
-    constraints: tuple[_Constraint, ...]
-    lock: Lock
-    checks: Sequence[Check]
+class _Change:
+    packages: tuple[str, ...] = ()
+    apt: tuple[str, ...] = ()
+    constraints: tuple[_Constraint, ...] = ()
 
-    def plus(self, new: Sequence[_Constraint]) -> tuple[_Constraint, ...]:
-        """Return its constraints with the new ones, and of several on one package only the tightest."""
+    def __str__(self) -> str:
+        return ", ".join(entry for entries in self.added.values() for entry in entries)
+
+    @property
+    def added(self) -> Added:
+        entries = {"packages": self.packages, "apt": self.apt, "constraints": self.constraints}
+        return {key: tuple(map(str, each)) for key, each in entries.items() if each}
+
+    def edits(self, spec: Spec) -> Edits:
+        constraints = tuple(map(str, self.constraints))
+        return Edits(constraints=constraints, packages=self.packages, keys={"apt": (*spec.apt, *self.apt)})
+
+    def plus(self, new: Sequence[_Constraint]) -> "_Change":
+        """Add constraints, and of several on one package keep only the tightest."""
         tightest: dict[str, _Constraint] = {}
         for each in (*self.constraints, *new):
             tightest[each.name] = min(each, tightest.get(each.name, each), key=lambda it: it.version)
-        return tuple(tightest.values())
+        return replace(self, constraints=tuple(tightest.values()))
+
+    def with_only(self, constraint: _Constraint) -> "_Change":
+        """Make this the one constraint on its package."""
+        by_name = {it.name: it for it in (*self.constraints, constraint)}
+        return replace(self, constraints=tuple(by_name.values()))
+
+
+@dataclass(frozen=True)
+class _State:
+    change: _Change
+    lock: Lock
+    checks: Sequence[Check]
 
     def advice(self) -> str:
-        if not self.constraints:
+        if not self.change.added:
             return ""
-        listed = ", ".join(map(str, self.constraints))
         left = (f"{it.id}: {it.summary}\n{it.remedy}".strip() for it in _failed_imports(self.checks))
-        return "\n".join([f"It got furthest with:\n  constraints: [{listed}]\nThat leaves:", *left])
+        return "\n".join(["It got furthest with:", spec_lines(self.change.added), "That leaves:", *left])
+
+
+def _with_what_is_lacking(state: _State, spec: Spec) -> _Change:
+    """Add what the failed checks name. The image's own code has a say in that, so only plain names count."""
+    packages, apt = list(state.change.packages), list(state.change.apt)
+    for check in _failed(state.checks):
+        for text in check.packages:
+            with suppress(InvalidRequirement):
+                requirement = Requirement(text)
+                is_named = any(it.name == requirement.name for it in spec.packages)
+                packages += [] if requirement.url or requirement.marker or is_named else [text]
+        for text in check.apt:
+            with suppress(Invalid):
+                apt += [] if text in spec.apt else [values.apt_package(text)]
+    return replace(state.change, packages=tuple(dict.fromkeys(packages)), apt=tuple(dict.fromkeys(apt)))
 
 
 class _Search:
-    """Looks for constraints with which the imports pass. Each call of `trial` is one round."""
+    """Looks for a change with which the imports pass. Each call of `trial` is one round."""
 
-    def __init__(self, spec: Spec, first: _State, platform: str, trial: Trial, context: Context) -> None:
-        self._spec, self._platform, self._trial, self._context = spec, platform, trial, context
+    def __init__(self, spec: Spec, first: _State, platform: str, trial: Trial, solver: Solver) -> None:
+        self._spec, self._platform, self._trial, self._solver = spec, platform, trial, solver
         self._first = self.furthest = first
-        self._left = _MOST_ROUNDS
+        self._rounds = self._additions = 0
         self._seen: set[frozenset[str]] = {frozenset()}
         self._solve = cache(self._solved)
         self.tried: list[str] = []
 
+    @property
+    def _left(self) -> int:
+        return _MOST_ROUNDS - self._rounds + self._additions
+
     def run(self) -> _State | None:
-        index = PackageIndex(self._spec, self._context.indexes)
-        while self._left:
-            state = self.furthest
-            failures = _failed_imports(state.checks)
-            spec = _edits(state.constraints).applied_to(self._spec)
-            suspects = _Suspects(index, spec, state.lock, self._platform, self._context)
-            candidates = self._candidates(state, suspects, failures)
-            trial = next(filter(None, (self._try(state.plus(each)) for each in candidates)), None)
-            if trial is None:
-                break
+        while trial := self._adding(state := self.furthest) or self._constraining(state):
             if self._has_fixed_all(trial):
-                return self._fewer(state, trial)
-            # A constraint that leaves the same error did nothing. One that gives a new error fixed the first.
+                return self._newest(self._fewer(state, trial))
+            # A change that leaves the same error did nothing. One that gives a new error fixed the first.
             remaining = {(it.id, it.cause) for it in _failed_imports(trial.checks)}
-            if not self._is_worse(trial) and any((it.id, it.cause) not in remaining for it in failures):
+            has_fixed_one = any((it.id, it.cause) not in remaining for it in _failed_imports(state.checks))
+            if has_fixed_one and not self._is_worse(trial):
                 self.furthest = trial
         return None
+
+    def _adding(self, state: _State) -> _State | None:
+        change = _with_what_is_lacking(state, self._spec)
+        trial = self._try(change) if self._additions < _MOST_ADDITIONS else None
+        self._additions += bool(trial)
+        return trial
+
+    def _constraining(self, state: _State) -> _State | None:
+        suspects = _Suspects(self._solver, self._spec, state, self._platform)
+        candidates = self._candidates(state, suspects, _failed_imports(state.checks)) if self._left else ()
+        return next(filter(None, (self._try(state.change.plus(each)) for each in candidates)), None)
 
     def _has_fixed_all(self, trial: _State) -> bool:
         return not _failed_imports(trial.checks) and not self._is_worse(trial)
@@ -326,7 +392,7 @@ class _Search:
             for rank in range(2):
                 chosen: list[_Constraint] = []
                 for constraint in dict.fromkeys(each[rank] for each in ranked if rank < len(each)):
-                    chosen += self._loosened(state.plus(chosen), constraint, suspects)
+                    chosen += self._loosened(state.change.plus(chosen), constraint, suspects)
                 yield chosen
 
         def wide() -> Iterator[list[_Constraint]]:
@@ -337,28 +403,25 @@ class _Search:
         for stage in (narrow, wide) if self._left > 1 else (wide, narrow):
             yield from stage()
 
-    def _loosened(
-        self, others: tuple[_Constraint, ...], constraint: _Constraint, suspects: _Suspects
-    ) -> list[_Constraint]:
+    def _loosened(self, others: _Change, constraint: _Constraint, suspects: _Suspects) -> list[_Constraint]:
         """Return the constraint, or else the tightest on that package that the other requirements allow."""
-        rest = [it for it in others if it.name != constraint.name]
 
         def resolves(candidate: _Constraint) -> bool:
-            return isinstance(self._solve((*rest, candidate)), Lock)
+            return isinstance(self._solve(others.with_only(candidate)), Lock)
 
         if resolves(constraint):
             return [constraint]
         # Costs no round, and tells the user what stands in the likeliest constraint's way.
-        self._try((*rest, constraint))
+        self._try(others.with_only(constraint))
         looser = suspects.looser(constraint)
         return looser[bisect_left(looser, True, key=resolves) :][:1] or [constraint]
 
     def _fewer(self, before: _State, found: _State) -> _State:
         """Spend the rounds that are left on halving the last round's constraints."""
-        new = [it for it in found.constraints if it not in before.constraints]
+        new = [it for it in found.change.constraints if it not in before.change.constraints]
         while len(new) > 1:
             for half in (new[: len(new) // 2], new[len(new) // 2 :]):
-                trial = self._try(before.plus(half)) if self._left else None
+                trial = self._try(before.change.plus(half)) if self._left else None
                 if trial and self._has_fixed_all(trial):
                     found, new = trial, half
                     break
@@ -366,33 +429,44 @@ class _Search:
                 break
         return found
 
-    def _try(self, constraints: tuple[_Constraint, ...]) -> _State | None:
-        """Build and probe with these. None, and no round, if they were tried or cannot be built."""
-        key = frozenset(map(str, constraints))
+    def _newest(self, found: _State) -> _State:
+        """Raise each constraint, by bisection, to the newest release with which the checks still pass."""
+        suspects = _Suspects(self._solver, self._spec, self._first, self._platform)
+        last_round = self._rounds + _MOST_RAISES
+        for constraint in found.change.constraints:
+            looser = suspects.looser(constraint)
+            while looser and self._rounds < last_round:
+                middle = len(looser) // 2
+                trial = self._try(found.change.with_only(looser[middle]))
+                if trial and self._has_fixed_all(trial):
+                    found, looser = trial, looser[middle + 1 :]
+                else:
+                    looser = looser[:middle]
+        return found
+
+    def _try(self, change: _Change) -> _State | None:
+        """Build and probe with a change. None, and no round, if it was tried or cannot be built."""
+        key = frozenset(entry for entries in change.added.values() for entry in entries)
         if key in self._seen:
             return None
         self._seen.add(key)
-        lock, listed = self._solve(constraints), ", ".join(map(str, constraints))
+        lock = self._solve(change)
         if isinstance(lock, Failure):
             why = f"{lock.no_wheel} has no wheel." if lock.no_wheel else lock.text.partition("\n")[0][:300]
-            self.tried.append(f"{listed}: does not resolve. {why}")
+            self.tried.append(f"{change}: does not resolve. {why}")
             return None
-        users = ", ".join(dict.fromkeys(it.user for it in constraints))
-        progress.say(f"Repair, round {_MOST_ROUNDS - self._left + 1}: {listed}, for {users}")
+        users = ", ".join(dict.fromkeys(it.user for it in change.constraints))
+        progress.say(f"Repair, round {self._rounds + 1}: {change}" + (f", for {users}" if users else ""))
         try:
-            checks = self._trial(_edits(constraints).applied_to(self._spec), lock)
+            checks = self._trial(change.edits(self._spec).applied_to(self._spec), lock)
         except Refused as error:
-            self.tried.append(f"{listed}: {error.message.splitlines()[0]}")
+            self.tried.append(f"{change}: {error.message.splitlines()[0]}")
             return None
-        self._left -= 1
+        self._rounds += 1
         failed = _failed_imports(checks) or _failed(checks)
         outcome = f"{failed[0].id}: {failed[0].summary.splitlines()[0]}" if failed else "every check passes"
-        self.tried.append(f"{listed}: {outcome}")
-        return _State(constraints, lock, checks)
+        self.tried.append(f"{change}: {outcome}")
+        return _State(change, lock, checks)
 
-    def _solved(self, constraints: tuple[_Constraint, ...]) -> Lock | Failure:
-        return try_lock(self._spec, _edits(constraints), self._first.lock, self._context)
-
-
-def _edits(constraints: Sequence[_Constraint]) -> Edits:
-    return Edits(constraints=tuple(map(str, constraints)))
+    def _solved(self, change: _Change) -> Lock | Failure:
+        return self._solver.try_change(change.edits(self._spec), self._first.lock)

@@ -29,6 +29,7 @@ def stock(index, code):
             own = "old = 1" if version < "2" or name == "calm" else ""
             index.release(f"rot-{name}", version, day, {f"rot_{name}/__init__.py": own})
     index.release("rot-hub", "1.2", "2024-01-01", {"rot_hub/__init__.py": "old = 1"})
+    index.release("rot-hub", "1.3", "2024-06-01", {"rot_hub/__init__.py": ""})
     needs = ["rot-calm", "rot-hub", "rot-web"]
     index.release("rot-app", "1.0", "2023-01-01", {"rot_app/__init__.py": code}, requires=needs)
 
@@ -62,6 +63,7 @@ def repair(index, tmp_path):
         lock = ensure_lock(spec)
         return repair_spec(spec, lock, "linux/amd64", trial(spec, lock), trial, Context())
 
+    repair.trial = trial
     return repair
 
 
@@ -81,15 +83,15 @@ def test_a_failure_leaves_the_image_and_then_each_fault_gets_one_constraint(proj
         spec = project.spec("rot", text)
         before = spec.read_text()
         result = json.loads(project("build", "rot", "--repair", "--json").stdout)
-        assert (result["status"], len(result["repair"]["tried"])) == ("passed", 2)
-        assert spec.read_text() == before + "constraints: [rot-hub<=1.1, rot-web<=1.1]\n"
+        assert (result["status"], len(result["repair"]["tried"])) == ("passed", 4)
+        assert spec.read_text() == before + "constraints: [rot-hub<=1.2, rot-web<=1.1]\n"
         assert result["facts"]["packages"]["rot-calm"] == "2.0"
         assert "up to date" in project("build", "rot", "--locked").stderr
 
 
 def test_it_widens_when_the_traceback_names_nobody_and_then_narrows(rotten, repair):
     found = repair(rotten("if not hasattr(__import__('rot_' + 'web'), 'old'): raise RuntimeError('no')"))
-    assert found.constraints == ("rot-web<=1.1",)
+    assert found.added == {"constraints": ("rot-web<=1.1",)}
     assert lock_status(found.spec).state == "current"
 
 
@@ -98,7 +100,7 @@ def test_a_pin_never_moves_and_a_failure_changes_no_file(rotten, repair):
     ensure_lock(spec)
     before = [path.read_bytes() for path in (spec.path, spec.lock_path)]
     found = repair(spec)
-    assert found.constraints == ()
+    assert found.added == {}
     assert found.tried[0].startswith("rot-calm<=1.1, rot-web<=1.1: import.rot-app")
     assert [path.read_bytes() for path in (spec.path, spec.lock_path)] == before
 
@@ -106,7 +108,7 @@ def test_a_pin_never_moves_and_a_failure_changes_no_file(rotten, repair):
 def test_a_constraint_gives_way_to_another_packages_floor(rotten, repair):
     spec = rotten("from rot_hub import old", ", rot-hub>=1.2", " | constraints: |   - rot-web<9  # mine")
     found = repair(spec)
-    assert found.constraints == ("rot-hub<=1.2",)
+    assert found.added == {"constraints": ("rot-hub<=1.2",)}
     assert found.tried[0].startswith("rot-hub<=1.1: does not resolve")
     assert spec.path.read_text().endswith("  - rot-web<9  # mine\n  - rot-hub<=1.2\n")
 
@@ -118,3 +120,34 @@ def test_a_partial_repair_gives_its_constraints_and_the_next_remedy(rotten, repa
     assert advice.startswith("It got furthest with:\n  constraints: [rot-hub<=1.1]\n")
     assert "  packages: [undeclared]\n" in advice
     assert spec.path.read_text() == before
+
+
+def test_the_newest_release_that_works_is_kept(rotten, repair):
+    found = repair(rotten("from rot_hub import old"))
+    assert found.added == {"constraints": ("rot-hub<=1.2",)}
+    assert stack_of(lock_status(found.spec).lock).packages["rot-hub"] == "1.2"
+
+
+def test_an_undeclared_package_is_added_and_the_repair_goes_on(rotten, repair, index):
+    spec = rotten("import rot_more\nimport rot_most\nfrom rot_web import old")
+    for name in ("more", "most"):
+        index.release(f"rot-{name}", "1.0", "2025-01-01", {f"rot_{name}/__init__.py": ""})
+    found = repair(spec)
+    assert found.added == {"packages": ("rot-more", "rot-most"), "constraints": ("rot-web<=1.1",)}
+    assert "packages: [rot-app==1.0, rot-more, rot-most]\n" in spec.path.read_text()
+    assert lock_status(found.spec).state == "current"
+
+
+def test_an_os_library_is_added_and_an_image_can_name_no_address_or_option(rotten, repair):
+    spec = rotten(
+        "raise ImportError('libGL.so.1: cannot open shared object file: No such file or directory')"
+    )
+    lock = ensure_lock(spec)
+    (lacking,) = (it for it in repair.trial(spec, lock) if it.status == "failed")
+    forged = {"apt": (*lacking.apt, "--reinstall"), "packages": ("tool @ file:///tool.whl", "-r x")}
+
+    def trial(changed, _):
+        return [] if "libgl1" in changed.apt else [lacking]
+
+    found = repair_spec(spec, lock, "linux/amd64", [lacking.model_copy(update=forged)], trial, Context())
+    assert (found.added, found.spec.apt) == ({"apt": ("libgl1",)}, ("libgl1",))

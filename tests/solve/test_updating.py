@@ -8,9 +8,9 @@ import pytest
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.lock import read_lock, write_lock
+from imgbuild.solve.edits import Edits
 from imgbuild.solve.pins import Upgrade, lock_status
-from imgbuild.solve.search import Edits
-from imgbuild.solve.update import ensure_lock, try_lock, update_lock, update_locks
+from imgbuild.solve.update import ensure_lock, open_solver, update_lock, update_locks
 from support.cli import ROOT, imgbuild
 from support.solving import LINUX, stack_of
 from support.wheels import make_wheel
@@ -197,10 +197,15 @@ def test_the_chosen_engine_also_serves_a_parents_lock_and_a_second_solve(tiny, w
     tiny.archive("dynamic", "1.0", files={"setup.py": "from setuptools import setup; setup()"})
     chosen, parent = Context("docker"), write("cuda: 12.1 | packages: [dynamic]", "parent")
     child, previous = write("extends: parent.yaml", "fork"), ensure_lock(write("cuda: 12.1"))
+
+    def try_change(spec):
+        with open_solver(spec, chosen) as solver:
+            solver.try_change(Edits(), previous)
+
     for solve in (
         lambda: ensure_lock(child, context=chosen),
-        lambda: try_lock(parent, Edits(), previous, chosen),
-        lambda: try_lock(child, Edits(), previous, chosen),
+        lambda: try_change(parent),
+        lambda: try_change(child),
     ):
         with pytest.raises(InterruptedError) as caught:
             solve()

@@ -4,10 +4,8 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 from packageurl import PackageURL
-from packaging.requirements import Requirement
 from packaging.version import Version
 
 from imgbuild.advisories.policy import PYPI, OsvPackage, Report, Vulnerability
@@ -17,24 +15,17 @@ from imgbuild.context import Context
 from imgbuild.errors import ImgbuildError, Refused, SurroundingsError
 from imgbuild.host import progress
 from imgbuild.lock import Lock, write_lock
-from imgbuild.solve.index import PackageIndex
+from imgbuild.solve.edits import Edits
 from imgbuild.solve.pins import lock_status
-from imgbuild.solve.search import Edits
-from imgbuild.solve.update import Outcome, ensure_lock, require_writable, try_lock
+from imgbuild.solve.solver import Solver
+from imgbuild.solve.suggestions import differences, loosened
+from imgbuild.solve.update import Outcome, ensure_lock, open_solver, require_writable
 from imgbuild.solve.uv import Failure
 from imgbuild.spec.finding import is_read_only
 from imgbuild.spec.model import Spec
 
 # A fixed release may have advisories of its own.
 _MOST_ROUNDS = 4
-# What to give up, in turn, to learn what holds a fix back.
-_KEYS: tuple[dict[str, Any], ...] = (
-    {"as_of": None},
-    {"cuda": None, "cudnn": None},
-    {"gpus": (), "driver": None},
-    {"optional_platforms": ()},
-    {"as_of": None, "cuda": None, "cudnn": None, "gpus": (), "driver": None},
-)
 
 
 def with_remedies(report: Report, spec: Spec | None, context: Context) -> Report:
@@ -48,8 +39,9 @@ def with_remedies(report: Report, spec: Spec | None, context: Context) -> Report
         try:
             if context.offline:
                 raise SurroundingsError("solving needs the package index, which --offline forbids")
-            with progress.step("Solving for the fixes"):
-                findings = _Fixer(spec, ensure_lock(spec, locked=True), context).judge(findings)
+            lock = ensure_lock(spec, locked=True)
+            with progress.step("Solving for the fixes"), open_solver(spec, context) as solver:
+                findings = _Fixer(spec, lock, solver).judge(findings)
         except ImgbuildError as error:
             progress.warn(f"cannot tell which fixes {spec.name} can take: {error}")
     return report.model_copy(update={"findings": tuple(findings)})
@@ -60,15 +52,16 @@ def upgrade_vulnerable(spec: Spec, database: Database | None = None) -> tuple[Ou
     require_writable(spec)
     context = Context()
     before = ensure_lock(spec, context=context)
-    fixer, scanner = _Fixer(spec, before, context), OsvScanner(database, context)
-    for _ in range(_MOST_ROUNDS):
-        start = fixer.lock
-        findings, _ = scanner.scan(_locked_packages(start), fixer.index)
-        left = [it for it in fixer.judge(findings) if not it.fits]
-        if fixer.lock == start:
-            break
-    # The lock must be that of the spec as it is written, which keeps these pins.
-    after = try_lock(spec, Edits(), fixer.lock, context) if fixer.lock != before else before
+    with open_solver(spec, context) as solver:
+        fixer, scanner = _Fixer(spec, before, solver), OsvScanner(database, context)
+        for _ in range(_MOST_ROUNDS):
+            start = fixer.lock
+            findings, _ = scanner.scan(_locked_packages(start), solver.index)
+            left = [it for it in fixer.judge(findings) if not it.fits]
+            if fixer.lock == start:
+                break
+        # The lock must be that of the spec as it is written, which keeps these pins.
+        after = solver.try_change(Edits(), fixer.lock) if fixer.lock != before else before
     if isinstance(after, Failure):
         raise Refused(f"{spec.name} no longer resolves: {after.text}", "Run `imgbuild lock` for the reason.")
     if after != before:
@@ -124,9 +117,9 @@ def _plain_remedy(finding: Vulnerability, spec: Spec | None, lock: Lock | None) 
 class _Fixer:
     """Takes one package's fixes after another, each on top of those before."""
 
-    def __init__(self, spec: Spec, lock: Lock, context: Context) -> None:
+    def __init__(self, spec: Spec, lock: Lock, solver: Solver) -> None:
         self.lock, self._spec, self._written = lock, spec, lock
-        self.index, self._context = PackageIndex(spec, context.indexes), context
+        self._solver = solver
         self._ranges: list[str] = []
 
     def judge(self, findings: Sequence[Vulnerability]) -> list[Vulnerability]:
@@ -173,7 +166,7 @@ class _Fixer:
                 "remedy": "Name a later release there.",
             }
         least = min(map(Version, locked), default=Version("0"))
-        later = [it for it in self.index.releases(name) if it >= least and not it.is_prerelease]
+        later = [it for it in self._solver.index.releases(name) if it >= least and not it.is_prerelease]
         clear = [it for it in later if not any(finding.affects(str(it)) for finding in findings)]
         if not clear:
             return {"remedy": "The index has no release with the fix."}
@@ -190,13 +183,11 @@ class _Fixer:
     def _obstacle(self, allowed: str, first: tuple[str, Version], failure: Failure) -> dict[str, object]:
         """Loosen the spec until the fix fits. Pins stay where they can, so what moves is what held it."""
         spec = self._spec
-        unpinned = {package.name: "" for package in spec.packages}
-        # An override may be all that lets the rest resolve.
-        for overrides in dict.fromkeys((spec.overrides, ())):
-            for keys in ({}, *(it for it in _KEYS if any(getattr(spec, key) for key in it))):
-                loose = Edits(unpinned, keys={"constraints": (), "overrides": overrides, **keys})
-                if isinstance(lock := self._nearest(loose, allowed, first), Lock):
-                    return _differences(spec, lock, keys)
+        for edits, lock in loosened(spec, lambda edits: self._nearest(edits, allowed, first)):
+            if not (lines := list(differences(spec, edits, lock, spec.platforms[0]))):
+                return {"remedy": "It fits only without another package's fix, or a hash that a file lists."}
+            instead = ", ".join(dict.fromkeys(it.instead for it in lines))
+            return {"held_by": tuple(it.line for it in lines), "remedy": f"This resolves: {instead}"}
         reason = " ".join(failure.text.split())[:300]
         return {"remedy": f"No release with the fix installs beside the other packages: {reason}"}
 
@@ -205,7 +196,7 @@ class _Fixer:
 
         def attempt(constraint: str) -> Lock | Failure:
             constrained = replace(edits, constraints=[*self._ranges, constraint])
-            return try_lock(self._spec, constrained, self.lock, self._context)
+            return self._solver.try_change(constrained, self.lock)
 
         # The range goes first, since an exact pin would pass `as_of` by.
         found, (name, version) = attempt(allowed), first
@@ -217,22 +208,3 @@ class _Fixer:
 
 def _versions(lock: Lock, name: str) -> set[str]:
     return {stack.packages[name] for stack in lock.platforms.values() if name in stack.packages}
-
-
-def _differences(spec: Spec, lock: Lock, keys: dict[str, Any]) -> dict[str, object]:
-    """Name the spec's lines that a lock is at odds with, and what would resolve in their place."""
-    held, instead, stack = [], [], lock.platforms[spec.platforms[0]]
-    for entry in (*spec.packages, *spec.constraints, *spec.overrides):
-        requirement, version = Requirement(entry.requirement), stack.packages.get(entry.name)
-        is_local = entry.wheel or entry.address
-        if version and not is_local and not requirement.specifier.contains(version, prereleases=True):
-            held.append(f"{entry.origin} ({entry.requirement})")
-            instead.append(f"{entry.name}=={version}")
-    for key in (key for key in keys if getattr(spec, key)):
-        value, needed = getattr(spec, key), getattr(stack, key) if key in ("cuda", "cudnn") else None
-        if not f"{needed}.".startswith(f"{value}."):
-            held.append(f"{spec.origin(key)} ({spec.setting(key)})")
-            instead.append(f"{key}: {needed}" if needed else f"no `{key}`")
-    if not held:
-        return {"remedy": "It fits only without another package's fix, or without a hash that a file lists."}
-    return {"held_by": tuple(held), "remedy": f"This resolves: {', '.join(dict.fromkeys(instead))}"}

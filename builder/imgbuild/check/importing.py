@@ -34,7 +34,7 @@ from imgbuild.check.packages import InstalledPackage
 from imgbuild.check.process import Answer, ProcessRunner, last_lines
 from imgbuild.check.results import FAILED, IMAGE, PASSED, SKIPPED, WARNING, Check, Finding, Fix, conclude
 
-REPAIR = "`imgbuild build --repair` looks for older dependencies with which it works."
+REPAIR = "`imgbuild build --repair` looks for the dependencies with which it works."
 
 
 class _Import(NamedTuple):
@@ -185,11 +185,12 @@ def _explain(inventory: Inventory, target: _Import, answer: Answer, failure: Map
     elif not known.remedy and not known.fixes:
         known = _without_known_cause(inventory, failure, text)
     lacks_system_library = "shared object file" in text and not known.about_cuda
-    repairable = inventory.stack and not lacks_system_library and not known.about_cuda
+    fixes = (*known.fixes, *(_system_fixes(inventory, target, raisers) if lacks_system_library else ()))
+    repairable = inventory.stack and not known.about_cuda and (fixes or not lacks_system_library)
     return known._replace(
         summary=last_lines("\n".join(filter(None, [summary, known.summary]))),
         remedy="\n".join(filter(None, [known.remedy, REPAIR if repairable else ""])),
-        fixes=(*known.fixes, *(_system_fixes(inventory, target, raisers) if lacks_system_library else ())),
+        fixes=fixes,
         status=FAILED,
         output=answer.output,
         origin=IMAGE if known.summary else origin_of(failure["error"], answer.status),
@@ -212,10 +213,12 @@ def _without_known_cause(inventory: Inventory, failure: Mapping[str, Any], text:
     absent = failure.get("absent") or ""
     if absent in PACKAGE_OF_MODULE or (absent and "." not in absent and failure["frames"]):
         package = package_of_module(absent)
+        entry = Fix("package", package)
         if absent in PACKAGE_OF_MODULE:
             remedy = f"Install the package that has {absent}. In the spec:\n  packages: [{package}]"
-            return Finding("", remedy, (pip("install", "--no-cache-dir", package),))
-        return Finding("", f"Install the package that has {absent}, probably:\n  packages: [{package}]")
+            return Finding("", remedy, (entry, pip("install", "--no-cache-dir", package)))
+        remedy = f"Install the package that has {absent}, probably:\n  packages: [{package}]"
+        return Finding("", remedy, (entry,))
     if absent and not failure["frames"]:
         return Finding("", "Correct the name, or install it, or `copy` it into the `workdir`.")
     if "Network is unreachable" in text:

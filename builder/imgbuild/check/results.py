@@ -16,7 +16,7 @@ _OUTPUT_LINES = 8
 
 
 class Fix(NamedTuple):
-    """One step towards a working image; `diagnosis.dockerfile_lines` knows the kinds."""
+    """One step towards a working image; `diagnosis.dockerfile_lines` makes instructions of them."""
 
     kind: str
     value: str
@@ -62,6 +62,8 @@ class Check(NamedTuple):
             "involved": list(self.involved),
             "origin": origin,
             "cause": printable(self.cause),
+            "apt": [printable(fix.value) for fix in self.fixes if fix.kind == "apt"],
+            "packages": [printable(fix.value) for fix in self.fixes if fix.kind == "package"],
         }
         return {**texts, **{key: value for key, value in rare.items() if value}}
 

@@ -45,7 +45,7 @@ from imgbuild.probe.model import Check, ProbeOptions
 from imgbuild.publish.references import find_repository
 from imgbuild.publish.signing import find_trust
 from imgbuild.publish.verifying import RegistryCache
-from imgbuild.repair import Repaired, repair_image
+from imgbuild.repair import Repaired, repair_image, spec_lines
 from imgbuild.spec.loading import load_spec
 
 _SECONDS = {"s": 1, "m": 60, "h": 3600, "d": 86400, "": 86400, "w": 604800}
@@ -86,7 +86,7 @@ def build(
     repair: Annotated[
         bool,
         build_option(
-            "--repair", help="If an import fails, find constraints that fix it and add them to the spec."
+            "--repair", help="If an import fails, find the lines that fix it and add them to the spec."
         ),
     ] = False,
     no_probe: Annotated[bool, check_option("--no-probe", help="Skip the probes.")] = False,
@@ -274,8 +274,8 @@ def _print_built(built: Built, engine: Engine | None, verbose: bool) -> None:
 
 def _print_repair(repaired: Repaired) -> None:
     path = str(repaired.built.recipe.spec.origin("")).rpartition(":")[0]
-    if repaired.constraints:
-        print(f"\nRepaired. Added to {path}:\n  constraints: [{', '.join(repaired.constraints)}]")
+    if repaired.added:
+        print(f"\nRepaired. Added to {path}:\n{spec_lines(repaired.added)}")
     elif repaired.tried:
         lines = "".join(f"\n  {line}" for line in repaired.tried)
         print(f"\nNothing fixed the imports, so {path} and its lock are as they were. Tried:{lines}")

@@ -368,8 +368,12 @@ SUBSTITUTES = (
     ),
     Substitute("tensorflow-cpu", "tensorflow", "gpu"),
 )
-RENAMED = {"cupy": "cupy-cuda12x (or -cuda11x, -cuda13x)", "tensorflow-gpu": "tensorflow", "pytorch": "torch"}
-"""Names that have no wheel, and the name that has."""
+RENAMED = {
+    "cupy": ("cupy-cuda12x", "cupy-cuda13x", "cupy-cuda11x"),
+    "pytorch": ("torch",),
+    "tensorflow-gpu": ("tensorflow",),
+}
+"""Names that have no wheel, and the names that have."""
 
 
 def substitutes_among(names: Collection[str]) -> list[Substitute]:

@@ -56,6 +56,9 @@ class Check(_Value):
     """Of a failure, image or host. Of a check that was skipped, host if that kept it from running."""
     cause: str = Field(default="", exclude_if=not_)
     """What went wrong, without the packages' versions, so that it stays the same while the fault does."""
+    apt: tuple[str, ...] = Field(default=(), exclude_if=not_)
+    packages: tuple[str, ...] = Field(default=(), exclude_if=not_)
+    """What the remedy would add to these keys of the spec."""
 
     @property
     def is_hosts_fault(self) -> bool:

@@ -5,6 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from packaging.requirements import Requirement
+from packaging.version import Version
 
 from imgbuild.check.nvidia import named_major
 from imgbuild.fetch.download import placeholder_wheel
@@ -21,12 +22,15 @@ from imgbuild.solve.target import version_range
 from imgbuild.solve.toolkit import ToolkitRelease
 from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable
 
+_ONLY_FOR_BUILDS = ("setuptools",)
+"""A rule on these matters only to code that compiles extensions, so it gives way to any requirement."""
+
 
 def first_request(problem: Problem, pairing: Pairing) -> Request:
     request = problem.request()
     parts: list[str] = []
     for name, requirement in problem.requirements.items():
-        if name in GPU_PARTS and not problem.is_other_build(name):
+        if name in GPU_PARTS and name in problem.direct and not problem.is_other_build(name):
             # An extra such as [cuda12] names its family, and the pairing's bans do the rest.
             named = {named_major(f"-{extra}") for extra in requirement.extras} & set(GPU_PARTS[name])
             for part in map(Requirement, GPU_PARTS[name][next(filter(None, named), pairing.major)]):
@@ -48,14 +52,22 @@ def adjust(
     adjustment = next(_adjustments(problem, pairing, request, found, release), None)
     if adjustment is None:
         return found
-    failures = []
+    unresolved, later = [], []
     for option in adjustment.options:
         try:
             is_same = replace(option, tolerated=request.tolerated) == request
             changed = replace(found, request=option) if is_same else problem.resolve(option)
+        except Unsolvable as error:
+            unresolved.append(error.failure)
+            continue
+        try:
             return adjust(problem, pairing, changed, release)
         except Unsolvable as error:
-            failures.append(error.failure)
+            later.append(error.failure)
+    # If an option met this need, the cause is what went wrong after it.
+    if later and (adjustment.reason.names.isdisjoint(later[-1].names) or is_same):
+        raise Unsolvable(later[-1])
+    failures = later or unresolved
     raise Unsolvable(failures[0].after(adjustment.reason) if failures else adjustment.reason)
 
 
@@ -113,8 +125,12 @@ def _broken_rules(
             if need.name in found.versions and not admits(str(need.specifier), found.versions[need.name]):
                 options = [
                     request.constrained(str(need), name + rule.versions),
-                    request.constrained(name + _outside(problem, name, rule)),
+                    request.constrained(name + _outside(problem, pairing, name, rule)),
                 ]
+                if need.name in _ONLY_FOR_BUILDS:
+                    if str(need) in request.tolerated:
+                        continue
+                    options[1] = request.tolerating(str(need))
                 text = f"{name} {version} needs {need}, though its metadata may not say so ({rule.source})."
                 yield Adjustment(options, Failure(text, frozenset([name, need.name])))
 
@@ -181,6 +197,19 @@ def _placeholder(name: str, version: str) -> Path:
     return path
 
 
-def _outside(problem: Problem, name: str, rule: Rule) -> str:
-    versions = problem.versions(name)
-    return version_range([it for it in versions if not admits(rule.versions, it)], versions) or "<0"
+def _outside(problem: Problem, pairing: Pairing, name: str, rule: Rule) -> str:
+    """Return the range without a rule's releases, nor others that need a framework which cannot be had."""
+    leader, versions = PROJECTS[name].follows, problem.versions(name)
+    left = (
+        [it for it in problem.wanted_versions(leader) if problem.fits(leader, it, pairing)]
+        if leader and problem.has_rules(leader)
+        else []
+    )
+
+    def is_hopeless(version: Version) -> bool:
+        needs = (Requirement(text) for each in PROJECTS[name].matching(version) for text in each.requires)
+        ranges = [str(need.specifier) for need in needs if need.name == leader]
+        return bool(left) and not any(all(admits(each, it) for each in ranges) for it in left)
+
+    others = [it for it in versions if not (admits(rule.versions, it) or is_hopeless(it))]
+    return version_range(others, versions) or "<0"

@@ -9,13 +9,15 @@ from packaging.version import Version
 from imgbuild.check.nvidia import is_from_the_toolkit, named_major
 from imgbuild.fetch.evidence import build_of, declared
 from imgbuild.fetch.rules import GPU_PARTS, PROJECTS, admits
+from imgbuild.host import progress
 from imgbuild.solve.causes import find_cause, needs
+from imgbuild.solve.edits import Edits
 from imgbuild.solve.pairings import cudnn_mismatches
 from imgbuild.solve.pins import Upgrade, wheels_named
 from imgbuild.solve.problem import Problem
-from imgbuild.solve.search import Edits, Solution, free_names, is_a_year_older, is_kept, try_change
+from imgbuild.solve.search import Solution, free_names, is_a_year_older, is_kept
 from imgbuild.solve.target import starts_with
-from imgbuild.solve.uv import Failure, Request, Resolution
+from imgbuild.solve.uv import Failure
 
 
 @dataclass(frozen=True)
@@ -67,16 +69,20 @@ def _why_not(
     """Return what rules a newer release out by itself, or else lines on what insisting on it leads to."""
     if by := tuple(dict.fromkeys(_obstacles(problem, solution, name, newer))):
         return by, []
+    progress.doing(f"finding out what holds {name} back")
     is_named = name in problem.requirements
     edits = Edits({name: f"=={newer}"}) if is_named else Edits(constraints=[f"{name}=={newer}"])
-    other, versions = try_change(problem, edits), solution.versions
-    if isinstance(other, Failure):
-        cause = find_cause(replace(problem, spec=edits.applied_to(problem.spec)), other)
+    lock, versions = problem.try_change(edits), solution.versions
+    if isinstance(lock, Failure):
+        cause = find_cause(replace(problem, spec=edits.applied_to(problem.spec)), lock)
         return (), [f"with that, {cause.heading}", *cause.lines()]
     if is_kept(problem, name, versions[name]):
         return (), [f"the lock keeps it until you run `imgbuild lock --upgrade-package {name}`"]
-    moved = (it for it in problem.requirements if it != name and other.versions[it] != versions[it])
-    listed = " and ".join(f"{it} {other.versions[it]}" for it in moved)
+    other = lock.platforms[problem.target.platform].packages
+    moved = (
+        it for it in problem.requirements if it != name and other.get(it) not in (None, str(versions.get(it)))
+    )
+    listed = " and ".join(f"{it} {other[it]}" for it in moved)
     return (), [f"that would take {listed or 'other releases of its dependencies'}"]
 
 
@@ -112,24 +118,21 @@ def _obstacles(problem: Problem, solution: Solution, name: str, newer: Version) 
     for mismatch in problem.mismatches(name, newer):
         yield f"{spec.origin(mismatch.key)} ({mismatch.key}), as {newer} {mismatch.text}"
 
+    declared_by = problem.declared_ranges(found, name)
     for other, version in found.versions.items():
         ranges = [rule.cudnn for rule in problem.rules(other, version)] if is_cudnn else []
         for rule in PROJECTS[other].matching(version) if other in PROJECTS else ():
             ranges += [str(need.specifier) for need in map(Requirement, rule.requires) if need.name == name]
-        ruled_out = not all(admits(each, newer) for each in ranges)
-        if ruled_out or (
-            other in found.needed_by[name] and _limits(problem, found, other, f"{name}>={newer}")
-        ):
+        ranges += [specifier for user, specifier in declared_by if user == other]
+        if not all(admits(each, newer) for each in ranges):
             yield f"{other} {version}"
 
-
-def _limits(problem: Problem, found: Resolution, user: str, wanted: str) -> bool:
-    """Tell whether a requirement can be met without that package, and not beside it."""
-    own = [text for text in found.request.requirements if Requirement(text).name == user]
-    local = {user: found.request.local[user]} if user in found.request.local else {}
-    pin = f"{user}=={found.versions[user]}"
-    beside = Request((*own, pin), (wanted,), local, found.pins, archives=problem.archives)
-    return not problem.resolves(beside) and problem.resolves(Request((wanted,)))
+    # The release's own needs, where the spec's lines rule them out.
+    for contents in problem.reader.of_releases(name, [newer], problem.target).values():
+        for extra, need in declared(contents, problem.target.markers):
+            pin = problem.pins.get(need.name) if need.name not in problem.overridden else None
+            if pin and not extra and need.name in found.versions and not admits(str(need.specifier), pin):
+                yield f"{need.name} {pin}, as {newer} needs {need.name}{need.specifier}"
 
 
 def unchecked_wheels(problem: Problem, solution: Solution) -> Iterator[str]:

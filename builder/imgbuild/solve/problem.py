@@ -21,6 +21,7 @@ from imgbuild.fetch.rules import PROJECTS, Project, Rule, admits, loads_librarie
 from imgbuild.host.platforms import forbids_executable_stack
 from imgbuild.host.tasks import run_tasks
 from imgbuild.solve.archives import Resolver
+from imgbuild.solve.edits import Edits, TryChange
 from imgbuild.solve.index import PackageIndex
 from imgbuild.solve.pins import Hints
 from imgbuild.solve.target import Target, pinned_version
@@ -105,12 +106,15 @@ class Problem:
     preferred: Mapping[str, str] = field(default_factory=dict)
     preferred_cuda: Version | None = None
     bounds: tuple[str, ...] = ()
-    """Constraints of the search's own, while it looks for newer releases."""
+    """Constraints of the search's own, while it follows a hint or looks for newer releases."""
     raising: str = ""
     """The package that it looks for a newer release of."""
     archives: frozenset[str] = frozenset()
     """The packages that may be built from the source archives on their index."""
     hints: Hints = field(default_factory=Hints)
+    trial: Edits | None = None
+    """The change that is being tried, if this is no solve of the spec as it is written."""
+    try_change: TryChange = field(default=lambda _: Failure())
 
     @cached_property
     def packages(self) -> list[Package]:
@@ -212,6 +216,18 @@ class Problem:
         files = self.files(found)
         return dict(zip(files, self.reader.read(files.items()), strict=True))
 
+    def declared_ranges(self, found: Resolution, name: str) -> list[tuple[str, str]]:
+        """List each user of a package with the range that it declares, whatever its extras."""
+        users = found.needed_by[name] if name not in self.overridden else ()
+        contents = self.contents(found) if users else {}
+        return [
+            (user, str(need.specifier))
+            for user in users
+            if user in contents
+            for extra, need in declared(contents[user], self.target.markers)
+            if need.name == name and not extra
+        ]
+
     @cached_property
     def _undated(self) -> tuple[str, ...]:
         """What `as_of` leaves alone: pins, what they pin in turn, and CUDA, which moves by releases."""
@@ -245,8 +261,19 @@ class Problem:
         )
 
     def wanted_versions(self, name: str) -> list[Version]:
+        bounds = self._bounds.get(name, "")
+        return [version for version in self._admitted(name) if admits(bounds, version)]
+
+    def _admitted(self, name: str) -> list[Version]:
         specifier = str(self.requirements[name].specifier) if name in self.requirements else ""
         return [version for version in self.versions(name) if admits(specifier, version)]
+
+    @cached_property
+    def _bounds(self) -> dict[str, str]:
+        merged: dict[str, SpecifierSet] = {}
+        for bound in map(Requirement, self.bounds):
+            merged[bound.name] = merged.get(bound.name, SpecifierSet()) & bound.specifier
+        return {name: str(specifier) for name, specifier in merged.items()}
 
     def is_other_build(self, name: str) -> bool:
         """Tell whether the package may be built differently from the one that the tables describe."""
@@ -264,7 +291,7 @@ class Problem:
         """A release beyond the table is taken to be like the last one, unless the spec insists on it."""
 
         def only_newer(name: str, project: Project) -> bool:
-            wanted = self.wanted_versions(name) if name in self.requirements else []
+            wanted = self._admitted(name) if name in self.requirements else []
             return bool(wanted) and not any(map(project.knows, wanted))
 
         own = {name: project for name, project in PROJECTS.items() if not self.is_other_build(name)}

@@ -11,8 +11,11 @@ from imgbuild.errors import ImgbuildError, Refused
 from imgbuild.fetch.indexes import index_for
 from imgbuild.fetch.recipes import NVIDIA_INDEX, recipe_for
 from imgbuild.fetch.rules import PROJECTS, RENAMED, is_framework
+from imgbuild.host import progress
+from imgbuild.lock import Lock
 from imgbuild.solve.archives import Stub, Unavailable
 from imgbuild.solve.causes import find_cause
+from imgbuild.solve.edits import Edits
 from imgbuild.solve.pairings import allowed_minors
 from imgbuild.solve.problem import Problem
 from imgbuild.solve.suggestions import suggest
@@ -25,9 +28,10 @@ _MOST_WITH_OFFERS = 3
 
 
 def refusal(problem: Problem, failure: Failure, *, offers: bool = True) -> Refused:
+    progress.doing("looking for the cause of a conflict")
     cause = find_cause(problem, failure)
     movable = [name for name in cause.roots if name not in problem.local][:_MOST_SUSPECTS]
-    found = suggest(problem, movable, cause.is_about_python) if offers else []
+    found = suggest(problem, movable, cause.is_about_python) if offers and not problem.trial else []
 
     where = cause.rows[0][0] if cause.rows else problem.spec.origin("packages")
     own = [origin for origin, _, _ in cause.rows if origin.file == problem.spec.path]
@@ -91,7 +95,11 @@ def _missing(problem: Problem, error: Unsolvable) -> set[str]:
 
 def _without(problem: Problem, names: Collection[str]) -> Problem:
     packages = tuple(package for package in problem.spec.packages if package.name not in names)
-    return replace(problem, spec=replace(problem.spec, packages=packages))
+
+    def try_change(edits: Edits) -> Lock | Failure:
+        return problem.try_change(replace(edits, without=(*edits.without, *names)))
+
+    return replace(problem, spec=replace(problem.spec, packages=packages), try_change=try_change)
 
 
 def _faults(problem: Problem, failure: Unavailable) -> Iterator[Refused]:
@@ -126,13 +134,13 @@ def _stub_remedy(problem: Problem, stubs: Sequence[Stub]) -> str:
         lines.append(f"  packages: [tensorrt-cu{wanted}]   # in place of tensorrt")
         indexes = {re.sub(r"-cu\d+", f"-cu{wanted}", name): index for name, index in indexes.items()}
     pairs = ", ".join(f"{name}: {index}" for name, index in indexes.items())
-    return "\n".join(["Add to the spec:", *lines, f"  indexes: {{{pairs}}}"])
+    return "\n".join(["Add to the spec (that index is not checked here):", *lines, f"  indexes: {{{pairs}}}"])
 
 
 def _hints(problem: Problem, names: Sequence[str], failure: Failure) -> Iterator[str]:
     for name in names:
         if name in RENAMED:
-            yield f"The package to ask for is {RENAMED[name]}, not {name}."
+            yield f"{name} is the name of no wheel that runs."
         elif not index_for(name, problem.spec.indexes):
             yield from _other_index(problem, name)
     if any(name in RENAMED for name in names):
@@ -168,7 +176,7 @@ def _other_index(problem: Problem, name: str) -> Iterator[str]:
         return
     if tag := re.search(r"==([^,]+)\+cu(\d\d)(\d)", str(problem.requirements[name])):
         address = project.index.format(cuda=tag[2] + tag[3], major=tag[2])
-        yield f"A +cu{tag[2]}{tag[3]} build is only on the project's own index. Add:"
+        yield f"A +cu{tag[2]}{tag[3]} build is only on the project's own index (not checked here). Add:"
         yield f"  indexes: {{{name}: {address}}}"
         return
     minors = allowed_minors(problem)

@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import cache
 from typing import Any
 
 from packaging.requirements import Requirement
-from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from imgbuild.check.nvidia import (
@@ -20,18 +19,17 @@ from imgbuild.check.nvidia import (
     is_from_the_toolkit,
 )
 from imgbuild.errors import BadInput, Refused
-from imgbuild.fetch.evidence import declared
 from imgbuild.fetch.rules import PROJECTS, admits, is_framework
 from imgbuild.host import progress
 from imgbuild.host.tasks import check_stopped
 from imgbuild.solve.adjusting import adjust, first_request
 from imgbuild.solve.archives import Unavailable
+from imgbuild.solve.edits import Edits as Edits
 from imgbuild.solve.pairings import candidate_pairings, has_release, is_possible
 from imgbuild.solve.problem import Pairing, Problem
-from imgbuild.solve.target import minor_of, pinned_version, starts_with
+from imgbuild.solve.target import minor_of, starts_with
 from imgbuild.solve.toolkit import PACKAGE, ToolkitRelease
 from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable
-from imgbuild.spec.model import Package, Spec
 
 PYTHONS = ("3.8", "3.9", "3.10", "3.11", "3.12", "3.13")
 _YEAR = timedelta(days=365)
@@ -52,83 +50,48 @@ class Solution:
         return self.versions.get(self.pairing.cudnn_wheel)
 
 
-@dataclass(frozen=True)
-class Edits:
-    """A change to a spec, to be tried."""
-
-    ranges: Mapping[str, str] = field(default_factory=dict)
-    """Other ranges for entries of `packages`. One that names a file or an address stays as it is."""
-    constraints: Sequence[str] = ()
-    """More of them."""
-    keys: Mapping[str, Any] = field(default_factory=dict)
-    """Other values for keys."""
-
-    def applied_to(self, spec: Spec) -> Spec:
-        def edited(package: Package) -> Package:
-            if package.name not in self.ranges or package.wheel or package.address:
-                return package
-            requirement = Requirement(package.requirement)
-            requirement.specifier = SpecifierSet(self.ranges[package.name])
-            return replace(package, requirement=str(requirement), hashes=())
-
-        spec = replace(spec, **self.keys)
-        added = (Package(Requirement(it).name, it, spec.origin("constraints")) for it in self.constraints)
-        return replace(
-            spec, packages=tuple(map(edited, spec.packages)), constraints=(*spec.constraints, *added)
-        )
-
-
-def try_change(problem: Problem, edits: Edits, raising: str | None = None) -> Solution | Failure:
-    """Solve a changed spec for one platform. The package `raising` gets the newest release that fits."""
-    check_stopped()
-    preferred = {name: version for name, version in problem.preferred.items() if name not in edits.ranges}
-    problem = replace(problem, spec=edits.applied_to(problem.spec), preferred=preferred)
-    try:
-        solution = _search(problem)
-        return _with_newest(problem, solution, raising) if raising else solution
-    except Unsolvable as error:
-        return error.failure
-    except BadInput as error:  # A library that another CUDA lacks.
-        return Failure(error.message)
-
-
 def search_with_sources(problem: Problem) -> tuple[Problem, Solution | Unsolvable]:
     """Solve with wheels where they will do. The problem that is returned allows the archives that it took.
 
     A package may be built if there is no solution without it, or only an old one.
     """
-    for edits in _hinted(problem):
-        pins = {it.name: str(pinned_version(it)) for it in map(Requirement, edits.constraints)}
-        hinted = replace(
-            problem, spec=edits.applied_to(problem.spec), preferred={**problem.preferred, **pins}
-        )
+    if variants := list(_hinted(problem)):
+        # A conflict among the packages themselves is met once, and not for each hint.
+        request, free = problem.resolver.widened(problem.request(), problem.target)
+        problem = replace(problem, archives=request.archives)
+        if isinstance(free, Unsolvable):
+            return problem, free
+    for variant in variants:
         with suppress(BadInput):  # A library that this CUDA lacks.
-            hinted, solution = _with_sources(hinted)
+            hinted, solution = _with_sources(replace(variant, archives=problem.archives))
             if isinstance(solution, Solution):
-                return replace(hinted, spec=problem.spec), solution
+                return replace(hinted, spec=problem.spec, bounds=()), solution
     return _with_sources(problem)
 
 
-def _hinted(problem: Problem) -> Iterator[Edits]:
-    """Yield the hints as changes to the spec: all of them, and then fewer."""
-    hints = problem.hints
-    keys = {
-        key: it for key in ("cuda", "cudnn") if (it := getattr(hints, key)) and not getattr(problem.spec, key)
-    }
-    pins = tuple(
-        f"{name}=={version}"
+def _hinted(problem: Problem) -> Iterator[Problem]:
+    """Yield the problem held to all of its hints, and then to fewer."""
+    spec, hints = problem.spec, problem.hints
+    keys: list[tuple[str, Any]] = [
+        (key, getattr(hints, key))
+        for key in ("cuda", "cudnn")
+        if getattr(hints, key) and not getattr(spec, key)
+    ]
+    versions = {
+        name: version
         for name, version in hints.versions.items()
         if name not in problem.pins and Version(version) in problem.wanted_versions(name)
-    )
-    for constraints in dict.fromkeys([pins, ()]):
-        for count in range(len(keys), -1, -1):
-            if constraints or count:
-                yield Edits(constraints=constraints, keys=dict(list(keys.items())[:count]))
+    }
+    for pins in (versions, {}) if versions else ({},):
+        bounds = tuple(f"{name}=={version}" for name, version in pins.items())
+        for count in range(len(keys), -1 if pins else 0, -1):
+            changed = replace(spec, **dict(keys[:count]))
+            yield replace(problem, spec=changed, bounds=bounds, preferred={**problem.preferred, **pins})
 
 
 def _with_sources(problem: Problem) -> tuple[Problem, Solution | Unsolvable]:
     problem, solution = _widened(problem)
-    if isinstance(solution, Unsolvable):
+    if isinstance(solution, Unsolvable) or problem.trial:
         return problem, solution
     for name, newest in list(_far_behind(problem, solution)):
         try:
@@ -157,7 +120,9 @@ def _caught_up(
     before = old.versions.get(name)
     if before is None or not is_a_year_older(problem, name, before, newest):
         return None
-    alone = Request((f"{name}=={newest}",), overrides=problem.request().overrides, archives=problem.archives)
+    wanted = problem.requirement(name, f"=={newest}") if name in problem.requirements else f"{name}=={newest}"
+    progress.doing(f"looking whether {name} {newest} can be built from its source")
+    alone = Request((wanted,), overrides=problem.request().overrides, archives=problem.archives)
     widened, found = problem.resolver.widened(alone, problem.target)
     if isinstance(found, Unavailable):
         raise next(iter(found.faults.values()))
@@ -175,7 +140,6 @@ def _far_behind(problem: Problem, solution: Solution) -> Iterator[tuple[str, Ver
     """Yield each package that is over a year older than the newest release which its users admit."""
     found, index, target = solution.resolution, problem.index, problem.target
     today = date.fromisoformat(problem.spec.as_of) if problem.spec.as_of else date.today()
-    contents = problem.contents(found)
 
     def is_old(name: str, version: Version) -> bool:
         file = index.chosen.get((name, version, target))
@@ -188,15 +152,12 @@ def _far_behind(problem: Problem, solution: Solution) -> Iterator[tuple[str, Ver
     request = found.request
     asked = [Requirement(it) for it in (*request.requirements, *request.constraints, *request.overrides)]
     for name in old:
-        users = contents.keys() & found.needed_by[name] if name not in problem.overridden else ()
-        needs = (
-            need for user in users for extra, need in declared(contents[user], target.markers) if not extra
-        )
-        ranges = [need.specifier for need in (*asked, *needs) if need.name == name]
+        ranges = [str(need.specifier) for need in asked if need.name == name]
+        ranges += [specifier for _, specifier in problem.declared_ranges(found, name)]
         for newest in reversed(index.releases(name)):
             if not is_a_year_older(problem, name, found.versions[name], newest):
                 break
-            is_admitted = not newest.is_prerelease and all(newest in each for each in ranges)
+            is_admitted = not newest.is_prerelease and all(admits(each, newest) for each in ranges)
             if is_admitted and problem.existed(name, newest) and _installs(problem, name, newest):
                 yield name, newest
                 break
@@ -215,6 +176,8 @@ def _search(problem: Problem) -> Solution:
 
     solutions, failures = [], []
     for pairing in pairings:
+        if not (problem.trial or problem.raising):
+            progress.doing(f"resolving on CUDA {pairing.major}")
         try:
             solutions.append(_with_extras(problem, _on_family(problem, pairing), unconstrained))
         except Unsolvable as failure:
@@ -262,8 +225,13 @@ def _with_extras(problem: Problem, solution: Solution, free: Callable[[], Resolu
 
 
 def _on_family(problem: Problem, pairing: Pairing) -> Solution:
-    if len(pairing.minors) == 1:
-        return _on_minor(problem, pairing, ())
+    if pairing.is_bundled:
+        release = ToolkitRelease(pairing.minors[0], {})
+        found = problem.resolve(first_request(problem, pairing))
+        return Solution(pairing, release, adjust(problem, pairing, found, release))
+    possible = tuple(it for it in pairing.minors if is_possible(problem, replace(pairing, minors=(it,))))
+    if len(possible) == 1:
+        return _on_minor(problem, replace(pairing, minors=possible), ())
 
     # uv starts from the usual release, so any other in its answer is one that a package asked for.
     runtime_wheel = CUDART.wheel_for(pairing.major)
@@ -294,32 +262,44 @@ def _on_family(problem: Problem, pairing: Pairing) -> Solution:
     ]:
         narrow = replace(pairing, minors=(minor,))
         try:
-            if is_possible(problem, narrow):
-                return _on_minor(problem, narrow, constraints)
+            if minor in possible:
+                return _on_minor(problem, narrow, constraints, found if constraints else None)
         except Unsolvable as failure:
             failures.append(failure)
     raise failures[0] if failures else Unsolvable(Failure())
 
 
-def _on_minor(problem: Problem, pairing: Pairing, pins: tuple[str, ...]) -> Solution:
+def _on_minor(
+    problem: Problem, pairing: Pairing, pins: tuple[str, ...], earlier: Resolution | None = None
+) -> Solution:
     """Solve on one CUDA minor release.
 
     The packages go first and alone, so that their pins win and the toolkit release supplies the rest.
     """
     release = _first_release(problem, pairing.minors[0])
-    found = _resolve_near(problem, pairing, release, pins)
+    found = _resolve_near(problem, pairing, release, pins, earlier)
     if (closer := _closest_release(problem, release, found)) is not release:
         release = closer
-        found = _resolve_near(problem, pairing, release, pins)
+        found = _resolve_near(problem, pairing, release, pins, found)
     return Solution(pairing, release, adjust(problem, pairing, found, release))
 
 
 def _resolve_near(
-    problem: Problem, pairing: Pairing, release: ToolkitRelease, pins: Sequence[str] = ()
+    problem: Problem,
+    pairing: Pairing,
+    release: ToolkitRelease,
+    pins: Sequence[str] = (),
+    earlier: Resolution | None = None,
 ) -> Resolution:
-    """Resolve the packages alone, preferring that release's libraries."""
+    """Resolve the packages alone, preferring that release's libraries, and the rest of an earlier answer."""
     request = first_request(problem, pairing).constrained(*pins)
-    return adjust(problem, pairing, problem.resolve(replace(request, preferred=_preferred(problem, release))))
+    request = replace(request, preferred=_preferred(problem, release))
+    if earlier:
+        rest = {name: it for name, it in earlier.pins.items() if not is_from_the_toolkit(name)}
+        request = replace(
+            request, preferred={**request.preferred, **rest}, tolerated=earlier.request.tolerated
+        )
+    return adjust(problem, pairing, problem.resolve(request))
 
 
 def _first_release(problem: Problem, minor: Version) -> ToolkitRelease:
@@ -354,6 +334,9 @@ def _search_newest(problem: Problem) -> Solution:
     uv stops at the first solution, which after a conflict may hold a named package back by years.
     """
     solution = _search(problem)
+    if problem.trial:
+        raising = problem.trial.raising
+        return _with_newest(problem, solution, raising) if raising in solution.versions else solution
     names = [name for name in free_names(problem, solution) if not _keeps_step_with_cudnn(name)]
     kept = [name for name in names if is_kept(problem, name, solution.versions[name])]
     bounds = [f"{name}=={solution.versions[name]}" for name in kept]
@@ -392,7 +375,12 @@ def is_a_year_older(problem: Problem, name: str, version: Version, other: Versio
 
 def _with_newer(problem: Problem, solution: Solution, name: str, bounds: Sequence[str]) -> Solution | None:
     before = solution.versions
-    newer = (it for it in problem.wanted_versions(name) if it > before[name] and problem.existed(name, it))
+    ranges = [it for user, it in problem.declared_ranges(solution.resolution, name) if user in problem.pins]
+    newer = (
+        it
+        for it in problem.wanted_versions(name)
+        if it > before[name] and problem.existed(name, it) and all(admits(each, it) for each in ranges)
+    )
     if not any(name in problem.archives or problem.index.best_file(name, it, problem.target) for it in newer):
         return None
     # An old enough release of anything fits everything, since it declares no limits yet.
@@ -400,6 +388,11 @@ def _with_newer(problem: Problem, solution: Solution, name: str, bounds: Sequenc
     for other in free_names(problem, solution):
         older = (it for it in problem.versions(other) if is_a_year_older(problem, other, it, before[other]))
         floors += [f"{other}>{last.public}"] if (last := max(older, default=None)) else []
-    bounds = (*bounds, *floors, f"{name}>{before[name].public}")
-    found = try_change(replace(problem, bounds=bounds, raising=name), Edits())
-    return found if isinstance(found, Solution) else None
+    bounds = (*problem.bounds, *bounds, *floors, f"{name}>{before[name].public}")
+    check_stopped()
+    if not problem.trial:
+        progress.doing(f"looking for a newer {name} than {before[name]}")
+    try:
+        return _search(replace(problem, bounds=bounds, raising=name))
+    except (Unsolvable, BadInput):  # The second is for a library that another CUDA lacks.
+        return None

@@ -1,25 +1,27 @@
 """From a spec to a lock, for every platform. This writes nothing."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
 
 from packaging.requirements import Requirement
 from packaging.version import Version
 
 from imgbuild.check.nvidia import CUDART, CUDNN, FAMILIES, LIBRARIES, is_from_the_toolkit
-from imgbuild.errors import BadInput, Refused
+from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.fetch.digest import spec_digest
 from imgbuild.fetch.indexes import index_for
 from imgbuild.fetch.rules import PROJECTS, is_framework
-from imgbuild.fetch.settings import IndexSettings
 from imgbuild.host import progress
-from imgbuild.host.cache import scratch_dir
+from imgbuild.host.tasks import check_stopped
 from imgbuild.lock import FORMAT, Base, Lock, Stack, unless_the_same
+from imgbuild.solve.edits import Edits
 from imgbuild.solve.held_back import HeldBack, far_behind, unchecked_wheels, why_held_back
-from imgbuild.solve.index import open_index
+from imgbuild.solve.index import PackageIndex
 from imgbuild.solve.pairings import allowed_minors
-from imgbuild.solve.pins import Start, kept_pins
+from imgbuild.solve.pins import Hints, Start, kept_pins
 from imgbuild.solve.places import Placing
 from imgbuild.solve.planning import Describe, Planner
 from imgbuild.solve.problem import Problem, WheelReader
@@ -28,68 +30,140 @@ from imgbuild.solve.search import PYTHONS, Solution, search_with_sources
 from imgbuild.solve.stack import make_stack, source_notices, with_listed_hashes, with_sources
 from imgbuild.solve.target import ENDED_PYTHONS, Target, pinned_version, starts_with
 from imgbuild.solve.toolkit import PACKAGE, Toolkit
-from imgbuild.solve.uv import Resolution, Unsolvable
+from imgbuild.solve.uv import Failure, Resolution, Unsolvable
 from imgbuild.spec.model import Package, Spec
 
 _USUAL_PYTHON = "3.11"
 _LIBRARY_PIN = rf"(?:{'|'.join(it.wheel for it in LIBRARIES if it.default)})(?:-cu\d+)?==([\d.]+)"
 
 
-def solve(
-    spec: Spec, base: Base, start: Start, settings: IndexSettings, describe: Describe, *, explain: bool
-) -> tuple[Lock, tuple[HeldBack, ...]]:
-    """Return the lock, and what holds back each package that is named for an upgrade.
+class Solved(NamedTuple):
+    lock: Lock
+    holds: tuple[HeldBack, ...]
+    """What holds back each package that is named for an upgrade."""
+    notices: tuple[str, ...]
 
-    Without `explain` there are no notices, and Unsolvable takes the place of a refusal.
-    """
-    python = _choose_python(spec, base)
-    stacks: dict[str, Stack] = {}
-    holds: list[HeldBack] = []
-    notices: list[str] = []
-    with open_index(spec, settings) as index, scratch_dir() as folder:
+
+class Solver:
+    """Solves one spec, and changes to it. What it reads of indexes and sources, it reads once."""
+
+    def __init__(
+        self, spec: Spec, base: Base, start: Start, index: PackageIndex, folder: Path, describe: Describe
+    ) -> None:
+        self.index, self._spec, self._base, self._start = index, spec, base, start
+        self._folder, self._describe = folder, describe
+        kept = kept_pins(start, spec.platforms[0]).pins
         runtimes = (library.wheel_for(major) for library in (CUDNN, CUDART) for major in FAMILIES)
-        index.prefetch([PACKAGE, *PROJECTS, *runtimes, *_unpinned(spec)])
-        toolkit, reader = Toolkit(index), WheelReader(index)
-        planner = Planner(index, base, python, folder, describe)
-        placing = Placing(planner, folder)
+        progress.doing("reading the index")
+        index.prefetch([PACKAGE, *PROJECTS, *runtimes, *(it for it in _unpinned(spec) if it not in kept)])
+        self._toolkit, self._reader = Toolkit(index), WheelReader(index)
+        self._planners: dict[tuple[object, ...], tuple[Planner, Placing]] = {}
+
+    def solve(self, *, explain: bool) -> Solved:
+        """Lock the spec. Without `explain`, Unsolvable takes the place of a refusal, which takes longer."""
+        spec, stacks = self._spec, {}
+        holds: list[HeldBack] = []
+        notices: list[str] = []
+        for problem, solution, stack in self._platforms(spec, self._start, None, explain):
+            platform = problem.target.platform
+            stacks[platform] = stack
+            _report_overridden_pins(spec, problem, stack)
+            for name, override in problem.target.removed(spec).items():
+                progress.say(
+                    f"{override.origin}: no override of {name} applies on {platform}, so it is left out."
+                )
+            notices += [*far_behind(problem, solution), *unchecked_wheels(problem, solution)]
+            notices += source_notices(problem, stack)
+            holds += why_held_back(replace(problem, spec=spec), solution, self._start.upgrade)
+        lock = self._lock(spec, self._start, stacks)
+        return Solved(lock, tuple(dict.fromkeys(holds)), tuple(dict.fromkeys(notices)))
+
+    def try_change(self, edits: Edits, previous: Lock | None = None) -> Lock | Failure:
+        """Lock the changed spec, for every platform. It keeps the pins of `previous` where it can."""
+        check_stopped()
+        spec, start = edits.applied_to(self._spec), replace(self._start, hints=Hints())
+        if previous:
+            start = Start(previous, start.parent, follow_parent=False)
+        try:
+            solved = self._platforms(spec, start, edits, explain=False)
+            return self._lock(spec, start, {problem.target.platform: stack for problem, _, stack in solved})
+        except Unsolvable as error:
+            return error.failure
+        except (Refused, BadInput) as error:  # Such as a library that another CUDA lacks.
+            return Failure(error.message)
+
+    def _offered(self, edits: Edits) -> Lock | Failure:
+        """Try a change for a message, apart from the packages that have a message of their own."""
+        faulty = [package.name for package in self._planning(self._spec)[1].faults]
+        try:
+            return self.try_change(replace(edits, without=(*edits.without, *faulty)))
+        except SurroundingsError as error:  # Another Python may be out of reach, and the message stands.
+            return Failure(error.message)
+
+    def _platforms(
+        self, spec: Spec, start: Start, trial: Edits | None, explain: bool
+    ) -> Iterator[tuple[Problem, Solution, Stack]]:
+        (planner, placing), first = self._planning(spec), None
         for platform in spec.all_platforms:
             kept = kept_pins(start, platform)
-            if stacks and not kept.pins:
-                first = next(iter(stacks.values()))
+            if first and not kept.pins:
                 kept = replace(kept, pins=first.packages, cuda=Version(first.cuda))
-            planner.kept, target = kept, Target(platform, Version(base.glibc), python)
-            problem = Problem(spec, target, index, planner.resolver, toolkit, reader, kept.pins, kept.cuda)
-            problem = _with_pins_as_preferences(replace(problem, archives=kept.archives, hints=start.hints))
+            planner.kept = kept
+            problem = Problem(
+                spec,
+                Target(platform, Version(self._base.glibc), _choose_python(spec, self._base)),
+                self.index,
+                planner.resolver,
+                self._toolkit,
+                self._reader,
+                self._preferred(kept.pins, trial),
+                kept.cuda,
+                archives=kept.archives,
+                hints=start.hints,
+                trial=trial,
+                try_change=(lambda _: Failure()) if trial else self._offered,
+            )
+            problem = _with_pins_as_preferences(problem)
             _check_spec(problem)
             _check_origins(problem)
             problem, solution = _search(placing, problem, explain)
             _check_origins(problem, solution.resolution)
+            progress.doing("choosing the files")
             stack = with_sources(make_stack(problem, solution, planner), problem, solution, planner)
-            stacks[platform] = stack = with_listed_hashes(stack, problem)
-            _report_overridden_pins(spec, problem, stack)
+            stack = with_listed_hashes(stack, problem)
             _check_removals(problem, stack.packages)
-            if explain:
-                for name, override in target.removed(spec).items():
-                    progress.say(
-                        f"{override.origin}: no override of {name} applies on {platform}, so it is left out."
-                    )
-                notices += [*far_behind(problem, solution), *unchecked_wheels(problem, solution)]
-                notices += source_notices(problem, stack)
-            holds += why_held_back(replace(problem, spec=spec), solution, start.upgrade)
-    for notice in dict.fromkeys(notices):
-        progress.warn(notice)
+            first = first or stack
+            yield problem, solution, stack
 
-    lock = Lock(format=FORMAT, spec_digest=spec_digest(spec), base=base, platforms=stacks)
-    if spec.parent:
-        lock = lock.model_copy(update={"parent": start.parent_record(spec, lock)})
-    return unless_the_same(lock, start.previous), tuple(dict.fromkeys(holds))
+    def _planning(self, spec: Spec) -> tuple[Planner, Placing]:
+        """Return what reads and plans the sources, whose builds depend on the Python and the GPUs."""
+        python = _choose_python(spec, self._base)
+        if (key := (python, spec.gpus)) not in self._planners:
+            folder = self._folder / str(len(self._planners))
+            folder.mkdir()
+            planner = Planner(self.index.for_change(spec), self._base, python, folder, self._describe)
+            self._planners[key] = planner, Placing(planner, folder)
+        return self._planners[key]
+
+    def _preferred(self, kept: Mapping[str, str], trial: Edits | None) -> dict[str, str]:
+        """Add the pins that a change takes away, so that only what has to move does."""
+        freed = (it for it in self._spec.packages if trial and it.name in trial.ranges)
+        pins = {it.name: str(pin) for it in freed if (pin := pinned_version(Requirement(it.requirement)))}
+        return {name: it for name, it in {**kept, **pins}.items() if not trial or name != trial.raising}
+
+    def _lock(self, spec: Spec, start: Start, stacks: dict[str, Stack]) -> Lock:
+        lock = Lock(format=FORMAT, spec_digest=spec_digest(spec), base=self._base, platforms=stacks)
+        if spec.parent:
+            lock = lock.model_copy(update={"parent": start.parent_record(spec, lock)})
+        return unless_the_same(lock, start.previous)
 
 
 def _search(placing: Placing, problem: Problem, explain: bool) -> tuple[Problem, Solution]:
+    named = problem.packages
     problem = placing.placed(problem)
     _check_local_wheels(problem)
     problem, solution = search_with_sources(problem)
-    faults = list(placing.faults.values())
+    faults = [fault for package, fault in placing.faults.items() if package in named]
     if isinstance(solution, Unsolvable):
         raise together([*faults, *every_refusal(problem, solution)]) if explain else solution
     if faults:

@@ -43,7 +43,8 @@ def make_stack(problem: Problem, solution: Solution, planner: Planner) -> Stack:
             wheel.name,
         ),
     )
-    _say_what_is_unchecked(problem, wheels)
+    if not problem.trial:
+        _say_what_is_unchecked(problem, wheels)
 
     versions = solution.versions
     rules = [rule for name, version in versions.items() for rule in problem.rules(name, version)]
@@ -176,7 +177,9 @@ def _child_constraints(problem: Problem, solution: Solution, wheels: Sequence[Wh
     for wheel in wheels:
         rules = PROJECTS[wheel.name].matching(Version(wheel.version)) if wheel.name in PROJECTS else []
         for need in (Requirement(text) for rule in rules for text in rule.requires):
-            ranges[need.name] = str(need.specifier)
+            # Where a pin has overruled the rule, a child must be able to keep it.
+            if need.name not in solution.versions or solution.versions[need.name] in need.specifier:
+                ranges[need.name] = str(need.specifier)
     for package in problem.constraints:
         own = sorted(map(_plain, Requirement(package.requirement).specifier))
         ranges[package.name] = ",".join(filter(None, [ranges.get(package.name), *own]))

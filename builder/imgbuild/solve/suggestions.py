@@ -1,180 +1,257 @@
-"""The smallest changes to a refused spec that make it resolve. Each one is found by resolving it."""
+"""The smallest changes with which a spec resolves. Each one is found by locking the changed spec."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import replace
+from typing import Any, NamedTuple
 
+from packaging.requirements import Requirement
 from packaging.version import Version
 
-from imgbuild.check.nvidia import FAMILIES, MINORS, driver_suffices
-from imgbuild.errors import Refused
+from imgbuild.check.nvidia import driver_suffices
 from imgbuild.fetch.digest import named_libraries
-from imgbuild.fetch.rules import PROJECTS
-from imgbuild.host.tasks import run_tasks
+from imgbuild.fetch.rules import PROJECTS, RENAMED, is_framework
+from imgbuild.host import progress
+from imgbuild.lock import Lock, Stack
+from imgbuild.solve.edits import Edits, TryChange
 from imgbuild.solve.problem import Problem
-from imgbuild.solve.search import PYTHONS, Edits, Solution, free_names, is_a_year_older, try_change
-from imgbuild.solve.system import nvcc_packages
-from imgbuild.solve.target import Target, starts_with
-from imgbuild.solve.uv import Failure
+from imgbuild.solve.search import PYTHONS, is_a_year_older
+from imgbuild.solve.target import Target, minor_of, starts_with
+from imgbuild.spec.model import Spec
 
-_KEYS = ("cuda", "cudnn", "driver")
 _MOST_SERIES = 8
 """Of a package that the tables do not know. Each costs a resolution."""
+_MOST_WORK = 4000
+"""As `PackageIndex.work` counts it: some 25 resolutions of a large project, or 150 of a small one."""
+_STACK: dict[str, Any] = {"cuda": None, "cudnn": None}
+_HOST: dict[str, Any] = {"gpus": (), "driver": None}
+_GIVEN_UP: tuple[dict[str, Any], ...] = (
+    {"as_of": None},
+    _STACK,
+    _HOST,
+    {"optional_platforms": ()},
+    {"as_of": None, **_STACK, **_HOST},
+    {"as_of": None, **_STACK, "python": None},
+)
+"""The keys to do without, in turn, once the packages' ranges are gone."""
 
 
-Suggestion = dict[str, str]
-"""The new lines, by the package or key that each replaces."""
+class Difference(NamedTuple):
+    """A line of a spec that a lock is at odds with."""
+
+    line: str
+    """Where it is, and what it says."""
+    instead: str
+    name: str
+    """The package or the key."""
+    value: Any
+    """The range or the key's value that agrees with the lock."""
+
+
+def loosened(spec: Spec, try_change: TryChange) -> Iterator[tuple[Edits, Lock]]:
+    """Give up more and more of a spec, and yield what resolves. Pins stay where they can."""
+    unpinned = {package.name: "" for package in spec.packages}
+    # An override may be all that lets the rest resolve.
+    for overrides in dict.fromkeys((spec.overrides, ())):
+        for keys in ({}, *(it for it in _GIVEN_UP if any(getattr(spec, key) for key in it))):
+            edits = Edits(unpinned, keys={"constraints": (), "overrides": overrides, **keys})
+            if isinstance(lock := try_change(edits), Lock):
+                yield edits, lock
+
+
+def differences(spec: Spec, edits: Edits, lock: Lock, platform: str) -> Iterator[Difference]:
+    """Of what the edits set free, yield only what ended up outside the spec."""
+    stack = _stack(lock, platform)
+    target = Target(platform, Version(lock.base.glibc), stack.python)
+    for key in ("packages", "constraints", "overrides"):
+        for entry in target.applicable(getattr(spec, key)):
+            requirement, version = Requirement(entry.requirement), stack.packages.get(entry.name)
+            is_free = entry.name in edits.ranges if key == "packages" else key in edits.keys
+            if not is_free or not version or entry.wheel or entry.address:
+                continue
+            if not requirement.specifier.contains(version, prereleases=True):
+                extras = f"[{','.join(sorted(requirement.extras))}]" if requirement.extras else ""
+                instead = f"{entry.name}{extras}=={version}" + (f" in {key}" if key != "packages" else "")
+                yield Difference(f"{entry.origin} ({entry.requirement})", instead, entry.name, f"=={version}")
+    for key in edits.keys:
+        if key not in ("constraints", "overrides", "libraries") and getattr(spec, key):
+            value = _agreeing(spec, key, stack) if key in (*_STACK, "driver", "python") else edits.keys[key]
+            if value != getattr(spec, key):
+                instead = f"{key}: {value}" if value else f"no `{key}`"
+                yield Difference(f"{spec.origin(key)} ({spec.setting(key)})", instead, key, value)
+
+
+def _stack(lock: Lock, platform: str) -> Stack:
+    return lock.platforms.get(platform) or next(iter(lock.platforms.values()))
+
+
+def _agreeing(spec: Spec, key: str, stack: Stack) -> str | None:
+    """Return the key's own value if it agrees with the stack, or else the plainest one that does."""
+    typed: str = getattr(spec, key)
+    if key == "driver":
+        floors = [stack.driver, *([stack.ptx_driver] if spec.gpus and stack.ptx_driver else [])]
+        return next((str(Version(it).major) for it in floors if not driver_suffices(typed, it)), typed)
+    if (locked := getattr(stack, key)) is None or (typed != "none" and starts_with(Version(locked), typed)):
+        return typed
+    if key != "cudnn":
+        return str(minor_of(locked))
+    major = str(Version(locked).major)
+    return str(locked) if typed.partition(".")[0] == major else major
 
 
 def suggest(problem: Problem, suspects: Sequence[str], python_matters: bool) -> list[str]:
-    trials = _Trials(problem, suspects)
-    keys = [key for key in _KEYS if getattr(problem.spec, key)]
-    jobs = [side(name) for name in suspects for side in (trials.below, trials.above)]
+    """List the offers. The likeliest are tried first, and once there is one, only so much work is done."""
+    spec, trials = problem.spec, _Trials(problem, suspects)
+    keys = [key for key in (*_STACK, "driver") if getattr(spec, key)]
+    stack_keys = [key for key in keys if key in _STACK]
+    frameworks = [name for name in problem.requirements if is_framework(name) and name in problem.direct]
+
+    jobs = [side(name) for name in suspects for side in (trials.renamed, trials.below, trials.above)]
     jobs += [trials.freeing([key]) for key in keys]
-    if {"cuda", "cudnn"} <= set(keys):
-        jobs.append(trials.freeing(["cuda", "cudnn"]))
-    jobs += [
-        trials.without(key) for key in ("constraints", "overrides", "as_of") if getattr(problem.spec, key)
-    ]
-    if python_matters:
-        jobs.append(trials.python())
-    found = [each for some in run_tasks(list[Suggestion], jobs, 3, patience=None) for each in some]
-    for together in (suspects, [*suspects, *keys]):
-        found = found or list(trials.freeing(together))
+    jobs += [trials.freeing(stack_keys)] if len(stack_keys) > 1 else []
+    jobs += [trials.without(key) for key in ("constraints", "overrides", "as_of") if getattr(spec, key)]
+    jobs += [trials.python()] if python_matters else []
+    found = [offer for job in jobs for offer in trials.while_affordable(job)]
+
+    # A driver is seldom the user's to change, so a stack that it runs is offered too.
+    tied = list(dict.fromkeys([*suspects, *frameworks]))
+    for together in (suspects, [*suspects, *stack_keys], [*tied, *stack_keys]):
+        if all(it.name == "driver" for offer in found for it in offer):
+            found += trials.freeing(together)
+    found = found or list(trials.freeing([*tied, *keys])) or list(trials.loosest())
+
     # An offer that has another within it is not the nearest.
-    nearest = (it for it in found if it and not any(other and other.items() < it.items() for other in found))
-    return list(dict.fromkeys(" and ".join(it.values()) for it in nearest))
+    offers = [dict.fromkeys(it.instead for it in offer) for offer in found]
+    nearest = (it for it in offers if not any(other.keys() < it.keys() for other in offers))
+    return list(dict.fromkeys(" and ".join(it) for it in nearest))
+
+
+Offer = list[Difference]
 
 
 class _Trials:
     def __init__(self, problem: Problem, suspects: Sequence[str]) -> None:
-        self.problem = problem
-        self._suspects = suspects
+        self._problem, self._spec, self._suspects = problem, problem.spec, suspects
+        self._first_work, self._has_offer = problem.index.work, False
 
-    def below(self, name: str) -> Iterator[Suggestion]:
+    def _is_spent(self) -> bool:
+        return self._problem.index.work - self._first_work > _MOST_WORK * (1 if self._has_offer else 2)
+
+    def while_affordable(self, job: Iterator[Offer]) -> Iterator[Offer]:
+        while not self._is_spent() and (offer := next(job, None)):
+            self._has_offer = True
+            yield offer
+
+    def renamed(self, name: str) -> Iterator[Offer]:
+        """Suggest the name that has the wheels, for one such as `pytorch`."""
+        for other in RENAMED.get(name, ()):
+            if self._try(Edits(packages=[other], without=[name])):
+                yield [Difference(name, f"{other} in place of {name}", name, other)]
+                return
+
+    def below(self, name: str) -> Iterator[Offer]:
         """Suggest the newest release under the spec's range."""
         first, _ = self._range(name)
-        older = [version for version in self.problem.versions(name) if first and version < first]
-        # Where the tables know the package, they have already ruled out the releases in between.
-        raising = None if name in PROJECTS else name
-        if older and (found := self._moving(name, f"<={older[-1]}", raising)):
-            yield self._suggestion(found, [name, *self._tied(name)])
+        if older := [version for version in self._problem.versions(name) if first and version < first]:
+            edits = replace(self._moving(name, f"<={older[-1]}"), raising=name)
+            yield from self._offer(edits, self._try(edits))
 
-    def above(self, name: str) -> Iterator[Suggestion]:
+    def above(self, name: str) -> Iterator[Offer]:
         """Suggest the newest patch of the first series over the spec's range that resolves."""
         _, last = self._range(name)
-        newer = [version for version in self.problem.versions(name) if last and version > last]
-        if not newer or not (best := self._moving(name, f">={newer[0]}")):
+        newer = [version for version in self._problem.versions(name) if last and version > last]
+        if not newer or not (best := self._try(edits := self._moving(name, f">={newer[0]}"))):
             return
-        newest = best.versions[name].release[:2]
+        newest = self._version(best, name).release[:2]
         series = list(dict.fromkeys(each.release[:2] for each in newer if each.release[:2] < newest))
-        tried = series if name in PROJECTS else series[:_MOST_SERIES]
-        nearer = (self._moving(name, f">={newer[0]},=={'.'.join(map(str, each))}.*") for each in tried)
-        yield self._suggestion(next(filter(None, nearer), best), [name, *self._tied(name)])
+        nearer = (
+            self._try(self._moving(name, f">={newer[0]},=={'.'.join(map(str, each))}.*"))
+            for each in (series if name in PROJECTS else series[:_MOST_SERIES])
+            if not self._is_spent()
+        )
+        yield from self._offer(edits, next(filter(None, nearer), best))
 
     def _range(self, name: str) -> tuple[Version | None, Version | None]:
         """Return the ends of what the spec admits, or what it typed if the index has no such release."""
-        specifiers = (each for each in self.problem.requirements[name].specifier if each.operator != "===")
+        specifiers = (each for each in self._problem.requirements[name].specifier if each.operator != "===")
         typed = sorted(Version(each.version.removesuffix(".*")) for each in specifiers)
-        versions = self.problem.wanted_versions(name) or typed
+        versions = self._problem.wanted_versions(name) or typed
         return (versions[0], versions[-1]) if versions else (None, None)
 
-    def _tied(self, name: str) -> list[str]:
-        """List the packages that must move with this one, as torchvision does with torch."""
+    def _moving(self, name: str, specifier: str) -> Edits:
+        """Give a package another range. Those that follow it move too, as torchvision does with torch."""
         followers = (other for other, project in PROJECTS.items() if project.follows == name)
-        return [
-            other for other in followers if other in self.problem.requirements and other not in self._suspects
-        ]
+        return Edits({name: specifier, **{other: "" for other in followers if other not in self._suspects}})
 
-    def _moving(self, name: str, specifier: str, raising: str | None = None) -> Solution | None:
-        return self._try(Edits({name: specifier, **dict.fromkeys(self._tied(name), "")}), raising)
-
-    def freeing(self, names: Sequence[str]) -> Iterator[Suggestion]:
+    def freeing(self, names: Sequence[str]) -> Iterator[Offer]:
         """Suggest what resolves with these packages given no range, and these keys left out."""
-        spec = self.problem.spec
-        keys: dict[str, object] = {key: None for key in _KEYS if key in names}
-        if "cudnn" in keys and spec.cudnn != "none":
+        keys: dict[str, object] = {key: None for key in (*_STACK, "driver") if key in names}
+        if "cudnn" in keys and self._spec.cudnn != "none":
             # Another cuDNN is a nearer change than none.
-            keys["libraries"] = (*named_libraries(spec), "cudnn")
-        if names and (found := self._try(Edits(dict.fromkeys(names, ""), keys=keys))):
-            yield self._suggestion(found, names)
+            keys["libraries"] = (*named_libraries(self._spec), "cudnn")
+        if names:
+            edits = Edits({name: "" for name in names if name not in keys}, keys=keys)
+            yield from self._offer(edits, self._try(edits))
 
-    def python(self) -> Iterator[Suggestion]:
-        own = self.problem.target
-        nearest = sorted(PYTHONS, key=lambda each: abs(Version(each).minor - Version(own.python).minor))
-        for python in nearest[1:]:
-            found = self._try(Edits(), target=replace(own, python=python))
-            if found and not self._reaches_far_back(found):
-                yield {"python": f"python: {python}"}
+    def loosest(self) -> Iterator[Offer]:
+        for edits, lock in loosened(self._spec, self._problem.try_change):
+            if offers := list(self._offer(edits, lock)):
+                yield from offers
                 return
 
-    def _reaches_far_back(self, found: Solution) -> bool:
+    def python(self) -> Iterator[Offer]:
+        own = Version(self._problem.target.python).minor
+        for python in sorted(PYTHONS, key=lambda each: abs(Version(each).minor - own))[1:]:
+            found = None if self._is_spent() else self._try(Edits(keys={"python": python}))
+            if found and not self._reaches_far_back(found):
+                yield [Difference("python", f"python: {python}", "python", python)]
+                return
+
+    def _reaches_far_back(self, found: Lock) -> bool:
         """Tell whether a package that the spec leaves open resolves only to a release from years ago."""
-        problem, versions = self.problem, found.versions
+        problem, locked = self._problem, _stack(found, self._problem.target.platform).packages
         return any(
-            is_a_year_older(problem, name, versions[name], release)
-            for name in free_names(problem, found)
+            is_a_year_older(problem, name, Version(locked[name]), release)
+            for name in self._suspects
+            if name in locked
             for release in problem.index.releases(name)
-            if name in self._suspects and release in problem.requirements[name].specifier
+            if release in problem.requirements[name].specifier
             if not release.is_prerelease and problem.existed(name, release)
         )
 
-    def without(self, key: str) -> Iterator[Suggestion]:
+    def without(self, key: str) -> Iterator[Offer]:
         """Suggest dropping `as_of`, or one entry of `constraints` or `overrides`."""
 
         def resolves(value: object) -> bool:
             return self._try(Edits(keys={key: value})) is not None
 
         if key == "as_of":
-            yield from [{key: "no as_of, or a later day"}] if resolves(None) else []
+            yield from [[Difference(key, "no as_of, or a later day", key, None)]] if resolves(None) else []
         elif resolves(()):
-            entries = getattr(self.problem.spec, key)
+            entries = getattr(self._spec, key)
             for entry in entries[:_MOST_SERIES]:
                 if len(entries) == 1 or resolves(tuple(it for it in entries if it is not entry)):
-                    yield {f"{key} {entry.name}": f"no {entry.requirement} in {key}"}
+                    yield [Difference(key, f"no {entry.requirement} in {key}", entry.name, None)]
 
-    def _try(self, edits: Edits, raising: str | None = None, target: Target | None = None) -> Solution | None:
-        """Return this platform's solution, if the change gives every platform one."""
-        own = target or self.problem.target
-        solutions: list[Solution] = []
-        with suppress(Refused):
-            for platform in dict.fromkeys([own.platform, *self.problem.spec.all_platforms]):
-                problem = replace(self.problem, target=replace(own, platform=platform))
-                found = try_change(problem, edits, None if solutions else raising)
-                if isinstance(found, Failure):
-                    return None
-                if problem.spec.flavor == "devel" and found.pairing.major < 13:
-                    nvcc_packages(problem.target, found.release)
-                solutions.append(found)
-            return solutions[0]
-        return None
+    def _try(self, edits: Edits) -> Lock | None:
+        tried = [*(name + it for name, it in edits.ranges.items() if it), *edits.keys, *edits.ranges]
+        progress.doing(f"looking for a change that resolves: {next(iter(tried), 'another name')}")
+        if edits.ranges:
+            # What a project's lock only brought along moves when the project is locked again.
+            brought = dict.fromkeys(self._problem.requirements.keys() - self._problem.direct, "")
+            edits = replace(edits, ranges={**brought, **edits.ranges})
+        found = self._problem.try_change(edits)
+        return found if isinstance(found, Lock) else None
 
-    def _suggestion(self, found: Solution, names: Sequence[str]) -> Suggestion:
-        """Turn a solution into edits: of what was set free, only what ended up outside the spec."""
-        spec, edits = self.problem.spec, {}
-        for name in names:
-            if name not in _KEYS:
-                version = found.versions[name]
-                if not self.problem.requirements[name].specifier.contains(version, prereleases=True):
-                    edits[name] = self.problem.requirement(name, f"=={version}")
-            elif name == "cuda" and not starts_with(found.release.version, spec.cuda or ""):
-                edits[name] = f"cuda: {found.pairing.minors[0]}"
-            elif name == "cudnn" and found.cudnn:
-                if spec.cudnn == "none" or not starts_with(found.cudnn, spec.cudnn or ""):
-                    same_major = (spec.cudnn or "").partition(".")[0] == str(found.cudnn.major)
-                    edits[name] = f"cudnn: {found.cudnn if same_major else found.cudnn.major}"
-            elif name == "driver":
-                edits |= self._driver(found)
-        return edits
+    def _version(self, lock: Lock, name: str) -> Version:
+        return Version(_stack(lock, self._problem.target.platform).packages.get(name, "0"))
 
-    def _driver(self, found: Solution) -> dict[str, str]:
-        """Return the oldest branch under which the solution has no fault."""
-        floor = FAMILIES[found.pairing.major].driver
-        known = sorted({row.driver for row in MINORS.values() if row.driver}, key=Version)
-        for driver in [self.problem.spec.driver or floor, floor, *known]:
-            problem = replace(self.problem, spec=replace(self.problem.spec, driver=driver))
-            mismatches = (it for each in found.versions.items() for it in problem.mismatches(*each))
-            if driver_suffices(driver, floor) and not any(mismatches):
-                is_same = driver == self.problem.spec.driver
-                return {} if is_same else {"driver": f"driver: {Version(driver).major}"}
-        return {}
+    def _offer(self, edits: Edits, lock: Lock | None) -> Iterator[Offer]:
+        """Turn a lock into lines. Where the trial left a key out, they are locked again as printed."""
+        offer = list(differences(self._spec, edits, lock, self._problem.target.platform)) if lock else []
+        keys = {it.name: it.value for it in offer if it.name in edits.keys}
+        if edits.keys:
+            limits = {key: edits.keys[key] for key in ("constraints", "overrides") if key in edits.keys}
+            ranges = {it.name: it.value for it in offer if it.name not in keys}
+            offer = offer if offer and self._try(Edits(ranges, keys=limits | keys)) else []
+        if offer:
+            yield offer

@@ -7,23 +7,26 @@ describes a source.
 import difflib
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host import progress
+from imgbuild.host.cache import scratch_dir
 from imgbuild.host.files import Json
 from imgbuild.image.assembly import description_of
 from imgbuild.image.base import check_support, resolve_base
 from imgbuild.image.builders import SourceBuild
 from imgbuild.lock import Base, Change, Lock, Source, Stack, existing_lock, lock_changes, write_lock
+from imgbuild.solve.edits import Edits
 from imgbuild.solve.held_back import HeldBack
+from imgbuild.solve.index import open_index
 from imgbuild.solve.pins import WORDS, Start, Status, Upgrade, lock_status, stale_project, wheels_named
 from imgbuild.solve.planning import StandIns
-from imgbuild.solve.search import Edits
-from imgbuild.solve.solver import solve
-from imgbuild.solve.uv import Failure, Unsolvable
+from imgbuild.solve.solver import Solver
+from imgbuild.solve.uv import Failure
 from imgbuild.spec.finding import is_read_only
 from imgbuild.spec.model import Spec
 
@@ -33,6 +36,7 @@ class Outcome:
     lock: Lock
     previous: Lock | None
     holds: tuple[HeldBack, ...] = ()
+    notices: tuple[str, ...] = ()
 
     @property
     def state(self) -> str:
@@ -83,8 +87,10 @@ def update_lock(spec: Spec, upgrade: Upgrade, context: Context) -> Outcome:
     return _relock(spec, context, status, upgrade, follow_parent=True)
 
 
-def solve_spec(spec: Spec, context: Context, start: Start, *, explain: bool = True) -> Outcome:
-    """Solve a spec, and write nothing."""
+@contextmanager
+def open_solver(spec: Spec, context: Context, start: Start | None = None) -> Iterator[Solver]:
+    """Make the solver of a spec. With no `start`, it starts from the spec's own lock and its parent's."""
+    start = start or Start(lock_status(spec).lock, _parent_lock(spec, context), follow_parent=False)
     base = _base(spec, start, context)
 
     def describe(
@@ -93,19 +99,25 @@ def solve_spec(spec: Spec, context: Context, start: Start, *, explain: bool = Tr
         build = SourceBuild(source, spec, base, platform, stack, stand_ins)
         return description_of(build, context, is_last_try)
 
-    lock, holds = solve(spec, base, start, context.indexes, describe, explain=explain)
-    return Outcome(lock, start.previous, holds)
+    with open_index(spec, context.indexes) as index, scratch_dir() as folder:
+        yield Solver(spec, base, start, index, folder, describe)
+
+
+def solve_spec(spec: Spec, context: Context, start: Start, *, explain: bool = True) -> Outcome:
+    """Solve a spec, and write nothing.
+
+    Without `explain` the notices are only returned, and Unsolvable takes the place of a refusal.
+    """
+    with open_solver(spec, context, start) as solver:
+        lock, holds, notices = solver.solve(explain=explain)
+    for notice in notices if explain else ():
+        progress.warn(notice)
+    return Outcome(lock, start.previous, holds, notices)
 
 
 def try_lock(spec: Spec, edits: Edits, previous: Lock | None, context: Context) -> Lock | Failure:
-    """As `try_change`, for a whole lock, which keeps the previous one's pins where it can."""
-    try:
-        start = Start(previous, _parent_lock(spec, context), follow_parent=previous is None)
-        return solve_spec(edits.applied_to(spec), context, start, explain=False).lock
-    except Unsolvable as error:
-        return error.failure
-    except Refused as error:
-        return Failure(error.message)
+    with open_solver(spec, context, Start(previous, _parent_lock(spec, context))) as solver:
+        return solver.try_change(edits)
 
 
 def update_locks(specs: Sequence[Spec], upgrade: Upgrade) -> Iterator[tuple[Spec, Outcome]]:
