@@ -138,3 +138,19 @@ def test_a_file_in_the_working_folder_is_not_taken_for_the_framework(cudnn9, tmp
     (tmp_path / "ctranslate2.py").write_text("raise SystemExit(1)")
     monkeypatch.chdir(tmp_path)
     cudnn9.check("load.ctranslate2", LD_LIBRARY_PATH=cudnn9.library_path).assert_healthy()
+
+
+def test_the_cuda_inside_torch_is_held_to_the_lock(empty, tmp_path):
+    source = """
+from types import SimpleNamespace as Space
+version, backends = Space(cuda="10.2"), Space(cudnn=Space(version=lambda: 7605))
+"""
+    env = empty.install(make_wheel(tmp_path, "torch", "1.11.0", {"torch/__init__.py": source}))
+    locked = {"cuda": "10.2", "cudnn": "7.6.5", "bundled_by": "torch", "driver": "440.33"}
+    result = env.check("load.torch", options=env.lock(**locked))
+    result.assert_healthy()
+    facts = result["facts"]
+    assert (facts["cuda"], facts["cudnn"], facts["gpus"]["sm_80"]) == ("10.2", "7.6.5", "unsupported")
+    for wrong in ({"cuda": "10.1"}, {"cudnn": "8"}):
+        result = env.check("load.torch", options=env.lock(**locked | wrong))
+        result.assert_fault("load.torch", "has CUDA 10.2, cuDNN 7.6.5 inside it", remedy="+cu113")

@@ -14,21 +14,13 @@ from hypothesis import strategies as st
 from imgbuild.check import loader
 from imgbuild.check.elf import Damaged, Elf, parse, read_containers, verdict
 from imgbuild.check.gpus import Code
+from support.wheels import fat_binary
 
 codes = st.builds(Code, st.booleans(), st.integers(30, 130), st.sampled_from(["", "a", "f"]))
 stacks = st.lists(st.frozensets(codes, min_size=1, max_size=4), min_size=1, max_size=4)
 # Small values and huge ones, as lengths and offsets go wrong.
 scribbles = st.one_of(st.binary(min_size=1, max_size=8), st.sampled_from([b"\0" * 8, b"\xff" * 8, b"\x08"]))
 damage = st.lists(st.tuples(st.integers(0, 2**20), scribbles), min_size=1, max_size=8)
-
-
-def pack(containers):
-    def entry(code):
-        flags = {"": 0, "a": 1 << 20, "f": 1 << 21}[code.suffix]
-        return struct.pack("<H2xIQ12xI8xQ16x", 1 if code.is_ptx else 2, 64, 8, code.sm, flags) + b"payload."
-
-    bodies = [b"".join(map(entry, sorted(container))) for container in containers]
-    return b"".join(struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body for body in bodies)
 
 
 def scribble(data, changes, places):
@@ -41,14 +33,14 @@ def scribble(data, changes, places):
 
 @given(stacks)
 def test_a_fat_binary_reads_back(containers):
-    data = pack(containers) + bytes(24)
+    data = fat_binary(containers) + bytes(24)
     assert parse(io.BytesIO(data), 0, len(data)) == Counter(containers)
 
 
 @settings(max_examples=300)
 @given(stacks, damage, st.integers(0, 40))
 def test_a_damaged_fat_binary_is_read_or_reported(containers, changes, cut):
-    data = pack(containers)
+    data = fat_binary(containers)
     data = scribble(data, changes, range(len(data)))[: len(data) - cut]
     with suppress(Damaged):
         found = parse(io.BytesIO(data), 0, len(data))

@@ -62,3 +62,14 @@ def elf(links=(), opens=(), executable_stack=False, padding=0):
         + strings
         + dynamic
     )
+
+
+def fat_binary(containers):
+    """The bytes of a .nv_fatbin section. Each container is a set of `Code`."""
+
+    def entry(code):
+        flags = {"": 0, "a": 1 << 20, "f": 1 << 21}[code.suffix]
+        return struct.pack("<H2xIQ12xI8xQ16x", 1 if code.is_ptx else 2, 64, 8, code.sm, flags) + b"payload."
+
+    bodies = [b"".join(map(entry, sorted(container))) for container in containers]
+    return b"".join(struct.pack("<IHHQ", 0xBA55ED50, 1, 16, len(body)) + body for body in bodies)

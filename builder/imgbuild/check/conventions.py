@@ -62,11 +62,13 @@ def package_of_module(module: str) -> str:
 
 
 def companion_release(name: str, torch_version: str) -> str | None:
-    """Name the release of one of PyTorch's own libraries that goes with a torch 2."""
-    numbers = re.match(r"2\.(\d+)\.(\d+)", torch_version)
+    """Name the release of one of PyTorch's own libraries that goes with a torch."""
+    numbers = re.match(r"([12])\.(\d+)\.(\d+)", torch_version)
     if not numbers:
         return None
-    minor, patch = int(numbers[1]), int(numbers[2])
+    major, minor, patch = map(int, numbers.groups())
+    if major == 1:
+        return {"torchvision": f"0.{minor + 1}.*", "torchaudio": f"0.{minor}.*"}.get(name)
     in_step = 0 < minor <= 11
     return {
         "torchvision": f"0.{minor + 15}.{patch if in_step else '*'}",

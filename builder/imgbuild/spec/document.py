@@ -122,7 +122,7 @@ class Document(BaseModel):
         f"Any glibc image without CUDA. The default is `{DEFAULT_BASE}`.", "ubuntu:24.04"
     )
     python: Annotated[str, AfterValidator(values.python_version)] = _key(
-        "Python's minor version. Left out, it is the base's own.", "3.11"
+        "Python's minor version, from 3.8 to 3.13. Left out, it is the base's own.", "3.11"
     )
     cuda: Annotated[str, AfterValidator(values.cuda_version)] = _key(
         "A CUDA release, as `12.1`, `12.1.1` or `cu121`. Left out, it follows from the packages.", "12.1"
