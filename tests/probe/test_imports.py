@@ -174,6 +174,7 @@ def test_declared_requirements(install, check):
         "files.requirements", "app 2 requires dep>=2, and 1.0 is installed", remedy="packages"
     )
     assert check(overridden=["dep"])["status"] == "passed"
+    assert [check(no_deps=[name])["status"] for name in ("app", "dep")] == ["passed", "failed"]
 
 
 def test_accept_makes_one_failure_a_warning_and_reports_idle_entries(install, check):

@@ -226,11 +226,12 @@ def check_requirements(imports: Imports, runner: ProcessRunner) -> Check:
         reason = answer.error or "neither pip nor packaging is installed"
         return Check("files.requirements", SKIPPED, f"the requirements cannot be read: {reason}")
     overridden = inventory.stack.overridden if inventory.stack else ()
+    no_deps = inventory.stack.no_deps if inventory.stack else ()
     findings = [
         _unmet(imports, inventory.packages[user], name, wanted)
         for user, name, wanted in answer.value
         # files.stack judges NVIDIA's libraries, which many images have from elsewhere than pip.
-        if name not in overridden and not library_of_wheel(name)
+        if name not in overridden and user not in no_deps and not library_of_wheel(name)
     ]
     return conclude(
         "files.requirements", findings, f"{len(inventory.packages)} packages have what they declare"

@@ -157,6 +157,7 @@ _OPTIONAL: dict[str, object] = {
     "named": None,
     "imports": (),
     "overridden": (),
+    "no_deps": (),
     "accept": {},
     "has_nvcc": False,
     "bundled_by": "",
@@ -291,6 +292,8 @@ class StackRecord(NamedTuple):
     imports: tuple[str, ...] = ()
     overridden: tuple[str, ...] = ()
     """The packages for which the spec replaces what others declare."""
+    no_deps: tuple[str, ...] = ()
+    """The packages whose own requirements the spec leaves out."""
     accept: Mapping[str, str] = MappingProxyType({})
     has_nvcc: bool = False
     bundled_by: str = ""
@@ -328,6 +331,7 @@ class StackRecord(NamedTuple):
                 named=None if found["named"] is None else tuple(found["named"]),
                 imports=tuple(found["imports"]),
                 overridden=tuple(found["overridden"]),
+                no_deps=tuple(found["no_deps"]),
                 accept=dict(found["accept"]),
                 has_nvcc=bool(found["has_nvcc"]) or found["flavor"] == "devel",
                 bundled_by=str(found["bundled_by"]),

@@ -112,6 +112,7 @@ def _wiring_files(spec: Spec, lock: Lock, stack: Stack) -> Files:
         named=_named(spec, stack),
         imports=spec.imports,
         overridden=tuple(sorted({package.name for package in spec.overrides})),
+        no_deps=tuple(sorted({package.name for package in spec.packages if package.no_deps})),
         accept=spec.accept,
         has_nvcc=compiler is not None,
         bundled_by=stack.bundled_by,

@@ -14,6 +14,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from datetime import date
+from fnmatch import fnmatchcase
 from functools import cache
 from pathlib import Path
 from typing import Literal, TypeVar
@@ -133,6 +134,8 @@ class PackageIndex:
 
     def archives_of(self, name: str, target: Target) -> dict[Version, IndexFile]:
         """Return each release's source archive, if its Python allows the target's. A tar wins over a zip."""
+        if name not in self.spec.source and any(fnmatchcase(name, it) for it in self.spec.only_binary):
+            return {}
         listed = (it for it in self.files(name) if not it.filename.endswith(".whl") and not it.yanked)
         usable = sorted((it for it in listed if target.meets(it.requires_python)), key=lambda it: it.filename)
         return {version: file for file in reversed(usable) if (version := _version_of(file.filename))}

@@ -186,6 +186,9 @@ class Problem:
             self.spec.as_of,
             self._undated if self.spec.as_of else (),
             archives=self.archives,
+            no_deps=tuple(
+                sorted(self.requirements.keys() - {it.name for it in self.packages if not it.no_deps})
+            ),
         )
 
     def resolve(self, request: Request) -> Resolution:

@@ -255,7 +255,8 @@ def with_sources(stack: Stack, problem: Problem, solution: Solution, planner: Pl
 def source_notices(problem: Problem, stack: Stack) -> Iterator[str]:
     """Report an entry of `source` that has no effect, and a compile that another release would spare."""
     spec, built = problem.spec, {source.name for source in with_nested(stack.sources)}
-    for name in sorted(spec.source.keys() - built - (spec.parent.source.keys() if spec.parent else set())):
+    own = {name for name, entry in spec.source.items() if not entry.takes_wheel}
+    for name in sorted(own - built - (spec.parent.source.keys() if spec.parent else set())):
         why = "it is a wheel, with no source archive" if name in stack.packages else "nothing installs it"
         yield f"{spec.origin('source')}: `source` has no effect on {name}: {why}"
     for source in stack.sources:
@@ -275,7 +276,8 @@ def _nearest_wheel(problem: Problem, source: Source) -> Iterator[str]:
 def _insisted_on(stack: Stack, problem: Problem) -> Iterator[Candidate]:
     """Yield the releases that have a wheel, and that the spec says how to build all the same."""
     for wheel in stack.wheels:
-        if wheel.name in problem.spec.source and (wheel.source, wheel.role) == ("index", "other"):
+        entry = problem.spec.source.get(wheel.name)
+        if entry and not entry.takes_wheel and (wheel.source, wheel.role) == ("index", "other"):
             version = Version(wheel.version)
             if version in problem.index.archives_of(wheel.name, problem.target):
                 yield problem.resolver.candidate(wheel.name, version, problem.target)

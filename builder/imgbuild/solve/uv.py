@@ -91,6 +91,8 @@ class Request:
     """Releases that may not suit the others, and that nothing better could replace."""
     archives: frozenset[str] = frozenset()
     """The packages whose releases without a wheel may be built from source."""
+    no_deps: tuple[str, ...] = ()
+    """The packages whose own requirements are left out."""
 
     def constrained(self, *constraints: str) -> "Request":
         return replace(self, constraints=(*self.constraints, *constraints))
@@ -149,7 +151,12 @@ def resolve(request: Request, folders: Iterable[Path], target: Target, index: Pa
     options += [f"--find-links={folder.as_uri()}" for folder in folders]
     if request.as_of:
         options += ["--exclude-newer", f"{request.as_of}T23:59:59.999Z"]
-        options += [f"--exclude-newer-package={name}=false" for name in request.undated]
+    cutoffs = index.spec.cutoffs | dict.fromkeys(request.undated, "")
+    for name, day in cutoffs.items():
+        options += [f"--exclude-newer-package={name}={f'{day}T23:59:59.999Z' if day else 'false'}"]
+    if request.no_deps:
+        inputs["uv.toml"] = [f'[[dependency-metadata]]\nname = "{name}"' for name in request.no_deps]
+        options += ["--config-file", "uv.toml"]
     output, warnings = _compile(inputs, "resolved.txt", options, target, index)
 
     versions, needed_by = {}, {}

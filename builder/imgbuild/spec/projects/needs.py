@@ -130,6 +130,8 @@ class Needs:
             if place:
                 self.add_index(place, "login", folder)
             urls[platform] = place and self.more_indexes[-1].url
+            if place and platform != AMD64.name and not self.more_indexes[-1].login:
+                self.more_indexes.pop()  # It would stale the locks of specs that have no such platform.
         if urls[AMD64.name]:
             self.indexes[name] = urls[AMD64.name]
         if any(urls.values()):
