@@ -7,14 +7,14 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
 
-from packaging.specifiers import SpecifierSet
-
 from imgbuild.errors import BadInput
 from imgbuild.fetch.outline import parse_script, setup_argument
 from imgbuild.host import process
 from imgbuild.project.findings import Findings
 from imgbuild.solve.search import PYTHONS
-from imgbuild.spec.projects.pyproject import poetry_range
+from imgbuild.spec.projects.hosts import MINORS, pythons_in
+from imgbuild.spec.projects.needs import Offer
+from imgbuild.spec.projects.reading import describe
 from imgbuild.spec.text import Invalid, parse_toml
 
 USUAL_PYTHON = "3.11"
@@ -28,7 +28,7 @@ class Packaging:
 
     name: str
     description: str
-    pythons: SpecifierSet
+    pythons: tuple[str, ...]
     extras: tuple[str, ...]
     """With the dependency groups."""
     lists_in: str
@@ -43,6 +43,7 @@ def read_packaging(found: Findings) -> Packaging:
 
     try:
         pyproject = parse_toml(text("pyproject.toml"))
+        offer = describe(found.folder / "pyproject.toml") if pyproject else Offer()
     except Invalid as fault:
         raise BadInput(f"pyproject.toml: {fault.message}", fault.remedy) from None
     project, poetry = pyproject.get("project", {}), pyproject.get("tool", {}).get("poetry", {})
@@ -62,16 +63,14 @@ def read_packaging(found: Findings) -> Packaging:
         lists_in = "setup.cfg"
     else:
         lists_in = "setup.py" if setup else "pyproject.toml" if project else ""
-    tables = (project.get("optional-dependencies", {}), pyproject.get("dependency-groups", {}))
+    in_setup = tuple(config["options.extras_require"]) if "options.extras_require" in config else ()
     return Packaging(
         name=project.get("name") or poetry.get("name") or stated("name"),
         description=project.get("description") or poetry.get("description") or stated("description"),
-        pythons=SpecifierSet(
-            project.get("requires-python")
-            or poetry_range(poetry.get("dependencies", {}).get("python", ""))
-            or stated("python_requires", "options")
-        ),
-        extras=tuple(name for table in tables for name in table),
+        pythons=offer.pythons
+        if offer.pythons != MINORS
+        else pythons_in(stated("python_requires", "options")),
+        extras=(*offer.extras, *offer.groups, *(in_setup if lists_in == "setup.cfg" else ())),
         lists_in=lists_in,
         has_commands=any(it.get(key) for it in (project, poetry) for key in ("scripts", "entry-points"))
         or config.has_section("options.entry_points")
@@ -109,11 +108,12 @@ def fitting_pythons(found: Findings, packaging: Packaging, day: date | None) -> 
     # Python 3.N came in October 2011 + N, and most packages had wheels for it a year later.
     usual = min(_minor(USUAL_PYTHON), (day - 1.75 * _YEAR).year - 2011) if day else _minor(USUAL_PYTHON)
     aim = _minor(wanted) if wanted else usual
-    allowed = [it for it in PYTHONS if any(f"{it}.{patch}" in packaging.pythons for patch in range(30))]
+    allowed = [it for it in PYTHONS if it in packaging.pythons]
     nearest = sorted(allowed or PYTHONS, key=lambda it: (abs(_minor(it) - aim), _minor(it)))
     if (wanted and wanted != nearest[0]) or not allowed:
         why = "the project's metadata rules out" if wanted in PYTHONS else "imgbuild does not offer"
-        found.left.append(f"Python {wanted or packaging.pythons}, which {why}; the image has {nearest[0]}")
+        what = f"Python {wanted}" if wanted else "the project's Python"
+        found.left.append(f"{what}, which {why}; the image has {nearest[0]}")
     return nearest
 
 

@@ -229,18 +229,3 @@ def _marked(line: str, marker: str) -> str:
 
 def by_name(table: Mapping[str, Any]) -> Table:
     return {canonicalize_name(name): value for name, value in table.items()}
-
-
-def poetry_range(text: str) -> str:
-    """Spell a range such as ^1.2 or ~3.11. Of alternatives, the last is taken."""
-    clauses = re.findall(r"([<>=!~^]*)\s*(\d[\w.*+!]*)", text.rpartition("|")[2])
-    return ",".join(_clause(*clause) for clause in clauses)
-
-
-def _clause(operator: str, version: str) -> str:
-    if operator not in ("^", "~"):
-        return f"{'==' if operator in ('', '=') else operator}{version}"
-    numbers = [int(part) for part in re.findall(r"\d+", re.split(r"[^\d.]", version)[0])]
-    first_set = next((place for place, number in enumerate(numbers) if number), len(numbers) - 1)
-    moving = first_set if operator == "^" else min(1, len(numbers) - 1)
-    return f">={version},<{'.'.join(map(str, [*numbers[:moving], numbers[moving] + 1]))}"
