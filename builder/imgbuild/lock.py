@@ -90,10 +90,22 @@ class Source(LockedFile):
 
 
 class CondaPackage(LockedFile):
-    role: Literal["python", "nvcc"]
+    role: Literal["python", "nvcc", "env"]
+    """`env` is for the spec's `conda`."""
     build: _Name
     subdir: _Name
     license: str = Field(default="", pattern=r"^[^\x00-\x1f]*$")
+    channel: str = _optional("", pattern=r"^([A-Za-z0-9][\w.-]*(/[A-Za-z0-9][\w.-]*)*)?$")
+    """Its name, unless that is conda-forge. The user's conda settings have its address."""
+    named: bool = _optional(False)
+    """Whether the spec asks for it, or for a package of which it is a part."""
+    provides: tuple[tuple[_Name, _Version], ...] = _optional(())
+    """The Python packages that it installs, with their versions."""
+
+    @property
+    def key(self) -> str:
+        """Its name among a stack's files, where a wheel or another role may have the same one."""
+        return f"conda{'-env' * (self.role == 'env')}.{self.name}"
 
 
 class Base(_Value):
@@ -151,6 +163,10 @@ class Stack(_Value):
     def packages(self) -> dict[str, str]:
         """Each Python package's version, by name."""
         return {file.name: file.version for file in (*self.wheels, *self.sources)}
+
+    @property
+    def conda_env(self) -> tuple[CondaPackage, ...]:
+        return tuple(package for package in self.conda if package.role == "env")
 
     @property
     def frameworks(self) -> dict[str, str]:
@@ -348,11 +364,7 @@ def _stack_changes(old: Stack, new: Stack) -> list[Change]:
 
 
 def files_by_name(stack: Stack) -> dict[str, Wheel | Source | CondaPackage]:
-    """Index a stack's files by name.
-
-    conda's packages get a prefix, because a wheel may have the same name.
-    """
-    return {("conda." if isinstance(file, CondaPackage) else "") + file.name: file for file in stack.files}
+    return {file.key if isinstance(file, CondaPackage) else file.name: file for file in stack.files}
 
 
 def file_change(name: str, old: LockedFile | None, new: LockedFile | None) -> Change | None:

@@ -17,11 +17,11 @@ from imgbuild.check.loader import (
     path_entries,
 )
 from imgbuild.check.nvidia import DRIVER_LIBRARY, LibraryFile, StackRecord, identify, library_of_wheel
-from imgbuild.check.packages import InstalledPackage, installed_packages
+from imgbuild.check.packages import CONDA_PREFIX, InstalledPackage, installed_packages
 
 _NEVER_WALKED = {"/proc", "/sys", "/dev", "/run", "/usr/share", "/usr/include", "/.imgbuild-probe"}
-_NOT_THE_USERS = re.compile(r"(/usr)?/(s?bin|lib\w*)/|/usr/local/nvidia/|/\.singularity\.d/")
-"""The OS's folders, and those in which a host mounts its driver."""
+_NOT_THE_USERS = re.compile(rf"(/usr)?/(s?bin|lib\w*)/|{CONDA_PREFIX}/|/usr/local/nvidia/|/\.singularity\.d/")
+"""The OS's folders, that of the spec's `conda`, and those in which a host mounts its driver."""
 _DRIVERS_FILE = re.compile(r"/[^/]*(nvidia|libcuda|libnv)[^/]*$")
 _STRAYS = re.compile(
     r"(unit_?|integration_?|e2e_?)?test(s|ing|suite)?(_\w+)?|\w+_tests?|conftest|docs?|documentation|examples?"

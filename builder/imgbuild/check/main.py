@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Dict, Mapping, Sequence
 
-from imgbuild.check import companions, compilers, installed, linking, loading
+from imgbuild.check import companions, compilers, conda, installed, linking, loading
 from imgbuild.check.conventions import normalise
 from imgbuild.check.diagnosis import dockerfile_lines
 from imgbuild.check.frameworks import FRAMEWORKS, TRITON
@@ -228,6 +228,8 @@ def _other_checks(inventory: Inventory, runner: ProcessRunner) -> _Plan:
         plan["files.torch"] = partial(companions.check_torch_symbols, inventory)
     if companions.variant_groups(inventory):
         plan["load.variants"] = partial(companions.check_variants, inventory, runner)
+    if inventory.stack and os.path.isfile(conda.NAMED_FILE):
+        plan["load.conda"] = partial(conda.check_conda, imports, runner)
     if TRITON in inventory.compilers:
         plan["load.triton"] = partial(compilers.check_triton, inventory, runner)
     if any(

@@ -13,6 +13,9 @@ from typing import Iterator, NamedTuple
 from imgbuild.check.conventions import is_developers_extra, normalise
 from imgbuild.check.loader import files_in, is_shared_object
 
+CONDA_PREFIX = "/opt/conda-env"
+"""Where an image of imgbuild's has the packages of its spec's `conda`."""
+
 
 class Recorded(NamedTuple):
     digest: str = ""
@@ -54,7 +57,7 @@ def installed_packages() -> list[InstalledPackage]:
                 package = _read_python_package(info)
                 if package:
                     found.setdefault(package.name, package)
-    for package in _conda_packages(os.path.realpath(sys.prefix)):
+    for package in conda_packages(os.path.realpath(sys.prefix)):
         found.setdefault(package.name, package)
     return list(found.values())
 
@@ -90,13 +93,15 @@ def _read_python_package(info: str) -> InstalledPackage | None:
     return package
 
 
-def _conda_packages(prefix: str) -> Iterator[InstalledPackage]:
+def conda_packages(prefix: str, *, every_file: bool = False) -> Iterator[InstalledPackage]:
     for path in files_in(f"{prefix}/conda-meta"):
         try:
             record = json.loads("".join(_lines(path)))
             package = InstalledPackage(record["name"], record["version"], conda=True)
             package.files = {
-                f"{prefix}/{file}": Recorded() for file in record["files"] if is_shared_object(file)
+                f"{prefix}/{file}": Recorded()
+                for file in record["files"]
+                if every_file or is_shared_object(file)
             }
         except (ValueError, KeyError, TypeError):
             continue  # The folder also holds conda's history and pins.

@@ -21,7 +21,7 @@ from imgbuild.fetch.indexes import download_order, page_of, read_index
 from imgbuild.fetch.listing import http_client, local_path
 from imgbuild.fetch.settings import IndexSettings
 from imgbuild.fetch.transfer import Transfer, WrongHash, cached_path, claim, is_cached
-from imgbuild.fetch.user_config import ToolPackage, channel_index
+from imgbuild.fetch.user_config import CONDA_FORGE, ToolPackage, channel_index
 from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.credentials import redact
@@ -84,8 +84,8 @@ def fetch_unhashed(file: LockedFile, url: str, settings: IndexSettings) -> tuple
 
 def _fetch(files: Sequence[LockedFile], spec: Spec | None, settings: IndexSettings, advance: Advance) -> None:
     settings = settings.for_spec(spec) if spec else settings
-    if any(isinstance(file, CondaPackage | ToolPackage) for file in files):
-        settings = replace(settings, others=(*settings.others, channel_index()))
+    channels = {it.channel or CONDA_FORGE for it in files if isinstance(it, CondaPackage | ToolPackage)}
+    settings = replace(settings, others=(*settings.others, *map(channel_index, sorted(channels))))
     with http_client(settings) as client:
 
         def fetch(file: LockedFile) -> None:
@@ -104,7 +104,7 @@ def _fetch(files: Sequence[LockedFile], spec: Spec | None, settings: IndexSettin
 def _obtain(transfer: Transfer, spec: Spec | None) -> None:
     file, offline = transfer.file, transfer.settings.offline
     if isinstance(file, CondaPackage | ToolPackage):
-        channel = channel_index().url
+        channel = channel_index(file.channel or CONDA_FORGE).url
         if offline and not channel.startswith("file:"):
             raise _not_offline(file, spec)
         transfer.run(f"{channel.rstrip('/')}/{file.subdir}/{file.filename}")

@@ -269,6 +269,7 @@ class ToolPackage(LockedFile):
     """A conda package for the host, which no lock holds."""
 
     subdir: str
+    channel: str
 
 
 def channel_index(name: str = CONDA_FORGE) -> Index:

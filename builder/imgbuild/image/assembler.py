@@ -29,7 +29,7 @@ from imgbuild.image.stacking import is_empty, lasting
 from imgbuild.image.stages import build_section, build_stage, cached_stage, is_clean, run_script, stage_tag
 from imgbuild.image.wheels import spliced, wheel_key
 from imgbuild.image.workspace import Draft, Workspace
-from imgbuild.lock import Wheel
+from imgbuild.lock import CondaPackage, Wheel
 from imgbuild.oci.model import Descriptor, Image, Layer, digest_of
 from imgbuild.oci.store import DamagedLayer
 
@@ -39,7 +39,7 @@ Made = tuple[list[Layer], Json]
 
 STAGES = (Part.BASE, Part.PYTHON, Part.OS, Part.PACKAGES)
 """The parts that `--refresh-os` renews, with what lies beneath them."""
-DOWNLOADING = (*STAGES, Part.SOURCES, Part.NVCC)
+DOWNLOADING = (*STAGES, Part.SOURCES, Part.NVCC, Part.CONDA)
 """The parts that may need the network once the packages have been fetched."""
 
 _PREPARE_COMMAND = ("tools/image/prepare.py", "plan.json")
@@ -105,7 +105,11 @@ class Assembler:
                 self.draft = Draft(self._base())
             case Part.PYTHON | Part.NVCC:
                 title = f"Python {recipe.stack.python}" if part is Part.PYTHON else "nvcc"
-                self.draft.add(f"{title} from conda-forge", self._conda(part.value))
+                self.draft.add(f"{title} from conda-forge", self._conda(recipe.conda[part.value]))
+            case Part.CONDA:
+                for packages in recipe.conda_layers:
+                    title = ", ".join(f"{it.name} {it.version}" for it in packages)
+                    self.draft.add(f"conda: {title}", self._conda(packages))
             case Part.OS:
                 self.draft = Draft(self._stage(part, work.stacked(self.draft), "Building the os stage"))
             case Part.SOURCES if self._may_make:
@@ -200,9 +204,8 @@ class Assembler:
         self.used.update(image.blobs)
         return image
 
-    def _conda(self, role: str) -> Layer:
-        packages = self._recipe.conda[role]
-        key, make = conda_key(role, packages), partial(conda_layer, self._work, role, packages)
+    def _conda(self, packages: Sequence[CondaPackage]) -> Layer:
+        key, make = conda_key(self._recipe, packages), partial(conda_layer, self._work, packages)
         layer = self._cached([key], partial(self._store.recall, key), lambda taken: taken.layers[0], make)
         return self._use(layer, key)
 

@@ -68,7 +68,7 @@ class SourceBuild:
         conda = (
             it
             for it in (*stack.conda, *stack.build_conda)
-            if it.role == "python" or source.compiler == "cuda"
+            if it.role == "python" or (it.role == "nvcc" and source.compiler == "cuda")
         )
         own = Stack(
             cuda=stack.cuda if shared else "0",

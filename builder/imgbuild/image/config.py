@@ -51,7 +51,12 @@ class Config:
 
 
 def make_config(
-    spec: Spec, base_user: str, search_path: Sequence[str], env: Mapping[str, str], labels: Mapping[str, str]
+    spec: Spec,
+    base_user: str,
+    search_path: Sequence[str],
+    env: Mapping[str, str],
+    labels: Mapping[str, str],
+    last_on_path: Sequence[str] = (),
 ) -> Config:
     user = spec.user or base_user or "root"
     final = [_adding("LABEL " + pairs(labels), "Labels", labels), _fixed(f"USER {escaped(user)}", User=user)]
@@ -67,7 +72,7 @@ def make_config(
         final.append(_fixed(f"CMD {array(spec.cmd)}", Cmd=list(spec.cmd)))
     workdir = [_fixed(f"WORKDIR {quoted(spec.workdir)}", WorkingDir=spec.workdir)] if spec.workdir else []
     variables = Setting(f"ENV {pairs(env)}", lambda config: _with_variables(config, env))
-    return Config((_search_paths(search_path), variables), tuple(workdir), tuple(final))
+    return Config((_search_paths(search_path, last_on_path), variables), tuple(workdir), tuple(final))
 
 
 def _fixed(line: str, **values: object) -> Setting:
@@ -78,18 +83,18 @@ def _adding(line: str, key: str, entries: Mapping[str, object]) -> Setting:
     return Setting(line, lambda config: {key: {**(config.get(key) or {}), **entries}})
 
 
-def _search_paths(folders: Iterable[str]) -> Setting:
-    """Put folders before the base's PATH, and the driver's before its LD_LIBRARY_PATH."""
-    path = ":".join(folders)
+def _search_paths(first: Iterable[str], last: Iterable[str]) -> Setting:
+    """Put folders before and after the base's PATH, and the driver's before its LD_LIBRARY_PATH."""
+    path, tail = ":".join(first), "".join(f":{folder}" for folder in last)
 
     def changes(config: Json) -> Json:
         old = _variables(config)
         libraries = ":".join(filter(None, [DRIVER_PATH, old.get("LD_LIBRARY_PATH")]))
-        new = {"PATH": f"{path}:{old.get('PATH', _DEFAULT_PATH)}", "LD_LIBRARY_PATH": libraries}
+        new = {"PATH": f"{path}:{old.get('PATH', _DEFAULT_PATH)}{tail}", "LD_LIBRARY_PATH": libraries}
         return _with_variables(config, new)
 
     line = (
-        f'ENV PATH="{escaped(path)}:${{PATH}}" \\\n'
+        f'ENV PATH="{escaped(path)}:${{PATH}}{escaped(tail)}" \\\n'
         f'    LD_LIBRARY_PATH="{DRIVER_PATH}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
     )
     return Setting(line, changes)

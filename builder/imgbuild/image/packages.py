@@ -10,6 +10,7 @@ from threading import Semaphore
 
 from filelock import FileLock
 
+from imgbuild.check.packages import CONDA_PREFIX
 from imgbuild.engine.podman import Podman
 from imgbuild.errors import SurroundingsError
 from imgbuild.fetch.binaries import Scanner, is_scanned
@@ -21,6 +22,8 @@ from imgbuild.host.cache import Folder, require_free_space, scratch_dir
 from imgbuild.host.files import shipped
 from imgbuild.host.tasks import run_tasks, stop_event
 from imgbuild.image.normalising import normalise_layer
+from imgbuild.image.parts import conda_plan
+from imgbuild.image.recipe import Recipe
 from imgbuild.image.wheels import splice_wheel, spliced
 from imgbuild.image.workspace import Workspace
 from imgbuild.lock import CondaPackage, Wheel
@@ -91,19 +94,22 @@ def splice_wheels(work: Workspace, wheels: Sequence[Wheel], while_waiting: Calla
         run_tasks(splice, missing, _WORKERS, while_waiting=while_waiting, patience=None)
 
 
-def conda_key(role: str, packages: Sequence[CondaPackage]) -> str:
-    hashes = " ".join(package.sha256 for package in packages)
-    return f"conda {role} {digest_of(_conda_script().read_bytes())} {hashes}"
+def conda_key(recipe: Recipe, packages: Sequence[CondaPackage]) -> str:
+    role, hashes = packages[0].role, " ".join(package.sha256 for package in packages)
+    made_by = [digest_of(_conda_script("install.py").read_bytes())]
+    if role == "env":
+        made_by += [digest_of(_conda_script("layers.py").read_bytes()), recipe.stack.python]
+    return f"conda {role} {' '.join(made_by)} {hashes}"
 
 
-def conda_layer(work: Workspace, role: str, packages: Sequence[CondaPackage]) -> Layer:
-    """Make a layer of the files that the Dockerfile's conda stage puts in /opt/ROLE, with the same script."""
-    store, key = work.store, conda_key(role, packages)
+def conda_layer(work: Workspace, packages: Sequence[CondaPackage]) -> Layer:
+    """Make a layer of packages of one role, with the script that the Dockerfile's conda stage runs."""
+    store, key = work.store, conda_key(work.recipe, packages)
     with conda_downloads():
         # Another process may have made it while this one waited.
         if layer := store.recall(key):
             return layer
-        raw = _unpack_conda(work, role, packages)
+        raw = _unpack_conda(work, packages)
         layer = normalise_layer(store, raw, _MTIME)
         store.remember(key, layer)
         if raw.blob != layer.blob:
@@ -113,20 +119,27 @@ def conda_layer(work: Workspace, role: str, packages: Sequence[CondaPackage]) ->
     return layer
 
 
-def _unpack_conda(work: Workspace, role: str, packages: Sequence[CondaPackage]) -> Layer:
-    paths = fetch_files(packages, work.recipe.spec, work.context.indexes)
-    with progress.step(f"Unpacking {role} from conda-forge"), scratch_dir() as folder:
-        listing = [{**package.model_dump(), "path": str(paths[package.sha256])} for package in packages]
-        (folder / "packages.json").write_text(json.dumps(listing))
-        arguments = ("packages.json", f"/opt/{role}", folder / role)
-        outcome = process.run([sys.executable, "-PB", _conda_script(), *arguments], cwd=folder)
+def _unpack_conda(work: Workspace, packages: Sequence[CondaPackage]) -> Layer:
+    role, paths = packages[0].role, fetch_files(packages, work.recipe.spec, work.context.indexes)
+    listing = [{**package.model_dump(), "path": str(paths[package.sha256])} for package in packages]
+    plan: object
+    if role == "env":
+        what = packages[0].name + (f" and {len(packages) - 1} more" if packages[1:] else "")
+        script, plan, prefix, places = "layers.py", conda_plan(work.recipe, [listing]), CONDA_PREFIX, ["."]
+    else:
+        what, prefix = f"{role} from conda-forge", f"/opt/{role}"
+        script, plan, places = "install.py", listing, [prefix, "0"]
+    with progress.step(f"Unpacking {what}"), scratch_dir() as folder:
+        (folder / "plan.json").write_text(json.dumps(plan))
+        command = [sys.executable, "-B", _conda_script(script), "plan.json"]
+        outcome = process.run([*command, *(folder / place for place in places)], cwd=folder)
         if outcome.status:
             reason = outcome.stderr.strip().rpartition("\n")[2]
             raise SurroundingsError(
-                f"cannot unpack {role}: {reason}", "Check the cache's disk, and build again."
+                f"cannot unpack {what}: {reason}", "Check the cache's disk, and build again."
             )
-        return work.store.put_tar(tar_chunks(tree_entries(folder / role, f"opt/{role}")))
+        return work.store.put_tar(tar_chunks(tree_entries(folder / "0", prefix.lstrip("/"))))
 
 
-def _conda_script() -> Path:
-    return shipped("templates") / "tools/conda/install.py"
+def _conda_script(name: str) -> Path:
+    return shipped("templates") / "tools/conda" / name

@@ -9,6 +9,8 @@ from imgbuild.fetch.download import address_of, fetch_file, placeholder_wheel
 from imgbuild.fetch.indexes import index_for, index_options, local_copy
 from imgbuild.fetch.rules import substitutes_among
 from imgbuild.fetch.user_config import index_settings
+from imgbuild.host.files import Json
+from imgbuild.host.platforms import PLATFORMS
 from imgbuild.image.builders import SourceBuild, build_tools, fetch_tools
 from imgbuild.image.config import DRIVER_PATH, user_steps
 from imgbuild.image.copies import (
@@ -40,6 +42,9 @@ def part_inputs(recipe: Recipe, part: Part) -> tuple[dict[str, object], Files]:
             return {"base_image": _pinned(base.reference, base.digest), "conda_image": conda_image}, {}
         case Part.PYTHON | Part.NVCC:
             return {}, _conda_files(part, recipe.conda[part])
+        case Part.CONDA:
+            layers = [[package.model_dump() for package in layer] for layer in recipe.conda_layers]
+            return {}, {"conda/layers.json": json_file(conda_plan(recipe, layers))}
         case Part.OS:
             return {"os_packages": recipe.os_packages}, {}
         case Part.SOURCES:
@@ -82,6 +87,12 @@ def _conda_files(role: str, packages: Sequence[CondaPackage]) -> Files:
     return {f"conda/{role}.json": json_file([package.model_dump() for package in packages])}
 
 
+def conda_plan(recipe: Recipe, layers: list[list[Json]]) -> Json:
+    """Describe layers of the spec's conda packages to the script that unpacks them."""
+    subdir = PLATFORMS[recipe.platform].conda_subdir
+    return {"python": recipe.stack.python, "subdir": subdir, "layers": layers}
+
+
 def _step_variables(spec: Spec, copied: Mapping[str, FileEntry]) -> dict[str, object]:
     user, copies = user_steps(spec), list(enumerate(spec.copy))
     given = [number for number, _ in copies if is_users(spec, number, copied)]
@@ -105,7 +116,7 @@ def _wiring_files(spec: Spec, lock: Lock, stack: Stack) -> Files:
         cudnn=stack.cudnn,
         python=stack.python,
         driver=stack.driver,
-        packages=stack.packages,
+        packages=stack.packages | {name: it for package in stack.conda for name, it in package.provides},
         gpus=tuple(map(gpu_architecture, spec.gpus)),
         tested_on=tuple(map(gpu_architecture, spec.tested_on)),
         probes=spec.probes,
@@ -123,6 +134,8 @@ def _wiring_files(spec: Spec, lock: Lock, stack: Stack) -> Files:
         "compiler": compiler,
         "library_paths": [*DRIVER_PATH.split(":"), *spec.library_paths],
     }
+    if stack.conda_env:
+        wiring["conda"] = [package.name for package in stack.conda_env if package.named]
     return {
         "constraints.txt": "".join(f"{line}\n" for line in stack.constraints).encode(),
         "lock.json": lock.model_dump_json().encode() + b"\n",
@@ -137,7 +150,8 @@ def _named(spec: Spec, stack: Stack) -> tuple[str, ...]:
     named |= {source.name for source in stack.sources if source.address}
     replaced = {it.name for it in stack.wheels if it.source == "placeholder" and it.name in named}
     named |= {it.winner for it in substitutes_among(stack.packages) if it.loser in replaced}
-    return tuple(sorted(named & stack.packages.keys()))
+    provided = {name for it in stack.conda for name, _ in it.provides if it.named or name in named}
+    return tuple(sorted((named & stack.packages.keys()) | provided))
 
 
 class _Installation:

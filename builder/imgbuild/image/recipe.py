@@ -9,6 +9,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from imgbuild.check.nvidia import CUDART, FAMILIES, library_of_wheel
+from imgbuild.check.packages import CONDA_PREFIX
 from imgbuild.errors import BadInput
 from imgbuild.image.builders import SourceBuild
 from imgbuild.image.config import Config, make_config, standard_labels
@@ -31,6 +32,10 @@ _TIERS = ((2_000_000, 4), (500_000, 8), (0, 4))
 _GROUPED_BYTES = 36_000_000
 _LARGE_FROM = (8_000_000, 4_000_000, 2_000_000, 1_000_000)
 
+_LARGE_CONDA = 4_000_000
+_OWN_CONDA_LAYERS = 6
+_CONDA_GROUPS = 4
+
 
 class Part(StrEnum):
     """A piece of an image. Its Dockerfile lines are the block `part_NAME` of the stock template.
@@ -48,6 +53,8 @@ class Part(StrEnum):
     WHEELS = "stack"
     """A Dockerfile installs all the wheels here. A build adds those that get a layer of their own."""
     NVCC = "nvcc"
+    CONDA = "conda"
+    """The spec's `conda`."""
     IMAGE = "image"
     """Where a Dockerfile's last stage begins."""
     PACKAGES = "packages"
@@ -96,7 +103,20 @@ class Recipe:
 
     @cached_property
     def parts(self) -> tuple[Part, ...]:
-        return tuple(it for it in Part if it in self.conda or it not in (Part.PYTHON, Part.NVCC))
+        absent = {it for it in (Part.PYTHON, Part.NVCC) if it not in self.conda}
+        return tuple(it for it in Part if it not in absent and (it is not Part.CONDA or self.conda_layers))
+
+    @cached_property
+    def conda_layers(self) -> list[list[CondaPackage]]:
+        """The spec's conda packages: the large ones alone, and the rest in groups, as wheels are."""
+        packages = self.stack.conda_env
+        large = sorted((it for it in packages if it.size >= _LARGE_CONDA), key=lambda it: (-it.size, it.name))
+        own = large[:_OWN_CONDA_LAYERS]
+        groups: dict[int, list[CondaPackage]] = {}
+        for package in packages:
+            if package not in own:
+                groups.setdefault(_group_of(package.name, _CONDA_GROUPS), []).append(package)
+        return [*([it] for it in own), *(groups[place] for place in sorted(groups))]
 
     @cached_property
     def plan(self) -> LayerPlan:
@@ -113,7 +133,9 @@ class Recipe:
 
     @cached_property
     def config(self) -> Config:
-        return make_config(self.spec, self.lock.base.user, self.search_path, self.env, self.labels)
+        # Last, so that no program which only came along hides one of the system's.
+        last = [f"{CONDA_PREFIX}/bin"] if self.conda_layers else []
+        return make_config(self.spec, self.lock.base.user, self.search_path, self.env, self.labels, last)
 
     @cached_property
     def copied(self) -> dict[str, FileEntry]:
@@ -134,8 +156,8 @@ class Recipe:
 
     @property
     def conda(self) -> dict[str, list[CondaPackage]]:
-        """By role, which is also the prefix's name under /opt."""
-        roles = sorted({package.role for package in self.stack.conda})
+        """Python and nvcc by role, which is also the prefix's name under /opt."""
+        roles = sorted({package.role for package in self.stack.conda} - {"env"})
         return {role: [package for package in self.stack.conda if package.role == role] for role in roles}
 
     @property
@@ -237,8 +259,12 @@ def _grouped(wheels: Iterable[Wheel]) -> tuple[tuple[Wheel, ...], ...]:
     groups: dict[tuple[int, int], list[Wheel]] = {}
     for wheel in wheels:
         least, count = next(tier for tier in _TIERS if wheel.size >= tier[0])
-        groups.setdefault((-least, hashlib.sha256(wheel.name.encode()).digest()[0] % count), []).append(wheel)
+        groups.setdefault((-least, _group_of(wheel.name, count)), []).append(wheel)
     return tuple(tuple(groups[place]) for place in sorted(groups))
+
+
+def _group_of(name: str, count: int) -> int:
+    return hashlib.sha256(name.encode()).digest()[0] % count
 
 
 def generations(wheels: Sequence[Wheel]) -> list[int]:

@@ -70,6 +70,8 @@ def render(recipe: Recipe, prefix: str = "") -> Rendered:
         "prefix": prefix,
         "secrets": SECRET_IDS,
         "conda_roles": sorted({*recipe.conda, *(it.role for it in recipe.stack.build_conda)}),
+        "conda_layers": recipe.conda_layers,
+        "has_other_channels": any(package.channel for package in recipe.stack.conda),
         # Older Podman does not notice a change in a mounted file; an argument makes it.
         "inputs": files_digest(generated)[:16],
         **{name: value for own, _ in inputs for name, value in own.items()},

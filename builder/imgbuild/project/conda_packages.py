@@ -27,6 +27,7 @@ from imgbuild.solve.conda_names import (
     find_projects,
     is_in_the_toolkit,
     links_torch,
+    suits,
 )
 from imgbuild.solve.index import PackageIndex
 from imgbuild.solve.search import PYTHONS
@@ -316,9 +317,7 @@ class _Placing:
 
 
 def _suits(build: Json, python: str) -> bool:
-    needs = dependencies(build)
-    ranges = (rest.partition(" ")[0] for rest in (*needs.get("python", ()), *needs.get("python_abi", ())))
-    return all(accepts(it, f"{python}.20") or accepts(it, python) for it in ranges if "[" not in it)
+    return suits(build, {"python": f"{python}.99", "python_abi": python})
 
 
 def _by_nearness(entry: _Entry, releases: Sequence[Version]) -> list[Version]:

@@ -160,7 +160,7 @@ def _conda_packages(stack: Stack) -> Iterator[Component]:
         kind = "conda" if package.filename.endswith(".conda") else "tar.bz2"
         qualifiers = {
             "build": package.build,
-            "channel": "conda-forge",
+            "channel": package.channel or "conda-forge",
             "subdir": package.subdir,
             "type": kind,
         }

@@ -4,7 +4,7 @@ The same name proves nothing: conda's graphviz is a program, and its pytables is
 """
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -60,6 +60,13 @@ def accepts(versions: str | None, version: object) -> bool:
     import rattler
 
     return not versions or rattler.VersionSpec(versions).matches(rattler.Version(str(version)))
+
+
+def suits(build: Json, versions: Mapping[str, str]) -> bool:
+    """Tell whether a build's dependencies allow these versions of packages."""
+    needs = dependencies(build)
+    limits = ((it.partition(" ")[0], versions[name]) for name in versions for it in needs.get(name, ()))
+    return all("[" in limit or accepts(limit, version) for limit, version in limits)
 
 
 def as_specifier(versions: str | None, releases: Sequence[Version]) -> str:

@@ -52,7 +52,11 @@ class Upgrade:
             or self.names("cuda")
             or any(self.frees(it) for stack in stacks for it in (*stack.wheels, *stack.sources))
             or any(self.names(package.role) for stack in stacks for package in stack.conda)
+            or any(self.frees_conda(package) for stack in stacks for package in stack.conda_env)
         )
+
+    def frees_conda(self, package: CondaPackage) -> bool:
+        return any(map(self.names, [canonicalize_name(package.name), *dict(package.provides)]))
 
     def names(self, word: str) -> bool:
         return any(canonicalize_name(each) == word for each in self.packages)
@@ -160,10 +164,13 @@ def kept_pins(start: Start, platform: str) -> KeptPins:
         groups = [
             [each for each in (*stack.conda, *stack.build_conda) if each.role == role] for stack in stacks
         ]
-        if own and any(f"conda.{each.name}" in differs for each in own.conda if each.role == role):
+        if own and any(each.key in differs for each in own.conda if each.role == role):
             groups.append([each for each in own.conda if each.role == role])
         if not upgrade.names(role):
             conda += next(filter(None, reversed(groups)), [])
+    env = {it.name: it for stack in stacks for it in stack.conda_env}
+    env |= {it.name: it for it in (own.conda_env if own else ()) if it.key in differs}
+    conda += (it for it in env.values() if not upgrade.frees_conda(it))
 
     first = inherited if follow_parent else own
     return KeptPins(

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,6 +18,7 @@ from imgbuild.fetch.rules import PROJECTS, is_framework
 from imgbuild.host import progress
 from imgbuild.host.tasks import check_stopped
 from imgbuild.lock import FORMAT, Base, Lock, Stack, unless_the_same
+from imgbuild.solve.conda import CondaSolver
 from imgbuild.solve.edits import Edits
 from imgbuild.solve.held_back import HeldBack, far_behind, unchecked_wheels, why_held_back
 from imgbuild.solve.index import PackageIndex
@@ -57,6 +59,7 @@ class Solver:
         progress.doing("reading the index")
         index.prefetch([PACKAGE, *PROJECTS, *runtimes, *(it for it in _unpinned(spec) if it not in kept)])
         self._toolkit, self._reader = Toolkit(index), WheelReader(index)
+        self._conda = CondaSolver(folder)
         self._planners: dict[tuple[object, ...], tuple[Planner, Placing]] = {}
 
     def solve(self, *, explain: bool) -> Solved:
@@ -126,11 +129,15 @@ class Solver:
             problem = _with_pins_as_preferences(problem)
             _check_spec(problem)
             _check_origins(problem)
-            problem, solution = _search(placing, problem, explain)
+            problem, solution, conda = self._conda.search(
+                problem, kept.conda, partial(_search, placing), explain
+            )
             _check_origins(problem, solution.resolution)
             progress.doing("choosing the files")
-            stack = with_sources(make_stack(problem, solution, planner), problem, solution, planner)
-            stack = with_listed_hashes(stack, problem)
+            stack = conda.added_to(make_stack(problem, solution, planner))
+            stack = with_listed_hashes(with_sources(stack, problem, solution, planner), problem)
+            for notice in () if trial else conda.notices:
+                progress.warn(notice)
             _check_removals(problem, stack.packages)
             first = first or stack
             yield problem, solution, stack

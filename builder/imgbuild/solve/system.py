@@ -9,12 +9,14 @@ from collections.abc import Collection, Sequence
 from typing import Literal
 
 from packaging.version import Version
+from pydantic import ValidationError
 
 from imgbuild.check.frameworks import TRITON
 from imgbuild.check.nvidia import MINORS, NVCC_WHEEL, toolkit_wheel
 from imgbuild.errors import Refused
 from imgbuild.fetch.conda import conda_solve
 from imgbuild.fetch.rules import PROJECTS
+from imgbuild.fetch.user_config import CONDA_FORGE
 from imgbuild.host import progress
 from imgbuild.host.files import Json
 from imgbuild.host.platforms import DISTRIBUTIONS, PLATFORMS
@@ -93,7 +95,7 @@ def python_packages(target: Target, kept: Sequence[CondaPackage]) -> tuple[Conda
     # The build string leaves out the free-threaded interpreter, for which few wheels exist.
     build = "cpython" if Version(target.python) < Version("3.13") else f"cp{target.python.replace('.', '')}"
     specs = [f"python {target.python}.* *_{build}", "pip"]
-    return tuple(_locked(record, "python") for record in _solve(specs, target))
+    return tuple(locked_package(record, "python") for record in _solve(specs, target))
 
 
 def compiler_packages(
@@ -125,7 +127,7 @@ def nvcc_packages(target: Target, release: ToolkitRelease) -> tuple[CondaPackage
             records = _solve(specs + exact, target)
         except Refused:
             continue
-        return tuple(_locked(each, "nvcc") for each in records if _NVCC_PARTS.fullmatch(each["name"]))
+        return tuple(locked_package(each, "nvcc") for each in records if _NVCC_PARTS.fullmatch(each["name"]))
     raise Refused(
         f"conda-forge has no nvcc {minor} for {target.platform}, and NVIDIA's CUDA 12 wheels have none",
         "Choose another `cuda` (from 13.0 on, nvcc is a wheel), or `flavor: runtime`.",
@@ -139,18 +141,33 @@ def _stub_name(target: Target) -> str:
 def _stub_packages(target: Target, minor: Version) -> tuple[CondaPackage, ...]:
     """Find the stub that `-lcuda` links to, which none of NVIDIA's wheels has."""
     records = _solve([f"cuda-version >={minor.major},<={minor}", _stub_name(target)], target)
-    return tuple(_locked(each, "nvcc") for each in records if each["name"] == _stub_name(target))
+    return tuple(locked_package(each, "nvcc") for each in records if each["name"] == _stub_name(target))
 
 
 def _solve(specs: list[str], target: Target) -> list[Json]:
-    return conda_solve(
-        specs,
-        platforms=[PLATFORMS[target.platform].conda_subdir, "noarch"],
-        virtual_packages={"__glibc": str(target.glibc), "__linux": "4.18", "__unix": "0"},
-    )
+    platforms = [PLATFORMS[target.platform].conda_subdir, "noarch"]
+    return conda_solve(specs, platforms=platforms, virtual_packages=virtual_packages(target))
 
 
-def _locked(record: Json, role: Literal["python", "nvcc"]) -> CondaPackage:
+def virtual_packages(target: Target) -> dict[str, str]:
+    """Describe to conda the oldest machine that an image may run on."""
+    return {
+        "__glibc": str(target.glibc),
+        "__linux": "4.18",
+        "__unix": "0",
+        "__archspec": f"1 {target.machine}",
+    }
+
+
+def locked_package(record: Json, role: Literal["python", "nvcc", "env"]) -> CondaPackage:
     if not record["sha256"] or not record["size"]:
         raise Refused(f"the conda channel gives no hash for {record['filename']}", "Use a complete mirror.")
-    return CondaPackage(**record, role=role)
+    fields = {key: value for key, value in record.items() if key in CondaPackage.model_fields}
+    channel = "" if record["channel"] == CONDA_FORGE else record["channel"]
+    try:
+        return CondaPackage(**fields | {"channel": channel}, role=role)
+    except ValidationError as error:
+        raise Refused(
+            f"a lock cannot hold the {error.errors()[0]['loc'][0]} of {record['filename']}",
+            "Ask for another build, or give the channel a plain name under `custom_channels` in ~/.condarc.",
+        ) from None
