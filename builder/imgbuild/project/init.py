@@ -24,7 +24,7 @@ from imgbuild.project.python import USUAL_PYTHON, imported_modules
 from imgbuild.project.reading import LOCKS, Project, read_project
 from imgbuild.solve.pins import Hints, Start
 from imgbuild.solve.target import minor_of, starts_with
-from imgbuild.solve.update import ensure_lock, solve_spec
+from imgbuild.solve.update import Outcome, ensure_lock, solve_spec
 from imgbuild.solve.uv import Unsolvable
 from imgbuild.spec import values
 from imgbuild.spec.finding import spec_files, visible_files
@@ -264,7 +264,7 @@ def _locked(draft: _Draft, pythons: Sequence[str], context: Context) -> Lock:
             break
         with suppress(Refused, BadInput, Unsolvable):
             # From the first lock's pins, which is quick.
-            again = _solve(draft.load(), context, Start(lock), explain=False)
+            again = _solve(draft.load(), context, Start(lock)).lock
             if next(iter(again.platforms.values())).frameworks == stack.frameworks:
                 return again
     draft.keys = solved
@@ -274,10 +274,10 @@ def _locked(draft: _Draft, pythons: Sequence[str], context: Context) -> Lock:
 def _solved(draft: _Draft, pythons: Sequence[str], hints: Hints, context: Context) -> Lock:
     """Solve, and give up what init chose where it is in the way. A refusal has the cause that remains."""
     keys, start, others = draft.keys, Start(hints=hints), list(pythons[1:3])
-    while len(pythons) > 1 or keys.keys() & {"as_of", "flavor"}:
+    while True:
         spec = draft.load()
         try:
-            lock = _solve(spec, context, start, explain=False)
+            outcome = _solve(spec, context, start)
         except Unsolvable as error:
             key = "python" if others and error.failure.is_about_python else "as_of"
         except (Refused, BadInput) as error:
@@ -287,7 +287,9 @@ def _solved(draft: _Draft, pythons: Sequence[str], hints: Hints, context: Contex
         else:
             if keys["python"] != pythons[0]:
                 draft.found.left.append(f"Python {pythons[0]}, on which the packages do not resolve")
-            return lock
+            for notice in outcome.notices:
+                progress.warn(notice)
+            return outcome.lock
         if key not in keys:
             break
         progress.say(f"There is no solution with {key}: {keys[key]}. Trying without it.")
@@ -297,12 +299,12 @@ def _solved(draft: _Draft, pythons: Sequence[str], hints: Hints, context: Contex
             draft.found.left.append(f"{key}: {keys.pop(key)}, with which the packages do not resolve")
             keys["python"], others = pythons[0], list(pythons[1:3])
     keys["python"] = pythons[0]
-    return _solve(draft.load(), context, start, explain=True)
+    return _solve(draft.load(), context, start, explain=True).lock
 
 
-def _solve(spec: Spec, context: Context, start: Start, *, explain: bool) -> Lock:
+def _solve(spec: Spec, context: Context, start: Start, *, explain: bool = False) -> Outcome:
     parent = ensure_lock(spec.parent, context=context) if spec.parent else None
-    return solve_spec(spec, context, replace(start, parent=parent), explain=explain).lock
+    return solve_spec(spec, context, replace(start, parent=parent), explain=explain)
 
 
 def _extending(keys: Keys, parent: Spec, stack: Stack) -> Keys:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from datetime import date, timedelta
 
 from imgbuild.errors import BadInput
-from imgbuild.fetch.outline import parse_script, setup_argument
+from imgbuild.fetch.setup_script import SetupScript
 from imgbuild.host import process
 from imgbuild.project.findings import Findings
 from imgbuild.solve.search import PYTHONS
@@ -51,10 +51,10 @@ def read_packaging(found: Findings) -> Packaging:
     with suppress(configparser.Error):  # It may be there only for a linter.
         config.read_string(text("setup.cfg"))
     setup = text("setup.py")
-    script = parse_script(setup.encode())
+    script = SetupScript(setup.encode())
 
     def stated(key: str, section: str = "metadata") -> str:
-        value = config.get(section, key, fallback="") or setup_argument(script, key, "")
+        value = config.get(section, key, fallback="") or script.argument(key, "")
         return value if isinstance(value, str) and not value.startswith(("file:", "attr:")) else ""
 
     if poetry or (project and "dependencies" not in project.get("dynamic", [])):
