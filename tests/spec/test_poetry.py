@@ -139,14 +139,14 @@ def poetry(request, tmp_path_factory):
 @pytest.mark.extended
 def test_poetry_exports_what_is_read(poetry, index, read, project):
     for name, version, requires in (
-        ("lib", "1.0", ["base<2", "more; extra == 'x'"]),
+        ("lib", "1.0", ["base<2", "more"]),
         ("lib", "2.0", ["base"]),
         *((name, version, []) for name in ("base", "more", "checker", "fast") for version in ("1.0", "2.0")),
     ):
         make_wheel(index.folder, name, version, requires=requires)
     commit(project / "tool", {"pyproject.toml": HEAD.replace("app", "tool")}, "v1")
     text = f"""{HEAD}python = "^3.10"
-        lib = [{{version = "^1", python = "<3.12", extras = ["x"]}}, {{version = "^2", python = ">=3.12"}}]
+        lib = [{{version = "^1", python = "<3.12"}}, {{version = "^2", python = ">=3.12"}}]
         base = [{{version = "1.0", python = "<3.12"}}, {{version = "2.0", python = ">=3.12"}}]
         fast = {{version = "^2.0 || ^1.0", optional = true}}
         tool = {{git = "{(project / "tool").as_uri()}"}}

@@ -28,6 +28,7 @@ from imgbuild.errors import ImgbuildError, SurroundingsError
 from imgbuild.fetch.download import fetch_unhashed
 from imgbuild.fetch.indexes import Listings, index_for
 from imgbuild.fetch.listing import IndexFile, http_client, local_path
+from imgbuild.fetch.pytorch_index import with_default_builds
 from imgbuild.fetch.settings import IndexSettings
 from imgbuild.host.credentials import redact
 from imgbuild.host.files import sha256_of
@@ -82,7 +83,7 @@ class PackageIndex:
         if spec is self.spec:
             return self
         changed = copy.copy(self)
-        changed.spec = spec
+        changed.spec = with_default_builds(spec)
         return changed
 
     def _files(self, name: str) -> list[IndexFile]:
@@ -167,6 +168,7 @@ class PackageIndex:
 @contextmanager
 def open_index(spec: Spec, settings: IndexSettings) -> Iterator[PackageIndex]:
     """Make an index that uv can resolve with."""
+    spec = with_default_builds(spec)
     index = PackageIndex(spec, settings)
     with _routing(index) if spec.indexes or index.listings.are_needed else nullcontext() as index.router:
         yield index

@@ -14,6 +14,7 @@ from imgbuild.check.nvidia import CUDART, CUDNN, FAMILIES, LIBRARIES, is_from_th
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.fetch.digest import spec_digest
 from imgbuild.fetch.indexes import index_for
+from imgbuild.fetch.pytorch_index import with_default_builds
 from imgbuild.fetch.rules import PROJECTS, is_framework
 from imgbuild.host import progress
 from imgbuild.host.tasks import check_stopped
@@ -27,6 +28,7 @@ from imgbuild.solve.pins import Hints, Start, kept_pins
 from imgbuild.solve.places import Placing
 from imgbuild.solve.planning import Describe, Planner
 from imgbuild.solve.problem import Problem, WheelReader
+from imgbuild.solve.projects import check_project_locks, project_notices
 from imgbuild.solve.refusals import every_refusal, together
 from imgbuild.solve.search import PYTHONS, Solution, search_with_sources
 from imgbuild.solve.stack import make_stack, source_notices, with_listed_hashes, with_sources
@@ -64,7 +66,7 @@ class Solver:
 
     def solve(self, *, explain: bool) -> Solved:
         """Lock the spec. Without `explain`, Unsolvable takes the place of a refusal, which takes longer."""
-        spec, stacks = self._spec, {}
+        spec, stacks = with_default_builds(self._spec), {}
         holds: list[HeldBack] = []
         notices: list[str] = []
         for problem, solution, stack in self._platforms(spec, self._start, None, explain):
@@ -76,9 +78,9 @@ class Solver:
                     f"{override.origin}: no override of {name} applies on {platform}, so it is left out."
                 )
             notices += [*far_behind(problem, solution), *unchecked_wheels(problem, solution)]
-            notices += source_notices(problem, stack)
+            notices += [*source_notices(problem, stack), *project_notices(spec, stack.python)]
             holds += why_held_back(replace(problem, spec=spec), solution, self._start.upgrade)
-        lock = self._lock(spec, self._start, stacks)
+        lock = self._lock(self._spec, self._start, stacks)
         return Solved(lock, tuple(dict.fromkeys(holds)), tuple(dict.fromkeys(notices)))
 
     def try_change(self, edits: Edits, previous: Lock | None = None) -> Lock | Failure:
@@ -88,7 +90,7 @@ class Solver:
         if previous:
             start = Start(previous, start.parent, follow_parent=False)
         try:
-            solved = self._platforms(spec, start, edits, explain=False)
+            solved = self._platforms(with_default_builds(spec), start, edits, explain=False)
             return self._lock(spec, start, {problem.target.platform: stack for problem, _, stack in solved})
         except Unsolvable as error:
             return error.failure
@@ -128,6 +130,7 @@ class Solver:
             )
             problem = _with_pins_as_preferences(problem)
             _check_spec(problem)
+            check_project_locks(spec, problem.target)
             _check_origins(problem)
             problem, solution, conda = self._conda.search(
                 problem, kept.conda, partial(_search, placing), explain

@@ -25,6 +25,7 @@ from imgbuild.host.process import run
 from imgbuild.lock import Wheel
 from imgbuild.solve.index import PackageIndex, best_of
 from imgbuild.solve.target import ENDED_PYTHONS, Target
+from imgbuild.spec.projects.needs import ANY_PRE_RELEASE
 
 _NAME = r"[a-z0-9][a-z0-9-]*"
 _NO_WHEELS = r"ha(?:s|ve) no (?:usable )?wheels"
@@ -151,6 +152,8 @@ def resolve(request: Request, folders: Iterable[Path], target: Target, index: Pa
     options += [f"--find-links={folder.as_uri()}" for folder in folders]
     if request.as_of:
         options += ["--exclude-newer", f"{request.as_of}T23:59:59.999Z"]
+    early = (it.removesuffix(ANY_PRE_RELEASE) for it in request.constraints if it.endswith(ANY_PRE_RELEASE))
+    options += [f"--prerelease-package={name}=allow" for name in early]
     cutoffs = index.spec.cutoffs | dict.fromkeys(request.undated, "")
     for name, day in cutoffs.items():
         options += [f"--exclude-newer-package={name}={f'{day}T23:59:59.999Z' if day else 'false'}"]

@@ -143,7 +143,7 @@ class Document(BaseModel):
     requirements: Annotated[
         list[_Word], BeforeValidator(values.separated_by(r"\n|,(?![^[]*\])")), Merge.BY_PACKAGE
     ] = _key(
-        "A project's own files: requirements.txt, pyproject.toml, uv.lock, pylock.toml, poetry.lock.",
+        "A project's own files: requirements.txt, pyproject.toml, setup.cfg, Pipfile, or their locks.",
         "[requirements.txt]",
     )
     constraints: Annotated[list[_Word], _MANY, Merge.BY_PACKAGE] = _key(

@@ -22,6 +22,8 @@ from imgbuild.spec.projects.pip_options import ALL
 from imgbuild.spec.text import Invalid, SpecError, gathering, line_at, read_text, shown
 
 Table = dict[str, Any]
+ANY_PRE_RELEASE = ">=0.dev0"
+"""As a constraint, this lets a pre-release win over an older final release."""
 
 
 class Offer(NamedTuple):
@@ -84,9 +86,8 @@ class Needs:
             is_open = ALL in self.pre and "==" not in package.requirement.partition(";")[0]
             if is_open and not (package.address or package.wheel):
                 self.pre.add(package.name)
-        # A range that names a pre-release admits them all.
         origin = self.packages[-1].origin if self.packages else Origin(Path(entry), 1)
-        self.constraints += [Package(it, f"{it}>=0.dev0", origin) for it in sorted(self.pre - {ALL})]
+        self.constraints += [Package(it, it + ANY_PRE_RELEASE, origin) for it in sorted(self.pre - {ALL})]
         if self.is_closed:
             own = self.more_indexes[indexes:]
             if any(it.role == "none" for it in own):

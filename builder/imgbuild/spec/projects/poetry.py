@@ -114,7 +114,8 @@ class PoetryProject:
             ref = commits.get((dependency.name, asked or "HEAD")) or commits.get(
                 (dependency.name, None), asked
             )
-            return git_address(dependency.source, ref, inside)
+            # poetry-core gives an address that has no host the host None.
+            return git_address(dependency.source.replace("file://None/", "file:///"), ref, inside)
         if isinstance(dependency, PathDependency):
             return os.path.relpath(dependency.full_path, self.project.folder)
         url = dependency.source_url if dependency.is_url() else ""
