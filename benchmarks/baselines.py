@@ -16,9 +16,9 @@ _UV = "/inputs/tools/uv pip install --no-cache --python /opt/venv/bin/python --c
 INSTALLERS = {
     "pip": "/opt/venv/bin/pip install --no-cache-dir --disable-pip-version-check --compile",
     "uv": _UV,
-    "skilled": _UV,
+    "tuned": _UV,
 }
-"""`skilled` also gives the heavy packages a layer of their own, and uses the engine's registry cache."""
+"""`tuned` also gives the heavy packages a layer of their own, and uses the engine's registry cache."""
 
 _HEAVY = 8_000_000
 _BUILDKIT = {"DOCKER_BUILDKIT": "1", "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
@@ -26,11 +26,11 @@ _BUILDKIT = {"DOCKER_BUILDKIT": "1", "BUILDX_NO_DEFAULT_ATTESTATIONS": "1"}
 
 def release_baseline(site: Site, installer: str, wheels: dict[Wheel, Path]) -> Release:
     context, tag = site.folder / "context", f"{site.repository}:{installer}"
-    is_skilled, is_podman = installer == "skilled", site.engine.name == "podman"
+    is_tuned, is_podman = installer == "tuned", site.engine.name == "podman"
     (context / "tools").mkdir(parents=True, exist_ok=True)
     shutil.copy(uv.find_uv_bin(), context / "tools" / "uv")
     for wheel, path in wheels.items():
-        folder = context / ("light" if is_skilled and wheel.size < _HEAVY else "heavy")
+        folder = context / ("light" if is_tuned and wheel.size < _HEAVY else "heavy")
         folder.mkdir(exist_ok=True)
         if not (folder / path.name).exists():
             os.link(path, folder / path.name)
@@ -48,10 +48,10 @@ def release_baseline(site: Site, installer: str, wheels: dict[Wheel, Path]) -> R
         words = [*site.engine.cli(), "build", "--quiet", "--network=none", *(own if is_podman else [])]
         timed([*words, *options, str(context)], site.env | _BUILDKIT, site.folder)
 
-    options, pushes = [f"--tag={tag}"], is_skilled and "containerd" in site.engine.describe()
-    if is_skilled and is_podman:
+    options, pushes = [f"--tag={tag}"], is_tuned and "containerd" in site.engine.describe()
+    if is_tuned and is_podman:
         options += [f"--cache-{way}={site.repository}-cache" for way in ("from", "to")]
-    elif is_skilled:
+    elif is_tuned:
         options += [f"--cache-from={tag}", "--build-arg=BUILDKIT_INLINE_CACHE=1"]
     if pushes:
         options.append("--output=type=image,push=true,unpack=false")

@@ -65,7 +65,7 @@ def _baseline(bench: Bench, installer: str, *, then_add: bool) -> Release:
     with new_site(bench) as site:
         first = release(site, bench.stack.spec)
         site.start(f"{site.repository}:{installer}", f"import {bench.stack.module}")
-        if then_add and "added" in bench.cases and installer == "skilled":
+        if then_add and "added" in bench.cases and installer == "tuned":
             with new_site(bench, site.registry) as runner:
                 added = release(runner, _with_added(bench.stack.spec))
             result = f"{seconds(added.pushed)}; {megabytes(added.traffic.uploaded)} uploaded"

@@ -1,6 +1,7 @@
 """What the steps of one command share. Each part is made once, when it is first asked for."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -13,6 +14,8 @@ from imgbuild.fetch.user_config import index_settings
 from imgbuild.host import progress
 from imgbuild.host.settings import Settings, read_settings
 from imgbuild.migrations import migrate_cache
+from imgbuild.oci.reference import Reference
+from imgbuild.oci.repository import Repository
 from imgbuild.oci.store import Store
 
 
@@ -45,12 +48,23 @@ class Context:
         migrate_cache(store)
         return store
 
+    def repository(self, reference: Reference, *, push: bool = False) -> Repository:
+        """Open a registry's repository, which the caller closes."""
+        store = None
+        with suppress(SurroundingsError, OSError):  # A reader needs no cache that it can write to.
+            store = self.store
+        return Repository(reference, push=push, store=store, insecure=self.settings.insecure_hosts)
+
+    @property
+    def _engine_name(self) -> str:
+        return self.engine_name or self.settings.engine
+
     @property
     def engine(self) -> Engine:
         """The engine. If there is none, the embedded Podman is installed."""
         if self.found_engine is None:
             given = self.find() if self.find else None
-            self.found_engine = given or find_engine(self.engine_name, offline=self.offline)
+            self.found_engine = given or find_engine(self._engine_name, offline=self.offline)
         return self.found_engine
 
     def engine_if_present(self) -> Engine | None:
@@ -58,7 +72,7 @@ class Context:
         try:
             if not self.found_engine and (not self._has_looked or is_set_up()):
                 self.found_engine = (
-                    self.find() if self.find else existing_engine(self.engine_name, offline=self.offline)
+                    self.find() if self.find else existing_engine(self._engine_name, offline=self.offline)
                 )
         except SurroundingsError as error:
             if not self._has_looked:

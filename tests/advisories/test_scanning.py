@@ -47,6 +47,14 @@ def test_with_no_advisory_it_is_clean_and_still_says_what_is_not_covered(scan):
     assert "do not cover NVIDIA's libraries" in report.to_json()["notice"]
 
 
+def test_a_program_that_scans_offline_gets_the_local_database(advisories, empty_cache):
+    advisories.add("A-1", "jinja2", "3.1.5")
+    wheels = [{"name": "Jinja2", "version": "3.1.4"}]
+    inventory = InstalledPackages(wheels=wheels, os=[], distro={"id": "debian", "version": "12"})
+    report = scan_sbom(make_sbom("demo", compose_image(), STACK, inventory), offline=True)
+    assert fixes(report) == {"A-1": "3.1.5"}
+
+
 def test_debian_is_matched_by_source_package_its_version_and_this_release(scan, advisories):
     advisories.add("DSA-1-1", "openssl", "3.0.13-1~deb12u1", ecosystem=DEBIAN)
     advisories.add("DSA-2-1", "util-linux", "2.38.1-5+deb12u1", ecosystem=DEBIAN)

@@ -7,6 +7,7 @@ import pytest
 from imgbuild.engine import gpus
 from imgbuild.engine.failures import engine_error
 from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.host.settings import read_settings
 from support.environments import shared_object
 from support.sources import write_tree
 
@@ -51,13 +52,13 @@ def test_the_choice(monkeypatch, flag, variables, devices):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     for name, value in variables.items():
         monkeypatch.setenv(name, value)
-    assert gpus.chosen_gpus(flag) == devices
+    assert gpus.chosen_gpus(flag, read_settings()) == devices
 
 
 @pytest.mark.parametrize("text", ["", "first", "0,all", "0 --privileged"])
 def test_what_names_no_gpu(text):
     with pytest.raises(BadInput, match="nvidia-smi -L"):
-        gpus.chosen_gpus(text)
+        gpus.chosen_gpus(text, read_settings())
 
 
 def test_docker_is_asked_for_a_cdi_device_by_name_if_it_lists_one():
@@ -92,7 +93,7 @@ def asked(driver, monkeypatch, tmp_path):
 
     def asked(visible, flag=None, local=True):
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", visible)
-        arguments = gpus.podman_arguments(gpus.chosen_gpus(flag), local=local)[:-1]
+        arguments = gpus.podman_arguments(gpus.chosen_gpus(flag, read_settings()), local=local)[:-1]
         return [it.removeprefix("--device=nvidia.com/gpu=").removeprefix("--env=") for it in arguments]
 
     return asked
@@ -120,7 +121,8 @@ def test_the_order_is_the_users_and_the_flag_counts_as_nvidia_smi_does(asked, mo
     assert asked("0") == [SLOW]
     assert asked("1,0") == [FAST, SLOW, "CUDA_VISIBLE_DEVICES=1,0", "CUDA_DEVICE_ORDER=PCI_BUS_ID"]
     assert (
-        gpus.docker_arguments({}, gpus.chosen_gpus(None), local=True)[0] == f'--gpus="device={FAST},{SLOW}"'
+        gpus.docker_arguments({}, gpus.chosen_gpus(None, read_settings()), local=True)[0]
+        == f'--gpus="device={FAST},{SLOW}"'
     )
     with pytest.raises(SurroundingsError, match="CUDA_VISIBLE_DEVICES=7 names no GPU that works"):
         asked("7")

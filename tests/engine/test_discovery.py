@@ -104,7 +104,7 @@ def test_macos_is_told_what_to_install(programs, monkeypatch):
 
 
 def test_nothing_is_installed_when_only_looking_or_offline(programs, empty_cache):
-    assert existing_engine() is None
+    assert existing_engine("") is None
     with pytest.raises(SurroundingsError, match="--offline"):
         find_engine(offline=True)
 

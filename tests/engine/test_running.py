@@ -11,7 +11,8 @@ from pathlib import Path
 
 import pytest
 
-from imgbuild.engine.discovery import existing_engine, find_engine
+from imgbuild.context import Context
+from imgbuild.engine.discovery import find_engine
 from imgbuild.engine.jobs import remove_abandoned_tags
 from imgbuild.engine.model import Run
 from imgbuild.errors import SurroundingsError
@@ -95,7 +96,7 @@ def test_an_interrupted_run_leaves_nothing(shell, containers, ending):
         said = client.communicate()[1]
     if ending == signal.SIGKILL:
         eventually(lambda: containers() == [])
-        remove_abandoned_tags(existing_engine)
+        remove_abandoned_tags(Context().engine_if_present)
     else:
         assert b"KeyboardInterrupt" in said
     assert containers() == [] and not is_sleeping(seconds)
@@ -158,4 +159,4 @@ def test_a_stopped_container_gives_its_own_status_and_leaves_nothing(
         assert b"Traceback" not in client.communicate()[1]
     assert client.returncode == status
     eventually(lambda: containers() == [])
-    remove_abandoned_tags(existing_engine)
+    remove_abandoned_tags(Context().engine_if_present)

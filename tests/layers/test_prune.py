@@ -167,6 +167,14 @@ def test_only_what_imgbuild_wrote_goes(store, empty_cache):
     assert [path for path in theirs if not path.exists()] == []
 
 
+def test_dropping_an_image_installs_no_engine(store, empty_cache, tmp_path):
+    tagged(store, BUILT, layer_of(store, 1))
+
+    imgbuild("prune", "--image", "demo", env={"PATH": str(tmp_path), "IMGBUILD_ENGINE": "podman"})
+
+    assert store.digests() == [] and not (empty_cache / "tools").exists()
+
+
 def test_another_programs_images_in_the_same_layout_stay_whole(store, tmp_path):
     shared, other = layer_of(store, 1), Store(tmp_path / "other")
     images = [tagged(other, name, layer_of(other, 1), layer_of(other, name)) for name in ("base/a", "b")]

@@ -8,6 +8,7 @@ import pytest
 from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
+from imgbuild.context import Context
 from imgbuild.fetch.conda import conda_environment
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.store import Store
@@ -106,12 +107,12 @@ def test_pull_takes_the_digest_that_it_verified_though_the_tag_moves(any_engine,
     site.publish()
     prove(compose_image(), "sm_86")
     name = f"{site.to}:demo"
-    verdict = verify_reference(Reference.parse(name), Host("linux/amd64"))
+    verdict = verify_reference(Reference.parse(name), Context(), Host("linux/amd64"))
     site.publish()
     for variable, value in any_engine.env.items():
         site.monkeypatch.setenv(variable, value)
     try:
-        pull_release(verdict, engine)
+        pull_release(verdict, Context(found_engine=engine))
         assert engine.inspect(name).id == image.id
     finally:
         engine.remove(name)

@@ -1,3 +1,4 @@
+import base64
 import gzip
 import json
 
@@ -170,6 +171,19 @@ def test_an_image_that_imgbuild_did_not_make_is_refused(site):
 
 def test_an_image_that_is_neither_built_nor_staged_is_bad_usage(site):
     assert "neither built here for linux/amd64 nor staged" in site.refusal(status=2)
+
+
+def test_a_remedy_names_a_spec_outside_images_by_its_path(site):
+    path = (site.folder / "images/demo.yaml").rename(site.folder / "demo.yaml")
+    assert f"`imgbuild build {path}`" in site.run("publish", "demo.yaml", "--to", site.to, status=2)[1]
+
+
+@pytest.mark.parametrize("is_encoded", [False, True])
+def test_a_key_that_is_pasted_in_place_of_its_name_is_not_repeated(site, monkeypatch, is_encoded):
+    body = base64.b64encode(json.dumps({"ciphertext": "sealed" * 60}).encode()).decode()
+    key = f"-----BEGIN ENCRYPTED SIGSTORE PRIVATE KEY-----\n{body}\n"
+    monkeypatch.setenv("COSIGN_KEY", base64.b64encode(key.encode()).decode() if is_encoded else key)
+    assert site.refusal("--sign", status=2).startswith("the value given is not a file\n")
 
 
 @pytest.mark.parametrize(

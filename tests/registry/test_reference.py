@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from imgbuild.errors import BadInput
+from imgbuild.host.settings import read_settings
 from imgbuild.oci.logins import is_plain_allowed
 from imgbuild.oci.reference import Reference
 
@@ -65,4 +66,4 @@ def test_plain_http_is_for_loopback_and_listed_registries_only(monkeypatch):
     monkeypatch.setenv("IMGBUILD_INSECURE_REGISTRIES", "lab.example:5000, other.example")
     allowed = ["localhost:1", "127.0.0.2", "[::1]:5", "lab.example:5000", "other.example"]
     refused = ["lab.example", "localhost.example", "127.0.0.1.example", "10.0.0.1", "docker.io"]
-    assert list(filter(is_plain_allowed, allowed + refused)) == allowed
+    assert [it for it in allowed + refused if is_plain_allowed(it, read_settings().insecure_hosts)] == allowed

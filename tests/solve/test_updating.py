@@ -168,13 +168,13 @@ def test_upgrading_cudnn_everywhere_says_what_moved_and_what_holds_the_rest(tiny
 
 def test_a_misspelt_upgrade_is_an_error(family):
     with pytest.raises(BadInput, match="Did you mean shared"):
-        list(update_locks(family, Upgrade(packages=("sharde",))))
+        list(update_locks(family, Upgrade(packages=("sharde",)), Context()))
 
 
 def test_one_refusal_does_not_stop_the_other_specs(tiny, write):
     bad, good = write("cuda: 12.1 | packages: [absent]", "bad"), write("cuda: 12.1", "good")
     with pytest.raises(Refused, match="no index has a package named absent"):
-        list(update_locks([bad, good], Upgrade()))
+        list(update_locks([bad, good], Upgrade(), Context()))
     assert good.lock_path.exists()
 
 

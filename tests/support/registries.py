@@ -16,6 +16,7 @@ from pathlib import Path
 import pytest
 import trustme
 
+from imgbuild.host.settings import read_settings
 from imgbuild.oci import transfer
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.repository import Manifest, Repository
@@ -118,10 +119,15 @@ def running_registry(*, tls=False, password=False, parent=None, env=None):
             server.stop()
 
 
+def open_repository(name, *, push=False):
+    """With no cache, so that every answer is the registry's."""
+    return Repository(Reference.parse(str(name)), push=push, insecure=read_settings().insecure_hosts)
+
+
 def push_image(store, image, name):
     """Push with no gate and no attachments, and return the manifest's digest."""
     reference = Reference.parse(str(name))
-    with Repository(reference, push=True) as repository:
+    with open_repository(name, push=True) as repository:
         transfer.upload_blobs(repository, store, [image.config, *(layer.blob for layer in image.layers)])
         manifest = Manifest(image.manifest.media_type, store.read(image.manifest))
         repository.put_manifest(manifest, reference.target)
@@ -129,11 +135,13 @@ def push_image(store, image, name):
 
 
 def pull_image(name, platform, store):
-    return transfer.pull_image(Reference.parse(name), platform, store)
+    with open_repository(name) as repository:
+        return transfer.pull_image(repository, Reference.parse(name), platform, store)
 
 
 def resolve_digest(name):
-    return transfer.resolve_digest(Reference.parse(name))
+    with open_repository(name) as repository:
+        return repository.find_digest(Reference.parse(name).target)
 
 
 @pytest.fixture

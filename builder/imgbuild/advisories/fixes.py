@@ -47,10 +47,12 @@ def with_remedies(report: Report, spec: Spec | None, context: Context) -> Report
     return report.model_copy(update={"findings": tuple(findings)})
 
 
-def upgrade_vulnerable(spec: Spec, database: Database | None = None) -> tuple[Outcome, list[Vulnerability]]:
+def upgrade_vulnerable(
+    spec: Spec, database: Database | None = None, *, context: Context | None = None
+) -> tuple[Outcome, list[Vulnerability]]:
     """Move the lock to the first releases with the fixes that fit. Also return the findings that stay."""
     require_writable(spec)
-    context = Context()
+    context = context or Context()
     before = ensure_lock(spec, context=context)
     with open_solver(spec, context) as solver:
         fixer, scanner = _Fixer(spec, before, solver), OsvScanner(database, context)

@@ -150,11 +150,12 @@ def scan_sbom(
 ) -> Report:
     """Scan the packages of an SBOM that imgbuild wrote. Without `database`, their names go to osv.dev.
 
-    The indexes of `spec` are asked whether a release follows the last one that a record calls affected.
+    If `offline` forbids that, osv-scanner's own local database is used. The indexes of `spec` are asked
+    whether a release follows the last one that a record calls affected.
     """
     subject, (packages, skipped, kernel) = json.loads(sbom)["metadata"]["component"], packages_of(sbom)
     context = context or Context(offline=offline)
-    scanner = OsvScanner(database, context)
+    scanner = OsvScanner(database or (find_database(offline=True) if context.offline else None), context)
     index = PackageIndex(spec, context.indexes) if spec and not context.offline else None
     findings, day = scanner.scan(packages, index)
     return Report(

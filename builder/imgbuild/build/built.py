@@ -39,7 +39,9 @@ class NotBuilt(BadInput):
     def __init__(self, spec: Spec, namesake: str | None = None) -> None:
         self.namesake = namesake
         other = f": the image of that name was built from {namesake}" if namesake else ""
-        super().__init__(f"{spec.name} has not been built{other}", f"Run `imgbuild build {spec.name}` first.")
+        super().__init__(
+            f"{spec.name} has not been built{other}", f"Run `imgbuild build {spec.typed}` first."
+        )
 
 
 def note_built(
@@ -63,7 +65,7 @@ def built_image(spec: Spec, context: Context, platform: str | None = None) -> Im
     platform = choose_platform(spec, platform)
     store, tag = context.store, image_tag(spec.name, platform)
     with cache_in_use():
-        fetch_borrowed(store, tag)
+        fetch_borrowed(context, tag)
     try:
         engine = context.engine_if_present()
         in_engine = _inspect(engine, spec, platform, store) if engine else None
@@ -145,12 +147,13 @@ def export_image(spec: Spec, context: Context, folder: Path, platform: str | Non
 
 def drop_image(name: str, context: Context, *, dry_run: bool = False) -> list[str]:
     """Untag a built image everywhere, so that the engine and `prune` may free it; return the tags."""
-    engine, store = context.engine, context.store
-    tags = [tag for tag in image_tags(name) if tag in store.tags() or engine.inspect(tag)]
+    engine, store = context.engine_if_present(), context.store
+    tags = [tag for tag in image_tags(name) if tag in store.tags() or (engine and engine.inspect(tag))]
     if not tags:
         raise BadInput(f"there is no built image called {name}", "`imgbuild list` shows the names.")
     for tag in () if dry_run else tags:
-        engine.remove(tag)
+        if engine:
+            engine.remove(tag)
         store.untag(tag)
     return tags
 
@@ -163,7 +166,7 @@ def _in_engine(spec: Spec, context: Context, platform: str | None) -> Iterator[s
     with ExitStack() as held:
         with cache_in_use():
             in_engine = _inspect(engine, spec, platform, store)
-            fetch_borrowed(store, tag, unless=in_engine.id if in_engine else None)
+            fetch_borrowed(context, tag, unless=in_engine.id if in_engine else None)
             found = _choose(spec, platform, store, in_engine)
             warn_if_stale(spec, found)
             if isinstance(found, ImageInfo):
@@ -218,5 +221,5 @@ def warn_if_stale(spec: Spec, image: Image | ImageInfo) -> None:
     if changes := changed_inputs(spec, image.labels):
         progress.warn(
             f"the image of {spec.name} is not that of the spec as it stands:\n{describe_changes(changes)}\n"
-            f"`imgbuild build {spec.name}` brings it up to date."
+            f"`imgbuild build {spec.typed}` brings it up to date."
         )

@@ -23,7 +23,6 @@ from imgbuild.image.stacking import source_date_epoch
 from imgbuild.image.workspace import Workspace
 from imgbuild.lock import Lock
 from imgbuild.oci.model import Image, Layer
-from imgbuild.oci.repository import Repository
 from imgbuild.oci.store import DamagedLayer
 from imgbuild.probe.gate import reusable_receipt
 from imgbuild.probe.images import probe_image
@@ -148,7 +147,7 @@ def _workspace(
     lock = lock or ensure_lock(spec, locked=options.locked, offline=options.offline, context=context)
     recipe, store, remote, root = Recipe(spec, lock, platform), context.store, None, None
     if source := options.cache_from:
-        repository = outer.enter_context(Repository(source.reference, cached=True))
+        repository = outer.enter_context(context.repository(source.reference))
         remote = RemoteCache(store, Releases(repository, spec, platform, source.objection))
     if options.load is False and not spec.runs_steps:
         root = RootFolder(context, outer, gpus=options.probing.devices != ())

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Protocol
 
+from imgbuild.context import Context
 from imgbuild.engine.jobs import require_emulator
 from imgbuild.errors import SurroundingsError
 from imgbuild.image.assembler import STAGES, Assembler
@@ -93,12 +94,14 @@ def borrowed(store: Store, tag: str) -> tuple[Image, Reference] | None:
     return None
 
 
-def fetch_borrowed(store: Store, tag: str, unless: str | None = None) -> None:
+def fetch_borrowed(context: Context, tag: str, unless: str | None = None) -> None:
     """Download those layers, unless the image's ID is `unless`."""
+    store = context.store
     if (found := borrowed(store, tag)) and found[0].id != unless:
         image, home = found
         try:
-            store.tag(tag, pull_image(home, image.platform, store))
+            with context.repository(home) as repository:
+                store.tag(tag, pull_image(repository, home, image.platform, store))
         except SurroundingsError as error:
             remedy = "`build --cache-from` left the layers there. Add --load, and it builds what is lost."
             raise SurroundingsError(error.message, remedy) from None

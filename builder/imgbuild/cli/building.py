@@ -1,5 +1,6 @@
 """The commands fetch, build, run, export and prune."""
 
+import os
 import re
 import shlex
 from collections.abc import Mapping
@@ -13,6 +14,7 @@ from typer import Argument, Exit, Option
 
 from imgbuild.build.built import drop_image, export_image, run_image
 from imgbuild.build.pipeline import Built, Options, build_image, build_images, fetch_inputs
+from imgbuild.check.results import table
 from imgbuild.cli.options import (
     AsJson,
     Building,
@@ -31,7 +33,6 @@ from imgbuild.cli.options import (
     print_json,
     print_table,
 )
-from imgbuild.cli.probing import print_checks
 from imgbuild.context import Context
 from imgbuild.engine.attaching import RunOptions
 from imgbuild.engine.gpus import chosen_gpus
@@ -41,10 +42,7 @@ from imgbuild.errors import BadInput, ImgbuildError
 from imgbuild.host.cache import cache_dir
 from imgbuild.host.progress import format_size
 from imgbuild.oci import pruning
-from imgbuild.probe.model import Check, ProbeOptions
-from imgbuild.publish.references import find_repository
-from imgbuild.publish.signing import find_trust
-from imgbuild.publish.verifying import RegistryCache
+from imgbuild.probe.model import Check, ProbeOptions, Results
 from imgbuild.repair import Repaired, repair_image, spec_lines
 from imgbuild.spec.loading import load_spec
 
@@ -99,7 +97,7 @@ def build(
     as_json: AsJson = False,
 ) -> None:
     specs, context = chosen.load(), Context(engine, offline=offline)
-    options = build_options(building, signatures, ProbeOptions(chosen_gpus(gpus), timeout))
+    options = build_options(building, signatures, ProbeOptions(chosen_gpus(gpus, context.settings), timeout))
     options = replace(options, offline=offline, probe=not no_probe, platform=platform)
     if len(specs) != 1 or chosen.everything:
         if repair:
@@ -158,6 +156,7 @@ def run(
     engine: EngineChoice = None,
     gpus: Gpus = None,
 ) -> None:
+    context = Context(engine)
     options = RunOptions(
         tuple(volumes or ()),
         tuple(env or ()),
@@ -166,10 +165,10 @@ def run(
         user,
         workdir,
         shm_size,
-        chosen_gpus(gpus),
+        chosen_gpus(gpus, context.settings),
         network,
     )
-    raise Exit(run_image(load_spec(name), Context(engine), command or [], platform, options))
+    raise Exit(run_image(load_spec(name), context, command or [], platform, options))
 
 
 def export(
@@ -225,8 +224,14 @@ def build_options(building: Building, signatures: Signatures, probing: ProbeOpti
             "there is no --cache-from whose signatures to check", "Pass --cache-from REGISTRY/REPO too."
         )
     locked, refresh_os, load, cache_from = building
-    cache = RegistryCache(find_repository(cache_from), find_trust(*signatures)) if cache_from else None
-    return Options(locked, refresh_os=refresh_os, probing=probing, load=load, cache_from=cache)
+    options = Options(locked, refresh_os=refresh_os, probing=probing, load=load)
+    if cache_from is None:
+        return options
+    # A build after an edit is mostly imports, and needs none of these.
+    from imgbuild.publish import RegistryCache, find_repository
+    from imgbuild.publish.signing import find_trust
+
+    return replace(options, cache_from=RegistryCache(find_repository(cache_from), find_trust(*signatures)))
 
 
 def parse_age(text: str) -> timedelta:
@@ -242,6 +247,13 @@ def _parse(text: str, units: Mapping[str, int], what: str, examples: str) -> int
     if match is None or match[2] not in units or (units is _SECONDS and len(match[1]) > 7):
         raise BadInput(f"{text!r} is not {what}", f"Write it as {examples}.")
     return int(float(match[1]) * units[match[2]])
+
+
+def print_checks(result: Results, *, brief: bool = False) -> None:
+    """Print the table of checks, and whether the GPU checks ran."""
+    print(table(result.to_json(), brief=brief))
+    if getattr(result, "emulated", False):
+        print("These checks ran under emulation, and the receipt says so.")
 
 
 def _print_built(built: Built, engine: Engine | None, verbose: bool) -> None:
@@ -273,7 +285,7 @@ def _print_built(built: Built, engine: Engine | None, verbose: bool) -> None:
 
 
 def _print_repair(repaired: Repaired) -> None:
-    path = str(repaired.built.recipe.spec.origin("")).rpartition(":")[0]
+    path = os.path.relpath(repaired.built.recipe.spec.path)
     if repaired.added:
         print(f"\nRepaired. Added to {path}:\n{spec_lines(repaired.added)}")
     elif repaired.tried:

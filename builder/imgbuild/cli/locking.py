@@ -34,7 +34,6 @@ from imgbuild.image.folders import write_context
 from imgbuild.image.render import render_context
 from imgbuild.lock import Stack
 from imgbuild.project.bake import check_bake, ci_matrix, write_bake
-from imgbuild.project.init import init_spec
 from imgbuild.solve.pins import Upgrade, lock_status
 from imgbuild.solve.update import Outcome, ensure_lock, update_locks
 from imgbuild.spec.document import json_schema
@@ -66,6 +65,9 @@ def init(
     engine: EngineChoice = None,
     as_json: AsJson = False,
 ) -> None:
+    # No other command needs the readers of Dockerfiles and the like.
+    from imgbuild.project.init import init_spec
+
     done = init_spec(
         name, files=files or (), parent=parent, cuda=cuda, driver=driver, context=Context(engine)
     )
@@ -125,11 +127,11 @@ def lock(
     if database is not None and not vulnerable:
         raise BadInput("--database is for --upgrade-vulnerable", "Pass that too.")
     if vulnerable:
-        _upgrade_vulnerable(chosen.load(), database, as_json)
+        _upgrade_vulnerable(chosen.load(), database, Context(), as_json)
     elif check:
         _check(chosen.load(), as_json)
     else:
-        _update(chosen.load(), Upgrade(upgrade, tuple(packages or ())), as_json)
+        _update(chosen.load(), Upgrade(upgrade, tuple(packages or ())), Context(), as_json)
 
 
 def show(name: SpecName, as_json: AsJson = False) -> None:
@@ -191,10 +193,10 @@ def matrix(
     print(json.dumps(ci_matrix(project_specs(), changed_since, offered), indent=2 if as_json else None))
 
 
-def _update(specs: Sequence[Spec], upgrade: Upgrade, as_json: bool) -> None:
+def _update(specs: Sequence[Spec], upgrade: Upgrade, context: Context, as_json: bool) -> None:
     reports = []
     try:
-        for spec, outcome in update_locks(specs, upgrade):
+        for spec, outcome in update_locks(specs, upgrade, context):
             reports.append(_report(spec, outcome))
             if not as_json:
                 _print_outcome(spec, outcome)
@@ -203,10 +205,10 @@ def _update(specs: Sequence[Spec], upgrade: Upgrade, as_json: bool) -> None:
             print_json(reports)
 
 
-def _upgrade_vulnerable(specs: Sequence[Spec], database: str | None, as_json: bool) -> None:
+def _upgrade_vulnerable(specs: Sequence[Spec], database: str | None, context: Context, as_json: bool) -> None:
     reports = []
     for spec in sorted(specs, key=lambda spec: len(spec.ancestors)):
-        outcome, left = upgrade_vulnerable(spec, find_database(database))
+        outcome, left = upgrade_vulnerable(spec, find_database(database), context=context)
         reports.append(_report(spec, outcome) | {"vulnerable": [it.model_dump(mode="json") for it in left]})
         if not as_json:
             _print_outcome(spec, outcome)

@@ -6,7 +6,8 @@ from typing import Annotated
 from typer import Argument, Exit, Option
 
 from imgbuild.build.built import probe_built
-from imgbuild.check.results import format_junit, table
+from imgbuild.check.results import format_junit
+from imgbuild.cli.building import print_checks
 from imgbuild.cli.options import (
     EngineChoice,
     Gpus,
@@ -24,9 +25,8 @@ from imgbuild.host.files import rewrite
 from imgbuild.probe.host import check_environment
 from imgbuild.probe.images import audit_image, probe_image
 from imgbuild.probe.model import ProbeOptions, Results
-from imgbuild.probe.places import find_place
-from imgbuild.probe.remote import PlaceOptions
-from imgbuild.publish.probing import probe_on, probe_reference
+from imgbuild.probe.remote import BackendOptions
+from imgbuild.publish.probing import find_backend, probe_on, probe_reference
 from imgbuild.publish.references import find_reference
 from imgbuild.spec.finding import SUFFIXES
 from imgbuild.spec.loading import load_spec
@@ -48,17 +48,22 @@ def probe(
 ) -> None:
     context, require_gpu = Context(engine), reporting.require_gpu
     # This machine's variables name its own GPUs.
-    options = ProbeOptions(chosen_gpus("all" if remote.on and gpus is None else gpus), reporting.timeout)
+    options = ProbeOptions(
+        chosen_gpus("all" if remote.on and gpus is None else gpus, context.settings), reporting.timeout
+    )
     # localhost/ is how engines name an image that is in no registry.
-    is_file, is_in_engine = target.endswith(SUFFIXES), target.startswith("localhost/")
-    if place := find_place(remote.on, place_options(remote, options, require_gpu, engine, remove)):
+    is_file, is_in_engine = target.lower().endswith(SUFFIXES), target.startswith("localhost/")
+    if backend := find_backend(
+        remote.on, backend_options(remote, context, options, require_gpu, engine, remove)
+    ):
         if is_file or is_in_engine:
             raise BadInput(
-                f"{place.kind} can only run what is in a registry", "Pass what `publish --stage` prints."
+                f"{backend.kind} can only run what is in a registry", "Pass what `publish --stage` prints."
             )
         receipts = probe_on(
-            place,
-            find_reference(target),
+            backend,
+            find_reference(target, context.settings),
+            context,
             options,
             require_gpu=require_gpu,
             platform=platform,
@@ -71,8 +76,8 @@ def probe(
         receipt = probe_image(context.engine, target, require_gpu=require_gpu, options=options)
     elif "/" in target and not is_file:
         receipt = probe_reference(
-            find_reference(target),
-            context.engine,
+            find_reference(target, context.settings),
+            context,
             options,
             require_gpu=require_gpu,
             platform=platform,
@@ -90,8 +95,9 @@ def audit(
     gpus: Gpus = None,
     reporting: Reporting,
 ) -> None:
-    options = ProbeOptions(chosen_gpus(gpus), reporting.timeout)
-    report = audit_image(Context(engine).engine, image, require_gpu=reporting.require_gpu, options=options)
+    context = Context(engine)
+    options = ProbeOptions(chosen_gpus(gpus, context.settings), reporting.timeout)
+    report = audit_image(context.engine, image, require_gpu=reporting.require_gpu, options=options)
     fixes = ["", "Add these lines to its Dockerfile:", "", *report.dockerfile] if report.dockerfile else []
     _finish([report], image, reporting, "\n".join(fixes))
 
@@ -109,24 +115,26 @@ def doctor(
     _finish([report], "doctor", reporting)
 
 
-def place_options(
+def backend_options(
     remote: Remote,
+    context: Context,
     probing: ProbeOptions,
     require_gpu: bool = False,
     engine: str | None = None,
     remove: bool = False,
-) -> PlaceOptions:
-    _, context, namespace, patch, srun, wait = remote
-    return PlaceOptions(
-        probing, require_gpu, wait, context, namespace, patch, tuple(srun or ()), engine, remove
+) -> BackendOptions:
+    return BackendOptions(
+        probing,
+        require_gpu,
+        remote.wait,
+        remote.context,
+        remote.namespace,
+        remote.patch,
+        tuple(remote.srun or ()),
+        engine,
+        remove,
+        context.settings.insecure_hosts,
     )
-
-
-def print_checks(result: Results, *, brief: bool = False) -> None:
-    """Print the table of checks, and whether the GPU checks ran."""
-    print(table(result.to_json(), brief=brief))
-    if getattr(result, "emulated", False):
-        print("These checks ran under emulation, and the receipt says so.")
 
 
 def _finish(results: Sequence[Results], name: str, reporting: Reporting, footer: str = "") -> None:

@@ -12,7 +12,7 @@ from typer import Argument, Exit, Option
 from imgbuild.advisories.fixes import with_remedies
 from imgbuild.advisories.policy import Report, with_exceptions
 from imgbuild.advisories.scanning import find_database, scan_sbom
-from imgbuild.cli.building import build_options
+from imgbuild.cli.building import build_options, print_checks
 from imgbuild.cli.locking import print_finding
 from imgbuild.cli.options import (
     AsJson,
@@ -33,17 +33,16 @@ from imgbuild.cli.options import (
     remote_option,
     signature_option,
 )
-from imgbuild.cli.probing import place_options, print_checks
+from imgbuild.cli.probing import backend_options
 from imgbuild.context import Context
 from imgbuild.engine.gpus import chosen_gpus
 from imgbuild.errors import BadInput, Refused
 from imgbuild.host.progress import format_size, say
 from imgbuild.probe.model import ProbeOptions
-from imgbuild.probe.places import find_place
 from imgbuild.project.catalog import catalog_entries, update_table, write_catalog
 from imgbuild.publish.attachments import built_sbom, published_sbom
 from imgbuild.publish.fit import find_host
-from imgbuild.publish.probing import release_on
+from imgbuild.publish.probing import find_backend, release_on
 from imgbuild.publish.references import find_digest, find_reference, find_repository
 from imgbuild.publish.releasing import Options, Publication, build_ahead, publish_specs
 from imgbuild.publish.signing import find_signer, find_trust
@@ -102,8 +101,8 @@ def publish(
     if (key or certificate) and not sign:
         raise BadInput("--key and --certificate are for --sign", "Pass --sign too.")
     context, repository = Context(engine), find_repository(to)
-    probing = ProbeOptions(chosen_gpus(gpus), timeout)
-    place = find_place(remote.on, place_options(remote, probing))
+    probing = ProbeOptions(chosen_gpus(gpus, context.settings), timeout)
+    backend = find_backend(remote.on, backend_options(remote, context, probing))
     options = Options(
         allow_no_gpu=allow_no_gpu,
         stage=stage,
@@ -115,7 +114,8 @@ def publish(
     )
     specs = list(map(spec_or_name, chosen.names)) if image and chosen.names else chosen.load()
     if build or building != Building() or cache_key is not None:
-        here = build_options(building, Signatures(cache_key), ProbeOptions(chosen_gpus(None), timeout))
+        probing_here = ProbeOptions(chosen_gpus(None, context.settings), timeout)
+        here = build_options(building, Signatures(cache_key), probing_here)
         if candidate or image:
             raise BadInput(
                 "--candidate and --image name an image that exists", "Drop them, or the options that build."
@@ -128,8 +128,8 @@ def publish(
                 f"will not publish {last.recipe.spec.name}: a probe failed", "Fix its cause, above."
             )
         options = replace(options, sent_ahead=tuple(sent))
-    if place:
-        done = release_on(place, specs, repository, options, context, probing, parallel)
+    if backend:
+        done = release_on(backend, specs, repository, options, context, probing, parallel)
     else:
         done = publish_specs(specs, repository, options, context)
     if as_json:
@@ -148,7 +148,7 @@ def verify(
     require_gpu: RequireGpu = False,
     as_json: AsJson = False,
 ) -> None:
-    _report(_verdict(ref, signatures, hardware, require_gpu), as_json)
+    _report(_verdict(ref, Context(), signatures, hardware, require_gpu), as_json)
 
 
 def pull(
@@ -160,9 +160,10 @@ def pull(
     engine: EngineChoice = None,
     as_json: AsJson = False,
 ) -> None:
-    verdict = _verdict(ref, signatures, hardware, require_gpu)
+    context = Context(engine)
+    verdict = _verdict(ref, context, signatures, hardware, require_gpu)
     if verdict.passed:
-        pull_release(verdict, Context(engine).engine)
+        pull_release(verdict, context)
     _report(verdict, as_json)
 
 
@@ -229,21 +230,25 @@ def catalog(
         print(*write_catalog(entries, output), sep="\n")
 
 
-def _verdict(ref: str, signatures: Signatures, hardware: Hardware, require_gpu: bool) -> Verdict:
+def _verdict(
+    ref: str, context: Context, signatures: Signatures, hardware: Hardware, require_gpu: bool
+) -> Verdict:
     trust, host = find_trust(*signatures), find_host(hardware.gpu or (), hardware.driver, hardware.platform)
-    return verify_reference(find_reference(ref), host, trust, require_gpu=require_gpu)
+    return verify_reference(
+        find_reference(ref, context.settings), context, host, trust, require_gpu=require_gpu
+    )
 
 
 def _find_sbom(
     target: str, platform: str | None, signatures: Signatures, context: Context
 ) -> tuple[bytes, Spec | None]:
     trust = find_trust(*signatures)
-    if "/" in target and not target.endswith(SUFFIXES):
+    if "/" in target and not target.lower().endswith(SUFFIXES):
         if target.startswith("localhost/"):
             raise BadInput(
                 f"{target} is an engine's name for an image", "Give the spec that it was built from."
             )
-        return published_sbom(find_reference(target), platform, trust), None
+        return published_sbom(find_reference(target, context.settings), context, platform, trust), None
     if trust:
         raise BadInput("only a published image has signatures", "Give REGISTRY/REPO:NAME, or drop the key.")
     spec = load_spec(target)

@@ -7,7 +7,7 @@ import re
 import secrets
 import socket
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
@@ -176,9 +176,9 @@ class Docker(Driver):
                 raise engine_error("saving an image", response.text)
             yield response.raw
 
-    def pull(self, reference: str) -> None:
+    def pull(self, reference: str, insecure: Collection[str] = ()) -> None:
         # The client, unlike the SDK, knows every kind of credential store.
-        self._pull(reference, self._environment())
+        self._pull(reference, insecure, self._environment())
 
     def inspect(self, reference: str) -> ImageInfo | None:
         found = self._look(reference)

@@ -6,7 +6,7 @@ import subprocess
 import sys
 from abc import abstractmethod
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
@@ -51,10 +51,10 @@ class Client:
     info: Json = field(default_factory=dict)
     """What `docker info` says."""
 
-    def pull(self, reference: str) -> list[str]:
+    def pull(self, reference: str, insecure: Collection[str]) -> list[str]:
         host, slash, _ = reference.partition("/")
-        plain = ["--tls-verify=false"] if self.is_podman and slash and is_plain_allowed(host) else []
-        return ["pull", "--quiet", *plain, reference]
+        is_plain = self.is_podman and slash and is_plain_allowed(host, insecure)
+        return ["pull", "--quiet", *(["--tls-verify=false"] if is_plain else []), reference]
 
     def build(self, build: Build) -> list[str]:
         words = ["build", "--tag", build.tag, "--platform", build.platform]
@@ -219,10 +219,10 @@ class Driver(Engine):
             if building.wait():
                 raise build_error(build.tag, "".join(tail), network=build.network)
 
-    def _pull(self, reference: str, env: Mapping[str, str]) -> None:
+    def _pull(self, reference: str, insecure: Collection[str], env: Mapping[str, str]) -> None:
         check_reference(reference)
         with progress.step(f"Pulling {reference}"):
-            self._output(f"pulling {reference}", *self._client.pull(reference), env=env)
+            self._output(f"pulling {reference}", *self._client.pull(reference, insecure), env=env)
 
     def _tag(self, reference: str, tag: str) -> None:
         self._output(f"tagging {reference}", "tag", "--", reference, tag)

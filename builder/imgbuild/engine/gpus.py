@@ -13,7 +13,7 @@ from pathlib import Path
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host import process, progress
 from imgbuild.host.files import Json
-from imgbuild.host.settings import read_settings
+from imgbuild.host.settings import Settings
 
 _CDI_KIND = "nvidia.com/gpu"
 ALL = ("all",)
@@ -71,12 +71,12 @@ def _parse_gpus(text: str, origin: str = "--gpus") -> Devices:
     return words
 
 
-def chosen_gpus(flag: str | None) -> Devices | None:
+def chosen_gpus(flag: str | None, settings: Settings) -> Devices | None:
     """Take --gpus, IMGBUILD_GPUS or else CUDA_VISIBLE_DEVICES. None means whatever the engine has."""
     if flag is not None:
         return _parse_gpus(flag)
-    if variable := read_settings().gpus:
-        return _parse_gpus(variable, "IMGBUILD_GPUS")
+    if settings.gpus:
+        return _parse_gpus(settings.gpus, "IMGBUILD_GPUS")
     if (visible := os.environ.get(_VISIBLE)) is None or visible == "all":
         return None
     # As for CUDA, the list ends at the first entry that names no GPU, such as -1.

@@ -1,6 +1,6 @@
 """What imgbuild asks of a container engine."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from threading import Event
@@ -129,7 +129,8 @@ class Engine(Sandbox, Protocol):
     def export(self, reference: str, store: Store) -> Image:
         """Copy an image into `store` with its ID intact, keeping only layers whose diff ID it lacks."""
 
-    def pull(self, reference: str) -> None: ...
+    def pull(self, reference: str, insecure: Collection[str] = ()) -> None:
+        """`insecure` are the registries that the user allows without TLS. Docker has a list of its own."""
 
     def tag(self, reference: str, tag: str) -> None: ...
 

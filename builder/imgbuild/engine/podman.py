@@ -6,7 +6,7 @@ import re
 import resource
 import subprocess
 import tarfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
@@ -169,9 +169,9 @@ class Podman(Driver):
         ]
         return store.put_config((layout / blob_name(found.id)).read_bytes(), layers)
 
-    def pull(self, reference: str) -> None:
+    def pull(self, reference: str, insecure: Collection[str] = ()) -> None:
         with _scratch() as (_, env):
-            self._pull(reference, env)
+            self._pull(reference, insecure, env)
 
     def inspect(self, reference: str) -> ImageInfo | None:
         return self._look(reference)

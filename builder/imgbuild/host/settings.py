@@ -19,6 +19,10 @@ class Settings:
     insecure_registries: str = ""
     gpus: str = ""
 
+    @property
+    def insecure_hosts(self) -> tuple[str, ...]:
+        return tuple(self.insecure_registries.replace(",", " ").split())
+
 
 def read_settings() -> Settings:
     return Settings(*(os.environ.get(f"IMGBUILD_{field.name.upper()}", "") for field in fields(Settings)))

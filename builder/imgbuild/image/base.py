@@ -21,9 +21,10 @@ from imgbuild.lock import Base
 from imgbuild.oci.model import Image
 from imgbuild.oci.reading import hidden_by, member_path, read_layer
 from imgbuild.oci.reference import Reference
+from imgbuild.oci.repository import Repository
 from imgbuild.oci.session import NoAnswer, RateLimited
 from imgbuild.oci.store import Store
-from imgbuild.oci.transfer import offered_platforms, pull_image, resolve_digest
+from imgbuild.oci.transfer import offered_platforms, pull_image
 from imgbuild.spec.model import DEFAULT_BASE
 
 _OFFICIAL = re.compile(
@@ -55,8 +56,8 @@ def resolve_base(reference: str, platforms: Sequence[str], context: Context) -> 
     settings = context.settings
     official = _official_base(reference)
     if official is None:
-        with _explaining_limits(reference):
-            digest = resolve_digest(_location(settings, reference, None))
+        with _registry_of(context, reference) as (repository, location):
+            digest = repository.find_digest(location.target)
         found = [
             _examine(reference, digest, context.store, _pull(context, reference, digest, platform))
             for platform in platforms
@@ -147,9 +148,9 @@ def _bootstrapped_tag(base: Base, platform: str) -> str:
 
 def _pin(context: Context, reference: str, platforms: Sequence[str]) -> str:
     """Return the digest of an official tag, once that has every platform."""
-    with _explaining_limits(reference):
-        digest = resolve_digest(_location(context.settings, reference, None))
-        offered = offered_platforms(_location(context.settings, reference, digest), context.store)
+    with _registry_of(context, reference) as (repository, location):
+        digest = repository.find_digest(location.target)
+        offered = offered_platforms(repository, digest, context.store)
     if lacking := [platform for platform in platforms if platform not in offered]:
         raise SurroundingsError(
             f"{reference} has no image for {' or '.join(lacking)} at the moment, so it was not pinned",
@@ -159,9 +160,14 @@ def _pin(context: Context, reference: str, platforms: Sequence[str]) -> str:
 
 
 @contextmanager
-def _explaining_limits(reference: str) -> Iterator[None]:
+def _registry_of(
+    context: Context, reference: str, digest: str | None = None
+) -> Iterator[tuple[Repository, Reference]]:
+    """Open the base's repository, or its mirror's, and say what the base is called there."""
+    location = _location(context.settings, reference, digest)
     try:
-        yield
+        with context.repository(location) as repository:
+            yield repository, location
     except RateLimited as error:
         mirror = " Or name a mirror of Docker Hub in IMGBUILD_BASE_MIRROR."
         from_hub = Reference.parse(reference).registry == "docker.io"
@@ -170,10 +176,9 @@ def _explaining_limits(reference: str) -> Iterator[None]:
 
 def _pull(context: Context, reference: str, digest: str | None, platform: str) -> Image:
     store, tag = context.store, _pulled_tag(reference, digest, platform)
-    with _explaining_limits(reference):
-        image = (store.get(tag) if digest else None) or pull_image(
-            _location(context.settings, reference, digest), platform, store
-        )
+    if not (digest and (image := store.get(tag))):
+        with _registry_of(context, reference, digest) as (repository, location):
+            image = pull_image(repository, location, platform, store)
     store.tag(tag, image)
     return image
 

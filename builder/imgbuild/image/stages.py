@@ -64,7 +64,7 @@ def build_stage(work: Workspace, parent: Image, section: str, title: str) -> Ima
     if work.context.offline and work.recipe.lock.base.apt:
         raise SurroundingsError(
             f"the OS packages for {work.recipe.spec.name} are not in the cache",
-            f"Run `imgbuild fetch {work.recipe.spec.name}` with the network first.",
+            f"Run `imgbuild fetch {work.recipe.spec.typed}` with the network first.",
         )
     check_support(work.recipe.lock.base, work.context.settings)
     with progress.step(title):

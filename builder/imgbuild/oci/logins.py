@@ -5,7 +5,7 @@ import json
 import os
 import ssl
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import httpx
@@ -15,7 +15,6 @@ from imgbuild.fetch.user_config import pips_network
 from imgbuild.host.credentials import Login
 from imgbuild.host.files import Json
 from imgbuild.host.http import BUNDLE_VARIABLES, Network, environment_proxies, is_loopback, open_client
-from imgbuild.host.settings import read_settings
 from imgbuild.oci.reference import HUB, Reference
 
 _HUB_SERVER = "https://index.docker.io/v1/"
@@ -116,10 +115,9 @@ def _ask_helper(helper: str, server: str) -> Login | None:
     )
 
 
-def is_plain_allowed(host: str) -> bool:
-    """Tell whether HOST[:PORT] may be spoken to without TLS."""
-    listed = read_settings().insecure_registries.replace(",", " ").split()
-    return is_loopback(host) or host in listed
+def is_plain_allowed(host: str, insecure: Collection[str]) -> bool:
+    """Tell whether HOST[:PORT] may be spoken to without TLS. `insecure` are those that the user lists."""
+    return is_loopback(host) or host in insecure
 
 
 def _certificate_dirs(host: str) -> list[Path]:

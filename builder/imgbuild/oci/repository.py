@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from functools import cache, cached_property
@@ -37,11 +37,11 @@ _MAX_DOCUMENT = 32 << 20
 _PARALLEL = 4
 
 
-class Damaged(SurroundingsError):
+class DamagedAnswer(SurroundingsError):
     """The registry answered, with the wrong bytes."""
 
 
-BROKEN = (Damaged, Missing, BadInput)
+BROKEN = (DamagedAnswer, Missing, BadInput)
 """What reading an image raises if nobody could pull it. Any other error says nothing about the image."""
 
 
@@ -70,18 +70,23 @@ class Manifest:
 
 
 class Repository:
-    def __init__(self, reference: Reference, *, push: bool = False, cached: bool = False) -> None:
-        """With `cached`, manifests are kept in the store. Docker Hub counts each GET of one as a pull."""
+    def __init__(
+        self,
+        reference: Reference,
+        *,
+        push: bool = False,
+        store: Store | None = None,
+        insecure: Collection[str] = (),
+    ) -> None:
+        """Manifests are kept in `store`, since Docker Hub counts each GET of one as a pull."""
         self.reference = Reference(reference.registry, reference.repository)
-        self.session = Session(self.reference, "pull,push" if push else "pull")
+        self.session = Session(self.reference, "pull,push" if push else "pull", insecure)
         self.path = f"/v2/{reference.repository}"
         self.sends_referrers_away = False
         """Whether a request for referrers was redirected to another host, which is then not asked again."""
-        self._store: Store | None = None
+        self._store = store
         self._expected: dict[str, bytes] = {}
         self._reading: dict[str, Lock] = {}
-        with suppress(SurroundingsError, OSError):  # A reader needs no cache that it can write to.
-            self._store = Store() if cached else None
 
     def __enter__(self) -> Self:
         return self
@@ -269,8 +274,8 @@ class Repository:
         """Return the results in order. The first failure, or Ctrl-C, stops the other transfers."""
         return run_tasks(work, items, _PARALLEL)
 
-    def damaged(self, fault: str) -> "Damaged":
-        return Damaged(
+    def damaged(self, fault: str) -> "DamagedAnswer":
+        return DamagedAnswer(
             f"{self.reference}: {fault}",
             "The registry, or a proxy before it, holds damaged data. Push the image again.",
         )
@@ -348,16 +353,12 @@ class _EmptyRepository(Repository):
         return False
 
 
-def open_to_plan(reference: Reference) -> Repository:
-    """Open a repository for a dry run, which asks for no right to push: Quay creates one on granting that.
-
-    Hosted registries deny reading a repository that does not exist yet, so such a one counts as empty.
-    """
-    repository = Repository(reference, cached=True)
+def empty_if_denied(repository: Repository) -> Repository:
+    """For a dry run. Hosted registries deny reading a repository that does not exist yet."""
     try:
         repository._get(f"{repository.path}/tags/list?n=1", {}, absent=(404, 405))
     except OutOfScope as error:
         repository.session.close()
         warn(f"{error.message}. This plan takes it for a new repository.")
-        return _EmptyRepository(reference)
+        return _EmptyRepository(repository.reference)
     return repository

@@ -4,7 +4,7 @@ import re
 import ssl
 import threading
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import closing
 from functools import cached_property
 from typing import TypeVar
@@ -67,8 +67,11 @@ class SentAway(SurroundingsError):
 class _Authoriser:
     """Answers a registry's challenge, with a password or with tokens that are renewed as they expire."""
 
-    def __init__(self, reference: Reference, send: Callable[[httpx.Request], httpx.Response]) -> None:
+    def __init__(
+        self, reference: Reference, insecure: Collection[str], send: Callable[[httpx.Request], httpx.Response]
+    ) -> None:
         self._reference = reference
+        self._insecure = insecure
         self._send = send
         self._lock = threading.Lock()
         self._scheme = ""
@@ -144,7 +147,7 @@ class _Authoriser:
             realm = httpx.URL(self._challenge.get("realm", ""))
         except httpx.InvalidURL:
             realm = httpx.URL()
-        if _is_safe(self._reference.registry, realm):
+        if _is_safe(self._reference.registry, realm, self._insecure):
             return realm
         raise SurroundingsError(
             f"{self._reference.registry} asks for a login at {str(realm)!r}, which is not HTTPS",
@@ -155,13 +158,13 @@ class _Authoriser:
 class Session:
     """Safe to share between threads."""
 
-    def __init__(self, reference: Reference, actions: str) -> None:
-        self.registry = reference.registry
+    def __init__(self, reference: Reference, actions: str, insecure: Collection[str]) -> None:
+        self.registry, self._insecure = reference.registry, insecure
         self._host = "registry-1.docker.io" if self.registry == HUB else self.registry
         self.scheme = "https"
         self._scope = f"repository:{reference.repository}:{actions}"
         self._client = registry_client(self.registry)
-        self._authoriser = _Authoriser(reference, self._send_login)
+        self._authoriser = _Authoriser(reference, insecure, self._send_login)
         self._answered = False
 
     def close(self) -> None:
@@ -211,7 +214,7 @@ class Session:
             own = httpx.URL(f"{self.scheme}://{self._host}")
             url = own.join(target)
             at_registry = (url.scheme, url.netloc) == (own.scheme, own.netloc)
-            if not _is_safe(self.registry, url):
+            if not _is_safe(self.registry, url, self._insecure):
                 raise SurroundingsError(
                     f"{self.registry} sends its clients to {url.netloc.decode()} without TLS",
                     f"If that is intended, name both hosts in {INSECURE_VARIABLE}.",
@@ -286,7 +289,8 @@ class Session:
         return response
 
     def _may_be_plain(self, error: httpx.ConnectError) -> bool:
-        return is_plain_allowed(self.registry) and not _caused_by(error, ssl.SSLCertVerificationError)
+        is_allowed = is_plain_allowed(self.registry, self._insecure)
+        return is_allowed and not _caused_by(error, ssl.SSLCertVerificationError)
 
     def _raise_if_lasting(self, error: Exception) -> None:
         if not isinstance(error, httpx.RequestError):
@@ -325,9 +329,9 @@ def describe(response: httpx.Response) -> str:
         response.close()
 
 
-def _is_safe(registry: str, url: httpx.URL) -> bool:
+def _is_safe(registry: str, url: httpx.URL, insecure: Collection[str]) -> bool:
     """Tell whether a registry may send its client, and so perhaps a login, to this address."""
-    both_may_be_plain = is_plain_allowed(registry) and is_plain_allowed(url.netloc.decode())
+    both_may_be_plain = all(is_plain_allowed(host, insecure) for host in (registry, url.netloc.decode()))
     return url.scheme == "https" or (url.scheme == "http" and both_may_be_plain)
 
 

@@ -62,10 +62,8 @@ def header_bytes(member: tarfile.TarInfo, *, compact: bool = False) -> bytes:
 
 def _plain_header(member: tarfile.TarInfo) -> bytes | None:
     """Give tarfile's bytes for an ordinary file. It takes as long over one as the rest of a layer does."""
-    name, values = (
-        member.name.encode("ascii"),
-        (member.mode, member.uid, member.gid, member.size, member.mtime),
-    )
+    name = member.name.encode("ascii")
+    values = (member.mode, member.uid, member.gid, member.size, int(member.mtime))
     numbers = b"%07o\0%07o\0%07o\0%011o\0%011o\0" % values
     is_short = len(name) <= tarfile.LENGTH_NAME and len(numbers) == 48 and min(values) >= 0
     if not (is_short and member.isreg()) or member.uname or member.gname:

@@ -20,7 +20,7 @@ from imgbuild.host.progress import Advance, format_size, say, step
 from imgbuild.host.tasks import IDLE_INTERVAL, Stopped, check_stopped, run_tasks
 from imgbuild.oci.model import LAYER_GZIP, Descriptor, Image, Layer, digest_of_file
 from imgbuild.oci.reference import Reference
-from imgbuild.oci.repository import Damaged, Repository, list_platforms, read_images
+from imgbuild.oci.repository import DamagedAnswer, Repository, list_platforms, read_images
 from imgbuild.oci.session import describe
 from imgbuild.oci.store import Store
 from imgbuild.oci.tars import BAD_GZIP, GZIP_TYPES, TAR_TYPES, diff_id_of, is_gzip
@@ -239,46 +239,33 @@ def _discard_if_damaged(path: Path, blob: Descriptor) -> None:
     )
 
 
-def resolve_digest(reference: Reference) -> str:
-    """Return the digest of the manifest or index that `reference` names now."""
-    with Repository(reference) as repository:
-        return repository.find_digest(reference.target)
-
-
-def offered_platforms(reference: Reference, store: Store) -> list[str]:
-    """Return the platforms under a reference with a digest.
-
-    They never change, so the registry is asked once.
-    """
-    key = f"platforms of {reference.digest}"
+def offered_platforms(repository: Repository, digest: str, store: Store) -> list[str]:
+    """Return the platforms under a digest. They never change, so the registry is asked once."""
+    key = f"platforms of {digest}"
     if known := store.read_note(key):
         return list(known["platforms"])
-    with Repository(reference) as repository:
-        top = repository.require_manifest(reference.target)
-        platforms = list_platforms(repository, top)
+    top = repository.require_manifest(digest)
+    platforms = list_platforms(repository, top)
     store.write_note(key, store.put(top.media_type, [top.data]), {"platforms": platforms})
     return platforms
 
 
-def pull_image(reference: Reference, platform: str, store: Store) -> Image:
+def pull_image(repository: Repository, reference: Reference, platform: str, store: Store) -> Image:
     """Copy one platform's image into `store`, with its ID intact and its layers as gzip."""
-    with Repository(reference) as repository:
-        (remote,) = read_images(repository, repository.require_manifest(reference.target), platform)
-        wanted = {layer.diff_id: layer for layer in remote.image.layers}
-        held = {diff_id: layer for diff_id in wanted if (layer := store.recall(diff_id))}
-        missing = [layer for diff_id, layer in wanted.items() if diff_id not in held]
-        for layer in missing:
-            if layer.blob.media_type not in GZIP_TYPES + TAR_TYPES:
-                raise BadInput(
-                    f"{reference} has a layer of type {layer.blob.media_type}, which imgbuild cannot read",
-                    "Use a gzip copy of it: `skopeo copy --dest-compress-format gzip` makes one.",
-                )
-        if missing:
-            with step(f"Pulling {reference}", sum(layer.blob.size for layer in missing)) as advance:
-                pulled = repository.in_parallel(
-                    lambda it: pull_layer(repository, it, store, advance), missing
-                )
-            held |= {layer.diff_id: layer for layer in pulled}
+    (remote,) = read_images(repository, repository.require_manifest(reference.target), platform)
+    wanted = {layer.diff_id: layer for layer in remote.image.layers}
+    held = {diff_id: layer for diff_id in wanted if (layer := store.recall(diff_id))}
+    missing = [layer for diff_id, layer in wanted.items() if diff_id not in held]
+    for layer in missing:
+        if layer.blob.media_type not in GZIP_TYPES + TAR_TYPES:
+            raise BadInput(
+                f"{reference} has a layer of type {layer.blob.media_type}, which imgbuild cannot read",
+                "Use a gzip copy of it: `skopeo copy --dest-compress-format gzip` makes one.",
+            )
+    if missing:
+        with step(f"Pulling {reference}", sum(layer.blob.size for layer in missing)) as advance:
+            pulled = repository.in_parallel(lambda it: pull_layer(repository, it, store, advance), missing)
+        held |= {layer.diff_id: layer for layer in pulled}
     return store.put_config(remote.config_data, [held[layer.diff_id] for layer in remote.image.layers])
 
 
@@ -295,7 +282,7 @@ def pull_layer(
     was_here = store.has(layer.blob)
     try:
         blob = repository.stream_blob(layer.blob, lambda chunks: store.put(LAYER_GZIP, counted(chunks)))
-    except Damaged:
+    except DamagedAnswer:
         _note_damaged(repository.reference, layer.blob)
         raise
     path = store.path(blob.digest)

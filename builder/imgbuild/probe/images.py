@@ -145,13 +145,12 @@ def probe_image(
     """
     options = options or ProbeOptions()
     site = _OnEngine(engine, _inspect(engine, reference), PYTHON, options, require_gpu)
-    return probe_at(site, name or reference, options, require_gpu)
+    with progress.step(f"Probing {name or reference}"):
+        return recorded(receipt_from(site, name or reference, options), require_gpu)
 
 
-def probe_at(site: Site, name: str, options: ProbeOptions, require_gpu: bool = False) -> Receipt:
-    """Check the image that a site runs, and store a receipt for the ID that the site saw."""
-    with progress.step(f"Probing {name}"):
-        receipt = receipt_from(site, name, options)
+def recorded(receipt: Receipt, require_gpu: bool) -> Receipt:
+    """Store a receipt, and return the result to show."""
     result = requiring_gpu(receipt) if require_gpu else receipt
     if receipt.status == "passed" or not result.lacked_gpu:
         # Without the demand for a GPU, which judges this host and not the image.

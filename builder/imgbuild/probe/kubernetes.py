@@ -16,9 +16,9 @@ from imgbuild.host.files import MALFORMED, Json
 from imgbuild.host.process import Outcome
 from imgbuild.probe.images import Site, SiteRun
 from imgbuild.probe.remote import (
+    BackendOptions,
     ImageToProbe,
     Launch,
-    PlaceOptions,
     cluster_launch,
     cut_log,
     find_client,
@@ -57,7 +57,7 @@ class _UserRefused(SurroundingsError):
 class Kubernetes:
     kind = "kubernetes"
 
-    def __init__(self, options: PlaceOptions) -> None:
+    def __init__(self, options: BackendOptions) -> None:
         self.options = options
         self._patch = _read_patch(options.patch) if options.patch else None
         self._kubectl = [find_client("kubectl", "Install it. It uses your kubeconfig.")]

@@ -1,4 +1,4 @@
-"""What the places of `--on` share.
+"""What the backends of `--on` share.
 
 Each takes the probe into a container that has no files in common with this machine, and brings its result
 back.
@@ -49,7 +49,7 @@ print(mark, base64.b64encode(zlib.compress(json.dumps(result).encode())).decode(
 
 
 @dataclass(frozen=True)
-class PlaceOptions:
+class BackendOptions:
     probing: ProbeOptions = field(default_factory=ProbeOptions)
     require_gpu: bool = False
     wait: float | None = None
@@ -61,6 +61,8 @@ class PlaceOptions:
     engine: str | None = None
     remove: bool = False
     """These two are for the engine of an SSH host."""
+    insecure: tuple[str, ...] = ()
+    """The registries that the user allows without TLS."""
 
     @property
     def start_limit(self) -> float:
@@ -84,7 +86,7 @@ class ImageToProbe:
         return (self.image.settings.get("config") or {}).get(name) or ""
 
 
-class Place(Protocol):
+class Backend(Protocol):
     kind: str
 
     def sites(self, target: ImageToProbe, architectures: Sequence[str]) -> list[Site]:
@@ -124,7 +126,7 @@ def program_parts() -> list[str]:
     return [text[at : at + _LARGEST_ARGUMENT] for at in range(0, len(text), _LARGEST_ARGUMENT)]
 
 
-def cluster_launch(arguments: Sequence[str], target: ImageToProbe, options: PlaceOptions) -> Launch:
+def cluster_launch(arguments: Sequence[str], target: ImageToProbe, options: BackendOptions) -> Launch:
     """A cluster may run the image as another user than its own, which the checks must allow for."""
     return Launch([*arguments, f"--image-user={target.setting('User')}"], options.probing.time_limit)
 

@@ -10,8 +10,8 @@ from imgbuild.host import progress
 from imgbuild.oci.logins import is_plain_allowed
 from imgbuild.probe.images import Site, SiteRun
 from imgbuild.probe.remote import (
+    BackendOptions,
     ImageToProbe,
-    PlaceOptions,
     cluster_launch,
     cut_log,
     find_client,
@@ -56,7 +56,7 @@ _FAILURES = (
 class Slurm:
     kind = "slurm"
 
-    def __init__(self, options: PlaceOptions) -> None:
+    def __init__(self, options: BackendOptions) -> None:
         self._options = options
         try:
             self._extra = [word for text in options.srun for word in shlex.split(text)]
@@ -85,7 +85,7 @@ class _Job:
     srun: str
     extra: Sequence[str]
     target: ImageToProbe
-    options: PlaceOptions
+    options: BackendOptions
 
     def run(self, arguments: Sequence[str]) -> SiteRun:
         launch, reference = cluster_launch(arguments, self.target, self.options), self.target.reference
@@ -95,7 +95,7 @@ class _Job:
         command += [*([] if has_gpus else ["--gres=gpu:1"]), *self.extra, f"--job-name={launch.name}"]
         folder = self.target.setting("WorkingDir") or "/"
         command += ["/bin/sh", "-c", _ON_THE_NODE, "sh", f"--pwd={folder}"]
-        command += ["--no-https"] if is_plain_allowed(reference.registry) else []
+        command += ["--no-https"] if is_plain_allowed(reference.registry, self.options.insecure) else []
         # Apptainer checks what it pulls against this digest, and keeps no image ID to compare afterwards.
         command += [f"docker://{reference}", *launch.command]
         outcome = None

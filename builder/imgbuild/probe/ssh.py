@@ -16,9 +16,9 @@ from imgbuild.host.files import Json
 from imgbuild.host.process import Outcome
 from imgbuild.probe.images import Site, SiteRun, with_gpus_if_possible
 from imgbuild.probe.remote import (
+    BackendOptions,
     ImageToProbe,
     Launch,
-    PlaceOptions,
     cut_log,
     find_client,
     out_of_time,
@@ -35,7 +35,7 @@ _PATIENCE = 120
 class Ssh:
     kind = "ssh"
 
-    def __init__(self, address: str, options: PlaceOptions) -> None:
+    def __init__(self, address: str, options: BackendOptions) -> None:
         if not (parts := _ADDRESS.fullmatch(address)):
             raise BadInput(
                 "--on is not ssh://[USER@]HOST[:PORT]", "Keys and other options go in ~/.ssh/config."
@@ -109,7 +109,8 @@ class _Container:
     def _pull(self, engine: str, client: Client) -> str:
         ssh, reference = self.ssh, self.target.reference
         with progress.step(f"Pulling {reference} on {ssh.host}"):
-            done = ssh.run([engine, *client.pull(str(reference))], limit=ssh.options.start_limit)
+            pull = client.pull(str(reference), ssh.options.insecure)
+            done = ssh.run([engine, *pull], limit=ssh.options.start_limit)
         if done.status:
             raise SurroundingsError(
                 f"{ssh.host} cannot pull the image{quoted(done.stderr)}",

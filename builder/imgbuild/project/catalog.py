@@ -69,7 +69,7 @@ def catalog_entries(
     here = partial(_built, store=context.store) if local else _locked
     if repository is None:
         return list(map(here, specs))
-    with Repository(repository, cached=True) as client:
+    with context.repository(repository) as client:
         published = client.in_parallel(lambda spec: _published(spec, client), specs)
     return [entry or _unpublished(here(spec)) for spec, entry in zip(specs, published, strict=True)]
 

@@ -275,14 +275,16 @@ def built_sbom(spec: Spec, context: Context, platform: str | None) -> bytes:
     with cache_in_use():
         if found := borrowed(context.store, image_tag(spec.name, platform)):
             warn_if_stale(spec, found[0])
-            return published_sbom(found[1], platform)
+            return published_sbom(found[1], context, platform)
         image = built_image(spec, context, platform)
         warn_if_stale(spec, image)
         return local_attachments(context.store, image).documents[SBOM].data
 
 
-def published_sbom(reference: Reference, platform: str | None, trust: Trust | None = None) -> bytes:
-    with Repository(reference, cached=True) as repository:
+def published_sbom(
+    reference: Reference, context: Context, platform: str | None, trust: Trust | None = None
+) -> bytes:
+    with context.repository(reference) as repository:
         image = find_image(repository, reference, platform, own_platform())
         attachments = read_attachments(repository, image, trust, also=(SBOM,))
     if SBOM not in attachments.documents:

@@ -86,7 +86,7 @@ def find_candidate(spec: Spec, repository: Repository, context: Context, digest:
     option = f" --platform {lacking}" if len(built) > 1 else ""
     raise BadInput(
         f"{spec.name} is neither built here for {lacking} nor staged in {repository.reference}",
-        f"Run `imgbuild build {spec.name}{option}`, or `imgbuild publish --stage` where it was built.",
+        f"Run `imgbuild build {spec.typed}{option}`, or `imgbuild publish --stage` where it was built.",
     )
 
 
@@ -180,7 +180,7 @@ def _from_registry(
         return Candidate(top, platforms, source)
     raise Refused(
         f"cannot release {repository.reference.with_digest(top.digest)} as {spec.name}: it {fault}",
-        f"Run `imgbuild publish {spec.name} --stage` where the image was built.",
+        f"Run `imgbuild publish {spec.typed} --stage` where the image was built.",
     )
 
 

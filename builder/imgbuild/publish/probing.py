@@ -6,9 +6,9 @@ from dataclasses import replace
 from functools import partial
 
 from imgbuild.context import Context
+from imgbuild.engine.gpus import ALL
 from imgbuild.engine.jobs import require_emulator
-from imgbuild.engine.model import Engine
-from imgbuild.errors import ImgbuildError, SurroundingsError
+from imgbuild.errors import BadInput, ImgbuildError, SurroundingsError
 from imgbuild.fetch.claims import newer_drivers
 from imgbuild.host.platforms import own_platform
 from imgbuild.host.progress import say, warn
@@ -16,17 +16,15 @@ from imgbuild.host.tasks import run_tasks
 from imgbuild.oci.model import Image
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.referrers import attach
-from imgbuild.oci.repository import Repository
 from imgbuild.oci.session import LoginNeeded
-from imgbuild.probe.gate import store_receipt, weigh
-from imgbuild.probe.images import Site, probe_image, receipt_from
-from imgbuild.probe.model import ProbeOptions, Receipt, requiring_gpu
-from imgbuild.probe.remote import ImageToProbe, Place
-from imgbuild.publish.attachments import (
-    Attachments,
-    read_attachments,
-    receipt_artifact,
-)
+from imgbuild.probe.gate import weigh
+from imgbuild.probe.images import Site, probe_image, receipt_from, recorded
+from imgbuild.probe.kubernetes import Kubernetes
+from imgbuild.probe.model import ProbeOptions, Receipt
+from imgbuild.probe.remote import Backend, BackendOptions, ImageToProbe
+from imgbuild.probe.slurm import Slurm
+from imgbuild.probe.ssh import Ssh
+from imgbuild.publish.attachments import Attachments, read_attachments, receipt_artifact
 from imgbuild.publish.references import find_image, find_images, images_under
 from imgbuild.publish.releasing import Options, Publication, publish_specs
 from imgbuild.publish.verifying import pull_by_digest
@@ -37,7 +35,7 @@ from imgbuild.spec.model import DEFAULT_PLATFORM, Spec
 
 def probe_reference(
     reference: Reference,
-    engine: Engine,
+    context: Context,
     options: ProbeOptions,
     *,
     require_gpu: bool,
@@ -48,21 +46,23 @@ def probe_reference(
 
     With `remove`, the engine does not keep the image, unless it had it before.
     """
-    with Repository(reference, cached=True) as repository:
+    with context.repository(reference) as repository:
         image = find_image(repository, reference, platform, own_platform())
-    pinned = reference.with_digest(image.manifest.digest)
+    engine, pinned = context.engine, reference.with_digest(image.manifest.digest)
     require_emulator(engine, image.platform)
     options = replace(options, passed_before=True)
     with ExitStack() as stack:
         if remove and not (engine.inspect(image.id) or engine.inspect(image.manifest.digest)):
             stack.callback(engine.remove, str(pinned))
-        handle = pull_by_digest(reference, image, engine)
+        handle = pull_by_digest(reference, image, context)
         receipt = probe_image(engine, handle, require_gpu=require_gpu, name=str(pinned), options=options)
-    _attach_receipts(reference, image, [receipt])
+    _attach_receipts(reference, context, image, [receipt])
     return receipt
 
 
-def _attach_receipts(reference: Reference, image: Image, receipts: Sequence[Receipt]) -> None:
+def _attach_receipts(
+    reference: Reference, context: Context, image: Image, receipts: Sequence[Receipt]
+) -> None:
     pinned = reference.with_digest(image.manifest.digest)
     # A runner that has lost its GPU says nothing about the image.
     telling = [receipt for receipt in receipts if not receipt.lacked_gpu]
@@ -71,7 +71,7 @@ def _attach_receipts(reference: Reference, image: Image, receipts: Sequence[Rece
     if not telling:
         return
     try:
-        with Repository(reference, push=True, cached=True) as repository:
+        with context.repository(reference, push=True) as repository:
             attach(repository, image.manifest, list(map(receipt_artifact, telling)))
     except LoginNeeded:
         warn(f"the receipt is kept here only: attaching it needs `docker login {reference.registry}`")
@@ -83,9 +83,26 @@ def _attach_receipts(reference: Reference, image: Image, receipts: Sequence[Rece
         say(f"Attached {'the receipt' if len(telling) == 1 else f'{len(telling)} receipts'} to {pinned}")
 
 
+def find_backend(on: str | None, options: BackendOptions) -> Backend | None:
+    """Return the backend, or None for this machine's engine. Another backend's options are refused."""
+    kind = "ssh" if on and on.startswith("ssh://") else on
+    if on == "ssh" or kind not in (None, "kubernetes", "slurm", "ssh"):
+        raise BadInput(f"--on is {on!r}", "Write kubernetes, slurm or ssh://HOST.")
+    owners = {"context": "kubernetes", "namespace": "kubernetes", "patch": "kubernetes", "srun": "slurm"}
+    for name, owner in owners.items():
+        if getattr(options, name) and kind != owner:
+            raise BadInput(f"--{name} is for --on {owner}", "Pass that too, or leave it out.")
+    if kind in ("kubernetes", "slurm") and options.probing.devices not in (None, ALL):
+        raise BadInput(f"with --on {kind} the scheduler chooses the GPU", "Leave out --gpus.")
+    if on is None:
+        return None
+    return Ssh(on, options) if kind == "ssh" else Slurm(options) if kind == "slurm" else Kubernetes(options)
+
+
 def probe_on(
-    place: Place,
+    backend: Backend,
     reference: Reference,
+    context: Context,
     options: ProbeOptions,
     *,
     require_gpu: bool,
@@ -93,18 +110,18 @@ def probe_on(
     architectures: Sequence[str],
 ) -> list[Receipt]:
     """Probe on each architecture, by default those of `tested_on`. A failure is always attached."""
-    with Repository(reference, cached=True) as repository:
-        attachments = read_attachments(
-            repository, find_image(repository, reference, platform, DEFAULT_PLATFORM)
-        )
+    with context.repository(reference) as repository:
+        image = find_image(repository, reference, platform, DEFAULT_PLATFORM)
+        attachments = read_attachments(repository, image)
     tested_on = attachments.summary.tested_on if attachments.summary else ()
     wanted = list(dict.fromkeys(map(gpu_architecture, architectures or tested_on)))
-    return _probe(place, reference, attachments, wanted, options, require_gpu)
+    return _probe(backend, reference, context, attachments, wanted, options, require_gpu)
 
 
 def _probe(
-    place: Place,
+    backend: Backend,
     reference: Reference,
+    context: Context,
     attachments: Attachments,
     architectures: Sequence[str],
     options: ProbeOptions,
@@ -113,21 +130,18 @@ def _probe(
     image, stack, options = attachments.image, attachments.stack, replace(options, passed_before=True)
     pinned = reference.with_digest(image.manifest.digest)
     drivers = dict.fromkeys(stack.gpus, stack.driver) | newer_drivers(stack) if stack else {}
-    sites = place.sites(
-        ImageToProbe(pinned, image, drivers, partial(_is_named_by, pinned, image)), architectures
-    )
+    target = ImageToProbe(pinned, image, drivers, partial(_is_named_by, pinned, context, image))
+    sites = backend.sites(target, architectures)
 
     def attempt(site: Site) -> Receipt | ImgbuildError:
         try:
             made = receipt_from(site, str(pinned), options)
         except ImgbuildError as error:
             return error
-        made = made.model_copy(update={"site": place.kind, "digest": image.manifest.digest})
-        receipt = requiring_gpu(made) if require_gpu else made
-        if made.status == "passed" or not receipt.lacked_gpu:
-            store_receipt(made)
+        made = made.model_copy(update={"site": backend.kind, "digest": image.manifest.digest})
+        receipt = recorded(made, require_gpu)
         if receipt.status == "failed":  # At once, lest another run's error or Ctrl-C lose it.
-            _attach_receipts(reference, image, [receipt])
+            _attach_receipts(reference, context, image, [receipt])
         return receipt
 
     # Each run must get to remove its job.
@@ -136,22 +150,22 @@ def _probe(
     if error := next((it for it in outcomes if isinstance(it, ImgbuildError)), None):
         error.message += "".join(f"\nA probe failed: {it}" for it in weigh(image.id, receipts, ()).failures)
         raise error
-    _attach_receipts(reference, image, [it for it in receipts if it.status != "failed"])
+    _attach_receipts(reference, context, image, [it for it in receipts if it.status != "failed"])
     return receipts
 
 
-def _is_named_by(reference: Reference, image: Image, digest: str) -> bool:
+def _is_named_by(reference: Reference, context: Context, image: Image, digest: str) -> bool:
     """A runtime may report the config, or any manifest or index by which it has ever pulled the image."""
     if digest in (image.id, image.manifest.digest):
         return True
     # For the digest of something else, a registry may answer with any error.
-    with suppress(ImgbuildError), Repository(reference, cached=True) as repository:
+    with suppress(ImgbuildError), context.repository(reference) as repository:
         return image.id in (it.id for it in images_under(repository, repository.require_manifest(digest)))
     return False
 
 
 def release_on(
-    place: Place,
+    backend: Backend,
     specs: Sequence[Spec],
     to: Reference,
     options: Options,
@@ -166,13 +180,13 @@ def release_on(
     else:
         done = publish_specs(specs, to, replace(options, stage=True, signer=None), context)
         if options.dry_run:
-            say(f"A real run would then probe on {place.kind}, and promote what passes.")
+            say(f"A real run would then probe on {backend.kind}, and promote what passes.")
             return done
         staged = {it.name: str(it.reference.digest) for it in done}
 
     def prove(spec: Spec) -> ImgbuildError | None:
         try:
-            _prove(place, spec, to.with_digest(staged[spec.name]), probing)
+            _prove(backend, spec, to.with_digest(staged[spec.name]), context, probing)
         except ImgbuildError as error:
             return error
         return None
@@ -189,8 +203,10 @@ def release_on(
     return publish_specs(specs, to, options, context)
 
 
-def _prove(place: Place, spec: Spec, candidate: Reference, options: ProbeOptions) -> None:
-    with Repository(candidate, cached=True) as repository:
+def _prove(
+    backend: Backend, spec: Spec, candidate: Reference, context: Context, options: ProbeOptions
+) -> None:
+    with context.repository(candidate) as repository:
         platforms = [read_attachments(repository, image) for image in find_images(repository, candidate)[1]]
     for attachments in platforms:
         proof = attachments.proof(spec)
@@ -198,8 +214,8 @@ def _prove(place: Place, spec: Spec, candidate: Reference, options: ProbeOptions
             say(f"{spec.name} already has its proof for {attachments.image.platform}.")
             continue
         missing = [it for it in proof.missing if it.startswith("sm_")]
-        for receipt in _probe(place, candidate, attachments, missing, options):
-            say(f"{spec.name} on {place.kind}: checks {receipt.status}, GPU tier {receipt.gpu}")
+        for receipt in _probe(backend, candidate, context, attachments, missing, options):
+            say(f"{spec.name} on {backend.kind}: checks {receipt.status}, GPU tier {receipt.gpu}")
             for check in receipt.checks:
                 is_the_reason = check.id == "gpu.driver" and check.status == "skipped"
                 if check.status == "failed" or is_the_reason or check.is_hosts_fault:

@@ -247,7 +247,7 @@ def _attached(spec: Spec, item: Attachments, *, check_commit: bool) -> tuple[Art
         return standing[0], facts
     raise Refused(
         f"will not publish {spec.name} ({item.image.platform}, {item.image.id[:19]}): {fault}",
-        f"Run `imgbuild publish {spec.name} --stage` where the image was built, which supersedes what is "
+        f"Run `imgbuild publish {spec.typed} --stage` where the image was built, which supersedes what is "
         "attached. If no build of yours explains this, find out who else can push.",
     )
 

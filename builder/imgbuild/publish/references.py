@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.host.settings import read_settings
+from imgbuild.host.settings import Settings, read_settings
 from imgbuild.oci.model import Image
 from imgbuild.oci.reference import Reference, candidate_tag
 from imgbuild.oci.repository import BROKEN, Manifest, Repository, read_images
@@ -24,16 +24,16 @@ def find_repository(text: str | None) -> Reference:
     return repository
 
 
-def find_reference(text: str) -> Reference:
+def find_reference(text: str, settings: Settings) -> Reference:
     """Parse a reference, or a bare name in the default repository."""
     if "/" in text:
         return Reference.parse(text)
-    if not read_settings().repository:
+    if not settings.repository:
         raise BadInput(
             f"{text!r} names no repository",
             "Write REGISTRY/REPO:NAME, or set IMGBUILD_REPOSITORY to use bare names.",
         )
-    return find_repository(None).with_tag(text)
+    return find_repository(settings.repository).with_tag(text)
 
 
 def find_digest(text: str, repository: Reference) -> str:

@@ -18,7 +18,7 @@ from imgbuild.host.progress import say, step, warn
 from imgbuild.oci.model import Descriptor
 from imgbuild.oci.reference import MAX_TAG, Reference, candidate_tag
 from imgbuild.oci.referrers import Artifact, attach
-from imgbuild.oci.repository import Repository, open_to_plan
+from imgbuild.oci.repository import Repository, empty_if_denied
 from imgbuild.oci.transfer import early_uploads, missing_blobs, upload_blobs
 from imgbuild.probe.gate import Proof
 from imgbuild.publish.attachments import (
@@ -111,7 +111,10 @@ def publish_specs(
         raise BadInput("--image publishes one image under one name", "Give one NAME, and no --candidate.")
     if options.candidate and len(specs) > 1:
         raise BadInput("--candidate names one image", "Name the one spec that it was built from.")
-    repository = open_to_plan(to) if options.dry_run else Repository(to, push=True, cached=True)
+    # A dry run asks for no right to push, since Quay creates a repository on granting that.
+    repository = (
+        empty_if_denied(context.repository(to)) if options.dry_run else context.repository(to, push=True)
+    )
     with repository, cache_in_use():
         plans = _plan_all(specs, repository, context, options)
         if options.dry_run:
@@ -139,7 +142,7 @@ def build_ahead(
     sent: list[Descriptor] = []
     with ExitStack() as stack:
         if to:
-            repository = stack.enter_context(Repository(to, push=True))
+            repository = stack.enter_context(context.repository(to, push=True))
             # A wrong address or login should not cost a build.
             repository.get_digest(specs[0].name)
             offer = stack.enter_context(early_uploads(repository, context.store, sent))
@@ -288,7 +291,7 @@ def _admit(spec: Spec, item: Attachments, options: Options) -> Proof:
         remedy = "Nothing waives a failed check. Fix its cause, then probe again on the same kind of host."
     elif proof.objection(waive_gpu=True):
         option = f" --platform {item.image.platform}" if len(spec.all_platforms) > 1 else ""
-        remedy = f"Run `imgbuild probe {spec.name}{option}`. Each new build needs receipts of its own."
+        remedy = f"Run `imgbuild probe {spec.typed}{option}`. Each new build needs receipts of its own."
     else:
         remedy = (
             "Probe it on such a GPU: with `publish --on kubernetes`, `slurm` or `ssh://HOST`, "

@@ -164,9 +164,9 @@ def find_trust(key: str | None, identity: str | None, issuer: str | None, ca: Pa
 
 def _require_files(*files: str | Path | None) -> None:
     for file in files:
-        if file and "://" not in str(file) and not Path(file).is_file():
-            # Never repeated: it may be the key itself, pasted in place of its name.
-            shown = "the value given" if "\n" in str(file) else file
+        if file and "://" not in str(file) and not os.path.isfile(file):
+            # Never repeated: it may be the key itself, plain or in base64, pasted in place of its name.
+            shown = "the value given" if re.search(r"\n|PRIVATE KEY|[A-Za-z0-9+=]{64}", str(file)) else file
             raise BadInput(f"{shown} is not a file", "`cosign generate-key-pair` makes a key.")
 
 

@@ -41,7 +41,7 @@ def require_current(spec: Spec, candidate: Candidate, repository: Repository, *,
         raise Refused(
             f"will not publish {spec.name}: the image that is {where} is older than the release"
             + (f"\n{describe_changes(changes)}" if changes else ""),
-            f"To release a newer one, run `imgbuild build {spec.name} --refresh-os`.\n"
+            f"To release a newer one, run `imgbuild build {spec.typed} --refresh-os`.\n"
             f"To go back to this one, {first}pass `--candidate {candidate.top.digest}`.",
         )
     elif changes:
@@ -86,7 +86,7 @@ def require_platforms(spec: Spec, candidate: Candidate, repository: Repository) 
 def _commands(spec: Spec, candidate: Candidate, platforms: list[str]) -> str:
     """Name the commands that make these platforms anew."""
     options = [f" --platform {it}" for it in platforms] if len(spec.all_platforms) > 1 else [""]
-    builds = " and ".join(f"`imgbuild build {spec.name}{option}`" for option in options)
+    builds = " and ".join(f"`imgbuild build {spec.typed}{option}`" for option in options)
     return builds if candidate.source == "built" else f"{builds} and `publish --stage`"
 
 

@@ -6,10 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from imgbuild.advisories.policy import Report
-from imgbuild.engine.model import Engine
+from imgbuild.context import Context
 from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.host.files import Json
-from imgbuild.host.progress import format_size, say, step
+from imgbuild.host.progress import format_size, say
 from imgbuild.oci.model import Descriptor, Image
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.repository import Repository
@@ -121,9 +121,14 @@ class RegistryCache:
 
 
 def verify_reference(
-    reference: Reference, host: Host, trust: Trust | None = None, *, require_gpu: bool = False
+    reference: Reference,
+    context: Context,
+    host: Host,
+    trust: Trust | None = None,
+    *,
+    require_gpu: bool = False,
 ) -> Verdict:
-    with Repository(reference, cached=True) as repository:
+    with context.repository(reference) as repository:
         top, images = find_images(repository, reference)
         image = choose_image(images, host.platform)
         # A tag may move meanwhile, so all that follows goes by digest.
@@ -147,18 +152,17 @@ def verify_reference(
     return Verdict(pinned, tuple(image.platform for image in images), attachments, tuple(checks))
 
 
-def pull_release(verdict: Verdict, engine: Engine) -> None:
-    reference = verdict.reference
-    handle = pull_by_digest(reference, verdict.attachments.image, engine)
+def pull_release(verdict: Verdict, context: Context) -> None:
+    reference, engine = verdict.reference, context.engine
+    handle = pull_by_digest(reference, verdict.attachments.image, context)
     if reference.tag:
         engine.tag(handle, str(reference.with_tag(reference.tag)))
     say(f"Pulled {reference} into {engine.describe()}")
 
 
-def pull_by_digest(reference: Reference, image: Image, engine: Engine) -> str:
-    pinned = str(reference.with_digest(image.manifest.digest))
-    with step(f"Pulling {pinned}"):
-        engine.pull(pinned)
+def pull_by_digest(reference: Reference, image: Image, context: Context) -> str:
+    engine, pinned = context.engine, str(reference.with_digest(image.manifest.digest))
+    engine.pull(pinned, context.settings.insecure_hosts)
     pulled = engine.inspect(pinned)
     if pulled is None or pulled.id != image.id:
         raise SurroundingsError(

@@ -120,13 +120,13 @@ def try_lock(spec: Spec, edits: Edits, previous: Lock | None, context: Context) 
         return solver.try_change(edits)
 
 
-def update_locks(specs: Sequence[Spec], upgrade: Upgrade) -> Iterator[tuple[Spec, Outcome]]:
+def update_locks(specs: Sequence[Spec], upgrade: Upgrade, context: Context) -> Iterator[tuple[Spec, Outcome]]:
     """Update several locks.
 
     Parents go first. One refusal does not stop the rest: all are raised together at the end.
     """
     _check_names(specs, upgrade)
-    context, refusals = Context(), []
+    refusals = []
     for spec in _parents_first(specs):
         try:
             yield spec, update_lock(spec, upgrade, context)
