@@ -283,7 +283,9 @@ def _conflict(problem: Problem, failure: Failure, free: Resolution) -> Cause:
         rows += [_key_row(problem, "platforms")] if problem.target.is_arm else []
 
     heading = "these requirements conflict"
-    if free.versions and limits["overrides"]:
+    if failure.heading:
+        heading = failure.heading
+    elif free.versions and limits["overrides"]:
         heading = f"the override {limits['overrides'][0].requirement} breaks a rule of the GPU stack"
     elif free.versions and (plug_in := _named_gpu_part(problem, words)):
         heading = f"{plug_in[1]} is a plug-in, which must match the release of {plug_in[0]}"
