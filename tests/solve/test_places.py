@@ -142,6 +142,12 @@ def test_a_folder_whose_build_names_an_empty_submodule(solve, refuse, tmp_path):
     assert solve(CUDA + "packages: [./tool]").packages["tool"] == "1.0"
 
 
+def test_an_empty_folder_may_be_a_submodule(write, tmp_path):
+    (tmp_path / "kernels").mkdir()
+    with pytest.raises(BadInput, match=r"(?s)kernels' is empty.*git submodule update"):
+        write(CUDA + "packages: [./kernels]")
+
+
 def test_a_folder_in_rust_is_refused_when_locking(refuse, tmp_path):
     write_tree(tmp_path / "tool", project_files("tool", build_requires=["maturin"]) | {"Cargo.toml": ""})
     assert "tool is written in Rust" in refuse(CUDA + "packages: [./tool]")

@@ -205,11 +205,12 @@ def _none_fits(
 
 @lru_cache(maxsize=None)
 def _read_code(inventory: Inventory) -> tuple[dict[str, Counter[Container]], list[Finding]]:
-    """Return the kernels of each framework and essential library, and the files that could not be read."""
+    """Return the kernels of each framework, built package and essential library, and the unreadable files."""
+    compiled = inventory.stack.compiled if inventory.stack else ()
     owners = {
         path: str(package)
         for path, package in inventory.binaries.items()
-        if framework_of(package.name) and not identify(path)
+        if (framework_of(package.name) or package.name in compiled) and not identify(path)
     }
     for library in inventory.stack_libraries():
         if library.name.library.has_kernels:

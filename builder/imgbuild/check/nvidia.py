@@ -160,6 +160,7 @@ _OPTIONAL: dict[str, object] = {
     "no_deps": (),
     "accept": {},
     "has_nvcc": False,
+    "compiled": (),
     "bundled_by": "",
 }
 _ABOUT_CUDA = {
@@ -296,6 +297,8 @@ class StackRecord(NamedTuple):
     """The packages whose own requirements the spec leaves out."""
     accept: Mapping[str, str] = MappingProxyType({})
     has_nvcc: bool = False
+    compiled: tuple[str, ...] = ()
+    """The packages whose kernels were compiled for this image."""
     bundled_by: str = ""
     """The package that has CUDA and cuDNN inside it, in an image without NVIDIA's wheels."""
 
@@ -334,6 +337,7 @@ class StackRecord(NamedTuple):
                 no_deps=tuple(found["no_deps"]),
                 accept=dict(found["accept"]),
                 has_nvcc=bool(found["has_nvcc"]) or found["flavor"] == "devel",
+                compiled=tuple(found["compiled"]),
                 bundled_by=str(found["bundled_by"]),
             )
         except (KeyError, TypeError) as error:

@@ -126,6 +126,7 @@ def _wiring_files(spec: Spec, lock: Lock, stack: Stack) -> Files:
         no_deps=tuple(sorted({package.name for package in spec.packages if package.no_deps})),
         accept=spec.accept,
         has_nvcc=compiler is not None,
+        compiled=tuple(source.name for source in stack.sources if source.gpus),
         bundled_by=stack.bundled_by,
     )
     wiring = {

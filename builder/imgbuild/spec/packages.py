@@ -130,6 +130,11 @@ def _local(text: str, folder: Path, subdirectory: str, sha256: str) -> Address:
     if not os.path.isdir(path):
         what = "file" if path.suffix else "file or folder"
         raise Invalid(f"there is no {what} {shown(text)}", f"Paths start from {folder}.")
+    if not os.listdir(path):
+        raise Invalid(
+            f"the folder {shown(text)} is empty",
+            "If it is a git submodule, run `git submodule update --init --recursive`.",
+        )
     if not any(os.path.isfile(path / subdirectory / name) for name in PROJECT_FILES):
         raise Invalid(
             f"the folder {shown(text)} has no pyproject.toml or setup.py, so it is not a package",
