@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from email.parser import BytesHeaderParser
+from functools import cache
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -281,13 +282,21 @@ def labelled_abi(version: Version) -> str | None:
 
 def declared(contents: Contents, markers: Mapping[str, str]) -> Iterator[tuple[str, Requirement]]:
     """Yield each requirement that applies on this platform, with its extra, or "" if it always holds."""
-    for line in contents.requires:
+    return iter(_parsed(tuple(contents.requires), tuple(markers.items())))
+
+
+@cache
+def _parsed(lines: tuple[str, ...], markers: tuple[tuple[str, str], ...]) -> list[tuple[str, Requirement]]:
+    """A solve asks this of each wheel hundreds of times."""
+    found = []
+    for line in lines:
         with suppress(InvalidRequirement, ValueError):
             requirement = Requirement(line)
             requirement.name = canonicalize_name(requirement.name)
             for extra in re.findall(r"extra *== *['\"]([^'\"]+)", line) or [""]:
-                if not requirement.marker or requirement.marker.evaluate({**markers, "extra": extra}):
-                    yield extra, requirement
+                if not requirement.marker or requirement.marker.evaluate({**dict(markers), "extra": extra}):
+                    found.append((extra, requirement))
+    return found
 
 
 def ranges_under_extras(contents: Contents, framework: str, markers: Mapping[str, str]) -> dict[str, str]:

@@ -174,7 +174,11 @@ class Listings:
             with http_client(self._settings) as client:
                 return read_only_index(index, name, client, self._settings)
         found, is_all = self.before_the_default(name)
-        found += [] if is_all else project_files(name, self.default)
+        if not is_all and name not in self.default.pages:
+            self.default.pages[name] = project_files(name, self.default)
+        if not found and not is_all:
+            return self.default.pages[name]
+        found += [] if is_all else self.default.pages[name]
         # Of two files of one name the first counts, and any may tell the release's day.
         days = {file.filename: file.uploaded for file in found if file.uploaded}
         unique = {file.filename: file for file in reversed(found)}

@@ -225,9 +225,11 @@ def _read_folder(path: Path) -> list[IndexFile]:
 
 
 def _from_json(entry: dict[str, Any], page: str) -> IndexFile:
+    # Joining takes most of the time, and a page may list thousands of files.
+    url = entry["url"] if entry["url"].startswith("https://") else urljoin(page, entry["url"])
     return IndexFile(
         filename=entry["filename"],
-        url=urldefrag(urljoin(page, entry["url"])).url,
+        url=url.partition("#")[0],
         sha256=entry.get("hashes", {}).get("sha256", "").lower() or None,
         size=entry.get("size"),
         requires_python=entry.get("requires-python") or None,

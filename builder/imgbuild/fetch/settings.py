@@ -7,6 +7,7 @@ import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from pathlib import Path
+from typing import Any
 
 import certifi
 
@@ -53,6 +54,8 @@ class IndexSettings:
     """The packages that the spec names. An index that serves one of them is open to us."""
     findings: dict[str, bool] = field(default_factory=dict, compare=False, repr=False)
     """What has been found out about the indexes that answer 403."""
+    pages: dict[str, list[Any]] = field(default_factory=dict, compare=False, repr=False)
+    """The files of each project on the default index, as far as this command's solves have listed them."""
 
     def solving_indexes(self) -> tuple[Index, ...]:
         """List the indexes for a lock's files. A local folder's builds may exist on this machine only."""

@@ -37,7 +37,13 @@ def first_request(problem: Problem, pairing: Pairing) -> Request:
                 # Or uv would reason about every release's extra, and its account would be of those.
                 part.specifier &= requirement.specifier if part.name == name else ""
                 parts.append(str(part))
-    constraints = (name + specifier for name, specifier in pairing_constraints(problem, pairing).items())
+    constraints = [name + specifier for name, specifier in pairing_constraints(problem, pairing).items()]
+    for name in sorted(problem.requirements.keys() & PROJECTS.keys() - problem.local.keys()):
+        # Where no release is left, the rule itself is the better reason.
+        if PROJECTS[name].follows and set(left := _with_a_leader(problem, pairing, name)) & set(
+            problem.wanted_versions(name)
+        ):
+            constraints.append(name + version_range(left, problem.versions(name)))
     return request.requiring(*parts).constrained(*constraints)
 
 
@@ -65,10 +71,9 @@ def adjust(
         except Unsolvable as error:
             later.append(error.failure)
     # If an option met this need, the cause is what went wrong after it.
-    if later and (adjustment.reason.names.isdisjoint(later[-1].names) or is_same):
-        raise Unsolvable(later[-1])
-    failures = later or unresolved
-    raise Unsolvable(failures[0].after(adjustment.reason) if failures else adjustment.reason)
+    failure = problem.most_telling([*later[::-1], *unresolved])
+    is_another_matter = failure in later and adjustment.reason.names.isdisjoint(failure.names)
+    raise Unsolvable(failure if is_another_matter else failure.after(adjustment.reason))
 
 
 def _adjustments(
@@ -198,18 +203,19 @@ def _placeholder(name: str, version: str) -> Path:
 
 
 def _outside(problem: Problem, pairing: Pairing, name: str, rule: Rule) -> str:
-    """Return the range without a rule's releases, nor others that need a framework which cannot be had."""
-    leader, versions = PROJECTS[name].follows, problem.versions(name)
-    left = (
-        [it for it in problem.wanted_versions(leader) if problem.fits(leader, it, pairing)]
-        if leader and problem.has_rules(leader)
-        else []
-    )
+    others = [it for it in _with_a_leader(problem, pairing, name) if not admits(rule.versions, it)]
+    return version_range(others, problem.versions(name)) or "<0"
 
-    def is_hopeless(version: Version) -> bool:
-        needs = (Requirement(text) for each in PROJECTS[name].matching(version) for text in each.requires)
+
+def _with_a_leader(problem: Problem, pairing: Pairing, name: str) -> list[Version]:
+    """List a package's releases, less those that need a release of its framework which cannot be had."""
+    project, leader = PROJECTS[name], PROJECTS[name].follows or ""
+    wanted = problem.wanted_versions(leader) if problem.has_rules(leader) else []
+    left = [version for version in wanted if problem.fits(leader, version, pairing)]
+
+    def has_leader(version: Version) -> bool:
+        needs = (Requirement(text) for rule in project.matching(version) for text in rule.requires)
         ranges = [str(need.specifier) for need in needs if need.name == leader]
-        return bool(left) and not any(all(admits(each, it) for each in ranges) for it in left)
+        return not left or any(all(admits(each, it) for each in ranges) for it in left)
 
-    others = [it for it in versions if not (admits(rule.versions, it) or is_hopeless(it))]
-    return version_range(others, versions) or "<0"
+    return list(filter(has_leader, problem.versions(name)))

@@ -17,7 +17,10 @@ from imgbuild.solve.pins import Upgrade, wheels_named
 from imgbuild.solve.problem import Problem
 from imgbuild.solve.search import Solution, free_names, is_a_year_older, is_kept
 from imgbuild.solve.target import starts_with
-from imgbuild.solve.uv import Failure
+from imgbuild.solve.uv import Failure, Resolution
+
+_MOST_WORK = 300
+"""For the reasons in all of a lock's notices, as `PackageIndex.work` counts it."""
 
 
 @dataclass(frozen=True)
@@ -51,24 +54,30 @@ def why_held_back(problem: Problem, solution: Solution, upgrade: Upgrade) -> Ite
 
 def far_behind(problem: Problem, solution: Solution) -> Iterator[str]:
     """Report each named package that is over a year older than the newest release that its line admits."""
+    first_work = problem.index.work
     for name in free_names(problem, solution):
         version, wanted = solution.versions[name], problem.requirements[name].specifier
         releases = (it for it in problem.index.releases(name) if not it.is_prerelease and it in wanted)
         newest = max((it for it in releases if problem.existed(name, it)), default=version)
-        if is_a_year_older(problem, name, version, newest):
+        if is_a_year_older(problem, name, version, newest) and problem.hints.versions.get(name) != str(
+            version
+        ):
             origin = next(package.origin for package in problem.packages if package.name == name)
             day = problem.index.releases(name)[version]
-            by, outcome = _why_not(problem, solution, name, newest)
+            may_try = problem.index.work - first_work < _MOST_WORK
+            by, outcome = _why_not(problem, solution, name, newest, may_try)
             why = "\n".join(outcome) or f"it is held by {'; '.join(by)}"
             yield f"{origin}: {name} {version} ({day}) is more than a year behind {newest}: {why}"
 
 
 def _why_not(
-    problem: Problem, solution: Solution, name: str, newer: Version
+    problem: Problem, solution: Solution, name: str, newer: Version, may_try: bool = True
 ) -> tuple[tuple[str, ...], list[str]]:
     """Return what rules a newer release out by itself, or else lines on what insisting on it leads to."""
     if by := tuple(dict.fromkeys(_obstacles(problem, solution, name, newer))):
         return by, []
+    if not may_try:
+        return (), [f"`imgbuild lock --upgrade-package {name}` takes a newer one, or says what holds it"]
     progress.doing(f"finding out what holds {name} back")
     is_named = name in problem.requirements
     edits = Edits({name: f"=={newer}"}) if is_named else Edits(constraints=[f"{name}=={newer}"])
@@ -127,12 +136,23 @@ def _obstacles(problem: Problem, solution: Solution, name: str, newer: Version) 
         if not all(admits(each, newer) for each in ranges):
             yield f"{other} {version}"
 
-    # The release's own needs, where the spec's lines rule them out.
-    for contents in problem.reader.of_releases(name, [newer], problem.target).values():
-        for extra, need in declared(contents, problem.target.markers):
-            pin = problem.pins.get(need.name) if need.name not in problem.overridden else None
-            if pin and not extra and need.name in found.versions and not admits(str(need.specifier), pin):
-                yield f"{need.name} {pin}, as {newer} needs {need.name}{need.specifier}"
+    yield from _own_needs(problem, found, name, newer)
+
+
+def _own_needs(problem: Problem, found: Resolution, name: str, newer: Version) -> Iterator[str]:
+    """Yield what a release needs, of Python and of the packages that are pinned."""
+    target, files = problem.target, problem.index.wheels(name, newer)
+    if files and not any(target.meets(file.requires_python) for file in files):
+        yield f"Python {target.python}, as {newer} needs Python {files[0].requires_python}"
+    rules = PROJECTS[name].matching(newer) if name in PROJECTS else []
+    wanted = [Requirement(text) for rule in rules for text in rule.requires]
+    for contents in problem.reader.of_releases(name, [newer], target).values():
+        wanted += [need for extra, need in declared(contents, target.markers) if not extra]
+    for need in wanted:
+        version = found.versions.get(need.name) if need.name not in problem.overridden else None
+        is_fixed = need.name in problem.pins or problem.hints.versions.get(need.name) == str(version)
+        if version and is_fixed and not admits(str(need.specifier), version):
+            yield f"{need.name} {version}, as {newer} needs {need.name}{need.specifier}"
 
 
 def unchecked_wheels(problem: Problem, solution: Solution) -> Iterator[str]:

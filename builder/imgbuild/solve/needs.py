@@ -83,7 +83,8 @@ def _meeting(
     if name not in problem.pins and name not in problem.local:
         others = _older(wheel, pairing, found) if unmet.too_new else f">{wheel.version}"
         options.insert(0 if unmet.too_new else len(options), request.constrained(name + others))
-    if unmet.likely and problem.raising not in (name, other):
+    # A newer release is not worth going against what guided the first answer.
+    if unmet.likely and (not problem.raising or wheel.pin in problem.tolerated):
         options.append(request.tolerating(wheel.pin))
     text = f"{name} {wheel.label()} {unmet.text}."
     return Adjustment(options, Failure(text, frozenset([name, other]), is_about_stack=unmet.is_about_stack))

@@ -1,6 +1,6 @@
 """One platform's solving task, and the tests of whether a release suits it."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from pathlib import Path
@@ -109,6 +109,8 @@ class Problem:
     """Constraints of the search's own, while it follows a hint or looks for newer releases."""
     raising: str = ""
     """The package that it looks for a newer release of."""
+    tolerated: tuple[str, ...] = ()
+    """Meanwhile, what the answer so far tolerates."""
     archives: frozenset[str] = frozenset()
     """The packages that may be built from the source archives on their index."""
     hints: Hints = field(default_factory=Hints)
@@ -193,6 +195,11 @@ class Problem:
 
     def resolve(self, request: Request) -> Resolution:
         return self.resolver.resolve(request, self.target)
+
+    def most_telling(self, failures: Sequence[Failure]) -> Failure:
+        """Choose the first, unless a source archive may mend another: that one must not be hidden."""
+        mendable = (it for it in failures if self.resolver.lacking(it, self.target) - self.archives)
+        return next(mendable, failures[0] if failures else Failure())
 
     def resolves(self, request: Request) -> bool:
         try:

@@ -20,13 +20,11 @@ from imgbuild.image.assembly import description_of
 from imgbuild.image.base import check_support, resolve_base
 from imgbuild.image.builders import SourceBuild
 from imgbuild.lock import Base, Change, Lock, Source, Stack, existing_lock, lock_changes, write_lock
-from imgbuild.solve.edits import Edits
 from imgbuild.solve.held_back import HeldBack
 from imgbuild.solve.index import open_index
 from imgbuild.solve.pins import WORDS, Start, Status, Upgrade, lock_status, stale_project, wheels_named
 from imgbuild.solve.planning import StandIns
 from imgbuild.solve.solver import Solver
-from imgbuild.solve.uv import Failure
 from imgbuild.spec.finding import is_read_only
 from imgbuild.spec.model import Spec
 
@@ -113,11 +111,6 @@ def solve_spec(spec: Spec, context: Context, start: Start, *, explain: bool = Tr
     for notice in notices if explain else ():
         progress.warn(notice)
     return Outcome(lock, start.previous, holds, notices)
-
-
-def try_lock(spec: Spec, edits: Edits, previous: Lock | None, context: Context) -> Lock | Failure:
-    with open_solver(spec, context, Start(previous, _parent_lock(spec, context))) as solver:
-        return solver.try_change(edits)
 
 
 def update_locks(specs: Sequence[Spec], upgrade: Upgrade, context: Context) -> Iterator[tuple[Spec, Outcome]]:
