@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from imgbuild.errors import Refused
-from imgbuild.fetch.binaries import Scanner, check_binaries, is_scanned, stored_scan
+from imgbuild.fetch.binaries import BinaryScanner, check_binaries, is_scanned, stored_scan
 from imgbuild.fetch.download import fetch_file
 from imgbuild.fetch.user_config import index_settings
 from imgbuild.image.wheels import splice_wheel
@@ -27,7 +27,7 @@ def scanned(folder, name, files, role="other"):
     path = make_wheel(folder, name, files=files)
     digest = hashlib.sha256(path.read_bytes()).hexdigest()
     wheel = Wheel(name=name, version="1.0", filename=path.name, size=1, sha256=digest, role=role)
-    Scanner(wheel).finish(path)
+    BinaryScanner(wheel).finish(path)
     path.unlink()
     return wheel
 
@@ -109,7 +109,7 @@ def test_a_name_is_found_wherever_a_chunk_ends(tmp_path, monkeypatch):
 def test_a_watched_binary_may_come_in_pieces_of_any_size(tmp_path_factory, padding, size):
     content = elf(["libcudart.so.12"], ["libcublas.so.12"], padding=padding)
     path = make_wheel(tmp_path_factory.getbasetemp(), "watched", files={"a.so": b"not read"})
-    scanner = Scanner(locked(path))
+    scanner = BinaryScanner(locked(path))
     feed = scanner.watch("a.so")
     for start in range(0, len(content), size):
         feed(content[start : start + size])
@@ -124,7 +124,7 @@ def test_splicing_shows_the_scanner_every_binary(tmp_path, empty_cache, monkeypa
     assert len(apart.binaries) == 2
     monkeypatch.setattr("imgbuild.fetch.binaries.zip_content", None)
     path = make_wheel(tmp_path, "other", files=files)
-    scanner = Scanner(locked(path))
+    scanner = BinaryScanner(locked(path))
     splice_wheel(Store(), locked(path), path, watch=scanner.watch)
     scanner.finish(path)
     assert stored_scan(locked(path)) == apart
@@ -142,7 +142,7 @@ def test_the_real_ctranslate2_4_5_is_refused_on_cudnn_8(tmp_path):
     spec = load_spec("cu121-cudnn9-whisper")
     stack = stack_of(ensure_lock(spec, locked=True))
     (wheel,) = (each for each in stack.wheels if each.name == "ctranslate2")
-    Scanner(wheel).finish(fetch_file(wheel, spec, index_settings()))
+    BinaryScanner(wheel).finish(fetch_file(wheel, spec, index_settings()))
     cudnn_9 = {**CUDA_12, "nvidia/lib/libcudnn.so.9": ""}
     check_binaries(
         spec, stack.model_copy(update={"wheels": (wheel, scanned(tmp_path, "n", cudnn_9, "cuda"))})

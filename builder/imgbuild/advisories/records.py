@@ -19,6 +19,7 @@ from packaging.version import InvalidVersion, Version
 from imgbuild.advisories.policy import PYPI, OsvPackage, Skipped, Vulnerability, release_of
 from imgbuild.host.files import Json
 from imgbuild.host.platforms import DISTRIBUTIONS, SUPPORT_ENDED
+from imgbuild.host.progress import printable
 from imgbuild.migrations import migrate_purl
 from imgbuild.spec.model import SEVERITIES
 
@@ -63,15 +64,15 @@ def findings_of(
         affected = ending or [it for record in about for it in entries_about(record, package)]
         fixed, last_affected = _end(package, ending)
         yield Vulnerability(
-            id=_printable(id),
-            aliases=tuple(map(_printable, sorted(names - {id}))),
-            listed_in=tuple(_printable(it["id"]) for it in about if it not in own),
-            summary=_printable(next(filter(None, texts), ""))[:200],
+            id=_one_line(id),
+            aliases=tuple(map(_one_line, sorted(names - {id}))),
+            listed_in=tuple(_one_line(it["id"]) for it in about if it not in own),
+            summary=_one_line(next(filter(None, texts), ""))[:200],
             package=package,
             severity=severity,
             score=score,
-            fixed=fixed and _printable(fixed),
-            last_affected=last_affected and _printable(last_affected),
+            fixed=fixed and _one_line(fixed),
+            last_affected=last_affected and _one_line(last_affected),
             affects=partial(_affects, affected),
         )
 
@@ -210,8 +211,8 @@ def _points(events: Sequence[Json]) -> list[tuple[Version, str]]:
     return sorted(points)
 
 
-def _printable(text: str) -> str:
-    return "".join(filter(str.isprintable, " ".join(text.split())))
+def _one_line(text: str) -> str:
+    return printable(" ".join(text.split()))
 
 
 def packages_of(sbom: bytes) -> tuple[list[OsvPackage], list[Skipped], list[str]]:

@@ -104,7 +104,7 @@ class Scan(BaseModel):
         )
 
 
-class Scanner:
+class BinaryScanner:
     """A caller that inflates the wheel anyway can `watch` its files, which `finish` then need not read."""
 
     def __init__(self, wheel: Wheel) -> None:
@@ -232,7 +232,7 @@ def _names(data: bytes, position: int) -> dict[int, str]:
 
 
 def check_binaries(spec: Spec, stack: Stack) -> None:
-    """Refuse a stack whose binaries need what it lacks. Every wheel must have been through a `Scanner`."""
+    """Refuse a stack whose binaries need what it lacks. Every wheel must have been scanned."""
     scans = {wheel: stored_scan(wheel) or _not_scanned(wheel) for wheel in stack.wheels}
     nvidias = (scan for wheel, scan in scans.items() if _is_cuda(wheel, stack))
     supplied = {_Soname.of(path) for scan in nvidias for path in scan.libraries}

@@ -28,7 +28,7 @@ from imgbuild.spec.finding import SUFFIXES, project_of
 from imgbuild.spec.model import Address
 from imgbuild.spec.packages import PROJECT_FILES
 from imgbuild.spec.text import Invalid, parse_toml
-from imgbuild.spec.walking import IGNORE_FILE, Entry, ignored_by, tree_at, walk
+from imgbuild.spec.walking import IGNORE_FILE, Entry, ignored_by, project_path, walk
 
 # The build writes this file anew, and only a checkout that has been built in has it.
 _VERSION_FILE = re.compile(r"""(?:version[-_]file|write_to)["']?\s*[=:]\s*["']([^"']+)""")
@@ -191,7 +191,7 @@ class _Hasher(io.RawIOBase):
 def _files(address: Address) -> dict[str, Path | bytes]:
     assert address.start
     top, spec_folder = address.path, address.spec_folder or address.start
-    tree, choice = tree_at(top, spec_folder), _Choice(top, address.subdirectory, spec_folder)
+    tree, choice = project_path(top, spec_folder), _Choice(top, address.subdirectory, spec_folder)
     settings = [path for name in PROJECT_FILES[:2] if (path := choice.project / name).exists()]
     if (
         settings

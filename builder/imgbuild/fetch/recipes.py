@@ -12,6 +12,7 @@ from typing import Any
 from packaging.requirements import Requirement
 
 from imgbuild.check.conventions import package_of_module
+from imgbuild.host.progress import printable
 from imgbuild.spec.model import SourceSettings, Spec
 
 NVIDIA_INDEX = "https://pypi.nvidia.com"
@@ -191,7 +192,7 @@ def recipe_for(name: str, spec: Spec, version: str = "") -> BuildRecipe:
 def telling_lines(log: str) -> list[str]:
     """Return the log's end without the build tools' own frames, after a compiler's first error."""
     log = _TOOLS_FRAME.sub("", log).replace("Traceback (most recent call last):", "")
-    lines = ["".join(filter(str.isprintable, line))[:200] for line in log.splitlines() if line.strip()]
+    lines = [printable(line)[:200] for line in log.splitlines() if line.strip()]
     first = next((line for line in lines[:-_END_LINES] if _ERROR.search(line)), None)
     return [*([first, "..."] if first else []), *lines[-_END_LINES:]]
 

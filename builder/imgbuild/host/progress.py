@@ -28,6 +28,11 @@ def format_size(size: float) -> str:
     return f"{size:.0f} B"
 
 
+def printable(text: str) -> str:
+    """Drop the control characters from someone else's text, which a terminal would obey."""
+    return "".join(filter(str.isprintable, text))
+
+
 def say(message: str) -> None:
     global _last_said
     with _lock:
@@ -111,7 +116,7 @@ def activity(title: str) -> Iterator[Callable[[str], None]]:
 
     def tell(state: str) -> None:
         nonlocal last
-        state = "".join(filter(str.isprintable, state))[:80]
+        state = printable(state)[:80]
         if draw is not None:
             draw(0, state)
         elif state not in (last, ""):

@@ -13,7 +13,7 @@ from filelock import FileLock
 from imgbuild.check.packages import CONDA_PREFIX
 from imgbuild.engine.podman import Podman
 from imgbuild.errors import SurroundingsError
-from imgbuild.fetch.binaries import Scanner, is_scanned
+from imgbuild.fetch.binaries import BinaryScanner, is_scanned
 from imgbuild.fetch.conda import conda_downloads
 from imgbuild.fetch.download import fetch_file, fetch_files
 from imgbuild.fetch.transfer import discard
@@ -81,7 +81,7 @@ def splice_wheels(work: Workspace, wheels: Sequence[Wheel], while_waiting: Calla
                 advance(wheel.size)
             elif is_missing:
                 path = fetch_file(wheel, work.recipe.spec, work.context.indexes, advance)
-                scanner = Scanner(wheel)
+                scanner = BinaryScanner(wheel)
                 with cores:
                     splice_wheel(store, wheel, path, scanner.watch, unpacked if is_own else None)
                 scanner.finish(path)

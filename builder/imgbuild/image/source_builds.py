@@ -13,7 +13,7 @@ from packaging.utils import parse_wheel_filename
 
 from imgbuild.engine.model import Run
 from imgbuild.errors import Refused
-from imgbuild.fetch.binaries import Scanner, is_scanned
+from imgbuild.fetch.binaries import BinaryScanner, is_scanned
 from imgbuild.fetch.download import fetch_file
 from imgbuild.fetch.recipes import advice, telling_lines
 from imgbuild.fetch.transfer import discard
@@ -132,7 +132,7 @@ def build_wheel(work: Workspace, build: SourceBuild, builder: Builder, libraries
                 size=path.stat().st_size,
                 sha256=sha256_of(path),
             )
-            scanner = Scanner(wheel)
+            scanner = BinaryScanner(wheel)
             splice_wheel(work.store, wheel, path, watch=scanner.watch)
             scanner.finish(path)
         _note_built(work, build, wheel, libraries)
@@ -226,7 +226,7 @@ def _received(tar: Path) -> Path:
 
 
 def _report(name: str, outcome: Outcome) -> None:
-    last = "".join(filter(str.isprintable, outcome.stdout.strip().rpartition("\n")[2]))
+    last = progress.printable(outcome.stdout.strip().rpartition("\n")[2])
     if last.startswith(_RESULTS[0]):
         progress.warn(f"{name}: {last.removeprefix(_RESULTS[0])}")
     elif last.startswith(_RESULTS[1]):

@@ -15,7 +15,7 @@ from imgbuild.errors import SurroundingsError
 from imgbuild.host.credentials import Login, origin
 from imgbuild.host.files import MALFORMED
 from imgbuild.host.http import USER_AGENT, Transient, is_transient_status, retrying
-from imgbuild.host.progress import say
+from imgbuild.host.progress import printable, say
 from imgbuild.oci.logins import (
     INSECURE_VARIABLE,
     UPLOAD_TIMEOUT,
@@ -321,7 +321,7 @@ def describe(response: httpx.Response) -> str:
     try:
         response.read()
         error = response.json()["errors"][0]
-        words = "".join(filter(str.isprintable, f"{error['code']}: {error.get('message', '')}"))
+        words = printable(f"{error['code']}: {error.get('message', '')}")
         return f"{status}, {words[:300]}"
     except (ValueError, LookupError, TypeError, httpx.HTTPError):
         return status

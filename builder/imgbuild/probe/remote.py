@@ -20,6 +20,7 @@ from imgbuild.errors import SurroundingsError
 from imgbuild.host import process, tasks
 from imgbuild.host.credentials import redact
 from imgbuild.host.process import Outcome
+from imgbuild.host.progress import printable
 from imgbuild.image.program import PYTHON, program
 from imgbuild.oci.model import Image
 from imgbuild.oci.reference import Reference
@@ -152,7 +153,7 @@ def run_client(
 def quoted(output: str) -> str:
     """Return the end of a client's output, for an error's message."""
     lines = [line[:400] for line in redact(output).splitlines() if line.strip()][-8:]
-    return "".join(f"\n  {''.join(filter(str.isprintable, line))}" for line in lines)
+    return "".join(f"\n  {printable(line)}" for line in lines)
 
 
 def cut_log(where: str, log: str) -> SurroundingsError:

@@ -9,7 +9,7 @@ from imgbuild.advisories.policy import Report
 from imgbuild.context import Context
 from imgbuild.errors import Refused, SurroundingsError
 from imgbuild.host.files import Json
-from imgbuild.host.progress import format_size, say
+from imgbuild.host.progress import format_size, printable, say
 from imgbuild.oci.model import Descriptor, Image
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.repository import Repository
@@ -98,7 +98,7 @@ class Verdict:
             rows += [
                 ("Vulnerabilities", f"{scan}, on {scan.created.date()}; NVIDIA's libraries are not covered")
             ]
-        return [(title, "".join(filter(str.isprintable, text))) for title, text in rows]
+        return [(title, printable(text)) for title, text in rows]
 
 
 @dataclass(frozen=True)
@@ -212,9 +212,7 @@ def _check_receipts(attachments: Attachments, require_gpu: bool) -> Iterator[Che
     how = ", but only under emulation" if all(it.emulated for it in proof.standing) else ""
     yield make_check("receipt", "passed", f"this very image passed its probes{how}")
     for check_id, reason in proof.accepted.items():
-        summary = "".join(
-            filter(str.isprintable, f"{check_id} fails, and its publisher accepts that: {reason}")
-        )
+        summary = printable(f"{check_id} fails, and its publisher accepts that: {reason}")
         yield make_check("accepted", "warning", summary)
 
     if not proof.missing:

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from imgbuild.host.files import is_installed, shipped
+from imgbuild.host.progress import printable
 from imgbuild.spec.model import Spec
 from imgbuild.spec.reading import read_keys
 from imgbuild.spec.text import Invalid, nearest, shown
@@ -134,5 +135,5 @@ def spec_summaries() -> list[Summary]:
 def _description(path: Path) -> str:
     for key, node in read_keys(path, []).items():
         if key.lower() == "description" and isinstance(node.value, str) and not node.null:
-            return "".join(filter(str.isprintable, " ".join(node.value.split())))
+            return printable(" ".join(node.value.split()))
     return ""

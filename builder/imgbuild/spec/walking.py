@@ -146,7 +146,7 @@ def _compile(line: str, path: Path) -> _Pattern:
     )
 
 
-class Tree(PosixPath):
+class ProjectPath(PosixPath):
     """A folder or a file of the user's, with the rules that apply to it."""
 
     rules: Sequence[Rules] = ()
@@ -157,16 +157,16 @@ class Snapshot(PosixPath):
     """A folder that holds only what `walk` gave, and so is not searched again."""
 
 
-def tree_at(path: Path, spec_folder: Path) -> Tree:
+def project_path(path: Path, spec_folder: Path) -> ProjectPath:
     """Give a path the rules of the project, of the spec's folder, and its own."""
-    tree, real = Tree(path), path.resolve()
+    tree, real = ProjectPath(path), path.resolve()
     tree.project = project_of(spec_folder)
     files = (it / IGNORE_FILE for it in dict.fromkeys([tree.project, spec_folder, real]))
     tree.rules = [Rules(it) for it in files if os.path.isfile(it)]
     return tree
 
 
-def ignored_by(tree: Tree, path: Path) -> Rules | None:
+def ignored_by(tree: ProjectPath, path: Path) -> Rules | None:
     """Return the rules that leave a path out. A folder may still hold something that they keep."""
     above = (it for it in tree.rules if path.is_relative_to(it.path.parent))
     return next((it for it in above if it.ignores(it.at(path)[0], is_file=path.is_file())), None)
@@ -179,7 +179,7 @@ def walk(
 
     Unless `judge`, credentials are not looked for. `skips` leaves out more, a folder with all in it.
     """
-    tree, real = top if isinstance(top, Tree) else Tree(top), Path(os.path.realpath(top))
+    tree, real = top if isinstance(top, ProjectPath) else ProjectPath(top), Path(os.path.realpath(top))
     own_cache = os.path.realpath(cache_root())
     # `.aws/credentials` is told by its folder, which may be the one that is copied.
     origin = tree.project if tree.project and real.is_relative_to(tree.project) else real.parent
@@ -323,7 +323,7 @@ def checked_copy(source: str, target: str, folder: Path, workdir: str | None) ->
     if not path.is_relative_to(project):
         raise _outside(source)
     _check_place(path, folder, project)
-    tree = tree_at(path, folder)
+    tree = project_path(path, folder)
     for place in (path, path.resolve()):
         if (rules := ignored_by(tree, place)) and (place.is_symlink() or not _keeps_within(tree)):
             raise Invalid(
@@ -335,7 +335,7 @@ def checked_copy(source: str, target: str, folder: Path, workdir: str | None) ->
     return Copy(tree, target)
 
 
-def _keeps_within(tree: Tree) -> bool:
+def _keeps_within(tree: ProjectPath) -> bool:
     return tree.is_dir() and bool(walk(tree, judge=False))
 
 
