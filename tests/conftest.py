@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from support.caches import share_downloads
 from support.cli import ROOT
 
 pytest_plugins = [
@@ -27,22 +28,37 @@ settings.register_profile("seeded", derandomize=True, max_examples=60, deadline=
 settings.load_profile("seeded")
 
 
-def pytest_sessionstart():
-    """Where PYTHONDONTWRITEBYTECODE is set, each command would compile every file that has been edited."""
+def pytest_configure(config):
+    """The processes of a parallel run inherit the folder from the first."""
+    # Where PYTHONDONTWRITEBYTECODE is set, each command would compile every file that has been edited.
     compileall.compile_dir(ROOT / "builder", quiet=2)
+    if not os.environ.get("IMGBUILD_TEST_CACHE"):
+        os.environ["IMGBUILD_TEST_CACHE"] = folder = tempfile.mkdtemp(prefix="imgbuild-test-")
+        config.add_cleanup(lambda: shutil.rmtree(folder, ignore_errors=True))
+
+
+@pytest.fixture(scope="session")
+def run_cache():
+    """The cache that all processes of the run share; never the user's own.
+
+    IMGBUILD_TEST_CACHE names a folder to keep between runs.
+    """
+    folder = Path(os.environ["IMGBUILD_TEST_CACHE"]).absolute()
+    folder.mkdir(exist_ok=True)
+    # Some tests run its programs as another user.
+    folder.chmod(0o755)
+    return folder
 
 
 @pytest.fixture(scope="session", autouse=True)
-def shared_cache():
-    """One cache for the run, so that each download happens once; never the user's own.
+def shared_cache(run_cache):
+    """The cache of this process's tests. No test asks a public registry for a base.
 
-    IMGBUILD_TEST_CACHE names a folder to keep between runs. No test asks a public registry for a base.
+    In a parallel run, each process has its own images, since tests move tags and prune.
     """
-    kept = os.environ.get("IMGBUILD_TEST_CACHE")
-    cache = Path(kept or tempfile.mkdtemp(prefix="imgbuild-test-"))
-    # Some tests run its programs as another user.
-    cache.mkdir(exist_ok=True)
-    cache.chmod(0o755)
+    cache = run_cache / os.environ.get("PYTEST_XDIST_WORKER", "")
+    if not cache.exists():
+        share_downloads(run_cache, cache)
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith("IMGBUILD_")]:
             if not name.startswith("IMGBUILD_TEST_"):
@@ -50,8 +66,6 @@ def shared_cache():
         patch.setenv("IMGBUILD_CACHE", str(cache))
         patch.setenv("IMGBUILD_BASE_SOURCE", "bootstrap")
         yield cache
-    if not kept:
-        shutil.rmtree(cache, ignore_errors=True)
 
 
 @pytest.fixture
@@ -79,12 +93,29 @@ if os.environ.get("IMGBUILD_TEST_INDEX"):
     TIERS["network"].add("recording")
 
 
+# While one process makes the os stage, the others have work that needs none. The shortest tests come last.
+FIRST = ("build/test_build.py", "probe", "solve", "build", "base", "remote", "repair", "engine", "publish")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         for marker, fixtures in TIERS.items():
             if fixtures.intersection(item.fixturenames):
                 item.add_marker(marker)
+        # Tests that share a costly fixture stay in one process.
+        group = "probe" if "environments" in item.fixturenames else _place(item)
+        item.add_marker(pytest.mark.xdist_group(group))
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        items.sort(key=_turn)
+
+
+def _place(item):
+    return item.path.relative_to(item.config.rootpath).as_posix().removeprefix("tests/")
+
+
+def _turn(item):
+    return next((turn for turn, start in enumerate(FIRST) if _place(item).startswith(start)), len(FIRST))
 
 
 @pytest.fixture(autouse=True)

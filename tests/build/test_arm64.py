@@ -4,9 +4,9 @@ import json
 
 import pytest
 
+from support.caches import copy_cache
 from support.emulation import own_handlers
 from support.engines import remove_storage
-from support.images import copy_cache
 
 pytestmark = pytest.mark.engine
 

@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 import signal
 import subprocess
 import time
@@ -11,8 +10,9 @@ from imgbuild.build.pipeline import Options, build_image
 from imgbuild.image import assembly, stages
 from imgbuild.oci.store import Store
 from imgbuild.spec.loading import load_spec
+from support.caches import copy_cache
 from support.cli import COMMAND
-from support.images import Project, copy_cache
+from support.images import Project
 
 pytestmark = pytest.mark.engine
 
@@ -47,7 +47,7 @@ def test_an_unchanged_build_starts_no_container(small_image, monkeypatch):
 
 def test_an_unchanged_build_needs_no_engine(small_image, shared_cache, tmp_path):
     cache = copy_cache(shared_cache, tmp_path / "cache")
-    shutil.rmtree(cache / "tools")
+    (cache / "tools").unlink()
     bare = Project(small_image.project.folder, env={"IMGBUILD_CACHE": str(cache), "PATH": str(tmp_path)})
     result = bare("build", "small", "--no-probe", "--json")
     assert json.loads(result.stdout)["image_id"] == small_image.result["image_id"]

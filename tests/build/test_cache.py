@@ -8,8 +8,9 @@ import subprocess
 import pytest
 
 from imgbuild.oci.store import Store
+from support.caches import copy_cache, share_downloads
 from support.engines import remove_storage, require_root
-from support.images import Project, copy_cache
+from support.images import Project
 from support.registries import running_registry
 
 pytestmark = pytest.mark.engine
@@ -24,7 +25,7 @@ def project_on(cache, folder):
 def small(small_image, shared_cache, tmp_path_factory):
     """A cache that holds one image. A registry has its OS layers, which would take a minute to make again."""
     folder = tmp_path_factory.mktemp("cached")
-    shutil.copytree(shared_cache / "tools/podman", folder / "cache/tools/podman", symlinks=True)
+    share_downloads(shared_cache, folder / "cache")
     with running_registry() as registry:
         project = project_on(folder / "cache", folder / "project")
         project.cache, project.remote = folder / "cache", f"{registry.host}/gpu"
@@ -37,7 +38,7 @@ def small(small_image, shared_cache, tmp_path_factory):
 
 @pytest.fixture
 def alone(small, tmp_path):
-    yield project_on(copy_cache(small.cache, tmp_path / "caches/first"), tmp_path / "project")
+    yield project_on(copy_cache(small.cache, tmp_path / "caches/first", portable=True), tmp_path / "project")
     remove_storage(tmp_path / "caches")
 
 

@@ -17,6 +17,7 @@ from imgbuild.oci.model import Image
 from imgbuild.oci.reading import read_files, read_layer
 from imgbuild.oci.store import Store
 from imgbuild.publish.signing import find_cosign
+from support.caches import share_downloads
 from support.engines import remove_storage
 from support.fronts import Reply, front
 from support.images import Project
@@ -74,8 +75,7 @@ def release(podman, small_image, tmp_path_factory):
 def runner(release, shared_cache, tmp_path):
     """The same checkout, on a machine with an empty cache and an empty engine."""
     shutil.copytree(release.project.folder, tmp_path / "project")
-    tools = shared_cache / "tools/podman"
-    shutil.copytree(tools, tmp_path / "cache/tools/podman", ignore=shutil.ignore_patterns("prefix"))
+    share_downloads(shared_cache, tmp_path / "cache")
     release.index.requests.clear()
     yield Project(
         tmp_path / "project", env={"IMGBUILD_CACHE": str(tmp_path / "cache"), "IMGBUILD_ENGINE": "podman"}

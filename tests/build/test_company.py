@@ -12,10 +12,10 @@ from imgbuild.engine.jobs import loaded, temporary_tag
 from imgbuild.engine.model import Build
 from imgbuild.image.base import base_image
 from imgbuild.oci.store import Store
+from support.caches import copy_cache
 from support.cli import COMMAND
 from support.engines import remove_storage, require_root
 from support.firewall import PASSWORD, firewall
-from support.images import copy_cache
 from support.locks import BOOKWORM
 from support.registries import push_image
 from support.wheels import make_wheel
@@ -101,7 +101,7 @@ def test_a_fetched_cache_builds_on_another_machine_with_no_network(project, tmp_
     project.spec("carried", "apt: [hello]\npackages: [six==1.16.0]")
     project("fetch", "carried")
 
-    carried = copy_cache(shared_cache, tmp_path / "other machine")
+    carried = copy_cache(shared_cache, tmp_path / "other machine", portable=True)
     Store(carried / "oci").untag("localhost/imgbuild/carried:latest")
 
     # With no engine on the other machine, the embedded Podman is installed from the cache too.

@@ -66,7 +66,7 @@ def installed(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def flagship(podman, installed, tmp_path_factory):
+def flagship(podman, small_image, installed, tmp_path_factory):
     folder = tmp_path_factory.mktemp("elsewhere")
     env = {**os.environ, **podman.env, "PYTHONPATH": str(installed)}
     command = [sys.executable, "-c", MEASURED, "build", NAME]

@@ -103,7 +103,7 @@ def placed_packages(project, index):
 
 
 @pytest.mark.parametrize("fixture", ["podman", pytest.param("docker_classic", marks=pytest.mark.extended)])
-def test_the_spliced_image_equals_the_plain_one(request, tmp_path, fixture, served):
+def test_the_spliced_image_equals_the_plain_one(request, small_image, tmp_path, fixture, served):
     project = Project(tmp_path, request.getfixturevalue(fixture))
     # Docker 20.10 cannot take the network from one step.
     places, keys = placed_packages(project, served) if fixture == "podman" else ("", "")

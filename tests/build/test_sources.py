@@ -16,7 +16,8 @@ from imgbuild.oci.store import Store
 from imgbuild.publish.sbom import InstalledPackages, make_sbom
 from imgbuild.solve.search import PYTHONS
 from imgbuild.spec.loading import load_spec
-from support.images import architectures_in, copy_cache
+from support.caches import copy_cache
+from support.images import architectures_in
 from support.solving import stack_of
 from support.sources import commit, compiled_sources, make_archive, project_files
 

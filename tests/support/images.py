@@ -2,16 +2,17 @@
 
 import hashlib
 import json
-import shutil
 import textwrap
 from dataclasses import dataclass, field
 from pathlib import Path
 
 import pytest
+from filelock import FileLock
 
 from imgbuild.check.elf import read_containers, read_elf
 from imgbuild.oci.reading import member_path, read_files, read_layer
 from imgbuild.oci.store import Store
+from support.caches import copy_stages
 from support.cli import imgbuild
 
 SMALL = "cuda: 12.1\ncudnn: none\nlibraries: [cudart]\n"
@@ -61,29 +62,24 @@ class SmallImage:
 
 
 @pytest.fixture(scope="session")
-def small_image(podman, tmp_path_factory):
-    """Built and probed on the `podman` fixture. It also keeps the os stage's layers in that engine."""
-    project = Project(tmp_path_factory.mktemp("small"), podman)
+def small_image(podman, run_cache, tmp_path_factory):
+    """Built and probed on the `podman` fixture. It also keeps the os stage's layers in that engine.
+
+    The first process of a run makes the base and the os stage, and the others take them from it.
+    """
+    project, first = Project(tmp_path_factory.mktemp("small"), podman), Store(run_cache / "first-stages")
     project.spec("small")
-    result = json.loads(project("build", "small", "--json").stdout)
+    with FileLock(run_cache / "first-stages.lock"):
+        copy_stages(first, Store())
+        # With a hash seed of its own, so that a test that builds it again compares two.
+        result = json.loads(project("build", "small", "--json", fresh=True).stdout)
+        copy_stages(Store(), first)
     return SmallImage("small", result["image"], project, result)
 
 
 @pytest.fixture
 def project(tmp_path, podman, small_image):
     return Project(tmp_path / "project", podman)
-
-
-def copy_cache(cache, target):
-    """What a small image needs, and the embedded Podman. The other tests' gigabytes stay behind."""
-
-    def large(folder, names):
-        paths = [Path(folder, name) for name in names]
-        return [path.name for path in paths if path.is_file() and path.stat().st_size > 100e6]
-
-    for part in ("oci", "scans", "tools/podman"):
-        shutil.copytree(cache / part, target / part, symlinks=True, ignore=large)
-    return target
 
 
 def file_tree(image):
