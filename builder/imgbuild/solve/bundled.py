@@ -6,6 +6,7 @@ themselves, or `cuda` does, and never as the way out of a conflict about CUDA.
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import NamedTuple
 
 from packaging.version import Version
@@ -17,9 +18,7 @@ from imgbuild.fetch.evidence import Contents, build_of
 from imgbuild.fetch.rules import BUNDLED_CODE, PROJECTS, bundled_cuda, bundled_cudnn
 from imgbuild.solve.problem import Adjustment, Mismatch, Pairing, Problem
 from imgbuild.solve.target import minor_of, starts_with
-from imgbuild.solve.uv import Failure, Request, Resolution
-
-FIRST_WITH_WHEELS = Version("11.7")
+from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable
 
 
 class Bundle(NamedTuple):
@@ -56,9 +55,24 @@ def find_bundle(problem: Problem) -> Bundle | None:
     if not usable:
         return None
     named = [it for it in usable if typed and starts_with(it.cuda, str(minor_of(typed)))]
-    if named and Version(typed or "0") < FIRST_WITH_WHEELS and typed != "11":
+    if named and lacks_wheels(typed):
         request = request.constrained(f"torch<={named[-1].torch.public}")
     return Bundle.of(problem.resolve(request).versions.get("torch"))
+
+
+def bundle_at_issue(problem: Problem) -> Bundle | None:
+    """Return the one that a refused spec is about, even if this Python has no wheel of it."""
+    with suppress(Unsolvable):
+        if found := find_bundle(problem):
+            return found
+    admitted = admitted_bundles(problem)
+    is_all = "torch" in problem.local or len(admitted) == len(problem.wanted_versions("torch"))
+    return admitted[-1] if admitted and is_all else None
+
+
+def lacks_wheels(cuda: str | None) -> bool:
+    """Tell whether a spec's `cuda` is from before NVIDIA's wheels."""
+    return cuda is not None and cuda != "11" and Version(cuda) < Version("11.7")
 
 
 def bundle_mismatches(problem: Problem, bundle: Bundle) -> Iterator[Mismatch]:
@@ -114,18 +128,32 @@ def unshared_need(problem: Problem, found: Resolution, name: str, contents: Cont
     return f"links to {lacking[0]}" if lacking and offered else None
 
 
-def newer_gpus_notice(bundle: Bundle) -> str:
-    """Say what somebody with an A100 should do about a stack on CUDA 10."""
-    project, torch = PROJECTS["torch"], bundle.torch.public
-    lines = [
-        f"{bundle}, so the image does not run on an A100, an RTX 3090 or any later GPU. "
-        "Name yours under `gpus` to get the nearest torch that does."
-    ]
-    builds = (Version(it) for rule in project.matching(bundle.torch) for it in rule.other_builds.split())
-    if cuda := next((it for it in builds if it.major >= 11), None):
-        address = project.index.format(cuda=f"{cuda.major}{cuda.minor}")
-        lines.append(
-            f"PyTorch's own index has had torch {torch} for CUDA {cuda} (not checked here). To try it:\n"
-            f"  indexes: {{torch: {address}, torchvision: {address}, torchaudio: {address}}}"
+def other_build(problem: Problem, bundle: Bundle) -> list[str]:
+    """Give the lines for this torch from PyTorch's own index, if it has had one that meets the spec."""
+    project = PROJECTS["torch"]
+    if problem.is_other_build("torch") or bundle.torch.local:
+        return []
+    names = [name for name, it in PROJECTS.items() if it.index == project.index]
+    names = [name for name in names if name == "torch" or name in problem.requirements]
+    minors = (Version(it) for rule in project.matching(bundle.torch) for it in rule.other_builds.split())
+    for cuda in (it for it in minors if problem.spec.cuda or it.major >= 11):
+        digits = f"{cuda.major}{cuda.minor}"
+        other = Bundle(Version(f"{bundle.torch}+cu{digits}"), cuda)
+        if not any(bundle_mismatches(problem, other)):
+            pairs = ", ".join(f"{name}: {project.index.format(cuda=digits)}" for name in names)
+            return [
+                f"PyTorch's own index has had {other.torch} (not checked here). To try it, add:",
+                f"  indexes: {{{pairs}}}",
+            ]
+    return []
+
+
+def bundle_notices(problem: Problem, found: Resolution) -> Iterator[str]:
+    """Tell somebody who has not named a GPU that most of today's will not do."""
+    bundle = Bundle.of(found.versions.get("torch"))
+    if bundle and bundle.cuda.major < 11 and not problem.spec.gpus:
+        text = (
+            f"{bundle}, so the image does not run on an A100, an RTX 3090 or any later GPU. "
+            "Name yours under `gpus` to be offered the nearest torch that does."
         )
-    return "\n".join(lines)
+        yield "\n".join([text, *([] if problem.spec.cuda else other_build(problem, bundle))])

@@ -5,11 +5,13 @@ from dataclasses import dataclass
 from itertools import groupby
 from typing import NamedTuple
 
+from packaging.requirements import Requirement
 from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
-from imgbuild.check.nvidia import named_major
-from imgbuild.fetch.rules import GPU_PARTS, PROJECTS, Rule, is_framework
+from imgbuild.check.nvidia import is_from_the_toolkit, named_major
+from imgbuild.fetch.rules import GPU_PARTS, PROJECTS, Rule, is_framework, loads_libraries
+from imgbuild.solve.bundled import Bundle, bundle_at_issue, bundle_mismatches
 from imgbuild.solve.pairings import (
     allowed_cudnns,
     allowed_minors,
@@ -30,6 +32,8 @@ class Cause(NamedTuple):
     """uv's own reasoning, where nothing in the tables explains the conflict."""
     roots: tuple[str, ...] = ()
     is_about_python: bool = False
+    bundle: Bundle | None = None
+    """The torch whose own CUDA is in the way."""
 
     def lines(self) -> list[str]:
         widths = [max((len(str(row[column])) for row in self.rows), default=0) for column in (0, 1)]
@@ -62,7 +66,9 @@ def find_cause(problem: Problem, failure: Failure) -> Cause:
         free, failure = Resolution(problem.request(), {}, {}), unaided.failure
     known = list(_known_packages(problem, free))
     cause = (
-        _conflicting_keys(problem)
+        _old_cuda(problem, known, failure, free)
+        or _conflicting_keys(problem)
+        or _before_its_gpu_part(problem)
         or _unusable_package(problem, known)
         or _no_common_pairing(problem, known)
         or _conflict(problem, failure, free)
@@ -142,6 +148,46 @@ def _mismatch_cause(
 ) -> Cause:
     rows = [(origin, who, ""), *([_key_row(problem, mismatch.key)] if mismatch.key != "packages" else [])]
     return Cause(f"{who} {mismatch.text}", rows, roots=roots)
+
+
+def _old_cuda(problem: Problem, known: list[_Known], failure: Failure, free: Resolution) -> Cause | None:
+    """Explain a spec whose torch has CUDA inside it, or whose `cuda` came only so."""
+    spec, bundle = problem.spec, bundle_at_issue(problem)
+    if bundle is None:
+        if allowed_minors(problem):
+            return None
+        if not free.versions:
+            return _conflict(problem, failure, free)
+        heading = f"there is no CUDA {spec.cuda} among NVIDIA's wheels, nor inside a torch that the spec has"
+        return Cause(heading, _key_rows(problem, "cuda"))
+
+    users = free.roots("torch")
+    own = [it for it in problem.packages if it.name == "torch"] or [
+        it for it in problem.packages if it.name in users
+    ]
+    rows, roots = [(it.origin, it.requirement, "") for it in own], tuple(it.name for it in own)
+    mismatches = list(bundle_mismatches(problem, bundle))
+    if "torch" not in problem.local and not problem.index.best_file("torch", bundle.torch, problem.target):
+        mismatches.append(Mismatch("python", f"has no wheel for Python {problem.target.python}"))
+    if mismatches:
+        keys = dict.fromkeys(it.key for it in mismatches if getattr(spec, it.key))
+        rows += [(spec.origin(key), spec.setting(key), "") for key in keys]
+        heading = f"{bundle}, and {' and '.join(it.text for it in mismatches)}"
+        return Cause(heading, rows, roots=roots, bundle=bundle)
+    if other := next((it for it in known if loads_libraries(it.name)), None):
+        rows.append(
+            (other.origin, other.title(other.versions[0], other.versions[-1]), "needs NVIDIA's wheels")
+        )
+        return Cause(
+            f"{bundle}, which {other.name} cannot use", rows, roots=(*roots, other.root), bundle=bundle
+        )
+    if cause := _unusable_package(problem, known):
+        return cause
+    # Beside uv's own answer, a failure that names NVIDIA's wheels comes of their ban.
+    is_about_cuda = failure.is_about_stack or (free.versions and any(map(is_from_the_toolkit, failure.names)))
+    cause = _conflict(problem, failure, free)
+    heading = f"{bundle}, which another package cannot use"
+    return cause._replace(heading=heading, bundle=bundle) if is_about_cuda else cause
 
 
 def _conflicting_keys(problem: Problem) -> Cause | None:
@@ -254,6 +300,20 @@ def _no_gpu_part(problem: Problem, minors: list[Version]) -> Cause | None:
                 *_key_rows(problem, "cuda", "gpus", "driver"),
             ]
             return Cause(f"{package.name} {what}", rows)
+    return None
+
+
+def _before_its_gpu_part(problem: Problem) -> Cause | None:
+    """Find a JAX from before its CUDA plug-in."""
+    for package in problem.packages:
+        parts = [Requirement(it[0]) for it in GPU_PARTS.get(package.name, {}).values()]
+        wanted = problem.wanted_versions(package.name) if parts else []
+        pin = problem.pins.get(package.name)
+        wanted = wanted or ([pin] if parts and pin else [])
+        if wanted and not any(version in part.specifier for version in wanted for part in parts):
+            heading = f"{package.name} {wanted[-1]} runs on the CPU alone with the default index's wheels"
+            what = f"its CUDA build is there as {parts[0]}"
+            return Cause(heading, [(package.origin, package.requirement, what)], roots=(package.name,))
     return None
 
 

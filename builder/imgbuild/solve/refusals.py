@@ -14,6 +14,7 @@ from imgbuild.fetch.rules import PROJECTS, RENAMED, is_framework
 from imgbuild.host import progress
 from imgbuild.lock import Lock
 from imgbuild.solve.archives import Stub, Unavailable
+from imgbuild.solve.bundled import bundle_mismatches, other_build
 from imgbuild.solve.causes import find_cause
 from imgbuild.solve.edits import Edits
 from imgbuild.solve.pairings import allowed_minors
@@ -31,11 +32,16 @@ def refusal(problem: Problem, failure: Failure, *, offers: bool = True) -> Refus
     progress.doing("looking for the cause of a conflict")
     cause = find_cause(problem, failure)
     movable = [name for name in cause.roots if name not in problem.local][:_MOST_SUSPECTS]
-    found = suggest(problem, movable, cause.is_about_python) if offers and not problem.trial else []
+    wanted = offers and not problem.trial
+    found = suggest(problem, movable, cause.is_about_python, cause.bundle) if wanted else []
 
     where = cause.rows[0][0] if cause.rows else problem.spec.origin("packages")
     own = [origin for origin, _, _ in cause.rows if origin.file == problem.spec.path]
-    remedy = [*_hints(problem, cause.roots, cause.failure), *_listed(found)]
+    if cause.bundle and any(bundle_mismatches(problem, cause.bundle)):
+        hints = other_build(problem, cause.bundle)
+    else:
+        hints = list(_hints(problem, cause.roots, cause.failure))
+    remedy = [*hints, *_listed(found)]
     if any(origin.file.suffix == ".lock" or origin.file.match("pylock*") for origin, _, _ in cause.rows):
         remedy.append("Make the change in pyproject.toml, then lock again with uv or Poetry.")
     return Refused(

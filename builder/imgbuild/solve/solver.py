@@ -19,6 +19,7 @@ from imgbuild.fetch.rules import PROJECTS, is_framework
 from imgbuild.host import progress
 from imgbuild.host.tasks import check_stopped
 from imgbuild.lock import FORMAT, Base, Lock, Stack, unless_the_same
+from imgbuild.solve.bundled import bundle_notices, lacks_wheels
 from imgbuild.solve.conda import CondaSolver
 from imgbuild.solve.edits import Edits
 from imgbuild.solve.held_back import HeldBack, far_behind, unchecked_wheels, why_held_back
@@ -66,6 +67,18 @@ class Solver:
 
     def solve(self, *, explain: bool) -> Solved:
         """Lock the spec. Without `explain`, Unsolvable takes the place of a refusal, which takes longer."""
+        spec = self._spec
+        if not _is_too_old(spec):
+            return self._solve(explain)
+        cause, origin = f"Python {spec.python} is not supported", spec.origin("python")
+        try:
+            self._solve(explain)
+        except Refused as error:
+            cause += f", and with {PYTHONS[0]} there is more to change\n{error.message}"
+            raise BadInput(cause, error.remedy, origin=origin) from None
+        raise BadInput(cause, f"This resolves:\n  python: {PYTHONS[0]}", origin=origin)
+
+    def _solve(self, explain: bool) -> Solved:
         spec, stacks = with_default_builds(self._spec), {}
         holds: list[HeldBack] = []
         notices: list[str] = []
@@ -79,6 +92,7 @@ class Solver:
                 )
             notices += [*far_behind(problem, solution), *unchecked_wheels(problem, solution)]
             notices += [*source_notices(problem, stack), *project_notices(spec, stack.python)]
+            notices += bundle_notices(problem, solution.resolution)
             holds += why_held_back(replace(problem, spec=spec), solution, self._start.upgrade)
         lock = self._lock(self._spec, self._start, stacks)
         return Solved(lock, tuple(dict.fromkeys(holds)), tuple(dict.fromkeys(notices)))
@@ -226,7 +240,13 @@ def _report_overridden_pins(spec: Spec, problem: Problem, stack: Stack) -> None:
         )
 
 
+def _is_too_old(spec: Spec) -> bool:
+    return spec.python is not None and Version(spec.python) < Version(PYTHONS[0])
+
+
 def _choose_python(spec: Spec, base: Base) -> str:
+    if _is_too_old(spec):
+        return PYTHONS[0]  # To find what to offer.
     if spec.python is None:
         return base.python if base.python in PYTHONS and base.python not in ENDED_PYTHONS else _USUAL_PYTHON
     if spec.python not in PYTHONS:
@@ -240,9 +260,10 @@ def _choose_python(spec: Spec, base: Base) -> str:
 
 def _check_spec(problem: Problem) -> None:
     spec = problem.spec
-    if spec.cuda and not allowed_minors(problem):
+    # An old torch may have these inside it, which only resolving can tell.
+    if spec.cuda and not allowed_minors(problem) and not (spec.packages and lacks_wheels(spec.cuda)):
         raise _unknown(spec, "cuda", "CUDA", spec.cuda, problem.toolkit.versions)
-    if spec.cudnn and spec.cudnn != "none":
+    if spec.cudnn and spec.cudnn != "none" and not (spec.packages and Version(spec.cudnn) < Version("8.5")):
         wheels = (CUDNN.wheel_for(major) for major in FAMILIES)
         versions = sorted({version for name in wheels for version in problem.index.versions(name, "x86_64")})
         if not any(starts_with(version, spec.cudnn) for version in versions):

@@ -15,7 +15,7 @@ from imgbuild.fetch.rules import BUNDLED_CODE, PROJECTS, bundled_cudnn, is_frame
 from imgbuild.host import progress
 from imgbuild.lock import ROLES, CondaPackage, LockedFile, Source, Stack, Wheel, with_nested
 from imgbuild.solve.archives import Candidate
-from imgbuild.solve.bundled import Bundle, newer_gpus_notice
+from imgbuild.solve.bundled import Bundle
 from imgbuild.solve.index import best_of, wheel_at
 from imgbuild.solve.needs import nvcc_users
 from imgbuild.solve.pairings import pairing_constraints
@@ -52,8 +52,6 @@ def make_stack(problem: Problem, solution: Solution, planner: Planner) -> Stack:
     code += [cudnn_code(solution.cudnn.release)] if solution.cudnn else []
     bundle = Bundle.of(versions["torch"]) if solution.pairing.is_bundled else None
     code += [BUNDLED_CODE] if bundle else []
-    if bundle and minor.major < 11 and not spec.gpus:
-        progress.warn(newer_gpus_notice(bundle))
     cudnn = bundled_cudnn(minor) if bundle else solution.cudnn
     gpus = tuple(row.name for row in ARCHITECTURES if all(runs_on(each, row.name) for each in code))
     newest_ptx = max([minor, *(Version(rule.built) for rule in rules if rule.built)])

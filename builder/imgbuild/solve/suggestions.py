@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from itertools import islice
 from typing import Any, NamedTuple
 
 from packaging.requirements import Requirement
@@ -12,6 +13,7 @@ from imgbuild.fetch.digest import named_libraries
 from imgbuild.fetch.rules import PROJECTS, RENAMED, is_framework
 from imgbuild.host import progress
 from imgbuild.lock import Lock, Stack
+from imgbuild.solve.bundled import Bundle
 from imgbuild.solve.edits import Edits, TryChange
 from imgbuild.solve.problem import Problem
 from imgbuild.solve.search import PYTHONS, is_a_year_older
@@ -20,6 +22,7 @@ from imgbuild.spec.model import Spec
 
 _MOST_SERIES = 8
 """Of a package that the tables do not know. Each costs a resolution."""
+_MOST_PYTHONS = 3
 _MOST_WORK = 4000
 """As `PackageIndex.work` counts it: some 25 resolutions of a large project, or 150 of a small one."""
 _STACK: dict[str, Any] = {"cuda": None, "cudnn": None}
@@ -73,7 +76,9 @@ def differences(spec: Spec, edits: Edits, lock: Lock, platform: str) -> Iterator
                 instead = f"{entry.name}{extras}=={version}" + (f" in {key}" if key != "packages" else "")
                 yield Difference(f"{entry.origin} ({entry.requirement})", instead, entry.name, f"=={version}")
     for key in edits.keys:
-        if key not in ("constraints", "overrides", "libraries") and getattr(spec, key):
+        if key == "python" and edits.keys[key] and not spec.python:
+            yield Difference(key, f"python: {stack.python}", key, stack.python)
+        elif key not in ("constraints", "overrides", "libraries") and getattr(spec, key):
             value = _agreeing(spec, key, stack) if key in (*_STACK, "driver", "python") else edits.keys[key]
             if value != getattr(spec, key):
                 instead = f"{key}: {value}" if value else f"no `{key}`"
@@ -98,12 +103,17 @@ def _agreeing(spec: Spec, key: str, stack: Stack) -> str | None:
     return str(locked) if typed.partition(".")[0] == major else major
 
 
-def suggest(problem: Problem, suspects: Sequence[str], python_matters: bool) -> list[str]:
+def suggest(
+    problem: Problem, suspects: Sequence[str], python_matters: bool, bundle: Bundle | None = None
+) -> list[str]:
     """List the offers. The likeliest are tried first, and once there is one, only so much work is done."""
     spec, trials = problem.spec, _Trials(problem, suspects)
     keys = [key for key in (*_STACK, "driver") if getattr(spec, key)]
     stack_keys = [key for key in keys if key in _STACK]
     frameworks = [name for name in problem.requirements if is_framework(name) and name in problem.direct]
+
+    if bundle and (near := list(trials.around(bundle))):
+        return _spelt(problem, near)
 
     jobs = [side(name) for name in suspects for side in (trials.renamed, trials.below, trials.above)]
     jobs += [trials.freeing([key]) for key in keys]
@@ -118,9 +128,17 @@ def suggest(problem: Problem, suspects: Sequence[str], python_matters: bool) -> 
         if all(it.name == "driver" for offer in found for it in offer):
             found += trials.freeing(together)
     found = found or list(trials.freeing([*tied, *keys])) or list(trials.loosest())
+    return _spelt(problem, found)
 
-    # An offer that has another within it is not the nearest.
+
+def _spelt(problem: Problem, found: list["Offer"]) -> list[str]:
     offers = [dict.fromkeys(it.instead for it in offer) for offer in found]
+    if problem.spec.python not in (None, problem.target.python):
+        # The spec's is too old, and these were tried on the oldest that there is.
+        for offer in offers:
+            if not any(line.startswith("python: ") for line in offer):
+                offer[f"python: {problem.target.python}"] = None
+    # An offer that has another within it is not the nearest.
     nearest = (it for it in offers if not any(other.keys() < it.keys() for other in offers))
     return list(dict.fromkeys(" and ".join(it) for it in nearest))
 
@@ -192,6 +210,33 @@ class _Trials:
             edits = Edits({name: "" for name in names if name not in keys}, keys=keys)
             yield from self._offer(edits, self._try(edits))
 
+    def around(self, bundle: Bundle) -> Iterator[Offer]:
+        """Suggest a torch 1 with the CUDA inside it, and the first torch that takes NVIDIA's wheels."""
+        problem = self._problem
+        yield from self._on_its_python(bundle.torch, Edits(keys=_STACK))
+        later = (it for it in problem.versions("torch") if it > bundle.torch and not Bundle.of(it))
+        for torch in {it.release[:2]: it for it in later}.values():
+            ranges = dict.fromkeys(problem.requirements, "") | {"torch": f"=={torch}"}
+            if offers := list(self._on_its_python(torch, Edits(ranges, [f"torch=={torch}"], _STACK))):
+                yield from offers
+                return
+
+    def _on_its_python(self, torch: Version, edits: Edits) -> Iterator[Offer]:
+        """Try a change on the nearest Pythons for which that torch has a wheel."""
+        index, target = self._problem.index, self._problem.target
+        usable = (it for it in self._pythons() if index.best_file("torch", torch, replace(target, python=it)))
+        for python in islice(usable, _MOST_PYTHONS):
+            moved = (
+                edits if python == target.python else replace(edits, keys={**edits.keys, "python": python})
+            )
+            if not self._is_spent() and (offers := list(self._offer(moved, self._try(moved)))):
+                yield from offers
+                return
+
+    def _pythons(self) -> list[str]:
+        own = Version(self._problem.target.python).minor
+        return sorted(PYTHONS, key=lambda each: abs(Version(each).minor - own))
+
     def loosest(self) -> Iterator[Offer]:
         for edits, lock in loosened(self._spec, self._problem.try_change):
             if offers := list(self._offer(edits, lock)):
@@ -199,8 +244,7 @@ class _Trials:
                 return
 
     def python(self) -> Iterator[Offer]:
-        own = Version(self._problem.target.python).minor
-        for python in sorted(PYTHONS, key=lambda each: abs(Version(each).minor - own))[1:]:
+        for python in self._pythons()[1:]:
             found = None if self._is_spent() else self._try(Edits(keys={"python": python}))
             if found and not self._reaches_far_back(found):
                 yield [Difference("python", f"python: {python}", "python", python)]

@@ -1,0 +1,157 @@
+"""torch 1, whose wheel has CUDA inside it. The stand-ins have the real numbers, which the rules go by."""
+
+import pytest
+
+from imgbuild.errors import BadInput
+from imgbuild.image.recipe import Recipe
+from imgbuild.solve.update import ensure_lock
+from support.indexes import serve_index
+from support.solving import LINUX, offers, stack_of
+from support.wheels import elf, make_wheel
+
+OLD, NEW = (f"cp{it}-cp{it}-manylinux1_x86_64" for it in (310, 311))
+PYTHON = "python: '3.10' | "
+TO_TURING = ("sm_37", "sm_50", "sm_52", "sm_60", "sm_61", "sm_70", "sm_75")
+NVIDIAS = {"cuda-runtime": "11.7.99", "cuda-nvrtc": "11.7.99", "cublas": "11.10.3.66", "cudnn": "8.5.0.96"}
+
+
+def bundling(folder, version, cudart="10.2"):
+    files = {"torch/__init__.py": "", f"torch/lib/libcudart-80664282.so.{cudart}": elf()}
+    return make_wheel(folder, "torch", version, files, tag=OLD)
+
+
+@pytest.fixture(autouse=True)
+def old(tiny, monkeypatch):
+    monkeypatch.setattr("imgbuild.solve.stack.python_packages", lambda *_: ())
+    for name, version in NVIDIAS.items():
+        make_wheel(tiny.folder, f"nvidia-{name}-cu11", version, tag=LINUX)
+    pins = [f"nvidia-{name}-cu11=={version}" for name, version in NVIDIAS.items()]
+    for torch, vision in (("1.11.0", "0.12.0"), ("1.12.1", "0.13.1"), ("1.13.1", "0.14.1")):
+        make_wheel(tiny.folder, "torchvision", vision, requires=[f"torch=={torch}", "pillow"], tag=OLD)
+    for version in ("1.11.0", "1.12.1"):
+        bundling(tiny.folder, version)
+    for tag in (OLD, NEW):
+        make_wheel(tiny.folder, "torch", "1.13.1", requires=pins, tag=tag)
+    for name, versions in {
+        "numpy": "1.23.5 1.26.4 2.0",
+        "setuptools": "69.0 80.0",
+        "pillow": "9.5 11.0",
+    }.items():
+        for version in versions.split():
+            make_wheel(tiny.folder, name, version)
+    make_wheel(tiny.folder, "nvidia-nccl-cu11", "2.14.3", tag=LINUX)
+    return tiny
+
+
+def extension(index, *links):
+    make_wheel(index.folder, "ops", "1", {"ops/__init__.py": "", "ops/_C.so": elf(links)}, tag=LINUX)
+
+
+def test_the_cuda_inside_torch_is_the_only_one(write, capsys):
+    spec = write(PYTHON + "packages: [torchvision==0.12.0]")
+    lock = ensure_lock(spec)
+    stack, recipe = stack_of(lock), Recipe(spec, lock, "linux/amd64")
+    assert (stack.cuda, stack.cudnn, stack.bundled_by, stack.driver) == ("10.2", "7.6.5", "torch", "440.33")
+    assert stack.gpus == TO_TURING
+    assert stack.packages == {
+        "torch": "1.11.0",
+        "torchvision": "0.12.0",
+        "numpy": "1.23.5",
+        "setuptools": "69.0",
+        "pillow": "9.5",
+    }
+    assert {"nvidia-cuda-runtime-cu11<0", "nvidia-cublas-cu12<0", "torch==1.11.0"} <= set(stack.constraints)
+    assert recipe.env["NVIDIA_REQUIRE_CUDA"] == "cuda>=10.2"
+    assert (recipe.labels["imgbuild.cuda"], recipe.labels["imgbuild.driver"]) == ("10.2", "440.33")
+    assert capsys.readouterr().err.count("does not run on an A100") == 1
+
+
+def test_what_an_old_torch_only_prefers_gives_way_to_a_pin(solve):
+    stack = solve(PYTHON + "packages: [torch==1.11.0, numpy==1.26.4, pillow]")
+    assert (stack.packages["numpy"], stack.packages["pillow"]) == ("1.26.4", "9.5")
+
+
+def test_cuda_10_asks_for_the_torch_that_has_it(solve):
+    assert solve(PYTHON + "cuda: 10.2.89 | cudnn: 7 | packages: [torch]").packages["torch"] == "1.12.1"
+
+
+def test_1_13_takes_nvidias_wheels(solve):
+    stack = solve(PYTHON + "libraries: [] | gpus: [A100] | packages: [torch<2]")
+    assert (stack.cuda, stack.cudnn, stack.bundled_by) == ("11.7.1", "8.5.0.96", "")
+    assert stack.gpus == (*TO_TURING[1:], "sm_80", "sm_86")
+
+
+def test_no_conflict_ends_in_a_bundled_cuda(refuse):
+    assert "driver: 450" in offers(refuse(PYTHON + "libraries: [] | driver: 440 | packages: [torch]"))[0]
+
+
+@pytest.mark.parametrize("pin", ["==1.12.1+cu113", ""])
+def test_a_build_from_pytorchs_index_has_the_cuda_of_its_label(write, tmp_path, pin):
+    bundling(tmp_path / "own", "1.12.1+cu113", "11.0")
+    with serve_index(tmp_path / "own") as own:
+        keys = f"cuda: 11.3 | cudnn: 8 | gpus: [A100] | indexes: {{torch: '{own.url}'}} | "
+        spec = write(f"{PYTHON}{keys}packages: [torch{pin}]")
+        lock = ensure_lock(spec)
+    stack = stack_of(lock)
+    assert (stack.cuda, stack.cudnn, stack.bundled_by) == ("11.3", "8", "torch")
+    assert (stack.driver, stack.ptx_driver) == ("450.80.02", "465.19.01")
+    assert stack.gpus == (*TO_TURING, "sm_80", "sm_86")
+    assert sorted(stack.packages) == ["numpy", "setuptools", "torch"]
+    assert Recipe(spec, lock, "linux/amd64").env["NVIDIA_REQUIRE_CUDA"] == "cuda>=11.0"
+
+
+def test_an_extension_may_link_to_the_runtime_that_torch_brings(old, solve):
+    extension(old, "libcudart.so.10.2")
+    assert solve(PYTHON + "packages: [torch==1.11.0, ops]").bundled_by == "torch"
+
+
+def test_but_not_beside_nvidias_wheels(old, refuse):
+    extension(old, "libcudart.so.10.2")
+    assert "ops 1 links to libcudart.so.10.2, and the stack has CUDA 12" in refuse(
+        "cuda: 12.1 | libraries: [] | packages: [ops]"
+    )
+
+
+def test_a_package_that_needs_more_of_cuda_gets_no_second_copy(old, refuse):
+    extension(old, "libcurand.so.10")
+    message = refuse(PYTHON + "libraries: [] | packages: [torch==1.11.0, ops]")
+    assert "ops 1 links to libcurand.so.10, and the only CUDA is the 10.2 inside torch" in message
+
+
+def test_nor_does_a_framework(old, refuse):
+    make_wheel(old.folder, "tensorflow", "2.10.1", tag=LINUX)
+    message = refuse(PYTHON + "packages: [torch==1.11.0, tensorflow]")
+    assert "torch 1.11.0 has its own CUDA 10.2 inside it, which tensorflow cannot use" in message
+
+
+NEWER = "torch==1.13.1 and torchvision==0.14.1"
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause", "expected"),
+    [
+        (PYTHON + "cuda: 11.3", "cannot use CUDA 11.3", ["cuda: 10.2", f"{NEWER} and cuda: 11.7"]),
+        (PYTHON + "gpus: [A100]", "has no code for sm_80 (a100)", [NEWER]),
+        (PYTHON + "cuda: 11.3 | gpus: [A100]", "cannot use CUDA 11.3", [f"{NEWER} and cuda: 11.7"]),
+        (
+            "cuda: 11.3",
+            "has no wheel for Python 3.11",
+            ["cuda: 10.2 and python: 3.10", f"{NEWER} and cuda: 11.7 and python: 3.10"],
+        ),
+    ],
+)
+def test_one_message_offers_the_nearest_to_the_authors_stack(refuse, keys, cause, expected):
+    message = refuse(keys + " | libraries: [] | packages: [torch==1.11.0, torchvision==0.12.0]")
+    assert "torch 1.11.0 has its own CUDA 10.2 inside it, and " in message
+    assert cause in message
+    assert sorted(offers(message)) == sorted(expected)
+    assert ("download.pytorch.org/whl/cu113" in message) == ("11.3" in keys)
+
+
+def test_a_python_before_3_8_is_told_what_resolves(old, refuse):
+    make_wheel(old.folder, "six", "1.16")
+    message = refuse("python: 3.7 | cuda: 12.1 | libraries: [] | packages: [six]", BadInput)
+    assert "app.yaml:1: Python 3.7 is not supported" in message
+    assert offers(message) == ["python: 3.8"]
+    message = refuse("python: 3.6 | cuda: 11.3 | libraries: [] | packages: [torch==1.11.0]", BadInput)
+    assert "cuda: 10.2 and python: 3.10" in offers(message)
