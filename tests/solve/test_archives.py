@@ -11,7 +11,7 @@ from imgbuild.lock import read_lock
 from imgbuild.solve.pins import Upgrade
 from imgbuild.solve.update import ensure_lock, update_lock
 from support.indexes import serve_index
-from support.solving import stack_of
+from support.solving import LINUX, offers, stack_of
 from support.sources import make_archive
 from support.wheels import make_wheel
 
@@ -138,6 +138,80 @@ def test_source_builds_a_release_that_has_a_wheel_and_reports_an_idle_entry(tiny
     stack = solve(CUDA + "packages: [both] | source: {both: {env: {A: b}}, typo: }")
     assert (list(sources(stack)), "both" in [it.name for it in stack.wheels]) == (["both"], False)
     assert "`source` has no effect on typo: nothing installs it" in capsys.readouterr().err
+
+
+def test_a_range_that_only_the_setuptools_of_its_day_took(tiny, solve):
+    info = "Metadata-Version: 2.2\nName: gym\nVersion: 1.0\nRequires-Dist: cv (>=3.)\n"
+    tiny.archive("gym", "1.0", "2021-10-01", files={"setup.py": "", "PKG-INFO": info})
+    tiny.release("cv", "3.1", "2021-01-01")
+    assert solve(CUDA + "packages: [gym]").packages["cv"] == "3.1"
+
+
+RUST = {"build_requires": ["setuptools-rust"], "more": {"Cargo.toml": ""}}
+
+
+def test_an_archive_in_rust_gives_way_to_a_wheel(tiny, solve):
+    tiny.release("lexer", "1.0", "2021-01-01", tag=LINUX)
+    for version in ("2.0", "2.1"):
+        tiny.archive("lexer", version, "2026-07-01", **RUST)
+    stack = solve(CUDA + "packages: [lexer]")
+    assert (stack.packages["lexer"], stack.sources) == ("1.0", ())
+    assert "/files/lexer-2.0.tar.gz" not in dict(tiny.requests)
+
+
+def test_rust_is_refused_with_the_release_and_the_python_that_have_a_wheel(tiny, refuse):
+    tiny.release("app", "1.0", "2026-01-01", requires=["lexer<2"])
+    tiny.release("app", "1.1", "2026-02-01", requires=["lexer>=2"])
+    tiny.release("lexer", "1.0", "2026-01-01", tag="cp310-cp310-manylinux_2_17_x86_64")
+    tiny.archive("lexer", "1.0", "2026-01-01", **RUST)
+    tiny.release("lexer", "2.0", "2026-02-01", tag=LINUX)
+    message = refuse(CUDA + "packages: [app==1.0]")
+    assert "lexer has no wheel for Python 3.11, and its source needs Rust" in message
+    assert set(offers(message)) == {"app==1.1", "python: 3.10"}
+
+
+def test_a_requirement_that_was_chosen_for_the_publishers_cuda_is_chosen_again(tiny, solve):
+    script = "import torch\nsetup(install_requires=[f'core_cu{torch.version.cuda[:2]}==1.0'])"
+    info = "Metadata-Version: 2.1\nName: engine\nVersion: 1.0\nRequires-Dist: core_cu13==1.0\n"
+    tiny.archive("engine", "1.0", "2026-07-01", files={"setup.py": script, "PKG-INFO": info})
+    for name in ("core-cu12", "core-cu13", "ninja", "packaging", "numpy"):
+        tiny.release(name, "1.0", "2022-01-01")
+    tiny.release("torch", "2.3.1", "2024-06-01", tag=LINUX)
+    packages = solve("cuda: 12.1 | libraries: [] | packages: [engine]").packages
+    assert ("core-cu12" in packages, "core-cu13" in packages) == (True, False)
+
+
+def kernels(flags):
+    script = f"setup(ext_modules=[CUDAExtension('k', {flags!r})])"
+    return {"more": {"setup.py": script, "k.cu": ""}}
+
+
+@pytest.fixture
+def no_conda(monkeypatch):
+    monkeypatch.setattr("imgbuild.solve.planning.compiler_packages", lambda *_: ())
+
+
+def test_kernels_on_cuda_11_are_refused_with_a_cuda_that_has_nvcc(tiny, refuse, no_conda):
+    tiny.release(
+        "cuda-toolkit",
+        "11.8.0",
+        "2022-10-01",
+        requires=["nvidia-cuda-runtime-cu11==11.8.89; extra == 'cudart'"],
+    )
+    tiny.release("nvidia-cuda-runtime-cu11", "11.8.89", "2022-10-01", tag=LINUX)
+    tiny.archive("splat", "1.0", "2026-07-01", **kernels([]))
+    message = refuse("cuda: 11.8 | cudnn: none | libraries: [] | packages: [splat]")
+    assert "splat has kernels to compile, and there is no nvcc for CUDA 11" in message
+    assert offers(message) == ["cuda: 12.1"]
+
+
+def test_a_lock_claims_only_the_gpus_in_a_packages_own_list(tiny, solve, refuse, no_conda):
+    tiny.archive(
+        "conv", "1.0", "2026-07-01", **kernels(["arch=compute_75,code=sm_75", "arch=compute_80,code=sm_80"])
+    )
+    assert "conv has no kernels for sm_70" in refuse(CUDA + "packages: [conv] | gpus: [V100]")
+    assert solve(CUDA + "packages: [conv]").gpus == ("sm_75", "sm_80", "sm_86", "sm_89")
+    assert solve(CUDA + "packages: [conv] | gpus: [H100]").gpus == ("sm_90",)
 
 
 def link(name, target, kind=tarfile.SYMTYPE):

@@ -83,6 +83,7 @@ def _adjustments(
     real = problem.real_versions(found)
     for name in filter(PROJECTS.__contains__, real):
         yield from _broken_rules(problem, pairing, request, found, name)
+    yield from _needs_of_sources(problem, pairing, request, found)
     contents = problem.contents(found)
     yield from _pre_releases(problem, request, found, contents)
     yield from unmet_needs(problem, pairing, request, found, contents)
@@ -95,6 +96,21 @@ def _adjustments(
         yield Adjustment([request.requiring(*missing)])
     yield from _cudnn_followers(problem, pairing, request, found)
     yield from _substitutions(request, found, contents)
+
+
+def _needs_of_sources(
+    problem: Problem, pairing: Pairing, request: Request, found: Resolution
+) -> Iterator[Adjustment]:
+    """Rule out a CUDA that a source cannot be compiled for, and add what it requires on this one."""
+    for candidate in problem.resolver.sources_in(found):
+        name = candidate.source.name
+        if candidate.needs_nvcc and pairing.major < 12:
+            heading = f"{name} has kernels to compile, and there is no nvcc for CUDA {pairing.major}"
+            text = "NVIDIA's wheels and conda-forge have nvcc only from CUDA 12 on."
+            yield Adjustment([], Failure(text, frozenset([name]), heading, is_about_stack=True))
+        own = candidate.requirements_on(pairing.major)
+        if missing := [line for line in own if line not in request.requirements]:
+            yield Adjustment([request.requiring(*missing)])
 
 
 def _pre_releases(

@@ -142,9 +142,10 @@ def stand_in_fields(candidate: Candidate, placed: Collection[str]) -> list[str]:
 def _without_addresses(candidate: Candidate, placed: Collection[str]) -> Iterator[str]:
     """uv would fetch an address itself, and the lock could not say where the package came from."""
     assert candidate.metadata
-    for line in candidate.metadata.requires:
+    for line in (it for it in candidate.metadata.requires if it not in candidate.by_cuda):
         try:
-            need = Requirement(line)
+            # setuptools once took a version that ends in a dot, as in gym 0.21.
+            need = Requirement(re.sub(r"([<>=]=? *[\d.]*\d)\.(?=[\s,;)]|$)", r"\1", line))
         except InvalidRequirement:
             # uv corrects the usual slips in a version range.
             yield from [] if "@" in line else [line]
