@@ -18,7 +18,7 @@ from imgbuild.check.results import FAILED, GPU_REQUIRED, HOST, SKIPPED, WRONG_NU
 from imgbuild.errors import SurroundingsError
 from imgbuild.fetch.claims import obstacle, with_claimed_gpus
 from imgbuild.host import progress
-from imgbuild.host.cache import Folder, cache_in_use, sealed
+from imgbuild.host.cache import Folder, cache_in_use, read_sealed, sealed
 from imgbuild.host.files import MALFORMED, Json, write_atomic
 from imgbuild.lock import Lock, Stack
 from imgbuild.oci.joining import joined_layer
@@ -28,6 +28,7 @@ from imgbuild.oci.store import DamagedLayer, Store
 
 _CACHE_VERSION = b"2\n"
 _SCANS = "[0-9a-f]" * 64 + "-1.json"
+_CONTENTS = "[0-9a-f]" * 64 + "-*-1.json"
 # Each field of an image's record, with the start of the key and the field of the note that held it.
 _NOTES = {
     "path": ("spec of", "path"),
@@ -64,6 +65,7 @@ def migrate_cache(store: Store) -> None:
         with cache_in_use(), FileLock(Folder.LOCKS.path() / "migration"):
             if not is_current():
                 _merge_notes(store)
+                _convert_contents()
                 for sha256 in _seal_scans():
                     _join_wheel(store, sha256)
                 store.write(mark, _CACHE_VERSION)
@@ -99,6 +101,18 @@ def _seal_scans() -> list[str]:
             if (scan := json.loads(path.read_bytes())).keys() == {"libraries", "binaries"}:
                 write_atomic(path, sealed(scan))
     return [path.name.partition("-")[0] for path in paths]
+
+
+def _convert_contents() -> None:
+    for path in Folder.SCANS.path().glob(_CONTENTS):
+        if path.is_file() and (old := read_sealed(path)) and (new := migrate_contents(old)) != old:
+            write_atomic(path, sealed(new))
+
+
+def migrate_contents(value: Json) -> Json:
+    """Give each library in what the solver read of a wheel a CRC, for which no solve asks."""
+    libraries = value.get("libraries")
+    return value | {"libraries": dict.fromkeys(libraries, 0)} if isinstance(libraries, list) else value
 
 
 def _join_wheel(store: Store, sha256: str) -> None:

@@ -90,24 +90,24 @@ def test_awkward_text_reaches_buildx_as_typed(baked):
     "path", ["bake.hcl", "contexts/odd_one/Dockerfile", "contexts/stray", "images/odd.one.yaml"]
 )
 def test_a_changed_file_is_drift(fork, path):
-    check_bake(project_specs(), fork)
+    check_bake(project_specs(), fork, Context())
     with (fork / path).open("a") as file:
         file.write("workdir: /srv\n")
     with pytest.raises(Refused, match="Dockerfile" if path.endswith(".yaml") else path):
-        check_bake(project_specs(), fork)
+        check_bake(project_specs(), fork, Context())
 
 
 def test_a_removed_spec_takes_its_context_along(fork):
     (fork / "images/tools.yaml").unlink()
-    write_bake(project_specs(), fork)
+    write_bake(project_specs(), fork, Context())
     assert {path.name for path in fork.glob("contexts/*/")} == {"odd_one", "tools"}
-    check_bake(project_specs(), fork)
+    check_bake(project_specs(), fork, Context())
 
 
 def test_a_bake_file_of_the_users_own_is_kept(fork):
     (fork / "bake.hcl").write_text("mine")
     with pytest.raises(BadInput, match="did not write it"):
-        write_bake(project_specs(), fork)
+        write_bake(project_specs(), fork, Context())
     assert (fork / "bake.hcl").read_text() == "mine"
 
 
@@ -115,7 +115,7 @@ def test_two_specs_cannot_share_a_target(fork):
     for suffix in ("yaml", "lock"):
         shutil.copy(fork / f"images/odd.one.{suffix}", fork / f"images/odd_one.{suffix}")
     with pytest.raises(BadInput, match="both be the bake target odd_one"):
-        write_bake(project_specs(), fork)
+        write_bake(project_specs(), fork, Context())
 
 
 @pytest.mark.engine

@@ -13,6 +13,8 @@ import pytest
 from imgbuild.check.nvidia import StackRecord
 from imgbuild.context import Context
 from imgbuild.fetch.binaries import is_scanned
+from imgbuild.fetch.evidence import Contents, cache_path
+from imgbuild.host.cache import read_sealed, sealed
 from imgbuild.image.remote_cache import Releases
 from imgbuild.image.wheels import spliced
 from imgbuild.lock import dump_lock, read_lock
@@ -69,6 +71,15 @@ def test_the_cache_gives_its_image_receipt_layer_and_scan_even_after_a_prune(emp
     assert [receipt.status for receipt in receipts_for(IMAGE_ID)] == ["passed"]
     assert is_scanned(six)
     assert spliced(Store(), six).diff_id == SIX
+
+
+def test_what_the_solver_read_of_a_wheel_is_kept(empty_cache):
+    unpack("cache.tar.gz", empty_cache)
+    path = cache_path("0" * 64, thorough=False)
+    path.write_bytes(sealed({"libraries": ["demo/libdemo.so"], "modules": ["demo"]}))
+    assert Context().store
+    found = Contents.model_validate(read_sealed(path))
+    assert (list(found.libraries), found.modules) == (["demo/libdemo.so"], ["demo"])
 
 
 def test_the_cached_image_can_be_published_with_its_provenance(registry, empty_cache, no_engine):

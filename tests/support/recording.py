@@ -24,6 +24,7 @@ from imgbuild.fetch.indexes import project_files
 from imgbuild.fetch.listing import http_client
 from imgbuild.fetch.user_config import index_settings
 from imgbuild.host.cache import read_sealed, sealed
+from imgbuild.migrations import migrate_contents
 from support.indexes import serve_index
 
 RECORDING = Path(__file__).parents[1] / "solve/index.json.xz"
@@ -78,7 +79,7 @@ class Recording:
 
     def fill_cache(self):
         for name, filename, thorough, contents in self.data["contents"]:
-            cache_path(self.sha256(name, filename), thorough).write_bytes(sealed(contents))
+            cache_path(self.sha256(name, filename), thorough).write_bytes(sealed(migrate_contents(contents)))
 
     def record_cache(self):
         files = [(name, file) for name in sorted(self.listed) for file in self.listed[name].values()]

@@ -159,8 +159,9 @@ def render(
     platform: Platform = None,
     as_json: AsJson = False,
 ) -> None:
-    spec = load_spec(name)
-    files = render_context(spec, ensure_lock(spec, locked=locked, context=Context()), platform=platform)
+    spec, context = load_spec(name), Context()
+    found = ensure_lock(spec, locked=locked, context=context)
+    files = render_context(spec, found, platform=platform, indexes=lambda: context.indexes)
     folder = output or Path("build", spec.name)
     write_context(files, folder)
     if as_json:
@@ -173,7 +174,7 @@ def bake(
     check: Annotated[bool, Option("--check", help="Write nothing; exit 1 if a file would change.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    targets = check_bake(project_specs(), Path()) if check else write_bake(project_specs(), Path(), Context())
+    targets = (check_bake if check else write_bake)(project_specs(), Path(), Context())
     if as_json:
         print_json({"targets": targets})
     else:

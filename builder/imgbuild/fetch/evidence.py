@@ -19,7 +19,7 @@ import httpx
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError
 
 from imgbuild.check.conventions import (
     cuda_in_name,
@@ -129,12 +129,6 @@ class Contents(Scan):
     """Whether a binary uses torch's C++ interface, which changes with each minor release."""
     noted_cuda: int | None = None
     """The CUDA family in a file such as version.py."""
-
-    @field_validator("libraries", mode="before")
-    @classmethod
-    def _with_crcs(cls, libraries: object) -> object:
-        """A cache may hold only the paths. No solve asks for more."""
-        return dict.fromkeys(libraries, 0) if isinstance(libraries, list) else libraries
 
 
 def cache_path(sha256: str, thorough: bool) -> Path:

@@ -1,14 +1,14 @@
 """What each part of a recipe gives the Dockerfile: its block's variables, and the files that it reads."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 
 from imgbuild.check.nvidia import StackRecord
 from imgbuild.fetch.download import address_of, fetch_file, placeholder_wheel
 from imgbuild.fetch.indexes import index_for, index_options, local_copy
 from imgbuild.fetch.rules import substitutes_among
-from imgbuild.fetch.user_config import index_settings
+from imgbuild.fetch.settings import IndexSettings
 from imgbuild.host.files import Json
 from imgbuild.host.platforms import PLATFORMS
 from imgbuild.image.builders import SourceBuild, build_tools, fetch_tools
@@ -67,12 +67,12 @@ def part_inputs(recipe: Recipe, part: Part) -> tuple[dict[str, object], Files]:
             return {}, {}
 
 
-def carried_archives(recipe: Recipe) -> Files:
+def carried_archives(recipe: Recipe, indexes: Callable[[], IndexSettings]) -> Files:
     """Fetch the archives that a Dockerfile cannot, and that its context must therefore hold."""
     carried = (stage for stage in _stages(recipe.source_builds) if not stage.fetch)
     return {
         f"sources/{it.name}/archive/{it.build.source.filename}": fetch_file(
-            it.build.source, recipe.spec, index_settings()
+            it.build.source, recipe.spec, indexes()
         )
         for it in carried
     }

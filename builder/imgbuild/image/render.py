@@ -3,7 +3,7 @@
 import difflib
 import re
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,6 +13,8 @@ from jinja2.sandbox import ImmutableSandboxedEnvironment
 from pydantic import BaseModel
 
 from imgbuild.errors import BadInput
+from imgbuild.fetch.settings import IndexSettings
+from imgbuild.fetch.user_config import index_settings
 from imgbuild.host.files import shipped
 from imgbuild.image.config import FILTERS
 from imgbuild.image.copies import check_names
@@ -39,10 +41,21 @@ class Rendered:
         return {path: content for path, content in self.files.items() if path.startswith(folders)}
 
 
-def render_context(spec: Spec, lock: Lock, prefix: str = "", platform: str | None = None) -> Files:
-    """Return a context for plain `docker build`. With a prefix, images can share one folder and its tools."""
+def render_context(
+    spec: Spec,
+    lock: Lock,
+    prefix: str = "",
+    platform: str | None = None,
+    *,
+    indexes: Callable[[], IndexSettings] = index_settings,
+) -> Files:
+    """Return a context for plain `docker build`. With a prefix, images can share one folder and its tools.
+
+    `indexes` is called only if an archive must be fetched, since reading their settings runs uv.
+    """
     recipe = Recipe(spec, lock, choose_platform(spec, platform))
-    return render(recipe, prefix).files | {prefix + name: it for name, it in carried_archives(recipe).items()}
+    files = render(recipe, prefix).files
+    return files | {prefix + name: it for name, it in carried_archives(recipe, indexes).items()}
 
 
 def render(recipe: Recipe, prefix: str = "") -> Rendered:

@@ -63,13 +63,13 @@ class _Target:
         return image_tag(self.spec.name, self.platform).rpartition(":latest")[2]
 
 
-def write_bake(specs: Sequence[Spec], root: Path, context: Context | None = None) -> list[str]:
+def write_bake(specs: Sequence[Spec], root: Path, context: Context) -> list[str]:
     """Write bake.hcl and the contexts, and return the names of the targets."""
     bake_file, link = root / _BAKE_FILE, root / _DEFAULT_FILE
     if bake_file.exists() and not bake_file.read_bytes().startswith(_MARK.encode()):
         raise BadInput(f"{bake_file} exists, and imgbuild did not write it", "Move it out of the way.")
-    targets = _targets(specs, locked=False, context=context)
-    write_context(_contexts(targets), root / _CONTEXTS)
+    targets = _targets(specs, context, locked=False)
+    write_context(_contexts(targets, context), root / _CONTEXTS)
     rewrite(bake_file, _hcl(targets))
     if not link.is_symlink() and not link.exists():
         link.symlink_to(_BAKE_FILE)
@@ -78,12 +78,12 @@ def write_bake(specs: Sequence[Spec], root: Path, context: Context | None = None
     return [target.name for target in targets]
 
 
-def check_bake(specs: Sequence[Spec], root: Path) -> list[str]:
+def check_bake(specs: Sequence[Spec], root: Path, context: Context) -> list[str]:
     """Refuse if `write_bake` would change a file, and return the names of the targets."""
-    targets, bake_file = _targets(specs, locked=True), root / _BAKE_FILE
+    targets, bake_file = _targets(specs, context, locked=True), root / _BAKE_FILE
     drift = [] if bake_file.exists() and bake_file.read_bytes() == _hcl(targets).encode() else [_BAKE_FILE]
     drift += [] if (root / _DEFAULT_FILE).exists() else [_DEFAULT_FILE]
-    drift += [f"{_CONTEXTS}/{path}" for path in context_drift(_contexts(targets), root / _CONTEXTS)]
+    drift += [f"{_CONTEXTS}/{path}" for path in context_drift(_contexts(targets, context), root / _CONTEXTS)]
     if drift:
         listed = [*drift[:10], f"and {len(drift) - 10} more"] if len(drift) > 11 else drift
         raise Refused(
@@ -109,7 +109,7 @@ def _bake_name(name: str) -> str:
     return name.replace(".", "_")
 
 
-def _targets(specs: Sequence[Spec], *, locked: bool, context: Context | None = None) -> list[_Target]:
+def _targets(specs: Sequence[Spec], context: Context, *, locked: bool) -> list[_Target]:
     targets: dict[str, _Target] = {}
     for spec in sorted(specs, key=lambda spec: spec.name):
         lock = ensure_lock(spec, locked=locked, context=context)
@@ -125,10 +125,12 @@ def _targets(specs: Sequence[Spec], *, locked: bool, context: Context | None = N
     return list(targets.values())
 
 
-def _contexts(targets: Sequence[_Target]) -> _Files:
+def _contexts(targets: Sequence[_Target], context: Context) -> _Files:
     files: _Files = {}
     for target in targets:
-        files |= render_context(target.spec, target.lock, target.prefix, target.platform)
+        files |= render_context(
+            target.spec, target.lock, target.prefix, target.platform, indexes=lambda: context.indexes
+        )
     return files
 
 
