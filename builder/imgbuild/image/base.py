@@ -54,7 +54,7 @@ def resolve_base(reference: str, platforms: Sequence[str], context: Context) -> 
     """Return the base's facts for a lock, with its digest whenever a registry answers."""
     _refuse_by_name(reference)
     settings = context.settings
-    official = _official_base(reference)
+    official = official_base(reference)
     if official is None:
         with _registry_of(context, reference) as (repository, location):
             digest = repository.find_digest(location.target)
@@ -211,7 +211,7 @@ def _location(settings: Settings, reference: str, digest: str | None) -> Referen
     return parsed
 
 
-def _official_base(reference: str) -> Base | None:
+def official_base(reference: str) -> Base | None:
     match = _OFFICIAL.fullmatch(reference)
     for release in DISTRIBUTIONS.values():
         if match and match["distro"] == release.distro and match["tag"] in (release.suite, release.version):
@@ -232,7 +232,7 @@ def _can_bootstrap(reference: str) -> bool:
 
     Only an unpinned Debian suite may be made from Debian's packages in place of the real image.
     """
-    base = _official_base(reference)
+    base = official_base(reference)
     return base is not None and base.distro == "debian" and base.digest is None
 
 

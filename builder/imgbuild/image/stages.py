@@ -5,11 +5,13 @@ from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
 
+from imgbuild.engine.failures import StepFailed
 from imgbuild.engine.jobs import layer_and_output, load_checked, temporary_build
 from imgbuild.engine.model import Build, Run, Work
 from imgbuild.errors import SurroundingsError
 from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
+from imgbuild.image.apt_names import check_apt
 from imgbuild.image.base import check_support
 from imgbuild.image.folders import FileEntry, Files, entries_digest, read_entries, write_files
 from imgbuild.image.normalising import normalise_layer
@@ -67,8 +69,13 @@ def build_stage(work: Workspace, parent: Image, section: str, title: str) -> Ima
             f"Run `imgbuild fetch {work.recipe.spec.typed}` with the network first.",
         )
     check_support(work.recipe.lock.base, work.context.settings)
-    with progress.step(title):
-        image = _reproducible(work, build_section(work, parent, section, None), parent, section)
+    try:
+        with progress.step(title):
+            image = _reproducible(work, build_section(work, parent, section, None), parent, section)
+    except StepFailed:
+        # An edit of `apt` leaves the lock current, so its names may not have been checked.
+        check_apt(work.recipe.spec, work.context)
+        raise
     note_checked(work.store, image)
     work.store.tag(stage_tag(work, parent, section), image)
     return image

@@ -1,46 +1,50 @@
-"""Reads Cog's cog.yaml."""
+"""Reads Cog's cog.yaml, as the Dockerfile that Cog would make of it."""
 
 import re
-import shlex
+from functools import partial
 
-from imgbuild.project.dockerfiles import add_pip_install
-from imgbuild.project.findings import Findings, from_images, quoted
+from imgbuild.project.docker.copies import ignore_rules
+from imgbuild.project.docker.instructions import Reader
+from imgbuild.project.docker.stage import Placed
+from imgbuild.project.dockerfiles import add_stage
+from imgbuild.project.findings import Findings
+from imgbuild.project.installs import add_install
+from imgbuild.spec.projects.pip_files import parse_line
+from imgbuild.spec.projects.pip_options import Install
+
+_HINTS = {"cuda": "cuda", "cudnn": "cudnn", "python_version": "python"}
+_HOME = "/src"
 
 
 def read_cog(found: Findings, name: str) -> None:
     document = found.yaml_of(name)
-    build = dict(document.get("build") or {})
-    for key, own in (("cuda", "cuda"), ("python_version", "python"), ("cudnn", "cudnn")):
-        if key in build:
-            found.keys[own] = _minor(build.pop(key))
-    for package in build.pop("system_packages", None) or ():
-        found.add_apt(package)
-    _add_pip_lines(found, build.pop("python_packages", None) or [], name)
-    if requirements := build.pop("python_requirements", None):
-        found.add("requirements", from_images(requirements))
-    for step in build.pop("run", None) or ():
-        command = step if isinstance(step, str) else step.get("command", "")
-        if re.fullmatch(r"pip3? install [^&;|]*", command):
-            add_pip_install(found, shlex.split(command)[2:], name)
-        else:
-            found.left.append(f"{name}: the step {quoted(command)}")
-    found.left += [f"{name}: build.{key}" for key in build if key != "gpu"]
-    found.keys["workdir"] = "/src"
-    if "predict" in document:
-        found.add("packages", "cog")
-        found.left.append(f"{name}: Cog's server for {document['predict']}; set `cmd` to start one")
+    build, folder = dict(document.pop("build", None) or {}), (found.folder / name).parent
+    for key, own in _HINTS.items():
+        if version := re.match(r"\d+(\.\d+)?", build.pop(key, "")):
+            found.hints[own] = version[0]
+    reader = Reader(found, name, folder, where=name)
+    reader.start("python")
+    stage = reader.stage
+    stage.apt += (it for line in build.pop("system_packages", None) or () for it in line.split())
+    for variable, _, value in (it.partition("=") for it in document.pop("environment", None) or ()):
+        stage.env.assign(variable, value)
+        stage.set_at[variable] = name
 
+    installs = [parse_line(it) for it in build.pop("python_packages", None) or ()]
+    if file := build.pop("python_requirements", None):
+        installs.append(Install(files=[(folder / file).relative_to(found.folder).as_posix()]))
+    stage.requests += (partial(add_install, install=it, where=name) for it in installs)
+    for step in (*(build.pop("pre_install", None) or ()), *(build.pop("run", None) or ())):
+        has_secret = isinstance(step, dict) and bool(step.get("mounts"))
+        reader.shell(step["command"] if isinstance(step, dict) else step, "it may read a secret" * has_secret)
+    stage.history.append(Placed(_HOME, folder, name, is_copy=True))
+    stage.workdir = _HOME
+    add_stage(found, stage, ignore_rules(found, name, folder))
 
-def _add_pip_lines(found: Findings, lines: list[str], where: str) -> None:
-    options = [word for line in lines if line.startswith("-") for word in line.split()]
-    plain = [re.sub(r"^file:(?!/)", "", line) for line in lines if not line.startswith("-")]
-    if any(option.endswith(("index-url", "-i")) for option in options):
-        # Such a line is for all packages, and most of them are on the default index too.
-        special = [line for line in plain if "+" in line and "://" not in line]
-        add_pip_install(found, [*options, *special], where)
-        options = []
-    add_pip_install(found, [*(word.removeprefix("file:") for word in options), *plain], where)
-
-
-def _minor(version: str) -> str:
-    return ".".join(version.split(".")[:2]).removesuffix(".*")
+    version = build.pop("sdk_version", "")
+    for key in ("run", "predict", "train"):
+        if entry := document.pop(key, None):
+            add_install(found, Install(requirements=[f"cog=={version}" if version else "cog"]), name)
+            found.left.append(f"{name}: Cog's server for {entry}; set `cmd` to start one")
+    unused = [*(f"build.{key}" for key in build if key != "gpu"), *document]
+    found.left += [f"{name}: `{key}`, which only Cog has a use for" for key in unused]

@@ -173,7 +173,7 @@ class _Placing:
     def _add_by_name(self, entry: _Entry) -> bool:
         name = entry.name
         if name in _ON_APT:
-            self._found.add_apt(_ON_APT[name])
+            self._found.add("apt", _ON_APT[name])
             if entry.versions not in (None, "*"):
                 self._leave(f"the version of {entry}", "since apt has its own")
         elif name in ("python", "cudnn", *_NAMES_CUDA) or NVCC_PACKAGES.fullmatch(name):

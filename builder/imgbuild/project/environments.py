@@ -7,11 +7,11 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from imgbuild.project.cog import read_cog as read_cog
 from imgbuild.project.conda_packages import add_conda_specs as add_conda_specs
-from imgbuild.project.dockerfiles import add_pip_install
 from imgbuild.project.findings import Findings
+from imgbuild.project.installs import add_install
 from imgbuild.spec.credentials import masked
+from imgbuild.spec.projects.pip_options import parse_install
 
 _NAMES = ("environment", "environment[-_]*gpu*", "environment[-_]*cuda*", "conda", "conda[-_]env*", "env")
 _ELSEWHERE = ("environment[-_.]*", "env/*", "envs/*", "conda/*", "environments/*")
@@ -90,10 +90,11 @@ def _applies(selector: str) -> bool:
 
 
 def _add_pip_lines(found: Findings, lines: list[str], name: str) -> None:
-    folder, words = posixpath.dirname(name), []
+    folder = posixpath.dirname(name)
+    words: list[str] = []
     for line in lines:
         for word in shlex.split(line) if line.startswith("-") else [line]:
             word = re.sub(r"^file:(?!/)", "", word)
             is_path = word.startswith(".") or ("/" in word and ":" not in word) or words[-1:] == ["-r"]
             words.append("./" + posixpath.join(folder, word) if is_path else word)
-    add_pip_install(found, words, name)
+    add_install(found, parse_install(words), name)

@@ -6,15 +6,11 @@ from pathlib import Path
 from typing import Any
 
 from imgbuild.errors import BadInput
-from imgbuild.spec import limits, values
+from imgbuild.spec import limits
 from imgbuild.spec.credentials import is_credential, is_secret_name, masked
 from imgbuild.spec.reading import read_yaml
-from imgbuild.spec.text import Invalid, read_text, shown
+from imgbuild.spec.text import Invalid, read_text
 
-# The image has its own Python and CUDA.
-_NOT_FROM_APT = re.compile(
-    r"python[\d.]*(-(pip|venv|dev|distutils|setuptools|wheel|is-python3))?|cuda-.*|lib(cudnn|nccl|cublas).*"
-)
 # A command that may have a password among its words, where no name marks it.
 _MAY_LOG_IN = re.compile(
     r"(?i)token(?!iz)|secret|pass|pw|key|auth|log.?in|cred|licen[cs]e|netrc|user|\b(echo|printf)\b|\w:\S+@"
@@ -60,16 +56,6 @@ class Findings:
 
     def withhold(self, name: str, where: str) -> None:
         self.left.append(f"{where}: {name}, which may be a secret; pass it with `imgbuild run -e`")
-
-    def add_apt(self, name: str) -> None:
-        if python := re.fullmatch(r"python(3\.\d+)", name):
-            self.keys["python"] = python[1]
-        if not _NOT_FROM_APT.fullmatch(name):
-            try:
-                # A version is that of another distribution.
-                self.add("apt", values.apt_package(name.partition("=")[0]))
-            except Invalid:
-                self.left.append(f"the OS package {shown(name)}")
 
     def text_of(self, name: str) -> str:
         self.read.append(name)

@@ -19,6 +19,7 @@ from imgbuild.fetch.rules import is_framework
 from imgbuild.host import progress
 from imgbuild.host.files import shipped, write_atomic
 from imgbuild.lock import Lock, Stack, existing_lock, write_lock
+from imgbuild.project.apt import map_apt
 from imgbuild.project.findings import Findings
 from imgbuild.project.python import USUAL_PYTHON, imported_modules
 from imgbuild.project.reading import LOCKS, Project, read_project
@@ -29,7 +30,7 @@ from imgbuild.solve.uv import Unsolvable
 from imgbuild.spec import values
 from imgbuild.spec.finding import spec_files, visible_files
 from imgbuild.spec.loading import free_path, load_spec, reference_to, write_new
-from imgbuild.spec.model import Spec
+from imgbuild.spec.model import DEFAULT_BASE, Spec
 from imgbuild.spec.text import Invalid
 from imgbuild.spec.walking import IGNORE_FILE, walk
 
@@ -139,8 +140,9 @@ def init_spec(
         is_image = bool(re.search("[:@]", parent))
         chosen |= {"base": parent} if is_image else {"extends": reference_to(load_spec(parent).path, path)}
 
+    map_apt(found, chosen.get("base", DEFAULT_BASE), context)
     draft = _Draft(path, found, found.keys | chosen | {"python": project.pythons[0]})
-    ignored = "" if (found.folder / IGNORE_FILE).exists() else _ignored(found.folder)
+    ignored = "" if (found.folder / IGNORE_FILE).exists() else _ignored(found)
     write_new(path, draft.text())
     written, lock = [path], None
     if ignored:
@@ -178,7 +180,7 @@ def _checked(key: str, text: str | None, check: Callable[[str], str]) -> Keys:
         raise BadInput(f"--{key}: {fault.message}", fault.remedy) from None
 
 
-def _ignored(folder: Path) -> str:
+def _ignored(found: Findings) -> str:
     """Return a .dockerignore, with a line for each virtual environment that the usual patterns miss."""
     lines = []
 
@@ -190,9 +192,13 @@ def _ignored(folder: Path) -> str:
         return is_venv
 
     try:
-        walk(folder, judge=False, skips=skips)
+        walk(found.folder, judge=False, skips=skips)
     except Invalid as fault:
         raise BadInput(fault.message, fault.remedy) from None
+    # A Dockerfile may copy one by name.
+    lines += (
+        f"!{it[3:]}\n" for it in found.keys.get("copy", ()) if re.fullmatch(r"[\w./-]*/\.env[\w.]*", it)
+    )
     return _IGNORED + "".join(lines)
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 from imgbuild.errors import BadInput
 from imgbuild.host.files import MALFORMED
 from imgbuild.project.cog import read_cog
-from imgbuild.project.dockerfiles import read_dockerfile
+from imgbuild.project.dockerfiles import find_dockerfile, read_dockerfile
 from imgbuild.project.environments import read_conda
 from imgbuild.project.findings import Findings, from_images
 from imgbuild.project.python import (
@@ -59,9 +59,6 @@ def read_project(folder: Path, files: Sequence[str] = ()) -> Project:
         is_complete = from_dockerfile and not found.installs_unseen
         if not (is_complete or _has_own_list(found)) and (own := _own_list(folder, packaging)):
             _read(found, own)
-        found.hints |= {
-            it: found.keys.pop(it) for it in ("cuda", "cudnn", "flavor", "python") if it in found.keys
-        }
         if not (found.keys.keys() & {"requirements", "packages", "conda"} or "cuda" in found.hints):
             raise BadInput(
                 f"{folder} has no file that says what the project needs",
@@ -152,11 +149,6 @@ def _within(folder: Path, entry: str) -> str:
     if not path.is_relative_to(folder):
         raise BadInput(f"{shown(name)} is outside {folder}", "Run init in the project's top folder.")
     return path.relative_to(folder).as_posix() + bracket + extras
-
-
-def find_dockerfile(folder: Path) -> str | None:
-    names = ("Dockerfile", "Containerfile", "docker/Dockerfile")
-    return next((name for name in names if (folder / name).is_file()), None)
 
 
 def find_environment(folder: Path) -> str | None:

@@ -16,6 +16,7 @@ from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.files import Json
+from imgbuild.image.apt_names import check_apt
 from imgbuild.image.assembly import description_of
 from imgbuild.image.base import check_support, resolve_base
 from imgbuild.image.builders import SourceBuild
@@ -81,6 +82,7 @@ def update_lock(spec: Spec, upgrade: Upgrade, context: Context) -> Outcome:
         raise stale_project(spec.stale_lock)
     status = lock_status(spec)
     if status.lock and status.state == "current" and not upgrade.touches(status.lock):
+        check_apt(spec, context)
         return Outcome(status.lock, status.lock)
     return _relock(spec, context, status, upgrade, follow_parent=True)
 
@@ -167,6 +169,7 @@ def _relock(
     spec: Spec, context: Context, status: Status, upgrade: Upgrade, *, follow_parent: bool
 ) -> Outcome:
     require_writable(spec)
+    check_apt(spec, context)
     start = Start(status.lock, _parent_lock(spec, context), upgrade, follow_parent)
     with progress.step(f"Locking {spec.name}"):
         outcome = solve_spec(spec, context, start)
