@@ -14,6 +14,7 @@ from support.cli import ROOT
 
 pytest_plugins = [
     "support.advisories",
+    "support.channels",
     "support.engines",
     "support.images",
     "support.indexes",

@@ -76,12 +76,13 @@ def settings(image):
     return config | {"Env": dict(entry.split("=", 1) for entry in config["Env"]), "Labels": labels}
 
 
-def plain_build(project, name, tag):
+def plain_build(project, name, tag, *arguments):
     engine, store = project.running.engine, Store()
     project("render", name, "-o", name)
     ca = ["--secret", f"id=ca,src={os.environ['SSL_CERT_FILE']}"] if "SSL_CERT_FILE" in os.environ else []
     with loaded(engine, store, base_image(BOOKWORM, "linux/amd64", Context(found_engine=engine))) as base:
         command = [*engine.cli(), "build", "--network=host", *ca, f"--build-arg=BASE_IMAGE={base}", "-t", tag]
+        command += (f"--build-arg={it}" for it in arguments)
         env = {**os.environ, **project.environment(), "DOCKER_BUILDKIT": "1"}
         result = subprocess.run([*command, project.folder / name], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
@@ -155,6 +156,22 @@ def test_conda_packages_are_the_same_either_way(podman, tmp_path):
         plain = plain_build(project, "conda", tag)
         assert probe_image(podman.engine, tag).status == "passed"
     assert comparable(spliced) == comparable(plain)
+
+
+@pytest.mark.extended
+@pytest.mark.timeout(1200)
+def test_a_specs_conda_is_the_same_either_way(project, channels):
+    channels.add("libgomp", files={"lib/libgomp.so.1": "older than the system's"})
+    channels.add("tac", depends=["libgomp"])
+    channels.module("sim", depends=["tac"], noarch="python", channel="own")
+    project.spec("tools", "conda: [tac, 'own::sim']")
+    spliced = project.build("tools")
+    addresses = (f"CONDA_CHANNEL={channels.alias}/conda-forge", f"CONDA_CHANNELS=own={channels.alias}/own")
+    with temporary_tag(project.running.engine) as tag:
+        plain = plain_build(project, "tools", tag, *addresses)
+    assert "/opt/conda-env/lib/python3.11/site-packages/sim/__init__.py" in file_tree(plain)
+    assert comparable(spliced) == comparable(plain)
+    assert settings(spliced) == settings(plain)
 
 
 @pytest.mark.extended

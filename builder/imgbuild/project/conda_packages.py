@@ -109,6 +109,9 @@ def _parsed(found: Findings, text: str, where: str) -> _Entry | None:
     except Invalid:
         found.left.append(f"{where}: {masked(text)}, which is no conda package")
         return None
+    if "://" in text and "::" not in text:
+        found.left.append(f"{where}: {masked(text)}; name the package under `conda`, and not its file")
+        return None
     channel = spec.channel and channel_name(str(spec.channel.name))
     return _Entry(str(spec.name.normalized), spec.version, spec.build, channel or None)
 
