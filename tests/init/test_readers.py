@@ -20,17 +20,6 @@ from support.sources import write_tree
             {"cuda": "12.1", "python": "3.10", "apt": ["sox"], "packages": ["a==1"], "copy": {"..": "/src"}},
         ),
         (
-            {
-                "environment.yml": "dependencies: [python=3.12.1, 'pytorch::pytorch=2.3', pytorch-cuda=12.1, "
-                "'numpy >=1,<2', libgcc-ng, six=1.16.0=pyhd3_1, gmp=6.2=h29_3, ffmpeg, {pip: [b==2]}]"
-            },
-            {
-                "python": "3.12",
-                "apt": ["ffmpeg"],
-                "packages": ["torch==2.3.*", "numpy>=1,<2", "six==1.16.0", "b==2"],
-            },
-        ),
-        (
             {"pyproject.toml": '[project]\nname="a-b"\nrequires-python=">=3.12"', "src/a_b/__init__.py": ""},
             {"python": "3.12", "env": {"PYTHONPATH": "/app/src"}, "imports": ["a_b"]},
         ),
@@ -46,7 +35,7 @@ def test_each_kind_of_project(folder, files, keys):
     assert {key: own.get(key) for key in keys} == keys
 
 
-CONDA = "dependencies: [six]\n"
+CONDA = "dependencies: [{pip: [six]}]\n"
 LOGIN = f"https://me:{WORD}@host.example"
 
 
@@ -56,8 +45,8 @@ LOGIN = f"https://me:{WORD}@host.example"
         ("environment.yml", f"{CONDA}variables: {{HF_TOKEN: {HF}, A: b}}", "HF_TOKEN"),
         ("environment.yml", f"{CONDA}variables:\n  PGPASSWORD: *{WORD}", "environment.yml:3"),
         ("environment.yml", f"{CONDA}variables:\n  PGPASSWORD: '{WORD}", "environment.yml:3"),
-        ("environment.yml", f"dependencies: [six, '{LOGIN}/a b c d']", "host.example"),
-        ("environment.yml", f"dependencies: [six, {{pip: ['-i {LOGIN}/simple', a]}}]", "host.example"),
+        ("environment.yml", f"dependencies: [{{pip: [six]}}, '{LOGIN}/a b c d']", "host.example"),
+        ("environment.yml", f"dependencies: [{{pip: ['-i {LOGIN}/simple', a]}}]", "host.example"),
         ("cog.yaml", f"build: {{cuda: 12.1, run: ['PGPASSWORD={WORD} psql']}}", "PGPASSWORD"),
     ],
     ids=lambda text: text if text in ("environment.yml", "cog.yaml") else "",

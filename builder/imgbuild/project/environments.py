@@ -2,16 +2,18 @@
 
 import posixpath
 import re
-import shlex
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from imgbuild.errors import BadInput
 from imgbuild.project.conda_packages import add_conda_specs as add_conda_specs
 from imgbuild.project.findings import Findings
 from imgbuild.project.installs import add_install
 from imgbuild.spec.credentials import masked
-from imgbuild.spec.projects.pip_options import parse_install
+from imgbuild.spec.projects.pip_files import parse_line
+from imgbuild.spec.projects.pip_options import Install
+from imgbuild.spec.text import Invalid
 
 _NAMES = ("environment", "environment[-_]*gpu*", "environment[-_]*cuda*", "conda", "conda[-_]env*", "env")
 _ELSEWHERE = ("environment[-_.]*", "env/*", "envs/*", "conda/*", "environments/*")
@@ -25,6 +27,7 @@ _IS_THE_IMAGE = {
 }
 # No one asks for these by name.
 _ONLY_IN_EXPORTS = re.compile(r"(_libgcc_mutex|_openmp_mutex|ca-certificates|ld_impl_[\w-]+|tk|vc)=.*")
+_PATH = re.compile(r"[./]|[\w.-]+/")
 _NO_EFFECT = ("name", "prefix", "channels", "dependencies", "variables")
 
 
@@ -90,11 +93,34 @@ def _applies(selector: str) -> bool:
 
 
 def _add_pip_lines(found: Findings, lines: list[str], name: str) -> None:
-    folder = posixpath.dirname(name)
-    words: list[str] = []
-    for line in lines:
-        for word in shlex.split(line) if line.startswith("-") else [line]:
-            word = re.sub(r"^file:(?!/)", "", word)
-            is_path = word.startswith(".") or ("/" in word and ":" not in word) or words[-1:] == ["-r"]
-            words.append("./" + posixpath.join(folder, word) if is_path else word)
-    add_install(found, parse_install(words), name)
+    """Read them as conda has pip do: as one requirements file, which lies beside the environment's."""
+
+    def in_the_project(paths: list[str]) -> list[str]:
+        moved = {it: posixpath.normpath(posixpath.join(posixpath.dirname(name), it)) for it in paths}
+        outside = [it for it in paths if moved[it].startswith(("/", "..")) or "://" in it]
+        found.left += [f"{name}: {masked(it)}, which is not in the project" for it in outside]
+        return [f"./{moved[it]}" for it in paths if it not in outside]
+
+    whole = Install()
+    for line in filter(None, lines):
+        try:
+            own = parse_line(re.sub(r"(?<!\S)file:(?!/)", "", line).strip())
+        except Invalid as fault:
+            raise BadInput(f"{name}: in the `pip` list, {masked(fault.message)}", fault.remedy) from None
+        if own.requirements and _PATH.match(own.requirements[0]):
+            own.requirements = in_the_project(own.requirements)
+        own.files, own.constraint_files = in_the_project(own.files), in_the_project(own.constraint_files)
+        own.find_links = [
+            it for link in own.find_links for it in ([link] if "://" in link else in_the_project([link]))
+        ]
+        for key, value in vars(own).items():
+            old = getattr(whole, key)
+            joined = (
+                old + value
+                if isinstance(old, list)
+                else old | value
+                if isinstance(old, set | dict)
+                else value
+            )
+            setattr(whole, key, joined or old)
+    add_install(found, whole, name)

@@ -12,7 +12,7 @@ from imgbuild.errors import BadInput
 from imgbuild.host.files import MALFORMED
 from imgbuild.project.cog import read_cog
 from imgbuild.project.dockerfiles import find_dockerfile, read_dockerfile
-from imgbuild.project.environments import read_conda
+from imgbuild.project.environments import find_environment, read_conda
 from imgbuild.project.findings import Findings, from_images
 from imgbuild.project.python import (
     Packaging,
@@ -149,7 +149,3 @@ def _within(folder: Path, entry: str) -> str:
     if not path.is_relative_to(folder):
         raise BadInput(f"{shown(name)} is outside {folder}", "Run init in the project's top folder.")
     return path.relative_to(folder).as_posix() + bracket + extras
-
-
-def find_environment(folder: Path) -> str | None:
-    return next((name for name in ("environment.yml", "environment.yaml") if (folder / name).is_file()), None)

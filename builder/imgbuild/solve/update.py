@@ -11,6 +11,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from packaging.utils import canonicalize_name
+
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host import progress
@@ -147,6 +149,13 @@ def _check_names(specs: Sequence[Spec], upgrade: Upgrade) -> None:
     known = {*WORDS, *(package.name for spec in specs for package in spec.packages)}
     known |= {
         name for lock in filter(None, locks) for stack in lock.platforms.values() for name in stack.packages
+    }
+    stacks = (stack for lock in filter(None, locks) for stack in lock.platforms.values())
+    known |= {
+        canonicalize_name(name)
+        for stack in stacks
+        for package in stack.conda_env
+        for name in (package.name, *dict(package.provides))
     }
     for word in upgrade.packages:
         if all(locks) and not wheels_named(word) & known:
