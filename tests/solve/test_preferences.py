@@ -4,7 +4,7 @@ import pytest
 
 from imgbuild.context import Context
 from imgbuild.solve.pins import Hints, Start
-from imgbuild.solve.update import solve_spec
+from imgbuild.solve.update import ensure_lock, solve_spec
 from support.solving import LINUX, stack_of
 
 
@@ -43,3 +43,13 @@ def test_a_hint_installs_nothing_and_binds_no_child(hinted):
     stack = hinted("numpy", versions={"tool": "1"})
     assert "tool" not in stack.packages
     assert not [it for it in stack.constraints if it.startswith("tool")]
+
+
+def test_a_pinned_setuptools_stands_beside_a_torch_that_would_rather_have_an_old_one(tiny, solve, write):
+    tiny.release("torch", "2.1.2", "2023-12-14", tag=LINUX)
+    for name, version in (("numpy", "1.26"), ("setuptools", "69.0"), ("setuptools", "80.0")):
+        tiny.release(name, version, "2024-01-01")
+    assert solve("libraries: [] | packages: [torch]").packages["setuptools"] == "69.0"
+    stack = stack_of(ensure_lock(write("libraries: [] | packages: [torch, setuptools==80.0]", "pinned")))
+    assert stack.packages["setuptools"] == "80.0"
+    assert "setuptools<70" not in stack.constraints

@@ -41,7 +41,7 @@ def refusal(problem: Problem, failure: Failure, *, offers: bool = True) -> Refus
         hints = other_build(problem, cause.bundle)
     else:
         hints = list(_hints(problem, cause.roots, cause.failure))
-    remedy = [*hints, *_listed(found)]
+    remedy = [*hints, *listed(found)]
     if any(origin.file.suffix == ".lock" or origin.file.match("pylock*") for origin, _, _ in cause.rows):
         remedy.append("Make the change in pyproject.toml, then lock again with uv or Poetry.")
     return Refused(
@@ -51,7 +51,7 @@ def refusal(problem: Problem, failure: Failure, *, offers: bool = True) -> Refus
     )
 
 
-def _listed(found: list[str]) -> list[str]:
+def listed(found: list[str]) -> list[str]:
     opening = {1: "This resolves:", 2: "Either of these resolves:"}.get(len(found), "Any of these resolves:")
     return [opening, *(f"  {suggestion}" for suggestion in found)] if found else []
 

@@ -24,7 +24,6 @@ from imgbuild.host import progress
 from imgbuild.host.tasks import check_stopped
 from imgbuild.solve.adjusting import adjust, first_request
 from imgbuild.solve.archives import Unavailable
-from imgbuild.solve.edits import Edits as Edits
 from imgbuild.solve.pairings import candidate_pairings, has_release, is_possible
 from imgbuild.solve.problem import Pairing, Problem
 from imgbuild.solve.target import minor_of, starts_with
@@ -186,10 +185,15 @@ def _search(problem: Problem) -> Solution:
         if len(pairings) == 1 or not _downgrades(problem, solutions[-1], unconstrained()):
             break
     if not solutions:
-        raise failures[0] if failures else Unsolvable(Failure())
+        raise _most_telling(problem, failures)
     if len(solutions) == 1:
         return solutions[0]
     return min(solutions, key=lambda solution: _downgrades(problem, solution, unconstrained()))
+
+
+def _most_telling(problem: Problem, errors: Sequence[Unsolvable]) -> Unsolvable:
+    failure = problem.most_telling([error.failure for error in errors])
+    return next((error for error in errors if error.failure is failure), Unsolvable(failure))
 
 
 def _distance(problem: Problem, pairing: Pairing, free: Resolution) -> tuple[int, int, bool]:
@@ -266,7 +270,7 @@ def _on_family(problem: Problem, pairing: Pairing) -> Solution:
                 return _on_minor(problem, narrow, constraints, found if constraints else None)
         except Unsolvable as failure:
             failures.append(failure)
-    raise failures[0] if failures else Unsolvable(Failure())
+    raise _most_telling(problem, failures)
 
 
 def _on_minor(
@@ -389,10 +393,11 @@ def _with_newer(problem: Problem, solution: Solution, name: str, bounds: Sequenc
         older = (it for it in problem.versions(other) if is_a_year_older(problem, other, it, before[other]))
         floors += [f"{other}>{last.public}"] if (last := max(older, default=None)) else []
     bounds = (*problem.bounds, *bounds, *floors, f"{name}>{before[name].public}")
+    tolerated = solution.resolution.request.tolerated
     check_stopped()
     if not problem.trial:
         progress.doing(f"looking for a newer {name} than {before[name]}")
     try:
-        return _search(replace(problem, bounds=bounds, raising=name))
+        return _search(replace(problem, bounds=bounds, raising=name, tolerated=tolerated))
     except (Unsolvable, BadInput):  # The second is for a library that another CUDA lacks.
         return None

@@ -30,9 +30,10 @@ from imgbuild.solve.places import Placing
 from imgbuild.solve.planning import Describe, Planner
 from imgbuild.solve.problem import Problem, WheelReader
 from imgbuild.solve.projects import check_project_locks, project_notices
-from imgbuild.solve.refusals import every_refusal, together
+from imgbuild.solve.refusals import every_refusal, listed, together
 from imgbuild.solve.search import PYTHONS, Solution, search_with_sources
 from imgbuild.solve.stack import make_stack, source_notices, with_listed_hashes, with_sources
+from imgbuild.solve.suggestions import suggest
 from imgbuild.solve.target import ENDED_PYTHONS, Target, pinned_version, starts_with
 from imgbuild.solve.toolkit import PACKAGE, Toolkit
 from imgbuild.solve.uv import Failure, Resolution, Unsolvable
@@ -64,6 +65,8 @@ class Solver:
         self._toolkit, self._reader = Toolkit(index), WheelReader(index)
         self._conda = CondaSolver(folder)
         self._planners: dict[tuple[object, ...], tuple[Planner, Placing]] = {}
+        self._archives: dict[Target, frozenset[str]] = {}
+        """The packages that the spec as it is written needs from source. Finding each takes a resolution."""
 
     def solve(self, *, explain: bool) -> Solved:
         """Lock the spec. Without `explain`, Unsolvable takes the place of a refusal, which takes longer."""
@@ -128,16 +131,17 @@ class Solver:
             if first and not kept.pins:
                 kept = replace(kept, pins=first.packages, cuda=Version(first.cuda))
             planner.kept = kept
+            target = Target(platform, Version(self._base.glibc), _choose_python(spec, self._base))
             problem = Problem(
                 spec,
-                Target(platform, Version(self._base.glibc), _choose_python(spec, self._base)),
+                target,
                 self.index,
                 planner.resolver,
                 self._toolkit,
                 self._reader,
                 self._preferred(kept.pins, trial),
                 kept.cuda,
-                archives=kept.archives,
+                archives=kept.archives | self._archives.get(target, frozenset()),
                 hints=start.hints,
                 trial=trial,
                 try_change=(lambda _: Failure()) if trial else self._offered,
@@ -147,7 +151,7 @@ class Solver:
             check_project_locks(spec, problem.target)
             _check_origins(problem)
             problem, solution, conda = self._conda.search(
-                problem, kept.conda, partial(_search, placing), explain
+                problem, kept.conda, partial(self._search, placing), explain
             )
             _check_origins(problem, solution.resolution)
             progress.doing("choosing the files")
@@ -158,6 +162,20 @@ class Solver:
             _check_removals(problem, stack.packages)
             first = first or stack
             yield problem, solution, stack
+
+    def _search(self, placing: Placing, problem: Problem, explain: bool) -> tuple[Problem, Solution]:
+        named = problem.packages
+        problem = placing.placed(problem)
+        _check_local_wheels(problem)
+        problem, solution = search_with_sources(problem)
+        if not problem.trial:
+            self._archives[problem.target] = problem.archives
+        faults = [fault for package, fault in placing.faults.items() if package in named]
+        if isinstance(solution, Unsolvable):
+            raise together([*faults, *every_refusal(problem, solution)]) if explain else solution
+        if faults:
+            raise together(faults)
+        return problem, solution
 
     def _planning(self, spec: Spec) -> tuple[Planner, Placing]:
         """Return what reads and plans the sources, whose builds depend on the Python and the GPUs."""
@@ -180,19 +198,6 @@ class Solver:
         if spec.parent:
             lock = lock.model_copy(update={"parent": start.parent_record(spec, lock)})
         return unless_the_same(lock, start.previous)
-
-
-def _search(placing: Placing, problem: Problem, explain: bool) -> tuple[Problem, Solution]:
-    named = problem.packages
-    problem = placing.placed(problem)
-    _check_local_wheels(problem)
-    problem, solution = search_with_sources(problem)
-    faults = [fault for package, fault in placing.faults.items() if package in named]
-    if isinstance(solution, Unsolvable):
-        raise together([*faults, *every_refusal(problem, solution)]) if explain else solution
-    if faults:
-        raise together(faults)
-    return problem, solution
 
 
 def _unpinned(spec: Spec) -> list[str]:
@@ -262,12 +267,12 @@ def _check_spec(problem: Problem) -> None:
     spec = problem.spec
     # An old torch may have these inside it, which only resolving can tell.
     if spec.cuda and not allowed_minors(problem) and not (spec.packages and lacks_wheels(spec.cuda)):
-        raise _unknown(spec, "cuda", "CUDA", spec.cuda, problem.toolkit.versions)
+        raise _unknown(problem, "cuda", "CUDA", spec.cuda, problem.toolkit.versions)
     if spec.cudnn and spec.cudnn != "none" and not (spec.packages and Version(spec.cudnn) < Version("8.5")):
         wheels = (CUDNN.wheel_for(major) for major in FAMILIES)
         versions = sorted({version for name in wheels for version in problem.index.versions(name, "x86_64")})
         if not any(starts_with(version, spec.cudnn) for version in versions):
-            raise _unknown(spec, "cudnn", "cuDNN", spec.cudnn, versions)
+            raise _unknown(problem, "cudnn", "cuDNN", spec.cudnn, versions)
 
 
 def _check_local_wheels(problem: Problem) -> None:
@@ -327,14 +332,17 @@ def _check_removals(problem: Problem, locked: Collection[str]) -> None:
             )
 
 
-def _unknown(spec: Spec, key: str, title: str, typed: str, versions: list[Version]) -> BadInput:
+def _unknown(problem: Problem, key: str, title: str, typed: str, versions: list[Version]) -> BadInput:
     wanted = Version(typed)
     below = [version for version in versions if version < wanted][-1:]
     above = [version for version in versions if version > wanted][:1]
     depth = max(2, len(wanted.release))
     nearest = dict.fromkeys(".".join(map(str, version.release[:depth])) for version in below + above)
-    return BadInput(
-        f"there is no {title} {typed} among NVIDIA's wheels",
-        f"The nearest: {' and '.join(nearest)}." if nearest else "Check that your index serves nvidia-*.",
-        origin=spec.origin(key),
-    )
+    if not nearest:
+        remedy = "Check that your index serves nvidia-*."
+    elif usable := [it for it in nearest if isinstance(problem.try_change(Edits(keys={key: it})), Lock)]:
+        remedy = f"The nearest: {' and '.join(usable)}."
+    else:
+        remedy = "\n".join(listed(suggest(problem, [], False))) or "Remove or change this line."
+    message = f"there is no {title} {typed} among NVIDIA's wheels"
+    return BadInput(message, remedy, origin=problem.spec.origin(key))

@@ -18,13 +18,14 @@ from imgbuild.solve.edits import Edits, TryChange
 from imgbuild.solve.problem import Problem
 from imgbuild.solve.search import PYTHONS, is_a_year_older
 from imgbuild.solve.target import Target, minor_of, starts_with
+from imgbuild.solve.uv import Failure
 from imgbuild.spec.model import Spec
 
 _MOST_SERIES = 8
 """Of a package that the tables do not know. Each costs a resolution."""
 _MOST_PYTHONS = 3
-_MOST_WORK = 4000
-"""As `PackageIndex.work` counts it: some 25 resolutions of a large project, or 150 of a small one."""
+_MOST_WORK = 3000
+"""As `PackageIndex.work` counts it: some 20 resolutions of a large project, or 100 of a small one."""
 _STACK: dict[str, Any] = {"cuda": None, "cudnn": None}
 _HOST: dict[str, Any] = {"gpus": (), "driver": None}
 _GIVEN_UP: tuple[dict[str, Any], ...] = (
@@ -238,7 +239,14 @@ class _Trials:
         return sorted(PYTHONS, key=lambda each: abs(Version(each).minor - own))
 
     def loosest(self) -> Iterator[Offer]:
-        for edits, lock in loosened(self._spec, self._problem.try_change):
+        """The last resort, which has an allowance of its own."""
+        index = self._problem.index
+        limit = index.work + _MOST_WORK
+
+        def try_change(edits: Edits) -> Lock | Failure:
+            return self._problem.try_change(edits) if index.work <= limit else Failure()
+
+        for edits, lock in loosened(self._spec, try_change):
             if offers := list(self._offer(edits, lock)):
                 yield from offers
                 return
@@ -292,10 +300,17 @@ class _Trials:
     def _offer(self, edits: Edits, lock: Lock | None) -> Iterator[Offer]:
         """Turn a lock into lines. Where the trial left a key out, they are locked again as printed."""
         offer = list(differences(self._spec, edits, lock, self._problem.target.platform)) if lock else []
-        keys = {it.name: it.value for it in offer if it.name in edits.keys}
-        if edits.keys:
-            limits = {key: edits.keys[key] for key in ("constraints", "overrides") if key in edits.keys}
-            ranges = {it.name: it.value for it in offer if it.name not in keys}
-            offer = offer if offer and self._try(Edits(ranges, keys=limits | keys)) else []
+        if offer and edits.keys and not self._try(self._as_printed(offer, edits)):
+            return
         if offer:
             yield offer
+
+    def _as_printed(self, offer: Offer, edits: Edits) -> Edits:
+        keys = {it.name: it.value for it in offer if it.name in edits.keys}
+        ranges = {it.name: it.value for it in offer if it.name not in keys}
+        for key in ("constraints", "overrides"):
+            keys[key] = tuple(
+                replace(it, requirement=it.name + ranges[it.name]) if it.name in ranges else it
+                for it in getattr(self._spec, key)
+            )
+        return Edits(ranges, keys=keys)

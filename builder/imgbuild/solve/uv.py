@@ -264,7 +264,9 @@ def _run(
         command += index.listings.default.uv_arguments()
         result = run(command, cwd=folder, env=environment | {"UV_NO_WRAP": "1"})
         answer = (folder / output).read_text(encoding="utf-8") if result.status == 0 else ""
-    index.runs.append(max(answer.count("# via"), len(inputs["requirements.in"])))
+    # A conflict shows, as a rule, halfway through.
+    size = answer.count("# via") if answer else max(index.runs, default=0) // 2
+    index.runs.append(max(size, len(inputs["requirements.in"])))
     if result.status == 0:
         return answer, result.stderr
 
