@@ -14,10 +14,10 @@ from support.cli import ROOT
 
 pytest_plugins = [
     "support.advisories",
-    "support.channels",
     "support.engines",
     "support.images",
     "support.indexes",
+    "support.channels",
     "support.recording",
     "support.registries",
 ]

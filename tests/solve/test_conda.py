@@ -4,6 +4,7 @@ import json
 
 import pytest
 
+from imgbuild.context import Context
 from imgbuild.errors import BadInput
 from imgbuild.fetch.digest import spec_digest
 from imgbuild.lock import read_lock
@@ -135,7 +136,7 @@ def test_a_second_stack_is_refused(tiny, channels, refuse, entry, said):
 
 def test_pins_are_kept_until_they_are_upgraded(tiny, channels, write):
     def versions(spec, **upgrade):
-        [(_, outcome)] = update_locks([spec], Upgrade(**upgrade))
+        [(_, outcome)] = update_locks([spec], Upgrade(**upgrade), Context())
         return {it.name: it.version for it in stack_of(outcome.lock).conda}
 
     for name in ("one_tool", "two", "three"):
