@@ -254,6 +254,19 @@ def test_a_member_has_its_workspaces_sources_and_those_of_the_members_that_it_ne
     assert texts(spec.constraints) == ["lib<2"]
 
 
+def test_one_release_on_two_indexes_keeps_the_one_that_linux_has(read):
+    project = '[project]\nname = "app"\nversion = "1"\n'
+    lock = 'version = 1\nrequires-python = ">=3.10"\n'
+    own = '[[package]]\nname = "app"\nversion = "1"\nsource = { virtual = "." }\n'
+    for host, test, digest in (("mac", "==", "a" * 64), ("linux", "!=", "b" * 64)):
+        release = f'name = "lib"\nversion = "1"\nsource = {{ registry = "https://{host}.example" }}\n'
+        wheel = f'url = "https://{host}.example/lib-1-py3-none-any.whl", hash = "sha256:{digest}"'
+        lock += f"[[package]]\n{release}wheels = [\n    {{ {wheel} }},\n]\n"
+        own += f"""[[package.dependencies]]\n{release}marker = "sys_platform {test} 'darwin'"\n"""
+    spec = read("uv.lock", {"pyproject.toml": project, "uv.lock": lock + own})
+    assert {(it.url, it.hashes) for it in spec.routes} == {("https://linux.example", ("b" * 64,))}
+
+
 def test_a_file_says_what_may_be_chosen(read, project):
     text = """
         [project]

@@ -8,7 +8,6 @@ from dataclasses import replace
 from pathlib import Path
 
 from packaging import pylock
-from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from imgbuild.host.process import run
@@ -55,10 +54,6 @@ class UvLock:
             extras=tuple(dict.fromkeys([*self.project.extras, *own.get("optional-dependencies", {})])),
         )
         self._required = {it["name"] for it in own.get("dependencies", [])}
-        self._indexes: dict[tuple[str, str], list[str]] = {}
-        for entry in entries:
-            if registry := entry.get("source", {}).get("registry"):
-                self._indexes.setdefault((entry["name"], entry["version"]), []).append(registry)
 
     def read(self, chosen: Collection[str]) -> None:
         path, needs, project = self.path, self.needs, self.project
@@ -71,6 +66,7 @@ class UvLock:
             Support(needs.origin(path, "^requires-python"), self.offer.pythons, environments, True)
         )
         direct, lines = _names(project, chosen) | self._required, entry_lines(self.text)
+        indexes = self._indexes()
         for _, line in logical_lines(self._exported(chosen)):
             text, *hashes = re.split(r"\s+--hash=", line.removeprefix("-e "))
             with needs.noting(Origin(path, 1)):
@@ -78,10 +74,19 @@ class UvLock:
                 origin = Origin(path, lines.get(package.name, 1))
                 is_direct = package.name in direct or package.address is not None
                 needs.packages.append(replace(package, origin=origin, is_direct=is_direct))
-                for pin in Requirement(package.requirement).specifier:
-                    for index in self._indexes.get((package.name, pin.version), ()):
-                        needs.locked_at(package, index)
+                if index := next((indexes[it] for it in package.hashes if it in indexes), None):
+                    needs.locked_at(package, index)
         read_uv_settings(project, chosen, is_locked=True)
+
+    def _indexes(self) -> dict[str, str]:
+        """Map each file's hash to its index, which the export leaves out. Two may have one release."""
+        entries = zip(self.document.get("package", []), self.text.split("[[package]]")[1:], strict=False)
+        return {
+            digest: entry["source"]["registry"]
+            for entry, text in entries
+            if "registry" in entry.get("source", {})
+            for digest in re.findall(r'"sha256:(\w+)"', text)
+        }
 
     def _exported(self, chosen: Collection[str]) -> str:
         """Have uv spell the lock. It reads the project's files, and runs nothing."""
