@@ -55,6 +55,13 @@ def test_a_gap_that_no_range_can_say_is_listed(read):
     assert said.startswith("pyproject.toml:7: that lib must not be between 1.2.1 and 1.7.3")
 
 
+def test_pre_releases_and_build_constraints(read):
+    text = HEAD + 'a = {version = "*", allow-prereleases = true}\nb = "*"\n[tool.poetry.build-constraints]'
+    spec = read("pyproject.toml", {"pyproject.toml": text})
+    assert on(spec.constraints) == {"a": ">=0.dev0"}
+    assert spec.left_out[0].startswith("pyproject.toml:9: build-constraints")
+
+
 def test_a_dependency_for_some_pythons(read, project):
     text = HEAD + 'python = "~3.10 || ~3.12"\na = {version = "1", python = "~3.11 || ~3.12"}\n'
     text += 'b = {version = "1", python = ">=3.11.2"}'

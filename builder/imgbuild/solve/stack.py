@@ -100,7 +100,7 @@ def _wheels(problem: Problem, solution: Solution, planner: Planner) -> list[Whee
         problem.placeholders(solution.resolution),
         problem.real_versions(solution.resolution),
     )
-    if "pip" not in problem.requirements:
+    if "pip" not in problem.requirements and "pip" not in problem.pins:
         versions.pop("pip", None)  # The image's venv has it.
     wheels = planner.files(versions, solution.resolution, problem.target)[0]
     wheels += [wheel_at(name, path, "placeholder") for name, path in placeholders.items()]

@@ -72,7 +72,9 @@ class PoetryProject:
     def read(self, chosen: Collection[str]) -> None:
         self.offer.check(chosen, self.project.path)
         self.needs.supports.append(Support(self.project.origin("python"), self.offer.pythons))
-        self.add(self.direct(chosen), self.extras(chosen))
+        direct = self.direct(chosen)
+        self.needs.pre |= {it.name for it in direct if it.allows_prereleases() and not it.is_direct_origin()}
+        self.add(direct, self.extras(chosen))
 
     def extras(self, chosen: Collection[str]) -> set[str]:
         """Return the chosen extras, with those that they name through the project itself."""
@@ -106,6 +108,9 @@ class PoetryProject:
                 text = spelt(dependency.name, dependency.extras, wanted, marker)
                 self.needs.packages.append(parse_package(text, origin))
         self._add_sources(direct, extras)
+        if "build-constraints" in self.table:
+            what = "build-constraints, since a build takes only the `requires` under `source`"
+            self.needs.leave_out(self.project.origin_of_key("build-constraints"), what)
 
     def _place(self, dependency: Dependency, commits: dict[Any, str]) -> str:
         inside = dependency.source_subdirectory

@@ -57,6 +57,9 @@ def read_uv_settings(project: Pyproject, chosen: Collection[str], *, is_locked: 
     for key in (key for key in root.uv if key not in known):
         reason = _REASONS.get(key, "imgbuild has nothing like it")
         needs.leave_out(root.origin_of_key(key), f"tool.uv.{key}, since {reason}")
+    if (beside := root.path.with_name("uv.toml")).is_file():
+        what = "all but its indexes, which count as your own configuration; move the rest to [tool.uv]"
+        needs.leave_out(Origin(beside, 1), what)
 
 
 def _read_limits(project: Pyproject, is_locked: bool) -> None:
