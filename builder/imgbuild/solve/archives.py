@@ -27,6 +27,7 @@ from imgbuild.fetch.outline import FORMAT, Metadata, Outline, read_outline
 from imgbuild.fetch.recipes import BuildRecipe, recipe_for
 from imgbuild.fetch.rules import RENAMED, is_framework
 from imgbuild.fetch.transfer import discard
+from imgbuild.host import progress
 from imgbuild.host.cache import Folder, read_sealed, sealed
 from imgbuild.host.files import write_atomic
 from imgbuild.host.tasks import run_tasks
@@ -44,7 +45,7 @@ AT_ONCE = 4
 
 
 @dataclass(frozen=True)
-class Candidate:
+class Buildable:
     """A source that a solve may take, as far as it is known without running it."""
 
     source: Source
@@ -129,7 +130,7 @@ def write_stand_in(folder: Path, name: str, version: str, fields: Collection[str
     return folder / filename
 
 
-def stand_in_fields(candidate: Candidate, placed: Collection[str]) -> list[str]:
+def stand_in_fields(candidate: Buildable, placed: Collection[str]) -> list[str]:
     """List the fields of a source's stand-in. `placed` are the packages whose place the spec names."""
     assert candidate.metadata
     metadata, added = candidate.metadata, [*candidate.recipe.adds, *["torch"] * candidate.needs_torch]
@@ -139,7 +140,7 @@ def stand_in_fields(candidate: Candidate, placed: Collection[str]) -> list[str]:
     return [" ".join(field.split()) for field in fields]
 
 
-def _without_addresses(candidate: Candidate, placed: Collection[str]) -> Iterator[str]:
+def _without_addresses(candidate: Buildable, placed: Collection[str]) -> Iterator[str]:
     """uv would fetch an address itself, and the lock could not say where the package came from."""
     assert candidate.metadata
     for line in (it for it in candidate.metadata.requires if it not in candidate.by_cuda):
@@ -188,12 +189,12 @@ class Unavailable(Unsolvable):
 
 
 class Resolver:
-    def __init__(self, index: PackageIndex, folder: Path, describe: Callable[[Candidate], Candidate]) -> None:
+    def __init__(self, index: PackageIndex, folder: Path, describe: Callable[[Buildable], Buildable]) -> None:
         self._index, self._folder, self._describe = index, folder, describe
         self._archives = cache(self._without_wheels)
         self._in_rust: set[str] = set()
-        self._read: dict[str, dict[Version, Candidate | Refused]] = {}
-        self._ahead: dict[tuple[str, Version], Candidate | Refused] = {}
+        self._read: dict[str, dict[Version, Buildable | Refused]] = {}
+        self._ahead: dict[tuple[str, Version], Buildable | Refused] = {}
         """What has been read side by side, and is yet to be considered in turn."""
         self._thread = threading.local()
         self._implied: dict[str, set[str]] = {}
@@ -201,7 +202,7 @@ class Resolver:
         self._folders: dict[tuple[object, ...], Path] = {}
         self._turn = threading.RLock()
         self.placed = {package.name for package in index.spec.packages if package.wheel or package.address}
-        self.local: dict[str, Candidate] = {}
+        self.local: dict[str, Buildable] = {}
         """The sources among `placed`, as far as they have been read."""
 
     def releases(self, name: str, target: Target) -> dict[Version, IndexFile]:
@@ -211,10 +212,10 @@ class Resolver:
         """
         return {} if name in self._in_rust else self._archives(name, target)
 
-    def sources_in(self, found: Resolution) -> list[Candidate]:
+    def sources_in(self, found: Resolution) -> list[Buildable]:
         read = (self._read[name][found.versions[name]] for name in sorted(found.sources))
         placed = (it for name, it in sorted(self.local.items()) if name in found.versions)
-        return [it for it in (*read, *placed) if isinstance(it, Candidate)]
+        return [it for it in (*read, *placed) if isinstance(it, Buildable)]
 
     def _without_wheels(self, name: str, target: Target) -> dict[Version, IndexFile]:
         if is_framework(name) or name in RENAMED:
@@ -282,7 +283,7 @@ class Resolver:
             failure = replace(error.failure, no_wheel="", is_about_python=True)
             raise Unsolvable(failure.after(Failure(text, heading=heading))) from None
 
-    def candidate(self, name: str, version: Version, target: Target) -> Candidate:
+    def candidate(self, name: str, version: Version, target: Target) -> Buildable:
         """Read a release's archive, or raise Refused."""
         with self._in_turn():
             read = self._read.setdefault(name, {})
@@ -319,13 +320,14 @@ class Resolver:
         if len(waiting) > 1 and not getattr(self._thread, "has_turn", False):
             run_tasks(read, waiting, AT_ONCE, patience=None)
 
-    def _outcome(self, name: str, version: Version, target: Target) -> Candidate | Refused:
+    def _outcome(self, name: str, version: Version, target: Target) -> Buildable | Refused:
         try:
             return self._from_index(name, version, target)
         except Refused as fault:
             return fault
 
-    def _from_index(self, name: str, version: Version, target: Target) -> Candidate:
+    def _from_index(self, name: str, version: Version, target: Target) -> Buildable:
+        progress.doing(f"reading the source of {name} {version}")
         listed = self._index.archives_of(name, target)[version]
         filename = re.sub(r"[^\w.+!-]", "_", listed.filename, flags=re.ASCII)
         bare = Source(name=name, version=str(version), filename=filename, size=0, sha256=NO_HASH)
@@ -336,7 +338,7 @@ class Resolver:
         if outline.stub_for:
             raise Stub(name, outline.stub_for)
         recipe = recipe_for(name, self._index.spec, source.version)
-        candidate = self._describe(Candidate(source, outline, recipe, listed.uploaded or outline.written))
+        candidate = self._describe(Buildable(source, outline, recipe, listed.uploaded or outline.written))
         write_stand_in(self._folder / "read", name, str(version), stand_in_fields(candidate, self.placed))
         return candidate
 
@@ -370,6 +372,6 @@ class Resolver:
             for version, file in self.releases(name, target).items():
                 known = read.get(version)
                 if (known or len(read) < _MOST_READ) and not (as_of and str(file.uploaded or "") > as_of):
-                    fields = stand_in_fields(known, self.placed) if isinstance(known, Candidate) else []
+                    fields = stand_in_fields(known, self.placed) if isinstance(known, Buildable) else []
                     write_stand_in(folder, name, str(version), fields)
         return self._folders[key]

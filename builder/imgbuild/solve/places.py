@@ -19,9 +19,10 @@ from imgbuild.fetch.download import archive_name, fetch_file, fetch_unhashed, pa
 from imgbuild.fetch.recipes import recipe_for
 from imgbuild.fetch.rules import is_framework
 from imgbuild.fetch.transfer import discard
+from imgbuild.host import progress
 from imgbuild.host.tasks import run_tasks
 from imgbuild.lock import LockedFile, Source, Wheel
-from imgbuild.solve.archives import AT_ONCE, Candidate, outline_of, stand_in_fields, write_stand_in
+from imgbuild.solve.archives import AT_ONCE, Buildable, outline_of, stand_in_fields, write_stand_in
 from imgbuild.solve.index import NO_HASH, Locked, PackageIndex, wheel_at
 from imgbuild.solve.planning import Against, Placed, Planner
 from imgbuild.solve.problem import Problem
@@ -38,7 +39,7 @@ class Placing:
 
     def __init__(self, planner: Planner, folder: Path) -> None:
         self._planner, self._folder = planner, folder
-        self._candidates: dict[Package, Candidate] = {}
+        self._candidates: dict[Package, Buildable] = {}
         self.faults: dict[Package, ImgbuildError] = {}
 
     def placed(self, problem: Problem) -> Problem:
@@ -58,10 +59,11 @@ class Placing:
         self.faults = {it: fault for it, fault in self.faults.items() if it not in named} | in_order
         return self._with_wheels(problem)
 
-    def _fetch(self, package: Package) -> Candidate | None:
+    def _fetch(self, package: Package) -> Buildable | None:
         """Place a wheel, or return a source."""
         planner, address, kept = self._planner, package.address, self._planner.kept.files.values()
         assert address
+        progress.doing(f"reading {address}")
         with self._noting(package):
             if address.kind != "url" or not url_filename(address.location).endswith(".whl"):
                 return self._candidates.get(package) or _placed_source(package, address, kept, planner.index)
@@ -69,12 +71,12 @@ class Placing:
         return None
 
     def _settle_all(
-        self, sources: dict[Package, Candidate], against: Against | None
-    ) -> dict[Package, Candidate]:
+        self, sources: dict[Package, Buildable], against: Against | None
+    ) -> dict[Package, Buildable]:
         """Return those that have to wait. Any that may need another in order to be built go last, in turn."""
         names = {candidate.source.name for candidate in sources.values()}
 
-        def is_alone(candidate: Candidate) -> bool:
+        def is_alone(candidate: Buildable) -> bool:
             outline, own = candidate.outline, self._planner.index.spec.source.get(candidate.source.name)
             lines = (*outline.build_requires, *candidate.recipe.requires, *(own.requires if own else ()))
             is_known = candidate.metadata or outline.static or not outline.must_ask
@@ -93,7 +95,7 @@ class Placing:
         is_over |= {package: settle(package) for package in rest}
         return {package: candidate for package, candidate in sources.items() if not is_over[package]}
 
-    def _settle(self, package: Package, candidate: Candidate, against: Against | None) -> bool:
+    def _settle(self, package: Package, candidate: Buildable, against: Against | None) -> bool:
         """Get a source's metadata, and tell whether that is over. It may have to wait for a solved stack."""
         planner = self._planner
         with self._noting(package):
@@ -107,7 +109,7 @@ class Placing:
             planner.resolver.local[source.name] = candidate
         return True
 
-    def _first_pass(self, problem: Problem, waiting: list[Candidate]) -> Against:
+    def _first_pass(self, problem: Problem, waiting: list[Buildable]) -> Against:
         """Solve without the sources whose setup.py needs the stack, or else with the frameworks alone."""
         problem = self._with_wheels(problem)
         origin = problem.spec.origin("packages")
@@ -160,7 +162,7 @@ def _remote_wheel(
 
 def _placed_source(
     package: Package, address: Address, kept: Iterable[LockedFile], index: PackageIndex
-) -> Candidate:
+) -> Buildable:
     """Fetch a source. One that the last lock has stays at its commit or hash, unless it is local."""
     source = Source(
         name=package.name,
@@ -196,10 +198,10 @@ def _placed_source(
         source = source.model_copy(update={"name": canonicalize_name(outline.name)})
     if outline.published and not last:
         source = source.model_copy(update={"version": _version_in(outline.published.version)})
-    return Candidate(source, outline, recipe_for(source.name, index.spec), day or outline.written)
+    return Buildable(source, outline, recipe_for(source.name, index.spec), day or outline.written)
 
 
-def _with_identity(candidate: Candidate, package: Package, index: PackageIndex) -> Candidate:
+def _with_identity(candidate: Buildable, package: Package, index: PackageIndex) -> Buildable:
     """Give a source the name and version of its metadata."""
     assert candidate.metadata and package.address
     name, version = candidate.metadata.name, candidate.metadata.version

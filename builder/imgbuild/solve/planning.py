@@ -23,7 +23,7 @@ from imgbuild.fetch.recipes import IMPORTED, recipe_for
 from imgbuild.fetch.rules import is_framework
 from imgbuild.host.files import Json
 from imgbuild.lock import Base, Source, Stack, Wheel, with_nested
-from imgbuild.solve.archives import Candidate, NeedsRust, Resolver
+from imgbuild.solve.archives import Buildable, NeedsRust, Resolver
 from imgbuild.solve.index import PackageIndex
 from imgbuild.solve.pins import KeptPins
 from imgbuild.solve.search import Solution
@@ -73,7 +73,7 @@ class Against(NamedTuple):
 
 
 class Placed(NamedTuple):
-    file: Wheel | Candidate
+    file: Wheel | Buildable
     wheel: Path
     """What uv is given: the wheel itself, or the source's stand-in."""
 
@@ -87,7 +87,7 @@ class Planner:
         self.places: dict[str, Placed] = {}
         """The packages that the spec names by their place, as far as they have been read."""
 
-    def describe(self, candidate: Candidate, against: Against | None = None) -> Candidate:
+    def describe(self, candidate: Buildable, against: Against | None = None) -> Buildable:
         """Complete a candidate's metadata by the cheapest means that is right.
 
         Those are its files, a container with no compiler and a stand-in for the stack, and its whole builder.
@@ -113,7 +113,7 @@ class Planner:
                 return self.describe(candidate, against)
         return candidate if candidate.source.address else _not_described(candidate)
 
-    def _ask_lightly(self, candidate: Candidate, against: Against | None, is_last_try: bool) -> Json:
+    def _ask_lightly(self, candidate: Buildable, against: Against | None, is_last_try: bool) -> Json:
         target, stand_ins = self._home, dict(_ANY_STACK if candidate.needs_stack else {})
         if against:
             torch = against.solution.versions.get("torch")
@@ -136,14 +136,14 @@ class Planner:
         source = candidate.source.model_copy(update={"requires": tuple(wheels), "built_requires": built})
         return self._ask(source, target.platform, self._bare_stack, stand_ins, is_last_try)
 
-    def _ask_fully(self, candidate: Candidate, against: Against | None, is_last_try: bool) -> Json:
+    def _ask_fully(self, candidate: Buildable, against: Against | None, is_last_try: bool) -> Json:
         target = against.target if against else self._home
         source = self.plan(candidate, target, against)
         stack = self.with_nvcc(against, [source]) if against else self._bare_stack
         return self._ask(source, target.platform, stack, None, is_last_try)
 
     def plan(
-        self, candidate: Candidate, target: Target, against: Against | None, chain: tuple[str, ...] = ()
+        self, candidate: Buildable, target: Target, against: Against | None, chain: tuple[str, ...] = ()
     ) -> Source:
         source = candidate.source
         if source.name in chain:
@@ -194,7 +194,7 @@ class Planner:
 
     def files(
         self, versions: Mapping[str, Version], found: Resolution, target: Target
-    ) -> tuple[list[Wheel], list[Candidate]]:
+    ) -> tuple[list[Wheel], list[Buildable]]:
         """Sort releases into those that are wheels and those that must be built."""
         placed = [self.places[name].file for name in sorted(versions) if name in self.places]
         built = sorted(versions.keys() & found.sources)
@@ -203,7 +203,7 @@ class Planner:
             [*choose_wheels(listed, target, self.index), *(it for it in placed if isinstance(it, Wheel))],
             [
                 *(self.resolver.candidate(name, versions[name], target) for name in built),
-                *(it for it in placed if isinstance(it, Candidate)),
+                *(it for it in placed if isinstance(it, Buildable)),
             ],
         )
 
@@ -218,7 +218,7 @@ class Planner:
         return stack.model_copy(update={"build_conda": compiler_packages(target, release, kept)})
 
     def _build_requirements(
-        self, candidate: Candidate, target: Target, stack: Mapping[str, str]
+        self, candidate: Buildable, target: Target, stack: Mapping[str, str]
     ) -> list[Requirement]:
         """List them. Those of the spec replace any others for the same package."""
         outline = candidate.outline
@@ -241,7 +241,7 @@ class Planner:
 
     def _resolve(
         self,
-        candidate: Candidate,
+        candidate: Buildable,
         requirements: list[Requirement],
         target: Target,
         stack: Mapping[str, str],
@@ -287,7 +287,7 @@ class Planner:
             )
         return found
 
-    def _gpus(self, candidate: Candidate, stack: Stack) -> tuple[str, ...]:
+    def _gpus(self, candidate: Buildable, stack: Stack) -> tuple[str, ...]:
         spec, recipe, code = self.index.spec, candidate.recipe, candidate.outline.gpu_code
         oldest = min((gpu_number(it.replace("compute", "sm")) for it in code), default=recipe.oldest_gpu)
         wanted = architectures(spec, "gpus")
@@ -301,7 +301,7 @@ class Planner:
         compiled = {gpu if gpu in recipe.exact_gpus else _RUNS_CODE_OF.get(gpu, gpu) for gpu in chosen}
         return tuple(sorted(compiled, key=gpu_number))
 
-    def _system(self, candidate: Candidate, cuda: Version | None) -> tuple[str, ...]:
+    def _system(self, candidate: Buildable, cuda: Version | None) -> tuple[str, ...]:
         name = candidate.source.name
         if cuda and cuda.major < 12:
             raise Refused(
@@ -330,14 +330,14 @@ class Planner:
         return Stack(cuda="0", cudnn=None, python=self._python, wheels=(), conda=python, driver="0")
 
 
-def _build_day(candidate: Candidate, target: Target, torch_day: date | None) -> date | None:
+def _build_day(candidate: Buildable, target: Target, torch_day: date | None) -> date | None:
     """Return the day whose setuptools and Cython an archive was written for. Later ones drop old ways."""
     if candidate.day is None or candidate.outline.uses_2to3:
         return None
     return max(candidate.day + _FIXES_FOLLOW, _TOOLS_READY[target.python], torch_day or date.min)
 
 
-def _limits(candidate: Candidate, target: Target, stack: Mapping[str, str], names: set[str]) -> Iterator[str]:
+def _limits(candidate: Buildable, target: Target, stack: Mapping[str, str], names: set[str]) -> Iterator[str]:
     if candidate.outline.uses_2to3 and Version(target.python) < Version("3.12"):
         yield from ("setuptools<58", "wheel<0.43")
     if "torch" in names and Version(stack.get("torch", "9")) < Version("2.2"):
@@ -357,7 +357,7 @@ def _applicable(lines: Iterable[str], target: Target) -> Iterator[Requirement]:
             yield requirement
 
 
-def _not_described(candidate: Candidate) -> Candidate:
+def _not_described(candidate: Buildable) -> Buildable:
     raise Refused(
         f"{candidate.source.name} must be built against the stack before the stack can be solved",
         "List it in `packages` by its archive's or repository's address, or take a release with a wheel.",
@@ -381,7 +381,7 @@ def _is_the_stacks(requirement: Requirement, against: Against) -> bool:
     )
 
 
-def _toolkit_wheels(candidate: Candidate, against: Against, index: PackageIndex) -> Iterator[Wheel]:
+def _toolkit_wheels(candidate: Buildable, against: Against, index: PackageIndex) -> Iterator[Wheel]:
     """Yield the headers, and from CUDA 13 on the compiler, that the image goes without."""
     release = against.solution.release
     libraries = (

@@ -14,7 +14,7 @@ from imgbuild.fetch.claims import with_claimed_gpus
 from imgbuild.fetch.rules import BUNDLED_CODE, PROJECTS, bundled_cudnn, is_framework
 from imgbuild.host import progress
 from imgbuild.lock import ROLES, CondaPackage, LockedFile, Source, Stack, Wheel, with_nested
-from imgbuild.solve.archives import Candidate
+from imgbuild.solve.archives import Buildable
 from imgbuild.solve.bundled import Bundle
 from imgbuild.solve.index import best_of, wheel_at
 from imgbuild.solve.needs import nvcc_users
@@ -271,7 +271,7 @@ def _nearest_wheel(problem: Problem, source: Source) -> Iterator[str]:
             yield f"{lacks}, so it will be compiled. {name}=={nearest} has one."
 
 
-def _insisted_on(stack: Stack, problem: Problem) -> Iterator[Candidate]:
+def _insisted_on(stack: Stack, problem: Problem) -> Iterator[Buildable]:
     """Yield the releases that have a wheel, and that the spec says how to build all the same."""
     for wheel in stack.wheels:
         entry = problem.spec.source.get(wheel.name)
