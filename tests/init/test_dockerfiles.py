@@ -80,13 +80,12 @@ def test_a_whole_dockerfile(read):
         "workdir": "/srv",
         "copy": {"..": "/srv"},
         "packages": ["torch==2.3.1+cu121", "numpy<2", "six"],
-        "requirements": ["../requirements.txt"],
+        "requirements": ["--extra-index-url https://download.pytorch.org/whl/cu121", "../requirements.txt"],
         "user": "svc",
         "expose": ["8000", "9000/udp", "9001/udp"],
         "cmd": ["/bin/sh", "-c", "python3 -m app"],
     }
     assert found.hints == {"cuda": "12.1", "cudnn": "8", "python": "3.11"}
-    assert found.torch_index == "https://download.pytorch.org/whl/cu121"
     assert [it.split(": ")[0].removeprefix("Dockerfile") for it in found.left] == [
         *(":3", ":18", ":23", ""),
         ":8, 19",

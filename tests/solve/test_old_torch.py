@@ -1,12 +1,19 @@
 """torch 1, whose wheel has CUDA inside it. The stand-ins have the real numbers, which the rules go by."""
 
+from dataclasses import replace
+
 import pytest
 
 from imgbuild.errors import BadInput
+from imgbuild.fetch.rules import PROJECTS
 from imgbuild.image.recipe import Recipe
+from imgbuild.project.init import init_spec
+from imgbuild.solve.pins import lock_status
 from imgbuild.solve.update import ensure_lock
+from imgbuild.spec.loading import load_spec
 from support.indexes import serve_index
 from support.solving import LINUX, offers, stack_of
+from support.sources import write_tree
 from support.wheels import elf, make_wheel
 
 OLD, NEW = (f"cp{it}-cp{it}-manylinux1_x86_64" for it in (310, 311))
@@ -98,6 +105,20 @@ def test_a_build_from_pytorchs_index_has_the_cuda_of_its_label(write, tmp_path, 
     assert stack.gpus == (*TO_TURING, "sm_80", "sm_86")
     assert sorted(stack.packages) == ["numpy", "setuptools", "torch"]
     assert Recipe(spec, lock, "linux/amd64").env["NVIDIA_REQUIRE_CUDA"] == "cuda>=11.0"
+
+
+@pytest.mark.parametrize(("has_it", "cuda"), [(True, "11.3"), (False, "10.2")])
+def test_init_asks_pytorchs_index_for_the_authors_cuda(tmp_path, monkeypatch, has_it, cuda):
+    bundling(tmp_path / "own", "1.12.1+cu113" if has_it else "1.11.0+cu113", "11.0")
+    dockerfile = "FROM nvidia/cuda:11.3.1-base-ubuntu22.04\nRUN pip install torch==1.12.1"
+    monkeypatch.chdir(write_tree(tmp_path / "app", {"Dockerfile": dockerfile}))
+    with serve_index(tmp_path / "own") as own:
+        monkeypatch.setitem(PROJECTS, "torch", replace(PROJECTS["torch"], index=own.url))
+        done = init_spec()
+    assert (done.stack.cuda, "sm_80" in done.stack.gpus) == (cuda, has_it)
+    assert ("indexes" in done.path.read_text()) == has_it
+    assert any("could not be had" in it for it in done.left) != has_it
+    assert lock_status(load_spec("app")).state == "current"
 
 
 def test_an_extension_may_link_to_the_runtime_that_torch_brings(old, solve):

@@ -32,8 +32,6 @@ class Findings:
     """The `cuda`, `cudnn`, `flavor` and `python` that the authors used. Each gives way to the packages."""
     preferred: dict[str, str] = field(default_factory=dict)
     """The versions of packages that a Dockerfile's base holds. They too give way."""
-    torch_index: str = ""
-    """PyTorch's own index, which is needed only if the default one lacks that build."""
     installs_unseen: bool = False
     """Whether a Dockerfile's base, or a step such as `make install`, brings packages that are not known."""
 

@@ -14,8 +14,8 @@ from packaging.version import Version
 
 from imgbuild.check.nvidia import FAMILIES, USUAL_FAMILY
 from imgbuild.context import Context
-from imgbuild.errors import BadInput, Refused, SurroundingsError
-from imgbuild.fetch.rules import is_framework
+from imgbuild.errors import BadInput, ImgbuildError, Refused, SurroundingsError
+from imgbuild.fetch.rules import PROJECTS, is_framework
 from imgbuild.host import progress
 from imgbuild.host.files import shipped, write_atomic
 from imgbuild.lock import Lock, Stack, existing_lock, write_lock
@@ -63,7 +63,7 @@ _ORDER = """
 _TORCH = ("torch", "torchvision", "torchaudio")
 # READMEs often say to install these first. Each is imported by its own name.
 _FRAMEWORKS = (_TORCH, ("jax",), ("tensorflow",))
-_TORCH_BUILD = re.compile(r"^(torch\w*==[\d.]+)\+cu\d+")
+_TAKES_EXTRAS = re.compile(r"(?P<file>\.\.(/(pyproject\.toml|setup\.cfg|\w+\.lock))?)(?P<extras>\[.*\])?")
 _GPU_EXTRA = re.compile(r"gpu|cuda.*|cu\d+|(py)?torch")
 
 
@@ -209,9 +209,12 @@ def _complete(draft: _Draft, project: Project) -> None:
     if not any(is_framework(it.name) for it in spec.packages):
         _add_framework(draft, extras)
         spec = draft.load()
-    named = " ".join(it for key in ("requirements", "packages") for it in draft.keys.get(key, ()))
-    if extras := [it for it in extras if not re.search(rf"[\[,] *{re.escape(it)} *[],]", named)]:
-        found.left.append(f"the extras and groups {', '.join(extras)}; add one as 'FILE[{extras[0]}]'")
+    entries = [it for key in ("requirements", "packages") for it in draft.keys.get(key, ())]
+    if own := next(filter(None, map(_TAKES_EXTRAS.fullmatch, entries)), None):
+        taken = re.findall(r"[\w.-]+", own["extras"] or "")
+        if others := [it for it in extras if it not in taken]:
+            entry = f"{own['file']}[{','.join([*taken, others[0]])}]"
+            found.left.append(f"the extras and groups {', '.join(others)}; add one as in '{entry}'")
     found.left += spec.left_out
     if project.dormant_since and not any(it.name in LOCKS for it in spec.requirement_files):
         draft.keys["as_of"] = project.dormant_since
@@ -222,7 +225,7 @@ def _add_framework(draft: _Draft, extras: Sequence[str]) -> None:
     extra = next(filter(_GPU_EXTRA.fullmatch, extras), None)
     for key in ("requirements", "packages") if extra else ():
         for place, entry in enumerate(draft.keys.get(key, ())):
-            if re.fullmatch(r"\.\.(/(pyproject\.toml|uv\.lock|poetry\.lock))?", entry):
+            if (own := _TAKES_EXTRAS.fullmatch(entry)) and not own["extras"]:
                 draft.keys[key][place] = f"{entry}[{extra}]"
                 return
     counts = imported_modules(draft.found)
@@ -234,23 +237,18 @@ def _add_framework(draft: _Draft, extras: Sequence[str]) -> None:
 def _locked(draft: _Draft, pythons: Sequence[str], context: Context) -> Lock:
     """Solve, and then write down the authors' choices that held and the parent that suits the result."""
     found, keys = draft.found, draft.keys
-    build = re.search(r"cu(\d\d)(\d)$", found.torch_index)
-    if build:
-        found.hints["cuda"] = f"{build[1]}.{build[2]}"
-        keys["packages"] = [_TORCH_BUILD.sub(r"\1", it) for it in keys.get("packages", ())]
     is_chosen = bool(keys.keys() & {"extends", "cuda", "driver"})
     stated = {key: found.hints[key] for key in ("cuda", "cudnn") if key in found.hints and not is_chosen}
     keys |= {"flavor": found.hints["flavor"]} if "flavor" in found.hints else {}
 
-    lock = _solved(draft, pythons, Hints(**stated, versions=found.preferred), context)
-    [stack] = lock.platforms.values()
-    is_pinned = any(it.startswith("torch==") for it in keys.get("packages", ()))
-    if build and stated and is_pinned and not starts_with(Version(stack.cuda), stated["cuda"]):
-        # The default index has that release for another CUDA.
-        keys["indexes"] = keys.get("indexes", {}) | dict.fromkeys(_TORCH, found.torch_index)
-        lock = _solved(draft, pythons, Hints(**stated), context)
-        [stack] = lock.platforms.values()
+    hints = Hints(**stated, versions=found.preferred)
+    outcome = _solved(draft, pythons, hints, context)
+    outcome = _with_authors_build(draft, outcome.lock, hints, context) or outcome
+    for notice in outcome.notices:
+        progress.warn(notice)
 
+    lock = outcome.lock
+    [stack] = lock.platforms.values()
     solved = dict(keys)
     for key, version in stated.items():
         if (own := getattr(stack, key)) and starts_with(Version(own), version):
@@ -277,7 +275,7 @@ def _locked(draft: _Draft, pythons: Sequence[str], context: Context) -> Lock:
     return lock
 
 
-def _solved(draft: _Draft, pythons: Sequence[str], hints: Hints, context: Context) -> Lock:
+def _solved(draft: _Draft, pythons: Sequence[str], hints: Hints, context: Context) -> Outcome:
     """Solve, and give up what init chose where it is in the way. A refusal has the cause that remains."""
     keys, start, others = draft.keys, Start(hints=hints), list(pythons[1:3])
     while True:
@@ -293,9 +291,7 @@ def _solved(draft: _Draft, pythons: Sequence[str], hints: Hints, context: Contex
         else:
             if keys["python"] != pythons[0]:
                 draft.found.left.append(f"Python {pythons[0]}, on which the packages do not resolve")
-            for notice in outcome.notices:
-                progress.warn(notice)
-            return outcome.lock
+            return outcome
         if key not in keys:
             break
         progress.say(f"There is no solution with {key}: {keys[key]}. Trying without it.")
@@ -305,7 +301,30 @@ def _solved(draft: _Draft, pythons: Sequence[str], hints: Hints, context: Contex
             draft.found.left.append(f"{key}: {keys.pop(key)}, with which the packages do not resolve")
             keys["python"], others = pythons[0], list(pythons[1:3])
     keys["python"] = pythons[0]
-    return _solve(draft.load(), context, start, explain=True).lock
+    return _solve(draft.load(), context, start, explain=True)
+
+
+def _with_authors_build(draft: _Draft, lock: Lock, hints: Hints, context: Context) -> Outcome | None:
+    """Take torch 1 from PyTorch's own index, where the default build has an older CUDA than the authors'.
+
+    Such a build has no code for the GPUs that they used.
+    """
+    [stack], keys, torch = lock.platforms.values(), draft.keys, PROJECTS["torch"]
+    if not (hints.cuda and stack.bundled_by == "torch" and Version(stack.cuda) < Version(hints.cuda)):
+        return None
+    if not any(it.has_build(Version(hints.cuda)) for it in torch.matching(Version(stack.packages["torch"]))):
+        return None
+    index = torch.index.format(cuda=hints.cuda.replace(".", ""))
+    routes = {name: index for name in _TORCH if name in stack.packages}
+    draft.keys = keys | {"indexes": routes | keys.get("indexes", {})}
+    try:
+        outcome = _solve(draft.load(), context, Start(hints=hints))
+        keys |= draft.keys
+    except (ImgbuildError, Unsolvable):
+        draft.found.left.append(f"torch's build for CUDA {hints.cuda}, which could not be had from {index}")
+        outcome = None
+    draft.keys = keys
+    return outcome
 
 
 def _solve(spec: Spec, context: Context, start: Start, *, explain: bool = False) -> Outcome:

@@ -201,7 +201,8 @@ def _add_indexes(found: Findings, install: Install, named: list[Requirement], wh
         elif "pytorch" in url and (torch := _TORCH_INDEX.fullmatch(url)):
             local = re.search(r"\+(cu\d+)", " ".join(install.requirements))
             if (build := torch[2] or (local[1] if local else "")).startswith("cu"):
-                found.torch_index = f"https://download.pytorch.org/whl/{build}"
+                found.hints["cuda"] = values.cuda_version(build)
+                found.add("requirements", f"--extra-index-url https://download.pytorch.org/whl/{build}")
             elif build:
                 found.left.append(f"{where}: PyTorch's index for CPUs, since this image is for GPUs")
         elif _MIRROR.search(url) and option != "--find-links":

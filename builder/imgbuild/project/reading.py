@@ -126,7 +126,8 @@ def _cog(folder: Path) -> str | None:
 def _has_own_list(found: Findings) -> bool:
     """Tell whether one of the project's lists of packages is in use."""
     in_yaml = any(name.endswith((".yml", ".yaml")) for name in found.read) and "packages" in found.keys
-    return "requirements" in found.keys or found.installs_itself or in_yaml
+    has_file = any(not it.startswith("-") for it in found.keys.get("requirements", ()))
+    return has_file or found.installs_itself or in_yaml
 
 
 def _is_listed(found: Findings, name: str) -> bool:
