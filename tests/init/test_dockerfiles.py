@@ -298,6 +298,8 @@ def test_a_script_gets_the_environment_that_it_names(read):
             ["sed -i s/a/b/ /opt/venv/lib/python/site-packages/x.py"],
             [],
         ),
+        ("RUN chmod u+s /sbin/ldconfig.real", ["[ ! -e /sbin/ldconfig.real ] || chmod"], []),
+        ("ENV A=1\nARG A=2\nRUN touch /$A", ["export A=2 && touch /$A"], []),
         ("RUN D=$(date) && touch /$D", ["D=$(date) && touch /$D"], []),
         ("RUN useradd -u 7 me\nUSER me", ["useradd -u 7 me", "find /home/me -user root -exec chown"], []),
     ],
@@ -323,6 +325,8 @@ def test_a_run_with_no_key_is_a_step(read, lines, steps, apt):
         ("COPY --from=a/b /tool /opt/tool\nRUN chmod +x /opt/tool", "needs what Dockerfile:2 would bring"),
         ("COPY --from=a/b /bin/tool /bin/\nRUN tool init", "tool may not be in the image"),
         ("RUN touch /a.txt\nCOPY a.txt /", "Dockerfile:3 replaces what it changes"),
+        ("RUN mv /opt/theirs /opt/ours", "/opt/theirs is not in the image"),
+        ("RUN curl https://astral.sh/uv/install.sh | sh && mv ~/.local/bin/uv /bin", "has its own Python"),
         ("RUN echo 'open", "cannot be read"),
         ("RUN pip install -r https://a.example/r.txt", "not in the project"),
         ("RUN pip install a==$(cat /v)", "only a build can tell"),
@@ -333,6 +337,12 @@ def test_any_other_is_listed_with_the_reason(read, lines, reason):
     found = read(CUDA + lines, {"a.txt": ""})
     assert not found.keys.keys() & {"run", "packages", "requirements"}
     assert reason in found.said
+
+
+def test_a_script_of_a_clone_is_not_run_unseen(read):
+    found = read(f"{CUDA}RUN git clone https://git.example/x && x/download.sh\nRUN sh x/start.sh")
+    assert found.keys["run"] == ["git clone https://git.example/x && x/download.sh"]
+    assert "Dockerfile:3: RUN sh x/start.sh, since it may install packages" in found.said
 
 
 def test_no_step_removes_what_a_later_copy_brings(read):

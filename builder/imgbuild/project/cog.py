@@ -27,8 +27,7 @@ def read_cog(found: Findings, name: str) -> None:
     stage = reader.stage
     stage.apt += (it for line in build.pop("system_packages", None) or () for it in line.split())
     for variable, _, value in (it.partition("=") for it in document.pop("environment", None) or ()):
-        stage.env.assign(variable, value)
-        stage.set_at[variable] = name
+        stage.set_env(variable, value, name)
 
     installs = [parse_line(it) for it in build.pop("python_packages", None) or ()]
     if file := build.pop("python_requirements", None):

@@ -118,7 +118,8 @@ def _left_behind(other: Stage, last: Stage) -> list[str]:
     """Say what a stage does that does not reach the spec."""
     if other in last.ancestors:
         return []
-    if not any(it in last.requests for it in other.requests):
+    shared = [it for stage in other.ancestors if stage in last.ancestors for it in stage.requests]
+    if not any(it in last.requests and it not in shared for it in other.requests):
         return [f"{other.where}: what the stage {other.name} builds"]
     notes = [it for it in other.notes if it not in last.notes]
     seen = [it for stage in (last, *other.ancestors) for it in stage.steps]

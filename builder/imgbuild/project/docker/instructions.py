@@ -153,14 +153,17 @@ class Reader:
             self.start(image if is_known(image) else "", name)
 
     def start(self, image: str, name: str = "") -> None:
-        stage = Stage(name, image, self.where, Variables(PATH=_PATH), workdir=base_workdir(image))
+        stage = Stage(name, image, self.where, workdir=base_workdir(image))
+        stage.variables["PATH"] = _PATH
+        if cuda := re.search(r"nvidia/cuda:([\d.]+)", image):
+            stage.variables["CUDA_VERSION"] = cuda[1]
         stage.workdirs.append(stage.workdir)
         self.stages.append(stage)
 
     def _argument(self, words: list[str]) -> None:
         for word in words:
             name, sign, value = word.partition("=")
-            own = self.stage.arguments if self.stages else self.arguments
+            own = self.stage.variables if self.stages else self.arguments
             if sign:
                 own.assign(name, self.expanded(value))
             elif name in self.arguments:
@@ -175,8 +178,7 @@ class Reader:
             ]
             for name, value in pairs:
                 if key == "ENV":
-                    stage.env.assign(name, value)
-                    stage.set_at[name] = self.where
+                    stage.set_env(name, value, self.where)
                 else:
                     stage.labels[name] = (value, self.where)
         elif key in ("CMD", "ENTRYPOINT"):
@@ -326,7 +328,7 @@ class Reader:
             other and other.python_folder(source) == source
         )
         place = target.of(name) if is_file else target.path
-        if name in ("ffmpeg", "ffprobe") or (not other and name in ("uv", "uvx", "micromamba")):
+        if name in ("ffmpeg", "ffprobe", "uv", "uvx", "uv-python", "micromamba"):
             stage.apt += ["ffmpeg"] if name.startswith("ff") else []
             stage.routine.append(self.where)
             return

@@ -86,7 +86,8 @@ class Stage:
     """The image that it, or its first ancestor, starts from."""
     where: str
     env: Variables = field(default_factory=Variables)
-    arguments: Variables = field(default_factory=Variables)
+    variables: Variables = field(default_factory=Variables)
+    """What a line sees: of an ARG and an ENV with one name, the later."""
     set_at: dict[str, str] = field(default_factory=dict)
     """The line of each ENV."""
     labels: dict[str, tuple[str, str]] = field(default_factory=dict)
@@ -118,9 +119,10 @@ class Stage:
         own = {key: copy.copy(value) for key, value in vars(self).items()}
         return replace(Stage(**own), name=name, where=where, triggers=[], ancestors=[*self.ancestors, self])
 
-    @property
-    def variables(self) -> Variables:
-        return Variables(self.arguments | self.env)
+    def set_env(self, name: str, value: str, where: str) -> None:
+        self.env.assign(name, value)
+        self.variables.assign(name, value)
+        self.set_at[name] = where
 
     def home(self, user: str) -> str:
         name = user.partition(":")[0]
@@ -189,7 +191,7 @@ class Stage:
         """Name a program or a file of Python as our image does. Any other word stays."""
         if re.fullmatch(r"(/usr(/local)?/bin/|/bin/)?(python|pip)(3(\.\d+)?)?", word) and word != "python3":
             return "python" if "python" in word else "pip"
-        if found := re.fullmatch(r"/\S*/python[\d.]+/(site|dist)-packages(/.*)?", word):
+        if found := re.fullmatch(r"/\S*/python[\d.*]+/(site|dist)-packages(/.*)?", word):
             return SITE_PACKAGES + (found[2] or "")
         folder, _, program = word.rpartition("/")
         if folder.endswith("/bin") and not isinstance(self.find(word), Path | Text):

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from imgbuild.project.docker.launchers import CONDAS, SHELLS
 from imgbuild.project.docker.shell import SECRET, Call, Command, is_known
-from imgbuild.project.docker.stage import SYSTEM_FOLDERS, VENV, Missing, Placed, Stage, Step, is_within
+from imgbuild.project.docker.stage import SYSTEM_FOLDERS, VENV, Clone, Missing, Placed, Stage, Step, is_within
 from imgbuild.project.docker.variables import is_for_the_build
 from imgbuild.project.findings import Findings, quoted
 from imgbuild.spec.credentials import Place, has_credential, masked
@@ -45,7 +45,7 @@ _SETS_UP = re.compile(
     r"(?i)(mini|ana)conda|miniforge|mamba(forge)?\b(?![-_]ssm)|\bconda\b|pyenv|get-pip|ensurepip|astral\.sh"
     r"|uv-install|python-poetry|python\.org/ftp|\bPython-3\.\d|/activate\b|EXTERNALLY-MANAGED"
     r"|/etc/apt|/keyrings|apt-key|add-apt|nodesource|cuda[-_](keyring|repo|\d)|download\.nvidia|NVIDIA-Linux"
-    r"|^update-alternatives .*python|^(ln|rm|unlink) .*\b(python|pip)[\d.]*( |$)"
+    r"|^update-alternatives .*python|^(ln|rm|unlink) .*\b(python|pip)[\d.]*( |$)|/(uvx?|poetry)( |$)"
 )
 _CUDAS_FILES = re.compile(
     r"/usr/local/(cuda|nvidia)|libcud(a|nn)|libnv|-packages/(torch|nvidia|tensorflow)\b"
@@ -56,6 +56,9 @@ _LOGS_IN = re.compile(
     r"(?i)\blog.?in\b|passw|token(?!iz)|secret|api.?key|netrc|authorization|credential|id_(rsa|ed25519)"
     r"|^(mysql|sshpass|redis-cli)\b|^(useradd|usermod) .*-p\b|^(curl|wget) .*( -u|--user)\b"
 )
+_CHANGES_UBUNTU = re.compile(r"(user|group)(del|mod) (.* )?ubuntu( |$)")
+_ONLY_FETCHES_OR_CONFIGURES = re.compile(r"autogen|bootstrap|download|fetch|get")
+_SYSTEM_FILES = re.compile(r"/(etc|(usr/)?(s?bin|lib\w*|share)|opt/nvidia)/[^*]*")
 _COMPILES_KERNELS = re.compile(r"^nvcc |-D\w*CUDA\w*=(?!OFF)|\w*CUDA\w*=1|build_ext")
 
 
@@ -95,6 +98,17 @@ def _needs_its_folder(command: Command) -> bool:
     return not all(map(is_independent, command.calls)) or bool(
         re.search(r"[<>] *[\w.]|PWD|pwd", command.text)
     )
+
+
+def _inputs(command: Command) -> list[str]:
+    """List the files without which a simple command fails."""
+    words = []
+    for call in command.certain:
+        if call.program in ("cp", "mv"):
+            words += call.operands[:-1]
+        elif call.program in ("chmod", "chown") or (call.program == "sed" and "-i" in call.words):
+            words += call.operands[-1:]
+    return [command.path(it) for it in words if is_known(it) and not re.search(r"\*|-packages", it)]
 
 
 def _written(command: Command) -> list[str]:
@@ -217,7 +231,7 @@ class Steps:
             return _OWN
         if any(re.search(r"\.deb\b", it) for it in lines):
             return "only the base's own archive is known to suit it"
-        if not is_simple and any(map(_INSTALLS.search, self._scripts(command))):
+        if not is_simple and (any(map(_INSTALLS.search, self._scripts(command))) or self._is_unseen(command)):
             return _UNLOCKED
         if reason := next(
             (why for it, why in self.missing.items() for path in places if is_within(path, it)), None
@@ -228,16 +242,28 @@ class Steps:
             return "an earlier command of the line is left out"
         if not is_known(command.cwd):
             return "only a build can tell its folder"
-        if programs & {"update-alternatives"} or (
-            programs & _ACCOUNTS and "ubuntu" in " ".join(lines).split()
-        ):
+        if "update-alternatives" in programs or any(map(_CHANGES_UBUNTU.match, lines)):
             return "it is meant for the base's own system"
         for path in _written(command):
             if replaced := next((it for it in later_copies if self._replaces(it, path)), None):
                 return f"{replaced.where} replaces what it changes"
+        may_be_made = any(
+            _programs(it.command) - _SIMPLE or "tar" in _programs(it.command) for it in self.kept
+        )
+        for path in () if may_be_made else self._unknown_inputs(command):
+            if not _SYSTEM_FILES.fullmatch(path):
+                return f"{masked(path)} is not in the image"
         if program := next(self._absent_programs(command), None):
             return f"{masked(program)} may not be in the image"
         return ""
+
+    def _unknown_inputs(self, command: Command) -> list[str]:
+        stage, made = (
+            self.stage,
+            [it for step in self.kept if step.command is not command for it in _paths(step.command)],
+        )
+        known = (stage.home(stage.user), *made)
+        return [it for it in _inputs(command) if not (stage.find(it) or stage.is_folder(it) or it in known)]
 
     @staticmethod
     def _may_hold_a_secret(command: Command, used: dict[str, str]) -> bool:
@@ -266,6 +292,12 @@ class Steps:
             )
             for name in (it for it in names if not it.endswith("setup.py")):
                 yield re.sub(r"(?m)^\s*#.*", "", self.stage.text_at(command.path(name)) or "")
+
+    def _is_unseen(self, command: Command) -> bool:
+        """Tell whether a command runs a script of a clone, which cannot be read from here."""
+        names = (it for call in command.calls for it in call.words[:2] if it.endswith(".sh"))
+        scripts = (it for it in names if not _ONLY_FETCHES_OR_CONFIGURES.search(it))
+        return any(isinstance(self.stage.find(command.path(it)), Clone) for it in scripts)
 
     @staticmethod
     def _replaces(copy: Placed, path: str) -> bool:
@@ -373,7 +405,9 @@ class Steps:
                     SYSTEM_FOLDERS.fullmatch(cwd) or self.stage.find(cwd)
                 )
                 lines += [f"mkdir -p {folder}", f"cd {folder}"] if is_new else [f"cd {folder}"]
-            lines.append(_for_debian(command))
+            # Debian may lack a file that the Dockerfile's base had.
+            doubtful = filter(_SYSTEM_FILES.fullmatch, self._unknown_inputs(command))
+            lines.append("".join(f"[ ! -e {shlex.quote(it)} ] || " for it in doubtful) + _for_debian(command))
         script = "\n".join(lines)
         if "\n" not in "".join(lines) and not re.search(r"\|\||&$|(^|\s)#", script, re.MULTILINE):
             script = " && ".join(lines)

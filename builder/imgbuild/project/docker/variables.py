@@ -81,7 +81,9 @@ def add_commands(found: Findings, stage: Stage) -> list[str]:
         elif words := _command(stage, typed):
             found.keys[key] = words
             for word in " ".join(words).split():
-                if script := word.endswith(".sh") and stage.text_at(joined(stage.workdir, word)):
+                path = joined(stage.workdir, word)
+                writers = (it.command.text for it in stage.steps if path in it.command.outputs)
+                if word.endswith(".sh") and (script := stage.text_at(path) or "\n".join(writers)):
                     steps += _for_script(found, stage, script, f"{where}: {word}")
     return steps
 
