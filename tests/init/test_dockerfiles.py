@@ -202,6 +202,13 @@ def test_pip(read, commands, keys):
     assert {key: found.keys.get(key) for key in keys} == keys
 
 
+def test_a_later_pin_replaces_that_of_a_file(read):
+    files = {"a.txt": "six[x]==1.15\nb>=1\nc==1", "b.txt": "c==2"}
+    found = read(f"{APP}RUN pip install -r a.txt; pip install six==1.16 'b<3'; pip install -r b.txt", files)
+    pins = {it.requirement for it in found.spec.packages}
+    assert pins == {"six==1.16", "six[x]==1.16", "b>=1", "b<3", "c==2"}
+
+
 @pytest.mark.parametrize(
     ("command", "more", "entry", "is_installed"),
     [
@@ -271,7 +278,7 @@ def test_a_command_works_without_its_launcher_and_its_environment(read, typed, w
 def test_a_script_gets_the_environment_that_it_names(read):
     script = ". /env/bin/activate\nuv run serve"
     found = read(f'{APP}RUN python3 -m venv /env\nCMD ["./go.sh"]', {"go.sh": script})
-    assert found.keys["run"] == ["mkdir -p / && ln -sT /opt/venv /env"]
+    assert found.keys["run"] == ["ln -sT /opt/venv /env"]
     assert (found.keys["packages"], found.keys["env"]["UV_NO_SYNC"]) == (["uv"], "1")
 
 

@@ -361,10 +361,17 @@ def _fitting(lock: Lock, flavor: str) -> list[Spec]:
     return [spec for _, spec in sorted(sizes, key=lambda pair: -pair[0])]
 
 
+class _Dumper(yaml.SafeDumper):
+    def represent_scalar(self, tag: str, value: Any, style: str | None = None) -> yaml.ScalarNode:
+        """Write a script of several lines as a block."""
+        return super().represent_scalar(tag, value, "|" if "\n" in value else style)
+
+
 def _dumped(key: str, value: object) -> str:
-    is_short = isinstance(value, list | dict) and len(str(value)) < 90
-    text = yaml.safe_dump(
+    is_short = isinstance(value, list | dict) and len(str(value)) < 90 and key != "run"
+    text = yaml.dump(
         {key: value},
+        Dumper=_Dumper,
         default_flow_style=None if is_short else False,
         allow_unicode=True,
         width=1 << 20,

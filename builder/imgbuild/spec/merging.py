@@ -6,11 +6,13 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from packaging.requirements import Requirement
+
 from imgbuild.spec import limits
 from imgbuild.spec.conda import conda_name
 from imgbuild.spec.document import MERGES, SUFFICIENT, Merge, check_keys, check_values
 from imgbuild.spec.finding import find_spec, image_name
-from imgbuild.spec.model import Exemption, Origin, SourceSettings, Spec
+from imgbuild.spec.model import Exemption, Origin, Package, SourceSettings, Spec
 from imgbuild.spec.packages import existing_file, listed_packages, listed_ranges
 from imgbuild.spec.projects.needs import Needs
 from imgbuild.spec.projects.pip_options import ALL
@@ -148,8 +150,22 @@ def _read_packages(keys: dict[str, Any], nodes: dict[str, Node], path: Path, nee
         with needs.reading_entry(name):
             read_requirements(name, origin, needs)
     needs.constraints += listed_ranges("constraints", entries("constraints"), problems)
-    needs.overrides += listed_ranges("overrides", entries("overrides"), problems)
+    overrides = listed_ranges("overrides", entries("overrides"), problems)
+    needs.overrides += overrides
+    for override in overrides:
+        needs.packages = [it if it.origin.file == path else _overruled(it, override) for it in needs.packages]
     needs.packages = [
         replace(it, address=replace(it.address, spec_folder=path.parent)) if it.address else it
         for it in needs.packages
     ]
+
+
+def _overruled(line: Package, override: Package) -> Package:
+    """Give a line of a project's file the range of an override that rules it out."""
+    if line.name != override.name or line.address or line.wheel:
+        return line
+    own, new = Requirement(line.requirement), Requirement(override.requirement)
+    if new.marker or not (own.specifier & new.specifier).is_unsatisfiable():
+        return line
+    own.specifier = new.specifier
+    return replace(line, requirement=str(own), origin=override.origin, hashes=())

@@ -93,7 +93,7 @@ def _needs_its_folder(command: Command) -> bool:
         if call.program in (*_ACCOUNTS, "echo", "printf", "true"):
             return True
         paths = call.operands[call.program in ("chmod", "chown", "sed", "awk", "grep") :]
-        return call.program in _SIMPLE and bool(paths) and all(it.startswith("/") for it in paths)
+        return call.program in _SIMPLE - _INERT and all(it.startswith("/") for it in paths)
 
     return not all(map(is_independent, command.calls)) or bool(
         re.search(r"[<>] *[\w.]|PWD|pwd", command.text)

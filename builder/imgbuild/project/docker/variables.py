@@ -114,4 +114,6 @@ def _for_script(found: Findings, stage: Stage, script: str, what: str) -> list[s
         found.left.append(f"{what} calls `{launcher[0]}`, which the image lacks and needs not; take that out")
     folders = (it for it in dict.fromkeys(stage.pythons) if it != VENV and re.fullmatch(r"[\w./-]+", it))
     named = (it for it in folders if f"{it.rpartition('/')[2]}/bin/" in script)
-    return [f"mkdir -p {joined(it, '..')} && ln -sT {VENV} {it}" for it in named]
+    return [
+        f"mkdir -p {joined(it, '..')} && ln -sT {VENV} {it}".removeprefix("mkdir -p / && ") for it in named
+    ]
