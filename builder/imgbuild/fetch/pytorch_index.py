@@ -29,7 +29,8 @@ def with_default_builds(spec: Spec) -> Spec:
     only a further one and has no build of the release that pip would take. Hashes name the very files, and
     the spec's own `indexes` is meant as it stands.
     """
-    named = [it for it in (*spec.more_indexes, *spec.routes) if is_pytorchs(it.url)]
+    urls = [it.url for it in spec.more_indexes] + [it.url for it in spec.routes]
+    named = list(filter(is_pytorchs, urls))
     entries = [it for it in (*spec.packages, *spec.constraints) if it.name in _BUILT_WITH_TORCH]
     routed = {it.name for it in spec.routes if is_pytorchs(it.url)}
     if not named or any(it.hashes for it in entries) or "torch" in spec.indexes.keys() - routed:
@@ -42,7 +43,7 @@ def with_default_builds(spec: Spec) -> Spec:
     pin = next((it.version.removesuffix(".*") for it in ranges if it.operator == "=="), None)
     rules = torch.matching(Version(pin or str(torch.newest)))
     builds = {".".join(it) for entry in entries for it in _CUDA.findall(entry.requirement)}
-    cudas = builds or {".".join(it) for index in named for it in _CUDA.findall(index.url)}
+    cudas = builds or {".".join(it) for url in named for it in _CUDA.findall(url)}
 
     is_same = pin and torch.knows(Version(pin)) and cudas and cudas <= {rule.built for rule in rules}
     is_further = not (builds or routed) and all(

@@ -108,17 +108,17 @@ class Pipfile:
         """A package comes from the first source, unless it names another."""
         if not self.sources:
             return
-        urls = {it.get("name"): it["url"] for it in self.sources}
+        urls: dict[str, str] = {it.get("name", ""): it["url"] for it in self.sources}
         self.needs.add_index(_expanded(self.sources[0]["url"]), "first", self.path.parent)
         self.needs.is_closed = True
         for name, entry in self._entries(chosen):
-            if (index := entry.get("index")) in (None, self.sources[0].get("name")):
+            if (index := entry.get("index", "")) in ("", self.sources[0].get("name")):
                 continue
             if index not in urls and "://" not in index:
                 raise Invalid(
                     f"no source is named {shown(index)}, as {name} asks", "Declare it in the Pipfile."
                 )
-            self.needs.route(name, [(HOSTS, _expanded(urls.get(index, index)))], self.path.parent)
+            self.needs.route(name, [(HOSTS, _expanded(str(urls.get(index, index))))], self.path.parent)
 
 
 def _wanted(name: str, entry: Table) -> str:
