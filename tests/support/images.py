@@ -69,7 +69,9 @@ def small_image(podman, run_cache, tmp_path_factory):
     """
     project, first = Project(tmp_path_factory.mktemp("small"), podman), Store(run_cache / "first-stages")
     project.spec("small")
-    with FileLock(run_cache / "first-stages.lock"):
+    with FileLock(run_cache / "first-stages.lock") as lock:
+        if first.tags():
+            lock.release()
         copy_stages(first, Store())
         # With a hash seed of its own, so that a test that builds it again compares two.
         result = json.loads(project("build", "small", "--json", fresh=True).stdout)

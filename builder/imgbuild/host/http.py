@@ -107,8 +107,12 @@ class _Routes(httpx.BaseTransport):
 
     def _open(self, url: str) -> httpx.HTTPTransport:
         network = self._network
-        _, host, port = origin(url)
-        context = network.tls(verify={host, f"{host}:{port}"}.isdisjoint(network.trusted_hosts))
+        scheme, host, port = origin(url)
+        if scheme == "http":
+            # Never used, so it is spared the reading of the authorities.
+            context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        else:
+            context = network.tls(verify={host, f"{host}:{port}"}.isdisjoint(network.trusted_hosts))
         proxy = network.proxy_for(url)
         if proxy is None:
             return httpx.HTTPTransport(verify=context)

@@ -5,6 +5,7 @@ import re
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import jinja2
@@ -104,10 +105,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         return super().is_safe_attribute(obj, attr, value)
 
 
-def _render_sections(
-    template: Path | None, parts: Sequence[str], values: Mapping[str, object]
-) -> dict[str, str]:
-    """Render each part's block of the stock template, with a fork's blocks inside them."""
+@cache
+def _environment() -> jinja2.Environment:
+    """Make it once, since it keeps the compiled stock template."""
     stock = shipped("templates") / STOCK
     environment = _Sandbox(
         loader=jinja2.FunctionLoader(lambda name: stock.read_text() if name == STOCK else None),
@@ -116,6 +116,14 @@ def _render_sections(
         keep_trailing_newline=True,
     )
     environment.filters.update(FILTERS)
+    return environment
+
+
+def _render_sections(
+    template: Path | None, parts: Sequence[str], values: Mapping[str, object]
+) -> dict[str, str]:
+    """Render each part's block of the stock template, with a fork's blocks inside them."""
+    environment = _environment()
     if template is None:
         return _render_parts(environment.get_template(STOCK), parts, values)
     return _render_fork(environment, template, parts, values)
