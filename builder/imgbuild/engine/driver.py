@@ -153,6 +153,9 @@ class Driver(Engine):
                     return failure
                 raise engine_error(doing, done.stderr)
             if run.receive and done.status == 0:
+                if self._client.is_podman and self._client.is_local:
+                    # Podman unmounts a stopped container in the background, even from under a copy.
+                    self._attempt("container", "cleanup", name)
                 with atomic_file(run.receive[1]) as tar:
                     self._output(doing, "cp", f"{name}:{run.receive[0]}", "-", stdout=tar)
             return done
