@@ -98,7 +98,7 @@ if os.environ.get("IMGBUILD_TEST_INDEX"):
 FIRST = ("build/test_build.py", "probe", "solve", "build", "base", "remote", "repair", "engine", "publish")
 
 
-@pytest.hookimpl(tryfirst=True)
+@pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(items):
     for item in items:
         for marker, fixtures in TIERS.items():
@@ -107,6 +107,7 @@ def pytest_collection_modifyitems(items):
         # Tests that share a costly fixture stay in one process.
         group = "probe" if "environments" in item.fixturenames else _place(item)
         item.add_marker(pytest.mark.xdist_group(group))
+    yield
     if "PYTEST_XDIST_WORKER" in os.environ:
         items.sort(key=_turn)
 

@@ -127,6 +127,8 @@ def test_an_old_os_stage_is_mentioned_and_can_be_refreshed(small_image, monkeypa
         raise InterruptedError(section)
 
     monkeypatch.setattr(stages, "build_section", stop)
+    # The base counts as refreshed. The weekly rebuild in test_cache_from.py bootstraps it again.
+    monkeypatch.setattr("imgbuild.image.base.checked_at", lambda *_: float("inf"))
     with pytest.raises(InterruptedError, match="os"):
         build_image(spec, engine, Options(probe=False, refresh_os=True))
 

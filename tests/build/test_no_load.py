@@ -16,6 +16,7 @@ from imgbuild.image.root_folder import RootFolder
 from imgbuild.oci.store import DamagedLayer, Store
 from imgbuild.probe import images as images_module
 from imgbuild.spec.loading import load_spec
+from support.engines import on_podman_first
 from support.images import Project
 from support.layers import damage, member, symlink, tar_layer
 from support.wheels import make_wheel
@@ -104,6 +105,7 @@ def test_a_build_probes_the_files_and_settings_that_an_engine_gives(project, mon
     assert project.build("flat").id == built.image.id
 
 
+@on_podman_first
 def test_whiteouts_links_owners_and_capabilities_come_out_as_in_each_engine(any_engine, small_image, tree):
     store = Store()
     lower = [member(f"t/{name}") for name in ("", "opaque", "gone", "to-file", "real", "kept")]

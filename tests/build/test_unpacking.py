@@ -19,6 +19,7 @@ from imgbuild.image.packages import missing_wheels
 from imgbuild.oci.store import Store
 from imgbuild.solve import ensure_lock
 from imgbuild.spec.loading import load_spec
+from support.engines import on_podman_first
 from support.images import Project
 from support.layers import locked
 from support.wheels import make_wheel
@@ -64,6 +65,7 @@ def stage_tags(running):
     return {name for name in names if "imgbuild-stage" in name}
 
 
+@on_podman_first
 def test_early_layers_start_the_image_and_do_not_change_it(
     any_engine, small_image, served, tmp_path, monkeypatch
 ):
@@ -83,6 +85,7 @@ def test_early_layers_start_the_image_and_do_not_change_it(
     assert not any(engine.inspect(image.id) or engine.inspect(image.manifest.digest) for image in early)
 
 
+@on_podman_first
 def test_a_failed_download_leaves_no_early_layers(any_engine, small_image, served, tmp_path, monkeypatch):
     project, engine = Project(tmp_path, any_engine), any_engine.engine
     spec = spec_with_wheels(project, served, "lost")

@@ -159,7 +159,9 @@ def test_a_layer_of_one_member_keeps_its_blob(store):
     assert joined_image(store, image) == image
 
 
-@pytest.mark.parametrize("second", [gzip.compress(b"other"), gzip.compress(b"two")[:12]])
+@pytest.mark.parametrize(
+    "second", [gzip.compress(b"other"), gzip.compress(b"two")[:12]], ids=["other", "cut"]
+)
 def test_a_split_layer_that_is_not_its_tar_is_dropped(store, second):
     with pytest.raises(DamagedLayer):
         joined_layer(store, split_layer(store, [gzip.compress(b"one"), second], b"onetwo"))

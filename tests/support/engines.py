@@ -25,6 +25,12 @@ from imgbuild.host import process
 from support.debian import debian_packages
 
 ENGINES = ["podman", "docker_classic", "docker_containerd"]
+on_podman_first = pytest.mark.parametrize(
+    "any_engine",
+    ["podman", *(pytest.param(it, marks=pytest.mark.extended) for it in ENGINES[1:])],
+    indirect=True,
+)
+"""For behaviour that rests on the engines' contract. Only the extended tests repeat it on Docker."""
 
 # With mounts and processes in namespaces of its own, a daemon leaves neither behind, and several can run
 # at once. The fresh /run takes the sockets that it puts in fixed places. Everything in the namespace
