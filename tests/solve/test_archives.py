@@ -191,7 +191,7 @@ def no_conda(monkeypatch):
     monkeypatch.setattr("imgbuild.solve.planning.compiler_packages", lambda *_: ())
 
 
-def test_kernels_on_cuda_11_are_refused_with_a_cuda_that_has_nvcc(tiny, refuse, no_conda):
+def test_kernels_on_cuda_11_are_refused_with_a_cuda_that_has_nvcc(tiny, solve, refuse, no_conda):
     tiny.release(
         "cuda-toolkit",
         "11.8.0",
@@ -203,6 +203,10 @@ def test_kernels_on_cuda_11_are_refused_with_a_cuda_that_has_nvcc(tiny, refuse, 
     message = refuse("cuda: 11.8 | cudnn: none | libraries: [] | packages: [splat]")
     assert "splat has kernels to compile, and there is no nvcc for CUDA 11" in message
     assert offers(message) == ["cuda: 12.1"]
+    tiny.archive(
+        "text", "1.0", "2026-07-01", more={"setup.py": "setup(ext_modules=of('CUDA_HOME'))", "a.c": ""}
+    )
+    assert solve("cuda: 11.8 | cudnn: none | libraries: [] | packages: [text]").sources[0].compiler == "c"
 
 
 def test_a_lock_claims_only_the_gpus_in_a_packages_own_list(tiny, solve, refuse, no_conda):

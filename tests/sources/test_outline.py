@@ -131,6 +131,8 @@ def test_kernels_count_only_if_the_build_could_compile_them(outline):
         ("# 'arch=compute_60,code=sm_60'", ["compute_90", "sm_75"]),
         ("flags.append(f'arch=compute_{n},code=sm_{n}')", []),
         ("if os.environ.get('TORCH_CUDA_ARCH_LIST'): flags = []", []),
+        ("for_amd = ['--offload-arch=native']", ["compute_90", "sm_75"]),
+        ("flags.append('-arch=native')", []),
         ("other = CUDAExtension('b')", []),
     ],
 )

@@ -20,7 +20,7 @@ from imgbuild.fetch.setup_script import SetupScript
 from imgbuild.host.files import MALFORMED
 from imgbuild.spec.text import parse_toml
 
-FORMAT = 2
+FORMAT = 3
 _SETTINGS = ("pyproject.toml", "setup.py", "setup.cfg")
 _READ = {*_SETTINGS, "PKG-INFO", "requires.txt", "CMakeLists.txt", "meson.build", ".gitmodules"}
 _NOT_BUILT = re.compile(r"(^|/)(tests?|testing|examples?|samples?|demos?|docs?|benchmarks?|tutorials?)/")

@@ -43,10 +43,11 @@ class SetupScript:
         """What its one CUDA extension is compiled to, such as sm_80, if the script fixes that."""
         constants = (it.value for it in self._nodes if isinstance(it, ast.Constant))
         text = "\n".join(it for it in constants if isinstance(it, str))
-        calls = [ast.unparse(it) for it in self._nodes if isinstance(it, ast.Call | ast.Compare)]
-        is_told = any(re.match(r"[\w.]*\(?'TORCH_CUDA_ARCH_LIST'", it) for it in calls)
-        extensions = sum(bool(re.match(r"[\w.]*CUDAExtension\(", it)) for it in calls)
-        if is_told or extensions != 1 or re.search(r"(compute|sm)_(?!\d|[a-z]{3})|-arch\b", text):
+        uses = [ast.unparse(it) for it in self._nodes if isinstance(it, ast.Call | ast.Compare)]
+        is_told = any(re.match(r"[\w.]*\(?'TORCH_CUDA_ARCH_LIST'", it) for it in uses)
+        # A script may declare the same one again for AMD.
+        extensions = {it[1] for use in uses if (it := re.match(r"[\w.]*CUDAExtension\(([^,)]*)", use))}
+        if is_told or len(extensions) != 1 or re.search(r"(compute|sm)_(?!\d|[a-z]{3})|\B-arch\b", text):
             return []
         listed = " ".join(re.findall(r"arch=compute_\w+,\s*code=(\S+)", text))
         return sorted(set(re.findall(r"(?:sm|compute)_\d+[af]?", listed)))

@@ -68,9 +68,14 @@ class Buildable:
         return self.recipe.cuda and (self.outline.has_kernels or not self.outline.uses_cuda)
 
     @property
-    def needs_nvcc(self) -> bool:
+    def uses_nvcc(self) -> bool:
         shown = self.outline.has_kernels or self.outline.uses_cuda
         return shown if self.recipe.cuda is None else self.recipe.cuda
+
+    @property
+    def needs_nvcc(self) -> bool:
+        """One that only mentions CUDA may well build without it."""
+        return self.has_kernels or bool(self.recipe.cuda)
 
     @property
     def needs_torch(self) -> bool:
@@ -99,7 +104,7 @@ class Buildable:
 
     @property
     def needs_stack(self) -> bool:
-        return self.needs_torch or self.needs_nvcc
+        return self.needs_torch or self.uses_nvcc
 
 
 def outline_of(source: Source, address: Address | None, index: PackageIndex) -> Outline:

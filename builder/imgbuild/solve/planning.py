@@ -153,7 +153,9 @@ class Planner:
             )
         if candidate.needs_stack and not against:
             _not_described(candidate)
-        compiler = "cuda" if candidate.needs_nvcc else "c" if candidate.compiles else "none"
+        has_nvcc = against is not None and against.solution.pairing.major >= 12
+        takes_nvcc = candidate.uses_nvcc if has_nvcc else candidate.needs_nvcc
+        compiler = "cuda" if takes_nvcc else "c" if candidate.compiles else "none"
         packages = against.stack.packages if against else {}
         requirements = self._build_requirements(candidate, target, packages)
 
@@ -305,7 +307,7 @@ class Planner:
         name = candidate.source.name
         if cuda and cuda.major < 12:
             raise Refused(
-                f"{name} needs nvcc, which neither NVIDIA's wheels nor conda-forge have for CUDA 11",
+                f"{name} needs nvcc, and there is none for CUDA {cuda.major}",
                 "Use CUDA 12 or newer, or a wheel of it. "
                 f"For a build with no GPU code: `source: {{{name}: {{cuda: false}}}}`.",
             )
