@@ -166,7 +166,8 @@ def test_one_message_offers_the_nearest_to_the_authors_stack(refuse, keys, cause
     assert "torch 1.11.0 has its own CUDA 10.2 inside it, and " in message
     assert cause in message
     assert sorted(offers(message)) == sorted(expected)
-    assert ("download.pytorch.org/whl/cu113" in message) == ("11.3" in keys)
+    assert "indexes: {torch: https://download.pytorch.org/whl/cu113, torchvision: https" in message
+    assert ("cu113}\n  python: 3.10\n" in message) == (PYTHON not in keys)
 
 
 def test_a_python_before_3_8_is_told_what_resolves(old, refuse):

@@ -351,6 +351,8 @@ PROJECTS = {
 }
 _COMPANIONS = ("jax", "jaxlib", "jax-cuda12-pjrt", "jax-cuda13-pjrt", "triton")
 """Packages that are pinned with the frameworks, though they need no rule of their own."""
+_PINNED_TO = {"jax": ("jaxlib",), "torch": ("torchtext", "torchdata")}
+"""Followers whose metadata says all that they need."""
 GPU_PARTS: dict[str, dict[int, tuple[str, ...]]] = {
     "jax": {
         12: ("jax[cuda12]>=0.4.28", "jax-cuda12-plugin"),
@@ -399,6 +401,11 @@ def bundled_cuda(torch: Version) -> Version | None:
 def bundled_cudnn(cuda: Version) -> Version:
     """Return the cuDNN beside that CUDA, as far as all builds agree (pytorch/builder, install_cuda.sh)."""
     return Version("8" if cuda.major >= 11 else "7.6.5" if cuda == Version("10.2") else "7.6")
+
+
+def followers(name: str) -> list[str]:
+    """List the packages whose releases are tied to this one's."""
+    return [*(other for other, it in PROJECTS.items() if it.follows == name), *_PINNED_TO.get(name, ())]
 
 
 def loads_libraries(name: str) -> bool:

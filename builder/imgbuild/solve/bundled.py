@@ -142,10 +142,20 @@ def other_build(problem: Problem, bundle: Bundle) -> list[str]:
         if not any(bundle_mismatches(problem, other)):
             pairs = ", ".join(f"{name}: {project.index.format(cuda=digits)}" for name in names)
             return [
-                f"PyTorch's own index has had {other.torch} (not checked here). To try it, add:",
+                f"PyTorch's own index has had torch {other.torch} (not checked here). To try it, add:",
                 f"  indexes: {{{pairs}}}",
+                *_python_line(problem, bundle),
             ]
     return []
+
+
+def _python_line(problem: Problem, bundle: Bundle) -> list[str]:
+    """Name the newest Python that the release has a wheel for, if the spec's is not one of them."""
+    index, target = problem.index, problem.target
+    if index.best_file("torch", bundle.torch, target):
+        return [] if problem.spec.python in (None, target.python) else [f"  python: {target.python}"]
+    tags = (re.search(r"-cp3(\d+)-", it.filename) for it in index.wheels("torch", bundle.torch))
+    return [f"  python: 3.{minor}" for minor in sorted(int(tag[1]) for tag in tags if tag)[-1:]]
 
 
 def bundle_notices(problem: Problem, found: Resolution) -> Iterator[str]:

@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from imgbuild.check.nvidia import driver_suffices
 from imgbuild.fetch.digest import named_libraries
-from imgbuild.fetch.rules import PROJECTS, RENAMED, is_framework
+from imgbuild.fetch.rules import PROJECTS, RENAMED, followers, is_framework
 from imgbuild.host import progress
 from imgbuild.lock import Lock, Stack
 from imgbuild.solve.bundled import Bundle
@@ -198,8 +198,8 @@ class _Trials:
 
     def _moving(self, name: str, specifier: str) -> Edits:
         """Give a package another range. Those that follow it move too, as torchvision does with torch."""
-        followers = (other for other, project in PROJECTS.items() if project.follows == name)
-        return Edits({name: specifier, **{other: "" for other in followers if other not in self._suspects}})
+        tied = (other for other in followers(name) if other not in self._suspects)
+        return Edits({name: specifier, **dict.fromkeys(tied, "")})
 
     def freeing(self, names: Sequence[str]) -> Iterator[Offer]:
         """Suggest what resolves with these packages given no range, and these keys left out."""
