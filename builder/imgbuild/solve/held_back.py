@@ -163,7 +163,7 @@ def unchecked_wheels(problem: Problem, solution: Solution) -> Iterator[str]:
         is_told = (
             name in PROJECTS or name in GPU_PARTS or named_major(name) or any(map(is_from_the_toolkit, needs))
         )
-        is_asked_for = name in problem.requirements or "gpu" in name.split("-")
+        is_asked_for = name in problem.direct or "gpu" in name.split("-")
         says_gpu = contents.is_for_gpus or ("gpu" in name.split("-") and not contents.requires)
         is_shown = any(map(named_major, needs)) or build_of(name, version, contents).families
         if says_gpu and is_asked_for and not (is_told or is_shown):

@@ -32,6 +32,8 @@ from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable
 
 PYTHONS = ("3.8", "3.9", "3.10", "3.11", "3.12", "3.13")
 _YEAR = timedelta(days=365)
+_MOST_WORK = 8000
+"""For raising packages, as `PackageIndex.work` counts it. One that stays far behind gets a notice."""
 
 
 @dataclass(frozen=True)
@@ -127,12 +129,21 @@ def _caught_up(
         raise next(iter(found.faults.values()))
     if widened.archives == problem.archives:
         return None
-    wider, new = _widened(replace(problem, archives=widened.archives))
+    wider, new = _widened(
+        replace(problem, archives=widened.archives, preferred=_apart_from(problem, old, name))
+    )
     if isinstance(new, Unsolvable) or not is_a_year_older(
         problem, name, before, new.versions.get(name, before)
     ):
         return None
-    return wider, new
+    return replace(wider, preferred=problem.preferred), new
+
+
+def _apart_from(problem: Problem, solution: Solution, name: str) -> dict[str, str]:
+    """Prefer an answer's releases, but for a package and what it brings. Finding each again takes long."""
+    found = solution.resolution
+    rest = (it for it in found.versions if name not in found.roots(it) and not is_from_the_toolkit(it))
+    return {**problem.preferred, **{it: str(found.versions[it]) for it in rest}}
 
 
 def _far_behind(problem: Problem, solution: Solution) -> Iterator[tuple[str, Version]]:
@@ -344,8 +355,9 @@ def _search_newest(problem: Problem) -> Solution:
     names = [name for name in free_names(problem, solution) if not _keeps_step_with_cudnn(name)]
     kept = [name for name in names if is_kept(problem, name, solution.versions[name])]
     bounds = [f"{name}=={solution.versions[name]}" for name in kept]
+    limit = problem.index.work + _MOST_WORK
     for name in names:
-        if name not in kept:
+        if name not in kept and problem.index.work < limit:
             solution = _with_newest(problem, solution, name, bounds)
         bounds.append(f"{name}>={solution.versions[name].public}")
     return solution
@@ -398,6 +410,14 @@ def _with_newer(problem: Problem, solution: Solution, name: str, bounds: Sequenc
     if not problem.trial:
         progress.doing(f"looking for a newer {name} than {before[name]}")
     try:
-        return _search(replace(problem, bounds=bounds, raising=name, tolerated=tolerated))
+        return _search(
+            replace(
+                problem,
+                bounds=bounds,
+                raising=name,
+                tolerated=tolerated,
+                preferred=_apart_from(problem, solution, name),
+            )
+        )
     except (Unsolvable, BadInput):  # The second is for a library that another CUDA lacks.
         return None
