@@ -11,6 +11,7 @@ from imgbuild.project.init import init_spec
 from imgbuild.solve.pins import lock_status
 from imgbuild.solve.update import ensure_lock
 from imgbuild.spec.loading import load_spec
+from support.cli import imgbuild
 from support.indexes import serve_index
 from support.solving import LINUX, offers, stack_of
 from support.sources import write_tree
@@ -71,6 +72,7 @@ def test_the_cuda_inside_torch_is_the_only_one(write, capsys):
     assert recipe.env["NVIDIA_REQUIRE_CUDA"] == "cuda>=10.2"
     assert (recipe.labels["imgbuild.cuda"], recipe.labels["imgbuild.driver"]) == ("10.2", "440.33")
     assert capsys.readouterr().err.count("does not run on an A100") == 1
+    assert "10.2, inside torch" in imgbuild("show", spec.path).stdout
 
 
 def test_what_an_old_torch_only_prefers_gives_way_to_a_pin(solve):

@@ -257,6 +257,7 @@ def _facts(stack: Stack) -> dict[str, Any]:
     return {
         "cuda": stack.cuda,
         "cudnn": stack.cudnn,
+        "bundled_by": stack.bundled_by or None,
         "python": stack.python,
         "driver": stack.driver,
         "ptx_driver": stack.ptx_driver,
@@ -274,7 +275,9 @@ def _facts(stack: Stack) -> dict[str, Any]:
 
 def _print_stack(stack: Stack, rows: list[tuple[str, str]]) -> None:
     ptx = f"{stack.ptx_driver} to compile PTX" if stack.ptx_driver else "the driver for PTX is not known"
-    rows += [("CUDA", stack.cuda), ("cuDNN", stack.cudnn or "none"), ("Python", stack.python)]
+    inside = f", inside {stack.bundled_by}" if stack.bundled_by else ""
+    rows += [("CUDA", stack.cuda + inside), ("cuDNN", (stack.cudnn or "none") + inside)]
+    rows += [("Python", stack.python)]
     rows += [("Driver", f"{stack.driver} or newer; {ptx}"), ("GPUs", describe_gpus(stack.gpus))]
     rows += [("Need that PTX", " ".join(newer_drivers(stack)))] if newer_drivers(stack) else []
     rows += [("Download", f"{format_size(stack.download_size)} in {len(stack.files)} files")]
