@@ -325,7 +325,7 @@ PROJECTS = {
     "torchaudio": Project(
         [
             Rule("<0.13", "that of the torch which it pins", "<11.7"),
-            Rule("==0.13.*", "that of the torch which it pins", ">=11.6,<11.8"),
+            Rule("==0.13.*", "that of the torch which it pins", "==11.7"),
             Rule(">=2.11", _BINARIES, "==13.*", requires=("torch>=2.11",)),
         ],
         oldest="0.4",
