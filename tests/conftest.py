@@ -66,6 +66,8 @@ def shared_cache(run_cache):
                 patch.delenv(name)
         patch.setenv("IMGBUILD_CACHE", str(cache))
         patch.setenv("IMGBUILD_BASE_SOURCE", "bootstrap")
+        # The engines' clients are started thousands of times, and spend a quarter of that collecting garbage.
+        patch.setenv("GOGC", "400")
         yield cache
 
 
@@ -94,6 +96,7 @@ if os.environ.get("IMGBUILD_TEST_INDEX"):
     TIERS["network"].add("recording")
 
 
+COSTLY = ("environments", "recording")
 # While one process makes the os stage, the others have work that needs none. The shortest tests come last.
 FIRST = ("build/test_build.py", "probe", "solve", "build", "base", "remote", "repair", "engine", "publish")
 
@@ -105,7 +108,7 @@ def pytest_collection_modifyitems(items):
             if fixtures.intersection(item.fixturenames):
                 item.add_marker(marker)
         # Tests that share a costly fixture stay in one process.
-        group = "probe" if "environments" in item.fixturenames else _place(item)
+        group = next((it for it in COSTLY if it in item.fixturenames), _place(item))
         item.add_marker(pytest.mark.xdist_group(group))
     yield
     if "PYTEST_XDIST_WORKER" in os.environ:

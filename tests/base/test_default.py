@@ -25,6 +25,7 @@ def test_the_default_base_is_pinned_pulled_and_built_on(project, registry):
     push_image(context.store, base, f"{registry.host}/library/debian:bookworm-slim")
     mirror = apt_mirror(BOOKWORM, context.settings, from_host=True)
     spec = project.spec("pulled")
+    spec.with_suffix(".lock").unlink()
 
     with front(registry) as hub:
         project.env = {

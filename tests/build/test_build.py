@@ -97,6 +97,7 @@ def test_build_all_carries_on_past_a_failure(project):
 
 def test_locked_refuses_a_missing_lock(project):
     lock = project.spec("unlocked").with_suffix(".lock")
+    lock.unlink()
     project("build", "unlocked", "--locked", status=1)
     assert not lock.exists()
 

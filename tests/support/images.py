@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import re
 import textwrap
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -17,6 +19,7 @@ from support.cli import imgbuild
 
 SMALL = "cuda: 12.1\ncudnn: none\nlibraries: [cudart]\n"
 """A real stack of under 1 MB."""
+_NOT_SOLVED = {"apt", "copy", "labels", "probes", "run", "template", "user", "workdir"}
 
 
 @dataclass
@@ -26,6 +29,8 @@ class Project:
     folder: Path
     running: object = None
     env: dict = field(default_factory=dict)
+    small_lock: Path | None = None
+    """Given to each spec that asks for no more than the small stack, which saves solving that again."""
 
     def spec(self, name, text=""):
         """Write a spec. One without `extends` or `cuda` gets the small stack."""
@@ -33,6 +38,8 @@ class Project:
         path = self.folder / "images" / f"{name}.yaml"
         path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(text if "extends:" in text or "cuda:" in text else SMALL + text)
+        if self.small_lock and set(re.findall(r"(?m)^(\w+):", text)) <= _NOT_SOLVED:
+            path.with_suffix(".lock").write_bytes(self.small_lock.read_bytes())
         return path
 
     def environment(self):
@@ -81,30 +88,40 @@ def small_image(podman, run_cache, tmp_path_factory):
 
 @pytest.fixture
 def project(tmp_path, podman, small_image):
-    return Project(tmp_path / "project", podman)
+    return Project(tmp_path / "project", podman, small_lock=small_image.project.folder / "images/small.lock")
 
 
 def file_tree(image):
     """Each path in an image, with its type, mode, owner, and its link's target or its content's hash."""
     tree = {}
     for layer in image.layers:
-        with read_layer(Store(), layer) as archive:
-            for member in archive:
-                path = member_path(member.name)
-                folder, _, name = path.rpartition("/")
-                if name.startswith(".wh."):
-                    gone = f"{folder}/" if name == ".wh..wh..opq" else f"{folder}/{name[4:]}/"
-                    tree = {key: value for key, value in tree.items() if not key.startswith(gone)}
-                    tree.pop(f"{folder}/{name[4:]}", None)
-                elif member.islnk():
-                    tree[path] = tree[member_path(member.linkname)]
-                else:
-                    content = member.linkname
-                    if member.isreg():
-                        content = hashlib.file_digest(archive.extractfile(member), "sha256").hexdigest()
-                    mode = 0o777 if member.issym() else member.mode & 0o7777
-                    tree[path] = (member.type, mode, member.uid, member.gid, content)
+        for member, content in _members(layer):
+            path = member_path(member.name)
+            folder, _, name = path.rpartition("/")
+            if name.startswith(".wh."):
+                gone = f"{folder}/" if name == ".wh..wh..opq" else f"{folder}/{name[4:]}/"
+                tree = {key: value for key, value in tree.items() if not key.startswith(gone)}
+                tree.pop(f"{folder}/{name[4:]}", None)
+            elif member.islnk():
+                tree[path] = tree[member_path(member.linkname)]
+            else:
+                mode = 0o777 if member.issym() else member.mode & 0o7777
+                tree[path] = (member.type, mode, member.uid, member.gid, content)
     return tree
+
+
+@cache
+def _members(layer):
+    with read_layer(Store(), layer) as archive:
+        return [
+            (
+                it,
+                hashlib.file_digest(archive.extractfile(it), "sha256").hexdigest()
+                if it.isreg()
+                else it.linkname,
+            )
+            for it in archive
+        ]
 
 
 def architectures_in(image, path, scratch):

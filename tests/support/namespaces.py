@@ -63,7 +63,7 @@ def isolated(folder, module, env, *arguments):
     code = f"from support import namespaces, {module}; namespaces.keep({module}.serve)"
     unshare = ["unshare", "--mount", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
     command = [*unshare, sys.executable, "-c", code, *tools, folder, *arguments]
-    variables = {**env, "PYTHONPATH": str(ROOT / "tests"), "HOME": str(folder)}
+    variables = {**env, "PYTHONPATH": str(ROOT / "tests"), "HOME": str(folder), "GOGC": "400"}
     with subprocess.Popen(command, env=variables, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as keeper:
         try:
             if keeper.stdout.readline() != b"ready\n":
