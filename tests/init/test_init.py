@@ -1,10 +1,13 @@
 """`init`: which file it reads, what it settles by solving, and what it says."""
 
 import json
+import subprocess
+import sys
 from datetime import date
 
 import pytest
 import yaml
+from uv import find_uv_bin
 
 from imgbuild.errors import BadInput, Refused
 from imgbuild.project import init
@@ -203,3 +206,15 @@ def test_a_framework_that_no_list_has_is_added(folder, monkeypatch, files, key, 
     monkeypatch.setenv("UV_DEFAULT_INDEX", (folder / "no-index").as_uri())
     done = init_spec("a")
     assert (done.stack, keys_of(done).get(key)) == (None, value)
+
+
+@pytest.mark.parametrize(("requires", "version"), [("lib", "1"), ("lib>1", "2")])
+def test_an_installed_project_follows_its_lock_unless_that_is_stale(tiny, folder, requires, version):
+    write_tree(folder, project_files("app", requires=["lib"]))
+    uv = [find_uv_bin(), "lock", "--quiet", "--no-cache", "--python", sys.executable]
+    subprocess.run([*uv, "--upgrade-package", "lib==1"], check=True)
+    dockerfile = "FROM python:3.11\nCOPY . /app\nRUN pip install /app"
+    write_tree(folder, project_files("app", requires=[requires]) | {"Dockerfile": dockerfile})
+    tiny.release("setuptools", "80", "2025-01-01")
+    tiny.release("wheel", "1", "2025-01-01")
+    assert init_spec(parent="base.yaml").stack.packages["lib"] == version

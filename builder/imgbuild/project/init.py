@@ -166,7 +166,7 @@ def init_spec(
         path,
         draft.keys.get("extends"),
         tuple(dict.fromkeys(found.read)),
-        tuple(project.unread),
+        tuple(it for it in project.unread if it not in found.read),
         tuple(found.left),
         tuple(written),
         next(iter(lock.platforms.values())) if lock else None,
@@ -205,6 +205,8 @@ def _ignored(found: Findings) -> str:
 def _complete(draft: _Draft, project: Project) -> None:
     """Add what the files leave to the README, and the day of a project that no lock of its own pins."""
     found, spec = draft.found, draft.load()
+    if found.installs_itself and not spec.requirement_files:
+        spec = _with_own_lock(draft) or draft.load()
     extras = list(project.packaging.extras)
     if not any(is_framework(it.name) for it in spec.packages):
         _add_framework(draft, extras)
@@ -218,6 +220,21 @@ def _complete(draft: _Draft, project: Project) -> None:
     found.left += spec.left_out
     if project.dormant_since and not any(it.name in LOCKS for it in spec.requirement_files):
         draft.keys["as_of"] = project.dormant_since
+
+
+def _with_own_lock(draft: _Draft) -> Spec | None:
+    """Take the versions from the project's lock, which `pip install .` passes over, unless it is stale."""
+    found, keys = draft.found, draft.keys
+    name = next((it for it in ("uv.lock", "poetry.lock") if (found.folder / it).is_file()), None)
+    own = next(it for it in keys["packages"] if it.partition("[")[0] == "..")
+    entry = f"../{name}{own.removeprefix('..')}"
+    draft.keys = keys | {"requirements": [*keys.get("requirements", ()), entry]}
+    with suppress(BadInput):
+        if name and not (spec := draft.load()).stale_lock:
+            found.read.append(name)
+            return spec
+    draft.keys = keys
+    return None
 
 
 def _add_framework(draft: _Draft, extras: Sequence[str]) -> None:
