@@ -153,11 +153,7 @@ class Driver(Engine):
                     return failure
                 raise engine_error(doing, done.stderr)
             if run.receive and done.status == 0:
-                if self._client.is_podman and self._client.is_local:
-                    # Podman unmounts a stopped container in the background, even from under a copy.
-                    self._attempt("container", "cleanup", name)
-                with atomic_file(run.receive[1]) as tar:
-                    self._output(doing, "cp", f"{name}:{run.receive[0]}", "-", stdout=tar)
+                self._receive_files(name, *run.receive, doing)
             return done
 
     @contextmanager
@@ -189,6 +185,19 @@ class Driver(Engine):
             if "broken pipe" not in done.stderr:
                 break
         if done.status:
+            raise engine_error(doing, done.stderr or done.stdout)
+
+    def _receive_files(self, name: str, source: str, path: Path, doing: str) -> None:
+        """Copy as a tar. Podman unmounts a stopped container in the background, even from under a copy."""
+        for _ in range(3):
+            if self._client.is_podman and self._client.is_local:
+                self._attempt("container", "cleanup", name)
+            with atomic_file(path) as tar:
+                done = self._attempt("cp", f"{name}:{source}", "-", stdout=tar)
+            if "no such file or directory" not in done.stderr:
+                break
+        if done.status:
+            path.unlink()
             raise engine_error(doing, done.stderr or done.stdout)
 
     def _build(
