@@ -11,6 +11,8 @@ from pathlib import Path
 
 import pytest
 
+from imgbuild.check.diagnosis import apt
+from imgbuild.check.results import Finding, conclude
 from imgbuild.context import Context
 from imgbuild.image.program import program
 from imgbuild.probe.model import Check
@@ -63,7 +65,6 @@ def repair(index, tmp_path):
         lock = ensure_lock(spec)
         return repair_spec(spec, lock, "linux/amd64", trial(spec, lock), trial, Context())
 
-    repair.trial = trial
     return repair
 
 
@@ -138,12 +139,11 @@ def test_an_undeclared_package_is_added_and_the_repair_goes_on(rotten, repair, i
     assert lock_status(found.spec).state == "current"
 
 
-def test_an_os_library_is_added_and_an_image_can_name_no_address_or_option(rotten, repair):
-    spec = rotten(
-        "raise ImportError('libGL.so.1: cannot open shared object file: No such file or directory')"
-    )
+def test_an_os_library_is_added_and_an_image_can_name_no_address_or_option(rotten):
+    spec = rotten("")
     lock = ensure_lock(spec)
-    (lacking,) = (it for it in repair.trial(spec, lock) if it.status == "failed")
+    finding = Finding("libGL.so.1 is missing", "", (apt("libgl1"),))
+    lacking = Check.model_validate(conclude("import.rot-app", [finding], "").to_json())
     forged = {"apt": (*lacking.apt, "--reinstall"), "packages": ("tool @ file:///tool.whl", "-r x")}
 
     def trial(changed, _):

@@ -1,9 +1,13 @@
 """A refusal names what is really in the way, and offers only what has been locked."""
 
+from dataclasses import replace
+
 import pytest
 
-from imgbuild.errors import BadInput
-from imgbuild.solve.update import ensure_lock
+from imgbuild.context import Context
+from imgbuild.errors import BadInput, Refused
+from imgbuild.solve.edits import Edits
+from imgbuild.solve.update import ensure_lock, open_solver
 from support.solving import LINUX, offers, stack_of
 
 CUDA = "cuda: 12.1 | libraries: [] | "
@@ -62,3 +66,32 @@ def test_an_old_driver_is_offered_a_stack_that_it_runs(real_index, refuse, write
     assert driver == "driver: 580"
     lines = [it if ": " in it else f"packages: [{it}]" for it in stack.split(" and ")]
     assert stack_of(ensure_lock(write(" | ".join([text, *lines])))).cuda.startswith("12.")
+
+
+def test_an_archive_from_before_the_wheels_is_taken_only_within_a_floor(speech, solve, refuse):
+    speech.release("movies", "2.0", "2024-01-01", requires=["numpy>=99"])
+    project = "[project]\nname = 'movies'\nversion = '1.0'\n"
+    speech.archive("movies", "1.0", files={"pyproject.toml": project, "movies.py": ""})
+    assert "no source archive" not in refuse(CUDA + "packages: [movies]")
+    assert solve(CUDA + "packages: [movies>=1.0]").packages["movies"] == "1.0"
+
+
+def test_of_a_projects_many_pins_only_those_that_must_move_are_offered(tiny, write):
+    names = [f"dep{number}" for number in range(10)]
+    for name in names:
+        for version in "123":
+            tiny.release(name, version, "2024-01-01")
+    tiny.release("tool", "1", "2024-01-01", requires=[*names, "dep9>=3"])
+    spec = write(CUDA + f"packages: [tool] | constraints: [{', '.join(f'{it}==1' for it in names)}]")
+    locked = tuple(replace(it, is_direct=False) for it in spec.constraints)
+    with pytest.raises(Refused) as caught:
+        ensure_lock(replace(spec, constraints=locked))
+    assert offers(str(caught.value)) == ["dep9==3 in constraints"]
+
+
+def test_a_python_that_the_project_rules_out_is_no_change_that_resolves(speech, write, tmp_path):
+    (tmp_path / "own").mkdir()
+    project = "[project]\nname = 'own'\nversion = '1.0'\nrequires-python = '>=3.8,<3.12'\n"
+    (tmp_path / "own/pyproject.toml").write_text(project)
+    with open_solver(write(CUDA + "packages: [./own]"), Context()) as solver:
+        assert "own needs Python" in solver.try_change(Edits(keys={"python": "3.12"})).text

@@ -196,9 +196,22 @@ class Problem:
     def resolve(self, request: Request) -> Resolution:
         return self.resolver.resolve(request, self.target)
 
+    def lacking(self, failure: Failure) -> set[str]:
+        """List the further packages whose source archives may mend a failure.
+
+        A release from before a package had wheels counts only if the spec's floor for it admits that one.
+        """
+        names = self.resolver.lacking(failure, self.target)
+        for name in failure.lack_wheels & self.requirements.keys():
+            wanted = self.requirements[name].specifier
+            has_floor = any(each.operator in (">=", ">", "~=") for each in wanted)
+            if has_floor and any(it in wanted for it in self.resolver.releases(name, self.target)):
+                names.add(name)
+        return names - self.archives
+
     def most_telling(self, failures: Sequence[Failure]) -> Failure:
         """Choose the first, unless a source archive may mend another: that one must not be hidden."""
-        mendable = (it for it in failures if self.resolver.lacking(it, self.target) - self.archives)
+        mendable = (it for it in failures if self.lacking(it))
         return next(mendable, failures[0] if failures else Failure())
 
     def resolves(self, request: Request) -> bool:

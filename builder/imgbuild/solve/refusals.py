@@ -169,7 +169,7 @@ def _no_wheel(problem: Problem, name: str) -> Iterator[str]:
     elif named_major(name) and not index_for(name, problem.spec.indexes):
         yield "If it is NVIDIA's, as RAPIDS is, its wheels are on NVIDIA's index (not checked here):"
         yield f"  indexes: {{{name}: {NVIDIA_INDEX}}}"
-    elif not is_framework(name):
+    elif not is_framework(name) and not problem.resolver.releases(name, problem.target):
         yield (
             "There is no source archive to build it from either. Name its repository, "
             f"as `{name} @ git+URL@REF`, or an index that has it under `indexes`."

@@ -5,7 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from functools import cache
-from typing import Any
+from typing import Any, TypeVar
 
 from packaging.requirements import Requirement
 from packaging.version import Version
@@ -29,6 +29,8 @@ from imgbuild.solve.problem import Pairing, Problem
 from imgbuild.solve.target import minor_of, starts_with
 from imgbuild.solve.toolkit import PACKAGE, ToolkitRelease
 from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable
+
+T = TypeVar("T")
 
 PYTHONS = ("3.8", "3.9", "3.10", "3.11", "3.12", "3.13")
 _YEAR = timedelta(days=365)
@@ -58,8 +60,7 @@ def search_with_sources(problem: Problem) -> tuple[Problem, Solution | Unsolvabl
     """
     if variants := list(_hinted(problem)):
         # A conflict among the packages themselves is met once, and not for each hint.
-        request, free = problem.resolver.widened(problem.request(), problem.target)
-        problem = replace(problem, archives=request.archives)
+        problem, free = _widened(problem, lambda each: each.resolve(each.request()))
         if isinstance(free, Unsolvable):
             return problem, free
     for variant in variants:
@@ -91,7 +92,7 @@ def _hinted(problem: Problem) -> Iterator[Problem]:
 
 
 def _with_sources(problem: Problem) -> tuple[Problem, Solution | Unsolvable]:
-    problem, solution = _widened(problem)
+    problem, solution = _widened(problem, _search_newest)
     if isinstance(solution, Unsolvable) or problem.trial:
         return problem, solution
     for name, newest in list(_far_behind(problem, solution)):
@@ -104,12 +105,13 @@ def _with_sources(problem: Problem) -> tuple[Problem, Solution | Unsolvable]:
     return problem, solution
 
 
-def _widened(problem: Problem) -> tuple[Problem, Solution | Unsolvable]:
+def _widened(problem: Problem, search: Callable[[Problem], T]) -> tuple[Problem, T | Unsolvable]:
+    """Allow archives for as many packages as the search needs."""
     while True:
         try:
-            return problem, _search_newest(problem)
+            return problem, search(problem)
         except Unsolvable as error:
-            if not (more := problem.resolver.lacking(error.failure, problem.target) - problem.archives):
+            if not (more := problem.lacking(error.failure)):
                 return problem, error
             problem = replace(problem, archives=problem.archives | more)
 
@@ -129,9 +131,8 @@ def _caught_up(
         raise next(iter(found.faults.values()))
     if widened.archives == problem.archives:
         return None
-    wider, new = _widened(
-        replace(problem, archives=widened.archives, preferred=_apart_from(problem, old, name))
-    )
+    wider = replace(problem, archives=widened.archives, preferred=_apart_from(problem, old, name))
+    wider, new = _widened(wider, _search_newest)
     if isinstance(new, Unsolvable) or not is_a_year_older(
         problem, name, before, new.versions.get(name, before)
     ):

@@ -2,12 +2,14 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from packaging.requirements import Requirement
+from packaging.specifiers import InvalidSpecifier
 from packaging.version import Version
 
 from imgbuild.check.nvidia import CUDART, CUDNN, FAMILIES, LIBRARIES, is_from_the_toolkit
@@ -15,10 +17,11 @@ from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.fetch.digest import spec_digest
 from imgbuild.fetch.indexes import index_for
 from imgbuild.fetch.pytorch_index import with_default_builds
-from imgbuild.fetch.rules import PROJECTS, is_framework
+from imgbuild.fetch.rules import PROJECTS, admits, is_framework
 from imgbuild.host import progress
 from imgbuild.host.tasks import check_stopped
 from imgbuild.lock import FORMAT, Base, Lock, Stack, unless_the_same
+from imgbuild.solve.archives import Buildable
 from imgbuild.solve.bundled import bundle_notices, lacks_wheels
 from imgbuild.solve.conda import CondaSolver
 from imgbuild.solve.edits import Edits
@@ -154,6 +157,8 @@ class Solver:
                 problem, kept.conda, partial(self._search, placing), explain
             )
             _check_origins(problem, solution.resolution)
+            if trial and trial.keys.get("python"):
+                _check_ceilings(planner, target)
             progress.doing("choosing the files")
             stack = conda.added_to(make_stack(problem, solution, planner))
             stack = with_listed_hashes(with_sources(stack, problem, solution, planner), problem)
@@ -189,7 +194,8 @@ class Solver:
 
     def _preferred(self, kept: Mapping[str, str], trial: Edits | None) -> dict[str, str]:
         """Add the pins that a change takes away, so that only what has to move does."""
-        freed = (it for it in self._spec.packages if trial and it.name in trial.ranges)
+        freed = [it for it in self._spec.packages if trial and it.name in trial.ranges]
+        freed += self._spec.constraints if trial else ()
         pins = {it.name: str(pin) for it in freed if (pin := pinned_version(Requirement(it.requirement)))}
         return {name: it for name, it in {**kept, **pins}.items() if not trial or name != trial.raising}
 
@@ -273,6 +279,15 @@ def _check_spec(problem: Problem) -> None:
         versions = sorted({version for name in wheels for version in problem.index.versions(name, "x86_64")})
         if not any(starts_with(version, spec.cudnn) for version in versions):
             raise _unknown(problem, "cudnn", "cuDNN", spec.cudnn, versions)
+
+
+def _check_ceilings(planner: Planner, target: Target) -> None:
+    """Offer no Python that a project which the spec names by its place rules out. uv ignores ceilings."""
+    for name, (file, _) in planner.places.items():
+        wanted = file.metadata.python if isinstance(file, Buildable) and file.metadata else ""
+        with suppress(InvalidSpecifier):
+            if wanted and not any(admits(wanted, Version(f"{target.python}.{it}")) for it in (0, 99)):
+                raise Unsolvable(Failure(f"{name} needs Python {wanted}."))
 
 
 def _check_local_wheels(problem: Problem) -> None:

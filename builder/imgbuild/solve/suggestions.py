@@ -119,7 +119,9 @@ def suggest(
     jobs = [side(name) for name in suspects for side in (trials.renamed, trials.below, trials.above)]
     jobs += [trials.freeing([key]) for key in keys]
     jobs += [trials.freeing(stack_keys)] if len(stack_keys) > 1 else []
-    jobs += [trials.without(key) for key in ("constraints", "overrides", "as_of") if getattr(spec, key)]
+    limits = [trials.without(key) for key in ("constraints", "overrides", "as_of") if getattr(spec, key)]
+    # Of a project's lock, one pin is the likeliest fault.
+    jobs = [*jobs, *limits] if all(it.is_direct for it in spec.constraints) else [*limits, *jobs]
     jobs += [trials.python()] if python_matters else []
     found = [offer for job in jobs for offer in trials.while_affordable(job)]
 
@@ -278,9 +280,14 @@ class _Trials:
 
         if key == "as_of":
             yield from [[Difference(key, "no as_of, or a later day", key, None)]] if resolves(None) else []
-        elif resolves(()):
+        elif lock := self._try(edits := Edits(keys={key: ()})):
             entries = getattr(self._spec, key)
-            for entry in entries[:_MOST_SERIES]:
+            moved = {it.name for it in differences(self._spec, edits, lock, self._problem.target.platform)}
+            suspects = [it for it in entries if it.name in moved] or entries
+            if not all(it.is_direct for it in suspects):  # A project's lock has them.
+                yield from self._offer(edits, lock)
+                return
+            for entry in suspects[:_MOST_SERIES]:
                 if len(entries) == 1 or resolves(tuple(it for it in entries if it is not entry)):
                     yield [Difference(key, f"no {entry.requirement} in {key}", entry.name, None)]
 
@@ -290,7 +297,10 @@ class _Trials:
         if edits.ranges:
             # What a project's lock only brought along moves when the project is locked again.
             brought = dict.fromkeys(self._problem.requirements.keys() - self._problem.direct, "")
-            edits = replace(edits, ranges={**brought, **edits.ranges})
+            own = tuple(it for it in edits.keys.get("constraints", self._spec.constraints) if it.is_direct)
+            edits = replace(
+                edits, ranges={**brought, **edits.ranges}, keys={**edits.keys, "constraints": own}
+            )
         found = self._problem.try_change(edits)
         return found if isinstance(found, Lock) else None
 
