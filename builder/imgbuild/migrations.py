@@ -16,7 +16,7 @@ from packageurl import PackageURL
 from imgbuild.check.host_faults import host_remedy
 from imgbuild.check.results import FAILED, GPU_REQUIRED, HOST, SKIPPED, WRONG_NUMBERS
 from imgbuild.errors import SurroundingsError
-from imgbuild.fetch.claims import obstacle, with_claimed_gpus
+from imgbuild.fetch.claims import lacking_code, obstacle, with_claimed_gpus
 from imgbuild.host import progress
 from imgbuild.host.cache import Folder, cache_in_use, read_sealed, sealed
 from imgbuild.host.files import MALFORMED, Json, write_atomic
@@ -156,7 +156,7 @@ def migrate_lock(lock: Lock) -> Lock:
 
 def migrate_gpu_code(found: Mapping[str, str], stack: Stack) -> dict[str, str]:
     """Correct the same claims among a receipt's verdicts. Only the lock beside it can tell which they are."""
-    wrong = (gpu for gpu, code in found.items() if code != "unsupported" and obstacle(stack, gpu))
+    wrong = (it for it, code in found.items() if (obstacle if code == "native" else lacking_code)(stack, it))
     return {**found, **dict.fromkeys(wrong, "unsupported")}
 
 

@@ -225,6 +225,14 @@ def test_other_spellings_of_a_right_hash_are_accepted(store, tmp_path, rows):
     assert row("a", b"1").replace('"', "").encode() in found[f"{SITE}/{INFO}/RECORD"]
 
 
+def test_metadata_that_was_edited_after_the_build_is_recorded_as_it_is(store, tmp_path):
+    name, text = f"{INFO}/METADATA", b"Name: demo\nVersion: 1.0\n"
+    stale = row(name, text.replace(b"1.0", b"1.0+cu102"))
+    found = contents(store, splice(store, wheel(tmp_path, {name: text}, rows=stale)))
+
+    assert row(name, text).replace('"', "").encode() in found[f"{SITE}/{INFO}/RECORD"]
+
+
 @pytest.mark.parametrize(
     ("files", "rows", "reason"),
     [

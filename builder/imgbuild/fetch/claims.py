@@ -19,9 +19,14 @@ def obstacle(stack: Stack, gpu: str) -> str | None:
         return f"CUDA {stack.cuda} cannot compile kernels for {gpu}"
     for name in compilers_behind(packages, number):
         return f"{name} {packages[name]} cannot compile kernels for {gpu}"
+    return lacking_code(stack, gpu)
+
+
+def lacking_code(stack: Stack, gpu: str) -> str | None:
+    """Say which package's own kernels do not run on a GPU, as far as the lock has noted them."""
     code = {it.name: it.code for it in stack.wheels} | {it.name: it.gpus for it in stack.sources}
     lacking = (name for name in code if code[name] and not runs_on(code[name], gpu))
-    return next((f"{name} {packages[name]} has no code for {gpu}" for name in lacking), None)
+    return next((f"{name} {stack.packages[name]} has no code for {gpu}" for name in lacking), None)
 
 
 def with_claimed_gpus(stack: Stack) -> Stack:

@@ -114,9 +114,13 @@ class _Installation:
         self.members = _members(archive)
         self.info = _dist_info(self.members, name)
         self.scheme = scheme(canonicalize_name(name))
-        unlisted = [f"{self.info}/RECORD{suffix}" for suffix in ("", ".jws", ".p7s")]
+        exempt = [f"{self.info}/RECORD{suffix}" for suffix in ("", ".jws", ".p7s")]
+        # Publishers edit these after RECORD is written, and pip does not mind. PyTorch took the label out of
+        # its versions up to 1.12, and stripped that library in 1.9. The lock's hash still covers both.
+        exempt += [f"{self.info}/METADATA"]
+        exempt += ["torch/lib/libtorch_cpu.so"] if self.info.startswith("torch-1.") else []
         self.recorded: dict[str, _RecordHash] = {}
-        self.recorded = _read_hashes(self._text("RECORD"), self.members, unlisted)
+        self.recorded = _read_hashes(self._text("RECORD"), self.members, exempt)
         self.rows: dict[str, _Row] = {}
 
     def files(self) -> Iterator[File]:
