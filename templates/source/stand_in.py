@@ -11,8 +11,8 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
-from setuptools import Extension
-from setuptools.command.build_ext import build_ext
+from setuptools import Extension  # type: ignore[import-untyped]
+from setuptools.command.build_ext import build_ext  # type: ignore[import-untyped]
 
 
 class BuildExtension(build_ext):  # type: ignore[misc]
