@@ -3,9 +3,8 @@ from pip._internal.models.index import PyPI
 from rattler import Channel
 
 from imgbuild.errors import BadInput
-from imgbuild.fetch.conda import conda_channel
 from imgbuild.fetch.indexes import project_files
-from imgbuild.fetch.user_config import index_settings
+from imgbuild.fetch.user_config import channel_index, index_settings
 
 
 @pytest.fixture
@@ -21,7 +20,7 @@ def write(tmp_path, configure):
 
 def test_with_no_settings_the_defaults_are_the_clients_own():
     assert index_settings().default.url == PyPI.simple_url
-    assert f"{conda_channel()}/" == Channel("conda-forge").base_url
+    assert channel_index().url == Channel("conda-forge").base_url
 
 
 def test_each_level_overrides_the_one_before(write, configure):
@@ -90,7 +89,7 @@ def test_a_broken_configuration_is_a_clear_error(write, name, text):
 )
 def test_a_conda_mirror_is_found(write, name, text):
     write(name, text)
-    assert conda_channel() == "https://m.example/conda-forge"
+    assert channel_index().url == "https://m.example/conda-forge/"
 
 
 def test_no_index_leaves_only_the_find_links(index, publish, configure, tmp_path):

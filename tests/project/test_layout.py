@@ -11,8 +11,7 @@ import rattler
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from imgbuild.fetch.conda import conda_channel
-from imgbuild.fetch.user_config import index_settings, uvs_own_index
+from imgbuild.fetch.user_config import channel_index, index_settings, uvs_own_index
 from imgbuild.host.settings import read_settings
 from imgbuild.image.bootstrap import apt_mirror
 from support.cli import ROOT
@@ -119,7 +118,7 @@ def test_no_file_names_a_package_registry():
     mirror = apt_mirror(BOOKWORM, read_settings(), from_host=True)
     configured = [
         index_settings().default.url,
-        conda_channel(),
+        channel_index().url,
         *([mirror.archive] if mirror else []),
     ]
     defaults = [uvs_own_index(), rattler.Channel("conda-forge").base_url]

@@ -74,6 +74,7 @@ def test_python_and_its_packages_are_there_once(tiny, channels, solve):
     assert wheels == {"arrays": "2.0", "declared": "1.0", "plugin": "1.0"}
 
 
+@pytest.mark.extended
 def test_an_older_build_is_taken_for_a_pinned_wheel(tiny, channels, solve, refuse):
     for version in ("0.5", "1.0", "2.0"):
         make_wheel(tiny.folder, "arrays", version)
@@ -95,6 +96,7 @@ def test_a_build_for_the_images_cuda_wins_and_uses_its_wheels(tiny, channels, so
     assert builds(solve(f"{SMALL}conda: [sim * cpu]")) == {"sim": "3.0 cpu"}
 
 
+@pytest.mark.extended
 def test_a_build_for_the_cpu_is_not_silent(tiny, channels, solve, capsys):
     channels.add("sim", "2.0", build="cpu")
     channels.add("sim", "2.0", ["cuda-version >=13"], build="cuda130")
@@ -102,6 +104,7 @@ def test_a_build_for_the_cpu_is_not_silent(tiny, channels, solve, capsys):
     assert "sim is built for the CPU alone" in capsys.readouterr().err
 
 
+@pytest.mark.extended
 def test_cuda_follows_a_package_unless_the_spec_names_one(tiny, channels, solve, refuse):
     requires = ["nvidia-cuda-runtime-cu12==12.6.77.*; extra == 'cudart'"]
     make_wheel(tiny.folder, "cuda-toolkit", "12.6.3", requires=requires)
@@ -134,6 +137,7 @@ def test_a_second_stack_is_refused(tiny, channels, refuse, entry, said):
     assert said in refuse(f"{SMALL}conda: [{entry}]")
 
 
+@pytest.mark.extended
 def test_pins_are_kept_until_they_are_upgraded(tiny, channels, write):
     def versions(spec, **upgrade):
         [(_, outcome)] = update_locks([spec], Upgrade(**upgrade), Context())
@@ -154,6 +158,7 @@ def test_pins_are_kept_until_they_are_upgraded(tiny, channels, write):
     assert lock_status(write(f"{SMALL}conda: [two]", "parent")).state == "stale"
 
 
+@pytest.mark.extended
 def test_each_platform_gets_its_own_files_and_channels_go_by_name(tiny, channels, write):
     make_wheel(tiny.folder, "nvidia-cuda-runtime-cu12", "12.1.105", tag="py3-none-manylinux_2_17_aarch64")
     for subdir in ("linux-64", "linux-aarch64"):

@@ -27,11 +27,6 @@ from imgbuild.spec.conda import match_spec
 _JOB = Path(__file__).with_name("rattler_job.py")
 
 
-def conda_channel() -> str:
-    """Return conda-forge's address, without credentials or a final slash."""
-    return channel_index().url.rstrip("/")
-
-
 def conda_solve(specs: Sequence[str], channels: Sequence[str] = (CONDA_FORGE,), **options: Any) -> list[Json]:
     """Solve with the user's channel and network settings, for this host unless `options` name another.
 

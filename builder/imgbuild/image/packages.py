@@ -131,8 +131,10 @@ def _unpack_conda(work: Workspace, packages: Sequence[CondaPackage]) -> Layer:
         script, plan, places = "install.py", listing, [prefix, "0"]
     with progress.step(f"Unpacking {what}"), scratch_dir() as folder:
         (folder / "plan.json").write_text(json.dumps(plan))
-        command = [sys.executable, "-B", _conda_script(script), "plan.json"]
-        outcome = process.run([*command, *(folder / place for place in places)], cwd=folder)
+        command: list[str | Path] = [sys.executable, "-B", _conda_script(script), "plan.json"]
+        command += (folder / place for place in places)
+        # One script imports the other.
+        outcome = process.run(command, cwd=folder, env={**os.environ, "PYTHONSAFEPATH": ""})
         if outcome.status:
             reason = outcome.stderr.strip().rpartition("\n")[2]
             raise SurroundingsError(

@@ -5,7 +5,7 @@ libraries at their wheels' versions. uv sees each conda package as a wheel that 
 """
 
 import hashlib
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -224,9 +224,9 @@ class _Solve:
             if (builds := self._gpu_builds(name, minor))
         ]
         chosen = self._installed(self._solve(cuda, versions, wishes)) if wishes else chosen
-        has_chosen = any(entry.build for entry in self._entries.values())
-        for name in sorted(chosen.named):
-            if not is_for_the_gpu(chosen.builds[name]) and self._gpu_builds(name) and not has_chosen:
+        asked_for = _with_parts([name for name, it in self._entries.items() if it.build], chosen.builds)
+        for name in sorted(chosen.named - asked_for):
+            if not is_for_the_gpu(chosen.builds[name]) and self._gpu_builds(name):
                 chosen.notices.append(
                     f"{self._spec.origin('conda')}: {name} is built for the CPU alone, "
                     f"since none of its builds for a GPU resolves with CUDA {minor}"
@@ -300,11 +300,7 @@ class _Solve:
     def _installed(self, solved: Sequence[Json]) -> Environment:
         """Keep what the spec's packages need, as far as the dependencies that wheels supply."""
         builds, chosen = {it["name"]: it for it in solved}, Environment()
-        waiting = list(self._entries)
-        while waiting:
-            chosen.named.add(name := waiting.pop())
-            waiting += [it for it in builds[name]["parts"] if it in builds and it not in chosen.named]
-        chosen.named = {name for name in chosen.named if not is_in_the_toolkit(name)}
+        chosen.named = {it for it in _with_parts(self._entries, builds) if not is_in_the_toolkit(it)}
         may_be_pythons = (name for name, it in builds.items() if it["parts"] or "python" in dependencies(it))
         self._look_up([*chosen.named, *may_be_pythons])
         waiting = sorted(chosen.named)
@@ -406,6 +402,14 @@ class _Solve:
     def _with(self, chosen: Environment, cuda: Solution | None) -> Problem:
         spec = replace(self._spec, packages=(*self._spec.packages, *chosen.stand_ins))
         return replace(self._problem, spec=replace(spec, cuda=str(cuda.release.version)) if cuda else spec)
+
+
+def _with_parts(names: Iterable[str], builds: Mapping[str, Json]) -> set[str]:
+    found, waiting = set(), list(names)
+    while waiting:
+        found.add(name := waiting.pop())
+        waiting += [it for it in builds[name]["parts"] if it in builds and it not in found]
+    return found
 
 
 def _version(text: str | None) -> str:

@@ -31,7 +31,7 @@ async def archive_of(package: dict[str, Any], work: Path) -> Path:
     if "path" in package:
         return Path(package["path"])
     addresses = dict(pair.split("=", 1) for pair in os.environ.get("CONDA_CHANNELS", "").split())
-    name, path = package.get("channel"), work / package["filename"]
+    name, path = package.get("channel"), Path(work, package["filename"])
     channel = (addresses.get(name) or rattler.Channel(name).base_url) if name else CHANNEL
     client = rattler.Client([RetryMiddleware(3), AuthenticationMiddleware()])
     await download_to_path(client, f"{channel.rstrip('/')}/{package['subdir']}/{path.name}", path)
