@@ -69,7 +69,23 @@ class Installers:
             stage.history.append(Step(command, self.where, reason))
             stage.requests.append(_installs_unseen)
 
+    def _through_xargs(self, call: Call) -> bool:
+        """Follow `xargs` where it hands a file's lines to an installer."""
+        named = re.search(r"(?:^cat|<|xargs.* -a) *([^\s|]+)", self.command.text)
+        starts = (
+            at for at, it in enumerate(call.words) if re.fullmatch(r"apt(-get)?|uv|(pip|python)[\d.]*", it)
+        )
+        text = named and self.stage.text_at(self.command.path(named[1]))
+        if not (named and text and (start := next(starts, 0))):
+            return False
+        words = [it for _, line in logical_lines(text) for it in line.split()]
+        return self._call(
+            Call([*call.words[start:], *(words if "apt" in call.words[start] else ["-r", named[1]])])
+        )
+
     def _call(self, call: Call) -> bool:
+        if call.program == "xargs":
+            return self._through_xargs(call)
         program, words = re.sub(r"(?<=pip|hon)[\d.]+$", "", call.program), call.words[1:]
         if version := re.fullmatch(r"(?:python|pip)(3\.\d+)", call.program):
             self._python(version[1])
@@ -225,7 +241,7 @@ class Installers:
                     + extras
                 ]
             case _:
-                self._leave(f"{masked(name)}, which is not a package in the project", is_install=True)
+                self._leave(f"{masked(path)}, which is not a package in the project", is_install=True)
         return []
 
     def _file(self, name: str, install: Install, requests: list[Request]) -> list[str]:
@@ -383,7 +399,7 @@ class Installers:
                     self._leave(f"the clone of {masked(url)}, since this folder is copied in its place")
                 else:
                     self.stage.history.append(Placed(target, Clone(url, ref), self.where))
-            case ["checkout" | "reset" | "switch", ref, *_]:
+            case ["checkout" | "reset" | "switch", ref, *_] if ref != "." and "--" not in call.words:
                 clones = (it for it in reversed(self.stage.placed) if is_within(folder, it.target))
                 if (placed := next(clones, None)) and isinstance(placed.source, Clone):
                     ref = re.sub("^(origin|tags)/", "", ref)

@@ -200,6 +200,8 @@ class Reader:
         elif key == "WORKDIR":
             stage.workdir = joined(stage.workdir, value)
             stage.workdirs.append(stage.workdir)
+        elif key == "USER" and not re.fullmatch(r"[\w.:-]*", value):
+            raise _unreadable(self.where, "USER is not a name or a number")
         elif key == "USER":
             stage.user = value or "root"
         else:

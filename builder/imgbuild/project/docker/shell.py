@@ -84,6 +84,8 @@ class Command:
     sets: list[str] = field(default_factory=list)
     """The variables to which it gives a value that only a build can tell."""
     is_bash: bool = False
+    uses_arguments: bool = False
+    """Whether it reads `$1` or its kin, which a step would not have."""
 
     def path(self, word: str) -> str:
         return joined(self.cwd, word)
@@ -134,6 +136,7 @@ class Shell:
     cwd: str
     is_bash: bool = False
     depth: int = 0
+    _functions: dict[str, str] = field(default_factory=dict)
     _source: bytes = b""
     _has_exited: bool = False
 
@@ -191,6 +194,8 @@ class Shell:
                     yield replace(self._whole(statement), sets=list(assigned))
                 for name, value in assigned.items():
                     self.variables.assign(name, value)
+            case "FuncDecl":
+                self._functions[node["Name"]["Value"]] = self._slice(node["Body"])
             case "Block" if is_plain:
                 yield from self._list(node.get("Stmts", []))
             case "Subshell" if is_plain:
@@ -220,15 +225,18 @@ class Shell:
             self.variables["OLDPWD"] = self.cwd
             self.cwd = joined(self.cwd, next(iter(call.operands), home))
         elif (script := self._script(call, statement)) is not None:
-            shell = self._child(is_bash=call.program != "sh")
+            shell = self._child(is_bash=call.program not in ("sh", "make", *self._functions))
             shell.variables.update(call.assigned)
-            shell.variables.update({str(number): it for number, it in enumerate(call.operands)})
+            arguments = call.operands if call.program in SHELLS else call.words
+            shell.variables.update({str(number): it for number, it in enumerate(arguments)})
             yield from shell.run(script)
         else:
             yield replace(self._whole(statement), certain=[call])
 
     def _script(self, call: Call, statement: Node) -> str | None:
         """Return the text that a call hands to another shell. A file is followed only if it installs."""
+        if call.program in self._functions:
+            return self._functions[call.program]
         is_shell = call.program in SHELLS
         if is_shell and any(re.fullmatch(r"-\w*c\w*", word) for word in call.words):
             script = next((it for it in call.operands if it != "pipefail"), UNKNOWN)
@@ -315,6 +323,9 @@ class Shell:
             {**self.variables},
             outputs=[joined(self.cwd, it) for it in outputs if not it.startswith("/dev/")],
             is_bash=self.is_bash or bool(re.search(r"\[\[|\bsource |&>|<\(|<<<", text)),
+            uses_arguments=any(
+                re.fullmatch(r"\d+|[@*#]", it["Param"]["Value"]) for it in inside if "Param" in it
+            ),
         )
 
     def _text(self, *statements: Node) -> str:

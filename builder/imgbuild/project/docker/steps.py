@@ -30,7 +30,12 @@ _IN_EVERY_IMAGE = {*SHELLS[:3], "python", "python3", "ldconfig", "perl", "nproc"
 # Many bases have these without being asked.
 _FROM_APT = {it: it for it in ("git", "curl", "wget", "unzip", "patch", "bzip2", "cmake", "rsync", "git-lfs")}
 _FROM_APT |= dict.fromkeys(("make", "gcc", "g++", "cc", "configure"), "build-essential")
-_FROM_APT |= {"xz": "xz-utils", "ninja": "ninja-build", "update-ca-certificates": "ca-certificates"}
+_FROM_APT |= {
+    "xz": "xz-utils",
+    "ninja": "ninja-build",
+    "npm": "npm",
+    "update-ca-certificates": "ca-certificates",
+}
 _UNPACKERS = {r"\.(bz2|tbz2?)\b|tar -?\w*j": "bzip2", r"\.t?xz\b": "xz-utils", r"\bgit lfs\b": "git-lfs"}
 
 _OWN = "the image has its own Python, CUDA and apt sources"
@@ -211,11 +216,11 @@ class Steps:
         lines, programs = _lines(command), _programs(command)
         is_simple = programs <= _SIMPLE and not command.sets
         used = {name: command.variables.get(name, "") for name in re.findall(r"\$\{?(\w+)", command.text)}
-        if not command.calls and not command.sets:
+        if not (command.calls or command.sets or command.outputs):
             return "it cannot be read as a shell script"
         if self._may_hold_a_secret(command, used) or (step.where, _LOGIN) in self._left:
             return _LOGIN
-        if not is_simple and any(map(_INSTALLS.search, lines)):
+        if (not is_simple or programs & {"xargs", "find"}) and any(map(_INSTALLS.search, lines)):
             return _UNLOCKED
         places = [command.cwd, *_paths(command)]
         moved = [it for it in places if "-packages" in it] + [
@@ -240,8 +245,8 @@ class Steps:
         has_lost_one = any(where == step.where and why != _OWN for where, why in self._left)
         if has_lost_one and not (is_simple and all(map(is_known, lines))):
             return "an earlier command of the line is left out"
-        if not is_known(command.cwd):
-            return "only a build can tell its folder"
+        if not is_known(command.cwd) or command.uses_arguments:
+            return "only a build can tell its folder or its arguments"
         if "update-alternatives" in programs or any(map(_CHANGES_UBUNTU.match, lines)):
             return "it is meant for the base's own system"
         for path in _written(command):
@@ -364,7 +369,9 @@ class Steps:
                 )
             return call.program in _ACCOUNTS and set(call.operands) <= usual and user in call.operands
 
-        if all(call.operands and is_idle(step, call) for step in self.kept for call in step.command.calls):
+        calls = [(step, call) for step in self.kept for call in step.command.calls]
+        writes = any(it.command.outputs for it in self.kept)
+        if not writes and all(call.operands and is_idle(step, call) for step, call in calls):
             stage.routine += [it.where for it in self.kept]
             self.kept = []
         for where in {it.where for it in self.kept}:

@@ -2,7 +2,7 @@
 
 import re
 
-from imgbuild.project.docker.launchers import SHELLS, without_launcher
+from imgbuild.project.docker.launchers import without_launcher
 from imgbuild.project.docker.shell import SECRET, Shell, Variables, is_known, joined
 from imgbuild.project.docker.stage import SYSTEM_FOLDERS, VENV, Missing, Stage
 from imgbuild.project.findings import Findings
@@ -76,8 +76,8 @@ def add_commands(found: Findings, stage: Stage) -> list[str]:
             found.left.append(f"{where}: {key.upper()}, which holds a credential; have it read a variable")
         elif typed and isinstance(stage.find(joined(stage.workdir, typed[0])), Missing):
             found.left.append(f"{where}: {key.upper()}, whose program {shown(typed[0])} is left out")
-        elif any("\n" in it or "\t" in it for it in typed) and typed[0].rpartition("/")[2] not in SHELLS:
-            found.left.append(f"{where}: {key.upper()}, which has a line break or a tab")
+        elif any(re.search("[\n\t]", it) for it in _command(stage, typed)):
+            found.left.append(f"{where}: {key.upper()}, which has a line break or a tab; put it in a script")
         elif words := _command(stage, typed):
             found.keys[key] = words
             for word in " ".join(words).split():
