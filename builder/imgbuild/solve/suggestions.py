@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from imgbuild.check.nvidia import driver_suffices
 from imgbuild.fetch.digest import named_libraries
-from imgbuild.fetch.rules import PROJECTS, RENAMED, followers, is_framework
+from imgbuild.fetch.rules import PROJECTS, RENAMED, is_framework
 from imgbuild.host import progress
 from imgbuild.lock import Lock, Stack
 from imgbuild.solve.bundled import Bundle
@@ -149,6 +149,12 @@ def _spelt(problem: Problem, found: list["Offer"]) -> list[str]:
 Offer = list[Difference]
 
 
+def _moving(name: str, specifier: str, staying: Sequence[str]) -> Edits:
+    """Give a package another range. Those that follow it move too, as torchvision does with torch."""
+    followers = (other for other, project in PROJECTS.items() if project.follows == name)
+    return Edits({name: specifier, **{other: "" for other in followers if other not in staying}})
+
+
 class _Trials:
     def __init__(self, problem: Problem, suspects: Sequence[str]) -> None:
         self._problem, self._spec, self._suspects = problem, problem.spec, suspects
@@ -173,19 +179,25 @@ class _Trials:
         """Suggest the newest release under the spec's range."""
         first, _ = self._range(name)
         if older := [version for version in self._problem.versions(name) if first and version < first]:
-            edits = replace(self._moving(name, f"<={older[-1]}"), raising=name)
+            edits = replace(_moving(name, f"<={older[-1]}", self._suspects), raising=name)
             yield from self._offer(edits, self._try(edits))
 
     def above(self, name: str) -> Iterator[Offer]:
         """Suggest the newest patch of the first series over the spec's range that resolves."""
         _, last = self._range(name)
         newer = [version for version in self._problem.versions(name) if last and version > last]
-        if not newer or not (best := self._try(edits := self._moving(name, f">={newer[0]}"))):
+        if not newer:
+            return
+        # A follower that is a suspect too has offers of its own, so it moves only if nothing else helps.
+        for staying in dict.fromkeys([tuple(self._suspects), *([] if self._has_offer else [()])]):
+            if best := self._try(edits := _moving(name, f">={newer[0]}", staying)):
+                break
+        if not best:
             return
         newest = self._version(best, name).release[:2]
         series = list(dict.fromkeys(each.release[:2] for each in newer if each.release[:2] < newest))
         nearer = (
-            self._try(self._moving(name, f">={newer[0]},=={'.'.join(map(str, each))}.*"))
+            self._try(_moving(name, f">={newer[0]},=={'.'.join(map(str, each))}.*", staying))
             for each in (series if name in PROJECTS else series[:_MOST_SERIES])
             if not self._is_spent()
         )
@@ -197,11 +209,6 @@ class _Trials:
         typed = sorted(Version(each.version.removesuffix(".*")) for each in specifiers)
         versions = self._problem.wanted_versions(name) or typed
         return (versions[0], versions[-1]) if versions else (None, None)
-
-    def _moving(self, name: str, specifier: str) -> Edits:
-        """Give a package another range. Those that follow it move too, as torchvision does with torch."""
-        tied = (other for other in followers(name) if other not in self._suspects)
-        return Edits({name: specifier, **dict.fromkeys(tied, "")})
 
     def freeing(self, names: Sequence[str]) -> Iterator[Offer]:
         """Suggest what resolves with these packages given no range, and these keys left out."""
