@@ -152,6 +152,8 @@ def test_a_base_gives_hints(read, image, hints, preferred, packages):
         "COPY gpu.txt .\nRUN pip wheel --no-deps -w /w -r gpu.txt\n"
         f"{CUDA}COPY --from=0 /w /wheels\nRUN pip install /wheels/*",
         f"COPY . .\nRUN pip install -r requirements.txt\n{CUDA}COPY . .\nRUN pip install -r gpu.txt",
+        "COPY gpu.txt .\nRUN ~/micromamba/envs/a/bin/pip install -r gpu.txt\n"
+        f"{CUDA}COPY --from=0 /root/micromamba /root/micromamba",
         "ONBUILD COPY gpu.txt /r.txt\nFROM 0\nRUN pip install -r /r.txt",
     ],
 )

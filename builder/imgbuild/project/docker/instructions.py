@@ -330,7 +330,7 @@ class Reader:
             other and other.python_folder(source) == source
         )
         place = target.of(name) if is_file else target.path
-        if name in ("ffmpeg", "ffprobe", "uv", "uvx", "uv-python", "micromamba"):
+        if name in ("ffmpeg", "ffprobe", "uv", "uvx", "uv-python") or source.endswith("bin/micromamba"):
             stage.apt += ["ffmpeg"] if name.startswith("ff") else []
             stage.routine.append(self.where)
             return
