@@ -175,6 +175,8 @@ def test_the_file_that_docker_would_install_is_locked(read, lines):
         ("pip install -r r.txt; pip install six==1.16", {"overrides": ["six==1.16"]}),
         ("pip install -e .[gpu]; pip install 'numpy<2'", {"overrides": ["numpy<2"]}),
         ("pip install .[gpu] && pip install '/app[web]'", {"packages": ["..[gpu,web]"]}),
+        ("pip install git+https://git.example/x .", {"packages": ["git+https://git.example/x", ".."]}),
+        ("pip install 'a;os_name==\"nt\"' a", {"packages": ['a;os_name=="nt"', "a"]}),
         ("pip install a b; pip uninstall -y a", {"packages": ["b"]}),
         ("pip install a==1 --no-dependencies", {"packages": ["a==1 --no-deps"]}),
         ("pip install a -c r.txt", {"constraints": ["six==1.15"]}),

@@ -115,7 +115,8 @@ def _add_entry(found: Findings, key: str, entry: str) -> None:
             suffix = _NO_DEPS if text.endswith(_NO_DEPS) and entry.endswith(_NO_DEPS) else ""
             entries[at] = new[1] + (f"[{extras}]" if extras else "") + suffix
             return
-    if not re.fullmatch(r"[\w.-]+", entry) or _name_of(entry) not in map(_name_of, entries):
+    whole = (it for it in entries if ";" not in it and not it.endswith(_NO_DEPS))
+    if not re.fullmatch(r"\w[\w.-]*", entry) or _name_of(entry) not in map(_name_of, whole):
         found.add(key, entry)
 
 
