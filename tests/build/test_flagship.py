@@ -137,7 +137,10 @@ def test_the_image_holds_little_but_its_wheels(flagship):
     ("fault", "cause"),
     [
         (f"rm {SITE}/nvidia/cudnn/lib/libcudnn_cnn_infer.so.8", "libcudnn_cnn_infer.so.8"),
-        ("rm /etc/ld.so.conf.d/imgbuild.conf && ldconfig", "ld.so.conf.d"),
+        # tests/probe/test_images.py plants this one in the small image.
+        pytest.param(
+            "rm /etc/ld.so.conf.d/imgbuild.conf && ldconfig", "ld.so.conf.d", marks=pytest.mark.extended
+        ),
     ],
 )
 def test_a_planted_fault_fails_the_probe(flagship, tmp_path, fault, cause):

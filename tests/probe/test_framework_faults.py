@@ -43,9 +43,8 @@ def test_two_frameworks_that_each_work_but_mix_two_cudnns(torch, cudnn9, copy):
     )
 
 
-@pytest.mark.parametrize(
-    "release", ["8.8.1.3", pytest.param("8.9.7.29", marks=pytest.mark.extended)], ids=["older", "newer"]
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("release", ["8.8.1.3", "8.9.7.29"], ids=["older", "newer"])
 def test_another_cudnn_shadows_torchs(torch, tmp_path, release):
     folder = Environment.create(tmp_path / "other", f"nvidia-cudnn-cu12=={release}").folder("cudnn")
     result = torch.check("load.torch", LD_LIBRARY_PATH=folder)
@@ -55,7 +54,7 @@ def test_another_cudnn_shadows_torchs(torch, tmp_path, release):
 
 
 def test_a_cudnn_that_torch_accepts_silently_is_still_not_the_installed_one(torch, tmp_path):
-    """The extended test above does this with a real newer release."""
+    """The extended test above does this with real releases."""
     name = "libcudnn_ops_train.so.8"
     (tmp_path / name).write_bytes((torch.folder("cudnn") / name).read_bytes() + b"another build")
     result = torch.check("load.torch", LD_LIBRARY_PATH=tmp_path)

@@ -3,13 +3,14 @@
 import gc
 import multiprocessing
 import os
-import pkgutil
 import runpy
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest import mock
 
 ROOT = Path(__file__).resolve().parents[2]
 COMMAND = [sys.executable, "-P", "-m", "imgbuild"]
@@ -36,10 +37,10 @@ def imgbuild(*args, cwd=None, env=None, status=0, stdin=None, fresh=False):
 
 @cache
 def _fork_server():
-    modules = [it.name for it in pkgutil.walk_packages([ROOT / "builder/imgbuild"], "imgbuild.")]
-    modules.remove("imgbuild.__main__")
     server = multiprocessing.get_context("forkserver")
-    server.set_forkserver_preload([*modules, "httpcore"])
+    server.set_forkserver_preload(["support.preloading"])
+    with mock.patch.dict(os.environ, PYTHONPATH=str(ROOT / "tests")):
+        forkserver.ensure_running()
     return server
 
 

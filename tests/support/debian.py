@@ -3,13 +3,18 @@
 import os
 import platform
 import subprocess
+import time
 from pathlib import Path
 
 from filelock import FileLock
 
 from imgbuild.host.cache import cache_dir, scratch_dir
+from imgbuild.host.settings import Settings
+from imgbuild.image.bootstrap import apt_mirror
+from support.locks import BOOKWORM
 
 _KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
+_FRESH_FOR = 3600
 
 
 def debian_program(package, program, suite=None):
@@ -42,9 +47,7 @@ def _host_suite():
 
 def _apt(home: Path, suite):
     """apt-get with fresh lists of its own, from the mirror that the host takes its suite from."""
-    listing = ["apt-get", "indextargets", "--no-release-info", "--format", "$(RELEASE) $(REPO_URI)"]
-    sources = (line.split() for line in subprocess.check_output(listing, text=True).splitlines())
-    mirror = next(uri for release, uri in sources if release == _host_suite())
+    mirror = apt_mirror(BOOKWORM, Settings(), from_host=True).archive
     (home / "sources.list").write_text(f"deb [signed-by={_KEYRING}] {mirror} {suite} main\n")
     (home / "lists" / "partial").mkdir(parents=True, exist_ok=True)
     settings = {
@@ -56,5 +59,8 @@ def _apt(home: Path, suite):
         "APT::Sandbox::User": "root",
     }
     apt = ["apt-get", "-qq", *(f"-o{name}={value}" for name, value in settings.items())]
-    subprocess.run([*apt, "update", "--error-on=any"], check=True)
+    stamp = home / "updated"
+    if not stamp.exists() or stamp.stat().st_mtime < time.time() - _FRESH_FOR:
+        subprocess.run([*apt, "update", "--error-on=any"], check=True)
+        stamp.touch()
     return apt
