@@ -47,6 +47,7 @@ def old(tiny, monkeypatch):
     }.items():
         for version in versions.split():
             make_wheel(tiny.folder, name, version)
+    make_wheel(tiny.folder, "six", "1.16")
     make_wheel(tiny.folder, "nvidia-nccl-cu11", "2.14.3", tag=LINUX)
     return tiny
 
@@ -67,6 +68,7 @@ def test_the_cuda_inside_torch_is_the_only_one(write, capsys):
         "numpy": "1.23.5",
         "setuptools": "69.0",
         "pillow": "9.5",
+        "six": "1.16",
     }
     assert {"nvidia-cuda-runtime-cu11<0", "nvidia-cublas-cu12<0", "torch==1.11.0"} <= set(stack.constraints)
     assert recipe.env["NVIDIA_REQUIRE_CUDA"] == "cuda>=10.2"
@@ -105,7 +107,7 @@ def test_a_build_from_pytorchs_index_has_the_cuda_of_its_label(write, tmp_path, 
     assert (stack.cuda, stack.cudnn, stack.bundled_by) == ("11.3", "8", "torch")
     assert (stack.driver, stack.ptx_driver) == ("450.80.02", "465.19.01")
     assert stack.gpus == (*TO_TURING, "sm_80", "sm_86")
-    assert sorted(stack.packages) == ["numpy", "setuptools", "torch"]
+    assert sorted(stack.packages) == ["numpy", "setuptools", "six", "torch"]
     assert Recipe(spec, lock, "linux/amd64").env["NVIDIA_REQUIRE_CUDA"] == "cuda>=11.0"
 
 
@@ -172,8 +174,7 @@ def test_one_message_offers_the_nearest_to_the_authors_stack(refuse, keys, cause
     assert ("cu113}\n  python: 3.10\n" in message) == (PYTHON not in keys)
 
 
-def test_a_python_before_3_8_is_told_what_resolves(old, refuse):
-    make_wheel(old.folder, "six", "1.16")
+def test_a_python_before_3_8_is_told_what_resolves(refuse):
     message = refuse("python: 3.7 | cuda: 12.1 | libraries: [] | packages: [six]", BadInput)
     assert "app.yaml:1: Python 3.7 is not supported" in message
     assert offers(message) == ["python: 3.8"]

@@ -94,6 +94,8 @@ class Rule:
     """Ranges for other packages, if those are installed."""
     prefers: tuple[str, ...] = ()
     """The same, where only a part of it breaks without them. They give way to a pin."""
+    adds: tuple[str, ...] = ()
+    """Like the project's `adds`, for these releases alone."""
     best_with_cudnn: str = ""
     other_builds: str = ""
     """The CUDA minor releases for which the project's own index has a build."""
@@ -298,7 +300,7 @@ PROJECTS = {
             Rule(">=2.17", "assumed; the metadata gives the rest", ">=13.2", code=code(_TO_BLACKWELL)),
             Rule("<2.3", "pytorch/pytorch#132179", requires=("numpy<2",)),
             Rule("<2.2", "torch/utils/cpp_extension.py imports pkg_resources", requires=("setuptools<70",)),
-            Rule("<2", _TENSORBOARD, prefers=("pillow<10",)),
+            Rule("<2", _TENSORBOARD, prefers=("pillow<10",), adds=("six",)),
             Rule("<2", "code of its time uses np.float, which NumPy 1.24 removes", prefers=("numpy<1.24",)),
             Rule("<1.13", "its caffe2/proto predates protobuf 4", prefers=("protobuf<3.21",)),
             Rule(">=1.9,<1.11", _TENSORBOARD, prefers=("setuptools<59.6",)),

@@ -258,6 +258,7 @@ def wanted_wheels(
         project, version = PROJECTS[name], found[name]
         libraries.update(project.libraries)
         wheels.update(project.adds, project.devel_adds if spec.flavor == "devel" else ())
+        wheels.update(each for rule in project.matching(version) for each in rule.adds)
         # Another build is taken to need cuDNN if the default one does.
         if any(rule.cudnn for rule in project.matching(version)) and pairing.cudnns:
             libraries.add("cudnn")

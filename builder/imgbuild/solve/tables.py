@@ -22,6 +22,7 @@ def _in_words(rule: Rule) -> str:
     parts = [
         needs([rule]),
         *(f"needs `{each}`" for each in rule.requires),
+        *(f"brings `{each}`" for each in rule.adds),
         *(f"prefers `{each}`" for each in rule.prefers),
         f"has code for {_code(rule.code)}" if rule.code else "",
         "does not load on glibc 2.41 or newer" if rule.executable_stack else "",
