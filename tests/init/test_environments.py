@@ -8,7 +8,8 @@ from packaging.specifiers import SpecifierSet
 from packaging.version import Version
 
 from imgbuild.errors import BadInput
-from imgbuild.project.environments import add_conda_specs, find_environment, read_conda
+from imgbuild.project.conda_packages import add_conda_specs
+from imgbuild.project.environments import find_environment, read_conda
 from imgbuild.project.findings import Findings
 from imgbuild.project.reading import read_project
 from imgbuild.solve.conda_names import as_specifier

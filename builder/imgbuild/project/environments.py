@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from imgbuild.errors import BadInput
-from imgbuild.project.conda_packages import add_conda_specs as add_conda_specs
+from imgbuild.project.conda_packages import add_conda_specs
 from imgbuild.project.findings import Findings
 from imgbuild.project.installs import add_install
 from imgbuild.spec.credentials import masked

@@ -13,11 +13,12 @@ from typing import Any
 from packaging.utils import canonicalize_name
 
 from imgbuild.host import process
+from imgbuild.project.conda_packages import add_conda_specs
 from imgbuild.project.docker.launchers import CONDAS
 from imgbuild.project.docker.shell import SECRET, Call, Command, is_known, joined
 from imgbuild.project.docker.stage import Built, Clone, Placed, Request, Stage, Step, Text, is_within
 from imgbuild.project.docker.variables import is_for_the_build
-from imgbuild.project.environments import add_conda_specs, read_conda
+from imgbuild.project.environments import read_conda
 from imgbuild.project.findings import Findings
 from imgbuild.project.installs import add_install, remove_packages
 from imgbuild.project.python import read_packaging
