@@ -95,7 +95,7 @@ def _adjustments(
     if missing := sorted(wanted_wheels(problem, pairing, release, real, contents) - set(found.versions)):
         yield Adjustment([request.requiring(*missing)])
     yield from _cudnn_followers(problem, pairing, request, found)
-    yield from _substitutions(request, found, contents)
+    yield from _substitutions(problem, request, found, contents)
 
 
 def _needs_of_sources(
@@ -188,7 +188,7 @@ def _cudnn_followers(
 
 
 def _substitutions(
-    request: Request, found: Resolution, contents: Mapping[str, Contents]
+    problem: Problem, request: Request, found: Resolution, contents: Mapping[str, Contents]
 ) -> Iterator[Adjustment]:
     for loser, winner, local, always, if_files_clash in substitutes_among(contents):
         if loser in request.local or not (always or loser in found.versions):
@@ -203,7 +203,7 @@ def _substitutions(
         # A ceiling on the loser has to hold for the package that stands in for it.
         if found.versions.get(loser, version).release < version.release:
             options.append(request.constrained(f"{winner}<={found.versions[loser]}"))
-        if loser in found.versions:
+        if loser in found.versions and (winner in problem.pins or not problem.raising):
             # Both may be pinned, as in a project's lock. pip would write one over the other.
             own = _placeholder(loser, f"{found.versions[loser].public}+{local}")
             options.append(replace(options[0], local={**request.local, loser: own}))
