@@ -93,6 +93,19 @@ def test_a_compiler_that_nothing_runs_limits_nothing(cuda_12_8, solve):
     assert set(stack.gpus) >= BLACKWELL
 
 
+def test_jax_from_before_its_plug_in(cuda_12_8, tiny, refuse):
+    for version in ("0.4.20", "0.4.28", "0.5.0"):
+        make_wheel(tiny.folder, "jaxlib", version, tag=LINUX)
+        make_wheel(
+            tiny.folder, "jax", version, requires=[f"jaxlib=={version}"], metadata="Provides-Extra: cuda12\n"
+        )
+    for version in ("0.4.28", "0.5.0"):
+        make_wheel(tiny.folder, "jax-cuda12-plugin", version, requires=[f"jax=={version}"], tag=LINUX)
+    message = refuse("cuda: 12.8 | libraries: [] | packages: [jax==0.4.20, jaxlib==0.4.20]")
+    assert "jax 0.4.20 runs on the CPU alone with the default index's wheels" in message
+    assert offers(message) == ["jax==0.4.28 and jaxlib==0.4.28"]
+
+
 @pytest.mark.usefixtures("real_index")
 class TestRealReleases:
     def test_jax_with_an_old_ptxas(self, solve):
@@ -102,8 +115,3 @@ class TestRealReleases:
         message = refuse("gpus: [sm_120] | packages: [onnxruntime-gpu==1.23.0]")
         assert "onnxruntime-gpu 1.23.0 has no code for sm_120" in message
         assert "onnxruntime-gpu==1.23.2" in offers(message)
-
-    def test_jax_from_before_its_plug_in(self, refuse):
-        message = refuse("packages: [jax==0.4.20, jaxlib==0.4.20]")
-        assert "jax 0.4.20 runs on the CPU alone with the default index's wheels" in message
-        assert "jax==0.4." in offers(message)[0]

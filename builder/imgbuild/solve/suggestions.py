@@ -10,7 +10,7 @@ from packaging.version import Version
 
 from imgbuild.check.nvidia import driver_suffices
 from imgbuild.fetch.digest import named_libraries
-from imgbuild.fetch.rules import PROJECTS, RENAMED, is_framework
+from imgbuild.fetch.rules import PROJECTS, RENAMED, followers, is_framework
 from imgbuild.host import progress
 from imgbuild.lock import Lock, Stack
 from imgbuild.solve.bundled import Bundle
@@ -151,8 +151,7 @@ Offer = list[Difference]
 
 def _moving(name: str, specifier: str, staying: Sequence[str]) -> Edits:
     """Give a package another range. Those that follow it move too, as torchvision does with torch."""
-    followers = (other for other, project in PROJECTS.items() if project.follows == name)
-    return Edits({name: specifier, **{other: "" for other in followers if other not in staying}})
+    return Edits({name: specifier, **{other: "" for other in followers(name) if other not in staying}})
 
 
 class _Trials:
