@@ -10,6 +10,8 @@ import yaml
 from uv import find_uv_bin
 
 from imgbuild.errors import BadInput, Refused
+from imgbuild.image.parts import _wiring_files
+from imgbuild.lock import existing_lock
 from imgbuild.project import init
 from imgbuild.project.init import init_spec
 from imgbuild.project.reading import read_project
@@ -218,3 +220,23 @@ def test_an_installed_project_follows_its_lock_unless_that_is_stale(tiny, folder
     tiny.release("setuptools", "80", "2025-01-01")
     tiny.release("wheel", "1", "2025-01-01")
     assert init_spec(parent="base.yaml").stack.packages["lib"] == version
+
+
+def test_a_list_outranks_the_packaging_that_it_contradicts(tiny, folder):
+    files = project_files("app", requires=["lib>1"])
+    files["pyproject.toml"] += "scripts = {app = 'app:main'}\n"
+    write_tree(folder, files | {"requirements.txt": "lib==1"})
+    tiny.release("setuptools", "80", "2025-01-01")
+    tiny.release("wheel", "1", "2025-01-01")
+    done = init_spec(parent="base.yaml")
+    assert (keys_of(done)["packages"], done.stack.packages["lib"]) == ([".. --no-deps"], "1")
+    spec = load_spec("app")
+    record = _wiring_files(spec, existing_lock(spec), done.stack)["stack.json"]
+    assert json.loads(record)["no_deps"] == ["app"]
+    assert done.left == ("what pyproject.toml requires, since the other list contradicts it",)
+
+
+def test_a_module_may_be_named_for_the_folder(tmp_path):
+    files = {"pyproject.toml": '[project]\nname = "acme-howl"\nversion = "1"', "howl/__init__.py": ""}
+    keys = read_project(write_tree(tmp_path / "howl", files)).found.keys
+    assert (keys["imports"], keys["env"]) == (["howl"], {"PYTHONPATH": "/app"})

@@ -123,7 +123,7 @@ def _wiring_files(spec: Spec, lock: Lock, stack: Stack) -> Files:
         named=_named(spec, stack),
         imports=spec.imports,
         overridden=tuple(sorted({package.name for package in spec.overrides})),
-        no_deps=tuple(sorted({package.name for package in spec.packages if package.no_deps})),
+        no_deps=_without_dependencies(spec, stack),
         accept=spec.accept,
         has_nvcc=compiler is not None,
         compiled=tuple(source.name for source in stack.sources if source.gpus),
@@ -143,6 +143,13 @@ def _wiring_files(spec: Spec, lock: Lock, stack: Stack) -> Files:
         "stack.json": record.dump(),
         "wiring.json": json_file(wiring),
     }
+
+
+def _without_dependencies(spec: Spec, stack: Stack) -> tuple[str, ...]:
+    """An entry that is only an address has its name in the lock."""
+    names = {source.address: source.name for source in stack.sources}
+    entries = (it for it in spec.packages if it.no_deps)
+    return tuple(sorted({names.get(it.address.digest, it.name) if it.address else it.name for it in entries}))
 
 
 def _named(spec: Spec, stack: Stack) -> tuple[str, ...]:

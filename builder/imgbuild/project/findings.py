@@ -37,7 +37,7 @@ class Findings:
 
     @property
     def installs_itself(self) -> bool:
-        return any(it.partition("[")[0] == ".." for it in self.keys.get("packages", ()))
+        return any(re.match(r"\.\.($|[\[ ])", it) for it in self.keys.get("packages", ()))
 
     def add(self, key: str, *entries: str) -> None:
         self.keys[key] = list(dict.fromkeys([*self.keys.get(key, []), *entries]))

@@ -10,6 +10,7 @@ from typing import Any
 
 import yaml
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from imgbuild.check.nvidia import FAMILIES, USUAL_FAMILY
@@ -26,7 +27,7 @@ from imgbuild.project.reading import LOCKS, Project, read_project
 from imgbuild.solve.pins import Hints, Start
 from imgbuild.solve.target import minor_of, starts_with
 from imgbuild.solve.update import Outcome, ensure_lock, solve_spec
-from imgbuild.solve.uv import Unsolvable
+from imgbuild.solve.uv import Failure, Unsolvable
 from imgbuild.spec import values
 from imgbuild.spec.finding import spec_files, visible_files
 from imgbuild.spec.loading import free_path, load_spec, reference_to, write_new
@@ -151,7 +152,7 @@ def init_spec(
     try:
         _complete(draft, project)
         with progress.step(f"Locking {path.stem}"):
-            lock = _locked(draft, project.pythons, context)
+            lock = _locked(draft, project, context)
         write_lock(lock_path, lock)
         written.append(lock_path)
     except SurroundingsError as error:
@@ -226,7 +227,7 @@ def _with_own_lock(draft: _Draft) -> Spec | None:
     """Take the versions from the project's lock, which `pip install .` passes over, unless it is stale."""
     found, keys = draft.found, draft.keys
     name = next((it for it in ("uv.lock", "poetry.lock") if (found.folder / it).is_file()), None)
-    own = next(it for it in keys["packages"] if it.partition("[")[0] == "..")
+    own = next(it for it in keys["packages"] if re.match(r"\.\.($|[\[ ])", it)).partition(" ")[0]
     entry = f"../{name}{own.removeprefix('..')}"
     draft.keys = keys | {"requirements": [*keys.get("requirements", ()), entry]}
     with suppress(BadInput):
@@ -251,7 +252,7 @@ def _add_framework(draft: _Draft, extras: Sequence[str]) -> None:
         draft.keys["packages"] = [*filter(counts.get, family), *draft.keys.get("packages", ())]
 
 
-def _locked(draft: _Draft, pythons: Sequence[str], context: Context) -> Lock:
+def _locked(draft: _Draft, project: Project, context: Context) -> Lock:
     """Solve, and then write down the authors' choices that held and the parent that suits the result."""
     found, keys = draft.found, draft.keys
     is_chosen = bool(keys.keys() & {"extends", "cuda", "driver"})
@@ -259,7 +260,7 @@ def _locked(draft: _Draft, pythons: Sequence[str], context: Context) -> Lock:
     keys |= {"flavor": found.hints["flavor"]} if "flavor" in found.hints else {}
 
     hints = Hints(**stated, versions=found.preferred)
-    outcome = _solved(draft, pythons, hints, context)
+    outcome = _solved(draft, project, hints, context)
     outcome = _with_authors_build(draft, outcome.lock, hints, context) or outcome
     for notice in outcome.notices:
         progress.warn(notice)
@@ -292,33 +293,39 @@ def _locked(draft: _Draft, pythons: Sequence[str], context: Context) -> Lock:
     return lock
 
 
-def _solved(draft: _Draft, pythons: Sequence[str], hints: Hints, context: Context) -> Outcome:
+def _solved(draft: _Draft, project: Project, hints: Hints, context: Context) -> Outcome:
     """Solve, and give up what init chose where it is in the way. A refusal has the cause that remains."""
-    keys, start, others = draft.keys, Start(hints=hints), list(pythons[1:3])
+    keys, start, left = draft.keys, Start(hints=hints), draft.found.left
+    best, *others = project.pythons[:3]
+    own_name = canonicalize_name(project.packaging.name)
     while True:
-        spec = draft.load()
+        spec, failure, origin = draft.load(), Failure(), None
         try:
             outcome = _solve(spec, context, start)
         except Unsolvable as error:
-            key = "python" if others and error.failure.is_about_python else "as_of"
+            failure = error.failure
         except (Refused, BadInput) as error:
-            key = next(
-                (it for it in ("flavor", "as_of") if error.origin == spec.origins.get(it, "")), "as_of"
-            )
+            origin = error.origin
         else:
-            if keys["python"] != pythons[0]:
-                draft.found.left.append(f"Python {pythons[0]}, on which the packages do not resolve")
+            if keys["python"] != best and project.states_python:
+                left.append(f"Python {best}, on which the packages do not resolve")
             return outcome
-        if key not in keys:
-            break
-        progress.say(f"There is no solution with {key}: {keys[key]}. Trying without it.")
-        if key == "python":
-            keys[key] = others.pop(0)
+
+        if failure.is_about_python and others:
+            keys["python"] = others.pop(0)
+            progress.say(f"Trying Python {keys['python']}")
+            continue
+        keys["python"], *others = project.pythons[:3]
+        if "flavor" in keys and origin == spec.origin("flavor"):
+            left.append(f"flavor: {keys.pop('flavor')}, with which the packages do not resolve")
+        elif project.is_listed_twice and own_name in failure.names and ".." in keys["packages"]:
+            keys["packages"][keys["packages"].index("..")] = ".. --no-deps"
+            left.append(f"what {project.packaging.lists_in} requires, since the other list contradicts it")
+        elif "as_of" in keys:
+            left.append(f"as_of: {keys.pop('as_of')}, with which the packages do not resolve")
         else:
-            draft.found.left.append(f"{key}: {keys.pop(key)}, with which the packages do not resolve")
-            keys["python"], others = pythons[0], list(pythons[1:3])
-    keys["python"] = pythons[0]
-    return _solve(draft.load(), context, start, explain=True)
+            return _solve(draft.load(), context, start, explain=True)
+        progress.say(f"Trying without {left[-1].partition(',')[0]}")
 
 
 def _with_authors_build(draft: _Draft, lock: Lock, hints: Hints, context: Context) -> Outcome | None:

@@ -99,12 +99,15 @@ def dormant_since(found: Findings) -> date | None:
     return None
 
 
-def fitting_pythons(found: Findings, packaging: Packaging, day: date | None) -> list[str]:
+def stated_python(found: Findings) -> str | None:
+    if "python" in found.hints or not (found.folder / ".python-version").is_file():
+        return found.hints.pop("python", None)
+    pinned = re.search(r"(?m)^[^#\d\n]*(3\.\d+)", found.text_of(".python-version"))
+    return pinned[1] if pinned else None
+
+
+def fitting_pythons(found: Findings, packaging: Packaging, wanted: str | None, day: date | None) -> list[str]:
     """List the Pythons that the project allows, the nearest to the authors' first."""
-    wanted = found.hints.pop("python", None)
-    if not wanted and (found.folder / ".python-version").is_file():
-        pinned = re.search(r"(?m)^[^#\d\n]*(3\.\d+)", found.text_of(".python-version"))
-        wanted = pinned[1] if pinned else None
     # Python 3.N came in October 2011 + N, and most packages had wheels for it a year later.
     usual = min(_minor(USUAL_PYTHON), (day - 1.75 * _YEAR).year - 2011) if day else _minor(USUAL_PYTHON)
     aim = _minor(wanted) if wanted else usual
@@ -139,10 +142,10 @@ def add_code(found: Findings, packaging: Packaging, *, copies: bool, installs: b
     if copies:
         found.set("copy", "..", keys.setdefault("workdir", "/app"))
 
-    module = re.sub(r"[-.]", "_", packaging.name).lower()
-    source = "src" if (folder / "src" / module / "__init__.py").is_file() else ""
+    names = [re.sub(r"[-.]", "_", it).lower() for it in (packaging.name, folder.name) if packaging.name]
+    places = ((source, name) for name in names for source in ("src", ""))
+    source, module = next((it for it in places if folder.joinpath(*it, "__init__.py").is_file()), ("", ""))
     home = keys.get("copy", {}).get("..")
-    has_module = module and (folder / source / module / "__init__.py").is_file()
-    if isinstance(home, str) and has_module and not found.installs_itself:
+    if isinstance(home, str) and module and not found.installs_itself:
         keys.setdefault("env", {}).setdefault("PYTHONPATH", f"{home.rstrip('/')}/{source}".rstrip("/") or "/")
         found.add("imports", module)

@@ -20,6 +20,7 @@ from imgbuild.project.python import (
     dormant_since,
     fitting_pythons,
     read_packaging,
+    stated_python,
     title,
 )
 from imgbuild.spec.credentials import Place, has_credential
@@ -39,6 +40,9 @@ class Project:
     packaging: Packaging
     pythons: list[str]
     """Those that it allows, the best first."""
+    states_python: bool
+    is_listed_twice: bool
+    """Whether init has it installed, though another file lists its packages."""
     dormant_since: date | None
     unread: list[str]
     """Other files that could have been chosen."""
@@ -66,7 +70,8 @@ def read_project(folder: Path, files: Sequence[str] = ()) -> Project:
                 "Name another with --file.",
             )
         day = dormant_since(found)
-        pythons = fitting_pythons(found, packaging, day)
+        wanted = stated_python(found)
+        pythons, was_installed = fitting_pythons(found, packaging, wanted, day), found.installs_itself
         add_code(found, packaging, copies=not from_dockerfile, installs=not is_complete)
     except MALFORMED:
         # The error's own text may quote a password.
@@ -78,7 +83,9 @@ def read_project(folder: Path, files: Sequence[str] = ()) -> Project:
     found.keys["description"] = description if is_usable else packaging.name or folder.name
     others = (_cog(folder), find_dockerfile(folder), find_environment(folder), _own_list(folder, packaging))
     unread = [it for it in others if it and it not in found.read and not _is_listed(found, it)]
-    return Project(found, packaging, pythons, day, unread)
+    return Project(
+        found, packaging, pythons, bool(wanted), found.installs_itself != was_installed, day, unread
+    )
 
 
 def _read_best(blank: Findings) -> Findings:

@@ -56,6 +56,8 @@ def far_behind(problem: Problem, solution: Solution) -> Iterator[str]:
     """Report each named package that is over a year older than the newest release that its line admits."""
     first_work = problem.index.work
     for name in free_names(problem, solution):
+        if name in PROJECTS and PROJECTS[name].follows in problem.requirements:
+            continue  # As torchvision does with torch, it only keeps step.
         version, wanted = solution.versions[name], problem.requirements[name].specifier
         releases = (it for it in problem.index.releases(name) if not it.is_prerelease and it in wanted)
         newest = max((it for it in releases if problem.existed(name, it)), default=version)

@@ -134,8 +134,8 @@ class Placing:
                 elif name in places and package in problem.packages and package not in self.faults:
                     requirement = Requirement(package.requirement)
                     requirement.name = name
-                    wheel, closed = places[name].wheel, package.closed_file
-                    yield Package(name, str(requirement), package.origin, wheel, closed_file=closed)
+                    own = replace(package, name=name, requirement=str(requirement), hashes=(), is_direct=True)
+                    yield replace(own, wheel=places[name].wheel, address=None)
 
         return replace(problem, spec=replace(problem.spec, packages=tuple(entries())))
 

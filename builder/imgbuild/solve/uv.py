@@ -158,7 +158,11 @@ def resolve(request: Request, folders: Iterable[Path], target: Target, index: Pa
     for name, day in cutoffs.items():
         options += [f"--exclude-newer-package={name}={f'{day}T23:59:59.999Z' if day else 'false'}"]
     if request.no_deps:
-        inputs["uv.toml"] = [f'[[dependency-metadata]]\nname = "{name}"' for name in request.no_deps]
+        # For a file, uv heeds only an entry that has the version.
+        own = {name: f'\nversion = "{path.name.split("-")[1]}"' for name, path in request.local.items()}
+        inputs["uv.toml"] = [
+            f'[[dependency-metadata]]\nname = "{it}"{own.get(it, "")}' for it in request.no_deps
+        ]
         options += ["--config-file", "uv.toml"]
     output, warnings = _compile(inputs, "resolved.txt", options, target, index)
 
