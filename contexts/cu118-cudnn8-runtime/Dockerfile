@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=0ce2213af80516a0
+ARG INPUTS=4b6fc5e06fa921c2
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \

@@ -40,7 +40,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=f893726400118019
+ARG INPUTS=1115e9e2737ce45b
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \

@@ -40,7 +40,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=7c7bf400ea90b5c7
+ARG INPUTS=4311be86865b057d
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \

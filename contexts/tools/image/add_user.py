@@ -7,6 +7,8 @@ A taken ID is one that a later step gives to an account of its own.
 It edits the account files itself, because not every base has useradd.
 """
 
+from __future__ import annotations
+
 import grp
 import itertools
 import os
@@ -14,7 +16,7 @@ import pwd
 import sys
 from pathlib import Path
 
-TAKEN = {int(word.removeprefix("--taken=")) for word in sys.argv if word.startswith("--taken=")}
+TAKEN = {int(word.partition("=")[2]) for word in sys.argv if word.startswith("--taken=")}
 CHANGED: list[Path] = []
 OWNERS: dict[Path, tuple[int, int]] = {}
 """In a container with a single ID, chown succeeds and does nothing."""

@@ -1,5 +1,7 @@
 """Writes files into the image and remembers them, so that they can be packed as a layer."""
 
+from __future__ import annotations
+
 import os
 import tarfile
 from pathlib import Path
@@ -13,7 +15,7 @@ class Changes:
         """Record `path` where it really is: a layer that wrote through a linked folder would replace it."""
         path.parent.mkdir(parents=True, exist_ok=True)
         real = path.parent.resolve() / path.name
-        self.paths.update([real, *real.parents[:-1]])
+        self.paths.update([real, *list(real.parents)[:-1]])
         return real
 
     def write(self, path: Path, data: bytes | str, mode: int = 0o644) -> None:
@@ -27,7 +29,7 @@ class Changes:
         if not os.path.lexists(path):
             self.note(path).symlink_to(target)
 
-    def pack(self, target: Path, owners: "dict[Path, tuple[int, int]] | None" = None) -> None:
+    def pack(self, target: Path, owners: dict[Path, tuple[int, int]] | None = None) -> None:
         def owned(member: tarfile.TarInfo) -> tarfile.TarInfo:
             if owners and (owner := owners.get(Path("/", member.name))):
                 (member.uid, member.gid), member.uname, member.gname = owner, "", ""

@@ -1,5 +1,7 @@
 """Links NVIDIA's wheels, and conda's nvcc if there is one, into a conventional /usr/local/cuda."""
 
+from __future__ import annotations
+
 import json
 import platform
 import re

@@ -1,6 +1,7 @@
 """Lists the image's Python and OS packages with their licences, for the SBOM."""
 
-import platform
+from __future__ import annotations
+
 import re
 import shutil
 import subprocess
@@ -14,19 +15,23 @@ _RPM = "%{NAME}\t%{EVR}\t%{ARCH}\t%{SOURCERPM}\t%{LICENSE}\t\n"
 
 
 def inventory() -> dict[str, object]:
-    try:
-        release = platform.freedesktop_os_release()
-    except OSError:
-        release = {}
+    release = _os_release()
     wheels = {found.metadata["Name"]: found for found in metadata.distributions()}
     return {
         "distro": {"id": release.get("ID", "linux"), "version": release.get("VERSION_ID", "")},
-        "os": [dict(zip(_FIELDS, row, strict=True)) for row in sorted(_os_packages())],
+        "os": [dict(zip(_FIELDS, row)) for row in sorted(_os_packages())],
         "wheels": [
             {"name": name, "version": found.version, "license": _wheel_license(found)}
             for name, found in sorted(wheels.items())
         ],
     }
+
+
+def _os_release() -> dict[str, str]:
+    """The `platform` module reads this file only from Python 3.10 on."""
+    paths = (Path(folder, "os-release") for folder in ("/etc", "/usr/lib"))
+    text = next((path.read_text("utf-8") for path in paths if path.exists()), "")
+    return dict(re.findall(r"""(?m)^(ID|VERSION_ID)=["']?([\w.~^-]+)""", text))
 
 
 def _wheel_license(found: metadata.Distribution) -> str:

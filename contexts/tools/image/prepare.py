@@ -5,6 +5,8 @@ Usage: prepare.py PLAN.json LAYER
 `imgbuild build` runs this once, and can then make the copied files into a layer without a container.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import sys

@@ -5,6 +5,8 @@ Usage: wire.py FOLDER [LAYER]
 FOLDER holds the image's rendered files. With LAYER, all that changed is also written there as a tar.
 """
 
+from __future__ import annotations
+
 import json
 import os
 import sys
@@ -12,6 +14,7 @@ from importlib import metadata
 from pathlib import Path
 
 from changes import Changes
+from conda_env import join_conda
 from cuda_tree import SHARED_LIBRARY, link_tree
 from refresh import CHECK, HOME, ldconfig, refresh
 
@@ -38,6 +41,8 @@ def wire(folder: Path) -> Changes:
             folders.append(str(file.parent))
     link_tree(changes, files, plan["cuda"], plan["compiler"])
     register(changes, [*folders, *borrow_system_libraries(changes), *plan["library_paths"]])
+    if "conda" in plan:
+        join_conda(changes, plan["conda"])
     # -X makes no links, which the layer would miss.
     refresh(changes, "-X")
     return changes
