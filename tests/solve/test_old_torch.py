@@ -114,7 +114,7 @@ def test_a_build_from_pytorchs_index_has_the_cuda_of_its_label(write, tmp_path, 
 @pytest.mark.parametrize(("has_it", "cuda"), [(True, "11.3"), (False, "10.2")])
 def test_init_asks_pytorchs_index_for_the_authors_cuda(tmp_path, monkeypatch, has_it, cuda):
     bundling(tmp_path / "own", "1.12.1+cu113" if has_it else "1.11.0+cu113", "11.0")
-    dockerfile = "FROM nvidia/cuda:11.3.1-base-ubuntu22.04\nRUN pip install torch==1.12.1"
+    dockerfile = "FROM nvidia/cuda:11.3.1-devel-ubuntu22.04\nRUN pip install torch==1.12.1"
     monkeypatch.chdir(write_tree(tmp_path / "app", {"Dockerfile": dockerfile}))
     with serve_index(tmp_path / "own") as own:
         monkeypatch.setitem(PROJECTS, "torch", replace(PROJECTS["torch"], index=own.url))
@@ -122,6 +122,7 @@ def test_init_asks_pytorchs_index_for_the_authors_cuda(tmp_path, monkeypatch, ha
     assert (done.stack.cuda, "sm_80" in done.stack.gpus) == (cuda, has_it)
     assert ("indexes" in done.path.read_text()) == has_it
     assert any("could not be had" in it for it in done.left) != has_it
+    assert f"flavor: devel, since there is no nvcc to be had for CUDA {cuda}" in done.left
     assert lock_status(load_spec("app")).state == "current"
 
 

@@ -65,6 +65,7 @@ _TORCH = ("torch", "torchvision", "torchaudio")
 # READMEs often say to install these first. Each is imported by its own name.
 _FRAMEWORKS = (_TORCH, ("jax",), ("tensorflow",))
 _TAKES_EXTRAS = re.compile(r"(?P<file>\.\.(/(pyproject\.toml|setup\.cfg|\w+\.lock))?)(?P<extras>\[.*\])?")
+_NO_SOLUTION = "with which the packages do not resolve"
 _GPU_EXTRA = re.compile(r"gpu|cuda.*|cu\d+|(py)?torch")
 
 
@@ -257,7 +258,6 @@ def _locked(draft: _Draft, project: Project, context: Context) -> Lock:
     found, keys = draft.found, draft.keys
     is_chosen = bool(keys.keys() & {"extends", "cuda", "driver"})
     stated = {key: found.hints[key] for key in ("cuda", "cudnn") if key in found.hints and not is_chosen}
-    keys |= {"flavor": found.hints["flavor"]} if "flavor" in found.hints else {}
 
     hints = Hints(**stated, versions=found.preferred)
     outcome = _solved(draft, project, hints, context)
@@ -272,10 +272,15 @@ def _locked(draft: _Draft, project: Project, context: Context) -> Lock:
         if (own := getattr(stack, key)) and starts_with(Version(own), version):
             keys[key] = version
         else:
-            found.left.append(f"{key}: {version}, with which the packages do not resolve")
+            found.left.append(f"{key}: {version}, {_NO_SOLUTION}")
+    if found.hints.get("flavor") == "devel":
+        if Version(stack.cuda).major >= 12:
+            keys["flavor"] = "devel"
+        else:
+            found.left.append(f"flavor: devel, since there is no nvcc to be had for CUDA {stack.cuda}")
     for name, version in found.preferred.items():
         if stack.packages.get(name) != version:
-            found.left.append(f"{name} {version} of the base, with which the packages do not resolve")
+            found.left.append(f"{name} {version} of the base, {_NO_SOLUTION}")
         else:
             keys["packages"] = [f"{it}=={version}" if it == name else it for it in keys.get("packages", ())]
 
@@ -289,6 +294,7 @@ def _locked(draft: _Draft, project: Project, context: Context) -> Lock:
             again = _solve(draft.load(), context, Start(lock)).lock
             if next(iter(again.platforms.values())).frameworks == stack.frameworks:
                 return again
+    found.left += [f"{key}: {keys[key]}, {_NO_SOLUTION}" for key in keys if key not in solved]
     draft.keys = solved
     return lock
 
@@ -299,13 +305,12 @@ def _solved(draft: _Draft, project: Project, hints: Hints, context: Context) -> 
     best, *others = project.pythons[:3]
     own_name = canonicalize_name(project.packaging.name)
     while True:
-        spec, failure, origin = draft.load(), Failure(), None
         try:
-            outcome = _solve(spec, context, start)
+            outcome = _solve(draft.load(), context, start)
         except Unsolvable as error:
             failure = error.failure
-        except (Refused, BadInput) as error:
-            origin = error.origin
+        except (Refused, BadInput):
+            failure = Failure()
         else:
             if keys["python"] != best and project.states_python:
                 left.append(f"Python {best}, on which the packages do not resolve")
@@ -316,13 +321,11 @@ def _solved(draft: _Draft, project: Project, hints: Hints, context: Context) -> 
             progress.say(f"Trying Python {keys['python']}")
             continue
         keys["python"], *others = project.pythons[:3]
-        if "flavor" in keys and origin == spec.origin("flavor"):
-            left.append(f"flavor: {keys.pop('flavor')}, with which the packages do not resolve")
-        elif project.is_listed_twice and own_name in failure.names and ".." in keys["packages"]:
+        if project.is_listed_twice and own_name in failure.names and ".." in keys["packages"]:
             keys["packages"][keys["packages"].index("..")] = ".. --no-deps"
             left.append(f"what {project.packaging.lists_in} requires, since the other list contradicts it")
         elif "as_of" in keys:
-            left.append(f"as_of: {keys.pop('as_of')}, with which the packages do not resolve")
+            left.append(f"as_of: {keys.pop('as_of')}, {_NO_SOLUTION}")
         else:
             return _solve(draft.load(), context, start, explain=True)
         progress.say(f"Trying without {left[-1].partition(',')[0]}")
