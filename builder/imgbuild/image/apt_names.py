@@ -69,6 +69,12 @@ def read_archive(base: Base, platform: str, wanted: Collection[str], context: Co
     try:
         with progress.step(f"Reading the list of {base.suite}'s packages"):
             archive = _download(base, platform, wanted, context)
+    except httpx.HTTPStatusError as error:
+        # Its own text has the mirror's address, which a log must not.
+        progress.warn(
+            f"the names in `apt` are not checked: the archive answered {error.response.status_code}"
+        )
+        return None
     except (httpx.HTTPError, lzma.LZMAError, SurroundingsError) as error:
         progress.warn(f"the names in `apt` are not checked: {redact(str(error).splitlines()[0])}")
         return None
