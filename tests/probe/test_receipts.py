@@ -14,7 +14,7 @@ from imgbuild.image.program import probe_version
 from imgbuild.probe import gate as receipts
 from imgbuild.probe.gate import receipts_for, reusable_receipt, store_receipt, weigh
 from imgbuild.probe.host import HostGpu
-from imgbuild.probe.images import SiteRun, probe_at, receipt_from
+from imgbuild.probe.images import SiteRun, receipt_from, recorded
 from imgbuild.probe.model import ProbeOptions, Receipt, parse_receipt, read_answer
 from support.cli import ROOT
 
@@ -143,7 +143,7 @@ def test_an_image_that_has_passed_gets_no_receipt_from_a_host_in_want(
     assert receipt_from(site, "it", ProbeOptions()).status == "failed"
     store()
     with pytest.raises(SurroundingsError, match="no receipt") if is_the_hosts else nullcontext():
-        probe_at(site, "it", ProbeOptions())
+        recorded(receipt_from(site, "it", ProbeOptions()), require_gpu=False)
     assert bool(weigh(IMAGE, receipts_for(IMAGE), ()).failures) != is_the_hosts
 
 
