@@ -213,6 +213,8 @@ class _Installation:
                 row.sha256 = sha256
 
         content = zip_content(self.archive, self.raw, member)
+        if member.filename not in self.recorded:
+            content = _with_crc(content, member.CRC)
         watcher = self.watch(member.filename)
         try:
             for pair in _checked(content, self.recorded.get(member.filename), keep):
@@ -327,6 +329,16 @@ def _checked(content: Content, expected: _RecordHash | None, on_sha256: Callable
         if expected.value not in (encode_hash(digest), digest.hex(), *_other_base64(digest)):
             raise _BadWheel("its content differs from the hash in RECORD")
     on_sha256(hashes["sha256"].digest())
+
+
+def _with_crc(content: Content, expected: int) -> Content:
+    """Check a member for which RECORD has no hash by the zip's own checksum."""
+    crc = 0
+    for packed, plain in content:
+        crc = zlib.crc32(plain, crc)
+        yield packed, plain
+    if crc != expected:
+        raise _BadWheel("its content differs from the zip's checksum")
 
 
 def _other_base64(digest: bytes) -> tuple[str, ...]:
