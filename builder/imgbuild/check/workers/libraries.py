@@ -9,7 +9,7 @@ from ctypes import byref, c_char_p, c_int, c_size_t, c_void_p
 from importlib import import_module
 from typing import Sequence
 
-from imgbuild.check.elf import read_elf
+from imgbuild.check.elf import Damaged, read_elf
 from imgbuild.check.loader import files_in, resolve
 from imgbuild.check.nvidia import identify
 from imgbuild.check.workers import Fault, mapped_files
@@ -78,6 +78,12 @@ def version_of(library: ctypes.CDLL, call: str) -> str:
 
 def exercise_cudnn(dispatcher: ctypes.CDLL, cuda_major: int | None = None) -> str:
     """Open all that a convolution will, through this dispatcher, and return the version that answers."""
+    # The parts of cuDNN 8.5 try the driver by both names as they load, and its dispatcher takes a failure
+    # of that for its own, and aborts. NVIDIA's container toolkit supplies both.
+    if path := find_mapped("libcudnn.so.8"):
+        with suppress(Damaged):
+            part = os.path.join(os.path.dirname(path), "libcudnn_cnn_infer.so.8")
+            offer_driver(part, ("libcuda.so.1", "libcuda.so"))
     version = version_of(dispatcher, "cudnnGetProperty")
     major = int(version.split(".")[0])
     for part in _CUDNN_CHECKS.get(major, ()):

@@ -21,12 +21,17 @@ _FAIL = {62: bytes.fromhex("b822000000c3"), 183: bytes.fromhex("40048052c0035fd6
 _PAGE = 0x10000
 
 
-def offer_driver(user: str) -> None:
+def offer_driver(user: str, sonames: Sequence[str] = (_SONAME,)) -> None:
     """Load a placeholder that has the `cu*` functions named in that file, unless there is a driver."""
     with suppress(OSError):
         if not hasattr(ctypes.CDLL(_SONAME), _MARK):
             return
-    image = shared_object([_MARK, *read_elf(user).strings(r"cu[A-Z]\w{2,60}")])
+    functions = [_MARK, *read_elf(user).strings(r"cu[A-Z]\w{2,60}")]
+    for soname in sonames:
+        _load(shared_object(functions, soname))
+
+
+def _load(image: bytes) -> None:
     try:
         # No file is needed this way, so it works on a read-only root and where /tmp is mounted noexec.
         descriptor = os.memfd_create("placeholder")
@@ -38,9 +43,9 @@ def offer_driver(user: str) -> None:
     ctypes.CDLL(f"/proc/self/fd/{descriptor}", os.RTLD_GLOBAL)
 
 
-def shared_object(functions: Sequence[str]) -> bytes:
+def shared_object(functions: Sequence[str], soname: str = _SONAME) -> bytes:
     """Return the smallest ELF library that glibc accepts: a segment of data, then one with the code."""
-    strings = b"\0" + _SONAME.encode() + b"\0"
+    strings = b"\0" + soname.encode() + b"\0"
     symbols = bytes(24)
     for name in functions:
         symbols += struct.pack("<IBBHQQ", len(strings), 0x12, 0, 1, _PAGE * 16, 0)
