@@ -36,8 +36,14 @@ class Findings:
     """Whether a Dockerfile's base, or a step such as `make install`, brings packages that are not known."""
 
     @property
+    def own_entry(self) -> str:
+        """The entry of `packages` that installs the project itself, with its extras, if there is one."""
+        entries = (it.partition(" ")[0] for it in self.keys.get("packages", ()))
+        return next((it for it in entries if it.partition("[")[0] == ".."), "")
+
+    @property
     def installs_itself(self) -> bool:
-        return any(re.match(r"\.\.($|[\[ ])", it) for it in self.keys.get("packages", ()))
+        return bool(self.own_entry)
 
     def add(self, key: str, *entries: str) -> None:
         self.keys[key] = list(dict.fromkeys([*self.keys.get(key, []), *entries]))

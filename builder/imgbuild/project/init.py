@@ -208,7 +208,7 @@ def _complete(draft: _Draft, project: Project) -> None:
     """Add what the files leave to the README, and the day of a project that no lock of its own pins."""
     found, spec = draft.found, draft.load()
     if found.installs_itself and not spec.requirement_files:
-        spec = _with_own_lock(draft) or draft.load()
+        spec = _with_own_lock(draft) or spec
     extras = list(project.packaging.extras)
     if not any(is_framework(it.name) for it in spec.packages):
         _add_framework(draft, extras)
@@ -228,11 +228,12 @@ def _with_own_lock(draft: _Draft) -> Spec | None:
     """Take the versions from the project's lock, which `pip install .` passes over, unless it is stale."""
     found, keys = draft.found, draft.keys
     name = next((it for it in ("uv.lock", "poetry.lock") if (found.folder / it).is_file()), None)
-    own = next(it for it in keys["packages"] if re.match(r"\.\.($|[\[ ])", it)).partition(" ")[0]
-    entry = f"../{name}{own.removeprefix('..')}"
+    if not name:
+        return None
+    entry = f"../{name}{found.own_entry.removeprefix('..')}"
     draft.keys = keys | {"requirements": [*keys.get("requirements", ()), entry]}
     with suppress(BadInput):
-        if name and not (spec := draft.load()).stale_lock:
+        if not (spec := draft.load()).stale_lock:
             found.read.append(name)
             return spec
     draft.keys = keys

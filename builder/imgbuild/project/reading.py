@@ -1,6 +1,5 @@
 """Chooses which of a project's files describe its image, and reads them."""
 
-import copy
 import os
 import re
 from collections.abc import Sequence
@@ -10,6 +9,7 @@ from pathlib import Path
 
 from imgbuild.errors import BadInput
 from imgbuild.host.files import MALFORMED
+from imgbuild.host.progress import printable
 from imgbuild.project.cog import read_cog
 from imgbuild.project.dockerfiles import find_dockerfile, read_dockerfile
 from imgbuild.project.environments import find_environment, read_conda
@@ -78,7 +78,7 @@ def read_project(folder: Path, files: Sequence[str] = ()) -> Project:
         message = f"{found.read[-1] if found.read else folder} has an entry that init cannot read"
         raise BadInput(message, "Check the file with the tool that it belongs to.") from None
 
-    description = "".join(filter(str.isprintable, " ".join((packaging.description or title(found)).split())))
+    description = printable(" ".join((packaging.description or title(found)).split()))
     is_usable = description and not has_credential(description, Place.LOGINS)
     found.keys["description"] = description if is_usable else packaging.name or folder.name
     others = (_cog(folder), find_dockerfile(folder), find_environment(folder), _own_list(folder, packaging))
@@ -90,7 +90,7 @@ def read_project(folder: Path, files: Sequence[str] = ()) -> Project:
 
 def _read_best(blank: Findings) -> Findings:
     """Read the file that says most. One for an image says more than a list of packages."""
-    folder, found = blank.folder, copy.deepcopy(blank)
+    folder, found = blank.folder, Findings(blank.folder)
     if name := find_dockerfile(folder) or _cog(folder):
         _read(found, name)
         is_partial = found.installs_unseen and not _has_own_list(found)
