@@ -15,8 +15,8 @@ Advance = Callable[[int], None]
 _LOG_INTERVAL = 10.0
 _lock = threading.RLock()
 _bars: "Progress | None" = None
-_listeners: list[Callable[[str], None]] = []
-"""One for each step that is running, the innermost last."""
+_running: list["Step"] = []
+"""The innermost comes last."""
 _last_said = 0.0
 
 
@@ -47,85 +47,70 @@ def warn(message: str) -> None:
     say(f"warning: {message}")
 
 
-@contextmanager
-def step(title: str, total: int | None = None) -> Iterator[Advance]:
-    """Announce a long step. The callable counts bytes towards `total`, from any thread."""
-    started = reported = time.monotonic()
-    done = 0
+class Step:
+    """A long step that is running. Any thread may report on it."""
 
-    def amount() -> str:
-        rate = done / max(time.monotonic() - started, 1e-3)
-        of_total = f" of {format_size(total)}" if total else ""
-        return f"{format_size(done)}{of_total} at {format_size(rate)}/s"
+    def __init__(self, title: str, total: int | None, draw: Callable[[int, str], None] | None) -> None:
+        self._title, self._total, self._draw = title, total, draw
+        self._started = self._reported = time.monotonic()
+        self._done, self._state = 0, ""
 
-    def advance(count: int) -> None:
-        nonlocal done, reported
+    def __call__(self, count: int) -> None:
+        """Count bytes towards the total."""
         with _lock:
-            done += count
-            if draw is not None:
-                draw(done, amount())
-            elif time.monotonic() - reported >= _LOG_INTERVAL:
-                reported = time.monotonic()
-                say(f"{title}: {amount()}")
+            self._done += count
+            if self._draw:
+                self._draw(self._done, self._amount())
+            elif time.monotonic() - self._reported >= _LOG_INTERVAL:
+                self._reported = time.monotonic()
+                say(f"{self._title}: {self._amount()}")
 
-    with _bar(title, total) as draw, _listening(title, draw):
-        yield advance
-    counted = f" ({amount()})" if done else ""
-    say(f"{title}: done in {time.monotonic() - started:.1f} s{counted}")
+    def tell(self, state: str) -> None:
+        """Say how far it has got, in someone else's words. A log gets each change."""
+        state = printable(state)[:80]
+        if self._draw:
+            self._draw(0, state)
+        elif state not in (self._state, ""):
+            say(f"{self._title}: {state}")
+        self._state = state
+
+    def _repeat_when_silent(self) -> None:
+        while self in _running:
+            time.sleep(_LOG_INTERVAL / 10)
+            with _lock:
+                if self in _running and time.monotonic() - _last_said >= _LOG_INTERVAL:
+                    say(f"{self._title}: {self._state} ({time.monotonic() - self._started:.0f} s)")
+
+    def _amount(self) -> str:
+        rate = self._done / max(time.monotonic() - self._started, 1e-3)
+        of_total = f" of {format_size(self._total)}" if self._total else ""
+        return f"{format_size(self._done)}{of_total} at {format_size(rate)}/s"
+
+
+@contextmanager
+def step(title: str, total: int | None = None) -> Iterator[Step]:
+    """Announce a long step, of `total` bytes if it counts any."""
+    with _bar(title, total) as draw:
+        own = Step(title, total, draw)
+        _running.append(own)
+        try:
+            yield own
+        finally:
+            with _lock:
+                _running.remove(own)
+    counted = f" ({own._amount()})" if own._done else ""
+    say(f"{title}: done in {time.monotonic() - own._started:.1f} s{counted}")
 
 
 def doing(state: str) -> None:
     """Say what the innermost step is at. It is cheap: a log gets it only when nothing else has been said."""
     with _lock:
-        for listener in _listeners[-1:]:
-            listener(state)
-
-
-@contextmanager
-def _listening(title: str, draw: Callable[[int, str], None] | None) -> Iterator[None]:
-    started, latest, ended = time.monotonic(), "", threading.Event()
-
-    def listener(state: str) -> None:
-        nonlocal latest
-        if draw is not None:
-            draw(0, state)
-        elif not latest:
-            threading.Thread(target=repeat, daemon=True).start()
-        latest = state
-
-    def repeat() -> None:
-        while not ended.wait(_LOG_INTERVAL / 10):
-            with _lock:
-                if not ended.is_set() and time.monotonic() - _last_said >= _LOG_INTERVAL:
-                    say(f"{title}: {latest} ({time.monotonic() - started:.0f} s)")
-
-    with _lock:
-        _listeners.append(listener)
-    try:
-        yield
-    finally:
-        with _lock:
-            ended.set()
-            _listeners.remove(listener)
-
-
-@contextmanager
-def activity(title: str) -> Iterator[Callable[[str], None]]:
-    """Announce a long step that counts no bytes. The callable says how far it has got."""
-    started, last = time.monotonic(), ""
-
-    def tell(state: str) -> None:
-        nonlocal last
-        state = printable(state)[:80]
-        if draw is not None:
-            draw(0, state)
-        elif state not in (last, ""):
-            say(f"{title}: {state}")
-        last = state
-
-    with _bar(title, None) as draw:
-        yield tell
-    say(f"{title}: done in {time.monotonic() - started:.1f} s")
+        for innermost in _running[-1:]:
+            if innermost._draw:
+                innermost._draw(0, state)
+            elif not innermost._state:
+                threading.Thread(target=innermost._repeat_when_silent, daemon=True).start()
+            innermost._state = state
 
 
 @contextmanager
@@ -145,7 +130,7 @@ def _bar(title: str, total: int | None) -> Iterator[Callable[[int, str], None] |
             _bars = Progress(
                 TextColumn("{task.description}", markup=False),
                 BarColumn(bar_width=24),
-                TextColumn("{task.fields[amount]}"),
+                TextColumn("{task.fields[amount]}", markup=False),
                 TimeElapsedColumn(),
                 console=Console(stderr=True),
                 transient=True,

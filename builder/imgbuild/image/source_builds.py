@@ -192,7 +192,7 @@ def _run(work: Workspace, build: SourceBuild, builder: Builder, hook: str, title
         write_parcel(folder / "files.tar", _FOLDER, files)
         reference = builder()
         script, *arguments = (f"/{_FOLDER}/{name}" for name in ("build.py", "job.json", "archive", "result"))
-        with progress.activity(title) as tell:
+        with progress.step(title) as step:
             run = Run(
                 [PYTHON, "-BE", script, hook, *arguments],
                 user="0:0",
@@ -200,7 +200,7 @@ def _run(work: Workspace, build: SourceBuild, builder: Builder, hook: str, title
                 receive=(arguments[-1], folder / "result.tar"),
                 timeout=build.job["timeout"] + _GRACE,
                 stop=stop_event(),
-                on_line=lambda line: None if line.startswith(_RESULTS) else tell(line),
+                on_line=lambda line: None if line.startswith(_RESULTS) else step.tell(line),
             )
             outcome = work.engine.run(reference, run)
             check_stopped()

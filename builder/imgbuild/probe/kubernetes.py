@@ -152,7 +152,7 @@ class _Job:
         began, options, was_seen, started = time.monotonic(), self.cluster.options, False, None
         selector, stuck_since = f"--selector=job-name={launch.name}", dict[str, float]()
         events: dict[str, Json] = {}
-        with progress.activity(f"Job {launch.name} on {self.architecture or 'any GPU'}") as tell:
+        with progress.step(f"Job {launch.name} on {self.architecture or 'any GPU'}") as step:
             while True:
                 waited = time.monotonic() - began
                 tasks.sleep(min(5, 0.5 + waited / 10))
@@ -182,7 +182,8 @@ class _Job:
                             _give_up_on_the_image(unpulled, events, is_late=is_late)
                 elif is_late:
                     raise out_of_time("the pod's start")
-                tell(unscheduled or ("running" if started else "pulling again" if unpulled else "starting"))
+                phase = "running" if started else "pulling again" if unpulled else "starting"
+                step.tell(unscheduled or phase)
 
     def _events(self, name: str) -> dict[str, Json]:
         events = self.cluster.items("events", f"--field-selector=involvedObject.name={name}") or []
