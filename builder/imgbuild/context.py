@@ -56,15 +56,11 @@ class Context:
         return Repository(reference, push=push, store=store, insecure=self.settings.insecure_hosts)
 
     @property
-    def _engine_name(self) -> str:
-        return self.engine_name or self.settings.engine
-
-    @property
     def engine(self) -> Engine:
         """The engine. If there is none, the embedded Podman is installed."""
         if self.found_engine is None:
             given = self.find() if self.find else None
-            self.found_engine = given or find_engine(self._engine_name, offline=self.offline)
+            self.found_engine = given or find_engine(self.engine_name, offline=self.offline)
         return self.found_engine
 
     def engine_if_present(self) -> Engine | None:
@@ -72,7 +68,7 @@ class Context:
         try:
             if not self.found_engine and (not self._has_looked or is_set_up()):
                 self.found_engine = (
-                    self.find() if self.find else existing_engine(self._engine_name, offline=self.offline)
+                    self.find() if self.find else existing_engine(self.engine_name, offline=self.offline)
                 )
         except SurroundingsError as error:
             if not self._has_looked:

@@ -83,10 +83,10 @@ def test_they_survive_publishing_and_being_a_base(project, registry, small_image
     project("build", "child")
     project("publish", "child", "--to", f"{registry.host}/gpu", "--allow-no-gpu")
     with Repository(Reference.parse(f"{registry.host}/gpu")) as repository:
-        [remote] = read_images(repository, repository.require_manifest("child"))
-    assert settings(remote.image) == inherited | {
+        [published] = read_images(repository, repository.require_manifest("child"))
+    assert settings(published) == inherited | {
         "ExposedPorts": {"1/tcp": {}, "2/tcp": {}},
         "Entrypoint": ["/bin/bash", "-c", "exec env"],
         "User": "root",
     }
-    assert read_files(store, remote.image, ["/triggered"]) == {"/triggered": b""}
+    assert read_files(store, published, ["/triggered"]) == {"/triggered": b""}

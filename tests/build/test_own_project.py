@@ -117,8 +117,8 @@ def test_a_child_goes_through_the_gate_with_an_sbom_of_its_own(project, small_im
     project("verify", f"{registry.host}/gpu:svc")
 
     with Repository(Reference.parse(f"{registry.host}/gpu")) as repository:
-        [remote] = read_images(repository, repository.require_manifest("svc"))
-        subject = remote.image.manifest
+        [published] = read_images(repository, repository.require_manifest("svc"))
+        subject = published.manifest
         referrer = dict(list_referrers(repository, subject))[SBOM]
         sbom = json.loads(read_artifact(repository, subject, referrer).data)
     assert sbom["metadata"]["component"]["name"] == "svc"

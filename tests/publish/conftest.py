@@ -111,7 +111,7 @@ def site(tmp_path, shared_registry, repository, no_logins, short_pauses, monkeyp
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("IMGBUILD_ENGINE", "podman")
     monkeypatch.setattr("imgbuild.oci.referrers._WAIT_FACTOR", 0)
-    monkeypatch.setattr("imgbuild.publish.fit._KERNEL_MODULE", tmp_path / "none")
+    monkeypatch.setattr("imgbuild.publish.verifying._KERNEL_MODULE", tmp_path / "none")
     (tmp_path / "bin").mkdir()
     with monkeypatch.context() as patch, front(shared_registry) as server:
         patch.setenv("PATH", str(tmp_path / "bin"))

@@ -13,8 +13,7 @@ from imgbuild.fetch.conda import conda_environment
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.store import Store
 from imgbuild.publish.attachments import SBOM, local_attachments
-from imgbuild.publish.fit import Host
-from imgbuild.publish.verifying import pull_release, verify_reference
+from imgbuild.publish.verifying import Host, pull_release, verify_reference
 from support.images import Project
 from support.releases import compose_image, prove
 

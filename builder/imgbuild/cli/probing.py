@@ -62,7 +62,7 @@ def probe(
             )
         receipts = probe_on(
             backend,
-            find_reference(target, context.settings),
+            find_reference(target),
             context,
             options,
             require_gpu=require_gpu,
@@ -76,7 +76,7 @@ def probe(
         receipt = probe_image(context.engine, target, require_gpu=require_gpu, options=options)
     elif "/" in target and not is_file:
         receipt = probe_reference(
-            find_reference(target, context.settings),
+            find_reference(target),
             context,
             options,
             require_gpu=require_gpu,

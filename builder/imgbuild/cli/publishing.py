@@ -41,12 +41,11 @@ from imgbuild.host.progress import format_size, say
 from imgbuild.probe.model import ProbeOptions
 from imgbuild.project.catalog import catalog_entries, update_table, write_catalog
 from imgbuild.publish.attachments import built_sbom, published_sbom
-from imgbuild.publish.fit import find_host
 from imgbuild.publish.probing import find_backend, release_on
 from imgbuild.publish.references import find_digest, find_reference, find_repository
 from imgbuild.publish.releasing import Options, Publication, build_ahead, publish_specs
 from imgbuild.publish.signing import find_signer, find_trust
-from imgbuild.publish.verifying import Verdict, pull_release, verify_reference
+from imgbuild.publish.verifying import Verdict, find_host, pull_release, verify_reference
 from imgbuild.spec.finding import SUFFIXES
 from imgbuild.spec.loading import load_spec, project_specs, spec_or_name
 from imgbuild.spec.model import Spec
@@ -234,9 +233,7 @@ def _verdict(
     ref: str, context: Context, signatures: Signatures, hardware: Hardware, require_gpu: bool
 ) -> Verdict:
     trust, host = find_trust(*signatures), find_host(hardware.gpu or (), hardware.driver, hardware.platform)
-    return verify_reference(
-        find_reference(ref, context.settings), context, host, trust, require_gpu=require_gpu
-    )
+    return verify_reference(find_reference(ref), context, host, trust, require_gpu=require_gpu)
 
 
 def _find_sbom(
@@ -248,7 +245,7 @@ def _find_sbom(
             raise BadInput(
                 f"{target} is an engine's name for an image", "Give the spec that it was built from."
             )
-        return published_sbom(find_reference(target, context.settings), context, platform, trust), None
+        return published_sbom(find_reference(target), context, platform, trust), None
     if trust:
         raise BadInput("only a published image has signatures", "Give REGISTRY/REPO:NAME, or drop the key.")
     spec = load_spec(target)

@@ -19,7 +19,7 @@ def find_engine(name: str | None = None, *, offline: bool = False) -> Engine:
 
     The last resort is the embedded Podman, which is installed on first use unless `offline`.
     """
-    engine, failures = _installed(read_settings().engine if name is None else name, offline)
+    engine, failures = _installed(name, offline)
     if engine:
         return engine
     if not is_set_up():
@@ -34,14 +34,15 @@ def find_engine(name: str | None = None, *, offline: bool = False) -> Engine:
         raise
 
 
-def existing_engine(name: str, *, offline: bool = False) -> Engine | None:
+def existing_engine(name: str | None, *, offline: bool = False) -> Engine | None:
     """Find an engine as `find_engine` does, but return None where that would have to install one."""
     engine, _ = _installed(name, offline)
     return engine or (embedded_podman(offline=offline) if is_set_up() else None)
 
 
-def _installed(name: str, offline: bool) -> tuple[Engine | None, list[SurroundingsError]]:
+def _installed(name: str | None, offline: bool) -> tuple[Engine | None, list[SurroundingsError]]:
     """Return the first of the user's engines that works, and why those before it do not."""
+    name = name or read_settings().engine
     if name == "docker":
         return _docker(), []
     if name and name != "podman":

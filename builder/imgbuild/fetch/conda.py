@@ -163,21 +163,21 @@ def _fingerprint(prefix: Path) -> str:
     return hashlib.sha256(os.fsencode("\n".join(sizes))).hexdigest()
 
 
-def _read(path: Path) -> dict[str, Any]:
+def _read(path: Path) -> Json:
     try:
         return dict(json.loads(path.read_bytes()))
     except (OSError, ValueError, TypeError):
         return {}
 
 
-def _are_whole(archives: Path, kept: dict[str, Any]) -> bool:
+def _are_whole(archives: Path, kept: Json) -> bool:
     try:
         return all(sha256_of(archives / entry["filename"]) == entry["sha256"] for entry in kept["records"])
     except (FileNotFoundError, KeyError):
         return False
 
 
-def _download(name: str, specs: Sequence[str], archives: Path) -> list[dict[str, Any]]:
+def _download(name: str, specs: Sequence[str], archives: Path) -> list[Json]:
     with progress.step(f"Solving {name} from conda-forge"):
         files = [
             ToolPackage(**{key: it[key] for key in ToolPackage.model_fields}) for it in conda_solve(specs)
@@ -194,7 +194,7 @@ def _download(name: str, specs: Sequence[str], archives: Path) -> list[dict[str,
     return [{"filename": file.filename, "sha256": file.sha256} for file in files]
 
 
-def _install(entries: list[dict[str, Any]], archives: Path, prefix: Path) -> None:
+def _install(entries: list[Json], archives: Path, prefix: Path) -> None:
     try:
         with scratch_dir() as unpacked:
             paths = [archives / entry["filename"] for entry in entries]

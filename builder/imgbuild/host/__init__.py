@@ -1,1 +1,1 @@
-"""The cache: where it is, which folders it has, and how processes share it."""
+"""What a command has of its machine: settings, the cache, files, HTTP, processes and threads."""

@@ -62,9 +62,9 @@ def rewrite(path: Path, data: bytes | str) -> None:
         raise OSError(error.errno, error.strerror, str(path)) from None
 
 
-def read_chunks(stream: IO[bytes], size: int = 1 << 18) -> Iterator[bytes]:
+def read_chunks(stream: IO[bytes]) -> Iterator[bytes]:
     """Read a stream in chunks. Larger ones cost more, since each copy takes fresh pages from the kernel."""
-    while chunk := stream.read(size):
+    while chunk := stream.read(1 << 18):
         yield chunk
 
 

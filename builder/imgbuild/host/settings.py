@@ -1,4 +1,4 @@
-"""imgbuild's own environment variables. A command reads them once, and passes the result down."""
+"""imgbuild's own environment variables. Code that has a `Context` takes them from there."""
 
 import os
 from dataclasses import dataclass, fields

@@ -166,7 +166,7 @@ class Releases:
             progress.warn(f"taking nothing more from {repository.reference}: {error}")
             return None
         try:
-            image = read_images(repository, top, self._platform)[0].image if top else None
+            image = read_images(repository, top, self._platform)[0] if top else None
             if not (top and image and (blob := origins_blob(image))):
                 return None
             origins = Origins.model_validate_json(repository.read_blob(blob))

@@ -1,1 +1,1 @@
-"""OCI images on disk: the cache's store, reading from layers, and exports."""
+"""OCI images: the cache's store, reading from layers, exports, and the client for registries."""

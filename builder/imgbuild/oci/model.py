@@ -74,6 +74,10 @@ class Image:
     def platform(self) -> str:
         return f"{self.settings['os']}/{self.settings['architecture']}"
 
+    def is_for(self, platform: str) -> bool:
+        """A variant, as in linux/arm64/v8, does not count."""
+        return self.platform.split("/") == platform.split("/")[:2]
+
     @property
     def labels(self) -> dict[str, str]:
         return self.settings.get("config", {}).get("Labels") or {}

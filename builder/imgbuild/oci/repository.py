@@ -84,6 +84,7 @@ class Repository:
         self.path = f"/v2/{reference.repository}"
         self.sends_referrers_away = False
         """Whether a request for referrers was redirected to another host, which is then not asked again."""
+        self.read_config = cache(self.read_blob)
         self._store = store
         self._expected: dict[str, bytes] = {}
         self._reading: dict[str, Lock] = {}
@@ -194,12 +195,12 @@ class Repository:
                 break
             url = response.url.join(response.links["next"]["url"])
 
-    def put_manifest(self, manifest: Manifest, tag: str | None = None) -> httpx.Headers:
+    def put_manifest(self, manifest: Manifest, tag: str | None = None) -> None:
         target, headers = tag or manifest.digest, {"Content-Type": manifest.media_type}
         self._keep(manifest)
         response = self.session.request("PUT", f"{self.path}/manifests/{target}", headers, manifest.data)
         if response.is_success:
-            return response.headers
+            return
         error = self.session.failure(response, f"take the manifest {target}")
         if tag and self._is_immutable(tag, response):
             raise SurroundingsError(
@@ -243,9 +244,8 @@ class Repository:
                 raise self.damaged(f"the blob {blob.digest} does not match its digest and size")
 
         def attempt() -> T:
-            with closing(
-                self.session.send("GET", f"{self.path}/blobs/{blob.digest}", stream=True)
-            ) as response:
+            response = self.session.send("GET", f"{self.path}/blobs/{blob.digest}", stream=True)
+            with closing(response):
                 if response.status_code != 200:
                     raise self.session.failure(response, f"send the blob {blob.digest}")
                 return consume(checked(response))
@@ -281,19 +281,13 @@ class Repository:
         )
 
 
-@dataclass(frozen=True)
-class RemoteImage:
-    image: Image
-    config_data: bytes
-
-
-def read_images(repository: Repository, top: Manifest, platform: str | None = None) -> list[RemoteImage]:
+def read_images(repository: Repository, top: Manifest, platform: str | None = None) -> list[Image]:
     """Describe the images under a manifest or an index: all of them, or the best one for `platform`."""
     try:
         if top.media_type not in _INDEX_TYPES:
             found = _read_image(repository, top)
-            offered = [found.image.platform]
-            if platform is None or found.image.platform.split("/") == platform.split("/")[:2]:
+            offered = [found.platform]
+            if platform is None or found.is_for(platform):
                 return [found]
         else:
             # BuildKit files its attestations under the platform unknown/unknown.
@@ -316,7 +310,7 @@ def read_images(repository: Repository, top: Manifest, platform: str | None = No
 def list_platforms(repository: Repository, top: Manifest) -> list[str]:
     """List a manifest's platforms, without their variants. Of an index, no image is read."""
     if top.media_type not in _INDEX_TYPES:
-        return [remote.image.platform for remote in read_images(repository, top)]
+        return [image.platform for image in read_images(repository, top)]
     try:
         return ["/".join(_platform(entry).split("/")[:2]) for entry in top.content["manifests"] or ()]
     except MALFORMED:
@@ -328,18 +322,17 @@ def _platform(entry: Json) -> str:
     return "/".join(filter(None, (platform.get(key) for key in ("os", "architecture", "variant"))))
 
 
-def _read_image(repository: Repository, manifest: Manifest) -> RemoteImage:
+def _read_image(repository: Repository, manifest: Manifest) -> Image:
     kind = manifest.content["config"]["mediaType"] if manifest.media_type in _IMAGE_TYPES else None
     if kind not in (model.CONFIG, model.DOCKER_CONFIG):
         raise BadInput(
             f"{repository.reference}@{manifest.digest} is a {kind or manifest.media_type}",
             "Name an OCI image, or a Docker image of schema 2.",
         )
-    read = cache(repository.read_blob)
-    image = parse_image(manifest.descriptor, manifest.content, read)
+    image = parse_image(manifest.descriptor, manifest.content, repository.read_config)
     if {"os", "architecture"} - set(image.settings):
         raise ValueError("not an image config")
-    return RemoteImage(image, read(image.config))
+    return image
 
 
 class _EmptyRepository(Repository):

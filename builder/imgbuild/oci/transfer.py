@@ -252,8 +252,8 @@ def offered_platforms(repository: Repository, digest: str, store: Store) -> list
 
 def pull_image(repository: Repository, reference: Reference, platform: str, store: Store) -> Image:
     """Copy one platform's image into `store`, with its ID intact and its layers as gzip."""
-    (remote,) = read_images(repository, repository.require_manifest(reference.target), platform)
-    wanted = {layer.diff_id: layer for layer in remote.image.layers}
+    (image,) = read_images(repository, repository.require_manifest(reference.target), platform)
+    wanted = {layer.diff_id: layer for layer in image.layers}
     held = {diff_id: layer for diff_id in wanted if (layer := store.recall(diff_id))}
     missing = [layer for diff_id, layer in wanted.items() if diff_id not in held]
     for layer in missing:
@@ -266,7 +266,9 @@ def pull_image(repository: Repository, reference: Reference, platform: str, stor
         with step(f"Pulling {reference}", sum(layer.blob.size for layer in missing)) as advance:
             pulled = repository.in_parallel(lambda it: pull_layer(repository, it, store, advance), missing)
         held |= {layer.diff_id: layer for layer in pulled}
-    return store.put_config(remote.config_data, [held[layer.diff_id] for layer in remote.image.layers])
+    return store.put_config(
+        repository.read_config(image.config), [held[layer.diff_id] for layer in image.layers]
+    )
 
 
 def pull_layer(

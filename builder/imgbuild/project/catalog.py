@@ -12,7 +12,7 @@ from typing import Literal
 
 from packaging.version import Version
 
-from imgbuild.check.gpus import ARCHITECTURES
+from imgbuild.check.gpus import ARCHITECTURES, gpu_number
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused
 from imgbuild.fetch.claims import newer_drivers
@@ -20,12 +20,11 @@ from imgbuild.host.files import rewrite
 from imgbuild.host.progress import format_size
 from imgbuild.lock import Stack
 from imgbuild.oci.reference import Reference, image_tag
-from imgbuild.oci.repository import Repository
+from imgbuild.oci.repository import Repository, read_images
 from imgbuild.oci.store import Store
 from imgbuild.probe.gate import Proof, receipts_for
 from imgbuild.project.bake import render_template
 from imgbuild.publish.attachments import Attachments, read_attachments
-from imgbuild.publish.references import images_under
 from imgbuild.solve.update import ensure_lock
 from imgbuild.spec.model import Spec
 
@@ -88,7 +87,7 @@ def _entry(spec: Spec, stack: Stack) -> Entry:
         cudnn=stack.cudnn,
         python=stack.python,
         frameworks=stack.frameworks,
-        gpus=tuple(sorted(stack.gpus, key=lambda gpu: (len(gpu), gpu))),
+        gpus=tuple(sorted(stack.gpus, key=gpu_number)),
         driver=stack.driver,
         size=stack.download_size,
         size_is_exact=False,
@@ -125,7 +124,7 @@ def _published(spec: Spec, client: Repository) -> Entry | None:
     top = client.get_manifest(spec.name)
     if top is None:
         return None
-    images = images_under(client, top)
+    images = read_images(client, top)
     attachments = [read_attachments(client, image) for image in images]
     verdicts = [_validation(item.proof()) for item in attachments]
     state, validation = min(
@@ -201,7 +200,7 @@ def update_table(entries: Sequence[Entry], document: Path, *, check: bool = Fals
 
 
 def html_page(entries: Sequence[Entry]) -> str:
-    gpus = sorted({gpu for entry in entries for gpu in entry.gpus}, key=lambda gpu: (len(gpu), gpu))
+    gpus = sorted({gpu for entry in entries for gpu in entry.gpus}, key=gpu_number)
     cards = {row.name: ", ".join(row.cards.split(", ")[:4]) for row in ARCHITECTURES}
     lines = {".".join(entry.cuda.split(".")[:parts]) for entry in entries for parts in (1, 2)}
     return render_template(

@@ -136,9 +136,8 @@ def local_attachments(store: Store, image: Image) -> Attachments:
     folder = Folder.ATTACHMENTS.path(image.id.partition(":")[2])
     paths = {kind: folder / name for kind, name in _FILENAMES.items()}
     contents = {kind: path.read_bytes() for kind, path in paths.items() if path.is_file()}
-    if read_record(store, image.id).get("attachments") != {
-        kind: digest_of(it) for kind, it in contents.items()
-    }:
+    digests = {kind: digest_of(it) for kind, it in contents.items()}
+    if read_record(store, image.id).get("attachments") != digests:
         contents = _read_documents(store, image)
         for kind, data in contents.items():
             write_atomic(paths[kind], data)
@@ -258,15 +257,15 @@ def read_attachments(
             waived |= read[1]
     return Attachments(
         image,
-        {it.media_type: it for it in found.values()},
-        tuple(receipts),
-        waived,
-        frozenset(kind for kind, _ in listed),
-        count - len(listed),
-        tuple(dict.fromkeys(statements)),
-        tuple(unreadable),
-        found,
-        signed,
+        documents={it.media_type: it for it in found.values()},
+        receipts=tuple(receipts),
+        waived=waived,
+        kinds=frozenset(kind for kind, _ in listed),
+        untrusted=count - len(listed),
+        statements=tuple(dict.fromkeys(statements)),
+        unreadable=tuple(unreadable),
+        found=found,
+        signed=signed,
     )
 
 

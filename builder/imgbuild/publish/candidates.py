@@ -1,7 +1,11 @@
-"""Finds the image that `publish` means, here or in the registry, and everything known about it."""
+"""Finds the image that `publish` means, here or in the registry, and whether it is the one to release.
+
+It must be that of the spec as it stands, and neither a step back nor the loss of a platform.
+"""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from datetime import datetime
 from typing import Literal
 
 from imgbuild.build.built import NotBuilt, built_image
@@ -12,14 +16,17 @@ from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.files import Json, shipped
-from imgbuild.host.progress import say
+from imgbuild.host.platforms import PLATFORMS
+from imgbuild.host.progress import say, warn
 from imgbuild.image.folders import Files
+from imgbuild.image.inputs import INPUTS_LABEL, LOCK_CHANGED, changed_inputs, describe_changes
 from imgbuild.image.splice import PYTHON
+from imgbuild.lock import existing_lock, lock_changes
 from imgbuild.oci.joining import is_known_to_be_split, joined_image, with_another_digest
 from imgbuild.oci.model import INDEX, Descriptor, Image
 from imgbuild.oci.reference import candidate_tag, image_tag
 from imgbuild.oci.referrers import Artifact
-from imgbuild.oci.repository import Manifest, Repository
+from imgbuild.oci.repository import BROKEN, Manifest, Repository, list_platforms, read_images
 from imgbuild.oci.store import Store
 from imgbuild.oci.tars import write_parcel
 from imgbuild.oci.transfer import is_damaged, missing_blobs
@@ -34,7 +41,7 @@ from imgbuild.publish.attachments import (
     local_attachments,
     read_attachments,
 )
-from imgbuild.publish.references import images_under, readable_images
+from imgbuild.publish.references import readable_images
 from imgbuild.spec.model import Spec
 
 _FOLDER = ".imgbuild-contents"
@@ -164,7 +171,7 @@ def _from_store(
 def _from_registry(
     spec: Spec, repository: Repository, top: Manifest, source: Literal["staged", "named"]
 ) -> Candidate:
-    images = images_under(repository, top)
+    images = read_images(repository, top)
     platforms = tuple(_gather(repository, image) for image in images)
     lacking = set(spec.platforms) - {image.platform for image in images}
     others = {item.summary.name for item in platforms if item.summary} - {spec.name}
@@ -254,3 +261,117 @@ def _contents(engine: Engine, handle: str, reference: str) -> bytes:
             f"Its {PYTHON} and its package database must stay as the parent has them.",
         )
     return outcome.stdout.encode()
+
+
+def require_current(spec: Spec, candidate: Candidate, repository: Repository, *, stage: bool) -> None:
+    """Refuse an image that is stale, or older than the release.
+
+    Only a candidate that the user named by its digest may take a release back. A child has no spec.
+    """
+    if candidate.source == "child":
+        return
+    if unrecorded := [it.platform for it in candidate.images if INPUTS_LABEL not in it.labels]:
+        raise Refused(
+            f"will not publish {spec.name}: its image has no record of its inputs, so it may not be that "
+            "of the spec as it stands",
+            f"Run {_commands(spec, candidate, unrecorded)} again.",
+        )
+    release = [] if stage else _newer_release(spec, candidate, repository)
+    changes = _changes(spec, candidate)
+    if release and candidate.source == "named":
+        differs = (
+            f", and is not that of the spec as it stands:\n{describe_changes(changes)}" if changes else ""
+        )
+        warn(f"this takes {spec.name} back to an image that is older than its release{differs}")
+    elif release and (candidate.source == "staged" or (not changes and _same_inputs(candidate, release))):
+        where = "staged" if candidate.source == "staged" else "built here"
+        first = "" if candidate.source == "staged" else "`publish --stage` it, then "
+        raise Refused(
+            f"will not publish {spec.name}: the image that is {where} is older than the release"
+            + (f"\n{describe_changes(changes)}" if changes else ""),
+            f"To release a newer one, run `imgbuild build {spec.typed} --refresh-os`.\n"
+            f"To go back to this one, {first}pass `--candidate {candidate.top.digest}`.",
+        )
+    elif changes:
+        stale = [it.platform for it in candidate.images if changed_inputs(spec, it.labels)]
+        raise Refused(
+            f"will not publish {spec.name}: its image is not that of the spec as it stands\n"
+            + describe_changes(changes),
+            f"Run {_commands(spec, candidate, stale)} again, or undo these changes.",
+        )
+    if not spec.lock_path.exists():
+        warn(f"there is no {spec.lock_path.name} here to compare with the image's lock")
+    # A plain `docker build` can repeat a layer.
+    if any(len({layer.diff_id for layer in it.layers}) < len(it.layers) for it in candidate.images):
+        warn(f"{spec.name} holds a layer twice, so GKE will not stream it. `imgbuild build` avoids that.")
+
+
+def require_platforms(spec: Spec, candidate: Candidate, repository: Repository) -> None:
+    """Refuse to take a platform from the spec's tag, unless the spec has dropped it."""
+    offered, has_spec = {image.platform for image in candidate.images}, spec.path.is_file()
+    if has_spec and offered >= set(spec.all_platforms):
+        return
+    try:
+        top = repository.get_manifest(spec.name)
+        released = list_platforms(repository, top) if top else []
+    except BROKEN:
+        return
+    kept = spec.all_platforms if has_spec else PLATFORMS
+    if lost := [it for it in kept if it in released and it not in offered]:
+        if candidate.source == "child":
+            remedy = f"Publish it under another name, or list only its platform in a spec called {spec.name}."
+        else:
+            remedy = (
+                f"Run {_commands(spec, candidate, lost)}. To stop publishing a platform, "
+                f"remove it from `optional_platforms` in {spec.path.name}."
+            )
+        raise Refused(
+            f"will not publish {spec.name}: its last release has {' and '.join(lost)}, and this one has not",
+            remedy,
+        )
+
+
+def _commands(spec: Spec, candidate: Candidate, platforms: list[str]) -> str:
+    """Name the commands that make these platforms anew."""
+    options = [f" --platform {it}" for it in platforms] if len(spec.all_platforms) > 1 else [""]
+    builds = " and ".join(f"`imgbuild build {spec.typed}{option}`" for option in options)
+    return builds if candidate.source == "built" else f"{builds} and `publish --stage`"
+
+
+def _changes(spec: Spec, candidate: Candidate) -> list[str]:
+    changes: list[str] = []
+    for item in candidate.platforms:
+        found = changed_inputs(spec, item.image.labels) or []
+        changes += found
+        if LOCK_CHANGED in found and item.lock and (lock := existing_lock(spec)):
+            changes += [f"  {str(change).strip()}" for change in lock_changes(item.lock, lock)]
+    return list(dict.fromkeys(changes))
+
+
+def _newer_release(spec: Spec, candidate: Candidate, repository: Repository) -> list[Image]:
+    """Return the images under the spec's tag, if they came later than the candidate.
+
+    An image's own date is that of its os stage, or is fixed. So its first receipt says when it was built.
+    """
+    top = repository.get_manifest(spec.name)
+    if top is None or top.digest == candidate.top.digest:
+        return []
+    images = readable_images(repository, top)
+    if _ids(images) == _ids(candidate.images):
+        return []
+    released = _built_at([read_attachments(repository, image) for image in images])
+    built = _built_at(list(candidate.platforms))
+    return images if released and built and built < released else []
+
+
+def _built_at(platforms: list[Attachments]) -> datetime | None:
+    firsts = (min(receipt.created for receipt in item.receipts) for item in platforms if item.receipts)
+    return max(firsts, default=None)
+
+
+def _same_inputs(candidate: Candidate, release: list[Image]) -> bool:
+    """Tell whether both were built from the same inputs.
+
+    Otherwise the spec has been changed back, and its older image is the right one.
+    """
+    return candidate.platforms[0].image.labels[INPUTS_LABEL] == release[0].labels.get(INPUTS_LABEL)

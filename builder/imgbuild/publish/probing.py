@@ -16,6 +16,7 @@ from imgbuild.host.tasks import run_tasks
 from imgbuild.oci.model import Image
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.referrers import attach
+from imgbuild.oci.repository import read_images
 from imgbuild.oci.session import LoginNeeded
 from imgbuild.probe.gate import weigh
 from imgbuild.probe.images import Site, probe_image, receipt_from, recorded
@@ -25,7 +26,7 @@ from imgbuild.probe.remote import Backend, BackendOptions, ImageToProbe
 from imgbuild.probe.slurm import Slurm
 from imgbuild.probe.ssh import Ssh
 from imgbuild.publish.attachments import Attachments, read_attachments, receipt_artifact
-from imgbuild.publish.references import find_image, find_images, images_under
+from imgbuild.publish.references import find_image, find_images
 from imgbuild.publish.releasing import Options, Publication, publish_specs
 from imgbuild.publish.verifying import pull_by_digest
 from imgbuild.spec.gpus import gpu_architecture
@@ -160,7 +161,7 @@ def _is_named_by(reference: Reference, context: Context, image: Image, digest: s
         return True
     # For the digest of something else, a registry may answer with any error.
     with suppress(ImgbuildError), context.repository(reference) as repository:
-        return image.id in (it.id for it in images_under(repository, repository.require_manifest(digest)))
+        return image.id in (it.id for it in read_images(repository, repository.require_manifest(digest)))
     return False
 
 

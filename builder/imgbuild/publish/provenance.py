@@ -7,12 +7,7 @@ from dataclasses import asdict, dataclass
 
 from packageurl import PackageURL
 
-from imgbuild.build.provenance import (
-    checkout_of,
-    commit_objection,
-    provenance_of,
-    text_digests,
-)
+from imgbuild.build.provenance import checkout_of, commit_objection, provenance_of, text_digests
 from imgbuild.errors import Refused
 from imgbuild.host.files import MALFORMED, Json, canonical_json
 from imgbuild.host.progress import warn
@@ -24,10 +19,7 @@ from imgbuild.oci.records import read_record
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.referrers import Artifact
 from imgbuild.oci.store import Store
-from imgbuild.publish.attachments import (
-    PROVENANCE,
-    Attachments,
-)
+from imgbuild.publish.attachments import PROVENANCE, Attachments
 from imgbuild.spec.model import Spec
 
 _PREDICATE_TYPE = "https://slsa.dev/provenance/v1"
@@ -138,10 +130,8 @@ def _stated_facts(artifact: Artifact, attachments: Attachments) -> Json | None:
         }
         # A candidate may have been copied from another repository.
         repository = statement["subject"][0]["name"]
-        if (
-            _make_provenance(repository, attachments, facts, _own_statements(attachments)[artifact])
-            == artifact
-        ):
+        supersedes = _own_statements(attachments)[artifact]
+        if _make_provenance(repository, attachments, facts, supersedes) == artifact:
             return facts
     return None
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from imgbuild.errors import BadInput, SurroundingsError
-from imgbuild.host.settings import Settings, read_settings
+from imgbuild.host.settings import read_settings
 from imgbuild.oci.model import Image
 from imgbuild.oci.reference import Reference, candidate_tag
 from imgbuild.oci.repository import BROKEN, Manifest, Repository, read_images
@@ -24,16 +24,16 @@ def find_repository(text: str | None) -> Reference:
     return repository
 
 
-def find_reference(text: str, settings: Settings) -> Reference:
+def find_reference(text: str) -> Reference:
     """Parse a reference, or a bare name in the default repository."""
     if "/" in text:
         return Reference.parse(text)
-    if not settings.repository:
+    if not (default := read_settings().repository):
         raise BadInput(
             f"{text!r} names no repository",
             "Write REGISTRY/REPO:NAME, or set IMGBUILD_REPOSITORY to use bare names.",
         )
-    return find_repository(settings.repository).with_tag(text)
+    return find_repository(default).with_tag(text)
 
 
 def find_digest(text: str, repository: Reference) -> str:
@@ -53,29 +53,23 @@ def find_images(repository: Repository, reference: Reference) -> tuple[Manifest,
                 f"{reference} is staged, but not released", f"The candidate is {reference.with_tag(staged)}."
             )
         top = repository.require_manifest(reference.target)
-    return top, images_under(repository, top)
+    return top, read_images(repository, top)
 
 
 def choose_image(images: Sequence[Image], platform: str) -> Image:
-    return next(
-        (image for image in images if image.platform.split("/") == platform.split("/")[:2]), images[0]
-    )
+    return next((image for image in images if image.is_for(platform)), images[0])
 
 
 def find_image(repository: Repository, reference: Reference, platform: str | None, default: str) -> Image:
     image = choose_image(find_images(repository, reference)[1], platform or default)
-    if platform and not f"{platform}/".startswith(f"{image.platform}/"):
+    if platform and not image.is_for(platform):
         raise BadInput(f"{reference} has no image for {platform}", "`imgbuild verify` lists its platforms.")
     return image
-
-
-def images_under(repository: Repository, top: Manifest) -> list[Image]:
-    return [remote.image for remote in read_images(repository, top)]
 
 
 def readable_images(repository: Repository, top: Manifest) -> list[Image]:
     """Return none for a broken release, which must not block the one that replaces it."""
     try:
-        return images_under(repository, top)
+        return read_images(repository, top)
     except BROKEN:
         return []

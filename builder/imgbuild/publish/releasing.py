@@ -33,10 +33,15 @@ from imgbuild.publish.attachments import (
     receipt_artifact,
     with_own_documents,
 )
-from imgbuild.publish.candidates import Candidate, child_candidate, find_candidate
+from imgbuild.publish.candidates import (
+    Candidate,
+    child_candidate,
+    find_candidate,
+    require_current,
+    require_platforms,
+)
 from imgbuild.publish.provenance import release_statement
 from imgbuild.publish.signing import Signer
-from imgbuild.publish.staleness import require_current, require_platforms
 from imgbuild.spec.loading import one_for_each_name
 from imgbuild.spec.model import Spec
 

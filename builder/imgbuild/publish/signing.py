@@ -43,9 +43,7 @@ class Signer:
 
     def sign(self, repository: Repository, digests: Sequence[str]) -> None:
         """Sign the digests that this machine has not signed yet. cosign unlocks the key for each."""
-        unsigned = [
-            digest for digest in digests if not (note := self._note(repository, digest)) or not note.exists()
-        ]
+        unsigned = [digest for digest in digests if not self._is_noted(repository, digest)]
         if unsigned:
             self._sign(repository, unsigned)
         if lacking := [digest for digest in unsigned if not _signatures(repository, digest)]:
@@ -60,13 +58,17 @@ class Signer:
     def attest(self, repository: Repository, digests: Collection[str], statement: bytes) -> None:
         """Sign a SLSA statement's predicate in the form that `cosign verify-attestation` reads."""
         for digest in sorted(digests):
-            if not ((note := self._note(repository, digest, statement)) and note.exists()):
+            if not self._is_noted(repository, digest, statement):
                 with scratch_dir() as folder:
                     (folder / "predicate.json").write_text(json.dumps(json.loads(statement)["predicate"]))
                     options = ["--type=slsaprovenance1", f"--predicate={folder / 'predicate.json'}"]
                     self._sign(repository, [digest], "attest", options)
                 if note := self._note(repository, digest, statement):
                     note.touch()
+
+    def _is_noted(self, repository: Repository, digest: str, statement: bytes = b"") -> bool:
+        note = self._note(repository, digest, statement)
+        return note is not None and note.exists()
 
     def _note(self, repository: Repository, digest: str, statement: bytes = b"") -> Path | None:
         """Name the marker for this key file and the signatures that `digest`, or its statement, has now.
@@ -77,21 +79,14 @@ class Signer:
         if signatures is None or not Path(self.key).is_file():
             return None
         files = [Path(file).read_bytes() for file in (self.key, self.certificate) if file]
-        return (
-            Folder.SIGNED.path()
-            / hashlib.sha256(b"\0".join([*files, signatures.encode() + statement])).hexdigest()
-        )
+        name = hashlib.sha256(b"\0".join([*files, signatures.encode() + statement])).hexdigest()
+        return Folder.SIGNED.path() / name
 
     def _sign(
         self, repository: Repository, digests: Sequence[str], verb: str = "sign", more: Sequence[str] = ()
     ) -> None:
-        options = [
-            f"--key={self.key}",
-            "--tlog-upload=false",
-            "--yes",
-            *_tag_format(find_cosign(), verb),
-            *more,
-        ]
+        options = [f"--key={self.key}", "--tlog-upload=false", "--yes"]
+        options += [*_tag_format(find_cosign(), verb), *more]
         options += [f"--certificate={self.certificate}"] if self.certificate else []
         password = _password(self.key)
         with step("Signing" if verb == "sign" else "Signing the provenance"):

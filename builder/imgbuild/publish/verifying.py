@@ -1,26 +1,67 @@
-"""Judges a published image by its manifest and its attachments, before any layer of it is downloaded."""
+"""Judges a published image, and its fit with a host, before any layer of it is downloaded."""
 
 import json
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Literal
 
 from imgbuild.advisories.policy import Report
+from imgbuild.check.gpus import gpu_number, runs_on
+from imgbuild.check.nvidia import driver_suffices
 from imgbuild.context import Context
-from imgbuild.errors import Refused, SurroundingsError
+from imgbuild.errors import BadInput, Refused, SurroundingsError
+from imgbuild.fetch.claims import obstacle
 from imgbuild.host.files import Json
+from imgbuild.host.platforms import own_platform
 from imgbuild.host.progress import format_size, printable, say
+from imgbuild.migrations import migrate_gpu_code
 from imgbuild.oci.model import Descriptor, Image
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.repository import Repository
 from imgbuild.oci.transfer import missing_blobs
 from imgbuild.probe.gate import Proof
+from imgbuild.probe.host import UNKNOWN, host_gpus
 from imgbuild.probe.model import Check, Receipt
 from imgbuild.publish.attachments import PROVENANCE, SCAN, Attachments, read_attachments
-from imgbuild.publish.fit import Host, check_fit, gpu_code, make_check
 from imgbuild.publish.provenance import Provenance, read_provenance, standing_statements, superseded
 from imgbuild.publish.references import choose_image, find_images
 from imgbuild.publish.signing import Trust
+from imgbuild.spec.gpus import gpu_architecture
+
+_DRIVER = re.compile(r"[0-9]{3,}(?:\.[0-9]+){0,2}")
+_KERNEL_MODULE = Path("/sys/module/nvidia/version")
+
+
+@dataclass(frozen=True)
+class Host:
+    platform: str
+    driver: str | None = None
+    gpus: tuple[str, ...] = ()
+    """Architectures, such as sm_86."""
+
+
+def find_host(gpus: Sequence[str], driver: str | None, wanted_platform: str | None) -> Host:
+    """Describe this host, except for what the user names."""
+    if driver is not None and not _DRIVER.fullmatch(driver):
+        raise BadInput(
+            f"{driver!r} is not a driver version", "Write it as nvidia-smi does: 535 or 535.104.05."
+        )
+    named = tuple(dict.fromkeys(map(gpu_architecture, gpus)))
+    own_driver, own_gpus = (None, ()) if named and driver else _ask_driver()
+    return Host(wanted_platform or own_platform(), driver or own_driver, named or own_gpus)
+
+
+def _ask_driver() -> tuple[str | None, tuple[str, ...]]:
+    if gpus := [gpu for gpu in host_gpus() if _DRIVER.fullmatch(gpu.driver)]:
+        return gpus[0].driver, tuple(
+            dict.fromkeys(it.architecture for it in gpus if it.architecture != UNKNOWN)
+        )
+    # Where nvidia-smi is not installed.
+    found = _DRIVER.search(_KERNEL_MODULE.read_text()) if _KERNEL_MODULE.exists() else None
+    return found[0] if found else None, ()
 
 
 @dataclass(frozen=True)
@@ -60,7 +101,7 @@ class Verdict:
             "platforms": list(self.platforms),
             "size": attachments.size,
             **{key: record[key] for key in record if key not in ("format", "probes", "accept")},
-            "gpus": gpu_code(attachments),
+            "gpus": _gpu_code(attachments),
             "passed_on": proof.passed_on,
             "accepted": proof.accepted,
             "gpu_waived": attachments.waived and bool(proof.missing),
@@ -78,7 +119,7 @@ class Verdict:
         rows += [("Download", format_size(attachments.size))]
         if summary and attachments.stack:
             held = ", ".join(f"{name} {version}" for name, version in attachments.stack.frameworks.items())
-            native = [gpu for gpu, code in gpu_code(attachments).items() if code == "native"]
+            native = [gpu for gpu, code in _gpu_code(attachments).items() if code == "native"]
             served = native or attachments.stack.gpus
             rows += [
                 ("Built from", f"{summary.name} ({summary.flavor})"),
@@ -91,13 +132,11 @@ class Verdict:
                 ("Code for", " ".join(sorted(served, key=lambda gpu: (len(gpu), gpu)))),
             ]
         rows += [("Passed on", _models(attachments.proof()) or "no GPU")]
-        rows += dict.fromkeys(row for it in self.provenance for row in it.rows()) or [
-            ("Source", "no provenance")
-        ]
+        origin = list(dict.fromkeys(row for it in self.provenance for row in it.rows()))
+        rows += origin or [("Source", "no provenance")]
         if scan := self.scan:
-            rows += [
-                ("Vulnerabilities", f"{scan}, on {scan.created.date()}; NVIDIA's libraries are not covered")
-            ]
+            found = f"{scan}, on {scan.created.date()}; NVIDIA's libraries are not covered"
+            rows += [("Vulnerabilities", found)]
         return [(title, printable(text)) for title, text in rows]
 
 
@@ -147,7 +186,7 @@ def verify_reference(
         checks += _check_receipts(attachments, require_gpu)
     checks.append(_check_layers(image, lost))
     if attachments.summary and attachments.stack:
-        checks += check_fit(attachments, host)
+        checks += _check_fit(attachments, host)
     pinned = Reference(reference.registry, reference.repository, reference.tag, top.digest)
     return Verdict(pinned, tuple(image.platform for image in images), attachments, tuple(checks))
 
@@ -174,23 +213,23 @@ def pull_by_digest(reference: Reference, image: Image, context: Context) -> str:
 
 def _check_signatures(signed: bool, attachments: Attachments, trust: Trust | None) -> Check:
     if trust is None:
-        return make_check("signature", "skipped", "not checked", "Pass --key, or --identity and --issuer.")
+        return _check("signature", "skipped", "not checked", "Pass --key, or --identity and --issuer.")
     if not signed:
         remedy = "Check the key with its publisher. `imgbuild publish --sign` signs an image."
-        return make_check("signature", "failed", f"the image is not signed by {trust}", remedy)
+        return _check("signature", "failed", f"the image is not signed by {trust}", remedy)
     summary = f"the image and the receipts that count are signed by {trust}"
     if attachments.untrusted:
-        return make_check(
+        return _check(
             "signature", "warning", f"{summary}; {attachments.untrusted} unsigned attachments were ignored"
         )
-    return make_check("signature", "passed", summary)
+    return _check("signature", "passed", summary)
 
 
 def _check_layers(image: Image, lost: Sequence[Descriptor]) -> Check:
     if not lost:
-        return make_check("layers", "passed", f"the registry has all {len(image.layers)} layers")
+        return _check("layers", "passed", f"the registry has all {len(image.layers)} layers")
     summary = f"the registry has lost {len(lost)} of {len(image.layers)} layers, such as {lost[0].digest}"
-    return make_check("layers", "failed", summary, "Run `imgbuild publish` again where the image was built.")
+    return _check("layers", "failed", summary, "Run `imgbuild publish` again where the image was built.")
 
 
 def _check_receipts(attachments: Attachments, require_gpu: bool) -> Iterator[Check]:
@@ -198,32 +237,30 @@ def _check_receipts(attachments: Attachments, require_gpu: bool) -> Iterator[Che
     try:
         attachments.require_readable()
     except Refused as error:
-        yield make_check("receipt", "failed", error.message, error.remedy)
+        yield _check("receipt", "failed", error.message, error.remedy)
         return
     if objection := proof.objection(waive_gpu=True):
-        yield make_check("receipt", "failed", objection, "Use an image that `imgbuild publish` released.")
+        yield _check("receipt", "failed", objection, "Use an image that `imgbuild publish` released.")
         return
     if not (attachments.summary and attachments.stack):
         remedy = "Publish it again. Plain copies leave attachments behind; `oras cp -r` keeps them."
-        yield make_check(
-            "receipt", "failed", "the image's lock or stack.json is missing or unreadable", remedy
-        )
+        yield _check("receipt", "failed", "the image's lock or stack.json is missing or unreadable", remedy)
         return
     how = ", but only under emulation" if all(it.emulated for it in proof.standing) else ""
-    yield make_check("receipt", "passed", f"this very image passed its probes{how}")
+    yield _check("receipt", "passed", f"this very image passed its probes{how}")
     for check_id, reason in proof.accepted.items():
         summary = printable(f"{check_id} fails, and its publisher accepts that: {reason}")
-        yield make_check("accepted", "warning", summary)
+        yield _check("accepted", "warning", summary)
 
     if not proof.missing:
-        yield make_check("tested", "passed", f"passed on {_models(proof)}")
+        yield _check("tested", "passed", f"passed on {_models(proof)}")
     elif attachments.waived:
         remedy = "`imgbuild probe REF --require-gpu` tries it on this host."
         summary = f"{proof.shortfall}: its publisher waived the GPU tier"
-        yield make_check("tested", "failed" if require_gpu else "warning", summary, remedy)
+        yield _check("tested", "failed" if require_gpu else "warning", summary, remedy)
     else:
         remedy = "It is only a candidate. Run `imgbuild probe REF --require-gpu` on such a GPU."
-        yield make_check("tested", "failed", proof.shortfall, remedy)
+        yield _check("tested", "failed", proof.shortfall, remedy)
 
 
 def _models(proof: Proof) -> str:
@@ -234,3 +271,74 @@ def _gpu_status(proof: Proof) -> str:
     if any(receipt.gpu == "failed" for receipt in proof.standing):
         return "failed"
     return "passed" if proof.passed_on else "not-run"
+
+
+def _check(
+    id: str, status: Literal["passed", "warning", "failed", "skipped"], summary: str, remedy: str = ""
+) -> Check:
+    return Check(id=id, status=status, summary=summary, remedy=remedy)
+
+
+def _check_fit(attachments: Attachments, host: Host) -> Iterator[Check]:
+    assert attachments.summary and attachments.stack
+    if not attachments.image.is_for(host.platform):
+        summary = f"the image is for {attachments.image.platform}, not {host.platform}"
+        yield _check("platform", "failed", summary, "To judge for another host, pass --platform.")
+
+    floor = attachments.summary.driver
+    if host.driver is None:
+        summary = f"needs driver {floor} or newer; this host has no NVIDIA driver"
+        yield _check("driver", "skipped", summary, "To judge for another host, pass --driver.")
+    elif driver_suffices(host.driver, floor):
+        yield _check("driver", "passed", f"driver {host.driver} is new enough (it needs {floor})")
+    else:
+        remedy = "Upgrade the driver, or choose an image with an older CUDA."
+        yield _check("driver", "failed", f"driver {host.driver} is too old: it needs {floor}", remedy)
+
+    if not host.gpus:
+        yield _check("gpu", "skipped", "this host shows no GPU", "To judge for another host, pass --gpu.")
+    for gpu in host.gpus:
+        yield _check_gpu(attachments, gpu, host.driver)
+
+
+def _gpu_code(attachments: Attachments) -> dict[str, str]:
+    """Return native, ptx or unsupported for each architecture, as the probe found in the image's binaries."""
+    receipts = sorted(attachments.receipts, key=lambda receipt: receipt.created)
+    found = next((receipt.facts.gpus for receipt in reversed(receipts) if receipt.facts.gpus), {})
+    return migrate_gpu_code(found, attachments.stack) if attachments.stack else dict(found)
+
+
+def _code_for(attachments: Attachments, gpu: str) -> str:
+    """Say how the image serves a GPU.
+
+    The lock lists the GPUs that are served, but not how. Only the probe's findings can say "native".
+    """
+    assert attachments.stack
+    found = _gpu_code(attachments)
+    if gpu in found:
+        return found[gpu]
+    if not runs_on(attachments.stack.gpus, gpu) or obstacle(attachments.stack, gpu):
+        return "unsupported"
+    # The nearest older GPU of the family runs the same machine code and the same PTX.
+    kin = [other for other in found if runs_on([other], gpu)]
+    return found[max(kin, key=gpu_number)] if kin else "ptx"
+
+
+def _check_gpu(attachments: Attachments, gpu: str, driver: str | None) -> Check:
+    stack = attachments.stack
+    assert stack
+    code = _code_for(attachments, gpu)
+    if code == "native":
+        return _check("gpu", "passed", f"the image has code for {gpu}")
+    if code != "ptx" and (reason := obstacle(stack, gpu)):
+        remedy = "Choose an image with a newer CUDA, or with other packages."
+        return _check("gpu", "failed", f"the image's {reason}", remedy)
+    if code != "ptx":
+        return _check(
+            "gpu", "failed", f"the image has no code for {gpu}", "`imgbuild catalog` shows which have."
+        )
+    summary = f"{gpu} runs only by compiling the image's PTX"
+    if driver and stack.ptx_driver and not driver_suffices(driver, stack.ptx_driver):
+        remedy = "Upgrade the driver, or choose an image with native code for it."
+        return _check("gpu", "failed", f"{summary}, which needs driver {stack.ptx_driver}", remedy)
+    return _check("gpu", "warning", f"{summary}, so the first start is slow")
