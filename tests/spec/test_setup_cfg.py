@@ -65,6 +65,21 @@ all = my-app[gpu]
     assert describe(project / "setup.cfg")[:2] == (("3.10", "3.11"), ("gpu", "all"))
 
 
+def test_an_extra_of_its_own_keeps_the_marker_that_names_it(read):
+    text = """
+[metadata]
+name = app
+[options.extras_require]
+win =
+    pywin32; python_version > '3'
+    app[all]
+all =
+    app[win]; os_name == 'nt'
+"""
+    spec = read("setup.cfg[all]", {"setup.cfg": text})
+    assert [it.requirement for it in spec.packages] == ['pywin32; python_version > "3" and os_name == "nt"']
+
+
 @pytest.mark.parametrize(
     ("text", "words"),
     [("[flake8]\nmax = 1", "has no install_requires"), ("[a]\n[a]", "setup.cfg:2: .* not a valid setup.cfg")],

@@ -14,6 +14,7 @@ from imgbuild.spec.document import MERGES, SUFFICIENT, Merge, check_keys, check_
 from imgbuild.spec.finding import find_spec, image_name
 from imgbuild.spec.model import Exemption, Origin, Package, SourceSettings, Spec
 from imgbuild.spec.packages import existing_file, listed_packages, listed_ranges
+from imgbuild.spec.projects.hosts import USUAL_PYTHON
 from imgbuild.spec.projects.needs import Needs
 from imgbuild.spec.projects.pip_options import ALL
 from imgbuild.spec.projects.reading import read_requirements
@@ -47,7 +48,7 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
     if not keys.get("platforms"):
         keys.pop("platforms", None)
 
-    needs = Needs(problems, python=keys.get("python") or inherited.python or Needs.python)
+    needs = Needs(problems, python=keys.get("python") or inherited.python or USUAL_PYTHON)
     _read_packages(keys, nodes, path, needs)
     changes = _from_project_files(needs, keys, inherited)
     for key in ("packages", "constraints", "overrides"):

@@ -36,10 +36,14 @@ class _Located(NamedTuple):
     address: Address | None = None
 
 
-def placed(text: str, folder: Path) -> _Located | None:
+def split_marker(text: str) -> list[str]:
+    """Split off a marker, if there is one. A URL may hold a semicolon, so there a space must be beside it."""
+    return re.split(r"\s;|;\s" if "://" in text else ";", text, maxsplit=1)
+
+
+def _placed(text: str, folder: Path) -> _Located | None:
     """Read a requirement that names a place, as pip does. None for any other."""
-    # A URL may hold a semicolon, so there a marker needs a space beside it.
-    target, *marker = re.split(r"\s;|;\s" if "://" in text else ";", text, maxsplit=1)
+    target, *marker = split_marker(text)
     named = _NAMED.fullmatch(target.strip())
     place = named["place"] if named else target.strip()
     if not (named or _URL.match(place) or _PATH.search(place)):
@@ -58,9 +62,8 @@ def placed(text: str, folder: Path) -> _Located | None:
     address = _address(place, folder, inside, _sha256(options.get("sha256", "")))
     marked = "".join(f";{each}" for each in marker)
 
-    filename = address.path.name if address.kind == "file" else url_filename(address.location)
     if address.kind in ("file", "url") and address.location.partition("?")[0].endswith(".whl"):
-        filename = Path(address.location).name if address.kind == "file" else filename
+        filename = Path(address.location).name if address.kind == "file" else url_filename(address.location)
         requirement = _wheel_requirement(filename, extras) + marked
         if address.kind == "url":
             return _Located(requirement, address=address)
@@ -230,7 +233,7 @@ def parse_package(text: str, origin: Origin, folder: Path | None = None) -> Pack
         raise _option_refused(text)
     if text.partition(";")[0].strip().endswith(".txt"):
         raise Invalid(f"{shown(text)} looks like a file of packages", "List it under `requirements`.")
-    text, wheel, address = placed(text, folder or origin.file.parent) or _Located(text)
+    text, wheel, address = _placed(text, folder or origin.file.parent) or _Located(text)
     try:
         requirement = Requirement(text)
     except (InvalidRequirement, RecursionError):

@@ -8,8 +8,10 @@ from packaging.markers import Marker
 from packaging.specifiers import SpecifierSet
 
 from imgbuild.host.platforms import PLATFORMS
+from imgbuild.spec.packages import split_marker
 
 MINORS = tuple(f"3.{minor}" for minor in range(8, 16))
+USUAL_PYTHON = "3.11"
 LATE_PATCH = 30
 """Stands for a patch release that is as new as any project asks for."""
 
@@ -63,3 +65,11 @@ def pythons_in(allowed: str | Callable[[str], bool]) -> tuple[str, ...]:
     """List the minor versions of which a range, or a test, allows some release."""
     allows = SpecifierSet(allowed).contains if isinstance(allowed, str) else allowed
     return tuple(it for it in MINORS if any(allows(f"{it}.{patch}") for patch in range(LATE_PATCH + 1)))
+
+
+def marked(line: str, marker: str) -> str:
+    """Add a marker to a requirement, which may have one of its own."""
+    if not marker:
+        return line
+    text, *own = split_marker(line)
+    return f"{text} ; {both(*own, marker)}"

@@ -14,12 +14,11 @@ from imgbuild.host.process import run
 from imgbuild.spec.model import Origin, Package, StaleLock, Support
 from imgbuild.spec.packages import existing_file, parse_package
 from imgbuild.spec.projects.hosts import pythons_in
-from imgbuild.spec.projects.needs import Needs, Offer, Table, git_address, spelt
+from imgbuild.spec.projects.needs import Needs, Offer, Table, git_address, name_in, spelt, with_subdirectory
 from imgbuild.spec.projects.pip_files import logical_lines, requirement_of
 from imgbuild.spec.projects.pip_options import Install
-from imgbuild.spec.projects.pyproject import Pyproject
+from imgbuild.spec.projects.pyproject import Pyproject, read_uv_settings
 from imgbuild.spec.projects.staleness import why_stale
-from imgbuild.spec.projects.uv_settings import read_uv_settings
 from imgbuild.spec.text import Invalid, parse_toml
 
 # The lines that list files are nine tenths of a lock. uv's export has their hashes.
@@ -166,11 +165,12 @@ def _linux_files(entry: pylock.Package) -> Iterator[pylock.PackageWheel | pylock
 
 def _marker(entry: pylock.Package, groups: Collection[str]) -> str:
     """Settle the tests of extras and groups, and keep those of the machine."""
-    return re.sub(
-        r'"([\w.-]+)" (not )?in (extras|dependency_groups)',
-        lambda it: f"os_name {'==' if (canonicalize_name(it[1]) in groups) != bool(it[2]) else '!='} 'posix'",
-        str(entry.marker or ""),
-    )
+
+    def settled(test: re.Match[str]) -> str:
+        holds = (canonicalize_name(test[1]) in groups) != bool(test[2])
+        return "os_name == 'posix'" if holds else "os_name != 'posix'"
+
+    return re.sub(r'"([\w.-]+)" (not )?in (extras|dependency_groups)', settled, str(entry.marker or ""))
 
 
 def _pin(entry: pylock.Package) -> str:
@@ -181,10 +181,9 @@ def _pin(entry: pylock.Package) -> str:
     if folder := entry.directory:
         return f"@ {os.path.join(folder.path, folder.subdirectory or '')}"
     if archive := entry.archive:
-        inside = f"#subdirectory={archive.subdirectory}" if archive.subdirectory else ""
-        return f"@ {archive.url or archive.path}{inside}"
+        return f"@ {with_subdirectory(str(archive.url or archive.path), archive.subdirectory)}"
     return f"=={entry.version}" if entry.version else ""
 
 
 def _names(project: Pyproject, chosen: Collection[str]) -> set[str]:
-    return {canonicalize_name(re.split(r"[^\w.-]", line.strip())[0]) for line in project.lines(chosen)}
+    return set(map(name_in, project.lines(chosen)))

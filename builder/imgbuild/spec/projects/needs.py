@@ -11,13 +11,14 @@ from typing import Any, NamedTuple
 from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import Requirement
+from packaging.utils import canonicalize_name
 
 from imgbuild.errors import BadInput
 from imgbuild.host.credentials import split_login
 from imgbuild.host.platforms import AMD64, PLATFORMS
 from imgbuild.spec import limits, values
 from imgbuild.spec.model import IndexRole, MoreIndex, Origin, Package, Route, StaleLock, Support
-from imgbuild.spec.projects.hosts import MINORS, Host, hosts_of
+from imgbuild.spec.projects.hosts import MINORS, USUAL_PYTHON, Host, hosts_of
 from imgbuild.spec.projects.pip_options import ALL
 from imgbuild.spec.text import Invalid, SpecError, gathering, line_at, read_text, shown
 
@@ -65,7 +66,7 @@ class Needs:
     """The last day of the releases that a package, or ALL, may take. An empty one sets no limit."""
     pre: set[str] = field(default_factory=set)
     """The packages of the entry that is being read which may be pre-releases, or ALL."""
-    python: str = "3.11"
+    python: str = USUAL_PYTHON
     """The spec's, as far as it is known."""
     files: dict[Path, str] = field(default_factory=dict)
     """The text of each file that was read."""
@@ -169,10 +170,10 @@ class Needs:
     def origin(self, path: Path, *patterns: str) -> Origin:
         """Find the first line of a file that was read in which one of these patterns starts."""
         text = self.files.get(path, "")
-        found = next(
-            filter(None, (re.search(it, text, re.MULTILINE | re.IGNORECASE) for it in patterns)), None
-        )
-        return Origin(path, line_at(text, found.start()) if found else 1)
+        for pattern in patterns:
+            if found := re.search(pattern, text, re.MULTILINE | re.IGNORECASE):
+                return Origin(path, line_at(text, found.start()))
+        return Origin(path, 1)
 
     def noting(self, origin: Origin, key: str = "") -> AbstractContextManager[None]:
         return gathering(self.problems, origin, key)
@@ -183,9 +184,22 @@ def name_pattern(name: str) -> str:
     return "[-_.]+".join(map(re.escape, re.split(r"[-_.]+", name)))
 
 
+def name_in(requirement: str) -> str:
+    """Return the name with which a requirement starts, though the rest may be in another tool's syntax."""
+    return canonicalize_name(re.split(r"[^\w.-]", requirement.strip())[0])
+
+
+def sha256_hashes(hashes: Iterable[str]) -> tuple[str, ...]:
+    """Take the digests of those that are spelt `sha256:HEX`."""
+    return tuple(it.removeprefix("sha256:").lower() for it in hashes if it.startswith("sha256:"))
+
+
+def with_subdirectory(place: str, subdirectory: str | None) -> str:
+    return f"{place}#subdirectory={subdirectory}" if subdirectory else place
+
+
 def git_address(repository: str, ref: str | None, subdirectory: str | None) -> str:
-    inside = f"#subdirectory={subdirectory}" if subdirectory else ""
-    return f"git+{repository.removeprefix('git+')}{f'@{ref}' if ref else ''}{inside}"
+    return with_subdirectory(f"git+{repository.removeprefix('git+')}{f'@{ref}' if ref else ''}", subdirectory)
 
 
 def spelt(name: str, extras: Collection[str], range_or_place: str, marker: object = "") -> str:

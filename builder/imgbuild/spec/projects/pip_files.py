@@ -13,7 +13,7 @@ from packaging.requirements import Requirement
 from imgbuild.spec import limits
 from imgbuild.spec.model import MoreIndex, Origin, Package
 from imgbuild.spec.packages import COMMENT, existing_file, parse_package
-from imgbuild.spec.projects.needs import Needs
+from imgbuild.spec.projects.needs import Needs, sha256_hashes
 from imgbuild.spec.projects.pip_options import ALL, Install, choose, parse_install
 from imgbuild.spec.text import Invalid, InvalidAt, shown
 
@@ -127,7 +127,7 @@ def use_formats(install: Install, needs: Needs) -> None:
 def requirement_of(install: Install, origin: Origin) -> Package:
     """Make a package of a requirement's line."""
     text = "".join(install.requirements)
-    hashes = tuple(it.removeprefix("sha256:").lower() for it in install.hashes if it.startswith("sha256:"))
+    hashes = sha256_hashes(install.hashes)
     if install.hashes and not hashes:
         raise Invalid("only sha256 hashes can be enforced", "Give hashes as --hash=sha256:….")
     _refuse_other_machines_path(text)

@@ -8,7 +8,7 @@ import optparse
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Literal, NoReturn
+from typing import Any, Literal, NoReturn
 
 from packaging.utils import canonicalize_name
 
@@ -141,18 +141,14 @@ class _Parser(optparse.OptionParser):
 
 @cache
 def _parser(tool: Tool) -> _Parser:
+    def take(_option: object, _typed: str, value: str | None, parser: Any, name: str) -> None:
+        _take(parser.values.into, name, value or "")
+
     parser = _Parser(prog=tool, add_help_option=False)
     for entry in OPTIONS[tool]:
         names = entry.removesuffix("=").split("/")
-        parser.add_option(
-            *names,
-            action="callback",
-            type="string" if entry.endswith("=") else None,
-            callback=lambda _option, _typed, value, parser, name: _take(
-                parser.values.into, name, value or ""
-            ),
-            callback_args=(names[0],),
-        )
+        kind = "string" if entry.endswith("=") else None
+        parser.add_option(*names, action="callback", type=kind, callback=take, callback_args=(names[0],))
     return parser
 
 

@@ -13,7 +13,7 @@ from packaging.utils import canonicalize_name
 from imgbuild.spec.model import Origin, Package, StaleLock, Support
 from imgbuild.spec.packages import parse_package
 from imgbuild.spec.projects.hosts import HOSTS, MINORS, both
-from imgbuild.spec.projects.needs import Needs, Offer, Table, git_address, name_pattern, spelt
+from imgbuild.spec.projects.needs import Needs, Offer, Table, git_address, name_pattern, sha256_hashes, spelt
 from imgbuild.spec.projects.pip_files import with_variables
 from imgbuild.spec.projects.pip_options import ALL
 from imgbuild.spec.projects.pyproject import by_name
@@ -22,19 +22,8 @@ from imgbuild.spec.text import Invalid, InvalidAt, parse_toml, shown
 _NO_PACKAGES = ("source", "requires", "scripts", "pipenv", "pipfile", "_meta")
 _CATEGORIES = {"packages": "", "default": "", "dev-packages": "dev", "develop": "dev"}
 _MARKERS = tuple(HOSTS[0].markers())
-_KEYS = (
-    "version",
-    "extras",
-    "markers",
-    "index",
-    "hashes",
-    "editable",
-    "git",
-    "ref",
-    "subdirectory",
-    "path",
-    "file",
-)
+_PLACE_KEYS = ("git", "ref", "subdirectory", "path", "file", "editable")
+_KEYS = ("version", "extras", "markers", "index", "hashes", *_PLACE_KEYS, *_MARKERS)
 
 
 class Pipfile:
@@ -91,17 +80,10 @@ class Pipfile:
             with needs.noting(origin):
                 markers = [entry.get("markers"), *(f"{key} {entry[key]}" for key in _MARKERS if key in entry)]
                 text = spelt(name, entry.get("extras", ()), _wanted(name, entry), both(*markers))
-                # Pipenv makes up a name for a path, from its hash.
-                text = (
-                    text.partition("@ ")[2]
-                    if "path" in entry and re.fullmatch(r"[0-9a-f]{7}", name)
-                    else text
-                )
-                hashes = (
-                    it.removeprefix("sha256:") for it in entry.get("hashes", ()) if it.startswith("sha256:")
-                )
-                yield replace(parse_package(text, origin), hashes=tuple(hashes))
-            for key in sorted(entry.keys() - {*_KEYS, *_MARKERS}):
+                if "path" in entry and re.fullmatch(r"[0-9a-f]{7}", name):
+                    text = text.partition("@ ")[2]  # Pipenv makes up a name for a path, from its hash.
+                yield replace(parse_package(text, origin), hashes=sha256_hashes(entry.get("hashes", ())))
+            for key in sorted(entry.keys() - set(_KEYS)):
                 needs.leave_out(origin, f"{key} for {name}, since imgbuild has nothing like it")
 
     def _read_indexes(self, chosen: Collection[str]) -> None:
@@ -140,15 +122,11 @@ def _why_stale(asked: list[Package], locked: list[Package]) -> str:
     pins = {it.name: Requirement(it.requirement).specifier for it in locked}
     for package in (it for it in asked if not it.address):
         wanted = Requirement(package.requirement)
-        if (
-            package.name not in pins
-            and not wanted.marker
-            and package.name not in ("pip", "setuptools", "wheel")
-        ):
+        may_be_absent = wanted.marker or package.name in ("pip", "setuptools", "wheel")
+        if package.name not in pins and not may_be_absent:
             return f"it lacks {package.name}"
-        if not all(
-            wanted.specifier.contains(it.version, prereleases=True) for it in pins.get(package.name, ())
-        ):
+        versions = [it.version for it in pins.get(package.name, ())]
+        if not all(wanted.specifier.contains(it, prereleases=True) for it in versions):
             return f"{package.name} has changed in Pipfile"
     return ""
 

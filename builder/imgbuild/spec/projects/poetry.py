@@ -31,8 +31,17 @@ from imgbuild.spec.model import Origin, Package, StaleLock, Support
 from imgbuild.spec.packages import parse_package
 from imgbuild.spec.projects.hosts import HOSTS, Host, marker_for, pythons_in
 from imgbuild.spec.projects.locks import entry_lines, project_beside
-from imgbuild.spec.projects.needs import Needs, Offer, Table, git_address, spelt
-from imgbuild.spec.projects.pyproject import Pyproject
+from imgbuild.spec.projects.needs import (
+    Needs,
+    Offer,
+    Table,
+    git_address,
+    name_in,
+    sha256_hashes,
+    spelt,
+    with_subdirectory,
+)
+from imgbuild.spec.projects.pyproject import Pyproject, by_name, index_named
 from imgbuild.spec.text import Invalid, parse_toml
 
 _STANDARD_KEYS = ("requires-python", "dependencies", "optional-dependencies")
@@ -116,15 +125,12 @@ class PoetryProject:
         inside = dependency.source_subdirectory
         if isinstance(dependency, VCSDependency):
             asked = dependency.rev or dependency.tag or dependency.branch
-            ref = commits.get((dependency.name, asked or "HEAD")) or commits.get(
-                (dependency.name, None), asked
-            )
+            ref = commits.get((dependency.name, asked or "HEAD")) or commits.get((dependency.name, None))
             # poetry-core gives an address that has no host the host None.
-            return git_address(dependency.source.replace("file://None/", "file:///"), ref, inside)
+            return git_address(dependency.source.replace("file://None/", "file:///"), ref or asked, inside)
         if isinstance(dependency, PathDependency):
             return os.path.relpath(dependency.full_path, self.project.folder)
-        url = dependency.source_url if dependency.is_url() else ""
-        return f"{url}#subdirectory={inside}" if url and inside else url or ""
+        return with_subdirectory(str(dependency.source_url), inside) if dependency.is_url() else ""
 
     def _range(self, dependency: Dependency, origin: Origin) -> str:
         """Spell a range as PEP 440 does, which has neither ^ nor "or"."""
@@ -163,14 +169,9 @@ class PoetryProject:
         urls = {"pypi": ""} | {it["name"].lower(): it.get("url", "") for it in sources}
         choices: dict[str, list[tuple[list[Host], str]]] = {}
         for dependency in direct:
-            if (source := (dependency.source_name or "").lower()) and source not in urls:
-                raise Invalid(
-                    f"no index is named {source!r}, as {dependency.name} asks", "Declare it in this file."
-                )
-            if source:
-                choices.setdefault(dependency.name, []).append(
-                    (_hosts(dependency.marker, extras), urls[source])
-                )
+            if source := (dependency.source_name or "").lower():
+                url = index_named(source, urls, dependency.name)
+                choices.setdefault(dependency.name, []).append((_hosts(dependency.marker, extras), url))
         for name, listed in choices.items():
             needs.route(name, listed, folder)
 
@@ -222,7 +223,7 @@ class PoetryLock:
     def _hashes(self, entry: Table) -> tuple[str, ...]:
         older = self.document["metadata"].get("files", {})
         files = entry.get("files") or older.get(entry["name"]) or older.get(_name(entry), [])
-        return tuple(it["hash"].removeprefix("sha256:") for it in files if it["hash"].startswith("sha256:"))
+        return sha256_hashes(it["hash"] for it in files)
 
     def _commits(self) -> dict[Any, str]:
         """Map a name with the reference that was asked for, and the name alone, to the locked commit."""
@@ -242,9 +243,8 @@ class PoetryLock:
         def holds(entry: Table, group: str) -> bool:
             markers = entry.get("markers", "")
             marker = markers if isinstance(markers, str) else markers.get(group, "")
-            return canonicalize_name(group) in ("main", *chosen) and parse_marker(marker).validate(
-                environment
-            )
+            is_chosen = canonicalize_name(group) in ("main", *chosen)
+            return is_chosen and parse_marker(marker).validate(environment)
 
         return [entry for entry in self.entries if any(holds(entry, group) for group in entry["groups"])]
 
@@ -295,13 +295,8 @@ class PoetryLock:
 
 
 def _needed_by(entry: Table, extras: Collection[str], host: Host) -> Iterator[Dependency]:
-    lines = (
-        line
-        for name, listed in entry.get("extras", {}).items()
-        if canonicalize_name(name) in extras
-        for line in listed
-    )
-    optional = {canonicalize_name(re.split(r"[^\w.-]", line)[0]) for line in lines}
+    offered = by_name(entry.get("extras", {}))
+    optional = {name_in(line) for extra in extras for line in offered.get(extra, ())}
     environment: dict[str, Any] = host.markers() | {"extra": set(extras)}
     for name, value in entry.get("dependencies", {}).items():
         for each in value if isinstance(value, list) else [value]:
@@ -325,7 +320,7 @@ def _place_of(entry: Table) -> str:
     if source.get("type") == "git":
         return git_address(source["url"], source.get("resolved_reference") or source["reference"], inside)
     if source.get("type") in ("url", "file", "directory"):
-        return str(source["url"]) + (f"#subdirectory={inside}" if inside else "")
+        return with_subdirectory(source["url"], inside)
     return ""
 
 

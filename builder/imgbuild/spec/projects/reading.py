@@ -19,7 +19,6 @@ from imgbuild.spec.projects.pip_files import parse_line, read_pip_file, use_opti
 from imgbuild.spec.projects.pipenv import Pipfile
 from imgbuild.spec.projects.pyproject import Pyproject
 from imgbuild.spec.projects.setup_cfg import SetupCfg
-from imgbuild.spec.projects.uv_settings import read_uv_settings
 from imgbuild.spec.text import Invalid, InvalidAt
 
 _CHOICE = re.compile(r"(.*(?:\.toml|\.lock|\.cfg|Pipfile))\s*(?:\[([^]]*)\]|:([\w.:-]+))")
@@ -63,8 +62,6 @@ def _read_file(entry: str, named_at: Origin, needs: Needs) -> None:
                 reader.read(chosen)
             else:
                 read_pip_file(path, needs)
-            if isinstance(reader, Pyproject):
-                read_uv_settings(reader, chosen, is_locked=False)
     except Invalid as fault:
         with needs.noting(origin if isinstance(fault, InvalidAt) else named_at, "requirements"):
             raise

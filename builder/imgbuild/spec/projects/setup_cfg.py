@@ -5,11 +5,12 @@ import re
 from collections.abc import Collection, Iterator
 from pathlib import Path
 
+from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 from imgbuild.spec.model import Origin, Support
 from imgbuild.spec.packages import COMMENT, existing_file, parse_package
-from imgbuild.spec.projects.hosts import pythons_in
+from imgbuild.spec.projects.hosts import both, marked, pythons_in
 from imgbuild.spec.projects.needs import Needs, Offer
 from imgbuild.spec.projects.pyproject import by_name
 from imgbuild.spec.text import Invalid, InvalidAt
@@ -43,17 +44,21 @@ class SetupCfg:
                 needs.origin(path, "^dependency.links"), "dependency_links, since pip too ignores them"
             )
 
+        for extra in ("", *chosen):
+            self._add(extra, {extra})
+
+    def _add(self, extra: str, seen: set[str], marker: str = "") -> None:
+        """Add one list, with the extras that it names through the project itself."""
         own = canonicalize_name(self.metadata.get("name", ""))
-        wanted = ["", *chosen]
-        for extra in wanted:
-            value = self.extras.get(extra, "") if extra else options.get("install-requires", "")
-            for line, origin in self._lines(value):
-                with needs.noting(origin):
-                    if (package := parse_package(line, origin)).name != own:
-                        needs.packages.append(package)
-                    else:
-                        named = re.findall(r"[\w.-]+", "".join(re.findall(r"\[(.*?)\]", line)))
-                        wanted += [it for it in map(canonicalize_name, named) if it not in wanted]
+        value = self.extras.get(extra, "") if extra else self.options.get("install-requires", "")
+        for line, origin in self._lines(value):
+            with self.needs.noting(origin):
+                if (package := parse_package(marked(line, marker), origin)).name != own:
+                    self.needs.packages.append(package)
+                    continue
+                named = Requirement(package.requirement)
+                for name in sorted(named.extras - seen):
+                    self._add(name, {*seen, name}, both(named.marker))
 
     def _lines(self, value: str) -> Iterator[tuple[str, Origin]]:
         """As for setuptools, a value of one line is split at semicolons, and `file:` names files."""

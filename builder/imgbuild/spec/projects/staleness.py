@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from urllib.parse import parse_qs, unquote, urlsplit
 
 from packaging.markers import Marker
@@ -19,8 +19,9 @@ from packaging.utils import canonicalize_name
 from packaging.version import Version
 
 from imgbuild.host.files import MALFORMED
+from imgbuild.spec.projects.hosts import LATE_PATCH, MINORS
 from imgbuild.spec.projects.needs import Needs, Table
-from imgbuild.spec.projects.pyproject import Pyproject, by_name
+from imgbuild.spec.projects.pyproject import Pyproject
 
 _MACHINE_KEYS = ("sys_platform", "platform_system", "os_name", "platform_machine")
 _MACHINES = (
@@ -37,7 +38,7 @@ _REFS = ("rev", "tag", "branch")
 
 def why_stale(lock: Table, root: Pyproject) -> str:
     pythons, manifest = _pythons(lock.get("requires-python", "")), lock.get("manifest", {})
-    folder, allowed = root.path.parent, SpecifierSet()
+    folder, allowed = root.folder, SpecifierSet()
     members = root.members
     packages = {package["name"]: package for package in lock.get("package", [])}
     for name, project in members.items():
@@ -117,11 +118,8 @@ class _Comparison(NamedTuple):
             for part, lines in lists:
                 for it in map(Requirement, lines):
                     name = canonicalize_name(it.name)
-                    details = [
-                        None,
-                        *map(canonicalize_name, it.extras),
-                        *(() if name in placed else it.specifier),
-                    ]
+                    bounds = () if name in placed else it.specifier
+                    details = [None, *map(canonicalize_name, it.extras), *bounds]
                     is_free = has_pythons and part and part[0] != "["
                     hosts = _hosts("" if is_free else str(it.marker or ""), part.strip("[]"), self.pythons)
                     # An override counts also where its marker is false.
@@ -136,27 +134,18 @@ class _Comparison(NamedTuple):
         self, project: Pyproject, declared: dict[str, list[str]], recorded: dict[str, list[Table]]
     ) -> str:
         """Name a requirement whose repository, address, folder or index is another than the locked one."""
-        sources = {
-            name: (owner, it if isinstance(it, list) else [it])
-            for owner in (self.root, project)
-            for name, it in by_name(owner.uv.get("sources", {})).items()
-            if not self.root.uv.get("no-sources")
-        }
         named = [Requirement(line) for lines in declared.values() for line in lines]
-        indexes = {
-            it.get("name"): it["url"] for owner in (self.root, project) for it in owner.uv.get("index", [])
-        }
+        indexes = project.index_urls
         for entry in (entry for listed in recorded.values() for entry in listed):
-            name, locked = entry["name"], _place(entry, self.root.path.parent)
+            name, locked = entry["name"], _place(entry, self.root.folder)
             urls = [it.url for it in named if canonicalize_name(it.name) == name]
-            owner, own = sources.get(name, (project, []))
-            is_local = any("workspace" in it for it in own) or any(
-                it and not _SERVER.match(it) for it in urls
-            )
+            own, owner = project.sources(name)
+            has_path = any(it and not _SERVER.match(it) for it in urls)
+            is_local = has_path or any("workspace" in it for it in own)
             if name == project.name or (is_local and locked[:1] == ("path",)):
                 continue
-            places = [_place(it | {"index": indexes.get(it.get("index"))}, owner.path.parent) for it in own]
-            places += [_place(_as_source(url), owner.path.parent) for url in urls if url]
+            places = [_place(it | {"index": indexes.get(it.get("index", ""))}, owner.folder) for it in own]
+            places += [_place(_as_source(url), project.folder) for url in urls if url]
             if None in urls and all(it.keys() & {"marker", "extra", "group"} for it in own):
                 places.append(())
             if locked not in places:
@@ -214,10 +203,10 @@ def _hosts(marker: str, extra: str, pythons: tuple[str, ...]) -> list[int]:
     return [number for number, host in enumerate(hosts) if not parsed or parsed.evaluate(host)]
 
 
-def _pythons(requires: str) -> dict[int, str]:
+def _pythons(requires: str) -> dict[str, str]:
     """Return, for each minor version that a range admits, one of its releases."""
     admitted = SpecifierSet(requires)
-    releases = ((minor, f"3.{minor}.{patch}") for minor in range(8, 16) for patch in range(30))
+    releases = ((minor, f"{minor}.{patch}") for minor in MINORS for patch in range(LATE_PATCH))
     return {minor: release for minor, release in releases if release in admitted}
 
 
@@ -231,16 +220,13 @@ def _as_source(url: str) -> Table:
     return source | {"git": parts._replace(path=path).geturl()} | ({"rev": unquote(ref)} if ref else {})
 
 
-def _place(entry: dict[str, Any], folder: Path) -> tuple[str, ...]:
+def _place(entry: Table, folder: Path) -> tuple[str, ...]:
     """Reduce a source, in the spelling of either file, to its kind and the words that say where it is."""
     kind = next((key for key in ("index", *_PLACES) if entry.get(key)), None)
     if kind is None:
         return ()
-    url = urlsplit(
-        re.sub(
-            r"^(git\+)?(?:([\w.-]+@[\w.-]+):)?", lambda it: f"ssh://{it[2]}/" if it[2] else "", entry[kind]
-        )
-    )
+    address = entry[kind].removeprefix("git+")
+    url = urlsplit(re.sub(r"^([\w.-]+@[\w.-]+):", r"ssh://\1/", address))
     if kind != "git" and url.scheme in ("", "file"):
         return ("path", (folder / unquote(url.path)).resolve().name)
     query = {key: values[0] for key, values in parse_qs(url.query.replace("+", "%2B")).items()} | entry
