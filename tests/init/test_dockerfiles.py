@@ -7,9 +7,8 @@ import pytest
 import yaml
 
 from imgbuild.errors import BadInput
-from imgbuild.project.cog import read_cog
 from imgbuild.project.docker import installers
-from imgbuild.project.dockerfiles import find_dockerfile, read_dockerfile
+from imgbuild.project.dockerfiles import find_dockerfile, read_cog, read_dockerfile
 from imgbuild.project.findings import Findings
 from imgbuild.spec.loading import load_spec
 from support.credentials import GITHUB, HF, WORD, noise, pem
@@ -177,6 +176,12 @@ def test_the_file_that_docker_would_install_is_locked(read, lines):
         ("pip install .[gpu] && pip install '/app[web]'", {"packages": ["..[gpu,web]"]}),
         ("pip install git+https://git.example/x .", {"packages": ["git+https://git.example/x", ".."]}),
         ("pip install 'a;os_name==\"nt\"' a", {"packages": ['a;os_name=="nt"', "a"]}),
+        (
+            "pip install a==1; pip install 'a==2;os_name==\"nt\"'",
+            {"packages": ["a==1", 'a==2;os_name=="nt"']},
+        ),
+        ("poetry add --group dev --source own a", {"packages": ["a"]}),
+        ("uv add -r r.txt --extra b", {"packages": None, "requirements": ["../r.txt"]}),
         ("pip install a b; pip uninstall -y a", {"packages": ["b"]}),
         ("pip install a==1 --no-dependencies", {"packages": ["a==1 --no-deps"]}),
         ("pip install a -c r.txt", {"constraints": ["six==1.15"]}),
@@ -222,6 +227,7 @@ def test_a_later_pin_replaces_that_of_a_file(read):
         ("uv sync --frozen --no-dev --extra gpu", BUILDS, "[gpu]", True),
         ("uv sync --all-extras --all-groups --no-install-project", BUILDS, "[gpu,web,dev,docs]", False),
         ("uv sync --group=docs", "[tool.uv]\ndefault-groups = []", "[docs]", False),
+        ("uv sync --all-groups --no-group Docs", "", "[dev]", False),
         ("uv export --no-dev -o /r.txt && pip install -r /r.txt", BUILDS, "", False),
         ("poetry install --without dev,docs -E 'gpu web'", "", "[gpu,web]", True),
         ("poetry install --only main --no-root", "", "", False),

@@ -71,3 +71,19 @@ def test_deep_nesting_meets_a_stated_limit(folder, name, sign, limit, depth):
     write_tree(folder, {name: f"dependencies{sign} " + "[" * depth + "]" * depth})
     with pytest.raises(BadInput, match=f"{name}:.* over the limit of {limit} levels"):
         init_spec()
+
+
+@pytest.mark.parametrize(
+    ("files", "said"),
+    [
+        (
+            {"Dockerfile": "FROM python:3.11", ".dockerignore": "a["},
+            r"'a\[' in .*\.dockerignore is not a pattern",
+        ),
+        ({"cog.yaml": "build: {python_packages: [--nope]}"}, "^cog.yaml: pip would refuse this"),
+        ({"cog.yaml": "build: [a]", "setup.py": ""}, "^cog.yaml has an entry"),
+    ],
+)
+def test_a_fault_is_told_with_its_own_file(folder, files, said):
+    with pytest.raises(BadInput, match=said):
+        read_project(write_tree(folder, files))

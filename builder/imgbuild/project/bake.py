@@ -14,8 +14,9 @@ import imgbuild
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host.files import Json, rewrite, shipped
+from imgbuild.host.platforms import PLATFORMS
 from imgbuild.host.progress import warn
-from imgbuild.image.folders import context_drift, write_context
+from imgbuild.image.folders import Files, context_drift, write_context
 from imgbuild.image.recipe import SECRET_IDS
 from imgbuild.image.render import render_context
 from imgbuild.lock import Lock
@@ -29,7 +30,6 @@ _CONTEXTS = "contexts"
 _DEFAULT_FILE = "docker-bake.hcl"
 """The name that buildx looks for; it is a link to _BAKE_FILE."""
 _MARK = "# Written by `imgbuild bake`"
-_Files = dict[str, bytes | Path]
 _RUNNER_ARCHITECTURES = {"amd64": "x64", "arm64": "arm64"}
 
 
@@ -114,7 +114,7 @@ def _targets(specs: Sequence[Spec], context: Context, *, locked: bool) -> list[_
     for spec in sorted(specs, key=lambda spec: spec.name):
         lock = ensure_lock(spec, locked=locked, context=context)
         for platform in spec.platforms:
-            suffix = f"-{platform.split('/')[1]}" if len(spec.platforms) > 1 else ""
+            suffix = f"-{PLATFORMS[platform].architecture}" if len(spec.platforms) > 1 else ""
             target = _Target(_bake_name(spec.name) + suffix, spec, lock, platform)
             if other := targets.get(target.name):
                 raise BadInput(
@@ -125,8 +125,8 @@ def _targets(specs: Sequence[Spec], context: Context, *, locked: bool) -> list[_
     return list(targets.values())
 
 
-def _contexts(targets: Sequence[_Target], context: Context) -> _Files:
-    files: _Files = {}
+def _contexts(targets: Sequence[_Target], context: Context) -> Files:
+    files: Files = {}
     for target in targets:
         files |= render_context(
             target.spec, target.lock, target.prefix, target.platform, indexes=lambda: context.indexes
@@ -139,9 +139,8 @@ def _groups(targets: Sequence[_Target]) -> dict[str, list[str]]:
     for target in targets:
         stack = target.lock.platforms[target.platform]
         kinds = (target.spec.flavor, f"cuda{stack.cuda.partition('.')[0]}", *stack.frameworks)
-        for group in dict.fromkeys(
-            ("default", _bake_name(target.spec.name), *(f"all-{kind}" for kind in kinds))
-        ):
+        names = ["default", _bake_name(target.spec.name), *(f"all-{kind}" for kind in kinds)]
+        for group in dict.fromkeys(names):
             groups.setdefault(group, []).append(target.name)
     taken = {target.name for target in targets}
     return {group: members for group, members in sorted(groups.items()) if group not in taken}
@@ -177,11 +176,10 @@ def ci_matrix(specs: Sequence[Spec], changed_since: str | None = None, runners: 
 
 def _entry(spec: Spec, offered: Sequence[str]) -> Json:
     architectures = list(dict.fromkeys(map(gpu_architecture, spec.tested_on)))
-    runners = [
-        ["self-hosted", _RUNNER_ARCHITECTURES[platform.split("/")[1]], "gpu", *wanted]
-        for platform in spec.platforms
-        for wanted in [[architecture] for architecture in architectures] or [_served(spec, platform, offered)]
-    ]
+    runners = []
+    for platform in spec.platforms:
+        labels = ["self-hosted", _RUNNER_ARCHITECTURES[PLATFORMS[platform].architecture], "gpu"]
+        runners += [[*labels, it] for it in architectures] or [labels + _served(spec, platform, offered)]
     return {
         "name": spec.name,
         "platforms": list(spec.platforms),

@@ -16,6 +16,7 @@ from imgbuild.host import progress
 from imgbuild.host.files import Json
 from imgbuild.host.platforms import AMD64, DISTRIBUTIONS
 from imgbuild.project.findings import Findings
+from imgbuild.project.python import pythons_near
 from imgbuild.solve.conda_names import (
     CUDA_RELEASE,
     NVCC_PACKAGES,
@@ -30,11 +31,11 @@ from imgbuild.solve.conda_names import (
     suits,
 )
 from imgbuild.solve.index import PackageIndex
-from imgbuild.solve.search import PYTHONS
 from imgbuild.solve.target import Target
 from imgbuild.spec.conda import CHANNEL_NAME, match_spec
 from imgbuild.spec.credentials import masked
 from imgbuild.spec.model import Spec
+from imgbuild.spec.projects.hosts import USUAL_PYTHON
 from imgbuild.spec.text import Invalid
 
 # The pytorch and pyg channels' packages, by the names that their own install pages give for pip, and
@@ -179,8 +180,10 @@ class _Placing:
             self._found.add("apt", _ON_APT[name])
             if entry.versions not in (None, "*"):
                 self._leave(f"the version of {entry}", "since apt has its own")
-        elif name in ("python", "cudnn", *_NAMES_CUDA) or NVCC_PACKAGES.fullmatch(name):
-            if name != "python" and not entry.release and not NVCC_PACKAGES.fullmatch(name):
+        elif name == "python" or NVCC_PACKAGES.fullmatch(name):
+            pass  # It has become a hint.
+        elif name in ("cudnn", *_NAMES_CUDA):
+            if not entry.release:
                 self._leave(entry, _SUPPLIED)
         elif name == "pip" and not entry.versions:
             pass  # Every image has it.
@@ -198,7 +201,7 @@ class _Placing:
                 self._projects = find_projects(names, self._configured, AMD64.conda_subdir, self._index)
         except SurroundingsError as error:
             # Without the channel, a name that means another project on the index could not be told.
-            raise SurroundingsError(f"{self._where}: {error.cause}", error.remedy) from None
+            raise SurroundingsError(error.cause, error.remedy, origin=self._where) from None
 
     def _wheel_name(self, entry: _Entry) -> str | None:
         if entry.name == "cupy":
@@ -207,11 +210,9 @@ class _Placing:
             return _ON_THE_INDEX[entry.name]
         if project := self._projects.get(entry.name):
             asks_for_a_gpu = re.search("cuda|gpu", f"{entry.name} {entry.build}") and not self._is_export
-            is_pythons = entry.name.startswith(("cuda-", "jax", "tensorflow")) or links_torch(
-                project.builds[0]
-            )
-            is_fit = project.is_better_as_a_wheel and (is_pythons or not asks_for_a_gpu)
-            return project.distribution if is_fit else None
+            has_gpu_wheels = entry.name.startswith(("cuda-", "jax", "tensorflow"))
+            will_do = has_gpu_wheels or links_torch(project.builds[0]) or not asks_for_a_gpu
+            return project.distribution if project.is_better_as_a_wheel and will_do else None
         # With no channel to ask, the evidence is a whole version that the index has under the same name.
         name = canonicalize_name(entry.name)
         is_whole = entry.release.count(".") > 1 or (entry.release and "py" in (entry.build or ""))
@@ -225,17 +226,15 @@ class _Placing:
         hints, glibc = self._found.hints, Version(DISTRIBUTIONS["bookworm"].glibc)
         ranges = [it.versions for it in self._entries if it.name == "python"]
         if stated := hints.get("python"):
-            nearest = min(PYTHONS, key=lambda it: abs(Version(it).minor - Version(stated).minor))
-            return Target(AMD64.name, glibc, nearest)
-        usual = str(DISTRIBUTIONS["bookworm"].python)
-        by_nearness = sorted(PYTHONS, key=lambda it: abs(Version(it).minor - Version(usual).minor))
+            return Target(AMD64.name, glibc, pythons_near(stated)[0])
+        by_nearness = pythons_near(USUAL_PYTHON)
         allowed = [it for it in by_nearness if all(accepts(limit, f"{it}.20") for limit in ranges)]
         pins = [(name, self._wanted(entry, name)) for entry, name in wheels.items() if entry.release]
         best = max(
             (Target(AMD64.name, glibc, python) for python in allowed or by_nearness),
             key=lambda target: sum(self._has_wheel(*pin, target) for pin in pins),
         )
-        if best.python != usual or any(ranges):
+        if best.python != USUAL_PYTHON or any(ranges):
             hints["python"] = best.python
         return best
 

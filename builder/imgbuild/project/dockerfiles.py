@@ -1,21 +1,23 @@
-"""Finds a project's Dockerfile, and reads from it the spec that gives the same image."""
+"""Finds a project's Dockerfile, and reads from it, or from cog.yaml, the spec that gives the same image."""
 
 import re
 from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
 from e2b_dockerfile_utils import DockerfileAst
 
 from imgbuild.errors import BadInput
 from imgbuild.project.docker import bases
-from imgbuild.project.docker.copies import add_copies, ignore_rules
 from imgbuild.project.docker.instructions import Reader, matches, own_sources, parse
-from imgbuild.project.docker.stage import Stage
+from imgbuild.project.docker.keys import add_commands, add_copies, add_ports, add_variables, ignore_rules
+from imgbuild.project.docker.stage import Placed, Stage
 from imgbuild.project.docker.steps import Steps
-from imgbuild.project.docker.variables import add_commands, add_variables
 from imgbuild.project.findings import Findings
+from imgbuild.project.installs import add_install
 from imgbuild.spec import values
-from imgbuild.spec.text import Invalid
+from imgbuild.spec.projects.pip_files import parse_line
+from imgbuild.spec.projects.pip_options import Install
 from imgbuild.spec.walking import Rules
 
 _PLACES = ("*", "[Dd]ocker*/*", "[Dd]ocker*/*/*", "container*/*", "*/[Dd]ocker/*", "deploy*/*")
@@ -24,6 +26,9 @@ _FOR_OTHER_USES = re.compile(
     r"(?i)(^|[^a-z])(rocm|amd(?!64)|npu|xpu|hpu|tpu|ascend|intel|arm|aarch|jetson|l4t|ppc|s390x|mac|win|windows"
     r"|docs?|ci|tests?|lint|dev|devcontainer|gitpod|frontend|examples?|third.?party|node_modules)(?![a-z])"
 )
+
+_COG_HINTS = {"cuda": "cuda", "cudnn": "cudnn", "python_version": "python"}
+_COG_HOME = "/src"
 
 
 def find_dockerfile(folder: Path) -> str | None:
@@ -77,36 +82,30 @@ def read_dockerfile(found: Findings, name: str) -> None:
     bases.read_base(found, stage.base, [*stage.ancestors, stage][0].where)
     if python := bases.base_python(stage.python_base):
         found.hints["python"] = python
-    add_stage(found, stage, ignore_rules(found, name, reader.context))
+    _add_stage(found, stage, ignore_rules(found, name, reader.context))
     for other in reader.stages[:-1]:
         found.left += _left_behind(other, stage)
     found.left[:] = sorted(dict.fromkeys(found.left), key=lambda it: _line_of(it, name))
 
 
-def add_stage(found: Findings, stage: Stage, rules: list[Rules]) -> None:
+def _add_stage(found: Findings, stage: Stage, rules: list[Rules]) -> None:
     """Fill the keys from a stage that has been followed to its end."""
     before = [*found.keys.get("packages", ())]
     for request in stage.requests:
         request(found)
     if not found.keys.keys() & {"requirements", "conda"} and found.keys.get("packages", []) == before:
         found.installs_unseen = True
-    steps = Steps(found, stage, bases.is_plain(stage.base))
+    steps = Steps(found, stage)
     steps.choose()
     add_variables(found, stage, list(steps.missing))
     copies = [it for it in stage.placed if it.is_copy and it not in steps.removed]
     found.add("run", *add_copies(found, copies, rules))
     found.keys["run"] += [*steps.scripts(), *add_commands(found, stage)]
     found.add("apt", *stage.apt)
-    for port, where in stage.ports:
-        first, _, last, protocol = (re.findall(r"^(\d{1,5})(-(\d{1,5}))(/\w+)?$", port) or [("",) * 4])[0]
-        each = [f"{it}{protocol}" for it in range(int(first), int(last) + 1)] if first else [port]
-        try:
-            found.add("expose", *(it for it in each if values.port(it)))
-        except Invalid as fault:
-            found.left.append(f"{where}: EXPOSE, since {fault.message}")
+    add_ports(found, stage)
     if stage.workdir != "/":
         found.keys["workdir"] = stage.workdir
-    if stage.user.partition(":")[0] not in ("root", "0"):
+    if not stage.is_root:
         found.keys["user"] = values.user(stage.user)
     found.keys = {key: value for key, value in found.keys.items() if value}
     found.left += stage.notes
@@ -140,3 +139,37 @@ def _lines(places: Iterable[str]) -> str:
 def _line_of(note: str, name: str) -> int:
     line = re.match(rf"{re.escape(name)}:(\d+): ", note)
     return int(line[1]) if line else 1 << 30
+
+
+def read_cog(found: Findings, name: str) -> None:
+    """Read cog.yaml as the Dockerfile that Cog would make of it."""
+    document = found.yaml_of(name)
+    build, folder = dict(document.pop("build", None) or {}), (found.folder / name).parent
+    for key, own in _COG_HINTS.items():
+        if version := re.match(r"\d+(\.\d+)?", build.pop(key, "")):
+            found.hints[own] = version[0]
+    reader = Reader(found, name, folder, where=name)
+    reader.start("python")
+    stage = reader.stage
+    stage.apt += (it for line in build.pop("system_packages", None) or () for it in line.split())
+    for variable, _, value in (it.partition("=") for it in document.pop("environment", None) or ()):
+        stage.set_env(variable, value, name)
+
+    installs = [parse_line(it) for it in build.pop("python_packages", None) or ()]
+    if file := build.pop("python_requirements", None):
+        installs.append(Install(files=[(folder / file).relative_to(found.folder).as_posix()]))
+    stage.requests += (partial(add_install, install=it, where=name) for it in installs)
+    for step in (*(build.pop("pre_install", None) or ()), *(build.pop("run", None) or ())):
+        has_secret = isinstance(step, dict) and bool(step.get("mounts"))
+        reader.shell(step["command"] if isinstance(step, dict) else step, "it may read a secret" * has_secret)
+    stage.history.append(Placed(_COG_HOME, folder, name, is_copy=True))
+    stage.workdir = _COG_HOME
+    _add_stage(found, stage, ignore_rules(found, name, folder))
+
+    version = build.pop("sdk_version", "")
+    for key in ("run", "predict", "train"):
+        if entry := document.pop(key, None):
+            add_install(found, Install(requirements=[f"cog=={version}" if version else "cog"]), name)
+            found.left.append(f"{name}: Cog's server for {entry}; set `cmd` to start one")
+    unused = [*(f"build.{key}" for key in build if key != "gpu"), *document]
+    found.left += [f"{name}: `{key}`, which only Cog has a use for" for key in unused]

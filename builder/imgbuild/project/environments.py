@@ -84,12 +84,14 @@ def read_conda(found: Findings, name: str) -> None:
 
 def _applies(selector: str) -> bool:
     """Judge a selector such as `linux and not aarch64`. Any other words make it a plain comment."""
-    if not set(selector.split()) - {"and", "or", "not"} <= _IS_THE_IMAGE.keys() or not selector.strip():
+    words = set(selector.split())
+    if not words or words - {"and", "or", "not", *_IS_THE_IMAGE}:
         return True
-    return any(
-        all(_IS_THE_IMAGE.get(term.split()[-1]) != ("not" in term.split()) for term in side.split(" and "))
-        for side in selector.split(" or ")
-    )
+
+    def holds(term: list[str]) -> bool:
+        return _IS_THE_IMAGE.get(term[-1]) != ("not" in term)
+
+    return any(all(holds(term.split()) for term in side.split(" and ")) for side in selector.split(" or "))
 
 
 def _add_pip_lines(found: Findings, lines: list[str], name: str) -> None:
@@ -115,12 +117,10 @@ def _add_pip_lines(found: Findings, lines: list[str], name: str) -> None:
         ]
         for key, value in vars(own).items():
             old = getattr(whole, key)
-            joined = (
-                old + value
-                if isinstance(old, list)
-                else old | value
-                if isinstance(old, set | dict)
-                else value
-            )
-            setattr(whole, key, joined or old)
+            if isinstance(old, list):
+                old.extend(value)
+            elif isinstance(old, set | dict):
+                old.update(value)
+            elif value:
+                setattr(whole, key, value)
     add_install(found, whole, name)

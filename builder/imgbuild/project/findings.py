@@ -1,6 +1,8 @@
 """What a project's files say about its image: its requirements, its Python, and how its code gets in."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -63,10 +65,8 @@ class Findings:
 
     def text_of(self, name: str) -> str:
         self.read.append(name)
-        try:
+        with blaming(name):
             return read_text(self.folder / name, limits.REQUIREMENTS_BYTES)
-        except Invalid as fault:
-            raise BadInput(f"{name}: {fault.message}", fault.remedy) from None
 
     def yaml_of(self, name: str) -> dict[str, Any]:
         """Read a YAML map with every value as text, so that 3.10 stays 3.10."""
@@ -75,6 +75,15 @@ class Findings:
         if not isinstance(document, dict):
             raise BadInput(f"{name} is not a map of keys", "Fix it, or move it away.")
         return document
+
+
+@contextmanager
+def blaming(where: str) -> Iterator[None]:
+    """Give the block's bad value the file, or the option, that it came from."""
+    try:
+        yield
+    except Invalid as fault:
+        raise BadInput(fault.cause, fault.remedy, origin=where) from None
 
 
 def quoted(command: str) -> str:

@@ -21,8 +21,8 @@ from imgbuild.host import progress
 from imgbuild.host.files import shipped, write_atomic
 from imgbuild.lock import Lock, Stack, existing_lock, write_lock
 from imgbuild.project.apt import map_apt
-from imgbuild.project.findings import Findings
-from imgbuild.project.python import USUAL_PYTHON, imported_modules
+from imgbuild.project.findings import Findings, blaming
+from imgbuild.project.python import imported_modules
 from imgbuild.project.reading import LOCKS, Project, read_project
 from imgbuild.solve.pins import Hints, Start
 from imgbuild.solve.target import minor_of, starts_with
@@ -32,7 +32,7 @@ from imgbuild.spec import values
 from imgbuild.spec.finding import spec_files, visible_files
 from imgbuild.spec.loading import free_path, load_spec, reference_to, write_new
 from imgbuild.spec.model import DEFAULT_BASE, Spec
-from imgbuild.spec.text import Invalid
+from imgbuild.spec.projects.hosts import USUAL_PYTHON
 from imgbuild.spec.walking import IGNORE_FILE, walk
 
 Keys = dict[str, Any]
@@ -176,10 +176,8 @@ def init_spec(
 
 
 def _checked(key: str, text: str | None, check: Callable[[str], str]) -> Keys:
-    try:
+    with blaming(f"--{key}"):
         return {key: check(text)} if text else {}
-    except Invalid as fault:
-        raise BadInput(f"--{key}: {fault.message}", fault.remedy) from None
 
 
 def _ignored(found: Findings) -> str:
@@ -193,10 +191,7 @@ def _ignored(found: Findings) -> str:
             lines.append(re.sub(r"[][*?\\!#]", r"\\\g<0>", name) + "\n")
         return is_venv
 
-    try:
-        walk(found.folder, judge=False, skips=skips)
-    except Invalid as fault:
-        raise BadInput(fault.message, fault.remedy) from None
+    walk(found.folder, judge=False, skips=skips)
     # A Dockerfile may copy one by name.
     lines += (
         f"!{it[3:]}\n" for it in found.keys.get("copy", ()) if re.fullmatch(r"[\w./-]*/\.env[\w.]*", it)

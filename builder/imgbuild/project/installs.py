@@ -7,12 +7,14 @@ from contextlib import suppress
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
 
+from imgbuild.host.platforms import AMD64
 from imgbuild.project.findings import Findings, from_images
 from imgbuild.spec import values
 from imgbuild.spec.credentials import masked
 from imgbuild.spec.model import Origin
 from imgbuild.spec.packages import parse_package
-from imgbuild.spec.projects.needs import Needs
+from imgbuild.spec.projects.hosts import USUAL_PYTHON, Host
+from imgbuild.spec.projects.needs import ANY_PRE_RELEASE, Needs
 from imgbuild.spec.projects.pip_options import ALL, Install
 from imgbuild.spec.projects.reading import read_requirements
 from imgbuild.spec.text import Invalid
@@ -36,20 +38,20 @@ def add_install(found: Findings, install: Install, where: str) -> None:
                 named.append(requirement)
                 _replace_earlier(found, [requirement], where, upgrades=upgrades)
             else:
-                _replace_earlier(found, _pins(found, [entry], _has_earlier(found)), where)
+                _replace_by_pins(found, entry, where)
             _add_entry(found, "packages", entry)
     for name in install.files:
         chosen = ",".join(it for it in (*install.extras, *install.groups) if it != ALL)
         entry = from_images(name) + (f"[{chosen}]" if chosen and name.endswith((".toml", ".lock")) else "")
         entry += _NO_DEPS if install.no_deps else " --pre" if ALL in install.pre else ""
-        _replace_earlier(found, _pins(found, [entry], _has_earlier(found)), where)
+        _replace_by_pins(found, entry, where)
         _add_entry(found, "requirements", entry)
     for key, names in (("constraints", install.constraint_files), ("overrides", install.override_files)):
-        for pin in _pins(found, map(from_images, names), True):
+        for pin in _pins(found, map(from_images, names)):
             found.add(key, f"{pin.name}{pin.specifier}" + (f"; {pin.marker}" if pin.marker else ""))
     for name in (canonicalize_name(it.name) for it in named):
         if install.pre & {ALL, name}:
-            found.add("constraints", f"{name}>=0.dev0")
+            found.add("constraints", name + ANY_PRE_RELEASE)
         if install.no_binary & {ALL, name}:
             found.keys.setdefault("source", {}).setdefault(name, {})
     if time := install.exclude_newer.get(ALL):
@@ -120,18 +122,20 @@ def _add_entry(found: Findings, key: str, entry: str) -> None:
         found.add(key, entry)
 
 
-def _has_earlier(found: Findings) -> bool:
-    return any(not re.fullmatch(r"\w[\w.-]*", it) for it in _entries(found))
+def _replace_by_pins(found: Findings, entry: str, where: str) -> None:
+    """Let what a file or a folder requires replace earlier entries. A bare name is in nothing's way."""
+    if any(not re.fullmatch(r"\w[\w.-]*", it) for it in _entries(found)):
+        _replace_earlier(found, _pins(found, [entry]), where)
 
 
 def _entries(found: Findings) -> list[str]:
     return [*found.keys.get("requirements", ()), *found.keys.get("packages", ())]
 
 
-def _pins(found: Findings, entries: Iterable[str], is_needed: bool) -> list[Requirement]:
+def _pins(found: Findings, entries: Iterable[str]) -> list[Requirement]:
     """List what the files and folders among some entries require, as far as no code must run to tell."""
     needs = Needs([])
-    for entry in entries if is_needed else ():
+    for entry in entries:
         path, bracket, extras = entry.partition(" --")[0].partition("[")
         is_folder = path.startswith("..") and (found.folder / path[1:]).is_dir()
         if path.startswith("..") and not (is_folder and entry.endswith(_NO_DEPS)):
@@ -140,13 +144,14 @@ def _pins(found: Findings, entries: Iterable[str], is_needed: bool) -> list[Requ
     return [Requirement(it.requirement) for it in needs.packages if not (it.address or it.wheel)]
 
 
-def _conflict(old: Requirement, new: Requirement) -> bool:
-    if canonicalize_name(old.name) != canonicalize_name(new.name):
-        return False
-    if any(
-        it.marker and not it.marker.evaluate({"sys_platform": "linux", "platform_system": "Linux"})
-        for it in (old, new)
-    ):
+def _applies(found: Findings, requirement: Requirement) -> bool:
+    """Judge a marker by the authors' Python."""
+    host = Host(AMD64.name, found.hints.get("python", USUAL_PYTHON))
+    return not requirement.marker or requirement.marker.evaluate(host.markers())
+
+
+def _conflict(found: Findings, old: Requirement, new: Requirement) -> bool:
+    if canonicalize_name(old.name) != canonicalize_name(new.name) or not _applies(found, old):
         return False
     return bool(new.url or (old.url and _is_exact(new))) or (old.specifier & new.specifier).is_unsatisfiable()
 
@@ -158,8 +163,8 @@ def _is_exact(requirement: Requirement) -> bool:
 def _replace_earlier(
     found: Findings, later: list[Requirement], where: str, *, upgrades: bool = False
 ) -> None:
-    in_files = _pins(found, _entries(found), any(it.specifier or it.url for it in later))
-    for new in later:
+    in_files = _pins(found, _entries(found)) if any(it.specifier or it.url for it in later) else []
+    for new in (it for it in later if _applies(found, it)):
         name = canonicalize_name(new.name)
         is_replaced = upgrades or _is_exact(new) or bool(new.url)
         for key in ("packages", "overrides"):
@@ -167,14 +172,16 @@ def _replace_earlier(
                 it: old for it in found.keys.get(key, ()) if _name_of(it) == name and (old := _named(it))
             }
             gone = [
-                it for it, old in earlier.items() if _conflict(old, new) or (is_replaced and not old.marker)
+                it
+                for it, old in earlier.items()
+                if _conflict(found, old, new) or (is_replaced and not old.marker)
             ]
             _remove(found, gone, key)
             if extras := {extra for it in gone for extra in earlier[it].extras} - new.extras:
                 found.add(key, f"{name}[{','.join(sorted(extras))}]")
         if is_replaced:
             found.preferred.pop(name, None)
-        if any(_conflict(old, new) and old.specifier for old in in_files):
+        if any(_conflict(found, old, new) and old.specifier for old in in_files):
             if new.url:
                 found.left.append(
                     f"{where}: {name} from an address must also fit what the project's file pins"

@@ -7,17 +7,15 @@ from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
 
-from imgbuild.errors import BadInput
 from imgbuild.fetch.setup_script import SetupScript
 from imgbuild.host import process
-from imgbuild.project.findings import Findings
+from imgbuild.project.findings import Findings, blaming
 from imgbuild.solve.search import PYTHONS
-from imgbuild.spec.projects.hosts import MINORS, pythons_in
+from imgbuild.spec.projects.hosts import MINORS, USUAL_PYTHON, pythons_in
 from imgbuild.spec.projects.needs import Offer
 from imgbuild.spec.projects.reading import describe
-from imgbuild.spec.text import Invalid, parse_toml
+from imgbuild.spec.text import parse_toml
 
-USUAL_PYTHON = "3.11"
 _YEAR = timedelta(days=365)
 _NOT_THE_PROGRAM = re.compile(r"(^|/)(docs?|tests?|examples?|benchmarks?|third.?party|v?env)/")
 
@@ -41,11 +39,9 @@ def read_packaging(found: Findings) -> Packaging:
     def text(name: str) -> str:
         return found.text_of(name) if (found.folder / name).is_file() else ""
 
-    try:
+    with blaming("pyproject.toml"):
         pyproject = parse_toml(text("pyproject.toml"))
         offer = describe(found.folder / "pyproject.toml") if pyproject else Offer()
-    except Invalid as fault:
-        raise BadInput(f"pyproject.toml: {fault.message}", fault.remedy) from None
     project, poetry = pyproject.get("project", {}), pyproject.get("tool", {}).get("poetry", {})
     config = configparser.ConfigParser(interpolation=None, strict=False)
     with suppress(configparser.Error):  # It may be there only for a linter.
@@ -64,17 +60,15 @@ def read_packaging(found: Findings) -> Packaging:
     else:
         lists_in = "setup.py" if setup else "pyproject.toml" if project else ""
     in_setup = tuple(config["options.extras_require"]) if "options.extras_require" in config else ()
+    pythons = offer.pythons if offer.pythons != MINORS else pythons_in(stated("python_requires", "options"))
+    has_scripts = any(it.get(key) for it in (project, poetry) for key in ("scripts", "entry-points"))
     return Packaging(
         name=project.get("name") or poetry.get("name") or stated("name"),
         description=project.get("description") or poetry.get("description") or stated("description"),
-        pythons=offer.pythons
-        if offer.pythons != MINORS
-        else pythons_in(stated("python_requires", "options")),
+        pythons=pythons,
         extras=(*offer.extras, *offer.groups, *(in_setup if lists_in == "setup.cfg" else ())),
         lists_in=lists_in,
-        has_commands=any(it.get(key) for it in (project, poetry) for key in ("scripts", "entry-points"))
-        or config.has_section("options.entry_points")
-        or "console_scripts" in setup,
+        has_commands=has_scripts or config.has_section("options.entry_points") or "console_scripts" in setup,
         compiles="ext_modules" in setup,
     )
 
@@ -110,14 +104,19 @@ def fitting_pythons(found: Findings, packaging: Packaging, wanted: str | None, d
     """List the Pythons that the project allows, the nearest to the authors' first."""
     # Python 3.N came in October 2011 + N, and most packages had wheels for it a year later.
     usual = min(_minor(USUAL_PYTHON), (day - 1.75 * _YEAR).year - 2011) if day else _minor(USUAL_PYTHON)
-    aim = _minor(wanted) if wanted else usual
-    allowed = [it for it in PYTHONS if it in packaging.pythons]
-    nearest = sorted(allowed or PYTHONS, key=lambda it: (abs(_minor(it) - aim), _minor(it)))
+    offered = pythons_near(wanted or f"3.{usual}")
+    allowed = [it for it in offered if it in packaging.pythons]
+    nearest = allowed or offered
     if (wanted and wanted != nearest[0]) or not allowed:
         why = "the project's metadata rules out" if wanted in PYTHONS else "imgbuild does not offer"
         what = f"Python {wanted}" if wanted else "the project's Python"
         found.left.append(f"{what}, which {why}; the image has {nearest[0]}")
     return nearest
+
+
+def pythons_near(python: str) -> list[str]:
+    """List those that imgbuild offers, the nearest first, and of two as near the older."""
+    return sorted(PYTHONS, key=lambda it: abs(_minor(it) - _minor(python)))
 
 
 def _minor(python: str) -> int:

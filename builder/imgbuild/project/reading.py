@@ -10,8 +10,7 @@ from pathlib import Path
 from imgbuild.errors import BadInput
 from imgbuild.host.files import MALFORMED
 from imgbuild.host.progress import printable
-from imgbuild.project.cog import read_cog
-from imgbuild.project.dockerfiles import find_dockerfile, read_dockerfile
+from imgbuild.project.dockerfiles import find_dockerfile, read_cog, read_dockerfile
 from imgbuild.project.environments import find_environment, read_conda
 from imgbuild.project.findings import Findings, from_images
 from imgbuild.project.python import (
@@ -23,8 +22,8 @@ from imgbuild.project.python import (
     stated_python,
     title,
 )
-from imgbuild.spec.credentials import Place, has_credential
-from imgbuild.spec.text import shown
+from imgbuild.spec.credentials import Place, has_credential, masked
+from imgbuild.spec.text import Invalid, shown
 
 LOCKS = ("uv.lock", "pylock.toml", "poetry.lock", "Pipfile.lock")
 # The most exact comes first.
@@ -54,11 +53,15 @@ def read_project(folder: Path, files: Sequence[str] = ()) -> Project:
     try:
         packaging = read_packaging(found)
         found.read.clear()
-        if files:
-            for entry in files:
-                _read(found, _within(folder, entry))
-        else:
-            found = _read_best(found)
+        for entry in files:
+            _read(found, _within(folder, entry))
+        # A file for an image says more than a list of packages, unless it installs what cannot be seen.
+        if not files and (name := find_dockerfile(folder) or _cog(folder)):
+            _read(found, name)
+        is_partial = not found.read or (found.installs_unseen and not _has_own_list(found))
+        if not files and is_partial and (name := find_environment(folder)):
+            found = Findings(folder)
+            _read(found, name)
         from_dockerfile = any(map(_is_dockerfile, found.read))
         is_complete = from_dockerfile and not found.installs_unseen
         if not (is_complete or _has_own_list(found)) and (own := _own_list(folder, packaging)):
@@ -73,6 +76,8 @@ def read_project(folder: Path, files: Sequence[str] = ()) -> Project:
         wanted = stated_python(found)
         pythons, was_installed = fitting_pythons(found, packaging, wanted, day), found.installs_itself
         add_code(found, packaging, copies=not from_dockerfile, installs=not is_complete)
+    except Invalid as fault:
+        raise BadInput(masked(fault.cause), fault.remedy, origin=next(reversed(found.read), None)) from None
     except MALFORMED:
         # The error's own text may quote a password.
         message = f"{found.read[-1] if found.read else folder} has an entry that init cannot read"
@@ -88,19 +93,6 @@ def read_project(folder: Path, files: Sequence[str] = ()) -> Project:
     )
 
 
-def _read_best(blank: Findings) -> Findings:
-    """Read the file that says most. One for an image says more than a list of packages."""
-    folder, found = blank.folder, Findings(blank.folder)
-    if name := find_dockerfile(folder) or _cog(folder):
-        _read(found, name)
-        is_partial = found.installs_unseen and not _has_own_list(found)
-        if not (is_partial and find_environment(folder)):
-            return found
-    if name := find_environment(folder):
-        _read(blank, name)
-    return blank
-
-
 def _read(found: Findings, entry: str) -> None:
     name = entry.partition("[")[0]
     if _is_dockerfile(name):
@@ -111,15 +103,17 @@ def _read(found: Findings, entry: str) -> None:
         read_conda(found, name)
     else:
         found.read.append(name)
-        packaging = read_packaging(Findings((found.folder / name).parent))
-        if Path(name).name in _PACKAGING and not _is_static(found.folder / name, packaging):
+        if _needs_a_build(found.folder / name):
             found.add("packages", from_images(os.path.dirname(name)) + entry.removeprefix(name))
         else:
             found.add("requirements", from_images(entry))
 
 
-def _is_static(file: Path, packaging: Packaging) -> bool:
-    return file.name == packaging.lists_in != "setup.py"
+def _needs_a_build(file: Path) -> bool:
+    """Tell whether a file is a project's packaging, and does not itself list the dependencies."""
+    if file.name not in _PACKAGING:
+        return False
+    return file.name == "setup.py" or file.name != read_packaging(Findings(file.parent)).lists_in
 
 
 def _is_dockerfile(name: str) -> bool:

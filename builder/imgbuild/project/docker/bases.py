@@ -61,11 +61,8 @@ def is_plain(image: str) -> bool:
 
 
 def base_workdir(image: str) -> str:
-    return (
-        "/workspace"
-        if _split(image)[0] in ("pytorch/pytorch", "nvidia/pytorch", "nvidia/tensorflow")
-        else "/"
-    )
+    has_own = _split(image)[0] in ("pytorch/pytorch", "nvidia/pytorch", "nvidia/tensorflow")
+    return "/workspace" if has_own else "/"
 
 
 def base_python(image: str) -> str:

@@ -8,34 +8,37 @@ from dataclasses import dataclass, replace
 from functools import partial
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 from packaging.utils import canonicalize_name
 
 from imgbuild.host import process
 from imgbuild.project.conda_packages import add_conda_specs
-from imgbuild.project.docker.launchers import CONDAS
-from imgbuild.project.docker.shell import SECRET, Call, Command, is_known, joined
+from imgbuild.project.docker.keys import is_for_the_build
+from imgbuild.project.docker.shell import CONDAS, SECRET, Call, Command, is_known, joined
 from imgbuild.project.docker.stage import Built, Clone, Placed, Request, Stage, Step, Text, is_within
-from imgbuild.project.docker.variables import is_for_the_build
 from imgbuild.project.environments import read_conda
 from imgbuild.project.findings import Findings
 from imgbuild.project.installs import add_install, remove_packages
 from imgbuild.project.python import read_packaging
 from imgbuild.spec.credentials import is_credential, masked
 from imgbuild.spec.packages import PROJECT_FILES
+from imgbuild.spec.projects.needs import Needs, git_address
 from imgbuild.spec.projects.pip_files import logical_lines, parse_line
-from imgbuild.spec.projects.pip_options import ALL, Install, parse_install
-from imgbuild.spec.text import Invalid, parse_toml
+from imgbuild.spec.projects.pip_options import ALL, Install, Tool, parse_install
+from imgbuild.spec.projects.pyproject import Pyproject, by_name
+from imgbuild.spec.text import Invalid
 
 _IS_PATH = re.compile(
     r"(?![\w+]+://|[\w.-]+(\[.*\])? *@)([./~].*|[^<>=;]*(/.*|\.(whl|tar\.gz|zip)(\[.*\])?))"
 )
 _LOCKS = {"uv": "uv.lock", "poetry": "poetry.lock", "pipenv": "Pipfile.lock"}
-
-
-class _Unusable(Exception):
-    """Says why a command cannot be carried over."""
+# Those of `uv add` and `poetry add` that take a value, which is no package.
+_ADD_OPTIONS = """
+    --group/-G --optional --extra/--extras/-E --source --platform --marker/--markers/-m --bounds --package
+    --python/-p --project/--directory/-C/-P --index --default-index --index-url/-i --extra-index-url
+    --find-links/-f --index-strategy --prerelease --resolution --exclude-newer --link-mode --cache-dir
+    --rev --tag --branch --constraints/-c
+"""
 
 
 def _options(words: Iterable[str], with_value: str) -> tuple[dict[str, list[str]], list[str]]:
@@ -46,7 +49,7 @@ def _options(words: Iterable[str], with_value: str) -> tuple[dict[str, list[str]
     try:
         given, rest = parser.parse_known_args(list(words))
     except argparse.ArgumentError:
-        raise _Unusable("an option lacks its value") from None
+        raise Invalid("an option lacks its value") from None
     return vars(given), [word for word in rest if not word.startswith("-")]
 
 
@@ -65,9 +68,8 @@ class Installers:
             if not any([self._call(it) for it in command.certain]):  # noqa: C419
                 self._note_files()
                 stage.history.append(Step(command, self.where, reason))
-        except (_Unusable, Invalid) as fault:
-            reason = fault.message if isinstance(fault, Invalid) else str(fault)
-            stage.history.append(Step(command, self.where, reason))
+        except Invalid as fault:
+            stage.history.append(Step(command, self.where, fault.message))
             stage.requests.append(_installs_unseen)
 
     def _through_xargs(self, call: Call) -> bool:
@@ -98,8 +100,8 @@ class Installers:
                 self._apt(words)
             case "pip" | "mim" | "uv", ["pip", *_] | ["install" | "uninstall" | "wheel" | "download", *_]:
                 return self._pip(call, words, "uv" if program == "uv" else "pip")
-            case "uv" | "poetry", ["add", *names]:
-                self._request(call, Install(requirements=[it for it in names if re.match(r"[A-Za-z]", it)]))
+            case "uv" | "poetry", ["add", *_]:
+                self._add(call, words)
             case "uv" | "poetry" | "pipenv" | "pdm", ["sync" | "install" | "export" | "requirements", *_]:
                 self._project(program, words)
             case "python", [script, "install" | "develop", *_] if script.endswith("setup.py"):
@@ -125,6 +127,15 @@ class Installers:
         if found := re.search(r"3\.\d+", " ".join(versions)):
             self.stage.requests.append(partial(_hint_python, version=found[0]))
 
+    def _add(self, call: Call, words: list[str]) -> None:
+        """Follow `uv add` or `poetry add`."""
+        given, (_, *names) = _options(words, f"--requirements/-r {_ADD_OPTIONS}")
+        named = [it for it in names if re.match(r"[A-Za-z]", it)]
+        install = Install(requirements=named, files=given.pop("--requirements"))
+        unused = (option for option, values in given.items() if values)
+        install.left_out += [f"the option {it}, since only the names of `add` are followed" for it in unused]
+        self._request(call, install)
+
     def _apt(self, words: list[str]) -> None:
         _, operands = _options(words, "--target-release/--default-release/-t --option/-o --config-file/-c")
         for name in operands[operands.index("install") + 1 :]:
@@ -138,7 +149,7 @@ class Installers:
             else:
                 self.stage.apt.append(name)
 
-    def _pip(self, call: Call, words: list[str], tool: Any) -> bool:
+    def _pip(self, call: Call, words: list[str], tool: Tool) -> bool:
         verb = next((it for it in words if it in ("install", "sync", "uninstall", "wheel", "download")), None)
         if not verb:
             return False
@@ -214,7 +225,7 @@ class Installers:
                 yield word
             else:
                 start = masked(re.split("[^ -~]", word)[0])
-                names = ", ".join(it for it in re.findall(r"\$\{?(\w+)", self.command.text))
+                names = ", ".join(self.command.used)
                 why = f"holds a secret ({names})" if SECRET in word else "only a build can tell"
                 self._leave(f"pip's argument {start}..., which {why}", is_install=True)
 
@@ -234,13 +245,7 @@ class Installers:
             case Clone() if isinstance(clone := sources[-1], Clone):
                 self._check_edits(path, *files)
                 stage.installed_clones.append(next(stage.providers(path))[0].target)
-                place = f"git+{clone.url}" + (f"@{clone.ref}" if clone.ref else "")
-                return [
-                    place
-                    + (f"#subdirectory={clone.subdirectory}" if clone.subdirectory else "")
-                    + bracket
-                    + extras
-                ]
+                return [git_address(clone.url, clone.ref, clone.subdirectory) + bracket + extras]
             case _:
                 self._leave(f"{masked(path)}, which is not a package in the project", is_install=True)
         return []
@@ -251,7 +256,7 @@ class Installers:
             case Path() as file if file.is_file():
                 self._check_edits(path)
                 if ALL in install.extras:
-                    install.extras += _table(file, "project", "optional-dependencies")
+                    install.extras += Pyproject(file, Needs([])).extras
                 return [self._own(file)]
             case Text(content):
                 for _, line in logical_lines(content):
@@ -286,13 +291,10 @@ class Installers:
         name = re.split(r"[\[<>=!~ @]", only)[0] if "://" not in only.partition("@")[0] else ""
         if only.startswith(".") and (folder := found.folder / name).is_dir():
             name, script = read_packaging(Findings(folder)).name, folder / "setup.py"
-            code = script.read_bytes() if script.is_file() else b""
-            own = {
-                k: v
-                for k, v in self.command.variables.items()
-                if f'"{k}"'.encode() in code.replace(b"'", b'"')
-            }
-            assigned = {**{k: v for k, v in own.items() if k != "HOME"}, **assigned}
+            code = script.read_bytes().replace(b"'", b'"') if script.is_file() else b""
+            named = {k: v for k, v in self.command.variables.items() if f'"{k}"'.encode() in code}
+            named.pop("HOME", None)
+            assigned = {**named, **assigned}
         for variable, value in assigned.items():
             if is_for_the_build(variable) or variable in ("PATH", "TMPDIR", "GIT_LFS_SKIP_SMUDGE"):
                 continue
@@ -318,14 +320,18 @@ class Installers:
         # A step may have gathered them, to spare Docker's cache.
         manifest = manifest or self.found.folder / "pyproject.toml"
         if not isinstance(manifest, Path) or not manifest.is_file():
-            raise _Unusable("the files that it reads are not the project's")
+            raise Invalid("the files that it reads are not the project's")
         lock = manifest.with_name(_LOCKS.get(tool, manifest.name))
         names = {key: re.findall(r"[\w.-]+", " ".join(given[key])) for key in given}
         install = Install(files=[self._own(lock if lock.is_file() else manifest)])
-        install.extras = _chosen(tool, manifest, names, words)
+        if tool == "pipenv":
+            install.extras, is_package = ["dev"] if {"--dev", "-d"} & set(words) else [], False
+        else:
+            project = Pyproject(manifest, Needs([]))
+            install.extras, is_package = _chosen(tool, project, names, words), _is_package(tool, project)
         skips = re.search(r"--no-(root|self|install-(project|workspace|local))|--only-", " ".join(words))
-        is_installed = verbs[0] in ("sync", "install") and "main" in (names["--only-group"] or ["main"])
-        if is_installed and not skips and _is_package(tool, manifest):
+        installs = verbs[0] in ("sync", "install")
+        if installs and is_package and not skips and "main" in (names["--only-group"] or ["main"]):
             install.requirements = [self._own(manifest.parent)]
         for option in ("--package", "--no-install-package"):
             install.left_out += [f"{option} {it}, since the whole lock is followed" for it in names[option]]
@@ -335,11 +341,7 @@ class Installers:
             self.stage.pythons.append(
                 joined(folder, self.command.variables.get("UV_PROJECT_ENVIRONMENT", ".venv"))
             )
-        into = (
-            None
-            if verbs[0] in ("sync", "install")
-            else [*given["--output-file"], *self.command.outputs, "."][0]
-        )
+        into = None if installs else [*given["--output-file"], *self.command.outputs, "."][0]
         self._keep([partial(add_install, install=install, where=self.where)], into)
 
     def _conda(self, words: list[str]) -> bool:
@@ -353,14 +355,13 @@ class Installers:
         for name in given["--file"] or (["environment.yml"] if operands[0] == "env" and not specs else []):
             file = self.stage.find(self.command.path(name))
             if not isinstance(file, Path):
-                raise _Unusable(f"{masked(name)} is not in the project")
+                raise Invalid(f"{masked(name)} is not in the project")
             if file.suffix in (".yml", ".yaml"):
                 self._check_edits(self.command.path(name))
                 self.stage.requests.append(partial(read_conda, name=self._own(file)[2:]))
             else:
-                specs += [
-                    line for _, line in logical_lines(self.stage.text_at(self.command.path(name)) or "")
-                ]
+                text = self.stage.text_at(self.command.path(name)) or ""
+                specs += [line for _, line in logical_lines(text)]
         if specs:
             channels = [it for it in given["--channel"] if is_known(it)]
             self.stage.requests.append(
@@ -423,46 +424,32 @@ def _hint_python(found: Findings, version: str) -> None:
     found.hints["python"] = version
 
 
-def _table(file: Path, *keys: str) -> Any:
-    table: Any = parse_toml(file.read_text(encoding="utf-8-sig"))
-    for key in keys:
-        table = table.get(key, {})
-    return table
-
-
-def _is_package(tool: str, manifest: Path) -> bool:
+def _is_package(tool: str, project: Pyproject) -> bool:
     if tool == "poetry":
-        return _table(manifest, "tool", "poetry").get("package-mode") is not False
-    return tool != "pipenv" and bool(
-        _table(manifest, "tool", "uv").get("package", _table(manifest, "build-system"))
-    )
+        return project.tool.get("poetry", {}).get("package-mode") is not False
+    return bool(project.uv.get("package", project.document.get("build-system")))
 
 
-def _chosen(tool: str, manifest: Path, names: Mapping[str, list[str]], flags: list[str]) -> list[str]:
+def _chosen(tool: str, project: Pyproject, names: Mapping[str, list[str]], flags: list[str]) -> list[str]:
     """List the extras and groups that a command installs, with those that its tool takes by default."""
-    if tool == "pipenv":
-        return ["dev"] if {"--dev", "-d"} & set(flags) else []
-    poetry = _table(manifest, "tool", "poetry")
-    extras = [*_table(manifest, "project", "optional-dependencies"), *poetry.get("extras", ())]
-    groups = [*_table(manifest, "dependency-groups"), *poetry.get("group", ())]
-    if tool == "poetry":
-        usual = [it for it in groups if not poetry.get("group", {}).get(it, {}).get("optional")]
-    else:
-        stated = _table(manifest, "tool", "uv").get("default-groups", ["dev"])
-        usual = groups if stated == "all" else stated
-    if "--all-groups" in flags:
-        usual = groups
-    if (
-        names["--only-group"]
-        or {"--no-default-groups", "--prod"} & set(flags)
-        or (tool, flags[0]) == ("poetry", "export")
-    ):
+    poetry = project.tool.get("poetry", {})
+    own_groups = by_name(poetry.get("group", {}))
+    # uv's older `dev-dependencies` are a group to uv alone.
+    standard = project.groups if tool == "uv" else by_name(project.document.get("dependency-groups", {}))
+    groups = [*standard, *own_groups]
+    skips_usual = names["--only-group"] or {"--no-default-groups", "--prod"} & set(flags)
+    if skips_usual or (tool, flags[0]) == ("poetry", "export"):
         usual = []
-    chosen = [
-        *(extras if "--all-extras" in flags else names["--extra"]),
-        *names["--group"],
-        *names["--only-group"],
-    ]
-    chosen += [it for it in usual if it in groups]
-    unwanted = {"main", *names["--no-group"], *names["--no-extra"], *(["dev"] if "--no-dev" in flags else [])}
-    return [it for it in dict.fromkeys(chosen) if it not in unwanted]
+    elif "--all-groups" in flags:
+        usual = groups
+    elif tool == "poetry":
+        usual = [it for it in groups if not own_groups.get(it, {}).get("optional")]
+    else:
+        stated = project.uv.get("default-groups", ["dev"])
+        usual = groups if stated == "all" else [it for it in map(canonicalize_name, stated) if it in groups]
+    extras = [*project.extras, *poetry.get("extras", ())] if "--all-extras" in flags else names["--extra"]
+    chosen = dict.fromkeys(
+        map(canonicalize_name, [*extras, *names["--group"], *names["--only-group"], *usual])
+    )
+    unwanted = ["main", *names["--no-group"], *names["--no-extra"], *(["dev"] if "--no-dev" in flags else [])]
+    return [it for it in chosen if it not in map(canonicalize_name, unwanted)]

@@ -24,8 +24,7 @@ from e2b_dockerfile_utils import (
 from imgbuild.errors import BadInput
 from imgbuild.project.docker.bases import base_workdir
 from imgbuild.project.docker.installers import Installers
-from imgbuild.project.docker.launchers import without_launcher
-from imgbuild.project.docker.shell import Shell, Variables, is_known, joined
+from imgbuild.project.docker.shell import Shell, Variables, is_known, joined, without_launcher
 from imgbuild.project.docker.stage import SYSTEM_FOLDERS, VENV, Built, Missing, Placed, Stage, Step, is_within
 from imgbuild.project.findings import Findings
 from imgbuild.spec.credentials import masked
@@ -185,10 +184,9 @@ class Reader:
             if key == "ENTRYPOINT" and not self.has_own_command:
                 stage.commands.pop("cmd", None)
             self.has_own_command |= key == "CMD"
-            shell = (
-                [] if instruction.json or not words else ["/bin/bash" if stage.is_bash else "/bin/sh", "-c"]
-            )
-            stage.commands[key.lower()] = ([*shell, *words], self.where)
+            if words and not instruction.json:
+                words = ["/bin/bash" if stage.is_bash else "/bin/sh", "-c", *words]
+            stage.commands[key.lower()] = (list(words), self.where)
         elif key == "SHELL":
             stage.is_bash = any("bash" in it for it in words[without_launcher(words)[1] :])
         elif key == "MAINTAINER":
@@ -220,21 +218,19 @@ class Reader:
 
         stage, before = self.stage, len(self.stage.history)
         reasons = [self._mount(it) for it in _flags(instruction, "--mount")]
-        mounted = stage.history[before:]
+        targets = [it.target for it in stage.history[before:] if isinstance(it, Placed)]
         self.shell(script, max(reasons, default=""))
         for at, step in enumerate(stage.history[before:], before):
             if isinstance(step, Step) and not step.reason:
                 paths = [step.command.path(word) for call in step.command.calls for word in call.words]
-                uses = any(
-                    is_within(path, it.target) for path in paths for it in mounted if isinstance(it, Placed)
-                )
-                stage.history[at] = replace(step, reason="it reads a file that is only mounted" * uses)
-        del stage.history[before : before + len(mounted)]
+                if any(is_within(path, it) for path in paths for it in targets):
+                    stage.history[at] = replace(step, reason="it reads a file that is only mounted")
+        del stage.history[before : before + len(targets)]
 
     def shell(self, script: str, reason: str = "") -> None:
         """Follow a script. With a `reason`, none of it can become a step."""
         stage = self.stage
-        variables = Variables(stage.variables, HOME=stage.home(stage.user))
+        variables = Variables(stage.variables, HOME=stage.home)
         for command in Shell(stage, variables, stage.workdir, stage.is_bash).run(script):
             Installers(self.found, stage, command, self.where).read(reason)
 
@@ -326,10 +322,8 @@ class Reader:
     def _copy_from(self, origin: str, source: str, target: _Target) -> None:
         stage, name = self.stage, posixpath.basename(source)
         other = self._stage_called(origin)
-        is_file = not (other and other.is_folder(source)) and not (
-            other and other.python_folder(source) == source
-        )
-        place = target.of(name) if is_file else target.path
+        is_folder = other and (other.is_folder(source) or other.python_folder(source) == source)
+        place = target.path if is_folder else target.of(name)
         if name in ("ffmpeg", "ffprobe", "uv", "uvx", "uv-python") or source.endswith("bin/micromamba"):
             stage.apt += ["ffmpeg"] if name.startswith("ff") else []
             stage.routine.append(self.where)
@@ -375,9 +369,8 @@ def _is_wanted(placed: Placed, pattern: str, folder: str) -> bool:
 
 
 def _works_in(step: Step, folder: str) -> bool:
-    return is_within(step.command.cwd, folder) and not re.match(
-        r"(apt|rm|mkdir|chown|true)\b", step.command.text
-    )
+    makes_nothing = re.match(r"(apt|rm|mkdir|chown|true)\b", step.command.text)
+    return is_within(step.command.cwd, folder) and not makes_nothing
 
 
 def _brought(other: Stage, source: str, target: str) -> Iterator[Placed]:

@@ -15,7 +15,6 @@ from e2b_dockerfile_utils import ShellLex
 
 from imgbuild.errors import SurroundingsError
 from imgbuild.host import process
-from imgbuild.project.docker.launchers import SHELLS, without_launcher
 from imgbuild.spec.credentials import is_credential, is_secret_name
 
 Node = dict[str, Any]
@@ -28,6 +27,19 @@ _BREAK = "\ue002"
 _DEEPEST = 8
 _OUTPUTS = {"uname -m": "x86_64", "arch": "x86_64", "dpkg --print-architecture": "amd64", "uname -s": "Linux"}
 _INSTALLS = re.compile(r"\b(pip[\d.]*|uv|poetry|\w*conda|\w*mamba|apt|apt-get)\b.* (install|sync|create)\b")
+
+SHELLS = ("sh", "bash", "dash", "zsh")
+CONDAS = ("conda", "mamba", "micromamba")
+
+_RUNNERS = ("uv", "poetry", "pipenv", "pdm", "pixi", *CONDAS)
+_WITH_VALUE = re.compile(
+    r"-[npPCewu]|--(name|prefix|root-prefix|cwd|python|project|directory|package|env-file|environment|index"
+    r"|(no-)?extra|(no-|only-)?group|with(-editable|-requirements)?|cache-dir|link-mode|manifest-path)"
+)
+_ACTIVATES = re.compile(
+    r"(source|\.) (\S*/)?(activate|(conda|mamba)\.sh)\b|(\S*/)?(conda|mamba|micromamba) (de)?activate\b"
+)
+_ENTRYPOINTS = ("/opt/nvidia/nvidia_entrypoint.sh", "/usr/local/bin/_entrypoint.sh")
 
 
 def is_known(text: str) -> bool:
@@ -86,6 +98,19 @@ class Command:
     is_bash: bool = False
     uses_arguments: bool = False
     """Whether it reads `$1` or its kin, which a step would not have."""
+
+    @property
+    def used(self) -> list[str]:
+        """The variables that its text names."""
+        return re.findall(r"\$\{?(\w+)", self.text)
+
+    @property
+    def lines(self) -> list[str]:
+        return [" ".join(it.words) for it in self.calls]
+
+    @property
+    def programs(self) -> set[str]:
+        return {it.program for it in self.calls}
 
     def path(self, word: str) -> str:
         return joined(self.cwd, word)
@@ -241,10 +266,9 @@ class Shell:
         if is_shell and any(re.fullmatch(r"-\w*c\w*", word) for word in call.words):
             script = next((it for it in call.operands if it != "pipefail"), UNKNOWN)
             return script if is_known(script) else None
-        if is_shell and (
-            body := next((it["Hdoc"] for it in statement.get("Redirs", ()) if "Hdoc" in it), None)
-        ):
-            return self._slice(body).rpartition("\n")[0]
+        documents = [it["Hdoc"] for it in statement.get("Redirs", ()) if "Hdoc" in it]
+        if is_shell and documents:
+            return self._slice(documents[0]).rpartition("\n")[0]
         if call.program == "make" and len(call.words) == 2:
             makefile = self.files.text_at(joined(self.cwd, "Makefile")) or ""
             rule = re.search(rf"(?m)^{re.escape(call.words[1])}:[ \t]*(#.*)?\n((\t.*\n?)+)", makefile)
@@ -286,7 +310,8 @@ class Shell:
             test = node["X"]
             words = [self._word(test[it]) if "Parts" in test[it] else UNKNOWN for it in "XY" if it in test]
             words.insert(len(words) - 1, test.get("Op", UNKNOWN))
-            words[1:2] = ["like"] if words[1:2] in (["="], ["=="]) else words[1:2]
+            if words[1:2] in (["="], ["=="]):
+                words[1] = "like"
         else:
             words = [it for it in self._expanded(node).words[1:] if it != "]"]
         result = self._holds(words) if all(map(is_known, words)) else None
@@ -381,7 +406,8 @@ class Shell:
 
     def _expanded(self, node: Node) -> Call:
         words = [it for word in node.get("Args", ()) for it in self._fields(word)]
-        first, stop, words[first:stop] = without_launcher(words)
+        first, stop, instead = without_launcher(words)
+        words[first:stop] = instead
         assigned = self._assigned(node.get("Assigns", []))
         while words[1:] and re.fullmatch(r"env|time|exec|\w+=.*", words[0]):
             name, sign, value = words.pop(0).partition("=")
@@ -433,10 +459,10 @@ class Shell:
                     return ShellLex("\\", env=variables, skip_unset_env=False).process_word(text)
                 except ValueError:
                     return UNKNOWN
-            case "CmdSubst" if [it.get("Cmd", {}).get("Type") for it in part.get("Stmts", ())] == [
-                "CallExpr"
-            ]:
-                return self._output(self._expanded(part["Stmts"][0]["Cmd"]).words)
+            case "CmdSubst" if len(part.get("Stmts", ())) == 1:
+                inner = part["Stmts"][0].get("Cmd", {})
+                if inner.get("Type") == "CallExpr":
+                    return self._output(self._expanded(inner).words)
         return UNKNOWN
 
     def _output(self, words: list[str]) -> str:
@@ -448,3 +474,24 @@ class Shell:
             case ["dirname", path] if is_known(path):
                 return posixpath.dirname(path) or "."
         return _OUTPUTS.get(" ".join(words), UNKNOWN)
+
+
+def without_launcher(words: list[str]) -> tuple[int, int, list[str]]:
+    """Return the start and the end of the launcher among a command's words, and what takes its place.
+
+    A launcher, such as `uv run`, only leads into an environment. In our image every command is in it.
+    """
+    if _ACTIVATES.match(" ".join(words)):
+        return 0, len(words), ["true"]
+    names = [word.rpartition("/")[2] for word in words]
+    runners = (at for at, name in enumerate(names) if name in _RUNNERS and words[at + 1 : at + 2] == ["run"])
+    if (first := next(runners, None)) is not None:
+        stop = first + 2
+    elif names[:1] == ["sudo"] or (words and words[0] in _ENTRYPOINTS):
+        first, stop = 0, 1
+    else:
+        return 0, 0, []
+    while words[stop:] and words[stop].startswith("-") and words[stop] != "-m":
+        stop += 2 if _WITH_VALUE.fullmatch(words[stop]) else 1
+    is_for_python = words[stop:] and (words[stop] == "-m" or words[stop].endswith(".py"))
+    return first, min(stop, len(words)), ["python"] if is_for_python and names[first] == "uv" else []

@@ -124,10 +124,15 @@ class Stage:
         self.variables.assign(name, value)
         self.set_at[name] = where
 
-    def home(self, user: str) -> str:
-        name = user.partition(":")[0]
-        own = "/root" if name in ("root", "0") else f"/home/{f'user{name}' if name.isdigit() else name}"
-        return str(self.env.get("HOME") or own)
+    @property
+    def is_root(self) -> bool:
+        return self.user.partition(":")[0] in ("root", "0")
+
+    @property
+    def home(self) -> str:
+        name = self.user.partition(":")[0]
+        own = f"/home/user{name}" if name.isdigit() else f"/home/{name}"
+        return str(self.env.get("HOME") or ("/root" if self.is_root else own))
 
     @property
     def placed(self) -> list[Placed]:
@@ -166,9 +171,8 @@ class Stage:
         """None if only a build can tell."""
         if isinstance(self.find(path), Path | Text) or self.is_folder(path):
             return True
-        is_copied = (
-            isinstance(self.find(posixpath.dirname(path)), Path) or posixpath.dirname(path) == self.workdir
-        )
+        folder = posixpath.dirname(path)
+        is_copied = isinstance(self.find(folder), Path) or folder == self.workdir
         is_named = any(posixpath.basename(path) in it.command.text for it in self.steps)
         return False if is_copied and not is_named and not self.find(path) else None
 

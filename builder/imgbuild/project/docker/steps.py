@@ -11,10 +11,10 @@ from dataclasses import dataclass, field
 from itertools import groupby
 from pathlib import Path
 
-from imgbuild.project.docker.launchers import CONDAS, SHELLS
-from imgbuild.project.docker.shell import SECRET, Call, Command, is_known
+from imgbuild.project.docker.bases import is_plain
+from imgbuild.project.docker.keys import is_for_the_build
+from imgbuild.project.docker.shell import CONDAS, SECRET, SHELLS, Call, Command, is_known
 from imgbuild.project.docker.stage import SYSTEM_FOLDERS, VENV, Clone, Missing, Placed, Stage, Step, is_within
-from imgbuild.project.docker.variables import is_for_the_build
 from imgbuild.project.findings import Findings, quoted
 from imgbuild.spec.credentials import Place, has_credential, masked
 
@@ -67,14 +67,6 @@ _SYSTEM_FILES = re.compile(r"/(etc|(usr/)?(s?bin|lib\w*|share)|opt/nvidia)/[^*]*
 _COMPILES_KERNELS = re.compile(r"^nvcc |-D\w*CUDA\w*=(?!OFF)|\w*CUDA\w*=1|build_ext")
 
 
-def _lines(command: Command) -> list[str]:
-    return [" ".join(it.words) for it in command.calls]
-
-
-def _programs(command: Command) -> set[str]:
-    return {it.program for it in command.calls}
-
-
 def _paths(command: Command, *, surely: bool = False) -> list[str]:
     """List every path that a command may mean. A download or a clone takes its name from its address."""
     paths = list(command.outputs)
@@ -100,9 +92,8 @@ def _needs_its_folder(command: Command) -> bool:
         paths = call.operands[call.program in ("chmod", "chown", "sed", "awk", "grep") :]
         return call.program in _SIMPLE - _INERT and all(it.startswith("/") for it in paths)
 
-    return not all(map(is_independent, command.calls)) or bool(
-        re.search(r"[<>] *[\w.]|PWD|pwd", command.text)
-    )
+    names_it = re.search(r"[<>] *[\w.]|PWD|pwd", command.text)
+    return bool(names_it) or not all(map(is_independent, command.calls))
 
 
 def _inputs(command: Command) -> list[str]:
@@ -130,7 +121,6 @@ def _written(command: Command) -> list[str]:
 class Steps:
     found: Findings
     stage: Stage
-    is_base_plain: bool
     kept: list[Step] = field(default_factory=list)
     missing: dict[str, str] = field(default_factory=dict)
     """The paths that our image lacks, each with the reason for a command that needs it."""
@@ -167,11 +157,10 @@ class Steps:
         """Tell whether a clone serves for more than its installation."""
         stage = self.stage
         settings = [*stage.env.values(), *(word for words, _ in stage.commands.values() for word in words)]
-        others = (it.command for it in stage.steps if _programs(it.command) - {"git", "rm", "sed", "patch"})
+        others = (it.command for it in stage.steps if it.command.programs - {"git", "rm", "sed", "patch"})
         paths = [stage.workdir, *(path for it in others for path in (it.cwd, *_paths(it)))]
-        return any(is_within(it, clone) for it in paths) or any(
-            posixpath.basename(clone) in it for it in settings
-        )
+        is_named = any(posixpath.basename(clone) in it for it in settings)
+        return is_named or any(is_within(it, clone) for it in paths)
 
     def _is_routine(self, step: Step, earlier: list[Placed | Step]) -> bool:
         """Tell whether a command has no effect here, or one that the image has anyway."""
@@ -192,56 +181,41 @@ class Steps:
             return not any(
                 is_within(path, it.target) for path in paths for it in copies if it not in self.removed
             )
-        if active and all(self._is_git_on_the_project(command, it) for it in active):
-            return not any("describe" in it or "rev-parse" in it or "apply" in it for it in _lines(command))
+        if active and all(self._is_git_on_the_project(step, it) for it in active):
+            return not any("describe" in it or "rev-parse" in it or "apply" in it for it in command.lines)
         return all(
             _ROUTINE.fullmatch(" ".join([it.program, *it.words[1:]])) and "install" not in it.words
             for it in active
         )
 
-    def _is_git_on_the_project(self, command: Command, call: Call) -> bool:
+    def _is_git_on_the_project(self, step: Step, call: Call) -> bool:
         if call.program != "git" or "config" in call.words:
             return False
-        places = _paths(command) if "clone" in call.words else [command.cwd]
-        own = [it for it in self.stage.placed if it.source == self.found.folder and it.is_copy]
         if "clone" in call.words:
-            return any(it.target in places and it.where == self._where(command) for it in own)
-        return isinstance(self.stage.find(command.cwd), Path) and "-C" not in call.words
-
-    def _where(self, command: Command) -> str:
-        return next(it.where for it in self.stage.steps if it.command is command)
+            own = (it for it in self.stage.placed if it.source == self.found.folder and it.is_copy)
+            return any(it.where == step.where and it.target in _paths(step.command) for it in own)
+        return isinstance(self.stage.find(step.command.cwd), Path) and "-C" not in call.words
 
     def _why_not(self, step: Step, later_copies: list[Placed]) -> str:
-        command, stage = step.command, self.stage
-        lines, programs = _lines(command), _programs(command)
+        command = step.command
+        lines, programs = command.lines, command.programs
         is_simple = programs <= _SIMPLE and not command.sets
-        used = {name: command.variables.get(name, "") for name in re.findall(r"\$\{?(\w+)", command.text)}
         if not (command.calls or command.sets or command.outputs):
             return "it cannot be read as a shell script"
-        if self._may_hold_a_secret(command, used) or (step.where, _LOGIN) in self._left:
+        if self._may_hold_a_secret(command) or (step.where, _LOGIN) in self._left:
             return _LOGIN
         if (not is_simple or programs & {"xargs", "find"}) and any(map(_INSTALLS.search, lines)):
             return _UNLOCKED
         places = [command.cwd, *_paths(command)]
-        moved = [it for it in places if "-packages" in it] + [
-            command.path(it.words[0]) for it in command.calls
-        ]
-        texts = [*lines, command.cwd, *command.outputs]
-        if (
-            any(map(_SETS_UP.search, texts))
-            or (is_simple | ("patch" in programs) and any(map(_CUDAS_FILES.search, texts)))
-            or programs & set(CONDAS)
-            or any(stage.python_folder(it) not in (None, VENV) for it in places if it not in moved)
-        ):
+        if self._changes_python_or_cuda(command, is_simple):
             return _OWN
         if any(re.search(r"\.deb\b", it) for it in lines):
             return "only the base's own archive is known to suit it"
         if not is_simple and (any(map(_INSTALLS.search, self._scripts(command))) or self._is_unseen(command)):
             return _UNLOCKED
-        if reason := next(
-            (why for it, why in self.missing.items() for path in places if is_within(path, it)), None
-        ):
-            return reason
+        for lacking, reason in self.missing.items():
+            if any(is_within(path, lacking) for path in places):
+                return reason
         has_lost_one = any(where == step.where and why != _OWN for where, why in self._left)
         if has_lost_one and not (is_simple and all(map(is_known, lines))):
             return "an earlier command of the line is left out"
@@ -252,9 +226,7 @@ class Steps:
         for path in _written(command):
             if replaced := next((it for it in later_copies if self._replaces(it, path)), None):
                 return f"{replaced.where} replaces what it changes"
-        may_be_made = any(
-            _programs(it.command) - _SIMPLE or "tar" in _programs(it.command) for it in self.kept
-        )
+        may_be_made = any(it.command.programs - (_SIMPLE - {"tar"}) for it in self.kept)
         for path in () if may_be_made else self._unknown_inputs(command):
             if not _SYSTEM_FILES.fullmatch(path):
                 return f"{masked(path)} is not in the image"
@@ -262,22 +234,32 @@ class Steps:
             return f"{masked(program)} may not be in the image"
         return ""
 
-    def _unknown_inputs(self, command: Command) -> list[str]:
-        stage, made = (
-            self.stage,
-            [it for step in self.kept if step.command is not command for it in _paths(step.command)],
+    def _changes_python_or_cuda(self, command: Command, is_simple: bool) -> bool:
+        texts = [*command.lines, command.cwd, *command.outputs]
+        if command.programs & set(CONDAS) or any(map(_SETS_UP.search, texts)):
+            return True
+        if (is_simple or "patch" in command.programs) and any(map(_CUDAS_FILES.search, texts)):
+            return True
+        # Packages and programs are named anew, as our image has them.
+        programs = [command.path(it.words[0]) for it in command.calls]
+        places = (
+            it for it in (command.cwd, *_paths(command)) if "-packages" not in it and it not in programs
         )
-        known = (stage.home(stage.user), *made)
+        return any(self.stage.python_folder(it) not in (None, VENV) for it in places)
+
+    def _unknown_inputs(self, command: Command) -> list[str]:
+        stage, others = self.stage, (it.command for it in self.kept if it.command is not command)
+        known = [stage.home, *(path for it in others for path in _paths(it))]
         return [it for it in _inputs(command) if not (stage.find(it) or stage.is_folder(it) or it in known)]
 
     @staticmethod
-    def _may_hold_a_secret(command: Command, used: dict[str, str]) -> bool:
-        text = command.text
+    def _may_hold_a_secret(command: Command) -> bool:
+        text, values = command.text, [command.variables.get(name, "") for name in command.used]
         spelled = re.sub(
-            r"(?i)nopasswd|nologin|disabled-(password|login)", "", "\n".join([*_lines(command), text])
+            r"(?i)nopasswd|nologin|disabled-(password|login)", "", "\n".join([*command.lines, text])
         )
         return (
-            any(SECRET in it for it in (text, *used.values(), *_lines(command)))
+            any(SECRET in it for it in (text, *values, *command.lines))
             or has_credential(spelled, Place.LOGINS)
             or masked(spelled) != spelled
             or any(map(_LOGS_IN.search, spelled.split("\n")))
@@ -287,14 +269,12 @@ class Steps:
         """Yield the text of a here-document, and of the project's scripts that a command runs."""
         yield command.text
         for call in command.calls:
-            is_interpreter = call.program in (*SHELLS, "python", "python3", "source", ".")
-            names = (
-                ["Makefile"]
-                if call.program == "make"
-                else call.operands[:1]
-                if is_interpreter
-                else call.words[:1]
-            )
+            if call.program == "make":
+                names = ["Makefile"]
+            elif call.program in (*SHELLS, "python", "python3", "source", "."):
+                names = call.operands[:1]
+            else:
+                names = call.words[:1]
             for name in (it for it in names if not it.endswith("setup.py")):
                 yield re.sub(r"(?m)^\s*#.*", "", self.stage.text_at(command.path(name)) or "")
 
@@ -324,27 +304,24 @@ class Steps:
         if posixpath.basename(name) in _SIMPLE | _IN_EVERY_IMAGE | _FROM_APT.keys():
             return True
         if "/" in name:
-            may_be_made = any(_programs(it.command) - _INERT for it in self.kept) and not stage.has_gaps
+            may_be_made = any(it.command.programs - _INERT for it in self.kept) and not stage.has_gaps
             return bool(stage.find(path)) or path in self._made or may_be_made
         packages = re.findall(r"(?m)^[^\W_]+", "\n".join([*self.found.keys.get("packages", ()), *stage.apt]))
         is_named = re.split("[-_]", name)[0] in packages
-        return is_named or (self.is_base_plain and not stage.has_gaps and is_known(name))
+        return is_named or (is_plain(stage.base) and not stage.has_gaps and is_known(name))
 
     def _leave(self, step: Step, reason: str) -> None:
         command, stage = step.command, self.stage
         self._left.setdefault((step.where, reason), []).append(quoted(command.text.partition("\n")[0]))
         self.found.installs_unseen |= reason == _UNLOCKED
-        if reason != _OWN and not _programs(command) <= _SIMPLE:
+        if reason != _OWN and not command.programs <= _SIMPLE:
             stage.has_gaps = True
         why = reason if reason == _OWN else f"it needs what {step.where} would make"
-        makes = _paths(command, surely=True) if _programs(command) - _SIMPLE else _written(command)
+        makes = _paths(command, surely=True) if command.programs - _SIMPLE else _written(command)
         for path in (command.cwd, *makes):
             is_there = isinstance(stage.find(path), Path) or stage.is_folder(path) or path in self._made
-            if (
-                not is_there
-                and not path.startswith(("/etc/", "/usr/bin/", "/usr/local/cuda"))
-                and ".bashrc" not in path
-            ):
+            is_the_systems = path.startswith(("/etc/", "/usr/bin/", "/usr/local/cuda")) or ".bashrc" in path
+            if not (is_there or is_the_systems):
                 self.missing.setdefault(path, why)
 
     def _drop_idle(self) -> None:
@@ -381,13 +358,10 @@ class Steps:
     def scripts(self) -> list[str]:
         """Write a step for each line of the Dockerfile, and add the OS packages that the steps need."""
         scripts = [self._script(list(steps)) for _, steps in groupby(self.kept, lambda it: it.where)]
-        for line in (line for step in self.kept for line in _lines(step.command)):
+        for line in (line for step in self.kept for line in step.command.lines):
             program = line.partition(" ")[0].rpartition("/")[2]
-            needs = [
-                _FROM_APT.get(program),
-                *(name for it, name in _UNPACKERS.items() if re.search(it, line)),
-            ]
-            self.stage.apt += filter(None, needs)
+            self.stage.apt += [_FROM_APT[program]] if program in _FROM_APT else []
+            self.stage.apt += [name for it, name in _UNPACKERS.items() if re.search(it, line)]
             if _COMPILES_KERNELS.search(line):
                 self.found.hints["flavor"] = "devel"
         return [*scripts, *self._handover()]
@@ -396,8 +370,8 @@ class Steps:
         cwd, known = self.stage.workdir, {"HOME": "/root", **self.found.keys.get("env", {})}
         lines = []
         for command in (it.command for it in steps):
-            is_simple = _programs(command) <= _SIMPLE | {"curl", "wget", "git"}
-            used = set(re.findall(r"\$\{?(\w+)", command.text)) | ({"HOME"} if "~" in command.text else set())
+            is_simple = command.programs <= _SIMPLE | {"curl", "wget", "git"}
+            used = set(command.used) | ({"HOME"} if "~" in command.text else set())
             for name, value in command.variables.items():
                 is_own = is_for_the_build(name) and name not in ("TORCH_CUDA_ARCH_LIST", "FORCE_CUDA")
                 is_inherited = value and not (is_simple or is_own or name.endswith(("PATH", "OLDPWD")))
@@ -423,13 +397,13 @@ class Steps:
     def _handover(self) -> list[str]:
         """Give a user what Docker would have made as that user, and their home."""
         stage, user = self.stage, self.stage.user
-        if user.partition(":")[0] in ("root", "0") or not self.kept:
+        if stage.is_root or not self.kept:
             return []
         calls = (
             (it.command, call) for it in self.kept for call in it.command.calls if call.program == "chown"
         )
         given = [command.path(it) for command, call in calls for it in call.operands[1:]]
-        folders = {stage.home(user), stage.workdir, *(it for it in given if stage.is_folder(it))}
+        folders = {stage.home, stage.workdir, *(it for it in given if stage.is_folder(it))}
         folders = {it for it in folders if not SYSTEM_FOLDERS.fullmatch(it)}
         tops = shlex.join(
             sorted(it for it in folders if not any(is_within(it, top) for top in folders - {it}))
