@@ -5,7 +5,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
-from packageurl import PackageURL
 from packaging.version import Version
 
 from imgbuild.advisories.policy import PYPI, OsvPackage, Report, Vulnerability
@@ -105,7 +104,7 @@ def _plain_remedy(finding: Vulnerability, spec: Spec | None, lock: Lock | None) 
             "fits": False,
             "remedy": "Only Ubuntu Pro has the fix. Move to a newer base, or drop the package.",
         }
-    installed = {PackageURL.from_string(purl).name for purl in finding.package.purls}
+    installed = finding.package.installed_as
     if pins := [it for it in spec.apt if "=" in it and it.partition("=")[0].partition(":")[0] in installed]:
         held = tuple(f"{spec.origin('apt')} ({pin})" for pin in pins)
         return {
@@ -140,14 +139,13 @@ class _Fixer:
         self, name: str, findings: list[Vulnerability]
     ) -> Iterator[tuple[Vulnerability, dict[str, object]]]:
         """Try for all of a package's fixes, then for all but the latest, and so on."""
-        typed, written = self._spec.typed, _versions(self._written, name)
+        typed, waiting = self._spec.typed, []
+        versions = _versions(self._written, name) | _versions(self.lock, name)
         for finding in findings:
-            if not any(map(finding.affects, (*written, *_versions(self.lock, name)))):
+            if any(map(finding.affects, versions)):
+                waiting.append(finding)
+            else:
                 yield finding, {"fits": True, "remedy": f"imgbuild build {typed}"}
-        waiting = [it for it in findings if any(map(it.affects, written))]
-        waiting += [
-            it for it in findings if it not in waiting and any(map(it.affects, _versions(self.lock, name)))
-        ]
         command = f"imgbuild lock {typed} --upgrade-vulnerable"
         if is_read_only(self._spec):
             command = f"imgbuild new NAME --from {typed} && imgbuild lock NAME --upgrade-vulnerable"

@@ -40,6 +40,10 @@ class OsvPackage(_Value):
     """Of what is installed from it."""
 
     @property
+    def installed_as(self) -> list[str]:
+        return [PackageURL.from_string(purl).name for purl in self.purls]
+
+    @property
     def family(self) -> str:
         """The ecosystem without its release."""
         return self.ecosystem.partition(":")[0]
@@ -120,18 +124,17 @@ class Report(_Value):
 
     @property
     def notice(self) -> str:
-        kernel = (
-            f"\nThe kernel's CVEs are left out ({', '.join(self.kernel)}): a container runs on the host's."
-        )
-        return _NOT_COVERED + kernel * bool(self.kernel)
+        if not self.kernel:
+            return _NOT_COVERED
+        names = ", ".join(self.kernel)
+        return f"{_NOT_COVERED}\nThe kernel's CVEs are left out ({names}): a container runs on the host's."
 
     def to_json(self) -> Json:
         return {"status": self.status, **self.model_dump(mode="json"), "notice": self.notice}
 
     def __str__(self) -> str:
-        fixable, excepted = (
-            sum(bool(getattr(it, key)) for it in self.findings) for key in ("is_fixable", "exception")
-        )
+        fixable = sum(it.is_fixable for it in self.findings)
+        excepted = sum(bool(it.exception) for it in self.findings)
         counts = f"{len(self.findings)} known in {self.packages} packages; "
         counts += f"{fixable} with a fix, {excepted} excepted"
         counts += f"; {len(self.skipped)} not scanned" if self.skipped else ""
@@ -140,12 +143,9 @@ class Report(_Value):
 
 def with_exceptions(report: Report, spec: Spec) -> Report:
     def marked(finding: Vulnerability) -> Vulnerability:
-        entry = _exemption(finding, report, spec)
-        return (
-            finding.model_copy(update={"exception": f"{entry.reason} (until {entry.until})"})
-            if entry
-            else finding
-        )
+        if entry := _exemption(finding, report, spec):
+            return finding.model_copy(update={"exception": f"{entry.reason} (until {entry.until})"})
+        return finding
 
     known = {UNSCANNED.upper(), *(name for finding in report.findings for name in _names(finding))}
     for name, entry in spec.vulnerability_exceptions.items():

@@ -131,9 +131,8 @@ def _severity(package: OsvPackage, records: Sequence[Json], fault: str) -> tuple
         entries = entries_about(record, package)
         rated = (record, *entries, *(it for it in _cves_here(record, package) if it["id"] == fault))
         ratings = [rating for it in rated for rating in it.get("severity") or ()]
-        stated = [it.get("score") for it in ratings] + [
-            (record.get("database_specific") or {}).get("severity")
-        ]
+        stated = [it.get("score") for it in ratings]
+        stated.append((record.get("database_specific") or {}).get("severity"))
         for specific in (it.get("ecosystem_specific") or {} for it in entries):
             stated += [specific.get("urgency"), specific.get("ubuntu_priority")]
         words = {str(it).lower().rstrip("*") for it in stated} & set(_WORDS)
@@ -166,9 +165,8 @@ def _end(package: OsvPackage, affected: Sequence[Json]) -> tuple[str | None, str
         # A release has one line of versions. The records are sorted, so a CVE's own comes before an advisory.
         ends = [events[-1] for events in _ranges(affected) if events]
         fixed = min((it["fixed"] for it in ends if "fixed" in it), key=lambda it: "esm" in it, default=None)
-        return fixed, None if fixed else next(
-            (it["last_affected"] for it in ends if "last_affected" in it), None
-        )
+        lasts_named = (it["last_affected"] for it in ends if "last_affected" in it)
+        return (fixed, None) if fixed else (None, next(lasts_named, None))
     version, points = Version(package.version), [it for events in _ranges(affected) for it in _points(events)]
     fixes = (
         at for at, kind in points if kind == "fixed" and at > version and not _affects(affected, str(at))

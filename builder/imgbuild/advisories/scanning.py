@@ -94,12 +94,11 @@ class Database:
                 copies.append((day, records))
         if copies:
             return max(copies, key=lambda it: it[0])
-        raise SurroundingsError(
-            "\n".join(f"cannot use the advisories for {family} in {path}: {why}" for path, why in faults),
-            f"Nothing was scanned. Save today's {_HOME}/{family}/all.zip there."
-            + f" If this is today's, OSV does not follow {release}: move to another base."
-            * (family != release),
-        )
+        remedy = f"Nothing was scanned. Save today's {_HOME}/{family}/all.zip there."
+        if family != release:
+            remedy += f" If this is today's, OSV does not follow {release}: move to another base."
+        causes = (f"cannot use the advisories for {family} in {path}: {why}" for path, why in faults)
+        raise SurroundingsError("\n".join(causes), remedy)
 
 
 def find_database(folder: str | Path | None = None, *, offline: bool = False) -> Database | None:

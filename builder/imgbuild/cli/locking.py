@@ -8,7 +8,6 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
-from packageurl import PackageURL
 from typer import Argument, Option
 
 from imgbuild.advisories.fixes import upgrade_vulnerable
@@ -291,7 +290,7 @@ def _print_stack(stack: Stack, rows: list[tuple[str, str]]) -> None:
 
 
 def print_finding(finding: Vulnerability, indent: str = "") -> None:
-    installed = [PackageURL.from_string(purl).name for purl in finding.package.purls]
+    installed = finding.package.installed_as
     verdict = {True: "this spec can take the fix", False: "this spec cannot take the fix", None: "to do"}
     details = {
         "about": finding.summary,
@@ -302,8 +301,7 @@ def print_finding(finding: Vulnerability, indent: str = "") -> None:
         "held back by": "; ".join(finding.held_by),
         verdict[finding.fits]: finding.remedy,
     }
-    print(
-        f"\n{indent}  ".join(
-            [f"{indent}{finding}", *(f"{title}: {text}" for title, text in details.items() if text)]
-        )
-    )
+    print(f"{indent}{finding}")
+    for title, text in details.items():
+        if text:
+            print(f"{indent}  {title}: {text}")
