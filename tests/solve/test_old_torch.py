@@ -1,4 +1,4 @@
-"""torch 1, whose wheel has CUDA inside it. The stand-ins have the real numbers, which the rules go by."""
+"""A torch whose wheel has CUDA inside it. The stand-ins have the real numbers, which the rules go by."""
 
 from dataclasses import replace
 
@@ -109,6 +109,37 @@ def test_a_build_from_pytorchs_index_has_the_cuda_of_its_label(write, tmp_path, 
     assert stack.gpus == (*TO_TURING, "sm_80", "sm_86")
     assert sorted(stack.packages) == ["numpy", "setuptools", "six", "torch"]
     assert Recipe(spec, lock, "linux/amd64").env["NVIDIA_REQUIRE_CUDA"] == "cuda>=11.0"
+
+
+def labelled(folder, version, *libraries, requires=()):
+    files = {f"torch/lib/{name}": elf() for name in ("libtorch_cuda.so", *libraries)}
+    make_wheel(folder, "torch", version, files, requires=requires, tag=NEW)
+    return f"indexes: {{torch: '{folder.as_uri()}'}} | packages: [torch=={version}]"
+
+
+@pytest.mark.parametrize(
+    ("version", "cuda", "cudnn", "gpus"),
+    [
+        ("2.0.1+cu118", "11.8", "8", ("sm_37", "sm_90")),
+        ("2.1.2+cu121", "12.1", "8", ("sm_50", "sm_90")),
+        ("2.6.0+cu126", "12.6", "9", ("sm_50", "sm_90")),
+    ],
+)
+def test_a_later_torch_whose_files_have_cuda_gets_no_second(solve, tmp_path, version, cuda, cudnn, gpus):
+    stack = solve(labelled(tmp_path / "own", version, "libcudart-d0da41ae.so.1", f"libcudnn.so.{cudnn}"))
+    assert (stack.cuda, stack.cudnn, stack.bundled_by) == (cuda, cudnn, "torch")
+    assert (stack.gpus[0], stack.gpus[-1]) == gpus
+    assert sorted(stack.packages) == ["numpy", "setuptools", "torch"]
+
+
+def test_the_first_labelled_torch_without_cuda_in_its_files_is_offered(solve, refuse, tmp_path):
+    older = labelled(tmp_path / "own", "2.1.0+cu121", "libcudart-9335f6a2.so.12")
+    newer = labelled(tmp_path / "own", "2.1.2+cu121", requires=["nvidia-cudnn-cu12==8.9.2.26"])
+    message = refuse(f"libraries: [cublas] | {older}")
+    assert "torch 2.1.0+cu121 has its own CUDA 12.1 inside it, and shares none" in message
+    assert offers(message) == ["torch==2.1.2+cu121"]
+    stack = solve(f"libraries: [cublas] | {newer}")
+    assert (stack.cuda, stack.cudnn, stack.bundled_by) == ("12.1.1", "8.9.2.26", "")
 
 
 @pytest.mark.parametrize(("has_it", "cuda"), [(True, "11.3"), (False, "10.2")])

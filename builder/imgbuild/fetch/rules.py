@@ -59,8 +59,8 @@ _BUNDLING_RELEASES = (
     ("==1.11.*", "10.2", code(_TO_VOLTA), "11.3 11.5"),
     ("==1.12.*", "10.2", code(_TO_VOLTA), "11.3 11.6"),
 )
-BUNDLED_CODE = code(f"{_TO_VOLTA} 75 80 86")
-"""What the other builds of torch 1 have, as far as their CUDA knows it (pytorch/builder, manywheel)."""
+BUNDLED_CODE = code(f"{_TO_VOLTA} {_TO_BLACKWELL}")
+"""What the labelled builds with CUDA inside have, as far as their CUDA knows it (pytorch/builder, manywheel)."""
 # Each installs cv2. contrib has all of the plain build's functions, and headless needs no X11.
 _OPENCV_BEST_FIRST = (
     "opencv-contrib-python-headless",
@@ -391,10 +391,10 @@ def substitutes_among(names: Collection[str]) -> list[Substitute]:
 
 
 def bundled_cuda(torch: Version) -> Version | None:
-    """Return the CUDA minor release inside a wheel of torch 1. A label such as +cu113 names it."""
+    """Return the CUDA minor release that a wheel of torch may have inside it. A label like +cu113 names it."""
     if torch.local:
         label = re.fullmatch(r"cu(\d+)(\d)", torch.local)
-        minor = ".".join(label.groups()) if label and torch.major < 2 else ""
+        minor = ".".join(label.groups()) if label else ""
     else:
         minor = next((cuda for versions, cuda, *_ in _BUNDLING_RELEASES if admits(versions, torch)), "")
     return Version(minor) if minor in MINORS else None

@@ -104,9 +104,11 @@ def _needs_of_sources(
     """Rule out a CUDA that a source cannot be compiled for, and add what it requires on this one."""
     for candidate in problem.resolver.sources_in(found):
         name = candidate.source.name
-        if candidate.needs_nvcc and pairing.major < 12:
+        if candidate.needs_nvcc and not pairing.has_nvcc:
             heading = f"{name} has kernels to compile, and there is no nvcc for CUDA {pairing.major}"
             text = "NVIDIA's wheels and conda-forge have nvcc only from CUDA 12 on."
+            if pairing.major >= 12:
+                heading, text = f"{heading} inside torch", "nvcc needs the headers in NVIDIA's wheels."
             yield Adjustment([], Failure(text, frozenset([name]), heading, is_about_stack=True))
         own = candidate.requirements_on(pairing.major)
         if missing := [line for line in own if line not in request.requirements]:

@@ -1,6 +1,6 @@
-"""Stacks whose one CUDA is the copy inside torch 1, and which so have none of NVIDIA's wheels.
+"""Stacks whose one CUDA is the copy inside torch, and which so have none of NVIDIA's wheels.
 
-Such a stack serves few GPUs and few other packages. It is taken only where the packages ask for that torch by
+Such a stack serves few other packages. It is taken only where the packages ask for that torch by
 themselves, or `cuda` does, and never as the way out of a conflict about CUDA.
 """
 
@@ -15,49 +15,78 @@ from imgbuild.check.conventions import cuda_in_name
 from imgbuild.check.gpus import can_target, gpu_number, runs_on
 from imgbuild.check.nvidia import driver_floor, driver_suffices
 from imgbuild.fetch.evidence import Contents, build_of
+from imgbuild.fetch.listing import IndexFile
 from imgbuild.fetch.rules import BUNDLED_CODE, PROJECTS, bundled_cuda, bundled_cudnn
 from imgbuild.solve.problem import Adjustment, Mismatch, Pairing, Problem
 from imgbuild.solve.target import minor_of, starts_with
 from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable
 
+_NVIDIAS_WHEELS_FROM = Version("2.2")
+"""For a wheel that cannot be read. From then on PyTorch's own index has builds that take NVIDIA's wheels."""
+
 
 class Bundle(NamedTuple):
     torch: Version
     cuda: Version
+    cudnn: Version
 
     @classmethod
-    def of(cls, torch: Version | None) -> "Bundle | None":
-        return cls(torch, cuda) if torch and (cuda := bundled_cuda(torch)) else None
+    def of(cls, problem: Problem, torch: Version | None) -> "Bundle | None":
+        """Tell by the tables for the default build, and by its files for a labelled one."""
+        if not (torch and (cuda := bundled_cuda(torch))):
+            return None
+        files = _libraries_in(problem, torch) if torch.local else set()
+        has_runtime = any(name.startswith("libcudart") for name in files)
+        if not (has_runtime if files else torch < _NVIDIAS_WHEELS_FROM):
+            return None
+        cudnns = (it[1] for name in files if (it := re.fullmatch(r"libcudnn\.so\.(\d+)", name)))
+        return cls(torch, cuda, max([bundled_cudnn(cuda), *map(Version, cudnns)]))
 
     @property
     def pairing(self) -> Pairing:
         return Pairing((self.cuda,), (), is_bundled=True)
 
+    @property
+    def code(self) -> tuple[str, ...]:
+        return tuple(it for it in BUNDLED_CODE if can_target(str(self.cuda), gpu_number(it)))
+
     def __str__(self) -> str:
         return f"torch {self.torch} has its own CUDA {self.cuda} inside it"
 
 
-def admitted_bundles(problem: Problem) -> list[Bundle]:
-    """List those that the spec's range of torch admits, oldest first."""
+def _libraries_in(problem: Problem, torch: Version) -> set[str]:
+    """Name the libraries in the target's wheel, or else in that of another Python."""
+    if path := problem.local.get("torch"):
+        files = [IndexFile(path.name, path.as_uri())]
+    elif best := problem.index.best_file("torch", torch, problem.target):
+        files = [best]
+    else:
+        ending = f"{problem.target.machine}.whl"
+        files = [it for it in problem.index.wheels("torch", torch) if it.filename.endswith(ending)]
+    return problem.reader.read([("torch", files[-1])])[0].own_files if files else set()
+
+
+def _admitted(problem: Problem) -> list[Version]:
+    """List the releases that the spec's range of torch admits, oldest first."""
     local = problem.local.get("torch")
-    versions = [Version(local.name.split("-")[1])] if local else problem.wanted_versions("torch")
-    return list(filter(None, map(Bundle.of, versions)))
+    return [Version(local.name.split("-")[1])] if local else problem.wanted_versions("torch")
 
 
 def find_bundle(problem: Problem) -> Bundle | None:
     """Return the one in what uv would choose by itself. Raises Unsolvable if that is nothing."""
     index, request, typed = problem.index, problem.request(), problem.spec.cuda
-    usable = [
-        it
-        for it in admitted_bundles(problem)
-        if "torch" in problem.local or index.best_file("torch", it.torch, problem.target)
-    ]
-    if not usable:
+    possible = {
+        torch: cuda
+        for torch in _admitted(problem)
+        if (cuda := bundled_cuda(torch))
+        if "torch" in problem.local or index.best_file("torch", torch, problem.target)
+    }
+    if not possible:
         return None
-    named = [it for it in usable if typed and starts_with(it.cuda, str(minor_of(typed)))]
+    named = [torch for torch, cuda in possible.items() if typed and starts_with(cuda, str(minor_of(typed)))]
     if named and lacks_wheels(typed):
-        request = request.constrained(f"torch<={named[-1].torch.public}")
-    return Bundle.of(problem.resolve(request).versions.get("torch"))
+        request = request.constrained(f"torch<={named[-1].public}")
+    return Bundle.of(problem, problem.resolve(request).versions.get("torch"))
 
 
 def bundle_at_issue(problem: Problem) -> Bundle | None:
@@ -65,9 +94,8 @@ def bundle_at_issue(problem: Problem) -> Bundle | None:
     with suppress(Unsolvable):
         if found := find_bundle(problem):
             return found
-    admitted = admitted_bundles(problem)
-    is_all = "torch" in problem.local or len(admitted) == len(problem.wanted_versions("torch"))
-    return admitted[-1] if admitted and is_all else None
+    admitted = _admitted(problem)
+    return Bundle.of(problem, admitted[-1]) if admitted and all(map(bundled_cuda, admitted)) else None
 
 
 def lacks_wheels(cuda: str | None) -> bool:
@@ -77,10 +105,10 @@ def lacks_wheels(cuda: str | None) -> bool:
 
 def bundle_mismatches(problem: Problem, bundle: Bundle) -> Iterator[Mismatch]:
     """Say which of the spec's keys it cannot meet. Each text follows the bundle's own."""
-    spec, cuda, cudnn = problem.spec, bundle.cuda, bundled_cudnn(bundle.cuda)
+    spec, cuda, cudnn = problem.spec, bundle.cuda, bundle.cudnn
     if spec.cuda and not starts_with(cuda, str(minor_of(spec.cuda))):
         yield Mismatch("cuda", f"cannot use CUDA {spec.cuda}")
-    code = next((it.code for it in problem.rules("torch", bundle.torch) if it.code), BUNDLED_CODE)
+    code = next((it.code for it in problem.rules("torch", bundle.torch) if it.code), bundle.code)
     for gpu, title in problem.gpus.items():
         if not runs_on(code, gpu):
             yield Mismatch("gpus", f"has no code for {title}")
@@ -92,7 +120,7 @@ def bundle_mismatches(problem: Problem, bundle: Bundle) -> Iterator[Mismatch]:
     if spec.driver and not driver_suffices(spec.driver, driver_floor(str(cuda))):
         yield Mismatch("driver", f"needs driver {driver_floor(str(cuda))} or newer")
     if spec.flavor == "devel":
-        yield Mismatch("flavor", "has no nvcc for it, nor have NVIDIA's wheels or conda-forge")
+        yield Mismatch("flavor", "has no nvcc or headers to go with it")
     if spec.libraries:
         yield Mismatch("libraries", "shares none of its libraries with other programs")
 
@@ -102,12 +130,12 @@ def bundle_faults(
 ) -> Iterator[Adjustment]:
     """Refuse a torch whose own CUDA is not the stack's, which the rules tell only of the default builds."""
     torch = found.versions.get("torch")
-    bundle = Bundle.of(torch)
+    bundle = Bundle.of(problem, torch)
     if bundle and bundle.pairing != pairing:
         text = f"{bundle}, and the stack has CUDA {pairing.minors[0]}."
         yield Adjustment([], Failure(text, frozenset(["torch"]), is_about_stack=True))
     elif pairing.is_bundled and not bundle:
-        text = f"CUDA {pairing.minors[0]} comes only inside a release of torch 1."
+        text = f"CUDA {pairing.minors[0]} was to come from inside torch."
         options = [request.constrained(f"torch<{torch.public}")] if torch and torch.major >= 2 else []
         yield Adjustment(options, Failure(text, frozenset(["torch"]), is_about_stack=True))
 
@@ -138,7 +166,7 @@ def other_build(problem: Problem, bundle: Bundle) -> list[str]:
     minors = (Version(it) for rule in project.matching(bundle.torch) for it in rule.other_builds.split())
     for cuda in (it for it in minors if problem.spec.cuda or it.major >= 11):
         digits = f"{cuda.major}{cuda.minor}"
-        other = Bundle(Version(f"{bundle.torch}+cu{digits}"), cuda)
+        other = Bundle(Version(f"{bundle.torch}+cu{digits}"), cuda, bundled_cudnn(cuda))
         if not any(bundle_mismatches(problem, other)):
             pairs = ", ".join(f"{name}: {project.index.format(cuda=digits)}" for name in names)
             return [
@@ -160,7 +188,7 @@ def _python_line(problem: Problem, bundle: Bundle) -> list[str]:
 
 def bundle_notices(problem: Problem, found: Resolution) -> Iterator[str]:
     """Tell somebody who has not named a GPU that most of today's will not do."""
-    bundle = Bundle.of(found.versions.get("torch"))
+    bundle = Bundle.of(problem, found.versions.get("torch"))
     if bundle and bundle.cuda.major < 11 and not problem.spec.gpus:
         text = (
             f"{bundle}, so the image does not run on an A100, an RTX 3090 or any later GPU. "

@@ -153,7 +153,7 @@ class Planner:
             )
         if candidate.needs_stack and not against:
             _not_described(candidate)
-        has_nvcc = against is not None and against.solution.pairing.major >= 12
+        has_nvcc = against is not None and against.solution.pairing.has_nvcc
         takes_nvcc = candidate.uses_nvcc if has_nvcc else candidate.needs_nvcc
         compiler = "cuda" if takes_nvcc else "c" if candidate.compiles else "none"
         packages = against.stack.packages if against else {}

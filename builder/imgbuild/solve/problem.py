@@ -80,6 +80,11 @@ class Pairing:
         return self.minors[0].major
 
     @property
+    def has_nvcc(self) -> bool:
+        """NVIDIA's wheels and conda-forge have it from CUDA 12 on, and it needs the wheels' headers."""
+        return self.major >= 12 and not self.is_bundled
+
+    @property
     def cudnn_wheel(self) -> str:
         return CUDNN.wheel_for(self.major)
 

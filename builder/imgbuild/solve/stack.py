@@ -11,7 +11,7 @@ from imgbuild.check.gpus import ARCHITECTURES, cudnn_code, runs_on, toolkit_code
 from imgbuild.check.nvidia import MINORS, driver_floor, family_wheels
 from imgbuild.errors import Refused
 from imgbuild.fetch.claims import with_claimed_gpus
-from imgbuild.fetch.rules import BUNDLED_CODE, PROJECTS, bundled_cudnn, is_framework
+from imgbuild.fetch.rules import PROJECTS, is_framework
 from imgbuild.host import progress
 from imgbuild.lock import ROLES, CondaPackage, LockedFile, Source, Stack, Wheel, with_nested
 from imgbuild.solve.archives import Buildable
@@ -50,9 +50,9 @@ def make_stack(problem: Problem, solution: Solution, planner: Planner) -> Stack:
     rules = [rule for name, version in versions.items() for rule in problem.rules(name, version)]
     code = [toolkit_code(str(minor)), *(rule.code for rule in rules if rule.code)]
     code += [cudnn_code(solution.cudnn.release)] if solution.cudnn else []
-    bundle = Bundle.of(versions["torch"]) if solution.pairing.is_bundled else None
-    code += [BUNDLED_CODE] if bundle else []
-    cudnn = bundled_cudnn(minor) if bundle else solution.cudnn
+    bundle = Bundle.of(problem, versions["torch"]) if solution.pairing.is_bundled else None
+    code += [bundle.code] if bundle else []
+    cudnn = bundle.cudnn if bundle else solution.cudnn
     gpus = tuple(row.name for row in ARCHITECTURES if all(runs_on(each, row.name) for each in code))
     newest_ptx = max([minor, *(Version(rule.built) for rule in rules if rule.built)])
     own_python = base.python == problem.target.python
@@ -88,7 +88,7 @@ def _with_code(
 
 def _nvcc_users(problem: Problem, solution: Solution) -> list[str]:
     users = nvcc_users(problem.contents(solution.resolution))
-    if users and solution.pairing.major < 12:
+    if users and not solution.pairing.has_nvcc:
         lack = f"neither NVIDIA's wheels nor conda-forge have for CUDA {solution.pairing.major}"
         progress.warn(f"{users[0]} compiles with nvcc, which {lack}")
         return []

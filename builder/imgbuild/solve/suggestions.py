@@ -220,11 +220,12 @@ class _Trials:
             yield from self._offer(edits, self._try(edits))
 
     def around(self, bundle: Bundle) -> Iterator[Offer]:
-        """Suggest a torch 1 with the CUDA inside it, and the first torch that takes NVIDIA's wheels."""
+        """Suggest that torch with the CUDA inside it, and the first torch that takes NVIDIA's wheels."""
         problem = self._problem
         yield from self._on_its_python(bundle.torch, Edits(keys=_STACK))
-        later = (it for it in problem.versions("torch") if it > bundle.torch and not Bundle.of(it))
-        for torch in {it.release[:2]: it for it in later}.values():
+        later = (it for it in problem.versions("torch") if it > bundle.torch)
+        series = {it.release[:2]: it for it in later}
+        for torch in (it for it in series.values() if not Bundle.of(problem, it)):
             ranges = dict.fromkeys(problem.requirements, "") | {"torch": f"=={torch}"}
             if offers := list(self._on_its_python(torch, Edits(ranges, [f"torch=={torch}"], _STACK))):
                 yield from offers
