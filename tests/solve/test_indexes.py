@@ -124,6 +124,22 @@ def test_however_it_is_named_it_supplies_the_package_or_stops_the_lock_and_the_f
     assert not has_heard(tiny)
 
 
+@pytest.mark.parametrize(
+    ("way", "start", "remedy"),
+    [
+        ("extra-index-url", "r.txt:1: ", "If the default index has them all, remove it there"),
+        ("uv's index", "r.toml:5: ", "If the default index has them all, remove it there"),
+        ("indexes", "app.yaml:5: ", "remove this one there"),
+        ("pip's extra", "", "This index is in your pip or uv configuration"),
+    ],
+)
+def test_an_index_out_of_reach_is_named_with_its_line_and_no_package(private, naming, way, start, remedy):
+    private.intercept = FAULTS["hangs up"]
+    with pytest.raises(SurroundingsError, match=remedy) as caught:
+        ensure_lock(naming(*WAYS[way], private.url))
+    assert caught.value.message.startswith(f"{start}cannot fetch {private.url} (")
+
+
 def test_a_refused_connection_exits_3_also_where_uv_would_ask_every_index(
     tiny, naming, tmp_path, monkeypatch
 ):

@@ -1,10 +1,12 @@
 """Which indexes are asked for a package, and in what order: to solve, to download, and in a Dockerfile."""
 
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import cache, cached_property
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import httpx
 from packaging.utils import canonicalize_name
@@ -28,7 +30,7 @@ from imgbuild.fetch.settings import IndexSettings
 from imgbuild.fetch.user_config import is_public
 from imgbuild.host import progress
 from imgbuild.host.platforms import PLATFORMS
-from imgbuild.spec.model import MoreIndex, Route, Spec
+from imgbuild.spec.model import MoreIndex, Origin, Route, Spec
 
 
 def index_for(name: str, indexes: Mapping[str, str]) -> str | None:
@@ -171,7 +173,7 @@ class Listings:
 
     def files(self, name: str) -> list[IndexFile]:
         if (index := index_for(name, self._spec.indexes)) and not self._routed(name):
-            with http_client(self._settings) as client:
+            with self._asking(index) as client:
                 return read_only_index(index, name, client, self._settings)
         found, is_all = self.before_the_default(name)
         if not is_all and name not in self.default.pages:
@@ -221,7 +223,7 @@ class Listings:
 
         def is_private(index: MoreIndex) -> bool:
             if index.role in ("first", "extra") and not is_pytorchs(index.url):
-                with http_client(self._settings) as client:
+                with self._asking(index.url) as client:
                     return not (
                         forbids_what_it_lacks(index.url, client, self._settings)
                         and self._listed(index, "torch")
@@ -258,5 +260,45 @@ class Listings:
         return files_of(name, self._page(index, "" if index.role == "links" else name))
 
     def _read(self, index: MoreIndex, name: str) -> list[IndexFile]:
-        with http_client(self._settings) as client:
+        with self._asking(index.url) as client:
             return read_index(index, name, client, self._settings)
+
+    @contextmanager
+    def _asking(self, url: str) -> Iterator[httpx.Client]:
+        """Lend a client, and add to a failure where that index is named and how to do without it."""
+        try:
+            with http_client(self._settings) as client:
+                yield client
+        except SurroundingsError as error:
+            origin = _where_named(url, self._spec)
+            if origin is None:
+                way_out = "This index is in your pip or uv configuration, and every package is sought there."
+            elif is_pytorchs(url):
+                way_out = (
+                    "For the default index's torch, remove this index, and any +cuNNN from the versions."
+                )
+            elif any(it.url == url for it in self._specs):
+                way_out = (
+                    "Every package is sought on this index, so none can be locked without it. "
+                    "If the default index has them all, remove it there."
+                )
+            else:
+                way_out = "If the default index has the same packages, remove this one there."
+            raise SurroundingsError(error.cause, f"{error.remedy}\n{way_out}", origin=origin) from None
+
+
+def _where_named(url: str, spec: Spec) -> Origin | None:
+    """Find the line of a spec, or of a project's file, that has an index. None if it is the user's own."""
+    if url not in (
+        *spec.indexes.values(),
+        *(it.url for it in spec.more_indexes),
+        *(it.url for it in spec.routes),
+    ):
+        return None
+    parts = urlsplit(url)
+    for path in (spec.path, *spec.requirement_files, *(it.path for it in spec.ancestors)):
+        with suppress(OSError):
+            for number, line in enumerate(path.read_text("utf-8", "replace").split("\n"), 1):
+                if parts.netloc + parts.path.rstrip("/") in line.partition("#")[0]:
+                    return Origin(path, number)
+    return spec.origin("requirements")  # A variable may hold the address.

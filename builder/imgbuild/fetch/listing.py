@@ -113,23 +113,23 @@ def read_project(
 ) -> list[IndexFile]:
     """Return a project's files on an index, or none if the index says that it lacks the project.
 
-    Any other answer is an error, since the next index may have a stranger's package of that name.
+    Any other answer is an error, since the next index may have a stranger's package of that name. It names
+    the index, and not whichever project was asked for first.
     `is_the_only` is for a project that no other index would be asked for.
     """
     url, name = project_page(index, name), canonicalize_name(name)
     if url.startswith("file:"):
         return _read_folder(local_path(url))
     # An index in an object store, as PyTorch's is, answers 403 for a project that it lacks.
-    response = _get(url, client, settings, (403, 404, 410))
-    if response.status_code == 403 and not (
-        _is_open(index, client, settings) and (is_the_only or forbids_what_it_lacks(index, client, settings))
-    ):
-        raise _explained(
-            httpx.HTTPStatusError("", request=response.request, response=response), url, settings
-        )
+    response = _get(url, client, settings, (403, 404, 410), index)
+    if response.status_code == 403:
+        is_open = _is_open(index, client, settings)
+        if not (is_open and (is_the_only or forbids_what_it_lacks(index, client, settings))):
+            error = httpx.HTTPStatusError("", request=response.request, response=response)
+            raise _explained(error, url if is_open else index, settings)
     if response.is_error and canonicalize_name(response.url.path.rstrip("/").rpartition("/")[2]) == name:
         return []
-    return _files_in(response, url, name)
+    return _files_in(response, index, name)
 
 
 def read_only_index(index: str, name: str, client: httpx.Client, settings: IndexSettings) -> list[IndexFile]:
@@ -160,7 +160,7 @@ def forbids_what_it_lacks(index: str, client: httpx.Client, settings: IndexSetti
     if url not in settings.findings:
         is_anonymous = not url.startswith("file:") and not settings.login_for(url)
         settings.findings[url] = (
-            is_anonymous and _get(url, client, settings, _CLIENT_ERRORS).status_code == 403
+            is_anonymous and _get(url, client, settings, _CLIENT_ERRORS, index).status_code == 403
         )
     return settings.findings[url]
 
@@ -182,13 +182,13 @@ def _is_open(index: str, client: httpx.Client, settings: IndexSettings) -> bool:
 
 
 def _get(
-    url: str, client: httpx.Client, settings: IndexSettings, borne: Container[int] = ()
+    url: str, client: httpx.Client, settings: IndexSettings, borne: Container[int] = (), index: str = ""
 ) -> httpx.Response:
     def get() -> httpx.Response:
         response = client.get(url, headers={"Accept": _ACCEPT})
         return response if response.status_code in borne else response.raise_for_status()
 
-    return with_retries(get, url, settings)
+    return with_retries(get, index or url, settings)
 
 
 def _files_in(response: httpx.Response, url: str, name: str = "") -> list[IndexFile]:
