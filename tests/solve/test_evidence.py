@@ -80,18 +80,18 @@ def test_a_server_without_ranges_still_locks(tiny, solve, capsys):
     tiny.ranges = False
     ops(tiny, "1", "libcudart.so.12", name="ops-gpu", more={"ops/weights": os.urandom(9 << 20)})
     assert solve(CUDA + "packages: [ops-gpu]").packages["ops-gpu"] == "1"
-    assert "no rule for ops-gpu 1" in capsys.readouterr().err
+    assert "ops-gpu 1 does not tell its CUDA" in capsys.readouterr().err
 
 
-def test_a_gpu_package_whose_cuda_cannot_be_told_gets_a_notice(tiny, solve, capsys):
+def test_only_a_package_that_may_open_another_cuda_gets_a_notice(tiny, solve, capsys):
     gpu = "Classifier: Environment :: GPU :: NVIDIA CUDA\n"
-    ops(tiny, "1", name="silent", metadata=gpu)
-    ops(tiny, "1", "libcudart.so.12", name="telling", metadata=gpu)
-    ops(tiny, "1", name="plain")
-    solve(CUDA + "packages: [silent, telling, plain]")
-    notices = [line for line in capsys.readouterr().err.splitlines() if "no rule" in line]
-    assert len(notices) == 1
-    assert "silent 1" in notices[0]
+    opens = {"old": ["libcublas.so.11"], "any": ["libcublas.so.11", "libcublas.so.12"], "own": []}
+    for name, libraries in opens.items():
+        files = {f"{name}/cuda/_gpu.so": elf(opens=libraries)}
+        make_wheel(tiny.folder, name, "1", files, tag=LINUX, metadata=gpu)
+    solve(CUDA + "packages: [old, any, own]")
+    [notice] = [line for line in capsys.readouterr().err.splitlines() if "warning" in line]
+    assert "old 1 may open libcublas.so.11 when it is used, which CUDA 12.1 does not have" in notice
 
 
 def test_a_range_under_an_extra_guides_what_is_not_pinned(torch, solve, write):

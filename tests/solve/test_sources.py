@@ -51,7 +51,7 @@ def test_another_build_is_not_held_to_the_tables(tiny, write, tmp_path, capsys):
         build = make_wheel(feed.folder, "onnxruntime-gpu", "1.18.0", {"cuda12.py": ""}, tag=LINUX)
         text = f"cuda: 12.1 | cudnn: 8 | packages: [onnxruntime-gpu] | indexes: {{onnx*: '{feed.url}'}}"
         assert locked(write(text))["onnxruntime-gpu"].sha256 == sha256(build)
-    assert "checked in its binaries" in capsys.readouterr().err
+    assert "onnxruntime-gpu" not in capsys.readouterr().err
 
 
 def test_a_local_version_resolves_from_its_index(tiny, write, tmp_path):

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 from packaging.requirements import Requirement
 from packaging.version import Version
 
-from imgbuild.check.nvidia import is_from_the_toolkit, named_major
-from imgbuild.fetch.evidence import build_of, declared
-from imgbuild.fetch.rules import GPU_PARTS, PROJECTS, admits
+from imgbuild.check.nvidia import families_with, identify, named_major
+from imgbuild.fetch.evidence import declared
+from imgbuild.fetch.rules import PROJECTS, admits
 from imgbuild.host import progress
 from imgbuild.solve.causes import find_cause, needs
 from imgbuild.solve.edits import Edits
+from imgbuild.solve.needs import nvcc_users
 from imgbuild.solve.pairings import cudnn_mismatches
 from imgbuild.solve.pins import Upgrade, wheels_named
 from imgbuild.solve.problem import Problem
@@ -158,18 +159,35 @@ def _own_needs(problem: Problem, found: Resolution, name: str, newer: Version) -
 
 
 def unchecked_wheels(problem: Problem, solution: Solution) -> Iterator[str]:
-    """Report each GPU package for which no table, name, dependency or binary tells the CUDA."""
+    """Report each package that may need another CUDA than it gets.
+
+    A wheel whose binaries name none of NVIDIA's libraries suits any.
+    """
+    cuda = solution.pairing.minors[0]
     for name, contents in problem.contents(solution.resolution).items():
-        version = solution.versions[name]
-        needs = {it.name for extra, it in declared(contents, problem.target.markers) if not extra}
-        is_told = (
-            name in PROJECTS or name in GPU_PARTS or named_major(name) or any(map(is_from_the_toolkit, needs))
-        )
-        is_asked_for = name in problem.direct or "gpu" in name.split("-")
-        says_gpu = contents.is_for_gpus or ("gpu" in name.split("-") and not contents.requires)
-        is_shown = any(map(named_major, needs)) or build_of(name, version, contents).families
-        if says_gpu and is_asked_for and not (is_told or is_shown):
+        version, project, says_gpu = solution.versions[name], PROJECTS.get(name), "gpu" in name.split("-")
+        if project and project.framework and not project.knows(version):
             yield (
-                f"imgbuild has no rule for {name} {version}, and its wheel does not tell its CUDA. "
-                f"It gets CUDA {solution.pairing.minors[0]}; set `cuda` if its documents name another."
+                f"{name} {version} is newer than imgbuild's tables know (up to {project.newest}); "
+                "what it needs is checked in its binaries when the image is built"
             )
+        if project or named_major(name) or not (says_gpu or name in problem.direct):
+            continue
+        opened = sorted(
+            filter(identify, {it for each in contents.binaries for it in contents.outside(each.opens)})
+        )
+        if says_gpu and not (contents.requires or contents.libraries or contents.modules):
+            yield (
+                f"the wheel of {name} {version} does not tell its CUDA. "
+                f"It gets CUDA {cuda}; set `cuda` if its documents name another."
+            )
+        elif opened and not any(cuda.major in families_with(it) for it in opened):
+            yield (
+                f"{name} {version} may open {opened[0]} when it is used, which CUDA {cuda} does not have. "
+                "To use it on a GPU, set `cuda` to the one that its documents name."
+            )
+
+
+def lacking_nvcc(problem: Problem, solution: Solution) -> Iterator[str]:
+    if not solution.pairing.has_nvcc and (users := nvcc_users(problem.contents(solution.resolution))):
+        yield f"{users[0]} compiles with nvcc, and there is none for this CUDA {solution.pairing.minors[0]}"

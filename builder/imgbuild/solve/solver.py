@@ -25,7 +25,7 @@ from imgbuild.solve.archives import Buildable
 from imgbuild.solve.bundled import bundle_notices, lacks_wheels
 from imgbuild.solve.conda import CondaSolver
 from imgbuild.solve.edits import Edits
-from imgbuild.solve.held_back import HeldBack, far_behind, unchecked_wheels, why_held_back
+from imgbuild.solve.held_back import HeldBack, far_behind, lacking_nvcc, unchecked_wheels, why_held_back
 from imgbuild.solve.index import PackageIndex
 from imgbuild.solve.pairings import allowed_minors
 from imgbuild.solve.pins import Hints, Start, kept_pins
@@ -88,7 +88,7 @@ class Solver:
         spec, stacks = with_default_builds(self._spec), {}
         holds: list[HeldBack] = []
         notices: list[str] = []
-        for problem, solution, stack in self._platforms(spec, self._start, None, explain):
+        for problem, solution, stack, of_conda in self._platforms(spec, self._start, None, explain):
             platform = problem.target.platform
             stacks[platform] = stack
             _report_overridden_pins(spec, problem, stack)
@@ -98,7 +98,11 @@ class Solver:
                 )
             notices += [*far_behind(problem, solution), *unchecked_wheels(problem, solution)]
             notices += [*source_notices(problem, stack), *project_notices(spec, stack.python)]
-            notices += bundle_notices(problem, solution.resolution)
+            notices += [
+                *bundle_notices(problem, solution.resolution),
+                *lacking_nvcc(problem, solution),
+                *of_conda,
+            ]
             holds += why_held_back(replace(problem, spec=spec), solution, self._start.upgrade)
         lock = self._lock(self._spec, self._start, stacks)
         return Solved(lock, tuple(dict.fromkeys(holds)), tuple(dict.fromkeys(notices)))
@@ -111,7 +115,9 @@ class Solver:
             start = Start(previous, start.parent, follow_parent=False)
         try:
             solved = self._platforms(with_default_builds(spec), start, edits, explain=False)
-            return self._lock(spec, start, {problem.target.platform: stack for problem, _, stack in solved})
+            return self._lock(
+                spec, start, {problem.target.platform: stack for problem, _, stack, _ in solved}
+            )
         except Unsolvable as error:
             return error.failure
         except (Refused, BadInput) as error:  # Such as a library that another CUDA lacks.
@@ -127,7 +133,8 @@ class Solver:
 
     def _platforms(
         self, spec: Spec, start: Start, trial: Edits | None, explain: bool
-    ) -> Iterator[tuple[Problem, Solution, Stack]]:
+    ) -> Iterator[tuple[Problem, Solution, Stack, list[str]]]:
+        """Solve each in turn. The last of what is yielded are the notices about conda's packages."""
         (planner, placing), first = self._planning(spec), None
         for platform in spec.all_platforms:
             kept = kept_pins(start, platform)
@@ -162,11 +169,9 @@ class Solver:
             progress.doing("choosing the files")
             stack = conda.added_to(make_stack(problem, solution, planner))
             stack = with_listed_hashes(with_sources(stack, problem, solution, planner), problem)
-            for notice in () if trial else conda.notices:
-                progress.warn(notice)
             _check_removals(problem, stack.packages)
             first = first or stack
-            yield problem, solution, stack
+            yield problem, solution, stack, conda.notices
 
     def _search(self, placing: Placing, problem: Problem, explain: bool) -> tuple[Problem, Solution]:
         named = problem.packages

@@ -12,7 +12,6 @@ from imgbuild.check.nvidia import MINORS, driver_floor, family_wheels
 from imgbuild.errors import Refused
 from imgbuild.fetch.claims import with_claimed_gpus
 from imgbuild.fetch.rules import PROJECTS, is_framework
-from imgbuild.host import progress
 from imgbuild.lock import ROLES, CondaPackage, LockedFile, Source, Stack, Wheel, with_nested
 from imgbuild.solve.archives import Buildable
 from imgbuild.solve.bundled import Bundle
@@ -43,8 +42,6 @@ def make_stack(problem: Problem, solution: Solution, planner: Planner) -> Stack:
             wheel.name,
         ),
     )
-    if not problem.trial:
-        _say_what_is_unchecked(problem, wheels)
 
     versions = solution.versions
     rules = [rule for name, version in versions.items() for rule in problem.rules(name, version)]
@@ -56,7 +53,7 @@ def make_stack(problem: Problem, solution: Solution, planner: Planner) -> Stack:
     gpus = tuple(row.name for row in ARCHITECTURES if all(runs_on(each, row.name) for each in code))
     newest_ptx = max([minor, *(Version(rule.built) for rule in rules if rule.built)])
     own_python = base.python == problem.target.python
-    nvcc_for = _nvcc_users(problem, solution)
+    nvcc_for = nvcc_users(problem.contents(solution.resolution)) if solution.pairing.has_nvcc else []
     stack = Stack(
         cuda=str(solution.release.version),
         cudnn=str(cudnn) if cudnn else None,
@@ -84,15 +81,6 @@ def _with_code(
         return wheel.model_copy(update={"code": () if is_native else own})
 
     return tuple(map(noted, wheels))
-
-
-def _nvcc_users(problem: Problem, solution: Solution) -> list[str]:
-    users = nvcc_users(problem.contents(solution.resolution))
-    if users and not solution.pairing.has_nvcc:
-        lack = f"neither NVIDIA's wheels nor conda-forge have for CUDA {solution.pairing.major}"
-        progress.warn(f"{users[0]} compiles with nvcc, which {lack}")
-        return []
-    return users
 
 
 def _wheels(problem: Problem, solution: Solution, planner: Planner) -> list[Wheel]:
@@ -131,21 +119,6 @@ def _conda(
     except Refused as error:
         raise Refused(error.cause, error.remedy, origin=problem.spec.origin(key)) from None
     return packages
-
-
-def _say_what_is_unchecked(problem: Problem, wheels: Sequence[Wheel]) -> None:
-    relying = "what it needs is checked in its binaries when the image is built"
-    for wheel in wheels:
-        project, version = PROJECTS.get(wheel.name), Version(wheel.version)
-        if project is None or not project.framework:
-            continue
-        if not project.knows(version):
-            known = f"newer than imgbuild's tables know (up to {project.newest})"
-            progress.warn(f"{wheel.name} {version} is {known}; {relying}")
-        elif problem.is_other_build(wheel.name) or version.local:
-            progress.say(
-                f"{wheel.name} {version} may not be the build that imgbuild's tables describe; {relying}."
-            )
 
 
 def _child_constraints(problem: Problem, solution: Solution, wheels: Sequence[Wheel]) -> tuple[str, ...]:
