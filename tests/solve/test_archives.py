@@ -246,16 +246,15 @@ def test_all_that_cannot_be_had_is_listed_in_one_run(tiny, refuse):
     tiny.release("windows-only", "1.0", "2026-01-01", tag="py3-none-win_amd64")
     tiny.archive("broken", "1.0", "2026-07-01", files={"README": ""})
     tiny.archive("fine", "1.0", "2026-07-01")
-    message = refuse(
-        CUDA + f"packages: [app, misspelt, broken, fine, wheel==9, 'gone @ {tiny.root}/files/gone.zip']"
-    )
+    changed = f"changed @ {tiny.root}/files/broken-1.0.tar.gz#sha256={'0' * 64}"
+    message = refuse(CUDA + f"packages: [app, misspelt, broken, fine, wheel==9, '{changed}']")
     for part in (
         "5 packages cannot be had",
         "windows-only has no wheel for Python 3.11",
         "no index has a package named misspelt",
         "broken-1.0.tar.gz has no pyproject.toml or setup.py",
         "no index has wheel==9",
-        "gone.zip (the server answered 404",
+        "does not match the sha256 hash in the spec",
     ):
         assert part in message
     assert "fine" not in message

@@ -84,6 +84,24 @@ def test_an_unknown_ref_and_a_wrong_name(refuse, tmp_path):
     assert "holds tool, not other" in refuse(CUDA + f"packages: ['other @ git+{url}']")
 
 
+def test_places_out_of_reach_are_reported_before_anything_is_resolved(tiny, refuse, tmp_path, monkeypatch):
+    monkeypatch.setattr("imgbuild.solve.uv._run", lambda *_: pytest.fail("uv was asked"))
+    places = f"- git+{(tmp_path / 'gone').as_uri()} | - lost @ {tiny.root}/files/lost.zip"
+    message = refuse(CUDA + f"packages: | - misspelt | {places}", SurroundingsError)
+    assert "app.yaml:6: cannot fetch git+file:" in message
+    assert "lost.zip (the server answered 404" in message
+
+
+def test_a_wheel_at_a_url_is_fetched_once_whatever_is_tried(tiny, refuse):
+    wheel = make_wheel(tiny.folder / "elsewhere", "attn", requires=["lib==1"])
+    for version in ("1", "2"):
+        make_wheel(tiny.folder, "lib", version)
+    assert "resolves:\n  lib==1" in refuse(
+        CUDA + f"packages: [lib==2, '{tiny.root}/files/elsewhere/{wheel.name}']"
+    )
+    assert sum(wheel.name in path for path, _ in tiny.requests) == 1
+
+
 def test_a_wheel_and_an_archive_at_urls(tiny, write, empty_cache):
     wheel = make_wheel(tiny.folder / "elsewhere", "attn", "2.0+cu121")
     archive = make_archive(tiny.folder / "elsewhere", "tool", requires=["attn"])

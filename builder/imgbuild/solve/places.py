@@ -26,7 +26,7 @@ from imgbuild.solve.archives import AT_ONCE, Buildable, outline_of, stand_in_fie
 from imgbuild.solve.index import NO_HASH, Locked, PackageIndex, wheel_at
 from imgbuild.solve.planning import Against, Placed, Planner
 from imgbuild.solve.problem import Problem
-from imgbuild.solve.refusals import refusal
+from imgbuild.solve.refusals import refusal, together
 from imgbuild.solve.search import search_with_sources
 from imgbuild.solve.stack import make_stack
 from imgbuild.solve.uv import Unsolvable
@@ -39,16 +39,29 @@ class Placing:
 
     def __init__(self, planner: Planner, folder: Path) -> None:
         self._planner, self._folder = planner, folder
+        self._fetched: dict[Package, Buildable | Placed] = {}
         self._candidates: dict[Package, Buildable] = {}
         self.faults: dict[Package, ImgbuildError] = {}
 
+    def fetch(self, packages: Iterable[Package]) -> None:
+        """Fetch what is new. A place that is out of reach ends the solve before it has begun."""
+        named = list(dict.fromkeys(it for it in packages if it.address))
+        run_tasks(self._fetch, [it for it in named if it not in (*self._fetched, *self.faults)], AT_ONCE)
+        faults = [self.faults[it] for it in named if it not in self._fetched]
+        if any(isinstance(fault, SurroundingsError) for fault in faults):
+            raise together(faults)
+
     def placed(self, problem: Problem) -> Problem:
-        """Return the problem with no addresses. An entry that cannot be had moves to `faults`."""
+        """Return the problem with no addresses, once they are fetched. An entry that cannot be had moves to `faults`."""
         planner = self._planner
         planner.places = {name: Placed(wheel_at(name, it, "local"), it) for name, it in problem.local.items()}
         named = list(dict.fromkeys(it for it in problem.packages if it.address and it not in self.faults))
-        fetched = zip(named, run_tasks(self._fetch, named, AT_ONCE), strict=True)
-        sources = {package: candidate for package, candidate in fetched if candidate}
+        sources = {}
+        for package in named:
+            if isinstance(fetched := self._fetched[package], Placed):
+                planner.places[package.name] = fetched
+            else:
+                sources[package] = self._candidates.get(package, fetched)
         planner.resolver.placed |= {candidate.source.name for candidate in sources.values()}
 
         if waiting := self._settle_all(sources, None):
@@ -59,16 +72,14 @@ class Placing:
         self.faults = {it: fault for it, fault in self.faults.items() if it not in named} | in_order
         return self._with_wheels(problem)
 
-    def _fetch(self, package: Package) -> Buildable | None:
-        """Place a wheel, or return a source."""
+    def _fetch(self, package: Package) -> None:
         planner, address, kept = self._planner, package.address, self._planner.kept.files.values()
         assert address
         progress.doing(f"reading {address}")
+        is_wheel = address.kind == "url" and url_filename(address.location).endswith(".whl")
         with self._noting(package):
-            if address.kind != "url" or not url_filename(address.location).endswith(".whl"):
-                return self._candidates.get(package) or _placed_source(package, address, kept, planner.index)
-            planner.places[package.name] = _remote_wheel(package, address, kept, planner.index)
-        return None
+            read = _remote_wheel if is_wheel else _placed_source
+            self._fetched[package] = read(package, address, kept, planner.index)
 
     def _settle_all(
         self, sources: dict[Package, Buildable], against: Against | None

@@ -160,6 +160,7 @@ class Solver:
             _check_spec(problem)
             check_project_locks(spec, problem.target)
             _check_origins(problem)
+            placing.fetch(problem.packages)
             problem, solution, conda = self._conda.search(
                 problem, kept.conda, partial(self._search, placing), explain
             )
