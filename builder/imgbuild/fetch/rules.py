@@ -60,7 +60,7 @@ _BUNDLING_RELEASES = (
     ("==1.12.*", "10.2", code(_TO_VOLTA), "11.3 11.6"),
 )
 BUNDLED_CODE = code(f"{_TO_VOLTA} {_TO_BLACKWELL}")
-"""What the labelled builds with CUDA inside have, as far as their CUDA knows it (pytorch/builder, manywheel)."""
+"""What labelled builds with CUDA inside have, as far as their CUDA knows it (pytorch/builder)."""
 # Each installs cv2. contrib has all of the plain build's functions, and headless needs no X11.
 _OPENCV_BEST_FIRST = (
     "opencv-contrib-python-headless",
@@ -391,7 +391,7 @@ def substitutes_among(names: Collection[str]) -> list[Substitute]:
 
 
 def bundled_cuda(torch: Version) -> Version | None:
-    """Return the CUDA minor release that a wheel of torch may have inside it. A label like +cu113 names it."""
+    """Return the CUDA minor release that may be inside a wheel of torch. A label like +cu113 names it."""
     if torch.local:
         label = re.fullmatch(r"cu(\d+)(\d)", torch.local)
         minor = ".".join(label.groups()) if label else ""

@@ -52,7 +52,7 @@ class Placing:
             raise together(faults)
 
     def placed(self, problem: Problem) -> Problem:
-        """Return the problem with no addresses, once they are fetched. An entry that cannot be had moves to `faults`."""
+        """Return the problem with no addresses, after `fetch`. What cannot be had moves to `faults`."""
         planner = self._planner
         planner.places = {name: Placed(wheel_at(name, it, "local"), it) for name, it in problem.local.items()}
         named = list(dict.fromkeys(it for it in problem.packages if it.address and it not in self.faults))
