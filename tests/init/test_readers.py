@@ -35,6 +35,28 @@ def test_each_kind_of_project(folder, files, keys):
     assert {key: own.get(key) for key in keys} == keys
 
 
+WRITING = {"setup.py": "open('kit/version.py', 'w').write('')\nsetup(name='a')", "kit/__init__.py": ""}
+SCM = '[project]\nname = "kit"\n[tool.setuptools_scm]\nversion_file = "kit/_version.py"'
+
+
+@pytest.mark.parametrize(
+    ("files", "copy"),
+    [
+        (WRITING | {"requirements.txt": "six"}, "/app/kit"),
+        (WRITING | {"cog.yaml": "build: {python_packages: [six]}"}, "/src/kit"),
+        (WRITING | {"Dockerfile": "FROM python\nCOPY . /w/\nRUN cd /w && python setup.py develop"}, "/w/kit"),
+        ({"setup.py": "setup(name='kit', ext_modules=found)", "kit/__init__.py": ""}, "/app/kit"),
+        ({"pyproject.toml": SCM, "kit/__init__.py": ""}, "/app/kit"),
+        ({"pyproject.toml": SCM, "src/kit/__init__.py": ""}, None),
+    ],
+)
+def test_a_copy_that_hides_the_installed_package_gets_its_built_files(folder, files, copy):
+    keys = read_project(write_tree(folder, files)).found.keys
+    steps = [f"cp -RT /opt/venv/lib/python/site-packages/kit {copy}"] if copy else []
+    assert ".." in keys["packages"]
+    assert keys.get("run", []) == steps
+
+
 CONDA = "dependencies: [{pip: [six]}]\n"
 LOGIN = f"https://me:{WORD}@host.example"
 

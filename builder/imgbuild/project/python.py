@@ -1,15 +1,18 @@
 """What a project's own packaging and code say about its image: its name, its Python, and how it gets in."""
 
 import configparser
+import posixpath
 import re
+import shlex
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
+from pathlib import Path
 
 from imgbuild.fetch.setup_script import SetupScript
 from imgbuild.host import process
-from imgbuild.project.findings import Findings, blaming
+from imgbuild.project.findings import Findings, blaming, from_images
 from imgbuild.solve.search import PYTHONS
 from imgbuild.spec.projects.hosts import MINORS, USUAL_PYTHON, pythons_in
 from imgbuild.spec.projects.needs import Offer
@@ -18,6 +21,10 @@ from imgbuild.spec.text import parse_toml
 
 _YEAR = timedelta(days=365)
 _NOT_THE_PROGRAM = re.compile(r"(^|/)(docs?|tests?|examples?|benchmarks?|third.?party|v?env)/")
+_SITE = "/opt/venv/lib/python/site-packages"
+_COMPILES = re.compile(r"ext[-_]modules|\b(scikit_build_core|skbuild|mesonpy|maturin)\b")
+_WRITES_IN_SETUP = re.compile(r"""open\(.*["']w[bt+]?["']|\.write_text\(|["']version_file["']|\bwrite_to\b""")
+_WRITES_IN_SETTINGS = re.compile(r"(?m)^\s*([\w.]+\.)?(version[-_]file|write_to)\s*=")
 
 
 @dataclass(frozen=True)
@@ -32,22 +39,26 @@ class Packaging:
     lists_in: str
     """The file that has its dependencies. It is setup.py if only a build can tell them."""
     has_commands: bool
-    compiles: bool
+    generates: bool
+    """Whether its build makes files that its code may import, such as an extension or version.py."""
+    settings: str
+    """The text of setup.py and pyproject.toml."""
 
 
 def read_packaging(found: Findings) -> Packaging:
     def text(name: str) -> str:
         return found.text_of(name) if (found.folder / name).is_file() else ""
 
+    toml = text("pyproject.toml")
     with blaming("pyproject.toml"):
-        pyproject = parse_toml(text("pyproject.toml"))
+        pyproject = parse_toml(toml)
         offer = describe(found.folder / "pyproject.toml") if pyproject else Offer()
     project, poetry = pyproject.get("project", {}), pyproject.get("tool", {}).get("poetry", {})
     config = configparser.ConfigParser(interpolation=None, strict=False)
     with suppress(configparser.Error):  # It may be there only for a linter.
         config.read_string(text("setup.cfg"))
     setup = text("setup.py")
-    script = SetupScript(setup.encode())
+    script, settings = SetupScript(setup.encode()), f"{setup}\n{toml}"
 
     def stated(key: str, section: str = "metadata") -> str:
         value = config.get(section, key, fallback="") or script.argument(key, "")
@@ -69,7 +80,10 @@ def read_packaging(found: Findings) -> Packaging:
         extras=(*offer.extras, *offer.groups, *(in_setup if lists_in == "setup.cfg" else ())),
         lists_in=lists_in,
         has_commands=has_scripts or config.has_section("options.entry_points") or "console_scripts" in setup,
-        compiles="ext_modules" in setup,
+        generates=bool(
+            _COMPILES.search(settings) or _WRITES_IN_SETUP.search(setup) or _WRITES_IN_SETTINGS.search(toml)
+        ),
+        settings=settings,
     )
 
 
@@ -134,9 +148,9 @@ def imported_modules(found: Findings) -> Counter[str]:
 
 
 def add_code(found: Findings, packaging: Packaging, *, copies: bool, installs: bool) -> None:
-    """Copy the project. It is also installed if it has commands or compiles, which copying cannot give."""
+    """Copy the project. It is also installed for its commands and built files, which a copy lacks."""
     keys, folder = found.keys, found.folder
-    if installs and (packaging.has_commands or packaging.compiles) and not found.installs_itself:
+    if installs and (packaging.has_commands or packaging.generates) and not found.installs_itself:
         found.add("packages", "..")
     if copies:
         found.set("copy", "..", keys.setdefault("workdir", "/app"))
@@ -148,3 +162,28 @@ def add_code(found: Findings, packaging: Packaging, *, copies: bool, installs: b
     if isinstance(home, str) and module and not found.installs_itself:
         keys.setdefault("env", {}).setdefault("PYTHONPATH", f"{home.rstrip('/')}/{source}".rstrip("/") or "/")
         found.add("imports", module)
+    if packaging.generates and found.installs_itself:
+        _add_built_files(found, folder / source / module if module else _built_package(folder, packaging))
+
+
+def _built_package(folder: Path, packaging: Packaging) -> Path | None:
+    """Find a package that is not named for its project, by a version file or an extension that it gets."""
+    for package in sorted(it.parent for it in folder.glob("*/__init__.py")):
+        version = rf"""["']{re.escape(package.name)}["', /]+_*version_*\.py"""
+        extension = rf"""Extension\(\s*(name *= *)?["']{re.escape(package.name)}\."""
+        if re.search(f"{version}|{extension}", packaging.settings):
+            return package
+    return None
+
+
+def _add_built_files(found: Findings, package: Path | None) -> None:
+    """Give a copy that hides the installed package what `pip install -e` would leave in it."""
+    keys = found.keys
+    if not package or (package.parent != found.folder and "PYTHONPATH" not in keys.get("env", {})):
+        return
+    path = from_images(package.relative_to(found.folder).as_posix())
+    for source, target in keys.get("copy", {}).items():
+        if f"{path}/".startswith(f"{source}/"):
+            copy = posixpath.normpath(posixpath.join(target, posixpath.relpath(path, source)))
+            step = shlex.join(["cp", "-RT", f"{_SITE}/{package.name}", copy])
+            keys["run"] = [step, *keys.get("run", ())]
