@@ -7,7 +7,7 @@ matter are downloaded.
 
 import re
 import threading
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from datetime import date
@@ -34,7 +34,7 @@ from imgbuild.host.tasks import run_tasks
 from imgbuild.lock import Source
 from imgbuild.solve.index import NO_HASH, PackageIndex
 from imgbuild.solve.target import Target
-from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable, resolve
+from imgbuild.solve.uv import Failure, Request, Resolution, Unsolvable, reachable, resolve
 from imgbuild.spec.model import Address
 
 _MOST_READ = 8
@@ -254,7 +254,7 @@ class Resolver:
             return self._resolve(request, [], target)
         while True:
             with self._turn:
-                names = self._with_implied(request.archives) - request.local.keys()
+                names = reachable(request.archives, self._implied) - request.local.keys()
                 folders = [self._stand_ins(name, request, target) for name in sorted(names)]
                 known = {(name, version) for name in names for version in self._read.get(name, ())}
             found = self._resolve(request, folders, target)
@@ -358,14 +358,6 @@ class Resolver:
                 return
             alone = Request((f"{name}=={version}",), overrides=request.overrides, archives=frozenset([name]))
             self._implied.setdefault(name, set()).update(self.widened(alone, target)[0].archives)
-
-    def _with_implied(self, names: Iterable[str]) -> set[str]:
-        found, waiting = set(), list(names)
-        while waiting:
-            if (name := waiting.pop()) not in found:
-                found.add(name)
-                waiting += self._implied.get(name, ())
-        return found
 
     def _stand_ins(self, name: str, request: Request, target: Target) -> Path:
         """Return a folder with a stand-in for each release. It never changes, since uv caches by path."""

@@ -5,6 +5,7 @@ libraries at their wheels' versions. uv sees each conda package as a wheel that 
 """
 
 import hashlib
+from bisect import bisect_left
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -43,7 +44,7 @@ from imgbuild.solve.problem import Problem
 from imgbuild.solve.search import Solution
 from imgbuild.solve.system import locked_package, virtual_packages
 from imgbuild.solve.target import minor_of
-from imgbuild.solve.uv import Unsolvable
+from imgbuild.solve.uv import Unsolvable, reachable
 from imgbuild.spec.conda import conda_name, match_spec
 from imgbuild.spec.model import Package
 
@@ -164,7 +165,8 @@ class _Solve:
         needy = [name for name, build in first.builds.items() if is_for_the_gpu(build)]
         self._look_up(needy)
         others = [it for it in minors if it != now and all(self._gpu_builds(name, it) for name in needy)]
-        others.sort(key=lambda it: (it.major != now.major, abs(minors.index(it) - minors.index(now))))
+        place = bisect_left(minors, now)  # The CUDA inside an old torch is not among them.
+        others.sort(key=lambda it: (it.major != now.major, abs(minors.index(it) - place)))
         for minor in others[:_MOST_OTHER_CUDAS] if needy else ():
             problem = self._with(first, None)
             with suppress(Refused, Unsolvable):
@@ -405,11 +407,7 @@ class _Solve:
 
 
 def _with_parts(names: Iterable[str], builds: Mapping[str, Json]) -> set[str]:
-    found, waiting = set(), list(names)
-    while waiting:
-        found.add(name := waiting.pop())
-        waiting += [it for it in builds[name]["parts"] if it in builds and it not in found]
-    return found
+    return reachable(names, {name: builds.keys() & build["parts"] for name, build in builds.items()})
 
 
 def _version(text: str | None) -> str:

@@ -64,7 +64,7 @@ def unmet_needs(
     """Propose what meets each need. The certain go first, lest a failure be met once for each guess."""
     wheels = [_Wheel(problem, name, found.versions[name], contents[name]) for name in contents]
     for wheel in wheels:
-        if labelled_torch(wheel.label()) and "torch" not in found.versions:
+        if labelled_torch(wheel.version) and "torch" not in found.versions:
             yield Adjustment([request.requiring("torch")])
         if unmet := next(wheel.certain(pairing, found), None):
             yield _meeting(wheel, unmet, pairing, request, found)
@@ -86,7 +86,7 @@ def _meeting(
     # A newer release is not worth going against what guided the first answer.
     if unmet.likely and (not problem.raising or wheel.pin in problem.tolerated):
         options.append(request.tolerating(wheel.pin))
-    text = f"{name} {wheel.label()} {unmet.text}."
+    text = f"{name} {wheel.version} {unmet.text}."
     return Adjustment(options, Failure(text, frozenset([name, other]), is_about_stack=unmet.is_about_stack))
 
 
@@ -124,11 +124,6 @@ class _Wheel(NamedTuple):
     version: Version
     contents: Contents
 
-    def label(self) -> Version:
-        """Return the version in the file's name, whose local part the metadata may lack."""
-        local = self.problem.local.get(self.name)
-        return Version(local.name.split("-")[1]) if local else self.version
-
     @property
     def pin(self) -> str:
         return f"{self.name}=={self.version.public}"
@@ -160,7 +155,7 @@ class _Wheel(NamedTuple):
                 yield from self._dated(version)
 
     def _cuda(self, pairing: Pairing) -> Iterator[_Unmet]:
-        build = _build_without_rules(self.problem, self.name, self.label(), self.contents)
+        build = _build_without_rules(self.problem, self.name, self.version, self.contents)
         if build.families and pairing.major not in build.families:
             text = f"{build.why}, and the stack has CUDA {pairing.major}"
             yield _Unmet(text, min(build.families) > pairing.major)
@@ -196,7 +191,7 @@ class _Wheel(NamedTuple):
             yield _Unmet(text, too_new, framework + ranges[extra], likely=True)
 
     def _labelled(self, torch: Version) -> Iterator[_Unmet]:
-        problem, label = self.problem, self.label()
+        problem, label = self.problem, self.version
         if (built := labelled_torch(label)) and not admits(f"=={built}.*", torch):
             text = f"is labelled for torch {built}, and the stack has {torch}"
             yield _Unmet(text, Version(built) > torch, f"torch=={built}.*")

@@ -102,8 +102,9 @@ class Planner:
             return replace(candidate, metadata=known)
 
         is_early = needs_stack and not against
-        ways = [self._ask_lightly] if needs_stack or candidate.compiles else []
-        ways = [*ways, self._ask_fully] if not is_early else [] if outline.follows_stack else ways
+        is_light_enough = not outline.follows_stack if is_early else needs_stack or candidate.compiles
+        ways = [self._ask_lightly] if is_light_enough else []
+        ways += [] if is_early else [self._ask_fully]
         for ask, is_last_try in product(ways, (False, True)):
             found = ask(candidate, against, is_last_try)
             candidate = replace(candidate, asked=tuple(dict.fromkeys([*candidate.asked, *found["requires"]])))

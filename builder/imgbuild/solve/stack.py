@@ -84,13 +84,11 @@ def _with_code(
 
 
 def _wheels(problem: Problem, solution: Solution, planner: Planner) -> list[Wheel]:
-    placeholders, versions = (
-        problem.placeholders(solution.resolution),
-        problem.real_versions(solution.resolution),
-    )
+    found = solution.resolution
+    placeholders, versions = problem.placeholders(found), problem.real_versions(found)
     if "pip" not in problem.requirements and "pip" not in problem.pins:
         versions.pop("pip", None)  # The image's venv has it.
-    wheels = planner.files(versions, solution.resolution, problem.target)[0]
+    wheels = planner.files(versions, found, problem.target)[0]
     wheels += [wheel_at(name, path, "placeholder") for name, path in placeholders.items()]
     return [wheel.model_copy(update={"role": _role(wheel.name, solution)}) for wheel in wheels]
 

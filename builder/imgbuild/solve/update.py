@@ -147,16 +147,9 @@ def _check_names(specs: Sequence[Spec], upgrade: Upgrade) -> None:
             )
     locks = [existing_lock(spec) for spec in specs] if upgrade.packages else []
     known = {*WORDS, *(package.name for spec in specs for package in spec.packages)}
-    known |= {
-        name for lock in filter(None, locks) for stack in lock.platforms.values() for name in stack.packages
-    }
-    stacks = (stack for lock in filter(None, locks) for stack in lock.platforms.values())
-    known |= {
-        canonicalize_name(name)
-        for stack in stacks
-        for package in stack.conda_env
-        for name in (package.name, *dict(package.provides))
-    }
+    for stack in (stack for lock in filter(None, locks) for stack in lock.platforms.values()):
+        conda = (name for package in stack.conda_env for name in (package.name, *dict(package.provides)))
+        known |= {*stack.packages, *map(canonicalize_name, conda)}
     for word in upgrade.packages:
         if all(locks) and not wheels_named(word) & known:
             close = difflib.get_close_matches(word, known, n=1)

@@ -120,12 +120,17 @@ class Resolution:
 
     def roots(self, name: str) -> set[str]:
         """Return the package, and everything that needs it at any depth."""
-        found, queue = set(), [name]
-        while queue:
-            if (current := queue.pop()) not in found:
-                found.add(current)
-                queue += self.needed_by.get(current, ())
-        return found
+        return reachable([name], self.needed_by)
+
+
+def reachable(names: Iterable[str], edges: Mapping[str, Iterable[str]]) -> set[str]:
+    """Return these names, and all that the edges lead to from them."""
+    found, waiting = set(), list(names)
+    while waiting:
+        if (name := waiting.pop()) not in found:
+            found.add(name)
+            waiting += edges.get(name, ())
+    return found
 
 
 def removal(name: str) -> str:
@@ -262,6 +267,8 @@ def _run(
         direct = ",".join(filter(None, [environment.get("no_proxy"), "127.0.0.1"]))
         environment |= {"no_proxy": direct, "NO_PROXY": direct}
 
+    # An offer may have met a fault and gone on. That one explains no later failure.
+    known_failures = len(index.router.failures) if index.router else 0
     with scratch_dir() as folder:
         for name, lines in inputs.items():
             (folder / name).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
@@ -274,8 +281,8 @@ def _run(
     if result.status == 0:
         return answer, result.stderr
 
-    if index.router and index.router.failures:
-        raise index.router.failures[0]
+    if index.router and (failures := index.router.failures[known_failures:]):
+        raise failures[0]
     if match := re.search(r"([\w.]+)-\S+ is missing an upload date", result.stderr):
         undated = canonicalize_name(match[1])
         raise Refused(
