@@ -212,3 +212,9 @@ def test_a_python_before_3_8_is_told_what_resolves(refuse):
     assert offers(message) == ["python: 3.8"]
     message = refuse("python: 3.6 | cuda: 11.3 | libraries: [] | packages: [torch==1.11.0]", BadInput)
     assert "cuda: 10.2 and python: 3.10" in offers(message)
+
+
+def test_a_conda_package_for_a_later_cuda_is_refused(channels, refuse):
+    channels.add("cuda-version", "12.1", files={}, subdir="noarch")
+    channels.add("sim", depends=["cuda-version 12.1.*"])
+    assert "CUDA 10.2" in refuse(PYTHON + "packages: [torch==1.11.0] | conda: [sim]")
