@@ -22,7 +22,7 @@ from imgbuild.host.files import shipped, write_atomic
 from imgbuild.lock import Lock, Stack, existing_lock, write_lock
 from imgbuild.project.apt import map_apt
 from imgbuild.project.findings import Findings, blaming
-from imgbuild.project.python import imported_modules
+from imgbuild.project.python import SITE, imported_modules
 from imgbuild.project.reading import LOCKS, Project, read_project
 from imgbuild.solve.pins import Hints, Start
 from imgbuild.solve.target import minor_of, starts_with
@@ -110,7 +110,9 @@ class _Draft:
         for key in dict.fromkeys([*_ORDER, *keys]):
             if keys.get(key):
                 lines += [*([f"# {_COMMENTS[key]}"] if key in _COMMENTS else []), _dumped(key, keys[key])]
-        if ".." in keys.get("packages", ()):
+        if any(SITE in step for step in keys.get("run", ())):
+            lines.append("# The first step gives the copy the files that the project's build makes.")
+        elif ".." in keys.get("packages", ()):
             lines.append(
                 "# `..` in packages installs the project. If a copy is enough, edits build faster without."
             )

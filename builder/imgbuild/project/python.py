@@ -21,7 +21,7 @@ from imgbuild.spec.text import parse_toml
 
 _YEAR = timedelta(days=365)
 _NOT_THE_PROGRAM = re.compile(r"(^|/)(docs?|tests?|examples?|benchmarks?|third.?party|v?env)/")
-_SITE = "/opt/venv/lib/python/site-packages"
+SITE = "/opt/venv/lib/python/site-packages"
 _COMPILES = re.compile(r"ext[-_]modules|\b(scikit_build_core|skbuild|mesonpy|maturin)\b")
 _WRITES_IN_SETUP = re.compile(r"""open\(.*["']w[bt+]?["']|\.write_text\(|["']version_file["']|\bwrite_to\b""")
 _WRITES_IN_SETTINGS = re.compile(r"(?m)^\s*([\w.]+\.)?(version[-_]file|write_to)\s*=")
@@ -185,5 +185,5 @@ def _add_built_files(found: Findings, package: Path | None) -> None:
     for source, target in keys.get("copy", {}).items():
         if f"{path}/".startswith(f"{source}/"):
             copy = posixpath.normpath(posixpath.join(target, posixpath.relpath(path, source)))
-            step = shlex.join(["cp", "-RT", f"{_SITE}/{package.name}", copy])
+            step = shlex.join(["cp", "-RT", f"{SITE}/{package.name}", copy])
             keys["run"] = [step, *keys.get("run", ())]
