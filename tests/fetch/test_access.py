@@ -148,7 +148,7 @@ def test_pip_works_with_the_build_secret(firewalled, configure, tmp_path):
     settings = index_settings()
     assert str(tmp_path) not in settings.pip_conf()
     (tmp_path / "secret").write_text(settings.pip_conf())
-    configure(PIP_INDEX_URL=None, PIP_CONFIG_FILE=tmp_path / "secret", PIP_CERT=settings.ca_bundle())
+    configure(PIP_INDEX_URL=None, PIP_CONFIG_FILE=tmp_path / "secret", PIP_CERT=settings.ca_bundle)
     # The machine's own pip.conf may name more indexes; naming ours in their place keeps this on loopback.
     configure(PIP_EXTRA_INDEX_URL=tmp_path.as_uri(), PIP_DISABLE_PIP_VERSION_CHECK=1)
     subprocess.run([sys.executable, "-m", "pip", "download", "--quiet", "tool"], check=True)

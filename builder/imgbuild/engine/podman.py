@@ -51,6 +51,8 @@ class Podman(Driver):
         self.embedded = embedded
         self.is_local = not version.get("Server")
         self._single_id = single_id
+        self._loaded: list[ImageInfo] = []
+        """The image that a local Podman was given last. It serves only to count the next one's new layers."""
         self._version = version["Client" if self.is_local else "Server"]
         super().__init__(str(program.absolute()), Client(is_podman=True, is_local=self.is_local))
 
@@ -84,8 +86,8 @@ class Podman(Driver):
         if self._look(image.id):
             self._tag(image.id, tag)
         else:
-            # After an edit, the tag's last image has all but a little, and the others need no listing.
-            lacking = beyond_chains(image, [last])
+            # Mostly one of these has all but a little, and the others need no listing.
+            lacking = beyond_chains(image, [last, *self._loaded])
             if sum(layer.blob.size for layer in lacking) > _LITTLE:
                 lacking = beyond_chains(image, self._images())
             image = _with_its_healthcheck(store, image)
@@ -95,6 +97,8 @@ class Podman(Driver):
             else:
                 with unpacking("Podman", lacking, counted=False):
                     self._pull_layout(store, image, tag)
+                diff_ids = tuple(layer.diff_id for layer in image.layers)
+                self._loaded = [ImageInfo(image.id, image.id, image.platform, {}, diff_ids)]
         self._drop_replaced(tag, last)
 
     def _pull_layout(self, store: Store, image: Image, tag: str) -> None:

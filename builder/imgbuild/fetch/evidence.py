@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from email.parser import BytesHeaderParser
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 from typing import IO, Any, cast
 
@@ -56,9 +56,15 @@ class _NoRanges(Exception):
 UNREADABLE = (_NoRanges, FileNotFoundError, zipfile.BadZipFile, zlib.error, EOFError)
 
 
+@lru_cache(maxsize=64)
+def _kept_block(file: IndexFile, start: int, end: int) -> list[tuple[int, bytes, int]]:
+    """Return the place for one range of a file, which the first to fetch it fills."""
+    return []
+
+
 class RemoteFile(io.RawIOBase):
     def __init__(self, file: IndexFile, client: httpx.Client, settings: IndexSettings) -> None:
-        self._url, self._client, self._settings = file.url, client, settings
+        self._file, self._url, self._client, self._settings = file, file.url, client, settings
         self._position, self._start, self._block = 0, 0, b""
         self._size = file.size or 0
         if not self._size:
@@ -89,6 +95,14 @@ class RemoteFile(io.RawIOBase):
         return len(data)
 
     def _fetch(self, start: int, end: int) -> None:
+        # Several readers look at one wheel, and each starts with its two ends.
+        kept = _kept_block(self._file, start, end) if self._file.sha256 and end - start <= _BLOCK else []
+        if not kept:
+            self._download(start, end)
+            kept.append((self._start, self._block, self._size))
+        self._start, self._block, self._size = kept[0]
+
+    def _download(self, start: int, end: int) -> None:
         headers = {"Accept-Encoding": "identity", "Range": f"bytes={start}-{end - 1}"}
 
         def attempt() -> None:

@@ -6,6 +6,7 @@ import re
 import ssl
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -80,8 +81,9 @@ class IndexSettings:
         # netrc's `default` entry would otherwise go to any host that an index links to.
         return self.netrc.get(origin(url)[1]) or (self.netrc.get("default") if same_host else None)
 
+    @cached_property
     def ca_bundle(self) -> Path | None:
-        """Return one file with the system's authorities and the user's, for programs that take only one."""
+        """One file with the system's authorities and the user's, for programs that take only one."""
         if not self.network.authorities:
             return None
         system = ssl.get_default_verify_paths().openssl_cafile
@@ -101,7 +103,7 @@ class IndexSettings:
         variables: dict[str, str] = {}
         for scheme, value in self.network.proxies.items():
             variables[f"{scheme}_proxy"] = variables[f"{scheme.upper()}_PROXY"] = value
-        if bundle := self.ca_bundle():
+        if bundle := self.ca_bundle:
             variables["SSL_CERT_FILE"] = str(bundle)
         for certificate, _ in self.network.client_certs:
             variables["SSL_CLIENT_CERT"] = str(certificate)

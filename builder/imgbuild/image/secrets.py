@@ -61,7 +61,7 @@ def build_secrets(work: Workspace, parent: Image) -> Secrets:
     if mirror and not mirror.archive.startswith("http"):
         mirror = None
     contents = {
-        "ca": bundle.read_text() if (bundle := settings.ca_bundle()) else "",
+        "ca": bundle.read_text() if (bundle := settings.ca_bundle) else "",
         "pip": settings.pip_conf(work.recipe.spec.indexes),
         "apt": apt_proxy_config(),
         "apt-sources": mirror.sources(base) if mirror else "",
