@@ -1,4 +1,5 @@
 import compileall
+import gc
 import os
 import shutil
 import signal
@@ -113,6 +114,8 @@ def pytest_collection_modifyitems(items):
     yield
     if "PYTEST_XDIST_WORKER" in os.environ:
         items.sort(key=_turn)
+    # Otherwise each full collection walks all the modules and tests again.
+    gc.freeze()
 
 
 def _place(item):

@@ -58,7 +58,7 @@ def test_a_built_image_stays_up_to_date_after_a_prune_and_a_move(alone, tmp_path
     assert alone.shell("app", "echo runs") == "runs\n"
 
 
-@pytest.mark.parametrize("free", [45, 110])
+@pytest.mark.parametrize("free", [45, pytest.param(110, marks=pytest.mark.extended)])
 def test_a_disk_that_fills_during_a_step_is_not_the_steps_fault(small, tmp_path, free):
     require_root()
     disk = tmp_path / "disk"
@@ -77,7 +77,7 @@ def test_a_disk_that_fills_during_a_step_is_not_the_steps_fault(small, tmp_path,
         remove_storage(disk)
 
 
-@pytest.mark.parametrize("kept", [0, 0.5])
+@pytest.mark.parametrize("kept", [pytest.param(0, marks=pytest.mark.extended), 0.5])
 @pytest.mark.parametrize(
     "files",
     ["oci/layers/*", "oci/stamps/*", "oci/index.json", "oci/blobs/*/*", "scans/**/*", "receipts/**/*"],

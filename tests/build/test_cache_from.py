@@ -199,9 +199,8 @@ def test_options_that_contradict_each_other_are_refused(release):
         assert "--cache-from" in release.project("build", "app", *options, status=2).stderr
 
 
-@pytest.mark.parametrize(
-    "engine", ["docker_containerd", pytest.param("docker_classic", marks=pytest.mark.extended)]
-)
+@pytest.mark.extended
+@pytest.mark.parametrize("engine", ["docker_containerd", "docker_classic"])
 def test_a_weekly_rebuild_on_another_engine_gives_the_same_bytes_and_releases_nothing(
     release, runner, engine, request
 ):

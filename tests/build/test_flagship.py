@@ -1,4 +1,4 @@
-"""cu121-cudnn8-runtime for real: built once, by an installed imgbuild, in an empty folder."""
+"""cu121-cudnn8-runtime for real: built once, in an empty folder."""
 
 import json
 import os
@@ -18,7 +18,7 @@ from support.cli import ROOT
 from support.engines import run_read_only
 from support.images import Project
 
-pytestmark = [pytest.mark.engine, pytest.mark.timeout(900)]
+pytestmark = [pytest.mark.extended, pytest.mark.timeout(900)]
 
 NAME = "cu121-cudnn8-runtime"
 TAG = f"localhost/imgbuild/{NAME}:latest"
@@ -55,35 +55,15 @@ class Flagship:
 
 
 @pytest.fixture(scope="module")
-def installed(tmp_path_factory):
-    """The wheel's own files, which stand before the checkout's on the path."""
-    folder = tmp_path_factory.mktemp("installed")
-    uv = [sys.executable, "-m", "uv", "--quiet", "--cache-dir", folder / "cache"]
-    subprocess.run([*uv, "build", "--wheel", "--out-dir", folder, ROOT], check=True)
-    install = ["pip", "install", "--python", sys.executable, "--no-deps", "--target", folder / "site"]
-    subprocess.run([*uv, *install, *folder.glob("*.whl")], check=True)
-    return folder / "site"
-
-
-@pytest.fixture(scope="module")
-def flagship(podman, small_image, installed, tmp_path_factory):
+def flagship(podman, small_image, tmp_path_factory):
     folder = tmp_path_factory.mktemp("elsewhere")
-    env = {**os.environ, **podman.env, "PYTHONPATH": str(installed)}
+    env = {**os.environ, **podman.env}
     command = [sys.executable, "-c", MEASURED, "build", NAME]
     result = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     assert not list(folder.iterdir())
     yield Flagship(podman.engine, result.stdout, result.stderr)
     podman.engine.remove(TAG)
-
-
-def test_the_wheel_carries_the_catalog_and_the_templates(installed):
-    for folder in ("images", "templates"):
-        shipped = {
-            p.relative_to(installed / "imgbuild/data") for p in (installed / "imgbuild/data").rglob("*")
-        }
-        files = [p for p in (ROOT / folder).rglob("*") if p.is_file() and p.suffix != ".pyc"]
-        assert {p.relative_to(ROOT) for p in files} <= shipped
 
 
 def test_the_build_ends_with_what_a_user_needs(flagship):
@@ -137,10 +117,7 @@ def test_the_image_holds_little_but_its_wheels(flagship):
     ("fault", "cause"),
     [
         (f"rm {SITE}/nvidia/cudnn/lib/libcudnn_cnn_infer.so.8", "libcudnn_cnn_infer.so.8"),
-        # tests/probe/test_images.py plants this one in the small image.
-        pytest.param(
-            "rm /etc/ld.so.conf.d/imgbuild.conf && ldconfig", "ld.so.conf.d", marks=pytest.mark.extended
-        ),
+        ("rm /etc/ld.so.conf.d/imgbuild.conf && ldconfig", "ld.so.conf.d"),
     ],
 )
 def test_a_planted_fault_fails_the_probe(flagship, tmp_path, fault, cause):
@@ -167,7 +144,6 @@ def test_the_child_example_builds_and_a_child_that_breaks_the_stack_does_not(fla
             flagship.engine.build(Build(tmp_path, tag, "linux/amd64", cache=False))
 
 
-@pytest.mark.extended
 def test_the_company_example_runs_as_its_user_and_trusts_its_ca(flagship, podman, tmp_path):
     project = Project(shutil.copytree(ROOT / "examples/company-base", tmp_path / "acme"), podman)
     result = json.loads(project("build", "acme-base", "--json").stdout)

@@ -8,6 +8,7 @@ from imgbuild.oci.reading import read_files
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.repository import Repository, read_images
 from imgbuild.oci.store import Store
+from support.engines import ENGINES
 from support.images import Project
 from support.locks import BOOKWORM
 from support.registries import push_image
@@ -60,7 +61,7 @@ def settings(image):
 
 
 @pytest.mark.parametrize(
-    "fixture", ["podman", "docker_containerd", pytest.param("docker_classic", marks=pytest.mark.extended)]
+    "fixture", ["podman", *(pytest.param(it, marks=pytest.mark.extended) for it in ENGINES[1:])]
 )
 def test_every_instruction_reaches_the_config_and_the_engine(request, tmp_path, small_image, fixture):
     project, name = Project(tmp_path, request.getfixturevalue(fixture)), fixture.replace("_", "-")

@@ -126,6 +126,7 @@ def test_a_child_goes_through_the_gate_with_an_sbom_of_its_own(project, small_im
     assert [it["name"] for it in sbom["components"] if it["type"] == "file"] == ["/usr/local/bin/server"]
 
 
+@pytest.mark.extended
 def test_a_run_step_does_not_save_the_whole_image(docker_containerd, small_image, tmp_path, monkeypatch):
     monkeypatch.setattr(Docker, "_saved", lambda *_: pytest.fail("the whole image was asked for"))
     project = Project(tmp_path, docker_containerd)

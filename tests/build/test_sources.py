@@ -88,6 +88,7 @@ def test_pure_sources_build_offline_once_and_the_same_from_an_empty_cache(
     assert json.loads(again.stdout)["image_id"] == image.id
 
 
+@pytest.mark.extended
 @pytest.mark.parametrize("python", [PYTHONS[0], PYTHONS[-1]])
 def test_a_real_setuptools_archive_builds_on_the_oldest_and_the_newest_python(project, python):
     project.spec("hydra", f"python: '{python}'\npackages: [omegaconf==2.3.0]\n")

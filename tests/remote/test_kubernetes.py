@@ -131,6 +131,7 @@ def before_kubectl(cluster, folder, cases):
     return {"PATH": f"{folder}:{cluster.env['PATH']}"}
 
 
+@pytest.mark.extended
 def test_a_pool_at_zero_nodes_is_waited_for_once_its_autoscaler_has_answered(
     cluster, staged, label, tmp_path
 ):
@@ -146,6 +147,7 @@ def test_a_pool_at_zero_nodes_is_waited_for_once_its_autoscaler_has_answered(
     cluster.run(*HASTY, "probe", staged, *ON, "--architecture=A100", env=env)
 
 
+@pytest.mark.extended
 def test_a_new_nodes_first_pull_may_fail(cluster, staged, label, patch):
     def pod():
         listing = json.loads(kubectl(cluster, "get", "pods", "--output=json"))["items"]
@@ -204,6 +206,7 @@ spec: {policyName: users, validationActions: [Deny]}
 """As OpenShift does, it refuses a user outside a range, and gives a pod that names none the range's first."""
 
 
+@pytest.mark.extended
 def test_a_namespace_with_its_own_range_of_users_needs_no_patch(cluster, staged):
     def admitted_as(**context):
         overrides = json.dumps({"spec": {"securityContext": context}})
@@ -228,6 +231,7 @@ def test_a_namespace_with_its_own_range_of_users_needs_no_patch(cluster, staged)
     receipt.assert_fault("spec.owner", remedy="as another user", status="skipped")
 
 
+@pytest.mark.extended
 @pytest.mark.usefixtures("attaches_nothing")
 @pytest.mark.parametrize("ending", ["eviction", "interrupt"])
 def test_a_run_that_is_ended(cluster, staged, patch, ending):
@@ -246,6 +250,7 @@ def test_a_run_that_is_ended(cluster, staged, patch, ending):
     assert (caller.returncode, expected[1] in said) == (expected[0], True), said
 
 
+@pytest.mark.extended
 @pytest.mark.usefixtures("attaches_nothing")
 def test_a_check_that_runs_out_of_time(cluster, staged, patch):
     busy = patch(env=[{"name": "BUSY", "value": "1"}])
@@ -253,6 +258,7 @@ def test_a_check_that_runs_out_of_time(cluster, staged, patch):
     assert "spec.busy ran out of time or memory here" in said
 
 
+@pytest.mark.extended
 @pytest.mark.usefixtures("attaches_nothing")
 def test_an_image_that_cannot_be_pulled(cluster, staged):
     """The caller is allowed plain HTTP to this address, and the node is not."""
@@ -261,6 +267,7 @@ def test_an_image_that_cannot_be_pulled(cluster, staged):
     assert "the node cannot pull the image" in said
 
 
+@pytest.mark.extended
 @pytest.mark.usefixtures("attaches_nothing")
 def test_a_cut_log(cluster, staged, tmp_path):
     env = before_kubectl(cluster, tmp_path, '*" logs "*) set -- "$@" --limit-bytes=900 ;;')

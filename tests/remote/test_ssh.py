@@ -67,6 +67,7 @@ def test_what_fails_attaches_nothing(caller, staged, running, server):
     assert (server.tags("gpu"), containers(running)) == (before, b"")
 
 
+@pytest.mark.extended
 def test_ctrl_c_leaves_no_container(caller, built, running, server):
     built.spec("busy", "probes: {busy: 'test -e /.imgbuild-probe || sleep 600'}")
     built("build", "busy")

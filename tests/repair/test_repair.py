@@ -68,26 +68,33 @@ def repair(index, tmp_path):
     return repair
 
 
-@pytest.mark.engine
-def test_a_failure_leaves_the_image_and_then_each_fault_gets_one_constraint(project, tmp_path):
+@pytest.fixture
+def rotten_text(tmp_path):
     with serve_index(tmp_path / "index") as index:
         stock(index, "import rot_calm\nfrom rot_hub import old\nimport rot_web\nrot_web.old")
-        text = f"# Mine.\npackages: [rot-app==1.0]  # the paper's\nindexes: {{rot-*: {index.url}}}\n"
-        project.spec("rot", text.replace("1.0]", "1.0, rot-web==2.0]"))
-        assert "--repair" in project("build", "rot", status=1).stdout
-        said = project("build", "rot", "--repair", status=1).stdout
-        assert "Tried:\n  rot-hub<=1.1: import.rot-app" in said
-        assert "It got furthest with:\n  constraints: [rot-hub<=1.1]\n" in said
-        assert project.shell("rot", "pip list | grep rot.hub").split()[1] == "2.0"
-        assert "forbid" in project("build", "rot", "--repair", "--locked", status=2).stderr
+        yield f"# Mine.\npackages: [rot-app==1.0]  # the paper's\nindexes: {{rot-*: {index.url}}}\n"
 
-        spec = project.spec("rot", text)
-        before = spec.read_text()
-        result = json.loads(project("build", "rot", "--repair", "--json").stdout)
-        assert (result["status"], len(result["repair"]["tried"])) == ("passed", 4)
-        assert spec.read_text() == before + "constraints: [rot-hub<=1.2, rot-web<=1.1]\n"
-        assert result["facts"]["packages"]["rot-calm"] == "2.0"
-        assert "up to date" in project("build", "rot", "--locked").stderr
+
+@pytest.mark.extended
+def test_a_failure_leaves_the_image(project, rotten_text):
+    project.spec("rot", rotten_text.replace("1.0]", "1.0, rot-web==2.0]"))
+    assert "--repair" in project("build", "rot", status=1).stdout
+    said = project("build", "rot", "--repair", status=1).stdout
+    assert "Tried:\n  rot-hub<=1.1: import.rot-app" in said
+    assert "It got furthest with:\n  constraints: [rot-hub<=1.1]\n" in said
+    assert project.shell("rot", "pip list | grep rot.hub").split()[1] == "2.0"
+
+
+@pytest.mark.engine
+def test_each_fault_gets_one_constraint(project, rotten_text):
+    spec = project.spec("rot", rotten_text)
+    before = spec.read_text()
+    assert "forbid" in project("build", "rot", "--repair", "--locked", status=2).stderr
+    result = json.loads(project("build", "rot", "--repair", "--json").stdout)
+    assert (result["status"], len(result["repair"]["tried"])) == ("passed", 4)
+    assert spec.read_text() == before + "constraints: [rot-hub<=1.2, rot-web<=1.1]\n"
+    assert result["facts"]["packages"]["rot-calm"] == "2.0"
+    assert "up to date" in project("build", "rot", "--locked").stderr
 
 
 def test_it_widens_when_the_traceback_names_nobody_and_then_narrows(rotten, repair):

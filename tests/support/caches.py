@@ -1,5 +1,6 @@
 """Other caches that start with some of what the run has already fetched or made."""
 
+import os
 import shutil
 from pathlib import Path
 
@@ -26,10 +27,15 @@ def copy_cache(cache, target, *, portable=False):
         paths = [Path(folder, name) for name in names]
         return [path.name for path in paths if path.is_file() and path.stat().st_size > 100e6]
 
+    def copy(source, path):
+        """Blobs never change."""
+        is_shared = "/blobs/" in source and os.stat(source).st_dev == os.stat(os.path.dirname(path)).st_dev
+        (os.link if is_shared else shutil.copy2)(source, path)
+
     if not portable:
         share_downloads(cache, target)
     for part in ("oci", "scans", *["tools/podman"] * portable):
-        shutil.copytree(cache / part, target / part, symlinks=True, ignore=large)
+        shutil.copytree(cache / part, target / part, symlinks=True, ignore=large, copy_function=copy)
     return target
 
 
