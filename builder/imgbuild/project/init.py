@@ -371,6 +371,8 @@ def _extending(keys: Keys, parent: Spec, stack: Stack) -> Keys:
 def _fitting(lock: Lock, flavor: str) -> list[Spec]:
     """List the catalog images that have this CUDA and nothing that the project lacks, the largest first."""
     [(platform, stack)] = lock.platforms.items()
+    if stack.bundled_by:
+        return []  # It shares no layer with them.
     paths = (path for path in spec_files(shipped("images")) if path in visible_files().values())
     sizes = []
     for spec in map(load_spec, paths):
