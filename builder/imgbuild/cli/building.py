@@ -152,6 +152,26 @@ def run(
         str | None,
         _container_option(help="As Docker's: none, or host, which opens every port of the command."),
     ] = None,
+    host_devices: Annotated[
+        list[str] | None,
+        _container_option("--device", metavar="PATH", help="Hand over a device of the host."),
+    ] = None,
+    ulimits: Annotated[
+        list[str] | None, _container_option("--ulimit", metavar="NAME=LIMIT", help="Such as memlock=-1.")
+    ] = None,
+    ipc: Annotated[
+        str | None, _container_option(help="As Docker's: host shares the host's /dev/shm.")
+    ] = None,
+    read_only: Annotated[
+        bool, _container_option("--read-only", help="Let it write only in /tmp and in volumes.")
+    ] = False,
+    container: Annotated[str | None, _container_option("--name", help="The container's name.")] = None,
+    detach: Annotated[
+        bool, _container_option("--detach", "-d", help="Print its ID and leave it running.")
+    ] = False,
+    entrypoint: Annotated[
+        str | None, _container_option(help="A program in place of the image's own.")
+    ] = None,
     platform: Platform = None,
     engine: EngineChoice = None,
     gpus: Gpus = None,
@@ -167,6 +187,13 @@ def run(
         shm_size,
         chosen_gpus(gpus, context.settings),
         network,
+        tuple(host_devices or ()),
+        tuple(ulimits or ()),
+        ipc,
+        read_only,
+        container,
+        detach,
+        entrypoint,
     )
     raise Exit(run_image(load_spec(name), context, command or [], platform, options))
 

@@ -47,12 +47,26 @@ class RunOptions:
     """The GPUs to use. None means all that the engine has."""
     network: str | None = None
     """None is a network of the container's own."""
+    host_devices: tuple[str, ...] = ()
+    ulimits: tuple[str, ...] = ()
+    ipc: str | None = None
+    read_only: bool = False
+    name: str | None = None
+    detach: bool = False
+    entrypoint: str | None = None
 
     def __post_init__(self) -> None:
         if self.shm_size and not re.fullmatch(r"(?i)\d+(\.\d+)? ?([kmgt]i?)?b?", self.shm_size):
             raise BadInput(f"--shm-size is {self.shm_size!r}", "Give a size such as 512m or 8g.")
         if self.workdir is not None and not self.workdir.startswith("/"):
             raise BadInput(f"--workdir is {self.workdir!r}", "Give an absolute path in the image.")
+        if self.name is not None and not re.fullmatch(r"[A-Za-z0-9][\w.-]+", self.name, re.ASCII):
+            raise BadInput(f"--name is {self.name!r}", "Use two or more letters, digits, dots and hyphens.")
+        if self.ipc is not None and not re.fullmatch(r"host|none|private|shareable|container:\S+", self.ipc):
+            raise BadInput(f"--ipc is {self.ipc!r}", "Give host, private, shareable, none or container:NAME.")
+        for limit in self.ulimits:
+            if not re.fullmatch(r"[a-z]+=(-1|\d+)(:(-1|\d+))?", limit):
+                raise BadInput(f"--ulimit is {limit!r}", "Write NAME=SOFT[:HARD], as in memlock=-1.")
         for path in self.env_files:
             if not path.is_file():
                 raise BadInput(f"there is no file {path}", "--env-file names a file of NAME=VALUE lines.")
@@ -115,6 +129,12 @@ def run_attached(program: str, name: str, arguments: Sequence[str], env: Mapping
             process.run([program, "rm", "--force", "--volumes", name], env=env)
         signals.clear()
         return 128 - status if status < 0 else status
+
+
+def run_detached(program: str, name: str | None, arguments: Sequence[str], env: Mapping[str, str]) -> int:
+    """Start a container and print its ID. It stays after its end, as Docker's does, so that its log does."""
+    start = [program, "run", "--detach", "--pull=never", *([f"--name={name}"] if name else []), *arguments]
+    return subprocess.run(start, env=env, stdin=subprocess.DEVNULL).returncode
 
 
 def _is_running(client: "subprocess.Popen[bytes]") -> bool:

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any
 
 from imgbuild.engine import gpus, guard
-from imgbuild.engine.attaching import RunOptions, run_attached
+from imgbuild.engine.attaching import RunOptions, run_attached, run_detached
 from imgbuild.engine.failures import TAIL_LINES, build_error, engine_error, start_failure
 from imgbuild.engine.jobs import temporary_container
 from imgbuild.engine.model import Build, Engine, ImageInfo, Run
@@ -87,12 +87,21 @@ class Client:
     def attached(self, options: RunOptions, *, gpu: bool) -> list[str]:
         """Return the options of `imgbuild run`, but for the user and the network."""
         words = self._gpus(options.devices or gpus.ALL) if gpu else []
-        words.append(f"--shm-size={options.shm_size or _SHARED_MEMORY}")
+        if options.ipc in (None, "private", "shareable"):
+            words.append(f"--shm-size={options.shm_size or _SHARED_MEMORY}")
+        if options.read_only:
+            words.append("--read-only")
+            # Compiled kernels are loaded from there, which an engine's own /tmp may forbid.
+            has_tmp = any(it.split(":")[:2][-1].rstrip("/") == "/tmp" for it in options.volumes)
+            words += [] if has_tmp else ["--tmpfs=/tmp:rw,exec,mode=1777"]
         volumes = options.absolute_volumes(make_folders=self.is_podman and self.is_local)
         words += [f"--volume={volume}" for volume in volumes]
         words += [f"--env-file={path}" for path in options.env_files]
         words += [f"--env={variable}" for variable in options.env]
-        return words + ([f"--workdir={options.workdir}"] if options.workdir else [])
+        words += [f"--device={device}" for device in options.host_devices]
+        words += [f"--ulimit={limit}" for limit in options.ulimits]
+        single = {"workdir": options.workdir, "ipc": options.ipc, "entrypoint": options.entrypoint}
+        return words + [f"--{key}={value}" for key, value in single.items() if value is not None]
 
     def remove(self, *containers: str) -> list[str]:
         """Removal, unlike a signal, also ends a container that has not started yet."""
@@ -134,11 +143,21 @@ class Driver(Engine):
         return self._run(image.handle, run, self._container_options(image, run.user), f"running {reference}")
 
     def attach(self, reference: str, command: Sequence[str], *, gpu: bool, options: RunOptions) -> int:
-        arguments = self._container_options(self._require(reference), options.user)
+        limits = tuple(f"--ulimit={it.partition('=')[0]}=" for it in options.ulimits)
+        usual = self._container_options(self._require(reference), options.user)
+        arguments = [it for it in usual if not it.startswith(limits)]
         network, env = self._network(options)
         arguments += [*network, *self._client.attached(options, gpu=gpu), "--", reference, *command]
+        # The end of a run removes the container of that name, which must then be no other one.
+        if options.name and self._attempt("container", "inspect", options.name).status == 0:
+            remove = " ".join([*self.cli(), "rm", "--force", options.name])
+            raise BadInput(
+                f"a container is already called {options.name}", f"Choose another name, or run `{remove}`."
+            )
+        if options.detach:
+            return run_detached(self._program, options.name, arguments, env)
         with temporary_container(self.name) as name:
-            return run_attached(self._program, name, arguments, env)
+            return run_attached(self._program, options.name or name, arguments, env)
 
     def _run(self, image: str, run: Run, options: Sequence[str], doing: str) -> Outcome:
         with self._container() as (name, remove):
