@@ -143,6 +143,8 @@ class Stack(_Value):
     conda: tuple[CondaPackage, ...] = ()
     system: tuple[_Name, ...] = ()
     """Debian packages that the stack needs beyond the `os` stage, such as a compiler."""
+    interfaces: tuple[Literal["egl", "opencl", "video", "vulkan"], ...] = _optional(())
+    """The ways besides CUDA in which its packages use a GPU."""
     constraints: tuple[_Constraint, ...] = ()
     """The lines of the constraints file that guards a child image's installs."""
     driver: _Dotted

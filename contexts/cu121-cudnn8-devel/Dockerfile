@@ -40,7 +40,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=1115e9e2737ce45b
+ARG INPUTS=2d34270ca9eb486f
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -55,7 +55,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
     --mount=type=bind,source=tools/os,target=/run/tools/os \
     . /run/tools/os/build.sh \
  && apt_update \
- && apt_install g++ g++-12 libc6-dev make python3-dev \
+ && apt_install g++ g++-12 ibverbs-providers libc6-dev libibverbs1 librdmacm1 make python3-dev \
  && apt_clean
 
 # Registers NVIDIA's folders with the loader, links /usr/local/cuda, and installs imgbuild-check.

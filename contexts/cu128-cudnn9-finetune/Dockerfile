@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=b997bcb489070937
+ARG INPUTS=8ca1b822e1ef1501
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -36,7 +36,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
     --mount=type=bind,source=tools/os,target=/run/tools/os \
     . /run/tools/os/build.sh \
  && apt_update \
- && apt_install ffmpeg gcc libc6-dev python3-dev \
+ && apt_install ffmpeg g++ gcc ibverbs-providers libc6-dev libibverbs1 librdmacm1 python3-dev \
  && apt_clean
 
 # Registers NVIDIA's folders with the loader, links /usr/local/cuda, and installs imgbuild-check.
@@ -51,7 +51,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     CUDA_VERSION="12.8.1" \
     NV_CUDA_CUDART_VERSION="12.8.90" \
     NV_CUDNN_VERSION="9.10.2.21" \
-    NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
+    NVIDIA_DRIVER_CAPABILITIES="compute,utility,video" \
     NVIDIA_REQUIRE_CUDA="cuda>=12.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \

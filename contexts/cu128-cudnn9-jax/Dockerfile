@@ -41,7 +41,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=fc86a04d08cba68a
+ARG INPUTS=df2c6b5a51f6d314
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -50,6 +50,13 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
  && pip_install /run/stack/requirements.txt
 
 FROM stack AS image
+RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
+    --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
+    --mount=type=bind,source=tools/os,target=/run/tools/os \
+    . /run/tools/os/build.sh \
+ && apt_update \
+ && apt_install ibverbs-providers libibverbs1 librdmacm1 \
+ && apt_clean
 
 # Registers NVIDIA's folders with the loader, links /usr/local/cuda, and installs imgbuild-check.
 RUN --mount=type=bind,source=tools/image,target=/run/tools/image \

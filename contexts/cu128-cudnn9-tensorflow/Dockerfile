@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=f5bffd2201e8bc86
+ARG INPUTS=aa9706c1e3db118e
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -31,6 +31,13 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
  && pip_install /run/stack/requirements.txt
 
 FROM stack AS image
+RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
+    --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
+    --mount=type=bind,source=tools/os,target=/run/tools/os \
+    . /run/tools/os/build.sh \
+ && apt_update \
+ && apt_install ibverbs-providers libibverbs1 librdmacm1 \
+ && apt_clean
 
 # Registers NVIDIA's folders with the loader, links /usr/local/cuda, and installs imgbuild-check.
 RUN --mount=type=bind,source=tools/image,target=/run/tools/image \

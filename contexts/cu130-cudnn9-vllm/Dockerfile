@@ -40,7 +40,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=6d26bdbbcda92d07
+ARG INPUTS=3bb8090f5e37b9a7
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -55,7 +55,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
     --mount=type=bind,source=tools/os,target=/run/tools/os \
     . /run/tools/os/build.sh \
  && apt_update \
- && apt_install ffmpeg g++ g++-12 gcc libc6-dev python3-dev \
+ && apt_install ffmpeg g++ g++-12 gcc ibverbs-providers libc6-dev libibverbs1 librdmacm1 python3-dev \
  && apt_clean
 
 # Registers NVIDIA's folders with the loader, links /usr/local/cuda, and installs imgbuild-check.
@@ -70,7 +70,7 @@ ENV CUDA_HOME="/usr/local/cuda" \
     CUDA_VERSION="13.0.3" \
     NV_CUDA_CUDART_VERSION="13.0.96" \
     NV_CUDNN_VERSION="9.24.0.43" \
-    NVIDIA_DRIVER_CAPABILITIES="compute,utility" \
+    NVIDIA_DRIVER_CAPABILITIES="compute,utility,video" \
     NVIDIA_REQUIRE_CUDA="cuda>=13.0" \
     NVIDIA_VISIBLE_DEVICES="all" \
     UV_CONSTRAINT="/opt/imgbuild/constraints.txt" \

@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=25d5982c380abf83
+ARG INPUTS=ca346c02f5e0e5b4
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
@@ -36,7 +36,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
     --mount=type=bind,source=tools/os,target=/run/tools/os \
     . /run/tools/os/build.sh \
  && apt_update \
- && apt_install gcc libc6-dev python3-dev \
+ && apt_install g++ gcc ibverbs-providers libc6-dev libibverbs1 librdmacm1 python3-dev \
  && apt_clean
 
 # Registers NVIDIA's folders with the loader, links /usr/local/cuda, and installs imgbuild-check.

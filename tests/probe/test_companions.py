@@ -12,8 +12,33 @@ def test_pytorchs_own_libraries_for_another_torch(torch, copy):
     for name, release in (("torchvision", "0.18.1"), ("torchaudio", "2.3.1")):
         for check_id in ("files.torch", "files.requirements", f"import.{name}"):
             result.assert_fault(check_id, name, "2.3.1", remedy=f"packages: [{name}=={release}]")
-    env.install("torchvision==0.18.1", "torchaudio==2.3.1")
+    env.install("torchvision==0.18.1", "torchaudio==2.3.1", "soundfile", "cffi", "pycparser")
     env.check("files.torch", "files.requirements", "import.torchvision", "import.torchaudio").assert_healthy()
+
+
+def test_torch_compiles_a_graph_unless_it_has_no_compiler(torch, tmp_path):
+    options = torch.lock()
+    lacking = torch.check("compile.torch", options=options, PATH=tmp_path)
+    lacking.assert_fault("compile.torch", "no C++ compiler", remedy="apt: [g++]")
+    omitted = torch.check("compile.torch", options=torch.lock(omitted=["g++"]), PATH=tmp_path)[
+        "compile.torch"
+    ]
+    assert (omitted["status"], "torch.compile will fail" in omitted["summary"]) == ("warning", True)
+    # This torch declines on Python 3.12. tests/build/test_in_use.py compiles in a real image.
+    declined = torch.check("compile.torch", options=torch.lock(), CXX="sh")
+    declined.assert_fault("compile.torch", "Python 3.12", remedy="older `python`", status="warning")
+
+
+@pytest.mark.parametrize(
+    ("compiled", "naming"),
+    [("lambda x: Values(x)", "wrong"), ("__import__('setuptools_absent')", "setuptools_absent")],
+)
+def test_a_graph_that_does_not_compile_or_gives_other_numbers_fails(empty, tmp_path, compiled, naming):
+    code = f"class Values(list):\n tolist = list.copy\ntensor = Values\ncompile = lambda _: {compiled}"
+    empty.install(make_wheel(tmp_path, "torch", "2.5.0", {"torch/__init__.py": code}))
+    empty.check("compile.torch", options=empty.lock(), CXX="sh").assert_fault(
+        "compile.torch", naming, remedy=""
+    )
 
 
 def test_the_other_cxx_abi(torch, copy, tmp_path):

@@ -49,9 +49,9 @@ def test_a_stub_driver_on_the_search_path(small, tmp_path, name):
 
 
 def test_a_binary_that_needs_a_missing_library(empty, tmp_path, linked):
-    empty.install(make_wheel(tmp_path, "app", files={"app/core.so": linked("libabsent.so.3")}))
+    empty.install(make_wheel(tmp_path, "app", files={"app/core.so": linked("libzbar.so.0")}))
     empty.check("files.needs").assert_fault(
-        "files.needs", "app/core.so", "libabsent.so.3", remedy="apt: [libabsent3]", status="warning"
+        "files.needs", "app/core.so", "libzbar.so.0", remedy="apt: [libzbar0", status="warning"
     )
     empty.check("files.needs", LD_LIBRARY_PATH=tmp_path / "needed").assert_healthy()
 

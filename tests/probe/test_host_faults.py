@@ -276,10 +276,10 @@ def test_a_claim_that_the_compiler_cannot_keep_fails(small, copy, tmp_path):
     assert [gpus[f"sm_{it}"] for it in (100, 103, 120, 121)] == ["native", "unsupported"] * 2
 
 
-def test_a_user_with_no_home_gets_one(small, copy):
+def test_the_probe_lends_no_home_that_a_program_would_lack(small, copy):
     env = copy(small)
     options = env.lock(probes={"home": 'touch "$HOME/.cache-of-kernels"'})
-    env.check("spec", options=options, HOME="/proc/nowhere").assert_healthy()
+    env.check("spec", options=options, HOME="/proc/nowhere").assert_fault("spec.home", remedy="Fix")
 
 
 def test_a_library_that_the_host_mounts_beside_its_driver_is_a_warning(small, copy, tmp_path):

@@ -74,6 +74,66 @@ def test_needing_a_driver_is_no_fault(install, check, code):
     assert (result["status"], result["import.app"]["status"]) == ("passed", "skipped")
 
 
+KERNELS = """
+import sys
+if sys.platform == "linux":
+    def autotune(function): raise RuntimeError("0 active drivers ([]). There should only be one.")
+    @autotune
+    def kernel(): pass
+TABLE = [kernel]
+"""
+
+
+@pytest.mark.parametrize(
+    ("later", "status"),
+    [
+        ("if True:\n    from json.ops import model", "failed"),
+        ("from json import gone", "failed"),
+        ("try:\n    import absent\nexcept ImportError:\n    pass", "skipped"),
+        ("if kernel:\n    import for_another_gpu", "skipped"),
+    ],
+)
+def test_an_import_goes_on_past_the_driver_and_makes_nothing_up(install, empty, check, later, status):
+    files = {
+        "__init__": "from .kernels import kernel\nfrom . import later",
+        "kernels": KERNELS,
+        "later": later,
+    }
+    install("app", {f"app/{name}.py": text for name, text in files.items()})
+    result = check("import")["import.app"]
+    assert (result["status"], "json" in result["summary"]) == (status, status == "failed")
+    said = empty.run(*empty.lock(named=["app"]), "--only=import").stdout
+    assert ("Unproven, since they need a driver to import: app." in said) == (status == "skipped")
+
+
+@pytest.mark.parametrize(("back_ends", "status"), [([], "failed"), (["sound"], "passed")])
+def test_a_package_needs_one_back_end_that_works(install, check, back_ends, status):
+    install("app", f"def list_audio_backends(): return {back_ends}")
+    result = check("import")["import.app"]
+    assert (result["status"], "list_audio_backends() is empty" in result["summary"]) == (
+        status,
+        not back_ends,
+    )
+
+
+def test_a_program_for_the_main_job_fails_and_another_warns(install, empty, tmp_path):
+    code = (
+        "import subprocess\ndef load(): subprocess.run(['ffmpeg', '-i'])\ndef plot(): subprocess.run(['dot'])"
+    )
+    install("app", code, metadata="\nFirst, `apt install ffmpeg`.")
+
+    def programs(**fields):
+        return empty.check("load.programs", options=empty.lock(named=["app"], **fields), PATH=tmp_path)
+
+    programs().assert_fault("load.programs", "app 1.0 starts ffmpeg", remedy="apt: [ffmpeg, graphviz]")
+    assert programs(omitted=["ffmpeg", "graphviz"])["load.programs"]["status"] == "warning"
+    (tmp_path / "ffmpeg").touch(0o755)
+    naming = "a part of app 1.0 starts dot"
+    programs().assert_fault("load.programs", naming, remedy="apt: [graphviz]", status="warning")
+    (tmp_path / "dot").touch(0o755)
+    programs().assert_healthy()
+
+
 def test_a_fault_behind_the_need_for_a_driver_still_shows(install, check, tmp_path):
     code = "import ctypes; ctypes.CDLL(__path__[0] + '/core.so')\nimport absent"
     install("app", {"app/__init__.py": code, "app/core.so": extension(tmp_path, "libcuda.so.1")})

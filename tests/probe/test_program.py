@@ -33,7 +33,8 @@ def test_the_archive_is_stored_with_fixed_times_and_imports_only_the_standard_li
     assert program().startswith(b"#!/opt/venv/bin/python\n")
     with zipfile.ZipFile(io.BytesIO(program())) as archive:
         assert {(m.compress_type, m.date_time[0]) for m in archive.infolist()} == {(zipfile.ZIP_STORED, 1980)}
-        nodes = [node for name in archive.namelist() for node in ast.walk(ast.parse(archive.read(name)))]
+        sources = [name for name in archive.namelist() if name.endswith(".py")]
+        nodes = [node for name in sources for node in ast.walk(ast.parse(archive.read(name)))]
     modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     modules += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and not node.level]
     assert {module.partition(".")[0] for module in modules} - sys.stdlib_module_names == {"imgbuild"}
@@ -46,7 +47,9 @@ def test_every_module_works_on_python_3_8(tmp_path):
     env = Environment.create(tmp_path / "old", CUDART, NVRTC, python="3.8")
     env.check().assert_healthy()
     with zipfile.ZipFile(env.prefix / "imgbuild-check") as archive:
-        modules = [name[:-3].replace("/", ".") for name in archive.namelist() if "__" not in name]
+        modules = [
+            it[:-3].replace("/", ".") for it in archive.namelist() if "__" not in it and it.endswith(".py")
+        ]
     done = env.execute("-c", f"import {', '.join(modules)}", PYTHONPATH=env.prefix / "imgbuild-check")
     assert done.returncode == 0, done.stderr
 
@@ -58,7 +61,7 @@ def test_every_check_has_an_entry_in_the_troubleshooting_guide():
     ids |= {f"gpu.{name}" for name in (*_LIBRARY_WORK, *(row.name for row in FRAMEWORKS))}
     ids |= {f"gpu.{row.name}-{name}" for row in FRAMEWORKS for name, _ in row.trials}
     ids |= {f"gpu.{row.name}" for row in COMPILERS if row.launches_from}
-    ids |= {"spec.NAME", "import.NAME", "accept.unused", *map(compile_check_id, COMPILERS)}
+    ids |= {"spec.NAME", "import.NAME", "accept.unused", "compile.torch", *map(compile_check_id, COMPILERS)}
     headings = re.findall(r"^### .*", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"`([^`]+)`", " ".join(headings))) == ids
 

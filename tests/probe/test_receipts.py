@@ -143,7 +143,7 @@ def test_an_image_that_has_passed_gets_no_receipt_from_a_host_in_want(
     assert receipt_from(site, "it", ProbeOptions()).status == "failed"
     store()
     with pytest.raises(SurroundingsError, match="no receipt") if is_the_hosts else nullcontext():
-        recorded(receipt_from(site, "it", ProbeOptions()), require_gpu=False)
+        recorded(receipt_from(site, "it", ProbeOptions()), False, ProbeOptions())
     assert bool(weigh(IMAGE, receipts_for(IMAGE), ()).failures) != is_the_hosts
 
 

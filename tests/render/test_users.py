@@ -73,5 +73,5 @@ def test_the_users_folders_are_theirs_where_chown_does_nothing(podman, small_ima
     places = json.loads(subprocess.check_output([program, "run", "--rm", *options, *prepare]))["places"]
     with tarfile.open(tmp_path / "layer") as layer:
         owned = {it.name: (it.uid, it.gid) for it in layer if it.uid}
-    assert owned == {"home/app": (1000, 1000), "srv/app": (1000, 1000)}
+    assert owned == {"home/app": (1000, 1000), "srv/app": (1000, 1000), "opt/user-packages": (1000, 1000)}
     assert places["/srv/app"][1:] == [1000, 1000]

@@ -19,6 +19,7 @@ from urllib.parse import unquote
 
 import pytest
 
+from imgbuild.fetch import run_time
 from imgbuild.fetch.evidence import RemoteFile, cache_path
 from imgbuild.fetch.indexes import project_files
 from imgbuild.fetch.listing import http_client
@@ -40,7 +41,7 @@ _KEEP_FOR_THE_RUN = {"Cache-Control": "max-age=86400"}
 
 class Recording:
     def __init__(self):
-        empty = {"pages": {}, "metadata": {}, "hashes": {}, "files": {}, "contents": []}
+        empty = {"pages": {}, "metadata": {}, "hashes": {}, "files": {}, "contents": [], "run_time": []}
         self.data = json.loads(lzma.decompress(RECORDING.read_bytes())) if RECORDING.exists() else empty
         self.real = index_settings() if MODE == "record" else None
         self.listed = {}
@@ -80,6 +81,8 @@ class Recording:
     def fill_cache(self):
         for name, filename, thorough, contents in self.data["contents"]:
             cache_path(self.sha256(name, filename), thorough).write_bytes(sealed(migrate_contents(contents)))
+        for name, filename, needs in self.data["run_time"]:
+            run_time.cache_path(self.sha256(name, filename)).write_bytes(sealed(needs))
 
     def record_cache(self):
         files = [(name, file) for name in sorted(self.listed) for file in self.listed[name].values()]
@@ -89,6 +92,8 @@ class Recording:
             for thorough in (False, True)
             if file.filename.endswith(".whl") and (path := cache_path(file.sha256, thorough)).exists()
         ]
+        read = ((name, file.filename, run_time.cache_path(file.sha256)) for name, file in files)
+        self.data["run_time"] = [[name, it, read_sealed(path)] for name, it, path in read if path.exists()]
 
     def entry(self, name, filename, size, requires_python, yanked, uploaded):
         return {

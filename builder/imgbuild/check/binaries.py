@@ -9,7 +9,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from imgbuild.check.conventions import TORCH_LIBRARY, is_optional_file, is_optional_library, variant_of
-from imgbuild.check.diagnosis import system_package
+from imgbuild.check.debian import system_package
 from imgbuild.check.elf import Damaged, Elf, is_native, read_elf
 from imgbuild.check.inventory import Inventory, is_gpu_package
 from imgbuild.check.loader import is_shared_object, resolve

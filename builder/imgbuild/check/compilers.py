@@ -14,16 +14,17 @@ import sysconfig
 from glob import escape, glob
 
 from imgbuild.check.companions import compilers_cuda, gpu_verdicts
+from imgbuild.check.conventions import package_of_module
 from imgbuild.check.diagnosis import apt, explain, failure_of, involved_in, wants_a_driver
 from imgbuild.check.elf import UNSUPPORTED
 from imgbuild.check.frameworks import Compiler
 from imgbuild.check.gpus import gpu_number
 from imgbuild.check.host_faults import AS_ITS_USER, HOSTS_LIBRARY, NOT_PERMITTED, THE_IMAGES, origin_of
-from imgbuild.check.importing import REPAIR
+from imgbuild.check.importing import REPAIR, strictest
 from imgbuild.check.inventory import Inventory
 from imgbuild.check.nvidia import NVCC_WHEEL, toolkit_wheel
 from imgbuild.check.process import Done, ProcessRunner, ending, last_lines
-from imgbuild.check.results import FAILED, PASSED, SKIPPED, WARNING, Check, Finding, conclude
+from imgbuild.check.results import FAILED, PASSED, SKIPPED, WARNING, Check, Finding, Fix, conclude
 from imgbuild.check.workers.api import KERNEL_PTX, KERNEL_SOURCE
 
 _NO_HOST_COMPILER = r"cannot execute .cc1plus|(gcc|g\+\+|c\+\+)'?: (No such file|not found|command not found)"
@@ -43,7 +44,7 @@ def check_compiler(inventory: Inventory, runner: ProcessRunner, compiler: Compil
     check_id, package = compile_check_id(compiler), inventory.compilers[compiler]
     if runner.scratch is None:
         return Check(check_id, SKIPPED, "no folder is writable, and a compiler needs one")
-    gpu = _architecture_to_compile_for(inventory)
+    gpu, runner = _architecture_to_compile_for(inventory), strictest(inventory, runner)
     answer = runner.worker("python:compile_for", compiler.name, gpu, env=runner.new_home())
     failure = failure_of(answer)
     if wants_a_driver(answer) or not (failure or answer.value["compiled"]):
@@ -64,6 +65,35 @@ def check_compiler(inventory: Inventory, runner: ProcessRunner, compiler: Compil
         finding = finding._replace(status=WARNING)
     involved = () if lacks_nvcc else tuple(it.name for it in involved_in(inventory, failure))
     return conclude(check_id, [finding], "")._replace(involved=involved, cause=answer.error)
+
+
+def check_torch_compile(inventory: Inventory, runner: ProcessRunner) -> Check:
+    """Compile a graph for the CPU, as even a model on a GPU does for an optimiser's step counter."""
+    check_id, torch = "compile.torch", inventory.packages["torch"]
+    if runner.scratch is None:
+        return Check(check_id, SKIPPED, "no folder is writable, and a compiler needs one")
+    status = FAILED if inventory.is_locked(torch) else WARNING
+    if not shutil.which(os.environ.get("CXX", "g++")):
+        summary = "torch.compile will fail on any graph with a CPU tensor: there is no C++ compiler"
+        return conclude(check_id, [Finding(summary, "", (apt("g++"),), status)], "")
+    runner = strictest(inventory, runner)
+    answer = runner.worker("python:compile_graph", env=runner.new_home())
+    if failure := failure_of(answer):
+        answer = answer._replace(error=answer.error or last_lines(failure["error"]))
+        finding = explain(inventory, f"torch.compile fails in {torch}", answer, REPAIR)
+        if module := failure.get("absent"):
+            package = package_of_module(module)
+            remedy = f"Install the package that has {module}. In the spec:\n  packages: [{package}]"
+            finding = finding._replace(remedy=remedy, fixes=(Fix("package", package),))
+        involved = tuple(it.name for it in involved_in(inventory, failure))
+        return conclude(check_id, [finding._replace(status=status)], "")._replace(
+            involved=involved, cause=answer.error
+        )
+    if refusal := answer.value["refusal"]:
+        return Check(
+            check_id, WARNING, f"{torch} has no torch.compile here: {refusal}", "Use an older `python`."
+        )
+    return Check(check_id, PASSED, f"{torch.version} compiles a graph for the CPU, with the right result")
 
 
 def _failed(done: Done, summary: str, remedy: str) -> Finding:

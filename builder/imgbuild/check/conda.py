@@ -75,7 +75,7 @@ def _failed_imports(imports: Imports, runner: ProcessRunner, modules: list[str])
     """Import them alone, then before and after the wheels: the first to need a library picks its copy."""
 
     def error_of(names: list[str]) -> str:
-        answer = runner.worker("python:import_all", names, (), False, ())
+        answer = runner.worker("python:import_all", names, (), False, {})
         failure = {} if wants_a_driver(answer) else failure_of(answer)
         return last_lines(f"{failure['step']} fails: {failure['error']}") if failure else ""
 

@@ -9,7 +9,8 @@ import shlex
 import sys
 from typing import Any, Iterable, Mapping, Sequence
 
-from imgbuild.check.conventions import TORCH_SYMBOL, companion_release, is_ffmpeg
+from imgbuild.check.conventions import TORCH_SYMBOL, companion_release
+from imgbuild.check.debian import own_suite, owners, system_package
 from imgbuild.check.host_faults import HOSTS_LIBRARY, NEEDS_A_DRIVER, origin_of
 from imgbuild.check.inventory import InstalledLibrary, Inventory, modules_of
 from imgbuild.check.loader import entries_offering, is_mounted, path_entries, preloaded, resolve
@@ -18,32 +19,6 @@ from imgbuild.check.packages import InstalledPackage
 from imgbuild.check.process import Answer
 from imgbuild.check.results import SKIPPED, WARNING, Finding, Fix
 
-# The libraries that wheels expect of the system. Debian's policy names a package after its library, as
-# libnuma1, and these are known to follow it.
-_BY_POLICY = """
-    libgomp.so.1 libstdc++.so.6 libatomic.so.1 libnuma.so.1 libexpat.so.1 libgfortran.so.5
-    libquadmath.so.0 libaio.so.1 libGL.so.1 libEGL.so.1 libGLX.so.0 libOpenGL.so.0 libOSMesa.so.6 libgbm.so.1
-    libdrm.so.2 libvulkan.so.1 libxcb.so.1 libX11.so.6 libX11-xcb.so.1 libXext.so.6 libXrender.so.1 libXi.so.6
-    libXfixes.so.3 libXrandr.so.2 libXcursor.so.1 libXinerama.so.1 libXxf86vm.so.1 libXt.so.6 libSM.so.6
-    libICE.so.6 libxkbcommon.so.0 libfontconfig.so.1 libfreetype.so.6 libcairo.so.2 libdbus-1.so.3
-    libsndfile.so.1 libportaudio.so.2 libasound.so.2 libpulse.so.0 libheif.so.1 libmagic.so.1 libzbar.so.0
-    libxml2.so.2 libudev.so.1 libusb-1.0.so.0 libcurl.so.4 libpq.so.5 libvips.so.42 libpng16.so.16
-"""
-_OTHERS = {
-    "libz.so.1": "zlib1g",
-    "libgcc_s.so.1": "libgcc-s1",
-    "libglib-2.0.so.0": "libglib2.0-0",
-    "libgthread-2.0.so.0": "libglib2.0-0",
-    "libgobject-2.0.so.0": "libglib2.0-0",
-    "libgio-2.0.so.0": "libglib2.0-0",
-    "libGLU.so.1": "libglu1-mesa",
-    "libGLESv2.so.2": "libgles2",
-    "libOpenCL.so.1": "ocl-icd-libopencl1",
-    "libibverbs.so.1": "libibverbs1",
-    "libmpi.so.40": "openmpi-bin",
-    "libopenblas.so.0": "libopenblas0",
-    "libsox.so": "libsox-dev",
-}
 _NOT_FOUND = (
     r"Unable to load any of \{[^}]*?(lib\w+\.so\.\d+),",
     r"(lib[\w.+-]+): cannot open shared object file",
@@ -108,19 +83,6 @@ def dockerfile_lines(fixes: Iterable[Fix]) -> list[str]:
     return lines
 
 
-def _by_policy(soname: str) -> str | None:
-    """Name the package as Debian's policy does, which is right for most libraries."""
-    match = re.fullmatch(r"(lib[\w.+-]+)\.so\.([\d.]+)", soname)
-    return match and f"{match[1]}{'-' * match[1][-1].isdigit()}{match[2]}".lower().replace("_", "-")
-
-
-def system_package(soname: str) -> str | None:
-    """Name the package that is known to hold a library."""
-    if soname in _BY_POLICY.split():
-        return _by_policy(soname)
-    return "ffmpeg" if is_ffmpeg(soname) else _OTHERS.get(soname)
-
-
 def explain(inventory: Inventory, who: str, answer: Answer, fallback: str) -> Finding:
     """Say why a worker failed. `fallback` is the remedy when the cause is not a known one."""
     text = f"{answer.error}\n{answer.output}"
@@ -183,11 +145,15 @@ def missing_library(inventory: Inventory, who: str, soname: str) -> Finding:
             about_cuda=name is not None,
         )
     if name is None:
-        package, guess = system_package(soname), _by_policy(soname)
-        likely = f", probably:\n  apt: [{guess}]" if guess else " to `apt:` in the spec."
+        if DRIVER_LIBRARY.match(soname):
+            return Finding(f"{who} needs {soname}, a part of NVIDIA's driver", "Run it on a host with a GPU.")
+        package = system_package(soname)
+        if soname.endswith(".so") and (owner := owners(own_suite()).get(soname)):
+            # Only a library's -dev package has the name without a version.
+            package = re.sub(r"-?[\d.]+(t64)?$", "", owner.package) + "-dev"
         return Finding(
             f"{who} needs {soname}, which is not installed",
-            "" if package else f"Add the OS package that has {soname}{likely}",
+            "" if package else f"Add the OS package that has {soname} to `apt:` in the spec.",
             (apt(package),) if package else (),
         )
     return _missing_from_cuda(inventory, who, soname, name)._replace(about_cuda=True)

@@ -16,6 +16,7 @@ from imgbuild.check.conventions import (
     normalise,
     package_of_module,
 )
+from imgbuild.check.debian import system_package
 from imgbuild.check.diagnosis import (
     apt,
     built_for_another_torch,
@@ -24,17 +25,32 @@ from imgbuild.check.diagnosis import (
     involved_in,
     pip,
     raisers_of,
-    system_package,
     wants_a_driver,
 )
 from imgbuild.check.host_faults import AS_ITS_USER, NOT_PERMITTED, origin_of
 from imgbuild.check.inventory import Inventory, Modules, is_gpu_package, modules_of
+from imgbuild.check.loader import resolve
 from imgbuild.check.nvidia import identify, library_of_wheel, minor_release
 from imgbuild.check.packages import InstalledPackage
 from imgbuild.check.process import Answer, ProcessRunner, last_lines
-from imgbuild.check.results import FAILED, IMAGE, PASSED, SKIPPED, WARNING, Check, Finding, Fix, conclude
+from imgbuild.check.results import (
+    FAILED,
+    IMAGE,
+    NO_DRIVER,
+    PASSED,
+    SKIPPED,
+    WARNING,
+    Check,
+    Finding,
+    Fix,
+    conclude,
+)
 
 REPAIR = "`imgbuild build --repair` looks for the dependencies with which it works."
+_FOR_ANY_USER = (
+    "Clusters run images that way. Make its files readable for all, and have it write in the home or /tmp, "
+    "as a variable under `env` often can. If only the image's own user will run it, `accept` this check."
+)
 
 
 class _Import(NamedTuple):
@@ -48,7 +64,7 @@ class _Import(NamedTuple):
 
 class Imports:
     def __init__(self, inventory: Inventory, runner: ProcessRunner) -> None:
-        self.inventory, self._runner = inventory, runner
+        self.inventory, self._own, self._runner = inventory, runner, strictest(inventory, runner)
         self.targets = _targets(inventory)
         """By check id."""
         self._locks = {check_id: threading.Lock() for check_id in self.targets}
@@ -62,10 +78,21 @@ class Imports:
                 self._answers[check_id] = self.run(target, target.modules.essential)
         return self._answers[check_id]
 
-    def run(self, target: _Import, modules: Sequence[str], driver_users: Sequence[str] = ()) -> Answer:
+    def run(self, target: _Import, modules: Sequence[str], **options: Any) -> Answer:
+        """See `import_all` for the options."""
+        return self._run(self._runner, target, modules, options)
+
+    def fails_only_strangers(self, target: _Import) -> bool:
+        return self._runner.is_stranger and not failure_of(
+            self._run(self._own, target, target.modules.essential, {})
+        )
+
+    def _run(
+        self, runner: ProcessRunner, target: _Import, modules: Sequence[str], options: dict[str, Any]
+    ) -> Answer:
         with_torch = modules and "torch" in self.inventory.packages
         names = LAZY_NAMES.get(modules[0], ()) if with_torch else ()
-        return self._runner.worker("python:import_all", modules, names, target.from_here, driver_users)
+        return runner.worker("python:import_all", modules, names, target.from_here, options)
 
     def loaded_files(self) -> set[str]:
         files: list[Any] = []
@@ -74,6 +101,11 @@ class Imports:
             if answer.value:
                 files += [*answer.value["files"], *(answer.value["failure"] or {}).get("frames", ())]
         return set(map(os.path.realpath, set(files)))
+
+
+def strictest(inventory: Inventory, runner: ProcessRunner) -> ProcessRunner:
+    """imgbuild's own images promise to work for any user."""
+    return runner.as_stranger() if inventory.stack and inventory.in_image else runner
 
 
 def _targets(inventory: Inventory) -> dict[str, _Import]:
@@ -130,20 +162,37 @@ def check_import(imports: Imports, check_id: str) -> Check:
     answer = imports.answer(check_id)
     if wants_a_driver(answer):
         reason = failure_of(answer)["error"]
-        # With a placeholder in the driver's place, the rest of the import can still show a fault.
-        users = _driver_users(inventory, involved_in(inventory, failure_of(answer)))
-        answer = imports.run(target, essential, users) if users else answer
+        # The rest of the import can still show a fault.
+        involved = [*filter(None, [target.package]), *involved_in(inventory, failure_of(answer))]
+        guarded = [
+            module for it in involved if not is_gpu_package(it.name) for module in modules_of(it).essential
+        ]
+        users = _driver_users(inventory, involved)
+        answer = imports.run(target, essential, driver_users=users, guarded=[*essential, *guarded])
         failure = failure_of(answer)
         if wants_a_driver(answer) or not re.match("(Import|ModuleNotFound)Error", failure.get("error", "")):
-            return Check(check_id, SKIPPED, f"it needs NVIDIA's driver, which is not here: {reason}")
+            summary = f"it needs NVIDIA's driver, which is not here: {reason}"
+            return Check(check_id, SKIPPED, summary, cause=NO_DRIVER)
     if failure := failure_of(answer):
         if inventory.as_stranger and NOT_PERMITTED.search(failure["error"]):
             return Check(check_id, SKIPPED, last_lines(failure["error"]), AS_ITS_USER)
         finding = _explain(inventory, target, answer, failure)
+        if not (finding.fixes or failure.get("lacks_a_package")) and imports.fails_only_strangers(target):
+            summary = (
+                f"{finding.summary}\nThat is under a user ID with no account, which can write only in /tmp."
+            )
+            finding = finding._replace(summary=summary, remedy=_FOR_ANY_USER)
         if _is_for_an_extra(target, failure) or not (target.promised or "shared object" in failure["error"]):
             finding = finding._replace(status=WARNING)
         involved = involved_in(inventory, failure)
         return conclude(check_id, [finding], "")._replace(involved=tuple(it.name for it in involved))
+    if answer.value["no_back_end"] and target.promised:
+        summary = (
+            f"{target.package or essential[0]} has no back end that works: {answer.value['no_back_end']}"
+        )
+        lacking = _back_end_fixes(inventory, target)
+        remedy = "" if lacking else "Install one of the back ends that its documents name."
+        return conclude(check_id, [Finding(summary, remedy, tuple(lacking))], "")
     if doubtful and (failure := failure_of(imports.run(target, doubtful))):
         summary = (
             f"{target.package} imports, but not a loose module of it: {failure['step']}: {failure['error']}"
@@ -153,6 +202,12 @@ def check_import(imports: Imports, check_id: str) -> Check:
     return Check(
         check_id, PASSED, f"import {shown}" + (f" ({target.package.version})" if target.package else "")
     )
+
+
+def _back_end_fixes(inventory: Inventory, target: _Import) -> list[Fix]:
+    plug_ins = package_binaries(inventory).get(target.package, ()) if target.package else ()
+    lacking = (name for elf in plug_ins for name in elf.needed if not resolve(name, elf))
+    return [apt(package) for package in map(system_package, lacking) if package]
 
 
 def _is_for_an_extra(target: _Import, failure: Mapping[str, Any]) -> bool:

@@ -17,7 +17,8 @@ from imgbuild.check.binaries import (
     read_binaries,
     uses_cuda,
 )
-from imgbuild.check.diagnosis import delete, missing_library, pip, register, reinstall, system_package, unlist
+from imgbuild.check.debian import system_package
+from imgbuild.check.diagnosis import delete, missing_library, pip, register, reinstall, unlist
 from imgbuild.check.elf import Damaged, Elf, read_elf
 from imgbuild.check.inventory import Inventory, is_gpu_package
 from imgbuild.check.loader import (

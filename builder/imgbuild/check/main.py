@@ -17,7 +17,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Dict, Mapping, Sequence
 
-from imgbuild.check import companions, compilers, conda, installed, linking, loading
+from imgbuild.check import companions, compilers, conda, installed, linking, loading, programs, verbs
 from imgbuild.check.conventions import normalise
 from imgbuild.check.diagnosis import dockerfile_lines
 from imgbuild.check.frameworks import FRAMEWORKS, TRITON
@@ -129,6 +129,7 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
         *(check for check in checks if not unreadable or check.id != "files.stack"),
         *gpu.checks,
     ]
+    checks = [_apply_omit(check, stack.omitted) if stack else check for check in checks]
     checks = _apply_accept(checks, stack.accept if stack else {}, all_ran=not options.only)
     if options.require_gpu and summarise(checks, gpu)["gpu"] == "not-run":
         checks.append(GPU_REQUIRED)
@@ -191,7 +192,7 @@ def _without_a_gpu(inventory: Inventory, runner: ProcessRunner, wanted: Callable
             if repeated:
                 checks.append(loading.check_replaced_path(inventory, [it.result() for it in repeated]))
         except BaseException:
-            runner.cancelled = True
+            runner.cancelled.set()
             raise
 
     for name, command in inventory.stack.probes.items() if inventory.stack else ():
@@ -207,7 +208,10 @@ def _without_a_gpu(inventory: Inventory, runner: ProcessRunner, wanted: Callable
 def _other_checks(inventory: Inventory, runner: ProcessRunner) -> _Plan:
     """Plan those that wait for no load check, the slowest first."""
     imports = Imports(inventory, runner)
+    torch = inventory.packages.get("torch")
+    compiles = inventory.stack and torch and not torch.version.startswith("1.")
     plan: _Plan = {
+        **({"compile.torch": partial(compilers.check_torch_compile, inventory, runner)} if compiles else {}),
         **{
             compilers.compile_check_id(it): partial(compilers.check_compiler, inventory, runner, it)
             for it in inventory.compilers
@@ -230,6 +234,10 @@ def _other_checks(inventory: Inventory, runner: ProcessRunner) -> _Plan:
         plan["load.variants"] = partial(companions.check_variants, inventory, runner)
     if inventory.stack and os.path.isfile(conda.NAMED_FILE):
         plan["load.conda"] = partial(conda.check_conda, imports, runner)
+    if programs.packages_to_read(inventory):
+        plan["load.programs"] = partial(programs.check_programs, inventory)
+    if verbs.nccl_files(inventory):
+        plan["load.verbs"] = partial(verbs.check_verbs, inventory, runner)
     if TRITON in inventory.compilers:
         plan["load.triton"] = partial(compilers.check_triton, inventory, runner)
     if any(
@@ -273,6 +281,17 @@ def summarise(checks: Sequence[Check], gpu: GpuResult) -> dict[str, Any]:
         "checks": [check.to_json() for check in checks],
         "dockerfile": dockerfile_lines(fix for check in checks for fix in check.fixes),
     }
+
+
+def _apply_omit(check: Check, omitted: Sequence[str]) -> Check:
+    """A check that lacks only what the spec leaves out tells what will not work. Imports must work."""
+    lacking = {fix.value for fix in check.fixes if fix.kind == "apt"}
+    is_chosen = lacking and all(it in omitted or (it.endswith("-dev") and "gcc" in omitted) for it in lacking)
+    if is_chosen and check.id.startswith(("load.", "compile.")) and not check.about_cuda:
+        return check._replace(
+            status=WARNING, remedy="", fixes=(), accepted="the spec's `omit` leaves that out"
+        )
+    return check
 
 
 def _apply_accept(checks: Sequence[Check], accept: Mapping[str, str], *, all_ran: bool) -> list[Check]:

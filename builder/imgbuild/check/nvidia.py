@@ -162,6 +162,7 @@ _OPTIONAL: dict[str, object] = {
     "has_nvcc": False,
     "compiled": (),
     "bundled_by": "",
+    "omitted": (),
 }
 _ABOUT_CUDA = {
     *(f"files.{name}" for name in ("stack", "intact", "copies", "driver", "search-path", "architectures")),
@@ -301,6 +302,8 @@ class StackRecord(NamedTuple):
     """The packages whose kernels were compiled for this image."""
     bundled_by: str = ""
     """The package that has CUDA and cuDNN inside it, in an image without NVIDIA's wheels."""
+    omitted: tuple[str, ...] = ()
+    """The OS packages that the spec leaves out."""
 
     @property
     def required_gpus(self) -> list[str]:
@@ -339,6 +342,7 @@ class StackRecord(NamedTuple):
                 has_nvcc=bool(found["has_nvcc"]) or found["flavor"] == "devel",
                 compiled=tuple(found["compiled"]),
                 bundled_by=str(found["bundled_by"]),
+                omitted=tuple(found["omitted"]),
             )
         except (KeyError, TypeError) as error:
             raise ValueError(f"{error} is missing or wrong") from None

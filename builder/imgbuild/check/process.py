@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import getpass
+import copy
 import json
 import os
 import re
@@ -12,8 +12,10 @@ import site
 import subprocess
 import sys
 import tempfile
+import threading
 import time
 from contextlib import contextmanager, suppress
+from functools import lru_cache
 from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 
 import imgbuild
@@ -25,6 +27,12 @@ _START_WORKER = (
     # The working folder leaves sys.path, or a file there called torch.py would be checked instead.
     "import sys; sys.path[:] = [sys.argv[1], *filter(None, sys.path)];"
     "from imgbuild.check.workers import serve; serve(*sys.argv[2:])"
+)
+_STRANGER = 54321
+# As under OpenShift, its group is root's.
+_BECOME_STRANGER = (
+    f"import os, sys; os.setgroups([]); os.setgid(0); os.setuid({_STRANGER});"
+    "os.execvp(sys.argv[1], sys.argv[1:])"
 )
 
 
@@ -78,25 +86,45 @@ class ProcessRunner:
         self.timeout = timeout
         self.scratch = scratch
         """A folder for the checks' files, unless nothing is writable."""
-        self.cancelled = False
+        self.cancelled = threading.Event()
         self._flags = flags
-        # As another user, or on a read-only root. CuPy's import needs a home, and torch's a user's name.
-        self._variables = {} if os.access(os.path.expanduser("~"), os.W_OK) else self.new_home()
-        try:
-            getpass.getuser()
-        except (KeyError, OSError):
-            self._variables["USER"] = "probe"
+        self.is_stranger = False
+
+    def as_stranger(self) -> ProcessRunner:
+        """Return a runner whose processes have an ID with no account, and so can write only in TMPDIR.
+
+        That is how clusters run an image. Only root can change its ID, and not in a container with just one.
+        """
+        other = copy.copy(self)
+        other.is_stranger = bool(self.scratch and _can_change_id())
+        if other.is_stranger:
+            os.chmod(str(self.scratch), 0o711)
+        return other
 
     def new_home(self) -> dict[str, str]:
-        """Return the variables for an empty home: no cached kernel is found there, and none is left."""
-        if self.scratch is None:
+        """Return the variables for a clean start: no cached kernel is found, and none is left.
+
+        A user who has no home to write in gets none here either.
+        """
+        if self.scratch is None or self.is_stranger:
             return {}
-        home = tempfile.mkdtemp(dir=self.scratch)
-        return {"HOME": home, "XDG_CACHE_HOME": home, "PYTHONUSERBASE": site.getuserbase()}
+        folder = tempfile.mkdtemp(dir=self.scratch)
+        if not os.access(os.path.expanduser("~"), os.W_OK):
+            return {"TMPDIR": folder}
+        return {
+            "TMPDIR": folder,
+            "HOME": folder,
+            "XDG_CACHE_HOME": folder,
+            "PYTHONUSERBASE": site.getuserbase(),
+        }
 
     def command(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> Done:
         """Run it with `env` added, and end whatever it leaves running."""
-        temporary = {"TMPDIR": self.scratch, **self._variables} if self.scratch else {}
+        temporary = {"TMPDIR": self.scratch} if self.scratch else {}
+        if self.is_stranger:
+            temporary = {"TMPDIR": tempfile.mkdtemp(dir=self.scratch), "HOME": "/"}
+            os.chown(temporary["TMPDIR"], _STRANGER, 0)
+            command = [sys.executable, "-ISc", _BECOME_STRANGER, *command]
         try:
             process = subprocess.Popen(
                 command,
@@ -119,7 +147,7 @@ class ProcessRunner:
         assert process.stdout is not None
         deadline = time.monotonic() + self.timeout
         pipes, output, status = [process.stdout.fileno()], b"", None
-        while time.monotonic() < deadline and not self.cancelled:
+        while time.monotonic() < deadline and not self.cancelled.is_set():
             # Not "until the pipe closes": a daemon that the command started may hold it open for ever.
             status = process.poll()
             if select.select(pipes, [], [], 0 if status is not None else 0.1 if pipes else 0.005)[0]:
@@ -145,6 +173,12 @@ class ProcessRunner:
         return Answer(
             None, ending(done.status), "", last_lines(output), crashed_in=files[::-1], status=done.status
         )
+
+
+@lru_cache(maxsize=None)
+def _can_change_id() -> bool:
+    trial = [sys.executable, "-ISc", _BECOME_STRANGER, "true"]
+    return os.getuid() == 0 and subprocess.run(trial, stderr=subprocess.DEVNULL).returncode == 0
 
 
 @contextmanager

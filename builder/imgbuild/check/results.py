@@ -11,6 +11,8 @@ IMAGE, HOST = "image", "host"
 """Where a fault has its origin."""
 WRONG_NUMBERS = "wrong numbers"
 """The cause, when a GPU's result is not the CPU's."""
+NO_DRIVER = "no driver"
+"""The cause, when an import could not be finished for want of one."""
 _FINDINGS_SHOWN = 5
 _OUTPUT_LINES = 8
 
@@ -152,6 +154,8 @@ def table(result: Mapping[str, Any], *, brief: bool = False) -> str:
         f"{counts[kind]} {kind}" for kind in (FAILED, WARNING, PASSED, SKIPPED) if counts[kind]
     )
     lines += ["", f"Checks {result['status']}: {totals}.", _gpu_line(result)]
+    if unproven := [it["id"].partition(".")[2] for it in checks if it.get("cause") == NO_DRIVER]:
+        lines.append(f"Unproven, since they need a driver to import: {', '.join(unproven)}.")
     return printable("\n".join(lines).lstrip("\n"))
 
 

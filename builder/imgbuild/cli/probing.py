@@ -15,6 +15,7 @@ from imgbuild.cli.options import (
     Remote,
     Reporting,
     SpecOrRef,
+    check_option,
     print_json,
     remote_option,
 )
@@ -37,6 +38,10 @@ def probe(
     *,
     platform: ImagePlatform = None,
     remove: Annotated[bool, Option("--rm", help="Remove a REF from the engine again afterwards.")] = False,
+    only: Annotated[
+        list[str] | None,
+        check_option("--only", metavar="ID", help="Run this check or tier, and store no receipt."),
+    ] = None,
     engine: EngineChoice = None,
     gpus: Gpus = None,
     reporting: Reporting,
@@ -48,9 +53,8 @@ def probe(
 ) -> None:
     context, require_gpu = Context(engine), reporting.require_gpu
     # This machine's variables name its own GPUs.
-    options = ProbeOptions(
-        chosen_gpus("all" if remote.on and gpus is None else gpus, context.settings), reporting.timeout
-    )
+    devices = chosen_gpus("all" if remote.on and gpus is None else gpus, context.settings)
+    options = ProbeOptions(devices, reporting.timeout, only=tuple(only or ()))
     # localhost/ is how engines name an image that is in no registry.
     is_file, is_in_engine = target.lower().endswith(SUFFIXES), target.startswith("localhost/")
     if backend := find_backend(

@@ -160,9 +160,10 @@ def is_library(name: str) -> bool:
 
 
 class BinaryReader:
-    """Is fed one file from front to back, in pieces of any size."""
+    """Is fed one file from front to back, in pieces of any size. It notes the `wanted` names."""
 
-    def __init__(self) -> None:
+    def __init__(self, wanted: re.Pattern[bytes] = _NAME) -> None:
+        self._wanted = wanted
         self._head = self._dynamic = self._tail = b""
         self._segments: list[tuple[int, ...]] | None = None
         self._names: dict[int, str] = {}
@@ -185,7 +186,8 @@ class BinaryReader:
         at, tail = self._position, self._tail
         start, size = next(((o, size) for kind, _, o, _, size in segments if kind == _PT_DYNAMIC), (0, 0))
         self._dynamic += chunk[max(start - at, 0) : max(start + min(size, _CHUNK) - at, 0)]
-        self._names |= _names(tail + chunk[:_LONGEST_NAME], at - len(tail)) | _names(chunk, at)
+        self._names |= _names(self._wanted, tail + chunk[:_LONGEST_NAME], at - len(tail))
+        self._names |= _names(self._wanted, chunk, at)
         self._tail = (tail + chunk[-_LONGEST_NAME:])[-_LONGEST_NAME:]
         self._position += len(chunk)
 
@@ -219,13 +221,13 @@ def _segments(head: bytes) -> list[tuple[int, ...]]:
     return [struct.unpack_from("<IIQQ8xQ", head, start) for start in starts if start + 40 <= len(head)]
 
 
-def _names(data: bytes, position: int) -> dict[int, str]:
+def _names(wanted: re.Pattern[bytes], data: bytes, position: int) -> dict[int, str]:
     """Find libraries' names, by offset in the file. `find` is several times as fast as the pattern alone."""
     found = {}
     at = data.find(b".so.")
     while at >= 0:
         window = data.rfind(b"\0", max(at - _LONGEST_NAME, 0), at) + 1 or max(at - _LONGEST_NAME, 0)
-        if match := _NAME.search(data, window, at + 32):
+        if match := wanted.search(data, window, at + 32):
             found[position + match.start()] = match[0].decode()
         at = data.find(b".so.", at + 4)
     return found

@@ -113,6 +113,8 @@ class BuildRecipe:
     """Those that only its build needs."""
     runs_with: tuple[str, ...] = ()
     """The OS packages that the image needs for it."""
+    for_gpus: Mapping[str, str] = field(default_factory=dict)
+    """The variables that add the GPU code which its published wheel lacks, if the spec asks for that."""
     repository: str = ""
     """Where its source is, if no index has it."""
 
@@ -165,6 +167,9 @@ _RECIPES = {
         libraries=("cublas",),
         headers=("nvml",),
     ),
+    "lightgbm": BuildRecipe(
+        for_gpus={"CMAKE_ARGS": "-DUSE_CUDA=ON -DCMAKE_CUDA_ARCHITECTURES={archs}"}, libraries=("nccl",)
+    ),
     # It would run pip to get its own requirements.
     r"tensorrt(-lean|-dispatch)?(-cu\d+)?": BuildRecipe({"NVIDIA_TENSORRT_DISABLE_INTERNAL_PIP": "1"}),
     "av": BuildRecipe(apt=tuple(f"lib{part}-dev" for part in _FFMPEG), runs_with=("ffmpeg",)),
@@ -180,7 +185,7 @@ def recipe_for(name: str, spec: Spec, version: str = "") -> BuildRecipe:
     if name == "mmcv" and version.startswith("1."):
         known = BuildRecipe(cuda=False)  # With its kernels it was called mmcv-full.
     own = spec.source.get(name, SourceSettings())
-    env = {**known.env, **own.env}
+    env = {**known.env, **(known.for_gpus if own.cuda else {}), **own.env}
     asked = known.cuda_if and any(re.fullmatch(known.cuda_if, f"{key}={it}") for key, it in env.items())
     cuda = own.cuda if own.cuda is not None else True if asked else known.cuda
     # A recipe's variables would go on asking for the GPU code that the spec declines.

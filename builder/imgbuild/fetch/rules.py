@@ -122,8 +122,6 @@ class Project:
     index: str = ""
     """Where its other builds are, with {cuda} for digits such as 121 and {major} for 12."""
     framework: bool = True
-    apt: tuple[str, ...] = ()
-    """The OS packages that it does not work without."""
 
     def matching(self, version: Version) -> list[Rule]:
         return [rule for rule in self.rules if admits(rule.versions, version)]
@@ -348,7 +346,6 @@ PROJECTS = {
         adds=("torch",),
         follows="torch",
         framework=False,
-        apt=("ffmpeg",),
     ),
 }
 _COMPANIONS = ("jax", "jaxlib", "jax-cuda12-pjrt", "jax-cuda13-pjrt", "triton")

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import httpx
 
+from imgbuild.check.debian import SUITES
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host import progress
@@ -122,6 +123,12 @@ def archive_in(sources: str) -> str:
     if first := re.search(r"(?m)^(?:deb(?: \[.*\])?|URIs:) +(https?://\S+)", sources):
         return first[1].rstrip("/")
     raise SurroundingsError("the base names no archive")
+
+
+def named_in_archive(base: Base, context: Context, packages: Collection[str], platform: str) -> set[str]:
+    """Give Debian's names of packages as the base's archive has them. One that it lacks is left out."""
+    archive = None if base.suite in SUITES else read_archive(base, platform, packages, context)
+    return set(filter(None, map(archive.counterpart, packages))) if archive else set(packages)
 
 
 def check_apt(spec: Spec, context: Context) -> None:

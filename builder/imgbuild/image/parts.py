@@ -22,6 +22,7 @@ from imgbuild.image.copies import (
 )
 from imgbuild.image.folders import FileEntry, Files, files_digest, json_file
 from imgbuild.image.recipe import Part, Recipe
+from imgbuild.image.system import omitted, vendor_files
 from imgbuild.lock import CondaPackage, Lock, Stack, Wheel
 from imgbuild.oci.reference import Reference
 from imgbuild.spec.gpus import gpu_architecture
@@ -126,15 +127,18 @@ def _wiring_files(spec: Spec, lock: Lock, stack: Stack) -> Files:
         no_deps=_without_dependencies(spec, stack),
         accept=spec.accept,
         has_nvcc=compiler is not None,
+        omitted=tuple(sorted(omitted(spec, lock.base, stack))),
         compiled=tuple(source.name for source in stack.sources if source.gpus),
         bundled_by=stack.bundled_by,
     )
-    wiring = {
+    wiring: Json = {
         "cuda": stack.cuda,
         "wheels": [wheel.name for wheel in stack.wheels if wheel.role in ("cuda", "cudnn")],
         "compiler": compiler,
         "library_paths": [*DRIVER_PATH.split(":"), *spec.library_paths],
     }
+    if files := vendor_files(spec, stack):
+        wiring["files"] = files
     if stack.conda_env:
         wiring["conda"] = [package.name for package in stack.conda_env if package.named]
     return {

@@ -33,7 +33,7 @@ def program() -> bytes:
     It is not compressed, as an image may lack zlib.
     """
     root = Path(imgbuild.__file__).parent
-    paths = root.glob("check/**/*.py")
+    paths = [*root.glob("check/**/*.py"), *root.glob("check/*.txt")]
     members = {path.relative_to(root.parent).as_posix(): path.read_bytes() for path in paths}
     # The real one would import the rest of imgbuild.
     members |= {"imgbuild/__init__.py": b""}

@@ -16,10 +16,13 @@ from imgbuild.image.config import Config, make_config, standard_labels
 from imgbuild.image.copies import copied_files
 from imgbuild.image.folders import FileEntry, read_entries
 from imgbuild.image.inputs import INPUTS_LABEL, inputs_record
+from imgbuild.image.system import driver_capabilities, os_packages
 from imgbuild.lock import ROLES, CondaPackage, Lock, Stack, Wheel
 from imgbuild.oci.reference import image_tag
 from imgbuild.spec.model import DEFAULT_PLATFORM, Spec
 
+USERS_PREFIX = "/opt/user-packages"
+"""Where pip installs for the spec's `user`, as templates/tools/image/any_user.py has it."""
 SECRET_IDS = ("ca", "pip", "netrc", "apt", "apt-sources")
 
 # With the groups that makes 84 at most. Docker allows 125, and the base and a child image need room too.
@@ -135,6 +138,7 @@ class Recipe:
     def config(self) -> Config:
         # Last, so that no program which only came along hides one of the system's.
         last = [f"{CONDA_PREFIX}/bin"] if self.conda_layers else []
+        last += [f"{USERS_PREFIX}/bin"] if self.spec.user else []
         return make_config(self.spec, self.lock.base.user, self.search_path, self.env, self.labels, last)
 
     @cached_property
@@ -170,7 +174,9 @@ class Recipe:
 
     @property
     def packages(self) -> list[str]:
-        return sorted({*self.stack.system, *self.spec.apt})
+        if self.builds:
+            return sorted({*self.stack.system, *self.spec.apt})
+        return os_packages(self.spec, self.lock.base, self.stack)
 
     @property
     def search_path(self) -> list[str]:
@@ -188,7 +194,7 @@ class Recipe:
             "CUDA_VERSION": stack.cuda,
             "NV_CUDA_CUDART_VERSION": cudart,
             "NV_CUDNN_VERSION": stack.cudnn,
-            "NVIDIA_DRIVER_CAPABILITIES": "compute,utility",
+            "NVIDIA_DRIVER_CAPABILITIES": driver_capabilities(self.spec, stack),
             # From CUDA 11 any driver of the family will do; without this, the hook demands the toolkit's own.
             # A clause about the driver's version can never hold on Jetson.
             "NVIDIA_REQUIRE_CUDA": f"cuda>={oldest}",

@@ -3,9 +3,12 @@
 import os
 import shutil
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from imgbuild.check import verbs
+from imgbuild.check.results import conclude
 from imgbuild.context import Context
 from imgbuild.engine.gpus import find_cdi_spec
 from imgbuild.errors import BadInput, SurroundingsError
@@ -68,7 +71,13 @@ def host_gpus() -> list[HostGpu]:
 
 def host_checks(context: Context) -> list[Check]:
     driver = _check_driver()
-    return [driver, _check_toolkit(context, has_gpu=driver.status != "skipped")]
+    return [driver, _check_toolkit(context, has_gpu=driver.status != "skipped"), *_check_adapters()]
+
+
+def _check_adapters() -> Iterator[Check]:
+    if found := verbs.adapters():
+        summary = f"a container can use this host's RDMA adapter {found[0]} only with {verbs.FLAGS}"
+        yield Check.model_validate(conclude("host.verbs", verbs.adapter_faults(), summary).to_json())
 
 
 def _ask_driver() -> tuple[list[HostGpu], str]:

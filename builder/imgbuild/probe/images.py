@@ -67,6 +67,7 @@ class _OnEngine:
     """None brings one along."""
     options: ProbeOptions
     require_gpu: bool
+    user: str | None = None
 
     def run(self, arguments: Sequence[str]) -> SiteRun:
         files = [_folder_entry(_FOLDER), file_entry(_PROGRAM, program())]
@@ -79,7 +80,9 @@ class _OnEngine:
             write_tar(scratch / "probe.tar", files)
 
             def start(devices: Devices) -> Outcome:
-                run = Run(command, send=scratch / "probe.tar", timeout=self.options.time_limit)
+                run = Run(
+                    command, user=self.user, send=scratch / "probe.tar", timeout=self.options.time_limit
+                )
                 run = replace(run, gpu=True, devices=devices) if devices else replace(run, env=HIDDEN)
                 return self.engine.run(self.image.handle, run)
 
@@ -146,13 +149,34 @@ def probe_image(
     options = options or ProbeOptions()
     site = _OnEngine(engine, _inspect(engine, reference), PYTHON, options, require_gpu)
     with progress.step(f"Probing {name or reference}"):
-        return recorded(receipt_from(site, name or reference, options), require_gpu)
+        receipt = _for_any_user(receipt_from(site, name or reference, options), site)
+        return recorded(receipt, require_gpu, options)
 
 
-def recorded(receipt: Receipt, require_gpu: bool) -> Receipt:
+def _for_any_user(receipt: Receipt, site: _OnEngine) -> Receipt:
+    """Run the imports and the compilers under an unknown ID too. Only a probe that starts as root does so."""
+    ids = tuple(
+        it.id for it in receipt.checks if it.id.startswith(("import.", "compile.")) and it.status == "passed"
+    )
+    if (
+        not ids
+        or receipt.status == "failed"
+        or (site.image.config.get("User") or "0").split(":")[0] in ("0", "root")
+    ):
+        return receipt
+    options = replace(site.options, devices=(), only=ids)
+    again = receipt_from(
+        replace(site, options=options, require_gpu=False, user="0:0"), site.image.id, options
+    )
+    worse = {it.id: it for it in again.checks if it.status in ("failed", "warning")}
+    checks = (*(worse.pop(it.id, it) for it in receipt.checks), *worse.values())
+    return receipt.model_copy(update={"status": again.status, "checks": checks})
+
+
+def recorded(receipt: Receipt, require_gpu: bool, options: ProbeOptions) -> Receipt:
     """Store a receipt, and return the result to show."""
     result = requiring_gpu(receipt) if require_gpu else receipt
-    if receipt.status == "passed" or not result.lacked_gpu:
+    if not options.only and (receipt.status == "passed" or not result.lacked_gpu):
         # Without the demand for a GPU, which judges this host and not the image.
         store_receipt(receipt)
     return result

@@ -18,7 +18,7 @@ from pydantic import (
     model_validator,
 )
 
-from imgbuild.check.diagnosis import system_package
+from imgbuild.check.debian import SUITES, system_package
 from imgbuild.check.host_faults import NEEDS_A_DRIVER, origin_of
 from imgbuild.check.process import ending, last_lines
 from imgbuild.check.results import GPU_REQUIRED, HOST, IMAGE, gpu_status, overall_status
@@ -197,6 +197,8 @@ class ProbeOptions:
     """For each process, in seconds. None is the program's own."""
     passed_before: bool = False
     """The image is in a registry, and so has passed without a GPU. A check that now starves is the host's."""
+    only: tuple[str, ...] = ()
+    """The checks or tiers to run. Such a run proves nothing, so its result is not kept."""
 
     def __post_init__(self) -> None:
         if self.timeout is not None and not 0 < self.timeout <= 24 * _HOUR:
@@ -204,7 +206,10 @@ class ProbeOptions:
 
     @property
     def arguments(self) -> list[str]:
-        return [f"--timeout={self.timeout}"] if self.timeout else []
+        return [
+            *([f"--timeout={self.timeout}"] if self.timeout else []),
+            *(f"--only={it}" for it in self.only),
+        ]
 
     @property
     def time_limit(self) -> float:
@@ -226,6 +231,8 @@ def read_answer(outcome: Outcome, no_hand_over: SurroundingsError | None = None)
         raise SurroundingsError(
             "the probe was killed", "Probe again. If nobody stopped it, give it more memory."
         )
+    if status == 2 and (unknown := re.search(r"no check here is called .*", stderr)):
+        raise BadInput(unknown[0], "`imgbuild probe` with no --only lists this image's checks.")
     # An image's sitecustomize or .pth files may print before the program does.
     start = ("\n" + stdout).rfind("\n{\n")
     if status in (0, 1) and start >= 0:
@@ -244,7 +251,8 @@ def read_answer(outcome: Outcome, no_hand_over: SurroundingsError | None = None)
     )
     if lacks := LOADER_ERROR.search(stderr):
         summary = f"{lacks[1]} needs {lacks[2]}, which is missing, so no other check could run"
-        remedy = f"Install {system_package(lacks[2]) or 'the OS package that has it'}, or stop removing it."
+        package = system_package(lacks[2], SUITES[0]) or "the OS package that has it"
+        remedy = f"Install {package}, or stop removing it."
         failure = Check(
             id="files.needs", status="failed", summary=summary, remedy=remedy, output=output, origin=IMAGE
         )

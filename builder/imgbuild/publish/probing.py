@@ -57,7 +57,7 @@ def probe_reference(
             stack.callback(engine.remove, str(pinned))
         handle = pull_by_digest(reference, image, context)
         receipt = probe_image(engine, handle, require_gpu=require_gpu, name=str(pinned), options=options)
-    _attach_receipts(reference, context, image, [receipt])
+    _attach_receipts(reference, context, image, [] if options.only else [receipt])
     return receipt
 
 
@@ -140,8 +140,10 @@ def _probe(
         except ImgbuildError as error:
             return error
         made = made.model_copy(update={"site": backend.kind, "digest": image.manifest.digest})
-        receipt = recorded(made, require_gpu)
-        if receipt.status == "failed":  # At once, lest another run's error or Ctrl-C lose it.
+        receipt = recorded(made, require_gpu, options)
+        if (
+            receipt.status == "failed" and not options.only
+        ):  # At once, lest another run's error or Ctrl-C lose it.
             _attach_receipts(reference, context, image, [receipt])
         return receipt
 
@@ -151,7 +153,8 @@ def _probe(
     if error := next((it for it in outcomes if isinstance(it, ImgbuildError)), None):
         error.message += "".join(f"\nA probe failed: {it}" for it in weigh(image.id, receipts, ()).failures)
         raise error
-    _attach_receipts(reference, context, image, [it for it in receipts if it.status != "failed"])
+    if not options.only:
+        _attach_receipts(reference, context, image, [it for it in receipts if it.status != "failed"])
     return receipts
 
 

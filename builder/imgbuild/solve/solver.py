@@ -34,6 +34,7 @@ from imgbuild.solve.planning import Describe, Planner
 from imgbuild.solve.problem import Problem, WheelReader
 from imgbuild.solve.projects import check_project_locks, project_notices
 from imgbuild.solve.refusals import every_refusal, listed, together
+from imgbuild.solve.run_time import InArchive, run_time_needs
 from imgbuild.solve.search import PYTHONS, Solution, search_with_sources
 from imgbuild.solve.stack import make_stack, source_notices, with_listed_hashes, with_sources
 from imgbuild.solve.suggestions import suggest
@@ -57,10 +58,17 @@ class Solver:
     """Solves one spec, and changes to it. What it reads of indexes and sources, it reads once."""
 
     def __init__(
-        self, spec: Spec, base: Base, start: Start, index: PackageIndex, folder: Path, describe: Describe
+        self,
+        spec: Spec,
+        base: Base,
+        start: Start,
+        index: PackageIndex,
+        folder: Path,
+        describe: Describe,
+        in_archive: InArchive,
     ) -> None:
         self.index, self._spec, self._base, self._start = index, spec, base, start
-        self._folder, self._describe = folder, describe
+        self._folder, self._describe, self._in_archive = folder, describe, in_archive
         kept = kept_pins(start, spec.platforms[0]).pins
         runtimes = (library.wheel_for(major) for library in (CUDNN, CUDART) for major in FAMILIES)
         progress.doing("reading the index")
@@ -90,7 +98,9 @@ class Solver:
         notices: list[str] = []
         for problem, solution, stack, of_conda in self._platforms(spec, self._start, None, explain):
             platform = problem.target.platform
-            stacks[platform] = stack
+            with run_time_needs(problem, solution.resolution, stack) as needs:
+                stacks[platform] = needs.added(self._base, self._in_archive)
+                notices += needs.notices()
             _report_overridden_pins(spec, problem, stack)
             for name, override in problem.target.removed(spec).items():
                 progress.say(
@@ -108,16 +118,24 @@ class Solver:
         return Solved(lock, tuple(dict.fromkeys(holds)), tuple(dict.fromkeys(notices)))
 
     def try_change(self, edits: Edits, previous: Lock | None = None) -> Lock | Failure:
-        """Lock the changed spec, for every platform. It keeps the pins of `previous` where it can."""
+        """Lock the changed spec, for every platform. It keeps the pins of `previous` where it can.
+
+        With no `previous` the lock serves only a message, and lacks what the packages need of the OS.
+        """
         check_stopped()
         spec, start = edits.applied_to(self._spec), replace(self._start, hints=Hints())
         if previous:
             start = Start(previous, start.parent, follow_parent=False)
         try:
-            solved = self._platforms(with_default_builds(spec), start, edits, explain=False)
-            return self._lock(
-                spec, start, {problem.target.platform: stack for problem, _, stack, _ in solved}
-            )
+            stacks = {}
+            for problem, solution, stack, _ in self._platforms(
+                with_default_builds(spec), start, edits, False
+            ):
+                with run_time_needs(problem, solution.resolution, stack) as needs:
+                    stacks[problem.target.platform] = (
+                        needs.added(self._base, self._in_archive) if previous else stack
+                    )
+            return self._lock(spec, start, stacks)
         except Unsolvable as error:
             return error.failure
         except (Refused, BadInput) as error:  # Such as a library that another CUDA lacks.

@@ -1,6 +1,6 @@
 """What a stack needs besides wheels.
 
-From apt come compilers, Python's headers and FFmpeg, and from conda-forge a Python that the base lacks, and
+From apt come compilers and Python's headers, and from conda-forge a Python that the base lacks, and
 nvcc for CUDA 12.
 """
 
@@ -15,7 +15,6 @@ from imgbuild.check.frameworks import TRITON
 from imgbuild.check.nvidia import MINORS, NVCC_WHEEL, toolkit_wheel
 from imgbuild.errors import Refused
 from imgbuild.fetch.conda import conda_solve
-from imgbuild.fetch.rules import PROJECTS
 from imgbuild.fetch.user_config import CONDA_FORGE
 from imgbuild.host import progress
 from imgbuild.host.files import Json
@@ -40,23 +39,17 @@ def system_packages(
     own_python: bool,
 ) -> tuple[str, ...]:
     """List the OS packages for the locked `names`, of which those in `nvcc_for` run nvcc."""
-    compilers, wanted = set(), {name: PROJECTS[name].apt for name in names if name in PROJECTS}
+    packages = set()
     if spec.flavor == "devel" or (nvcc_for and base.apt):
         gcc = _host_compiler(spec, base, minor)
-        compilers |= {f"g++-{gcc}", *(["make"] if spec.flavor == "devel" else [])}
-        compilers |= {"g++"} if gcc == DISTRIBUTIONS[base.suite].compilers[0] else set()
-    for name in names:
-        if re.fullmatch(TRITON.packages, name):
-            wanted[name] = ("gcc",)
+        packages |= {f"g++-{gcc}", *(["make"] if spec.flavor == "devel" else [])}
+        packages |= {"g++"} if gcc == DISTRIBUTIONS[base.suite].compilers[0] else set()
+    needs = {name: "gcc" for name in names if re.fullmatch(TRITON.packages, name)}
     if not base.apt:
-        for name, needs in (wanted | dict.fromkeys(nvcc_for, ("g++",))).items():
-            if needs:
-                progress.warn(
-                    f"{base.reference} has no apt, so it must bring the {needs[0]} that {name} needs"
-                )
+        for name, compiler in (needs | dict.fromkeys(nvcc_for, "g++")).items():
+            progress.warn(f"{base.reference} has no apt, so it must bring the {compiler} that {name} needs")
         return ()
-    packages = compilers.union(*wanted.values())
-    if compilers or "gcc" in packages:
+    if packages := packages | {*needs.values()}:
         packages |= {"libc6-dev", "python3-dev"} if own_python else {"libc6-dev"}
     return tuple(sorted(packages))
 

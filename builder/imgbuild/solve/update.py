@@ -9,6 +9,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from packaging.utils import canonicalize_name
@@ -18,7 +19,7 @@ from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.files import Json
-from imgbuild.image.apt_names import check_apt
+from imgbuild.image.apt_names import check_apt, named_in_archive
 from imgbuild.image.assembly import description_of
 from imgbuild.image.base import check_support, resolve_base
 from imgbuild.image.builders import SourceBuild
@@ -102,7 +103,7 @@ def open_solver(spec: Spec, context: Context, start: Start | None = None) -> Ite
         return description_of(build, context, is_last_try)
 
     with open_index(spec, context.indexes) as index, scratch_dir() as folder:
-        yield Solver(spec, base, start, index, folder, describe)
+        yield Solver(spec, base, start, index, folder, describe, partial(named_in_archive, base, context))
 
 
 def solve_spec(spec: Spec, context: Context, start: Start, *, explain: bool = True) -> Outcome:

@@ -170,6 +170,10 @@ class Document(BaseModel):
         Merge.BY_KEY,
     ] = _key("How packages are built from source.", "{flash-attn: {env: {MAX_JOBS: 4}}}")
     apt: Annotated[list[_AptPackage], _WORDS, Merge.APPEND] = _key("More OS packages.", "[ffmpeg]")
+    omit: Annotated[list[_AptPackage], _WORDS] = _key(
+        "OS packages that imgbuild would add for the stack, to leave out; also `compilers` and `verbs`.",
+        "[compilers]",
+    )
     conda: Annotated[
         list[Annotated[str, AfterValidator(conda_entry)]],
         BeforeValidator(values.requirements),

@@ -205,6 +205,8 @@ class Spec:
     only_binary: tuple[str, ...] = ()
     """Patterns for the packages that must not be built from an index's source archives."""
     apt: tuple[str, ...] = ()
+    omit: tuple[str, ...] = ()
+    """The OS packages that are not added for the stack, or `compilers` or `verbs` for all of those."""
     conda: tuple[str, ...] = ()
     """Match specs, as typed."""
     gpus: tuple[str, ...] = ()

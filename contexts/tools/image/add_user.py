@@ -1,4 +1,4 @@
-"""Creates the spec's user unless the base has it, and gives it a new working folder.
+"""Creates the spec's user unless the base has it, and gives it a new working folder and one for pip.
 
 Usage: add_user.py [--taken=ID]... USER[:GROUP] [WORKDIR]
 
@@ -17,6 +17,7 @@ import sys
 from pathlib import Path
 
 TAKEN = {int(word.partition("=")[2]) for word in sys.argv if word.startswith("--taken=")}
+USERS_PREFIX = "/opt/user-packages"
 CHANGED: list[Path] = []
 OWNERS: dict[Path, tuple[int, int]] = {}
 """In a container with a single ID, chown succeeds and does nothing."""
@@ -64,8 +65,8 @@ def make_folder(path: Path, uid: int, gid: int) -> None:
 def add_user(account: str, workdirs: list[str]) -> tuple[int, int]:
     user, _, group = account.partition(":")
     owner = ensure_user(user, group)
-    for workdir in workdirs:
-        make_folder(Path(workdir), *owner)
+    for folder in (*workdirs, USERS_PREFIX):
+        make_folder(Path(folder), *owner)
     return owner
 
 

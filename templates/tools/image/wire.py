@@ -9,8 +9,10 @@ from __future__ import annotations
 
 import json
 import os
+import py_compile
 import sys
 from importlib import metadata
+from importlib.util import cache_from_source
 from pathlib import Path
 
 from changes import Changes
@@ -30,6 +32,9 @@ def wire(folder: Path) -> Changes:
         changes.write(HOME / name, (folder / name).read_bytes())
     changes.write(Path("/opt/venv/pip.conf"), f"[global]\nconstraint = {HOME}/constraints.txt\n")
     changes.write(CHECK, Path(__file__).with_name(CHECK.name).read_bytes(), 0o755)
+    for path, text in plan.get("files", {}).items():
+        changes.write(Path(path), text)
+    serve_any_user(changes)
 
     files = [SITE / str(file) for name in plan["wheels"] for file in sorted(metadata.files(name) or [])]
     files = [file for file in files if ".." not in file.parts]
@@ -46,6 +51,17 @@ def wire(folder: Path) -> Changes:
     # -X makes no links, which the layer would miss.
     refresh(changes, "-X")
     return changes
+
+
+def serve_any_user(changes: Changes) -> None:
+    """Have each Python start with any_user.py. Its bytecode holds no time, and nothing writes it later."""
+    module = SITE / "_imgbuild_any_user.py"
+    changes.write(module, Path(__file__).with_name("any_user.py").read_bytes())
+    changes.write(module.with_suffix(".pth"), f"import {module.stem}; {module.stem}.start()\n")
+    bytecode = changes.note(Path(cache_from_source(str(module))))
+    py_compile.compile(
+        str(module), str(bytecode), invalidation_mode=py_compile.PycInvalidationMode.CHECKED_HASH
+    )
 
 
 def register(changes: Changes, folders: list[str]) -> None:

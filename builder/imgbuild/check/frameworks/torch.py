@@ -46,6 +46,21 @@ def load() -> str:
     return f"CUDA {torch.version.cuda}{cudnn}"
 
 
+def compile_graph() -> str:
+    """Run a function through torch.compile on the CPU. Return torch's reason, if it declines."""
+    torch = import_module("torch")
+    values = torch.tensor(numbers.random_values(64))
+    try:
+        compiled = torch.compile(lambda x: (x * 2).relu() + 1)
+    except RuntimeError as error:
+        if re.search(r"Python 3\.\d+", str(error)):
+            return str(error)
+        raise
+    got = compiled(values).tolist()
+    numbers.verify(numbers.Trial(got, [max(2 * it, 0) + 1 for it in values.tolist()], None), None)
+    return ""
+
+
 def compute(device: int | None) -> numbers.Trial:
     torch = import_module("torch")
     image, filters, expected = numbers.convolution()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import runpy
+import tempfile
 from glob import escape, glob
 from importlib import import_module
 from importlib.util import find_spec
@@ -60,12 +61,15 @@ def compute(device: int | None) -> numbers.Trial | dict[str, numbers.Trial]:
 
 
 def _kernel() -> Any:
-    path = os.path.join(os.environ["HOME"], "kernel.py")
+    if "TRITON_CACHE_DIR" in os.environ:
+        # The user's own may hold the kernel already, and must not keep it.
+        os.environ["TRITON_CACHE_DIR"] = tempfile.mkdtemp()
+    path = os.path.join(tempfile.mkdtemp(), "kernel.py")
     with open(path, "w") as stream:
         stream.write(_SOURCE)
-    os.environ["TRITON_CACHE_DIR"] = os.environ["HOME"]
     return runpy.run_path(path)["double"]
 
 
 def _cubins() -> list[str]:
-    return glob(os.path.join(escape(os.environ["TRITON_CACHE_DIR"]), "*", "*.cubin"))
+    usual = os.path.join(os.environ.get("TRITON_HOME") or os.path.expanduser("~"), ".triton", "cache")
+    return glob(os.path.join(escape(os.environ.get("TRITON_CACHE_DIR", usual)), "*", "double.cubin"))

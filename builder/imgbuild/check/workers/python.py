@@ -26,24 +26,28 @@ _OWN_CODE = imgbuild.__path__[0] + os.sep
 _FEW_LAZY_NAMES = 64
 """Up to this many, each must load. Of more, some are rarely used, and three in four must."""
 _MOST_LAZY_NAMES = 512
+_LISTS_BACK_ENDS = re.compile(r"(list|(get_)?available)_(\w+_)?backends")
 _LOOPBACK = re.compile(r"localhost|127\..*|::1?|0\.0\.0\.0|")
 
 
 def import_all(
-    modules: Sequence[str], names: Sequence[str], from_here: bool, driver_users: Sequence[str]
+    modules: Sequence[str], names: Sequence[str], from_here: bool, options: dict[str, Sequence[str]]
 ) -> dict[str, Any]:
     """Import modules as a program would, with no network. Return the files loaded and any failure.
 
     `names` must load from the first module. `from_here` also finds modules in the working folder.
-    `driver_users` are binaries that get a placeholder for the driver.
+    Of the `options`, `driver_users` are binaries that get a placeholder for the driver, and `guarded`
+    are modules that go on past what needs one.
     """
     faulthandler.enable()
     sys.addaudithook(_refuse_network)
     sys.argv[:] = ["-c"]
     sys.path[:0] = [os.getcwd()] if from_here else []
-    for path in driver_users:
+    for path in options.get("driver_users", ()):
         offer_driver(path)
-    failure, step, name = None, "", ""
+    if "guarded" in options:
+        import_module(f"{__package__}.skipping").skip_what_needs_a_driver(options["guarded"])
+    failure, step, name, no_back_end = None, "", "", ""
     try:
         for name in modules:
             step = f"import {name}"
@@ -56,6 +60,7 @@ def import_all(
             if len(errors) > (len(lazy) // 4 if len(lazy) > _FEW_LAZY_NAMES else 0):
                 step = f"from {name} import {errors[0][0]}"
                 raise errors[0][1]
+            no_back_end = no_back_end or _no_back_end(module)
     except BaseException as error:
         failure = {
             "step": step,
@@ -66,7 +71,16 @@ def import_all(
     spaces = (vars(it) for it in list(sys.modules.values()) if issubclass(type(it), ModuleType))
     files = [space["__file__"] for space in spaces if isinstance(space.get("__file__"), str)]
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
-    return {"failure": failure, "files": files}
+    return {"failure": failure, "files": files, "no_back_end": no_back_end}
+
+
+def _no_back_end(module: ModuleType) -> str:
+    """Ask a module that lists its usable back ends, as torchaudio does. Say so if it has none."""
+    for name in filter(_LISTS_BACK_ENDS.fullmatch, list(getattr(module, "__dict__", ()))):
+        with suppress(Exception):
+            if len(getattr(module, name)()) == 0:
+                return f"{module.__name__}.{name}() is empty"
+    return ""
 
 
 def _refuse_network(event: str, arguments: tuple[Any, ...]) -> None:
@@ -133,6 +147,15 @@ def compile_for(name: str, gpu: int) -> dict[str, Any]:
         if not failure["frames"] and isinstance(error, (TypeError, AttributeError, ImportError)):
             return {"failure": None, "compiled": None}
         return {"failure": {"step": "compiling", **failure}}
+
+
+def compile_graph() -> dict[str, Any]:
+    try:
+        return {"failure": None, "refusal": _framework("torch").compile_graph()}
+    except Fault:
+        raise
+    except Exception as error:
+        return {"failure": {"step": "torch.compile", **_describe(error)}}
 
 
 def compute(name: str, device: int | None, work: str = "compute") -> list[str] | None:

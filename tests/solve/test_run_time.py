@@ -1,0 +1,91 @@
+"""What the packages need of the OS when they run is added to the lock, and from there to the image."""
+
+import pytest
+
+from imgbuild.image.recipe import Recipe
+from imgbuild.image.system import vendor_files
+from imgbuild.solve.update import ensure_lock
+from support.solving import LINUX
+from support.wheels import elf
+
+DAY = "2024-01-01"
+STARTS = "import subprocess\ndef run(): subprocess.run([{!r}])"
+
+
+@pytest.fixture
+def recipe(tiny, write):
+    def recipe(text):
+        spec = write(f"cuda: 12.1 | cudnn: none | libraries: [] | {text}")
+        return Recipe(spec, ensure_lock(spec), "linux/amd64")
+
+    return recipe
+
+
+def test_a_named_package_gets_what_its_main_job_needs_and_no_more(tiny, recipe):
+    code = {"talk/__init__.py": STARTS.format("ffmpeg"), "talk/plot.py": STARTS.format("dot")}
+    tiny.release("talk", "1.0", DAY, code, metadata="\napt install ffmpeg", requires=["scan", "sound"])
+    tiny.release(
+        "scan", "1.0", DAY, {"scan.py": "import ctypes; ctypes.CDLL('libzbar.so.0')"}, requires=["see"]
+    )
+    tiny.release("sound", "1.0", DAY, {"sound.py": STARTS.format("sox")}, metadata="Summary: Edits audio\n")
+    binaries = {
+        "see/core.so": elf(["libQt5Gui-1a.so.5", "libc.so.6"]),
+        "see.libs/libQt5Gui-1a.so.5": elf(["libGL.so.1", "libz.so.1"]),
+        "see/for_clusters.so": elf(["libmpi.so.40", "libnuma.so.1"]),
+    }
+    tiny.release("see", "1.0", DAY, binaries, tag=LINUX)
+    made = recipe("packages: [talk]")
+    assert made.stack.system == ("ffmpeg", "libgl1", "libzbar0")
+    assert made.env["NVIDIA_DRIVER_CAPABILITIES"] == "compute,utility,video"
+    assert recipe("packages: [talk] | omit: [ffmpeg] | apt: [git]").packages == ["git", "libgl1", "libzbar0"]
+
+
+def test_a_source_archive_is_read_too(tiny, recipe):
+    for tool in ("setuptools", "wheel"):
+        tiny.release(tool, "70.0", DAY)
+    tiny.archive("hear", "1.0", DAY, more={"hear.py": STARTS.format("sox"), "README.md": "brew install sox"})
+    assert recipe("packages: [hear]").stack.system == ("sox",)
+
+
+@pytest.mark.parametrize(
+    ("opened", "packages", "files", "capabilities"),
+    [
+        ("libOpenCL.so.1", ["ocl-icd-libopencl1"], ["/etc/OpenCL/vendors/nvidia.icd"], ""),
+        ("libEGL.so.1", ["libegl1"], ["/usr/share/glvnd/egl_vendor.d/10_nvidia.json"], ",graphics"),
+        ("libvulkan.so.1", ["libegl1", "libvulkan1"], ["/etc/vulkan/icd.d/nvidia_icd.json"], ",graphics"),
+        ("libnvcuvid.so.1", [], [], ",video"),
+    ],
+)
+def test_each_other_way_to_a_gpu(tiny, recipe, opened, packages, files, capabilities):
+    tiny.release("draw", "1.0", DAY, {"draw/core.so": elf(opens=[opened])}, tag=LINUX)
+    made = recipe("packages: [draw]")
+    assert (made.packages, list(vendor_files(made.spec, made.stack))) == (packages, files)
+    assert made.env["NVIDIA_DRIVER_CAPABILITIES"] == f"compute,utility{capabilities}"
+
+
+def test_a_wheel_for_the_cpu_gets_the_way_to_its_gpu_build(tiny, recipe, capsys):
+    def release(name, module, links=()):
+        files = {f"{module}/__init__.py": "", f"{module}/core.so": elf(links)}
+        tiny.release(name, "1.0", DAY, files, tag=LINUX, metadata="Summary: Search, also on a GPU\n")
+
+    release("find-cpu", "find")
+    release("find-gpu-cu12", "find", ["libcudart.so.12"])
+    release("sort", "sort")
+    release("sort-gpu", "something_else", ["libcudart.so.12"])
+    release("lightgbm", "lightgbm")
+    recipe("packages: [find-cpu, sort, lightgbm]")
+    said = capsys.readouterr().err
+    assert "find-cpu 1.0 has no CUDA code" in said and "packages: [find-gpu-cu12]" in said
+    assert "source: {lightgbm: {cuda: true}}" in said and "sort-gpu" not in said
+
+
+def test_compilers_and_verbs_follow_from_a_lock_that_does_not_list_them(tmp_path, write):
+    def packages(text):
+        spec = write(text)
+        return set(Recipe(spec, ensure_lock(spec.parent, locked=True), "linux/amd64").packages)
+
+    verbs = {"ibverbs-providers", "libibverbs1", "librdmacm1"}
+    assert packages("extends: cu121-cudnn8-runtime") == verbs
+    assert packages("extends: cu121-cudnn8-torch2.3") == verbs | {"g++", "gcc", "libc6-dev", "python3-dev"}
+    assert packages("extends: cu121-cudnn8-torch2.3 | omit: [compilers]") == verbs
+    assert packages("extends: cu121-cudnn8-torch2.3 | omit: [compilers, verbs] | apt: [gcc]") == {"gcc"}
