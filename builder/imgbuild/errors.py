@@ -5,6 +5,8 @@ class ImgbuildError(Exception):
     """A failure with a cause and, wherever one is known, a remedy."""
 
     exit_code = 1
+    packages: tuple[str, ...] = ()
+    """The entries that the remedy would add to the spec's `packages`, if that is all there is to do."""
 
     def __init__(self, cause: str, remedy: str = "", *, origin: object = None) -> None:
         super().__init__(cause, remedy)

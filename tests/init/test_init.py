@@ -47,6 +47,16 @@ def keys_of(done):
     return yaml.safe_load(done.path.read_text())
 
 
+def test_an_address_that_only_the_build_names_goes_into_the_spec(folder, tiny, tmp_path):
+    for tool in ("setuptools", "wheel"):
+        tiny.release(tool, "70.0", "2022-01-01")
+    commit(tmp_path / "dep", project_files("dep"), "v1")
+    address = f"dep @ git+{(tmp_path / 'dep').as_uri()}@v1"
+    write_tree(folder, {"setup.py": SETUP.format(f"version='1', install_requires=['{address}']")})
+    done = init_spec(parent="base.yaml")
+    assert (keys_of(done)["packages"], done.stack.packages["dep"]) == (["..", address], "1.0")
+
+
 def test_it_solves_once_extends_the_nearest_image_and_overwrites_nothing(folder, real_index, monkeypatch):
     write_tree(folder, {"Dockerfile": DOCKERFILE, "tools/py/pyvenv.cfg": ""})
     starts, solve = [], init.solve_spec
@@ -175,6 +185,7 @@ def test_the_list_that_is_chosen(folder, files, read, keys):
         ({"setup.cfg": "[metadata]\ndescription = Two\n  lines"}, "Two lines"),
         ({"README.md": "<p></p>\n\n# ![logo](a.png) [**Net**](https://a.example) 2\n# More"}, "Net 2"),
         ({"README.md": f"# {GITHUB}"}, "My Project"),
+        ({"README.md": "# News: version 2 is out"}, "My Project"),
     ],
 )
 def test_the_description_is_the_projects_own(folder, files, description):

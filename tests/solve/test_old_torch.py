@@ -14,7 +14,7 @@ from imgbuild.spec.loading import load_spec
 from support.cli import imgbuild
 from support.indexes import serve_index
 from support.solving import LINUX, offers, stack_of
-from support.sources import write_tree
+from support.sources import commit, write_tree
 from support.wheels import elf, make_wheel
 
 OLD, NEW = (f"cp{it}-cp{it}-manylinux1_x86_64" for it in (310, 311))
@@ -218,3 +218,16 @@ def test_a_conda_package_for_a_later_cuda_is_refused(channels, refuse):
     channels.add("cuda-version", "12.1", files={}, subdir="noarch")
     channels.add("sim", depends=["cuda-version 12.1.*"])
     assert "CUDA 10.2" in refuse(PYTHON + "packages: [torch==1.11.0] | conda: [sim]")
+
+
+@pytest.mark.parametrize(("needs", "torch"), [("torchvision", "1.13.1"), ("torchvision==0.13.1", "1.12.1")])
+def test_an_old_project_that_pins_no_torch_gets_one_for_an_a100(old, tmp_path, monkeypatch, needs, torch):
+    monkeypatch.setattr("imgbuild.fetch.digest.DEFAULT_LIBRARIES", ())
+    for wheel in old.folder.iterdir():
+        is_late = wheel.name.startswith(("torch-1.13", "torchvision-0.14"))
+        old.days[wheel.name] = "2022-12-15" if is_late else "2022-01-01"
+    monkeypatch.setenv("GIT_COMMITTER_DATE", "2022-08-01T12:00:00Z")
+    commit(tmp_path / "old", {"requirements.txt": needs, ".python-version": "3.10"})
+    monkeypatch.chdir(tmp_path / "old")
+    stack = init_spec().stack
+    assert (stack.packages["torch"], "sm_80" in stack.gpus) == (torch, torch == "1.13.1")

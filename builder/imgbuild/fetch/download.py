@@ -270,7 +270,7 @@ def _check_out(address: Address, name: str, locked: str, folder: Path, tar: Path
     except GitFailed as failure:
         remedy = "Check the address and the ref, and that `git clone` can read it without asking for a login."
         raise SurroundingsError(
-            redact(f"cannot fetch {address}: {failure}"),
+            redact("\n".join(map(progress.printable, f"cannot fetch {address}: {failure}".splitlines()))),
             remedy + (f" If its history was rewritten, run {upgrade}." if locked else ""),
         ) from None
 

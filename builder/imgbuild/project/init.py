@@ -58,10 +58,11 @@ _COMMENTS = {
     "imports": "Each build checks that these import.",
 }
 _ORDER = """
-    description extends base python cuda cudnn flavor driver as_of requirements packages indexes conda apt
-    user workdir
+    description extends base python cuda cudnn flavor driver as_of requirements packages constraints indexes
+    conda apt user workdir
 """.split()  # noqa: SIM905
 _TORCH = ("torch", "torchvision", "torchaudio")
+_FIRST_FOR_AMPERE = dict(zip(_TORCH, ("1.13.1", "0.14.1", "0.13.1"), strict=True))
 # READMEs often say to install these first. Each is imported by its own name.
 _FRAMEWORKS = (_TORCH, ("jax",), ("tensorflow",))
 _TAKES_EXTRAS = re.compile(r"(?P<file>\.\.(/(pyproject\.toml|setup\.cfg|\w+\.lock))?)(?P<extras>\[.*\])?")
@@ -260,6 +261,7 @@ def _locked(draft: _Draft, project: Project, context: Context) -> Lock:
     hints = Hints(**stated, versions=found.preferred)
     outcome = _solved(draft, project, hints, context)
     outcome = _with_authors_build(draft, outcome.lock, hints, context) or outcome
+    outcome = _for_todays_gpus(draft, outcome.lock, hints, context) or outcome
     for notice in outcome.notices:
         progress.warn(notice)
 
@@ -307,7 +309,11 @@ def _solved(draft: _Draft, project: Project, hints: Hints, context: Context) -> 
             outcome = _solve(draft.load(), context, start)
         except Unsolvable as error:
             failure = error.failure
-        except (Refused, BadInput):
+        except (Refused, BadInput) as error:
+            # A lock holds no address, so the spec names those that the project's build asks for.
+            if new := [it for it in error.packages if it not in keys.get("packages", ())]:
+                keys["packages"] = [*keys.get("packages", ()), *new]
+                continue
             failure = Failure()
         else:
             if keys["python"] != best and project.states_python:
@@ -341,15 +347,34 @@ def _with_authors_build(draft: _Draft, lock: Lock, hints: Hints, context: Contex
         return None
     index = torch.index.format(cuda=hints.cuda.replace(".", ""))
     routes = {name: index for name in _TORCH if name in stack.packages}
-    draft.keys = keys | {"indexes": routes | keys.get("indexes", {})}
+    outcome = _tried(draft, {"indexes": routes | keys.get("indexes", {})}, hints, context)
+    if not outcome:
+        draft.found.left.append(f"torch's build for CUDA {hints.cuda}, which could not be had from {index}")
+    return outcome
+
+
+def _for_todays_gpus(draft: _Draft, lock: Lock, hints: Hints, context: Context) -> Outcome | None:
+    """Move on from a torch with CUDA 10 that only the project's age has chosen. It runs on no A100."""
+    [stack] = lock.platforms.values()
+    if not (stack.bundled_by and Version(stack.cuda).major < 11 and "as_of" in draft.keys):
+        return None
+    pins = [f"{name}=={version}" for name, version in _FIRST_FOR_AMPERE.items() if name in stack.packages]
+    return _tried(draft, {"constraints": [*draft.keys.get("constraints", ()), *pins]}, hints, context)
+
+
+def _tried(draft: _Draft, changes: Keys, hints: Hints, context: Context) -> Outcome | None:
+    """Keep the changes if the spec resolves with them."""
+    keys = draft.keys
+    draft.keys = keys | changes
     try:
         outcome = _solve(draft.load(), context, Start(hints=hints))
-        keys |= draft.keys
     except (ImgbuildError, Unsolvable):
-        draft.found.left.append(f"torch's build for CUDA {hints.cuda}, which could not be had from {index}")
-        outcome = None
-    draft.keys = keys
-    return outcome
+        return None
+    else:
+        keys |= changes
+        return outcome
+    finally:
+        draft.keys = keys
 
 
 def _solve(spec: Spec, context: Context, start: Start, *, explain: bool = False) -> Outcome:

@@ -25,6 +25,7 @@ SITE = "/opt/venv/lib/python/site-packages"
 _COMPILES = re.compile(r"ext[-_]modules|\b(scikit_build_core|skbuild|mesonpy|maturin)\b")
 _WRITES_IN_SETUP = re.compile(r"""open\(.*["']w[bt+]?["']|\.write_text\(|["']version_file["']|\bwrite_to\b""")
 _WRITES_IN_SETTINGS = re.compile(r"(?m)^\s*([\w.]+\.)?(version[-_]file|write_to)\s*=")
+_SECTIONS = "about|contents|features|getting started|install(ation)?|introduction|news|overview|updates?"
 
 
 @dataclass(frozen=True)
@@ -88,14 +89,15 @@ def read_packaging(found: Findings) -> Packaging:
 
 
 def title(found: Findings) -> str:
-    """Return the README's first heading, without its markup."""
+    """Return the README's first heading without its markup, unless that only starts a section."""
     readme = next(
         (it for it in sorted(found.folder.glob("[Rr][Ee][Aa][Dd][Mm][Ee].md")) if it.is_file()), None
     )
     head = readme.read_text(encoding="utf-8-sig", errors="replace")[:5000] if readme else ""
     heading = re.search(r"(?m)^#{1,2} +(.+)|<h1[^>]*>(.+)</h1>", head.partition("```")[0])
     linked = re.sub(r"<[^>]*>|!\[[^]]*\]\([^)]*\)|[*`]", " ", heading[1] or heading[2]) if heading else ""
-    return " ".join(re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", linked).split())
+    text = " ".join(re.sub(r"\[([^]]*)\]\([^)]*\)", r"\1", linked).split())
+    return "" if re.match(rf"(?i)\W*({_SECTIONS})\W*(:|$)", text) else text
 
 
 def dormant_since(found: Findings) -> date | None:

@@ -158,10 +158,12 @@ def _without_addresses(candidate: Buildable, placed: Collection[str]) -> Iterato
             continue
         if need.url and canonicalize_name(need.name) not in placed:
             if "extra" not in str(need.marker):
-                raise Refused(
+                error = Refused(
                     f"{candidate.source.name} requires {need.name} from an address, which the spec must name",
                     f"Add to `packages`: {need.name} @ {need.url}",
                 )
+                error.packages = (str(need),)
+                raise error
             yield f"{need.name}<0 ; {need.marker}"
         else:
             need.url = None

@@ -157,6 +157,7 @@ class Placing:
         except ImgbuildError as error:
             kind = Refused if isinstance(error, Refused) else SurroundingsError
             self.faults[package] = kind(error.cause, error.remedy, origin=package.origin)
+            self.faults[package].packages = error.packages
 
 
 def _remote_wheel(

@@ -89,6 +89,7 @@ def together(errors: Sequence[ImgbuildError]) -> ImgbuildError:
     worst = max(errors, key=lambda error: isinstance(error, Refused))
     kind = next(it for it in type(worst).__mro__ if it.__base__ is ImgbuildError)
     error: ImgbuildError = kind("\n\n".join(texts))
+    error.packages = tuple(entry for it in errors for entry in it.packages)
     return error
 
 
