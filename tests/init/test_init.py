@@ -57,6 +57,21 @@ def test_an_address_that_only_the_build_names_goes_into_the_spec(folder, tiny, t
     assert (keys_of(done)["packages"], done.stack.packages["dep"]) == (["..", address], "1.0")
 
 
+def test_what_the_scripts_import_and_no_file_lists(folder, tiny):
+    tiny.release("kit", "1", "2022-01-01", requires=["lib; extra == 'more'"])
+    tiny.release("stranger", "1", "2022-01-01")
+    files = {
+        "requirements.txt": "kit",
+        "train.py": "import os, kit\nfrom core import loop\ntry:\n  import optional\nexcept: pass",
+        "core/loop.py": '"""\nimport prose\n"""\nimport lib as short\nimport stranger',
+        "core/unused.py": "import never_reached",
+    }
+    write_tree(folder, files)
+    done = init_spec(parent="base.yaml")
+    assert (keys_of(done)["packages"], "stranger" in done.stack.packages) == (["lib"], False)
+    assert [it.partition(",")[0] for it in done.left] == ["stranger"]
+
+
 def test_it_solves_once_extends_the_nearest_image_and_overwrites_nothing(folder, real_index, monkeypatch):
     write_tree(folder, {"Dockerfile": DOCKERFILE, "tools/py/pyvenv.cfg": ""})
     starts, solve = [], init.solve_spec

@@ -188,18 +188,33 @@ def _libraries(text: str) -> Iterator[tuple[str, bool]]:
 
 def _imported(modules: Mapping[str, str]) -> set[str]:
     """List the modules that importing the package always runs."""
-    paths = {re.sub(r"^src/|(/__init__)?\.py$", "", path).replace("/", "."): path for path in modules}
-    found, waiting = set(), [name for name in paths if "." not in name]
+    return follow_imports(modules, [path for path in modules if "." not in _module_name(path)])[0]
+
+
+def follow_imports(modules: Mapping[str, str], start: Iterable[str]) -> tuple[set[str], set[str]]:
+    """Follow the imports that stand at the top level of those files, and so always run.
+
+    Return the paths that are reached, and the first part of each name that is imported.
+    """
+    paths = {_module_name(path): path for path in modules}
+    found, names, waiting = set(), set(), list(map(_module_name, start))
     while waiting:
         name = waiting.pop()
+        names.add(name.partition(".")[0])
         if name in paths and paths[name] not in found:
             found.add(paths[name])
             home = [*name.split("."), *[""] * paths[name].endswith("/__init__.py")]
             waiting.append(name.rpartition(".")[0])
-            for dots, source, members in _IMPORT.findall(modules[paths[name]]):
-                start = ".".join(filter(None, [*(home[: -len(dots)] if dots else ()), source]))
-                waiting += [start, *(f"{start}.{it}".lstrip(".") for it in re.findall(r"[\w.]+", members))]
-    return found
+            code = re.sub(r"(?s)(\"\"\"|''').*?\1|#[^\n]*", "", modules[paths[name]])
+            for dots, source, members in _IMPORT.findall(code):
+                above = ".".join(filter(None, [*(home[: -len(dots)] if dots else ()), source]))
+                imported = re.findall(r"(?:^|[,(])\s*([\w.]+)", members)
+                waiting += [above, *(f"{above}.{it}".lstrip(".") for it in imported)]
+    return found, names - {""}
+
+
+def _module_name(path: str) -> str:
+    return re.sub(r"^src/|(/__init__)?\.py$", "", path).replace("/", ".")
 
 
 class _Module:

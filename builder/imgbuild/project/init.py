@@ -13,6 +13,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
+from imgbuild.check.conventions import PACKAGE_OF_MODULE, normalise, package_of_module
 from imgbuild.check.nvidia import FAMILIES, USUAL_FAMILY
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, ImgbuildError, Refused, SurroundingsError
@@ -22,7 +23,7 @@ from imgbuild.host.files import shipped, write_atomic
 from imgbuild.lock import Lock, Stack, existing_lock, write_lock
 from imgbuild.project.apt import map_apt
 from imgbuild.project.findings import Findings, blaming
-from imgbuild.project.python import SITE, imported_modules
+from imgbuild.project.python import SITE, imported_modules, needed_modules
 from imgbuild.project.reading import LOCKS, Project, read_project
 from imgbuild.solve.pins import Hints, Start
 from imgbuild.solve.target import minor_of, starts_with
@@ -67,6 +68,7 @@ _FIRST_FOR_AMPERE = dict(zip(_TORCH, ("1.13.1", "0.14.1", "0.13.1"), strict=True
 _FRAMEWORKS = (_TORCH, ("jax",), ("tensorflow",))
 _TAKES_EXTRAS = re.compile(r"(?P<file>\.\.(/(pyproject\.toml|setup\.cfg|\w+\.lock))?)(?P<extras>\[.*\])?")
 _NO_SOLUTION = "with which the packages do not resolve"
+_SMALL_ADDITION = 150_000_000
 _GPU_EXTRA = re.compile(r"gpu|cuda.*|cu\d+|(py)?torch")
 
 
@@ -262,6 +264,7 @@ def _locked(draft: _Draft, project: Project, context: Context) -> Lock:
     outcome = _solved(draft, project, hints, context)
     outcome = _with_authors_build(draft, outcome.lock, hints, context) or outcome
     outcome = _for_todays_gpus(draft, outcome.lock, hints, context) or outcome
+    outcome = _with_undeclared(draft, outcome, hints, context)
     for notice in outcome.notices:
         progress.warn(notice)
 
@@ -362,19 +365,64 @@ def _for_todays_gpus(draft: _Draft, lock: Lock, hints: Hints, context: Context) 
     return _tried(draft, {"constraints": [*draft.keys.get("constraints", ()), *pins]}, hints, context)
 
 
-def _tried(draft: _Draft, changes: Keys, hints: Hints, context: Context) -> Outcome | None:
+def _with_undeclared(draft: _Draft, outcome: Outcome, hints: Hints, context: Context) -> Outcome:
+    """Add the small packages that the project's scripts import, and that its files forget.
+
+    Anybody may publish a package under a module's name, so only one that a locked wheel also names is taken.
+    """
+    [stack], found = outcome.lock.platforms.values(), draft.found
+    there = {module for wheel in outcome.contents for module in wheel.modules}
+    names = {*stack.packages, *(name for it in stack.conda for name, _ in it.provides)}
+    entries = {it: package_of_module(it) for it in sorted(needed_modules(found) - there)}
+    lacking = {
+        module: entry
+        for module, entry in entries.items()
+        if not any(Requirement(entry).name in name for name in names)
+    }
+    known = {normalise(re.split(r"[^\w.-]", it)[0]) for wheel in outcome.contents for it in wheel.requires}
+    taken = {
+        module: entry
+        for module, entry in lacking.items()
+        if (entry in known or module in PACKAGE_OF_MODULE) and not is_framework(entry)
+    }
+
+    def is_small(lock: Lock) -> bool:
+        [then] = lock.platforms.values()
+        is_built = len(then.sources) > len(stack.sources)
+        is_same = stack.packages.items() <= then.packages.items()
+        return is_same and not is_built and then.download_size - stack.download_size < _SMALL_ADDITION
+
+    changes = {"packages": [*draft.keys.get("packages", ()), *taken.values()]}
+    if taken and (more := _tried(draft, changes, hints, context, outcome.lock, is_small)):
+        progress.say(f"Adding {', '.join(taken.values())}, which the project imports and does not list")
+        outcome, lacking = more, {it: entry for it, entry in lacking.items() if it not in taken}
+    if lacking:
+        advice = "if you run those, add the packages that have them"
+        found.left.append(f"{', '.join(lacking)}, which scripts import and no file lists; {advice}")
+    return outcome
+
+
+def _tried(
+    draft: _Draft,
+    changes: Keys,
+    hints: Hints,
+    context: Context,
+    previous: Lock | None = None,
+    is_fit: Callable[[Lock], bool] = lambda lock: True,
+) -> Outcome | None:
     """Keep the changes if the spec resolves with them."""
     keys = draft.keys
     draft.keys = keys | changes
     try:
-        outcome = _solve(draft.load(), context, Start(hints=hints))
+        outcome = _solve(draft.load(), context, Start(previous, hints=hints))
     except (ImgbuildError, Unsolvable):
         return None
-    else:
-        keys |= changes
-        return outcome
     finally:
         draft.keys = keys
+    if not is_fit(outcome.lock):
+        return None
+    keys |= changes
+    return outcome
 
 
 def _solve(spec: Spec, context: Context, start: Start, *, explain: bool = False) -> Outcome:

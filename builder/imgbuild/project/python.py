@@ -4,12 +4,14 @@ import configparser
 import posixpath
 import re
 import shlex
+import sys
 from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import date, timedelta
 from pathlib import Path
 
+from imgbuild.check.uses import follow_imports
 from imgbuild.fetch.setup_script import SetupScript
 from imgbuild.host import process
 from imgbuild.project.findings import Findings, blaming, from_images
@@ -21,6 +23,7 @@ from imgbuild.spec.text import parse_toml
 
 _YEAR = timedelta(days=365)
 _NOT_THE_PROGRAM = re.compile(r"(^|/)(docs?|tests?|examples?|benchmarks?|third.?party|v?env)/")
+_STARTS = re.compile(r"(?!setup|conftest|noxfile|test)(scripts/)?\w+\.py|(src/)?\w+/__main__\.py")
 SITE = "/opt/venv/lib/python/site-packages"
 _COMPILES = re.compile(r"ext[-_]modules|\b(scikit_build_core|skbuild|mesonpy|maturin)\b")
 _WRITES_IN_SETUP = re.compile(r"""open\(.*["']w[bt+]?["']|\.write_text\(|["']version_file["']|\bwrite_to\b""")
@@ -141,12 +144,28 @@ def _minor(python: str) -> int:
 
 def imported_modules(found: Findings) -> Counter[str]:
     """Count the files of the project's program that always import each module."""
-    paths = (path for depth in range(4) for path in found.folder.glob("[!.]*/" * depth + "*.py"))
-    own = (it for it in paths if not _NOT_THE_PROGRAM.search(str(it.relative_to(found.folder))))
-    codes = (path.read_bytes() for path in own if path.is_file())
-    return Counter(
-        name.decode() for code in codes for name in set(re.findall(rb"(?m)^(?:from|import) (\w+)", code))
-    )
+    codes = _program(found).values()
+    return Counter(name for code in codes for name in set(re.findall(r"(?m)^(?:from|import) (\w+)", code)))
+
+
+def needed_modules(found: Findings) -> set[str]:
+    """List the modules from elsewhere without which one of the project's scripts does not start."""
+    program = _program(found)
+    names = follow_imports(program, filter(_STARTS.fullmatch, program))[1]
+    # A script may put any of the project's folders on its path.
+    own = {part.removesuffix(".py") for path in program for part in path.split("/")}
+    own |= {path.name for path in found.folder.iterdir()}
+    return names - own - sys.stdlib_module_names
+
+
+def _program(found: Findings) -> dict[str, str]:
+    paths = (path for depth in range(5) for path in found.folder.glob("[!.]*/" * depth + "*.py"))
+    named = {path.relative_to(found.folder).as_posix(): path for path in paths if path.is_file()}
+    return {
+        name: it.read_text(errors="replace")
+        for name, it in named.items()
+        if not _NOT_THE_PROGRAM.search(name)
+    }
 
 
 def add_code(found: Findings, packaging: Packaging, *, copies: bool, installs: bool) -> None:

@@ -15,6 +15,7 @@ from packaging.version import Version
 from imgbuild.check.nvidia import CUDART, CUDNN, FAMILIES, LIBRARIES, is_from_the_toolkit
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.fetch.digest import spec_digest
+from imgbuild.fetch.evidence import Contents
 from imgbuild.fetch.indexes import index_for
 from imgbuild.fetch.pytorch_index import with_default_builds
 from imgbuild.fetch.rules import PROJECTS, admits, is_framework
@@ -52,6 +53,8 @@ class Solved(NamedTuple):
     holds: tuple[HeldBack, ...]
     """What holds back each package that is named for an upgrade."""
     notices: tuple[str, ...]
+    contents: tuple[Contents, ...]
+    """Of the last platform's wheels."""
 
 
 class Solver:
@@ -115,7 +118,8 @@ class Solver:
             ]
             holds += why_held_back(replace(problem, spec=spec), solution, self._start.upgrade)
         lock = self._lock(self._spec, self._start, stacks)
-        return Solved(lock, tuple(dict.fromkeys(holds)), tuple(dict.fromkeys(notices)))
+        contents = tuple(problem.contents(solution.resolution).values())
+        return Solved(lock, tuple(dict.fromkeys(holds)), tuple(dict.fromkeys(notices)), contents)
 
     def try_change(self, edits: Edits, previous: Lock | None = None) -> Lock | Failure:
         """Lock the changed spec, for every platform. It keeps the pins of `previous` where it can.

@@ -16,6 +16,7 @@ from packaging.utils import canonicalize_name
 
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
+from imgbuild.fetch.evidence import Contents
 from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.files import Json
@@ -39,6 +40,7 @@ class Outcome:
     previous: Lock | None
     holds: tuple[HeldBack, ...] = ()
     notices: tuple[str, ...] = ()
+    contents: tuple[Contents, ...] = ()
 
     @property
     def state(self) -> str:
@@ -112,10 +114,10 @@ def solve_spec(spec: Spec, context: Context, start: Start, *, explain: bool = Tr
     Without `explain` the notices are only returned, and Unsolvable takes the place of a refusal.
     """
     with open_solver(spec, context, start) as solver:
-        lock, holds, notices = solver.solve(explain=explain)
+        lock, holds, notices, contents = solver.solve(explain=explain)
     for notice in notices if explain else ():
         progress.warn(notice)
-    return Outcome(lock, start.previous, holds, notices)
+    return Outcome(lock, start.previous, holds, notices, contents)
 
 
 def update_locks(specs: Sequence[Spec], upgrade: Upgrade, context: Context) -> Iterator[tuple[Spec, Outcome]]:
