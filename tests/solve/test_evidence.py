@@ -135,6 +135,12 @@ def test_twins_that_are_pinned_apart_both_keep_their_pins(tiny, solve):
     assert (packages["opencv-python"], packages["opencv-python-headless"]) == ("4.8+headless", "4.10")
 
 
+def test_tensorboard_stands_in_for_its_nightly_build(tiny, solve):
+    for name in ("tensorboard", "tb-nightly"):
+        make_wheel(tiny.folder, name, "2.12")
+    assert solve(CUDA + "packages: [tb-nightly, tensorboard]").packages["tb-nightly"] == "2.12+stable"
+
+
 @pytest.mark.parametrize("label", ["cu123torch2.2cxx11abiFALSE", "cu.12.1.torch.2.2", "pt22cu121"])
 def test_a_local_version_chooses_the_torch(torch, solve, refuse, tmp_path, label):
     """As flash-attn's are, the wheel is named for more than its metadata says."""

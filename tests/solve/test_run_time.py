@@ -29,15 +29,21 @@ def test_a_named_package_gets_what_its_main_job_needs_and_no_more(tiny, recipe):
     )
     tiny.release("sound", "1.0", DAY, {"sound.py": STARTS.format("sox")}, metadata="Summary: Edits audio\n")
     binaries = {
-        "see/core.so": elf(["libQt5Gui-1a.so.5", "libc.so.6"]),
+        "see/core.so": elf(["libQt5Gui-1a.so.5", "libavcodec-2b.so.58", "libglib-2.0.so.0", "libc.so.6"]),
+        "see.libs/libavcodec-2b.so.58": elf(),
         "see.libs/libQt5Gui-1a.so.5": elf(["libGL.so.1", "libz.so.1"]),
         "see/for_clusters.so": elf(["libmpi.so.40", "libnuma.so.1"]),
     }
     tiny.release("see", "1.0", DAY, binaries, tag=LINUX)
     made = recipe("packages: [talk]")
-    assert made.stack.system == ("ffmpeg", "libgl1", "libzbar0")
+    assert made.stack.system == ("ffmpeg", "libgl1", "libglib2.0-0", "libzbar0")
     assert made.env["NVIDIA_DRIVER_CAPABILITIES"] == "compute,utility,video"
-    assert recipe("packages: [talk] | omit: [ffmpeg] | apt: [git]").packages == ["git", "libgl1", "libzbar0"]
+    assert recipe("packages: [talk] | omit: [ffmpeg] | apt: [git]").packages == [
+        "git",
+        "libgl1",
+        "libglib2.0-0",
+        "libzbar0",
+    ]
 
 
 def test_a_source_archive_is_read_too(tiny, recipe):

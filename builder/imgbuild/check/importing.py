@@ -238,7 +238,7 @@ def _explain(inventory: Inventory, target: _Import, answer: Answer, failure: Map
     if raiser and _is_for_another_torch(inventory, raiser):
         known = built_for_another_torch(inventory, raiser, "its release goes with another")
     elif not known.remedy and not known.fixes:
-        known = _without_known_cause(inventory, failure, text)
+        known = _without_known_cause(inventory, target, failure, text)
     lacks_system_library = "shared object file" in text and not known.about_cuda
     fixes = (*known.fixes, *(_system_fixes(inventory, target, raisers) if lacks_system_library else ()))
     repairable = inventory.stack and not known.about_cuda and (fixes or not lacks_system_library)
@@ -264,7 +264,9 @@ def _is_for_another_torch(inventory: Inventory, package: InstalledPackage) -> bo
     )
 
 
-def _without_known_cause(inventory: Inventory, failure: Mapping[str, Any], text: str) -> Finding:
+def _without_known_cause(
+    inventory: Inventory, target: _Import, failure: Mapping[str, Any], text: str
+) -> Finding:
     absent = failure.get("absent") or ""
     if absent in PACKAGE_OF_MODULE or (absent and "." not in absent and failure["frames"]):
         package = package_of_module(absent)
@@ -277,8 +279,11 @@ def _without_known_cause(inventory: Inventory, failure: Mapping[str, Any], text:
     if absent and not failure["frames"]:
         return Finding("", "Correct the name, or install it, or `copy` it into the `workdir`.")
     if "Network is unreachable" in text:
+        name = target.package.name if target.package else target.modules.essential[0]
         return Finding(
-            "", "It uses the network when imported. Fetch what it wants in a `run` step, or `accept` it."
+            "",
+            "It uses the network when imported. Fetch what it wants in a `run` step, into a folder that all "
+            f"can read. If your containers have a network:\n  accept: {{import.{name}: it downloads a file}}",
         )
     return Finding("", "" if inventory.stack else "Install releases of the packages named that agree.")
 

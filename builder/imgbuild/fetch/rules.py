@@ -368,6 +368,7 @@ SUBSTITUTES = (
         for winner, loser in combinations(_OPENCV_BEST_FIRST, 2)
     ),
     Substitute("tensorflow-cpu", "tensorflow", "gpu"),
+    Substitute("tb-nightly", "tensorboard", "stable"),
 )
 RENAMED = {
     "cupy": ("cupy-cuda12x", "cupy-cuda13x", "cupy-cuda11x"),

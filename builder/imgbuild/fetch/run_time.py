@@ -72,12 +72,15 @@ def read_wheel(name: str, wheel: zipfile.ZipFile) -> RunTime:
     )
     binaries = _read_binaries(wheel, libraries) if is_cheap or is_hinted else []
 
-    def is_plug_in(binary: Binary) -> bool:
-        optional = (unversioned(it) for it in binary.links if is_optional_library(it) and not is_ffmpeg(it))
-        return any(it not in INTERFACES and not is_advised(it, name, about) for it in optional)
-
     own = {it.filename.rpartition("/")[2] for it in libraries}
-    links = {it for binary in binaries if not is_plug_in(binary) for it in binary.links if it not in own}
+
+    def is_for_plug_ins(link: str) -> bool:
+        library = unversioned(link)
+        is_wanted = is_ffmpeg(link) or library in INTERFACES or is_advised(library, name, about)
+        return is_optional_library(link) and not is_wanted
+
+    outside = ({*binary.links} - own for binary in binaries)
+    links = {link for each in outside if not any(map(is_for_plug_ins, each)) for link in each}
     opened = [(it, binary.path) for binary in binaries if ".libs/" not in binary.path for it in binary.opens]
     opened += [(it, name) for it in links if unversioned(it) in INTERFACES]
     opened += [("libOpenCL.so", it) for it in own if it.startswith("libOpenCL")]

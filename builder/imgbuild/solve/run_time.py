@@ -16,7 +16,7 @@ from imgbuild.fetch.download import fetch_file
 from imgbuild.fetch.evidence import UNREADABLE, Contents, declared, open_wheel
 from imgbuild.fetch.listing import IndexFile, http_client
 from imgbuild.fetch.recipes import recipe_for
-from imgbuild.fetch.rules import PROJECTS, is_framework
+from imgbuild.fetch.rules import PROJECTS, is_framework, substitutes_among
 from imgbuild.fetch.run_time import BUNDLES_MEDIA, RunTime, cached, read_source, read_wheel
 from imgbuild.fetch.transfer import cached_path, is_cached
 from imgbuild.host import progress
@@ -105,7 +105,9 @@ class RunTimeNeeds:
 
     @cached_property
     def _named(self) -> set[str]:
-        return self.problem.direct | {source.name for source in self.stack.sources if source.address}
+        named = self.problem.direct | {source.name for source in self.stack.sources if source.address}
+        replaced = named & self.problem.placeholders(self.found).keys()
+        return named | {it.winner for it in substitutes_among(self.stack.packages) if it.loser in replaced}
 
     @cached_property
     def _near(self) -> set[str]:
