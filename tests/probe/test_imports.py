@@ -74,6 +74,12 @@ def test_needing_a_driver_is_no_fault(install, check, code):
     assert (result["status"], result["import.app"]["status"]) == ("passed", "skipped")
 
 
+@pytest.mark.parametrize(("broken", "status"), [("h", "warning"), ("gh", "failed")])
+def test_one_of_many_loose_modules_may_lack_a_package(install, check, broken, status):
+    install("app", {f"tree/{it}.py": "import notebook_tool" * (it in broken) for it in "abcdefgh"})
+    check("import").assert_fault("import.app", "notebook_tool", remedy="notebook-tool", status=status)
+
+
 KERNELS = """
 import sys
 if sys.platform == "linux":

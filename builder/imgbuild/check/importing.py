@@ -214,7 +214,7 @@ def _is_for_an_extra(target: _Import, failure: Mapping[str, Any]) -> bool:
     """Tell whether only a second module fails, for want of an optional package, as black's blackd does."""
     has_extras = target.package and any("extra" in line for line in target.package.requires)
     is_second = failure.get("module") != target.modules.essential[0]
-    return bool(has_extras and is_second and failure.get("lacks_a_package"))
+    return bool(is_second and (failure.get("is_rare") or (has_extras and failure.get("lacks_a_package"))))
 
 
 def _driver_users(inventory: Inventory, packages: Sequence[InstalledPackage]) -> list[str]:

@@ -68,6 +68,7 @@ _FIRST_FOR_AMPERE = dict(zip(_TORCH, ("1.13.1", "0.14.1", "0.13.1"), strict=True
 _FRAMEWORKS = (_TORCH, ("jax",), ("tensorflow",))
 _TAKES_EXTRAS = re.compile(r"(?P<file>\.\.(/(pyproject\.toml|setup\.cfg|\w+\.lock))?)(?P<extras>\[.*\])?")
 _NO_SOLUTION = "with which the packages do not resolve"
+_OFTEN_FORGOTTEN = {"einops", "matplotlib", "packaging", "pandas", "psutil", "requests", "scipy", "tqdm"}
 _SMALL_ADDITION = 150_000_000
 _GPU_EXTRA = re.compile(r"gpu|cuda.*|cu\d+|(py)?torch")
 
@@ -368,7 +369,7 @@ def _for_todays_gpus(draft: _Draft, lock: Lock, hints: Hints, context: Context) 
 def _with_undeclared(draft: _Draft, outcome: Outcome, hints: Hints, context: Context) -> Outcome:
     """Add the small packages that the project's scripts import, and that its files forget.
 
-    Anybody may publish a package under a module's name, so only one that a locked wheel also names is taken.
+    Anybody may publish a package under a module's name, so it must be well known, or named by a locked wheel.
     """
     [stack], found = outcome.lock.platforms.values(), draft.found
     there = {module for wheel in outcome.contents for module in wheel.modules}
@@ -379,7 +380,9 @@ def _with_undeclared(draft: _Draft, outcome: Outcome, hints: Hints, context: Con
         for module, entry in entries.items()
         if not any(Requirement(entry).name in name for name in names)
     }
-    known = {normalise(re.split(r"[^\w.-]", it)[0]) for wheel in outcome.contents for it in wheel.requires}
+    known = _OFTEN_FORGOTTEN | {
+        normalise(re.split(r"[^\w.-]", it)[0]) for wheel in outcome.contents for it in wheel.requires
+    }
     taken = {
         module: entry
         for module, entry in lacking.items()

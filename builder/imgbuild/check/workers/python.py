@@ -26,6 +26,8 @@ _OWN_CODE = imgbuild.__path__[0] + os.sep
 _FEW_LAZY_NAMES = 64
 """Up to this many, each must load. Of more, some are rarely used, and three in four must."""
 _MOST_LAZY_NAMES = 512
+_FEW_MODULES = 8
+"""One in so many of a package's top modules may lack another package."""
 _LISTS_BACK_ENDS = re.compile(r"(list|(get_)?available)_(\w+_)?backends")
 _LOOPBACK = re.compile(r"localhost|127\..*|::1?|0\.0\.0\.0|")
 
@@ -47,34 +49,43 @@ def import_all(
         offer_driver(path)
     if "guarded" in options:
         import_module(f"{__package__}.skipping").skip_what_needs_a_driver(options["guarded"])
-    failure, step, name, no_back_end = None, "", "", ""
-    try:
-        for name in modules:
-            step = f"import {name}"
-            module = import_module(name)
-            for attribute in names if name == modules[0] else ():
-                step = f"{name}.{attribute}"
-                reduce(getattr, attribute.split("."), module)
-            lazy = _lazy_names(module)
-            errors = [(it, error) for it in lazy if (error := _lazy_error(module, it))]
-            if len(errors) > (len(lazy) // 4 if len(lazy) > _FEW_LAZY_NAMES else 0):
-                step = f"from {name} import {errors[0][0]}"
-                raise errors[0][1]
-            no_back_end = no_back_end or _no_back_end(module)
-    except BaseException as error:
-        failure = {
-            "step": step,
-            "module": name,
-            "lacks_a_package": _lacks_a_package(error),
-            **_describe(error),
-        }
+    failures: list[dict[str, Any]] = []
+    no_back_end = ""
+    for name in modules:
+        if failure := _import(name, names if name == modules[0] else ()):
+            failures.append(failure)
+            # Research code is often a tree of loose modules, of which a few serve some other tool.
+            failure["is_rare"] = bool(failure["absent"]) and len(failures) <= len(modules) // _FEW_MODULES
+            if not failure["is_rare"]:
+                break
+        else:
+            no_back_end = no_back_end or _no_back_end(sys.modules.get(name))
+    failure = failures[-1] if failures else None
     spaces = (vars(it) for it in list(sys.modules.values()) if issubclass(type(it), ModuleType))
     files = [space["__file__"] for space in spaces if isinstance(space.get("__file__"), str)]
     sys.stdout, sys.stderr = sys.__stdout__, sys.__stderr__
     return {"failure": failure, "files": files, "no_back_end": no_back_end}
 
 
-def _no_back_end(module: ModuleType) -> str:
+def _import(name: str, attributes: Sequence[str]) -> dict[str, Any] | None:
+    """Import a module, and load those attributes and its lazy names. Describe any failure."""
+    step = f"import {name}"
+    try:
+        module = import_module(name)
+        for attribute in attributes:
+            step = f"{name}.{attribute}"
+            reduce(getattr, attribute.split("."), module)
+        lazy = _lazy_names(module)
+        errors = [(it, error) for it in lazy if (error := _lazy_error(module, it))]
+        if len(errors) > (len(lazy) // 4 if len(lazy) > _FEW_LAZY_NAMES else 0):
+            step = f"from {name} import {errors[0][0]}"
+            raise errors[0][1]
+    except BaseException as error:
+        return {"step": step, "module": name, "lacks_a_package": _lacks_a_package(error), **_describe(error)}
+    return None
+
+
+def _no_back_end(module: Any) -> str:
     """Ask a module that lists its usable back ends, as torchaudio does. Say so if it has none."""
     for name in filter(_LISTS_BACK_ENDS.fullmatch, list(getattr(module, "__dict__", ()))):
         with suppress(Exception):
