@@ -141,5 +141,9 @@ def test_torch_compiles_for_any_user_and_the_recipes_for_several_nodes_run(proje
         assert "--device /dev/infiniband" in project("run", "train", *check).stdout
         remove = "rm /usr/lib/*/libibverbs.so.1*; imgbuild-check --only=load.verbs"
         assert "use TCP" in project("run", "train", "--user=0", "--", "sh", "-c", remove, status=1).stdout
+
+        project.spec("train", spec + "omit: [compilers, verbs]")
+        said = project("build", "train").stdout
+        assert "torch.compile will fail" in said and "use TCP" in said and "FAILED" not in said
     finally:
         project("prune", "--image", "train")

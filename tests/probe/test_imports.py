@@ -132,6 +132,7 @@ def test_a_program_for_the_main_job_fails_and_another_warns(install, empty, tmp_
         return empty.check("load.programs", options=empty.lock(named=["app"], **fields), PATH=tmp_path)
 
     programs().assert_fault("load.programs", "app 1.0 starts ffmpeg", remedy="apt: [ffmpeg, graphviz]")
+    assert programs(for_any_user=False)["load.programs"]["status"] == "warning"
     assert programs(omitted=["ffmpeg", "graphviz"])["load.programs"]["status"] == "warning"
     (tmp_path / "ffmpeg").touch(0o755)
     naming = "a part of app 1.0 starts dot"

@@ -86,12 +86,15 @@ def test_a_wheel_for_the_cpu_gets_the_way_to_its_gpu_build(tiny, recipe, capsys)
 
 
 def test_compilers_and_verbs_follow_from_a_lock_that_does_not_list_them(tmp_path, write):
-    def packages(text):
+    def packages(text, apt=True):
         spec = write(text)
-        return set(Recipe(spec, ensure_lock(spec.parent, locked=True), "linux/amd64").packages)
+        lock = ensure_lock(spec.parent, locked=True)
+        lock = lock.model_copy(update={"base": lock.base.model_copy(update={"apt": apt})})
+        return set(Recipe(spec, lock, "linux/amd64").packages)
 
     verbs = {"ibverbs-providers", "libibverbs1", "librdmacm1"}
     assert packages("extends: cu121-cudnn8-runtime") == verbs
+    assert packages("extends: cu121-cudnn8-runtime", apt=False) == set()
     assert packages("extends: cu121-cudnn8-torch2.3") == verbs | {"g++", "gcc", "libc6-dev", "python3-dev"}
     assert packages("extends: cu121-cudnn8-torch2.3 | omit: [compilers]") == verbs
     assert packages("extends: cu121-cudnn8-torch2.3 | omit: [compilers, verbs] | apt: [gcc]") == {"gcc"}

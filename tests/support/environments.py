@@ -152,6 +152,7 @@ class Environment:
             "cuda": "12.1.1",
             "driver": "525.60.13",
             "packages": packages,
+            "for_any_user": True,
         }
         path = self.prefix / "stack.json"
         path.write_text(json.dumps({**stack, "gpus": [], "tested_on": [], "probes": {}, **fields}))

@@ -105,7 +105,8 @@ class Imports:
 
 def strictest(inventory: Inventory, runner: ProcessRunner) -> ProcessRunner:
     """imgbuild's own images promise to work for any user."""
-    return runner.as_stranger() if inventory.stack and inventory.in_image else runner
+    is_promised = inventory.stack and inventory.stack.for_any_user and inventory.in_image
+    return runner.as_stranger() if is_promised else runner
 
 
 def _targets(inventory: Inventory) -> dict[str, _Import]:

@@ -43,6 +43,7 @@ from imgbuild.check.results import (
 
 _Plan = Dict[str, Callable[[], Check]]
 _TIERS = ("files", "load", "import", "compile", "spec")
+_FOR_ANY_USER = ("compile.torch", "load.programs", "load.verbs")
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -122,14 +123,15 @@ def _run(options: argparse.Namespace) -> dict[str, Any]:
         _move_to_framework_environment(walked)
 
     with scratch_folder() as scratch:
-        runner = ProcessRunner(options.timeout, scratch, ("-E", "-s") if options.guest else ())
+        flags = ("-E", "-s") if options.guest else ()
+        runner = ProcessRunner(options.timeout, scratch, flags, lends_home=not (stack and stack.for_any_user))
         checks, gpu = _run_tiers(inventory, runner, options.only)
     checks = [
         *unreadable,
         *(check for check in checks if not unreadable or check.id != "files.stack"),
         *gpu.checks,
     ]
-    checks = [_apply_omit(check, stack.omitted) if stack else check for check in checks]
+    checks = [_apply_omit(check, stack) if stack else check for check in checks]
     checks = _apply_accept(checks, stack.accept if stack else {}, all_ran=not options.only)
     if options.require_gpu and summarise(checks, gpu)["gpu"] == "not-run":
         checks.append(GPU_REQUIRED)
@@ -283,14 +285,15 @@ def summarise(checks: Sequence[Check], gpu: GpuResult) -> dict[str, Any]:
     }
 
 
-def _apply_omit(check: Check, omitted: Sequence[str]) -> Check:
-    """A check that lacks only what the spec leaves out tells what will not work. Imports must work."""
-    lacking = {fix.value for fix in check.fixes if fix.kind == "apt"}
+def _apply_omit(check: Check, stack: StackRecord) -> Check:
+    """A check that lacks only what was left out tells what will not work. Imports must work."""
+    if check.status == FAILED and check.id in _FOR_ANY_USER and not stack.for_any_user:
+        return check._replace(status=WARNING)
+    lacking, omitted = {fix.value for fix in check.fixes if fix.kind == "apt"}, stack.omitted
     is_chosen = lacking and all(it in omitted or (it.endswith("-dev") and "gcc" in omitted) for it in lacking)
     if is_chosen and check.id.startswith(("load.", "compile.")) and not check.about_cuda:
-        return check._replace(
-            status=WARNING, remedy="", fixes=(), accepted="the spec's `omit` leaves that out"
-        )
+        reason = "`omit`, or a base without apt, leaves that out"
+        return check._replace(status=WARNING, remedy="", fixes=(), accepted=reason)
     return check
 
 

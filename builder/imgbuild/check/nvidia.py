@@ -163,6 +163,7 @@ _OPTIONAL: dict[str, object] = {
     "compiled": (),
     "bundled_by": "",
     "omitted": (),
+    "for_any_user": False,
 }
 _ABOUT_CUDA = {
     *(f"files.{name}" for name in ("stack", "intact", "copies", "driver", "search-path", "architectures")),
@@ -303,7 +304,9 @@ class StackRecord(NamedTuple):
     bundled_by: str = ""
     """The package that has CUDA and cuDNN inside it, in an image without NVIDIA's wheels."""
     omitted: tuple[str, ...] = ()
-    """The OS packages that the spec leaves out."""
+    """The OS packages that the spec leaves out, or that its base has no apt for."""
+    for_any_user: bool = False
+    """Whether it promises to work under any ID, with all that its packages need. Older images do not."""
 
     @property
     def required_gpus(self) -> list[str]:
@@ -343,6 +346,7 @@ class StackRecord(NamedTuple):
                 compiled=tuple(found["compiled"]),
                 bundled_by=str(found["bundled_by"]),
                 omitted=tuple(found["omitted"]),
+                for_any_user=bool(found["for_any_user"]),
             )
         except (KeyError, TypeError) as error:
             raise ValueError(f"{error} is missing or wrong") from None

@@ -82,12 +82,14 @@ def _fit_for_a_receipt(text: str) -> str:
 
 
 class ProcessRunner:
-    def __init__(self, timeout: float, scratch: str | None, flags: Sequence[str] = ()) -> None:
+    def __init__(
+        self, timeout: float, scratch: str | None, flags: Sequence[str] = (), lends_home: bool = False
+    ) -> None:
         self.timeout = timeout
         self.scratch = scratch
         """A folder for the checks' files, unless nothing is writable."""
         self.cancelled = threading.Event()
-        self._flags = flags
+        self._flags, self._lends_home = flags, lends_home
         self.is_stranger = False
 
     def as_stranger(self) -> ProcessRunner:
@@ -104,12 +106,12 @@ class ProcessRunner:
     def new_home(self) -> dict[str, str]:
         """Return the variables for a clean start: no cached kernel is found, and none is left.
 
-        A user who has no home to write in gets none here either.
+        A user who has no home to write in gets none here either, unless the image never promised one.
         """
         if self.scratch is None or self.is_stranger:
             return {}
         folder = tempfile.mkdtemp(dir=self.scratch)
-        if not os.access(os.path.expanduser("~"), os.W_OK):
+        if not (self._lends_home or os.access(os.path.expanduser("~"), os.W_OK)):
             return {"TMPDIR": folder}
         return {
             "TMPDIR": folder,

@@ -127,6 +127,7 @@ def _wiring_files(spec: Spec, lock: Lock, stack: Stack) -> Files:
         no_deps=_without_dependencies(spec, stack),
         accept=spec.accept,
         has_nvcc=compiler is not None,
+        for_any_user=True,
         omitted=tuple(sorted(omitted(spec, lock.base, stack))),
         compiled=tuple(source.name for source in stack.sources if source.gpus),
         bundled_by=stack.bundled_by,

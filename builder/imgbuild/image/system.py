@@ -43,7 +43,7 @@ def omitted(spec: Spec, base: Base, stack: Stack) -> set[str]:
     names = set(spec.omit) | ({*VERBS} if "verbs" in spec.omit else set())
     if "compilers" in names:
         names |= {"gcc", "g++", *filter(_COMPILERS.fullmatch, _for_the_stack(spec, base, stack))}
-    return names - set(spec.apt)
+    return (names if base.apt else names | {"g++", *VERBS}) - set(spec.apt)
 
 
 def _for_the_stack(spec: Spec, base: Base, stack: Stack) -> set[str]:
