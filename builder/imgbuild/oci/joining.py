@@ -1,6 +1,7 @@
 """Makes every layer one gzip member, with no compressor and no change to its diff ID.
 
 Some readers stop after the first member without a word. Under SOCI before 0.14 the rest then reads as zeros.
+The streams are joined as in zlib's example gzjoin.c.
 """
 
 import hashlib
