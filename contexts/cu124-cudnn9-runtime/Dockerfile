@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=a302f8f47c3c13f8
+ARG INPUTS=d59b523a196ca6fb
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \

@@ -22,7 +22,7 @@ RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=
 
 # The locked files, checked by hash.
 FROM os AS stack
-ARG INPUTS=1d3b5f65ce4753f5
+ARG INPUTS=16da9493e121b58c
 RUN --mount=type=secret,id=ca --mount=type=secret,id=pip --mount=type=secret,id=netrc \
     --mount=type=secret,id=apt --mount=type=secret,id=apt-sources \
     --mount=type=bind,source=tools/os,target=/run/tools/os \
