@@ -56,6 +56,12 @@ def test_an_address_that_only_the_build_names_goes_into_the_spec(folder, tiny, t
     done = init_spec(parent="base.yaml")
     assert (keys_of(done)["packages"], done.stack.packages["dep"]) == (["..", address], "1.0")
 
+    commit(tmp_path / "bare", {"README.md": ""}, "v1")
+    write_tree(folder, {"setup.py": (folder / "setup.py").read_text().replace("/dep@", "/bare@")})
+    with pytest.raises(Refused, match=r"has no pyproject\.toml") as refused:
+        init_spec("other", parent="base.yaml")
+    assert "no index has" not in str(refused.value)
+
 
 def test_what_the_scripts_import_and_no_file_lists(folder, tiny):
     tiny.release("kit", "1", "2022-01-01", requires=["lib; extra == 'more'"])

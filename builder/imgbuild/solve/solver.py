@@ -204,9 +204,11 @@ class Solver:
         if not problem.trial:
             self._archives[problem.target] = problem.archives
         faults = [fault for package, fault in placing.faults.items() if package in named]
-        if isinstance(solution, Unsolvable):
+        # That nothing else has a package which could not be fetched is no second fault.
+        lost = {package.name for package in placing.faults if package in named}
+        if isinstance(solution, Unsolvable) and not (explain and lost & solution.failure.names):
             raise together([*faults, *every_refusal(problem, solution)]) if explain else solution
-        if faults:
+        if faults or isinstance(solution, Unsolvable):
             raise together(faults)
         return problem, solution
 
