@@ -42,6 +42,7 @@ def test_each_link_leads_somewhere(page):
 def test_the_specs_and_the_template_of_your_own_image_render(tmp_path):
     page = ROOT / "docs/your-image.md"
     (tmp_path / "Dockerfile.j2").write_text(blocks(page, "jinja")[0])
+    (tmp_path / "train.py").touch()
     for text in blocks(page, "yaml"):
         (tmp_path / "example.yaml").write_text(text)
         assert render_context(load_spec(str(tmp_path / "example.yaml")), make_lock())["Dockerfile"]
