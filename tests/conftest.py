@@ -16,6 +16,7 @@ from support.cli import ROOT
 pytest_plugins = [
     "support.advisories",
     "support.engines",
+    "support.hub",
     "support.images",
     "support.indexes",
     "support.channels",

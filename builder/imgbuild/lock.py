@@ -13,7 +13,7 @@ from typing import Annotated, Any, Literal
 
 from packaging.utils import InvalidWheelFilename, parse_wheel_filename
 from packaging.version import InvalidVersion, Version
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationError
 
 from imgbuild.errors import BadInput
 from imgbuild.host.files import rewrite
@@ -24,8 +24,8 @@ FORMAT = 2
 """The one that is written. Format 1 is the same without sources and URLs."""
 _LOCK_BYTES = 16 * 1024 * 1024
 _MERGE_MARKER = re.compile(r"^(<{7}|={7}|>{7})", re.MULTILINE)
-_ONE_LINE_EACH = {"wheels", "conda", "constraints", "requires", "build_conda"}
-_SOURCES = {"sources", "built_requires"}
+_ONE_LINE_EACH = {"wheels", "conda", "constraints", "requires", "build_conda", "files"}
+_NESTED = {"sources", "built_requires", "models"}
 
 # These values reach Dockerfiles, shells and paths, and a lock may come from anyone's pull request.
 _Name = Annotated[str, Field(pattern=r"^[A-Za-z0-9_][A-Za-z0-9_.+-]*$", max_length=200)]
@@ -180,6 +180,52 @@ class Stack(_Value):
         return sum(file.size for file in self.files)
 
 
+def is_inner_path(path: str) -> bool:
+    """Tell whether a path stays in its folder, and can be in a layer."""
+    parts = path.split("/")
+    return path.isprintable() and not any(it in ("", ".", "..") or it.startswith(".wh.") for it in parts)
+
+
+def _inner_path(path: str) -> str:
+    if not is_inner_path(path):
+        raise ValueError("not a path within a folder")
+    return path
+
+
+_Path = Annotated[str, AfterValidator(_inner_path)]
+
+
+class ModelFile(_Value):
+    path: _Path
+    size: int = Field(ge=0)
+    sha256: str = Field(pattern=r"^[0-9a-f]{64}$")
+
+
+class Model(_Value):
+    """A repository's files at one commit, or the one file of a URL."""
+
+    name: _Path
+    request: str = Field(pattern=r"^[0-9a-f]{16}$")
+    """The digest of its address, or of its name and revision, in the spec."""
+    selection: str = Field(pattern=r"^[0-9a-f]{16}$")
+    """That of the spec's choice of files."""
+    commit: str = _optional("", pattern=r"^([0-9a-f]{40})?$")
+    aliases: tuple[Annotated[str, Field(pattern=r"^\w[\w.-]*(/\w[\w.-]*)?$")], ...] = _optional(())
+    license: str = _optional("", pattern=r"^[^\x00-\x1f]*$")
+    library: str = _optional("", pattern=r"^[^\x00-\x1f]*$")
+    task: str = _optional("", pattern=r"^[^\x00-\x1f]*$")
+    """These two are as the hub states them."""
+    files: tuple[ModelFile, ...] = Field(min_length=1)
+
+    @property
+    def version(self) -> str:
+        return self.commit or self.files[0].sha256
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+
 class Parent(_Value):
     """What a fork must remember to tell, with no network, that its parent has moved since."""
 
@@ -196,6 +242,7 @@ class Lock(_Value):
     parent: Parent | None = None
     base: Base
     platforms: dict[_Platform, Stack] = Field(min_length=1)
+    models: tuple[Model, ...] = _optional(())
 
 
 def unless_the_same(lock: Lock, previous: Lock | None) -> Lock:
@@ -311,7 +358,7 @@ def _dump(value: object, key: str, indent: str) -> str:
         return "{\n" + ",\n".join(rows) + f"\n{indent}}}"
     if isinstance(value, list) and value and key in _ONE_LINE_EACH:
         return "[\n" + ",\n".join(inner + json.dumps(item) for item in value) + f"\n{indent}]"
-    if isinstance(value, list) and key in _SOURCES:
+    if isinstance(value, list) and key in _NESTED:
         return "[\n" + ",\n".join(inner + _dump(item, "", inner) for item in value) + f"\n{indent}]"
     return json.dumps(value)
 
@@ -343,7 +390,16 @@ def lock_changes(old: Lock, new: Lock) -> list[Change]:
             continue
         suffix = f" ({platform})" if len(new.platforms) > 1 else ""
         changes += [Change(each.name + suffix, each.old, each.new) for each in _stack_changes(before, after)]
-    return changes
+    return changes + model_changes(old.models, new.models)
+
+
+def model_changes(old: Iterable[Model], new: Iterable[Model]) -> list[Change]:
+    before, after = (
+        {f"model {it.name}": f"{it.version[:12]} ({len(it.files)} files)" for it in models}
+        for models in (old, new)
+    )
+    names = (name for name in sorted(before | after) if before.get(name) != after.get(name))
+    return [Change(name, before.get(name), after.get(name)) for name in names]
 
 
 def base_change(old: Base, new: Base) -> Change | None:

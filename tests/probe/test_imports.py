@@ -109,7 +109,7 @@ def test_an_import_goes_on_past_the_driver_and_makes_nothing_up(install, empty, 
     result = check("import")["import.app"]
     assert (result["status"], "json" in result["summary"]) == (status, status == "failed")
     said = empty.run(*empty.lock(named=["app"]), "--only=import").stdout
-    assert ("Unproven, since they need a driver to import: app." in said) == (status == "skipped")
+    assert ("Unproven, since they need a driver: app." in said) == (status == "skipped")
 
 
 @pytest.mark.parametrize(("back_ends", "status"), [([], "failed"), (["sound"], "passed")])

@@ -5,8 +5,9 @@ import sys
 
 import pytest
 
+from imgbuild.oci.model import Image
 from imgbuild.probe.kubernetes import _node_terms
-from imgbuild.probe.remote import ImageToProbe, Launch, packed_program
+from imgbuild.probe.remote import ImageToProbe, Launch
 from support.cli import imgbuild
 
 
@@ -40,7 +41,9 @@ def test_with_no_architecture_any_served_gpu_will_do_given_its_driver():
 def test_a_result_counts_only_whole_and_from_its_own_run():
     def run(launch):
         command = [sys.executable, *launch.command[1:]]
-        return subprocess.check_output(command, input=packed_program(), text=True)
+        return subprocess.check_output(
+            command, input=ImageToProbe(None, Image(None, None, {}, ()), {}, None).program, text=True
+        )
 
     log = run(launch := Launch(["--help"], 60))
     assert launch.outcome(f"noise{log}more noise").stdout.startswith("usage: imgbuild-check")

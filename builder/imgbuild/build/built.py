@@ -22,6 +22,7 @@ from imgbuild.host import progress
 from imgbuild.host.cache import cache_in_use
 from imgbuild.host.files import Json
 from imgbuild.image.inputs import changed_inputs, describe_changes
+from imgbuild.image.parcel import keep_parcel
 from imgbuild.image.recipe import choose_platform
 from imgbuild.image.root_folder import RootFolder
 from imgbuild.oci.export import export_layout
@@ -66,6 +67,7 @@ def built_image(spec: Spec, context: Context, platform: str | None = None) -> Im
     store, tag = context.store, image_tag(spec.name, platform)
     with cache_in_use():
         fetch_borrowed(context, tag)
+        keep_parcel(store, spec)
     try:
         engine = context.engine_if_present()
         in_engine = _inspect(engine, spec, platform, store) if engine else None
@@ -121,6 +123,7 @@ def probe_built(
     platform, options = choose_platform(spec, platform), options or ProbeOptions()
     engine, store = context.engine, context.store
     tag, sandbox = image_tag(spec.name, platform), None
+    keep_parcel(store, spec)
     with ExitStack() as held:
         if _own_note(store, spec, platform).get("unloaded") and not _inspect(engine, spec, platform, store):
             with cache_in_use():

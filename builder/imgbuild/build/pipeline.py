@@ -98,7 +98,7 @@ def build_image(spec: Spec, engine: Engine | Context, options: Options | None = 
                 outcome = _build(work, options, probing)
             except DamagedLayer as error:
                 progress.warn(f"{error.message}; making it again")
-                outcome = _build(work, options, probing)
+                outcome = _build(replace(work, made={}), options, probing)
         built, site = outcome
         if site is None:
             return built

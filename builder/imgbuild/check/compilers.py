@@ -202,16 +202,20 @@ def check_targets(inventory: Inventory, runner: ProcessRunner, nvrtc: str) -> Ch
     return conclude("load.targets", findings, f"NVRTC compiles for sm {' '.join(map(str, gpus))}")
 
 
-def check_spec_probe(inventory: Inventory, runner: ProcessRunner, name: str, command: str) -> Check:
+def check_spec_probe(
+    inventory: Inventory, runner: ProcessRunner, check_id: str, command: str, folder: str | None = None
+) -> Check:
+    tier, _, name = check_id.partition(".")
+    key = "probes" if tier == "spec" else "service_probes"
     # Neither the command nor its successful output is reported: a receipt is published.
-    done = runner.command(["/bin/sh", "-c", command])
+    done = runner.command(["/bin/sh", "-c", command], cwd=folder)
     if done.status == 0:
-        return Check(f"spec.{name}", PASSED, "the spec's own probe succeeds")
+        return Check(check_id, PASSED, "the spec's own probe succeeds")
     check = Check(
-        f"spec.{name}",
+        check_id,
         FAILED,
         f"the spec's probe {name} {ending(done.status)}",
-        f"Fix the image, or {name} under `probes` in the spec. It runs as the image's user, offline.",
+        f"Fix the image, or {name} under `{key}` in the spec. It runs as the image's user, offline.",
         last_lines(done.output),
         origin=origin_of(last_lines(done.output).rpartition("\n")[2], done.status),
     )
@@ -222,7 +226,7 @@ def check_spec_probe(inventory: Inventory, runner: ProcessRunner, name: str, com
         return check
     # It has passed as the image's user. If it fails alike with no GPU, the GPU has no part in it.
     if NOT_PERMITTED.search(end.rpartition("\n")[2]) or _gist(done) == _gist(
-        runner.command(["/bin/sh", "-c", command], {"CUDA_VISIBLE_DEVICES": ""})
+        runner.command(["/bin/sh", "-c", command], {"CUDA_VISIBLE_DEVICES": ""}, folder)
     ):
         return check._replace(status=SKIPPED, remedy=AS_ITS_USER)
     return check

@@ -17,7 +17,18 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Callable, Dict, Mapping, Sequence
 
-from imgbuild.check import companions, compilers, conda, installed, linking, loading, programs, verbs
+from imgbuild.check import (
+    companions,
+    compilers,
+    conda,
+    installed,
+    linking,
+    loading,
+    models,
+    programs,
+    service,
+    verbs,
+)
 from imgbuild.check.conventions import normalise
 from imgbuild.check.diagnosis import dockerfile_lines
 from imgbuild.check.frameworks import FRAMEWORKS, TRITON
@@ -26,11 +37,12 @@ from imgbuild.check.host_faults import origin_of
 from imgbuild.check.importing import Imports, check_import
 from imgbuild.check.inventory import Inventory, walk_image
 from imgbuild.check.nvidia import FAMILIES, STACK_FILE, StackRecord, can_be_accepted, minor_release
-from imgbuild.check.process import ProcessRunner, last_lines, scratch_folder
+from imgbuild.check.process import TIMEOUT, ProcessRunner, last_lines, scratch_folder
 from imgbuild.check.results import (
     FAILED,
     GPU_REQUIRED,
     PASSED,
+    SKIPPED,
     WARNING,
     Check,
     Finding,
@@ -42,7 +54,7 @@ from imgbuild.check.results import (
 )
 
 _Plan = Dict[str, Callable[[], Check]]
-_TIERS = ("files", "load", "import", "compile", "spec")
+_TIERS = ("files", "load", "import", "compile", "model", "spec", "service")
 _FOR_ANY_USER = ("compile.torch", "load.programs", "load.verbs")
 
 
@@ -54,7 +66,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--facts", action="store_true", help="print the versions and GPUs served as JSON, and check nothing")
     add("--require-gpu", action="store_true", help="fail if no GPU is visible")
     add("--only", action="append", default=[], metavar="ID", help="run only this check or tier; repeatable")
-    add("--timeout", type=float, default=300, metavar="SECONDS", help="the limit for each process (300)")
+    add("--timeout", type=float, default=TIMEOUT, metavar="SECONDS", help="the limit for each process (300)")
     add("--stack", metavar="FILE", help=f"what should be installed ({STACK_FILE} in imgbuild's images)")
     add("--audit", action="store_true", help="search the whole file system, as `imgbuild audit` does")
     add("--guest", action="store_true", help=argparse.SUPPRESS)
@@ -197,13 +209,18 @@ def _without_a_gpu(inventory: Inventory, runner: ProcessRunner, wanted: Callable
             runner.cancelled.set()
             raise
 
-    for name, command in inventory.stack.probes.items() if inventory.stack else ():
-        if wanted(f"spec.{name}"):
+    parcel, stack = service.open_parcel(runner.scratch), inventory.stack
+    probes = {f"spec.{name}": it for name, it in (stack.probes.items() if stack else ())}
+    for name in filter(wanted, probes):
+        if stack and stack.has_probe_files and not parcel:
             checks.append(
-                _guarded(
-                    f"spec.{name}", partial(compilers.check_spec_probe, inventory, runner, name, command)
-                )
+                Check(name, SKIPPED, "it may need `probe_files`, which only `imgbuild probe` brings")
             )
+        else:
+            folder = parcel.folder if parcel else None
+            check = partial(compilers.check_spec_probe, inventory, runner, name, probes[name], folder)
+            checks.append(_guarded(name, check))
+    checks += service.check_service(inventory, runner, parcel, wanted) if parcel else ()
     return sorted(checks, key=lambda check: _TIERS.index(check.id.partition(".")[0]))
 
 
@@ -217,6 +234,10 @@ def _other_checks(inventory: Inventory, runner: ProcessRunner) -> _Plan:
         **{
             compilers.compile_check_id(it): partial(compilers.check_compiler, inventory, runner, it)
             for it in inventory.compilers
+        },
+        **{
+            f"model.{it['name']}": partial(models.check_model, inventory, runner, it)
+            for it in models.image_models(inventory)
         },
         **{check_id: partial(check_import, imports, check_id) for check_id in imports.targets},
         "files.stack": partial(installed.check_stack, inventory),

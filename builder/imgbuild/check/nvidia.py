@@ -160,6 +160,7 @@ _OPTIONAL: dict[str, object] = {
     "no_deps": (),
     "accept": {},
     "has_nvcc": False,
+    "has_probe_files": False,
     "compiled": (),
     "bundled_by": "",
     "omitted": (),
@@ -307,6 +308,7 @@ class StackRecord(NamedTuple):
     """The OS packages that the spec leaves out, or that its base has no apt for."""
     for_any_user: bool = False
     """Whether it promises to work under any ID, with all that its packages need. Older images do not."""
+    has_probe_files: bool = False
 
     @property
     def required_gpus(self) -> list[str]:
@@ -347,6 +349,7 @@ class StackRecord(NamedTuple):
                 bundled_by=str(found["bundled_by"]),
                 omitted=tuple(found["omitted"]),
                 for_any_user=bool(found["for_any_user"]),
+                has_probe_files=bool(found["has_probe_files"]),
             )
         except (KeyError, TypeError) as error:
             raise ValueError(f"{error} is missing or wrong") from None

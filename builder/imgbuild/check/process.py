@@ -9,6 +9,7 @@ import re
 import select
 import signal
 import site
+import socket
 import subprocess
 import sys
 import tempfile
@@ -21,6 +22,7 @@ from typing import Any, Iterator, Mapping, NamedTuple, Sequence
 import imgbuild
 from imgbuild.check.workers import ANSWER
 
+TIMEOUT = 300
 _KEPT_BYTES = 4 << 20
 """An import's answer lists every file that it loaded."""
 _START_WORKER = (
@@ -103,6 +105,16 @@ class ProcessRunner:
             os.chmod(str(self.scratch), 0o711)
         return other
 
+    def within(self, timeout: float) -> ProcessRunner:
+        other = copy.copy(self)
+        other.timeout = timeout
+        return other
+
+    @property
+    def patience(self) -> float:
+        """The limit, if the user has set one."""
+        return 0 if self.timeout == TIMEOUT else self.timeout
+
     def new_home(self) -> dict[str, str]:
         """Return the variables for a clean start: no cached kernel is found, and none is left.
 
@@ -120,7 +132,9 @@ class ProcessRunner:
             "PYTHONUSERBASE": site.getuserbase(),
         }
 
-    def command(self, command: Sequence[str], env: Mapping[str, str] | None = None) -> Done:
+    def command(
+        self, command: Sequence[str], env: Mapping[str, str] | None = None, cwd: str | None = None
+    ) -> Done:
         """Run it with `env` added, and end whatever it leaves running."""
         temporary = {"TMPDIR": self.scratch} if self.scratch else {}
         if self.is_stranger:
@@ -131,6 +145,7 @@ class ProcessRunner:
             process = subprocess.Popen(
                 command,
                 env={**os.environ, "PYTHONDONTWRITEBYTECODE": "1", **temporary, **(env or {})},
+                cwd=cwd,
                 stdin=subprocess.DEVNULL,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.STDOUT,
@@ -175,6 +190,15 @@ class ProcessRunner:
         return Answer(
             None, ending(done.status), "", last_lines(output), crashed_in=files[::-1], status=done.status
         )
+
+
+def without_network() -> dict[str, str]:
+    """A cluster's container cannot give up its network. There, send HTTP to a proxy that refuses."""
+    if [name for _, name in socket.if_nameindex()] == ["lo"]:
+        return {}
+    proxies = dict.fromkeys(("http_proxy", "https_proxy", "all_proxy"), "http://127.0.0.1:9")
+    proxies["no_proxy"] = f"localhost,127.0.0.1,0.0.0.0,::1,{os.uname().nodename}"
+    return {spelt: value for name, value in proxies.items() for spelt in (name, name.upper())}
 
 
 @lru_cache(maxsize=None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections import Counter
 from typing import Any, Iterable, Mapping, NamedTuple, Sequence
 from xml.etree.ElementTree import Element, SubElement, tostring
@@ -145,7 +146,8 @@ def table(result: Mapping[str, Any], *, brief: bool = False) -> str:
         status = check["status"].upper() if check["status"] == FAILED else check["status"]
         lines.append(f"{status:<8} {check['id']:<{width}}  {first}")
         if _needs_attention(check):
-            rest += [f"| {line}" for line in check["output"].splitlines()[-_OUTPUT_LINES:]]
+            first_line = 0 if check["id"].startswith("service.") else -_OUTPUT_LINES
+            rest += [f"| {line}" for line in check["output"].splitlines()[first_line:]]
             rest += [f"Accepted: {check['accepted']}"] if check.get("accepted") else []
             rest += [f"Remedy: {line}" for line in check["remedy"].splitlines()]
         lines += [" " * (width + 11) + line for line in rest]
@@ -154,8 +156,8 @@ def table(result: Mapping[str, Any], *, brief: bool = False) -> str:
         f"{counts[kind]} {kind}" for kind in (FAILED, WARNING, PASSED, SKIPPED) if counts[kind]
     )
     lines += ["", f"Checks {result['status']}: {totals}.", _gpu_line(result)]
-    if unproven := [it["id"].partition(".")[2] for it in checks if it.get("cause") == NO_DRIVER]:
-        lines.append(f"Unproven, since they need a driver to import: {', '.join(unproven)}.")
+    if unproven := [re.sub(r"^import\.", "", it["id"]) for it in checks if it.get("cause") == NO_DRIVER]:
+        lines.append(f"Unproven, since they need a driver: {', '.join(unproven)}.")
     return printable("\n".join(lines).lstrip("\n"))
 
 

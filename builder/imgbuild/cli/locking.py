@@ -109,7 +109,7 @@ def lock(
             "--upgrade-package",
             "-P",
             metavar="NAME",
-            help="Move one package, or cudnn, nccl, cuda, nvcc, python or base. May be repeated.",
+            help="Move one package or model, or cudnn, nccl, cuda, nvcc, python or base. May be repeated.",
         ),
     ] = None,
     vulnerable: Annotated[
@@ -140,13 +140,18 @@ def show(name: SpecName, as_json: AsJson = False) -> None:
         platforms = {platform: _facts(found.platforms[platform]) for platform in spec.all_platforms}
         about = {"name": spec.name, "description": spec.description, "flavor": spec.flavor}
         base = {"base": found.base.reference, "base_digest": found.base.digest}
-        print_json(about | base | platforms[spec.platforms[0]] | {"platforms": platforms})
+        models = {"models": {spec.models[it.name].location: it.version for it in found.models}}
+        print_json(about | base | platforms[spec.platforms[0]] | models | {"platforms": platforms})
         return
 
     print(spec.name + (f": {spec.description}" if spec.description else ""))
     for platform in spec.all_platforms:
         base_text = f"{found.base.reference} ({found.base.digest or 'no digest pinned'})"
         _print_stack(found.platforms[platform], [("Platform", platform), ("Base", base_text)])
+    if found.models:
+        print()
+        rows = [(it.name, it.version[:12], format_size(it.size), "model", it.license) for it in found.models]
+        print_table(rows, "  ")
 
 
 def render(

@@ -12,6 +12,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
+import httpx
 from packaging.utils import canonicalize_name
 
 from imgbuild.errors import Refused, SurroundingsError
@@ -72,10 +73,16 @@ def fetch_unhashed(file: LockedFile, url: str, settings: IndexSettings) -> tuple
     Only the name of `file` counts, and its size if that is known.
     """
     title = f"Fetching {file.filename}, for which its index gives no hash"
-    with scratch_dir() as folder, http_client(settings) as client:
-        with progress.step(title, file.size or None) as advance:
-            transfer = Transfer(file, folder / file.filename, client, settings, advance)
-            sha256 = transfer.run_unchecked(url)
+    with http_client(settings) as client, progress.step(title, file.size or None) as advance:
+        return keep_unhashed(file, url, client, settings, advance)
+
+
+def keep_unhashed(
+    file: LockedFile, url: str, client: httpx.Client, settings: IndexSettings, advance: Advance
+) -> tuple[int, str]:
+    with scratch_dir() as folder:
+        transfer = Transfer(file, folder / file.filename, client, settings, advance)
+        sha256 = transfer.run_unchecked(url)
         size = transfer.partial.stat().st_size
         with claim(file.model_copy(update={"sha256": sha256})) as path:
             shutil.move(transfer.partial, path)

@@ -16,8 +16,10 @@ from imgbuild.host.tasks import run_tasks
 from imgbuild.image.base import base_image, base_tag, base_tags, cached_base
 from imgbuild.image.builders import SourceBuild
 from imgbuild.image.bytecode import bytecode_key, cached_bytecode, compile_bytecode
+from imgbuild.image.config import user_steps
 from imgbuild.image.copies import copy_key, copy_layer, placed_copies
 from imgbuild.image.folders import Files, entries_digest, files_digest, json_file
+from imgbuild.image.models import ModelLayer, pack_models, warn_of_limits
 from imgbuild.image.normalising import normalise_layer
 from imgbuild.image.packages import conda_key, conda_layer, splice_wheels
 from imgbuild.image.parts import WIRING_COMMAND
@@ -32,6 +34,7 @@ from imgbuild.image.workspace import Draft, Workspace
 from imgbuild.lock import CondaPackage, Wheel
 from imgbuild.oci.model import Descriptor, Image, Layer, digest_of
 from imgbuild.oci.store import DamagedLayer
+from imgbuild.spec.model import Section
 
 T = TypeVar("T")
 Made = tuple[list[Layer], Json]
@@ -39,7 +42,7 @@ Made = tuple[list[Layer], Json]
 
 STAGES = (Part.BASE, Part.PYTHON, Part.OS, Part.PACKAGES)
 """The parts that `--refresh-os` renews, with what lies beneath them."""
-DOWNLOADING = (*STAGES, Part.SOURCES, Part.NVCC, Part.CONDA)
+DOWNLOADING = (*STAGES, Part.SOURCES, Part.NVCC, Part.CONDA, Part.MODELS)
 """The parts that may need the network once the packages have been fetched."""
 
 _PREPARE_COMMAND = ("tools/image/prepare.py", "plan.json")
@@ -110,6 +113,9 @@ class Assembler:
                 for packages in recipe.conda_layers:
                     title = ", ".join(f"{it.name} {it.version}" for it in packages)
                     self.draft.add(f"conda: {title}", self._conda(packages))
+            case Part.MODELS:
+                for planned in recipe.model_layers:
+                    self.draft.add(planned.title, self._model(planned))
             case Part.OS:
                 self.draft = Draft(self._stage(part, work.stacked(self.draft), "Building the os stage"))
             case Part.SOURCES if self._may_make:
@@ -206,8 +212,15 @@ class Assembler:
 
     def _conda(self, packages: Sequence[CondaPackage]) -> Layer:
         key, make = conda_key(self._recipe, packages), partial(conda_layer, self._work, packages)
-        layer = self._cached([key], partial(self._store.recall, key), lambda taken: taken.layers[0], make)
+        layer = self._cached([key], partial(self._store.recall, key), _first_layer, make)
         return self._use(layer, key)
+
+    def _model(self, planned: ModelLayer) -> Layer:
+        def make() -> Layer:
+            return pack_models(self._store, planned, self._recipe.spec, self._work.context.indexes)
+
+        key = planned.key
+        return self._use(self._cached([key], partial(self._store.recall, key), _first_layer, make), key)
 
     def _compile(self, wheels: Sequence[Wheel], below: Draft) -> None:
         """Put the wheels' bytecode into the cache, all at once, since a container is slow to start."""
@@ -291,25 +304,38 @@ class Assembler:
 
         Settings alone need no engine. Only a fork's template can set what the recipe's config does not.
         """
+        spec = self._recipe.spec
+        *earlier, (last, lines) = zip(spec.sections, self._work.rendered.steps, strict=True)
+        for section, text in earlier:
+            self._run_section(section, text)
+        # A user that the steps create is given the earlier copies only at the end.
+        owes_files = last.copies.start and spec.user and not user_steps(spec).before
+        is_plain = not (last.run or spec.template or owes_files)
+        if not is_plain or ((last.copies or spec.user or spec.workdir) and not self._add_directly()):
+            config = self._run_section(last, lines)
+            self.config = config if spec.template else None
+
+    def _run_section(self, section: Section, lines: str) -> Json:
+        """Have the engine run some of the steps, and return its config if the spec has a template."""
         work, spec = self._work, self._recipe.spec
-        if not spec.runs_steps and (not (spec.copy or spec.user or spec.workdir) or self._add_directly()):
-            return
 
         def run() -> Made:
-            if spec.copy and not self._recipe.snapshot:
+            if section.copies and not self._recipe.snapshot:
                 raise NeedsSnapshot
             parent = work.image_of(self.draft)
-            with progress.step("Running the spec's own steps"):
-                built = build_section(work, parent, Part.STEPS, self.draft.start)
+            with progress.step(f"Running the spec's {'setup' if section.setup else 'own'} steps"):
+                built = build_section(work, parent, lines, self.draft.start)
             config = lasting(built.settings["config"]) if spec.template else {}
             return list(built.layers[len(parent.layers) :]), config
 
-        tools = files_digest(work.rendered.under("tools/"))
-        inputs = [work.rendered.sections[Part.STEPS], tools, entries_digest(self._recipe.copied)]
+        copied = {
+            name: it for name, it in self._recipe.copied.items() if int(name.split("/")[1]) in section.copies
+        }
+        inputs = [lines, files_digest(work.rendered.under("tools/")), entries_digest(copied)]
         # They may install OS packages too.
         layers, config = self._on_top(inputs, run, newer_than=work.os_newer_than if spec.runs_steps else 0)
         self.draft.add("a step of the spec", *layers)
-        self.config = config if spec.template else None
+        return config
 
     def _add_directly(self) -> bool:
         """Try to make the copies into layers on the host, so that an edit starts no container."""
@@ -328,7 +354,7 @@ class Assembler:
             return False
         self.draft.add("the user and the working folder", *prepared)
         mtime = work.file_time(self.draft)
-        for copy, members in zip(spec.copy, copies, strict=True):
+        for copy, members in zip(spec.copy[spec.sections[-1].copies.start :], copies, strict=True):
             if members:
                 recall = partial(store.recall, copy_key(members, mtime))
                 layer = self._cached([], recall, None, partial(copy_layer, store, members, mtime))
@@ -348,6 +374,8 @@ class Assembler:
             note = store.read_note(key)
             if not note or note.get("time", 0) < newer_than:
                 return None
+            if fresh := self._work.made.get(key):
+                return fresh
             if self._last_layers and self._last_layers.keys() >= set(note["layers"]):
                 return [self._last_layers[diff_id] for diff_id in note["layers"]], note["config"]
             # A step's layers come only from the image as last built, so that dropping it runs them again.
@@ -366,7 +394,8 @@ class Assembler:
         def make() -> Made:
             raw, config = run()
             clamped = (normalise_layer(store, layer, file_time) for layer in raw)
-            return noted([layer for layer in clamped if not is_empty(store, layer)], config, time.time())
+            kept = [layer for layer in clamped if not is_empty(store, layer)]
+            return self._work.made.setdefault(key, noted(kept, config, time.time()))
 
         layers, config = self._cached([key], recall, None if newer_than else adopt, make)
         self.origins.on_top[key] = OnTop(layers=[layer.diff_id for layer in layers], config=config)
@@ -378,9 +407,14 @@ class Assembler:
         return {layer.diff_id: layer for layer in image.layers} if image else {}
 
 
+def _first_layer(taken: Taken) -> Layer:
+    return taken.layers[0]
+
+
 def fetch_packages(work: Workspace, while_waiting: Callable[[], bool] | None = None) -> None:
     """Fetch the sources that have no wheel yet, turn the wheels into layers, and check their binaries."""
     recipe = work.recipe
+    warn_of_limits([it for it in recipe.model_layers if not work.store.recall(it.key)])
     for build in _unbuilt(work):
         take_wheel(work, build)
     if sources := [build.source for build in _unbuilt(work)]:

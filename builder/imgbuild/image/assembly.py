@@ -20,6 +20,7 @@ from imgbuild.image.builders import SourceBuild
 from imgbuild.image.config import measured_labels
 from imgbuild.image.copies import FileChanged, copied_files
 from imgbuild.image.folders import Files, entries_digest, files_digest, write_files
+from imgbuild.image.parcel import PARCEL
 from imgbuild.image.recipe import Part, Recipe
 from imgbuild.image.remote_cache import with_origins
 from imgbuild.image.source_builds import describe
@@ -75,7 +76,7 @@ def make_image(work: Workspace) -> Image:
     fetch_packages(work, unpacking if Part.OS in done.added else None)
 
     if not done.is_whole:
-        work = _with_snapshot(work) if work.recipe.spec.runs_steps else work
+        work = _with_snapshot(work) if work.recipe.spec.sections[-1].run else work
         try:
             done = Assembler(work, while_waiting=unpacking).add()
         except (NeedsSnapshot, FileChanged):
@@ -123,6 +124,8 @@ def _finished(work: Workspace, done: Assembler) -> Image:
     origins = done.origins.model_copy(update={"inputs": inputs_digest(work), "scans": scans})
     image, record = with_origins(work.store, image, origins)
     done.used.add(record)
+    if recipe.parcel:
+        done.used.add(work.store.put(PARCEL, [recipe.parcel]))
     return finished(work.store, image, config, labels, work.created(done.draft))
 
 

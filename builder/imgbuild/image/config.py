@@ -15,7 +15,7 @@ from imgbuild.errors import BadInput
 from imgbuild.fetch.claims import newer_drivers, obstacle
 from imgbuild.host.files import Json
 from imgbuild.lock import Base, Stack
-from imgbuild.spec.model import Spec
+from imgbuild.spec.model import Healthcheck, Spec
 
 # GKE mounts the driver under /usr/local/nvidia without refreshing the loader's cache.
 DRIVER_PATH = "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"
@@ -70,9 +70,28 @@ def make_config(
         )
     if spec.cmd is not None:
         final.append(_fixed(f"CMD {array(spec.cmd)}", Cmd=list(spec.cmd)))
+    final += [_healthcheck(spec.healthcheck)] if spec.healthcheck else []
     workdir = [_fixed(f"WORKDIR {quoted(spec.workdir)}", WorkingDir=spec.workdir)] if spec.workdir else []
     variables = Setting(f"ENV {pairs(env)}", lambda config: _with_variables(config, env))
     return Config((_search_paths(search_path, last_on_path), variables), tuple(workdir), tuple(final))
+
+
+def _healthcheck(check: Healthcheck) -> Setting:
+    kind, *words = check.command
+    if kind == "NONE":
+        return _fixed("HEALTHCHECK NONE", Healthcheck={"Test": [kind]})
+    # A Dockerfile would read a list, a continued line or a here-document into any other line.
+    if kind == "CMD-SHELL" and not re.fullmatch(r"(?!.*(<<|  |\\$))\w[ -~]*", " ".join(words)):
+        kind, words = "CMD", ["/bin/sh", "-c", " ".join(words)]
+    flags = [
+        f"--{key.replace('_', '-')}={it // 1000}.{it % 1000:03}".rstrip("0").rstrip(".") + "s"
+        for key, it in check.times.items()
+    ]
+    flags += [f"--retries={check.retries}"] if check.retries else []
+    line = " ".join(["HEALTHCHECK", *flags, "CMD", array(words) if kind == "CMD" else " ".join(words)])
+    numbers = {key.title().replace("_", ""): it * 10**6 for key, it in check.times.items()}
+    numbers |= {"Retries": check.retries} if check.retries else {}
+    return _fixed(line, Healthcheck={"Test": [kind, *words], **numbers})
 
 
 def _fixed(line: str, **values: object) -> Setting:
@@ -151,7 +170,7 @@ def user_steps(spec: Spec) -> UserSteps:
     """Decide when the spec's `user` is created: before its steps, by one of them, or after them."""
     if not spec.user:
         return UserSteps()
-    commands = [match for step in spec.run for match in _ACCOUNT_COMMAND.finditer(step)]
+    commands = [match for step in (*spec.setup, *spec.run) for match in _ACCOUNT_COMMAND.finditer(step)]
     additions = [match[2] for match in commands if "user" in match[1]]
     if any(_names(arguments, spec.user.partition(":")[0]) for arguments in additions):
         return UserSteps()

@@ -129,15 +129,15 @@ class Member(NamedTuple):
 def placed_copies(
     spec: Spec, copied: Mapping[str, FileEntry], snapshot: Path | None, facts: Json
 ) -> list[list[Member]] | None:
-    """List each copy's members, or return None if a link or a folder of the image is in the way.
+    """List the members of the last section's copies, unless a link or a folder of the image is in the way.
 
     `facts` is what prepare.py printed.
     """
     there = {path: Member(path, *status) for path, status in facts["places"].items()}
     layers = []
-    for number, (copy, source) in enumerate(
-        zip(spec.copy, copied_files(spec, snapshot).values(), strict=True)
-    ):
+    sources = list(copied_files(spec, snapshot).values())
+    for number in spec.sections[-1].copies:
+        copy, source = spec.copy[number], sources[number]
         assert isinstance(source, Path)
         uid, gid = facts["owner"] if is_users(spec, number, copied) else (0, 0)
         start, target = f"copy/{number}/", posixpath.normpath(copy.target)

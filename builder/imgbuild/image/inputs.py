@@ -16,7 +16,8 @@ from urllib.parse import quote, unquote
 from imgbuild.errors import BadInput
 from imgbuild.fetch.digest import solving_keys
 from imgbuild.image.copies import SET_ID, copied_files, source_of
-from imgbuild.image.folders import FileEntry, read_entries
+from imgbuild.image.folders import FileEntry, Files, files_digest, read_entries
+from imgbuild.image.parcel import make_parcel
 from imgbuild.lock import Lock, existing_lock
 from imgbuild.migrations import migrate_lock
 from imgbuild.spec.model import Spec
@@ -42,7 +43,12 @@ _NOT_INPUTS = (
     "vulnerability_exceptions",
     "optional_platforms",
 )
-_KEY_NAMES = {"search_path": "path", "wheels": "packages", "more_indexes": "requirements"}
+_KEY_NAMES = {
+    "search_path": "path",
+    "setup_files": "setup",
+    "wheels": "packages",
+    "more_indexes": "requirements",
+}
 
 
 def inputs_record(spec: Spec, lock: Lock, copied: Mapping[str, FileEntry]) -> str:
@@ -110,11 +116,20 @@ def _key_digests(spec: Spec) -> dict[str, str]:
     }
     if spec.copy:
         values["copy"] = list(zip(copied_files(spec), (copy.target for copy in spec.copy), strict=True))
+    values |= {
+        key: files_digest(_named_files(spec, key)) for key in ("setup_files", "probe_files") if key in values
+    }
     if spec.template:
         values["template"] = spec.template.read_bytes().hex()
     solving = solving_keys(spec)
     values |= {key: solving[key] for key in solving if key in values or (key == "wheels" and solving[key])}
     return {key: _digest(value) for key, value in values.items()}
+
+
+def _named_files(spec: Spec, key: str) -> Files:
+    if key == "probe_files":
+        return {"": make_parcel(spec) or b""}
+    return {f"{at}/{word}": path for at, files in enumerate(spec.setup_files) for word, path in files.items()}
 
 
 def _lock_digest(lock: Lock) -> str:
@@ -143,7 +158,7 @@ def _differing(then: Mapping[str, str], now: Mapping[str, str]) -> list[str]:
 
 
 def _digest(value: object) -> str:
-    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:12]
+    return hashlib.sha256(json.dumps(value, sort_keys=True, default=vars).encode()).hexdigest()[:12]
 
 
 def _text(digests: Mapping[str, str]) -> str:

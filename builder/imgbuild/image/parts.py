@@ -1,15 +1,17 @@
 """What each part of a recipe gives the Dockerfile: its block's variables, and the files that it reads."""
 
+import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 
 from imgbuild.check.nvidia import StackRecord
 from imgbuild.fetch.download import address_of, fetch_file, placeholder_wheel
 from imgbuild.fetch.indexes import index_for, index_options, local_copy
 from imgbuild.fetch.rules import substitutes_among
 from imgbuild.fetch.settings import IndexSettings
-from imgbuild.host.files import Json
+from imgbuild.host.files import Json, sha256_of, shipped
 from imgbuild.host.platforms import PLATFORMS
 from imgbuild.image.builders import SourceBuild, build_tools, fetch_tools
 from imgbuild.image.config import DRIVER_PATH, user_steps
@@ -21,6 +23,7 @@ from imgbuild.image.copies import (
     mode_commands,
 )
 from imgbuild.image.folders import FileEntry, Files, files_digest, json_file
+from imgbuild.image.models import describe_models
 from imgbuild.image.recipe import Part, Recipe
 from imgbuild.image.system import omitted, vendor_files
 from imgbuild.lock import CondaPackage, Lock, Stack, Wheel
@@ -51,6 +54,15 @@ def part_inputs(recipe: Recipe, part: Part) -> tuple[dict[str, object], Files]:
         case Part.SOURCES:
             stages = _stages(builds)
             return {"source_stages": [it.variables() for it in stages]}, _source_files(stages)
+        case Part.MODELS:
+            plans = {f"model-{it.key[-12:]}": it for it in recipe.model_layers}
+            files: Files = {f"models/{name}/plan.json": json_file(it.plan()) for name, it in plans.items()}
+            files |= (
+                {"models/tools/fetch.py": (shipped("templates") / "models/fetch.py").read_bytes()}
+                if files
+                else {}
+            )
+            return {"model_stages": list(plans)}, files
         case Part.WHEELS:
             installation = _Installation(spec, recipe.stack.wheels)
             return {"installation": installation.variables()}, _under("stack", installation.files)
@@ -63,7 +75,8 @@ def part_inputs(recipe: Recipe, part: Part) -> tuple[dict[str, object], Files]:
                 "image", _wiring_files(spec, recipe.lock, recipe.stack)
             )
         case Part.STEPS:
-            return _step_variables(spec, recipe.copied), copied_files(spec, recipe.snapshot)
+            named = {_setup_file(path): path for files in spec.setup_files for path in files.values()}
+            return _step_variables(spec, recipe.copied), copied_files(spec, recipe.snapshot) | named
         case Part.IMAGE | Part.SMALL_WHEELS:
             return {}, {}
 
@@ -100,11 +113,18 @@ def _step_variables(spec: Spec, copied: Mapping[str, FileEntry]) -> dict[str, ob
     return {
         "user_arguments": user.before,
         "late_user_arguments": user.after,
+        "sections": spec.sections,
+        "setup_mounts": [{word: _setup_file(it) for word, it in files.items()} for files in spec.setup_files],
         "copies": [(copy_pattern(number, copy), copy.target) for number, copy in copies],
         "mode_commands": [mode_commands(number, copy, copied) for number, copy in copies],
         "copy_options": [f"--chown={spec.user} " * bool(user.before and it in given) for it, _ in copies],
         "chown_commands": [chown_command(spec, it, copied) for it in given if not user.before],
     }
+
+
+def _setup_file(path: Path) -> str:
+    """Name a file in the context by its content, so that its step's text changes with it."""
+    return f"setup/{sha256_of(path)[:16]}{'-x' * os.access(path, os.X_OK)}"
 
 
 def _wiring_files(spec: Spec, lock: Lock, stack: Stack) -> Files:
@@ -128,6 +148,7 @@ def _wiring_files(spec: Spec, lock: Lock, stack: Stack) -> Files:
         accept=spec.accept,
         has_nvcc=compiler is not None,
         for_any_user=True,
+        has_probe_files=bool(spec.probe_files),
         omitted=tuple(sorted(omitted(spec, lock.base, stack))),
         compiled=tuple(source.name for source in stack.sources if source.gpus),
         bundled_by=stack.bundled_by,
@@ -142,7 +163,9 @@ def _wiring_files(spec: Spec, lock: Lock, stack: Stack) -> Files:
         wiring["files"] = files
     if stack.conda_env:
         wiring["conda"] = [package.name for package in stack.conda_env if package.named]
+    models = describe_models(spec, lock)
     return {
+        **({"models.json": json_file(models)} if models else {}),
         "constraints.txt": "".join(f"{line}\n" for line in stack.constraints).encode(),
         "lock.json": lock.model_dump_json().encode() + b"\n",
         "stack.json": record.dump(),

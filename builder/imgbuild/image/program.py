@@ -2,9 +2,13 @@
 
 import hashlib
 import io
+import json
+import stat
 import zipfile
+from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import imgbuild
 
@@ -42,11 +46,32 @@ def program() -> bytes:
     stream.write(f"#!{PYTHON}\n".encode())
     with zipfile.ZipFile(stream, "w") as archive:
         for name in sorted(members):
-            member = zipfile.ZipInfo(name)
-            member.create_system = 3
-            member.external_attr = 0o100644 << 16
-            archive.writestr(member, members[name])
+            write_member(archive, name, members[name])
     return stream.getvalue()
+
+
+def program_for(parcel: bytes, config: Mapping[str, Any]) -> bytes:
+    """Return the program with an image's parcel in it, and with what that image's containers start."""
+    command = [*(config.get("Entrypoint") or ()), *(config.get("Cmd") or ())]
+    start = json.dumps({"command": command, "signal": config.get("StopSignal")}).encode()
+    return (
+        _with(program(), "imgbuild/parcel.zip", _with(parcel, "start.json", start)) if parcel else program()
+    )
+
+
+def _with(zipped: bytes, name: str, content: bytes) -> bytes:
+    stream = io.BytesIO(zipped)
+    with zipfile.ZipFile(stream, "a") as archive:
+        write_member(archive, name, content)
+    return stream.getvalue()
+
+
+def write_member(archive: zipfile.ZipFile, name: str, content: bytes, mode: int = 0o644) -> None:
+    """Add a file, with nothing of this machine or this time."""
+    member = zipfile.ZipInfo(name)
+    member.create_system = 3
+    member.external_attr = (stat.S_IFREG | mode) << 16
+    archive.writestr(member, content)
 
 
 def probe_version() -> str:

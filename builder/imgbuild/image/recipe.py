@@ -16,6 +16,8 @@ from imgbuild.image.config import Config, make_config, standard_labels
 from imgbuild.image.copies import copied_files
 from imgbuild.image.folders import FileEntry, read_entries
 from imgbuild.image.inputs import INPUTS_LABEL, inputs_record
+from imgbuild.image.models import ModelLayer, plan_model_layers
+from imgbuild.image.parcel import make_parcel, parcel_label
 from imgbuild.image.system import driver_capabilities, os_packages
 from imgbuild.lock import ROLES, CondaPackage, Lock, Stack, Wheel
 from imgbuild.oci.reference import image_tag
@@ -35,6 +37,8 @@ _TIERS = ((2_000_000, 4), (500_000, 8), (0, 4))
 _GROUPED_BYTES = 36_000_000
 _LARGE_FROM = (8_000_000, 4_000_000, 2_000_000, 1_000_000)
 
+_PACKAGE_LAYERS = 100
+"""For wheels, conda's packages and models together."""
 _LARGE_CONDA = 4_000_000
 _OWN_CONDA_LAYERS = 6
 _CONDA_GROUPS = 4
@@ -52,12 +56,14 @@ class Part(StrEnum):
     OS = "os"
     """Upgraded packages, Python, and a venv that holds only pip."""
     SOURCES = "sources"
-    """A stage for each package that is built from source."""
+    """A stage for each package that is built from source, and for each layer of models."""
     WHEELS = "stack"
     """A Dockerfile installs all the wheels here. A build adds those that get a layer of their own."""
     NVCC = "nvcc"
     CONDA = "conda"
     """The spec's `conda`."""
+    MODELS = "models"
+    """Below all that changes more often, since an engine unpacks every layer above a change again."""
     IMAGE = "image"
     """Where a Dockerfile's last stage begins."""
     PACKAGES = "packages"
@@ -122,6 +128,17 @@ class Recipe:
         return [*([it] for it in own), *(groups[place] for place in sorted(groups))]
 
     @cached_property
+    def model_layers(self) -> list[ModelLayer]:
+        wheels = sum(map(_layer_count, self.plan.own)) + len(self.plan.groups)
+        return plan_model_layers(
+            self.spec, self.lock, max(4, _PACKAGE_LAYERS - wheels - len(self.conda_layers))
+        )
+
+    @cached_property
+    def parcel(self) -> bytes | None:
+        return make_parcel(self.spec)
+
+    @cached_property
     def plan(self) -> LayerPlan:
         return plan_layers(self.stack.wheels, generations(self.stack.wheels))
 
@@ -148,7 +165,8 @@ class Recipe:
     @cached_property
     def own_labels(self) -> dict[str, str]:
         """The spec's labels and the record of the inputs, which win over any other."""
-        return self.spec.labels | {INPUTS_LABEL: inputs_record(self.spec, self.lock, self.copied)}
+        inputs = inputs_record(self.spec, self.lock, self.copied)
+        return self.spec.labels | parcel_label(self.parcel) | {INPUTS_LABEL: inputs}
 
     @property
     def stack(self) -> Stack:

@@ -81,7 +81,7 @@ class Origins(BaseModel):
                 return self.on_top[key].layers
             case ["wheel", _, sha256] if key in self.layers and sha256 in self.scans:
                 return [self.layers[key]]
-            case ["conda" | "bytecode", *_] if key in self.layers:
+            case ["conda" | "bytecode" | "model", *_] if key in self.layers:
                 return [self.layers[key]]
         return None
 
@@ -244,7 +244,7 @@ class RemoteCache:
         layers = list(filter(None, found))
         if layers != found:
             return None
-        if key.startswith("conda "):
+        if key.startswith(("conda ", "model ")):
             self._store.remember(key, layers[0])
         elif key.startswith(("wheel ", "bytecode ")):
             remember_spliced(self._store, key, layers[0])

@@ -21,7 +21,7 @@ from imgbuild.image.config import FILTERS
 from imgbuild.image.copies import check_names
 from imgbuild.image.folders import Files, files_digest, tool_files
 from imgbuild.image.parts import carried_archives, part_inputs
-from imgbuild.image.recipe import SECRET_IDS, Recipe, choose_platform
+from imgbuild.image.recipe import SECRET_IDS, Part, Recipe, choose_platform
 from imgbuild.lock import Lock
 from imgbuild.spec.model import Origin, Spec
 from imgbuild.spec.walking import name_withheld
@@ -29,6 +29,7 @@ from imgbuild.spec.walking import name_withheld
 STOCK = "Dockerfile.j2"
 BLOCKS = ("os_start", "os_end", "steps", "image_end")
 
+_SECTION = "\n# These steps run again only if they change, or something above them.\n"
 _HELP = "docs/your-image.md lists the template's blocks, variables and filters."
 
 
@@ -37,6 +38,12 @@ class Rendered:
     files: Files
     sections: dict[str, str]
     """The Dockerfile's lines, by the name of their part."""
+
+    @property
+    def steps(self) -> list[str]:
+        """The lines of each section of the spec's steps, after the settings that all of them run under."""
+        settings, *sections = self.sections[Part.STEPS].split(_SECTION)
+        return [settings + lines for lines in sections] or [settings]
 
     def under(self, *folders: str) -> Files:
         return {path: content for path, content in self.files.items() if path.startswith(folders)}
@@ -83,6 +90,7 @@ def render(recipe: Recipe, prefix: str = "") -> Rendered:
         "config": recipe.config,
         "prefix": prefix,
         "secrets": SECRET_IDS,
+        "section_mark": _SECTION,
         "conda_roles": sorted({*recipe.conda, *(it.role for it in recipe.stack.build_conda)}),
         "conda_layers": recipe.conda_layers,
         "has_other_channels": any(package.channel for package in recipe.stack.conda),

@@ -4,6 +4,7 @@ What the steps wrote is then searched for the passwords that they were given.
 """
 
 import base64
+import os
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -12,7 +13,7 @@ from itertools import chain
 from pathlib import Path
 from urllib.parse import quote, quote_plus, unquote
 
-from imgbuild.errors import Refused
+from imgbuild.errors import BadInput, Refused
 from imgbuild.host.cache import secret_dir
 from imgbuild.host.credentials import SHORTEST_SECRET, Login, origin, redact
 from imgbuild.host.files import read_chunks
@@ -23,6 +24,7 @@ from imgbuild.image.workspace import Workspace
 from imgbuild.oci.model import Descriptor, Image, Layer
 from imgbuild.oci.reading import member_content, member_path, read_layer
 from imgbuild.oci.store import Store
+from imgbuild.spec.model import Spec
 
 _LOGIN = re.compile(r"://(?P<user>[^/\s:]*)(?::(?P<password>[^/\s]*))?@(?P<host>[\w.:\[\]-]+)")
 
@@ -33,22 +35,24 @@ class Secrets:
     """By secret ID."""
     others: dict[Login, str] = field(default_factory=dict)
     """The logins in a project's own files, which no step is given but which may be copied."""
+    variables: dict[str, str] = field(default_factory=dict)
+    """Those that the spec's `secrets` names."""
 
     @property
     def logins(self) -> dict[Login, str]:
-        """Each login that a step can read, in a secret or in a proxy variable, with its host."""
+        """Each login that a step can read, in a secret or in a proxy variable, with what to call it."""
         proxies = (f"://{address.rpartition('://')[2]}" for address in proxy_variables().values())
-        matches = _LOGIN.finditer("\n".join([*self.contents.values(), *proxies]))
-        return {
-            Login(unquote(it["user"]), unquote(it["password"] or "")): it["host"] for it in matches
-        } | self.others
+        matches = _LOGIN.finditer("\n".join([*self.contents.values(), *self.variables.values(), *proxies]))
+        hosts = {Login(unquote(it["user"]), unquote(it["password"] or "")): it["host"] for it in matches}
+        values = {Login(it.strip()): f"the value of {name}" for name, it in self.variables.items() if it}
+        return values | {login: f"the password for {host}" for login, host in (hosts | self.others).items()}
 
     @contextmanager
     def files(self) -> Iterator[dict[str, Path]]:
         with secret_dir() as folder:
-            for name, text in self.contents.items():
-                (folder / name).write_text(text)
-            yield {name: folder / name for name in self.contents}
+            for name, text in (self.contents | self.variables).items():
+                (folder / name).write_bytes(os.fsencode(text))
+            yield {name: folder / name for name in self.contents | self.variables}
 
 
 def build_secrets(work: Workspace, parent: Image) -> Secrets:
@@ -67,7 +71,20 @@ def build_secrets(work: Workspace, parent: Image) -> Secrets:
         "apt-sources": mirror.sources(base) if mirror else "",
     }
     own = {it.login: origin(it.url)[1] for it in work.recipe.spec.more_indexes if it.login}
-    return Secrets({name: text for name, text in contents.items() if text}, own)
+    variables = {name: os.environ[name] for name in work.recipe.spec.secrets if name in os.environ}
+    for line in "\n".join(variables.values()).splitlines():
+        Login(line.strip())  # So that redact() knows it. An engine's log has a key's lines apart.
+    return Secrets({name: text for name, text in contents.items() if text}, own, variables)
+
+
+def require_secrets(spec: Spec, lines: str) -> None:
+    for name in spec.secrets:
+        if name not in os.environ and f",id={name}," in lines:
+            raise BadInput(
+                f"a step has to run, and {name} is not set",
+                f"Export it. To go without, set it to nothing: `{name}= imgbuild build {spec.typed}`.",
+                origin=spec.origin("secrets"),
+            )
 
 
 class Leak(Refused):
@@ -79,15 +96,15 @@ def refuse_leaks(
 ) -> None:
     """Search the config of `image` and the layers that it adds to `start`, and evict what holds a password.
 
-    `logins` gives each one's host.
+    `logins` says what to call each.
     """
     added = image.layers[len(start.layers) :]
-    for login, host in logins.items():
+    for login, what in logins.items():
         if found := _find(store, image, added, login, os_files):
             for blob in found:
                 store.evict(blob.digest)
             raise Leak(
-                redact(f"the password for {host} is in {', '.join(found.values())}; the image was dropped"),
+                redact(f"{what} is in {', '.join(found.values())}; the image was dropped"),
                 "Keep it out of the spec and of what is copied, and have the step that writes it remove it "
                 "again: a later step's removal leaves it in the layer.",
             )
@@ -122,13 +139,13 @@ def _spellings(secret: str) -> set[bytes]:
     """List a secret's spellings: plain and percent-encoded, and either of those anywhere inside base64."""
     encoded = {quote(secret, safe=""), quote(secret), quote_plus(secret)}
     encoded |= {re.sub(r"%\w\w", lambda match: match[0].lower(), text) for text in encoded}
-    found = {text.encode() for text in (secret, *encoded)}
+    found = {os.fsencode(text) for text in (secret, *encoded)}
     for text in list(found):
         for shift in range(3):
             # Only the digits that no neighbouring byte has a part in.
             digits = slice(-(-8 * shift // 6), 8 * (shift + len(text)) // 6)
             found |= {base64.b64encode(bytes(shift) + text, last)[digits] for last in (b"+/", b"-_")}
-    return found
+    return {it.translate(None, b"\r\n") for it in found}
 
 
 def _files(store: Store, layer: Layer) -> Iterator[tuple[str, Iterable[bytes]]]:

@@ -15,7 +15,7 @@ from imgbuild.image.apt_names import check_apt
 from imgbuild.image.base import check_support
 from imgbuild.image.folders import FileEntry, Files, entries_digest, read_entries, write_files
 from imgbuild.image.normalising import normalise_layer
-from imgbuild.image.secrets import Leak, build_secrets, refuse_leaks
+from imgbuild.image.secrets import Leak, build_secrets, refuse_leaks, require_secrets
 from imgbuild.image.splice import MTIME, PYTHON
 from imgbuild.image.stacking import (
     Step,
@@ -71,7 +71,9 @@ def build_stage(work: Workspace, parent: Image, section: str, title: str) -> Ima
     check_support(work.recipe.lock.base, work.context.settings)
     try:
         with progress.step(title):
-            image = _reproducible(work, build_section(work, parent, section, None), parent, section)
+            image = _reproducible(
+                work, build_section(work, parent, work.rendered.sections[section], None), parent, section
+            )
     except StepFailed:
         # An edit of `apt` leaves the lock current, so its names may not have been checked.
         check_apt(work.recipe.spec, work.context)
@@ -92,12 +94,13 @@ def _reproducible(work: Workspace, built: Image, parent: Image, section: str) ->
     return stage_on(store, parent, steps, built.settings["config"], epoch)
 
 
-def build_section(work: Workspace, parent: Image, section: str, os_stage: Image | None) -> Image:
-    """Have the engine run one section on `parent`. `os_stage` is given for the spec's own steps."""
+def build_section(work: Workspace, parent: Image, lines: str, os_stage: Image | None) -> Image:
+    """Have the engine run a Dockerfile's lines on `parent`. `os_stage` is given for the spec's own steps."""
+    require_secrets(work.recipe.spec, lines)
     names = work.held.enter_context(temporary_build(work.engine))
     load_checked(work.engine, work.store, parent, names.start)
-    dockerfile = f"FROM {names.start}\nLABEL {Work.LABEL}={names.name}\n{work.rendered.sections[section]}"
-    tools = work.rendered.under(_OS_TOOLS, "tools/image/")
+    dockerfile = f"FROM {names.start}\nLABEL {Work.LABEL}={names.name}\n{lines}"
+    tools = work.rendered.under(_OS_TOOLS, "tools/image/", "setup/")
     secrets = build_secrets(work, parent)
     # A snapshot of the copied files is already laid out as a context.
     snapshot = work.recipe.snapshot

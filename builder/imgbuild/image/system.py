@@ -51,6 +51,11 @@ def _for_the_stack(spec: Spec, base: Base, stack: Stack) -> set[str]:
     packages, torch = set(stack.system), stack.packages.get("torch", "")
     if not base.apt:
         return packages
+    packages |= set(
+        re.findall(
+            r"(?<![\w.-])(?:curl|wget)\b", " ".join(spec.healthcheck.command if spec.healthcheck else ())
+        )
+    )
     if torch and not torch.startswith("1."):
         # torch.compile builds its CPU kernels as C++.
         packages |= {"g++", "libc6-dev", *(["python3-dev"] if base.python == stack.python else [])}

@@ -4,10 +4,12 @@ from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 from imgbuild.context import Context
 from imgbuild.engine.jobs import loaded
 from imgbuild.engine.model import Engine, Sandbox
+from imgbuild.host.files import Json
 from imgbuild.image.builders import SourceBuild
 from imgbuild.image.recipe import Recipe
 from imgbuild.image.remote_cache import RemoteCache
@@ -45,6 +47,8 @@ class Workspace:
     """Set if the image is to be kept out of the engine."""
     on_layer: Callable[[Layer], None] = lambda layer: None
     """Is told, on any thread and perhaps twice, of each finished layer that holds no copied file."""
+    made: dict[str, tuple[list[Layer], Json]] = field(default_factory=dict)
+    """What this build's steps have written, by its key, so that a second pass repeats none."""
 
     @cached_property
     def rendered(self) -> Rendered:
@@ -60,7 +64,8 @@ class Workspace:
 
     def for_builder(self, build: SourceBuild) -> "Workspace":
         """Return the workspace of the image that a source is built in. Its os stage is this one's."""
-        spec = replace(build.owner, apt=build.spec.apt, copy=(), run=(), user=None)
+        steps: dict[str, Any] = dict.fromkeys(("setup", "setup_files", "copy", "run", "probe_files"), ())
+        spec = replace(build.owner, apt=build.spec.apt, parent=None, user=None, healthcheck=None, **steps)
         return replace(
             self,
             recipe=Recipe(spec, build.lock, build.platform, builds=build),

@@ -16,7 +16,7 @@ from isal import isal_zlib
 from imgbuild.host import deflate, progress
 from imgbuild.host.deflate import BadStream
 from imgbuild.host.files import read_chunks
-from imgbuild.oci.model import LAYER_GZIP, Image, Layer
+from imgbuild.oci.model import LAYER_GZIP, LAYER_TAR, Image, Layer
 from imgbuild.oci.store import DamagedLayer, Store
 from imgbuild.oci.tars import GZIP_MAGIC
 
@@ -53,7 +53,7 @@ def joined_image(store: Store, image: Image) -> Image:
 
 def joined_layer(store: Store, layer: Layer) -> Layer:
     """Return the layer as one gzip member. Each blob is examined once."""
-    if known := store.recall(_key(layer)):
+    if known := layer if layer.blob.media_type == LAYER_TAR else store.recall(_key(layer)):
         return known
     try:
         with store.path(layer.blob.digest).open("rb") as source:
@@ -68,6 +68,8 @@ def joined_layer(store: Store, layer: Layer) -> Layer:
 def with_another_digest(store: Store, layer: Layer) -> Layer:
     """Return the same stream with a later time in its gzip header, which no engine reads."""
     with store.path(layer.blob.digest).open("rb") as source:
+        if layer.blob.media_type == LAYER_TAR:
+            return put_runs(store, deflate.stored_run(read_chunks(source)))
         start, seconds = _START.unpack(source.read(_START.size))
         blob = store.put(LAYER_GZIP, chain([_START.pack(start, seconds + 1)], read_chunks(source)))
     return Layer(blob, layer.diff_id)

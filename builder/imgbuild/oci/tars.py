@@ -17,7 +17,7 @@ from imgbuild.host.tasks import overlapped
 from imgbuild.oci import model
 
 GZIP_TYPES = (model.LAYER_GZIP, "application/vnd.docker.image.rootfs.diff.tar.gzip")
-TAR_TYPES = ("application/vnd.oci.image.layer.v1.tar", "application/vnd.docker.image.rootfs.diff.tar")
+TAR_TYPES = (model.LAYER_TAR, "application/vnd.docker.image.rootfs.diff.tar")
 GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 

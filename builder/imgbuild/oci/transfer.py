@@ -18,12 +18,12 @@ from imgbuild.host.files import read_chunks, write_atomic
 from imgbuild.host.http import Transient
 from imgbuild.host.progress import Advance, format_size, say, step
 from imgbuild.host.tasks import IDLE_INTERVAL, Stopped, check_stopped, run_tasks
-from imgbuild.oci.model import LAYER_GZIP, Descriptor, Image, Layer, digest_of_file
+from imgbuild.oci.model import LAYER_GZIP, LAYER_TAR, Descriptor, Image, Layer, digest_of_file
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.repository import DamagedAnswer, Repository, list_platforms, read_images
 from imgbuild.oci.session import describe
 from imgbuild.oci.store import Store
-from imgbuild.oci.tars import BAD_GZIP, GZIP_TYPES, TAR_TYPES, diff_id_of, is_gzip
+from imgbuild.oci.tars import BAD_GZIP, GZIP_TYPES, TAR_TYPES, diff_id_of
 
 _EARLY_WORKERS = 3
 # A connection that ends sooner than this was refused or lost, and met no time limit.
@@ -274,30 +274,30 @@ def pull_image(repository: Repository, reference: Reference, platform: str, stor
 def pull_layer(
     repository: Repository, layer: Layer, store: Store, advance: Advance = lambda _: None
 ) -> Layer:
-    """Copy a layer into `store` as gzip, checked against both its digest and its diff ID."""
+    """Copy a layer into `store`, checked against both its digest and its diff ID."""
 
     def counted(chunks: Iterator[bytes]) -> Iterator[bytes]:
         for chunk in chunks:
             yield chunk
             advance(len(chunk))
 
-    was_here = store.has(layer.blob)
+    was_here, is_plain = store.has(layer.blob), layer.blob.digest == layer.diff_id
+    media_type = LAYER_TAR if is_plain else LAYER_GZIP
     try:
-        blob = repository.stream_blob(layer.blob, lambda chunks: store.put(LAYER_GZIP, counted(chunks)))
+        blob = repository.stream_blob(layer.blob, lambda chunks: store.put(media_type, counted(chunks)))
     except DamagedAnswer:
         _note_damaged(repository.reference, layer.blob)
         raise
     path = store.path(blob.digest)
     try:
-        fault = "" if diff_id_of(path) == layer.diff_id else "does not match its diff ID"
+        fault = "" if is_plain or diff_id_of(path) == layer.diff_id else "does not match its diff ID"
     except BAD_GZIP:
         fault = "is not valid gzip"
     if fault:
         if not was_here:
             store.evict(blob.digest)
         raise repository.damaged(f"the layer {layer.blob.digest} {fault}")
-    with path.open("rb") as stream:
-        kept = Layer(blob, layer.diff_id) if is_gzip(stream) else store.put_tar(read_chunks(stream))
+    kept = Layer(blob, layer.diff_id)
     store.remember(kept.diff_id, kept)
     _remember_repository(repository.reference, layer.blob)
     return kept

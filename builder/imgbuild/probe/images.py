@@ -22,7 +22,9 @@ from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.platforms import own_platform
 from imgbuild.host.process import Outcome
-from imgbuild.image.program import PYTHON, TOO_OLD, probe_version, program
+from imgbuild.image.parcel import parcel_of
+from imgbuild.image.program import PYTHON, TOO_OLD, probe_version, program_for
+from imgbuild.oci.store import Store
 from imgbuild.oci.tars import TarEntry, file_entry, header, tree_entries, write_tar
 from imgbuild.probe.gate import receipts_for, store_receipt
 from imgbuild.probe.model import (
@@ -68,9 +70,10 @@ class _OnEngine:
     options: ProbeOptions
     require_gpu: bool
     user: str | None = None
+    parcel: bytes = b""
 
     def run(self, arguments: Sequence[str]) -> SiteRun:
-        files = [_folder_entry(_FOLDER), file_entry(_PROGRAM, program())]
+        files = [_folder_entry(_FOLDER), file_entry(_PROGRAM, program_for(self.parcel, self.image.config))]
         if self.python:
             command = [self.python, _PROGRAM, *arguments]
         else:
@@ -147,16 +150,29 @@ def probe_image(
     `name` is what to call it, where `reference` is an ID or a temporary tag.
     """
     options = options or ProbeOptions()
-    site = _OnEngine(engine, _inspect(engine, reference), PYTHON, options, require_gpu)
+    image = _inspect(engine, reference)
+    site = _OnEngine(engine, image, PYTHON, options, require_gpu, parcel=_parcel(image, name or reference))
     with progress.step(f"Probing {name or reference}"):
         receipt = _for_any_user(receipt_from(site, name or reference, options), site)
         return recorded(receipt, require_gpu, options)
 
 
+def _parcel(image: ImageInfo, name: str) -> bytes:
+    blob = parcel_of(image.labels)
+    if blob and not Store().has(blob):
+        raise SurroundingsError(
+            f"the service's checks and the `probe_files` of {name} are not in the cache",
+            "Build its spec, or `imgbuild pull` it. For a child image, do that for its parent.",
+        )
+    return Store().read(blob) if blob else b""
+
+
 def _for_any_user(receipt: Receipt, site: _OnEngine) -> Receipt:
-    """Run the imports and the compilers under an unknown ID too. Only a probe that starts as root does so."""
+    """Run the imports, compilers and models under an unknown ID too, which takes a start as root."""
     ids = tuple(
-        it.id for it in receipt.checks if it.id.startswith(("import.", "compile.")) and it.status == "passed"
+        it.id
+        for it in receipt.checks
+        if it.id.startswith(("import.", "compile.", "model.")) and it.status == "passed"
     )
     if (
         not ids

@@ -23,7 +23,6 @@ from imgbuild.probe.remote import (
     cut_log,
     find_client,
     out_of_time,
-    program_parts,
     quoted,
     run_client,
 )
@@ -142,6 +141,13 @@ class _Job:
             )
         return SiteRun(outcome, self.target.image.id)
 
+    def _send_program(self, pod: str) -> None:
+        """kubectl may stay attached until its time is up, while the probe runs."""
+        options = ["--stdin", "--quiet", f"--container={_CONTAINER}"]
+        done = self.cluster.attempt("attach", pod, *options, given=self.target.program)
+        if done.status and not done.timed_out:
+            raise _refusal("attaching to the pod, which `probe_files` of this size need", done)
+
     def _delete(self, name: str, *, was_created: bool) -> None:
         options = ["--ignore-not-found", "--wait=false"]
         done = self.cluster.attempt("delete", "job", name, *options, to_the_end=True)
@@ -166,6 +172,8 @@ class _Job:
                 unscheduled, unpulled = why_unscheduled(pod), why_not_pulled(pod)
                 is_late = waited >= options.start_limit
                 if "running" in state:
+                    if not (started or self.target.program_parts):
+                        self._send_program(pod["metadata"]["name"])
                     started = started or time.monotonic()
                     if time.monotonic() - started > launch.time_limit + _PATIENCE:
                         raise out_of_time("the pod")
@@ -221,7 +229,8 @@ def _job_manifest(
         "name": _CONTAINER,
         "image": str(target.reference),
         "command": launch.command,
-        "args": program_parts(),
+        "args": target.program_parts,
+        **({} if target.program_parts else {"stdin": True, "stdinOnce": True}),
         "resources": {"limits": {_GPU: 1}},
         "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
         "volumeMounts": [{"name": name, "mountPath": path} for name, (path, _) in folders.items()],

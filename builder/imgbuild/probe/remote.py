@@ -11,7 +11,7 @@ import shutil
 import zlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cache
+from functools import cached_property
 from pathlib import Path
 from threading import Event
 from typing import Protocol
@@ -21,7 +21,7 @@ from imgbuild.host import process, tasks
 from imgbuild.host.credentials import redact
 from imgbuild.host.process import Outcome
 from imgbuild.host.progress import printable
-from imgbuild.image.program import PYTHON, program
+from imgbuild.image.program import PYTHON, program_for
 from imgbuild.oci.model import Image
 from imgbuild.oci.reference import Reference
 from imgbuild.probe.images import Site
@@ -29,6 +29,8 @@ from imgbuild.probe.model import ProbeOptions
 
 # Linux allows 128 kB for one argument.
 _LARGEST_ARGUMENT = 100_000
+# Kubernetes stores 1.5 MB for one object.
+_MOST_ARGUMENTS = 10
 # Runs on the image's Python. It has no dollar sign or backslash, which Kubernetes or a shell would read.
 _LAUNCHER = """\
 import base64, json, os, subprocess, sys, tempfile, zlib
@@ -81,6 +83,21 @@ class ImageToProbe:
     """The oldest driver for each architecture that it serves."""
     is_named_by: Callable[[str], bool]
     """Tells whether a digest, as a runtime reports it, is this image's."""
+    parcel: bytes = b""
+
+    @cached_property
+    def program(self) -> str:
+        """The probe for it, packed as text."""
+        program = program_for(self.parcel, self.image.settings.get("config") or {})
+        return base64.b64encode(zlib.compress(program, 9)).decode()
+
+    @property
+    def program_parts(self) -> list[str]:
+        """The same as arguments, unless it is too large for those."""
+        parts = [
+            self.program[at : at + _LARGEST_ARGUMENT] for at in range(0, len(self.program), _LARGEST_ARGUMENT)
+        ]
+        return parts if len(parts) <= _MOST_ARGUMENTS else []
 
     def setting(self, name: str) -> str:
         """Return a text of the image's config, such as User."""
@@ -105,7 +122,7 @@ class Launch:
 
     @property
     def command(self) -> list[str]:
-        """It reads `packed_program` from its standard input, unless `program_parts` follow."""
+        """It reads the packed program from its standard input, unless that follows as arguments."""
         return [PYTHON, "-I", "-c", _LAUNCHER, self.name, str(self.time_limit), json.dumps(self.arguments)]
 
     def outcome(self, log: str) -> Outcome | None:
@@ -115,16 +132,6 @@ class Launch:
             return Outcome(*json.loads(zlib.decompress(base64.b64decode(line))))
         except (IndexError, ValueError, TypeError, zlib.error):
             return None
-
-
-@cache
-def packed_program() -> str:
-    return base64.b64encode(zlib.compress(program(), 9)).decode()
-
-
-def program_parts() -> list[str]:
-    text = packed_program()
-    return [text[at : at + _LARGEST_ARGUMENT] for at in range(0, len(text), _LARGEST_ARGUMENT)]
 
 
 def cluster_launch(arguments: Sequence[str], target: ImageToProbe, options: BackendOptions) -> Launch:

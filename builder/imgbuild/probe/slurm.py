@@ -16,7 +16,6 @@ from imgbuild.probe.remote import (
     cut_log,
     find_client,
     out_of_time,
-    packed_program,
     quoted,
     run_client,
 )
@@ -101,7 +100,7 @@ class _Job:
         outcome = None
         try:
             with progress.step(f"Job {launch.name} under Slurm"):
-                done = run_client(command, packed_program(), limit=2 * wait + launch.time_limit)
+                done = run_client(command, self.target.program, limit=2 * wait + launch.time_limit)
             outcome = launch.outcome(done.stdout)
         finally:
             if outcome is None:

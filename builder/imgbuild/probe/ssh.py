@@ -22,7 +22,6 @@ from imgbuild.probe.remote import (
     cut_log,
     find_client,
     out_of_time,
-    packed_program,
     quoted,
     run_client,
 )
@@ -139,7 +138,7 @@ class _Container:
         command = [engine, "run", "--rm", "--interactive", *client.isolated(launch.name, handle, run)]
         try:
             with progress.step(f"Probing on {ssh.host}"):
-                done = ssh.run(command, packed_program(), limit=launch.time_limit + _PATIENCE)
+                done = ssh.run(command, self.target.program, limit=launch.time_limit + _PATIENCE)
                 outcome = launch.outcome(done.stdout)
                 if done.status in NOT_STARTED and not outcome:
                     raise engine_error(f"starting a container on {ssh.host}", done.stderr)

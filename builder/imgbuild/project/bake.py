@@ -202,7 +202,8 @@ def _inputs(spec: Spec) -> Iterator[Path]:
     paths += [package.wheel or package.origin.file for package in spec.packages]
     paths += spec.requirement_files
     paths += [it.address.path for it in spec.packages if it.address and it.address.start]
-    paths += [copy.source for copy in spec.copy]
+    paths += [copy.source for copy in (*spec.copy, *spec.probe_files)]
+    paths += [path for files in spec.setup_files for path in files.values()]
     if spec.template:
         paths.append(spec.template)
     yield from (path.resolve() for path in paths)

@@ -5,7 +5,7 @@ import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TypeVar
 
 from imgbuild.advisories.policy import Report
@@ -18,6 +18,7 @@ from imgbuild.host.cache import Folder, cache_in_use
 from imgbuild.host.files import MALFORMED, canonical_json, write_atomic
 from imgbuild.host.platforms import own_platform
 from imgbuild.image.inputs import INPUTS_LABEL
+from imgbuild.image.parcel import PARCEL, parcel_of
 from imgbuild.image.recipe import choose_platform
 from imgbuild.image.remote_cache import origins_blob
 from imgbuild.lock import Lock, Stack
@@ -142,7 +143,7 @@ def local_attachments(store: Store, image: Image) -> Attachments:
         for kind, data in contents.items():
             write_atomic(paths[kind], data)
         update_record(store, image.config, attachments={kind: digest_of(it) for kind, it in contents.items()})
-    documents = _documents(contents)
+    documents = _documents(contents) | _parcel(store, image)
     if (record := origins_blob(image)) and store.has(record):
         documents[record.media_type] = Artifact(record.media_type, "layers.json", store.read(record))
     return Attachments(image, documents, tuple(receipts_for(image.id)))
@@ -150,7 +151,25 @@ def local_attachments(store: Store, image: Image) -> Attachments:
 
 def child_documents(store: Store, image: Image, name: str, inventory: bytes) -> dict[str, Artifact]:
     """Make a child's documents: its parent's stack and lock, under its own name, and an SBOM of its own."""
-    return _documents(_read_documents(store, image, name, inventory))
+    return _documents(_read_documents(store, image, name, inventory)) | _parcel(store, image)
+
+
+def _parcel(store: Store, image: Image) -> dict[str, Artifact]:
+    blob = parcel_of(image.labels)
+    return {PARCEL: Artifact(PARCEL, "probe.zip", store.read(blob))} if blob else {}
+
+
+def fetch_parcel(repository: Repository, store: Store, image: Image) -> bytes:
+    """Return what a published image's probe needs besides the image, and keep that in the cache."""
+    blob = parcel_of(image.labels)
+    if blob and not store.has(blob):
+        if not repository.has_blob(blob):
+            raise Refused(
+                f"{repository.reference} lacks the service's checks and the `probe_files` of {image.id[:19]}",
+                "Publish it again. Plain copies leave attachments behind; `oras cp -r` keeps them.",
+            )
+        repository.stream_blob(blob, partial(store.put, PARCEL))
+    return store.read(blob) if blob else b""
 
 
 def with_own_documents(repository: Repository, store: Store, item: Attachments) -> Attachments:
@@ -174,7 +193,7 @@ def _documents(contents: Mapping[str, bytes]) -> dict[str, Artifact]:
 
 def _upper_layers(repository: Repository, store: Store, image: Image) -> Image:
     """Download layers from the top until they hold the documents. Only a step's may be a large one."""
-    has_steps = re.search("(^|,)(run|template)=", image.labels.get(INPUTS_LABEL, ""))
+    has_steps = re.search("(^|,)(setup|run|template)=", image.labels.get(INPUTS_LABEL, ""))
     layers: list[Layer] = []
     found: set[str] = set()
     for layer in reversed(image.layers):
@@ -205,8 +224,8 @@ def _read_documents(store: Store, image: Image, child: str = "", listed: bytes =
         record = StackRecord.parse(summary)
         name, inventory = child or record.name, listed or inventory
         summary = record._replace(name=child).dump() if child else summary
-        stack = Lock.model_validate_json(lock).platforms[image.platform]
-        sbom = make_sbom(name, image, stack, InstalledPackages.model_validate_json(inventory))
+        locked, installed = Lock.model_validate_json(lock), InstalledPackages.model_validate_json(inventory)
+        sbom = make_sbom(name, image, locked.platforms[image.platform], installed, locked.models)
     except (KeyError, ValueError):
         raise Refused(
             f"the image {image.id[:19]} lacks a readable stack, lock or inventory in {_IMAGE_FOLDER}",

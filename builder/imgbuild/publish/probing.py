@@ -13,6 +13,7 @@ from imgbuild.fetch.claims import newer_drivers
 from imgbuild.host.platforms import own_platform
 from imgbuild.host.progress import say, warn
 from imgbuild.host.tasks import run_tasks
+from imgbuild.image.parcel import parcel_of
 from imgbuild.oci.model import Image
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.referrers import attach
@@ -25,7 +26,7 @@ from imgbuild.probe.model import ProbeOptions, Receipt
 from imgbuild.probe.remote import Backend, BackendOptions, ImageToProbe
 from imgbuild.probe.slurm import Slurm
 from imgbuild.probe.ssh import Ssh
-from imgbuild.publish.attachments import Attachments, read_attachments, receipt_artifact
+from imgbuild.publish.attachments import Attachments, fetch_parcel, read_attachments, receipt_artifact
 from imgbuild.publish.references import find_image, find_images
 from imgbuild.publish.releasing import Options, Publication, publish_specs
 from imgbuild.publish.verifying import pull_by_digest
@@ -49,6 +50,7 @@ def probe_reference(
     """
     with context.repository(reference) as repository:
         image = find_image(repository, reference, platform, own_platform())
+        fetch_parcel(repository, context.store, image)
     engine, pinned = context.engine, reference.with_digest(image.manifest.digest)
     require_emulator(engine, image.platform)
     options = replace(options, passed_before=True)
@@ -131,7 +133,9 @@ def _probe(
     image, stack, options = attachments.image, attachments.stack, replace(options, passed_before=True)
     pinned = reference.with_digest(image.manifest.digest)
     drivers = dict.fromkeys(stack.gpus, stack.driver) | newer_drivers(stack) if stack else {}
-    target = ImageToProbe(pinned, image, drivers, partial(_is_named_by, pinned, context, image))
+    with context.repository(reference) as repository:
+        parcel = fetch_parcel(repository, context.store, image) if parcel_of(image.labels) else b""
+    target = ImageToProbe(pinned, image, drivers, partial(_is_named_by, pinned, context, image), parcel)
     sites = backend.sites(target, architectures)
 
     def attempt(site: Site) -> Receipt | ImgbuildError:

@@ -13,13 +13,14 @@ from imgbuild.host.files import MALFORMED, Json, canonical_json
 from imgbuild.host.progress import warn
 from imgbuild.image.base import is_bootstrapped
 from imgbuild.image.inputs import changed_inputs
-from imgbuild.lock import Base, CondaPackage, Source, Stack, dump_lock, with_nested
+from imgbuild.lock import Base, CondaPackage, Model, Source, Stack, dump_lock, with_nested
 from imgbuild.oci.model import Image
 from imgbuild.oci.records import read_record
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.referrers import Artifact
 from imgbuild.oci.store import Store
 from imgbuild.publish.attachments import PROVENANCE, Attachments
+from imgbuild.publish.references import model_purl
 from imgbuild.spec.model import Spec
 
 _PREDICATE_TYPE = "https://slsa.dev/provenance/v1"
@@ -68,7 +69,12 @@ def _make_provenance(
             "buildType": _BUILD_TYPE,
             "externalParameters": {name: value for name, value in parameters.items() if value is not None},
             **({"internalParameters": {"supersedes": list(supersedes)}} if supersedes else {}),
-            "resolvedDependencies": [*dependencies, _base(lock.base, image), *_locked_files(stack)],
+            "resolvedDependencies": [
+                *dependencies,
+                _base(lock.base, image),
+                *_locked_files(stack),
+                *map(_model, lock.models),
+            ],
         },
         "runDetails": {
             "builder": {"id": facts.get("runner", _OWN_BUILDER), "version": {"imgbuild": facts["imgbuild"]}},
@@ -188,6 +194,11 @@ def _locked_files(stack: Stack) -> Iterator[Json]:
         )
         commit = {"gitCommit": file.commit} if isinstance(file, Source) and file.commit else {}
         yield {"name": file.filename, "uri": str(purl), "digest": {"sha256": file.sha256, **commit}}
+
+
+def _model(model: Model) -> Json:
+    digest = {"gitCommit" if model.commit else "sha256": model.version}
+    return {"name": model.name, "uri": str(model_purl(model)), "digest": digest}
 
 
 def release_statement(

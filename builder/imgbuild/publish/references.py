@@ -2,8 +2,11 @@
 
 from collections.abc import Sequence
 
+from packageurl import PackageURL
+
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host.settings import read_settings
+from imgbuild.lock import Model
 from imgbuild.oci.model import Image
 from imgbuild.oci.reference import Reference, candidate_tag
 from imgbuild.oci.repository import BROKEN, Manifest, Repository, read_images
@@ -73,3 +76,10 @@ def readable_images(repository: Repository, top: Manifest) -> list[Image]:
         return read_images(repository, top)
     except BROKEN:
         return []
+
+
+def model_purl(model: Model) -> PackageURL:
+    owner, _, name = model.name.rpartition("/")
+    if model.commit:
+        return PackageURL("huggingface", owner or None, name, model.commit)
+    return PackageURL("generic", None, name, None, {"checksum": f"sha256:{model.version}"})

@@ -2,7 +2,7 @@
 
 import json
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from cyclonedx.contrib.license.factories import LicenseFactory
 from cyclonedx.model import HashAlgorithm, HashType, Property
@@ -15,8 +15,9 @@ from pydantic import BaseModel
 
 import imgbuild
 from imgbuild.host.files import canonical_json
-from imgbuild.lock import Source, Stack
+from imgbuild.lock import Model, Source, Stack
 from imgbuild.oci.model import Image
+from imgbuild.publish.references import model_purl
 
 _LONGEST_LICENCE = 200
 """Some wheels put a whole licence text in the field that should name it."""
@@ -51,7 +52,9 @@ class InstalledPackages(BaseModel):
     """In a child image, the programs and libraries that no package owns."""
 
 
-def make_sbom(name: str, image: Image, stack: Stack, inventory: InstalledPackages) -> bytes:
+def make_sbom(
+    name: str, image: Image, stack: Stack, inventory: InstalledPackages, models: Sequence[Model] = ()
+) -> bytes:
     bom = Bom(serial_number=uuid.uuid5(uuid.NAMESPACE_URL, image.id))
     bom.metadata.tools.components.add(
         Component(
@@ -72,7 +75,7 @@ def make_sbom(name: str, image: Image, stack: Stack, inventory: InstalledPackage
     )
     packages = (*_os_packages(inventory), *_wheels(stack, inventory), *_conda_packages(stack))
     components = [system, *{str(package.purl): package for package in packages}.values()]
-    components += map(_binary, inventory.binaries)
+    components += [*map(_binary, inventory.binaries), *map(_model, models)]
     bom.components.update(components)
     bom.register_dependency(root, components)
 
@@ -153,6 +156,16 @@ def _built(purl: PackageURL, licence: str | None, source: Source, stack: Stack) 
 def _binary(binary: _Binary) -> Component:
     hashes = [HashType(alg=HashAlgorithm.SHA_256, content=binary.sha256)]
     return Component(name=binary.path, type=ComponentType.FILE, bom_ref=f"file:{binary.path}", hashes=hashes)
+
+
+def _model(model: Model) -> Component:
+    component = _component(model_purl(model), None if model.commit else model.version, model.license)
+    component.name, component.type = model.name, ComponentType.MACHINE_LEARNING_MODEL
+    component.bom_ref.value = f"model:{model.name}"
+    component.properties.update(
+        Property(name="imgbuild:file", value=f"{it.path} sha256:{it.sha256}") for it in model.files
+    )
+    return component
 
 
 def _conda_packages(stack: Stack) -> Iterator[Component]:

@@ -17,6 +17,7 @@ from imgbuild.fetch.claims import obstacle
 from imgbuild.host.files import Json
 from imgbuild.host.platforms import own_platform
 from imgbuild.host.progress import format_size, printable, say
+from imgbuild.image.parcel import parcel_of
 from imgbuild.migrations import migrate_gpu_code
 from imgbuild.oci.model import Descriptor, Image
 from imgbuild.oci.reference import Reference
@@ -25,7 +26,7 @@ from imgbuild.oci.transfer import missing_blobs
 from imgbuild.probe.gate import Proof
 from imgbuild.probe.host import UNKNOWN, host_gpus
 from imgbuild.probe.model import Check, Receipt
-from imgbuild.publish.attachments import PROVENANCE, SCAN, Attachments, read_attachments
+from imgbuild.publish.attachments import PROVENANCE, SCAN, Attachments, fetch_parcel, read_attachments
 from imgbuild.publish.provenance import Provenance, read_provenance, standing_statements, superseded
 from imgbuild.publish.references import choose_image, find_images
 from imgbuild.publish.signing import Trust
@@ -194,6 +195,9 @@ def verify_reference(
 def pull_release(verdict: Verdict, context: Context) -> None:
     reference, engine = verdict.reference, context.engine
     handle = pull_by_digest(reference, verdict.attachments.image, context)
+    if parcel_of(verdict.attachments.image.labels):
+        with context.repository(reference) as repository:
+            fetch_parcel(repository, context.store, verdict.attachments.image)
     if reference.tag:
         engine.tag(handle, str(reference.with_tag(reference.tag)))
     say(f"Pulled {reference} into {engine.describe()}")

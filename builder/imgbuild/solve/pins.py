@@ -22,6 +22,7 @@ from imgbuild.lock import (
     CondaPackage,
     Lock,
     LockedFile,
+    Model,
     Parent,
     Source,
     Stack,
@@ -30,10 +31,12 @@ from imgbuild.lock import (
     existing_lock,
     file_change,
     files_by_name,
+    model_changes,
+    unless_the_same,
 )
 from imgbuild.migrations import migrate_lock
 from imgbuild.solve.target import Target
-from imgbuild.spec.model import Package, Spec, StaleLock
+from imgbuild.spec.model import ModelRequest, Package, Spec, StaleLock
 
 WORDS = ("base", "cuda", "cudnn", "nccl", "nvcc", "python")
 """What may be upgraded by name, besides packages."""
@@ -54,6 +57,9 @@ class Upgrade:
             or any(self.names(package.role) for stack in stacks for package in stack.conda)
             or any(self.frees_conda(package) for stack in stacks for package in stack.conda_env)
         )
+
+    def frees_model(self, name: str, request: ModelRequest) -> bool:
+        return any(each.lower() in (name.lower(), request.location.lower()) for each in self.packages)
 
     def frees_conda(self, package: CondaPackage) -> bool:
         return any(map(self.names, [canonicalize_name(package.name), *dict(package.provides)]))
@@ -121,6 +127,8 @@ class Start:
     upgrade: Upgrade = Upgrade()
     follow_parent: bool = True
     hints: Hints = field(default_factory=Hints)
+    models: tuple[Model, ...] | None = None
+    """Those for the new lock, which the solver only passes on. None keeps the last ones."""
 
     @property
     def differs(self) -> tuple[str, ...]:
@@ -134,7 +142,23 @@ class Start:
             (it.base for it in locks if it and it.base.reference == reference and it.base.digest), None
         )
 
-    def parent_record(self, spec: Spec, lock: Lock) -> Parent:
+    def pinned_model(self, name: str, request: ModelRequest) -> Model | None:
+        """Find the entry whose commit or hash a model keeps."""
+        own = None if self.upgrade.everything else self.previous
+        follows = self.follow_parent and f"model {name}" not in self.differs
+        locks = filter(None, (self.parent, own) if follows else (own, self.parent))
+        entries = (it for lock in locks for it in lock.models if it.request == request.version)
+        return None if self.upgrade.frees_model(name, request) else next(entries, None)
+
+    def finished(self, spec: Spec, lock: Lock) -> Lock:
+        """Give a lock its models, and its record of where it differs from the parent's."""
+        kept = self.previous.models if self.previous else ()
+        lock = lock.model_copy(update={"models": kept if self.models is None else self.models})
+        if spec.parent:
+            lock = lock.model_copy(update={"parent": self._parent_record(spec, lock)})
+        return unless_the_same(lock, self.previous)
+
+    def _parent_record(self, spec: Spec, lock: Lock) -> Parent:
         previous, parent = self.previous, self.parent
         differs = {change.name for change in _differences(lock, parent)} if parent else set()
         if previous and previous.parent and parent and not self.follow_parent:
@@ -204,6 +228,8 @@ class Status:
     """The parent's pins that `imgbuild lock` would take."""
     shipped_spec_changed: bool = False
     """Then the lock is stale through no edit of the user's."""
+    only_models: bool = False
+    """It is stale, and nothing needs solving."""
 
     def __str__(self) -> str:
         return "\n".join([self.summary, *(f"  {change}" for change in self.changes)])
@@ -239,6 +265,10 @@ def lock_status(spec: Spec) -> Status:
         return Status(
             "stale", lock, f"the lock of {spec.name} is stale: the spec has changed{moved}", changes
         )
+    locked = [(it.name, it.request, it.selection) for it in lock.models]
+    if locked != [(name, it.version, it.selection) for name, it in spec.models.items()]:
+        summary = f"the lock of {spec.name} is stale: `models` has changed"
+        return Status("stale", lock, summary, changes, only_models=not changes)
     if spec.parent and changes:
         summary = f"the parent of {spec.name} moved: {spec.parent.name} has other pins{would}"
         return Status("parent-moved", lock, summary, changes)
@@ -288,4 +318,7 @@ def _differences(lock: Lock, parent: Lock) -> list[Change]:
         own = files_by_name(lock.platforms[platform])
         theirs = files_by_name(parent.platforms[platform])
         changes += [file_change(name, own.get(name), theirs[name]) for name in sorted(theirs)]
+    changes += model_changes(
+        (it for it in lock.models if it.name in {m.name for m in parent.models}), parent.models
+    )
     return list(dict.fromkeys(filter(None, changes)))

@@ -21,7 +21,7 @@ from imgbuild.fetch.pytorch_index import with_default_builds
 from imgbuild.fetch.rules import PROJECTS, admits, is_framework
 from imgbuild.host import progress
 from imgbuild.host.tasks import check_stopped
-from imgbuild.lock import FORMAT, Base, Lock, Stack, unless_the_same
+from imgbuild.lock import FORMAT, Base, Lock, Stack
 from imgbuild.solve.archives import Buildable
 from imgbuild.solve.bundled import bundle_notices, lacks_wheels
 from imgbuild.solve.conda import CondaSolver
@@ -231,9 +231,7 @@ class Solver:
 
     def _lock(self, spec: Spec, start: Start, stacks: dict[str, Stack]) -> Lock:
         lock = Lock(format=FORMAT, spec_digest=spec_digest(spec), base=self._base, platforms=stacks)
-        if spec.parent:
-            lock = lock.model_copy(update={"parent": start.parent_record(spec, lock)})
-        return unless_the_same(lock, start.previous)
+        return start.finished(spec, lock)
 
 
 def _unpinned(spec: Spec) -> list[str]:

@@ -8,7 +8,7 @@ import difflib
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from packaging.utils import canonicalize_name
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.fetch.evidence import Contents
+from imgbuild.fetch.models import lock_models
 from imgbuild.host import progress
 from imgbuild.host.cache import scratch_dir
 from imgbuild.host.files import Json
@@ -86,7 +87,8 @@ def update_lock(spec: Spec, upgrade: Upgrade, context: Context) -> Outcome:
     if spec.stale_lock:
         raise stale_project(spec.stale_lock)
     status = lock_status(spec)
-    if status.lock and status.state == "current" and not upgrade.touches(status.lock):
+    moves_a_model = any(upgrade.frees_model(*it) for it in spec.models.items())
+    if status.lock and status.state == "current" and not (upgrade.touches(status.lock) or moves_a_model):
         check_apt(spec, context)
         return Outcome(status.lock, status.lock)
     return _relock(spec, context, status, upgrade, follow_parent=True)
@@ -143,8 +145,12 @@ def _parents_first(specs: Sequence[Spec]) -> list[Spec]:
 
 
 def _check_names(specs: Sequence[Spec], upgrade: Upgrade) -> None:
-    for word in upgrade.packages:
-        if not re.fullmatch(r"[\w.-]+", word):
+    models = {
+        it.lower() for spec in specs for name, each in spec.models.items() for it in (name, each.location)
+    }
+    words = [word for word in upgrade.packages if word.lower() not in models]
+    for word in words:
+        if not re.fullmatch(r"[\w./-]+", word):
             raise BadInput(
                 f"--upgrade-package takes a name, not {word!r}", "A version range goes in the spec."
             )
@@ -153,9 +159,9 @@ def _check_names(specs: Sequence[Spec], upgrade: Upgrade) -> None:
     for stack in (stack for lock in filter(None, locks) for stack in lock.platforms.values()):
         conda = (name for package in stack.conda_env for name in (package.name, *dict(package.provides)))
         known |= {*stack.packages, *map(canonicalize_name, conda)}
-    for word in upgrade.packages:
+    for word in words:
         if all(locks) and not wheels_named(word) & known:
-            close = difflib.get_close_matches(word, known, n=1)
+            close = difflib.get_close_matches(word, known | models, n=1)
             raise BadInput(
                 f"there is no {word} to upgrade in {specs[0].name if len(specs) == 1 else 'these images'}",
                 f"Did you mean {close[0]}?" if close else "`imgbuild show SPEC` lists an image's packages.",
@@ -177,7 +183,15 @@ def _relock(
     check_apt(spec, context)
     start = Start(status.lock, _parent_lock(spec, context), upgrade, follow_parent)
     with progress.step(f"Locking {spec.name}"):
-        outcome = solve_spec(spec, context, start)
+        start = replace(start, models=lock_models(spec, start.pinned_model, lambda: context.indexes))
+        if (
+            status.lock
+            and (status.only_models or status.state == "current")
+            and not upgrade.touches(status.lock)
+        ):
+            outcome = Outcome(start.finished(spec, status.lock), status.lock)
+        else:
+            outcome = solve_spec(spec, context, start)
     if outcome.lock != status.lock:
         write_lock(spec.lock_path, outcome.lock)
     return outcome

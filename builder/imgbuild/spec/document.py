@@ -19,6 +19,7 @@ from imgbuild.spec.text import Invalid, SpecError, nearest, shown
 SUFFICIENT = ("cuda", "packages", "requirements", "conda", "extends")
 """A spec needs one of these keys."""
 _SCALAR = ["string", "number", "boolean"]
+_FOR_A_STEP = "Have the step read a variable of the host instead, and name that in `secrets`."
 # Words from Dockerfiles, Compose and conda, which no spelling distance would find.
 _SYNONYMS = {
     "from": "extends",
@@ -35,6 +36,7 @@ _SYNONYMS = {
     "apt_packages": "apt",
     "fail_on": "vulnerability_gate",
     "vulnerabilities": "vulnerability_gate",
+    "weights": "models",
     "cuda_version": "cuda",
     "cudnn_version": "cudnn",
 }
@@ -58,6 +60,7 @@ _Gpu = Annotated[str, AfterValidator(values.gpu)]
 _AptPackage = Annotated[str, AfterValidator(values.apt_package)]
 _Platform = Annotated[str, AfterValidator(values.platform)]
 _Reason = Annotated[str, AfterValidator(values.reason)]
+_Duration = Annotated[str, AfterValidator(values.milliseconds)]
 _Day = Annotated[str, AfterValidator(values.day)]
 
 _MANY = BeforeValidator(values.one_or_many)
@@ -104,8 +107,47 @@ class ExceptionEntry(BaseModel):
     )
 
 
-ENTRIES: dict[str, type[BaseModel]] = {"source": SourceEntry, "vulnerability_exceptions": ExceptionEntry}
-"""The keys whose values are maps of maps."""
+class ModelEntry(BaseModel):
+    """Which files of a model an image gets, and where."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    revision: Annotated[str, AfterValidator(values.revision)] = _key("A branch, a tag or a commit.", "main")
+    include: Annotated[list[_Word], _MANY] = _key("Patterns of the files to take.", "['*.json', 'onnx/*']")
+    exclude: Annotated[list[_Word], _MANY] = _key("Patterns of the files to leave.", "['*.md']")
+    aliases: Annotated[list[Annotated[str, AfterValidator(values.repository)]], _WORDS] = _key(
+        "More names by which it loads.", "[old-owner/model]"
+    )
+    to: Annotated[str, AfterValidator(values.model_place)] = _key(
+        "A plain folder for a repository's files, or the path of a URL's file.", "/models/speech"
+    )
+    trust_remote_code: Annotated[str, AfterValidator(values.yes_or_no)] = _key(
+        "Whether its check may run the model's own code.", "true"
+    )
+    license: _Word = _key("Its licence, for the SBOM, where the hub gives none.", "MIT")
+
+
+class HealthEntry(BaseModel):
+    """How to tell that the image's command is serving."""
+
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    command: Annotated[list[_Script], BeforeValidator(values.health_command), Field(min_length=1)] = Field(
+        description="A line for the shell, or a list of words.", examples=["curl -f localhost:8000/health"]
+    )
+    interval: _Duration = _key("The time between two checks.", "30s")
+    timeout: _Duration = _key("How long one check may take.", "30s")
+    start_period: _Duration = _key("How long the start may take before failures count.", "2m")
+    retries: Annotated[str, AfterValidator(values.count)] = _key("How many may fail in a row.", "3")
+
+
+ENTRIES: dict[str, type[BaseModel]] = {
+    "source": SourceEntry,
+    "models": ModelEntry,
+    "healthcheck": HealthEntry,
+    "vulnerability_exceptions": ExceptionEntry,
+}
+"""The keys whose values, or the values of whose maps, have keys of their own."""
 
 
 class Document(BaseModel):
@@ -211,6 +253,20 @@ class Document(BaseModel):
     expose: Annotated[list[Annotated[str, AfterValidator(values.port)]], _WORDS, Merge.APPEND] = _key(
         "Ports that the image listens on. TCP is the default.", "[8080, 53/udp]"
     )
+    models: Annotated[
+        dict[
+            Annotated[str, AfterValidator(values.model_location)],
+            Annotated[ModelEntry, BeforeValidator(lambda entry: entry or {})],
+        ],
+        BeforeValidator(values.names_or_map),
+        Merge.BY_KEY,
+    ] = _key("Repositories on Hugging Face, and URLs of files, to lock and include.", "[openai/whisper-tiny]")
+    secrets: Annotated[list[Annotated[str, AfterValidator(values.secret_name)]], _WORDS, Merge.APPEND] = _key(
+        "Variables of the host that `setup` and `run` may read.", "[HF_TOKEN]"
+    )
+    setup: Annotated[list[_Script], _MANY, Merge.APPEND] = _key(
+        "Like `run`, but before `copy`, so that an edit does not repeat them.", "[./install-tools.sh]"
+    )
     copy_: Annotated[dict[_Word, _Word], Merge.BY_KEY] = Field(
         default_factory=dict,
         alias="copy",  # BaseModel has a method of that name.
@@ -226,8 +282,20 @@ class Document(BaseModel):
     cmd: Annotated[list[_Text], _ARGUMENTS] = _key(
         "The image's command, as words. `[]` clears it.", "[--help]"
     )
+    healthcheck: Annotated[
+        HealthEntry, BeforeValidator(lambda entry: entry if isinstance(entry, dict) else {"command": entry})
+    ] = _key(
+        "A command that succeeds while the image serves, or `none`. With one, the probe starts the server.",
+        "curl -f localhost:8000/health",
+    )
     probes: Annotated[dict[Annotated[str, AfterValidator(values.probe_name)], _Script], Merge.BY_KEY] = _key(
         "Checks of your own: shell commands that must succeed in the image.", "{ffmpeg: ffmpeg -version}"
+    )
+    service_probes: Annotated[
+        dict[Annotated[str, AfterValidator(values.service_probe_name)], _Script], Merge.BY_KEY
+    ] = _key("The same, run while the image's own command serves.", "{transcribes: python tests/call.py}")
+    probe_files: Annotated[list[_Word], _MANY, Merge.APPEND] = _key(
+        "Files and folders that are there for those probes, and not in the image.", "[../tests/]"
     )
     imports: Annotated[list[Annotated[str, AfterValidator(values.module)]], _WORDS, Merge.APPEND] = _key(
         "Modules that must import, besides those of the packages.", "[my_app.server]"
@@ -324,12 +392,19 @@ def _credentials(keys: dict[str, Any], nodes: dict[str, Node], path: Path) -> It
     texts: dict[str, dict[Any, Any]] = {
         key: {"": " ".join(keys.get(key, ()))} for key in ("entrypoint", "cmd")
     }
-    texts |= {"description": {"": keys.get("description", "")}, "run": dict(enumerate(keys.get("run", ())))}
-    texts |= {key: keys.get(key, {}) for key in ("probes", "accept", "vulnerability_exceptions")}
+    texts |= {key: {"": keys.get(key, "")} for key in ("description", "healthcheck")}
+    texts |= {key: dict(enumerate(keys.get(key, ()))) for key in ("setup", "run")}
+    texts |= {
+        key: keys.get(key, {}) for key in ("probes", "service_probes", "accept", "vulnerability_exceptions")
+    }
     for key, members in texts.items():
         for member, text in members.items():
             if has_credential(str(text), Place.CONFIG):
-                yield refusal(key, member, "this text", at_run_time("NAME"))
+                remedy = _FOR_A_STEP if key in ("setup", "run") else at_run_time("NAME")
+                yield refusal(key, member, "this text", remedy)
+    for location in keys.get("models", ()):
+        if has_credential(location, Place.CONFIG):
+            yield refusal("models", location, "an address", "Remove it, and put a login in ~/.netrc.")
 
 
 def _explain(fault: ErrorDetails, nodes: dict[str, Node], path: Path) -> SpecError:
@@ -345,10 +420,11 @@ def _explain(fault: ErrorDetails, nodes: dict[str, Node], path: Path) -> SpecErr
     if isinstance(invalid := fault.get("ctx", {}).get("error"), Invalid):
         return SpecError(origin, f"{where}: {invalid.cause}", invalid.remedy)
     example = f"For example, `{key}: {(_FIELDS[str(key)].examples or [''])[0]}`."
+    entry = " ".join([str(key), *(shown(str(it)) for it in inside[:-1])])
     if fault["type"] == "missing":
-        return SpecError(origin, f"{key} {shown(str(inside[0]))}: it has no `{inside[1]}`", example)
+        return SpecError(origin, f"{entry}: it has no `{inside[-1]}`", example)
     if fault["type"] == "extra_forbidden":
-        message = f"{key} {shown(str(inside[0]))}: unknown key {shown(str(inside[1]))}"
+        message = f"{entry}: unknown key {shown(str(inside[-1]))}"
         return SpecError(origin, message, f"The keys are {', '.join(ENTRIES[str(key)].model_fields)}.")
     a_map = "a map of names to values"
     wanted = {"list_type": "a list", "dict_type": a_map, "model_type": a_map}.get(fault["type"], "text")
@@ -365,7 +441,13 @@ def json_schema() -> dict[str, Any]:
     for outer, model in ENTRIES.items():
         entry = definitions[model.__name__]
         inner = {key: _as_typed(key, each) for key, each in entry["properties"].items()}
-        properties[outer]["additionalProperties"] = entry | {"type": ["object", "null"], "properties": inner}
+        entry |= {"type": ["object", "null"], "properties": inner}
+        if outer == "healthcheck":
+            properties[outer] = entry | {"examples": properties[outer]["examples"]}
+        else:
+            properties[outer]["additionalProperties"] = entry
+    for key in ("models", "healthcheck"):
+        properties[key]["type"] = ["object", "array", "string", "null"]
     return {
         "$schema": "http://json-schema.org/draft-07/schema#",
         **schema,
@@ -380,7 +462,7 @@ def _as_typed(key: str, entry: dict[str, Any]) -> dict[str, Any]:
         "array": {"type": ["array", *_SCALAR, "null"], "items": {"type": _SCALAR}},
         "object": {"type": ["object", "null"], "additionalProperties": {"type": [*_SCALAR, "null"]}},
     }
-    shape = shapes[entry["type"]]
+    shape = shapes[entry.get("type", "object")]
     if key in ("env", "labels"):
         shape |= {"type": ["object", "array", "string", "null"], "items": {"type": "string", "pattern": "="}}
     if key == "flavor":

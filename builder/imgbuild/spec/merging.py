@@ -12,7 +12,8 @@ from imgbuild.spec import limits
 from imgbuild.spec.conda import conda_name
 from imgbuild.spec.document import MERGES, SUFFICIENT, Merge, check_keys, check_values
 from imgbuild.spec.finding import find_spec, image_name
-from imgbuild.spec.model import Exemption, Origin, Package, SourceSettings, Spec
+from imgbuild.spec.model import Exemption, Healthcheck, Origin, Package, SourceSettings, Spec
+from imgbuild.spec.models import merged_models
 from imgbuild.spec.packages import existing_file, listed_packages, listed_ranges
 from imgbuild.spec.projects.hosts import USUAL_PYTHON
 from imgbuild.spec.projects.needs import Needs
@@ -20,10 +21,10 @@ from imgbuild.spec.projects.pip_options import ALL
 from imgbuild.spec.projects.reading import read_requirements
 from imgbuild.spec.reading import Node, read_keys
 from imgbuild.spec.text import Invalid, SpecError, gathering
-from imgbuild.spec.walking import checked_copy
+from imgbuild.spec.walking import checked_copy, named_files, probe_file, without
 
 # In these lists a repeated entry means something.
-_ORDERED = ("run", "entrypoint", "cmd")
+_ORDERED = ("setup", "run", "entrypoint", "cmd")
 
 
 def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] = ()) -> Spec:
@@ -67,7 +68,23 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
         with gathering(problems, Origin(path, nodes["copy"].line_of(source)), "copy"):
             copy = checked_copy(source, target, path.parent, keys.get("workdir", inherited.workdir))
             copies[copy.source] = copy
-    changes["copy"] = tuple(copies.values())
+    changes["probe_files"] = inherited.probe_files
+    for at, source in enumerate(keys.pop("probe_files", [])):
+        with gathering(problems, Origin(path, nodes["probe_files"].line_of(at)), "probe_files"):
+            changes["probe_files"] += (probe_file(source, path.parent),)
+    changes["copy"] = tuple(without(it, changes["probe_files"]) for it in copies.values())
+    named = (named_files(step, path.parent) for step in keys.get("setup", ()))
+    changes["setup_files"] = (*inherited.setup_files, *named)
+
+    if "models" in keys:
+        with gathering(problems, origins["models"], "models"):
+            changes["models"] = merged_models(inherited.models, keys.pop("models"))
+    if "healthcheck" in keys:
+        changes["healthcheck"] = _healthcheck(**keys.pop("healthcheck"))
+    if keys.get("service_probes") and not (inherited.healthcheck or "healthcheck" in nodes):
+        remedy = "Add one, such as `healthcheck: curl -f localhost:8000/health`."
+        message = "service_probes: they wait for the `healthcheck`, and there is none"
+        problems.append(SpecError(origins["service_probes"], message, remedy))
 
     keys["source"] = {name: _source_settings(**entry) for name, entry in keys["source"].items()}
     exceptions = keys.get("vulnerability_exceptions", {})
@@ -128,6 +145,10 @@ def _source_settings(**entry: Any) -> SourceSettings:
         int(entry["timeout"]) if "timeout" in entry else None,
         entry.get("takes_wheel", False),
     )
+
+
+def _healthcheck(command: list[str], retries: str = "0", **times: str) -> Healthcheck:
+    return Healthcheck(tuple(command), {key: int(it) for key, it in times.items() if int(it)}, int(retries))
 
 
 def _parent_file(reference: str, chain: tuple[Path, ...]) -> Path:

@@ -1,10 +1,11 @@
 """A spec with its parents merged in and its values checked."""
 
 import hashlib
+import json
 import shlex
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from imgbuild.host.credentials import Login
 from imgbuild.host.platforms import AMD64
@@ -172,6 +173,54 @@ class Copy:
 
 
 @dataclass(frozen=True)
+class ModelRequest:
+    """One entry under `models`."""
+
+    location: str
+    """A repository's name on the hub, or a URL."""
+    revision: str = "main"
+    include: tuple[str, ...] = ()
+    exclude: tuple[str, ...] = ()
+    aliases: tuple[str, ...] = ()
+    to: str = ""
+    """A URL's file, or a repository's folder. Empty for Hugging Face's cache."""
+    trust_remote_code: bool = False
+    license: str = ""
+
+    @property
+    def is_url(self) -> bool:
+        return "://" in self.location
+
+    @property
+    def version(self) -> str:
+        """A digest of what is asked for, which a lock holds in place of an address."""
+        return hashlib.sha256(f"{self.location}\0{self.revision}".encode()).hexdigest()[:16]
+
+    @property
+    def selection(self) -> str:
+        """A digest of what else its entry in a lock follows from."""
+        chosen = (sorted(self.include), sorted(self.exclude), sorted(self.aliases), self.license)
+        return hashlib.sha256(json.dumps(chosen).encode()).hexdigest()[:16]
+
+
+@dataclass(frozen=True)
+class Healthcheck:
+    command: tuple[str, ...]
+    """As an image's config has it: CMD and words, CMD-SHELL and a line, or NONE."""
+    times: dict[str, int] = field(default_factory=dict)
+    """The `interval`, `timeout` and `start_period` that are set, in milliseconds."""
+    retries: int = 0
+
+
+class Section(NamedTuple):
+    """Steps that are run, and cached, together: first some copies, then entries of `setup` or of `run`."""
+
+    copies: range
+    setup: range = range(0)
+    run: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
 class Spec:
     name: str
     path: Path
@@ -223,11 +272,21 @@ class Spec:
     workdir: str | None = None
     expose: tuple[str, ...] = ()
     """Each as NUMBER/PROTOCOL."""
+    models: dict[str, ModelRequest] = field(default_factory=dict)
+    """By their names in the lock, and in their checks."""
+    secrets: tuple[str, ...] = ()
+    setup: tuple[str, ...] = ()
+    setup_files: tuple[dict[str, Path], ...] = ()
+    """For each step of `setup`, the project's files that it names, by the word that does."""
     copy: tuple[Copy, ...] = ()
     run: tuple[str, ...] = ()
     entrypoint: tuple[str, ...] | None = None
     cmd: tuple[str, ...] | None = None
+    healthcheck: Healthcheck | None = None
     probes: dict[str, str] = field(default_factory=dict)
+    service_probes: dict[str, str] = field(default_factory=dict)
+    probe_files: tuple[Copy, ...] = ()
+    """Each target is a path from the working folder."""
     imports: tuple[str, ...] = ()
     accept: dict[str, str] = field(default_factory=dict)
     """The reason for each check's id."""
@@ -245,7 +304,22 @@ class Spec:
     @property
     def runs_steps(self) -> bool:
         """Whether an engine must build on the whole image."""
-        return bool(self.run or self.template)
+        return bool(self.setup or self.run or self.template)
+
+    @property
+    def sections(self) -> list[Section]:
+        """The steps in order, a parent's before its child's. A template's block has the last section."""
+        sections, before, copied = [], Spec("", self.path), 0
+        for each in (*reversed(() if self.template else self.ancestors), self):
+            if setup := range(len(before.setup), len(each.setup)):
+                sections.append(Section(range(copied, len(before.copy)), setup))
+                copied = len(before.copy)
+            if run := each.run[len(before.run) :]:
+                sections.append(Section(range(copied, len(each.copy)), run=run))
+                copied = len(each.copy)
+            before = each
+        rest = range(copied, len(self.copy))
+        return sections if sections and sections[-1].run and not rest else [*sections, Section(rest)]
 
     @property
     def ancestors(self) -> tuple["Spec", ...]:

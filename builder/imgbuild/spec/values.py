@@ -1,11 +1,12 @@
 """A spec's kinds of value. Each function gives the usual spelling or shape, or raises Invalid."""
 
+import posixpath
 import re
 import shlex
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import date
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 from packaging.requirements import InvalidRequirement, Requirement
 from packaging.utils import canonicalize_name
@@ -30,6 +31,12 @@ _JUSTIFICATIONS = (
     "inline_mitigations_already_exist",
 )
 _EXTENDED_BY = {"PATH": "path", "LD_LIBRARY_PATH": "library_paths"}
+_HEALTH_KINDS = (["CMD"], ["CMD-SHELL"], ["NONE"])
+# A layer that names a folder sets its mode, and replaces a link of that name.
+_NO_PLACE_FOR_A_MODEL = re.compile(
+    r"/|/(s?bin|lib\d*|boot|dev|etc|proc|root|run|sys|tmp|var/(lock|run|tmp)|usr/local/(cuda|nvidia)"
+    r"|opt/(venv|python|imgbuild|conda-env|nvcc|models/hub))(/.*)?"
+)
 _VARIABLE_REMEDY = "Use letters, digits and underscores, and do not start with a digit."
 
 Data = str | list["Data"] | dict[str, "Data"]
@@ -87,6 +94,15 @@ def _matching(pattern: str, what: str, remedy: str) -> Callable[[str], str]:
 user = _matching(r"\w[\w.-]*(:\w[\w.-]*)?", "a user", "Write NAME, UID, NAME:GROUP or UID:GID.")
 probe_name = _matching(r"\w[\w .+-]*", "a probe's name", "Use letters, digits, spaces and . _ + -")
 build_variable = _matching(r"(?!PATH$)[A-Za-z_]\w*", "a variable that a build may set", _VARIABLE_REMEDY)
+repository = _matching(
+    r"(?!.*(--|\.\.))\w[\w.-]{0,95}(/\w[\w.-]{0,95})?",
+    "a repository on Hugging Face",
+    "Write OWNER/NAME, or a file's URL. A branch, a tag or a commit goes in `revision`.",
+)
+revision = _matching(
+    r"\w[\w.+-]*(/\w[\w.+-]*)*", "a revision", "Write a branch, a tag or a commit, such as main."
+)
+count = _matching(r"\d{1,6}", "a number", "Write one, such as 3.")
 advisory = _matching(
     rf"{UNSCANNED}|[A-Za-z]+(-[\w:.]+)+",
     "an advisory's ID",
@@ -215,7 +231,7 @@ def module(text: str) -> str:
 
 def acceptable_check(text: str) -> str:
     remedy = "Write one id as the probe prints it, such as import.foo or files.needs."
-    tier, name = _match(r"([a-z]+)\.(\w[\w .+-]*)", text, "a check's id", remedy).groups()
+    tier, name = _match(r"([a-z]+)\.(\w[\w ./+-]*)", text, "a check's id", remedy).groups()
     if not can_be_accepted(f"{tier}.{name}"):
         raise Invalid(
             f"{tier}.{name} cannot be accepted: it checks the GPU, or CUDA's own libraries",
@@ -292,6 +308,74 @@ def yes_or_no(text: str) -> str:
 def seconds(text: str) -> str:
     match = _match(r"([1-9]\d{0,6}) *([smh]?)", text, "a length of time", "Write 90s, 30m or 4h.")
     return str(int(match[1]) * {"m": 60, "h": 3600}.get(match[2], 1))
+
+
+def milliseconds(text: str) -> str:
+    """Read a length of time as Docker writes one, or a number of seconds."""
+    part, scale = r"(\d{1,7}(?:\.\d+)?) *(ms|s|m|h|$)", {"ms": 1, "m": 60_000, "h": 3_600_000}
+    typed = _match(f"(?:{part})+", text, "a length of time", "Write 500ms, 30s or 1m30s.")[0]
+    return str(round(sum(float(count) * scale.get(unit, 1000) for count, unit in re.findall(part, typed))))
+
+
+def secret_name(text: str) -> str:
+    remedy = "List only the variable's name, such as HF_TOKEN. Its value is read when a step runs."
+    if "=" in text or not re.fullmatch(r"[A-Za-z_]\w*", name := text.strip(), re.ASCII):
+        raise Invalid("an entry is not a variable's name", remedy)
+    if name in ("ca", "pip", "netrc", "apt", "PATH"):
+        raise Invalid(f"the build itself uses the name {name}", "Use another variable.")
+    return name
+
+
+def service_probe_name(text: str) -> str:
+    if (name := probe_name(text)) in ("starts", "stops"):
+        raise Invalid(f"service.{name} is one of imgbuild's own checks", "Choose another name.")
+    return name
+
+
+def health_command(value: Data) -> Data:
+    """Give a line for the shell, or a list of words, the form that an image's config has."""
+    if isinstance(value, str):
+        return (
+            ["NONE"] if value.strip().lower() in ("none", "false") else ["CMD-SHELL", script(value).strip()]
+        )
+    return value if not isinstance(value, list) or value[:1] in _HEALTH_KINDS else ["CMD", *value]
+
+
+def model_location(text: str) -> str:
+    """Read a repository's name, which may be typed as the address of its page, or a file's URL."""
+    text = re.sub(r"^(hf://|https://(huggingface|hf)\.co/(?=[^/]+/[^/]+/?$))", "", trimmed(text))
+    if "://" not in text:
+        return repository(text.rstrip("/"))
+    if re.search(r"^\w+://[^/]*@", text):
+        raise Invalid(
+            "a model's address must hold no password, since specs are committed", "Put the login in ~/.netrc."
+        )
+    remedy = "Write https://HOST/PATH, perhaps with #sha256=HASH. A file of the project goes in `copy`."
+    pattern = r"https?://(\[[\da-f:]+\]|[\w.-]+)(:\d{1,5})?/[^\s#]*(#sha256=[0-9a-f]{64})?"
+    return _match(pattern, text, "a file's address", remedy)[0]
+
+
+def url_name(url: str) -> str:
+    return unquote(urlsplit(url).path.rpartition("/")[2])
+
+
+def model_place(text: str) -> str:
+    path = posixpath.normpath("/" + absolute_path(text).lstrip("/"))
+    if _NO_PLACE_FOR_A_MODEL.fullmatch(path) or "/.wh." in path:
+        raise Invalid(
+            f"{shown(text)} is the system's own, or is not there for every user of a container",
+            "Use a folder of its own, such as /models. Most libraries have a variable for that.",
+        )
+    return path + "/" * text.strip().endswith("/")
+
+
+def names_or_map(value: Data) -> Data:
+    """Accept a list in place of a map, for entries that need no settings."""
+    entries = value.split() if isinstance(value, str) else value
+    if not isinstance(entries, list) or any(isinstance(it, list) for it in entries):
+        return value
+    maps = (it if isinstance(it, dict) else {str(it): ""} for it in entries)
+    return {name: entry for it in maps for name, entry in it.items()}
 
 
 def one_or_many(value: Data) -> Data:

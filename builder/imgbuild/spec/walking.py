@@ -151,6 +151,8 @@ class ProjectPath(PosixPath):
 
     rules: Sequence[Rules] = ()
     project: Path | None = None
+    left_out: frozenset[str] = frozenset()
+    """More paths within it to leave out."""
 
 
 class Snapshot(PosixPath):
@@ -215,7 +217,11 @@ def walk(
             ]
             if against and not (is_folder and all(rules.may_keep_within(it) for rules, it in against)):
                 continue
-            if (has_contexts and base in _BAKE_FILES) or (skips and skips(name, entry)):
+            if (
+                (has_contexts and base in _BAKE_FILES)
+                or name in tree.left_out
+                or (skips and skips(name, entry))
+            ):
                 continue
             if base in _HISTORY or (reader and reader.is_secret(prefix + name, entry)):
                 if not against:
@@ -333,6 +339,42 @@ def checked_copy(source: str, target: str, folder: Path, workdir: str | None) ->
     if tree.is_dir():
         _check_tree(tree, folder, project, set())
     return Copy(tree, target)
+
+
+def probe_file(source: str, folder: Path) -> Copy:
+    """Read an entry of `probe_files`. .dockerignore has no say, since it often lists the tests."""
+    path, project = _in_the_project(source, folder), project_of(folder)
+    _check_place(path, folder, project)
+    tree = ProjectPath(path)
+    tree.project = project
+    if tree.is_dir():
+        _check_tree(tree, folder, project, set())
+    if not (target := re.sub(r"^(\.\.?(/|$))+", "", posixpath.normpath(source))) or source.startswith("/"):
+        raise Invalid(f"{shown(source)} is not a part of the project", "Name one, such as ../tests/.")
+    return Copy(tree, target)
+
+
+def without(copy: Copy, probe_files: Iterable[Copy]) -> Copy:
+    """Leave the probes' files out of a copied folder that holds them."""
+    assert isinstance(copy.source, ProjectPath)
+    inside = (it.source for it in probe_files if it.source.is_relative_to(copy.source))
+    tree = ProjectPath(copy.source)
+    tree.rules, tree.project = copy.source.rules, copy.source.project
+    tree.left_out = frozenset(it.relative_to(tree).as_posix() for it in inside)
+    return Copy(tree, copy.target)
+
+
+def named_files(step: str, folder: Path) -> dict[str, Path]:
+    """Find the project's files that a step names as ./NAME or ../NAME."""
+    words = re.findall(r"(?<![^\s;&|(<'\"=])\.\.?/[\w./+-]+", step, re.ASCII)
+    paths = {word: _in_the_project(word, folder).resolve() for word in words}
+    return {word: it for word, it in paths.items() if it.is_relative_to(project_of(folder)) and it.is_file()}
+
+
+def _in_the_project(source: str, folder: Path) -> Path:
+    """Start from the spec's folder or, if nothing is there, from the project's."""
+    paths = [Path(os.path.normpath(start / source)) for start in (folder, project_of(folder))]
+    return next(filter(os.path.lexists, paths), paths[0])
 
 
 def _keeps_within(tree: ProjectPath) -> bool:

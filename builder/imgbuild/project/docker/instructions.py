@@ -187,6 +187,11 @@ class Reader:
             if words and not instruction.json:
                 words = ["/bin/bash" if stage.is_bash else "/bin/sh", "-c", *words]
             stage.commands[key.lower()] = (list(words), self.where)
+        elif key == "HEALTHCHECK":
+            words = words[1:]
+            shell = [] if instruction.json or not words else ["/bin/sh", "-c"]
+            stage.commands["healthcheck"] = ([*shell, *words], self.where)
+            stage.health_flags = dict(it[2:].partition("=")[::2] for it in instruction.flags)
         elif key == "SHELL":
             stage.is_bash = any("bash" in it for it in words[without_launcher(words)[1] :])
         elif key == "MAINTAINER":

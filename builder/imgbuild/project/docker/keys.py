@@ -195,7 +195,7 @@ def add_ports(found: Findings, stage: Stage) -> None:
 
 
 def add_commands(found: Findings, stage: Stage) -> list[str]:
-    """Fill `entrypoint` and `cmd`. Returns the steps that a script among them needs."""
+    """Fill `entrypoint`, `cmd` and `healthcheck`. Returns the steps that a script among them needs."""
     steps = []
     for key, (typed, where) in stage.commands.items():
         if has_credential(" ".join(typed), Place.LOGINS):
@@ -205,13 +205,21 @@ def add_commands(found: Findings, stage: Stage) -> list[str]:
         elif any(re.search("[\n\t]", it) for it in _command(stage, typed)):
             found.left.append(f"{where}: {key.upper()}, which has a line break or a tab; put it in a script")
         elif words := _command(stage, typed):
-            found.keys[key] = words
+            found.keys[key] = _healthcheck(found, stage, words, where) if key == "healthcheck" else words
             for word in " ".join(words).split():
                 path = joined(stage.workdir, word)
                 writers = (it.command.text for it in stage.steps if path in it.command.outputs)
                 if word.endswith(".sh") and (script := stage.text_at(path) or "\n".join(writers)):
                     steps += _for_script(found, stage, script, f"{where}: {word}")
     return steps
+
+
+def _healthcheck(found: Findings, stage: Stage, words: list[str], where: str) -> object:
+    command = words[2] if words[:2] == ["/bin/sh", "-c"] and len(words) == 3 else words
+    flags = {name.replace("-", "_"): value for name, value in stage.health_flags.items()}
+    if flags.pop("start_interval", None):
+        found.left.append(f"{where}: --start-interval, for which a spec has no key")
+    return {"command": command, **flags} if flags else command
 
 
 def _command(stage: Stage, typed: list[str]) -> list[str]:

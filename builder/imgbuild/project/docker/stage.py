@@ -96,7 +96,8 @@ class Stage:
     user: str = "root"
     is_bash: bool = False
     commands: dict[str, tuple[list[str], str]] = field(default_factory=dict)
-    """`cmd` and `entrypoint`, each with its line."""
+    """`cmd`, `entrypoint` and `healthcheck`, each with its line."""
+    health_flags: dict[str, str] = field(default_factory=dict)
     history: list[Placed | Step] = field(default_factory=list)
     requests: list[Request] = field(default_factory=list)
     apt: list[str] = field(default_factory=list)
