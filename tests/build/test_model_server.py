@@ -22,7 +22,7 @@ pytestmark = pytest.mark.engine
 MODEL = "Xenova/all-MiniLM-L6-v2"
 SPEC = f"""
 {SMALL}
-packages: [onnxruntime, tokenizers]
+packages: [onnxruntime, tokenizers<1]
 models:
   {MODEL}: {{include: ['*.json', onnx/model_quantized.onnx], aliases: [old/minilm]}}
 secrets: [LICENCE]
@@ -46,10 +46,10 @@ print(urllib.request.urlopen("http://localhost:8000/" + "/".join(sys.argv[1:])).
     "serve.py": f"""
 import http.server, signal, sys, huggingface_hub, numpy, onnxruntime, tokenizers
 tokenizer = tokenizers.Tokenizer.from_pretrained("old/minilm")
-tokenizer.no_padding()
-session = onnxruntime.InferenceSession(huggingface_hub.hf_hub_download("{MODEL}", "onnx/model_quantized.onnx"))
+path = huggingface_hub.hf_hub_download("{MODEL}", "onnx/model_quantized.onnx")
+session = onnxruntime.InferenceSession(path)
 def embed(text):
-    ids = numpy.array([tokenizer.encode(text).ids])
+    ids = numpy.array([[*filter(None, tokenizer.encode(text).ids)]])
     inputs = dict(input_ids=ids, attention_mask=ids * 0 + 1, token_type_ids=ids * 0)
     vector = session.run(None, inputs)[0][0].mean(0)
     return vector / numpy.linalg.norm(vector)
@@ -117,9 +117,7 @@ def test_an_edit_repeats_no_step_and_the_published_image_is_probed_without_the_p
 
     reference, elsewhere = f"{registry.host}/gpu:served", Project(tmp_path, served.running)
     elsewhere.env = {"IMGBUILD_CACHE": str(tmp_path / "cache")}
-    assert re.search(
-        r"passed +service.ranks", elsewhere("probe", reference, "--only=service", "--verbose").stdout
-    )
+    assert re.search(r"passed +service.ranks", elsewhere("probe", reference, "--only=service").stdout)
     (model,) = (
         it for it in json.loads(elsewhere("sbom", reference).stdout)["components"] if it["name"] == MODEL
     )

@@ -1,6 +1,5 @@
 """The rendered context, built with no imgbuild, against the spliced build."""
 
-
 import pytest
 
 from imgbuild.engine.jobs import temporary_tag

@@ -66,6 +66,13 @@ def test_a_rare_feature_of_a_large_package_is_worth_no_word():
     assert uses(code, "\nbrew install ffmpeg", more=200) == {"ffmpeg": True}
 
 
+def test_a_package_that_does_its_job_in_java():
+    assert uses("", "A wrapper of tool-java", files=["app/tool.jar"]) == {"java": True}
+    assert uses("", more=500, files=[f"app/jars/{number}.jar" for number in range(10)]) == {"java": True}
+    assert uses(RUN + "subprocess.run(['java'])", "A checker\nIt requires Java 17.") == {"java": True}
+    assert uses(RUN + "subprocess.run(['java'])", "A scheduler", more=500, files=["app/bridge.jar"]) == {}
+
+
 def test_what_a_package_brings_itself_is_no_need():
     code = RUN + OPEN + "subprocess.run(['ffmpeg'])\nctypes.util.find_library('sndfile')"
     assert uses(code, files=["app/bin/ffmpeg-linux64", "app/libsndfile_x86_64.so"]) == {}

@@ -46,6 +46,15 @@ def test_a_named_package_gets_what_its_main_job_needs_and_no_more(tiny, recipe):
     ]
 
 
+def test_a_program_that_a_dependency_starts_and_the_named_package_asks_for(tiny, recipe):
+    code = {f"charts/part{number}.py": "" for number in range(40)}
+    tiny.release(
+        "charts", "1.0", DAY, code, metadata="\nYou need to install Graphviz.", requires=["graphviz"]
+    )
+    tiny.release("graphviz", "1.0", DAY, {"graphviz.py": STARTS.format("dot")})
+    assert recipe("packages: [charts]").stack.system == ("graphviz",)
+
+
 def test_a_source_archive_is_read_too(tiny, recipe):
     for tool in ("setuptools", "wheel"):
         tiny.release(tool, "70.0", DAY)

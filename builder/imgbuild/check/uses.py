@@ -39,6 +39,8 @@ _ASKS_FOR_EGL = ("from OpenGL import EGL", "OpenGL.EGL")
 _INSTALLS = re.compile(r"\b(apt|apt-get|brew|choco|conda|dnf|port|yum)\b.* install |\b(apk add|pacman -S) ")
 _REQUIRES = re.compile(r"(?i)\b(install|requir|depend|need)")
 _ON_MEDIA = re.compile(r"(?i)\b(audio|sound|speech|video|pdf|ocr)")
+_ON_JAVA = re.compile(r"(?i)\b(java|jvm|jdk|jre)\b")
+_MANY_JARS = 10
 _EVERYWHERE = ("libc6", "libgcc-s1", "libstdc++6")
 _FOR_A_DESKTOP = re.compile(r"lib(X|xcb|xkb|wayland|decor|g[dt]k|GLX|GLES|OSMesa|pulse|asound|udev|dbus)")
 _ADDRESSES = re.compile(r"\S*(://|git@|\.git\b)\S*|\bgit (clone|lfs|submodule|pull|checkout)")
@@ -80,6 +82,11 @@ def find_uses(
         places[program].append(path)
         is_the_job = len(modules) <= SMALL and _is_for_media(program) and _ON_MEDIA.search(_summary(about))
         main |= {program} if is_the_job or is_advised(program, name, about, in_prose=True) else set()
+    # Its main job is done in Java, though a script of its own may be what starts that.
+    jars = [path for path in files if path.endswith(".jar") and not _NOT_RUN.search(path)]
+    if len(jars) >= _MANY_JARS or (jars and _ON_JAVA.search(_ADDRESSES.sub("", about))):
+        places["java"].append(jars[0])
+        main.add("java")
     libraries = [(it, path, False) for it, path in opened]
     libraries += [(it, path, early) for path, text in modules.items() for it, early in _libraries(text)]
     imported = _imported(modules) if any(early for *_, early in libraries) else set()
@@ -117,9 +124,15 @@ def is_advised(use: str, name: str, about: str, *, in_prose: bool = False) -> bo
     if _wraps(name, use) or any(map(_INSTALLS.search, lines)):
         return True
     # Prose is no guide to the many tools that are called `file`, `less` or `parallel`.
-    return _is_for_media(use) and any(
+    return (_is_for_media(use) or use == "java") and any(
         it == _summary(about) or (in_prose and _REQUIRES.search(it)) for it in lines
     )
+
+
+def advice_in(about: str) -> str:
+    """Keep the lines of a description that `is_advised` heeds for a program."""
+    summary, *lines = about.split("\n")
+    return "\n".join([summary, *(it for it in lines if _INSTALLS.search(it) or _REQUIRES.search(it))])
 
 
 def _summary(about: str) -> str:

@@ -12,13 +12,13 @@ from pydantic import BaseModel, ValidationError
 
 from imgbuild.check.conventions import is_ffmpeg, is_optional_file, is_optional_library
 from imgbuild.check.debian import owner_of, unversioned
-from imgbuild.check.uses import INTERFACES, SMALL, Use, find_uses, is_advised, is_code
+from imgbuild.check.uses import INTERFACES, Use, advice_in, find_uses, is_advised, is_code
 from imgbuild.fetch.archives import read_archive
 from imgbuild.fetch.binaries import Binary, BinaryReader, is_library
 from imgbuild.host.cache import Folder, read_sealed, sealed
 from imgbuild.host.files import write_atomic
 
-_FORMAT = 1
+_FORMAT = 2
 _MB = 1 << 20
 _CHEAP, _BUDGET = 8 * _MB, 96 * _MB
 """In compressed bytes of a wheel's binaries. patchelf moves the names to a file's end, so all is read."""
@@ -35,8 +35,8 @@ class RunTime(BaseModel):
     links: list[str] = []
     """The sonames that its binaries link to, that it does not bundle, and that Debian has."""
     uses: list[Use] = []
-    advised: list[str] = []
-    """The programs that a small package's description tells its users to install."""
+    advice: str = ""
+    """What its description tells its users to install."""
     lacks_gpu_code: bool = False
     """Whether it has binaries, and speaks of GPUs or deep learning, though none of them uses CUDA."""
     mentions: list[str] = []
@@ -115,11 +115,7 @@ def _from_code(
     opened: Iterable[tuple[str, str]],
 ) -> RunTime:
     texts = {path: text.decode(errors="replace") for path, text in modules.items()}
-    words = set(re.findall(r"[a-z][\w+-]+", about.lower())) if len(modules) <= SMALL else ()
-    return RunTime(
-        uses=find_uses(name, about, texts, files, opened),
-        advised=sorted(it for it in words if owner_of(it) and is_advised(it, name, about)),
-    )
+    return RunTime(uses=find_uses(name, about, texts, files, opened), advice=advice_in(about))
 
 
 def _scripts(entry_points: bytes) -> list[str]:

@@ -11,7 +11,7 @@ from packaging.version import Version
 
 from imgbuild.check.debian import owners, suite_for, system_package
 from imgbuild.check.nvidia import is_from_the_toolkit
-from imgbuild.check.uses import INTERFACES
+from imgbuild.check.uses import INTERFACES, is_advised
 from imgbuild.fetch.download import fetch_file
 from imgbuild.fetch.evidence import UNREADABLE, Contents, declared, open_wheel
 from imgbuild.fetch.listing import IndexFile, http_client
@@ -44,14 +44,15 @@ class RunTimeNeeds:
         """A dependency counts with its libraries, and with the programs that a named package advises."""
         suite, needs = suite_for(base.glibc), dict[str, str]()
         bundled = {path.rpartition("/")[2] for it in self._contents.values() for path in it.libraries}
-        advised = {word for name in self._named & self._read.keys() for word in self._read[name].advised}
+        advice = {name: self._read[name].advice for name in self._named & self._read.keys()}
         interfaces = set()
         for name, read in self._read.items():
             needs |= {
                 it: name for link in read.links if link not in bundled and (it := system_package(link, suite))
             }
             for use in read.uses if name in self._named | self._near else ():
-                is_wanted = name in self._named or use.name.endswith(".so") or use.name in advised
+                is_wanted = name in self._named or use.name.endswith(".so")
+                is_wanted |= any(is_advised(use.name, *it, in_prose=True) for it in advice.items())
                 if use.is_main and is_wanted and use.name in INTERFACES:
                     # That a large dependency could also draw is no reason to hand over more of the driver.
                     interfaces |= {INTERFACES[use.name]} if name in self._named or not read.links else set()

@@ -11,13 +11,16 @@ from __future__ import annotations
 
 import grp
 import itertools
+import json
 import os
 import pwd
+import re
 import sys
 from pathlib import Path
 
 TAKEN = {int(word.partition("=")[2]) for word in sys.argv if word.startswith("--taken=")}
 USERS_PREFIX = "/opt/user-packages"
+MODELS = Path("/opt/imgbuild/models.json")
 CHANGED: list[Path] = []
 OWNERS: dict[Path, tuple[int, int]] = {}
 """In a container with a single ID, chown succeeds and does nothing."""
@@ -54,9 +57,15 @@ def ensure_user(user: str, group: str) -> tuple[int, int]:
     return uid, gid
 
 
+def came_with_a_model(path: Path) -> bool:
+    models = json.loads(MODELS.read_bytes()) if MODELS.exists() else []
+    is_above = any(path in Path(it["folder"], "file").parents for it in models)
+    return is_above and not re.fullmatch(r"/(home|media|mnt|opt|srv|usr(/[^/]+)?|var(/[^/]+)?|)", str(path))
+
+
 def make_folder(path: Path, uid: int, gid: int) -> None:
-    if not path.exists():
-        path.mkdir(parents=True)
+    if not path.exists() or came_with_a_model(path):
+        path.mkdir(parents=True, exist_ok=True)
         os.chown(path, uid, gid)
         CHANGED.append(path)
         OWNERS[path.resolve()] = uid, gid

@@ -34,7 +34,10 @@ def wire(folder: Path) -> Changes:
     changes.write(CHECK, Path(__file__).with_name(CHECK.name).read_bytes(), 0o755)
     for path, text in plan.get("files", {}).items():
         changes.write(Path(path), text)
-    serve_any_user(changes)
+    start_with(changes, "any_user")
+    if (folder / "models.json").exists():
+        changes.write(HOME / "models.json", (folder / "models.json").read_bytes())
+        start_with(changes, "baked_models")
 
     files = [SITE / str(file) for name in plan["wheels"] for file in sorted(metadata.files(name) or [])]
     files = [file for file in files if ".." not in file.parts]
@@ -53,10 +56,10 @@ def wire(folder: Path) -> Changes:
     return changes
 
 
-def serve_any_user(changes: Changes) -> None:
-    """Have each Python start with any_user.py. Its bytecode holds no time, and nothing writes it later."""
-    module = SITE / "_imgbuild_any_user.py"
-    changes.write(module, Path(__file__).with_name("any_user.py").read_bytes())
+def start_with(changes: Changes, name: str) -> None:
+    """Have each Python start with a module of this folder. Its bytecode holds no time."""
+    module = SITE / f"_imgbuild_{name}.py"
+    changes.write(module, Path(__file__).with_name(f"{name}.py").read_bytes())
     changes.write(module.with_suffix(".pth"), f"import {module.stem}; {module.stem}.start()\n")
     bytecode = changes.note(Path(cache_from_source(str(module))))
     py_compile.compile(
