@@ -73,6 +73,6 @@ def test_logins_come_from_the_secrets_and_the_proxies(monkeypatch):
     monkeypatch.setenv("HTTPS_PROXY", "me:proxy%2Fword@proxy.example:3128")
     secrets = Secrets({"pip": "index-url = https://a-long-token@index.example/simple", "ca": "text"})
     assert {(login.secret, host) for login, host in secrets.logins.items()} >= {
-        ("a-long-token", "index.example"),
-        ("proxy/word", "proxy.example:3128"),
+        ("a-long-token", "the password for index.example"),
+        ("proxy/word", "the password for proxy.example:3128"),
     }

@@ -67,7 +67,7 @@ def test_a_whole_dockerfile(read):
         COPY --chown=svc . .
         USER svc
         EXPOSE $PORT 9000-9001/udp
-        HEALTHCHECK CMD true
+        HEALTHCHECK --start-period=1m CMD curl -f localhost:$PORT
         CMD python3 -m app
         """,
         {"requirements.txt": ""},
@@ -83,10 +83,11 @@ def test_a_whole_dockerfile(read):
         "user": "svc",
         "expose": ["8000", "9000/udp", "9001/udp"],
         "cmd": ["/bin/sh", "-c", "python3 -m app"],
+        "healthcheck": {"command": "curl -f localhost:$PORT", "start_period": "1m"},
     }
     assert found.hints == {"cuda": "12.1", "cudnn": "8", "python": "3.11"}
     assert [it.split(": ")[0].removeprefix("Dockerfile") for it in found.left] == [
-        *(":3", ":18", ":23", ""),
+        *(":3", ":18", ""),
         ":8, 19",
     ]
     assert not found.installs_unseen

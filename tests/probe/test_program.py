@@ -56,12 +56,13 @@ def test_every_module_works_on_python_3_8(tmp_path):
 
 def test_every_check_has_an_entry_in_the_troubleshooting_guide():
     source = "".join(path.read_text() for path in Path(package.__file__).parent.glob("[cp][hr]*/**/*.py"))
-    ids = set(re.findall(r'"((?:files|load|gpu|host|probe)\.(?!tar"|cu")[a-z-]+)"', source))
+    ids = set(re.findall(r'"((?:files|load|gpu|host|probe|service)\.(?!tar"|cu"|json")[a-z-]+)"', source))
     ids |= {f"load.{row.name}" for row in (*LIBRARIES, *FRAMEWORKS)}
     ids |= {f"gpu.{name}" for name in (*_LIBRARY_WORK, *(row.name for row in FRAMEWORKS))}
     ids |= {f"gpu.{row.name}-{name}" for row in FRAMEWORKS for name, _ in row.trials}
     ids |= {f"gpu.{row.name}" for row in COMPILERS if row.launches_from}
     ids |= {"spec.NAME", "import.NAME", "accept.unused", "compile.torch", *map(compile_check_id, COMPILERS)}
+    ids |= {"model.NAME", "service.NAME"}
     headings = re.findall(r"^### .*", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE)
     assert set(re.findall(r"`([^`]+)`", " ".join(headings))) == ids
 

@@ -13,7 +13,9 @@ from support.wheels import make_wheel
 
 @pytest.mark.parametrize("offered", ["IBVERBS_1.0", "IBVERBS_1.1"])
 def test_the_versions_that_nccl_asks_for_are_read_from_it(empty, tmp_path, offered):
-    nccl = shared_object(tmp_path / "libnccl.so.2", 'const char *v[] = {"IBVERBS_1.1", "IBVERBS_1.99"};')
+    nccl = shared_object(
+        tmp_path / "libnccl.so.2", 'const char *v[] = {"IBVERBS_1.1", "IBVERBS_1.8", "IBVERBS_1.99"};'
+    )
     files = {"nvidia/nccl/lib/libnccl.so.2": nccl.read_bytes()}
     empty.install(make_wheel(tmp_path, "nvidia-nccl-cu12", files=files))
     (tmp_path / "script").write_text(f"{offered} {{ global: *; }};")
@@ -24,7 +26,7 @@ def test_the_versions_that_nccl_asks_for_are_read_from_it(empty, tmp_path, offer
         "summary"
     ]
     assert ("asks for IBVERBS_1.1," in summary) == (offered != "IBVERBS_1.1")
-    assert "asks for IBVERBS_1.99," in summary and "no providers" in summary
+    assert "asks for IBVERBS_1.8," in summary and "1.99" not in summary and "no providers" in summary
 
 
 def test_an_adapter_that_cannot_be_used_is_reported_with_the_flags(tmp_path, monkeypatch):

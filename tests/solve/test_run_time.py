@@ -55,6 +55,11 @@ def test_a_program_that_a_dependency_starts_and_the_named_package_asks_for(tiny,
     assert recipe("packages: [charts]").stack.system == ("graphviz",)
 
 
+def test_the_library_that_a_variable_chooses_to_draw_with(recipe):
+    assert recipe("env: {MUJOCO_GL: osmesa, KERAS_BACKEND: torch}").packages == ["libosmesa6"]
+    assert recipe("env: {PYOPENGL_PLATFORM: egl}").env["NVIDIA_DRIVER_CAPABILITIES"].endswith(",graphics")
+
+
 def test_a_source_archive_is_read_too(tiny, recipe):
     for tool in ("setuptools", "wheel"):
         tiny.release(tool, "70.0", DAY)

@@ -117,7 +117,7 @@ def test_the_schema_rejects_bad_specs(text):
 
 
 def test_every_keys_example_loads(write, load):
-    for name in ("requirements.txt", "certs/ca.pem", "Dockerfile.j2"):
+    for name in ("requirements.txt", "certs/ca.pem", "Dockerfile.j2", "../tests/call.py"):
         write(name, "")
     examples = {key: entry["examples"][0] for key, entry in json_schema()["properties"].items()}
     jsonschema.validate(examples, json_schema())

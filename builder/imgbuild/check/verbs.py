@@ -21,6 +21,8 @@ ADAPTERS, DEVICES = "/sys/class/infiniband_verbs", "/dev/infiniband"
 
 _LEAST = "IBVERBS_1.1"
 """NCCL does without the functions of later versions, and loses one feature for each."""
+_NEWEST_USUAL = 14
+"""Debian 12 has up to IBVERBS_1.14. Later ones serve only the newest adapters, and are worth no warning."""
 _LOCKED_BYTES = 1 << 30
 
 
@@ -44,13 +46,16 @@ def check_verbs(inventory: Inventory, runner: ProcessRunner) -> Check:
         return conclude("load.verbs", [Finding(summary, "", fixes, status)], "")
 
     asked = {it for path in nccl_files(inventory) for it in read_elf(path).strings(r"IBVERBS_\d+\.\d+")}
+    lacking = sorted(asked - read_elf(library).versions_defined())
+    too_new = [it for it in lacking if int(it.partition(".")[2]) > _NEWEST_USUAL]
     findings = [
         Finding(
             f"NCCL asks for {version}, which {library} lacks",
             "Use a base with a newer rdma-core.",
             status=status if version == _LEAST else WARNING,
         )
-        for version in sorted(asked - read_elf(library).versions_defined())
+        for version in lacking
+        if version not in too_new
     ]
     providers = sorted(glob(f"{os.path.dirname(library)}/libibverbs/lib*-rdmav*.so"))
     if not (providers and glob("/etc/libibverbs.d/*.driver")):
@@ -59,7 +64,8 @@ def check_verbs(inventory: Inventory, runner: ProcessRunner) -> Check:
         findings.append(
             Finding(f"the verbs libraries do not load: {error}", "Install them again.", fixes, status)
         )
-    healthy = f"libibverbs has NCCL's {len(asked)} symbol versions, and {len(providers)} providers load"
+    healthy = f"libibverbs has the symbol versions that NCCL needs, and {len(providers)} providers load"
+    healthy += f"; NCCL does without {', '.join(too_new)}" if too_new else ""
     return conclude("load.verbs", [*findings, *adapter_faults()], healthy)
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 
+from imgbuild.check.debian import owners, suite_for
 from imgbuild.check.nvidia import library_of_wheel
 from imgbuild.check.verbs import VERBS
 from imgbuild.lock import Base, Stack
@@ -56,6 +57,12 @@ def _for_the_stack(spec: Spec, base: Base, stack: Stack) -> set[str]:
             r"(?<![\w.-])(?:curl|wget)\b", " ".join(spec.healthcheck.command if spec.healthcheck else ())
         )
     )
+    known = (
+        {name.lower(): owner.package for name, owner in owners(suite_for(base.glibc)).items()}
+        if _drawing(spec)
+        else {}
+    )
+    packages |= {known[it] for it in _drawing(spec) if it in known}
     if torch and not torch.startswith("1."):
         # torch.compile builds its CPU kernels as C++.
         packages |= {"g++", "libc6-dev", *(["python3-dev"] if base.python == stack.python else [])}
@@ -68,8 +75,14 @@ def _for_the_stack(spec: Spec, base: Base, stack: Stack) -> set[str]:
     return packages | {_LOADERS[it][0] for it in interfaces - {"video"}}
 
 
+def _drawing(spec: Spec) -> set[str]:
+    """Name the libraries that variables such as MUJOCO_GL and PYOPENGL_PLATFORM choose to draw with."""
+    return {f"lib{value.lower()}.so" for name, value in spec.env.items() if re.search("GL(_|$)", name)}
+
+
 def _interfaces(spec: Spec, stack: Stack) -> set[str]:
     installed = {re.split("[:=/]", it)[0] for it in (*spec.apt, *stack.system)}
+    installed |= {"libegl1"} if "libegl.so" in _drawing(spec) else set()
     return {*stack.interfaces, *(name for name, loaders in _LOADERS.items() if installed & {*loaders})}
 
 
