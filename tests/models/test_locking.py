@@ -2,24 +2,28 @@
 
 import hashlib
 import json
+import os
 import random
+import subprocess
+import sys
 import tarfile
 from dataclasses import replace
 
 import pytest
+import uv
 
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.fetch.digest import spec_digest
 from imgbuild.fetch.weights import default_files
 from imgbuild.host import cache
-from imgbuild.image.models import pack_models, plan_model_layers, warn_of_limits
+from imgbuild.image.models import describe_models, pack_models, plan_model_layers, warn_of_limits
 from imgbuild.lock import ModelFile, lock_changes, read_lock, write_lock
 from imgbuild.oci.store import Store
 from imgbuild.solve.pins import Upgrade, lock_status
 from imgbuild.solve.update import ensure_lock, update_lock
 from imgbuild.spec.loading import load_spec
-from support.cli import imgbuild
+from support.cli import ROOT, imgbuild
 from support.hub import TOKEN
 from support.locks import make_lock
 
@@ -163,6 +167,44 @@ def test_layers_have_fixed_digests_and_a_new_commit_keeps_that_of_the_weights(sp
     update_lock(spec, Upgrade(packages=("acme/speech",)), Context())
     again = packed(spec)
     assert again[0] == weights and again[1] != rest
+
+
+_BY_NAME = """
+import sys, baked_models as baked
+baked.HUB, baked.MODELS_FILE = sys.argv[1] + baked.HUB, sys.argv[1] + "/models.json"
+baked.start()
+import huggingface_hub as hub
+for name in ("acme/speech", "speech"):
+    assert open(hub.hf_hub_download(name, "config.json", cache_dir="elsewhere")).read() == "{}"
+    assert hub.snapshot_download(name, allow_patterns="*.json").startswith(sys.argv[1])
+    assert hub.try_to_load_from_cache(name, "model.safetensors", None, "main")
+    assert (hub.file_exists(name, "config.json"), hub.file_exists(name, "tf_model.h5")) == (True, False)
+    assert (hub.model_info(name).sha, len(hub.list_repo_files(name))) == (sys.argv[2], 2)
+assert open(hub.snapshot_download("acme/speech", local_dir="copy") + "/config.json").read() == "{}"
+try:
+    sys.exit(hub.hf_hub_download("acme/speech", "tf_model.h5"))
+except hub.utils.EntryNotFoundError:
+    pass
+assert open(hub.hf_hub_download("acme/speech", "config.json", revision=sys.argv[3])).read() == "newer"
+"""
+
+
+@pytest.mark.parametrize(
+    "release", [None, *(pytest.param(it, marks=pytest.mark.extended) for it in ("0.20.3", "0.36.0", "1.1.0"))]
+)
+def test_the_library_gets_the_locked_commit_by_name_and_asks_the_hub_only_for_others(specs, hub, tmp_path, release):
+    hub.renamed["speech"] = "acme/speech"
+    for layer in packed(spec := specs("[acme/speech]")):
+        with tarfile.open(Store().path(layer.blob.digest)) as archive:
+            archive.extractall(tmp_path, filter="tar")
+    (tmp_path / "models.json").write_text(json.dumps(describe_models(spec, ensure_lock(spec))))
+    newer, hub.sent = hub.commit("acme/speech", {"config.json": b"newer"}), []
+    python = [sys.executable]
+    if release:
+        python = [uv.find_uv_bin(), "run", "-q", "--no-project", f"--with=huggingface_hub=={release}", "python"]
+    env = {**os.environ, "PYTHONPATH": str(ROOT / "templates/tools/image")}
+    subprocess.run([*python, "-Bc", _BY_NAME, tmp_path, hub.first, newer], env=env, cwd=tmp_path, check=True)
+    assert [path for path, *_ in hub.sent] == [f"/acme/speech/resolve/{newer}/config.json"]
 
 
 def test_a_broken_download_resumes_and_a_changed_file_is_refused(specs, hub):
