@@ -55,7 +55,7 @@ def plain_build(project, name, tag, *arguments, secrets=None):
         command += (f"--build-arg={it}" for it in arguments)
         for secret, value in (secrets or {}).items():
             (project.folder / secret).write_text(value)
-            command.append(f"--secret=id={secret},src={project.folder / secret}")
+            command.append(f"--secret=id={secret},type=file,src={project.folder / secret}")
         env = {**os.environ, **project.environment(), "DOCKER_BUILDKIT": "1"}
         result = subprocess.run([*command, project.folder / name], env=env, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-3000:] + result.stderr[-3000:]
