@@ -69,6 +69,8 @@ def test_a_rare_feature_of_a_large_package_is_worth_no_word():
 def test_a_package_that_does_its_job_in_java():
     assert uses("", "A wrapper of tool-java", files=["app/tool.jar"]) == {"java": True}
     assert uses("", more=500, files=[f"app/jars/{number}.jar" for number in range(10)]) == {"java": True}
+    assert "java" in uses("", "For Java", files=["app/java-utils.jar", "app/java_gateway.pyi"])
+    assert uses("", "For Java", files=["app/tool.jar", "app/jre/bin/java"]) == {}
     assert uses(RUN + "subprocess.run(['java'])", "A checker\nIt requires Java 17.") == {"java": True}
     assert uses(RUN + "subprocess.run(['java'])", "A scheduler", more=500, files=["app/bridge.jar"]) == {}
 

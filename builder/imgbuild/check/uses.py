@@ -103,6 +103,8 @@ def find_uses(
         for path in files
         if not path.endswith(".py")
     }
+    if jars and not any(path.endswith("bin/java") for path in files):
+        own.discard("java")
     return [
         Use(it, it in main, paths[0])
         for it, paths in sorted(places.items())
