@@ -8,6 +8,8 @@ import operator
 import re
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cache
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -17,7 +19,7 @@ from pydantic import AfterValidator, BaseModel, ConfigDict, Field, ValidationErr
 
 from imgbuild.errors import BadInput
 from imgbuild.host.files import rewrite
-from imgbuild.spec.model import Origin, Spec
+from imgbuild.spec.model import Origin, Pin, Published, Spec
 from imgbuild.spec.text import line_at
 
 FORMAT = 2
@@ -226,6 +228,12 @@ class Model(_Value):
         return sum(file.size for file in self.files)
 
 
+def _well_formed(pin: Pin) -> Pin:
+    if not re.fullmatch(r"[\w\[][\w.:/@\[\]-]* sha256:[0-9a-f]{64}", f"{pin.reference} {pin.digest}"):
+        raise ValueError("not an image and its digest")
+    return pin
+
+
 class Parent(_Value):
     """What a fork must remember to tell, with no network, that its parent has moved since."""
 
@@ -233,6 +241,8 @@ class Parent(_Value):
     """The spec digest of the nearest ancestor that comes with imgbuild."""
     differs: tuple[_Name, ...] = ()
     """The parent's pins that the fork did not take: package names, and `base`."""
+    image: Annotated[Pin, AfterValidator(_well_formed)] | None = _optional(None)
+    """The published image that it is built on."""
 
 
 class Lock(_Value):
@@ -243,6 +253,10 @@ class Lock(_Value):
     base: Base
     platforms: dict[_Platform, Stack] = Field(min_length=1)
     models: tuple[Model, ...] = _optional(())
+
+    @property
+    def built_on(self) -> Pin | None:
+        return self.parent.image if self.parent else None
 
 
 def unless_the_same(lock: Lock, previous: Lock | None) -> Lock:
@@ -367,6 +381,11 @@ def existing_lock(spec: Spec) -> Lock | None:
     return read_lock(spec.lock_path) if spec.lock_path.exists() else None
 
 
+@cache
+def published_lock(parent: Published) -> Lock:
+    return Lock.model_validate_json(parent.lock)
+
+
 @dataclass(frozen=True)
 class Change:
     name: str
@@ -382,14 +401,16 @@ class Change:
 
 
 def lock_changes(old: Lock, new: Lock) -> list[Change]:
-    changes = [change] if (change := base_change(old.base, new.base)) else []
+    changes = list(filter(None, [parent_change(old.built_on, new.built_on), base_change(old.base, new.base)]))
     for platform in dict.fromkeys([*old.platforms, *new.platforms]):
         before, after = old.platforms.get(platform), new.platforms.get(platform)
         if before is None or after is None:
             changes.append(Change("platform", platform if before else None, platform if after else None))
             continue
         suffix = f" ({platform})" if len(new.platforms) > 1 else ""
-        changes += [Change(each.name + suffix, each.old, each.new) for each in _stack_changes(before, after)]
+        changes += [
+            Change(each.name + suffix, each.old, each.new) for each in chain(*stack_changes(before, after))
+        ]
     return changes + model_changes(old.models, new.models)
 
 
@@ -402,23 +423,37 @@ def model_changes(old: Iterable[Model], new: Iterable[Model]) -> list[Change]:
     return [Change(name, before.get(name), after.get(name)) for name in names]
 
 
+def parent_change(old: Pin | None, new: Pin | None) -> Change | None:
+    if old and new and str(old) == str(new) and old.documents != new.documents:
+        return Change("parent's rules", old.documents, new.documents)
+    before, after = (
+        f"{it.reference.partition('@')[0]} ({it.digest[:19]})" if it else None for it in (old, new)
+    )
+    return Change("parent", before, after) if old != new else None
+
+
+def replaced_parts(parent: Stack, child: Stack) -> list[Change]:
+    """List what a child changes of Python, the GPU stack and conda's packages, which a layer cannot undo."""
+    fixed = {"CUDA", "Python", *(it.key for it in parent.conda)}
+    fixed |= {it.name for it in parent.wheels if it.role != "other"} | ({"cuDNN"} if parent.cudnn else set())
+    return [it for it in chain(*stack_changes(parent, child)) if it.name in fixed]
+
+
 def base_change(old: Base, new: Base) -> Change | None:
     before, after = (f"{base.reference} ({(base.digest or 'no digest')[:19]})" for base in (old, new))
     return Change("base", before, after) if before != after else None
 
 
-def _stack_changes(old: Stack, new: Stack) -> list[Change]:
+def stack_changes(old: Stack, new: Stack) -> tuple[list[Change], list[Change]]:
+    """Return the changes of CUDA, cuDNN and Python, and those of the files."""
     headline = (
         ("CUDA", old.cuda, new.cuda),
         ("cuDNN", old.cudnn, new.cudnn),
         ("Python", old.python, new.python),
     )
-    changes = [Change(*row) for row in headline if row[1] != row[2]]
     before, after = files_by_name(old), files_by_name(new)
-    for name in sorted(before | after):
-        if change := file_change(name, before.get(name), after.get(name)):
-            changes.append(change)
-    return changes
+    files = (file_change(name, before.get(name), after.get(name)) for name in sorted(before | after))
+    return [Change(*row) for row in headline if row[1] != row[2]], list(filter(None, files))
 
 
 def files_by_name(stack: Stack) -> dict[str, Wheel | Source | CondaPackage]:

@@ -173,7 +173,7 @@ def test_a_layer_cached_in_format_1_becomes_the_blob_that_the_wheel_gives(store,
     old = Layer(store.put(LAYER_GZIP, [DEMO.with_name("demo-format-1.tar.gz").read_bytes()]), fresh.diff_id)
     assert old.blob.digest == "sha256:03e58ca10a8a5f147efa8e7aa7b2762c1d28467682087794ce357ef1689f0643"
     store.remember(f"wheel 1 {locked(DEMO).sha256}", old)
-    store_scan(locked(DEMO), Scan(libraries={}, binaries=[]))
+    store_scan(locked(DEMO).sha256, Scan(libraries={}, binaries=[]))
     image = store.put_image(SETTINGS, [old])
 
     assert spliced(Context().store, locked(DEMO)) == store.recall(fresh.diff_id) == fresh

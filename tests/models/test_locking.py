@@ -63,7 +63,7 @@ def specs(hub, tmp_path, empty_cache, monkeypatch):
 
 def packed(spec, **settings):
     lock, indexes = ensure_lock(spec), replace(Context().indexes, retries=1, **settings)
-    return [pack_models(Store(), it, spec, indexes) for it in plan_model_layers(spec, lock, 10)]
+    return [pack_models(Store(), it, spec, indexes) for it in plan_model_layers(spec, lock.models, 10)]
 
 
 def test_the_lock_has_the_commit_one_format_and_no_address(specs, hub, capsys):
@@ -192,7 +192,9 @@ assert open(hub.hf_hub_download("acme/speech", "config.json", revision=sys.argv[
 @pytest.mark.parametrize(
     "release", [None, *(pytest.param(it, marks=pytest.mark.extended) for it in ("0.20.3", "0.36.0", "1.1.0"))]
 )
-def test_the_library_gets_the_locked_commit_by_name_and_asks_the_hub_only_for_others(specs, hub, tmp_path, release):
+def test_the_library_gets_the_locked_commit_by_name_and_asks_the_hub_only_for_others(
+    specs, hub, tmp_path, release
+):
     hub.renamed["speech"] = "acme/speech"
     for layer in packed(spec := specs("[acme/speech]")):
         with tarfile.open(Store().path(layer.blob.digest)) as archive:
@@ -201,7 +203,14 @@ def test_the_library_gets_the_locked_commit_by_name_and_asks_the_hub_only_for_ot
     newer, hub.sent = hub.commit("acme/speech", {"config.json": b"newer"}), []
     python = [sys.executable]
     if release:
-        python = [uv.find_uv_bin(), "run", "-q", "--no-project", f"--with=huggingface_hub=={release}", "python"]
+        python = [
+            uv.find_uv_bin(),
+            "run",
+            "-q",
+            "--no-project",
+            f"--with=huggingface_hub=={release}",
+            "python",
+        ]
     env = {**os.environ, "PYTHONPATH": str(ROOT / "templates/tools/image")}
     subprocess.run([*python, "-Bc", _BY_NAME, tmp_path, hub.first, newer], env=env, cwd=tmp_path, check=True)
     assert [path for path, *_ in hub.sent] == [f"/acme/speech/resolve/{newer}/config.json"]
@@ -245,9 +254,9 @@ def test_many_shards_share_layers_and_a_layer_that_registries_refuse_is_named(sp
     lock = ensure_lock(spec := specs("[acme/speech]"))
     shards = tuple(ModelFile(path=f"{n}.safetensors", size=6 * 10**9, sha256=f"{n:064x}") for n in range(9))
     lock = lock.model_copy(update={"models": (lock.models[0].model_copy(update={"files": shards}),)})
-    warn_of_limits(plan_model_layers(spec, lock, 10))
+    warn_of_limits(plan_model_layers(spec, lock.models, 10))
     assert "warning" not in capsys.readouterr().err
-    warn_of_limits(layers := plan_model_layers(spec, lock, 6))
+    warn_of_limits(layers := plan_model_layers(spec, lock.models, 6))
     assert [len(it.files) for it in layers] == [2, 2, 2, 2, 1, 0]
     assert "12.00 GB, which is over the limit of GHCR (10.00 GB) and ECR Public" in capsys.readouterr().err
 

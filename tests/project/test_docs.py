@@ -12,13 +12,10 @@ from imgbuild.cli.app import load_command
 from imgbuild.image.render import render_context
 from imgbuild.spec.loading import load_spec
 from support.cli import COMMAND, ROOT
+from support.docs import blocks
 from support.locks import make_lock
 
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
-
-
-def blocks(page, language):
-    return re.findall(rf"(?ms)^```{language}\n(.*?)^```", page.read_text())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -5,6 +5,7 @@ lack that build's OS and CUDA layers.
 """
 
 import json
+import os
 import tarfile
 from pathlib import Path
 
@@ -33,6 +34,7 @@ from support.registries import pull_image
 FOLDER = Path(__file__).parent / "585f280"
 SPEC, LOCK = FOLDER / "sources.yaml", FOLDER / "sources.lock"
 IMAGE_ID = "sha256:8f45a65422ad3ee6e48723386250892b38e3981555c03c09faa9422ed94753e1"
+CERTIFICATES = {name: os.environ.get(name, "") for name in ("SSL_CERT_FILE", "PIP_CERT")}
 SIX = "sha256:fa4aa48e5054b4c3cca18143ee580e986ba17ee19c988d6b9de160a700c4dc06"
 
 
@@ -105,3 +107,16 @@ def test_the_published_record_of_layers_opens(published):
         (release,) = releases.own(lambda it: True)
     assert SIX in release.origins.layers.values()
     assert {wheel.name for wheel in release.origins.built.values()} >= {"docopt", "helper"}
+
+
+def test_the_published_image_has_a_history_and_can_be_shown_and_extended(published, no_engine, tmp_path):
+    (release,) = json.loads(imgbuild("history", published, "--json", env=no_engine).stdout)
+    shown = json.loads(imgbuild("show", published, "--json", env=no_engine).stdout)
+    assert "sources" in release["tags"] and shown["packages"]["helper"]
+    (tmp_path / "child.yaml").write_text(f"extends: {published}\npackages: [idna==3.7]")
+    # The index needs the machine's CAs.
+    imgbuild("lock", tmp_path / "child.yaml", env=no_engine | CERTIFICATES)
+    parent, child = read_lock(LOCK), read_lock(tmp_path / "child.lock")
+    assert child.built_on.digest == release["digest"]
+    before, after = (set(it.platforms["linux/amd64"].files) for it in (parent, child))
+    assert before < after and [it.name for it in after - before] == ["idna"]

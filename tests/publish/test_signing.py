@@ -15,10 +15,13 @@ from cryptography.hazmat.primitives import hashes, serialization
 from cryptography.hazmat.primitives.asymmetric import ec
 
 from imgbuild.build.provenance import note_provenance
+from imgbuild.context import Context
+from imgbuild.errors import Refused
 from imgbuild.host.files import sha256_of
 from imgbuild.oci.referrers import Artifact, attach
 from imgbuild.oci.store import Store
 from imgbuild.publish.attachments import PROVENANCE, SBOM, SCAN, VEX
+from imgbuild.publish.parents import Parents
 from imgbuild.publish.signing import find_cosign
 from imgbuild.spec.loading import load_spec
 from support.fronts import Reply, front
@@ -302,3 +305,16 @@ def test_a_promoter_signs_neither_a_strangers_attachment_nor_a_commit_it_cannot_
     assert attested_commits(site, keys) == [[]]
     tags = site.server.registry.tags(site.repository)
     assert [it for it in digests if f"{it.replace(':', '-')}.sig" in tags] == []
+
+
+def test_a_parent_must_be_signed_with_the_key_that_the_child_names(site, keys, signed):
+    def new_child(key):
+        shutil.copy(keys / key, site.folder / "images/platform.pub")
+        (site.folder / "images/child.yaml").write_text(f"extends: {site.to}:demo\nextends_key: platform.pub")
+        return load_spec("child", Parents(Context()))
+
+    assert new_child("ours.pub").published.pin.digest == site.tags()["demo"]
+    with pytest.raises(Refused, match="not signed by"):
+        new_child("theirs.pub")
+    (site.folder / "images/child.yaml").write_text(f"extends: {site.to}:demo")
+    assert "not signed by" in site.run("lock", "child", "--key", keys / "theirs.pub", status=1)[1]

@@ -1,10 +1,12 @@
 import json
 import re
+import ssl
 import subprocess
 import sys
 
 import jsonschema
 import pytest
+import trustme
 import yaml
 
 from imgbuild.errors import BadInput
@@ -117,10 +119,12 @@ def test_the_schema_rejects_bad_specs(text):
 
 
 def test_every_keys_example_loads(write, load):
-    for name in ("requirements.txt", "certs/ca.pem", "Dockerfile.j2", "../tests/call.py"):
+    for name in ("requirements.txt", "Dockerfile.j2", "../tests/call.py"):
         write(name, "")
     examples = {key: entry["examples"][0] for key, entry in json_schema()["properties"].items()}
     jsonschema.validate(examples, json_schema())
+    write("certs/acme-root.crt", (ROOT / "examples/company-base/images/certs/acme-root.crt").read_text())
+    del examples["extends_key"]  # It goes with a published parent.
     assert load(json.dumps(examples)).origins.keys() == examples.keys()
 
 
@@ -136,3 +140,21 @@ def test_the_generated_files_are_current():
         [sys.executable, ROOT / "scripts/update-docs", "--check"], capture_output=True, text=True
     )
     assert result.returncode == 0, result.stderr
+
+
+def test_certificates_are_read_as_people_save_them_and_a_key_is_left_behind(write, load):
+    first, second = trustme.CA(), trustme.CA()
+    pems = [it.cert_pem.bytes().decode() for it in (first, second)]
+    path = write("ca.pem", "")
+    for data, expected in (
+        (pems[0].replace("\n", "\r\n").encode("utf-8-sig"), pems[:1]),
+        (pems[0].encode("utf-16"), pems[:1]),
+        (ssl.PEM_cert_to_DER_cert(pems[0]), pems[:1]),
+        (b"Bag Attributes\n" + first.private_key_pem.bytes() + "".join(pems * 2).encode(), pems),
+    ):
+        path.write_bytes(data)
+        assert list(load("cuda: 12.1\ncertificates: ca.pem").certificates) == expected
+    for data in (b"", first.private_key_pem.bytes(), (pems[0][:200] + pems[0][300:]).encode()):
+        path.write_bytes(data)
+        with pytest.raises(BadInput, match="holds no certificate"):
+            load("cuda: 12.1\ncertificates: ca.pem")

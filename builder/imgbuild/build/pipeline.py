@@ -132,7 +132,8 @@ def build_images(
 def fetch_inputs(spec: Spec, context: Context, options: Options) -> Recipe:
     """Put all that an offline build needs into the cache. The engine installs the OS packages."""
     with ExitStack() as held, _workspace(spec, context, options, held) as work:
-        fetch_and_add(work, DOWNLOADING)
+        # A parent's steps must have run before OS packages can be installed on top of them.
+        make_image(work) if work.parent else fetch_and_add(work, DOWNLOADING)
     return work.recipe
 
 

@@ -83,7 +83,7 @@ def provenance_of(spec: Spec, options: Json) -> Json:
 
 def _files(spec: Spec) -> list[Path]:
     paths = [spec.path, spec.lock_path, *(it.path for it in spec.ancestors), *spec.requirement_files]
-    return [it for it in filter(None, (*paths, spec.template)) if it.is_file()]
+    return [it for it in filter(None, (*paths, *spec.certificate_files, spec.template)) if it.is_file()]
 
 
 def _source(root: Path, spec: Spec) -> Json | None:

@@ -9,7 +9,7 @@ from imgbuild.engine.jobs import require_emulator
 from imgbuild.errors import SurroundingsError
 from imgbuild.image.assembler import STAGES, Assembler
 from imgbuild.image.assembly import inputs_digest
-from imgbuild.image.base import base_tags
+from imgbuild.image.base import base_tags, parent_tag
 from imgbuild.image.remote_cache import Published
 from imgbuild.image.workspace import Workspace
 from imgbuild.oci.model import Image
@@ -42,6 +42,7 @@ def unchanged_release(work: Workspace) -> Published | None:
         return None
     recipe, releases, inputs = work.recipe, work.remote.releases, inputs_digest(work)
     bases = base_tags(recipe.lock.base, recipe.platform, work.context.settings)
+    bases = [parent_tag(recipe.spec.published.pin, recipe.platform)] if recipe.spec.published else bases
     for release in releases.own(lambda it: it.origins.inputs == inputs and it.origins.stages.keys() & bases):
         if work.os_newer_than:
             require_emulator(work.engine, recipe.platform)

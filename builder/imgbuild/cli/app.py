@@ -18,7 +18,8 @@ COMMANDS = {
     "init": ("locking.init", "Write images/NAME.yaml for the project in this folder."),
     "schema": ("locking.schema", "Print the JSON Schema of a spec, for editors."),
     "lock": ("locking.lock", "Solve specs, and write NAME.lock beside each."),
-    "show": ("locking.show", "One image's resolved stack."),
+    "show": ("inspecting.show", "One image's resolved stack, and why it is so large. Downloads no layer."),
+    "diff": ("inspecting.diff", "Compare two specs or published images, in Markdown. Downloads no layer."),
     "render": ("locking.render", "Write a build context that plain `docker build` accepts."),
     "fetch": ("building.fetch", "Fill the cache, for `build --offline`."),
     "build": ("building.build", "Lock if needed, build, and probe."),
@@ -32,6 +33,7 @@ COMMANDS = {
     "audit": ("probing.audit", "Check anyone's image, and print the Dockerfile lines that fix it."),
     "doctor": ("probing.doctor", "Check a Python environment, and this host's driver and container toolkit."),
     "publish": ("publishing.publish", "Push images whose receipts allow it, or promote staged ones."),
+    "history": ("inspecting.history", "List a published image's releases, with their tags and receipts."),
     "verify": (
         "publishing.verify",
         "Check a published image's receipts, signatures and fit with this host. Downloads no layer.",

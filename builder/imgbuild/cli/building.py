@@ -30,6 +30,7 @@ from imgbuild.cli.options import (
     build_option,
     check_option,
     output_option,
+    parents,
     print_json,
     print_table,
 )
@@ -65,7 +66,8 @@ def fetch(
     engine: EngineChoice = None,
     as_json: AsJson = False,
 ) -> None:
-    specs, context = chosen.load(), Context(engine)
+    context = Context(engine)
+    specs = chosen.load(parents(context))
     options = Options(locked=locked, refresh_os=refresh_os, platform=platform)
     fetched = [fetch_inputs(spec, context, options).spec.name for spec in specs]
     if as_json:
@@ -96,7 +98,8 @@ def build(
     ] = False,
     as_json: AsJson = False,
 ) -> None:
-    specs, context = chosen.load(), Context(engine, offline=offline)
+    context = Context(engine, offline=offline)
+    specs = chosen.load(parents(context))
     options = build_options(building, signatures, ProbeOptions(chosen_gpus(gpus, context.settings), timeout))
     options = replace(options, offline=offline, probe=not no_probe, platform=platform)
     if len(specs) != 1 or chosen.everything:
@@ -195,7 +198,7 @@ def run(
         detach,
         entrypoint,
     )
-    raise Exit(run_image(load_spec(name), context, command or [], platform, options))
+    raise Exit(run_image(load_spec(name, parents(context)), context, command or [], platform, options))
 
 
 def export(
@@ -205,7 +208,7 @@ def export(
     engine: EngineChoice = None,
     as_json: AsJson = False,
 ) -> None:
-    image = export_image(load_spec(name), Context(engine), oci, platform)
+    image = export_image(load_spec(name, parents()), Context(engine), oci, platform)
     if as_json:
         print_json({"layout": str(oci), "image_id": image.id, "digest": image.manifest.digest})
     else:
@@ -248,7 +251,8 @@ def build_options(building: Building, signatures: Signatures, probing: ProbeOpti
         raise BadInput("--cache-from is empty", "Name a repository, such as ghcr.io/acme/gpu.")
     if building.cache_from is None and signatures != Signatures():
         raise BadInput(
-            "there is no --cache-from whose signatures to check", "Pass --cache-from REGISTRY/REPO too."
+            "there is no --cache-from whose signatures to check",
+            "Pass --cache-from REGISTRY/REPO too. A parent's key goes in the spec's `extends_key`.",
         )
     locked, refresh_os, load, cache_from = building
     options = Options(locked, refresh_os=refresh_os, probing=probing, load=load)

@@ -1,9 +1,9 @@
-"""The commands about specs and locks: init, schema, lock, show, render, bake and matrix."""
+"""The commands about specs and locks: init, schema, lock, render, bake and matrix."""
 
 import json
 import os
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
@@ -20,20 +20,21 @@ from imgbuild.cli.options import (
     EngineChoice,
     Locked,
     Platform,
+    Signatures,
     SpecName,
     Specs,
+    parents,
     print_json,
-    print_table,
 )
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused
-from imgbuild.fetch.claims import newer_drivers
-from imgbuild.host.progress import format_size
 from imgbuild.image.folders import write_context
 from imgbuild.image.render import render_context
-from imgbuild.lock import Stack
 from imgbuild.project.bake import check_bake, ci_matrix, write_bake
-from imgbuild.solve.pins import Upgrade, lock_status
+from imgbuild.publish.diffing import following_status
+from imgbuild.publish.parents import Parents
+from imgbuild.publish.signing import find_trust
+from imgbuild.solve.pins import Upgrade
 from imgbuild.solve.update import Outcome, ensure_lock, update_locks
 from imgbuild.spec.document import json_schema
 from imgbuild.spec.loading import load_spec, project_specs
@@ -54,7 +55,9 @@ def init(
     parent: Annotated[
         str | None,
         Option(
-            "--from", metavar="IMAGE", help="The spec to extend, or a registry's image to take as the base."
+            "--from",
+            metavar="IMAGE",
+            help="The spec or published image to extend, or another image as the base.",
         ),
     ] = None,
     cuda: Annotated[str | None, Option(metavar="VERSION", help="The CUDA to build on.")] = None,
@@ -98,7 +101,11 @@ def lock(
     *,
     chosen: Specs,
     check: Annotated[
-        bool, Option("--check", help="Write nothing; fail if a lock is out of date. Needs no network.")
+        bool,
+        Option(
+            "--check",
+            help="Write nothing; fail if a lock is out of date. Asks only a published parent's registry.",
+        ),
     ] = False,
     upgrade: Annotated[
         bool, _upgrade_option("--upgrade", "-U", help="Move every pin that may move.")
@@ -117,6 +124,7 @@ def lock(
         _upgrade_option("--upgrade-vulnerable", help="Take the fixes for known vulnerabilities that fit."),
     ] = False,
     database: Database = None,
+    signatures: Signatures,
     as_json: AsJson = False,
 ) -> None:
     if check and (upgrade or packages or vulnerable):
@@ -125,33 +133,22 @@ def lock(
         raise BadInput("--upgrade-vulnerable moves nothing else", "Run the two one after the other.")
     if database is not None and not vulnerable:
         raise BadInput("--database is for --upgrade-vulnerable", "Pass that too.")
+    context, moving = Context(), Upgrade(upgrade, tuple(packages or ()))
+    following = chosen.paths() if upgrade or moving.names("base") else ()
+    finder = Parents(context, find_trust(*signatures), is_locking=not check, following=following)
+    specs = chosen.load(finder)
+    if signatures != Signatures() and not any(spec.published for spec in specs):
+        raise BadInput("there is no published parent whose signature to check", "Drop the key.")
     if vulnerable:
-        _upgrade_vulnerable(chosen.load(), database, Context(), as_json)
+        _upgrade_vulnerable(specs, database, context, as_json)
     elif check:
-        _check(chosen.load(), as_json)
+        _check(
+            specs,
+            replace(finder, following=[it.path for spec in specs for it in (spec, *spec.ancestors)]),
+            as_json,
+        )
     else:
-        _update(chosen.load(), Upgrade(upgrade, tuple(packages or ())), Context(), as_json)
-
-
-def show(name: SpecName, as_json: AsJson = False) -> None:
-    spec = load_spec(name)
-    found = ensure_lock(spec, context=Context())
-    if as_json:
-        platforms = {platform: _facts(found.platforms[platform]) for platform in spec.all_platforms}
-        about = {"name": spec.name, "description": spec.description, "flavor": spec.flavor}
-        base = {"base": found.base.reference, "base_digest": found.base.digest}
-        models = {"models": {spec.models[it.name].location: it.version for it in found.models}}
-        print_json(about | base | platforms[spec.platforms[0]] | models | {"platforms": platforms})
-        return
-
-    print(spec.name + (f": {spec.description}" if spec.description else ""))
-    for platform in spec.all_platforms:
-        base_text = f"{found.base.reference} ({found.base.digest or 'no digest pinned'})"
-        _print_stack(found.platforms[platform], [("Platform", platform), ("Base", base_text)])
-    if found.models:
-        print()
-        rows = [(it.name, it.version[:12], format_size(it.size), "model", it.license) for it in found.models]
-        print_table(rows, "  ")
+        _update(specs, moving, context, as_json)
 
 
 def render(
@@ -163,7 +160,8 @@ def render(
     platform: Platform = None,
     as_json: AsJson = False,
 ) -> None:
-    spec, context = load_spec(name), Context()
+    context = Context()
+    spec = load_spec(name, parents(context))
     found = ensure_lock(spec, locked=locked, context=context)
     files = render_context(spec, found, platform=platform, indexes=lambda: context.indexes)
     folder = output or Path("build", spec.name)
@@ -178,7 +176,7 @@ def bake(
     check: Annotated[bool, Option("--check", help="Write nothing; exit 1 if a file would change.")] = False,
     as_json: AsJson = False,
 ) -> None:
-    targets = (check_bake if check else write_bake)(project_specs(), Path(), Context())
+    targets = (check_bake if check else write_bake)(project_specs(parents()), Path(), Context())
     if as_json:
         print_json({"targets": targets})
     else:
@@ -195,7 +193,9 @@ def matrix(
     ] = "",
 ) -> None:
     offered = [name for name in runners.split(",") if name.strip()]
-    print(json.dumps(ci_matrix(project_specs(), changed_since, offered), indent=2 if as_json else None))
+    print(
+        json.dumps(ci_matrix(project_specs(parents()), changed_since, offered), indent=2 if as_json else None)
+    )
 
 
 def _update(specs: Sequence[Spec], upgrade: Upgrade, context: Context, as_json: bool) -> None:
@@ -225,8 +225,9 @@ def _upgrade_vulnerable(specs: Sequence[Spec], database: str | None, context: Co
         print("OS packages are not locked. `imgbuild build --refresh-os` takes their fixes.")
 
 
-def _check(specs: Sequence[Spec], as_json: bool) -> None:
-    found = [(spec.name, lock_status(spec)) for spec in specs]
+def _check(specs: Sequence[Spec], following: Parents, as_json: bool) -> None:
+    today = [load_spec(spec.path, following) if spec.published else spec for spec in specs]
+    found = [(spec.name, following_status(spec, now)) for spec, now in zip(specs, today, strict=True)]
     if as_json:
         print_json(
             [
@@ -237,7 +238,13 @@ def _check(specs: Sequence[Spec], as_json: bool) -> None:
     else:
         print("\n".join(str(status) for _, status in found))
     if drifted := [name for name, status in found if status.state != "current"]:
-        raise Refused(f"out of date: {', '.join(drifted)}", "Run the same command without --check.")
+        has_moved = any(spec.published != now.published for spec, now in zip(specs, today, strict=True))
+        remedy = "Run the same command without --check."
+        remedy += (
+            " Add `--upgrade-package base` to follow a parent's tag, or --upgrade to move every pin."
+            * has_moved
+        )
+        raise Refused(f"out of date: {', '.join(drifted)}", remedy)
 
 
 def _report(spec: Spec, outcome: Outcome) -> dict[str, Any]:
@@ -255,43 +262,6 @@ def _print_outcome(spec: Spec, outcome: Outcome) -> None:
     versions = f"CUDA {stack.cuda}, cuDNN {stack.cudnn or 'none'}, Python {stack.python}"
     lines = [f"{spec.name}: {outcome.state} ({versions}, {len(stack.files)} files)"]
     print("\n".join([*lines, *(f"  {each}" for each in (*outcome.changes, *outcome.holds))]), flush=True)
-
-
-def _facts(stack: Stack) -> dict[str, Any]:
-    return {
-        "cuda": stack.cuda,
-        "cudnn": stack.cudnn,
-        "bundled_by": stack.bundled_by or None,
-        "python": stack.python,
-        "driver": stack.driver,
-        "ptx_driver": stack.ptx_driver,
-        "gpus": stack.gpus,
-        "gpu_drivers": newer_drivers(stack),
-        "download_size": stack.download_size,
-        "packages": dict(sorted(stack.packages.items())),
-        "sources": {
-            it.name: it.model_dump(include={"kind", "sha256", "commit", "gpus"}) for it in stack.sources
-        },
-        "conda": {package.name: package.version for package in stack.conda},
-        "system": stack.system,
-    }
-
-
-def _print_stack(stack: Stack, rows: list[tuple[str, str]]) -> None:
-    ptx = f"{stack.ptx_driver} to compile PTX" if stack.ptx_driver else "the driver for PTX is not known"
-    inside = f", inside {stack.bundled_by}" if stack.bundled_by else ""
-    rows += [("CUDA", stack.cuda + inside), ("cuDNN", (stack.cudnn or "none") + inside)]
-    rows += [("Python", stack.python)]
-    rows += [("Driver", f"{stack.driver} or newer; {ptx}"), ("GPUs", describe_gpus(stack.gpus))]
-    rows += [("Need that PTX", " ".join(newer_drivers(stack)))] if newer_drivers(stack) else []
-    rows += [("Download", f"{format_size(stack.download_size)} in {len(stack.files)} files")]
-    rows += [("OS packages", " ".join(stack.system))] if stack.system else []
-    print()
-    print_table(rows, "  ")
-    print()
-    roles = [getattr(file, "role", "built from source") for file in stack.files]
-    files = zip(stack.files, roles, strict=True)
-    print_table([(file.name, file.version, format_size(file.size), role) for file, role in files], "  ")
 
 
 def print_finding(finding: Vulnerability, indent: str = "") -> None:

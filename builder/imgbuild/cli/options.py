@@ -9,14 +9,18 @@ from collections.abc import Sequence
 from enum import StrEnum
 from functools import partial
 from pathlib import Path
-from typing import Annotated, NamedTuple
+from typing import TYPE_CHECKING, Annotated, NamedTuple
 
 from typer import Argument, Option
 
-from imgbuild.errors import BadInput
-from imgbuild.spec.finding import spec_names
-from imgbuild.spec.loading import load_spec, project_specs
+from imgbuild.errors import BadInput, SurroundingsError
+from imgbuild.spec.finding import SUFFIXES, find_spec, spec_names
+from imgbuild.spec.loading import FindParent, load_spec, project_files, project_specs
 from imgbuild.spec.model import Spec
+
+if TYPE_CHECKING:
+    from imgbuild.context import Context
+    from imgbuild.spec.published import Heritage, Wanted
 
 # Each makes an option that `--help` lists under that heading.
 build_option = partial(Option, rich_help_panel="Building")
@@ -70,10 +74,15 @@ class Specs(NamedTuple):
         bool, Option("--all", help="Every spec in ./images, or the shipped catalog if there is none.")
     ] = False
 
-    def load(self) -> list[Spec]:
+    def load(self, find_parent: FindParent) -> list[Spec]:
         if self.everything == bool(self.names):
             raise BadInput("name one or more specs, or pass --all", "`imgbuild list` shows the names.")
-        return project_specs() if self.everything else [load_spec(name) for name in self.names or ()]
+        if self.everything:
+            return project_specs(find_parent)
+        return [load_spec(name, find_parent) for name in self.names or ()]
+
+    def paths(self) -> list[Path]:
+        return project_files() if self.everything else [find_spec(name) for name in self.names or ()]
 
 
 class Building(NamedTuple):
@@ -143,6 +152,32 @@ class Hardware(NamedTuple):
         None
     )
     platform: Annotated[str | None, _host_option(help="Such as linux/arm64. Default: this host's.")] = None
+
+
+def parents(context: "Context | None" = None) -> FindParent:
+    """Find a published parent in the cache, or else in its registry. Only that loads a registry's client."""
+
+    def find(wanted: "Wanted") -> "Heritage":
+        from imgbuild.spec.published import cached_parent
+
+        try:
+            return cached_parent(wanted)
+        except SurroundingsError:
+            if context and context.offline:
+                raise
+        from imgbuild.context import Context
+        from imgbuild.publish.parents import Parents
+
+        return Parents(context or Context())(wanted)
+
+    return find
+
+
+def is_published(target: str) -> bool:
+    """Tell a REF from a SPEC."""
+    if target.startswith("localhost/") and not target.lower().endswith(SUFFIXES):
+        raise BadInput(f"{target} is an engine's name for an image", "Give the spec that it was built from.")
+    return "/" in target and not target.lower().endswith(SUFFIXES)
 
 
 def print_json(value: object) -> None:

@@ -16,6 +16,7 @@ from imgbuild.cli.options import (
     Reporting,
     SpecOrRef,
     check_option,
+    parents,
     print_json,
     remote_option,
 )
@@ -88,7 +89,9 @@ def probe(
             remove=remove,
         )
     else:
-        receipt = probe_built(load_spec(target), context, platform, require_gpu=require_gpu, options=options)
+        receipt = probe_built(
+            load_spec(target, parents(context)), context, platform, require_gpu=require_gpu, options=options
+        )
     return _finish([receipt], target, reporting)
 
 

@@ -28,6 +28,8 @@ from imgbuild.cli.options import (
     Timeout,
     build_option,
     check_option,
+    is_published,
+    parents,
     print_json,
     print_table,
     remote_option,
@@ -43,10 +45,9 @@ from imgbuild.project.catalog import catalog_entries, update_table, write_catalo
 from imgbuild.publish.attachments import built_sbom, published_sbom
 from imgbuild.publish.probing import find_backend, release_on
 from imgbuild.publish.references import find_digest, find_reference, find_repository
-from imgbuild.publish.releasing import Options, Publication, build_ahead, publish_specs
+from imgbuild.publish.releasing import Options, Publication, build_ahead, check_tags, publish_specs
 from imgbuild.publish.signing import find_signer, find_trust
 from imgbuild.publish.verifying import Verdict, find_host, pull_release, verify_reference
-from imgbuild.spec.finding import SUFFIXES
 from imgbuild.spec.loading import load_spec, project_specs, spec_or_name
 from imgbuild.spec.model import Spec
 
@@ -62,8 +63,16 @@ def publish(
     ] = None,
     stage: Annotated[bool, Option("--stage", help="Push a candidate for a GPU host to probe.")] = False,
     candidate: Annotated[
-        str | None, Option(metavar="DIGEST", help="Promote this staged digest, or the REF that holds it.")
+        str | None,
+        Option(metavar="TAG|DIGEST", help="Promote this staged image, or go back to this release."),
     ] = None,
+    tags: Annotated[
+        list[str] | None,
+        Option("--tag", metavar="TAG", help="One more tag for the release. May be repeated."),
+    ] = None,
+    move_tags: Annotated[
+        bool, Option("--move-tags", help="Take a --tag from the release that has it.")
+    ] = False,
     image: Annotated[
         str | None,
         Option("--image", metavar="IMAGE", help="Publish this child, which a Dockerfile built, as NAME."),
@@ -99,6 +108,10 @@ def publish(
 ) -> None:
     if (key or certificate) and not sign:
         raise BadInput("--key and --certificate are for --sign", "Pass --sign too.")
+    if tags and stage:
+        raise BadInput(
+            "--tag names a release, and --stage makes none", "Pass it when you promote the candidate."
+        )
     context, repository = Context(engine), find_repository(to)
     probing = ProbeOptions(chosen_gpus(gpus, context.settings), timeout)
     backend = find_backend(remote.on, backend_options(remote, context, probing))
@@ -107,11 +120,17 @@ def publish(
         stage=stage,
         dry_run=dry_run,
         signer=find_signer(key, certificate) if sign else None,
-        candidate=find_digest(candidate, repository) if candidate is not None else None,
+        candidate=find_digest(candidate, repository, context) if candidate is not None else None,
         image=image,
         database=database,
+        tags=tuple(tags or ()),
+        move_tags=move_tags,
     )
-    specs = list(map(spec_or_name, chosen.names)) if image and chosen.names else chosen.load()
+    finder = parents(context)
+    specs = (
+        [spec_or_name(it, finder) for it in chosen.names] if image and chosen.names else chosen.load(finder)
+    )
+    check_tags(specs, options)
     if build or building != Building() or cache_key is not None:
         probing_here = ProbeOptions(chosen_gpus(None, context.settings), timeout)
         here = build_options(building, Signatures(cache_key), probing_here)
@@ -218,7 +237,7 @@ def catalog(
     context = Context()
     named = repository or context.settings.repository
     entries = catalog_entries(
-        project_specs(), context, find_repository(named) if named else None, local=local
+        project_specs(parents(context)), context, find_repository(named) if named else None, local=local
     )
     if into:
         update_table(entries, into, check=check)
@@ -240,15 +259,11 @@ def _find_sbom(
     target: str, platform: str | None, signatures: Signatures, context: Context
 ) -> tuple[bytes, Spec | None]:
     trust = find_trust(*signatures)
-    if "/" in target and not target.lower().endswith(SUFFIXES):
-        if target.startswith("localhost/"):
-            raise BadInput(
-                f"{target} is an engine's name for an image", "Give the spec that it was built from."
-            )
+    if is_published(target):
         return published_sbom(find_reference(target), context, platform, trust), None
     if trust:
         raise BadInput("only a published image has signatures", "Give REGISTRY/REPO:NAME, or drop the key.")
-    spec = load_spec(target)
+    spec = load_spec(target, parents(context))
     return built_sbom(spec, context, platform), spec
 
 

@@ -4,7 +4,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from imgbuild.cli.options import AsJson, complete_names, print_json, print_table
+from imgbuild.cli.options import AsJson, complete_names, parents, print_json, print_table
 from imgbuild.spec.finding import spec_summaries
 from imgbuild.spec.loading import new_spec
 
@@ -20,11 +20,11 @@ def list_images(as_json: AsJson = False) -> None:
 def new(
     name: Annotated[str, Argument(metavar="NAME", help="The new image's name.")],
     parent: Annotated[
-        str, Option("--from", metavar="SPEC", help="The image to extend.", autocompletion=complete_names)
+        str, Option("--from", metavar="SPEC|REF", help="The image to extend.", autocompletion=complete_names)
     ],
     as_json: AsJson = False,
 ) -> None:
-    path = new_spec(name, parent)
+    path = new_spec(name, parent, parents())
     if as_json:
         print_json({"name": path.stem, "path": str(path)})
     else:

@@ -10,7 +10,7 @@ name in the file is noted with its offset, so that the names it points at are kn
 import re
 import struct
 import zipfile
-from collections.abc import Callable, Container, Iterator
+from collections.abc import Callable, Container, Iterator, Mapping
 from functools import cached_property
 from itertools import takewhile
 from pathlib import Path
@@ -133,11 +133,18 @@ class BinaryScanner:
             filename = self._wheel.filename
             raise Refused(f"{filename} is damaged: {error}", "Lock another release of it.") from None
         binaries = [binary for binary in found if binary.links or binary.opens or binary.executable_stack]
-        store_scan(self._wheel, Scan(libraries=libraries, binaries=binaries))
+        store_scan(self._wheel.sha256, Scan(libraries=libraries, binaries=binaries))
 
 
-def store_scan(wheel: Wheel, scan: Scan) -> None:
-    write_atomic(_path(wheel), sealed(scan.model_dump()))
+def store_scan(sha256: str, scan: Scan) -> None:
+    write_atomic(_path(sha256), sealed(scan.model_dump()))
+
+
+def add_scans(scans: Mapping[str, Scan]) -> None:
+    """Take another machine's scans, by their wheels' hashes, of wheels that were not read here."""
+    for sha256, scan in scans.items():
+        if re.fullmatch("[0-9a-f]{64}", sha256) and not _path(sha256).exists():
+            store_scan(sha256, scan)
 
 
 def is_scanned(wheel: Wheel) -> bool:
@@ -146,13 +153,13 @@ def is_scanned(wheel: Wheel) -> bool:
 
 def stored_scan(wheel: Wheel) -> Scan | None:
     try:
-        return Scan.model_validate(read_sealed(_path(wheel)))
+        return Scan.model_validate(read_sealed(_path(wheel.sha256)))
     except ValidationError:
         return None
 
 
-def _path(wheel: Wheel) -> Path:
-    return Folder.SCANS.path() / f"{wheel.sha256}-{_FORMAT}.json"
+def _path(sha256: str) -> Path:
+    return Folder.SCANS.path() / f"{sha256}-{_FORMAT}.json"
 
 
 def is_library(name: str) -> bool:

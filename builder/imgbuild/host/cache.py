@@ -32,10 +32,11 @@ class Folder(Enum):
 
     OCI = "oci", "An OCI layout with the images, and notes of which input gave which layer", True
     DOWNLOADS = "downloads", "Locked files, until they have become layers", True
-    ATTACHMENTS = "attachments", "The SBOM, lock and stack.json of each image that was published", True
+    ATTACHMENTS = "attachments", "The SBOM, lock and other documents of each image that was published", True
     LOGS = "logs", "The output of each build from source", True
     TMP = "tmp", "Scratch folders", True
     RECEIPTS = "receipts", "The results of probes", False
+    PARENTS = "parents", "What each published parent passes on to its children", False
     SCANS = "scans", "What each wheel's metadata and binaries show that it needs", False
     TOOLS = "tools", "Podman, cosign and other programs from conda-forge", False
     PODMAN = "podman", "The embedded Podman's settings and images", False

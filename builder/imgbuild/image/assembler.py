@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import TypeVar
 
 from imgbuild.engine.jobs import require_emulator
@@ -13,7 +13,7 @@ from imgbuild.fetch.download import fetch_files
 from imgbuild.host import progress
 from imgbuild.host.files import Json
 from imgbuild.host.tasks import run_tasks
-from imgbuild.image.base import base_image, base_tag, base_tags, cached_base
+from imgbuild.image.base import base_image, base_tag, base_tags, cached_base, parent_tag, pull_parent
 from imgbuild.image.builders import SourceBuild
 from imgbuild.image.bytecode import bytecode_key, cached_bytecode, compile_bytecode
 from imgbuild.image.config import user_steps
@@ -22,17 +22,27 @@ from imgbuild.image.folders import Files, entries_digest, files_digest, json_fil
 from imgbuild.image.models import ModelLayer, pack_models, warn_of_limits
 from imgbuild.image.normalising import normalise_layer
 from imgbuild.image.packages import conda_key, conda_layer, splice_wheels
-from imgbuild.image.parts import WIRING_COMMAND
-from imgbuild.image.recipe import Part
+from imgbuild.image.parts import REPLACING_COMMAND, WIRING_COMMAND
+from imgbuild.image.recipe import Part, Recipe
 from imgbuild.image.remote_cache import OnTop, Origins, Taken
 from imgbuild.image.source_builds import build_wheel, cached_wheel, libraries_digest, recorded_key, take_wheel
 from imgbuild.image.splice import EMPTY_DIFF_ID, group_key, group_layers, recall_spliced
 from imgbuild.image.stacking import is_empty, lasting
-from imgbuild.image.stages import build_section, build_stage, cached_stage, is_clean, run_script, stage_tag
+from imgbuild.image.stages import (
+    build_section,
+    build_stage,
+    cached_stage,
+    is_clean,
+    refuse_copied_leaks,
+    run_script,
+    stage_tag,
+)
 from imgbuild.image.wheels import spliced, wheel_key
 from imgbuild.image.workspace import Draft, Workspace
 from imgbuild.lock import CondaPackage, Wheel
 from imgbuild.oci.model import Descriptor, Image, Layer, digest_of
+from imgbuild.oci.records import read_record, update_record
+from imgbuild.oci.reference import is_image_tag
 from imgbuild.oci.store import DamagedLayer
 from imgbuild.spec.model import Section
 
@@ -87,7 +97,10 @@ class Assembler:
         self.used: set[Descriptor] = set()
         """The blobs without which the next build would have to make something again."""
         self.origins = Origins()
+        self._layers_of = cache(self._read_layers)
         self.wheels: list[Wheel] = []
+        self.os_stage: Image | None = None
+        """None on a published parent."""
 
     @property
     def is_whole(self) -> bool:
@@ -105,7 +118,15 @@ class Assembler:
         work, recipe = self._work, self._recipe
         match part:
             case Part.BASE:
-                self.draft = Draft(self._base())
+                self.draft = Draft(self._parent() if recipe.below else self._base())
+            case Part.PYTHON | Part.OS if recipe.below:
+                pass
+            case Part.REPLACED:
+                files, title = (
+                    work.rendered.under("tools/image/", REPLACING_COMMAND[1]),
+                    "Removing what is replaced",
+                )
+                self._add_script("without what is replaced", title, files, REPLACING_COMMAND)
             case Part.PYTHON | Part.NVCC:
                 title = f"Python {recipe.stack.python}" if part is Part.PYTHON else "nvcc"
                 self.draft.add(f"{title} from conda-forge", self._conda(recipe.conda[part.value]))
@@ -118,11 +139,12 @@ class Assembler:
                     self.draft.add(planned.title, self._model(planned))
             case Part.OS:
                 self.draft = Draft(self._stage(part, work.stacked(self.draft), "Building the os stage"))
+                self.os_stage = self.draft.start
             case Part.SOURCES if self._may_make:
                 for build in _unbuilt(work):
                     fetch_and_add(work.for_builder(build), DOWNLOADING)
             case Part.WHEELS:
-                self._compile(recipe.stack.wheels, self.draft)
+                self._compile(recipe.added.wheels, self.draft)
                 for wheel in recipe.plan.own:
                     titles = (f"{wheel.name} {wheel.version}", f"bytecode for {wheel.name}")
                     for title, layer in zip(titles, self._wheel_layers(wheel), strict=False):
@@ -177,6 +199,36 @@ class Assembler:
         tags = base_tags(base, platform, context.settings)
         image = self._cached_image(tags, partial(cached_base, *arguments), partial(base_image, *arguments))
         return self._use_image(image, base_tag(base, image, platform))
+
+    def _parent(self) -> Image:
+        """Return the image below, set to run as root."""
+        work, published = self._work, self._recipe.spec.published
+        if work.parent:
+            done = Assembler(
+                work.parent,
+                may_make=self._may_make,
+                may_take=bool(self._remote),
+                while_waiting=self._while_waiting,
+            )
+            done.used, done.origins, done.wheels = self.used, self.origins, self.wheels
+            if not done.add().is_whole:
+                raise NotCached
+            image, self.os_stage = work.image_of(done.draft), done.os_stage
+            done.search_copies(image)
+            config = work.parent.recipe.config.apply(image.settings.get("config") or {})
+        else:
+            assert published
+            tag = parent_tag(published.pin, self._recipe.platform)
+            pull = partial(pull_parent, published.pin, self._recipe.platform, work.context)
+            image = self._use_image(self._cached([], partial(self._store.get, tag), None, pull), tag)
+            config = image.settings["config"]
+        return self._store.put_image({**image.settings, "config": config | {"User": "root"}}, image.layers)
+
+    def search_copies(self, image: Image) -> None:
+        """Search the layers that were packed on the host for secrets, once for each image."""
+        if self.copies and not read_record(self._store, image.id).get("searched"):
+            refuse_copied_leaks(self._work, image, self.copies, self.draft.start)
+            update_record(self._store, image.config, searched=True)
 
     def _stage(self, part: Part, parent: Image, title: str) -> Image:
         work, tag = self._work, stage_tag(self._work, parent, part)
@@ -278,10 +330,9 @@ class Assembler:
             place = (2, "") if build.source.kind == "folder" else (0, wheel.name) if is_alone else (1, "")
             groups.setdefault(place, []).append(wheel)
         if wheels and not self._is_builder:
-            whole = recipe.stack.model_copy(update={"wheels": (*recipe.stack.wheels, *wheels)})
-            if not all(map(is_scanned, whole.wheels)):
+            if not all(map(is_scanned, (*recipe.added.wheels, *wheels))):
                 raise self._lost()
-            check_binaries(recipe.spec, whole)
+            _check_binaries(recipe, wheels)
         self._compile(wheels, Draft(self.draft.start))
         for place in sorted(groups):
             self._add_group(groups[place], " from source")
@@ -290,14 +341,18 @@ class Assembler:
         work = self._work
         for layer in work.image_of(self.draft).layers if self._may_make else ():
             work.on_layer(layer)
-        files = work.rendered.under("tools/image/", "image/")
+        self._add_script(
+            "loader wiring",
+            "Wiring the loader",
+            work.rendered.under("tools/image/", "image/"),
+            WIRING_COMMAND,
+        )
 
+    def _add_script(self, history: str, title: str, files: Files, command: Sequence[str]) -> None:
         def run() -> Made:
-            return [
-                run_script(work, work.image_of(self.draft), "Wiring the loader", files, WIRING_COMMAND)[0]
-            ], {}
+            return [run_script(self._work, self._work.image_of(self.draft), title, files, command)[0]], {}
 
-        self.draft.add("loader wiring", *self._on_top([files_digest(files), *WIRING_COMMAND], run)[0])
+        self.draft.add(history, *self._on_top([files_digest(files), *command], run)[0])
 
     def _add_steps(self) -> None:
         """Run the steps, if there are any.
@@ -305,7 +360,7 @@ class Assembler:
         Settings alone need no engine. Only a fork's template can set what the recipe's config does not.
         """
         spec = self._recipe.spec
-        *earlier, (last, lines) = zip(spec.sections, self._work.rendered.steps, strict=True)
+        *earlier, (last, lines) = zip(self._recipe.sections, self._work.rendered.steps, strict=True)
         for section, text in earlier:
             self._run_section(section, text)
         # A user that the steps create is given the earlier copies only at the end.
@@ -340,6 +395,7 @@ class Assembler:
     def _add_directly(self) -> bool:
         """Try to make the copies into layers on the host, so that an edit starts no container."""
         work, store, spec = self._work, self._store, self._recipe.spec
+        numbers = self._recipe.sections[-1].copies
         plan = {"user": spec.user, "workdir": spec.workdir, "targets": [copy.target for copy in spec.copy]}
         files: Files = work.rendered.under(*_PREPARE_SCRIPTS) | {"plan.json": json_file(plan)}
 
@@ -350,11 +406,13 @@ class Assembler:
 
         prepared, facts = self._on_top([files_digest(files), *_PREPARE_COMMAND], run, is_a_step=False)
         self.used.update(layer.blob for layer in prepared)
-        if (copies := placed_copies(spec, self._recipe.copied, self._recipe.snapshot, facts)) is None:
+        if (
+            copies := placed_copies(spec, numbers, self._recipe.copied, self._recipe.snapshot, facts)
+        ) is None:
             return False
         self.draft.add("the user and the working folder", *prepared)
         mtime = work.file_time(self.draft)
-        for copy, members in zip(spec.copy[spec.sections[-1].copies.start :], copies, strict=True):
+        for copy, members in zip(spec.copy[numbers.start :], copies, strict=True):
             if members:
                 recall = partial(store.recall, copy_key(members, mtime))
                 layer = self._cached([], recall, None, partial(copy_layer, store, members, mtime))
@@ -376,16 +434,19 @@ class Assembler:
                 return None
             if fresh := self._work.made.get(key):
                 return fresh
-            if self._last_layers and self._last_layers.keys() >= set(note["layers"]):
-                return [self._last_layers[diff_id] for diff_id in note["layers"]], note["config"]
-            # A step's layers come only from the image as last built, so that dropping it runs them again.
+            for built in map(self._layers_of, self._tags):
+                if built and built.keys() >= set(note["layers"]):
+                    return [built[diff_id] for diff_id in note["layers"]], note["config"]
+            # A step's layers come only from a built image, so that dropping it runs them again.
             if not is_a_step and all(known := list(map(store.recall, note["layers"]))):
                 return list(filter(None, known)), note["config"]
             return None
 
         def noted(layers: list[Layer], config: Json, made_at: float) -> Made:
             facts = {"layers": [layer.diff_id for layer in layers], "config": config, "time": made_at}
-            store.write_note(key, (layers or [below.steps[-1].layer])[-1].blob, facts)
+            store.write_note(
+                key, (layers or [*below.start.layers, *(it.layer for it in below.steps)])[-1].blob, facts
+            )
             return layers, config
 
         def adopt(taken: Taken) -> Made:
@@ -402,8 +463,12 @@ class Assembler:
         return layers, config
 
     @cached_property
-    def _last_layers(self) -> dict[str, Layer]:
-        image = self._store.get(self._recipe.tag)
+    def _tags(self) -> list[str]:
+        """The image's own, and then those of the others, among which may be its parent or its child."""
+        return list(dict.fromkeys([self._recipe.tag, *filter(is_image_tag, self._store.tags())]))
+
+    def _read_layers(self, tag: str) -> dict[str, Layer]:
+        image = self._store.get(tag)
         return {layer.diff_id: layer for layer in image.layers} if image else {}
 
 
@@ -413,15 +478,26 @@ def _first_layer(taken: Taken) -> Layer:
 
 def fetch_packages(work: Workspace, while_waiting: Callable[[], bool] | None = None) -> None:
     """Fetch the sources that have no wheel yet, turn the wheels into layers, and check their binaries."""
-    recipe = work.recipe
+    recipe, published = work.recipe, work.recipe.spec.published
+    if work.parent:
+        fetch_packages(work.parent, while_waiting)
+    elif published and not work.store.get(parent_tag(published.pin, recipe.platform)):
+        pull_parent(published.pin, recipe.platform, work.context)
     warn_of_limits([it for it in recipe.model_layers if not work.store.recall(it.key)])
     for build in _unbuilt(work):
         take_wheel(work, build)
     if sources := [build.source for build in _unbuilt(work)]:
         fetch_files(sources, recipe.spec, work.context.indexes)
-    splice_wheels(work, recipe.stack.wheels, while_waiting)
+    splice_wheels(work, recipe.added.wheels, while_waiting)
     if not recipe.builds:
-        check_binaries(recipe.spec, recipe.stack)
+        _check_binaries(recipe)
+
+
+def _check_binaries(recipe: Recipe, built: Sequence[Wheel] = ()) -> None:
+    """A parent that was published without the scans of its wheels leaves this to the probe."""
+    wheels = (*recipe.stack.wheels, *built)
+    if not recipe.below or all(map(is_scanned, wheels)):
+        check_binaries(recipe.spec, recipe.stack.model_copy(update={"wheels": wheels}))
 
 
 def fetch_and_add(work: Workspace, parts: Collection[Part]) -> Draft:

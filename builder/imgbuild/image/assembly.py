@@ -25,11 +25,10 @@ from imgbuild.image.recipe import Part, Recipe
 from imgbuild.image.remote_cache import with_origins
 from imgbuild.image.source_builds import describe
 from imgbuild.image.stacking import checked_at, finished
-from imgbuild.image.stages import refuse_copied_leaks
 from imgbuild.image.workspace import Draft, Workspace
 from imgbuild.oci.model import Image, digest_of
 from imgbuild.oci.reading import read_files
-from imgbuild.oci.records import read_record, update_record
+from imgbuild.oci.records import update_record
 
 # Each load has a fixed cost, but a failed download is reported only between two loads.
 BATCH_BYTES = 200_000_000
@@ -76,7 +75,7 @@ def make_image(work: Workspace) -> Image:
     fetch_packages(work, unpacking if Part.OS in done.added else None)
 
     if not done.is_whole:
-        work = _with_snapshot(work) if work.recipe.spec.sections[-1].run else work
+        work = _with_snapshot(work) if work.recipe.sections[-1].run else work
         try:
             done = Assembler(work, while_waiting=unpacking).add()
         except (NeedsSnapshot, FileChanged):
@@ -85,14 +84,15 @@ def make_image(work: Workspace) -> Image:
 
     if work.remote:
         work.remote.report()
-    if (days := int(time.time() - checked_at(work.store, done.draft.start)) // 86400) > OLD_AFTER_DAYS:
+    if (
+        done.os_stage
+        and (days := int(time.time() - checked_at(work.store, done.os_stage)) // 86400) > OLD_AFTER_DAYS
+    ):
         progress.say(
             f"The os stage is {days} days old. `build --refresh-os` takes the current security updates."
         )
     image = _finished(work, done)
-    if done.copies and not read_record(work.store, image.id).get("searched"):
-        refuse_copied_leaks(work, image, done.copies, done.draft.start)
-        update_record(work.store, image.config, searched=True)
+    done.search_copies(image)
     update_record(work.store, image.config, kept=sorted({blob.digest for blob in done.used}))
     return image
 

@@ -7,17 +7,20 @@ layers, and refused if it cannot work.
 import posixpath
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 from imgbuild.check.nvidia import CUDNN_LIBRARIES, identify
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
+from imgbuild.fetch.binaries import add_scans
 from imgbuild.host import progress
 from imgbuild.host.platforms import DISTRIBUTIONS, SUPPORT_ENDED
 from imgbuild.host.settings import Settings
 from imgbuild.image.bootstrap import apt_mirror, bootstrap
+from imgbuild.image.remote_cache import Origins, origins_blob
 from imgbuild.image.stacking import SOURCE_LABEL, checked_at, note_checked
 from imgbuild.lock import Base
+from imgbuild.oci.joining import note_joined
 from imgbuild.oci.model import Image
 from imgbuild.oci.reading import hidden_by, member_path, read_layer
 from imgbuild.oci.reference import Reference
@@ -25,7 +28,7 @@ from imgbuild.oci.repository import Repository
 from imgbuild.oci.session import NoAnswer, RateLimited
 from imgbuild.oci.store import Store
 from imgbuild.oci.transfer import offered_platforms, pull_image
-from imgbuild.spec.model import DEFAULT_BASE
+from imgbuild.spec.model import DEFAULT_BASE, Pin
 
 _OFFICIAL = re.compile(
     r"(?:docker\.io/)?(?:library/)?(?P<distro>debian|ubuntu):(?P<tag>[\w.]+)(?:-slim)?(?:@(?P<digest>.+))?"
@@ -108,6 +111,28 @@ def base_image(base: Base, platform: str, context: Context, newer_than: float = 
     image = bootstrap(base, platform, context, {SOURCE_LABEL: "bootstrap"})
     context.store.tag(_bootstrapped_tag(base, platform), image)
     note_checked(context.store, image)
+    return image
+
+
+def parent_tag(pin: Pin, platform: str) -> str:
+    return f"parent/{pin.digest}/{platform}"
+
+
+def pull_parent(pin: Pin, platform: str, context: Context) -> Image:
+    """Copy a published parent into the cache with the very blobs that it has, so that they can be mounted."""
+    if context.offline:
+        raise SurroundingsError(
+            f"the parent {pin.reference} is not in the cache", "Run `imgbuild fetch` with the network first."
+        )
+    store, reference = context.store, Reference.parse(pin.reference).with_digest(pin.digest)
+    with context.repository(reference) as repository:
+        image = pull_image(repository, reference, platform, store, exactly=True)
+        if blob := origins_blob(image):
+            with suppress(SurroundingsError, ValueError):
+                add_scans(Origins.model_validate_json(repository.read_blob(blob)).scans)
+    for layer in image.layers:
+        note_joined(store, layer)
+    store.tag(parent_tag(pin, platform), image)
     return image
 
 
@@ -309,7 +334,7 @@ def _final_files(store: Store, image: Image) -> dict[str, bytes]:
 def _holds_cuda(reference: str, evidence: str, instead: str) -> Refused:
     return Refused(
         f"the base {reference} already holds CUDA ({evidence}), which would leave two copies in reach",
-        f"Use a base without CUDA, such as {instead}. To build on an imgbuild image, use `extends`.",
+        f"Use a base without CUDA, such as {instead}. To build on an imgbuild image, name it in `extends`.",
     )
 
 

@@ -6,7 +6,7 @@ Each setting gives its Dockerfile line and its change to an OCI config, side by 
 import json
 import re
 import shlex
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple
@@ -20,6 +20,8 @@ from imgbuild.spec.model import Healthcheck, Spec
 # GKE mounts the driver under /usr/local/nvidia without refreshing the loader's cache.
 DRIVER_PATH = "/usr/local/nvidia/lib:/usr/local/nvidia/lib64"
 _DEFAULT_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+PARENT_LABEL = "imgbuild.parent"
+_BASE = "org.opencontainers.image.base"
 _VERSIONS = ("cuda", "cudnn", "python", "driver")
 _ACCOUNT_COMMAND = re.compile(r"\b(useradd|adduser|groupadd|addgroup)\b((?:\\\n|[^;&|\n])*)")
 _WORD = re.compile(r"""(?<!\S)-u(?=\d)|[^\s="'()\\]+""")
@@ -53,10 +55,9 @@ class Config:
 def make_config(
     spec: Spec,
     base_user: str,
-    search_path: Sequence[str],
+    paths: Setting,
     env: Mapping[str, str],
     labels: Mapping[str, str],
-    last_on_path: Sequence[str] = (),
 ) -> Config:
     user = spec.user or base_user or "root"
     final = [_adding("LABEL " + pairs(labels), "Labels", labels), _fixed(f"USER {escaped(user)}", User=user)]
@@ -72,8 +73,8 @@ def make_config(
         final.append(_fixed(f"CMD {array(spec.cmd)}", Cmd=list(spec.cmd)))
     final += [_healthcheck(spec.healthcheck)] if spec.healthcheck else []
     workdir = [_fixed(f"WORKDIR {quoted(spec.workdir)}", WorkingDir=spec.workdir)] if spec.workdir else []
-    variables = Setting(f"ENV {pairs(env)}", lambda config: _with_variables(config, env))
-    return Config((_search_paths(search_path, last_on_path), variables), tuple(workdir), tuple(final))
+    named = [Setting(f"ENV {pairs(env)}", lambda config: _with_variables(config, env))] if env else []
+    return Config((paths, *named), tuple(workdir), tuple(final))
 
 
 def _healthcheck(check: Healthcheck) -> Setting:
@@ -102,29 +103,27 @@ def _adding(line: str, key: str, entries: Mapping[str, object]) -> Setting:
     return Setting(line, lambda config: {key: {**(config.get(key) or {}), **entries}})
 
 
-def _search_paths(first: Iterable[str], last: Iterable[str]) -> Setting:
+def search_paths(first: Iterable[str], last: Iterable[str], *, with_driver: bool) -> Setting:
     """Put folders before and after the base's PATH, and the driver's before its LD_LIBRARY_PATH."""
-    path, tail = ":".join(first), "".join(f":{folder}" for folder in last)
+    head, tail = "".join(f"{folder}:" for folder in first), "".join(f":{folder}" for folder in last)
 
     def changes(config: Json) -> Json:
-        old = _variables(config)
+        old = variables(config)
+        new = {"PATH": f"{head}{old.get('PATH', _DEFAULT_PATH)}{tail}"}
         libraries = ":".join(filter(None, [DRIVER_PATH, old.get("LD_LIBRARY_PATH")]))
-        new = {"PATH": f"{path}:{old.get('PATH', _DEFAULT_PATH)}{tail}", "LD_LIBRARY_PATH": libraries}
-        return _with_variables(config, new)
+        return _with_variables(config, new | ({"LD_LIBRARY_PATH": libraries} if with_driver else {}))
 
-    line = (
-        f'ENV PATH="{escaped(path)}:${{PATH}}{escaped(tail)}" \\\n'
-        f'    LD_LIBRARY_PATH="{DRIVER_PATH}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
-    )
-    return Setting(line, changes)
+    line = f'ENV PATH="{escaped(head)}${{PATH}}{escaped(tail)}"'
+    driver = f' \\\n    LD_LIBRARY_PATH="{DRIVER_PATH}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
+    return Setting(line + driver * with_driver, changes)
 
 
-def _variables(config: Json) -> dict[str, str]:
+def variables(config: Json) -> dict[str, str]:
     return dict(entry.partition("=")[::2] for entry in config.get("Env") or [])
 
 
 def _with_variables(config: Json, new: Mapping[str, str]) -> Json:
-    return {"Env": [f"{name}={value}" for name, value in {**_variables(config), **new}.items()]}
+    return {"Env": [f"{name}={value}" for name, value in {**variables(config), **new}.items()]}
 
 
 def standard_labels(spec: Spec, base: Base, stack: Stack) -> dict[str, str]:
@@ -134,10 +133,14 @@ def standard_labels(spec: Spec, base: Base, stack: Stack) -> dict[str, str]:
         "org.opencontainers.image.title": spec.name,
         "org.opencontainers.image.description": spec.description,
         "org.opencontainers.image.version": version,
-        "org.opencontainers.image.base.name": base.reference,
-        "org.opencontainers.image.base.digest": base.digest,
+        f"{_BASE}.name": base.reference,
+        f"{_BASE}.digest": base.digest,
         "com.nvidia.cudnn.version": stack.cudnn,
     }
+    if spec.published:
+        pin = spec.published.pin
+        labels |= {f"{_BASE}.name": pin.reference.partition("@")[0], f"{_BASE}.digest": pin.digest}
+        labels[PARENT_LABEL] = str(pin)
     own = _stack_labels(stack.model_dump(include=set(_VERSIONS)), stack.gpus, stack.frameworks)
     labels["imgbuild.gpu-drivers"] = ",".join(f"{gpu}={it}" for gpu, it in newer_drivers(stack).items())
     return {name: value for name, value in labels.items() if value} | own

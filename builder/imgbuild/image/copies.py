@@ -11,13 +11,16 @@ import re
 import shlex
 import stat
 import tarfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from pydantic import BaseModel
+
 from imgbuild.errors import BadInput
 from imgbuild.host.files import Json, file_chunks
-from imgbuild.image.folders import FileEntry, Files
+from imgbuild.image.folders import FileEntry, Files, read_entries
 from imgbuild.oci.model import Layer
 from imgbuild.oci.reading import WHITEOUT, note_confined
 from imgbuild.oci.store import Store
@@ -96,6 +99,33 @@ def source_of(spec: Spec, name: str) -> Path:
     return source.joinpath(*rest) if source.is_dir() else source
 
 
+class Copied(BaseModel):
+    """The size of one entry of `copy`."""
+
+    target: str
+    files: int
+    size: int
+    largest: dict[str, int]
+    """By their paths within it."""
+
+
+def copied_sizes(spec: Spec) -> list[Copied]:
+    sizes: list[dict[str, int]] = [{} for _ in spec.copy]
+    for name, entry in read_entries(copied_files(spec)).items():
+        if stat.S_ISREG(entry.mode):
+            _, number, path = os.fsencode(name).decode(errors="replace").split("/", 2)
+            sizes[int(number)][path] = source_of(spec, name).stat().st_size
+    return [
+        Copied(
+            target=copy.target,
+            files=len(own),
+            size=sum(own.values()),
+            largest=dict(Counter(own).most_common(5)),
+        )
+        for copy, own in zip(spec.copy, sizes, strict=True)
+    ]
+
+
 def check_names(spec: Spec, names: Iterable[str]) -> None:
     """Refuse what an image cannot hold under its own name."""
     for name in names:
@@ -127,16 +157,16 @@ class Member(NamedTuple):
 
 
 def placed_copies(
-    spec: Spec, copied: Mapping[str, FileEntry], snapshot: Path | None, facts: Json
+    spec: Spec, numbers: range, copied: Mapping[str, FileEntry], snapshot: Path | None, facts: Json
 ) -> list[list[Member]] | None:
-    """List the members of the last section's copies, unless a link or a folder of the image is in the way.
+    """List the members of these copies, unless a link or a folder of the image is in the way.
 
     `facts` is what prepare.py printed.
     """
     there = {path: Member(path, *status) for path, status in facts["places"].items()}
     layers = []
     sources = list(copied_files(spec, snapshot).values())
-    for number in spec.sections[-1].copies:
+    for number in numbers:
         copy, source = spec.copy[number], sources[number]
         assert isinstance(source, Path)
         uid, gid = facts["owner"] if is_users(spec, number, copied) else (0, 0)

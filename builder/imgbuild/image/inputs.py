@@ -31,6 +31,8 @@ _FILES = "files"
 _NOT_INPUTS = (
     "path",
     "parent",
+    "published",
+    "certificate_files",
     "origins",
     "requirement_files",
     "stale_lock",
@@ -60,12 +62,16 @@ def inputs_record(spec: Spec, lock: Lock, copied: Mapping[str, FileEntry]) -> st
     return _text({**_key_digests(spec), "lock": _lock_digest(lock), **_file_digests(copied, depth)})
 
 
+def recorded_inputs(labels: Mapping[str, str]) -> dict[str, str]:
+    pairs = (pair.partition("=") for pair in labels.get(INPUTS_LABEL, "").split(",") if pair)
+    return {unquote(name): digest for name, _, digest in pairs}
+
+
 def changed_inputs(spec: Spec, labels: Mapping[str, str]) -> list[str] | None:
     """List what has changed since the image with these labels was built. None means no record."""
     if INPUTS_LABEL not in labels:
         return None
-    pairs = (pair.partition("=") for pair in labels[INPUTS_LABEL].split(","))
-    then = {unquote(name): digest for name, _, digest in pairs}
+    then = recorded_inputs(labels)
     lock = then.pop("lock", None)
     files = {name: then.pop(name) for name in list(then) if name.partition("/")[0] == _FILES}
 

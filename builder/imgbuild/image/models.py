@@ -74,8 +74,8 @@ class ModelLayer(NamedTuple):
         return {"files": files, "links": self.links, "texts": self.texts}
 
 
-def _entries(spec: Spec, lock: Lock) -> list[tuple[ModelRequest, Model]]:
-    return [(spec.models[it.name], it) for it in lock.models if it.name in spec.models]
+def _entries(spec: Spec, models: Sequence[Model]) -> list[tuple[ModelRequest, Model]]:
+    return [(spec.models[it.name], it) for it in models if it.name in spec.models]
 
 
 def _cache_folder(name: str) -> str:
@@ -104,7 +104,7 @@ def describe_models(spec: Spec, lock: Lock) -> list[Json]:
             "trust_remote_code": request.trust_remote_code,
             "files": {_name(request, it.path): [it.size, it.sha256] for it in model.files},
         }
-        for request, model in _entries(spec, lock)
+        for request, model in _entries(spec, lock.models)
     ]
 
 
@@ -112,14 +112,14 @@ def _name(request: ModelRequest, path: str) -> str:
     return posixpath.basename(request.to) if request.is_url else path
 
 
-def plan_model_layers(spec: Spec, lock: Lock, room: int) -> list[ModelLayer]:
+def plan_model_layers(spec: Spec, models: Sequence[Model], room: int) -> list[ModelLayer]:
     """Give each large file a layer, and all the rest the last one. With too little `room`, neighbours share.
 
     In the cache a file is named by its hash, so a new commit leaves the layers of unchanged weights.
     """
     large: dict[str, Wanted] = {}
     rest = ModelLayer({}, {}, {})
-    for request, model in _entries(spec, lock):
+    for request, model in _entries(spec, models):
         folder, home = _folder(request, model), _cache_folder(model.name)
         for file in model.files:
             path = posixpath.join(folder, _name(request, file.path))

@@ -22,13 +22,14 @@ from imgbuild.spec.model import Spec
 from imgbuild.spec.walking import walk
 
 PARCEL = "application/vnd.imgbuild.probe.v1+zip"
-LABEL = "imgbuild.probe"
+PARCEL_LABEL = "imgbuild.probe"
 _LARGEST = 30_000_000
 
 
 def make_parcel(spec: Spec) -> bytes | None:
     check = spec.healthcheck if spec.healthcheck and spec.healthcheck.command != ("NONE",) else None
-    if not (check or spec.probe_files):
+    inherited = inherited_files(spec)
+    if not (check or spec.probe_files or inherited):
         return None
     files: dict[str, Path] = {}
     for copy in spec.probe_files:
@@ -51,18 +52,27 @@ def make_parcel(spec: Spec) -> bytes | None:
     stream = io.BytesIO()
     with zipfile.ZipFile(stream, "w") as archive:
         write_member(archive, "service.json", canonical_json(check and service and service | check.times))
-        for name, path in sorted(files.items()):
-            mode = 0o755 if path.stat().st_mode & stat.S_IXUSR else 0o644
-            write_member(archive, f"files/{name}", path.read_bytes(), mode)
+        own = {f"files/{name}": (path.read_bytes(), path.stat().st_mode) for name, path in files.items()}
+        for name, (content, mode) in sorted((inherited | own).items()):
+            write_member(archive, name, content, 0o755 if mode & stat.S_IXUSR else 0o644)
     return stream.getvalue()
 
 
+def inherited_files(spec: Spec) -> dict[str, tuple[bytes, int]]:
+    """Return the content and the mode of each of a published parent's `probe_files`."""
+    if not (spec.published and spec.published.parcel):
+        return {}
+    with zipfile.ZipFile(spec.published.parcel) as archive:
+        members = (it for it in archive.infolist() if it.filename.startswith("files/"))
+        return {it.filename: (archive.read(it), it.external_attr >> 16) for it in members}
+
+
 def parcel_label(parcel: bytes | None) -> dict[str, str]:
-    return {LABEL: f"{digest_of(parcel)} {len(parcel)}"} if parcel else {}
+    return {PARCEL_LABEL: f"{digest_of(parcel)} {len(parcel)}"} if parcel else {}
 
 
 def parcel_of(labels: Mapping[str, str]) -> Descriptor | None:
-    found = re.fullmatch(r"(sha256:[0-9a-f]{64}) (\d{1,9})", labels.get(LABEL, ""))
+    found = re.fullmatch(r"(sha256:[0-9a-f]{64}) (\d{1,9})", labels.get(PARCEL_LABEL, ""))
     return Descriptor(PARCEL, found[1], int(found[2])) if found else None
 
 

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from pathlib import Path
 
@@ -22,17 +22,20 @@ from imgbuild.image.copies import (
     is_users,
     mode_commands,
 )
-from imgbuild.image.folders import FileEntry, Files, files_digest, json_file
+from imgbuild.image.folders import Files, files_digest, json_file
 from imgbuild.image.models import describe_models
+from imgbuild.image.parcel import inherited_files
 from imgbuild.image.recipe import Part, Recipe
 from imgbuild.image.system import omitted, vendor_files
 from imgbuild.lock import CondaPackage, Lock, Stack, Wheel
+from imgbuild.oci.model import digest_of
 from imgbuild.oci.reference import Reference
 from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.model import DEFAULT_BASE, Spec
 
 WIRING_COMMAND = ("tools/image/wire.py", "image")
-"""The script and its argument, as paths in the context."""
+REPLACING_COMMAND = ("tools/image/uninstall.py", "stack/replaced.json")
+"""Each is a script and its argument, as paths in the context."""
 
 _FOLDERS = {"local": "/run/stack/wheels", "placeholder": "/run/stack/wheels", "url": "/tmp/imgbuild-wheels"}
 
@@ -43,7 +46,11 @@ def part_inputs(recipe: Recipe, part: Part) -> tuple[dict[str, object], Files]:
         case Part.BASE:
             # py-rattler needs Python 3.10.
             conda_image = _pinned(DEFAULT_BASE, None) if base.python in (None, "3.9") else "${BASE_IMAGE}"
-            return {"base_image": _pinned(base.reference, base.digest), "conda_image": conda_image}, {}
+            pin = spec.published.pin if spec.published else None
+            images = {"base_image": _pinned(base.reference, base.digest), "conda_image": conda_image}
+            return {**images, "parent_image": pin and _pinned(pin.reference, pin.digest)}, {}
+        case Part.REPLACED:
+            return {}, {REPLACING_COMMAND[1]: json_file(recipe.replaced)}
         case Part.PYTHON | Part.NVCC:
             return {}, _conda_files(part, recipe.conda[part])
         case Part.CONDA:
@@ -64,7 +71,7 @@ def part_inputs(recipe: Recipe, part: Part) -> tuple[dict[str, object], Files]:
             )
             return {"model_stages": list(plans)}, files
         case Part.WHEELS:
-            installation = _Installation(spec, recipe.stack.wheels)
+            installation = _Installation(spec, recipe.added.wheels)
             return {"installation": installation.variables()}, _under("stack", installation.files)
         case Part.PACKAGES:
             return {"packages": recipe.packages}, {}
@@ -76,7 +83,7 @@ def part_inputs(recipe: Recipe, part: Part) -> tuple[dict[str, object], Files]:
             )
         case Part.STEPS:
             named = {_setup_file(path): path for files in spec.setup_files for path in files.values()}
-            return _step_variables(spec, recipe.copied), copied_files(spec, recipe.snapshot) | named
+            return _step_variables(recipe), copied_files(spec, recipe.snapshot) | named
         case Part.IMAGE | Part.SMALL_WHEELS:
             return {}, {}
 
@@ -84,7 +91,8 @@ def part_inputs(recipe: Recipe, part: Part) -> tuple[dict[str, object], Files]:
 def carried_archives(recipe: Recipe, indexes: Callable[[], IndexSettings]) -> Files:
     """Fetch the archives that a Dockerfile cannot, and that its context must therefore hold."""
     carried = (stage for stage in _stages(recipe.source_builds) if not stage.fetch)
-    return {
+    inherited = _under("parent", carried_archives(recipe.parent, indexes)) if recipe.parent else {}
+    return inherited | {
         f"sources/{it.name}/archive/{it.build.source.filename}": fetch_file(
             it.build.source, recipe.spec, indexes()
         )
@@ -107,13 +115,14 @@ def conda_plan(recipe: Recipe, layers: list[list[Json]]) -> Json:
     return {"python": recipe.stack.python, "subdir": subdir, "layers": layers}
 
 
-def _step_variables(spec: Spec, copied: Mapping[str, FileEntry]) -> dict[str, object]:
+def _step_variables(recipe: Recipe) -> dict[str, object]:
+    spec, copied, first = recipe.spec, recipe.copied, recipe.sections[0].copies.start
     user, copies = user_steps(spec), list(enumerate(spec.copy))
-    given = [number for number, _ in copies if is_users(spec, number, copied)]
+    given = [number for number, _ in copies[first:] if is_users(spec, number, copied)]
     return {
         "user_arguments": user.before,
         "late_user_arguments": user.after,
-        "sections": spec.sections,
+        "sections": recipe.sections,
         "setup_mounts": [{word: _setup_file(it) for word, it in files.items()} for files in spec.setup_files],
         "copies": [(copy_pattern(number, copy), copy.target) for number, copy in copies],
         "mode_commands": [mode_commands(number, copy, copied) for number, copy in copies],
@@ -148,7 +157,7 @@ def _wiring_files(spec: Spec, lock: Lock, stack: Stack) -> Files:
         accept=spec.accept,
         has_nvcc=compiler is not None,
         for_any_user=True,
-        has_probe_files=bool(spec.probe_files),
+        has_probe_files=bool(spec.probe_files or inherited_files(spec)),
         omitted=tuple(sorted(omitted(spec, lock.base, stack))),
         compiled=tuple(source.name for source in stack.sources if source.gpus),
         bundled_by=stack.bundled_by,
@@ -166,6 +175,7 @@ def _wiring_files(spec: Spec, lock: Lock, stack: Stack) -> Files:
     models = describe_models(spec, lock)
     return {
         **({"models.json": json_file(models)} if models else {}),
+        **{f"imgbuild-{digest_of(it)[7:19]}.crt": it for it in map(str.encode, spec.certificates)},
         "constraints.txt": "".join(f"{line}\n" for line in stack.constraints).encode(),
         "lock.json": lock.model_dump_json().encode() + b"\n",
         "stack.json": record.dump(),

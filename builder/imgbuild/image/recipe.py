@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
 from itertools import pairwise
@@ -11,21 +11,27 @@ from pathlib import Path
 from imgbuild.check.nvidia import CUDART, FAMILIES, library_of_wheel
 from imgbuild.check.packages import CONDA_PREFIX
 from imgbuild.errors import BadInput
+from imgbuild.host.files import Json
 from imgbuild.image.builders import SourceBuild
-from imgbuild.image.config import Config, make_config, standard_labels
+from imgbuild.image.config import Config, make_config, search_paths, standard_labels, variables
 from imgbuild.image.copies import copied_files
 from imgbuild.image.folders import FileEntry, read_entries
 from imgbuild.image.inputs import INPUTS_LABEL, inputs_record
 from imgbuild.image.models import ModelLayer, plan_model_layers
-from imgbuild.image.parcel import make_parcel, parcel_label
+from imgbuild.image.parcel import PARCEL_LABEL, make_parcel, parcel_label
+from imgbuild.image.parents import Below, lock_to_build_on
 from imgbuild.image.system import driver_capabilities, os_packages
 from imgbuild.lock import ROLES, CondaPackage, Lock, Stack, Wheel
 from imgbuild.oci.reference import image_tag
-from imgbuild.spec.model import DEFAULT_PLATFORM, Spec
+from imgbuild.spec.model import DEFAULT_PLATFORM, Section, Spec
 
 USERS_PREFIX = "/opt/user-packages"
 """Where pip installs for the spec's `user`, as templates/tools/image/any_user.py has it."""
 SECRET_IDS = ("ca", "pip", "netrc", "apt", "apt-sources")
+_CAPABILITIES = "NVIDIA_DRIVER_CAPABILITIES"
+# For uv, Node and the Python packages that are installed later, which bring bundles of their own.
+_CA_VARIABLES = ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "NODE_EXTRA_CA_CERTS")
+_CA_BUNDLE = "/etc/ssl/certs/ca-certificates.crt"
 
 # With the groups that makes 84 at most. Docker allows 125, and the base and a child image need room too.
 _OWN_LAYERS = 68
@@ -57,6 +63,8 @@ class Part(StrEnum):
     """Upgraded packages, Python, and a venv that holds only pip."""
     SOURCES = "sources"
     """A stage for each package that is built from source, and for each layer of models."""
+    REPLACED = "replaced"
+    """Removes what this image does not keep of the one below."""
     WHEELS = "stack"
     """A Dockerfile installs all the wheels here. A build adds those that get a layer of their own."""
     NVCC = "nvcc"
@@ -112,13 +120,52 @@ class Recipe:
 
     @cached_property
     def parts(self) -> tuple[Part, ...]:
-        absent = {it for it in (Part.PYTHON, Part.NVCC) if it not in self.conda}
-        return tuple(it for it in Part if it not in absent and (it is not Part.CONDA or self.conda_layers))
+        has = {
+            Part.PYTHON: "python" in self.conda,
+            Part.REPLACED: any(self.replaced.values()),
+            Part.NVCC: any(it.role == "nvcc" for it in self.added.conda),
+            Part.CONDA: bool(self.conda_layers),
+        }
+        return tuple(it for it in Part if has.get(it, True))
+
+    @cached_property
+    def parent(self) -> "Recipe | None":
+        """The recipe of the local parent, if this image is built on that one."""
+        lock = lock_to_build_on(self.spec, self.lock, self.platform)
+        return replace(self, spec=self.spec.parent, lock=lock) if lock and self.spec.parent else None
+
+    @cached_property
+    def below(self) -> Below | None:
+        """The image that this one is built on, if that is more than an os stage."""
+        if parent := self.parent:
+            under = parent.below
+            packages = frozenset([*parent.packages, *(under.os_packages if under else ())])
+            return Below(
+                parent.stack, parent.lock.models, parent.config.apply(under.config if under else {}), packages
+            )
+        return Below.of(self.spec.published, self.platform) if self.spec.published else None
+
+    @property
+    def depth(self) -> int:
+        return self.parent.depth + 1 if self.parent else 0
+
+    @cached_property
+    def added(self) -> Stack:
+        """The stack, less the files of the image below."""
+        return self.below.added(self.stack) if self.below else self.stack
+
+    @cached_property
+    def replaced(self) -> Json:
+        return self.below.replaced(self.stack, self.lock.models) if self.below else {}
+
+    @cached_property
+    def sections(self) -> list[Section]:
+        return self.spec.sections(self.parent.spec if self.parent else None)
 
     @cached_property
     def conda_layers(self) -> list[list[CondaPackage]]:
         """The spec's conda packages: the large ones alone, and the rest in groups, as wheels are."""
-        packages = self.stack.conda_env
+        packages = self.added.conda_env
         large = sorted((it for it in packages if it.size >= _LARGE_CONDA), key=lambda it: (-it.size, it.name))
         own = large[:_OWN_CONDA_LAYERS]
         groups: dict[int, list[CondaPackage]] = {}
@@ -130,9 +177,18 @@ class Recipe:
     @cached_property
     def model_layers(self) -> list[ModelLayer]:
         wheels = sum(map(_layer_count, self.plan.own)) + len(self.plan.groups)
+        models = [it for it in self.lock.models if not (self.below and it in self.below.models)]
         return plan_model_layers(
-            self.spec, self.lock, max(4, _PACKAGE_LAYERS - wheels - len(self.conda_layers))
+            self.spec, models, max(4, _PACKAGE_LAYERS - wheels - len(self.conda_layers) - self._layers_below)
         )
+
+    @cached_property
+    def _layers_below(self) -> int:
+        """Estimate how many layers the packages and models of the image below take."""
+        if not self.below:
+            return 0
+        plan = plan_layers(self.below.stack.wheels, generations(self.below.stack.wheels))
+        return sum(map(_layer_count, plan.own)) + len(plan.groups) + len(self.below.models)
 
     @cached_property
     def parcel(self) -> bytes | None:
@@ -140,7 +196,13 @@ class Recipe:
 
     @cached_property
     def plan(self) -> LayerPlan:
-        return plan_layers(self.stack.wheels, generations(self.stack.wheels))
+        wheels = self.added.wheels
+        plan = plan_layers(wheels, generations(wheels), _OWN_LAYERS - self._layers_below)
+        if sum(map(_layer_count, plan.own)) + len(plan.groups) + self._layers_below > _PACKAGE_LAYERS - 10:
+            return LayerPlan(
+                plan.own, (tuple(it for group in plan.groups for it in group),) if plan.groups else ()
+            )
+        return plan
 
     @cached_property
     def source_builds(self) -> tuple[SourceBuild, ...]:
@@ -148,15 +210,21 @@ class Recipe:
             return self.builds.needs
         return tuple(
             SourceBuild(source, self.spec, self.lock.base, self.platform, self.stack)
-            for source in self.stack.sources
+            for source in self.added.sources
         )
 
     @cached_property
     def config(self) -> Config:
         # Last, so that no program which only came along hides one of the system's.
-        last = [f"{CONDA_PREFIX}/bin"] if self.conda_layers else []
+        last = [f"{CONDA_PREFIX}/bin"] if self.stack.conda_env else []
         last += [f"{USERS_PREFIX}/bin"] if self.spec.user else []
-        return make_config(self.spec, self.lock.base.user, self.search_path, self.env, self.labels, last)
+        first = self.search_path
+        if self.below:
+            known = variables(self.below.config).get("PATH", "").split(":")
+            first = [] if set(self.spec.search_path) <= set(known) else list(self.spec.search_path)
+            last = [it for it in last if it not in known]
+        paths = search_paths(first, last, with_driver=not self.below)
+        return make_config(self.spec, self.lock.base.user, paths, self.env, self.labels)
 
     @cached_property
     def copied(self) -> dict[str, FileEntry]:
@@ -166,7 +234,10 @@ class Recipe:
     def own_labels(self) -> dict[str, str]:
         """The spec's labels and the record of the inputs, which win over any other."""
         inputs = inputs_record(self.spec, self.lock, self.copied)
-        return self.spec.labels | parcel_label(self.parcel) | {INPUTS_LABEL: inputs}
+        # A Dockerfile cannot remove an inherited label.
+        had_parcel = self.below and PARCEL_LABEL in (self.below.config.get("Labels") or {})
+        parcel = parcel_label(self.parcel) or ({PARCEL_LABEL: ""} if had_parcel else {})
+        return self.spec.labels | parcel | {INPUTS_LABEL: inputs}
 
     @property
     def stack(self) -> Stack:
@@ -194,7 +265,8 @@ class Recipe:
     def packages(self) -> list[str]:
         if self.builds:
             return sorted({*self.stack.system, *self.spec.apt})
-        return os_packages(self.spec, self.lock.base, self.stack)
+        wanted = os_packages(self.spec, self.lock.base, self.stack)
+        return [it for it in wanted if not (self.below and it in self.below.os_packages)]
 
     @property
     def search_path(self) -> list[str]:
@@ -212,7 +284,7 @@ class Recipe:
             "CUDA_VERSION": stack.cuda,
             "NV_CUDA_CUDART_VERSION": cudart,
             "NV_CUDNN_VERSION": stack.cudnn,
-            "NVIDIA_DRIVER_CAPABILITIES": driver_capabilities(self.spec, stack),
+            _CAPABILITIES: driver_capabilities(self.spec, stack),
             # From CUDA 11 any driver of the family will do; without this, the hook demands the toolkit's own.
             # A clause about the driver's version can never hold on Jetson.
             "NVIDIA_REQUIRE_CUDA": f"cuda>={oldest}",
@@ -220,14 +292,20 @@ class Recipe:
             "UV_CONSTRAINT": "/opt/imgbuild/constraints.txt",
             "VIRTUAL_ENV": "/opt/venv",
         }
-        return {name: value for name, value in env.items() if value} | self.spec.env
+        env |= dict.fromkeys(_CA_VARIABLES if self.spec.certificates else (), _CA_BUNDLE)
+        # What the image below has set stays, and may be its spec's own value.
+        below = variables(self.below.config) if self.below else {}
+        has = below.get(_CAPABILITIES, "").split(",")
+        needs = [it for it in str(env[_CAPABILITIES]).split(",") if it not in has and "all" not in has]
+        more = {_CAPABILITIES: ",".join([*has, *needs])} if needs and _CAPABILITIES in below else {}
+        return {name: it for name, it in env.items() if it and name not in below} | more | self.spec.env
 
     @property
     def labels(self) -> dict[str, str]:
         return standard_labels(self.spec, self.lock.base, self.stack) | self.own_labels
 
 
-def plan_layers(wheels: Sequence[Wheel], inherited: Sequence[int] = ()) -> LayerPlan:
+def plan_layers(wheels: Sequence[Wheel], inherited: Sequence[int] = (), room: int = _OWN_LAYERS) -> LayerPlan:
     """Decide which wheels get a layer of their own.
 
     For each `n` in `inherited`, `wheels[:n]` is the whole stack of one ancestor. Each generation is planned
@@ -239,7 +317,7 @@ def plan_layers(wheels: Sequence[Wheel], inherited: Sequence[int] = ()) -> Layer
     for start, end in pairwise(sorted({0, *inherited, len(wheels)})):
         generation = wheels[start:end]
         large = _large(generation, _GROUPED_BYTES - sum(wheel.size for wheel in small))
-        chosen = _largest_within(large, _OWN_LAYERS - sum(map(_layer_count, own)))
+        chosen = _largest_within(large, room - sum(map(_layer_count, own)))
         own += [wheel for wheel in generation if wheel in chosen]
         shared += [wheel for wheel in generation if wheel not in chosen]
         small += [wheel for wheel in generation if wheel not in large]

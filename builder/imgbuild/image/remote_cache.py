@@ -220,7 +220,7 @@ class RemoteCache:
     def take_wheel(self, wheel: Wheel) -> bool:
         """Take a wheel's layer, and the scan of its binaries."""
         if taken := self.take(wheel_key(wheel)):
-            store_scan(wheel, taken.origins.scans[wheel.sha256])
+            store_scan(wheel.sha256, taken.origins.scans[wheel.sha256])
         return taken is not None
 
     def take_newer_stage(self, tags: Sequence[str]) -> Taken | None:

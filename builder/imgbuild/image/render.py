@@ -29,6 +29,7 @@ from imgbuild.spec.walking import name_withheld
 STOCK = "Dockerfile.j2"
 BLOCKS = ("os_start", "os_end", "steps", "image_end")
 
+_OS_PARTS = (Part.BASE, Part.PYTHON, Part.OS)
 _SECTION = "\n# These steps run again only if they change, or something above them.\n"
 _HELP = "docs/your-image.md lists the template's blocks, variables and filters."
 
@@ -89,6 +90,8 @@ def render(recipe: Recipe, prefix: str = "") -> Rendered:
         "platform": recipe.platform,
         "config": recipe.config,
         "prefix": prefix,
+        "depth": recipe.depth,
+        "replaces": Part.REPLACED in recipe.parts,
         "secrets": SECRET_IDS,
         "section_mark": _SECTION,
         "conda_roles": sorted({*recipe.conda, *(it.role for it in recipe.stack.build_conda)}),
@@ -99,7 +102,19 @@ def render(recipe: Recipe, prefix: str = "") -> Rendered:
         **{name: value for own, _ in inputs for name, value in own.items()},
     }
     sections = _render_sections(spec.template, recipe.parts, variables)
-    files["Dockerfile"] = "".join(sections.values()).encode()
+    text = "".join(sections.values())
+    if recipe.parent:
+        # The parent's Dockerfile has the os stage, and this one's goes on from its last.
+        inherited = render(recipe.parent, f"{prefix}parent/").files
+        start = inherited.pop(f"{prefix}parent/Dockerfile")
+        assert isinstance(start, bytes)
+        text = start.decode() + "".join(it for part, it in sections.items() if part not in _OS_PARTS)
+        files |= {
+            name.removeprefix(prefix): it
+            for name, it in inherited.items()
+            if name.startswith(f"{prefix}parent/")
+        }
+    files["Dockerfile"] = text.encode()
     return Rendered({prefix + path: content for path, content in files.items()} | tool_files(), sections)
 
 

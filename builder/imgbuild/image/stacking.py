@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 from imgbuild.errors import BadInput
 from imgbuild.host.files import Json, read_chunks
+from imgbuild.image.config import PARENT_LABEL
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.reading import member_path, read_layer
 from imgbuild.oci.records import read_record, update_record
@@ -158,7 +159,7 @@ def finished(store: Store, image: Image, config: Json, labels: Mapping[str, str]
         "org.opencontainers.image.created": created,
         **labels,
     }
-    if config["Labels"][SOURCE_LABEL] == "bootstrap":
+    if config["Labels"][SOURCE_LABEL] == "bootstrap" and PARENT_LABEL not in config["Labels"]:
         # The lock's digest is that of the image which the bootstrapped base stands in for.
         config["Labels"].pop("org.opencontainers.image.base.digest", None)
     history = [

@@ -65,13 +65,20 @@ class Workspace:
     def for_builder(self, build: SourceBuild) -> "Workspace":
         """Return the workspace of the image that a source is built in. Its os stage is this one's."""
         steps: dict[str, Any] = dict.fromkeys(("setup", "setup_files", "copy", "run", "probe_files"), ())
-        spec = replace(build.owner, apt=build.spec.apt, parent=None, user=None, healthcheck=None, **steps)
+        spec = replace(
+            build.owner, apt=build.spec.apt, parent=None, published=None, user=None, healthcheck=None, **steps
+        )
         return replace(
             self,
             recipe=Recipe(spec, build.lock, build.platform, builds=build),
             root=None,
             on_layer=lambda layer: None,
         )
+
+    @cached_property
+    def parent(self) -> "Workspace | None":
+        """The workspace of the local parent, if this image is built on that one."""
+        return replace(self, recipe=self.recipe.parent) if self.recipe.parent else None
 
     @property
     def unpacked(self) -> Unpacked | None:

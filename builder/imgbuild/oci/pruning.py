@@ -34,7 +34,7 @@ from imgbuild.oci.store import Store
 
 _HASH = "[0-9a-f]" * 64
 _UNFINISHED = re.compile(r"\.partial|\..+\.[0-9a-f]{8}\.tmp")
-_ATTACHMENTS = ("stack.json", "lock.json", "sbom.cdx.json")
+_ATTACHMENTS = ("stack.json", "lock.json", "sbom.cdx.json", "inventory.json")
 
 
 @dataclass(frozen=True)
@@ -111,7 +111,7 @@ def prune(
 
 
 def _is_own_tag(name: str) -> bool:
-    return is_image_tag(name) or name.startswith(("base/", "stage/"))
+    return is_image_tag(name) or name.startswith(("base/", "parent/", "stage/"))
 
 
 def _read(store: Store, manifests: dict[str, Descriptor]) -> dict[str, Image]:

@@ -250,11 +250,20 @@ def offered_platforms(repository: Repository, digest: str, store: Store) -> list
     return platforms
 
 
-def pull_image(repository: Repository, reference: Reference, platform: str, store: Store) -> Image:
-    """Copy one platform's image into `store`, with its ID intact and its layers as gzip."""
+def pull_image(
+    repository: Repository, reference: Reference, platform: str, store: Store, *, exactly: bool = False
+) -> Image:
+    """Copy one platform's image into `store`, with its ID intact and its layers as gzip.
+
+    Unless `exactly` is set, a layer that the store has compressed otherwise will do.
+    """
     (image,) = read_images(repository, repository.require_manifest(reference.target), platform)
     wanted = {layer.diff_id: layer for layer in image.layers}
     held = {diff_id: layer for diff_id in wanted if (layer := store.recall(diff_id))}
+    if exactly:
+        held = {diff_id: layer for diff_id, layer in wanted.items() if store.has(layer.blob)}
+        for layer in held.values():
+            _remember_repository(repository.reference, layer.blob)
     missing = [layer for diff_id, layer in wanted.items() if diff_id not in held]
     for layer in missing:
         if layer.blob.media_type not in GZIP_TYPES + TAR_TYPES:

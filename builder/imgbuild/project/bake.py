@@ -200,7 +200,7 @@ def _inputs(spec: Spec) -> Iterator[Path]:
     """Return the files and folders whose change can change the image."""
     paths = [spec.path, spec.lock_path, shipped("templates"), Path(imgbuild.__file__).parent]
     paths += [package.wheel or package.origin.file for package in spec.packages]
-    paths += spec.requirement_files
+    paths += [*spec.requirement_files, *spec.certificate_files]
     paths += [it.address.path for it in spec.packages if it.address and it.address.start]
     paths += [copy.source for copy in (*spec.copy, *spec.probe_files)]
     paths += [path for files in spec.setup_files for path in files.values()]

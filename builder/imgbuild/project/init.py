@@ -25,15 +25,17 @@ from imgbuild.project.apt import map_apt
 from imgbuild.project.findings import Findings, blaming
 from imgbuild.project.python import SITE, imported_modules, needed_modules
 from imgbuild.project.reading import LOCKS, Project, read_project
+from imgbuild.publish.parents import Parents, is_imgbuilds
 from imgbuild.solve.pins import Hints, Start
 from imgbuild.solve.target import minor_of, starts_with
-from imgbuild.solve.update import Outcome, ensure_lock, solve_spec
+from imgbuild.solve.update import Outcome, parent_lock, solve_spec
 from imgbuild.solve.uv import Failure, Unsolvable
 from imgbuild.spec import values
 from imgbuild.spec.finding import spec_files, visible_files
 from imgbuild.spec.loading import free_path, load_spec, reference_to, write_new
 from imgbuild.spec.model import DEFAULT_BASE, Spec
 from imgbuild.spec.projects.hosts import USUAL_PYTHON
+from imgbuild.spec.published import Wanted, is_reference
 from imgbuild.spec.walking import IGNORE_FILE, walk
 
 Keys = dict[str, Any]
@@ -94,13 +96,14 @@ class _Draft:
     path: Path
     found: Findings
     keys: Keys
+    parents: Parents
 
     def write(self) -> None:
         write_atomic(self.path, self.text())
 
     def load(self) -> Spec:
         self.write()
-        return load_spec(self.path)
+        return load_spec(self.path, self.parents)
 
     def text(self) -> str:
         keys, found = dict(self.keys), self.found
@@ -144,12 +147,17 @@ def init_spec(
     path = free_path(name or own_name or "app")
     if (lock_path := path.with_suffix(".lock")).exists():
         raise BadInput(f"{lock_path} already exists", "Choose another name. Nothing was changed.")
-    if parent:
-        is_image = bool(re.search("[:@]", parent))
-        chosen |= {"base": parent} if is_image else {"extends": reference_to(load_spec(parent).path, path)}
+    parents, base = Parents(context), DEFAULT_BASE
+    if parent and is_reference(parent) and is_imgbuilds(parent, context):
+        rules = parents(Wanted(parent, None, (path,))).rules
+        chosen["extends"], base, project = parent, rules.base, replace(project, pythons=[str(rules.python)])
+    elif parent and re.search("[:@]", parent):
+        chosen["base"] = base = parent
+    elif parent:
+        chosen["extends"] = reference_to(load_spec(parent, parents).path, path)
 
-    map_apt(found, chosen.get("base", DEFAULT_BASE), context)
-    draft = _Draft(path, found, found.keys | chosen | {"python": project.pythons[0]})
+    map_apt(found, base, context)
+    draft = _Draft(path, found, found.keys | chosen | {"python": project.pythons[0]}, parents)
     ignored = "" if (found.folder / IGNORE_FILE).exists() else _ignored(found)
     write_new(path, draft.text())
     written, lock = [path], None
@@ -429,8 +437,7 @@ def _tried(
 
 
 def _solve(spec: Spec, context: Context, start: Start, *, explain: bool = False) -> Outcome:
-    parent = ensure_lock(spec.parent, context=context) if spec.parent else None
-    return solve_spec(spec, context, replace(start, parent=parent), explain=explain)
+    return solve_spec(spec, context, replace(start, parent=parent_lock(spec, context)), explain=explain)
 
 
 def _extending(keys: Keys, parent: Spec, stack: Stack) -> Keys:

@@ -45,9 +45,11 @@ SBOM = "application/vnd.cyclonedx+json"
 PROVENANCE = "application/vnd.in-toto+json"
 SCAN = "application/vnd.imgbuild.scan.v1+json"
 VEX = "application/vnd.openvex+json"
-STATEMENTS = (PROVENANCE, SCAN, VEX)
+INVENTORY = "application/vnd.imgbuild.inventory.v1+json"
+RELEASE = "application/vnd.imgbuild.release.v1+json"
+STATEMENTS = (PROVENANCE, SCAN, VEX, RELEASE)
 
-_FILENAMES = {SUMMARY: "stack.json", LOCK: "lock.json", SBOM: "sbom.cdx.json"}
+_FILENAMES = {SUMMARY: "stack.json", LOCK: "lock.json", SBOM: "sbom.cdx.json", INVENTORY: "inventory.json"}
 _IMAGE_FOLDER = "/opt/imgbuild"
 _PATHS = [f"{_IMAGE_FOLDER}/{name}.json" for name in ("stack", "lock", "inventory")]
 _LARGE_LAYER = 32 << 20
@@ -138,7 +140,7 @@ def local_attachments(store: Store, image: Image) -> Attachments:
     paths = {kind: folder / name for kind, name in _FILENAMES.items()}
     contents = {kind: path.read_bytes() for kind, path in paths.items() if path.is_file()}
     digests = {kind: digest_of(it) for kind, it in contents.items()}
-    if read_record(store, image.id).get("attachments") != digests:
+    if read_record(store, image.id).get("attachments") != digests or len(contents) < len(paths):
         contents = _read_documents(store, image)
         for kind, data in contents.items():
             write_atomic(paths[kind], data)
@@ -225,13 +227,15 @@ def _read_documents(store: Store, image: Image, child: str = "", listed: bytes =
         name, inventory = child or record.name, listed or inventory
         summary = record._replace(name=child).dump() if child else summary
         locked, installed = Lock.model_validate_json(lock), InstalledPackages.model_validate_json(inventory)
-        sbom = make_sbom(name, image, locked.platforms[image.platform], installed, locked.models)
+        sbom = make_sbom(
+            name, image, locked.platforms[image.platform], installed, locked.models, locked.built_on
+        )
     except (KeyError, ValueError):
         raise Refused(
             f"the image {image.id[:19]} lacks a readable stack, lock or inventory in {_IMAGE_FOLDER}",
             "Build it with `imgbuild build`, or from the Dockerfile that `imgbuild render` writes.",
         ) from None
-    return {SUMMARY: summary, LOCK: lock, SBOM: sbom}
+    return {SUMMARY: summary, LOCK: lock, SBOM: sbom, INVENTORY: inventory}
 
 
 def read_attachments(
@@ -242,7 +246,7 @@ def read_attachments(
     also: Collection[str] = (),
     top: Sequence[str] = (),
 ) -> Attachments:
-    """Read the receipts, the lock and the stack. The SBOM and the STATEMENTS must be named in `also`.
+    """Read the receipts, the lock and the stack. The other kinds must be named in `also`.
 
     One run of cosign checks the signatures of the attachments, and of the manifests in `top`.
     """
@@ -256,7 +260,7 @@ def read_attachments(
         signed = trust.signed(repository, [*top, *(referrer.digest for _, referrer in listed)])
         listed = [(kind, referrer) for kind, referrer in listed if referrer.digest in signed]
     wanted = [
-        (kind, referrer) for kind, referrer in listed if kind in also or kind not in (SBOM, *STATEMENTS)
+        (kind, referrer) for kind, referrer in listed if kind in also or kind in (RECEIPT, LOCK, SUMMARY)
     ]
     artifacts = repository.in_parallel(lambda it: read_artifact(repository, image.manifest, it[1]), wanted)
     found, receipts, statements, unreadable, waived = {}, [], [], [], False

@@ -33,7 +33,9 @@ from imgbuild.oci.transfer import is_damaged, missing_blobs
 from imgbuild.probe.gate import receipts_for
 from imgbuild.probe.images import probe_image
 from imgbuild.publish.attachments import (
+    INVENTORY,
     PROVENANCE,
+    RELEASE,
     SBOM,
     SCAN,
     Attachments,
@@ -196,7 +198,7 @@ def _gather(repository: Repository, image: Image, twins: Sequence[Image] = ()) -
 
     Receipts are bound to an image's ID, so those that `twins` has under another manifest count too.
     """
-    also = (SBOM, PROVENANCE, SCAN)
+    also = (SBOM, INVENTORY, PROVENANCE, SCAN)
     own, *others = (
         read_attachments(repository, it, also=also) for it in (image, *twins) if it.id == image.id
     )
@@ -266,7 +268,7 @@ def _contents(engine: Engine, handle: str, reference: str) -> bytes:
 def require_current(spec: Spec, candidate: Candidate, repository: Repository, *, stage: bool) -> None:
     """Refuse an image that is stale, or older than the release.
 
-    Only a candidate that the user named by its digest may take a release back. A child has no spec.
+    Only a candidate that the user named may take a release back. A child has no spec.
     """
     if candidate.source == "child":
         return
@@ -278,11 +280,13 @@ def require_current(spec: Spec, candidate: Candidate, repository: Repository, *,
         )
     release = [] if stage else _newer_release(spec, candidate, repository)
     changes = _changes(spec, candidate)
-    if release and candidate.source == "named":
+    was_released = RELEASE in candidate.platforms[0].kinds and not stage
+    if candidate.source == "named" and (release or (was_released and changes)):
         differs = (
             f", and is not that of the spec as it stands:\n{describe_changes(changes)}" if changes else ""
         )
-        warn(f"this takes {spec.name} back to an image that is older than its release{differs}")
+        which = "an image that is older than its release" if release else "an image that was released before"
+        warn(f"this takes {spec.name} back to {which}{differs}")
     elif release and (candidate.source == "staged" or (not changes and _same_inputs(candidate, release))):
         where = "staged" if candidate.source == "staged" else "built here"
         first = "" if candidate.source == "staged" else "`publish --stage` it, then "

@@ -21,7 +21,7 @@ from imgbuild.oci.referrers import Artifact
 from imgbuild.oci.store import Store
 from imgbuild.publish.attachments import PROVENANCE, Attachments
 from imgbuild.publish.references import model_purl
-from imgbuild.spec.model import Spec
+from imgbuild.spec.model import Pin, Spec
 
 _PREDICATE_TYPE = "https://slsa.dev/provenance/v1"
 _BUILD_TYPE = "urn:imgbuild:build-type:v1"
@@ -40,6 +40,7 @@ class Provenance:
     builder: str
     imgbuild: str
     run: str | None
+    parent: str | None = None
 
     def to_json(self) -> Json:
         return asdict(self)
@@ -50,6 +51,7 @@ class Provenance:
         builder = f"imgbuild {self.imgbuild}" + (f" in {self.run}" if self.run else "")
         return [
             ("Source", source + (f" ({self.spec})" if self.spec else "")),
+            *([("Parent", self.parent)] if self.parent else []),
             ("Base", self.base),
             ("Builder", builder),
         ]
@@ -71,6 +73,7 @@ def _make_provenance(
             **({"internalParameters": {"supersedes": list(supersedes)}} if supersedes else {}),
             "resolvedDependencies": [
                 *dependencies,
+                *([_parent(lock.built_on)] if lock.built_on else []),
                 _base(lock.base, image),
                 *_locked_files(stack),
                 *map(_model, lock.models),
@@ -151,7 +154,7 @@ def read_provenance(artifact: Artifact, image: Image) -> Provenance | None:
         if definition["buildType"] != _BUILD_TYPE or _digest(image.manifest.digest) not in subjects:
             return None
         roles = {it.get("annotations", {}).get("role"): it for it in definition["resolvedDependencies"]}
-        source, base = roles.get("source"), roles["base"]
+        source, parent, base = roles.get("source"), roles.get("parent"), roles["base"]
         return Provenance(
             source=(source and source.get("uri", "").removeprefix("git+")) or None,
             revision=source and source["digest"]["gitCommit"],
@@ -161,6 +164,7 @@ def read_provenance(artifact: Artifact, image: Image) -> Provenance | None:
             builder=details["builder"]["id"],
             imgbuild=details["builder"]["version"]["imgbuild"],
             run=details["metadata"].get("invocationId"),
+            parent=parent and f"{parent['name']}@sha256:{parent['digest']['sha256']}",
         )
     except MALFORMED:
         return None
@@ -174,6 +178,16 @@ def _source(source: Json) -> Json:
     where = {"uri": f"git+{source['url']}"} if source["url"] else {}
     notes = {"role": "source", "dirty": source["dirty"]}
     return {"name": "source", **where, "digest": {"gitCommit": source["commit"]}, "annotations": notes}
+
+
+def _parent(pin: Pin) -> Json:
+    name = pin.reference.partition("@")[0]
+    return {
+        "name": name,
+        "uri": f"docker://{name}",
+        "digest": _digest(pin.digest),
+        "annotations": {"role": "parent"},
+    }
 
 
 def _base(base: Base, image: Image) -> Json:

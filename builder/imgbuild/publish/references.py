@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from packageurl import PackageURL
 
+from imgbuild.context import Context
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host.settings import read_settings
 from imgbuild.lock import Model
@@ -39,12 +40,19 @@ def find_reference(text: str) -> Reference:
     return find_repository(default).with_tag(text)
 
 
-def find_digest(text: str, repository: Reference) -> str:
-    """Parse a digest in `repository`, bare or in a reference."""
-    reference = Reference.parse(text if "/" in text else f"{repository}@{text}")
-    if reference.name != repository.name or not reference.digest:
-        raise BadInput(f"{text} is not a digest in {repository}", "Pass what `publish --stage` printed.")
-    return reference.digest
+def find_digest(text: str, repository: Reference, context: Context) -> str:
+    """Find the digest that a tag or a digest in `repository` names. Either may be bare or in a reference."""
+    bare = f"{repository}{'@' if ':' in text else ':'}{text}"
+    reference = Reference.parse(text if "/" in text else bare)
+    if reference.name != repository.name or not (reference.digest or reference.tag):
+        raise BadInput(
+            f"{text} is not a tag or a digest in {repository}",
+            "Pass what `publish --stage` printed, or one that `imgbuild history` lists.",
+        )
+    if reference.digest:
+        return reference.digest
+    with context.repository(repository) as opened:
+        return opened.find_digest(reference.target)
 
 
 def find_images(repository: Repository, reference: Reference) -> tuple[Manifest, list[Image]]:

@@ -16,7 +16,7 @@ from imgbuild.host.cache import cache_in_use
 from imgbuild.host.files import Json, canonical_json
 from imgbuild.host.progress import say, step, warn
 from imgbuild.oci.model import Descriptor
-from imgbuild.oci.reference import MAX_TAG, Reference, candidate_tag
+from imgbuild.oci.reference import MAX_TAG, TAG, Reference, candidate_tag
 from imgbuild.oci.referrers import Artifact, attach
 from imgbuild.oci.repository import Repository, empty_if_denied
 from imgbuild.oci.transfer import early_uploads, missing_blobs, upload_blobs
@@ -40,6 +40,7 @@ from imgbuild.publish.candidates import (
     require_current,
     require_platforms,
 )
+from imgbuild.publish.history import IMMUTABLE, RESERVED, release_record
 from imgbuild.publish.provenance import release_statement
 from imgbuild.publish.signing import Signer
 from imgbuild.spec.loading import one_for_each_name
@@ -60,6 +61,10 @@ class Options:
     """The blobs that went up during the build, to be counted among the uploads."""
     database: str | None = None
     """A folder of advisories, for a spec with a `vulnerability_gate`."""
+    tags: tuple[str, ...] = ()
+    """The user's own, for the release."""
+    move_tags: bool = False
+    """Whether one of those may be taken from another release."""
 
 
 @dataclass(frozen=True)
@@ -116,6 +121,7 @@ def publish_specs(
         raise BadInput("--image publishes one image under one name", "Give one NAME, and no --candidate.")
     if options.candidate and len(specs) > 1:
         raise BadInput("--candidate names one image", "Name the one spec that it was built from.")
+    check_tags(specs, options)
     # A dry run asks for no right to push, since Quay creates a repository on granting that.
     repository = (
         empty_if_denied(context.repository(to)) if options.dry_run else context.repository(to, push=True)
@@ -134,6 +140,17 @@ def publish_specs(
             replace(plan.publication, uploads=uploads, moved=_move_tags(plan, repository))
             for plan, uploads in zip(plans, sent, strict=True)
         ]
+
+
+def check_tags(specs: Sequence[Spec], options: Options) -> None:
+    if options.tags and len(specs) > 1:
+        raise BadInput("a tag names one image, and --tag was given for several", "Publish each by itself.")
+    for tag in options.tags:
+        if not TAG.fullmatch(tag):
+            fit = re.sub(r"[^A-Za-z0-9_.-]+", "-", tag).strip(".-")[:MAX_TAG] or "v1.0"
+            raise BadInput(f"{tag!r} cannot be a tag", f"Use letters, digits, _ . and -, such as {fit}.")
+        if RESERVED.fullmatch(tag) or IMMUTABLE.fullmatch(tag):
+            raise BadInput(f"the tag {tag} has the form of those that imgbuild sets", "Choose another.")
 
 
 def build_ahead(
@@ -268,9 +285,14 @@ def _plan(spec: Spec, candidate: Candidate, repository: Repository, options: Opt
 
     versions = {"cuda": first.summary.cuda, "cudnn": first.summary.cudnn, "py": first.summary.python}
     immutable = immutable_tag(spec.name, versions | first.stack.frameworks, digest)
-    tags = (candidate_tag(spec.name),) if options.stage else (immutable, spec.name)
+    own = dict.fromkeys(it for it in options.tags if it != spec.name)
+    tags = (candidate_tag(spec.name),) if options.stage else (immutable, *own, spec.name)
+    _require_free(repository, spec, digest, options)
     if not options.stage:
         _require_unclaimed(repository, immutable, digest)
+        has_spec = candidate.source != "child"
+        record = release_record(spec, repository, digest, candidate.platforms, proofs, has_spec=has_spec)
+        artifacts = [[*each, record] for each in artifacts]
     publication = Publication(
         name=spec.name,
         reference=repository.reference.with_digest(digest),
@@ -339,6 +361,7 @@ def _check_again(plan: _Plan, repository: Repository, options: Options) -> None:
             )
         _admit(spec, published, options)
     require_platforms(spec, candidate, repository)
+    _require_free(repository, spec, candidate.top.digest, options)
     if not options.stage:
         _require_unclaimed(repository, plan.publication.tags[0], candidate.top.digest)
 
@@ -350,6 +373,15 @@ def _move_tags(plan: _Plan, repository: Repository) -> bool:
             repository.put_manifest(top, tag)
             moved = True
     return moved
+
+
+def _require_free(repository: Repository, spec: Spec, digest: str, options: Options) -> None:
+    for tag in () if options.move_tags else options.tags:
+        if tag != spec.name and (current := repository.get_digest(tag)) not in (None, digest):
+            raise Refused(
+                f"will not publish {spec.name}: {repository.reference}:{tag} already names {current}",
+                "Choose another tag, or pass --move-tags.",
+            )
 
 
 def _require_unclaimed(repository: Repository, tag: str, digest: str) -> None:

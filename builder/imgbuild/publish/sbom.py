@@ -17,7 +17,9 @@ import imgbuild
 from imgbuild.host.files import canonical_json
 from imgbuild.lock import Model, Source, Stack
 from imgbuild.oci.model import Image
+from imgbuild.oci.reference import Reference
 from imgbuild.publish.references import model_purl
+from imgbuild.spec.model import Pin
 
 _LONGEST_LICENCE = 200
 """Some wheels put a whole licence text in the field that should name it."""
@@ -53,7 +55,12 @@ class InstalledPackages(BaseModel):
 
 
 def make_sbom(
-    name: str, image: Image, stack: Stack, inventory: InstalledPackages, models: Sequence[Model] = ()
+    name: str,
+    image: Image,
+    stack: Stack,
+    inventory: InstalledPackages,
+    models: Sequence[Model] = (),
+    parent: Pin | None = None,
 ) -> bytes:
     bom = Bom(serial_number=uuid.uuid5(uuid.NAMESPACE_URL, image.id))
     bom.metadata.tools.components.add(
@@ -68,6 +75,8 @@ def make_sbom(
         bom_ref=image.id,
         properties=[Property(name="imgbuild:platform", value=image.platform)],
     )
+    if parent:
+        root.pedigree = Pedigree(ancestors=[_parent(parent)])
     bom.metadata.component = root
     distro = inventory.distro
     system = Component(
@@ -151,6 +160,14 @@ def _built(purl: PackageURL, licence: str | None, source: Source, stack: Stack) 
     facts += [("built-with", name) for name in source.system]
     component.properties.update(Property(name=f"imgbuild:{name}", value=value) for name, value in facts)
     return component
+
+
+def _parent(pin: Pin) -> Component:
+    reference = Reference.parse(pin.reference)
+    qualifiers = {"repository_url": reference.name, **({"tag": reference.tag} if reference.tag else {})}
+    purl = PackageURL("oci", None, reference.repository.rpartition("/")[2], pin.digest, qualifiers)
+    name = pin.reference.partition("@")[0]
+    return Component(name=name, version=pin.digest, type=ComponentType.CONTAINER, purl=purl, bom_ref="parent")
 
 
 def _binary(binary: _Binary) -> Component:

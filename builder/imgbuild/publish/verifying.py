@@ -181,15 +181,26 @@ def verify_reference(
                     it for it in attached if it.blob.digest in gone and it not in attachments.statements
                 ]
                 attachments = replace(attachments, untrusted=attachments.untrusted - len(excused))
-        lost = missing_blobs(repository, (layer.blob for layer in image.layers))
-    checks = [_check_signatures(top.digest in attachments.signed, attachments, trust)]
-    if checks[0].status != "failed":
-        checks += _check_receipts(attachments, require_gpu)
-    checks.append(_check_layers(image, lost))
+        checks = release_checks(repository, attachments, top.digest, trust, require_gpu=require_gpu)
     if attachments.summary and attachments.stack:
         checks += _check_fit(attachments, host)
     pinned = Reference(reference.registry, reference.repository, reference.tag, top.digest)
     return Verdict(pinned, tuple(image.platform for image in images), attachments, tuple(checks))
+
+
+def release_checks(
+    repository: Repository,
+    attachments: Attachments,
+    top: str,
+    trust: Trust | None,
+    *,
+    require_gpu: bool = False,
+) -> list[Check]:
+    """Make the checks that do not depend on a host."""
+    checks, image = [_check_signatures(top in attachments.signed, attachments, trust)], attachments.image
+    if checks[0].status != "failed":
+        checks += _check_receipts(attachments, require_gpu)
+    return [*checks, _check_layers(image, missing_blobs(repository, (layer.blob for layer in image.layers)))]
 
 
 def pull_release(verdict: Verdict, context: Context) -> None:

@@ -32,9 +32,12 @@ from imgbuild.lock import (
     file_change,
     files_by_name,
     model_changes,
+    parent_change,
+    published_lock,
     unless_the_same,
 )
 from imgbuild.migrations import migrate_lock
+from imgbuild.solve.inherited import on_published
 from imgbuild.solve.target import Target
 from imgbuild.spec.model import ModelRequest, Package, Spec, StaleLock
 
@@ -154,7 +157,8 @@ class Start:
         """Give a lock its models, and its record of where it differs from the parent's."""
         kept = self.previous.models if self.previous else ()
         lock = lock.model_copy(update={"models": kept if self.models is None else self.models})
-        if spec.parent:
+        lock = on_published(spec, lock) if spec.published else lock
+        if spec.parent or spec.published:
             lock = lock.model_copy(update={"parent": self._parent_record(spec, lock)})
         return unless_the_same(lock, self.previous)
 
@@ -166,7 +170,9 @@ class Start:
             differs -= {change.name for change in _parent_changes(previous, parent)}
         ancestor = _shipped_ancestor(spec)
         return Parent(
-            shipped_digest=spec_digest(ancestor) if ancestor else None, differs=tuple(sorted(differs))
+            shipped_digest=spec_digest(ancestor) if ancestor else None,
+            differs=tuple(sorted(differs)),
+            image=spec.published.pin if spec.published else None,
         )
 
 
@@ -244,6 +250,11 @@ def lock_status(spec: Spec) -> Status:
         return Status("missing", None, f"{spec.name} has no lock")
     parent = existing_lock(spec.parent) if spec.parent else None
     changes = tuple(_parent_changes(lock, parent)) if parent and lock.parent else ()
+    pin = spec.published.pin if spec.published else None
+    if other := parent_change(lock.built_on, pin):
+        return Status("stale", lock, f"the lock of {spec.name} is stale: it is for another parent", (other,))
+    if parent and (other := parent_change(pin, parent.built_on)):
+        changes = (other, *changes)
     would = "; locking again would change:" if changes else ""
 
     is_unlisted = any(unlisted_files(spec, stack) for stack in lock.platforms.values())
@@ -265,7 +276,9 @@ def lock_status(spec: Spec) -> Status:
         return Status(
             "stale", lock, f"the lock of {spec.name} is stale: the spec has changed{moved}", changes
         )
-    locked = [(it.name, it.request, it.selection) for it in lock.models]
+    inherited = published_lock(spec.published).models if spec.published else ()
+    own = (it for it in lock.models if it.name in spec.models or it not in inherited)
+    locked = [(it.name, it.request, it.selection) for it in own]
     if locked != [(name, it.version, it.selection) for name, it in spec.models.items()]:
         summary = f"the lock of {spec.name} is stale: `models` has changed"
         return Status("stale", lock, summary, changes, only_models=not changes)

@@ -28,6 +28,7 @@ from imgbuild.solve.conda import CondaSolver
 from imgbuild.solve.edits import Edits
 from imgbuild.solve.held_back import HeldBack, far_behind, lacking_nvcc, unchecked_wheels, why_held_back
 from imgbuild.solve.index import PackageIndex
+from imgbuild.solve.inherited import with_stand_ins
 from imgbuild.solve.pairings import allowed_minors
 from imgbuild.solve.pins import Hints, Start, kept_pins
 from imgbuild.solve.places import Placing
@@ -165,7 +166,7 @@ class Solver:
             planner.kept = kept
             target = Target(platform, Version(self._base.glibc), _choose_python(spec, self._base))
             problem = Problem(
-                spec,
+                with_stand_ins(spec, platform, self.index, self._folder),
                 target,
                 self.index,
                 planner.resolver,

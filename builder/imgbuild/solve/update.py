@@ -16,6 +16,7 @@ from packaging.utils import canonicalize_name
 
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
+from imgbuild.fetch.digest import spec_digest
 from imgbuild.fetch.evidence import Contents
 from imgbuild.fetch.models import lock_models
 from imgbuild.host import progress
@@ -25,12 +26,24 @@ from imgbuild.image.apt_names import check_apt, named_in_archive
 from imgbuild.image.assembly import description_of
 from imgbuild.image.base import check_support, resolve_base
 from imgbuild.image.builders import SourceBuild
-from imgbuild.lock import Base, Change, Lock, Source, Stack, existing_lock, lock_changes, write_lock
+from imgbuild.lock import (
+    Base,
+    Change,
+    Lock,
+    Source,
+    Stack,
+    existing_lock,
+    lock_changes,
+    published_lock,
+    write_lock,
+)
 from imgbuild.solve.held_back import HeldBack
 from imgbuild.solve.index import open_index
+from imgbuild.solve.inherited import ReplacesTheStack, unpinned
 from imgbuild.solve.pins import WORDS, Start, Status, Upgrade, lock_status, stale_project, wheels_named
 from imgbuild.solve.planning import StandIns
 from imgbuild.solve.solver import Solver
+from imgbuild.solve.uv import Unsolvable
 from imgbuild.spec.finding import is_read_only
 from imgbuild.spec.model import Spec
 
@@ -97,7 +110,7 @@ def update_lock(spec: Spec, upgrade: Upgrade, context: Context) -> Outcome:
 @contextmanager
 def open_solver(spec: Spec, context: Context, start: Start | None = None) -> Iterator[Solver]:
     """Make the solver of a spec. With no `start`, it starts from the spec's own lock and its parent's."""
-    start = start or Start(lock_status(spec).lock, _parent_lock(spec, context), follow_parent=False)
+    start = start or Start(lock_status(spec).lock, parent_lock(spec, context), follow_parent=False)
     base = _base(spec, start, context)
 
     def describe(
@@ -115,8 +128,20 @@ def solve_spec(spec: Spec, context: Context, start: Start, *, explain: bool = Tr
 
     Without `explain` the notices are only returned, and Unsolvable takes the place of a refusal.
     """
-    with open_solver(spec, context, start) as solver:
-        lock, holds, notices, contents = solver.solve(explain=explain)
+    try:
+        with open_solver(spec, context, start) as solver:
+            lock, holds, notices, contents = solver.solve(explain=explain and not spec.published)
+    except Unsolvable as held:
+        if not explain:
+            raise
+        try:
+            with open_solver(unpinned(spec), context, start) as solver:
+                lock, holds, notices, contents = solver.solve(explain=True)
+        except ReplacesTheStack as error:
+            raise Refused(
+                f"{error.cause}\n{held.failure.text}".strip(), error.remedy, origin=error.origin
+            ) from None
+        lock = lock.model_copy(update={"spec_digest": spec_digest(spec)})
     for notice in notices if explain else ():
         progress.warn(notice)
     return Outcome(lock, start.previous, holds, notices, contents)
@@ -181,7 +206,8 @@ def _relock(
 ) -> Outcome:
     require_writable(spec)
     check_apt(spec, context)
-    start = Start(status.lock, _parent_lock(spec, context), upgrade, follow_parent)
+    # A published parent is in the image as it is, so its pins always lead.
+    start = Start(status.lock, parent_lock(spec, context), upgrade, follow_parent or bool(spec.published))
     with progress.step(f"Locking {spec.name}"):
         start = replace(start, models=lock_models(spec, start.pinned_model, lambda: context.indexes))
         if (
@@ -198,6 +224,8 @@ def _relock(
 
 
 def _base(spec: Spec, start: Start, context: Context) -> Base:
+    if spec.published:
+        return published_lock(spec.published).base
     pinned = start.pinned_base(spec.base)
     try:
         if pinned and not (start.upgrade.everything or start.upgrade.names("base")):
@@ -212,10 +240,13 @@ def _base(spec: Spec, start: Start, context: Context) -> Base:
     return base
 
 
-def _parent_lock(spec: Spec, context: Context) -> Lock | None:
+def parent_lock(spec: Spec, context: Context) -> Lock | None:
+    published = published_lock(spec.published) if spec.published else None
     if spec.parent is None:
-        return None
+        return published
     status = lock_status(spec.parent)
+    if status.lock and spec.published and status.lock.built_on != spec.published.pin:
+        return published  # The fork has yet to follow its parent to another release.
     if status.state in ("current", "parent-moved"):
         return status.lock
     try:

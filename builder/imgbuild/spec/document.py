@@ -37,6 +37,8 @@ _SYNONYMS = {
     "fail_on": "vulnerability_gate",
     "vulnerabilities": "vulnerability_gate",
     "weights": "models",
+    "certs": "certificates",
+    "ca_certificates": "certificates",
     "cuda_version": "cuda",
     "cudnn_version": "cudnn",
 }
@@ -156,7 +158,12 @@ class Document(BaseModel):
     # Only the keys in model_fields_set are ever read, so the defaults need not fit the types.
     model_config = ConfigDict(extra="forbid", frozen=True, title="imgbuild spec")
 
-    extends: _Word = _key("The parent: an image's name, or a path from this file.", "cu121-cudnn8-runtime")
+    extends: _Word = _key(
+        "The parent: an image's name, a path from this file, or a published image.", "cu121-cudnn8-runtime"
+    )
+    extends_key: Annotated[_Word, Merge.OWN] = _key(
+        "The cosign public key that a published parent must be signed with.", "platform.pub"
+    )
     description: Annotated[str, AfterValidator(values.paragraph)] = _key(
         "Shown in the catalog and in a label. Several lines are joined into one.", "Speech stack"
     )
@@ -245,6 +252,9 @@ class Document(BaseModel):
     library_paths: Annotated[
         list[Annotated[str, AfterValidator(values.library_folder)]], _COLONS, Merge.APPEND
     ] = _key("Folders to register with the loader, after the stack's.", "[/srv/lib]")
+    certificates: Annotated[list[_Word], _MANY, Merge.APPEND] = _key(
+        "Files with the certificates of CAs that every TLS client is to trust.", "[certs/acme-root.crt]"
+    )
     labels: Annotated[
         dict[Annotated[str, AfterValidator(values.label_name)], _Text], _ASSIGNMENTS, Merge.BY_KEY
     ] = _key("Image labels, exactly as typed.", "{com.example.team: speech}")
@@ -271,10 +281,10 @@ class Document(BaseModel):
         default_factory=dict,
         alias="copy",  # BaseModel has a method of that name.
         description="Files and folders of the project, each to its place in the image.",
-        examples=["{certs/: /usr/local/share/ca-certificates/}"],
+        examples=["{..: /app}"],
     )
     run: Annotated[list[_Script], _MANY, Merge.APPEND] = _key(
-        "Shell steps, run as root once the stack is in place.", "[update-ca-certificates]"
+        "Shell steps, run as root once the stack is in place.", "[python -m compileall /app]"
     )
     entrypoint: Annotated[list[_Text], _ARGUMENTS] = _key(
         "The image's entrypoint, as words. `[]` clears it.", "[python, -m, server]"

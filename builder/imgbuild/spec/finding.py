@@ -113,7 +113,10 @@ def _name_remedy(reference: str, folders: Sequence[Path], child: Path | None) ->
         if os.path.isfile((child.parent if child else Path.cwd()) / f"{reference}{suffix}"):
             return f"Did you mean the file {reference}{suffix}?"
     if child and re.search("[:@]", reference):
-        return "`extends` takes a spec's name or path. An image from a registry goes in `base`."
+        return (
+            "`extends` takes a spec, or REGISTRY/REPO:TAG of an image that imgbuild published. "
+            "Any other image goes in `base`."
+        )
     names = (path.stem.lower() for folder in folders for path in spec_files(folder) if path != child)
     close = nearest(name_key(reference), names)
     guess = f"Did you mean {close}? " if close else ""

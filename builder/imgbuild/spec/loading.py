@@ -3,8 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING, Optional
 
 from imgbuild.errors import BadInput
 from imgbuild.host.files import shipped
@@ -19,6 +20,11 @@ from imgbuild.spec.finding import (
 )
 from imgbuild.spec.model import Spec
 from imgbuild.spec.text import Invalid, SpecError, report
+
+if TYPE_CHECKING:
+    from imgbuild.spec.published import Heritage, Wanted
+
+FindParent = Optional[Callable[["Wanted"], "Heritage"]]  # noqa: UP045
 
 _OVERLAY = """\
 # Uncomment what you need, then run: imgbuild build {name}
@@ -35,24 +41,30 @@ description: {name}, built on {parent}
 """
 
 
-def load_spec(name_or_path: str | Path) -> Spec:
-    """Load a spec with its parents merged in, or raise BadInput with every fault found."""
-    return _load([str(name_or_path)])[0]
+def load_spec(name_or_path: str | Path, find_parent: FindParent = None) -> Spec:
+    """Load a spec with its parents merged in, or raise BadInput with every fault found.
+
+    Without `find_parent`, a published parent must be pinned in the lock, and in the cache.
+    """
+    return _load([str(name_or_path)], find_parent)[0]
 
 
-def spec_or_name(name: str) -> Spec:
+def spec_or_name(name: str, find_parent: FindParent = None) -> Spec:
     """Load the spec of that name, or make an empty one: a child image is published without a spec."""
     try:
         find_spec(name)
     except Invalid:
         return Spec(image_name(name), Path(name).absolute())
-    return load_spec(name)
+    return load_spec(name, find_parent)
 
 
-def project_specs() -> list[Spec]:
+def project_specs(find_parent: FindParent = None) -> list[Spec]:
     """Load the specs in ./images, or the shipped catalog if there are none; parents before children."""
-    files = spec_files(project_folder()) or spec_files(shipped("images"))
-    return _load(path.stem for path in files)
+    return _load([path.stem for path in project_files()], find_parent)
+
+
+def project_files() -> list[Path]:
+    return spec_files(project_folder()) or spec_files(shipped("images"))
 
 
 def one_for_each_name(specs: Iterable[Spec]) -> list[Spec]:
@@ -67,13 +79,14 @@ def one_for_each_name(specs: Iterable[Spec]) -> list[Spec]:
     return list(named.values())
 
 
-def _load(references: Iterable[str]) -> list[Spec]:
+def _load(references: Iterable[str], find_parent: FindParent) -> list[Spec]:
     # Imported here because the model is slow to build, and `list` and completion do without it.
     from imgbuild.spec.merging import read_spec
+    from imgbuild.spec.published import cached_parent
 
     paths = [find_spec(reference) for reference in references]
     problems: list[SpecError] = []
-    specs = [read_spec(path, problems) for path in paths]
+    specs = [read_spec(path, problems, find_parent or cached_parent) for path in paths]
     if problems:
         raise report(problems)
     return sorted(specs, key=_lineage)
@@ -83,19 +96,24 @@ def _lineage(spec: Spec) -> tuple[str, ...]:
     return (*_lineage(spec.parent), spec.name) if spec.parent else (spec.name,)
 
 
-def new_spec(name: str, parent: str) -> Path:
+def new_spec(name: str, parent: str, find_parent: FindParent = None) -> Path:
     """Write ./images/NAME.yaml, an overlay on `parent`, and return its path."""
+    from imgbuild.spec.published import Wanted, is_reference
+
     name = _valid_name(name)
-    if ":" in parent and not parent.endswith(SUFFIXES):
+    if find_parent and is_reference(parent):
+        path = free_path(name)
+        find_parent(Wanted(parent, None, (path,)))
+        extends, title = parent, parent.partition("@")[0].rpartition(":")[2]
+    elif ":" in parent and not parent.endswith(SUFFIXES):
         raise BadInput(
-            f"{parent} is a container image, and a fork extends a spec",
+            f"{parent} is a container image, and a fork extends a spec or an image that imgbuild published",
             f"Put `FROM {parent}` into a Dockerfile here, and `imgbuild init` finds the nearest one.",
         )
-    original = load_spec(parent)
-    path = free_path(name)
-    write_new(
-        path, _OVERLAY.format(name=name, extends=reference_to(original.path, path), parent=original.name)
-    )
+    else:
+        original, path = load_spec(parent, find_parent), free_path(name)
+        extends, title = reference_to(original.path, path), original.name
+    write_new(path, _OVERLAY.format(name=name, extends=extends, parent=title))
     return path
 
 

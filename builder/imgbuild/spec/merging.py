@@ -1,5 +1,6 @@
 """From one file's keys and its parent to a Spec."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -8,7 +9,9 @@ from typing import Any
 
 from packaging.requirements import Requirement
 
+from imgbuild.check.nvidia import DEFAULT_LIBRARIES
 from imgbuild.spec import limits
+from imgbuild.spec.certificates import read_certificates
 from imgbuild.spec.conda import conda_name
 from imgbuild.spec.document import MERGES, SUFFICIENT, Merge, check_keys, check_values
 from imgbuild.spec.finding import find_spec, image_name
@@ -19,6 +22,7 @@ from imgbuild.spec.projects.hosts import USUAL_PYTHON
 from imgbuild.spec.projects.needs import Needs
 from imgbuild.spec.projects.pip_options import ALL
 from imgbuild.spec.projects.reading import read_requirements
+from imgbuild.spec.published import Heritage, Wanted, cached_parent, is_reference
 from imgbuild.spec.reading import Node, read_keys
 from imgbuild.spec.text import Invalid, SpecError, gathering
 from imgbuild.spec.walking import checked_copy, named_files, probe_file, without
@@ -27,7 +31,12 @@ from imgbuild.spec.walking import checked_copy, named_files, probe_file, without
 _ORDERED = ("setup", "run", "entrypoint", "cmd")
 
 
-def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] = ()) -> Spec:
+def read_spec(
+    path: Path,
+    problems: list[SpecError],
+    find_parent: Callable[[Wanted], Heritage] = cached_parent,
+    children: tuple[Path, ...] = (),
+) -> Spec:
     """Read a spec as far as it can be read. It is whole only if `problems` stays empty."""
     name = path.stem
     with gathering(problems, Origin(path, 1)):
@@ -40,12 +49,20 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
         message = "a spec needs `cuda`, `packages` or `extends`"
         problems.append(SpecError(Origin(path, 1), message, "Add one, such as `cuda: 12.1`."))
 
-    parent = None
-    if "extends" in keys:
+    parent, inherited, chain = None, Spec(name, path), (*children, path)
+    extends, key_file = keys.pop("extends", ""), keys.pop("extends_key", "")
+    if is_reference(extends):
+        with gathering(problems, origins.get("extends_key", origins["extends"]), "extends_key"):
+            wanted = Wanted(extends, existing_file(key_file, path.parent) if key_file else None, chain)
+            inherited = find_parent(wanted).spec(inherited, origins["extends"])
+    elif key_file:
+        message = "extends_key: only a published parent has a signature"
+        problems.append(SpecError(origins["extends_key"], message, "Remove it, or extend REGISTRY/REPO:TAG."))
+    elif extends:
         with gathering(problems, origins["extends"], "extends"):
-            chain = (*children, path)
-            parent = read_spec(_parent_file(keys.pop("extends"), chain), problems, chain)
-    inherited = replace(parent, optional_platforms=()) if parent else Spec(name, path)
+            parent = read_spec(_parent_file(extends, chain), problems, find_parent, chain)
+            inherited = replace(parent, optional_platforms=())
+    problems += _against_published(inherited, keys, origins)
     if not keys.get("platforms"):
         keys.pop("platforms", None)
 
@@ -79,6 +96,12 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
     if "models" in keys:
         with gathering(problems, origins["models"], "models"):
             changes["models"] = merged_models(inherited.models, keys.pop("models"))
+    for at, text in enumerate(keys.pop("certificates", [])):
+        with gathering(problems, Origin(path, nodes["certificates"].line_of(at)), "certificates"):
+            known = changes.get("certificates", inherited.certificates)
+            changes["certificates"] = tuple(dict.fromkeys([*known, *read_certificates(text, path.parent)]))
+            files = changes.get("certificate_files", inherited.certificate_files)
+            changes["certificate_files"] = (*files, existing_file(text, path.parent))
     if "healthcheck" in keys:
         changes["healthcheck"] = _healthcheck(**keys.pop("healthcheck"))
     if keys.get("service_probes") and not (inherited.healthcheck or "healthcheck" in nodes):
@@ -100,6 +123,25 @@ def read_spec(path: Path, problems: list[SpecError], children: tuple[Path, ...] 
     return replace(
         inherited, name=name, path=path, parent=parent, origins=inherited.origins | origins, **changes
     )
+
+
+def _against_published(
+    inherited: Spec, keys: dict[str, Any], origins: dict[str, Origin]
+) -> Iterator[SpecError]:
+    """Refuse what only another parent could give. Its libraries stay, so a child's are added to them."""
+    if not (parent := inherited.published):
+        return
+    for key in ("base", "python"):
+        if keys.get(key, getattr(inherited, key)) != getattr(inherited, key):
+            message = f"{key}: {parent.pin.reference} has {getattr(inherited, key)}, which a child must keep"
+            yield SpecError(origins[key], message, "Remove this line, or extend another image.")
+    for key in ("platforms", "optional_platforms"):
+        if lacking := [it for it in keys.get(key, ()) if it not in parent.configs]:
+            message = f"{key}: {parent.pin.reference} is not published for {lacking[0]}"
+            yield SpecError(origins[key], message, f"It has {', '.join(parent.configs)}.")
+    if "libraries" in keys:
+        own = DEFAULT_LIBRARIES if inherited.libraries is None else inherited.libraries
+        keys["libraries"] = [*own, *keys["libraries"]]
 
 
 def _from_project_files(needs: Needs, keys: dict[str, Any], inherited: Spec) -> dict[str, Any]:

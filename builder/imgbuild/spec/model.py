@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Literal, NamedTuple
 
 from imgbuild.host.credentials import Login
+from imgbuild.host.files import Json
 from imgbuild.host.platforms import AMD64
 
 DEFAULT_BASE = "debian:bookworm-slim"
@@ -212,6 +213,37 @@ class Healthcheck:
     retries: int = 0
 
 
+@dataclass(frozen=True)
+class Pin:
+    """A published parent, as a lock holds it."""
+
+    reference: str
+    """As the spec names it."""
+    digest: str
+    documents: str
+    """A digest of the attachments that the child inherits from. The image's own does not cover them."""
+
+    def __str__(self) -> str:
+        return f"{self.reference.partition('@')[0]}@{self.digest}"
+
+
+@dataclass(frozen=True)
+class Published:
+    """The published image that a spec, or one of its ancestors, extends."""
+
+    pin: Pin
+    lock: str = field(compare=False, repr=False)
+    configs: dict[str, Json] = field(compare=False, repr=False)
+    inventories: dict[str, Json] = field(compare=False, repr=False)
+    """Both are by platform."""
+    private: tuple[str, ...]
+    """The patterns of the packages that it takes from indexes of its own."""
+    origin: Origin = field(compare=False)
+    parcel: Path | None = field(compare=False)
+    """The zip with its `probe_files`."""
+    apt: tuple[str, ...] = ()
+
+
 class Section(NamedTuple):
     """Steps that are run, and cached, together: first some copies, then entries of `setup` or of `run`."""
 
@@ -225,6 +257,7 @@ class Spec:
     name: str
     path: Path
     parent: "Spec | None" = None
+    published: Published | None = None
     description: str = ""
     base: str = DEFAULT_BASE
     python: str | None = None
@@ -267,6 +300,9 @@ class Spec:
     search_path: tuple[str, ...] = ()
     """The `path` key."""
     library_paths: tuple[str, ...] = ()
+    certificates: tuple[str, ...] = ()
+    """Each as PEM."""
+    certificate_files: tuple[Path, ...] = field(default=(), compare=False)
     labels: dict[str, str] = field(default_factory=dict)
     user: str | None = None
     workdir: str | None = None
@@ -306,11 +342,14 @@ class Spec:
         """Whether an engine must build on the whole image."""
         return bool(self.setup or self.run or self.template)
 
-    @property
-    def sections(self) -> list[Section]:
-        """The steps in order, a parent's before its child's. A template's block has the last section."""
-        sections, before, copied = [], Spec("", self.path), 0
-        for each in (*reversed(() if self.template else self.ancestors), self):
+    def sections(self, done: "Spec | None" = None) -> list[Section]:
+        """List the steps in order, a parent's before its child's. A template's block has the last section.
+
+        `done` is the parent, if the image is built on that one's.
+        """
+        sections, before = [], done or Spec("", self.path)
+        copied = len(before.copy)
+        for each in (*reversed(() if self.template or done else self.ancestors), self):
             if setup := range(len(before.setup), len(each.setup)):
                 sections.append(Section(range(copied, len(before.copy)), setup))
                 copied = len(before.copy)

@@ -57,14 +57,18 @@ def ensure_user(user: str, group: str) -> tuple[int, int]:
     return uid, gid
 
 
-def came_with_a_model(path: Path) -> bool:
+def is_free(path: Path) -> bool:
+    """Tell whether a folder is empty, as a parent's working folder may be, or came only with a model."""
     models = json.loads(MODELS.read_bytes()) if MODELS.exists() else []
     is_above = any(path in Path(it["folder"], "file").parents for it in models)
-    return is_above and not re.fullmatch(r"/(home|media|mnt|opt|srv|usr(/[^/]+)?|var(/[^/]+)?|)", str(path))
+    is_systems = re.fullmatch(
+        r"/(boot|dev|home|media|mnt|opt|root|run|srv|tmp|(etc|usr|var)(/.*)?|)", str(path)
+    )
+    return path.is_dir() and (is_above or not any(path.iterdir())) and not is_systems
 
 
 def make_folder(path: Path, uid: int, gid: int) -> None:
-    if not path.exists() or came_with_a_model(path):
+    if not path.exists() or is_free(path):
         path.mkdir(parents=True, exist_ok=True)
         os.chown(path, uid, gid)
         CHANGED.append(path)

@@ -2,16 +2,20 @@
 
 from __future__ import annotations
 
+import csv
 import re
 import shutil
 import subprocess
 from importlib import metadata
 from pathlib import Path
 
-_FIELDS = ("name", "version", "architecture", "source", "license", "sha256")
+_FIELDS = ("name", "version", "architecture", "source", "license", "sha256", "size")
 _HASHES = Path("/opt/imgbuild/deb-hashes.txt")
-_DPKG = "${db:Status-Status}\t${Package}\t${Version}\t${Architecture}\t${source:Package}\t${source:Version}\n"
-_RPM = "%{NAME}\t%{EVR}\t%{ARCH}\t%{SOURCERPM}\t%{LICENSE}\t\n"
+_DPKG = (
+    "${db:Status-Status}\t${Package}\t${Version}\t${Architecture}\t"
+    "${source:Package}\t${source:Version}\t${Installed-Size}\n"
+)
+_RPM = "%{NAME}\t%{EVR}\t%{ARCH}\t%{SOURCERPM}\t%{LICENSE}\t\t%{SIZE}\n"
 
 
 def inventory() -> dict[str, object]:
@@ -21,7 +25,13 @@ def inventory() -> dict[str, object]:
         "distro": {"id": release.get("ID", "linux"), "version": release.get("VERSION_ID", "")},
         "os": [dict(zip(_FIELDS, row)) for row in sorted(_os_packages())],
         "wheels": [
-            {"name": name, "version": found.version, "license": _wheel_license(found)}
+            {
+                "name": name,
+                "version": found.version,
+                "license": _wheel_license(found),
+                "size": _size(found),
+                "requires": [re.sub(r"@ *\S+", "", line) for line in found.requires or ()],
+            }
             for name, found in sorted(wheels.items())
         ],
     }
@@ -32,6 +42,13 @@ def _os_release() -> dict[str, str]:
     paths = (Path(folder, "os-release") for folder in ("/etc", "/usr/lib"))
     text = next((path.read_text("utf-8") for path in paths if path.exists()), "")
     return dict(re.findall(r"""(?m)^(ID|VERSION_ID)=["']?([\w.~^-]+)""", text))
+
+
+def _size(found: metadata.Distribution) -> int:
+    """Leave out the files that each installer writes in its own way."""
+    rows = (row for row in csv.reader((found.read_text("RECORD") or "").splitlines()) if len(row) == 3)
+    own = re.compile(r"[^/]+\.dist-info/|(\.\./)+bin/|.*\.pyc$")
+    return sum(int(size) for path, _, size in rows if size.isdecimal() and not own.match(path))
 
 
 def _wheel_license(found: metadata.Distribution) -> str:
@@ -53,9 +70,9 @@ def _os_packages() -> list[list[str]]:
             [
                 *(name, version, architecture),
                 source if source_version == version else f"{source} ({source_version})",
-                *(_debian_license(name), hashes.get(f"{name}={version}", "")),
+                *(_debian_license(name), hashes.get(f"{name}={version}", ""), str(int(kib or 0) << 10)),
             ]
-            for status, name, version, architecture, source, source_version in rows
+            for status, name, version, architecture, source, source_version, kib in rows
             if status == "installed"
         ]
     return _rows("rpm", "--query", "--all", "--queryformat", _RPM) if shutil.which("rpm") else []

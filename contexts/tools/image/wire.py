@@ -15,6 +15,7 @@ from importlib import metadata
 from importlib.util import cache_from_source
 from pathlib import Path
 
+from certificates import trust
 from changes import Changes
 from conda_env import join_conda
 from cuda_tree import SHARED_LIBRARY, link_tree
@@ -36,8 +37,17 @@ def wire(folder: Path) -> Changes:
         changes.write(Path(path), text)
     start_with(changes, "any_user")
     if (folder / "models.json").exists():
-        changes.write(HOME / "models.json", (folder / "models.json").read_bytes())
+        # A parent's come first.
+        lists = [
+            json.loads(it.read_bytes())
+            for it in (HOME / "models.json", folder / "models.json")
+            if it.exists()
+        ]
+        changes.write(
+            HOME / "models.json", json.dumps([*{it["name"]: it for each in lists for it in each}.values()])
+        )
         start_with(changes, "baked_models")
+    trust(changes, sorted(folder.glob("*.crt")), SITE)
 
     files = [SITE / str(file) for name in plan["wheels"] for file in sorted(metadata.files(name) or [])]
     files = [file for file in files if ".." not in file.parts]
@@ -68,7 +78,9 @@ def start_with(changes: Changes, name: str) -> None:
 
 
 def register(changes: Changes, folders: list[str]) -> None:
-    changes.write(Path("/etc/ld.so.conf.d/imgbuild.conf"), "".join(f"{f}\n" for f in dict.fromkeys(folders)))
+    own = Path("/etc/ld.so.conf.d/imgbuild.conf")
+    inherited = own.read_text().splitlines() if own.exists() else []
+    changes.write(own, "".join(f"{folder}\n" for folder in dict.fromkeys([*folders, *inherited])))
     config = LOADER_CONFIG.read_text() if LOADER_CONFIG.exists() else ""
     if "ld.so.conf.d" not in config:
         changes.write(LOADER_CONFIG, f"include /etc/ld.so.conf.d/*.conf\n{config}")
