@@ -155,7 +155,7 @@ def test_a_package_moves_within_the_parents_range_and_leaves_no_file(company, te
         (
             "packages: [nvidia-cuda-runtime-cu12==12.4.127]",
             1,
-            "nvidia-cuda-runtime-cu12 12.1.105 -> 12.4.127",
+            "CUDA 12.1.1 -> 12.4.1",
         ),
         ("python: 3.12", 2, "has 3.11, which a child must keep"),
         ("constraints: [demo-lib>=3]", 1, "demo-lib"),

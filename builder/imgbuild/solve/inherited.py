@@ -10,7 +10,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 from packaging.version import Version
 
-from imgbuild.check.nvidia import is_from_the_toolkit
+from imgbuild.check.nvidia import is_from_the_toolkit, library_of_wheel
 from imgbuild.errors import Refused
 from imgbuild.fetch.download import metadata_wheel
 from imgbuild.fetch.indexes import index_for
@@ -134,12 +134,13 @@ def _on_stack(spec: Spec, platform: str, stack: Stack, theirs: Stack) -> Stack:
         }
     )
     if changes := replaced_parts(theirs, new):
+        changes = [it for it in changes if not library_of_wheel(it.name)] or changes
         raise ReplacesTheStack(
             "\n  ".join(
                 [f"{spec.name} would replace a part of {parent.pin.reference} that a child must keep:"]
                 + [str(it).strip() for it in changes]
             ),
-            "Its layers would still hold the old copy, and it would not be the stack that was approved.\n"
+            "The parent's layers would still hold the old copy, and nobody has approved the new stack.\n"
             "Choose releases that fit the parent's, or extend an image that has these.",
             origin=parent.origin,
         )

@@ -7,7 +7,7 @@ describes a source.
 import difflib
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -16,7 +16,6 @@ from packaging.utils import canonicalize_name
 
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused, SurroundingsError
-from imgbuild.fetch.digest import spec_digest
 from imgbuild.fetch.evidence import Contents
 from imgbuild.fetch.models import lock_models
 from imgbuild.host import progress
@@ -42,7 +41,7 @@ from imgbuild.solve.index import open_index
 from imgbuild.solve.inherited import ReplacesTheStack, unpinned
 from imgbuild.solve.pins import WORDS, Start, Status, Upgrade, lock_status, stale_project, wheels_named
 from imgbuild.solve.planning import StandIns
-from imgbuild.solve.solver import Solver
+from imgbuild.solve.solver import Solved, Solver
 from imgbuild.solve.uv import Unsolvable
 from imgbuild.spec.finding import is_read_only
 from imgbuild.spec.model import Spec
@@ -128,20 +127,26 @@ def solve_spec(spec: Spec, context: Context, start: Start, *, explain: bool = Tr
 
     Without `explain` the notices are only returned, and Unsolvable takes the place of a refusal.
     """
-    try:
+
+    def solve(spec: Spec, *, explain: bool) -> Solved:
         with open_solver(spec, context, start) as solver:
-            lock, holds, notices, contents = solver.solve(explain=explain and not spec.published)
-    except Unsolvable as held:
+            return solver.solve(explain=explain)
+
+    try:
+        lock, holds, notices, contents = solve(spec, explain=explain and not spec.published)
+    except Unsolvable:
         if not explain:
             raise
         try:
-            with open_solver(unpinned(spec), context, start) as solver:
-                lock, holds, notices, contents = solver.solve(explain=True)
-        except ReplacesTheStack as error:
-            raise Refused(
-                f"{error.cause}\n{held.failure.text}".strip(), error.remedy, origin=error.origin
-            ) from None
-        lock = lock.model_copy(update={"spec_digest": spec_digest(spec)})
+            with suppress(Unsolvable):
+                solve(unpinned(spec), explain=False)
+        except ReplacesTheStack as replaced:
+            try:
+                solve(spec, explain=True)
+            except Refused as why:
+                cause = f"{replaced.cause}\nThe reason: {why.cause}"
+                raise Refused(cause, f"{replaced.remedy}\n{why.remedy}", origin=why.origin) from None
+        lock, holds, notices, contents = solve(spec, explain=True)
     for notice in notices if explain else ():
         progress.warn(notice)
     return Outcome(lock, start.previous, holds, notices, contents)
