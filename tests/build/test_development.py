@@ -3,6 +3,7 @@
 import json
 import os
 import shlex
+import shutil
 import subprocess
 
 import httpx
@@ -51,7 +52,10 @@ def test_compose_serves_jupyter_as_the_hosts_user(workspace):
     (workspace.folder / "compose.override.yaml").write_text(OVERRIDE)
     for path in (workspace.folder, workspace.folder / "trial.ipynb"):
         os.chown(path, 4321, 4321)
-    assert "service.starts" in workspace("build", "dev", "--verbose").stdout
+    checks = {
+        it["id"]: it["status"] for it in json.loads(workspace("build", "dev", "--json").stdout)["checks"]
+    }
+    assert checks["service.starts"] == "passed"
     env = {**os.environ, **workspace.environment(), "OWNER": "4321:4321", "JUPYTER_TOKEN": "sesame"}
 
     def run(*words):
@@ -74,10 +78,12 @@ def test_the_dev_container_builds_the_image_and_runs_a_notebook(workspace, tmp_p
     env = {**os.environ, **workspace.environment()}
     env["PATH"] = os.pathsep.join([str(node), env["PATH"]])
     subprocess.run(["npm", "install", "--prefix", tmp_path, "@devcontainers/cli"], env=env, check=True)
-    (node_bin := tmp_path / "node_modules/.bin").joinpath("imgbuild").write_text(
-        f'exec {shlex.join(COMMAND)} "$@"'
-    )
-    (node_bin / "imgbuild").chmod(0o755)
+    node_bin, docker = tmp_path / "node_modules/.bin", shutil.which("docker", path=env["PATH"])
+    # The CLI builds a layer that gives the user the host's ID, and there is no bridge for that either.
+    no_bridge = f'[ "$1" != build ] || {{ shift; set -- build --network=none "$@"; }}; exec {docker} "$@"'
+    for name, script in (("imgbuild", f'exec {shlex.join(COMMAND)} "$@"'), ("no-bridge", no_bridge)):
+        (node_bin / name).write_text(f"#!/bin/sh\n{script}")
+        (node_bin / name).chmod(0o755)
     settings = json.loads(blocks(PAGE, "json")[0])
     settings["runArgs"].append("--network=host")
     (workspace.folder / ".devcontainer").mkdir()
@@ -90,7 +96,14 @@ def test_the_dev_container_builds_the_image_and_runs_a_notebook(workspace, tmp_p
         env["PATH"] = os.pathsep.join([str(node_bin), env["PATH"]])
 
         def run(command, *words):
-            words = ["devcontainer", command, "--workspace-folder", workspace.folder, *words]
+            words = [
+                "devcontainer",
+                command,
+                "--docker-path=no-bridge",
+                "--workspace-folder",
+                workspace.folder,
+                *words,
+            ]
             return subprocess.check_output(words, env=env, text=True)
 
         container = json.loads(run("up").splitlines()[-1])["containerId"]

@@ -114,6 +114,9 @@ def compare(old: Contents, new: Contents) -> Difference:
         installed = _differing(_versions(old, "wheels"), _versions(new, "wheels"))
         packages += [it for it in installed if it.name not in locked]
     inputs = _differing(*(recorded_inputs(it.config.get("Labels") or {}) for it in (old, new)))
+    if bool(old.lock.built_on) != bool(new.lock.built_on):
+        # A child's record lacks the steps and files that it inherits.
+        inputs = [it for it in inputs if (it.new if new.lock.built_on else it.old)]
     changes = {
         "stack": [*filter(None, origins), *stack, *_differing(_hardware(old), _hardware(new))],
         "packages": packages,
@@ -192,8 +195,8 @@ def _settings(contents: Contents, rules: Iterable[str]) -> dict[str, str]:
 def _setting_changes(old: Contents, new: Contents, inputs: list[Change]) -> list[Change]:
     rules = (*_RECORDED, *(_STATED if old.states_rules and new.states_rules else ()))
     changes = _differing(_settings(old, rules), _settings(new, rules))
-    lack_the_base = [bool(it.spec and not it.image and not it.spec.published) for it in (old, new)]
-    if any(lack_the_base) and not all(lack_the_base):
+    lack_the_base = [bool(it.spec and not it.image) for it in (old, new)]
+    if any(lack_the_base) and not all(lack_the_base) and not (old.lock.built_on or new.lock.built_on):
         # Only the image has the settings of its base, so a key counts where the specs differ.
         edited = {*rules, *(it.name.replace("search_path", "env") for it in inputs)}
         edited |= {"labels"} if "description" in edited else set()
@@ -233,6 +236,6 @@ def _table(title: str, changes: list[Change]) -> str:
     rows += [
         (_cell(it.name.removeprefix("model ")), _cell(it.old or "-"), _cell(it.new or "-")) for it in changes
     ]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    widths = [min(40, max(map(len, column))) for column in zip(*rows, strict=True)]
     lines = [rows[0], tuple("-" * it for it in widths), *rows[1:]]
     return "\n".join(f"| {' | '.join(map(str.ljust, row, widths))} |" for row in lines)
