@@ -46,6 +46,24 @@ def test_a_real_home_stays_and_any_other_user_gets_one_with_the_same_files(app, 
     assert said == "/tmp/home-4242/.cache/user4242 ['kernel']\n"
 
 
+@pytest.mark.extended
+def test_a_program_that_insists_on_an_account_is_lent_one(project):
+    project.spec("with-ssh", "apt: [openssh-client]")
+    project.build("with-ssh")
+    stranger = [
+        "run",
+        "with-ssh",
+        "--read-only",
+        "--",
+        "setpriv",
+        "--reuid=4242",
+        "--clear-groups",
+        "--regid=0",
+    ]
+    assert "No user exists" in project(*stranger, "ssh", "-G", "host", status=255).stderr
+    assert "user user4242" in project(*stranger, "python", "-c", "import os; os.system('ssh -G host')").stdout
+
+
 def test_a_home_that_somebody_else_has_prepared_is_not_used(app):
     script = "mkdir -m 777 /tmp/home-4242 /tmp/home-4242/.ssh"
     script += "; python -c 'import caching; print(caching.folder)'"

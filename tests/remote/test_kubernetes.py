@@ -100,6 +100,12 @@ def test_a_receipt_comes_back_tied_to_the_digest(cluster, staged):
     assert kubectl(cluster, "get", "jobs", "--output=name") == ""
 
 
+@pytest.mark.extended
+def test_a_service_is_probed_there(cluster, built, serving):
+    staged = publish(cluster, built, "serving", "--stage").stdout.strip()
+    serving(cluster.imgbuild("probe", staged, *ON, "--json").stdout)
+
+
 def test_publish_probes_there_and_the_gate_still_refuses(cluster, built, staged):
     said = publish(cluster, built, "proven", *ON, status=1).stderr
     assert "proven on kubernetes: checks passed, GPU tier not-run" in said

@@ -58,6 +58,10 @@ def test_a_receipt_comes_back_from_the_gpu_that_slurm_chose(cluster, built):
     assert attachments(cluster) > before
 
 
+def test_a_service_is_probed_there(cluster, built, serving):
+    serving(cluster.imgbuild("probe", stage(cluster, built, "serving"), "--on=slurm", "--json").stdout)
+
+
 def test_no_node_and_no_image(cluster, staged):
     before = attachments(cluster)
     said = cluster.imgbuild("probe", staged, "--on=slurm", "--srun=--gres=gpu:a100:1", status=3).stderr

@@ -56,6 +56,12 @@ def test_a_failed_hand_over_is_not_run_with_its_reason(caller, staged, running, 
     assert (server.tags("gpu") != before, containers(running)) == (True, b"")
 
 
+@pytest.mark.extended
+def test_a_service_is_probed_there(caller, built, serving, server):
+    staged = built("publish", "serving", "--stage", f"--to={server.host}/gpu").stdout.strip()
+    serving(imgbuild("probe", staged, ON, "--json", env=caller).stdout)
+
+
 def test_what_fails_attaches_nothing(caller, staged, running, server):
     before = server.tags("gpu")
     assert (

@@ -33,6 +33,7 @@ _LOADERS = {
     "video": ("ffmpeg",),
 }
 """The packages that bring each interface. The first is the least."""
+_NEEDS_AN_ACCOUNT = re.compile(r"-j(re|dk)\b|^openssh-client")
 _CAPABILITIES = {"egl": "graphics", "vulkan": "graphics", "video": "video"}
 
 
@@ -69,6 +70,8 @@ def _for_the_stack(spec: Spec, base: Base, stack: Stack) -> set[str]:
     # Older releases of torch have NCCL linked in.
     if torch or any(it and it.name == "nccl" for it in map(library_of_wheel, stack.packages)):
         packages |= {*VERBS}
+    if any(map(_NEEDS_AN_ACCOUNT.search, (*spec.apt, *stack.system))):
+        packages |= {"libnss-wrapper"}
     interfaces = _interfaces(spec, stack)
     # NVIDIA's Vulkan driver opens the EGL loader.
     interfaces |= {"egl"} if "vulkan" in interfaces else set()

@@ -16,20 +16,38 @@ MOST_LINKS = 5000
 
 def start() -> None:
     try:
-        name_the_user()
+        is_unknown = name_the_user()
         home = writable_home()
+        if is_unknown and home:
+            lend_an_account(home)
         if sys.prefix == VENV and not os.access(f"{VENV}/lib/python/site-packages", os.W_OK):
             add_own_packages(home)
     except OSError:
         pass  # A program that needs no home must start even on a full disk.
 
 
-def name_the_user() -> None:
+def name_the_user() -> bool:
     """getpass, which torch calls to name its caches, fails for an ID that has no account."""
     try:
         pwd.getpwuid(os.getuid())
     except KeyError:
         os.environ.setdefault("USER", f"user{os.getuid()}")
+        return True
+    return False
+
+
+def lend_an_account(home: str) -> None:
+    """Java and ssh ask the system for the user's name and home, whatever the variables say."""
+    wrapper = f"/usr/lib/{os.uname().machine}-linux-gnu/libnss_wrapper.so"
+    if not os.path.exists(wrapper) or {":", "\n"} & set(home):
+        return
+    uid, accounts = os.getuid(), f"{home}/.imgbuild/passwd-{os.getuid()}"
+    os.makedirs(os.path.dirname(accounts), exist_ok=True)
+    with open("/etc/passwd") as known, open(f"{accounts}.{os.getpid()}", "w") as new:
+        new.write(f"user{uid}:x:{uid}:{os.getgid()}::{home}:/bin/sh\n{known.read()}")
+    os.replace(new.name, accounts)
+    preloaded = " ".join(filter(None, [os.environ.get("LD_PRELOAD"), wrapper]))
+    os.environ.update(LD_PRELOAD=preloaded, NSS_WRAPPER_PASSWD=accounts, NSS_WRAPPER_GROUP="/etc/group")
 
 
 def writable_home() -> str | None:
