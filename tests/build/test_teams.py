@@ -136,6 +136,7 @@ def test_a_team_builds_on_the_base_follows_it_and_goes_back(company, shared_cach
 
 def test_a_package_moves_within_the_parents_range_and_leaves_no_file(company, team):
     company.spec(team, "newer", "constraints: [demo-lib>=2]")
+    foreseen = json.loads(team("show", "newer", "--json").stdout)["sizes"]["packages"]
     image = team.build("newer")
     files = [it for it in file_tree(image) if "demo_lib" in it or "old-tool" in it]
     assert f"{SITE}/demo_lib/only_in_2/part.py" in files
@@ -143,6 +144,7 @@ def test_a_package_moves_within_the_parents_range_and_leaves_no_file(company, te
 
     sizes = json.loads(team("show", "newer", "--json").stdout)["sizes"]
     packages = {it["name"]: it for it in sizes["packages"]}
+    assert foreseen == [it for it in sizes["packages"] if it["name"] != "pip"]
     assert packages["demo-lib"]["unpacked"] == len("VERSION = '2.0'")
     assert packages["demo-util"]["needed_by"] == ["the spec", "acme-core"]
     assert sizes["os"][0]["unpacked"] > 1_000_000 and sizes["steps"] > 0

@@ -80,7 +80,7 @@ def test_the_lock_has_the_commit_one_format_and_no_address(specs, hub, capsys):
         in capsys.readouterr().err
     )
     assert "127.0.0.1" not in spec.lock_path.read_text() and "safetensors" not in str(hub.sent)
-    shown = json.loads(imgbuild("show", spec.path, "--json").stdout)["models"]
+    shown = json.loads(imgbuild("show", spec.path, "--json", "--offline").stdout)["models"]
     assert shown == {"acme/speech": hub.first, f"{hub.url}/v/vad.onnx?download=1": vad.files[0].sha256}
 
 
@@ -302,5 +302,5 @@ def test_a_small_pickle_of_its_own_stays():
 
 
 def test_no_command_pays_for_the_hubs_library():
-    said = imgbuild("show", "cu121-cudnn8-runtime", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
+    said = imgbuild("show", "cu121-cudnn8-runtime", "--offline", env={"PYTHONPROFILEIMPORTTIME": "1"}).stderr
     assert "imgbuild.fetch.models" in said and "huggingface_hub" not in said

@@ -96,3 +96,13 @@ def test_the_published_sbom_gives_a_rebuilt_package_its_sources_version(tmp_path
     (bash,) = (it for it in packages_of(sbom)[0] if it.name == "bash")
     assert bash.version == "5.2.15-2"
     assert bash.purls == ("pkg:deb/debian/bash@5.2.15-2%2Bb13?arch=amd64&distro=debian-12&upstream=bash",)
+
+
+def test_the_published_image_can_be_extended(registry, empty_cache, tmp_path):
+    unpack("registry.tar.gz", registry.folder / "data")
+    (tmp_path / "child.yaml").write_text(f"extends: {registry.host}/gpu:legacy\npackages: [idna==3.7]")
+    imgbuild("lock", tmp_path / "child.yaml")
+    before, after = (read_lock(it) for it in (FOLDER / "legacy.lock", tmp_path / "child.lock"))
+    assert after.platforms["linux/amd64"].packages == before.platforms["linux/amd64"].packages | {
+        "idna": "3.7"
+    }

@@ -63,10 +63,10 @@ def test_the_flagship_solves_to_the_files_that_torch_pins(real_index):
 
 
 def test_show():
-    facts = json.loads(imgbuild("show", "cu121-cudnn8-whisper", "--json").stdout)
+    facts = json.loads(imgbuild("show", "--offline", "cu121-cudnn8-whisper", "--json").stdout)
     assert (facts["cuda"], facts["cudnn"], facts["python"]) == ("12.1.1", "8.9.2.26", "3.11")
     assert facts["packages"]["ctranslate2"] == "4.4.0"
-    text = imgbuild("show", "cu121-cudnn8-runtime").stdout
+    text = imgbuild("show", "--offline", "cu121-cudnn8-runtime").stdout
     for part in ("525.60.13 or newer; 530.30.02 to compile PTX", "sm_90 (H100)", "GB in 12 files"):
         assert part in text
 

@@ -74,7 +74,7 @@ def test_the_cuda_inside_torch_is_the_only_one(write, capsys):
     assert recipe.env["NVIDIA_REQUIRE_CUDA"] == "cuda>=10.2"
     assert (recipe.labels["imgbuild.cuda"], recipe.labels["imgbuild.driver"]) == ("10.2", "440.33")
     assert capsys.readouterr().err.count("does not run on an A100") == 1
-    assert "10.2, inside torch" in imgbuild("show", spec.path).stdout
+    assert "10.2, inside torch" in imgbuild("show", "--offline", spec.path).stdout
 
 
 def test_what_an_old_torch_only_prefers_gives_way_to_a_pin(solve):

@@ -18,11 +18,12 @@ from imgbuild.cli.options import (
     print_table,
 )
 from imgbuild.context import Context
+from imgbuild.errors import BadInput
 from imgbuild.fetch.claims import newer_drivers
 from imgbuild.host.files import Json
 from imgbuild.host.progress import format_size, printable
 from imgbuild.lock import Stack
-from imgbuild.publish.contents import Contents, published_contents, spec_contents
+from imgbuild.publish.contents import Contents, published_contents, spec_contents, with_sizes
 from imgbuild.publish.diffing import compare
 from imgbuild.publish.history import read_history
 from imgbuild.publish.references import find_reference, find_repository
@@ -37,10 +38,14 @@ _HELP = "An image's name, a .yaml file, or a registry reference."
 def show(
     target: Annotated[str, Argument(metavar="SPEC|REF", help=_HELP, autocompletion=complete_names)],
     *,
+    offline: Annotated[
+        bool, Option("--offline", help="Ask no index for the sizes of a spec that has not been built.")
+    ] = False,
     signatures: Signatures,
     as_json: AsJson = False,
 ) -> None:
-    found = _contents(target, Context(), None, signatures)
+    context = Context(offline=offline)
+    found = with_sizes(_contents(target, context, None, signatures), context)
     lock, spec, sizes = found.lock, found.spec, found.sizes()
     platforms = {it: lock.platforms[it] for it in (spec.all_platforms if spec else lock.platforms)}
     parent = str(lock.built_on) if lock.built_on else None
@@ -67,7 +72,7 @@ def show(
     _print_rows(rows)
     _print_rows(_other_sizes(sizes))
     if spec and not found.image:
-        print(f"\nUnpacked sizes, and what needs each package, show after `imgbuild build {spec.typed}`.")
+        print(f"\nThe sizes of the OS packages and of the image show after `imgbuild build {spec.typed}`.")
 
 
 def diff(
@@ -113,6 +118,8 @@ def history(
 
 def _contents(target: str, context: Context, platform: str | None, signatures: Signatures) -> Contents:
     if is_published(target):
+        if context.offline:
+            raise BadInput(f"{target} is in a registry, which --offline forbids", "Drop that option.")
         return published_contents(find_reference(target), context, platform, find_trust(*signatures))
     return spec_contents(load_spec(target, parents(context)), context, platform)
 

@@ -11,6 +11,7 @@ from packaging.version import Version
 
 from imgbuild.context import Context
 from imgbuild.errors import BadInput, Refused
+from imgbuild.fetch.sizes import describe_wheels
 from imgbuild.host.cache import cache_in_use
 from imgbuild.host.files import Json
 from imgbuild.image.copies import Copied, copied_sizes
@@ -47,6 +48,8 @@ class Contents:
     copied: list[Copied] = field(default_factory=list)
     reference: Reference | None = None
     spec: Spec | None = None
+    described: list[Json] = field(default_factory=list)
+    """What stands in for the inventory's wheels."""
 
     @property
     def stack(self) -> Stack:
@@ -54,7 +57,7 @@ class Contents:
 
     def installed(self, kind: str) -> dict[str, Json]:
         """Return the inventory's `os` or `wheels` by name."""
-        entries = self.inventory[kind] if self.inventory else ()
+        entries = self.inventory[kind] if self.inventory else self.described if kind == "wheels" else ()
         return {it["name"] if kind == "os" else canonicalize_name(it["name"]): it for it in entries}
 
     def sizes(self) -> Json:
@@ -68,7 +71,7 @@ class Contents:
                 "version": version,
                 "download": files[name].size if name in files else None,
                 "unpacked": wheels.get(name, {}).get("size") or None,
-                "needed_by": needed_by[name],
+                "needed_by": sorted(needed_by[name], key=lambda it: (it != THE_SPEC, it)),
             }
             for name, version in versions.items()
         ]
@@ -132,6 +135,19 @@ def spec_contents(spec: Spec, context: Context, platform: str | None = None) -> 
             return contents
         inventory = inventory_of(local_attachments(context.store, image))
     return replace(contents, config=image.settings["config"], inventory=inventory, image=image)
+
+
+def with_sizes(contents: Contents, context: Context) -> Contents:
+    """Read the wheels of a spec that has not been built. A published parent has told its own."""
+    if contents.inventory or not (spec := contents.spec):
+        return contents
+    parent, stack = spec.published, contents.stack
+    theirs = published_lock(parent).platforms[contents.platform].files if parent else ()
+    kept = {it.name for it in stack.files if it in theirs}
+    listed = parent.inventories[contents.platform]["wheels"] if parent else ()
+    inherited = [it for it in listed if canonicalize_name(it["name"]) in kept]
+    own = describe_wheels([it for it in stack.wheels if it not in theirs], spec, context.indexes)
+    return replace(contents, described=[*inherited, *own])
 
 
 def published_contents(

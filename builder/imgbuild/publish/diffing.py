@@ -203,7 +203,8 @@ def _setting_changes(old: Contents, new: Contents, inputs: list[Change]) -> list
         changes = [it for it in changes if it.name.partition(" ")[0] in edited]
     targets = ({"copy": " ".join(it.target for it in each.copied)} for each in (old, new))
     changes += _differing(*targets) if old.states_rules and new.states_rules else []
-    return changes + [it for it in inputs if it.name in _HASHED]
+    hashed = {it.name: it for it in inputs if it.name in _HASHED}
+    return changes + [it for name, it in hashed.items() if name != "setup_files" or "setup" not in hashed]
 
 
 def _placed(change: Change, old: Contents, new: Contents) -> Change:
