@@ -22,7 +22,7 @@ def assert_releases_are_sound(site):
     for tag in site.tags():
         pull_image(f"{site.to}:{tag}", "linux/amd64", Store(site.folder / f"pulled-{tag}"))
         verdict = site.verify(tag=tag)
-        assert (verdict["gpu"], len(verdict["attachments"])) == ("passed", 5)
+        assert (verdict["gpu"], len(verdict["attachments"])) == ("passed", 7)
 
 
 def start_publishing(site, machine="builder"):

@@ -42,11 +42,11 @@ def test_a_layer_of_many_gzip_members_is_pulled(name, store, other_store):
     assert pull_image(name, "linux/amd64", other_store).layers == (layer,)
 
 
-def test_an_uncompressed_layer_is_pulled_as_gzip(name, store, other_store):
+def test_an_uncompressed_layer_is_pulled_as_it_is(name, store, other_store):
     layer = Layer(store.put("application/vnd.oci.image.layer.v1.tar", [b"tar"]), digest_of(b"tar"))
     push_image(store, store.put_image(AMD64, [layer]), name)
     (pulled,) = pull_image(name, "linux/amd64", other_store).layers
-    assert gzip.decompress(other_store.path(pulled.blob.digest).read_bytes()) == b"tar"
+    assert (pulled, other_store.read(pulled.blob)) == (layer, b"tar")
 
 
 def test_a_zstd_layer_gets_a_remedy(name, store, other_store):

@@ -253,7 +253,7 @@ def offered_platforms(repository: Repository, digest: str, store: Store) -> list
 def pull_image(
     repository: Repository, reference: Reference, platform: str, store: Store, *, exactly: bool = False
 ) -> Image:
-    """Copy one platform's image into `store`, with its ID intact and its layers as gzip.
+    """Copy one platform's image into `store`, with its ID intact.
 
     Unless `exactly` is set, a layer that the store has compressed otherwise will do.
     """

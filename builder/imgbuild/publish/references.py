@@ -42,11 +42,11 @@ def find_reference(text: str) -> Reference:
 
 def find_digest(text: str, repository: Reference, context: Context) -> str:
     """Find the digest that a tag or a digest in `repository` names. Either may be bare or in a reference."""
-    bare = f"{repository}{'@' if ':' in text else ':'}{text}"
+    bare = f"{repository}{'@' if ':' in text else ':'}{text}" if text else repository.name
     reference = Reference.parse(text if "/" in text else bare)
     if reference.name != repository.name or not (reference.digest or reference.tag):
         raise BadInput(
-            f"{text} is not a tag or a digest in {repository}",
+            f"{text!r} is not a tag or a digest in {repository}",
             "Pass what `publish --stage` printed, or one that `imgbuild history` lists.",
         )
     if reference.digest:
