@@ -62,7 +62,7 @@ def show_gpus(torch: Any, gpus: list[int]) -> None:
         return SimpleNamespace(name="GPU", major=capability(device)[0], minor=capability(device)[1])
 
     def replace(name: str, answer: Any) -> None:
-        real = getattr(torch.cuda, name)
+        real = getattr(torch.cuda, name, None) or answer
 
         def call(*arguments: object, **options: object) -> Any:
             is_torch = sys._getframe(1).f_globals.get("__name__", "").partition(".")[0] == "torch"
@@ -76,6 +76,7 @@ def show_gpus(torch: Any, gpus: list[int]) -> None:
     replace("get_device_name", lambda device=0: "GPU")
     replace("get_device_capability", capability)
     replace("get_device_properties", properties)
+    replace("is_bf16_supported", lambda *_, **__: min(gpus) >= 80)
 
 
 def prepare_setuptools() -> None:

@@ -83,6 +83,7 @@ def test_a_setup_py_sees_a_card_for_each_architecture_and_torch_sees_none(script
     script("hooks").show_gpus(torch, [80, 120])
     cards = [torch.cuda.get_device_capability(it) for it in range(torch.cuda.device_count())]
     assert (torch.cuda.is_available(), cards) == (True, [(8, 0), (12, 0)])
+    assert torch.cuda.is_bf16_supported(including_emulation=False)
     assert eval("torch.cuda.is_available()", {"__name__": "torch.utils", "torch": torch}) is False
     asks = "if torch.cuda.is_available(): use(torch.cuda.get_device_capability())"
     assert script("hooks").wants_a_gpu(asks)

@@ -231,6 +231,11 @@ def _guesses(spec: Spec, log: str, status: int) -> Iterator[tuple[str, dict[str,
             "Look in its setup.py for the variable that makes it compile for a GPU, and set that under `env`."
         )
         yield f"{why} If you want it without its kernels", {"cuda": False}
+    if "Found no NVIDIA driver" in log[-2000:]:
+        yield (
+            "It asks the driver, and a build has none. Look in its setup.py for a variable that stops that",
+            {},
+        )
     if status == 137 or re.search(r"Killed signal|\bKilled\b|signal 9|out of memory|bad_alloc", log):
         yield "It ran out of memory. Try", {"env": {"MAX_JOBS": "1"}}
     if modules := re.findall(r"No module named '?(\w+)", log):
