@@ -160,7 +160,8 @@ def test_torch_compiles_for_any_user_and_the_recipes_for_several_nodes_run(proje
         remove = "rm /usr/lib/*/libibverbs.so.1*; imgbuild-check --only=load.verbs"
         assert "use TCP" in project("run", "train", "--user=0", "--", "sh", "-c", remove, status=1).stdout
 
-        project.spec("train", spec + "omit: [compilers, verbs]")
+        # Open MPI would bring the verbs libraries.
+        project.spec("train", "extends: cu121-cudnn8-torch2.3\nomit: [compilers, verbs]")
         said = project("build", "train").stdout
         assert "torch.compile will fail" in said and "use TCP" in said and "FAILED" not in said
     finally:
