@@ -50,11 +50,20 @@ def placed_packages(project, index):
     )
 
 
-@pytest.mark.parametrize("fixture", ["podman", pytest.param("docker_classic", marks=pytest.mark.extended)])
-def test_the_spliced_image_equals_the_plain_one(request, small_image, tmp_path, fixture, served):
+@pytest.mark.parametrize(
+    ("fixture", "with_sources"),
+    [
+        ("podman", False),
+        pytest.param("podman", True, marks=pytest.mark.extended),
+        # Docker 20.10 cannot take the network from one step.
+        pytest.param("docker_classic", False, marks=pytest.mark.extended),
+    ],
+)
+def test_the_spliced_image_equals_the_plain_one(
+    request, small_image, tmp_path, fixture, with_sources, served
+):
     project = Project(tmp_path, request.getfixturevalue(fixture))
-    # Docker 20.10 cannot take the network from one step.
-    places, keys = placed_packages(project, served) if fixture == "podman" else ("", "")
+    places, keys = placed_packages(project, served) if with_sources else ("", "")
     project.spec("plain", SPEC.replace("six==1.16.0", f"six==1.16.0, {places}") + keys)
     project.spec("steps", STEPS).with_name("data [1].txt").write_text("data")
     write_tree(

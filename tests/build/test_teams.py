@@ -177,6 +177,7 @@ def test_a_private_package_is_never_taken_from_the_default_index(company, team):
     assert company.index.requests == []
 
 
+@pytest.mark.extended
 def test_new_and_init_take_a_published_parent(company, team):
     write_tree(team.folder, {"requirements.txt": "six==1.16.0"})
     reference = company.reference("platform/gpu:acme-base")
