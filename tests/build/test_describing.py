@@ -19,6 +19,7 @@ setup(name="asks", version="1.0", install_requires=[f"demo-torch-{torch.__versio
 """
 
 
+@pytest.mark.extended
 def test_a_stand_in_shows_the_locked_torch_and_the_answer_is_kept(project, served):
     # Were this torch installed, the script would fail.
     served.release("torch", "2.3.1+cu121", "2024-06-01", tag=LINUX)

@@ -81,6 +81,7 @@ def test_probe_takes_the_platform_that_the_gate_names(project):
 @pytest.mark.parametrize(
     "running", ["podman", *(pytest.param(it, marks=pytest.mark.extended) for it in ENGINES[1:])]
 )
+@pytest.mark.extended
 def test_odd_files_modes_and_accounts_reach_the_image_and_no_layer_repeats(request, running, project):
     project.running = request.getfixturevalue(running)
     project.spec("lender", "run: [useradd --uid 1000 app, 'true', 'true']")

@@ -154,6 +154,7 @@ def test_a_damaged_layer_is_not_probed(small_image, tree, monkeypatch):
         tree.showing(image)
 
 
+@pytest.mark.extended
 def test_it_is_probed_published_and_run_though_the_engine_has_an_older_image(project, registry):
     engine, tag = project.running.engine, "localhost/imgbuild/aside:latest"
     project.spec("aside")

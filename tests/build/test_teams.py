@@ -82,6 +82,7 @@ def published(company, name, store):
     return pull_image(company.reference(name), "linux/amd64", store)
 
 
+@pytest.mark.extended
 def test_a_team_builds_on_the_base_follows_it_and_goes_back(company, shared_cache, tmp_path, request):
     cache = share_downloads(shared_cache, tmp_path / "cache")
     request.addfinalizer(lambda: remove_storage(cache))
@@ -141,6 +142,9 @@ def test_a_package_moves_within_the_parents_range_and_leaves_no_file(company, te
     files = [it for it in file_tree(image) if "demo_lib" in it or "old-tool" in it]
     assert f"{SITE}/demo_lib/only_in_2/part.py" in files
     assert [it for it in files if "only_in_1" in it or "-1.0" in it or "old-tool" in it] == []
+
+    base = published(company, "platform/gpu:acme-base", Store())
+    assert image.layers[: len(base.layers)] == base.layers
 
     sizes = json.loads(team("show", "newer", "--json").stdout)["sizes"]
     packages = {it["name"]: it for it in sizes["packages"]}

@@ -46,6 +46,7 @@ def test_the_specs_and_the_template_of_your_own_image_render(tmp_path):
 
 
 @pytest.mark.engine
+@pytest.mark.extended
 def test_the_walk_throughs_run(project, registry, tmp_path):
     """As printed, in an empty repository, except that the parent is a small image and the registry local."""
     project.spec("cu121-cudnn8-runtime")
