@@ -10,6 +10,7 @@ import zlib
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from email.message import Message
 from email.parser import BytesHeaderParser
 from functools import cache, lru_cache
 from pathlib import Path
@@ -164,11 +165,16 @@ def read_contents(file: IndexFile, thorough: bool, client: httpx.Client, setting
     return contents
 
 
+def read_metadata(archive: zipfile.ZipFile) -> tuple[Message, list[str]]:
+    """Return a wheel's METADATA, and its requirements with one line each."""
+    texts = (archive.read(it) for it in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", it))
+    metadata = BytesHeaderParser().parsebytes(next(texts, b""))
+    return metadata, [" ".join(str(line).split()) for line in metadata.get_all("Requires-Dist", [])]
+
+
 def _read(archive: zipfile.ZipFile, thorough: bool) -> Contents:
     names = archive.namelist()
-    texts = (archive.read(name) for name in names if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
-    metadata = BytesHeaderParser().parsebytes(next(texts, b""))
-    requires = [" ".join(str(line).split()) for line in metadata.get_all("Requires-Dist", [])]
+    metadata, requires = read_metadata(archive)
     libraries = {it.filename: it.CRC for it in archive.infolist() if is_library(it.filename)}
     about = [str(it) for key in ("Name", "Summary", "Classifier") for it in metadata.get_all(key, [])]
     contents = Contents(

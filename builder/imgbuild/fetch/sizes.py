@@ -5,10 +5,9 @@ import zipfile
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
-from email.parser import BytesHeaderParser
 
 from imgbuild.errors import SurroundingsError
-from imgbuild.fetch.evidence import UNREADABLE, open_wheel
+from imgbuild.fetch.evidence import UNREADABLE, open_wheel, read_metadata
 from imgbuild.fetch.indexes import Listings
 from imgbuild.fetch.listing import IndexFile, http_client
 from imgbuild.fetch.pytorch_index import with_default_builds
@@ -34,9 +33,8 @@ def describe_wheels(wheels: Sequence[Wheel], spec: Spec, settings: IndexSettings
         else:
             is_listed = wheel.source in ("index", "page") and not settings.offline
             files = listings.files(wheel.name) if is_listed else []
-        for file in [
-            it for it in files if it.filename == wheel.filename and it.sha256 in (None, wheel.sha256)
-        ][:1]:
+        matching = (it for it in files if it.filename == wheel.filename and it.sha256 in (None, wheel.sha256))
+        if file := next(matching, None):
             with suppress(*UNREADABLE), open_wheel(file, client, settings) as archive:
                 write_atomic(paths[wheel], sealed(_describe(archive)))
 
@@ -56,7 +54,5 @@ def describe_wheels(wheels: Sequence[Wheel], spec: Spec, settings: IndexSettings
 def _describe(archive: zipfile.ZipFile) -> Json:
     """The size leaves out what templates/tools/image/inventory.py does."""
     own = re.compile(r"[^/]+\.dist-info/|[^/]+\.data/scripts/|.*\.pyc$")
-    texts = (archive.read(it) for it in archive.namelist() if re.fullmatch(r"[^/]+\.dist-info/METADATA", it))
-    requires = BytesHeaderParser().parsebytes(next(texts, b"")).get_all("Requires-Dist", [])
     size = sum(it.file_size for it in archive.infolist() if not own.match(it.filename))
-    return {"size": size, "requires": [" ".join(str(line).split()) for line in requires]}
+    return {"size": size, "requires": read_metadata(archive)[1]}
