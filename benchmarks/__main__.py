@@ -14,19 +14,19 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from benchmarks import cases, race, stacks
+from benchmarks import cases, cold, race, stacks
 from benchmarks.baselines import INSTALLERS
 from benchmarks.report import Report
 from benchmarks.sites import ENGINES, Bench, Failed, new_site
 from imgbuild.errors import ImgbuildError
 
-_CASES = [*race.CASES, *cases.CASES]
+_CASES = [*race.CASES, *cases.CASES, "cold"]
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser("scripts/benchmark", description=__doc__)
     option = parser.add_argument
-    option("--engine", choices=ENGINES, default="docker-containerd", help="default: %(default)s")
+    option("--engine", nargs="+", choices=ENGINES, default=["docker-containerd"], help="default: %(default)s")
     option("--cases", nargs="+", choices=_CASES, default=_CASES, help="default: all")
     option("--baselines", nargs="*", choices=INSTALLERS, default=list(INSTALLERS), help="default: all")
     option("--runs", type=int, default=3, help="of each contender, in turn; default: %(default)s")
@@ -37,14 +37,26 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def run(bench: Bench) -> int:
-    with new_site(bench) as site:
-        machine = f"{len(os.sched_getaffinity(0))} cores"
-        bench.report.start(f"{bench.stack.title}; {site.engine.describe()}; {machine}.")
-    steps: dict[str, Callable[[], None]] = {}
-    if raced := [name for name in race.CASES if name in bench.cases]:
-        steps[", ".join(raced)] = partial(race.race, bench)
-    steps |= {name: partial(cases.run_case, bench, name) for name in cases.CASES if name in bench.cases}
+def run(bench: Bench, engines: list[str]) -> int:
+    status, machine = 0, f"{len(os.sched_getaffinity(0))} cores"
+    descriptions = []
+    for each in (replace(bench, engine=engine) for engine in engines):
+        steps: dict[str, Callable[[], None]] = {}
+        if raced := [name for name in race.CASES if name in bench.cases]:
+            steps[", ".join(raced)] = partial(race.race, each)
+        steps |= {name: partial(cases.run_case, each, name) for name in cases.CASES if name in bench.cases}
+        with new_site(each) as site:
+            descriptions.append(site.engine.describe())
+        if steps:
+            status |= _table(each, f"{bench.stack.title}; {descriptions[-1]}; {machine}.", steps)
+    if "cold" in bench.cases:
+        caption = f"{bench.stack.title}; {' and '.join(descriptions)}; {machine}."
+        status |= _table(bench, caption, {"cold": partial(cold.cold, bench, engines)})
+    return status
+
+
+def _table(bench: Bench, caption: str, steps: dict[str, Callable[[], None]]) -> int:
+    bench.report.start(caption)
     status = 0
     for name, step in steps.items():
         try:
@@ -68,19 +80,10 @@ def main() -> int:
         if "IMGBUILD_BASE_MIRROR" not in os.environ:
             os.environ.setdefault("IMGBUILD_BASE_SOURCE", "bootstrap")
         stack = stacks.TINY if options.tiny else stacks.FLAGSHIP
-        if options.image:
-            stack = replace(stack, title=options.image, spec={"extends": options.image}, module="sys")
-        return run(
-            Bench(
-                options.engine,
-                stack,
-                options.cases,
-                options.baselines,
-                work,
-                Report(options.output),
-                options.runs,
-            )
-        )
+        stack = stacks.catalog_stack(options.image) if options.image else stack
+        report = Report(options.output)
+        bench = Bench(options.engine[0], stack, options.cases, options.baselines, work, report, options.runs)
+        return run(bench, options.engine)
 
 
 if __name__ == "__main__":

@@ -6,7 +6,7 @@ from itertools import takewhile
 from statistics import median
 
 from benchmarks.baselines import release_baseline
-from benchmarks.report import megabytes, seconds
+from benchmarks.report import megabytes, seconds, times
 from benchmarks.sites import Bench, Release, Site, new_site, on_disk
 from benchmarks.stacks import ADDED, OTHER_BASE, Keys
 from benchmarks.traffic import layer_sizes, watching
@@ -123,8 +123,7 @@ def _compare(
 
 
 def _times(runs: Sequence[Release], time: Callable[[Release], float]) -> str:
-    each = ", ".join(f"{time(done):.0f}" for done in runs)
-    return seconds(median(map(time, runs))) + (f" ({each})" if len(runs) > 1 else "")
+    return times(list(map(time, runs)))
 
 
 def _afterwards(bench: Bench, site: Site, first: Release) -> None:

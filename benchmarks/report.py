@@ -1,7 +1,9 @@
 """The Markdown table, written a row at a time so that an interrupted run keeps what it measured."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import median
 
 
 @dataclass
@@ -27,6 +29,11 @@ class Report:
 
 def seconds(value: float) -> str:
     return f"{value:.{2 if value < 10 else 0}f} s"
+
+
+def times(runs: Sequence[float]) -> str:
+    """The median, and each run."""
+    return seconds(median(runs)) + (f" ({', '.join(f'{it:.0f}' for it in runs)})" if len(runs) > 1 else "")
 
 
 def megabytes(value: float) -> str:

@@ -158,6 +158,11 @@ class Site:
             raise Failed(f"{reference} cannot run `{code}`: {outcome.stderr[-500:]}")
         return time.perf_counter() - began
 
+    def push_as_zstd(self, source: str, target: str) -> None:
+        """With Podman's defaults, which are BuildKit's too: level 3 of the same library."""
+        options = ["--quiet", "--tls-verify=false", "--compression-format=zstd", "--force-compression"]
+        timed([*self.engine.cli(), "push", *options, source, target], self.env, self.folder)
+
     def transfer(self, verb: str, reference: str) -> Command:
         """The engine's own push or pull."""
         plain_http = ["--tls-verify=false"] if self.engine.name == "podman" else []

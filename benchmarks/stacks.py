@@ -4,7 +4,7 @@ import hashlib
 import random
 import zipfile
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -19,6 +19,7 @@ ADDED = "humanize==4.9.0"
 OTHER_BASE = "debian:trixie-slim"
 LEAST: Keys = {"python": "3.11", "cuda": "12.1", "cudnn": "none", "libraries": ["cudart"]}
 """What a spec of synthetic wheels stands on."""
+_PRODUCT = "import torch; assert (torch.ones(64, 64) @ torch.ones(64, 64)).sum() == 64**3"
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,10 @@ class Stack:
     spec: Keys
     module: str
     """Every contender's image must be able to import this."""
+    result: str
+    """The code that gives a first result."""
+    cold_factors: dict[str, float]
+    """How many times as fast as each Dockerfile's image that should come."""
     parent: Keys
     child_packages: list[str]
     large_bytes: int
@@ -42,6 +47,8 @@ FLAGSHIP = Stack(
     title="torch 2.3.1 with ctranslate2 4.4.0",
     spec={"python": "3.11", "packages": ["torch==2.3.1", "ctranslate2==4.4.0"]},
     module="torch, ctranslate2",
+    result=_PRODUCT,
+    cold_factors={"Dockerfile, gzip": 2, "Dockerfile, zstd": 1},
     parent={
         "python": "3.11",
         "cuda": "12.1.1",
@@ -61,6 +68,8 @@ TINY = Stack(
     title="a tiny stack, whose times mean nothing",
     spec={**LEAST, "packages": ["jinja2==3.1.4"]},
     module="jinja2",
+    result="import jinja2; assert jinja2.Template('{{ 1 + 1 }}').render() == '2'",
+    cold_factors={},
     parent=LEAST,
     edited=LEAST,
     copied_files=500,
@@ -70,6 +79,17 @@ TINY = Stack(
     specs=2,
     catalog={"runtime": LEAST, "templates": {"extends": "runtime", "packages": ["jinja2==3.1.4"]}},
 )
+
+
+def catalog_stack(name: str) -> Stack:
+    """With no GPU, vLLM gets no further than the import of its engine."""
+    result = (
+        f"from vllm import LLM; {_PRODUCT}" if "vllm" in name else _PRODUCT if "torch" in name else "pass"
+    )
+    factors = {"Dockerfile, zstd": 1.0}
+    return replace(
+        FLAGSHIP, title=name, spec={"extends": name}, module="sys", result=result, cold_factors=factors
+    )
 
 
 def large_wheel(folder: Path, name: str, size: int) -> Path:

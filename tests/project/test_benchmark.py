@@ -19,6 +19,7 @@ def test_the_benchmark_measures_a_tiny_stack(tmp_path):
         "added",
         "edit",
         "files",
+        "cold",
         "--runs=1",
         "--work",
         tmp_path / "work",
@@ -26,3 +27,4 @@ def test_the_benchmark_measures_a_tiny_stack(tmp_path):
     done = subprocess.run([ROOT / "scripts/benchmark", *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     assert "First build and push" in done.stdout
+    assert "Cold start, podman, 1 Gbit/s: imgbuild, zstd" in done.stdout

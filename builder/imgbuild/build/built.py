@@ -25,6 +25,7 @@ from imgbuild.image.inputs import changed_inputs, describe_changes
 from imgbuild.image.parcel import keep_parcel
 from imgbuild.image.recipe import choose_platform
 from imgbuild.image.root_folder import RootFolder
+from imgbuild.oci.compression import in_gzip
 from imgbuild.oci.export import export_layout
 from imgbuild.oci.joining import joined_image
 from imgbuild.oci.model import Descriptor, Image
@@ -142,7 +143,7 @@ def export_image(spec: Spec, context: Context, folder: Path, platform: str | Non
         # Only an engine can have it, so one that does not work is the error.
         context.engine.describe()
     with cache_in_use():
-        image = joined_image(store, built_image(spec, context, platform))
+        image = in_gzip(store, joined_image(store, built_image(spec, context, platform)))
         warn_if_stale(spec, image)
         export_layout(store, image, tag, folder)
     return image

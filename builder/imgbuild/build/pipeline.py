@@ -4,6 +4,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field, replace
+from functools import cache
 
 from imgbuild.build.built import note_built
 from imgbuild.build.provenance import note_provenance
@@ -18,12 +19,13 @@ from imgbuild.image.assembler import DOWNLOADING, fetch_and_add
 from imgbuild.image.assembly import make_image
 from imgbuild.image.recipe import Recipe, choose_platform
 from imgbuild.image.remote_cache import Releases, RemoteCache
-from imgbuild.image.root_folder import RootFolder
+from imgbuild.image.root_folder import RootFolder, podman_aside
 from imgbuild.image.stacking import source_date_epoch
 from imgbuild.image.workspace import Workspace
 from imgbuild.lock import Lock
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import DamagedLayer
+from imgbuild.oci.unpacked import Unpacked
 from imgbuild.probe.gate import reusable_receipt
 from imgbuild.probe.images import probe_image
 from imgbuild.probe.model import ProbeOptions, Receipt
@@ -150,11 +152,21 @@ def _workspace(
     if source := options.cache_from:
         repository = outer.enter_context(context.repository(source.reference))
         remote = RemoteCache(store, Releases(repository, spec, platform, source.objection))
+    gpus = options.probing.devices != ()
     if options.load is False and not spec.runs_steps:
-        root = RootFolder(context, outer, gpus=options.probing.devices != ())
+        root = RootFolder(context, outer, gpus=gpus)
+
+    @cache
+    def aside() -> Engine | None:
+        # A template may name images that only the user's engine has.
+        is_wanted = options.load is False and spec.runs_steps and not spec.template
+        return podman_aside(context, gpus=gpus) if is_wanted else None
+
     with cache_in_use(), ExitStack() as held:
         newer_than = options.started if options.refresh_os else 0
-        yield Workspace(recipe, context, held, newer_than, epoch, remote, root, options.on_layer)
+        yield Workspace(
+            recipe, context, held, newer_than, epoch, remote, root, options.on_layer, Unpacked(held), aside
+        )
 
 
 def _unchanged(work: Workspace, options: Options) -> Built | None:
@@ -198,7 +210,7 @@ def _build(work: Workspace, options: Options, probing: ExitStack) -> tuple[Built
         engine = work.context.found_engine
     is_loaded = engine is not None and options.load is not False
     if engine and is_loaded:
-        load_checked(engine, store, image, tag)
+        load_checked(engine, store, image, tag, work.trees)
     _tag(work, image, is_loaded=is_loaded)
     source = options.cache_from.reference.name if options.cache_from else None
     note_provenance(store, work.recipe.spec, image, {"refreshOs": options.refresh_os, "cacheFrom": source})

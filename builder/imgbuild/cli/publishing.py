@@ -40,6 +40,7 @@ from imgbuild.context import Context
 from imgbuild.engine.gpus import chosen_gpus
 from imgbuild.errors import BadInput, Refused
 from imgbuild.host.progress import format_size, say
+from imgbuild.oci.compression import Compression, compression_of
 from imgbuild.probe.model import ProbeOptions
 from imgbuild.project.catalog import catalog_entries, update_table, write_catalog
 from imgbuild.publish.attachments import built_sbom, published_sbom
@@ -76,6 +77,10 @@ def publish(
     image: Annotated[
         str | None,
         Option("--image", metavar="IMAGE", help="Publish this child, which a Dockerfile built, as NAME."),
+    ] = None,
+    compression: Annotated[
+        Compression | None,
+        Option(help="zstd starts sooner, and needs Docker 23 or containerd 1.5. Default: gzip."),
     ] = None,
     dry_run: Annotated[bool, Option("--dry-run", help="Show what would be sent.")] = False,
     engine: EngineChoice = None,
@@ -125,6 +130,7 @@ def publish(
         database=database,
         tags=tuple(tags or ()),
         move_tags=move_tags,
+        compression=compression,
     )
     finder = parents(context)
     specs = (
@@ -138,7 +144,9 @@ def publish(
             raise BadInput(
                 "--candidate and --image name an image that exists", "Drop them, or the options that build."
             )
-        built, sent = build_ahead(specs, None if dry_run else repository, context, here)
+        built, sent = build_ahead(
+            specs, None if dry_run else repository, context, here, compression or "gzip"
+        )
         if (last := built[-1]).exit_code and last.receipt:
             with redirect_stdout(sys.stderr):
                 print_checks(last.receipt, brief=True)
@@ -275,6 +283,10 @@ def _print_publication(publication: Publication) -> None:
         verb = "Published" if publication.moved else "Nothing to release: it is already"
         for tag in publication.tags:
             say(f"{verb} {publication.reference.name}:{tag}")
+    if compression_of(publication.images) == "both":
+        for image in (it for it in publication.images if it.compression == "zstd"):
+            pinned = publication.reference.with_digest(image.manifest.digest)
+            say(f"Docker and containerd get the zstd layers for {image.platform} by this digest: {pinned}")
     if publication.gpu_waived:
         say("The GPU tier was waived, and the published receipt says so.")
     print(publication.reference)

@@ -89,6 +89,6 @@ def _as_config(document: bytes, diff_ids: Sequence[str]) -> bytes | None:
 
 def _incomplete() -> SurroundingsError:
     return SurroundingsError(
-        "the engine's copy of the image lacks a part, or has a layer that is neither plain nor gzip",
-        "Build or pull the image again, with gzip compression.",
+        "the engine's copy of the image lacks a part, or has a layer that is not plain, gzip or zstd",
+        "Build or pull the image again.",
     )

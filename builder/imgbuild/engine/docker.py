@@ -33,9 +33,11 @@ from imgbuild.host.cache import Folder, read_sealed, scratch_dir, sealed
 from imgbuild.host.credentials import redact
 from imgbuild.host.files import MALFORMED, Json, write_atomic
 from imgbuild.host.platforms import find_platform
+from imgbuild.oci.compression import in_gzip
 from imgbuild.oci.model import Descriptor, Image, Layer, digest_of
 from imgbuild.oci.store import Store
-from imgbuild.oci.tars import GZIP_TYPES, TAR_TYPES
+from imgbuild.oci.tars import LAYER_TYPES
+from imgbuild.oci.unpacked import Unpacked
 
 _PATIENCE = 15
 _TLS_HANDSHAKE = b"\x16"
@@ -51,6 +53,7 @@ class Docker(Driver):
         self._context = context["Name"]
         self._variables = {name: value for name, value in os.environ.items() if name.startswith("DOCKER_")}
         self._containerd = "io.containerd.snapshotter" in str(self._info.get("DriverStatus"))
+        self.reads_zstd = not re.match(r"(1\d|20)\.", self._info["ServerVersion"])
         super().__init__(program, Client(is_podman=False, is_local=host.startswith("unix:"), info=self._info))
 
     def describe(self) -> str:
@@ -76,7 +79,8 @@ class Docker(Driver):
         }
         self._build(build, self._environment() | buildkit)
 
-    def load(self, store: Store, image: Image, tag: str) -> None:
+    def load(self, store: Store, image: Image, tag: str, unpacked: Unpacked | None = None) -> None:
+        image = image if self.reads_zstd else in_gzip(store, image)
         handle = image.manifest.digest if self._containerd else image.id
         noted = not self._containerd or _read_note(handle).get("blobs")
         last = self._look(tag)
@@ -153,7 +157,7 @@ class Docker(Driver):
                 return None
             manifest = json.loads((folder / "latest").read_bytes())
             blobs = [Descriptor.from_json(entry) for entry in manifest.get("layers", ())]
-            is_readable = all(it.media_type in (*GZIP_TYPES, *TAR_TYPES) for it in blobs)
+            is_readable = all(it.media_type in LAYER_TYPES for it in blobs)
             if len(blobs) != len(found.diff_ids) or not is_readable:
                 return None
 

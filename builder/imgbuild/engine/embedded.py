@@ -13,6 +13,7 @@ from typing import Literal
 
 from imgbuild.engine.failures import EngineError
 from imgbuild.engine.podman import Podman, own_limits
+from imgbuild.engine.storage import Storage
 from imgbuild.errors import SurroundingsError
 from imgbuild.fetch.conda import conda_environment
 from imgbuild.host import progress
@@ -25,6 +26,7 @@ Mode = Literal["root", "rootless", "single-id"]
 _OWNERS = ("chown", "fchown", "lchown", "fchownat")
 _SWITCHES = ("setuid", "setgid", "setreuid", "setregid", "setresuid", "setresgid", "setgroups")
 
+# engine/storage.py writes the storage of this series.
 # Podman links to SQLite without saying so. fuse-overlayfs is for where the kernel's overlay cannot work.
 PACKAGES = ["podman >=5.8,<6", "runc >=1.2", "libsqlite", "fuse-overlayfs", "isa-l"]
 
@@ -141,10 +143,10 @@ def embedded_podman(home: Path | None = None, *, offline: bool = False) -> Podma
 
 def _start(home: Path, mode: Mode) -> Podman:
     """Start Podman. If the cache has moved, drop its list of containers, which holds the old paths."""
+    storage = home / mode / "storage"
     try:
-        return Podman(home / "bin/podman", embedded=True, single_id=mode == "single-id")
+        return Podman(home / "bin/podman", storage=Storage(storage), single_id=mode == "single-id")
     except EngineError as error:
-        storage = home / mode / "storage"
         databases = [*storage.glob("db.sql*"), *storage.glob("libpod/bolt_state.db")]
         if not databases or "database configuration mismatch" not in error.output:
             raise

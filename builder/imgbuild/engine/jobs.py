@@ -25,6 +25,7 @@ from imgbuild.host.process import uninterrupted
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import DamagedLayer, Store
 from imgbuild.oci.tars import file_entry, tar_chunks
+from imgbuild.oci.unpacked import Unpacked
 
 _WORK = ".work"
 _NOTE = re.compile(r"(docker|podman)-[0-9a-f]{12}(\.work)?")
@@ -110,10 +111,12 @@ def _untag(engine: Engine, note: Path) -> None:
     note.unlink(missing_ok=True)
 
 
-def load_checked(engine: Engine, store: Store, image: Image, tag: str) -> None:
+def load_checked(
+    engine: Engine, store: Store, image: Image, tag: str, unpacked: Unpacked | None = None
+) -> None:
     """Load an image. Damage that left a blob's size and times alone shows only when an engine rejects it."""
     try:
-        engine.load(store, image, tag)
+        engine.load(store, image, tag, unpacked)
     except SurroundingsError as error:
         if store.verify(image):
             raise
@@ -121,9 +124,9 @@ def load_checked(engine: Engine, store: Store, image: Image, tag: str) -> None:
 
 
 @contextmanager
-def loaded(engine: Engine, store: Store, image: Image) -> Iterator[str]:
+def loaded(engine: Engine, store: Store, image: Image, unpacked: Unpacked | None = None) -> Iterator[str]:
     with temporary_tag(engine) as tag:
-        load_checked(engine, store, image, tag)
+        load_checked(engine, store, image, tag, unpacked)
         yield tag
 
 

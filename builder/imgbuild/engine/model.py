@@ -12,6 +12,7 @@ from imgbuild.host.files import Json
 from imgbuild.host.process import Outcome
 from imgbuild.oci.model import Image
 from imgbuild.oci.store import Store
+from imgbuild.oci.unpacked import Unpacked
 
 
 @dataclass(frozen=True)
@@ -118,10 +119,12 @@ class Engine(Sandbox, Protocol):
 
     name: str
     """docker or podman."""
+    reads_zstd: bool
 
-    def load(self, store: Store, image: Image, tag: str) -> None:
+    def load(self, store: Store, image: Image, tag: str, unpacked: Unpacked | None = None) -> None:
         """Import `image` as `tag`, sending only the layers that the engine lacks.
 
+        The embedded Podman takes their files from `unpacked`.
         When this, `build` or `tag` moves a tag under localhost/imgbuild, and so leaves an image with no name
         and no container, that image is removed.
         """

@@ -6,10 +6,11 @@ import re
 import resource
 import subprocess
 import tarfile
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import groupby, takewhile
 from pathlib import Path
 
 from imgbuild.engine import archive, gpus
@@ -18,11 +19,14 @@ from imgbuild.engine.driver import Client, Driver, beyond_chains, image_info, se
 from imgbuild.engine.failures import engine_error
 from imgbuild.engine.jobs import temporary_tag
 from imgbuild.engine.model import Build, ImageInfo, Run, Work
+from imgbuild.engine.storage import Storage
 from imgbuild.errors import SurroundingsError
 from imgbuild.host import process, progress
 from imgbuild.host.cache import cache_in_use, scratch_dir, secret_dir
 from imgbuild.host.files import Json, canonical_json
 from imgbuild.host.process import Outcome
+from imgbuild.host.tasks import CORES, run_tasks
+from imgbuild.oci.compression import in_gzip
 from imgbuild.oci.model import (
     CONFIG,
     DOCKER_CONFIG,
@@ -33,11 +37,14 @@ from imgbuild.oci.model import (
     blob_name,
     layout_files,
 )
+from imgbuild.oci.reading import confined_to
 from imgbuild.oci.store import Store
 from imgbuild.oci.tars import GZIP_TYPES, TAR_TYPES, tree_entries, write_tar
+from imgbuild.oci.unpacked import CAN_DESCRIBE, Unpacked
 
 _PATIENCE = 60
 _LITTLE = 1_000_000
+_WORTH_MOVING = 16_000_000
 _LAYOUT_NAME = re.compile(r"localhost(/[a-z0-9]+([-.][a-z0-9]+)*)+:latest")
 # Linux allows 128 kB. Only a CA bundle is larger, and that is no secret.
 _LARGEST_VARIABLE = 100_000
@@ -45,10 +52,12 @@ _LARGEST_VARIABLE = 100_000
 
 class Podman(Driver):
     name = "podman"
+    reads_zstd = True
 
-    def __init__(self, program: Path, *, embedded: bool = False, single_id: bool = False) -> None:
+    def __init__(self, program: Path, *, storage: Storage | None = None, single_id: bool = False) -> None:
+        """`storage` is given for the embedded one."""
         version = _version(program)
-        self.embedded = embedded
+        self.embedded, self._storage = storage is not None, storage
         self.is_local = not version.get("Server")
         self._single_id = single_id
         self._loaded: list[ImageInfo] = []
@@ -79,7 +88,7 @@ class Podman(Driver):
                     options.append(f"--secret=id={name},env=IMGBUILD_SECRET_{number}")
             self._build(replace(build, secrets=files), env, options, scratch)
 
-    def load(self, store: Store, image: Image, tag: str) -> None:
+    def load(self, store: Store, image: Image, tag: str, unpacked: Unpacked | None = None) -> None:
         last = self._look(tag)
         if last and last.id == image.id:
             return
@@ -88,18 +97,53 @@ class Podman(Driver):
         else:
             # Mostly one of these has all but a little, and the others need no listing.
             lacking = beyond_chains(image, [last, *self._loaded])
-            if sum(layer.blob.size for layer in lacking) > _LITTLE:
+            if _size(lacking) > _LITTLE:
                 lacking = beyond_chains(image, self._images())
             image = _with_its_healthcheck(store, image)
             if not self.is_local:
                 send_lacking(image, lacking, partial(self._send, store, image, tag))
                 self._tag(image.id, tag)
             else:
-                with unpacking("Podman", lacking, counted=False):
+                with unpacking("Podman", lacking, counted=False), ExitStack() as held:
+                    if self._storage and CAN_DESCRIBE and _size(lacking) >= _WORTH_MOVING:
+                        self._move_in(self._storage, store, image, unpacked or Unpacked(held), held)
                     self._pull_layout(store, image, tag)
                 diff_ids = tuple(layer.diff_id for layer in image.layers)
                 self._loaded = [ImageInfo(image.id, image.id, image.platform, {}, diff_ids)]
         self._drop_replaced(tag, last)
+
+    def _move_in(
+        self, storage: Storage, store: Store, image: Image, unpacked: Unpacked, held: ExitStack
+    ) -> None:
+        """Put each long run of wheels' layers into the storage, and have Podman pull what lies between."""
+        layers = image.layers
+        lacking = range(max(storage.held(layers), 1), len(layers))
+        runs = [
+            list(run) for is_ours, run in groupby(lacking, lambda n: confined_to(store, layers[n])) if is_ours
+        ]
+        runs = [run for run in runs if _size(layers[n] for n in run) >= _WORTH_MOVING]
+        if not runs or not storage.is_on_the_disk_of(store.root):
+            return
+        packed = sorted((layers[n] for run in runs for n in run), key=lambda it: -it.blob.size)
+        run_tasks(
+            partial(unpacked.unpack, store), [it for it in packed if it not in unpacked], CORES, patience=None
+        )
+
+        def pull(count: int) -> None:
+            first = store.put_image(
+                {key: image.settings[key] for key in ("os", "architecture")}, layers[:count]
+            )
+            self._pull_layout(store, first, held.enter_context(temporary_tag(self)))
+
+        for run in runs:
+            if trees := list(takewhile(bool, (unpacked.take(layers[n]) for n in run))):
+                if storage.held(layers) < run[0]:
+                    pull(run[0])
+                # If this fails, as across two mounts, the pull unpacks them.
+                with suppress(OSError):
+                    storage.add(layers[: run[0] + len(trees)], list(filter(None, trees)))
+                # Without an image, nothing would remove them after an interruption.
+                pull(run[0] + len(trees))
 
     def _pull_layout(self, store: Store, image: Image, tag: str) -> None:
         """Have Podman pull the image straight from the cache. Podman opens only the blobs that it lacks."""
@@ -282,6 +326,10 @@ class Rootfs:
         return outcome
 
 
+def _size(layers: Iterable[Layer]) -> int:
+    return sum(layer.blob.size for layer in layers)
+
+
 def _unpack(parcel: Path, folder: Path) -> None:
     """Unpack a tar that imgbuild wrote, for any user in the container to read."""
     with tarfile.open(parcel) as archive:
@@ -303,14 +351,14 @@ def _version(program: Path) -> Json:
 
 def _with_its_healthcheck(store: Store, image: Image) -> Image:
     """Give an image a manifest of Docker's, since Podman reads a HEALTHCHECK under no other. The ID stays."""
-    types = dict((GZIP_TYPES, TAR_TYPES, (CONFIG, DOCKER_CONFIG)))
+    if not (image.settings.get("config") or {}).get("Healthcheck"):
+        return image
+    # Docker's manifest has no name for zstd.
+    image, types = in_gzip(store, image), dict((GZIP_TYPES, TAR_TYPES, (CONFIG, DOCKER_CONFIG)))
     blobs = [image.config, *(layer.blob for layer in image.layers)]
     config, *layers = (
         replace(it, media_type=types.get(it.media_type, it.media_type)).to_json() for it in blobs
     )
-    is_possible = all("docker" in blob["mediaType"] for blob in layers)
-    if not (is_possible and (image.settings.get("config") or {}).get("Healthcheck")):
-        return image
     manifest = {"schemaVersion": 2, "mediaType": DOCKER_MANIFEST, "config": config, "layers": layers}
     return replace(image, manifest=store.put(DOCKER_MANIFEST, [canonical_json(manifest)]))
 

@@ -181,6 +181,11 @@ def secret_dir(*, large: bool = False) -> AbstractContextManager[Path]:
     return _locked_folder(_secret_places()[-1 if large else 0])
 
 
+def abandon(folder: Path) -> Path:
+    """Move a folder out of its scratch folder, to where `prune` finds it unless it is removed first."""
+    return folder.rename(tempfile.mkdtemp(prefix=_PREFIX, dir=Folder.TMP.path()))
+
+
 def scratch_dirs() -> list[Path]:
     return _lent(Folder.TMP.path())
 

@@ -1,6 +1,6 @@
 """Just enough of DEFLATE (RFC 1951) and gzip (RFC 1952) to write both without a compressor.
 
-A compressor's output varies with its version and with the CPU. Everything here is fixed for ever.
+A compressor's output varies with its version and with the CPU. All but `packed_run` is fixed for ever.
 
 A *run* is a series of blocks that ends on a byte and does not end the stream, so runs can follow one another.
 """
@@ -130,6 +130,14 @@ def stored_run(chunks: Iterable[bytes]) -> Content:
         pieces = (chunk[start : start + _MOST_STORED] for start in range(0, len(chunk), _MOST_STORED))
         yield b"".join(struct.pack("<BHH", 0, len(it), len(it) ^ 0xFFFF) + it for it in pieces), chunk
     yield sparse_run(b""), b""
+
+
+def packed_run(chunks: Iterable[bytes]) -> Content:
+    """Compress data that has lost its own stream. These bytes alone may differ between machines."""
+    deflater = isal_zlib.compressobj(2, isal_zlib.DEFLATED, _RAW)
+    for chunk in chunks:
+        yield deflater.compress(chunk), chunk
+    yield deflater.flush(isal_zlib.Z_SYNC_FLUSH), b""
 
 
 def sparse_run(data: bytes) -> bytes:

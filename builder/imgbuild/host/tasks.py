@@ -1,6 +1,8 @@
 """The one pool of worker threads, and the one way to stop work."""
 
+import os
 import queue
+import sys
 import threading
 import time
 from collections import deque
@@ -13,6 +15,8 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+# A runner may be given only some of its host's cores.
+CORES = min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, 16)
 _POLL = 0.1
 IDLE_INTERVAL = 0.5
 _stop: ContextVar[Event] = ContextVar("stop")

@@ -20,7 +20,7 @@ from pathlib import Path
 
 from imgbuild.host.files import Json, read_chunks
 from imgbuild.oci.reading import hidden_by, member_content, member_path
-from imgbuild.oci.tars import BAD_GZIP, inflated
+from imgbuild.oci.tars import BAD_LAYER, inflated
 
 _XATTR = "SCHILY.xattr."
 
@@ -29,7 +29,7 @@ class Unusual(Exception):
     """Engines differ in what they make of this, so only an engine can tell."""
 
 
-_FAILURES: tuple[type[Exception], ...] = (Unusual, OSError, tarfile.TarError, *BAD_GZIP)
+_FAILURES: tuple[type[Exception], ...] = (Unusual, OSError, tarfile.TarError, *BAD_LAYER)
 
 
 def unpack(blob: str, folder: str) -> list[tuple[str, bool]]:

@@ -114,6 +114,13 @@ class Assembler:
                 self.added.append(part)
         return self
 
+    def work_ahead(self) -> None:
+        """Put the bytecode and the merged layers of the wheels that are there into the cache."""
+        self._compile(self._recipe.added.wheels, self.draft)
+        for group in self._recipe.plan.groups:
+            if all(spliced(self._store, wheel) for wheel in group):
+                self._add_group(group)
+
     def _add(self, part: Part) -> None:
         work, recipe = self._work, self._recipe
         match part:
@@ -289,7 +296,8 @@ class Assembler:
                 remote.take, [bytecode_key(python, it) for it in lacking()]
             )
         if sources := lacking():
-            compile_bytecode(store, *work.sandbox(work.image_of(below)), python, sources, self._while_waiting)
+            sandbox = work.sandbox(work.image_of(below))
+            compile_bytecode(store, *sandbox, python, sources, self._while_waiting, work.unpacked or ())
 
     def _wheel_layers(self, wheel: Wheel) -> Iterator[Layer]:
         """Yield the wheel's layer, which can be unpacked early, then that of its bytecode if it has any."""

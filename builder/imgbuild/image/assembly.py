@@ -21,10 +21,11 @@ from imgbuild.image.config import measured_labels
 from imgbuild.image.copies import FileChanged, copied_files
 from imgbuild.image.folders import Files, entries_digest, files_digest, write_files
 from imgbuild.image.parcel import PARCEL
-from imgbuild.image.recipe import Part, Recipe
+from imgbuild.image.recipe import Part, Recipe, is_nvidia
 from imgbuild.image.remote_cache import with_origins
 from imgbuild.image.source_builds import describe
 from imgbuild.image.stacking import checked_at, finished
+from imgbuild.image.wheels import spliced
 from imgbuild.image.workspace import Draft, Workspace
 from imgbuild.oci.model import Image, digest_of
 from imgbuild.oci.reading import read_files
@@ -38,18 +39,36 @@ _making_a_builder = threading.Lock()
 """Sources are described side by side, and their builders have the base and the os stage in common."""
 
 
-class _EarlyUnpacking:
-    """Has the engine unpack an image's first layers while the later ones are still being made.
-
-    Unpacking is most of a first build, and an engine does it a layer at a time, with cores to spare.
-    """
+class _Meanwhile:
+    """What the calling thread does while others make layers. Each call returns whether it did anything."""
 
     def __init__(self, work: Workspace) -> None:
         self._work = work
         self._loaded = 0
+        self._has_compiled = False
 
-    def __call__(self) -> bool:
-        """Load the next batch of the layers that are ready, and return whether there was one."""
+    def while_splicing(self) -> bool:
+        return self._compile() if self._work.unpacked else self.unpack()
+
+    def _compile(self) -> bool:
+        """Make the bytecode and the merged layers, once only NVIDIA's wheels are still on their way."""
+        work = self._work
+        if self._has_compiled or work.recipe.below:
+            return False
+        waiting = [it for it in work.recipe.added.wheels if not spliced(work.store, it)]
+        if not all(map(is_nvidia, waiting)) or sum(it.size for it in waiting) < BATCH_BYTES:
+            return False
+        self._has_compiled = True
+        Assembler(work).add((Part.BASE, Part.PYTHON, Part.OS)).work_ahead()
+        return True
+
+    def unpack(self) -> bool:
+        """Load the next batch of the layers that are ready.
+
+        Unpacking is most of a first build, and an engine does it a layer at a time, with cores to spare.
+        """
+        if self._work.unpacked:
+            return False
         work, ready = self._work, _in_the_store(self._work)
         waiting = ready.draft.steps[self._loaded :] if Part.OS in ready.added else []
         for count, size in enumerate(accumulate(step.layer.blob.size for step in waiting), 1):
@@ -70,17 +89,17 @@ def make_image(work: Workspace) -> Image:
     if work.recipe.platform != own_platform() and not _in_the_store(work).is_whole:
         require_emulator(work.engine, work.recipe.platform)
     done = Assembler(work, may_make=False).add()
-    unpacking = None if work.root else _EarlyUnpacking(work)
+    meanwhile = _Meanwhile(work)
     # The engine builds nothing, not even the os stage, before the wheels' binaries have been checked.
-    fetch_packages(work, unpacking if Part.OS in done.added else None)
+    fetch_packages(work, meanwhile.while_splicing if Part.OS in done.added else None)
 
     if not done.is_whole:
         work = _with_snapshot(work) if work.recipe.sections[-1].run else work
         try:
-            done = Assembler(work, while_waiting=unpacking).add()
+            done = Assembler(work, while_waiting=meanwhile.unpack).add()
         except (NeedsSnapshot, FileChanged):
             work = _with_snapshot(work)
-            done = Assembler(work, while_waiting=unpacking).add()
+            done = Assembler(work, while_waiting=meanwhile.unpack).add()
 
     if work.remote:
         work.remote.report()

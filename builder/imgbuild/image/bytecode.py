@@ -5,7 +5,7 @@ import posixpath
 import re
 import tarfile
 import zipfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from functools import partial
 from importlib import resources
 from pathlib import Path
@@ -50,15 +50,16 @@ def compile_bytecode(
     python_key: str,
     layers: Sequence[Layer],
     while_waiting: Callable[[], bool] | None = None,
+    fresh: Container[Layer] = (),
 ) -> None:
     """Put the bytecode of spliced wheels into the cache, compiled by the Python in `python_image`.
 
     `python_key` names that Python's version. Each file is valid for its source's time and size, so editing
-    the source retires it.
+    the source retires it. The `fresh` layers have just been made, and are not hashed again.
     """
 
     def compile_batch(batch: Sequence[Layer]) -> None:
-        require_whole(store, batch)
+        require_whole(store, (layer for layer in batch if layer not in fresh))
         with scratch_dir() as scratch:
             jobs = _write_jobs(store, batch, scratch / "jobs.tar")
             _compile(sandbox, python_image, scratch / "jobs.tar", scratch / "results.tar")

@@ -5,14 +5,16 @@ import os
 import shutil
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from threading import Semaphore
 
 from filelock import FileLock
 
 from imgbuild.check.packages import CONDA_PREFIX
+from imgbuild.context import Context
 from imgbuild.engine.podman import Podman
-from imgbuild.errors import SurroundingsError
+from imgbuild.errors import ImgbuildError, SurroundingsError
 from imgbuild.fetch.binaries import BinaryScanner, is_scanned
 from imgbuild.fetch.conda import conda_downloads
 from imgbuild.fetch.download import fetch_file, fetch_files
@@ -20,20 +22,19 @@ from imgbuild.fetch.transfer import discard
 from imgbuild.host import process, progress
 from imgbuild.host.cache import Folder, require_free_space, scratch_dir
 from imgbuild.host.files import shipped
-from imgbuild.host.tasks import run_tasks, stop_event
+from imgbuild.host.tasks import CORES, run_tasks, stop_event
 from imgbuild.image.normalising import normalise_layer
 from imgbuild.image.parts import conda_plan
-from imgbuild.image.recipe import Recipe
+from imgbuild.image.recipe import Recipe, is_nvidia
 from imgbuild.image.wheels import splice_wheel, spliced
 from imgbuild.image.workspace import Workspace
-from imgbuild.lock import CondaPackage, Wheel
-from imgbuild.oci.model import Layer, digest_of
+from imgbuild.lock import CondaPackage, Wheel, existing_lock
+from imgbuild.oci.model import Image, Layer, digest_of
 from imgbuild.oci.store import Store
 from imgbuild.oci.tars import tar_chunks, tree_entries
+from imgbuild.spec.model import Spec
 
-# A runner may be given only some of its host's cores.
-_CORES = min(len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1, 16)
-_WORKERS = max(4, _CORES)
+_WORKERS = max(4, CORES)
 _UNPACKED = 1.8
 _ROOM_FOR_THE_REST = 500_000_000
 # Later than any zero time, which tools take for "unknown", and the same on every machine.
@@ -61,21 +62,26 @@ def splice_wheels(work: Workspace, wheels: Sequence[Wheel], while_waiting: Calla
     store, missing = work.store, missing_wheels(work.store, wheels)
     if not missing:
         return
+    is_embedded = (work.root and work.root.unpacked) or (
+        isinstance(work.engine, Podman) and work.engine.embedded
+    )
+    check_room(store, missing, embedded=bool(is_embedded))
     unpacked = work.unpacked
-    is_embedded = unpacked is not None or (isinstance(work.engine, Podman) and work.engine.embedded)
-    check_room(store, missing, embedded=is_embedded)
-    # Early unpacking needs the image's order. Otherwise, no large wheel should run alone at the end.
-    if not while_waiting:
-        missing.sort(key=lambda wheel: -wheel.size)
+    # An engine that unpacks meanwhile needs the image's order. Otherwise those with Python code come first,
+    # to be compiled beside NVIDIA's, and no large wheel runs alone at the end.
+    if in_order := bool(while_waiting and not unpacked):
+        places = {wheel: place for place, wheel in enumerate(work.recipe.plan.own)}
+        missing.sort(key=lambda wheel: places.get(wheel, len(places)))
+    else:
+        missing.sort(key=lambda wheel: (bool(while_waiting) and is_nvidia(wheel), -wheel.size))
 
     # More workers download than splice. The largest wheel, and an engine that unpacks, each need a whole
     # core, or they are left to run alone at the end.
-    cores = Semaphore(max(1, _CORES - 1) if while_waiting else _CORES)
+    cores = Semaphore(max(1, CORES - 1) if in_order else CORES)
 
     def splice(wheel: Wheel) -> None:
-        stop, is_own = stop_event(), wheel in work.recipe.plan.own
-        # Another process may be at the same wheel, and would drop the download under this one.
-        with FileLock(Folder.LOCKS.path() / f"splice-{wheel.sha256[:16]}").acquire(cancel_check=stop.is_set):
+        is_own = wheel in work.recipe.plan.own
+        with _splicing(wheel):
             is_missing = missing_wheels(store, [wheel])
             if is_missing and work.remote and work.remote.take_wheel(wheel):
                 advance(wheel.size)
@@ -92,6 +98,32 @@ def splice_wheels(work: Workspace, wheels: Sequence[Wheel], while_waiting: Calla
     title = f"Fetching and splicing {len(missing)} wheel{'s' * (len(missing) > 1)}"
     with progress.step(title, sum(wheel.size for wheel in missing)) as advance:
         run_tasks(splice, missing, _WORKERS, while_waiting=while_waiting, patience=None)
+
+
+def splice_again(spec: Spec, image: Image, context: Context) -> None:
+    """Splice the image's wheels that were taken as zstd, since only a wheel gives the gzip that all share.
+
+    One that is out of reach is left as it is, and can still be compressed anew.
+    """
+    store, lock = context.store, existing_lock(spec)
+    stack = lock.platforms.get(image.platform) if lock else None
+    taken = {layer for layer in image.layers if layer.is_zstd}
+    wheels = [it for it in (stack.wheels if stack else ()) if spliced(store, it) in taken]
+
+    def splice(wheel: Wheel) -> None:
+        with _splicing(wheel), suppress(ImgbuildError):
+            splice_wheel(store, wheel, fetch_file(wheel, spec, context.indexes, advance))
+            discard(wheel)
+
+    if wheels:
+        with progress.step("Fetching wheels for their gzip layers", sum(it.size for it in wheels)) as advance:
+            run_tasks(splice, wheels, _WORKERS, patience=None)
+
+
+def _splicing(wheel: Wheel) -> AbstractContextManager[object]:
+    """Another process may be at the same wheel, and would drop the download under this one."""
+    lock = FileLock(Folder.LOCKS.path() / f"splice-{wheel.sha256[:16]}")
+    return lock.acquire(cancel_check=stop_event().is_set)
 
 
 def conda_key(recipe: Recipe, packages: Sequence[CondaPackage]) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from pathlib import Path
 
 from imgbuild.check.nvidia import CUDART, FAMILIES, library_of_wheel
@@ -88,7 +88,7 @@ class Part(StrEnum):
 @dataclass(frozen=True)
 class LayerPlan:
     own: tuple[Wheel, ...]
-    """In lock order. Each may be followed by a layer of its bytecode."""
+    """In lock order, but for CUDA's libraries. Each may be followed by a layer of its bytecode."""
     groups: tuple[tuple[Wheel, ...], ...]
 
 
@@ -318,13 +318,19 @@ def plan_layers(wheels: Sequence[Wheel], inherited: Sequence[int] = (), room: in
         generation = wheels[start:end]
         large = _large(generation, _GROUPED_BYTES - sum(wheel.size for wheel in small))
         chosen = _largest_within(large, room - sum(map(_layer_count, own)))
-        own += [wheel for wheel in generation if wheel in chosen]
+        own += _smallest_first([wheel for wheel in generation if wheel in chosen])
         shared += [wheel for wheel in generation if wheel not in chosen]
         small += [wheel for wheel in generation if wheel not in large]
     return LayerPlan(tuple(own), _grouped(shared))
 
 
-def _is_nvidia(wheel: Wheel) -> bool:
+def _smallest_first(wheels: Sequence[Wheel]) -> list[Wheel]:
+    """Start with CUDA's smallest library, which an engine can unpack while the others download."""
+    leading = list(takewhile(lambda wheel: wheel.role == "cuda", wheels))
+    return [*sorted(leading, key=lambda wheel: wheel.size), *wheels[len(leading) :]]
+
+
+def is_nvidia(wheel: Wheel) -> bool:
     return wheel.role in ("cuda", "cudnn") and wheel.source != "placeholder"
 
 
@@ -333,12 +339,12 @@ def _layer_count(wheel: Wheel) -> int:
 
     NVIDIA's libraries come without Python code, and so without a layer of bytecode.
     """
-    return 1 if _is_nvidia(wheel) else 2
+    return 1 if is_nvidia(wheel) else 2
 
 
 def _large(wheels: Sequence[Wheel], room: int) -> set[Wheel]:
     for threshold in _LARGE_FROM:
-        large = {wheel for wheel in wheels if _is_nvidia(wheel) or wheel.size >= threshold}
+        large = {wheel for wheel in wheels if is_nvidia(wheel) or wheel.size >= threshold}
         if sum(wheel.size for wheel in wheels if wheel not in large) <= room:
             break
     return large
@@ -346,7 +352,7 @@ def _large(wheels: Sequence[Wheel], room: int) -> set[Wheel]:
 
 def _largest_within(wheels: Iterable[Wheel], layers: int) -> set[Wheel]:
     chosen = set()
-    for wheel in sorted(wheels, key=lambda wheel: (not _is_nvidia(wheel), -wheel.size, wheel.name)):
+    for wheel in sorted(wheels, key=lambda wheel: (not is_nvidia(wheel), -wheel.size, wheel.name)):
         layers -= _layer_count(wheel)
         if layers >= 0:
             chosen.add(wheel)

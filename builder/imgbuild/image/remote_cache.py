@@ -23,6 +23,7 @@ from imgbuild.image.splice import group_key, remember_spliced, split_group
 from imgbuild.image.stacking import created_at
 from imgbuild.image.wheels import wheel_key
 from imgbuild.lock import Wheel
+from imgbuild.oci.compression import note_twins
 from imgbuild.oci.joining import note_joined
 from imgbuild.oci.model import Descriptor, Image, Layer, parse_descriptor
 from imgbuild.oci.reference import Reference, candidate_tag
@@ -275,5 +276,6 @@ class RemoteCache:
                 progress.warn(f"{error.message}; building that layer instead")
                 return None
             note_joined(self._store, kept)
+            note_twins(self._store, release.image, [kept])
             self._taken[kept] = release.reference
             return kept

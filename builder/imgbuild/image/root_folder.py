@@ -4,7 +4,7 @@ import json
 import os
 import secrets
 import sys
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
 
@@ -14,13 +14,10 @@ from imgbuild.engine.model import Sandbox
 from imgbuild.engine.podman import Podman, Rootfs
 from imgbuild.errors import SurroundingsError
 from imgbuild.host import process, progress
-from imgbuild.host.cache import disk_full, scratch_dir
-from imgbuild.host.tasks import run_tasks
-from imgbuild.image.splice import SITE_PACKAGES, Unpacked
+from imgbuild.host.cache import disk_full
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import DamagedLayer
-
-_REMOVERS = 8
+from imgbuild.oci.unpacked import Unpacked
 
 
 class RootFolder:
@@ -52,7 +49,8 @@ class RootFolder:
                 raise DamagedLayer
             if "No space left" in failure or "quota exceeded" in failure:
                 raise disk_full(self._root)
-            self._give_up(f"its layers cannot be unpacked without one: {failure}")
+            self._gave_up = True
+            _give_up(f"its layers cannot be unpacked without one: {failure}")
             return None
         self._stacked = image.layers
         return Rootfs(self._podman, self._root, image)
@@ -63,10 +61,11 @@ class RootFolder:
         jobs, size = [], 0
         for layer in layers:
             if ready := self._unpacked.take(layer):
-                jobs.append({"folder": str(ready)})
+                jobs.append({"folder": str(ready.root)})
             else:
                 blob, size = self._store.path(layer.blob.digest), size + layer.blob.size
                 jobs.append({"folder": str(self._unpacked.new_folder()), "blob": str(blob)})
+        self._unpacked.other_bytes += sum(layer.blob.size for layer in layers)
         listing = root.with_name(f"{secrets.token_hex(4)}.json")
         listing.write_text(json.dumps(jobs))
         command = [*podman.as_root(), sys.executable, "-P", "-m", "imgbuild.image.applying", str(root)]
@@ -78,52 +77,36 @@ class RootFolder:
 
     @cached_property
     def _unpacked(self) -> Unpacked:
-        home = self._held.enter_context(scratch_dir())
-        # The files must inherit neither a group nor an access list from a shared cache.
-        os.chown(home, -1, os.getegid())
-        home.chmod(0o700)
-        with suppress(OSError):
-            os.removexattr(home, "system.posix_acl_default")
+        """Some files belong to subordinate IDs."""
         assert self._podman
-        self._held.callback(self._remove, self._podman, home)
-        return Unpacked(home)
-
-    def _remove(self, podman: Podman, home: Path) -> None:
-        """Remove the files as a container's root, since some belong to subordinate IDs.
-
-        Removing waits for the disk more than for a core, so the packages go side by side.
-        """
-        packages = [
-            str(it)
-            for it in home.glob(f"*{SITE_PACKAGES}/*")
-            if it.parent.resolve().is_relative_to(home.resolve())
-        ]
-        shares = [share for number in range(_REMOVERS) if (share := packages[number::_REMOVERS])]
-        command = [*podman.as_root(), "rm", "-rf", "--"]
-        run_tasks(lambda share: process.run([*command, *share]), shares, _REMOVERS, patience=None)
-        process.run([*command, str(home)])
+        return Unpacked(self._held, self._podman.as_root())
 
     @cached_property
     def _podman(self) -> Podman | None:
-        engine = self._context.engine_if_present()
+        return podman_aside(self._context, gpus=self._wants_gpus, may_be_the_users=True)
+
+
+def podman_aside(context: Context, *, gpus: bool, may_be_the_users: bool = False) -> Podman | None:
+    """Find a local Podman to run an image that is to stay out of the engine, or say why there is none."""
+    engine = context.engine_if_present()
+    if isinstance(engine, Podman) and (engine.embedded or (engine.is_local and may_be_the_users)):
+        podman = engine
+    else:
         try:
-            is_local = isinstance(engine, Podman) and engine.is_local
-            podman = (
-                engine
-                if isinstance(engine, Podman) and is_local
-                else embedded_podman(offline=self._context.offline)
-            )
+            podman = embedded_podman(offline=context.offline)
         except SurroundingsError as error:
             if engine is None:
                 raise
-            self._give_up(error.message)
+            _give_up(error.message)
             return None
-        if set(":,") & set(str(self._store.root.resolve())):
-            self._give_up("Podman cannot mount a path with a colon or a comma")
-        elif self._wants_gpus and engine and engine.has_gpu() and not podman.has_gpu():
-            self._give_up(f"only {engine.describe()} can give a container the GPU")
+    if set(":,") & set(str(context.store.root.resolve())):
+        _give_up("Podman cannot mount a path with a colon or a comma")
+    elif gpus and engine and engine.has_gpu() and not podman.has_gpu():
+        _give_up(f"only {engine.describe()} can give a container the GPU")
+    else:
         return podman
+    return None
 
-    def _give_up(self, reason: str) -> None:
-        self._gave_up = True
-        progress.say(f"The image goes into the engine until its probes end, since {reason}")
+
+def _give_up(reason: str) -> None:
+    progress.say(f"The image goes into the engine until its probes end, since {reason}")

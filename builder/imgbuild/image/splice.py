@@ -7,13 +7,12 @@ reads past them. Such layers can be merged and taken apart again, still without 
 
 import csv
 import io
-import os
 import posixpath
 import re
-import secrets
 import tarfile
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -25,9 +24,10 @@ from imgbuild.host.deflate import BlockInflater, Content
 from imgbuild.host.files import read_chunks
 from imgbuild.oci.joining import joined_layer, put_runs
 from imgbuild.oci.model import Layer, digest_of
-from imgbuild.oci.reading import note_confined
+from imgbuild.oci.reading import member_content, note_confined, read_layer
 from imgbuild.oci.store import Store, require_whole
 from imgbuild.oci.tars import END_OF_TAR, header, header_bytes, padding
+from imgbuild.oci.unpacked import Tree, Unpacked
 
 ROOT = "/opt/venv"
 PYTHON = f"{ROOT}/bin/python"
@@ -77,26 +77,6 @@ def is_own(path: str) -> bool:
     return _OWN.fullmatch(path) is not None
 
 
-class Unpacked:
-    """A folder of files for each layer, written while it is spliced, which spares inflating it twice.
-
-    Any thread may add one.
-    """
-
-    def __init__(self, home: Path) -> None:
-        self._home = home
-        self._folders: dict[str, Path] = {}
-
-    def new_folder(self) -> Path:
-        return self._home / secrets.token_hex(8)
-
-    def keep(self, layer: Layer, folder: Path) -> None:
-        self._folders[layer.diff_id] = folder
-
-    def take(self, layer: Layer) -> Path | None:
-        return self._folders.pop(layer.diff_id, None)
-
-
 class PathClash(ValueError):
     pass
 
@@ -133,35 +113,11 @@ def write_spliced(
     if clashes := folders & by_path.keys():
         raise PathClash(f"{min(clashes)} is both a file and a folder")
     ordered = sorted(by_path.values(), key=_order)
-    if unpacked is None:
-        return remember_spliced(store, key, put_runs(store, _runs(sorted(folders), ordered)))
-    root = unpacked.new_folder()
-    root.mkdir()
-    for folder in sorted(folders):
-        os.mkdir(_on_host(root, folder))
-        os.chmod(_on_host(root, folder), 0o755)
-    written = (replace(it, content=partial(_written, it, root)) for it in ordered)
-    layer = put_runs(store, _runs(sorted(folders), written))
-    for folder in folders:
-        os.utime(_on_host(root, folder), (MTIME, MTIME))
-    unpacked.keep(layer, root)
+    with unpacked.new_tree() if unpacked else nullcontext() as tree:
+        layer = put_runs(store, _runs(sorted(folders), ordered, tree))
+    if unpacked and tree:
+        unpacked.keep(layer, tree)
     return remember_spliced(store, key, layer)
-
-
-def _written(file: File, root: Path) -> Content:
-    """Pass a file's content through, and write it beneath `root` too."""
-    with open(_on_host(root, file.path), "xb") as stream:
-        for pair in file.content():
-            stream.write(pair[1])
-            yield pair
-        stream.flush()
-        os.fchmod(stream.fileno(), file.mode)
-        os.utime(stream.fileno(), (MTIME, MTIME))
-
-
-def _on_host(root: Path, path: str) -> bytes:
-    """A layer's names are UTF-8, whatever this host's are."""
-    return os.fsencode(root) + path.encode(errors="surrogateescape")
 
 
 def recall_spliced(store: Store, key: str) -> Layer | None:
@@ -176,6 +132,21 @@ def remember_spliced(store: Store, key: str | None, layer: Layer) -> Layer:
     if key:
         store.remember(key, layer)
     return layer
+
+
+def _in_runs(store: Store, layer: Layer) -> Path:
+    """Return a blob of the layer that is made of runs. One that came as zstd is packed file by file."""
+    if not layer.is_zstd:
+        return store.path(joined_layer(store, layer).blob.digest)
+
+    with read_layer(store, layer) as archive:
+
+        def file(member: tarfile.TarInfo) -> File:
+            content = partial(deflate.packed_run, read_chunks(member_content(archive, member)))
+            return File(f"/{member.name}", member.size, content, member.mode == 0o755)
+
+        files = map(file, filter(tarfile.TarInfo.isreg, archive))
+        return store.path(put_runs(store, _runs([], files)).blob.digest)
 
 
 def _read_spliced(blob: Path) -> Iterator[File]:
@@ -244,11 +215,15 @@ def _folders(paths: Iterable[str]) -> set[str]:
     return folders
 
 
-def _runs(folders: Iterable[str], files: Iterable[File]) -> Content:
+def _runs(folders: Iterable[str], files: Iterable[File], tree: Tree | None = None) -> Content:
     def sparse(data: bytes) -> tuple[bytes, bytes]:
+        if tree:
+            tree.between(data)
         return deflate.sparse_run(data), data
 
     for folder in folders:
+        if tree:
+            tree.folder(folder, MTIME)
         yield sparse(
             header_bytes(header(folder, kind=tarfile.DIRTYPE, mode=0o755, mtime=MTIME), compact=True)
         )
@@ -257,8 +232,9 @@ def _runs(folders: Iterable[str], files: Iterable[File]) -> Content:
         member = header(file.path, mode=file.mode, size=file.size, mtime=MTIME)
         yield sparse(pending + header_bytes(member, compact=True))
         pending = padding(file.size)
+        content = tree.file(file.path, file.mode, MTIME, file.content()) if tree else file.content()
         # An empty file has nothing to copy, but reading is what checks the content.
-        yield from (pair for pair in file.content() if file.size)
+        yield from (pair for pair in content if file.size)
     yield sparse(pending + END_OF_TAR)
 
 
@@ -269,7 +245,7 @@ def group_layers(store: Store, layers: Iterable[Layer], unpacked: Unpacked | Non
     if cached := recall_spliced(store, key):
         return cached
     require_whole(store, members)
-    blobs = [store.path(joined_layer(store, layer).blob.digest) for layer in members]
+    blobs = [_in_runs(store, layer) for layer in members]
     files = (file for blob in blobs for file in _read_spliced(blob))
     try:
         return write_spliced(store, key, files, unpacked)
@@ -289,7 +265,7 @@ def split_group(store: Store, group: Layer) -> None:
 
     The pieces are remembered by diff ID. One that lost a file to a later wheel gets an ID that nobody seeks.
     """
-    files = {file.path: file for file in _read_spliced(store.path(group.blob.digest))}
+    files = {file.path: file for file in _read_spliced(_in_runs(store, group))}
     compiled = {_BYTECODE.sub(r"/\1.py", path): it for path, it in files.items() if _BYTECODE.search(path)}
     for record in [file for path, file in files.items() if _RECORD.fullmatch(path)]:
         rows = csv.reader(io.StringIO(b"".join(plain for _, plain in record.content()).decode(), newline=""))

@@ -98,7 +98,7 @@ def build_section(work: Workspace, parent: Image, lines: str, os_stage: Image | 
     """Have the engine run a Dockerfile's lines on `parent`. `os_stage` is given for the spec's own steps."""
     require_secrets(work.recipe.spec, lines)
     names = work.held.enter_context(temporary_build(work.engine))
-    load_checked(work.engine, work.store, parent, names.start)
+    load_checked(work.engine, work.store, parent, names.start, work.trees)
     dockerfile = f"FROM {names.start}\nLABEL {Work.LABEL}={names.name}\n{lines}"
     tools = work.rendered.under(_OS_TOOLS, "tools/image/", "setup/")
     secrets = build_secrets(work, parent)

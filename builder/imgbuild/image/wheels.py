@@ -29,7 +29,6 @@ from imgbuild.image.splice import (
     PYTHON,
     SITE_PACKAGES,
     File,
-    Unpacked,
     file_of,
     is_own,
     real_path,
@@ -41,6 +40,7 @@ from imgbuild.lock import Wheel
 from imgbuild.oci.model import Layer
 from imgbuild.oci.reading import WHITEOUT
 from imgbuild.oci.store import Store
+from imgbuild.oci.unpacked import Unpacked
 
 _ALGORITHMS = {name for name in hashlib.algorithms_guaranteed if not name.startswith("shake")}
 _INSTALLER = b"imgbuild\n"

@@ -9,16 +9,17 @@ from typing import Any
 from imgbuild.context import Context
 from imgbuild.engine.jobs import loaded
 from imgbuild.engine.model import Engine, Sandbox
+from imgbuild.engine.podman import Podman
 from imgbuild.host.files import Json
 from imgbuild.image.builders import SourceBuild
 from imgbuild.image.recipe import Recipe
 from imgbuild.image.remote_cache import RemoteCache
 from imgbuild.image.render import Rendered, render
 from imgbuild.image.root_folder import RootFolder
-from imgbuild.image.splice import Unpacked
 from imgbuild.image.stacking import Step, created_at, stacked, without_repeats
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import Store
+from imgbuild.oci.unpacked import Unpacked
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,10 @@ class Workspace:
     """Set if the image is to be kept out of the engine."""
     on_layer: Callable[[Layer], None] = lambda layer: None
     """Is told, on any thread and perhaps twice, of each finished layer that holds no copied file."""
+    trees: Unpacked | None = None
+    """For the embedded Podman, if that turns out to be the engine."""
+    aside: Callable[[], Engine | None] = lambda: None
+    """Gives the engine to work in, if the image has steps and is to be kept out of the user's."""
     made: dict[str, tuple[list[Layer], Json]] = field(default_factory=dict)
     """What this build's steps have written, by its key, so that a second pass repeats none."""
 
@@ -60,7 +65,7 @@ class Workspace:
 
     @property
     def engine(self) -> Engine:
-        return self.context.engine
+        return self.aside() or self.context.engine
 
     def for_builder(self, build: SourceBuild) -> "Workspace":
         """Return the workspace of the image that a source is built in. Its os stage is this one's."""
@@ -82,7 +87,11 @@ class Workspace:
 
     @property
     def unpacked(self) -> Unpacked | None:
-        return self.root.unpacked if self.root else None
+        """Where splicing should leave a layer's files, if anything will take them from there."""
+        if self.root and self.root.unpacked:
+            return self.root.unpacked
+        engine = self.aside() or self.context.found_engine
+        return self.trees if isinstance(engine, Podman) and engine.embedded else None
 
     def sandbox(self, image: Image) -> tuple[Sandbox, str]:
         """Return what can run an image until the next call, and its name there."""
@@ -92,7 +101,7 @@ class Workspace:
 
     def load(self, image: Image) -> str:
         """Put an image into the engine until the build ends, and return its temporary tag."""
-        return self.held.enter_context(loaded(self.engine, self.store, image))
+        return self.held.enter_context(loaded(self.engine, self.store, image, self.trees))
 
     def stacked(self, draft: Draft) -> Image:
         return stacked(self.store, draft.start, draft.steps) if draft.steps else draft.start

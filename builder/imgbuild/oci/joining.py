@@ -16,11 +16,12 @@ from isal import isal_zlib
 from imgbuild.host import deflate, progress
 from imgbuild.host.deflate import BadStream
 from imgbuild.host.files import read_chunks
-from imgbuild.oci.model import LAYER_GZIP, LAYER_TAR, Image, Layer
+from imgbuild.oci.model import LAYER_GZIP, LAYER_TAR, LAYER_ZSTD, Image, Layer
 from imgbuild.oci.store import DamagedLayer, Store
-from imgbuild.oci.tars import GZIP_MAGIC
+from imgbuild.oci.tars import GZIP_MAGIC, GZIP_TYPES
 
 _START = struct.Struct("<4sI")
+_SKIPPED_FRAME = struct.pack("<II", 0x184D2A50, 0)
 _HAS_CRC, _HAS_EXTRA, _HAS_NAME, _HAS_COMMENT = 2, 4, 8, 16
 # Most members are a tar header or a small file.
 _READ_SIZE = 1 << 15
@@ -53,7 +54,7 @@ def joined_image(store: Store, image: Image) -> Image:
 
 def joined_layer(store: Store, layer: Layer) -> Layer:
     """Return the layer as one gzip member. Each blob is examined once."""
-    if known := layer if layer.blob.media_type == LAYER_TAR else store.recall(_key(layer)):
+    if known := store.recall(_key(layer)) if layer.blob.media_type in GZIP_TYPES else layer:
         return known
     try:
         with store.path(layer.blob.digest).open("rb") as source:
@@ -66,10 +67,12 @@ def joined_layer(store: Store, layer: Layer) -> Layer:
 
 
 def with_another_digest(store: Store, layer: Layer) -> Layer:
-    """Return the same stream with a later time in its gzip header, which no engine reads."""
+    """Return the same stream with a later time in its gzip header, or with a frame that zstd skips."""
     with store.path(layer.blob.digest).open("rb") as source:
         if layer.blob.media_type == LAYER_TAR:
             return put_runs(store, deflate.stored_run(read_chunks(source)))
+        if layer.is_zstd:
+            return Layer(store.put(LAYER_ZSTD, chain(read_chunks(source), [_SKIPPED_FRAME])), layer.diff_id)
         start, seconds = _START.unpack(source.read(_START.size))
         blob = store.put(LAYER_GZIP, chain([_START.pack(start, seconds + 1)], read_chunks(source)))
     return Layer(blob, layer.diff_id)

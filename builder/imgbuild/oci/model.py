@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from imgbuild.host.files import MALFORMED, Json, canonical_json, sha256_of
@@ -18,9 +18,12 @@ INDEX = "application/vnd.oci.image.index.v1+json"
 CONFIG = "application/vnd.oci.image.config.v1+json"
 LAYER_TAR = "application/vnd.oci.image.layer.v1.tar"
 LAYER_GZIP = "application/vnd.oci.image.layer.v1.tar+gzip"
+LAYER_ZSTD = "application/vnd.oci.image.layer.v1.tar+zstd"
 DOCKER_MANIFEST = "application/vnd.docker.distribution.manifest.v2+json"
 DOCKER_CONFIG = "application/vnd.docker.container.image.v1+json"
 REF_NAME = "org.opencontainers.image.ref.name"
+ZSTD_MARK = "io.github.containers.compression.zstd"
+"""Podman prefers the entry of an index that has this annotation. Other clients take the first that fits."""
 LAYOUT_MARKER = b'{"imageLayoutVersion":"1.0.0"}'
 _CONTAINERD_NAME = "io.containerd.image.name"
 
@@ -53,6 +56,10 @@ class Layer:
     diff_id: str
     """The digest of the uncompressed tar."""
 
+    @property
+    def is_zstd(self) -> bool:
+        return self.blob.media_type == LAYER_ZSTD
+
 
 @dataclass(frozen=True)
 class Image:
@@ -61,6 +68,19 @@ class Image:
     settings: Json
     """The parsed config blob."""
     layers: tuple[Layer, ...]
+    twins: tuple["Image", ...] = ()
+    """Other manifests of this ID, whose layers are compressed otherwise."""
+
+    @property
+    def forms(self) -> list["Image"]:
+        """This image and its twins, each with the others as its own twins."""
+        bare = [replace(self, twins=()), *self.twins]
+        return [replace(it, twins=tuple(other for other in bare if other is not it)) for it in bare]
+
+    @property
+    def compression(self) -> str:
+        """What a client must be able to read."""
+        return "zstd" if any(layer.is_zstd for layer in self.layers) else "gzip"
 
     @property
     def id(self) -> str:
@@ -70,6 +90,11 @@ class Image:
     def blobs(self) -> tuple[Descriptor, ...]:
         """Each blob once, with the manifest after all that it names."""
         return tuple(dict.fromkeys([*(layer.blob for layer in self.layers), self.config, self.manifest]))
+
+    @property
+    def size(self) -> int:
+        """What a first pull downloads."""
+        return sum(blob.size for blob in self.blobs)
 
     @property
     def platform(self) -> str:

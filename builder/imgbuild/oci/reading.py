@@ -10,12 +10,12 @@ from typing import IO, cast
 from imgbuild.errors import SurroundingsError
 from imgbuild.oci.model import Image, Layer
 from imgbuild.oci.store import Store, damaged
-from imgbuild.oci.tars import BAD_GZIP, inflated, is_zstd
+from imgbuild.oci.tars import BAD_LAYER, inflated
 
 WHITEOUT = ".wh."
 _OPAQUE = ".wh..wh..opq"
 _MOST_LINKS = 16
-_UNREADABLE: tuple[type[Exception], ...] = (tarfile.ReadError, *BAD_GZIP)
+_UNREADABLE: tuple[type[Exception], ...] = (tarfile.ReadError, *BAD_LAYER)
 
 
 @contextmanager
@@ -25,11 +25,6 @@ def read_layer(store: Store, layer: Layer) -> Iterator[tarfile.TarFile]:
         raise damaged(layer.blob)
     name = layer.blob.digest[:19]
     with store.path(layer.blob.digest).open("rb") as blob:
-        if is_zstd(blob):
-            raise SurroundingsError(
-                f"layer {name} is compressed with zstd, which imgbuild does not read",
-                "Copy the image with gzip layers: skopeo copy --dest-compress-format gzip",
-            )
         try:
             with tarfile.open(fileobj=inflated(blob), mode="r:", encoding="utf-8") as archive:
                 yield archive
@@ -58,6 +53,11 @@ def member_content(archive: tarfile.TarFile, member: tarfile.TarInfo) -> IO[byte
 def note_confined(store: Store, layer: Layer, folder: str) -> None:
     """Record that all the layer's files are in `folder`, so that `read_files` can skip gigabytes."""
     store.write_note(f"confined {layer.diff_id}", layer.blob, {"folder": folder})
+
+
+def confined_to(store: Store, layer: Layer) -> str | None:
+    note = store.read_note(f"confined {layer.diff_id}")
+    return str(note["folder"]) if note else None
 
 
 def read_files(store: Store, image: Image, wanted: Iterable[str]) -> dict[str, bytes]:
@@ -93,8 +93,8 @@ def _look_up(store: Store, layers: Sequence[Layer], paths: set[str]) -> dict[str
         pending = paths - answers.keys()
         if not pending:
             break
-        if note := store.read_note(f"confined {layer.diff_id}"):
-            pending = {path for path in pending if note["folder"] in _lineage(path)}
+        if home := confined_to(store, layer):
+            pending = {path for path in pending if home in _lineage(path)}
             if not pending:
                 continue
         scan = _scan(store, layer, pending)

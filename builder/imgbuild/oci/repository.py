@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
 from threading import Lock
 from typing import Self, TypeVar
@@ -282,7 +282,10 @@ class Repository:
 
 
 def read_images(repository: Repository, top: Manifest, platform: str | None = None) -> list[Image]:
-    """Describe the images under a manifest or an index: all of them, or the best one for `platform`."""
+    """Describe the images under a manifest or an index: all of them, or the best one for `platform`.
+
+    An image that is listed again with zstd layers comes once, with that as its twin.
+    """
     try:
         if top.media_type not in _INDEX_TYPES:
             found = _read_image(repository, top)
@@ -295,10 +298,15 @@ def read_images(repository: Repository, top: Manifest, platform: str | None = No
             offered = [_platform(entry) for entry in entries]
             if platform is not None:
                 fitting = [entry for entry in entries if f"{_platform(entry)}/".startswith(f"{platform}/")]
-                entries = sorted(fitting, key=_platform)[:1]  # the oldest variant runs everywhere
-            if entries:
-                digests = [parse_descriptor(entry).digest for entry in entries]
-                return [_read_image(repository, repository.require_manifest(digest)) for digest in digests]
+                # The oldest variant runs everywhere.
+                fitting.sort(key=lambda entry: (_platform(entry), _is_marked_zstd(entry)))
+                entries = [*fitting[:1], *filter(_is_marked_zstd, fitting[1:])]
+            by_id: dict[str, list[Image]] = {}
+            for entry in entries:
+                image = _read_image(repository, repository.require_manifest(parse_descriptor(entry).digest))
+                by_id.setdefault(image.id, []).append(image)
+            if images := [replace(first, twins=tuple(rest)) for first, *rest in by_id.values()]:
+                return images[:1] if platform else images
     except MALFORMED:
         raise repository.damaged(f"{top.digest} is not a well-formed image") from None
     raise BadInput(
@@ -312,7 +320,8 @@ def list_platforms(repository: Repository, top: Manifest) -> list[str]:
     if top.media_type not in _INDEX_TYPES:
         return [image.platform for image in read_images(repository, top)]
     try:
-        return ["/".join(_platform(entry).split("/")[:2]) for entry in top.content["manifests"] or ()]
+        entries = top.content["manifests"] or ()
+        return list(dict.fromkeys("/".join(_platform(entry).split("/")[:2]) for entry in entries))
     except MALFORMED:
         raise repository.damaged(f"{top.digest} is not a well-formed index") from None
 
@@ -320,6 +329,10 @@ def list_platforms(repository: Repository, top: Manifest) -> list[str]:
 def _platform(entry: Json) -> str:
     platform = entry.get("platform") or {"os": "unknown"}
     return "/".join(filter(None, (platform.get(key) for key in ("os", "architecture", "variant"))))
+
+
+def _is_marked_zstd(entry: Json) -> bool:
+    return (entry.get("annotations") or {}).get(model.ZSTD_MARK) == "true"
 
 
 def _read_image(repository: Repository, manifest: Manifest) -> Image:

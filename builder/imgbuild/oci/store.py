@@ -41,7 +41,7 @@ from imgbuild.oci.model import (
     parse_image,
 )
 from imgbuild.oci.reference import DIGEST
-from imgbuild.oci.tars import compressed, is_gzip
+from imgbuild.oci.tars import compressed, inflated, is_gzip
 
 # Clocks tick coarsely. With a time far in the past, even a write in the same tick changes the stamp.
 _BLOB_TIME = 315619200
@@ -159,11 +159,11 @@ class Store:
         return self.recall(layer.diff_id) or layer
 
     def put_layer_file(self, path: Path, diff_id: str) -> Layer:
-        """Store a layer's file, and compress it if it is a plain tar."""
+        """Store a layer's file, and compress it with gzip unless it is so."""
         with path.open("rb") as stream:
             if is_gzip(stream):
                 return Layer(self.put(model.LAYER_GZIP, read_chunks(stream)), diff_id)
-            return self.put_tar(read_chunks(stream))
+            return self.put_tar(read_chunks(inflated(stream)))
 
     def remember(self, key: str, layer: Layer, *, preferred: bool = False) -> None:
         """Note that `key` (a diff ID, or any text that names a recipe) gives `layer`.

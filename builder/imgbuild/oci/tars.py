@@ -1,4 +1,4 @@
-"""Writes tars, and recognises, inflates and compresses layers. Only plain tars and gzip can be read."""
+"""Writes tars, and recognises, inflates and compresses layers. Plain tars, gzip and zstd can be read."""
 
 import hashlib
 import io
@@ -10,6 +10,7 @@ from itertools import chain
 from pathlib import Path
 from typing import IO, cast
 
+import zstandard
 from isal import igzip, igzip_lib, isal_zlib
 
 from imgbuild.host.files import file_chunks, read_chunks
@@ -18,10 +19,13 @@ from imgbuild.oci import model
 
 GZIP_TYPES = (model.LAYER_GZIP, "application/vnd.docker.image.rootfs.diff.tar.gzip")
 TAR_TYPES = (model.LAYER_TAR, "application/vnd.docker.image.rootfs.diff.tar")
+LAYER_TYPES = (*GZIP_TYPES, *TAR_TYPES, model.LAYER_ZSTD)
 GZIP_MAGIC = b"\x1f\x8b"
 _ZSTD_MAGIC = b"\x28\xb5\x2f\xfd"
 
-BAD_GZIP = cast(tuple[type[Exception], ...], (igzip_lib.IsalError, igzip.BadGzipFile, EOFError))
+BAD_LAYER = cast(
+    tuple[type[Exception], ...], (igzip_lib.IsalError, igzip.BadGzipFile, EOFError, zstandard.ZstdError)
+)
 """What reading a damaged layer raises."""
 
 END_OF_TAR = bytes(2 * tarfile.BLOCKSIZE)
@@ -135,6 +139,8 @@ def is_zstd(stream: io.BufferedReader) -> bool:
 
 def inflated(stream: io.BufferedReader) -> IO[bytes]:
     """Open a layer's tar. Unlike tarfile's own stream, this reads on past the first gzip member."""
+    if is_zstd(stream):
+        return zstandard.ZstdDecompressor().stream_reader(stream, read_across_frames=True)
     return igzip.open(stream) if is_gzip(stream) else stream  # type: ignore[no-untyped-call]
 
 

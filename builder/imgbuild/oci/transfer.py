@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, nullcontext, suppress
+from dataclasses import replace
 from pathlib import Path
 
 import httpx
@@ -18,12 +19,13 @@ from imgbuild.host.files import read_chunks, write_atomic
 from imgbuild.host.http import Transient
 from imgbuild.host.progress import Advance, format_size, say, step
 from imgbuild.host.tasks import IDLE_INTERVAL, Stopped, check_stopped, run_tasks
-from imgbuild.oci.model import LAYER_GZIP, LAYER_TAR, Descriptor, Image, Layer, digest_of_file
+from imgbuild.oci.compression import Compression, note_twins, zstd_layer
+from imgbuild.oci.model import LAYER_GZIP, LAYER_TAR, LAYER_ZSTD, Descriptor, Image, Layer, digest_of_file
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.repository import DamagedAnswer, Repository, list_platforms, read_images
 from imgbuild.oci.session import describe
 from imgbuild.oci.store import Store
-from imgbuild.oci.tars import BAD_GZIP, GZIP_TYPES, TAR_TYPES, diff_id_of
+from imgbuild.oci.tars import BAD_LAYER, LAYER_TYPES, diff_id_of, is_zstd
 
 _EARLY_WORKERS = 3
 # A connection that ends sooner than this was refused or lost, and met no time limit.
@@ -101,30 +103,37 @@ def upload_blobs(repository: Repository, store: Store, blobs: Iterable[Descripto
 
 @contextmanager
 def early_uploads(
-    repository: Repository, store: Store, sent: list[Descriptor]
-) -> Iterator[Callable[[Descriptor], None]]:
-    """Lend a function that has a blob uploaded while others are still being made, and add to `sent`.
+    repository: Repository, store: Store, sent: list[Descriptor], compression: Compression = "gzip"
+) -> Iterator[Callable[[Layer], None]]:
+    """Lend a function that has a layer uploaded while others are still being made, and add to `sent`.
 
     A block that ends well waits for them all. A failure only ends these uploads: the caller's own, which must
     follow, meets it again and reports it.
     """
-    waiting: queue.SimpleQueue[Descriptor | None] = queue.SimpleQueue()
-    offered: dict[Descriptor, object] = {}
+    waiting: queue.SimpleQueue[Layer | None] = queue.SimpleQueue()
+    offered: dict[Layer, object] = {}
     cancel, pacer = threading.Event(), _Pacer(repository.reference.registry)
 
-    def offer(blob: Descriptor) -> None:
-        if offered.setdefault(blob, mine := object()) is mine:
-            waiting.put(blob)
+    def offer(layer: Layer) -> None:
+        if offered.setdefault(layer, mine := object()) is mine:
+            waiting.put(layer)
+
+    def send(blob: Descriptor) -> None:
+        if not repository.has_blob(blob) and upload_blob(
+            repository, blob, store.path(blob.digest), pacer=pacer
+        ):
+            sent.append(blob)
 
     def drain(_: int) -> None:
         while True:
             check_stopped()
             with suppress(queue.Empty):
-                if (blob := waiting.get(timeout=IDLE_INTERVAL)) is None:
+                if (layer := waiting.get(timeout=IDLE_INTERVAL)) is None:
                     return
-                path = store.path(blob.digest)
-                if not repository.has_blob(blob) and upload_blob(repository, blob, path, pacer=pacer):
-                    sent.append(blob)
+                if compression != "zstd" and not layer.is_zstd:
+                    send(layer.blob)
+                if compression != "gzip":
+                    send(zstd_layer(store, layer, repository.has_blob).blob)
 
     def upload() -> None:
         with suppress(ImgbuildError, OSError, Stopped):
@@ -266,7 +275,7 @@ def pull_image(
             _remember_repository(repository.reference, layer.blob)
     missing = [layer for diff_id, layer in wanted.items() if diff_id not in held]
     for layer in missing:
-        if layer.blob.media_type not in GZIP_TYPES + TAR_TYPES:
+        if layer.blob.media_type not in LAYER_TYPES:
             raise BadInput(
                 f"{reference} has a layer of type {layer.blob.media_type}, which imgbuild cannot read",
                 "Use a gzip copy of it: `skopeo copy --dest-compress-format gzip` makes one.",
@@ -275,6 +284,7 @@ def pull_image(
         with step(f"Pulling {reference}", sum(layer.blob.size for layer in missing)) as advance:
             pulled = repository.in_parallel(lambda it: pull_layer(repository, it, store, advance), missing)
         held |= {layer.diff_id: layer for layer in pulled}
+    note_twins(store, image, held.values())
     return store.put_config(
         repository.read_config(image.config), [held[layer.diff_id] for layer in image.layers]
     )
@@ -300,13 +310,14 @@ def pull_layer(
     path = store.path(blob.digest)
     try:
         fault = "" if is_plain or diff_id_of(path) == layer.diff_id else "does not match its diff ID"
-    except BAD_GZIP:
-        fault = "is not valid gzip"
+    except BAD_LAYER:
+        fault = "is not valid gzip or zstd"
     if fault:
         if not was_here:
             store.evict(blob.digest)
         raise repository.damaged(f"the layer {layer.blob.digest} {fault}")
-    kept = Layer(blob, layer.diff_id)
+    with path.open("rb") as stream:
+        kept = Layer(replace(blob, media_type=LAYER_ZSTD) if is_zstd(stream) else blob, layer.diff_id)
     store.remember(kept.diff_id, kept)
     _remember_repository(repository.reference, layer.blob)
     return kept

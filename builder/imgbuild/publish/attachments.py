@@ -95,8 +95,7 @@ class Attachments:
 
     @property
     def size(self) -> int:
-        """What a first pull downloads."""
-        return sum(blob.size for blob in set(self.image.blobs))
+        return self.image.size
 
     @cached_property
     def scans(self) -> dict[Artifact, Report]:
@@ -248,23 +247,23 @@ def read_attachments(
 ) -> Attachments:
     """Read the receipts, the lock and the stack. The other kinds must be named in `also`.
 
+    Receipts are bound to an image's ID, so those of its twins count too.
     One run of cosign checks the signatures of the attachments, and of the manifests in `top`.
     """
     listed = [
-        (kind, referrer)
-        for kind, referrer in list_referrers(repository, image.manifest)
-        if kind in (RECEIPT, *_FILENAMES, *STATEMENTS)
+        (kind, referrer, form.manifest)
+        for form in (image, *image.twins)
+        for kind, referrer in list_referrers(repository, form.manifest)
+        if kind == RECEIPT or (form is image and kind in (*_FILENAMES, *STATEMENTS))
     ]
     count, signed = len(listed), set()
     if trust:
-        signed = trust.signed(repository, [*top, *(referrer.digest for _, referrer in listed)])
-        listed = [(kind, referrer) for kind, referrer in listed if referrer.digest in signed]
-    wanted = [
-        (kind, referrer) for kind, referrer in listed if kind in also or kind in (RECEIPT, LOCK, SUMMARY)
-    ]
-    artifacts = repository.in_parallel(lambda it: read_artifact(repository, image.manifest, it[1]), wanted)
+        signed = trust.signed(repository, [*top, *(referrer.digest for _, referrer, _ in listed)])
+        listed = [it for it in listed if it[1].digest in signed]
+    wanted = [it for it in listed if it[0] in (*also, RECEIPT, LOCK, SUMMARY)]
+    artifacts = repository.in_parallel(lambda it: read_artifact(repository, it[2], it[1]), wanted)
     found, receipts, statements, unreadable, waived = {}, [], [], [], False
-    for (kind, referrer), artifact in zip(wanted, artifacts, strict=True):
+    for (kind, referrer, _), artifact in zip(wanted, artifacts, strict=True):
         if not artifact or artifact.media_type != kind:
             continue
         if kind in STATEMENTS:
@@ -276,14 +275,14 @@ def read_attachments(
         elif (read := _read_receipt(artifact)) is None:
             unreadable.append(referrer.digest)
         elif read[0].image_id == image.id:
-            receipts.append(read[0])
+            receipts += [] if read[0] in receipts else [read[0]]
             waived |= read[1]
     return Attachments(
         image,
         documents={it.media_type: it for it in found.values()},
         receipts=tuple(receipts),
         waived=waived,
-        kinds=frozenset(kind for kind, _ in listed),
+        kinds=frozenset(kind for kind, _, _ in listed),
         untrusted=count - len(listed),
         statements=tuple(dict.fromkeys(statements)),
         unreadable=tuple(unreadable),

@@ -3,7 +3,7 @@
 It must be that of the spec as it stands, and neither a step back nor the loss of a platform.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Literal
@@ -20,10 +20,12 @@ from imgbuild.host.platforms import PLATFORMS
 from imgbuild.host.progress import say, warn
 from imgbuild.image.folders import Files
 from imgbuild.image.inputs import INPUTS_LABEL, LOCK_CHANGED, changed_inputs, describe_changes
+from imgbuild.image.packages import splice_again
 from imgbuild.image.splice import PYTHON
 from imgbuild.lock import existing_lock, lock_changes
+from imgbuild.oci.compression import Compression, compression_of, form_names, in_gzip, in_zstd
 from imgbuild.oci.joining import is_known_to_be_split, joined_image, with_another_digest
-from imgbuild.oci.model import INDEX, Descriptor, Image
+from imgbuild.oci.model import INDEX, ZSTD_MARK, Descriptor, Image
 from imgbuild.oci.reference import candidate_tag, image_tag
 from imgbuild.oci.referrers import Artifact
 from imgbuild.oci.repository import BROKEN, Manifest, Repository, list_platforms, read_images
@@ -54,6 +56,7 @@ class Candidate:
     top: Manifest
     """What the tags will name: the one platform's manifest, or an index."""
     platforms: tuple[Attachments, ...]
+    """One for each manifest, and so two for each platform that has both gzip and zstd."""
     source: Literal["built", "staged", "named", "child"]
     """Built on this machine, the last that was staged, named by its digest, or built by a Dockerfile."""
     unsent: tuple[Manifest, ...] = ()
@@ -70,10 +73,20 @@ class Candidate:
         return _blobs(self.images)
 
 
-def find_candidate(spec: Spec, repository: Repository, context: Context, digest: str | None) -> Candidate:
-    """Find the image to publish: the one under `digest`, else the one built here, else the one staged."""
-    if digest:
-        return _from_registry(spec, repository, repository.require_manifest(digest), "named")
+@dataclass(frozen=True)
+class Wish:
+    """What the user has said about the image to publish."""
+
+    digest: str | None
+    compression: Compression | None
+    """None is gzip, or that of the staged candidate which is being promoted."""
+    stage: bool
+
+
+def find_candidate(spec: Spec, repository: Repository, context: Context, wish: Wish) -> Candidate:
+    """Find the image to publish: the one under the digest, else the one built here, else the one staged."""
+    if wish.digest:
+        return _from_registry(spec, repository, repository.require_manifest(wish.digest), "named", wish)
     built = {platform: _built(spec, repository, context, platform) for platform in spec.platforms}
     optional = {it: _built(spec, repository, context, it) for it in spec.all_platforms if it not in built}
     built |= {platform: image for platform, image in optional.items() if image}
@@ -81,13 +94,11 @@ def find_candidate(spec: Spec, repository: Repository, context: Context, digest:
     staged = repository.get_manifest(candidate_tag(spec.name))
     if len(images) == len(built):
         released = repository.get_manifest(spec.name)
-        candidate = _from_store(repository, context.store, images, [staged, released])
-        return replace(
-            candidate,
-            other_staged=staged.digest if staged and staged not in (candidate.top, released) else None,
-        )
+        candidate = _from_store(spec, repository, context, images, [staged, released], wish)
+        is_another = staged and staged not in (candidate.top, released)
+        return replace(candidate, other_staged=staged.digest if staged and is_another else None)
     if staged:
-        candidate = _from_registry(spec, repository, staged, "staged")
+        candidate = _from_registry(spec, repository, staged, "staged", wish)
         if _ids(images) <= _ids(candidate.images):
             say(f"{spec.name} is not built here, so this is its staged candidate, {staged.digest[:19]}")
             return candidate
@@ -99,11 +110,13 @@ def find_candidate(spec: Spec, repository: Repository, context: Context, digest:
     )
 
 
-def child_candidate(spec: Spec, repository: Repository, context: Context, reference: str) -> Candidate:
+def child_candidate(
+    spec: Spec, repository: Repository, context: Context, reference: str, wish: Wish
+) -> Candidate:
     """Take an image that a Dockerfile built on one of imgbuild's."""
     image, documents = _read_child(spec.name, reference, context)
     pushed = [repository.get_manifest(tag) for tag in (candidate_tag(spec.name), spec.name)]
-    return replace(_from_store(repository, context.store, [image], pushed, documents), source="child")
+    return replace(_from_store(spec, repository, context, [image], pushed, wish, documents), source="child")
 
 
 def _built(spec: Spec, repository: Repository, context: Context, platform: str) -> Image | None:
@@ -115,12 +128,82 @@ def _built(spec: Spec, repository: Repository, context: Context, platform: str) 
     ):
         return found[0]
     try:
-        image = built_image(spec, context, platform)
+        return joined_image(context.store, built_image(spec, context, platform))
     except NotBuilt as error:
         if error.namesake:
             say(error.message)
         return None
-    return _undamaged(repository, context.store, joined_image(context.store, image))
+
+
+def _from_store(
+    spec: Spec,
+    repository: Repository,
+    context: Context,
+    images: list[Image],
+    pushed: Sequence[Manifest | None],
+    wish: Wish,
+    given: dict[str, Artifact] | None = None,
+) -> Candidate:
+    """`pushed` are the staged candidate and the release."""
+    # The same image may have gone up with its layers compressed otherwise. Receipts hang on that digest.
+    store, earlier = context.store, [(it, readable_images(repository, it)) for it in pushed if it]
+    same = [(top, theirs) for top, theirs in earlier if _ids(theirs) == _ids(images)]
+    is_promotion = same and same[0][0] == pushed[0] and not wish.stage
+    compression = wish.compression or (compression_of(same[0][1]) if is_promotion else "gzip")
+    twins = _forms(image for _, theirs in earlier for image in theirs)
+
+    fitting = ((top, _forms(theirs)) for top, theirs in same if compression_of(theirs) == compression)
+    if kept := next((it for it in fitting if _is_sound(repository, store, it[1])), None):
+        (top, forms), unsent = kept, []
+    else:
+        forms = [
+            _form(spec, repository, context, image, name, twins)
+            for name in form_names(compression)
+            for image in images
+        ]
+        unsent = [_manifest(repository, store, image) for image in forms]
+        if len(forms) > 1:
+            unsent.append(Manifest.of(INDEX, manifests=list(map(_index_entry, forms))))
+        top = unsent[-1]
+
+    # An image whose layers were left in this repository has its documents there.
+    here = [image for image in images if store.whole_image(image.manifest)]
+    documents = {image.id: given or local_attachments(store, image).documents for image in here}
+    gathered = (_gather(repository, image, [*forms, *twins]) for image in forms)
+    platforms = [
+        replace(it, documents=documents[it.image.id], found={}) if it.image.id in documents else it
+        for it in gathered
+    ]
+    return Candidate(top, tuple(platforms), "built", tuple(unsent))
+
+
+def _form(
+    spec: Spec, repository: Repository, context: Context, image: Image, name: str, twins: Sequence[Image]
+) -> Image:
+    """Return the image with its layers compressed in one way, from the registry if it left them there."""
+    store = context.store
+    if not store.whole_image(image.manifest):
+        for form in (image, *twins):
+            if (form.id, form.compression) == (image.id, name) and _is_sound(repository, store, [form]):
+                return form
+        image = built_image(spec, context, image.platform)
+
+    def is_there(blob: Descriptor) -> bool:
+        return not is_damaged(repository.reference, blob) and repository.has_blob(blob)
+
+    if name == "zstd":
+        return _undamaged(repository, store, in_zstd(store, image, is_there))
+    if image.compression == "zstd":
+        splice_again(spec, image, context)
+    return _undamaged(repository, store, in_gzip(store, image))
+
+
+def _is_sound(repository: Repository, store: Store, images: Sequence[Image]) -> bool:
+    layers = [layer for image in images for layer in image.layers]
+    is_bad = any(
+        is_known_to_be_split(store, it) or is_damaged(repository.reference, it.blob) for it in layers
+    )
+    return not is_bad and not missing_blobs(repository, _blobs(images))
 
 
 def _undamaged(repository: Repository, store: Store, image: Image) -> Image:
@@ -132,49 +215,17 @@ def _undamaged(repository: Repository, store: Store, image: Image) -> Image:
     return image if tuple(layers) == image.layers else store.put_config(store.read(image.config), layers)
 
 
-def _from_store(
-    repository: Repository,
-    store: Store,
-    images: list[Image],
-    pushed: Sequence[Manifest | None],
-    given: dict[str, Artifact] | None = None,
-) -> Candidate:
-    manifests = [Manifest(image.manifest.media_type, store.read(image.manifest)) for image in images]
-    if len(images) > 1:
-        manifests.append(Manifest.of(INDEX, manifests=[_index_entry(image) for image in images]))
-    top, unsent, sent_as = manifests[-1], tuple(manifests), images
-
-    # The same image may have gone up with its layers compressed otherwise. Receipts hang on that digest.
-    twins: list[Image] = []
-    for manifest in filter(None, pushed):
-        if manifest.digest == top.digest:
-            break
-        theirs = readable_images(repository, manifest)
-        if _ids(theirs) != _ids(images):
-            continue
-        layers = [layer for image in theirs for layer in image.layers]
-        if any(is_known_to_be_split(store, it) or is_damaged(repository.reference, it.blob) for it in layers):
-            twins += theirs
-        elif not missing_blobs(repository, _blobs(theirs)):
-            top, unsent, sent_as = manifest, (), theirs
-            break
-
-    # An image whose layers were left in this repository has its documents there.
-    here = [image for image in images if store.whole_image(image.manifest)]
-    documents = {image.id: given or local_attachments(store, image).documents for image in here}
-    gathered = (_gather(repository, image, twins) for image in sent_as)
-    platforms = [
-        replace(it, documents=documents[it.image.id], found={}) if it.image.id in documents else it
-        for it in gathered
-    ]
-    return Candidate(top, tuple(platforms), "built", unsent)
+def _manifest(repository: Repository, store: Store, image: Image) -> Manifest:
+    if store.has(image.manifest):
+        return Manifest(image.manifest.media_type, store.read(image.manifest))
+    return repository.require_manifest(image.manifest.digest)
 
 
 def _from_registry(
-    spec: Spec, repository: Repository, top: Manifest, source: Literal["staged", "named"]
+    spec: Spec, repository: Repository, top: Manifest, source: Literal["staged", "named"], wish: Wish
 ) -> Candidate:
-    images = read_images(repository, top)
-    platforms = tuple(_gather(repository, image) for image in images)
+    images = _forms(read_images(repository, top))
+    platforms = tuple(_gather(repository, image, images) for image in images)
     lacking = set(spec.platforms) - {image.platform for image in images}
     others = {item.summary.name for item in platforms if item.summary} - {spec.name}
     if others:
@@ -185,6 +236,13 @@ def _from_registry(
         fault = "lacks its lock, its stack.json or its SBOM"
     elif missing_blobs(repository, _blobs(images)):
         fault = "has lost layers"
+    elif wish.compression not in (None, compression_of(images)):
+        raise BadInput(
+            f"{top.digest[:19]} went up with `--compression {compression_of(images)}`, and a candidate's "
+            "layers stay as they are",
+            f"Leave the option out, or run `imgbuild publish {spec.typed} --compression {wish.compression}` "
+            "where the image is built.",
+        )
     else:
         return Candidate(top, platforms, source)
     raise Refused(
@@ -193,25 +251,24 @@ def _from_registry(
     )
 
 
-def _gather(repository: Repository, image: Image, twins: Sequence[Image] = ()) -> Attachments:
-    """Gather an image's attachments and receipts.
-
-    Receipts are bound to an image's ID, so those that `twins` has under another manifest count too.
-    """
+def _gather(repository: Repository, image: Image, others: Sequence[Image]) -> Attachments:
+    """Gather an image's attachments, and the receipts that it has here or under another manifest."""
+    twins = {it.manifest: it for it in others if it.id == image.id and it.manifest != image.manifest}
     also = (SBOM, INVENTORY, PROVENANCE, SCAN)
-    own, *others = (
-        read_attachments(repository, it, also=also) for it in (image, *twins) if it.id == image.id
-    )
-    receipts = tuple(receipt for each in (own, *others) for receipt in each.receipts)
-    unreadable = tuple(digest for each in (own, *others) for digest in each.unreadable)
-    return replace(own, receipts=receipts + tuple(receipts_for(image.id)), unreadable=unreadable)
+    found = read_attachments(repository, replace(image, twins=tuple(twins.values())), also=also)
+    return replace(found, image=image, receipts=(*found.receipts, *receipts_for(image.id)))
 
 
 def _index_entry(image: Image) -> Json:
     platform = {
         key: image.settings[key] for key in ("os", "architecture", "variant") if key in image.settings
     }
-    return {**image.manifest.to_json(), "platform": platform}
+    mark = {"annotations": {ZSTD_MARK: "true"}} if image.compression == "zstd" else {}
+    return {**image.manifest.to_json(), "platform": platform, **mark}
+
+
+def _forms(images: Iterable[Image]) -> list[Image]:
+    return [replace(form, twins=()) for image in images for form in image.forms]
 
 
 def _ids(images: Sequence[Image]) -> set[str]:
@@ -337,7 +394,9 @@ def require_platforms(spec: Spec, candidate: Candidate, repository: Repository) 
 
 def _commands(spec: Spec, candidate: Candidate, platforms: list[str]) -> str:
     """Name the commands that make these platforms anew."""
-    options = [f" --platform {it}" for it in platforms] if len(spec.all_platforms) > 1 else [""]
+    options = (
+        [f" --platform {it}" for it in dict.fromkeys(platforms)] if len(spec.all_platforms) > 1 else [""]
+    )
     builds = " and ".join(f"`imgbuild build {spec.typed}{option}`" for option in options)
     return builds if candidate.source == "built" else f"{builds} and `publish --stage`"
 

@@ -112,7 +112,7 @@ def _release(
             status=receipt.status,
             gpus=sorted({gpu.name for gpu in receipt.gpus if receipt.gpu == "passed"}),
         )
-        for item, proof in zip(platforms, proofs, strict=True)
+        for item, proof in {it[0].image.id: it for it in zip(platforms, proofs, strict=True)}.values()
         for receipt in proof.standing
     ]
     return Release(

@@ -29,7 +29,7 @@ from imgbuild.probe.ssh import Ssh
 from imgbuild.publish.attachments import Attachments, fetch_parcel, read_attachments, receipt_artifact
 from imgbuild.publish.references import find_image, find_images
 from imgbuild.publish.releasing import Options, Publication, publish_specs
-from imgbuild.publish.verifying import pull_by_digest
+from imgbuild.publish.verifying import form_for, pull_by_digest
 from imgbuild.spec.gpus import gpu_architecture
 from imgbuild.spec.loading import one_for_each_name
 from imgbuild.spec.model import DEFAULT_PLATFORM, Spec
@@ -51,7 +51,8 @@ def probe_reference(
     with context.repository(reference) as repository:
         image = find_image(repository, reference, platform, own_platform())
         fetch_parcel(repository, context.store, image)
-    engine, pinned = context.engine, reference.with_digest(image.manifest.digest)
+    engine, image = context.engine, form_for(context.engine, image)
+    pinned = reference.with_digest(image.manifest.digest)
     require_emulator(engine, image.platform)
     options = replace(options, passed_before=True)
     with ExitStack() as stack:
@@ -75,7 +76,8 @@ def _attach_receipts(
         return
     try:
         with context.repository(reference, push=True) as repository:
-            attach(repository, image.manifest, list(map(receipt_artifact, telling)))
+            for form in image.forms:
+                attach(repository, form.manifest, list(map(receipt_artifact, telling)))
     except LoginNeeded:
         warn(f"the receipt is kept here only: attaching it needs `docker login {reference.registry}`")
     except SurroundingsError as error:

@@ -4,8 +4,9 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from functools import cache, partial
 
-from imgbuild.advisories.policy import openvex, require_admissible, with_exceptions
+from imgbuild.advisories.policy import Report, openvex, require_admissible, with_exceptions
 from imgbuild.advisories.scanning import find_database, scan_sbom
 from imgbuild.build.pipeline import Built, build_image
 from imgbuild.build.pipeline import Options as BuildOptions
@@ -15,7 +16,8 @@ from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.host.cache import cache_in_use
 from imgbuild.host.files import Json, canonical_json
 from imgbuild.host.progress import say, step, warn
-from imgbuild.oci.model import Descriptor
+from imgbuild.oci.compression import Compression, compression_of, describe_forms
+from imgbuild.oci.model import Descriptor, Image
 from imgbuild.oci.reference import MAX_TAG, TAG, Reference, candidate_tag
 from imgbuild.oci.referrers import Artifact, attach
 from imgbuild.oci.repository import Repository, empty_if_denied
@@ -35,6 +37,7 @@ from imgbuild.publish.attachments import (
 )
 from imgbuild.publish.candidates import (
     Candidate,
+    Wish,
     child_candidate,
     find_candidate,
     require_current,
@@ -65,6 +68,8 @@ class Options:
     """The user's own, for the release."""
     move_tags: bool = False
     """Whether one of those may be taken from another release."""
+    compression: Compression | None = None
+    """None is gzip, or that of the staged candidate which is being promoted."""
 
 
 @dataclass(frozen=True)
@@ -74,7 +79,8 @@ class Publication:
     """By digest."""
     tags: tuple[str, ...]
     """In the order in which they are set."""
-    image_ids: dict[str, str]
+    images: tuple[Image, ...]
+    """One for each manifest."""
     passed_on: dict[str, str]
     gpu_waived: bool
     attachments: tuple[Artifact, ...]
@@ -84,6 +90,10 @@ class Publication:
     moved: bool = True
     """Whether any tag was set or moved."""
 
+    @property
+    def image_ids(self) -> dict[str, str]:
+        return {image.platform: image.id for image in self.images}
+
     def to_json(self) -> Json:
         return {
             "name": self.name,
@@ -91,6 +101,8 @@ class Publication:
             "digest": self.reference.digest,
             "tags": list(self.tags),
             "image_ids": self.image_ids,
+            "compression": compression_of(self.images),
+            "forms": describe_forms(self.images),
             "passed_on": self.passed_on,
             "gpu_waived": self.gpu_waived,
             "attachments": [artifact.blob.to_json() for artifact in self.attachments],
@@ -154,7 +166,11 @@ def check_tags(specs: Sequence[Spec], options: Options) -> None:
 
 
 def build_ahead(
-    specs: Sequence[Spec], to: Reference | None, context: Context, options: BuildOptions
+    specs: Sequence[Spec],
+    to: Reference | None,
+    context: Context,
+    options: BuildOptions,
+    compression: Compression = "gzip",
 ) -> tuple[list[Built], list[Descriptor]]:
     """Build every platform of each spec, up to the first failed probe. Also return the blobs sent.
 
@@ -167,8 +183,8 @@ def build_ahead(
             repository = stack.enter_context(context.repository(to, push=True))
             # A wrong address or login should not cost a build.
             repository.get_digest(specs[0].name)
-            offer = stack.enter_context(early_uploads(repository, context.store, sent))
-            options = replace(options, on_layer=lambda layer: offer(layer.blob))
+            offer = stack.enter_context(early_uploads(repository, context.store, sent, compression))
+            options = replace(options, on_layer=offer)
         for spec in one_for_each_name(specs):
             for platform in spec.platforms:
                 if not any(it.exit_code for it in built):
@@ -198,16 +214,18 @@ def _plan_all(
 ) -> list[_Plan]:
     """Plan each release, or raise every spec's refusal together."""
     plans, messages, remedies = [], [], []
+    wish = Wish(options.candidate, options.compression, options.stage)
     for spec in specs:
         if options.image:
-            candidate = child_candidate(spec, repository, context, options.image)
+            candidate = child_candidate(spec, repository, context, options.image, wish)
         else:
-            candidate = find_candidate(spec, repository, context, options.candidate)
+            candidate = find_candidate(spec, repository, context, wish)
         try:
             require_current(spec, candidate, repository, stage=options.stage)
             require_platforms(spec, candidate, repository)
+            scan = cache(partial(_scan, spec, context, options.database))
             stated = (
-                _with_statements(spec, candidate, it, repository, context, options)
+                _with_statements(spec, candidate, it, repository, context, options, scan)
                 for it in candidate.platforms
             )
             plans.append(_plan(spec, replace(candidate, platforms=tuple(stated)), repository, options))
@@ -227,6 +245,7 @@ def _with_statements(
     repository: Repository,
     context: Context,
     options: Options,
+    scan: Callable[[str, bytes], Report],
 ) -> Attachments:
     """Add the provenance and, if the spec has a gate, a scan. Refuse documents that are not the image's."""
     to, signing, is_gated = repository.reference, bool(options.signer), spec.vulnerability_gate != "none"
@@ -239,18 +258,26 @@ def _with_statements(
     ):
         item = with_own_documents(repository, context.store, item)
     provenance = release_statement(spec, item, to, context.store, promoting=promoting, signing=signing)
-    scanned = _scan(spec, item, to, candidate.top.digest, context, options.database) if is_gated else []
-    return replace(item, statements=(provenance, *scanned))
+    if not is_gated:
+        return replace(item, statements=(provenance,))
+    report = scan(item.image.platform, item.documents[SBOM].data)
+    return replace(
+        item, statements=(provenance, *_scan_statements(spec, item, to, candidate.top.digest, report))
+    )
 
 
-def _scan(
-    spec: Spec, item: Attachments, to: Reference, top: str, context: Context, database: str | None
-) -> list[Artifact]:
-    with step(f"Scanning {spec.name} ({item.image.platform})"):
-        report = scan_sbom(item.documents[SBOM].data, find_database(database), spec=spec, context=context)
+def _scan(spec: Spec, context: Context, database: str | None, platform: str, sbom: bytes) -> Report:
+    with step(f"Scanning {spec.name} ({platform})"):
+        report = scan_sbom(sbom, find_database(database), spec=spec, context=context)
     report = with_exceptions(report, spec)
     require_admissible(report, spec)
     say(f"Vulnerabilities: {report}")
+    return report
+
+
+def _scan_statements(
+    spec: Spec, item: Attachments, to: Reference, top: str, report: Report
+) -> list[Artifact]:
     # The same result on the same day is not attached twice.
     for artifact, earlier in item.scans.items():
         again = report.model_copy(update={"created": earlier.created})
@@ -297,10 +324,10 @@ def _plan(spec: Spec, candidate: Candidate, repository: Repository, options: Opt
         name=spec.name,
         reference=repository.reference.with_digest(digest),
         tags=tags,
-        image_ids={image.platform: image.id for image in candidate.images},
+        images=tuple(candidate.images),
         passed_on={architecture: gpu for proof in proofs for architecture, gpu in proof.passed_on.items()},
         gpu_waived=any(waived),
-        attachments=tuple(artifact for each in artifacts for artifact in each),
+        attachments=tuple(dict.fromkeys(artifact for each in artifacts for artifact in each)),
         uploads=(),
         options=options,
     )

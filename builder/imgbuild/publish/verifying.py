@@ -12,6 +12,7 @@ from imgbuild.advisories.policy import Report
 from imgbuild.check.gpus import gpu_number, runs_on
 from imgbuild.check.nvidia import driver_suffices
 from imgbuild.context import Context
+from imgbuild.engine.model import Engine
 from imgbuild.errors import BadInput, Refused, SurroundingsError
 from imgbuild.fetch.claims import obstacle
 from imgbuild.host.files import Json
@@ -19,6 +20,7 @@ from imgbuild.host.platforms import own_platform
 from imgbuild.host.progress import format_size, printable, say
 from imgbuild.image.parcel import parcel_of
 from imgbuild.migrations import migrate_gpu_code
+from imgbuild.oci.compression import compression_of, describe_forms
 from imgbuild.oci.model import Descriptor, Image
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.repository import Repository
@@ -101,6 +103,8 @@ class Verdict:
             "platform": attachments.image.platform,
             "platforms": list(self.platforms),
             "size": attachments.size,
+            "compression": compression_of([attachments.image]),
+            "forms": describe_forms([attachments.image]),
             **{key: record[key] for key in record if key not in ("format", "probes", "accept")},
             "gpus": _gpu_code(attachments),
             "passed_on": proof.passed_on,
@@ -117,7 +121,8 @@ class Verdict:
         """Describe what is inside, for people."""
         attachments, summary = self.attachments, self.attachments.summary
         rows = [("Image ID", attachments.image.id), ("Platforms", ", ".join(self.platforms))]
-        rows += [("Download", format_size(attachments.size))]
+        forms = attachments.image.forms
+        rows += [("Download", ", or ".join(f"{format_size(it.size)} as {it.compression}" for it in forms))]
         if summary and attachments.stack:
             held = ", ".join(f"{name} {version}" for name, version in attachments.stack.frameworks.items())
             native = [gpu for gpu, code in _gpu_code(attachments).items() if code == "native"]
@@ -200,18 +205,31 @@ def release_checks(
     checks, image = [_check_signatures(top in attachments.signed, attachments, trust)], attachments.image
     if checks[0].status != "failed":
         checks += _check_receipts(attachments, require_gpu)
-    return [*checks, _check_layers(image, missing_blobs(repository, (layer.blob for layer in image.layers)))]
+    blobs = [layer.blob for layer in image.layers]
+    blobs += (it.blob for twin in image.twins for it in twin.layers if it.blob not in blobs)
+    return [*checks, _check_layers(len(blobs), missing_blobs(repository, blobs))]
 
 
 def pull_release(verdict: Verdict, context: Context) -> None:
     reference, engine = verdict.reference, context.engine
-    handle = pull_by_digest(reference, verdict.attachments.image, context)
+    handle = pull_by_digest(reference, form_for(engine, verdict.attachments.image), context)
     if parcel_of(verdict.attachments.image.labels):
         with context.repository(reference) as repository:
             fetch_parcel(repository, context.store, verdict.attachments.image)
     if reference.tag:
         engine.tag(handle, str(reference.with_tag(reference.tag)))
     say(f"Pulled {reference} into {engine.describe()}")
+
+
+def form_for(engine: Engine, image: Image) -> Image:
+    """Choose zstd, which is quicker, if the engine reads it. Docker itself would take the first form."""
+    forms = {it.compression: it for it in reversed(image.forms)}
+    if engine.reads_zstd or "gzip" in forms:
+        return forms.get("zstd" if engine.reads_zstd else "gzip", image)
+    raise SurroundingsError(
+        f"{engine.describe()} cannot read this image, whose layers are compressed with zstd",
+        "Use Docker 23 or newer, or --engine podman. Or have it published with `--compression both`.",
+    )
 
 
 def pull_by_digest(reference: Reference, image: Image, context: Context) -> str:
@@ -240,10 +258,10 @@ def _check_signatures(signed: bool, attachments: Attachments, trust: Trust | Non
     return _check("signature", "passed", summary)
 
 
-def _check_layers(image: Image, lost: Sequence[Descriptor]) -> Check:
+def _check_layers(count: int, lost: Sequence[Descriptor]) -> Check:
     if not lost:
-        return _check("layers", "passed", f"the registry has all {len(image.layers)} layers")
-    summary = f"the registry has lost {len(lost)} of {len(image.layers)} layers, such as {lost[0].digest}"
+        return _check("layers", "passed", f"the registry has all {count} layers")
+    summary = f"the registry has lost {len(lost)} of {count} layers, such as {lost[0].digest}"
     return _check("layers", "failed", summary, "Run `imgbuild publish` again where the image was built.")
 
 
