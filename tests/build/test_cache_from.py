@@ -125,6 +125,30 @@ def test_one_more_package_takes_all_the_rest_and_uploads_little(release, runner)
     assert max(layer.blob.size for layer in image.layers[len(release.image.layers) - 5 :]) < 1_000_000
 
 
+@pytest.mark.parametrize("choice", ["zstd", pytest.param("both", marks=pytest.mark.extended)])
+def test_zstd_layers_are_taken_and_shared_and_a_gzip_release_still_has_the_spliced_ones(
+    release, runner, choice
+):
+    to = f"{release.to}-{choice}"
+    release.project("publish", "app", "--to", to, "--allow-no-gpu", "--compression", choice)
+    options = ["--locked", "--no-load", "--cache-from", to, "--to", to, "--allow-no-gpu", "--json"]
+    same = json.loads(runner("publish", "app", *options, "--compression", choice).stdout)
+    assert (same["moved"], same["uploads"]) == (False, [])
+
+    for suffix in ("yaml", "lock"):
+        (runner.folder / f"images/added.{suffix}").replace(runner.folder / f"images/app.{suffix}")
+    done = runner("publish", "app", *options, "--compression", choice)
+    assert (BUILDING.findall(done.stderr), wheels_fetched(release.index)) == (["Compiling"] * 2, {"demo_new"})
+    assert "Compressing" not in done.stderr
+    assert sum(blob["size"] for blob in json.loads(done.stdout)["uploads"]) < 700_000
+
+    plan = json.loads(runner("publish", "app", "--to", release.to, "--stage", "--dry-run", "--json").stdout)
+    large = next(layer for layer in release.image.layers if 8_000_000 < layer.blob.size < 9_000_000)
+    store = Store(runner.folder.with_name("cache") / "oci")
+    layers = json.loads(store.path(plan["digest"]).read_bytes())["layers"]
+    assert (plan["compression"], large.blob.to_json() in layers) == ("gzip", True)
+
+
 @pytest.mark.extended
 def test_another_spec_takes_from_its_siblings_and_its_steps_from_its_own_release(release, runner, tmp_path):
     runner.spec("sibling", keys(release.index, steps="run: [date +%N > /built]"))

@@ -9,6 +9,7 @@ import pytest
 
 from imgbuild.build.pipeline import Options, build_image
 from imgbuild.context import Context
+from imgbuild.engine.embedded import embedded_podman
 from imgbuild.engine.jobs import loaded
 from imgbuild.engine.model import Run
 from imgbuild.engine.podman import Rootfs
@@ -170,13 +171,13 @@ def test_it_is_probed_published_and_run_though_the_engine_has_an_older_image(pro
 
 
 @pytest.mark.extended
-def test_docker_gets_nothing_and_steps_stay_in_it_only_for_the_build(
-    docker_containerd, small_image, tmp_path
-):
+def test_docker_gets_nothing_even_for_steps(docker_containerd, small_image, tmp_path):
     project = Project(tmp_path, docker_containerd)
     for name, keys, status in (("plain", "probes: {'no': 'false'}", 1), ("stepped", "run: [touch /made]", 0)):
         project.spec(name, keys)
         done = project("build", name, "--no-load", "--json", status=status)
-        assert ("in Docker" in done.stderr) == (name == "stepped")
+        assert "in Docker" not in done.stderr
         image = Store().get(json.loads(done.stdout)["image"])
         assert docker_containerd.engine.inspect(image.manifest.digest) is None
+    assert project.shell("stepped", "ls /made") == "/made\n"
+    assert embedded_podman().inspect(image.id) is None

@@ -229,3 +229,23 @@ def test_a_local_parent_with_steps_is_the_same_either_way(project):
         plain = plain_build(project, "on-stepped", tag)
     assert comparable(image) == comparable(plain)
     assert settings(image) == settings(plain)
+
+
+@pytest.mark.extended
+@pytest.mark.parametrize("choice", ["zstd", "both"])
+def test_a_child_shares_its_parents_zstd_layers_and_is_gzip_by_default(
+    company, shared_cache, tmp_path, request, choice
+):
+    parent = company.publish(company.platform, "acme-base", f"{choice}/gpu", "--compression", choice)
+    cache = share_downloads(shared_cache, tmp_path / "cache")
+    request.addfinalizer(lambda: remove_storage(cache))
+    team = Project(tmp_path / "team", env={"IMGBUILD_CACHE": str(cache), "IMGBUILD_ENGINE": "podman"})
+    team.spec(
+        "child",
+        f"extends: {parent['reference']}\npackages: [demo-app]\nindexes: {{demo-*: '{company.index.url}'}}",
+    )
+    child = company.publish(team, "child", f"{choice}/gpu", "--build", "--compression", choice)
+    assert sum(it["size"] for it in child["uploads"]) < 1_000_000
+    assert team.shell("child", "python -c 'import demo_app, acme_core'; id -un") == "app\n"
+    assert company.publish(team, "child", f"{choice}/plain")["compression"] == "gzip"
+    assert published(company, f"{choice}/plain:child", Store(tmp_path / "reader")).compression == "gzip"

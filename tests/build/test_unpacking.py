@@ -14,8 +14,9 @@ from imgbuild.build.pipeline import Options, build_image, fetch_inputs
 from imgbuild.context import Context
 from imgbuild.errors import ImgbuildError, Refused
 from imgbuild.fetch.transfer import discard
-from imgbuild.image import assembler, assembly
+from imgbuild.image import assembler, assembly, packages
 from imgbuild.image.packages import missing_wheels
+from imgbuild.image.wheels import wheel_key
 from imgbuild.oci.store import Store
 from imgbuild.solve import ensure_lock
 from imgbuild.spec.loading import load_spec
@@ -30,6 +31,12 @@ pytestmark = pytest.mark.engine
 @pytest.fixture(autouse=True)
 def small_batches(monkeypatch):
     monkeypatch.setattr(assembly, "BATCH_BYTES", 1)
+
+
+@pytest.fixture
+def a_users_own(podman, monkeypatch):
+    """The embedded Podman is given files, and unpacks nothing meanwhile."""
+    monkeypatch.setattr(podman.engine, "embedded", False)
 
 
 def spec_with_wheels(project, served, name):
@@ -48,8 +55,8 @@ def watch_loads(monkeypatch, engine):
     """Returns the images that the engine gets until it has the large wheels, and the event of that."""
     early, unpacked, load = [], Event(), type(engine).load
 
-    def loading(self, store, image, tag):
-        load(self, store, image, tag)
+    def loading(self, store, image, *more):
+        load(self, store, image, *more)
         if not unpacked.is_set():
             early.append(image)
         if sum(layer.blob.size > 8e6 for layer in image.layers[-2:]) == 2:
@@ -67,7 +74,7 @@ def stage_tags(running):
 
 @on_podman_first
 def test_early_layers_start_the_image_and_do_not_change_it(
-    any_engine, small_image, served, tmp_path, monkeypatch
+    any_engine, small_image, a_users_own, served, tmp_path, monkeypatch
 ):
     project, engine = Project(tmp_path, any_engine), any_engine.engine
     spec = spec_with_wheels(project, served, "early")
@@ -86,7 +93,9 @@ def test_early_layers_start_the_image_and_do_not_change_it(
 
 
 @on_podman_first
-def test_a_failed_download_leaves_no_early_layers(any_engine, small_image, served, tmp_path, monkeypatch):
+def test_a_failed_download_leaves_no_early_layers(
+    any_engine, small_image, a_users_own, served, tmp_path, monkeypatch
+):
     project, engine = Project(tmp_path, any_engine), any_engine.engine
     spec = spec_with_wheels(project, served, "lost")
     early, unpacked = watch_loads(monkeypatch, engine)
@@ -122,6 +131,24 @@ def test_ctrl_c_ends_the_compiler_that_runs_beside_the_unpacking(project, served
     with pytest.raises(KeyboardInterrupt):
         build_image(spec, engine)
     assert subprocess.check_output(containers) == b""
+
+
+@pytest.mark.parametrize("load", [True, False])
+def test_bytecode_is_made_while_nvidias_wheels_are_on_their_way(project, served, monkeypatch, load):
+    engine, spec = project.running.engine, spec_with_wheels(project, served, "ahead")
+    cudart = next(it for it in ensure_lock(spec).platforms["linux/amd64"].wheels if it.role == "cuda")
+    Store()._note(wheel_key(cudart)).unlink()
+    merged, splice, group = Event(), packages.splice_wheel, assembler.group_layers
+
+    def splicing(store, wheel, *more):
+        assert wheel != cudart or merged.wait(60)
+        return splice(store, wheel, *more)
+
+    monkeypatch.setattr(packages, "splice_wheel", splicing)
+    monkeypatch.setattr(assembler, "group_layers", lambda *it, **more: (group(*it, **more), merged.set())[0])
+    built = build_image(spec, engine, Options(probe=False, load=load))
+    Store().untag(built.recipe.tag)
+    assert project.build("ahead").id == built.image.id
 
 
 def test_fetch_unpacks_nothing(project, served, monkeypatch):

@@ -66,7 +66,7 @@ def test_an_uncompressed_layer_is_read(store):
 @pytest.mark.parametrize(
     ("data", "reason"),
     [
-        (b"\x28\xb5\x2f\xfd", "zstd"),
+        (b"\x28\xb5\x2f\xfd" + bytes(99), "not a readable"),
         (b"\x1f\x8b" + bytes(99), "not a readable"),
         (b"x" * 600, "not a readable"),
     ],

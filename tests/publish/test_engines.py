@@ -9,11 +9,14 @@ from cyclonedx.schema import SchemaVersion
 from cyclonedx.validation.json import JsonStrictValidator
 
 from imgbuild.context import Context
+from imgbuild.engine.jobs import loaded
 from imgbuild.fetch.conda import conda_environment
+from imgbuild.oci.compression import in_zstd
 from imgbuild.oci.reference import Reference
 from imgbuild.oci.store import Store
 from imgbuild.publish.attachments import SBOM, local_attachments
 from imgbuild.publish.verifying import Host, pull_release, verify_reference
+from support.fronts import front
 from support.images import Project
 from support.releases import compose_image, prove
 
@@ -116,3 +119,48 @@ def test_pull_takes_the_digest_that_it_verified_though_the_tag_moves(any_engine,
     finally:
         engine.remove(name)
         engine.remove(str(Reference.parse(name).with_digest(image.manifest.digest)))
+
+
+@pytest.mark.parametrize("choice", ["zstd", "both"])
+def test_each_engine_gets_the_form_that_it_reads(any_engine, shared_registry, repository, tmp_path, choice):
+    engine, project, to = (
+        any_engine.engine,
+        Project(tmp_path, any_engine),
+        f"{shared_registry.host}/{repository}",
+    )
+    image = prove(compose_image(spec=project.spec("demo")), "sm_86")
+    done = json.loads(project("publish", "demo", "--to", to, "--compression", choice, "--json").stdout)
+    is_old, reference = "20.10" in engine.describe(), f"{to}:demo"
+    if is_old and choice == "zstd":
+        assert "--compression both" in project("pull", reference, status=3).stderr
+        with loaded(engine, Store(), in_zstd(Store(), image)) as tag:
+            assert engine.inspect(tag).id == image.id
+        return
+
+    def pulled(pull):
+        with front(shared_registry) as server:
+            pull(name := f"{server.host}/{repository}:demo")
+            assert engine.inspect(name).diff_ids == tuple(it.diff_id for it in image.layers)
+            subprocess.run(
+                [*engine.cli(), "rmi", "--force", engine.inspect(name).handle], env=env, check=True
+            )
+        is_gzip = any(
+            it.path.endswith(image.layers[0].blob.digest) and it.method == "GET" for it in server.requests
+        )
+        return "gzip" if is_gzip else "zstd"
+
+    env = {**os.environ, **any_engine.env}
+    assert pulled(engine.pull) == ("gzip" if engine.name == "docker" and choice == "both" else "zstd")
+    assert pulled(lambda name: project("pull", name)) == ("gzip" if is_old else "zstd")
+    assert done["image_ids"] == {"linux/amd64": image.id}
+
+
+def test_a_probe_of_both_attaches_its_receipt_to_each_form(small_image, docker_containerd, to, tmp_path):
+    options = ["--to", to, "--stage", "--compression", "both", "--json"]
+    staged = json.loads(small_image.project("publish", "small", *options).stdout)
+    prober = Project(tmp_path, docker_containerd, {"IMGBUILD_CACHE": str(tmp_path / "prober")})
+    done = prober("probe", staged["reference"], "--json", "--rm")
+    assert staged["forms"][1]["digest"] in done.stderr
+    for form in staged["forms"]:
+        verdict = json.loads(prober("verify", f"{to}@{form['digest']}", "--json", status=1).stdout)
+        assert json.loads(done.stdout)["created"] in [it["created"] for it in verdict["receipts"]]

@@ -318,3 +318,13 @@ def test_a_parent_must_be_signed_with_the_key_that_the_child_names(site, keys, s
         new_child("theirs.pub")
     (site.folder / "images/child.yaml").write_text(f"extends: {site.to}:demo")
     assert "not signed by" in site.run("lock", "child", "--key", keys / "theirs.pub", status=1)[1]
+
+
+def test_both_forms_are_signed_with_their_receipts_and_their_provenance(site, keys):
+    prove(compose_image(), "sm_86")
+    done = site.publish("--compression", "both", "--sign", "--key", keys / "ours.key")
+    for digest in (done["digest"], done["forms"][1]["digest"]):
+        verify = ["verify", f"{site.to}@{digest}", "--json", "--require-gpu", "--key"]
+        verdict = json.loads(site.run(*verify, keys / "ours.pub")[0])
+        assert (verdict["checks"][0]["status"], len(verdict["provenance"])) == ("passed", 1)
+    site.run(*verify, keys / "theirs.pub", status=1)

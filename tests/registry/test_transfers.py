@@ -49,8 +49,8 @@ def test_an_uncompressed_layer_is_pulled_as_it_is(name, store, other_store):
     assert (pulled, other_store.read(pulled.blob)) == (layer, b"tar")
 
 
-def test_a_zstd_layer_gets_a_remedy(name, store, other_store):
-    layer = Layer(store.put("application/vnd.oci.image.layer.v1.tar+zstd", [b"z"]), digest_of(b"tar"))
+def test_a_layer_of_an_unknown_kind_gets_a_remedy(name, store, other_store):
+    layer = Layer(store.put("application/vnd.oci.image.layer.v1.tar+xz", [b"z"]), digest_of(b"tar"))
     push_image(store, store.put_image(AMD64, [layer]), name)
     with pytest.raises(BadInput, match="--dest-compress-format gzip"):
         pull_image(name, "linux/amd64", other_store)

@@ -311,3 +311,11 @@ def test_twenty_at_once_all_come_back(cluster, built):
     assert [it["name"] for it in json.loads(done.stdout) if not it["staged"]] == names
     assert done.stderr.count("on kubernetes: checks passed") == 20
     assert kubectl(cluster, "get", "jobs", "--output=name") == ""
+
+
+@pytest.mark.extended
+def test_containerd_reads_zstd(cluster, built):
+    built.spec("packed", "probes: {own: 'true'}")
+    built("build", "packed")
+    staged = publish(cluster, built, "packed", "--stage", "--compression=zstd").stdout.strip()
+    assert json.loads(cluster.imgbuild("probe", staged, *ON, "--json").stdout)["status"] == "passed"

@@ -20,9 +20,9 @@ def cluster(shared_cache, tmp_path_factory):
         yield cluster
 
 
-def stage(cluster, built, name):
+def stage(cluster, built, name, *more):
     options = {"cwd": built.folder, "env": built.environment()}
-    staging = ("publish", name, "--stage", f"--to={REGISTRY}/gpu")
+    staging = ("publish", name, "--stage", f"--to={REGISTRY}/gpu", *more)
     return replace(cluster, enters=["--net"]).imgbuild(*staging, **options).stdout.strip()
 
 
@@ -114,3 +114,10 @@ def test_under_apptainer_it_runs_as_its_caller_and_takes_nothing_from_home(clust
         script,
     ]
     assert "Checks passed" in cluster.run(*caller, *run).stdout
+
+
+@pytest.mark.parametrize("choice", ["zstd", "both"])
+def test_apptainer_reads_zstd(cluster, built, choice):
+    staged = stage(cluster, built, "proven", f"--compression={choice}")
+    assert json.loads(cluster.imgbuild("probe", staged, "--on=slurm", "--json").stdout)["status"] == "passed"
+    cluster.run("apptainer", "exec", "--no-https", f"docker://{staged}", "python", "-c", "pass")

@@ -1,11 +1,13 @@
 """What the packages need of the OS when they run is added to the lock, and from there to the image."""
 
+import re
+
 import pytest
 
 from imgbuild.image.recipe import Recipe
 from imgbuild.image.system import vendor_files
 from imgbuild.solve.update import ensure_lock
-from support.solving import LINUX
+from support.solving import LINUX, stack_of
 from support.wheels import elf
 
 DAY = "2024-01-01"
@@ -112,3 +114,31 @@ def test_compilers_and_verbs_follow_from_a_lock_that_does_not_list_them(tmp_path
     assert packages("extends: cu121-cudnn8-torch2.3") == verbs | {"g++", "gcc", "libc6-dev", "python3-dev"}
     assert packages("extends: cu121-cudnn8-torch2.3 | omit: [compilers]") == verbs
     assert packages("extends: cu121-cudnn8-torch2.3 | omit: [compilers, verbs] | apt: [gcc]") == {"gcc"}
+
+
+@pytest.mark.parametrize(
+    ("more", "locked"),
+    [
+        ("", {"flashinfer-cubin": "0.6.0", "flashinfer-jit-cache": "0.6.0+cu121"}),
+        ("| as_of: 2024-03-01", {"flashinfer-jit-cache": "0.6.0+cu120"}),
+        (
+            "| overrides: [\"flashinfer-cubin; sys_platform == 'never'\"]",
+            {"flashinfer-jit-cache": "0.6.0+cu121"},
+        ),
+        ("| constraints: [flashinfer-jit-cache<0.6]", {"flashinfer-cubin": "0.6.0"}),
+        ("| constraints: [flashinfer-python<0.6]", {}),
+    ],
+)
+def test_flashinfer_gets_the_prebuilt_kernels_of_its_own_release_and_cuda(tiny, write, more, locked):
+    for version in ("0.5.0", "0.6.0"):
+        tiny.release("flashinfer-python", version, DAY)
+    tiny.release("ninja", "1.0", DAY)
+    for version in ("0.4.0", "0.6.0", "0.7.0"):
+        tiny.release("flashinfer-cubin", version, "2024-06-01")
+    # Anyone could publish the one with no label.
+    for version in ("0.5.0", "0.6.0+cu120", "0.6.0+cu129", "0.6.0+cu130"):
+        tiny.release("flashinfer-jit-cache", version, DAY)
+    tiny.release("flashinfer-jit-cache", "0.6.0+cu121", "2024-06-01")
+    spec = write(f"cuda: 12.1 | cudnn: none | libraries: [] | packages: [flashinfer-python] {more}")
+    found = stack_of(ensure_lock(spec)).packages
+    assert {name: found[name] for name in found if re.match("flashinfer-(cubin|jit)", name)} == locked

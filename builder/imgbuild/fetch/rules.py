@@ -117,6 +117,11 @@ class Project:
     """The packages that it imports without declaring them."""
     devel_adds: tuple[str, ...] = ()
     """Those that it needs to build extensions, in a devel image."""
+    prebuilt: tuple[str, ...] = ()
+    """The packages of its version that hold what it would compile or download in each new container.
+
+    With `+cu`, only a build that is labelled with a CUDA counts. Nobody can put one of those on PyPI.
+    """
     follows: str | None = None
     """The package whose releases this one's are tied to."""
     index: str = ""
@@ -199,8 +204,12 @@ PROJECTS = {
     "cupy-cuda13x": Project([Rule("", _METADATA, "==13.*")], libraries=_MATH),
     # It builds each operator when that is first used, and asks nvcc for its version when imported.
     "deepspeed": Project(libraries=_MATH, framework=False),
-    # It ships its kernels as source.
-    "flashinfer-python": Project(libraries=("cublas", "curand", "nvrtc"), framework=False),
+    # It ships its kernels as source. The others are from docs.flashinfer.ai/installation.html.
+    "flashinfer-python": Project(
+        libraries=("cublas", "curand", "nvrtc"),
+        prebuilt=("flashinfer-cubin", "flashinfer-jit-cache+cu"),
+        framework=False,
+    ),
     "jax-cuda12-plugin": Project(
         [
             Rule("<0.4.29", _METADATA, ">=12.1,<13", "12.3", ">=8.9,<9"),

@@ -13,6 +13,7 @@ from imgbuild.fetch.evidence import Contents, declared
 from imgbuild.fetch.rules import GPU_PARTS, PROJECTS, Rule, admits, substitutes_among
 from imgbuild.host.cache import Folder
 from imgbuild.host.files import write_atomic
+from imgbuild.lock import published_lock
 from imgbuild.solve.bundled import bundle_faults
 from imgbuild.solve.needs import unmet_needs, wanted_wheels
 from imgbuild.solve.pairings import pairing_constraints
@@ -96,6 +97,7 @@ def _adjustments(
         yield Adjustment([request.requiring(*missing)])
     yield from _cudnn_followers(problem, pairing, request, found)
     yield from _substitutions(problem, request, found, contents)
+    yield from _prebuilt(problem, release, request, found)
 
 
 def _needs_of_sources(
@@ -187,6 +189,35 @@ def _cudnn_followers(
         if found.versions[name] not in in_step and accepted not in request.constraints:
             moved = name + version_range(in_step, versions)
             yield Adjustment([request.constrained(moved), request.constrained(accepted)])
+
+
+def _prebuilt(
+    problem: Problem, release: ToolkitRelease, request: Request, found: Resolution
+) -> Iterator[Adjustment]:
+    """Add a package's prebuilt kernels, if an index has them. A published parent has made its own choice."""
+    parent = problem.spec.published
+    inherited = (
+        {it.name for stack in published_lock(parent).platforms.values() for it in stack.wheels}
+        if parent
+        else ()
+    )
+    for name, version in problem.real_versions(found).items():
+        for entry in PROJECTS[name].prebuilt if name in PROJECTS and name not in inherited else ():
+            kernels, _, is_labelled = entry.partition("+")
+            if kernels in found.versions or kernels in (
+                *problem.overridden,
+                *problem.target.removed(problem.spec),
+            ):
+                continue
+            # The newest build for this CUDA family that is not newer than the image's.
+            major, minor = release.version.major, release.version.minor
+            labels = [f"+cu{major}{it}" for it in range(minor, -1, -1)] if is_labelled else [""]
+            builds = (Version(version.public + label) for label in labels)
+            offered = (it for it in builds if problem.index.best_file(kernels, it, problem.target))
+            build = next((it for it in offered if problem.existed(kernels, it)), None)
+            if build and (pin := f"{kernels}=={build}") not in request.tolerated:
+                with_them = request.requiring(pin).constrained(f"{name}=={version}")
+                yield Adjustment([with_them, request.tolerating(pin)])
 
 
 def _substitutions(
