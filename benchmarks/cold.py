@@ -37,7 +37,7 @@ class _Start:
 
 
 def cold(bench: Bench, engines: list[str]) -> None:
-    """Every engine pulls the same four images, in turn. A ratio is only ever that of imgbuild's zstd."""
+    """Every engine pulls the same four images, in turn. One that no target is about runs only once."""
     with _published(bench) as (registry, digests):
         for name, digest in digests.items():
             sizes = layer_sizes(registry, digest).values()
@@ -47,7 +47,9 @@ def cold(bench: Bench, engines: list[str]) -> None:
                 runs: dict[str, list[_Start]] = {name: [] for name in digests}
                 with _network(registry, rate):
                     for run in range(bench.runs):
-                        for name in (it for it in digests if run == 0 or it != "imgbuild, gzip"):
+                        for name in (
+                            it for it in digests if run == 0 or it in (_OURS, *bench.stack.cold_factors)
+                        ):
                             runs[name].append(_start(bench, engine, registry, digests[name]))
                 _report(bench, f"Cold start, {engine}, {link}", runs)
 
@@ -55,16 +57,14 @@ def cold(bench: Bench, engines: list[str]) -> None:
 def _report(bench: Bench, case: str, runs: dict[str, list[_Start]]) -> None:
     ours = median(it.seconds for it in runs[_OURS])
     for name, starts in runs.items():
-        result = (
-            f"{times([it.seconds for it in starts])}, of which {seconds(median(it.pull for it in starts))}"
-        )
-        result += " is the pull"
-        ratio, factor = median(it.seconds for it in starts) / ours, bench.stack.cold_factors.get(name)
-        result += (
-            f"; imgbuild's zstd is **{ratio:.2f} times** as fast" if name.startswith("Dockerfile") else ""
-        )
-        target = ("not slower" if factor == 1 else f"{factor:g} times") if factor else ""
-        bench.report.row(f"{case}: {name}", result, target, ratio >= factor if factor else None)
+        took, pull = [it.seconds for it in starts], seconds(median(it.pull for it in starts))
+        result, ratio = f"{times(took)}, of which {pull} is the pull", median(took) / ours
+        if factor := bench.stack.cold_factors.get(name):
+            result += f"; imgbuild's zstd is **{ratio:.2f} times** as fast"
+            target = "not slower" if factor == 1 else f"{factor:g} times"
+            bench.report.row(f"{case}: {name}", result, target, ratio >= factor)
+        else:
+            bench.report.row(f"{case}: {name}", result)
 
 
 @contextmanager

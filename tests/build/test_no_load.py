@@ -13,7 +13,7 @@ from imgbuild.engine.embedded import embedded_podman
 from imgbuild.engine.jobs import loaded
 from imgbuild.engine.model import Run
 from imgbuild.engine.podman import Rootfs
-from imgbuild.image.root_folder import RootFolder
+from imgbuild.image.root_folder import RootFolder, podman_aside
 from imgbuild.oci.store import DamagedLayer, Store
 from imgbuild.probe import images as images_module
 from imgbuild.spec.loading import load_spec
@@ -181,3 +181,14 @@ def test_docker_gets_nothing_even_for_steps(docker_containerd, small_image, tmp_
         assert docker_containerd.engine.inspect(image.manifest.digest) is None
     assert project.shell("stepped", "ls /made") == "/made\n"
     assert embedded_podman().inspect(image.id) is None
+
+
+def test_steps_stay_in_the_engine_if_the_embedded_podman_would_lose_their_owners(
+    docker_classic, monkeypatch, capsys
+):
+    context, aside = Context(found_engine=docker_classic.engine), embedded_podman()
+    monkeypatch.setattr("imgbuild.image.root_folder.embedded_podman", lambda **_: aside)
+    assert podman_aside(context, gpus=False, builds=True) is aside
+    aside.single_id = True
+    assert [podman_aside(context, gpus=False, builds=it) for it in (True, False)] == [None, aside]
+    assert "subordinate IDs" in capsys.readouterr().err

@@ -52,8 +52,9 @@ import json, os, pty, subprocess, sys
 from contextlib import ExitStack
 from pathlib import Path
 from imgbuild import errors
-from imgbuild.engine import embedded
+from imgbuild.engine import embedded, podman
 from imgbuild.engine.model import Build, Run
+from imgbuild.image.splice import file_of, write_spliced
 from imgbuild.engine.discovery import find_engine
 from imgbuild.context import Context
 from imgbuild.oci.store import Store
@@ -66,8 +67,15 @@ except errors.SurroundingsError as error:
     sys.exit(print(json.dumps({"error": str(error)})))
 try:
     store = Store(Path("store").absolute())
-    image = store.get("given")
+    image, podman._WORTH_MOVING, moved, move_in = store.get("given"), 1, [], podman.Storage._move_in
+    podman.Storage._move_in = lambda *it: moved.append(move_in(*it)) or moved[-1]
+    wheel = write_spliced(store, None, [file_of("/opt/venv/moved", b"moved")])
+    history = [*image.settings["history"], {}] if "history" in image.settings else []
+    image = store.put_image({**image.settings, "history": history}, [*image.layers, wheel])
     engine.load(store, image, "localhost/given")
+    assert moved, "Podman unpacked it"
+    owner = engine.run("localhost/given", Run(["sh", "-c", "stat -c %u:%g /opt/venv/moved"])).stdout
+    assert owner.strip() == "0:0"
     engine.build(Build(Path("context"), "localhost/built", image.platform))
     outcome = engine.run("localhost/built", Run(["sh", "-c", "stat -c %u /owned /made; id -u"]))
     report = {

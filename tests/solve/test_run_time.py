@@ -139,6 +139,16 @@ def test_flashinfer_gets_the_prebuilt_kernels_of_its_own_release_and_cuda(tiny, 
     for version in ("0.5.0", "0.6.0+cu120", "0.6.0+cu129", "0.6.0+cu130"):
         tiny.release("flashinfer-jit-cache", version, DAY)
     tiny.release("flashinfer-jit-cache", "0.6.0+cu121", "2024-06-01")
+    more += f" | indexes: {{flashinfer-jit*: '{tiny.url}'}}"
     spec = write(f"cuda: 12.1 | cudnn: none | libraries: [] | packages: [flashinfer-python] {more}")
     found = stack_of(ensure_lock(spec)).packages
     assert {name: found[name] for name in found if re.match("flashinfer-(cubin|jit)", name)} == locked
+
+
+def test_a_mirror_that_refuses_the_prebuilt_kernels_fails_no_lock(tiny, solve):
+    for name in ("flashinfer-python", "ninja"):
+        tiny.release(name, "0.6.0", DAY)
+    tiny.intercept = lambda request: "flashinfer-cubin" in request.path and (request.answer(403) or True)
+    found = solve("cuda: 12.1 | cudnn: none | libraries: [] | packages: [flashinfer-python]").packages
+    assert [name for name in found if "flashinfer" in name] == ["flashinfer-python"]
+    assert not any("jit-cache" in path for path, _ in tiny.requests)

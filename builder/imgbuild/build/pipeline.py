@@ -160,7 +160,7 @@ def _workspace(
     def aside() -> Engine | None:
         # A template may name images that only the user's engine has.
         is_wanted = options.load is False and spec.runs_steps and not spec.template
-        return podman_aside(context, gpus=gpus) if is_wanted else None
+        return podman_aside(context, gpus=gpus, builds=True) if is_wanted else None
 
     with cache_in_use(), ExitStack() as held:
         newer_than = options.started if options.refresh_os else 0

@@ -59,7 +59,7 @@ class Podman(Driver):
         version = _version(program)
         self.embedded, self._storage = storage is not None, storage
         self.is_local = not version.get("Server")
-        self._single_id = single_id
+        self.single_id = single_id
         self._loaded: list[ImageInfo] = []
         """The image that a local Podman was given last. It serves only to count the next one's new layers."""
         self._version = version["Client" if self.is_local else "Server"]
@@ -261,7 +261,7 @@ class Podman(Driver):
         raise engine_error(f"inspecting {reference}", done.stderr)
 
     def _container_options(self, image: ImageInfo, user: str | None) -> list[str]:
-        if not self._single_id:
+        if not self.single_id:
             return self._limits() + ([f"--user={user}"] if user else [])
         wanted = user or image.config.get("User") or "0"
         if set(wanted.split(":")) <= {"0", "root"}:

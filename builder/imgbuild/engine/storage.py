@@ -42,14 +42,13 @@ class Storage:
         return next((number for number, it in enumerate(_ids(layers)) if it not in known), len(layers))
 
     def add(self, layers: Sequence[Layer], trees: Sequence[Tree]) -> None:
-        """Move the trees of the last of these layers in, unless one beneath them has gone meanwhile."""
+        """Move the trees of the last of these layers in, unless another process has got in the way."""
         ids, first = _ids(layers), len(layers) - len(trees)
         with self._locked(), uninterrupted():
             records = self._read()
-            whole = {it["id"] for it in records if not it.get("flags", {}).get("incomplete")}
-            if ids[first - 1] not in whole:
-                return
             known = {record["id"] for record in records}
+            if ids[first - 1] not in known or any("incomplete" in it.get("flags", ()) for it in records):
+                return
             for number, tree in enumerate(trees, first):
                 if ids[number] not in known:
                     records.append(self._move_in(ids[number], ids[number - 1], layers[number], tree))

@@ -69,12 +69,18 @@ def with_retries(
         raise _explained(error, url, settings) from None
 
 
+class Forbidden(SurroundingsError):
+    pass
+
+
 def _explained(error: Exception, url: str, settings: IndexSettings) -> SurroundingsError:
+    kind = SurroundingsError
     cause = str(error) or type(error).__name__
     remedy = "Check the network, then run the command again: it carries on where it stopped."
     if isinstance(error, httpx.HTTPStatusError):
         status = error.response.status_code
         cause = f"the server answered {status} {httpx.codes.get_reason_phrase(status)}"
+        kind = Forbidden if status == 403 else kind
         if status in (401, 403):
             sent = "refused the" if "Authorization" in error.request.headers else "needs"
             remedy = (
@@ -90,7 +96,7 @@ def _explained(error: Exception, url: str, settings: IndexSettings) -> Surroundi
     elif "CERTIFICATE" in cause:
         remedy = "Name a client certificate that the server accepts in PIP_CLIENT_CERT or SSL_CLIENT_CERT."
     through = f" through the proxy {proxy}" if (proxy := settings.network.proxy_for(url)) else ""
-    return SurroundingsError(redact(f"cannot fetch {url}{through} ({cause})"), remedy)
+    return kind(redact(f"cannot fetch {url}{through} ({cause})"), remedy)
 
 
 def files_of(name: str, files: Iterable[IndexFile]) -> list[IndexFile]:

@@ -120,7 +120,7 @@ class Project:
     prebuilt: tuple[str, ...] = ()
     """The packages of its version that hold what it would compile or download in each new container.
 
-    With `+cu`, only a build that is labelled with a CUDA counts. Nobody can put one of those on PyPI.
+    With `+cu`, only a build that is labelled with a CUDA counts, from an index besides the default one.
     """
     follows: str | None = None
     """The package whose releases this one's are tied to."""

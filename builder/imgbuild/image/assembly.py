@@ -45,7 +45,10 @@ class _Meanwhile:
     def __init__(self, work: Workspace) -> None:
         self._work = work
         self._loaded = 0
-        self._has_compiled = False
+        self._awaited = (
+            None if work.recipe.below else [it for it in work.recipe.added.wheels if not is_nvidia(it)]
+        )
+        """The wheels that the bytecode still waits for. None if it is not to be made early."""
 
     def while_splicing(self) -> bool:
         return self._compile() if self._work.unpacked else self.unpack()
@@ -53,12 +56,13 @@ class _Meanwhile:
     def _compile(self) -> bool:
         """Make the bytecode and the merged layers, once only NVIDIA's wheels are still on their way."""
         work = self._work
-        if self._has_compiled or work.recipe.below:
+        while self._awaited and spliced(work.store, self._awaited[-1]):
+            self._awaited.pop()
+        if self._awaited != []:
             return False
-        waiting = [it for it in work.recipe.added.wheels if not spliced(work.store, it)]
-        if not all(map(is_nvidia, waiting)) or sum(it.size for it in waiting) < BATCH_BYTES:
+        self._awaited = None
+        if sum(it.size for it in work.recipe.added.wheels if not spliced(work.store, it)) < BATCH_BYTES:
             return False
-        self._has_compiled = True
         Assembler(work).add((Part.BASE, Part.PYTHON, Part.OS)).work_ahead()
         return True
 

@@ -83,13 +83,16 @@ class RootFolder:
 
     @cached_property
     def _podman(self) -> Podman | None:
-        return podman_aside(self._context, gpus=self._wants_gpus, may_be_the_users=True)
+        return podman_aside(self._context, gpus=self._wants_gpus, builds=False)
 
 
-def podman_aside(context: Context, *, gpus: bool, may_be_the_users: bool = False) -> Podman | None:
-    """Find a local Podman to run an image that is to stay out of the engine, or say why there is none."""
+def podman_aside(context: Context, *, gpus: bool, builds: bool) -> Podman | None:
+    """Find a local Podman to run an image that is to stay out of the engine, or say why there is none.
+
+    If it `builds`, it must load the image, and only the embedded one does that without unpacking it.
+    """
     engine = context.engine_if_present()
-    if isinstance(engine, Podman) and (engine.embedded or (engine.is_local and may_be_the_users)):
+    if isinstance(engine, Podman) and (engine.embedded or (engine.is_local and not builds)):
         podman = engine
     else:
         try:
@@ -101,6 +104,8 @@ def podman_aside(context: Context, *, gpus: bool, may_be_the_users: bool = False
             return None
     if set(":,") & set(str(context.store.root.resolve())):
         _give_up("Podman cannot mount a path with a colon or a comma")
+    elif builds and podman.single_id and engine not in (None, podman):
+        _give_up("without subordinate IDs, the embedded Podman would give every file of the steps to root")
     elif gpus and engine and engine.has_gpu() and not podman.has_gpu():
         _give_up(f"only {engine.describe()} can give a container the GPU")
     else:

@@ -10,6 +10,7 @@ from packaging.version import Version
 from imgbuild.check.nvidia import named_major
 from imgbuild.fetch.download import placeholder_wheel
 from imgbuild.fetch.evidence import Contents, declared
+from imgbuild.fetch.listing import Forbidden
 from imgbuild.fetch.rules import GPU_PARTS, PROJECTS, Rule, admits, substitutes_among
 from imgbuild.host.cache import Folder
 from imgbuild.host.files import write_atomic
@@ -196,28 +197,32 @@ def _prebuilt(
 ) -> Iterator[Adjustment]:
     """Add a package's prebuilt kernels, if an index has them. A published parent has made its own choice."""
     parent = problem.spec.published
-    inherited = (
-        {it.name for stack in published_lock(parent).platforms.values() for it in stack.wheels}
-        if parent
-        else ()
-    )
+    stacks = published_lock(parent).platforms.values() if parent else ()
+    inherited = {wheel.name for stack in stacks for wheel in stack.wheels}
+    settled = {*found.versions, *(it.name for it in problem.spec.overrides)}
     for name, version in problem.real_versions(found).items():
         for entry in PROJECTS[name].prebuilt if name in PROJECTS and name not in inherited else ():
-            kernels, _, is_labelled = entry.partition("+")
-            if kernels in found.versions or kernels in (
-                *problem.overridden,
-                *problem.target.removed(problem.spec),
-            ):
+            kernels, _, label = entry.partition("+")
+            if kernels in settled or (label and not problem.index.is_routed(kernels)):
                 continue
             # The newest build for this CUDA family that is not newer than the image's.
-            major, minor = release.version.major, release.version.minor
-            labels = [f"+cu{major}{it}" for it in range(minor, -1, -1)] if is_labelled else [""]
-            builds = (Version(version.public + label) for label in labels)
-            offered = (it for it in builds if problem.index.best_file(kernels, it, problem.target))
-            build = next((it for it in offered if problem.existed(kernels, it)), None)
+            minors = range(release.version.minor, -1, -1)
+            labels = [f"+{label}{release.version.major}{it}" for it in minors] if label else [""]
+            build = _first_offered(problem, kernels, [Version(version.public + it) for it in labels])
             if build and (pin := f"{kernels}=={build}") not in request.tolerated:
                 with_them = request.requiring(pin).constrained(f"{name}=={version}")
                 yield Adjustment([with_them, request.tolerating(pin)])
+
+
+def _first_offered(problem: Problem, name: str, versions: list[Version]) -> Version | None:
+    """A company's mirror may refuse a package that nobody has asked it to carry."""
+    try:
+        offered = (it for it in versions if problem.index.best_file(name, it, problem.target))
+        return next((it for it in offered if problem.existed(name, it)), None)
+    except Forbidden:
+        if problem.index.is_routed(name):
+            raise
+        return None
 
 
 def _substitutions(
