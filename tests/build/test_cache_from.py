@@ -125,7 +125,8 @@ def test_one_more_package_takes_all_the_rest_and_uploads_little(release, runner)
     assert max(layer.blob.size for layer in image.layers[len(release.image.layers) - 5 :]) < 1_000_000
 
 
-@pytest.mark.parametrize("choice", ["zstd", pytest.param("both", marks=pytest.mark.extended)])
+@pytest.mark.extended
+@pytest.mark.parametrize("choice", ["zstd", "both"])
 def test_zstd_layers_are_taken_and_shared_and_a_gzip_release_still_has_the_spliced_ones(
     release, runner, choice
 ):

@@ -133,7 +133,7 @@ def test_ctrl_c_ends_the_compiler_that_runs_beside_the_unpacking(project, served
     assert subprocess.check_output(containers) == b""
 
 
-@pytest.mark.parametrize("load", [True, False])
+@pytest.mark.parametrize("load", [True, pytest.param(False, marks=pytest.mark.extended)])
 def test_bytecode_is_made_while_nvidias_wheels_are_on_their_way(project, served, monkeypatch, load):
     engine, spec = project.running.engine, spec_with_wheels(project, served, "ahead")
     cudart = next(it for it in ensure_lock(spec).platforms["linux/amd64"].wheels if it.role == "cuda")

@@ -159,7 +159,9 @@ def test_a_probe_of_both_attaches_its_receipt_to_each_form(small_image, docker_c
     options = ["--to", to, "--stage", "--compression", "both", "--json"]
     staged = json.loads(small_image.project("publish", "small", *options).stdout)
     prober = Project(tmp_path, docker_containerd, {"IMGBUILD_CACHE": str(tmp_path / "prober")})
-    done = prober("probe", staged["reference"], "--json", "--rm")
+    # Docker then downloads none of the zstd layers.
+    with loaded(docker_containerd.engine, Store(), Store().get(small_image.tag)):
+        done = prober("probe", staged["reference"], "--json", "--rm")
     assert staged["forms"][1]["digest"] in done.stderr
     for form in staged["forms"]:
         verdict = json.loads(prober("verify", f"{to}@{form['digest']}", "--json", status=1).stdout)

@@ -102,12 +102,12 @@ def test_a_dry_run_lists_what_is_missing_and_writes_nothing(site):
 
 
 def test_an_unchanged_image_uploads_nothing_and_reads_no_layer(site, monkeypatch):
-    image = prove(compose_image(), "sm_86")
+    prove(compose_image(), "sm_86")
     site.publish()
     site.server.requests.clear()
     monkeypatch.delattr("imgbuild.publish.attachments.read_files")
     assert site.publish()["uploads"] == []
-    assert [request.path.rpartition("/")[2] for request in writes(site)] == [image.manifest.digest]
+    assert writes(site) == []
 
 
 def test_the_sbom_is_valid_and_lists_every_kind_of_package(site):

@@ -180,9 +180,12 @@ class Docker(Driver):
                 raise engine_error("saving an image", response.text)
             yield response.raw
 
-    def pull(self, reference: str, insecure: Collection[str] = ()) -> None:
+    def pull(self, reference: str, insecure: Collection[str] = (), known: Image | None = None) -> None:
         # The client, unlike the SDK, knows every kind of credential store.
         self._pull(reference, insecure, self._environment())
+        # This store fetches no layer that it has unpacked from another blob, and then cannot save the image.
+        if known and self._containerd and not _read_note(known.manifest.digest):
+            _write_note(known.manifest.digest, known.id)
 
     def inspect(self, reference: str) -> ImageInfo | None:
         found = self._look(reference)

@@ -132,8 +132,11 @@ class Engine(Sandbox, Protocol):
     def export(self, reference: str, store: Store) -> Image:
         """Copy an image into `store` with its ID intact, keeping only layers whose diff ID it lacks."""
 
-    def pull(self, reference: str, insecure: Collection[str] = ()) -> None:
-        """`insecure` are the registries that the user allows without TLS. Docker has a list of its own."""
+    def pull(self, reference: str, insecure: Collection[str] = (), known: Image | None = None) -> None:
+        """`insecure` are the registries that the user allows without TLS. Docker has a list of its own.
+
+        `known` is the image, if the caller has read its manifest.
+        """
 
     def tag(self, reference: str, tag: str) -> None: ...
 

@@ -217,7 +217,7 @@ class Podman(Driver):
         ]
         return store.put_config((layout / blob_name(found.id)).read_bytes(), layers)
 
-    def pull(self, reference: str, insecure: Collection[str] = ()) -> None:
+    def pull(self, reference: str, insecure: Collection[str] = (), known: Image | None = None) -> None:
         with _scratch() as (_, env):
             self._pull(reference, insecure, env)
 

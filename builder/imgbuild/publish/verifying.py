@@ -234,7 +234,7 @@ def form_for(engine: Engine, image: Image) -> Image:
 
 def pull_by_digest(reference: Reference, image: Image, context: Context) -> str:
     engine, pinned = context.engine, str(reference.with_digest(image.manifest.digest))
-    engine.pull(pinned, context.settings.insecure_hosts)
+    engine.pull(pinned, context.settings.insecure_hosts, image)
     pulled = engine.inspect(pinned)
     if pulled is None or pulled.id != image.id:
         raise SurroundingsError(
