@@ -17,7 +17,7 @@ import yaml
 
 from benchmarks.report import Report
 from benchmarks.stacks import Keys, Stack
-from benchmarks.traffic import Registry, Traffic, watching
+from benchmarks.traffic import LOGGED, Registry, Traffic, watching
 from imgbuild.context import Context
 from imgbuild.engine.model import Engine, Run
 from imgbuild.fetch.download import fetch_files
@@ -178,7 +178,7 @@ def new_site(bench: Bench, registry: Registry = None) -> Iterator[Site]:
             (folder / part).mkdir()
         with (
             ENGINES[bench.engine](folder / "engine") as running,
-            nullcontext(registry) if registry else registries.running_registry() as server,
+            nullcontext(registry) if registry else registries.running_registry(env=LOGGED) as server,
         ):
             env = {**os.environ, **running.env, "IMGBUILD_CACHE": str(folder / "cache")}
             # A new cache installs the embedded Podman's programs on first use, which must not be timed.

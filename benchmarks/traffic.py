@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 from typing import Any
 from urllib.parse import unquote
 
+LOGGED = {"REGISTRY_LOG_ACCESSLOG_DISABLED": "false"}
+"""The variables of a registry whose traffic can be watched."""
+
 _UPLOAD = re.compile(r'"(?:PUT|POST) \S+/blobs/uploads/\S*[?&]digest=(sha256:\w+)\S* HTTP\S+" 201')
 _DOWNLOAD = re.compile(r'"GET /v2/\S+ HTTP\S+" 20\d (\d+)')
 # The registry logs a request after it has answered.

@@ -1,3 +1,4 @@
+import re
 import subprocess
 
 import pytest
@@ -26,5 +27,6 @@ def test_the_benchmark_measures_a_tiny_stack(tmp_path):
     ]
     done = subprocess.run([ROOT / "scripts/benchmark", *options], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert "First build and push" in done.stdout
+    sent = re.search(r"First build and push: tuned .* ([\d.]+) MB sent", done.stdout)
+    assert float(sent[1]) > 10
     assert "Cold start, podman, 1 Gbit/s: imgbuild, zstd" in done.stdout
