@@ -87,6 +87,17 @@ def test_a_500_on_every_fifth_request_is_outlasted(site):
     assert_releases_are_sound(site)
 
 
+def test_a_manifest_refused_while_a_rival_stores_its_blob_is_sent_again(site):
+    image = prove(compose_image(), "sm_86")
+    refusals = [Reply(400, body=b'{"errors": [{"code": "DIGEST_INVALID"}]}')]
+    site.server.hook = lambda it: (
+        refusals.pop() if refusals and it.method == "PUT" and "/manifests/" in it.path else None
+    )
+    site.publish()
+    assert not refusals
+    assert site.tags()["demo"] == image.manifest.digest
+
+
 @pytest.mark.parametrize("same_image", [True, False])
 def test_two_publishers_at_once_both_leave_whole_releases(site, same_image):
     first = prove(compose_image(), "sm_86")

@@ -14,12 +14,13 @@ import httpx
 
 from imgbuild.errors import BadInput, SurroundingsError
 from imgbuild.host.files import MALFORMED, Json, canonical_json
+from imgbuild.host.http import Transient
 from imgbuild.host.progress import warn
 from imgbuild.host.tasks import check_stopped, run_tasks
 from imgbuild.oci import model
 from imgbuild.oci.model import Descriptor, Image, digest_of, parse_descriptor, parse_image
 from imgbuild.oci.reference import DIGEST, TAG, Reference
-from imgbuild.oci.session import Missing, OutOfScope, Session
+from imgbuild.oci.session import Missing, OutOfScope, Session, describe
 from imgbuild.oci.store import Store
 
 T = TypeVar("T")
@@ -198,8 +199,16 @@ class Repository:
     def put_manifest(self, manifest: Manifest, tag: str | None = None) -> None:
         target, headers = tag or manifest.digest, {"Content-Type": manifest.media_type}
         self._keep(manifest)
-        response = self.session.request("PUT", f"{self.path}/manifests/{target}", headers, manifest.data)
-        if response.is_success:
+
+        def attempt() -> httpx.Response:
+            path = f"{self.path}/manifests/{target}"
+            response = self.session.send("PUT", path, headers=headers, body=manifest.data)
+            # Distribution says so while another client is storing one of the same blobs.
+            if "DIGEST_INVALID" in response.text:
+                raise Transient(describe(response), response)
+            return response
+
+        if (response := self.session.retry(attempt)).is_success:
             return
         error = self.session.failure(response, f"take the manifest {target}")
         if tag and self._is_immutable(tag, response):
