@@ -155,9 +155,11 @@ def test_each_engine_gets_the_form_that_it_reads(any_engine, shared_registry, re
     assert done["image_ids"] == {"linux/amd64": image.id}
 
 
-def test_a_probe_of_both_attaches_its_receipt_to_each_form(small_image, docker_containerd, to, tmp_path):
+def test_a_probe_of_both_attaches_its_receipt_to_each_form(
+    small_image, docker_containerd, shared_registry, repository, tmp_path
+):
     # Apart from the releases of other tests, whose waivers would let it pass.
-    to += "-both"
+    to = f"{shared_registry.host}/{repository}"
     options = ["--to", to, "--stage", "--compression", "both", "--json"]
     staged = json.loads(small_image.project("publish", "small", *options).stdout)
     prober = Project(tmp_path, docker_containerd, {"IMGBUILD_CACHE": str(tmp_path / "prober")})
