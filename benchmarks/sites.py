@@ -70,7 +70,8 @@ class Command:
     peak: int
     """The most memory that one of imgbuild's own processes held."""
     output: str
-    log: str
+    log: list[tuple[float, str]]
+    """Each line of stderr, after the time at which it came."""
 
 
 @dataclass(frozen=True)
@@ -146,9 +147,8 @@ class Site:
                 "publish", name, "--build", "--to", self.repository, "--allow-no-gpu", *options
             )
             started = self.start(image_tag(name)) if self.engine.inspect(image_tag(name)) else 0.0
-        probed = re.search(r"^Probing .*: done in ([\d.]+) s", done.log, re.MULTILINE)
         digest = done.output.strip().rpartition("@")[2]
-        return Release(done.seconds, started, traffic, digest, float(probed[1]) if probed else 0.0, done.peak)
+        return Release(done.seconds, started, traffic, digest, probing_alone(done, traffic), done.peak)
 
     def start(self, reference: str, code: str = "pass") -> float:
         """An engine may put off unpacking, so an image counts as built once a container has run."""
@@ -186,6 +186,14 @@ def new_site(bench: Bench, registry: Registry = None) -> Iterator[Site]:
             yield Site(folder, running.engine, server, env)
 
 
+def probing_alone(done: Command, traffic: Traffic) -> float:
+    """Return the seconds that the probes added. While a blob was still going up, they added none."""
+    for ended, line in done.log:
+        if probed := re.match(r"Probing .*: done in ([\d.]+) s", line):
+            return min([float(probed[1]), *(ended - it for it in traffic.arrivals if it < ended)])
+    return 0.0
+
+
 def _copy_stages(source: Store, target: Store) -> None:
     """Bases and OS packages alone: a layer of a wheel would give imgbuild a head start."""
     for name in source.tags():
@@ -213,15 +221,18 @@ def timed(command: list[str], env: dict[str, str], folder: Path) -> Command:
             peak = max(peak, _most_memory(pid))
 
     began = time.perf_counter()
-    streams: dict[str, Any] = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
-    with subprocess.Popen(command, env=env, cwd=folder, **streams) as process:
-        threading.Thread(target=watch, args=[process.pid], daemon=True).start()
-        try:
-            output, log = process.communicate()
-        finally:
-            ended.set()
-    took = time.perf_counter() - began
-    print(log, end="", file=sys.stderr)
+    with tempfile.TemporaryFile("w+") as stdout:
+        streams: dict[str, Any] = {"stdout": stdout, "stderr": subprocess.PIPE, "text": True}
+        with subprocess.Popen(command, env=env, cwd=folder, **streams) as process:
+            threading.Thread(target=watch, args=[process.pid], daemon=True).start()
+            try:
+                log = [(time.time(), line) for line in process.stderr or ()]
+            finally:
+                ended.set()
+        took = time.perf_counter() - began
+        stdout.seek(0)
+        output = stdout.read()
+    print(*(line for _, line in log), sep="", end="", file=sys.stderr)
     if process.returncode:
         print(output, file=sys.stderr)
         raise Failed(f"`{Path(command[0]).name} {' '.join(command[1:3])}` exited with {process.returncode}")

@@ -25,6 +25,8 @@ Registry = Any
 class Traffic:
     uploads: list[tuple[str, int]] = field(default_factory=list)
     """The digest and size of each blob that was sent, even if the registry had it already."""
+    arrivals: list[float] = field(default_factory=list)
+    """When each of those was complete."""
     downloaded: int = 0
 
     @property
@@ -40,7 +42,10 @@ def watching(registry: Registry) -> Iterator[Traffic]:
     yield traffic
     time.sleep(_LOG_DELAY)
     log = unquote(registry.log.read_bytes()[start:].decode(errors="replace"))
-    traffic.uploads = [(digest, registry.blob_file(digest).stat().st_size) for digest in _UPLOAD.findall(log)]
+    for digest in _UPLOAD.findall(log):
+        stat = registry.blob_file(digest).stat()
+        traffic.uploads.append((digest, stat.st_size))
+        traffic.arrivals.append(stat.st_ctime)
     traffic.downloaded = sum(map(int, _DOWNLOAD.findall(log)))
 
 

@@ -3,7 +3,15 @@ import subprocess
 
 import pytest
 
+from benchmarks.sites import Command, probing_alone
+from benchmarks.traffic import Traffic
 from support.cli import ROOT
+
+
+@pytest.mark.parametrize(("arrivals", "credited"), [([70, 101], 20), ([70, 86, 83, 101], 14)])
+def test_an_upload_is_never_subtracted_as_the_probes_time(arrivals, credited):
+    log = [(80, "Probing stack ...\n"), (100, "Probing stack: done in 20.0 s\n")]
+    assert probing_alone(Command(0, 0, "", log), Traffic(arrivals=arrivals)) == credited
 
 
 @pytest.mark.engine
