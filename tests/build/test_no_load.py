@@ -182,6 +182,11 @@ def test_docker_gets_nothing_even_for_steps(docker_containerd, small_image, tmp_
     assert project.shell("stepped", "ls /made") == "/made\n"
     assert embedded_podman().inspect(image.id) is None
 
+    Store().untag("localhost/imgbuild/stepped:latest")
+    again = project("build", "stepped", "--no-probe", "--json")
+    assert "own steps" in again.stderr
+    assert json.loads(again.stdout)["image_id"] == image.id
+
 
 def test_steps_stay_in_the_engine_if_the_embedded_podman_would_lose_their_owners(
     docker_classic, monkeypatch, capsys

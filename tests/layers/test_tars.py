@@ -50,6 +50,11 @@ def test_two_engines_at_two_times_give_one_layer(store):
     assert littered == tidy
 
 
+def test_the_folder_that_ldconfig_left_empty_goes(store):
+    folders = [member("var"), member("var/cache"), member("var/cache/ldconfig", mode=0o700)]
+    assert unpacked(store, normalised(store, member("made", b"1"), *folders)).keys() == {"made"}
+
+
 def test_real_files_at_a_mount_point_stay(store):
     members = [
         member("etc"),

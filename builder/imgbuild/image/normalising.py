@@ -14,7 +14,7 @@ from imgbuild.oci.reading import WHITEOUT, hidden_by, member_content, member_pat
 from imgbuild.oci.store import Store
 from imgbuild.oci.tars import TarEntry, tar_chunks
 
-_FORMAT = 2
+_FORMAT = 3
 _PYC_HEADER = struct.Struct("<4sII")
 
 # Engines create these in order to mount over them, and some leave them in the layer.
@@ -28,6 +28,8 @@ _MOUNT_POINTS = frozenset(
         "/run/secrets",
         "/run/tools/os",
     }
+    # Every image's last step makes and removes a file here, which only Podman records.
+    | {"/var/cache/ldconfig"}
 )
 
 
